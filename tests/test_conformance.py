@@ -48,6 +48,17 @@ def test_sliced_attention_draws_the_same(family, tiny, monkeypatch):
     assert heads == {2, 1}
 
 
+def test_offloading_draws_the_same_and_keeps_no_weights(family, tiny, adapter):
+    pipeline = diffloom.load(tiny(family), dtype="fp32", offload=True, lora=adapter(family))
+    stock = load_stock(tiny(family), [(adapter(family), 1)])
+    assert difference(draw(pipeline), draw(stock)) <= 1
+    networks = [each for each in pipeline.components.values() if isinstance(each, torch.nn.Module)]
+    kept = {name for each in networks for name, weight in each.named_parameters() if weight.ndim > 1 and weight.numel()}
+    assert all(name.endswith(("scale_shift_table", "position_embedding.weight")) for name in kept)
+    with pytest.raises(diffloom.DiffloomError, match="no plain weights"):
+        pipeline.load_lora_weights(adapter(family))
+
+
 def test_tiled_decoding_equals_stock_tiling(family, tiny):
     pipeline, stock = diffloom.load(tiny(family), dtype="fp32", vae_tiling=True), load_stock(tiny(family))
     size = (576, 32) if family == "sana" else (80, 32)

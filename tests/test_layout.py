@@ -14,10 +14,13 @@ LEVELS = [
     {"api", "doctor"},
     {"training"},
     {"generation"},
+    {"planning"},
     {"assembly"},
+    {"engines"},
     {"families"},
     {"split", "speed", "weights", "data"},
     {"device", "hub", "importing", "logs", "options", "slicing", "storage", "wrapping"},
+    {"plugins"},
     {"errors"},
 ]
 

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from diffloom.errors import InputError
 from diffloom.options import DEFAULT_TIMEOUT, LoadOptions, ModelChoice, plain_name
+from diffloom.plugins import explaining_broken_plugins
 
 PathLike = str | os.PathLike[str]
 
@@ -15,6 +15,7 @@ def _text(path: PathLike | None) -> str | None:
     return None if path is None else os.fspath(path)
 
 
+@explaining_broken_plugins()
 def load(
     model: PathLike,
     *,
@@ -26,6 +27,14 @@ def load(
     cuts: str | Sequence[str] | None = None,
     attention_slice: int | None = None,
     vae_tiling: bool = False,
+    max_memory: str | int | None = None,
+    offload: bool = False,
+    engine: str = "auto",
+    provider: str | None = None,
+    graphs: PathLike | None = None,
+    quantize: str | None = None,
+    step_cache: float | None = None,
+    fast: bool = False,
     revision: str | None = None,
     variant: str | None = None,
     base: PathLike | None = None,
@@ -44,6 +53,15 @@ def load(
         cuts: The first layer of each stage after the first; balanced by default.
         attention_slice: How many attention heads to compute at a time; all by default.
         vae_tiling: Decode large pictures in tiles, which changes pixels slightly.
+        max_memory: What each rank may use, such as `12GiB`. The planner then chooses the split, unless one
+            is given, and whether to offload, for one picture of the native size.
+        offload: Keep only the working layer's weights on the device.
+        engine: `auto`, `eager`, `compile` or `onnx`.
+        provider: onnxruntime's execution provider.
+        graphs: A folder that `diffloom export onnx` wrote, for the `onnx` engine to run.
+        quantize: `int8`, which changes the picture.
+        step_cache: The threshold below which features are reused between steps, which changes the picture.
+        fast: The recommended `quantize` and `step_cache`.
         base: The model whose configs a single-file checkpoint has; recognised by default.
         timeout: The seconds for which a rank waits for another.
         **components: Ready components, as diffusers takes them. `vae` may also be a path or Hub id.
@@ -61,25 +79,22 @@ def load(
         timeout=timeout,
         attention_slice=attention_slice,
         vae_tiling=vae_tiling,
+        max_memory=max_memory,
+        offload=offload,
+        engine=engine,
+        provider=provider,
+        graphs=_text(graphs),
+        quantize=quantize,
+        step_cache=step_cache,
+        fast=fast,
     )
 
-    from diffloom.assembly.model import Model
-    from diffloom.assembly.pipeline import Assembly
-    from diffloom.split.mesh import Mesh
-    from diffloom.split.world import join, launched_ranks
-    from diffloom.weights.shards import chosen_split
+    from diffloom.generation.loading import load_pipeline
 
-    opened = Model.open(ModelChoice(os.fspath(model), revision, variant, vae, _text(base)), without=components)
-    chosen = chosen_split(opened.source.shards, options)
-    if chosen.ranks not in (1, launched_ranks()):
-        raise InputError(
-            f"the split {chosen} needs {chosen.ranks} ranks, but this job has {launched_ranks() or 1}; "
-            f"start the program with `torchrun --nproc-per-node {chosen.ranks}`"
-        )
-    world = join(options.device, options.timeout, alone=chosen.ranks == 1, index_is_own=True)
-    return Assembly(opened, options, world, Mesh.of(world, chosen), components).build()
+    return load_pipeline(ModelChoice(os.fspath(model), revision, variant, vae, _text(base)), options, components)
 
 
+@explaining_broken_plugins()
 def train(
     model: PathLike,
     dataset: PathLike,

@@ -1,9 +1,12 @@
-"""What the hardware offers. No other module names a vendor."""
+"""What the hardware offers. Only this module and `plugins` name a vendor."""
 
 import ctypes
 import os
+import re
 import sys
+from dataclasses import dataclass
 from functools import cache
+from importlib.util import find_spec
 from typing import Any
 
 import psutil
@@ -11,6 +14,7 @@ import torch
 import torch.distributed as dist
 
 from diffloom.errors import InputError
+from diffloom.plugins import ASCEND_REMEDY
 
 TORCH_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -30,7 +34,10 @@ def choose_device(name: str, local_rank: int = 0, local_ranks: int = 1) -> torch
     present = ["cpu"] + ([accelerator.type] if accelerator else [])
     kind, _, index = (present[-1] if name == "auto" else name).partition(":")
     if kind not in present or (index and not index.isdecimal()):
-        raise InputError(f"the device {name!r} is not available; this machine has {', '.join(present)}")
+        hint = ""
+        if kind == "npu" and kind not in present:
+            hint = f" ({ASCEND_REMEDY})" if find_spec("torch_npu") else " (an Ascend NPU needs torch_npu installed)"
+        raise InputError(f"the device {name!r} is not available{hint}; this machine has {', '.join(present)}")
     if kind == "cpu":
         return torch.device("cpu")
     first, count = int(index or 0), torch.accelerator.device_count()
@@ -69,6 +76,68 @@ def is_native(dtype: torch.dtype, device: torch.device) -> bool:
 
 def prefers_channels_last(device: torch.device) -> bool:
     return device.type in ("cpu", "cuda", "xpu")
+
+
+@cache
+def prefers_onednn() -> bool:
+    """Whether oneDNN multiplies fp32 faster than MKL, which torch would use and which is tuned for Intel only."""
+    return torch.backends.mkldnn.is_available() and "AMD" in device_name(torch.device("cpu"))
+
+
+def has_int8_products(device: torch.device) -> bool:
+    if device.type == "cpu":
+        return torch.backends.mkldnn.is_available() and bool(torch.cpu.get_capabilities().get("avx2"))
+    return device.type != "mps"
+
+
+def quantizing_is_faster(device: torch.device) -> bool:
+    """Unfused, scaling the inputs costs an accelerator about what its integer products save."""
+    return device.type == "cpu" and has_int8_products(device)
+
+
+def int8_weight_limit(device: torch.device) -> int:
+    """Without VNNI, a CPU adds pairs of products in 16 bits, which 8-bit weights would overflow."""
+    capabilities = torch.cpu.get_capabilities()
+    return 63 if device.type == "cpu" and not any(map(capabilities.get, ("avx512_vnni", "avx_vnni"))) else 127
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Only some allocators raise torch's own class."""
+    wording = "out of memory|can't allocate memory|cannot allocate memory|not enough memory|bad_alloc"
+    if isinstance(error, MemoryError | torch.OutOfMemoryError):
+        return True
+    return isinstance(error, RuntimeError | OSError) and bool(re.search(wording, str(error), re.IGNORECASE))
+
+
+def hardware_identity(device: torch.device) -> list[Any]:
+    """All that compiled code may depend on."""
+    capabilities = dict(torch.cpu.get_capabilities())
+    return [device.type, device_name(device), capabilities, torch.get_num_threads() if device.type == "cpu" else None]
+
+
+@dataclass(frozen=True)
+class Figures:
+    """What a kind of device typically sustains, in bytes, seconds and floating-point operations."""
+
+    speed: float
+    link: float
+    latency: float
+    idle_bytes: int
+    """What a process takes before it loads a model."""
+    offload_rate: float
+
+
+ACCELERATOR_KINDS = ("cuda", "xpu", "npu", "mps")
+
+
+def nominal_figures(kind: str, dtype: torch.dtype) -> Figures:
+    """Those of a CPU are this machine's, with all its cores. Those of an accelerator assume PCIe 4."""
+    if kind == "cpu":
+        is_wide, is_half = torch.cpu.get_capabilities().get("avx512_f"), dtype != torch.float32
+        core = 300e9 if is_half and is_native(dtype, torch.device("cpu")) else 80e9 if is_wide else 60e9
+        return Figures(core * (psutil.cpu_count(logical=False) or 1), 1e9, 3e-4, 520 << 20, 1.5e9)
+    half = 10e12 if kind == "mps" else 120e12
+    return Figures(half if dtype != torch.float32 else max(10e12, half / 4), 20e9, 3e-5, 1 << 30, 10e9)
 
 
 def device_name(device: torch.device) -> str:
@@ -123,7 +192,7 @@ def describe_devices() -> list[dict[str, Any]]:
         {
             "device": str(device),
             "name": device_name(device),
-            "memory_bytes": _total_memory(device),
+            "memory_bytes": total_memory(device),
             "native_dtypes": [name for name, dtype in TORCH_DTYPES.items() if is_native(dtype, device)],
             "backend": _own_backend(device),
         }
@@ -131,7 +200,7 @@ def describe_devices() -> list[dict[str, Any]]:
     ]
 
 
-def _total_memory(device: torch.device) -> int:
+def total_memory(device: torch.device) -> int:
     if device.type == "cpu":
         return psutil.virtual_memory().total
     if device.type == "mps":

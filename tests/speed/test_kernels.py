@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 
 import diffloom
-from diffloom.speed import attention, layers
+from diffloom.speed import attention, layers, products, winograd
 from support.stock import difference, draw, load_stock
 
 
@@ -43,14 +43,31 @@ def test_the_faster_kernel_is_chosen_once(monkeypatch):
 @pytest.mark.parametrize("is_native", [False, True])
 @torch.no_grad()
 def test_tuned_layers_equal_stock_ones(is_native, monkeypatch):
-    monkeypatch.setattr(layers, "is_native", lambda dtype, device: is_native)
-    monkeypatch.setattr(layers, "_PIECE_ELEMENTS", 1)
+    monkeypatch.setattr(products, "is_native", lambda dtype, device: is_native)
+    monkeypatch.setattr(products, "_PIECE_ELEMENTS", 1)
     torch.manual_seed(0)
     model = torch.nn.Sequential(torch.nn.Conv2d(5, 7, 3, 2, 1), torch.nn.Conv2d(7, 6, 1), torch.nn.Linear(5, 600))
     model, pixels = model.bfloat16().requires_grad_(False), torch.randn(2, 5, 9, 9).bfloat16()
     expected = model(pixels)
     layers.tune_layers(model, torch.device("cpu"))
     torch.testing.assert_close(model(pixels), expected, atol=0.02, rtol=0.02)
+
+
+@pytest.mark.parametrize("size", [(40, 48), (37, 22)])
+def test_winograd_equals_the_direct_convolution(size, monkeypatch):
+    monkeypatch.setattr(winograd, "_TILES_AT_ONCE", 40)
+    monkeypatch.setattr(winograd, "_WEIGHT_PAIRS_AT_ONCE", 2000)
+    torch.manual_seed(0)
+    layer, picture = torch.nn.Conv2d(70, 66, 3, padding=1).requires_grad_(False), torch.randn(3, 70, *size)
+    assert winograd.pays(picture, layer.weight)
+
+    def output_and_gradient():
+        output = layer(picture.requires_grad_())
+        return output, *torch.autograd.grad(output.square().sum(), picture)
+
+    expected = output_and_gradient()
+    layers.tune_layers(layer, torch.device("cpu"))
+    torch.testing.assert_close(output_and_gradient(), expected, atol=1e-4, rtol=1e-4)
 
 
 def test_masked_text_is_never_computed(tiny):

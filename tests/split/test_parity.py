@@ -73,9 +73,16 @@ def test_split_equals_stock(name, split, expected, tiny, adapter, tmp_path):
 
 
 @pytest.mark.parametrize(("name", "split"), [("flux", "sequence=2"), ("sd", "tensor=2")])
-def test_sliced_attention_on_a_split(name, split, expected, tiny, adapter, tmp_path):
-    paths = generate(name, tiny(name), tmp_path / "out", split, lora=f"{adapter(name)}:0.8", attention_slice=2)
+def test_sliced_attention_and_offloading_on_a_split(name, split, expected, tiny, adapter, tmp_path):
+    options = {"lora": f"{adapter(name)}:0.8", "attention_slice": 2, "offload": True}
+    paths = generate(name, tiny(name), tmp_path / "out", split, **options)
     assert_all_match(paths, expected(name))
+
+
+@pytest.mark.parametrize(("name", "split"), [("sd", "tensor=2,stages=2"), *exhaustive(("flux", "tensor=2,sequence=2"))])
+def test_int8_on_a_split(name, split, expected, tiny, adapter, tmp_path):
+    paths = generate(name, tiny(name), tmp_path / "out", split, lora=f"{adapter(name)}:0.8", quantize="int8")
+    assert 0 < max(map(difference, paths, expected(name))) <= 16
 
 
 def test_skip_connections_cross_named_cuts(expected, tiny, adapter, tmp_path):

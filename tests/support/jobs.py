@@ -76,3 +76,17 @@ def train_in_two_legs(model, data, run, **settings):
 
 def add_a_stray_tensor():
     return torch.ones(2, device="npu") + torch.ones(2)
+
+
+def bytes_of_a_step(model, split):
+    from diffloom.assembly.model import Model
+    from diffloom.assembly.pipeline import Assembly
+    from diffloom.options import LoadOptions, ModelChoice
+    from diffloom.split.mesh import Mesh
+    from diffloom.split.world import join
+
+    options, world, marks = LoadOptions.parse(split=split, dtype="fp32"), join("cpu", 120), []
+    mesh = Mesh.of(world, options.split)
+    pipeline = Assembly(Model.open(ModelChoice(str(model))), options, world, mesh).build()
+    draw(pipeline, size=(64, 64), steps=2, callback_on_step_end=lambda *call: marks.append(mesh.sent_bytes) or {})
+    return marks[1] - marks[0]

@@ -47,9 +47,21 @@ class Model:
 
     def require_complete(self) -> None:
         """Commands need every part. A program may do without some, by bringing its own embeddings."""
-        text = [name for encoder in self.family.text_encoders for name in (encoder.name, encoder.tokenizer)]
-        for name in (self.family.denoiser, "vae", "scheduler", *text):
+        for name in self.family.components:
             self.source.class_of(name)
+
+    def picture_size(self, asked: tuple[int, int] | None) -> tuple[int, int]:
+        """Width and height, by default the native ones."""
+        geometry = self.geometry
+        if asked is None:
+            return geometry.native_side, geometry.native_side
+        if any(side % geometry.multiple for side in asked):
+            fitting = (max(1, round(side / geometry.multiple)) * geometry.multiple for side in asked)
+            raise InputError(
+                f"the size {asked[0]}x{asked[1]} does not suit this model, whose sides are multiples of "
+                f"{geometry.multiple}; use {'x'.join(map(str, fitting))}"
+            )
+        return asked
 
     @property
     def geometry(self) -> Geometry:

@@ -1,19 +1,24 @@
 """Assembling a stock pipeline from prepared components. This module alone owns the order of the steps."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
 import diffusers
 import torch
 
+from diffloom.assembly import savings
+from diffloom.assembly.graphs import Graphs
 from diffloom.assembly.holding import cut_to_rank
 from diffloom.assembly.model import Model
 from diffloom.assembly.schedulers import make_scheduler
-from diffloom.assembly.validation import check_split
+from diffloom.assembly.validation import check_engine, check_split
 from diffloom.assembly.vocabulary import hint_at_unknown_words
 from diffloom.device import choose_dtype
+from diffloom.engines.compiled import CompiledBlocks, any_are_cached
+from diffloom.engines.onnx_runtime import OnnxDenoiser, choose_provider
 from diffloom.errors import InputError, nearest
-from diffloom.options import LoadOptions
+from diffloom.options import LoadOptions, ModelChoice
 from diffloom.speed.attention import kernel_for
 from diffloom.speed.layers import tune_layers
 from diffloom.speed.precision import cast_at_autoencoder, cast_at_denoiser, draw_noise_in_fp32
@@ -27,6 +32,11 @@ from diffloom.weights.networks import NetworkReader, empty_network, fill, load_w
 from diffloom.weights.shards import chosen_split, position_name
 from diffloom.wrapping import forbid
 
+_NEED_PLAIN_WEIGHTS = (
+    *("save_pretrained", "load_lora_weights", "load_lora_adapter", "add_adapter", "load_ip_adapter"),
+    *("fuse_qkv_projections", "load_textual_inversion", "enable_sequential_cpu_offload"),
+)
+
 
 class Assembly:
     """Making one checks everything that configs and headers can tell. `build` then reads the weights."""
@@ -34,8 +44,10 @@ class Assembly:
     def __init__(
         self, model: Model, options: LoadOptions, world: World, mesh: Mesh, given: Mapping[str, Any] | None = None
     ) -> None:
-        self.model, self.options, self.world, self.mesh = model, options, world, mesh
+        self.model, self.world, self.mesh = model, world, mesh
+        self.options = options = savings.resolve_fast(options, world.device)
         self.dtype = choose_dtype(options.dtype, world.device)
+        self._graphs: Graphs | None = None
         self.split = chosen_split(model.source.shards, options)
         self._given = dict(given or {})
         self._networks: dict[str, Any] = {}
@@ -53,14 +65,18 @@ class Assembly:
     def _check_given(self) -> None:
         family = self.model.family
         modules, settings = self._pipeline_class._get_signature_keys(self._pipeline_class)
-        known = [*modules, *settings, "device", "dtype", "lora", "split", "cuts", "revision", "variant", "timeout"]
-        known += ["base", "attention_slice", "vae_tiling"]
-        for name in self._given.keys() - known:
+        options = [field.name for field in (*dataclasses.fields(LoadOptions), *dataclasses.fields(ModelChoice)[1:])]
+        known = [*modules, *settings, *("lora" if name == "adapters" else name for name in options)]
+        for name in self._given.keys() - {*modules, *settings}:
             raise InputError(f"{name} is no option, nor a component of {family.title}; try {nearest(name, known)}")
         if family.denoiser in self._given and self.split.ranks > 1:
             raise InputError(f"a ready {family.denoiser} cannot be split; save it into the model's folder instead")
-        if family.denoiser in self._given and self.options.attention_slice:
-            raise InputError(f"attention_slice cannot change a ready {family.denoiser}; leave one of the two out")
+        changes = {
+            name: getattr(self.options, name) for name in ("attention_slice", "offload", "quantize", "step_cache")
+        }
+        changes["engine"] = self.options.engine not in ("auto", "eager")
+        for name in filter(changes.get, changes) if family.denoiser in self._given else ():
+            raise InputError(f"{name} cannot change a ready {family.denoiser}; leave one of the two out")
         if self.options.scheduler:
             self._given["scheduler"] = make_scheduler(self.model, self.options.scheduler)
 
@@ -70,7 +86,12 @@ class Assembly:
         self._networks = {name: empty_network(source, name) for name in model.adaptable if name not in self._given}
         if denoiser in self._networks:
             self._cuts = check_split(model, self._networks[denoiser], self.split, self.options.cuts)
-            self._layers = model.family.layers(self._networks[denoiser]) if self._cuts else []
+            check_engine(self.options.engine, self.split)
+            if self._cuts or self.options.step_cache:
+                self._layers = model.family.layers(self._networks[denoiser])
+        if self.options.engine == "onnx":
+            self._graphs, self._cuts = Graphs(model, self.options), ()
+            self.dtype, self._provider = self._graphs.dtype, choose_provider(self.options.provider)
         ready = {name: self._given[name] for name in model.adaptable if self._given.get(name) is not None}
         updates = model.read_adapters(self.options.adapters, self._networks | ready)
         for name in updates.keys() & ready.keys():
@@ -80,6 +101,8 @@ class Assembly:
             source.shards.verify(position)
         for name, network in self._networks.items():
             shapes = shapes_of(network)
+            if name == denoiser and self._graphs:
+                continue
             if held := cut_to_rank(model, name, network, mesh, self._cuts):
                 files = source.files_of(name, position)
                 self._readers[name] = NetworkReader(network, files, shapes, held, updates.get(name))
@@ -89,11 +112,18 @@ class Assembly:
             if name not in self._networks and name not in self._given:
                 self._networks[name] = empty_network(source, name)
                 if mesh.leads:
-                    self._whole_files[name] = source.files_of(name, position)
-                    require_shapes(self._networks[name], self._whole_files[name])
+                    self._prepare_whole(name, source.files_of(name, position))
         for name in source.components:
             if name not in self._networks and name not in self._given:
                 self._given[name] = source.load_helper(name)
+
+    def _prepare_whole(self, name: str, files: WeightFiles) -> None:
+        network = self._networks[name]
+        require_shapes(network, files)
+        if self.options.offload and shapes_of(network).keys() <= files.shapes.keys():
+            self._readers[name] = NetworkReader.of_whole(network, files)
+        else:
+            self._whole_files[name] = files
 
     @property
     def scheduler(self) -> Any:
@@ -112,7 +142,7 @@ class Assembly:
             if isinstance(component, torch.nn.Module):
                 component.to(device)
         denoiser = getattr(pipeline, model.family.denoiser)
-        self._tune(networks)
+        self._tune(pipeline, networks)
         hint_at_unknown_words(pipeline)
         if denoiser is not None:
             draw_noise_in_fp32(pipeline)
@@ -123,24 +153,61 @@ class Assembly:
                 pipeline.vae.enable_tiling()
         if self.mesh.replica.size > 1:
             self._connect(pipeline, denoiser)
+        if self.options.step_cache:
+            savings.cache_steps(pipeline, model.family, self.options.step_cache, self.mesh)
+        self._forbid_what_would_mislead(pipeline)
+        return pipeline
+
+    def _forbid_what_would_mislead(self, pipeline: Any) -> None:
+        owners = (pipeline, *(getattr(pipeline, name) for name in self._networks))
+        options = {"quantize": self.options.quantize, "offload": self.options.offload, 'engine="onnx"': self._graphs}
+        for option in filter(options.get, options):
+            for owner in owners:
+                forbid(
+                    owner,
+                    _NEED_PLAIN_WEIGHTS,
+                    f"with {option}, the layers hold no plain weights; give adapters as lora=",
+                )
         if self.options.adapters:
             switches = "unload_lora_weights", "disable_lora", "unfuse_lora", "set_adapters"
             forbid(pipeline, switches, "the adapters given to diffloom.load are part of the weights; load again")
-        return pipeline
 
     def _load(self, name: str, network: Any) -> Any:
-        dtype, device = self.model.dtype_of(name, self.dtype), self.world.device
+        family, device = self.model.family, self.world.device
+        is_beside_graphs = self._graphs is not None and name != family.denoiser
+        dtype = torch.float32 if is_beside_graphs else self.model.dtype_of(name, self.dtype)
         if name in self._whole_files:
             return load_whole(self.model.source, name, self._whole_files[name], dtype, device)
-        fill(network, self._readers.get(name), dtype, device)
+        keepers = savings.keepers(family, name, network, self.options, device)
+        fill(network, self._readers.get(name), dtype, device, keepers)
         return network
 
-    def _tune(self, networks: dict[str, Any]) -> None:
+    def _tune(self, pipeline: Any, networks: dict[str, Any]) -> None:
         family, device = self.model.family, self.world.device
         for name, network in networks.items():
             _tune_network(self.model, name, network, device)
-        if family.denoiser in networks:
-            family.tune(networks[family.denoiser], self.mesh.sequence, device, kernel_for(self.options.attention_slice))
+        if (denoiser := networks.get(family.denoiser)) is None:
+            return
+        if self._graphs:
+            self._run_graphs_as(denoiser, self._graphs)
+            return
+        family.tune(denoiser, self.mesh.sequence, device, kernel_for(self.options.attention_slice))
+        family.skip_padding(denoiser)
+        savings.project_text_once(pipeline, denoiser)
+        may_reuse = self.options.engine == "auto" and self.split.tensor * self.split.sequence == 1 and any_are_cached()
+        if self.options.engine == "compile" or may_reuse:
+            CompiledBlocks(family.transformer_blocks(denoiser), device, builds=not may_reuse)
+
+    def _run_graphs_as(self, denoiser: Any, graphs: Graphs) -> None:
+        OnnxDenoiser(
+            denoiser,
+            graphs.blank_inputs(*self.model.picture_size(None)),
+            self.model.family.unbatched_inputs,
+            graphs.open_stage,
+            stages=len(graphs.cuts) + 1,
+            group=self.mesh.stages,
+            provider=self._provider,
+        )
 
     def _connect(self, pipeline: Any, denoiser: Any) -> None:
         family, mesh, device = self.model.family, self.mesh, self.world.device

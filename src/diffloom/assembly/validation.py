@@ -18,12 +18,17 @@ def refuse_split(split: Split, reason: str, **changes: int) -> InputError:
 def check_call(model: Model, split: Split, arguments: Mapping[str, Any]) -> None:
     """Refuse to draw from a prompt with these pipeline arguments, if the model or the split cannot."""
     family, stride = model.family, model.geometry.stride
-    model.require_complete()
     if split.cfg == 2 and "cfg" in family.axes and not family.runs_both_branches(model.source, arguments):
         raise refuse_split(split, "without guidance there is one branch", cfg=1, data=split.data * 2)
     units = family.sequence_units(arguments["height"] // stride, arguments["width"] // stride)
     if "sequence" in family.axes and split.sequence > units:
         raise refuse_split(split, f"a picture of this size has only {units} part(s) to divide", sequence=units)
+
+
+def check_engine(engine: str, split: Split) -> None:
+    if engine in ("compile", "onnx") and split.tensor * split.sequence > 1:
+        reason = f"ranks would have to talk within a graph of --engine {engine}"
+        raise refuse_split(split, reason, tensor=1, sequence=1, stages=split.stages * split.tensor * split.sequence)
 
 
 def check_split(model: Model, denoiser: Any, split: Split, cuts: tuple[str, ...]) -> tuple[str, ...]:

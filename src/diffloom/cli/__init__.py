@@ -9,13 +9,14 @@ from diffloom.cli.demo import demo
 from diffloom.cli.doctor import doctor
 from diffloom.cli.export import export
 from diffloom.cli.generate import generate
+from diffloom.cli.plan import plan
 from diffloom.cli.train import train
 from diffloom.cli.weights import merge, shard
 from diffloom.importing import claim_process
 
 
 @click.group(
-    commands=[generate, train, data, shard, merge, export, compare, doctor, demo],
+    commands=[generate, train, data, plan, shard, merge, export, compare, doctor, demo],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 @click.version_option(__version__, prog_name="diffloom")

@@ -1,5 +1,6 @@
 """What every command shares: logging, JSON output, exit codes and the options that name a model."""
 
+import dataclasses
 import functools
 import json
 import logging
@@ -16,7 +17,8 @@ import click
 
 from diffloom import logs
 from diffloom.errors import DiffloomError, InputError, StoppedError, describe, ending_signals
-from diffloom.options import DEFAULT_TIMEOUT, ModelChoice
+from diffloom.options import DEFAULT_TIMEOUT, DTYPES, MAX_RANKS, LoadOptions, ModelChoice
+from diffloom.plugins import explaining_broken_plugins
 from diffloom.storage import require_new_file
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
@@ -39,6 +41,39 @@ cuts_option = click.option(
 timeout_option = click.option(
     "--timeout", type=float, help=f"Seconds for which a rank waits for another.  [default: {DEFAULT_TIMEOUT:.0f}]"
 )
+slice_option = click.option("--attention-slice", type=int, metavar="N", help="Compute N attention heads at a time.")
+picture_options = together(
+    click.option("--count", type=int, default=1, show_default=True, help="Pictures for each prompt."),
+    click.option("--batch-size", type=int, help="Pictures drawn at once.  [default: 1, or 4 a stage]"),
+    click.option("--size", metavar="WxH", help="[default: the model's native size]"),
+    click.option("--steps", type=int, help="[default: the pipeline's]"),
+    click.option("--guidance", type=float, help="[default: the pipeline's]"),
+    click.option("--true-cfg", type=float, help="Two-branch guidance for FLUX.1, which --negative needs there."),
+)
+split_options = together(
+    click.option("--split", metavar="AXIS=N,...", help="Axes: tensor, stages, sequence, cfg, data."),
+    click.option(
+        "--devices",
+        type=click.IntRange(1, MAX_RANKS),
+        help="The number of ranks; without --split, the planner chooses.",
+    ),
+)
+device_options = together(
+    click.option("--device", default="auto", show_default=True, help="auto, cpu, cuda, xpu, mps, npu, ..."),
+    click.option("--dtype", default="auto", show_default=True, metavar="|".join(DTYPES)),
+)
+memory_options = together(
+    click.option("--max-memory", metavar="AMOUNT", help="What each rank may use, such as 12GiB."),
+    click.option("--offload", is_flag=True, help="Keep only the working layer's weights on the device."),
+    click.option("--vae-tiling", is_flag=True, help="Decode large pictures in tiles. Slightly lossy."),
+    click.option("--quantize", metavar="int8", help="8-bit weights and products in the denoiser. Lossy."),
+)
+
+
+def take_load_options(arguments: dict[str, Any]) -> dict[str, Any]:
+    """Remove the arguments that `LoadOptions.parse` takes, and return those that were given."""
+    names = arguments.keys() & {"lora", *(field.name for field in dataclasses.fields(LoadOptions))}
+    return {name: value for name in sorted(names) if (value := arguments.pop(name)) is not None}
 
 
 def model_choice(arguments: dict[str, Any]) -> ModelChoice:
@@ -61,7 +96,7 @@ def reporting(command: Callable[..., tuple[dict[str, Any], str]]) -> Callable[..
     def run(as_json: bool, log_level: str, debug: bool, **arguments: Any) -> None:
         logs.configure(getattr(logging, log_level.upper()))
         try:
-            with _stdout_to_stderr(), _stopping_on_signals():
+            with _stdout_to_stderr(), _stopping_on_signals(), explaining_broken_plugins():
                 result, text = command(**arguments)
         except Exception as error:
             _fail(error, debug)

@@ -3,14 +3,22 @@ from typing import Any
 
 import click
 
-from diffloom.cli.common import model_choice, model_options, reporting
-from diffloom.options import AdapterChoice
-from diffloom.storage import require_new_file
+from diffloom.cli.common import (
+    cuts_option,
+    lora_option,
+    model_choice,
+    model_options,
+    reporting,
+    slice_option,
+    take_load_options,
+)
+from diffloom.options import AdapterChoice, LoadOptions, parse_size
+from diffloom.storage import require_new_file, require_new_folder
 
 
 @click.group()
 def export() -> None:
-    """Write an adapter for other programs."""
+    """Write an adapter or a denoiser for other programs."""
 
 
 @export.command()
@@ -36,3 +44,29 @@ def lora(file: str, layout: str, output: str, **rest: Any) -> Any:
     else:
         write_diffusers(Path(output), adapter)
     return {"file": output, "format": layout, "layers": sum(map(len, adapter.values()))}, output
+
+
+@export.command()
+@click.argument("model")
+@click.option("-o", "--output", required=True, metavar="DIR", help="A new folder.")
+@click.option("--split", metavar="stages=N", help="[default: one stage]")
+@cuts_option
+@click.option("--size", metavar="WxH", help="[default: the model's native size]")
+@click.option("--opset", type=int, help="From 11 to 20.  [default: 17]")
+@click.option("--dtype", default="auto", metavar="fp32|fp16", help="[default: fp32]")
+@lora_option
+@slice_option
+@model_options
+@reporting
+def onnx(output: str, size: str | None, opset: int | None, **rest: Any) -> Any:
+    """Write MODEL's denoiser as ONNX stages of fixed shape, with a manifest."""
+    choice, options = model_choice(rest), LoadOptions.parse(engine="onnx", **take_load_options(rest))
+    sides = parse_size(size) if size else None
+    require_new_folder(Path(output))
+
+    from diffloom.assembly.graphs import Graphs
+    from diffloom.assembly.model import Model
+
+    model = Model.open(choice)
+    manifest = Graphs(model, options, opset).export(model.picture_size(sides), Path(output))
+    return {"folder": output, **manifest}, output

@@ -4,11 +4,24 @@ from typing import Any
 
 import click
 
-from diffloom.cli.common import cuts_option, lora_option, model_choice, model_options, reporting, timeout_option
+from diffloom.cli.common import (
+    cuts_option,
+    device_options,
+    lora_option,
+    memory_options,
+    model_choice,
+    model_options,
+    picture_options,
+    reporting,
+    slice_option,
+    split_options,
+    take_load_options,
+    timeout_option,
+)
 from diffloom.data.prompts import read_prompts
 from diffloom.generation.request import Request
 from diffloom.importing import import_name
-from diffloom.options import DTYPES, LoadOptions, Prompt
+from diffloom.options import ENGINES, FAST_STEP_CACHE, LoadOptions, Prompt
 
 
 @click.command()
@@ -17,30 +30,28 @@ from diffloom.options import DTYPES, LoadOptions, Prompt
 @click.option("-o", "--output", required=True, metavar="DIR", help="The folder for the pictures.")
 @click.option("--prompts", "prompt_file", metavar="FILE", help="One prompt a line, or a CSV, TSV or JSON Lines table.")
 @click.option("--negative", metavar="TEXT", help="What to steer away from.")
-@click.option("--count", type=int, default=1, show_default=True, help="Pictures for each prompt.")
-@click.option("--batch-size", type=int, help="Pictures drawn at once.  [default: 1, or 4 a stage]")
-@click.option("--size", metavar="WxH", help="[default: the model's native size]")
-@click.option("--steps", type=int, help="[default: the pipeline's]")
-@click.option("--guidance", type=float, help="[default: the pipeline's]")
-@click.option("--true-cfg", type=float, help="Two-branch guidance for FLUX.1, which --negative needs there.")
+@picture_options
 @click.option("--seed", type=int, help="The first picture's seed; the others count on.  [default: drawn]")
 @click.option("--scheduler", metavar="NAME", help="euler, euler-a, dpmpp-2m, unipc, ..., or a diffusers class.")
 @lora_option
-@click.option("--split", metavar="AXIS=N,...", help="Axes: tensor, stages, sequence, cfg, data.")
+@split_options
 @cuts_option
-@click.option("--devices", type=click.IntRange(1), help="The number of ranks; alone, it means tensor=N.")
-@click.option("--device", default="auto", show_default=True, help="auto, cpu, cuda, xpu, mps, npu, ...")
-@click.option("--dtype", default="auto", show_default=True, metavar="|".join(DTYPES))
-@click.option("--attention-slice", type=int, metavar="N", help="Compute N attention heads at a time.")
-@click.option("--vae-tiling", is_flag=True, help="Decode large pictures in tiles; this changes pixels slightly.")
+@device_options
+@click.option("--engine", metavar="|".join(ENGINES), help="What runs the denoiser.  [default: auto]")
+@click.option("--provider", metavar="NAME", help="onnxruntime's execution provider.  [default: cpu]")
+@click.option("--graphs", metavar="DIR", help="Stages from `export onnx`, for --engine onnx.  [default: cached]")
+@slice_option
+@memory_options
+@click.option(
+    "--step-cache", type=float, metavar="THRESHOLD", help=f"Reuse features between steps; try {FAST_STEP_CACHE}. Lossy."
+)
+@click.option("--fast", is_flag=True, help="The recommended --step-cache and --quantize. Lossy.")
 @timeout_option
 @model_options
 @reporting
 def generate(output: str, prompts: tuple[str, ...], prompt_file: str | None, devices: int | None, **rest: Any) -> Any:
     """Draw pictures with MODEL: a Hub id, a diffusers or shard folder, a single-file checkpoint, or `starter`."""
-    model = model_choice(rest)
-    names = "device", "dtype", "split", "cuts", "lora", "scheduler", "timeout", "attention_slice", "vae_tiling"
-    options = {name: value for name in names if (value := rest.pop(name)) is not None}
+    model, options = model_choice(rest), take_load_options(rest)
     LoadOptions.parse(**options)
     request = Request([*map(Prompt, prompts), *(read_prompts(Path(prompt_file)) if prompt_file else ())], **rest)
 

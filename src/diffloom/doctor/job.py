@@ -21,7 +21,7 @@ from diffloom.logs import log, quiet_libraries
 from diffloom.split.world import World, join
 
 _PACKAGES = "diffloom", "torch", "diffusers", "transformers", "peft", "accelerate"
-_EXTRAS = "deepspeed", "tensorboard", "wandb"
+_EXTRAS = "deepspeed", "onnx", "onnxruntime", "tensorboard", "wandb"
 _TIMEOUT = 600
 _LARGE_MESSAGE_BYTES = 1 << 24
 

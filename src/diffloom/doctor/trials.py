@@ -18,6 +18,7 @@ from diffloom.errors import InputError, describe
 from diffloom.families.seeded import save_tiny_pipeline
 from diffloom.logs import hushed
 from diffloom.options import LoadOptions, ModelChoice, Split
+from diffloom.speed.portable import use_plain_layers
 from diffloom.split.group import Group
 from diffloom.split.mesh import Mesh
 from diffloom.split.world import World
@@ -80,7 +81,11 @@ class Trials:
 
     @functools.cached_property
     def _stock_pictures(self) -> np.ndarray:
-        return self._draw(diffusers.DiffusionPipeline.from_pretrained(self._model.source.folder))
+        pipeline = diffusers.DiffusionPipeline.from_pretrained(self._model.source.folder)
+        if self._world.device.type != "cpu":  # With its plug-in installed, some stock layers fail on the CPU.
+            for name in ("vae", self._model.family.denoiser):
+                use_plain_layers(getattr(pipeline, name))
+        return self._draw(pipeline)
 
     def _try_drawing(self, dtype: str, split: Split) -> Verdict:
         world = self._world if split.ranks > 1 else self._alone_on(self._world.device)

@@ -43,6 +43,8 @@ class Geometry:
     """What the stock pipeline needs each side to be a multiple of."""
     stride: int
     """The pixels per position at the denoiser's coarsest level."""
+    latent_pixels: int
+    """The pixels per position of the latents."""
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,13 @@ class Family(ABC):
     axes: ClassVar[tuple[str, ...]] = ("data", "cfg", "stages", "tensor")
     unbatched_inputs: ClassVar[tuple[str, ...]] = ()
     fixed_arguments: ClassVar[Mapping[str, Any]] = {}
+    deep_layers_are_residual: ClassVar[bool] = True
+
+    @property
+    def components(self) -> list[str]:
+        """What it takes to draw from a prompt."""
+        text = [name for encoder in self.text_encoders for name in (encoder.name, encoder.tokenizer)]
+        return [self.denoiser, "vae", "scheduler", *text]
 
     def latent_channels(self, config: Mapping[str, Any]) -> int:
         """What a denoiser with this config needs of its autoencoder."""
@@ -126,6 +135,13 @@ class Family(ABC):
     def tune(self, denoiser: Any, sequence: Group, device: torch.device, kernel: Kernel) -> None:
         """Install the attention processors, and the sequence split if the group has several ranks."""
 
+    def skip_padding(self, denoiser: Any) -> None:  # noqa: B027
+        """Leave out the text that a mask hides. Graphs of fixed shape cannot."""
+
+    @abstractmethod
+    def blank_call(self, config: Any, rows: int, height: int, width: int) -> dict[str, Any]:
+        """Zeros shaped like the pipeline's arguments to the denoiser, for latents of this size."""
+
     @abstractmethod
     def divide(self, denoiser: Any, cutter: Cutter) -> None:
         """Apply the tensor axis."""
@@ -136,6 +152,21 @@ class Family(ABC):
     @abstractmethod
     def layers(self, denoiser: Any) -> list[Layer]:
         """What the stages axis distributes, in the order in which it runs."""
+
+    def blocks(self, denoiser: Any) -> list[str]:
+        """The modules between the embeddings and the output, which do nearly all the work."""
+        return [layer.name for layer in self.layers(denoiser)]
+
+    def transformer_blocks(self, denoiser: Any) -> list[Any]:
+        return [denoiser.get_submodule(name) for name in self.blocks(denoiser)]
+
+    def deep_layers(self, denoiser: Any) -> list[Layer]:
+        """What the step cache may skip."""
+        return self.layers(denoiser)
+
+    def sequence_traffic(self, denoiser: Any, rows: int, columns: int, ranks: int) -> tuple[float, int]:
+        """The elements that the sequence axis sends for one picture's grid of tokens, and in how many exchanges."""
+        return 0, 0
 
     def sequence_limit(self, denoiser: Any, tensor: int) -> int | None:
         """The largest sequence degree that the heads allow, if they limit it."""

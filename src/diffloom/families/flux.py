@@ -63,7 +63,7 @@ class Flux(Family):
 
     def geometry(self, source: Source) -> Geometry:
         factor = 2 ** (len(source.config_of("vae")["block_out_channels"]) - 1)
-        return Geometry(128 * factor, _PATCH * factor, _PATCH * factor)
+        return Geometry(128 * factor, _PATCH * factor, _PATCH * factor, factor)
 
     def recognises_adapter(self, shapes: Mapping[str, tuple[int, ...]]) -> bool:
         signs = "single_transformer_blocks", "double_blocks", "single_blocks", "transformer_blocks_0_attn_"
@@ -115,6 +115,22 @@ class Flux(Family):
             kernel = _divide_tokens(denoiser, sequence, kernel)
         if device.type == "cpu" or kernel is not attend:
             denoiser.set_attn_processor(JointAttention(kernel))
+
+    def blank_call(self, config: Any, rows: int, height: int, width: int) -> dict[str, Any]:
+        tokens = height * width // _PATCH**2
+        return {
+            "hidden_states": torch.zeros(rows, tokens, config.in_channels),
+            "encoder_hidden_states": torch.zeros(rows, _T5_TOKENS, config.joint_attention_dim),
+            "pooled_projections": torch.zeros(rows, config.pooled_projection_dim),
+            "timestep": torch.zeros(rows),
+            "guidance": torch.zeros(rows) if config.guidance_embeds else None,
+            "img_ids": torch.zeros(tokens, 3),
+            "txt_ids": torch.zeros(_T5_TOKENS, 3),
+        }
+
+    def sequence_traffic(self, denoiser: Any, rows: int, columns: int, ranks: int) -> tuple[float, int]:
+        exchanges = 4 * len(self.layers(denoiser))  # Queries, keys, values and the result.
+        return exchanges * (rows * columns + _T5_TOKENS) * denoiser.inner_dim * (ranks - 1) / ranks, exchanges
 
     def divide(self, denoiser: Any, cutter: Cutter) -> None:
         heads = cutter.group.share(denoiser.config.num_attention_heads)

@@ -20,7 +20,6 @@ from diffloom.split.sequence import exchange_border_rows, require_enough
 from diffloom.split.stages import Layer
 from diffloom.split.tensor import Cutter, divide_attention, divide_feed_forward
 from diffloom.weights.source import Source
-from diffloom.wrapping import wrap
 
 _KEPT_TOKENS = 300
 
@@ -67,7 +66,7 @@ class Sana(Family):
         config = source.config_of("transformer")
         factor = 2 ** (len(source.config_of("vae")["encoder_block_out_channels"]) - 1)
         stride = factor * config["patch_size"]
-        return Geometry(config["sample_size"] * factor, math.lcm(32, stride), stride)
+        return Geometry(config["sample_size"] * factor, math.lcm(32, stride), stride, factor)
 
     def recognises_adapter(self, shapes: Mapping[str, tuple[int, ...]]) -> bool:
         return any("transformer_blocks_0_attn1" in key and "attentions" not in key for key in shapes)
@@ -91,15 +90,31 @@ class Sana(Family):
     def tune_for_training(self, denoiser: Any) -> None:
         for block in denoiser.transformer_blocks:
             block.attn1.set_processor(LinearAttention())
-            wrap(block.ff, "forward", functools.partial(_feed_forward, block.ff))
+            block.ff.forward = functools.partial(_feed_forward, block.ff)
 
     def tune(self, denoiser: Any, sequence: Group, device: torch.device, kernel: Kernel) -> None:
-        skip_padding_in_denoiser(denoiser)
         for block in denoiser.transformer_blocks:
             block.attn1.set_processor(LinearAttention(sequence.sum))
             block.attn2.set_processor(SoftmaxAttention(kernel))
         if sequence.size > 1:
             _divide_into_bands(denoiser, sequence)
+
+    def skip_padding(self, denoiser: Any) -> None:
+        skip_padding_in_denoiser(denoiser)
+
+    def blank_call(self, config: Any, rows: int, height: int, width: int) -> dict[str, Any]:
+        return {
+            "hidden_states": torch.zeros(rows, config.in_channels, height, width),
+            "encoder_hidden_states": torch.zeros(rows, _KEPT_TOKENS, config.caption_channels),
+            "encoder_attention_mask": torch.zeros(rows, _KEPT_TOKENS),
+            "timestep": torch.zeros(rows),
+        }
+
+    def sequence_traffic(self, denoiser: Any, rows: int, columns: int, ranks: int) -> tuple[float, int]:
+        config = denoiser.config
+        width = config.num_attention_heads * config.attention_head_dim
+        state, borders = width * (config.attention_head_dim + 1), 2 * columns * 2 * int(config.mlp_ratio * width)
+        return config.num_layers * (ranks - 1) * (2 * state + ranks * borders), 2 * config.num_layers
 
     def divide(self, denoiser: Any, cutter: Cutter) -> None:
         for block in denoiser.transformer_blocks:
@@ -118,7 +133,7 @@ class Sana(Family):
         return [Layer(name, 1, lambda block, states, *args: states) for name in names]
 
 
-def _feed_forward(layer: Any, stock: Any, picture: Tensor) -> Tensor:
+def _feed_forward(layer: Any, picture: Tensor) -> Tensor:
     """The stock steps, gated with channels last. Its gradient otherwise changes layout, which is slow."""
     mixed = layer.conv_depth(layer.nonlinearity(layer.conv_inverted(picture)))
     value, gate = mixed.movedim(1, -1).chunk(2, -1)

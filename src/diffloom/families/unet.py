@@ -19,12 +19,14 @@ from diffloom.split.tensor import Cutter, divide_attention, divide_feed_forward,
 from diffloom.weights.adapters import OriginalNames
 from diffloom.weights.source import Source
 
+_CLIP_TOKENS = 77
 _PLAIN_BLOCKS = {"DownBlock2D", "CrossAttnDownBlock2D", "UpBlock2D", "CrossAttnUpBlock2D", "UNetMidBlock2DCrossAttn"}
 
 
 class UNetFamily(Family):
     denoiser = "unet"
     lora_targets = ("to_q", "to_k", "to_v", "to_out.0")
+    deep_layers_are_residual = False
 
     def original_names(self, denoiser: Any) -> OriginalNames:
         return of_unet(denoiser)
@@ -32,7 +34,7 @@ class UNetFamily(Family):
     def geometry(self, source: Source) -> Geometry:
         unet, factor = source.config_of("unet"), 2 ** (len(source.config_of("vae")["block_out_channels"]) - 1)
         stride = factor * 2 ** (len(unet["block_out_channels"]) - 1)
-        return Geometry(_side(unet["sample_size"]) * factor, max(8, factor), stride)
+        return Geometry(_side(unet["sample_size"]) * factor, max(8, factor), stride, factor)
 
     def runs_both_branches(self, source: Source, arguments: Mapping[str, Any]) -> bool:
         is_distilled = source.config_of("unet")["time_cond_proj_dim"] is not None
@@ -42,6 +44,28 @@ class UNetFamily(Family):
         if device.type == "cpu" or kernel is not attend:
             for attention in _attentions(denoiser):
                 attention.set_processor(SoftmaxAttention(kernel))
+
+    def blank_call(self, config: Any, rows: int, height: int, width: int) -> dict[str, Any]:
+        call: dict[str, Any] = {
+            "sample": torch.zeros(rows, config.in_channels, height, width),
+            "timestep": torch.zeros(rows),
+            "encoder_hidden_states": torch.zeros(rows, _CLIP_TOKENS, config.cross_attention_dim),
+            "timestep_cond": torch.zeros(rows, config.time_cond_proj_dim) if config.time_cond_proj_dim else None,
+        }
+        if config.addition_embed_type == "text_time":
+            pooled = config.projection_class_embeddings_input_dim - 6 * config.addition_time_embed_dim
+            call["added_cond_kwargs"] = {"text_embeds": torch.zeros(rows, pooled), "time_ids": torch.zeros(rows, 6)}
+        return call
+
+    def blocks(self, denoiser: Any) -> list[str]:
+        return ["down_blocks", *["mid_block"] * (denoiser.mid_block is not None), "up_blocks"]
+
+    def transformer_blocks(self, denoiser: Any) -> list[Any]:
+        return _transformer_blocks(denoiser)
+
+    def deep_layers(self, denoiser: Any) -> list[Layer]:
+        """All but the last step, which joins them to the skip connection from the input."""
+        return self.layers(denoiser)[: -len(_steps(denoiser.up_blocks[-1])[-1])]
 
     def divide(self, denoiser: Any, cutter: Cutter) -> None:
         for attention in _attentions(denoiser):
@@ -58,7 +82,10 @@ class UNetFamily(Family):
     def layers(self, denoiser: Any) -> list[Layer]:
         blocks = [*denoiser.down_blocks, denoiser.mid_block, *denoiser.up_blocks]
         if strange := {type(block).__name__ for block in blocks if block is not None} - _PLAIN_BLOCKS:
-            raise InputError(f"a UNet with {', '.join(sorted(strange))} cannot be cut into stages; use tensor")
+            raise InputError(
+                f"a UNet with {', '.join(sorted(strange))} cannot be cut into stages or skip layers; "
+                "use tensor, and no step cache"
+            )
         names = {module: name for name, module in denoiser.named_modules()}
         order: list[nn.Module] = []
         skips: list[nn.Module | None] = [None]  # The first comes from conv_in, which every stage has.
@@ -136,7 +163,7 @@ _STAND_INS: dict[str, Any] = {
     "resnets": lambda block, states, *args, **kwargs: _blank(states, block.out_channels, states.shape[2:]),
     "attentions": lambda block, states, *args, **kwargs: (states,),
     "downsamplers": lambda block, states, *args, **kwargs: _blank(
-        states, block.out_channels, [(side + bool(block.padding)) // 2 for side in states.shape[2:]]
+        states, block.out_channels, [(side + min(block.padding, 1)) // 2 for side in states.shape[2:]]
     ),
     "upsamplers": lambda block, states, size=None, **kwargs: _blank(
         states, block.out_channels, size or [2 * side for side in states.shape[2:]]

@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 
 from diffloom.assembly.model import Model
-from diffloom.errors import DiffloomError, InputError
+from diffloom.errors import DiffloomError
 from diffloom.families.base import Guidance
 from diffloom.generation.request import Request
 from diffloom.logs import log
@@ -20,14 +20,7 @@ from diffloom.wrapping import wrap
 
 def resolve_arguments(model: Model, request: Request, size: str | None, negative: str | None) -> dict[str, Any]:
     """The pipeline's arguments, with its own defaults where the request is silent."""
-    family, geometry = model.family, model.geometry
-    width, height = parse_size(size) if size else (geometry.native_side,) * 2
-    if size and (width % geometry.multiple or height % geometry.multiple):
-        fitting = (max(1, round(side / geometry.multiple)) * geometry.multiple for side in (width, height))
-        raise InputError(
-            f"the size {width}x{height} does not suit this model, whose sides are multiples of "
-            f"{geometry.multiple}; use {'x'.join(map(str, fitting))}"
-        )
+    family, (width, height) = model.family, model.picture_size(parse_size(size) if size else None)
     asked = family.guidance_arguments(Guidance(request.guidance, negative, request.true_cfg))
     asked["num_inference_steps"] = request.steps
     defaults = inspect.signature(getattr(diffusers, family.pipeline).__call__).parameters

@@ -3,17 +3,19 @@
 import itertools
 import secrets
 import time
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 from diffloom.assembly.model import Model
 from diffloom.assembly.pipeline import Assembly
+from diffloom.assembly.savings import resolve_fast
 from diffloom.assembly.schedulers import check_steps
 from diffloom.assembly.validation import check_call
 from diffloom.device import dtype_name
 from diffloom.generation.drawing import Drawer, resolve_arguments
 from diffloom.generation.pictures import PictureFolder, encode_png
+from diffloom.generation.plans import advising_on_memory, follow_plan
 from diffloom.generation.request import Request
 from diffloom.logs import log, progress_bar, quiet_libraries
 from diffloom.options import LoadOptions, ModelChoice, Prompt, Split
@@ -22,8 +24,7 @@ from diffloom.split.world import join
 from diffloom.storage import require_writable_folder
 from diffloom.weights.shards import chosen_split
 
-# With fewer rows in a call, stages mostly wait for each other.
-_ROWS_PER_STAGE = 4
+_RECORDED_OPTIONS = "attention_slice", "vae_tiling", "engine", "offload", "quantize", "step_cache"
 
 Kind = tuple[str | None, str | None]
 """The size and negative prompt, which the pictures of one batch share."""
@@ -33,25 +34,31 @@ def generate(model: dict[str, Any], options: dict[str, Any], request: dict[str, 
     """The arguments are plain data, because they travel to the ranks as JSON."""
     quiet_libraries()
     started, wanted, loading = time.perf_counter(), Request.from_dict(request), LoadOptions.parse(**options)
-    world = join(loading.device, loading.timeout)
+    world = join(loading.torch_device, loading.timeout)
+    loading = resolve_fast(loading, world.device)
     pictures = wanted.pictures(world.ranks.from_first(secrets.randbelow(2**32) if wanted.seed is None else wanted.seed))
     with world.ranks.refusing_together():
         if world.is_main:
             require_writable_folder(Path(output))
         opened = Model.open(ModelChoice(**model))
-        split = chosen_split(opened.source.shards, loading)
+        opened.require_complete()
         arguments = {kind: resolve_arguments(opened, wanted, *kind) for kind in set(map(_kind, pictures))}
-        for call in arguments.values():
+    calls = list(arguments.values())
+    if loading.max_memory or (world.ranks.size > 1 and loading.split is None):
+        loading = follow_plan(opened, loading, world, wanted, calls)
+    with world.ranks.refusing_together():
+        split = chosen_split(opened.source.shards, loading)
+        for call in calls:
             check_call(opened, split, call)
-    assembly = Assembly(opened, loading, world, Mesh.of(world, split, separate_replicas=True))
+    mesh = Mesh.of(world, loading.ranks_of(split, world.ranks.size), separate_replicas=True)
+    assembly = Assembly(opened, loading, world, mesh)
     check_steps(opened, assembly.scheduler, call["num_inference_steps"])
     ranks = "one rank" if split.ranks == 1 else f"split {split}"
     log.info("loading %s in %s on %s, %s", opened.family.title, dtype_name(assembly.dtype), world.device.type, ranks)
-    pipeline = assembly.build()
-    settings = _shared_settings(assembly, pipeline, call)
-    images = _draw_all(
-        assembly, pipeline, _batches(pictures, wanted.batch_size, split), arguments, settings, Path(output)
-    )
+    with advising_on_memory(opened, replace(loading, split=split), world, wanted, calls):
+        pipeline = assembly.build()
+        settings, batches = _shared_settings(assembly, pipeline, call), _batches(pictures, wanted.batch_size, split)
+        images = _draw_all(assembly, pipeline, batches, arguments, settings, Path(output))
     world.ranks.from_all(None)
     return {"images": images, "settings": settings, "seconds": round(time.perf_counter() - started, 2)}
 
@@ -61,8 +68,7 @@ def _kind(picture: Prompt) -> Kind:
 
 
 def _batches(pictures: list[Prompt], batch_size: int | None, split: Split) -> list[list[Prompt]]:
-    default = _ROWS_PER_STAGE * split.stages if split.stages > 1 else 1
-    size = min(batch_size or default, -(-len(pictures) // split.data))
+    size = split.batch_size(len(pictures), batch_size)
     runs = [list(run) for _, run in itertools.groupby(pictures, _kind)]
     return [run[start : start + size] for run in runs for start in range(0, len(run), size)]
 
@@ -113,6 +119,5 @@ def _shared_settings(assembly: Assembly, pipeline: Any, arguments: dict[str, Any
         "dtype": dtype_name(assembly.dtype),
         "device": assembly.world.device.type,
         "split": str(assembly.split),
-        "attention_slice": assembly.options.attention_slice,
-        "vae_tiling": assembly.options.vae_tiling,
+        **{name: getattr(assembly.options, name) for name in _RECORDED_OPTIONS},
     }

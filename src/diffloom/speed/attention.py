@@ -33,16 +33,17 @@ def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None
     return _attend_fused(query, key, value, mask)
 
 
-def kernel_for(heads_at_once: int | None) -> Kernel:
+def kernel_for(heads_at_once: int | None, kernel: Kernel | None = None) -> Kernel:
     """Fewer heads at a time need less memory where torch has no fused kernel, and so holds all scores."""
+    kernel = kernel or attend
     if heads_at_once is None:
-        return attend
+        return kernel
 
     def in_slices(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
         queries, keys, values = (tensor.split(heads_at_once, 2) for tensor in (query, key, value))
         has_heads = mask is not None and mask.ndim > 2 and mask.shape[-3] > 1
         masks = mask.split(heads_at_once, -3) if mask is not None and has_heads else [mask] * len(queries)
-        return torch.cat(list(map(attend, queries, keys, values, masks)), 2)
+        return torch.cat(list(map(kernel, queries, keys, values, masks)), 2)
 
     return in_slices
 

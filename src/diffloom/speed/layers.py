@@ -1,47 +1,43 @@
 """Faster forms of linear layers and convolutions. Names and weights stay, so adapters and saving work."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from diffloom.device import is_native, prefers_channels_last
-
-# With fewer rows, converting the weights costs more than emulating the product.
-_FEWEST_ROWS = 16
-# Converted weights are used at once and in pieces, so they never add much to memory.
-_PIECE_ELEMENTS = 1 << 22
+from diffloom.device import prefers_channels_last
+from diffloom.speed import products
+from diffloom.speed.portable import use_plain_layers
 
 
-def _should_widen(states: Tensor) -> bool:
-    """Whether to multiply in fp32: CPUs emulate a half type at under a third of that speed."""
-    return states.is_cpu and not is_native(states.dtype, states.device) and not torch.is_grad_enabled()
-
-
-def _linear(states: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if not _should_widen(states) or states.numel() < _FEWEST_ROWS * states.shape[-1]:
-        return F.linear(states, weight, bias)
-    wide, output = states.float(), states.new_empty(*states.shape[:-1], len(weight))
-    step = max(256, _PIECE_ELEMENTS // weight.shape[1] // 64 * 64)
-    for start in range(0, len(weight), step):
-        piece = slice(start, start + step)
-        output[..., piece] = F.linear(wide, weight[piece].float(), None if bias is None else bias[piece].float())
-    return output
+def _forward(layer: Any, states: Tensor) -> Tensor:
+    weight, bias = layer.weight, layer.bias
+    if not torch.is_grad_enabled() and not torch.is_autocast_enabled("cpu"):
+        return products.apply(layer, states, weight, bias)
+    learns = weight.requires_grad or (bias is not None and bias.requires_grad)
+    if not learns and getattr(layer, "padding_mode", "zeros") == "zeros":
+        return products.apply_frozen(layer, states, weight)
+    if products.is_pointwise(layer):
+        return products.by_position(layer, states, lambda rows: F.linear(rows, weight.flatten(1), bias))
+    return layer._conv_forward(states, weight, bias)
 
 
 class TunedLinear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
-        return _linear(input, self.weight, self.bias)
+        return _forward(self, input)
 
 
 class TunedConv2d(nn.Conv2d):
     def forward(self, input: Tensor) -> Tensor:
-        if self.kernel_size == self.stride == (1, 1) and self.padding == (0, 0) and self.groups == 1:
-            pixels = input.movedim(1, -1).contiguous()
-            return _linear(pixels, self.weight.flatten(1), self.bias).movedim(-1, 1)
-        if not _should_widen(input):
-            return super().forward(input)
-        bias = None if self.bias is None else self.bias.float()
-        return self._conv_forward(input.float(), self.weight.float(), bias).to(input.dtype)
+        return _forward(self, input)
+
+
+class InPlaceSiLU(nn.SiLU):
+    """For a block's own feature maps, which are large and read by nothing else. Its time embedding is shared."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return F.silu(input, inplace=input.ndim == 4 and not torch.is_grad_enabled())
 
 
 def tune_layers(model: nn.Module, device: torch.device, *, channels_last: bool = True) -> None:
@@ -52,3 +48,7 @@ def tune_layers(model: nn.Module, device: torch.device, *, channels_last: bool =
             module.weight.data = module.weight.data.contiguous(memory_format=torch.channels_last)
         if device.type == "cpu" and type(module) in (nn.Linear, nn.Conv2d):
             module.__class__ = TunedLinear if type(module) is nn.Linear else TunedConv2d
+        if type(activation := getattr(module, "nonlinearity", None)) is nn.SiLU:
+            activation.__class__ = InPlaceSiLU
+    if device.type == "cpu":
+        use_plain_layers(model)

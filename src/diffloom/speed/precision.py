@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_map_only
 from diffloom.wrapping import wrap
 
 # Timesteps, sizes and positions are left out, since a half type would round them.
-_ACTIVATIONS = ("sample", "hidden_states", "encoder_hidden_states", "pooled_projections", "timestep_cond")
+ACTIVATIONS = ("sample", "hidden_states", "encoder_hidden_states", "pooled_projections", "timestep_cond")
 
 
 def draw_noise_in_fp32(pipeline: Any) -> None:
@@ -30,7 +30,7 @@ def cast_at_denoiser(denoiser: nn.Module, dtype: torch.dtype | None = None) -> N
 
     def cast_inputs(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         inner = dtype or next(module.parameters()).dtype
-        cast = {name: kwargs[name].to(inner) for name in _ACTIVATIONS if kwargs.get(name) is not None}
+        cast = {name: kwargs[name].to(inner) for name in ACTIVATIONS if kwargs.get(name) is not None}
         return (*(first.to(inner) for first in args[:1]), *args[1:]), kwargs | cast
 
     denoiser.register_forward_pre_hook(cast_inputs, with_kwargs=True)

@@ -17,7 +17,7 @@ def _project(attn: Any, states: Tensor, context: Tensor | None) -> list[Tensor]:
     query, key, value = attn.to_q(states), attn.to_k(context), attn.to_v(context)
     if attn.norm_q is not None:
         query, key = attn.norm_q(query), attn.norm_k(key)
-    return [tensor.unflatten(-1, (attn.heads, -1)) for tensor in (query, key, value)]
+    return [tensor.reshape(*tensor.shape[:2], attn.heads, -1) for tensor in (query, key, value)]
 
 
 def _project_out(attn: Any, mixed: Tensor) -> Tensor:
@@ -28,7 +28,7 @@ class SoftmaxAttention:
     """Self- or cross-attention in a transformer block."""
 
     def __init__(self, kernel: Kernel) -> None:
-        self._kernel = kernel
+        self.kernel = kernel
 
     def __call__(
         self,
@@ -39,7 +39,7 @@ class SoftmaxAttention:
     ) -> Tensor:
         query, key, value = _project(attn, hidden_states, encoder_hidden_states)
         mask = None if attention_mask is None else attention_mask.unsqueeze(1)
-        return _project_out(attn, self._kernel(query, key, value, mask))
+        return _project_out(attn, self.kernel(query, key, value, mask))
 
 
 class LinearAttention:
@@ -61,7 +61,7 @@ class LinearAttention:
             for tensor in _project(attn, hidden_states, encoder_hidden_states)
         )
         with torch.autocast(query.device.type, enabled=False):  # Sums over all tokens overflow fp16.
-            key = key.relu().mT
+            key = key.relu().transpose(2, 3)
             state = self._total(torch.cat([key @ value, key.sum(-1, keepdim=True)], -1))
             weighted = query.relu() @ state
             mixed = weighted[..., :-1] / (weighted[..., -1:] + 1e-15)
@@ -73,7 +73,7 @@ class JointAttention:
     """Attention over text and image tokens together, with normalised and rotated queries and keys."""
 
     def __init__(self, kernel: Kernel) -> None:
-        self._kernel = kernel
+        self.kernel = kernel
 
     def __call__(
         self,
@@ -92,7 +92,7 @@ class JointAttention:
         keys = [(to_k(states).unflatten(-1, heads), norm) for states, _, to_k, _, _, norm in streams]
         values = [to_v(states).unflatten(-1, heads) for states, _, _, to_v, _, _ in streams]
         query, key = (_normalise_and_rotate(parts, image_rotary_emb) for parts in (queries, keys))
-        mixed = self._kernel(query, key, torch.cat(values, 1) if len(values) > 1 else values[0], attention_mask)
+        mixed = self.kernel(query, key, torch.cat(values, 1) if len(values) > 1 else values[0], attention_mask)
         if encoder_hidden_states is None:
             return mixed.flatten(2)
         text_part, image_part = mixed.split([part.shape[1] for part in values], 1)
@@ -101,7 +101,8 @@ class JointAttention:
 
 def _normalise_and_rotate(parts: list[tuple[Tensor, Any]], rotation: Rotation | None) -> Tensor:
     first = parts[0][0]
-    if rotation is None or not first.is_cpu or torch.is_grad_enabled():
+    is_recorded = torch.is_grad_enabled() or torch.jit.is_tracing() or torch.compiler.is_compiling()
+    if rotation is None or not first.is_cpu or is_recorded:
         joined = torch.cat([norm(tensor) for tensor, norm in parts], 1)
         return joined if rotation is None else apply_rotary_emb(joined, rotation, sequence_dim=1)
     # In place on one fp32 buffer: the stock steps allocate and pass over it about ten times.

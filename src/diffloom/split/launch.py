@@ -28,6 +28,7 @@ _SIGNALS_THAT_TORCH_TAKES = [
 ]
 _POLL_SECONDS = 0.05
 _REPORTING_SECONDS = 1.0
+_OUT_OF_MEMORY_HINT = " (the system does so when memory runs out; for pictures, `diffloom plan` says what would fit)"
 
 
 def run_on_ranks(job: str, arguments: dict[str, Any], count: int | None, device: str, *, saves: bool = False) -> Any:
@@ -151,5 +152,5 @@ def _first_cause(codes: list[int | None], reports: dict[int, dict[str, Any]]) ->
 def _describe_exit(code: int) -> str:
     with suppress(ValueError):
         name = signal.Signals(-code).name
-        return f"was killed by {name}" + (" (the system does so when memory runs out)" * (name == "SIGKILL"))
+        return f"was killed by {name}" + (_OUT_OF_MEMORY_HINT * (name == "SIGKILL"))
     return f"exited with status {code}"

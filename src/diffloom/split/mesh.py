@@ -42,9 +42,9 @@ class Mesh:
         return cls._lay_out(split, world.ranks.index, separate_replicas, connect)
 
     @classmethod
-    def unconnected(cls, split: Split, rank: int) -> "Mesh":
+    def unconnected(cls, split: Split, rank: int, *, separate_replicas: bool = False) -> "Mesh":
         """The place of any rank, for working out what it holds without starting it."""
-        return cls._lay_out(split, rank, False, lambda teams: None)
+        return cls._lay_out(split, rank, separate_replicas, lambda teams: None)
 
     @classmethod
     def _lay_out(cls, split: Split, rank: int, separate: bool, connect: Callable[..., Any]) -> "Mesh":

@@ -13,6 +13,7 @@ from typing import Any
 from diffloom import logs
 from diffloom.errors import DiffloomError, StoppedError, describe
 from diffloom.importing import claim_process, import_name
+from diffloom.plugins import explaining_broken_plugins
 from diffloom.storage import write_json
 
 
@@ -42,7 +43,8 @@ def main(folder: Path) -> None:
     logs.configure(order["log_level"])
     claim_process()
     try:
-        report = {"result": import_name(order["job"])(**order["arguments"])}
+        with explaining_broken_plugins():
+            report = {"result": import_name(order["job"])(**order["arguments"])}
     except BaseException as error:
         report = _failure(error)
     write_json(folder / f"{os.environ['RANK']}.json", report)

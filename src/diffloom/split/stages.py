@@ -76,14 +76,25 @@ def stage_of_layers(layers: Sequence[Layer], cuts: Collection[str]) -> dict[str,
     return {layer.name: stage for layer, stage in zip(layers, stages, strict=True)}
 
 
+def reading_stages(layers: Sequence[Layer], cuts: Collection[str]) -> dict[str, list[int]]:
+    """For each layer, the other stages that read its output."""
+    stage_of, readers = stage_of_layers(layers, cuts), {}
+    for layer, following in itertools.zip_longest(layers, layers[1:]):
+        stages = {stage_of[name] for name in (following and following.name, layer.skips_to) if name}
+        readers[layer.name] = sorted(stages - {stage_of[layer.name]})
+    return readers
+
+
 def connect_stages(
     denoiser: nn.Module, layers: Sequence[Layer], cuts: Sequence[str], group: Group, unbatched: Collection[str]
 ) -> None:
     stage_of = stage_of_layers(layers, cuts)
     in_flight: list[Any] = []
 
-    def send(to: list[int], module: nn.Module, args: Any, output: Any) -> None:
+    def send(to: list[int], forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        output = forward(*args, **kwargs)
         in_flight.extend(group.start_sending(tensor, stage) for stage in to for tensor in tree_leaves(output))
+        return output
 
     def replace(layer: Layer, module: nn.Module, is_read: bool, _: Any, *args: Any, **kwargs: Any) -> Any:
         output = layer.stand_in(module, *args, **kwargs)
@@ -92,11 +103,10 @@ def connect_stages(
         owner = stage_of[layer.name]
         return tree_map_only(Tensor, lambda like: torch.empty_like(like).copy_(group.receive(like, owner)), output)
 
-    for layer, following in itertools.zip_longest(layers, layers[1:]):
-        module, owner = denoiser.get_submodule(layer.name), stage_of[layer.name]
-        readers = {stage_of[name] for name in (following and following.name, layer.skips_to) if name} - {owner}
-        if owner == group.index:
-            module.register_forward_hook(functools.partial(send, sorted(readers)))
+    for layer, readers in zip(layers, reading_stages(layers, cuts).values(), strict=True):
+        module = denoiser.get_submodule(layer.name)
+        if stage_of[layer.name] == group.index:
+            wrap(module, "forward", functools.partial(send, readers))
         else:
             wrap(module, "forward", functools.partial(replace, layer, module, group.index in readers))
 

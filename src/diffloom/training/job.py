@@ -11,8 +11,8 @@ from diffloom.assembly.export import write_stock_folder
 from diffloom.assembly.model import Model
 from diffloom.data.dataset import read_dataset
 from diffloom.data.layouts import Reading
-from diffloom.device import TORCH_DTYPES
-from diffloom.errors import InputError, StoppedError, some_of
+from diffloom.device import TORCH_DTYPES, is_out_of_memory
+from diffloom.errors import DiffloomError, InputError, StoppedError, describe, some_of
 from diffloom.generation.pictures import encode_png
 from diffloom.logs import log, progress_bar, quiet_libraries
 from diffloom.options import AdapterChoice, ModelChoice
@@ -23,7 +23,7 @@ from diffloom.training.checkpoints import Checkpoint
 from diffloom.training.encodings import Encodings
 from diffloom.training.examples import Examples
 from diffloom.training.objective import Objective
-from diffloom.training.resolution import resolve
+from diffloom.training.resolution import memory_remedies, resolve
 from diffloom.training.run_folder import RunFolder, changes_on_resuming
 from diffloom.training.samples import Sampler
 from diffloom.training.settings import Settings
@@ -44,8 +44,17 @@ def train(model: dict[str, Any], data: str, output: str, settings: dict[str, Any
 def train_in(world: World, model: ModelChoice, data: str, folder: RunFolder, asked: Settings) -> dict[str, Any]:
     with world.ranks.refusing_together():
         job = _Job(Model.open(model), data, folder, asked, world)
-    with ExitStack() as stack:
-        return job.run(stack)
+    try:
+        with ExitStack() as stack:
+            return job.run(stack)
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        remedies = ", ".join(memory_remedies(job.settings))
+        raise DiffloomError(
+            f"memory ran out on {world.device} ({describe(error).splitlines()[0][:200]}). "
+            f"Checkpoints are untouched; these need less: {remedies}"
+        ) from error
 
 
 class _Job:
@@ -75,8 +84,7 @@ class _Job:
 
     def _model_identity(self) -> dict[str, str]:
         family = self.model.family
-        text = [name for encoder in family.text_encoders for name in (encoder.name, encoder.tokenizer)]
-        identity = {name: self.model.fingerprint(name) for name in ("vae", "scheduler", *text)}
+        identity = {name: self.model.fingerprint(name) for name in family.components if name != family.denoiser}
         if init := self.settings.lora.init:
             identity["starting adapter"] = remembered_sha256(adapter_file(AdapterChoice.parse(init).path))
         uses_weights = self.settings.method != "scratch"

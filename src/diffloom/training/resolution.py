@@ -48,3 +48,16 @@ def _refuse_unsuitable(settings: Settings, model: Model) -> None:
     for extra, needed_by in extras.items():
         if importlib.util.find_spec(extra) is None:
             raise missing_extra(extra, needed_by)
+
+
+def memory_remedies(settings: Settings) -> list[str]:
+    """The changes that would make a run smaller, those that leave its result as it is first."""
+    remedies = {
+        "micro_batch_size=1": settings.micro_batch_size != 1,
+        "gradient_checkpointing=true": not settings.gradient_checkpointing,
+        "parallel=fsdp on more devices": not settings.quantize,
+        "dtype=bf16": settings.dtype == "fp32",
+        "quantize=int8 in a new run": settings.method == "lora" and not settings.quantize,
+        "a lower resolution in a new run": True,
+    }
+    return [remedy for remedy, applies in remedies.items() if applies]

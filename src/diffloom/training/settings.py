@@ -126,6 +126,7 @@ class Settings:
     timeout: float = _setting(DEFAULT_TIMEOUT, within=(0.001, MAX_TIMEOUT))
     max_grad_norm: float = _setting(1.0, within=_ZERO_OR_MORE)
     gradient_checkpointing: bool = False
+    quantize: str | None = _setting(None, choices=("int8",), fixed=True)
     min_snr_gamma: float | None = _setting(None, within=_POSITIVE)
     lora: Lora = field(default_factory=Lora)
     data: Data = field(default_factory=Data)
@@ -167,6 +168,8 @@ class Settings:
                 raise InputError(f"{key} is {value}; give {_describe_range(*within)}")
         for is_wrong, message in (
             (not self.trains_adapter and self.lora != Lora(), f"method={self.method} takes no lora.* settings"),
+            (self.quantize and self.method != "lora", "quantize keeps the base fixed, and so needs method=lora"),
+            (self.quantize and self.parallel != "ddp", "quantized weights cannot be sharded; use parallel=ddp"),
             (self.lora.targets == [], "lora.targets is empty; name some layers, such as [to_q,to_v]"),
             (self.sample.every and not self.sample.prompts, "sample.every needs sample.prompts"),
             (self.prior.prompt is not None and not self.prior.data, "prior.prompt needs a folder in prior.data"),

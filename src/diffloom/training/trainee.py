@@ -11,6 +11,7 @@ from diffloom.assembly.model import Model
 from diffloom.device import TORCH_DTYPES
 from diffloom.families.base import Condition
 from diffloom.options import AdapterChoice
+from diffloom.speed.int8 import quantizable, quantize_storage
 from diffloom.speed.layers import tune_layers
 from diffloom.speed.precision import cast_at_denoiser
 from diffloom.storage import key_of
@@ -37,6 +38,8 @@ class Trainee(nn.Module):
             self.add_module(name, network)
             if settings.method != "scratch":
                 self._readers[name] = NetworkReader.of_whole(network, source.files_of(name))
+        quantized = quantizable(self.denoiser, family.blocks(self.denoiser)) if settings.quantize else {}
+        self._quantized = set(quantized.values())
         self.adapters = None
         if settings.trains_adapter:
             init = settings.lora.init
@@ -102,6 +105,10 @@ class Trainee(nn.Module):
                         value = restored(stored_name(name))
                     else:
                         value = self._first_value(name, empty)
+                    path, _, leaf = name.rpartition(".")
+                    if leaf == "weight" and (layer := self.get_submodule(path)) in self._quantized:
+                        quantize_storage(layer, value, self._device)
+                        value = value.new_empty((0,) * value.ndim)
                     assign(self, name, value.to(self._device))
             for name, buffer in list(block.named_buffers(prefix)):
                 assign(self, name, buffer.to(self._device))

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
+import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
@@ -54,11 +55,12 @@ def _diagnose(path: Path, error: Exception) -> str:
     return "is not a safetensors file; check that the download gave the weights and not a web page"
 
 
-def read_tensor(path: Path, key: str, part: Slice | None = None) -> Tensor:
+def read_tensor(path: Path, key: str, part: Slice | None = None, dtype: torch.dtype | None = None) -> Tensor:
     # Mapped pages count as resident memory, so the mapping lasts only until the copy is made.
     with safe_open(path, framework="pt") as file:
         mapped = file.get_tensor(key)
-        return mapped.clone() if part is None else part.of(mapped)
+        dtype = dtype if dtype and mapped.is_floating_point() else mapped.dtype
+        return mapped.to(dtype, copy=True) if part is None else part.of(mapped).to(dtype)
 
 
 class WeightFiles:
@@ -83,8 +85,8 @@ class WeightFiles:
         self.shapes = {key: shape for header in self.headers.values() for key, shape in header.shapes.items()}
         self._homes = {key: path for path, header in self.headers.items() for key in header.shapes}
 
-    def read(self, key: str, part: Slice | None = None) -> Tensor:
-        return read_tensor(self._homes[key], key, part)
+    def read(self, key: str, part: Slice | None = None, dtype: torch.dtype | None = None) -> Tensor:
+        return read_tensor(self._homes[key], key, part, dtype)
 
 
 def stored_variants(folder: Path) -> dict[str | None, Path]:

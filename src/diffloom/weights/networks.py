@@ -1,6 +1,7 @@
 """Building a network without weights, and filling it tensor by tensor."""
 
-from collections.abc import Collection, Mapping, Sequence
+import functools
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,9 @@ from diffloom.weights.files import WeightFiles
 from diffloom.weights.folding import Rounding, Update, fold
 from diffloom.weights.shards import recorded_slices
 from diffloom.weights.source import Source
+
+Keeper = Callable[[Callable[[], Tensor]], None]
+"""It keeps a weight in a form of its own, given a function that reads it."""
 
 
 def empty_network(source: Source, name: str) -> Any:
@@ -110,25 +114,37 @@ class NetworkReader:
         key, part, updates = self.keys[name], self.held[name], self._updates.get(name, ())
         # DoRA normalises whole rows, so it is folded before the tensor is cut.
         cut_last = part is not None and any(update.magnitude is not None for update in updates)
-        tensor = self.files.read(key, None if cut_last or key in self._already_cut else part)
+        tensor = self.files.read(
+            key, None if cut_last or key in self._already_cut else part, None if updates else dtype
+        )
         dtype = (dtype or tensor.dtype) if tensor.is_floating_point() else tensor.dtype
         if updates:
             tensor = self.rounding.cast(tensor, fold(tensor, updates, None if cut_last else part), dtype)
         return (part.of(tensor) if part and cut_last else tensor).to(dtype)
 
 
-def fill(network: nn.Module, reader: NetworkReader | None, dtype: torch.dtype, device: torch.device) -> None:
-    """Give a network its weights. Those that this rank does not hold become empty tensors."""
+def fill(
+    network: nn.Module,
+    reader: NetworkReader | None,
+    dtype: torch.dtype,
+    device: torch.device,
+    keepers: Mapping[str, Keeper] | None = None,
+) -> None:
+    """Give a network its weights. Those that this rank does not hold, or that have a keeper, become empty tensors."""
     # T5's output projections overflow fp16, and transformers keeps them in fp32.
     wide = set(getattr(network, "_keep_in_fp32_modules", None) or ()) if dtype == torch.float16 else set()
     state: dict[str, Tensor] = {}
     by_key: dict[str, Tensor] = {}
     for name, empty in network.state_dict().items():
+        own_dtype = torch.float32 if wide & set(name.split(".")) else dtype
+        state[name] = torch.empty((0,) * empty.ndim, dtype=own_dtype, device=device)
         if reader is None or name not in reader.held:
-            state[name] = torch.empty((0,) * empty.ndim, dtype=dtype, device=device)
+            continue
+        if keepers and name in keepers:
+            keepers[name](functools.partial(reader.read, name, own_dtype))
             continue
         if (key := reader.keys[name]) not in by_key:
-            by_key[key] = reader.read(name, torch.float32 if wide & set(name.split(".")) else dtype).to(device)
+            by_key[key] = reader.read(name, own_dtype).to(device)
         state[name] = by_key[key]
     for name, tensor in state.items():
         assign(network, name, tensor)

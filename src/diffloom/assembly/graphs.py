@@ -1,0 +1,151 @@
+"""A model's ONNX stages: written to a folder with a manifest, or found for the engine that runs them."""
+
+import functools
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from diffloom.assembly.model import Model
+from diffloom.assembly.validation import check_engine, check_split, refuse_split
+from diffloom.device import dtype_name
+from diffloom.engines import cache
+from diffloom.engines.onnx_export import DEFAULT_OPSET, OPSETS, Exporter, flatten_call, require_onnx
+from diffloom.errors import InputError
+from diffloom.logs import log, progress_bar
+from diffloom.options import LoadOptions, Split
+from diffloom.speed.precision import ACTIVATIONS
+from diffloom.storage import atomically, key_of, read_json, remembered_sha256, require_new_folder, sha256_of, write_json
+from diffloom.weights.adapters import adapter_file
+from diffloom.weights.networks import NetworkReader, empty_network, shapes_of
+
+MANIFEST_NAME = "diffloom_onnx.json"
+VERSION = 1
+_DESCRIPTION = "stage.json"
+
+
+class Graphs:
+    """Making one checks everything that configs and headers can tell."""
+
+    def __init__(self, model: Model, options: LoadOptions, opset: int | None = None) -> None:
+        require_onnx()
+        opset = DEFAULT_OPSET if opset is None else opset
+        source, name, split = model.source, model.family.denoiser, options.split or Split()
+        if source.shards:
+            raise InputError(f"ONNX stages are made from a whole model; run `diffloom merge` on {source.folder} first")
+        if opset not in OPSETS:
+            raise InputError(f"the opset is {opset}; give one from {OPSETS[0]} to {OPSETS[-1]}")
+        check_engine("onnx", split)
+        self._model, self._options = model, options
+        self.dtype = torch.float16 if options.dtype == "fp16" else torch.float32
+        self._denoiser = empty_network(source, name)
+        self.cuts = check_split(model, self._denoiser, split, options.cuts)
+        shapes, updates = shapes_of(self._denoiser), model.read_adapters(options.adapters)
+        self._adapts_text = bool(updates.keys() - {name})
+        files, held = source.files_of(name), dict.fromkeys(shapes)
+        self._reader = NetworkReader(self._denoiser, files, shapes, held, updates.get(name))
+        self._manifest = self._read_manifest(Path(options.graphs)) if options.graphs else None
+        empty = functools.partial(empty_network, source, name)
+        self._exporter = Exporter(
+            model.family, empty, self._reader.read, self.cuts, self.dtype, options.attention_slice, opset
+        )
+
+    @functools.cached_property
+    def _identity(self) -> str:
+        adapters = [(sha256_of(adapter_file(each.path)), each.scale) for each in self._options.adapters]
+        return key_of(self._model.fingerprint(self._model.family.denoiser), adapters)
+
+    def blank_inputs(self, width: int, height: int) -> dict[str, Tensor]:
+        """Timesteps, sizes, masks and positions are fp32 in every graph."""
+        factor = self._model.geometry.latent_pixels
+        call = self._model.family.blank_call(self._denoiser.config, 1, height // factor, width // factor)
+        return {name: each.to(self.dtype) if name in ACTIVATIONS else each for name, each in flatten_call(call).items()}
+
+    def export(self, size: tuple[int, int], folder: Path) -> dict[str, Any]:
+        if (split := self._options.split or Split()).ranks != split.stages:
+            raise refuse_split(split, "only stages divide a graph, and `generate` can add the others", data=1, cfg=1)
+        require_new_folder(folder)
+        if self._adapts_text:
+            log.warning("the adapters also change a text encoder, which is not exported; give them to the host too")
+        inputs, stages = self.blank_inputs(*size), []
+        with atomically(folder) as partial, progress_bar("exporting", len(self.cuts) + 1, unit="stage") as bar:
+            partial.mkdir()
+            for stage in range(len(self.cuts) + 1):
+                stages.append(self._exporter.write(stage, inputs, partial))
+                bar.update()
+            self._reader.rounding.warn_of_loss()
+            manifest = {
+                "version": VERSION,
+                "identity": self._identity,
+                "pipeline": self._model.family.pipeline,
+                "width": size[0],
+                "height": size[1],
+                "dtype": dtype_name(self.dtype),
+                "opset": self._exporter.opset,
+                "attention_slice": self._options.attention_slice,
+                "cuts": self.cuts,
+                "stages": stages,
+                "files": {path.name: sha256_of(path) for path in sorted(partial.iterdir())},
+            }
+            write_json(partial / MANIFEST_NAME, manifest | {"checksum": key_of(manifest)})
+        return manifest
+
+    def _read_manifest(self, folder: Path) -> dict[str, Any]:
+        manifest, options = read_json(path := folder / MANIFEST_NAME), self._options
+        if manifest.get("version") != VERSION:
+            raise InputError(
+                f"{path} has format version {manifest.get('version')}, and this diffloom reads {VERSION}; "
+                "upgrade diffloom"
+            )
+        if manifest.pop("checksum", None) != key_of(manifest):
+            raise InputError(f"{path} was changed or damaged; copy it again, or export the model again")
+        if manifest["identity"] != self._identity:
+            raise InputError(f"{folder} was exported from another model or other adapters; give the same ones")
+        cuts, heads = tuple(manifest["cuts"]), manifest["attention_slice"]
+        if (
+            options.dtype not in ("auto", manifest["dtype"])
+            or options.attention_slice not in (None, heads)
+            or len(self.cuts) not in (0, len(cuts))
+            or options.cuts not in ((), cuts)
+        ):
+            raise InputError(
+                f"{folder} holds {len(cuts) + 1} stage(s) in {manifest['dtype']}, which cannot be changed; "
+                "leave out the --split, --cuts, --dtype or --attention-slice that differs"
+            )
+        self.cuts, self.dtype = cuts, torch.float16 if manifest["dtype"] == "fp16" else torch.float32
+        return manifest
+
+    @contextmanager
+    def open_stage(self, stage: int, inputs: Mapping[str, Tensor]) -> Iterator[tuple[Path, dict[str, Any]]]:
+        if self._manifest is not None:
+            yield self._exported_stage(self._manifest, stage, inputs)
+            return
+
+        def build(folder: Path) -> None:
+            log.info(
+                "exporting stage %d of %d to ONNX; later runs at this size reuse it", stage + 1, len(self.cuts) + 1
+            )
+            write_json(folder / _DESCRIPTION, self._exporter.write(stage, inputs, folder))
+
+        shapes = {name: list(tensor.shape) for name, tensor in inputs.items()}
+        form = self.cuts, stage, str(self.dtype), self._options.attention_slice, self._exporter.opset
+        key = key_of(self._identity, shapes, form, cache.code_identity())
+        with cache.entry(f"onnx-{key}", build) as folder:
+            yield folder, read_json(folder / _DESCRIPTION)
+
+    def _exported_stage(
+        self, manifest: dict[str, Any], stage: int, inputs: Mapping[str, Tensor]
+    ) -> tuple[Path, dict[str, Any]]:
+        folder, described = Path(self._options.graphs or ""), manifest["stages"][stage]
+        exported = self.blank_inputs(manifest["width"], manifest["height"])
+        # FLUX.1's inputs have the same shapes at any size with as many tokens, and its graphs serve them all.
+        if any(tensor.shape != exported[name].shape for name, tensor in inputs.items()):
+            size = f"{manifest['width']}x{manifest['height']}"
+            raise InputError(f"{folder} was exported for {size} and the usual text length; use --size {size}")
+        for path in (folder / described["graph"], folder / described["weights"]):
+            if not path.is_file() or remembered_sha256(path) != manifest["files"][path.name]:
+                raise InputError(f"{path} is missing or damaged; copy it again, or export the model again")
+        return folder, described

@@ -1,0 +1,111 @@
+"""Asking the planner about a request: for `plan`, before `generate`, and after memory has run out."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+from diffloom.assembly.model import Model
+from diffloom.device import is_out_of_memory
+from diffloom.errors import DiffloomError, describe
+from diffloom.generation.drawing import resolve_arguments
+from diffloom.generation.request import Request
+from diffloom.logs import log, quiet_libraries
+from diffloom.options import LoadOptions, ModelChoice, Prompt, Split, format_amount
+from diffloom.planning.census import Census
+from diffloom.planning.estimates import Estimate, Job
+from diffloom.planning.hardware import Hardware
+from diffloom.planning.planner import Planner, options_of
+from diffloom.split.world import World
+from diffloom.weights.shards import chosen_split
+
+Calls = Sequence[Mapping[str, Any]]
+
+
+def _planner(model: Model, options: LoadOptions, hardware: Hardware, calls: Calls, request: Request) -> Planner:
+    largest = max(calls, key=lambda call: call["width"] * call["height"])
+    branches = 1 + model.family.runs_both_branches(model.source, largest)
+    pictures = len(request.prompts) * request.count
+    job = Job(
+        largest["width"], largest["height"], largest["num_inference_steps"], branches, pictures, request.batch_size
+    )
+    return Planner(Census(model), options, job, hardware, tuple(calls))
+
+
+def _hardware_of(world: World, options: LoadOptions) -> Hardware:
+    device, ranks = str(world.device), world.ranks.size
+    return Hardware.describe(device, options.dtype, ranks, options.max_memory, sharing=world.local_ranks)
+
+
+def _usual_call(model: Model, request: Request) -> dict[str, Any]:
+    return resolve_arguments(model, request, request.size, None)
+
+
+def plan(
+    choice: ModelChoice, options: LoadOptions, request: Request, devices: int | None, **figures: float | None
+) -> dict[str, Any]:
+    quiet_libraries()
+    model = Model.open(choice, weights=False)
+    model.require_complete()
+    split = chosen_split(model.source.shards, options) if options.split or model.source.shards else None
+    if split:
+        split.require_ranks(devices)
+    ranks = split.ranks if split else devices or 1
+    hardware = Hardware.describe(options.device, options.dtype, ranks, options.max_memory, **figures)  # type: ignore[arg-type]
+    planner = _planner(model, options, hardware, [_usual_call(model, request)], request)
+    fitting = planner.fitting()
+    return {
+        **_as_data(fitting[0]),
+        "plans": list(map(_as_data, fitting)),
+        "model": model.family.title,
+        "job": vars(planner.job),
+        "hardware": vars(hardware),
+    }
+
+
+def _as_data(estimate: Estimate) -> dict[str, Any]:
+    return vars(estimate) | {"split": estimate.split.degrees, "options": options_of(estimate)}
+
+
+def follow_plan(
+    model: Model, options: LoadOptions, world: World, request: Request | None = None, calls: Calls = ()
+) -> LoadOptions:
+    """The options with the split, and the offloading, that the first rank's planner chooses."""
+    chosen, request = None, request or Request([Prompt("")])
+    with world.ranks.refusing_together():
+        if world.is_main:
+            calls = calls or [_usual_call(model, request)]
+            chosen = _choose(_planner(model, options, _hardware_of(world, options), calls, request))
+    split, offload = world.ranks.from_first(chosen)
+    return replace(options, split=split, offload=offload)
+
+
+def _choose(planner: Planner) -> tuple[Split, bool]:
+    estimates = planner.estimates()
+    if planner.options.max_memory or any(map(planner.fits, estimates)):
+        best = planner.fitting()[0]
+    else:  # Without a budget from the user, an estimate is no reason to refuse.
+        best = min(estimates, key=lambda each: each.peak)
+        log.warning("memory may run out; %s", planner.advice())
+    log.info("the planner chose %s, which needs about %s a rank", options_of(best), format_amount(best.peak))
+    return best.split, best.offload
+
+
+@contextmanager
+def advising_on_memory(
+    model: Model, options: LoadOptions, world: World, request: Request, calls: Calls
+) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        planner = _planner(model, options, _hardware_of(world, options), calls, request)
+        needed = next(each for each in planner.estimates() if each.offload == options.offload).peak
+        # Whatever the estimate, this did not fit, so a remedy must need clearly less.
+        budget = min(planner.hardware.memory, round(0.8 * needed))
+        advice = replace(planner, hardware=replace(planner.hardware, memory=budget)).advice()
+        raise DiffloomError(
+            f"memory ran out on {world.device} ({describe(error).splitlines()[0][:200]}). "
+            f"The job needs about {format_amount(needed)} a rank; {advice}"
+        ) from error

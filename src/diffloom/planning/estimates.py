@@ -1,0 +1,142 @@
+"""The memory, traffic and time of one job on one split."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass
+
+import torch
+
+from diffloom.assembly.validation import check_split
+from diffloom.device import TORCH_DTYPES
+from diffloom.options import LoadOptions, Split
+from diffloom.planning.census import Census, Share
+from diffloom.planning.hardware import Hardware
+from diffloom.split.mesh import Mesh
+from diffloom.split.stages import reading_stages, stage_of_layers
+
+# Allocators keep freed blocks and kernels need room of their own. Fitted on a CPU; see docs/planning.md.
+_SLACK = 1.25
+
+
+@dataclass(frozen=True)
+class Job:
+    width: int
+    height: int
+    steps: int
+    branches: int
+    """2 with guidance, else 1."""
+    pictures: int = 1
+    batch_size: int | None = None
+
+
+@dataclass(frozen=True)
+class Estimate:
+    split: Split
+    offload: bool
+    peak_bytes: list[int]
+    """By rank."""
+    traffic_bytes: int
+    """What all ranks send in one step of one batch."""
+    seconds: float
+
+    @property
+    def peak(self) -> int:
+        return max(self.peak_bytes)
+
+
+class Estimator:
+    """`options` has a definite split and dtype. Making one refuses a split that cannot work."""
+
+    def __init__(self, census: Census, options: LoadOptions, job: Job, hardware: Hardware) -> None:
+        self._census, self._options, self._job, self._hardware = census, options, job, hardware
+        self._split = split = options.split or Split()
+        self._dtype, family = TORCH_DTYPES[options.dtype], census.family
+        cuts = check_split(census.model, census.denoiser, split, options.cuts)
+        self._layers = family.layers(census.denoiser) if cuts else []
+        self._stage_of, self._readers = stage_of_layers(self._layers, cuts), reading_stages(self._layers, cuts)
+        self._step = census.denoising(job.width, job.height)
+        self._batch = split.batch_size(job.pictures, job.batch_size)
+        # A family without the cfg axis runs its branches one after the other.
+        self._calls = 1 if "cfg" in family.axes else job.branches
+        self._rows = math.ceil(self._batch * job.branches / self._calls / split.cfg)
+
+    def estimate(self) -> Estimate:
+        split, job = self._split, self._job
+        meshes = [Mesh.unconnected(split, rank, separate_replicas=True) for rank in range(split.ranks // split.data)]
+        sent, waiting = self._exchanges()
+        batches = math.ceil(math.ceil(job.pictures / self._batch) / split.data)
+        decoding = self._batch * self._census.decoding(job.width, job.height, False).total_work / self._hardware.speed
+        return Estimate(
+            split,
+            self._options.offload,
+            [self._peak(mesh) for mesh in meshes] * split.data,
+            round(sent * self._calls),
+            batches * (job.steps * self._calls * (self._computing() + waiting) + decoding),
+        )
+
+    def _peak(self, mesh: Mesh) -> int:
+        model, split = self._census.model, self._split
+        resident = passing = 0.0
+        for name in model.source.networks:
+            share, width = self._census.share(name, split.tensor), model.dtype_of(name, self._dtype).itemsize
+            for key, size in self._held(name, share, mesh).items():
+                if self._options.offload and key in share.offloadable:
+                    passing = max(passing, size * width * self._hardware.copies_in_passing)
+                else:
+                    resident += size * (1 if self._options.quantize and key in share.quantizable else width)
+        # Only the parts between a pair of divided layers shrink on the tensor axis.
+        portion = (1 if self._layers else self._rows) * (0.5 + 0.5 / split.tensor) / split.sequence
+        activations = self._activation_bytes(self._step.peak, self._step.largest, self._dtype) * portion + passing
+        if mesh.leads:
+            decoding = self._census.decoding(self._job.width, self._job.height, self._options.vae_tiling)
+            one = self._activation_bytes(decoding.peak, decoding.largest, model.dtype_of("vae", self._dtype))
+            activations = max(activations, one * self._batch)
+        return round(self._hardware.idle_bytes + resident + activations)
+
+    def _activation_bytes(self, peak: int, largest: int, dtype: torch.dtype) -> float:
+        return _SLACK * peak * dtype.itemsize
+
+    def _held(self, name: str, share: Share, mesh: Mesh) -> dict[str, int]:
+        if name == self._census.family.denoiser:
+            elsewhere = tuple(f"{layer}." for layer, stage in self._stage_of.items() if stage != mesh.stages.index)
+            return {key: size for key, size in share.sizes.items() if not key.startswith(elsewhere)}
+        return share.sizes if mesh.leads or (share.summed and mesh.shares_leads_tensors) else {}
+
+    def _computing(self) -> float:
+        """The seconds of one denoiser call. Stages overlap only if it has several rows."""
+        census, split, name = self._census, self._split, self._census.family.denoiser
+        whole, own = census.share(name, 1).sizes, census.share(name, split.tensor)
+        heads = census.family.most_heads(census.denoiser)
+        work = sum(each * own.sizes[f"{key}.weight"] / whole[f"{key}.weight"] for key, each in self._step.work.items())
+        work += self._step.attention_work * math.ceil(heads / split.tensor) / heads
+        stride = census.model.geometry.stride
+        units = census.family.sequence_units(-(-self._job.height // stride), -(-self._job.width // stride))
+        row = work * math.ceil(units / split.sequence) / units / self._hardware.speed
+        costs: Counter[int] = Counter()
+        for layer in self._layers:
+            costs[self._stage_of[layer.name]] += round(layer.cost)
+        slowest = max(costs.values()) / costs.total() if costs else 1
+        fetching = own.total * self._dtype.itemsize / self._hardware.offload_rate if self._options.offload else 0
+        if self._layers:
+            return (row + fetching) * (1 + (self._rows - 1) * slowest)
+        return row * self._rows + fetching
+
+    def _exchanges(self) -> tuple[float, float]:
+        """The bytes that all ranks send in one denoiser call, and the seconds for which that holds one up."""
+        census, split, outputs = self._census, self._split, self._step.outputs
+        summed = census.share(census.family.denoiser, split.tensor).summed
+        # Elements of one row, and messages. A ring sends each element twice to every other rank.
+        elements = 2.0 * (split.tensor - 1) * sum(outputs[name] for name in summed)
+        messages = len(summed)
+        if split.sequence > 1:
+            stride = census.model.geometry.stride
+            grid = self._job.height // stride, self._job.width // stride
+            sent, count = census.family.sequence_traffic(census.denoiser, *grid, split.sequence)
+            elements, messages = elements + sent, messages + count
+        within = elements / (split.tensor * split.sequence)
+        between = sum(outputs[name] * len(stages) for name, stages in self._readers.items())
+        messages += sum(map(len, self._readers.values())) + split.cfg - 1
+        rows, width = self._rows * split.cfg, self._dtype.itemsize
+        total = rows * (elements + between * split.tensor + outputs[""] * (split.cfg - 1)) * width
+        on_path = (self._rows * (within + outputs[""] * (split.cfg - 1)) + between / split.sequence) * width
+        return total, on_path / self._hardware.link + messages * self._hardware.latency
