@@ -28,7 +28,10 @@ soak: .venv/.installed-dev
 	$(BIN)/python tests/soak.py
 
 benchmark: .venv/.installed-dev
-	$(BIN)/python benchmarks/step.py --error
+	$(INSTALL) openvino==2026.5.1
+	$(BIN)/python benchmarks/step.py --also openvino --also int8
+	$(BIN)/python benchmarks/picture.py
+	$(BIN)/python benchmarks/jobs.py lora-speed compiled-start
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -6,8 +6,8 @@ cd "$(dirname "$0")/.."
 export PYTHONPATH=src NVIDIA_TF32_OVERRIDE=0
 python=${PYTHON:-python3}
 
-"$python" -m pytest -q tests/test_conformance.py
+"$python" -m pytest -q tests/test_conformance.py tests/engines/test_compiled.py
 tests=$?
 "$python" -m diffloom doctor
 doctor=$?
-"$python" benchmarks/step.py --error --rounds 20 && exit $((tests || doctor))
+"$python" benchmarks/step.py --error --dtype bf16 --also int8 --rounds 20 && exit $((tests || doctor))

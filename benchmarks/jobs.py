@@ -1,6 +1,6 @@
 """Whole commands, as a user types them: their time, and each rank's peak resident memory (Linux).
 
-python benchmarks/jobs.py [whole-job] [tensor-memory] [ddp-speed] [fsdp-memory] [dataset-memory] [collector]
+python benchmarks/jobs.py [CASE]...
 """
 
 import contextlib
@@ -18,9 +18,12 @@ from pathlib import Path
 import click
 import psutil
 import skimage.data
+import torch
+from peers import LORA_RANK
 from PIL import Image
-from published import PROMPT, folder_of
+from published import PROMPT, TARGETED, TITLES, folder_of
 
+from diffloom.device import choose_dtype, dtype_name
 from diffloom.families.seeded import save_tiny_pipeline
 
 PHOTOS = {
@@ -32,11 +35,14 @@ PHOTOS = {
 
 
 def run(*words, **variables):
-    """The seconds that a command took, and the peak gigabytes of each process that did its work."""
+    return measure(["-m", "diffloom", *words, "--device=cpu", "--log-level=warning"], subprocess.DEVNULL, **variables)
+
+
+def measure(words, stdout, **variables):
+    """The seconds that a Python program took, and the peak gigabytes of each process that did its work."""
     environment = os.environ | {name: str(value) for name, value in variables.items()}
-    command = [sys.executable, "-m", "diffloom", *map(str, words), "--device=cpu", "--log-level=warning"]
-    started, peaks = time.perf_counter(), {}
-    process = psutil.Popen(command, env=environment, stdout=subprocess.DEVNULL)
+    command, started, peaks = [sys.executable, *map(str, words)], time.perf_counter(), {}
+    process = psutil.Popen(command, env=environment, stdout=stdout)
     while process.poll() is None:
         with contextlib.suppress(psutil.Error, OSError, TypeError):
             for each in (process, *process.children()):
@@ -72,15 +78,58 @@ def whole_job(scratch):
     print(f"generate with the adapter, 20 steps: {seconds:.0f} s, peak {peak:.1f} GB")
 
 
-def tensor_memory(scratch):
+def _share_of_checkpoint(scratch, option):
     model = folder_of("flux-thin-vae")
     save_tiny_pipeline("flux", scratch / "tiny")
-    options = (PROMPT, "-o", scratch / "out", "--split=tensor=2", "--dtype=bf16", "--steps=1")
+    options = (PROMPT, "-o", scratch / "out", option, "--dtype=bf16", "--steps=1")
     baseline = max(run("generate", scratch / "tiny", *options, "--size=32")[1])
     peak = max(run("generate", model, *options, "--size=512")[1])
     stored = sum(path.stat().st_size for path in model.rglob("*.safetensors")) / 1e9
     share = (peak - baseline) / stored
-    print(f"tensor=2: peak {peak:.2f} GB, tiny {baseline:.2f} GB, checkpoint {stored:.2f} GB: {share:.2f}")
+    print(f"{option}: peak {peak:.2f} GB, tiny {baseline:.2f} GB, checkpoint {stored:.2f} GB: {share:.2f}")
+
+
+def tensor_memory(scratch):
+    _share_of_checkpoint(scratch, "--split=tensor=2")
+
+
+def offload_memory(scratch):
+    _share_of_checkpoint(scratch, "--offload")
+
+
+def compiled_start(scratch):
+    """From the command to one step's latents. The stock decoder would only add the same time to both."""
+    program = (
+        "import sys, diffloom; diffloom.load(sys.argv[1], engine=sys.argv[2], device='cpu')"
+        f"({PROMPT!r}, width=512, height=512, num_inference_steps=1, output_type='latent', "
+        "use_resolution_binning=False)"
+    )
+
+    def start(engine):
+        return measure(["-c", program, folder_of("sana"), engine], subprocess.DEVNULL, DIFFLOOM_CACHE=scratch)[0]
+
+    first = start("compile")
+    eager, cached = map(statistics.median, zip(*[(start("eager"), start("compile")) for _ in range(2)], strict=True))
+    print(
+        f"Sana 600M, to the end of the first step: eager {eager:.1f} s, compiling {first:.1f} s, cached {cached:.1f} s"
+    )
+
+
+def lora_speed(scratch):
+    """Our peak includes encoding the picture and its caption, which the peft loop is spared."""
+    dtype = dtype_name(choose_dtype("auto", torch.device("cpu")))
+    for name in TARGETED:
+        with (scratch / "steps.json").open("w") as printed:
+            (their_peak,) = measure([Path(__file__).with_name("peers.py"), name, dtype, 3], printed)[1]
+        theirs = statistics.median(json.loads((scratch / "steps.json").read_text().splitlines()[-1])[1:])
+        settings = "steps=3", "resolution=512", f"lora.rank={LORA_RANK}"
+        (peak,) = run("train", folder_of(name), photos(scratch / "photos", 1), "-o", scratch / name, *settings)[1]
+        ours = statistics.median(step_seconds(scratch / name)[1:])
+        print(
+            f"{TITLES[name]}, LoRA in {dtype}: peft {theirs:.2f} s and {their_peak:.1f} GB, "
+            f"diffloom {ours:.2f} s and {peak:.1f} GB, {theirs / ours:.2f}x",
+            flush=True,
+        )
 
 
 def _cached_sana_run(scratch):
@@ -148,7 +197,17 @@ def collector(scratch):
 
 CASES = {
     each.__name__.replace("_", "-"): each
-    for each in (whole_job, tensor_memory, ddp_speed, fsdp_memory, dataset_memory, collector)
+    for each in (
+        whole_job,
+        tensor_memory,
+        offload_memory,
+        compiled_start,
+        lora_speed,
+        ddp_speed,
+        fsdp_memory,
+        dataset_memory,
+        collector,
+    )
 }
 
 

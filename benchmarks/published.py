@@ -19,7 +19,8 @@ from diffloom.families import seeded
 from diffloom.storage import atomically, cache_folder
 from diffloom.weights.files import write_weights
 
-TITLES = {"sd": "SD 1.5", "sana": "Sana 600M", "flux": "FLUX, 2 + 4 blocks"}
+TITLES = {"sd": "SD 1.5", "sdxl": "SDXL", "sana": "Sana 600M", "flux": "FLUX, 2 + 4 blocks"}
+TARGETED = "sd", "sana", "flux"
 PROMPT = "a red fox asleep on a mossy rock in a misty forest at dawn, soft light"
 
 

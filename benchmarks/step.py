@@ -1,27 +1,30 @@
 """One denoising step: stock diffusers against `diffloom.load`, alternating in one process.
 
-python benchmarks/step.py [sd] [sana] [flux] [--dtype bf16] [--device cpu] [--error]
+python benchmarks/step.py [sd] [sana] [flux] [sdxl] [--also openvino] [--also int8] [--dtype auto] [--device auto]
 """
 
+import gc
 import logging
 import statistics
 import time
 
 import click
 import torch
-from published import TITLES, denoiser_of, first_denoiser_call, folder_of
+from peers import in_openvino, load_stock
+from published import TARGETED, TITLES, denoiser_of, first_denoiser_call, folder_of
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
 import diffloom
 from diffloom import logs
-from diffloom.device import TORCH_DTYPES, choose_device, device_name, is_native, synchronize
+from diffloom.assembly.model import Model
+from diffloom.device import choose_device, choose_dtype, device_name, dtype_name, is_native, synchronize
+from diffloom.options import ModelChoice
+from diffloom.planning.census import Census
+from diffloom.planning.tracing import trace
+from diffloom.speed import products
 
-
-def load_stock(folder, dtype, device):
-    from diffusers import DiffusionPipeline
-
-    return DiffusionPipeline.from_pretrained(folder, dtype=dtype).to(device)
+OPTIONS = {"int8": {"quantize": "int8"}, "compile": {"engine": "compile"}}
 
 
 def timed(denoiser, call, device):
@@ -77,36 +80,75 @@ def report_error(folder, denoisers, outputs, call, dtype, device):
         )
 
 
+def matrix_peak(dtype, device):
+    """The best rate of a large product, through torch's usual library or the one that diffloom picks."""
+    matrix = torch.randn(3072, 3072, dtype=dtype if is_native(dtype, device) else torch.float32, device=device)
+    ways = (lambda: [matrix @ matrix.T], lambda: [products._multiply(matrix, matrix, None)])
+    return 2 * 3072**3 / min(timed(way, ((), {}), device)[0] for way in ways * 4)
+
+
+def needed_work(folder, call):
+    """The operations of a step, computed directly and without masked text."""
+    args, kwargs = tree_map_only(torch.Tensor, lambda each: each.float().to("meta"), call)
+    if (mask := call[1].get("encoder_attention_mask")) is not None:
+        kwargs |= {name: kwargs[name][:, : mask.sum(1).max()] for name in kwargs if name.startswith("encoder_")}
+    denoiser = Census(Model.open(ModelChoice(str(folder)))).denoiser
+    return trace(denoiser, lambda: denoiser(*args, **kwargs)).total_work
+
+
+def compare(name, others, dtype, device, size, rounds, error):
+    folder = folder_of(name)
+
+    def ours(**options):
+        return denoiser_of(diffloom.load(folder, dtype=dtype, device=device, **options))
+
+    stock = load_stock(folder, dtype, device)
+    call, sides = first_denoiser_call(stock, denoiser_of(stock), size), {"stock": denoiser_of(stock)}
+    del stock
+    if "openvino" in others:
+        converted, precision = in_openvino(sides["stock"], call, dtype)
+        sides[f"OpenVINO ({precision})"] = converted
+    sides["diffloom"] = ours(engine="eager" if "compile" in others else "auto")
+    sides |= {other: ours(**OPTIONS[other]) for other in others if other in OPTIONS}
+    outputs = {side: timed(denoiser, call, device)[1] for side, denoiser in sides.items()}  # Also the warm-up.
+    times = [{side: timed(denoiser, call, device)[0] for side, denoiser in sides.items()} for _ in range(rounds)]
+    rate = needed_work(folder, call) / (peak := matrix_peak(dtype, device))
+    print(f"{TITLES[name]}, with a matrix peak of {peak / 1e9:.0f} GFLOP/s:")
+    for side in sides:
+        seconds, ratios = (
+            statistics.median(each[side] for each in times),
+            [each["stock"] / each[side] for each in times],
+        )
+        distance = (outputs[side] - outputs["stock"]).norm() / outputs["stock"].norm()
+        print(
+            f"  {side}: {seconds:.3f} s, {statistics.median(each['stock'] for each in times) / seconds:.2f}x stock "
+            f"(rounds from {min(ratios):.2f}x to {max(ratios):.2f}x), {rate / seconds:.0%} of the peak, "
+            f"output {distance:.1e} from stock's",
+            flush=True,
+        )
+    if error:
+        pair = "stock", "diffloom"
+        report_error(folder, [sides[side] for side in pair], [outputs[side] for side in pair], call, dtype, device)
+
+
 @click.command(help=__doc__)
 @click.argument("models", nargs=-1, type=click.Choice(list(TITLES)))
-@click.option("--dtype", "dtype_name", type=click.Choice(list(TORCH_DTYPES)), default="bf16")
+@click.option("--also", "others", multiple=True, type=click.Choice(["openvino", *OPTIONS]), help="Repeatable.")
+@click.option("--dtype", "dtype_choice", default="auto")
 @click.option("--device", "device_choice", default="auto")
 @click.option("--size", default=512)
 @click.option("--rounds", default=3)
-@click.option("--error", is_flag=True, help="Also compare both outputs with fp32.")
+@click.option("--error", is_flag=True, help="Also compare stock's and diffloom's outputs with fp32.")
 @torch.no_grad()
-def main(models, dtype_name, device_choice, size, rounds, error):
+def main(models, others, dtype_choice, device_choice, size, rounds, error):
     logs.configure(logging.WARNING)
     logs.quiet_libraries()
-    device, dtype = choose_device(device_choice), TORCH_DTYPES[dtype_name]
+    dtype = choose_dtype(dtype_choice, device := choose_device(device_choice))
     support = "native" if is_native(dtype, device) else "emulated"
-    print(f"{device_name(device)}, {torch.get_num_threads()} threads, {dtype_name} ({support}), {size} px")
-    for name in models or TITLES:
-        folder = folder_of(name)
-        stock = load_stock(folder, dtype, device)
-        denoisers = denoiser_of(stock), denoiser_of(diffloom.load(folder, dtype=dtype, device=device))
-        call = first_denoiser_call(stock, denoisers[0], size)
-        outputs = [timed(denoiser, call, device)[1] for denoiser in denoisers]  # Also the warm-up.
-        times = [[timed(denoiser, call, device)[0] for denoiser in denoisers] for _ in range(rounds)]
-        theirs, ours = map(statistics.median, zip(*times, strict=True))
-        ratios = [first / second for first, second in times]
-        print(
-            f"{TITLES[name]}: stock {theirs:.3f} s, diffloom {ours:.3f} s, {theirs / ours:.2f}x "
-            f"(rounds from {min(ratios):.2f}x to {max(ratios):.2f}x)",
-            flush=True,
-        )
-        if error:
-            report_error(folder, denoisers, outputs, call, dtype, device)
+    print(f"{device_name(device)}, {torch.get_num_threads()} threads, {dtype_name(dtype)} ({support}), {size} px")
+    for name in models or TARGETED:
+        compare(name, others, dtype, device, size, rounds, error)
+        gc.collect()
 
 
 if __name__ == "__main__":

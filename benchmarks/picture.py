@@ -1,0 +1,87 @@
+"""A 20-step picture with `--fast`, and decoding alone, against stock diffusers in the same process.
+
+python benchmarks/picture.py [sd] [sana] [flux] [--dtype auto] [--device auto] [--stock-steps 20]
+
+Seeded weights say nothing about which steps can be skipped, so they skip those that `starter` does.
+"""
+
+import logging
+import statistics
+import time
+from unittest import mock
+
+import click
+import diffusers
+import torch
+from peers import load_stock
+from published import PROMPT, TARGETED, TITLES, denoiser_of, folder_of
+from step import timed
+
+import diffloom
+from diffloom import logs
+from diffloom.device import choose_device, choose_dtype, device_name, dtype_name, synchronize
+from diffloom.speed.step_cache import StepCache
+
+STEPS = 20
+STARTER_PROMPTS = [
+    f"a {thing} on {colour}" for thing in ("fox", "rocket", "pizza") for colour in ("blue", "white", "green")
+]
+
+
+def draw(pipeline, prompts, size, steps, device):
+    """The seconds from the first step to the decoded pictures, and those of the steps alone."""
+    marks = []
+
+    def mark(*call):
+        synchronize(device)
+        marks.append(time.perf_counter())
+
+    pipeline.set_progress_bar_config(disable=True)
+    extra = {"use_resolution_binning": False} if isinstance(pipeline, diffusers.SanaPipeline) else {}
+    with denoiser_of(pipeline).register_forward_pre_hook(mark), denoiser_of(pipeline).register_forward_hook(mark):
+        pipeline(prompts, width=size, height=size, num_inference_steps=steps, generator=torch.manual_seed(0), **extra)
+    return time.perf_counter() - marks[0], marks[-1] - marks[0]
+
+
+def starters_pattern(device):
+    """For each step, whether most of the starter's pictures reuse features in it."""
+    verdicts, verdict = [], StepCache._verdict
+    with mock.patch.object(StepCache, "_verdict", lambda *call: verdicts.append(verdict(*call)) or verdicts[-1]):
+        draw(diffloom.load("starter", fast=True, device=device), STARTER_PROMPTS, 64, STEPS, device)
+    return [bool(each.float().mean() > 0.5) for each in verdicts]
+
+
+@click.command(help=__doc__)
+@click.argument("models", nargs=-1, type=click.Choice(list(TITLES)))
+@click.option("--dtype", "dtype_choice", default="auto")
+@click.option("--device", "device_choice", default="auto")
+@click.option("--size", default=512)
+@click.option("--stock-steps", default=STEPS, help="Run fewer of stock's steps, which are all alike, and scale up.")
+@click.option("--rounds", default=2, help="Of decoding alone.")
+@torch.no_grad()
+def main(models, dtype_choice, device_choice, size, stock_steps, rounds):
+    logs.configure(logging.WARNING)
+    logs.quiet_libraries()
+    device = choose_device(device_choice)
+    dtype, pattern = choose_dtype(dtype_choice, device), starters_pattern(device)
+    print(f"{device_name(device)}, {torch.get_num_threads()} threads, {dtype_name(dtype)}, {size} px")
+    print("computed (#) and reused (.) steps:", "".join(".#"[not each] for each in pattern))
+    for name in models or TARGETED:
+        stock = load_stock(folder_of(name), dtype, device)
+        ours = diffloom.load(folder_of(name), dtype=dtype, device=device, fast=True)
+        whole, stepping = draw(stock, PROMPT, size, stock_steps, device)
+        theirs, verdicts = whole + stepping * (STEPS / stock_steps - 1), iter(pattern)
+        with mock.patch.object(StepCache, "_verdict", lambda _, rows, it=verdicts: torch.full((len(rows),), next(it))):
+            fast = draw(ours, PROMPT, size, STEPS, device)[0]
+        print(f"{TITLES[name]}, picture: stock {theirs:.1f} s, --fast {fast:.1f} s, {theirs / fast:.2f}x", flush=True)
+        if name != "flux" and rounds:  # Its decoder is SD's.
+            latents = torch.randn(1, stock.vae.config.latent_channels, *[size // stock.vae_scale_factor] * 2)
+            call = (latents.to(device, dtype),), {}
+            times = [[timed(each.vae.decode, call, device)[0] for each in (stock, ours)] for _ in range(rounds)]
+            theirs, own = map(statistics.median, zip(*times, strict=True))
+            print(f"  decoding: stock {theirs:.2f} s, diffloom {own:.2f} s, {theirs / own:.2f}x", flush=True)
+        del stock, ours
+
+
+if __name__ == "__main__":
+    main()
