@@ -4,9 +4,11 @@ import ctypes
 import os
 import re
 import sys
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -202,7 +204,10 @@ def describe_devices() -> list[dict[str, Any]]:
 
 def total_memory(device: torch.device) -> int:
     if device.type == "cpu":
-        return psutil.virtual_memory().total
+        total = psutil.virtual_memory().total
+        with suppress(OSError, ValueError):  # A container's limit, if it has one.
+            return min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+        return total
     if device.type == "mps":
         return torch.mps.recommended_max_memory()
     return torch.get_device_module(device).get_device_properties(device).total_memory

@@ -81,6 +81,14 @@ def test_stages_that_do_not_belong_are_refused(exported, tiny, tmp_path):
     assert "stage2.weights is missing or damaged" in message(tiny("sd"), damaged)
 
 
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("name", "opset"), [("sdxl", 11), ("sana", 13), ("flux", 13), ("flux", 20)])
+def test_the_oldest_and_newest_opsets(name, opset, tiny, tmp_path):
+    succeed("export", "onnx", tiny(name), "--size=32", f"--opset={opset}", "-o", tmp_path / "stages")
+    pipeline = diffloom.load(tiny(name), engine="onnx", graphs=tmp_path / "stages")
+    assert difference(draw(pipeline), draw(load_stock(tiny(name)))) <= 1
+
+
 @pytest.mark.parametrize("name", ["sana", *exhaustive(("sd",), ("sdxl",), ("flux",))])
 def test_fp16_graphs_are_cast_at_the_boundary(name, tiny):
     pipeline, stock = diffloom.load(tiny(name), engine="onnx", dtype="fp16"), load_stock(tiny(name))

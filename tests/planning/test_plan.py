@@ -87,6 +87,13 @@ def test_ranks_without_a_split_follow_the_planner(tiny, tmp_path):
     assert difference(tmp_path / "00000.png", draw(load_stock(tiny("sd")), size=SIZES["sd"])) <= 1
 
 
+def test_a_job_that_the_system_would_kill_is_warned_first(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr("diffloom.planning.hardware.total_memory", lambda device: 1 << 20)
+    result = invoke("generate", tiny("sana"), "a fox", "-o", tmp_path, "--steps=1")
+    assert result.exit_code == 0
+    assert "memory may run out, as a rank has 1MiB" in result.stderr
+
+
 def test_running_out_of_memory_says_what_would_fit(tiny, photos, tmp_path, monkeypatch):
     def allocate_too_much(*args):
         torch.empty(1 << 60, dtype=torch.uint8)

@@ -70,6 +70,14 @@ def test_winograd_equals_the_direct_convolution(size, monkeypatch):
     torch.testing.assert_close(output_and_gradient(), expected, atol=1e-4, rtol=1e-4)
 
 
+def test_a_large_picture_takes_the_feed_forward_in_pieces_and_shares_the_first_attention(tiny, monkeypatch):
+    monkeypatch.setattr(layers, "_TOKENS_AT_ONCE", 50)
+    rows, fused = [], attention._attend_fused
+    monkeypatch.setattr(attention, "_attend_fused", lambda query, *rest: rows.append(len(query)) or fused(query, *rest))
+    assert difference(draw(diffloom.load(tiny("sd"), dtype="fp32")), draw(load_stock(tiny("sd")))) <= 1
+    assert rows[:3] == [1, 2, 2]
+
+
 def test_masked_text_is_never_computed(tiny):
     pipeline, lengths = diffloom.load(tiny("sana"), dtype="fp32"), []
     for module in (pipeline.text_encoder.layers[0].mlp, pipeline.transformer.caption_projection):

@@ -118,6 +118,17 @@ class Graphs:
         self.cuts, self.dtype = cuts, torch.float16 if manifest["dtype"] == "fp16" else torch.float32
         return manifest
 
+    def require_shapes(self, inputs: Mapping[str, Tensor]) -> None:
+        """An exported folder serves one size only."""
+        if self._manifest is None:
+            return
+        width, height = self._manifest["width"], self._manifest["height"]
+        exported = self.blank_inputs(width, height)
+        if any(tensor.shape != exported[name].shape for name, tensor in inputs.items()):
+            raise InputError(
+                f"{self._options.graphs} was exported for one size and the usual text length; use --size {width}x{height}"
+            )
+
     @contextmanager
     def open_stage(self, stage: int, inputs: Mapping[str, Tensor]) -> Iterator[tuple[Path, dict[str, Any]]]:
         if self._manifest is not None:
@@ -140,11 +151,7 @@ class Graphs:
         self, manifest: dict[str, Any], stage: int, inputs: Mapping[str, Tensor]
     ) -> tuple[Path, dict[str, Any]]:
         folder, described = Path(self._options.graphs or ""), manifest["stages"][stage]
-        exported = self.blank_inputs(manifest["width"], manifest["height"])
-        # FLUX.1's inputs have the same shapes at any size with as many tokens, and its graphs serve them all.
-        if any(tensor.shape != exported[name].shape for name, tensor in inputs.items()):
-            size = f"{manifest['width']}x{manifest['height']}"
-            raise InputError(f"{folder} was exported for {size} and the usual text length; use --size {size}")
+        self.require_shapes(inputs)
         for path in (folder / described["graph"], folder / described["weights"]):
             if not path.is_file() or remembered_sha256(path) != manifest["files"][path.name]:
                 raise InputError(f"{path} is missing or damaged; copy it again, or export the model again")

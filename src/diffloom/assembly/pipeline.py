@@ -1,6 +1,7 @@
 """Assembling a stock pipeline from prepared components. This module alone owns the order of the steps."""
 
 import dataclasses
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -125,6 +126,18 @@ class Assembly:
         else:
             self._whole_files[name] = files
 
+    def check_size(self, width: int, height: int) -> None:
+        if self._graphs:
+            self._graphs.require_shapes(self._graphs.blank_inputs(width, height))
+
+    @property
+    def weight_bytes(self) -> int:
+        """About what this rank will read."""
+        shapes = [shapes_of(self._networks[name]) for name in self._whole_files]
+        for name, reader in self._readers.items():
+            shapes.append({key: shape for key, shape in shapes_of(self._networks[name]).items() if key in reader.held})
+        return sum(math.prod(shape) for each in shapes for shape in each.values()) * self.dtype.itemsize
+
     @property
     def scheduler(self) -> Any:
         return self._given["scheduler"]
@@ -192,7 +205,7 @@ class Assembly:
             self._run_graphs_as(denoiser, self._graphs)
             return
         family.tune(denoiser, self.mesh.sequence, device, kernel_for(self.options.attention_slice))
-        family.skip_padding(denoiser)
+        family.skip_needless_work(denoiser, device)
         savings.project_text_once(pipeline, denoiser)
         may_reuse = self.options.engine == "auto" and self.split.tensor * self.split.sequence == 1 and any_are_cached()
         if self.options.engine == "compile" or may_reuse:

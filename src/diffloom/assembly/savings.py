@@ -63,7 +63,7 @@ def cache_steps(pipeline: Any, family: Family, threshold: float, mesh: Mesh) -> 
         threshold,
         is_residual=family.deep_layers_are_residual,
         own_rows=mesh.batch.share,
-        agree=mesh.replica.broadcast,
+        agree=functools.partial(mesh.replica.from_first, device=torch.device("cpu")),
     )
     _around_each_call(pipeline, cache.reset, cache.reset)
 

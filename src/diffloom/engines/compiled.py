@@ -154,10 +154,11 @@ class CompiledBlocks:
             wrap(module, "forward", functools.partial(self._run, _Block(module)))
 
     def _run(self, block: _Block, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if block.was_changed or torch.is_grad_enabled() or torch.compiler.is_compiling():
+        is_altered = block.was_changed or kwargs.get("cross_attention_kwargs")
+        if is_altered or torch.is_grad_enabled() or torch.compiler.is_compiling():
             if self._builds:
                 raise DiffloomError(
-                    "compiled blocks take no gradients, and no new attention processors or hooks; "
+                    "compiled blocks take no gradients, and no new hooks, attention processors or arguments to them; "
                     'load with engine="eager"'
                 )
             return forward(*args, **kwargs)

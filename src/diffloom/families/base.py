@@ -135,8 +135,8 @@ class Family(ABC):
     def tune(self, denoiser: Any, sequence: Group, device: torch.device, kernel: Kernel) -> None:
         """Install the attention processors, and the sequence split if the group has several ranks."""
 
-    def skip_padding(self, denoiser: Any) -> None:  # noqa: B027
-        """Leave out the text that a mask hides. Graphs of fixed shape cannot."""
+    def skip_needless_work(self, denoiser: Any, device: torch.device) -> None:  # noqa: B027
+        """Install the exact savings that depend on the inputs' values, which an exported graph cannot have."""
 
     @abstractmethod
     def blank_call(self, config: Any, rows: int, height: int, width: int) -> dict[str, Any]:

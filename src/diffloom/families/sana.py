@@ -99,7 +99,7 @@ class Sana(Family):
         if sequence.size > 1:
             _divide_into_bands(denoiser, sequence)
 
-    def skip_padding(self, denoiser: Any) -> None:
+    def skip_needless_work(self, denoiser: Any, device: torch.device) -> None:
         skip_padding_in_denoiser(denoiser)
 
     def blank_call(self, config: Any, rows: int, height: int, width: int) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from diffloom.errors import InputError
 from diffloom.families.base import Family, Geometry
 from diffloom.families.original_names import of_unet
-from diffloom.speed.attention import Kernel, attend
+from diffloom.speed.attention import Kernel, attend, once_for_both_branches
 from diffloom.speed.processors import SoftmaxAttention
 from diffloom.split.group import Group
 from diffloom.split.stages import Layer, count_weights
@@ -44,6 +44,10 @@ class UNetFamily(Family):
         if device.type == "cpu" or kernel is not attend:
             for attention in _attentions(denoiser):
                 attention.set_processor(SoftmaxAttention(kernel))
+
+    def skip_needless_work(self, denoiser: Any, device: torch.device) -> None:
+        if device.type == "cpu" and (first := next(_attentions(denoiser), None)):
+            first.processor.kernel = once_for_both_branches(first.processor.kernel)
 
     def blank_call(self, config: Any, rows: int, height: int, width: int) -> dict[str, Any]:
         call: dict[str, Any] = {

@@ -3,7 +3,7 @@
 import itertools
 import secrets
 import time
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -52,10 +52,12 @@ def generate(model: dict[str, Any], options: dict[str, Any], request: dict[str, 
             check_call(opened, split, call)
     mesh = Mesh.of(world, loading.ranks_of(split, world.ranks.size), separate_replicas=True)
     assembly = Assembly(opened, loading, world, mesh)
+    for call in calls:
+        assembly.check_size(call["width"], call["height"])
     check_steps(opened, assembly.scheduler, call["num_inference_steps"])
     ranks = "one rank" if split.ranks == 1 else f"split {split}"
     log.info("loading %s in %s on %s, %s", opened.family.title, dtype_name(assembly.dtype), world.device.type, ranks)
-    with advising_on_memory(opened, replace(loading, split=split), world, wanted, calls):
+    with advising_on_memory(assembly, wanted, calls):
         pipeline = assembly.build()
         settings, batches = _shared_settings(assembly, pipeline, call), _batches(pictures, wanted.batch_size, split)
         images = _draw_all(assembly, pipeline, batches, arguments, settings, Path(output))

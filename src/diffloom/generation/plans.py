@@ -1,11 +1,12 @@
 """Asking the planner about a request: for `plan`, before `generate`, and after memory has run out."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
 from diffloom.assembly.model import Model
+from diffloom.assembly.pipeline import Assembly
 from diffloom.device import is_out_of_memory
 from diffloom.errors import DiffloomError, describe
 from diffloom.generation.drawing import resolve_arguments
@@ -86,26 +87,33 @@ def _choose(planner: Planner) -> tuple[Split, bool]:
         best = planner.fitting()[0]
     else:  # Without a budget from the user, an estimate is no reason to refuse.
         best = min(estimates, key=lambda each: each.peak)
-        log.warning("memory may run out; %s", planner.advice())
     log.info("the planner chose %s, which needs about %s a rank", options_of(best), format_amount(best.peak))
     return best.split, best.offload
 
 
 @contextmanager
-def advising_on_memory(
-    model: Model, options: LoadOptions, world: World, request: Request, calls: Calls
-) -> Iterator[None]:
+def advising_on_memory(assembly: Assembly, request: Request, calls: Calls) -> Iterator[None]:
+    world, options = assembly.world, replace(assembly.options, split=assembly.split)
+    hardware = _hardware_of(world, options)
+
+    def advice(budget: Callable[[int], int]) -> str | None:
+        planner = _planner(assembly.model, options, hardware, calls, request)
+        needed = next(each for each in planner.estimates() if each.offload == options.offload).peak
+        if needed <= budget(needed):
+            return None
+        smaller = replace(planner, hardware=replace(hardware, memory=budget(needed)))
+        return f"the job needs about {format_amount(needed)} a rank; {smaller.advice()}"
+
+    # The system kills a process that fills the host's memory, with no chance to explain. Planning takes seconds.
+    is_large = world.device.type == "cpu" and world.is_main and assembly.weight_bytes > hardware.memory / 2
+    if is_large and (warning := advice(lambda needed: hardware.memory)):
+        log.warning("memory may run out, as a rank has %s: %s", format_amount(hardware.memory), warning)
     try:
         yield
     except Exception as error:
         if not is_out_of_memory(error):
             raise
-        planner = _planner(model, options, _hardware_of(world, options), calls, request)
-        needed = next(each for each in planner.estimates() if each.offload == options.offload).peak
         # Whatever the estimate, this did not fit, so a remedy must need clearly less.
-        budget = min(planner.hardware.memory, round(0.8 * needed))
-        advice = replace(planner, hardware=replace(planner.hardware, memory=budget)).advice()
-        raise DiffloomError(
-            f"memory ran out on {world.device} ({describe(error).splitlines()[0][:200]}). "
-            f"The job needs about {format_amount(needed)} a rank; {advice}"
-        ) from error
+        remedy = advice(lambda needed: min(hardware.memory, round(0.8 * needed)))
+        cause = describe(error).splitlines()[0][:200]
+        raise DiffloomError(f"memory ran out on {world.device} ({cause}): {remedy}") from error

@@ -19,8 +19,9 @@ def start(
     if loading.split or shards:
         split = chosen_split(shards, loading)
         options = options | {"split": str(split)}
-        needed = loading.ranks_of(split, ranks)
-        needed.require_ranks(ranks, f"{folder} was sharded for {shards.split}, and " if shards else "")
-        ranks = needed.ranks
+        needed = loading.ranks_of(split, ranks).ranks
+        if ranks != needed:
+            split.require_ranks(ranks, f"{folder} was sharded for {shards.split}, and " if shards else "")
+        ranks = needed
     arguments = {"model": model, "options": options, "request": request, "output": output}
     return run_on_ranks("diffloom.generation.job:generate", arguments, ranks or 1, loading.torch_device)

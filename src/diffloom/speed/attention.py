@@ -48,6 +48,18 @@ def kernel_for(heads_at_once: int | None, kernel: Kernel | None = None) -> Kerne
     return in_slices
 
 
+def once_for_both_branches(kernel: Kernel) -> Kernel:
+    """For an attention that comes before any text, where the two guidance branches are still the same."""
+
+    def shared(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
+        half, operands = len(query) // 2, (query, key, value)
+        if mask is None and all(torch.equal(each[:half], each[half:]) for each in operands):
+            return kernel(query[:half], key[:half], value[:half], None).repeat(2, 1, 1, 1)
+        return kernel(*operands, mask)
+
+    return shared
+
+
 def _may_use_blocks(query: Tensor, key: Tensor) -> bool:
     is_inference = not torch.is_grad_enabled() and not torch.compiler.is_compiling()
     return query.is_cpu and is_inference and key.shape[1] >= _FEWEST_KEYS and torch.backends.mkldnn.is_available()

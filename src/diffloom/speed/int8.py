@@ -71,14 +71,20 @@ def _output_dtype(states: Tensor) -> torch.dtype:
     return states.dtype if states.dtype == torch.bfloat16 and is_native(states.dtype, states.device) else torch.float32
 
 
+def _row_sums(codes: Tensor, scales: Tensor) -> Tensor:
+    """What a shift of all inputs by one adds. Undoing it in the bias is faster than oneDNN's own zero point."""
+    return codes.flatten(1).sum(1, dtype=torch.int32) * scales
+
+
 def _packed_product(codes: Tensor, scales: Tensor, device: torch.device) -> Callable[[Tensor, Tensor], Tensor]:
     weights = torch.ops.onednn.qlinear_prepack(codes, None), scales, torch.zeros(len(scales), dtype=torch.int64)
     middle = torch.tensor(128.5)  # oneDNN takes unsigned inputs, and the cast rounds down.
+    offsets = -128 * _row_sums(codes, scales)
 
     def multiply(rows: Tensor, factors: Tensor) -> Tensor:
         unsigned = torch.addcmul(middle, rows, factors).to(torch.uint8)
         output = 1.0, 0, _output_dtype(rows)
-        return torch.ops.onednn.qlinear_pointwise(unsigned, 1.0, 128, *weights, None, *output, *_NO_ACTIVATION)
+        return torch.ops.onednn.qlinear_pointwise(unsigned, 1.0, 0, *weights, offsets, *output, *_NO_ACTIVATION)
 
     return multiply
 
@@ -95,10 +101,11 @@ def _plain_product(codes: Tensor, scales: Tensor, device: torch.device) -> Calla
     return multiply
 
 
-def _packed_convolution(layer: nn.Conv2d, codes: Tensor, scales: Tensor) -> Callable[[Tensor], Tensor]:
+def _packed_convolution(layer: Any, codes: Tensor, scales: Tensor) -> Callable[[Tensor], Tensor]:
     """Each picture gets its own range. After a SiLU it is lopsided, so zero is not put in the middle."""
-    geometry = list(layer.stride), list(layer.padding), list(layer.dilation), 1
-    packed = torch.ops.onednn.qconv_prepack(codes, scales, 1.0, 1, *geometry, None)
+    geometry = list(layer.stride), [0, 0], list(layer.dilation), 1
+    packed = torch.ops.onednn.qconv_prepack(codes, scales, 1.0, 0, *geometry, None)
+    sums, (rows, columns) = _row_sums(codes, scales), layer.padding
     weights = packed, scales, torch.zeros(len(scales), dtype=torch.int64)
 
     def convolve_one(picture: Tensor) -> Tensor:
@@ -109,9 +116,9 @@ def _packed_convolution(layer: nn.Conv2d, codes: Tensor, scales: Tensor) -> Call
         zero = round(-low / step) + 1
         unsigned = torch.add(torch.tensor(zero + 0.5), picture.float(), alpha=1 / step)
         unsigned = unsigned.to(torch.uint8, memory_format=torch.channels_last)
-        bias, output = None if layer.bias is None else layer.bias.float(), (1.0, 0, _output_dtype(picture))
-        return torch.ops.onednn.qconv_pointwise(
-            unsigned, step, zero, *weights, bias, *geometry, *output, *_NO_ACTIVATION
-        )
+        unsigned = F.pad(unsigned, (columns, columns, rows, rows), value=zero)
+        bias = (0 if layer.bias is None else layer.bias.float()) - step * zero * sums
+        output = 1.0, 0, _output_dtype(picture)
+        return torch.ops.onednn.qconv_pointwise(unsigned, step, 0, *weights, bias, *geometry, *output, *_NO_ACTIVATION)
 
     return lambda pictures: torch.cat([convolve_one(picture) for picture in pictures.split(1)]).to(pictures.dtype)

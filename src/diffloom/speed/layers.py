@@ -4,20 +4,26 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from diffusers.models.attention import FeedForward
 from torch import Tensor, nn
 
 from diffloom.device import prefers_channels_last
 from diffloom.speed import products
 from diffloom.speed.portable import use_plain_layers
 
+_TOKENS_AT_ONCE = 1024
+# Wider layers would lose more by reading their weights once for each piece.
+_WIDEST_IN_PIECES = 1024
+
 
 def _forward(layer: Any, states: Tensor) -> Tensor:
     weight, bias = layer.weight, layer.bias
-    if not torch.is_grad_enabled() and not torch.is_autocast_enabled("cpu"):
-        return products.apply(layer, states, weight, bias)
-    learns = weight.requires_grad or (bias is not None and bias.requires_grad)
-    if not learns and getattr(layer, "padding_mode", "zeros") == "zeros":
-        return products.apply_frozen(layer, states, weight)
+    if not torch.compiler.is_compiling():  # A user's own torch.compile needs plain operators.
+        if not torch.is_grad_enabled() and not torch.is_autocast_enabled("cpu"):
+            return products.apply(layer, states, weight, bias)
+        learns = weight.requires_grad or (bias is not None and bias.requires_grad)
+        if not learns and getattr(layer, "padding_mode", "zeros") == "zeros":
+            return products.apply_frozen(layer, states, weight)
     if products.is_pointwise(layer):
         return products.by_position(layer, states, lambda rows: F.linear(rows, weight.flatten(1), bias))
     return layer._conv_forward(states, weight, bias)
@@ -40,6 +46,16 @@ class InPlaceSiLU(nn.SiLU):
         return F.silu(input, inplace=input.ndim == 4 and not torch.is_grad_enabled())
 
 
+class FeedForwardInPieces(FeedForward):
+    """A few tokens at a time, so that the wide hidden states stay in a CPU's cache."""
+
+    def forward(self, states: Tensor) -> Tensor:
+        rows, stock = states.flatten(0, -2), super().forward
+        if len(rows) < 2 * _TOKENS_AT_ONCE or states.shape[-1] > _WIDEST_IN_PIECES or torch.is_grad_enabled():
+            return stock(states)
+        return torch.cat([stock(piece) for piece in rows.chunk(len(rows) // _TOKENS_AT_ONCE)]).view(states.shape)
+
+
 def tune_layers(model: nn.Module, device: torch.device, *, channels_last: bool = True) -> None:
     """Trainable weights keep their layout, which optimizers and their stored state rely on."""
     channels_last = channels_last and prefers_channels_last(device)
@@ -48,6 +64,8 @@ def tune_layers(model: nn.Module, device: torch.device, *, channels_last: bool =
             module.weight.data = module.weight.data.contiguous(memory_format=torch.channels_last)
         if device.type == "cpu" and type(module) in (nn.Linear, nn.Conv2d):
             module.__class__ = TunedLinear if type(module) is nn.Linear else TunedConv2d
+        if device.type == "cpu" and type(module) is FeedForward:
+            module.__class__ = FeedForwardInPieces
         if type(activation := getattr(module, "nonlinearity", None)) is nn.SiLU:
             activation.__class__ = InPlaceSiLU
     if device.type == "cpu":

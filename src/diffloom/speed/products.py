@@ -46,9 +46,17 @@ def apply(layer: Layer, states: Tensor, weight: Tensor, bias: Tensor | None) -> 
     assert isinstance(layer, nn.Conv2d)
     if _suits_winograd(layer, states, weight):
         return winograd.convolve(states, weight, bias)
+    if _is_plain(layer) and states.is_cpu and len(states) * states.shape[2:].numel() < len(weight):
+        return _convolve_small(states, weight, bias)
     if not is_emulated(states):
         return layer._conv_forward(states, weight, bias)
     return layer._conv_forward(states.float(), weight.float(), None if bias is None else bias.float()).to(states.dtype)
+
+
+def _convolve_small(picture: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """As a product with the picture's patches. oneDNN would lay out the much larger weights anew at each call."""
+    patches = F.pad(picture.movedim(1, -1), (0, 0, 1, 1, 1, 1)).unfold(1, 3, 1).unfold(2, 3, 1).movedim(3, -1)
+    return _linear(patches.flatten(3), weight.movedim(1, -1).flatten(1), bias).movedim(-1, 1)
 
 
 def _linear(states: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -69,11 +77,14 @@ def _multiply(states: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return F.linear(states, weight, bias)
 
 
+def _is_plain(layer: nn.Conv2d) -> bool:
+    keeps_size = layer.kernel_size == (3, 3) and layer.stride == layer.padding == layer.dilation == (1, 1)
+    return keeps_size and layer.groups == 1 and layer.padding_mode == "zeros"
+
+
 def _suits_winograd(layer: nn.Conv2d, states: Tensor, weight: Tensor) -> bool:
-    is_plain = layer.kernel_size == (3, 3) and layer.stride == layer.padding == layer.dilation == (1, 1)
-    is_plain &= layer.groups == 1 and layer.padding_mode == "zeros"
     in_fp32 = states.is_cpu and (states.dtype == torch.float32 or is_emulated(states))
-    return is_plain and in_fp32 and winograd.pays(states, weight)
+    return _is_plain(layer) and in_fp32 and winograd.pays(states, weight)
 
 
 def apply_frozen(

@@ -35,7 +35,7 @@ class TextProjections:
         self._texts = self._last = None
 
     def _project(self, layer: nn.Module, forward: Callable[[Tensor], Tensor], text: Tensor) -> Tensor:
-        if self._texts is None or torch.is_grad_enabled():
+        if self._texts is None or torch.is_grad_enabled() or torch.compiler.is_compiling():
             return forward(text)
         # All blocks get the same tensor, so its content is compared once a step.
         if self._last is None or self._last[0] is not text:
