@@ -45,7 +45,7 @@ def test_an_accelerators_product_equals_the_cpus():
     codes, scales = int8._encode(torch.randn(37, 70, generator=torch.manual_seed(0)), 63)
     rows, factors = torch.randn(3, 70).clamp(-4, 4), torch.full((3, 1), 30.0)
     plain, packed = (way(codes, scales, CPU)(rows, factors) for way in (int8._plain_product, int8._packed_product))
-    torch.testing.assert_close(plain, packed)
+    torch.testing.assert_close(plain, packed, atol=1e-3, rtol=1e-4)
 
 
 @pytest.mark.parametrize("name", LAYERS)

@@ -4,8 +4,6 @@ import math
 from collections import Counter
 from dataclasses import dataclass
 
-import torch
-
 from diffloom.assembly.validation import check_split
 from diffloom.device import TORCH_DTYPES
 from diffloom.options import LoadOptions, Split
@@ -14,8 +12,10 @@ from diffloom.planning.hardware import Hardware
 from diffloom.split.mesh import Mesh
 from diffloom.split.stages import reading_stages, stage_of_layers
 
-# Allocators keep freed blocks and kernels need room of their own. Fitted on a CPU; see docs/planning.md.
-_SLACK = 1.25
+# Allocators keep freed blocks, and kernels need room of their own. These were fitted on a CPU.
+_STEP_SLACK, _DECODING_SLACK = 2.0, 1.5
+# Cutting slices leaves holes in the host's heap: this share of the weights, up to so many bytes.
+_HOLES, _MOST_HOLES = 0.1, 300 << 20
 
 
 @dataclass(frozen=True)
@@ -86,15 +86,13 @@ class Estimator:
                     resident += size * (1 if self._options.quantize and key in share.quantizable else width)
         # Only the parts between a pair of divided layers shrink on the tensor axis.
         portion = (1 if self._layers else self._rows) * (0.5 + 0.5 / split.tensor) / split.sequence
-        activations = self._activation_bytes(self._step.peak, self._step.largest, self._dtype) * portion + passing
+        activations = _STEP_SLACK * self._step.peak * self._dtype.itemsize * portion + passing
         if mesh.leads:
             decoding = self._census.decoding(self._job.width, self._job.height, self._options.vae_tiling)
-            one = self._activation_bytes(decoding.peak, decoding.largest, model.dtype_of("vae", self._dtype))
+            one = _DECODING_SLACK * decoding.peak * model.dtype_of("vae", self._dtype).itemsize
             activations = max(activations, one * self._batch)
-        return round(self._hardware.idle_bytes + resident + activations)
-
-    def _activation_bytes(self, peak: int, largest: int, dtype: torch.dtype) -> float:
-        return _SLACK * peak * dtype.itemsize
+        holes = min(_HOLES * resident, _MOST_HOLES) if split.tensor > 1 and self._hardware.kind == "cpu" else 0
+        return round(self._hardware.idle_bytes + resident + holes + activations)
 
     def _held(self, name: str, share: Share, mesh: Mesh) -> dict[str, int]:
         if name == self._census.family.denoiser:

@@ -21,7 +21,6 @@ class Trace:
 
     peak: int = 0
     """The most activations that exist at once."""
-    largest: int = 0
     work: Counter[str] = field(default_factory=Counter)
     """The floating-point operations of each linear layer and convolution."""
     attention_work: int = 0
@@ -49,7 +48,7 @@ class _Counting(TorchFunctionMode):
             size = storage.nbytes() // result.element_size()
             self._known.add(id(storage))
             self._alive += size
-            self._found.peak, self._found.largest = max(self._found.peak, self._alive), max(self._found.largest, size)
+            self._found.peak = max(self._found.peak, self._alive)
             weakref.finalize(storage, self._forget, id(storage), size)
         return result
 
