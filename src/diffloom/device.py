@@ -86,6 +86,13 @@ def prefers_onednn() -> bool:
     return torch.backends.mkldnn.is_available() and "AMD" in device_name(torch.device("cpu"))
 
 
+def suits_native_kernels() -> bool:
+    """With AMX, torch's own kernels have faster units than ours use."""
+    capabilities = torch.cpu.get_capabilities()
+    has_instructions = capabilities.get("avx512_bf16") and capabilities.get("avx512_vnni")
+    return sys.platform == "linux" and bool(has_instructions) and not capabilities.get("amx_bf16")
+
+
 def has_int8_products(device: torch.device) -> bool:
     if device.type == "cpu":
         return torch.backends.mkldnn.is_available() and bool(torch.cpu.get_capabilities().get("avx2"))

@@ -87,9 +87,9 @@ class Sana(Family):
         ).sample
         return prediction[:, : noisy.shape[1]]  # Any further channels are a learnt variance.
 
-    def tune_for_training(self, denoiser: Any) -> None:
+    def tune_for_training(self, denoiser: Any, device: torch.device) -> None:
+        super().tune_for_training(denoiser, device)
         for block in denoiser.transformer_blocks:
-            block.attn1.set_processor(LinearAttention())
             block.ff.forward = functools.partial(_feed_forward, block.ff)
 
     def tune(self, denoiser: Any, sequence: Group, device: torch.device, kernel: Kernel) -> None:

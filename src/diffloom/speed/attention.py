@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from diffloom.device import device_name
+from diffloom.speed.native import attention as native
 from diffloom.storage import cache_folder, key_of, write_text
 
 _FEWEST_KEYS = 512
@@ -26,6 +27,8 @@ Kernel = Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]
 
 def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None) -> Tensor:
     """Attention over [batch, tokens, heads, width]. Queries and keys may be more precise than values."""
+    if native.takes(query, key, value, mask):
+        return native.attend(query, key, value, mask)
     if mask is None and _may_use_blocks(query, key):
         block = _fastest_block(1 << (key.shape[1] - 1).bit_length(), value.shape[-1], value.dtype)
         if block:

@@ -12,7 +12,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from diffloom.device import int8_weight_limit, is_native
-from diffloom.speed.products import Layer, apply_frozen, by_position, is_pointwise
+from diffloom.speed.native import library
+from diffloom.speed.native.products import integer_product
+from diffloom.speed.products import Layer, apply_frozen, by_position, is_3x3, is_pointwise
 
 _TINY = 1e-12
 _NO_ACTIVATION: tuple[Any, ...] = "none", [], ""
@@ -33,7 +35,14 @@ def quantizable(network: nn.Module, blocks: Iterable[str]) -> dict[str, Layer]:
 def quantize(layer: Any, weight: Tensor, device: torch.device) -> None:
     """Give a layer integer products."""
     codes, scales = _encode(weight, int8_weight_limit(device))
-    if is_pointwise(layer):
+    is_native_kernel = device.type == "cpu" and library.takes(weight)
+    if is_native_kernel and is_pointwise(layer):
+        linear = integer_product(codes.flatten(1), scales)
+        layer.forward = lambda states: by_position(layer, states, lambda rows: linear(rows, layer.bias))
+    elif is_native_kernel and is_3x3(layer):
+        convolve = integer_product(codes, scales, layer.stride[0])
+        layer.forward = lambda states: convolve(states, layer.bias)
+    elif is_pointwise(layer):
         multiply = (_packed_product if device.type == "cpu" else _plain_product)(codes.flatten(1), scales, device)
         product = functools.partial(_by_token, layer, multiply)
         layer.forward = lambda states: by_position(layer, states, product)

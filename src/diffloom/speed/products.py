@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from diffloom.device import is_native, prefers_onednn
 from diffloom.speed import winograd
+from diffloom.speed.native import products as native
 
 # With fewer rows, converting the weights costs more than emulating the product.
 _FEWEST_ROWS = 16
@@ -44,6 +45,8 @@ def apply(layer: Layer, states: Tensor, weight: Tensor, bias: Tensor | None) -> 
     if is_pointwise(layer):
         return by_position(layer, states, lambda rows: _linear(rows, weight.flatten(1), bias))
     assert isinstance(layer, nn.Conv2d)
+    if is_3x3(layer) and native.takes(states, weight, bias):
+        return native.convolve(states, weight, bias, layer.stride[0])
     if _suits_winograd(layer, states, weight):
         return winograd.convolve(states, weight, bias)
     if _is_plain(layer) and states.is_cpu and len(states) * states.shape[2:].numel() < len(weight):
@@ -60,6 +63,8 @@ def _convolve_small(picture: Tensor, weight: Tensor, bias: Tensor | None) -> Ten
 
 
 def _linear(states: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if native.takes(states, weight, bias):
+        return native.linear(states, weight, bias)
     if not is_emulated(states) or states.numel() < _FEWEST_ROWS * states.shape[-1]:
         return _multiply(states, weight, bias)
     wide, output = states.float(), states.new_empty(*states.shape[:-1], len(weight))
@@ -77,9 +82,13 @@ def _multiply(states: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return F.linear(states, weight, bias)
 
 
+def is_3x3(layer: nn.Conv2d) -> bool:
+    is_square = layer.kernel_size == (3, 3) and layer.padding == layer.dilation == (1, 1)
+    return is_square and layer.stride[0] == layer.stride[1] and layer.groups == 1 and layer.padding_mode == "zeros"
+
+
 def _is_plain(layer: nn.Conv2d) -> bool:
-    keeps_size = layer.kernel_size == (3, 3) and layer.stride == layer.padding == layer.dilation == (1, 1)
-    return keeps_size and layer.groups == 1 and layer.padding_mode == "zeros"
+    return is_3x3(layer) and layer.stride == (1, 1)
 
 
 def _suits_winograd(layer: nn.Conv2d, states: Tensor, weight: Tensor) -> bool:
@@ -116,6 +125,8 @@ class _Frozen(torch.autograd.Function):
 def _input_gradient(layer: Any, gradient: Tensor, weight: Tensor, shape: torch.Size) -> Tensor:
     if is_pointwise(layer):
         return by_position(layer, gradient, lambda rows: _linear(rows, weight.flatten(1).T, None))
+    if _is_plain(layer) and native.takes(gradient, weight.transpose(0, 1), None):
+        return native.convolve_backward(gradient, weight)
     if _suits_winograd(layer, gradient, weight):
         return winograd.convolve(gradient, weight.transpose(0, 1).flip(2, 3), None)
     wide = torch.float32 if is_emulated(gradient) else gradient.dtype

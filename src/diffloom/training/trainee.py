@@ -52,7 +52,7 @@ class Trainee(nn.Module):
 
     def _prepare_networks(self) -> None:
         self.eval()
-        self.model.family.tune_for_training(self.denoiser)
+        self.model.family.tune_for_training(self.denoiser, self._device)
         if self._settings.gradient_checkpointing:
             self.denoiser.enable_gradient_checkpointing()
         if self._dtype != torch.float32:

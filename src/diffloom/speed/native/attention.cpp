@@ -1,0 +1,291 @@
+// Softmax attention in bf16 with fp32 scores, in blocks that stay in the cache (Dao 2023, FlashAttention-2).
+// Each lane is a query. So a softmax needs no sum across lanes, and a head's width needs no padding.
+#include <omp.h>
+
+#include "vectors.h"
+
+namespace attention {
+
+constexpr int QUERIES = 64, VECTORS = QUERIES / 16, KEYS = 64, ROWS = 4;
+
+struct Operand {
+  bf16* data;
+  Index batch_step, token_step, head_step;
+};
+
+struct Problem {
+  Index batch, heads, queries, keys, width;
+  const float* bias;  // [batch, keys], or null.
+  float* log_sums;    // [batch, heads, queries rounded up to blocks], to base 2.
+  Operand query, key, value, output, output_gradient, query_gradient, key_gradient, value_gradient;
+
+  bf16* at(const Operand& of, Index head, Index token) const {
+    return of.data + head / heads * of.batch_step + head % heads * of.head_step + token * of.token_step;
+  }
+  float scale() const { return 1 / std::sqrt((float)width); }
+};
+
+// sums[row][lane] += left[row, step] · right[step][lane], for words of two values.
+template <int N>
+INLINE void multiply(Floats (&sums)[ROWS][N], const Word* left, Index row_step, Index step_step, const Word* right,
+                     Index right_step, Index steps) {
+  for (Index step = 0; step < steps; step++, left += step_step, right += right_step) {
+    Words lanes[N];
+    UNROLLED for (int v = 0; v < N; v++) lanes[v] = _mm512_load_si512(right + 16 * v);
+    UNROLLED for (int row = 0; row < ROWS; row++) {
+      Words factor = _mm512_set1_epi32(left[row * row_step]);
+      UNROLLED for (int v = 0; v < N; v++) sums[row][v] = dot(sums[row][v], lanes[v], factor);
+    }
+  }
+}
+
+#define EACH_SUM(N) UNROLLED for (int row = 0; row < ROWS; row++) UNROLLED for (int v = 0; v < N; v++)
+#define EACH_VECTOR UNROLLED for (int v = 0; v < VECTORS; v++)
+
+// [tokens, width], with zeros up to `padded` tokens.
+void copy_rows(const bf16* from, Index step, Index tokens, Index padded, Index width, Word* to) {
+  for (Index token = 0; token < padded; token++)
+    for (Index word = 0; word < width / 2; word += 16) {
+      Mask mask = first(width / 2 - word);
+      Words words = _mm512_maskz_loadu_epi32(token < tokens ? mask : 0, from + token * step + 2 * word);
+      _mm512_mask_storeu_epi32(to + token * width / 2 + word, mask, words);
+    }
+}
+
+// [pairs of tokens, columns], with zeros beyond the tokens and the width.
+void pair_rows(const bf16* from, Index step, Index tokens, Index padded, Index width, Index columns, Word* to) {
+  for (Index token = 0; token < padded; token += 2)
+    for (Index column = 0; column < columns; column += 16) {
+      auto row = [&](Index at) { return load(from + at * step + column, at < tokens ? first(width - column) : 0); };
+      _mm512_mask_storeu_epi32(to + token / 2 * columns + column, first(columns - column),
+                               paired(row(token), row(token + 1)));
+    }
+}
+
+// [pairs of channels, QUERIES].
+void to_lanes(const bf16* from, Index step, Index tokens, Index width, Word* to) {
+  for (Index token = 0; token < QUERIES; token += 16)
+    for (Index word = 0; word < width / 2; word += 16) {
+      Words rows[16];
+      UNROLLED for (int i = 0; i < 16; i++) rows[i] = _mm512_maskz_loadu_epi32(
+          token + i < tokens ? first(width / 2 - word) : 0, from + (token + i) * step + 2 * word);
+      transpose(rows);
+      UNROLLED for (int i = 0; i < 16; i++)
+        if (word + i < width / 2) _mm512_store_si512(to + (word + i) * QUERIES + token, rows[i]);
+    }
+}
+
+// From [width, QUERIES], with a factor for each query.
+void from_lanes(const float* from, const Floats* factors, Index tokens, Index width, bf16* to, Index step) {
+  for (Index token = 0; token < tokens; token += 16)
+    for (Index column = 0; column < width; column += 16) {
+      Words rows[16];
+      UNROLLED for (int i = 0; i < 16; i++) rows[i] =
+          (Words)(load(from + (column + i) * QUERIES + token, column + i < width ? 0xffff : 0) * factors[token / 16]);
+      transpose(rows);
+      UNROLLED for (int i = 0; i < 16; i++)
+        store(to + (token + i) * step + column, (Floats)rows[i], token + i < tokens ? first(width - column) : 0);
+    }
+}
+
+// What each score starts from, before it is scaled. The padding's is minus infinity.
+void start_scores(const Problem& p, Index head, float* to) {
+  for (Index key = 0; key < round_up(p.keys, ROWS); key++)
+    to[key] = key >= p.keys ? -INFINITY : p.bias ? p.bias[head / p.heads * p.keys + key] / p.scale() : 0;
+}
+
+// totals[width, QUERIES] = totals · kept + rowsᵀ · weights, over pairs of keys.
+INLINE void mix(float* totals, const Floats* kept, const Word* rows, const Word* weights, Index keys, Index width) {
+  for (Index column = 0; column < width; column += ROWS) {
+    Floats sums[ROWS][VECTORS];
+    EACH_SUM(VECTORS) sums[row][v] = load(totals + (column + row) * QUERIES + 16 * v) * kept[v];
+    multiply(sums, rows + column, 1, width, weights, QUERIES, keys / 2);
+    EACH_SUM(VECTORS) store(totals + (column + row) * QUERIES + 16 * v, sums[row][v]);
+  }
+}
+
+struct Forward {
+  const Problem& p;
+  Index padded = round_up(p.keys, ROWS), packed_head = -1;
+  Word *keys, *values, *queries, *weights;
+  float *starts, *scores, *totals;
+
+  Forward(const Problem& p, Arena& arena) : p(p) {
+    keys = arena.take<Word>(padded * p.width / 2), values = arena.take<Word>(padded * p.width / 2);
+    queries = arena.take<Word>(QUERIES * p.width / 2), weights = arena.take<Word>(QUERIES * KEYS / 2);
+    starts = arena.take<float>(padded), scores = arena.take<float>(QUERIES * KEYS);
+    totals = arena.take<float>(QUERIES * p.width);
+  }
+
+  void run(Index head, Index query) {
+    const Index width = p.width, count = std::min<Index>(QUERIES, p.queries - query);
+    if (head != packed_head) {
+      copy_rows(p.at(p.key, head, 0), p.key.token_step, p.keys, padded, width, keys);
+      pair_rows(p.at(p.value, head, 0), p.value.token_step, p.keys, padded, width, width, values);
+      start_scores(p, packed_head = head, starts);
+    }
+    to_lanes(p.at(p.query, head, query), p.query.token_step, count, width, queries);
+    std::fill_n(totals, QUERIES * width, 0.0f);
+    const float scale = p.scale() * LOG2_E;
+    Floats peak[VECTORS], mass[VECTORS];
+    EACH_VECTOR peak[v] = all(-1e30f), mass[v] = all(0);
+    for (Index start = 0; start < padded; start += KEYS) {
+      const Index block = std::min<Index>(KEYS, padded - start);
+      Floats highest[VECTORS], kept[VECTORS];
+      EACH_VECTOR highest[v] = peak[v];
+      for (Index key = 0; key < block; key += ROWS) {
+        Floats sums[ROWS][VECTORS];
+        EACH_SUM(VECTORS) sums[row][v] = all(starts[start + key + row]);
+        multiply(sums, keys + (start + key) * width / 2, width / 2, 1, queries, QUERIES, width / 2);
+        EACH_SUM(VECTORS) {
+          highest[v] = larger(highest[v], sums[row][v]);
+          store(scores + (key + row) * QUERIES + 16 * v, sums[row][v]);
+        }
+      }
+      EACH_VECTOR kept[v] = power_of_two((peak[v] - highest[v]) * scale), peak[v] = highest[v];
+      // The polynomial is not quite 1 at 0, and that would add up over the blocks.
+      EACH_VECTOR kept[v] /= power_of_two(all(0)), mass[v] *= kept[v], highest[v] *= scale;
+      for (Index key = 0; key < block; key += 2) EACH_VECTOR {
+          Floats even = power_of_two(load(scores + key * QUERIES + 16 * v) * scale - highest[v]);
+          Floats odd = power_of_two(load(scores + (key + 1) * QUERIES + 16 * v) * scale - highest[v]);
+          mass[v] += even + odd;
+          _mm512_store_si512(weights + key / 2 * QUERIES + 16 * v, paired(even, odd));
+        }
+      mix(totals, kept, values + start / 2 * width, weights, block, width);
+    }
+    float* log_sums = p.log_sums ? p.log_sums + head * round_up(p.queries, QUERIES) + query : nullptr;
+    for (int i = 0; log_sums && i < QUERIES; i++)
+      log_sums[i] = peak[i / 16][i % 16] * scale + std::log2(std::max(mass[i / 16][i % 16], 1e-30f));
+    EACH_VECTOR mass[v] = 1.0f / larger(all(1e-30f), mass[v]);  // A query that sees no key gets zeros.
+    from_lanes(totals, mass, count, width, p.at(p.output, head, query), p.output.token_step);
+  }
+};
+
+// One thread takes a whole head, so the order of its sums never varies.
+struct Backward {
+  const Problem& p;
+  Index padded = round_up(p.keys, ROWS), columns = round_up(p.width, 16);
+  Word *keys, *values, *key_pairs, *queries, *gradients, *query_pairs, *gradient_pairs, *slope_pairs;
+  bf16 *weights, *slopes;
+  float *starts, *chances, *query_totals, *key_totals, *value_totals;
+
+  Backward(const Problem& p, Arena& arena) : p(p) {
+    for (Word** each : {&keys, &values, &key_pairs}) *each = arena.take<Word>(padded * p.width / 2);
+    for (Word** each : {&queries, &gradients, &query_pairs, &gradient_pairs})
+      *each = arena.take<Word>(QUERIES * columns / 2);
+    for (bf16** each : {&weights, &slopes}) *each = arena.take<bf16>(KEYS * QUERIES);
+    for (float** each : {&key_totals, &value_totals}) *each = arena.take<float>(padded * columns);
+    slope_pairs = arena.take<Word>(KEYS * QUERIES / 2), query_totals = arena.take<float>(QUERIES * p.width);
+    starts = arena.take<float>(padded), chances = arena.take<float>(ROWS * QUERIES);
+  }
+
+  template <int N>
+  void add_columns(float* totals, const bf16* factors, const Word* rows, Index block) {
+    for (Index key = 0; key < block; key += ROWS) {
+      Floats sums[ROWS][N];
+      EACH_SUM(N) sums[row][v] = load(totals + (key + row) * columns + 16 * v);
+      multiply(sums, (const Word*)(factors + key * QUERIES), QUERIES / 2, 1, rows, columns, QUERIES / 2);
+      EACH_SUM(N) store(totals + (key + row) * columns + 16 * v, sums[row][v]);
+    }
+  }
+
+  // totals[keys, columns] += factors[keys, QUERIES] · rows, over pairs of queries.
+  void add(float* totals, const bf16* factors, const Word* rows, Index block) {
+    constexpr decltype(&Backward::add_columns<1>) ways[] = {
+        &Backward::add_columns<1>, &Backward::add_columns<2>, &Backward::add_columns<3>, &Backward::add_columns<4>,
+        &Backward::add_columns<5>};
+    for (Index column = 0, vectors; column < columns; column += 16 * vectors) {
+      vectors = columns - column > 80 ? 4 : (columns - column) / 16;
+      (this->*ways[vectors - 1])(totals + column, factors, rows + column, block);
+    }
+  }
+
+  void run_queries(Index head, Index query) {
+    const Index width = p.width, count = std::min<Index>(QUERIES, p.queries - query);
+    const bf16 *own = p.at(p.query, head, query), *gradient = p.at(p.output_gradient, head, query);
+    to_lanes(p.at(p.output, head, query), p.output.token_step, count, width, queries);
+    to_lanes(gradient, p.output_gradient.token_step, count, width, gradients);
+    Floats expected[VECTORS] = {}, log_sums[VECTORS], factors[VECTORS];
+    for (Index word = 0; word < width / 2; word++) EACH_VECTOR expected[v] =
+        dot(expected[v], ((Words*)queries)[word * VECTORS + v], ((Words*)gradients)[word * VECTORS + v]);
+    EACH_VECTOR log_sums[v] = load(p.log_sums + head * round_up(p.queries, QUERIES) + query + 16 * v);
+    EACH_VECTOR factors[v] = all(1);
+    to_lanes(own, p.query.token_step, count, width, queries);
+    pair_rows(own, p.query.token_step, count, QUERIES, width, columns, query_pairs);
+    pair_rows(gradient, p.output_gradient.token_step, count, QUERIES, width, columns, gradient_pairs);
+    std::fill_n(query_totals, QUERIES * width, 0.0f);
+    const float scale = p.scale() * LOG2_E;
+    for (Index start = 0; start < padded; start += KEYS) {
+      const Index block = std::min<Index>(KEYS, padded - start);
+      for (Index key = 0; key < block; key += ROWS) {
+        Floats sums[ROWS][VECTORS];
+        EACH_SUM(VECTORS) sums[row][v] = all(starts[start + key + row]);
+        multiply(sums, keys + (start + key) * width / 2, width / 2, 1, queries, QUERIES, width / 2);
+        EACH_SUM(VECTORS) {
+          Floats chance = power_of_two(sums[row][v] * scale - log_sums[v]);
+          store(chances + row * QUERIES + 16 * v, chance), store(weights + (key + row) * QUERIES + 16 * v, chance);
+          sums[row][v] = -expected[v];
+        }
+        multiply(sums, values + (start + key) * width / 2, width / 2, 1, gradients, QUERIES, width / 2);
+        EACH_SUM(VECTORS) {
+          sums[row][v] *= load(chances + row * QUERIES + 16 * v);
+          store(slopes + (key + row) * QUERIES + 16 * v, sums[row][v]);
+          if (row % 2) ((Words*)slope_pairs)[(key + row) / 2 * VECTORS + v] = paired(sums[row - 1][v], sums[row][v]);
+        }
+      }
+      mix(query_totals, factors, key_pairs + start / 2 * width, slope_pairs, block, width);
+      add(key_totals + start * columns, slopes, query_pairs, block);
+      add(value_totals + start * columns, weights, gradient_pairs, block);
+    }
+    EACH_VECTOR factors[v] = all(p.scale());
+    from_lanes(query_totals, factors, count, width, p.at(p.query_gradient, head, query), p.query_gradient.token_step);
+  }
+
+  void run(Index head) {
+    copy_rows(p.at(p.key, head, 0), p.key.token_step, p.keys, padded, p.width, keys);
+    copy_rows(p.at(p.value, head, 0), p.value.token_step, p.keys, padded, p.width, values);
+    pair_rows(p.at(p.key, head, 0), p.key.token_step, p.keys, padded, p.width, p.width, key_pairs);
+    start_scores(p, head, starts);
+    std::fill_n(key_totals, padded * columns, 0.0f), std::fill_n(value_totals, padded * columns, 0.0f);
+    for (Index query = 0; query < p.queries; query += QUERIES) run_queries(head, query);
+    for (Index key = 0; key < p.keys; key++)
+      for (Index column = 0; column < columns; column += 16) {
+        Index at = key * columns + column;
+        store(p.at(p.key_gradient, head, key) + column, load(key_totals + at) * p.scale(), first(p.width - column));
+        store(p.at(p.value_gradient, head, key) + column, load(value_totals + at), first(p.width - column));
+      }
+  }
+};
+
+}  // namespace attention
+
+extern "C" Index attend(const attention::Problem& p, char* scratch, Index threads) {
+  Arena needed{nullptr};
+  attention::Forward{p, needed};
+  const Index blocks = round_up(p.queries, attention::QUERIES) / attention::QUERIES;
+  if (scratch)
+#pragma omp parallel num_threads(threads)
+  {
+    Arena arena{scratch + omp_get_thread_num() * needed.used};
+    attention::Forward work(p, arena);
+#pragma omp for schedule(guided, 2)
+    for (Index task = 0; task < p.batch * p.heads * blocks; task++)
+      work.run(task / blocks, task % blocks * attention::QUERIES);
+  }
+  return needed.used * threads;
+}
+
+extern "C" Index attend_backward(const attention::Problem& p, char* scratch, Index threads) {
+  Arena needed{nullptr};
+  attention::Backward{p, needed};
+  threads = std::min(threads, p.batch * p.heads);
+  if (scratch)
+#pragma omp parallel num_threads(threads)
+  {
+    Arena arena{scratch + omp_get_thread_num() * needed.used};
+    attention::Backward work(p, arena);
+#pragma omp for schedule(dynamic)
+    for (Index head = 0; head < p.batch * p.heads; head++) work.run(head);
+  }
+  return needed.used * threads;
+}
