@@ -126,7 +126,7 @@ class Graphs:
         exported = self.blank_inputs(width, height)
         if any(tensor.shape != exported[name].shape for name, tensor in inputs.items()):
             raise InputError(
-                f"{self._options.graphs} was exported for one size and the usual text length; use --size {width}x{height}"
+                f"{self._options.graphs} was exported for one size and text length; use --size {width}x{height}"
             )
 
     @contextmanager

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from diffloom.errors import InputError
-from diffloom.speed.attention import Kernel, attend
+from diffloom.speed.attention import Kernel
 from diffloom.split.group import Group
 from diffloom.split.stages import Layer
 from diffloom.split.tensor import Cutter
@@ -125,10 +125,6 @@ class Family(ABC):
     def flow_shift(self, scheduler_config: Mapping[str, Any], latent_shape: torch.Size) -> float:
         """How far sampling shifts σ towards noise."""
         return float(scheduler_config.get("flow_shift", scheduler_config.get("shift", 1.0)))
-
-    def tune_for_training(self, denoiser: Any, device: torch.device) -> None:
-        """Install the exact savings that also hold for a backward pass."""
-        self.tune(denoiser, Group(), device, attend)
 
     # Speed and splits
 

@@ -1,6 +1,5 @@
 """Sana (Xie et al. 2024) and Sana 1.5."""
 
-import functools
 import inspect
 import math
 from collections.abc import Mapping, Sequence
@@ -87,11 +86,6 @@ class Sana(Family):
         ).sample
         return prediction[:, : noisy.shape[1]]  # Any further channels are a learnt variance.
 
-    def tune_for_training(self, denoiser: Any, device: torch.device) -> None:
-        super().tune_for_training(denoiser, device)
-        for block in denoiser.transformer_blocks:
-            block.ff.forward = functools.partial(_feed_forward, block.ff)
-
     def tune(self, denoiser: Any, sequence: Group, device: torch.device, kernel: Kernel) -> None:
         for block in denoiser.transformer_blocks:
             block.attn1.set_processor(LinearAttention(sequence.sum))
@@ -131,13 +125,6 @@ class Sana(Family):
     def layers(self, denoiser: Any) -> list[Layer]:
         names = (f"transformer_blocks.{index}" for index in range(len(denoiser.transformer_blocks)))
         return [Layer(name, 1, lambda block, states, *args: states) for name in names]
-
-
-def _feed_forward(layer: Any, picture: Tensor) -> Tensor:
-    """The stock steps, gated with channels last. Its gradient otherwise changes layout, which is slow."""
-    mixed = layer.conv_depth(layer.nonlinearity(layer.conv_inverted(picture)))
-    value, gate = mixed.movedim(1, -1).chunk(2, -1)
-    return layer.conv_point((value * layer.nonlinearity(gate)).movedim(-1, 1))
 
 
 def _divide_into_bands(denoiser: Any, group: Group) -> None:

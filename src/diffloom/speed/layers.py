@@ -1,4 +1,4 @@
-"""Faster forms of linear layers and convolutions. Names and weights stay, so adapters and saving work."""
+"""Faster forms of stock layers. Names and weights stay, so adapters and saving work."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from diffusers.models.attention import FeedForward
 from torch import Tensor, nn
 
 from diffloom.device import prefers_channels_last
-from diffloom.speed import products
+from diffloom.speed import activations, blocks, products
 from diffloom.speed.portable import use_plain_layers
 
 _TOKENS_AT_ONCE = 1024
@@ -39,13 +39,6 @@ class TunedConv2d(nn.Conv2d):
         return _forward(self, input)
 
 
-class InPlaceSiLU(nn.SiLU):
-    """For a block's own feature maps, which are large and read by nothing else. Its time embedding is shared."""
-
-    def forward(self, input: Tensor) -> Tensor:
-        return F.silu(input, inplace=input.ndim == 4 and not torch.is_grad_enabled())
-
-
 class FeedForwardInPieces(FeedForward):
     """A few tokens at a time, so that the wide hidden states stay in a CPU's cache."""
 
@@ -56,17 +49,19 @@ class FeedForwardInPieces(FeedForward):
         return torch.cat([stock(piece) for piece in rows.chunk(len(rows) // _TOKENS_AT_ONCE)]).view(states.shape)
 
 
+_ON_A_CPU: dict[type, type] = {nn.Linear: TunedLinear, nn.Conv2d: TunedConv2d, FeedForward: FeedForwardInPieces}
+_ON_A_CPU |= activations.TUNED | blocks.TUNED
+
+
 def tune_layers(model: nn.Module, device: torch.device, *, channels_last: bool = True) -> None:
     """Trainable weights keep their layout, which optimizers and their stored state rely on."""
     channels_last = channels_last and prefers_channels_last(device)
     for module in model.modules():
         if type(module) is nn.Conv2d and channels_last and not module.weight.requires_grad:
             module.weight.data = module.weight.data.contiguous(memory_format=torch.channels_last)
-        if device.type == "cpu" and type(module) in (nn.Linear, nn.Conv2d):
-            module.__class__ = TunedLinear if type(module) is nn.Linear else TunedConv2d
-        if device.type == "cpu" and type(module) is FeedForward:
-            module.__class__ = FeedForwardInPieces
+        if device.type == "cpu":
+            module.__class__ = _ON_A_CPU.get(type(module), type(module))
         if type(activation := getattr(module, "nonlinearity", None)) is nn.SiLU:
-            activation.__class__ = InPlaceSiLU
+            activation.__class__ = activations.InPlaceSiLU
     if device.type == "cpu":
         use_plain_layers(model)

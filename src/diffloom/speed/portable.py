@@ -1,16 +1,17 @@
 """Plain forms of two diffusers layers. With some device plug-ins installed, the stock ones fail on any other device."""
 
 import torch
-import torch.nn.functional as F
 from diffusers.models.activations import GEGLU
 from diffusers.models.normalization import RMSNorm
 from torch import Tensor, nn
 
+from diffloom.speed.activations import gated
+from diffloom.speed.native import norms
+
 
 class PlainGEGLU(GEGLU):
     def forward(self, states: Tensor) -> Tensor:
-        value, gate = self.proj(states).chunk(2, -1)
-        return value * F.gelu(gate)
+        return gated(self.proj(states), "gelu")
 
 
 class PlainRMSNorm(RMSNorm):
@@ -19,6 +20,8 @@ class PlainRMSNorm(RMSNorm):
 
 
 def rms_norm(states: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
+    if norms.takes(states, states.shape[-1], weight, bias):
+        return norms.rms_norm(states, weight, bias, eps, None)
     mean_square = torch.linalg.vector_norm(states.float(), dim=-1, keepdim=True).square() / states.shape[-1]
     states = (states * torch.rsqrt(mean_square + eps)).to(states.dtype)
     if weight is None:

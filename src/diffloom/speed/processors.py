@@ -8,6 +8,7 @@ from diffusers.models.embeddings import apply_rotary_emb
 from torch import Tensor
 
 from diffloom.speed.attention import Kernel
+from diffloom.speed.native import norms
 
 Rotation = tuple[Tensor, Tensor]
 
@@ -101,16 +102,22 @@ class JointAttention:
 
 def _normalise_and_rotate(parts: list[tuple[Tensor, Any]], rotation: Rotation | None) -> Tensor:
     first = parts[0][0]
-    is_recorded = torch.is_grad_enabled() or torch.jit.is_tracing() or torch.compiler.is_compiling()
-    if rotation is None or not first.is_cpu or is_recorded:
+    if rotation is None or not first.is_cpu or torch.jit.is_tracing() or torch.compiler.is_compiling():
         joined = torch.cat([norm(tensor) for tensor, norm in parts], 1)
         return joined if rotation is None else apply_rotary_emb(joined, rotation, sequence_dim=1)
-    # In place on one fp32 buffer: the stock steps allocate and pass over it about ten times.
+    turns = torch.complex(*(table[:, ::2].float() for table in rotation))
     lengths = [tensor.shape[1] for tensor, _ in parts]
+    if all(norms.takes(tensor, tensor.shape[-1], norm.weight) for tensor, norm in parts):
+        streams = zip(parts, turns.split(lengths), strict=True)
+        rotated = [norms.rms_norm(tensor, norm.weight, None, norm.eps, own) for (tensor, norm), own in streams]
+        return torch.cat(rotated, 1) if len(rotated) > 1 else rotated[0]
+    if torch.is_grad_enabled():
+        pairs = torch.cat([norm(tensor) for tensor, norm in parts], 1).float().unflatten(-1, (-1, 2))
+        return torch.view_as_real(torch.view_as_complex(pairs) * turns[:, None]).flatten(3)
+    # In place on one fp32 buffer: the stock steps allocate and pass over it about ten times.
     joined = torch.empty(first.shape[0], sum(lengths), *first.shape[2:], dtype=torch.float32)
     for slot, (tensor, norm) in zip(joined.split(lengths, 1), parts, strict=True):
         length = torch.linalg.vector_norm(slot.copy_(tensor), dim=-1, keepdim=True)
         slot.mul_(length.square_().div_(slot.shape[-1]).add_(norm.eps).rsqrt_()).mul_(norm.weight.float())
-    cos, sin = (table[:, None, ::2].float() for table in rotation)
-    torch.view_as_complex(joined.unflatten(-1, (-1, 2))).mul_(torch.complex(cos, sin))
+    torch.view_as_complex(joined.unflatten(-1, (-1, 2))).mul_(turns[:, None])
     return joined

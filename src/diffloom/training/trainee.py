@@ -11,9 +11,12 @@ from diffloom.assembly.model import Model
 from diffloom.device import TORCH_DTYPES
 from diffloom.families.base import Condition
 from diffloom.options import AdapterChoice
+from diffloom.speed.attention import attend
 from diffloom.speed.int8 import quantizable, quantize_storage
 from diffloom.speed.layers import tune_layers
+from diffloom.speed.lora import fuse_adapters
 from diffloom.speed.precision import cast_at_denoiser
+from diffloom.split.group import Group
 from diffloom.storage import key_of
 from diffloom.training.lora import Adapters, stored_name
 from diffloom.training.settings import Settings
@@ -52,7 +55,7 @@ class Trainee(nn.Module):
 
     def _prepare_networks(self) -> None:
         self.eval()
-        self.model.family.tune_for_training(self.denoiser, self._device)
+        self.model.family.tune(self.denoiser, Group(), self._device, attend)
         if self._settings.gradient_checkpointing:
             self.denoiser.enable_gradient_checkpointing()
         if self._dtype != torch.float32:
@@ -115,6 +118,8 @@ class Trainee(nn.Module):
             yield block
         # Sharded engines flatten their tensors, which channels-last ones do not allow.
         tune_layers(self, self._device, channels_last=self._settings.parallel == "ddp")
+        if self._settings.parallel == "ddp" and self._device.type == "cpu":
+            fuse_adapters(self)
 
     def _first_value(self, name: str, empty: Tensor) -> Tensor:
         # Seeded by name, a value does not depend on the order in which blocks are filled.

@@ -81,7 +81,7 @@ def takes(*tensors: Tensor) -> bool:
 
 
 def run(kernel: str, *fields: Tensor | int | float | None) -> None:
-    """Give a kernel its struct, whose fields are all 8 bytes wide. Without scratch memory, it says how much it needs."""
+    """Give a kernel its struct of 8-byte fields. Called without scratch memory, it only says how much it needs."""
     function = getattr(_library(), kernel)
     function.restype, function.argtypes = ctypes.c_int64, (ctypes.c_char_p, ctypes.c_void_p, ctypes.c_int64)
     values = [each.data_ptr() if isinstance(each, Tensor) else 0 if each is None else each for each in fields]

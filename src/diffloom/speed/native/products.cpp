@@ -3,6 +3,8 @@
 // The order of each sum is fixed, so a result depends on neither the batch nor the threads.
 #include <omp.h>
 
+#include <atomic>
+
 #include "vectors.h"
 
 namespace products {
@@ -14,6 +16,7 @@ struct Problem {
   Index batch, height, width, channels, outputs;
   Index side, stride;  // Of the square kernel, which is padded by side / 2.
   Index doubles;       // Whether each pixel is first repeated 2×2.
+  Index adds;          // Whether the output is added to.
   const bf16* input;
   const bf16* bias;  // Or null.
   bf16* output;
@@ -47,6 +50,18 @@ std::pair<float, float> extremes(const bf16* from, Index count) {
   }
   return {is_nan ? NAN : _mm512_reduce_min_ps(low), _mm512_reduce_max_ps(high)};
 }
+
+// Fetches the next weights from memory a few lines at a time, while the present ones are multiplied.
+struct Lookahead {
+  const char* run = nullptr;
+  Index runs = 0, run_bytes = 0, run_step = 0, done = 0;
+
+  INLINE void advance() {
+    if (runs <= 0) return;
+    __builtin_prefetch(run + done, 0, 2), __builtin_prefetch(run + done + 64, 0, 2);
+    if ((done += 128) >= run_bytes) done = 0, run += run_step, runs--;
+  }
+};
 
 using Integers = int32_t __attribute__((vector_size(64)));
 
@@ -159,7 +174,7 @@ struct Product {
   // Inlined, or with another type than the instruction's own, GCC would keep the sums in memory.
   template <int N>
   static __attribute__((noinline)) void accumulate(Words* kept, bool is_first, const Word* const* rows,
-                                                   const Word* panel, Index count, Index ahead) {
+                                                   const Word* panel, Index count, Index ahead, Lookahead& coming) {
     Sum sums[ROWS][N];
     const Word* from[ROWS];
     UNROLLED for (int r = 0; r < ROWS; r++) {
@@ -167,6 +182,7 @@ struct Product {
       UNROLLED for (int v = 0; v < N; v++) sums[r][v] = (Sum)_mm512_maskz_load_epi32(is_first ? 0 : 0xffff, kept + r * N + v);
     }
     for (Index start = 0; start < count; start += 16) {
+      coming.advance();
       UNROLLED for (int r = 0; r < ROWS; r++) __builtin_prefetch(from[r] + start + ahead, 0, 2);
       for (Index i = start, stop = std::min(count, start + 16); i < stop; i++, panel += PANEL) {
         Words lanes[N];
@@ -188,7 +204,7 @@ struct Product {
 
   template <int N>
   void multiply(Index top, Index bottom, Index output, Index phase, Index start, Index stop, const Word* panel,
-                Words* partial) const {
+                Words* partial, Lookahead coming) const {
     const Index reach_up = p.doubles ? 1 - phase / 2 : side / 2, reach_left = p.doubles ? 1 - phase % 2 : side / 2;
     Place next = {top / width / height, top / width % height, top % width}, places[ROWS];
     for (Index row = top; row < bottom; row += ROWS) {
@@ -210,7 +226,7 @@ struct Product {
           from[r] = word + (is_inside ? input + ((places[r].picture * p.height + y) * p.width + x) * words
                                       : blanks + places[r].picture * side * words);
         }
-        accumulate<N>(sums, step == 0, from, panel + (step - start) * PANEL, count, ROWS * p.stride * words);
+        accumulate<N>(sums, step == 0, from, panel + (step - start) * PANEL, count, ROWS * p.stride * words, coming);
       });
       if (stop == steps) finish<N>(sums, places, row, std::min<Index>(ROWS, bottom - row), output, phase);
     }
@@ -237,12 +253,20 @@ struct Product {
                                            _mm512_set1_epi32(range.zero));
           values = _mm512_cvtepi32_ps(_mm512_sub_epi32((Words)values, shift)) * load(p.scales + own, mask) * range.step;
         }
-        store(to[r] + 16 * v, values + bias, mask);
+        store(to[r] + 16 * v, values + (p.adds ? load(to[r] + 16 * v, mask) : bias), mask);
       }
     }
   }
 
-  void run_panel(Index top, Index bottom, Index output, Index phase) const {
+  Lookahead weights_of(Index output, Index start) const {
+    const Index count = std::min(steps_at_once, steps - start);
+    if (INT8) return {(char*)((Word*)p.weight + output * steps + start * PANEL), 1, 4 * count * PANEL};
+    const char* from = (char*)((bf16*)p.weight + output * p.output_step + 2 * start * p.channel_step);
+    if (p.channel_step == 1) return {from, PANEL * !p.doubles, 4 * count, 2 * p.output_step};
+    return {from, 2 * count * (side == 1), 2 * PANEL, 2 * p.channel_step};
+  }
+
+  void run_panel(Index top, Index bottom, Index output, Index phase, Index next_output) const {
     constexpr decltype(&Product::multiply<1>) ways[] = {&Product::multiply<1>, &Product::multiply<2>,
                                                         &Product::multiply<3>, &Product::multiply<4>};
     const Index columns = std::min<Index>(PANEL, p.outputs - output), thread = omp_get_thread_num();
@@ -254,7 +278,8 @@ struct Product {
           lay_out(output, columns, phase, tap, word, count, panel + (step - start) * PANEL);
         });
       (this->*ways[(columns - 1) / 16])(top, bottom, output, phase, start, stop, panel,
-                                        partial_sums + thread * MOST_ROWS * PANEL / 16);
+                                        partial_sums + thread * MOST_ROWS * PANEL / 16,
+                                        stop < steps ? weights_of(output, stop) : weights_of(next_output, 0));
     }
   }
 
@@ -265,13 +290,15 @@ struct Product {
     const Index block = round_up((rows - 1) / blocks + 1, ROWS);
     prefer_huge_pages(p.output, rows * phases * p.outputs);
     if (!INT8) std::fill_n(blanks, p.batch * side * words, 0);
+    auto output_of = [&](Index task) { return task % per_block / phases * PANEL; };
+    std::atomic<Index> taken = 0;
 #pragma omp parallel num_threads(threads)
     {
       if (INT8) side == 1 ? quantize_by_token() : quantize_by_picture();
-#pragma omp for schedule(dynamic)
-      for (Index task = 0; task < round_up(rows, block) / block * per_block; task++) {
-        const Index top = task / per_block * block, own = task % per_block;
-        run_panel(top, std::min(rows, top + block), own / phases * PANEL, own % phases);
+      for (Index task = omp_get_thread_num(), next; task < round_up(rows, block) / block * per_block; task = next) {
+        const Index top = task / per_block * block;
+        next = omp_get_num_threads() + taken++;
+        run_panel(top, std::min(rows, top + block), output_of(task), task % phases, output_of(next));
       }
     }
   }

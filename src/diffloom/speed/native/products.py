@@ -14,18 +14,23 @@ _FEWEST_ROWS = 32
 _PANEL, _BYTES_IN_A_WORD = 64, 4
 
 
-def takes(states: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+def takes(states: Tensor, weight: Tensor, bias: Tensor | None, *, fewest_rows: int = _FEWEST_ROWS) -> bool:
     """`weight` is [outputs, channels] or [outputs, channels, 3, 3], with one of the first two dense."""
     if not library.takes(states, weight, *[bias] * (bias is not None)):
         return False
     channels = weight.shape[1]
     is_laid_out = 1 in weight.stride()[:2] and (weight.ndim == 2 or weight.stride(2) == 3 * weight.stride(3))
     fits = states.shape[-1] == channels if weight.ndim == 2 else states.ndim == 4 and states.shape[1] == channels
-    return is_laid_out and fits and channels % 2 == 0 and states.numel() >= _FEWEST_ROWS * channels
+    return is_laid_out and fits and channels % 2 == 0 and states.numel() >= fewest_rows * channels
 
 
 def linear(states: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return _linear(states, len(weight), bias, weight, weight.stride(0), 0, weight.stride(1), None, None)
+
+
+def add_linear(total: Tensor, states: Tensor, weight: Tensor) -> Tensor:
+    """In place, on a dense `total`."""
+    return _linear(states, len(weight), None, weight, weight.stride(0), 0, weight.stride(1), None, None, total=total)
 
 
 def convolve(picture: Tensor, weight: Tensor, bias: Tensor | None, stride: int = 1, *, doubles: bool = False) -> Tensor:
@@ -59,11 +64,11 @@ def integer_product(codes: Tensor, scales: Tensor, stride: int = 1) -> Callable[
     return multiply
 
 
-def _linear(states: Tensor, outputs: int, bias: Tensor | None, *weights: Any) -> Tensor:
-    output = states.new_empty(*states.shape[:-1], outputs)
-    sizes = 1, 1, states.shape[:-1].numel(), states.shape[-1], outputs
+def _linear(states: Tensor, outputs: int, bias: Tensor | None, *weights: Any, total: Tensor | None = None) -> Tensor:
+    output = states.new_empty(*states.shape[:-1], outputs) if total is None else total
+    sizes = 1, 1, states.shape[:-1].numel(), states.shape[-1], outputs, 1, 1
     if output.numel():
-        library.run("multiply", *sizes, 1, 1, False, states.contiguous(), _dense(bias), output, *weights)
+        library.run("multiply", *sizes, False, total is not None, states.contiguous(), _dense(bias), output, *weights)
     return output
 
 
@@ -71,7 +76,7 @@ def _convolve(picture: Tensor, outputs: int, bias: Tensor | None, stride: int, d
     pixels = picture.movedim(1, -1).contiguous()
     sides = (((side - 1) // stride + 1) * (1 + doubles) for side in picture.shape[2:])
     output = picture.new_empty(len(picture), *sides, outputs)
-    library.run("multiply", *pixels.shape, outputs, 3, stride, doubles, pixels, _dense(bias), output, *weights)
+    library.run("multiply", *pixels.shape, outputs, 3, stride, doubles, False, pixels, _dense(bias), output, *weights)
     return output.movedim(-1, 1)
 
 

@@ -18,6 +18,7 @@ using Floats = __m512;
 using Words = __m512i;
 using Mask = __mmask16;
 
+constexpr Index FEWEST_FOR_THREADS = 1 << 15;
 constexpr float LOG2_E = 1.44269504089f;
 
 INLINE Index round_up(Index count, Index multiple) { return (count + multiple - 1) / multiple * multiple; }

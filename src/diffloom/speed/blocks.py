@@ -1,0 +1,76 @@
+"""Convolutional blocks whose steps the native kernels take together. Any other form of a block runs as stock."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from diffusers.models.autoencoders.autoencoder_dc import DCUpBlock2d
+from diffusers.models.resnet import ResnetBlock2D
+from diffusers.models.upsampling import Upsample2D
+from torch import Tensor, nn
+
+from diffloom.speed.native import norms
+from diffloom.speed.native import products as native
+from diffloom.speed.products import is_3x3
+
+
+def _may_bypass(layer: Any, kind: type) -> bool:
+    """A layer that is not called must have no adapter, hook or wrapper."""
+    is_bare = isinstance(layer, kind) and "forward" not in vars(layer)
+    return is_bare and not (layer._forward_hooks or layer._forward_pre_hooks or torch.is_grad_enabled())
+
+
+class FusedResnetBlock2D(ResnetBlock2D):
+    def forward(self, input_tensor: Tensor, temb: Tensor | None) -> Tensor:
+        if not self._is_usual(input_tensor):
+            return super().forward(input_tensor, temb)
+        hidden = self.conv1(norms.group_norm_and_silu(input_tensor, self.norm1))
+        if self.time_emb_proj is not None:
+            hidden += self.time_emb_proj(self.nonlinearity(temb))[:, :, None, None]
+        hidden = self.conv2(norms.group_norm_and_silu(hidden, self.norm2))
+        return hidden.add_(input_tensor if self.conv_shortcut is None else self.conv_shortcut(input_tensor))
+
+    def _is_usual(self, picture: Tensor) -> bool:
+        if self.up or self.down or self.skip_time_act or self.training or self.output_scale_factor != 1:
+            return False
+        widths = (self.norm1, picture.shape[1]), (self.norm2, self.conv1.out_channels)
+        fit = all(_may_bypass(n, nn.GroupNorm) and norms.takes(picture, width, n.weight, n.bias) for n, width in widths)
+        adds_time = self.time_embedding_norm == "default" or self.time_emb_proj is None
+        return fit and adds_time and isinstance(self.nonlinearity, nn.SiLU)
+
+
+def _may_fold(layer: Any, picture: Tensor) -> bool:
+    """Whether a convolution can double its input itself."""
+    if not _may_bypass(layer, nn.Conv2d):
+        return False
+    weight = layer.weight
+    return native.takes(picture, weight, layer.bias) and is_3x3(layer) and weight.stride(1) == layer.stride[0] == 1
+
+
+class FoldedUpsample2D(Upsample2D):
+    def forward(self, picture: Tensor, output_size: Any = None) -> Tensor:
+        doubles = self.interpolate and self.norm is None and output_size is None
+        if doubles and _may_fold(getattr(self, "conv", None), picture):
+            return native.convolve(picture, self.conv.weight, self.conv.bias, doubles=True)
+        return super().forward(picture, output_size)
+
+
+class FoldedDCUpBlock2d(DCUpBlock2d):
+    def forward(self, picture: Tensor) -> Tensor:
+        doubles = self.interpolate and self.interpolation_mode == "nearest" and self.factor == 2
+        if not doubles or not _may_fold(self.conv, picture):
+            return super().forward(picture)
+        output = native.convolve(picture, self.conv.weight, self.conv.bias, doubles=True)
+        if self.shortcut and 4 % self.repeats:
+            output += F.pixel_shuffle(picture.repeat_interleave(self.repeats, 1), 2)
+        elif self.shortcut:  # The same, without the two large tensors between.
+            for phase in range(4):
+                output[:, :, phase // 2 :: 2, phase % 2 :: 2] += picture[:, phase // self.repeats :: 4 // self.repeats]
+        return output
+
+
+TUNED: dict[type, type] = {
+    ResnetBlock2D: FusedResnetBlock2D,
+    Upsample2D: FoldedUpsample2D,
+    DCUpBlock2d: FoldedDCUpBlock2d,
+}

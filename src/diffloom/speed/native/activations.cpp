@@ -1,0 +1,45 @@
+// Activations in one pass, forward and backward.
+#include "vectors.h"
+
+namespace activations {
+
+// x · sigmoid(a x + b x³ + c x⁵), which covers SiLU and GELU.
+struct Activation {
+  Index rows, width;
+  Index is_gated;  // Whether each input row has `width` values, and then the `width` gates that are activated.
+  double a, b, c;
+  const bf16 *input, *gradient;  // With the output's gradient, the result is the input's.
+  bf16* result;
+};
+
+template <bool IS_GATED, bool IS_BACKWARD>
+void run(const Activation p, Index threads) {
+  const float a = p.a, b = p.b, c = p.c;
+  const Index step = p.width * (1 + IS_GATED), gates = step - p.width;
+  prefer_huge_pages(p.result, p.rows * (IS_BACKWARD ? step : p.width));
+#pragma omp parallel for num_threads(threads) if (p.rows * p.width >= FEWEST_FOR_THREADS)
+  for (Index row = 0; row < p.rows; row++)
+    for (Index i = 0; i < p.width; i += 16) {
+      const Mask mask = first(p.width - i);
+      const Index in = row * step + i, out = row * p.width + i;
+      const Floats x = load(p.input + in + gates, mask), value = IS_GATED ? load(p.input + in, mask) : all(1);
+      const Floats square = _mm512_min_ps(x * x, all(49));  // Further out, the fifth power would turn back.
+      const Floats open = sigmoid(x * ((c * square + b) * square + a));
+      if (!IS_BACKWARD) {
+        store(p.result + out, value * x * open, mask);
+        continue;
+      }
+      const Floats gradient = load(p.gradient + out, mask), slope = (5 * c * square + 3 * b) * square + a;
+      if (IS_GATED) store(p.result + in, gradient * x * open, mask);
+      store(p.result + in + gates, gradient * value * open * (1.0f + x * (1.0f - open) * slope), mask);
+    }
+}
+
+}  // namespace activations
+
+extern "C" Index activate(const activations::Activation& p, char* scratch, Index threads) {
+  using namespace activations;
+  constexpr decltype(&run<0, 0>) ways[2][2] = {{run<0, 0>, run<0, 1>}, {run<1, 0>, run<1, 1>}};
+  if (scratch) ways[p.is_gated][p.gradient != nullptr](p, threads);
+  return 0;
+}
