@@ -4,7 +4,8 @@ import ctypes
 import os
 import re
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
 from importlib.util import find_spec
@@ -19,6 +20,8 @@ from diffloom.errors import InputError
 from diffloom.plugins import ASCEND_REMEDY
 
 TORCH_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _LARGEST_FROM_HEAP = -1, -3, 32 << 20
 
 _NATIVE_CPU_FLAGS = {
     torch.bfloat16: ("avx512_bf16", "amx_bf16", "bf16", "sve_bf16"),
@@ -166,6 +169,20 @@ def release_memory(device: torch.device) -> None:
         torch.get_device_module(device).empty_cache()  # A plug-in's allocator may be unknown to `torch.accelerator`.
     elif sys.platform == "linux" and (trim := getattr(_c_library(), "malloc_trim", None)):
         trim(0)
+
+
+@contextmanager
+def keeping_freed_memory(device: torch.device) -> Iterator[None]:
+    """glibc would give a step's activations back to the system, and the next step would pay to touch them anew."""
+    set_option = getattr(_c_library(), "mallopt", None) if device.type == "cpu" and sys.platform == "linux" else None
+    if set_option:
+        set_option(_M_MMAP_THRESHOLD, _LARGEST_FROM_HEAP)
+        set_option(_M_TRIM_THRESHOLD, -1)
+    try:
+        yield
+    finally:
+        if set_option:  # Its own rule ends at these values too.
+            set_option(_M_TRIM_THRESHOLD, 2 * _LARGEST_FROM_HEAP)
 
 
 @cache

@@ -8,7 +8,7 @@ from diffusers.models.embeddings import apply_rotary_emb
 from torch import Tensor
 
 from diffloom.speed.attention import Kernel
-from diffloom.speed.native import norms
+from diffloom.speed.native import linear_attention, norms
 
 Rotation = tuple[Tensor, Tensor]
 
@@ -56,10 +56,12 @@ class LinearAttention:
         encoder_hidden_states: Tensor | None = None,
         attention_mask: Tensor | None = None,
     ) -> Tensor:
-        dtype = hidden_states.dtype
+        dtype, (query, key, value) = hidden_states.dtype, _project(attn, hidden_states, encoder_hidden_states)
+        if linear_attention.takes(query, key, value):
+            return _project_out(attn, linear_attention.attend(query, key, value, self._total))
         query, key, value = (
             tensor.transpose(1, 2).to(torch.float32, memory_format=torch.contiguous_format)
-            for tensor in _project(attn, hidden_states, encoder_hidden_states)
+            for tensor in (query, key, value)
         )
         with torch.autocast(query.device.type, enabled=False):  # Sums over all tokens overflow fp16.
             key = key.relu().transpose(2, 3)

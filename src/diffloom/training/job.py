@@ -2,7 +2,7 @@
 
 import shutil
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ from diffloom.assembly.export import write_stock_folder
 from diffloom.assembly.model import Model
 from diffloom.data.dataset import read_dataset
 from diffloom.data.layouts import Reading
-from diffloom.device import TORCH_DTYPES, is_out_of_memory
+from diffloom.device import TORCH_DTYPES, is_out_of_memory, keeping_freed_memory
 from diffloom.errors import DiffloomError, InputError, StoppedError, describe, some_of
 from diffloom.generation.pictures import encode_png
 from diffloom.logs import log, progress_bar, quiet_libraries
@@ -151,6 +151,7 @@ class _Job:
         with (
             process.deferring_signals() as signals,
             process.scheduled_collection(),
+            keeping_freed_memory(world.device) if settings.trains_adapter else nullcontext(),
             progress_bar("training", settings.steps, shown=world.is_main, initial=state.step, unit="step") as bar,
         ):
             while state.step < settings.steps:

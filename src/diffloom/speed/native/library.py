@@ -80,14 +80,20 @@ def takes(*tensors: Tensor) -> bool:
     return is_plain and all(each.is_cpu and each.dtype == torch.bfloat16 for each in tensors) and not why_missing()
 
 
-def run(kernel: str, *fields: Tensor | int | float | None) -> None:
+@functools.cache
+def _function(kernel: str) -> Any:
+    signature = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p, ctypes.c_void_p, ctypes.c_int64)
+    return signature((kernel, _library()))  # type: ignore[arg-type]
+
+
+def run(kernel: str, *fields: Any) -> None:
     """Give a kernel its struct of 8-byte fields. Called without scratch memory, it only says how much it needs."""
-    function = getattr(_library(), kernel)
-    function.restype, function.argtypes = ctypes.c_int64, (ctypes.c_char_p, ctypes.c_void_p, ctypes.c_int64)
-    values = [each.data_ptr() if isinstance(each, Tensor) else 0 if each is None else each for each in fields]
-    problem = struct.pack("".join("d" if isinstance(each, float) else "q" for each in values), *values)
-    threads = torch.get_num_threads()
+    values = [
+        each if type(each) in (int, bool, float) else each.data_ptr() if each is not None else 0 for each in fields
+    ]
+    problem = struct.pack("".join(["d" if type(each) is float else "q" for each in values]), *values)
+    function, threads = _function(kernel), torch.get_num_threads()
     # It is kept between calls, since the first touch of fresh pages is slow.
-    if len(getattr(_workspace, "memory", ())) <= (needed := function(problem, None, threads)):
-        _workspace.memory = torch.empty(needed + 1, dtype=torch.uint8, device="cpu")
+    if getattr(_workspace, "size", -1) < (needed := function(problem, None, threads)):
+        _workspace.memory, _workspace.size = torch.empty(needed + 1, dtype=torch.uint8, device="cpu"), needed
     function(problem, _workspace.memory.data_ptr(), threads)

@@ -1,0 +1,127 @@
+// ReLU linear attention in fp32, for heads of width 32. Keys and values add up to a state, which queries then read.
+#include "vectors.h"
+
+namespace linear_attention {
+
+constexpr int WIDTH = 32, TOKENS = 32;
+constexpr float EPS = 1e-15f;
+
+struct Row {
+  __m512_u low, high;  // Unaligned, since torch hands over states.
+
+  static INLINE Row at(const bf16* from) { return {load(from), load(from + 16)}; }
+  INLINE void put(bf16* to) const { store(to, low), store(to + 16, high); }
+  INLINE float operator[](int i) const { return ((const float*)this)[i]; }
+  INLINE Row operator*(float factor) const { return {low * factor, high * factor}; }
+  INLINE Row operator+(const Row& other) const { return {low + other.low, high + other.high}; }
+  INLINE float dot(const Row& other) const { return sum(low * other.low + high * other.high); }
+  INLINE Row relu() const { return {larger(all(0), low), larger(all(0), high)}; }
+  INLINE Row where_positive(const Row& other) const { return {other.low > 0 ? low : 0, other.high > 0 ? high : 0}; }
+};
+
+struct State {
+  Row values[WIDTH];  // By channel of the keys.
+  Row keys;
+
+  INLINE Row mix(const Row& weights) const {
+    Row sums[4] = {};
+    UNROLLED for (int i = 0; i < WIDTH; i++) sums[i % 4] = sums[i % 4] + values[i] * weights[i];
+    return sums[0] + sums[1] + (sums[2] + sums[3]);
+  }
+
+  void add(const Row* left, const Row* right, Index count) {
+    for (int start = 0; start < WIDTH; start += 8) {
+      Row sums[8] = {};
+      for (Index t = 0; t < count; t++) UNROLLED for (int i = 0; i < 8; i++) sums[i] = sums[i] + right[t] * left[t][start + i];
+      UNROLLED for (int i = 0; i < 8; i++) values[start + i] = values[start + i] + sums[i];
+    }
+  }
+
+  State transposed() const {
+    State result = *this;
+    for (int i = 0; i < WIDTH; i++)
+      for (int j = 0; j < WIDTH; j++) ((float*)&result.values[i])[j] = values[j][i];
+    return result;
+  }
+};
+
+// Tokens are dense [batch, tokens, heads, WIDTH], and states [batch, heads, WIDTH + 1, WIDTH].
+struct Problem {
+  Index batch, tokens, heads;
+  const bf16 *first, *second;
+  const State* state;
+  State* state_result;
+  bf16 *first_result, *second_result;
+
+  Index at(Index head, Index token) const { return ((head / heads * tokens + token) * heads + head % heads) * WIDTH; }
+};
+
+// From keys and values, the state.
+void summarise(const Problem& p, Index head) {
+  State state = {};
+  Row keys[TOKENS], values[TOKENS];
+  for (Index start = 0; start < p.tokens; start += TOKENS) {
+    const Index count = std::min<Index>(TOKENS, p.tokens - start);
+    for (Index t = 0; t < count; t++) {
+      keys[t] = Row::at(p.first + p.at(head, start + t)).relu(), values[t] = Row::at(p.second + p.at(head, start + t));
+      state.keys = state.keys + keys[t];
+    }
+    state.add(keys, values, count);
+  }
+  p.state_result[head] = state;
+}
+
+// From keys, values and the state's gradient, the gradients of the first two.
+void summarise_backward(const Problem& p, Index head) {
+  const State &gradient = p.state[head], transposed = gradient.transposed();
+  for (Index token = 0; token < p.tokens; token++) {
+    const Index at = p.at(head, token);
+    const Row key = Row::at(p.first + at).relu();
+    (transposed.mix(Row::at(p.second + at)) + gradient.keys).where_positive(key).put(p.first_result + at);
+    gradient.mix(key).put(p.second_result + at);
+  }
+}
+
+// From queries and the state, the output.
+void read(const Problem& p, Index head) {
+  for (Index token = 0; token < p.tokens; token++) {
+    const Row query = Row::at(p.first + p.at(head, token)).relu();
+    (p.state[head].mix(query) * (1 / (query.dot(p.state[head].keys) + EPS))).put(p.first_result + p.at(head, token));
+  }
+}
+
+// From queries, the output's gradient and the state, the gradients of the queries and the state.
+void read_backward(const Problem& p, Index head) {
+  const State &state = p.state[head], transposed = state.transposed();
+  State gradient = {};
+  Row queries[TOKENS], scaled[TOKENS];
+  for (Index start = 0; start < p.tokens; start += TOKENS) {
+    const Index count = std::min<Index>(TOKENS, p.tokens - start);
+    for (Index t = 0; t < count; t++) {
+      const Index at = p.at(head, start + t);
+      const Row& query = queries[t] = Row::at(p.first + at).relu();
+      const float inverse = 1 / (query.dot(state.keys) + EPS);
+      const Row through_values = transposed.mix(scaled[t] = Row::at(p.second + at) * inverse);
+      const float of_divisor = -through_values.dot(query) * inverse;
+      (through_values + state.keys * of_divisor).where_positive(query).put(p.first_result + at);
+      gradient.keys = gradient.keys + query * of_divisor;
+    }
+    gradient.add(queries, scaled, count);
+  }
+  p.state_result[head] = gradient;
+}
+
+}  // namespace linear_attention
+
+#define FOR_EACH_HEAD(work)                                                                            \
+  extern "C" Index work##_state(const linear_attention::Problem& p, char* scratch, Index threads) {    \
+    if (!scratch) return 0;                                                                            \
+    _Pragma("omp parallel for num_threads(threads)") for (Index head = 0; head < p.batch * p.heads; head++) \
+        linear_attention::work(p, head);                                                               \
+    return 0;                                                                                          \
+  }
+
+FOR_EACH_HEAD(summarise)
+FOR_EACH_HEAD(summarise_backward)
+FOR_EACH_HEAD(read)
+FOR_EACH_HEAD(read_backward)
