@@ -213,8 +213,8 @@ def test_torchs_kernels_draw_as_well(family, tiny, ran, monkeypatch):
 def test_without_a_compiler_it_says_so(monkeypatch, caplog):
     monkeypatch.setenv("PATH", "")
     with caplog.at_level(logging.WARNING):
-        assert library._library.__wrapped__() == "g++ is not installed"
-    assert "torch's slower ones run" in caplog.text
+        assert library._library.__wrapped__() == "g++ 10 or later is missing"
+    assert "torch's slower CPU kernels run" in caplog.text
 
 
 @pytest.mark.slow

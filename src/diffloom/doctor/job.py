@@ -18,6 +18,7 @@ from diffloom.doctor.trials import Trials
 from diffloom.errors import InputError
 from diffloom.families.seeded import BUILDERS
 from diffloom.logs import log, quiet_libraries
+from diffloom.speed.native.library import why_missing
 from diffloom.split.world import World, join
 
 _PACKAGES = "diffloom", "torch", "diffusers", "transformers", "peft", "accelerate"
@@ -31,7 +32,7 @@ def examine(device: str) -> dict[str, Any]:
     world = join(device, _TIMEOUT)
     if world.local_ranks != world.ranks.size:
         raise InputError("doctor examines one machine at a time; run it on each with --devices")
-    trials = []
+    trials, no_kernels = [], why_missing()
     with _shared_scratch(world) as scratch:
         for name in BUILDERS:
             log.info("trying %s", name)
@@ -42,6 +43,7 @@ def examine(device: str) -> dict[str, Any]:
         "packages": _versions(_PACKAGES),
         "extras": _versions(_EXTRAS),
         "devices": describe_devices(),
+        "cpu_kernels": f"torch's, since {no_kernels}" if no_kernels else "diffloom's own",
         "device": world.device.type,
         "ranks": world.ranks.size,
         "link": _time_link(world) if world.ranks.size > 1 else None,

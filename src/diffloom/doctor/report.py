@@ -16,6 +16,7 @@ def as_text(report: dict[str, Any]) -> str:
         f"native {' '.join(each['native_dtypes'])}, backend {each['backend'] or 'none'}"
         for each in report["devices"]
     ]
+    lines.append(f"kernels   on the CPU, {report['cpu_kernels']}")
     if link := report["link"]:
         lines.append(
             f"link      a sum over {report['ranks']} ranks takes {link['latency_seconds'] * 1000:.2f} ms, "

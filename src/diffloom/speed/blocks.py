@@ -9,7 +9,7 @@ from diffusers.models.resnet import ResnetBlock2D
 from diffusers.models.upsampling import Upsample2D
 from torch import Tensor, nn
 
-from diffloom.speed.native import norms
+from diffloom.speed.native import library, norms
 from diffloom.speed.native import products as native
 from diffloom.speed.products import is_3x3
 
@@ -22,21 +22,24 @@ def _may_bypass(layer: Any, kind: type) -> bool:
 
 class FusedResnetBlock2D(ResnetBlock2D):
     def forward(self, input_tensor: Tensor, temb: Tensor | None) -> Tensor:
-        if not self._is_usual(input_tensor):
+        if torch.is_grad_enabled() or not library.takes(input_tensor) or not self._is_usual():
             return super().forward(input_tensor, temb)
-        hidden = self.conv1(norms.group_norm_and_silu(input_tensor, self.norm1))
+        hidden = self.conv1(self._normalise_and_activate(self.norm1, input_tensor))
         if self.time_emb_proj is not None:
             hidden += self.time_emb_proj(self.nonlinearity(temb))[:, :, None, None]
-        hidden = self.conv2(norms.group_norm_and_silu(hidden, self.norm2))
+        hidden = self.conv2(self._normalise_and_activate(self.norm2, hidden))
         return hidden.add_(input_tensor if self.conv_shortcut is None else self.conv_shortcut(input_tensor))
 
-    def _is_usual(self, picture: Tensor) -> bool:
-        if self.up or self.down or self.skip_time_act or self.training or self.output_scale_factor != 1:
-            return False
-        widths = (self.norm1, picture.shape[1]), (self.norm2, self.conv1.out_channels)
-        fit = all(_may_bypass(n, nn.GroupNorm) and norms.takes(picture, width, n.weight, n.bias) for n, width in widths)
+    def _is_usual(self) -> bool:
         adds_time = self.time_embedding_norm == "default" or self.time_emb_proj is None
-        return fit and adds_time and isinstance(self.nonlinearity, nn.SiLU)
+        has_extras = self.up or self.down or self.skip_time_act or self.training or self.output_scale_factor != 1
+        return adds_time and not has_extras
+
+    def _normalise_and_activate(self, norm: Any, picture: Tensor) -> Tensor:
+        is_fusable = _may_bypass(norm, nn.GroupNorm) and _may_bypass(self.nonlinearity, nn.SiLU) and norm.affine
+        if is_fusable and norms.takes(picture, picture.shape[1], norm.weight, norm.bias):
+            return norms.group_norm_and_silu(picture, norm)
+        return self.nonlinearity(norm(picture))
 
 
 def _may_fold(layer: Any, picture: Tensor) -> bool:

@@ -36,17 +36,14 @@ def _library() -> ctypes.CDLL | str:
     if os.environ.get(_SWITCH) == "0":
         return f"{_SWITCH} is 0"
     if not suits_native_kernels():
-        return "they are for Linux and CPUs with AVX-512 BF16 but no AMX"
+        return "diffloom's are for Linux and CPUs with AVX-512 BF16 but no AMX"
     try:
         return _load(cache_folder() / "native-v1")
     except (OSError, subprocess.CalledProcessError) as error:
-        reason = f"{_COMPILER} is not installed" if not shutil.which(_COMPILER) else _first_line(error)
-        log.warning("diffloom's CPU kernels could not be built (%s), so torch's slower ones run", reason)
+        log.debug("%s", getattr(error, "stderr", None) or error)
+        reason = f"{_COMPILER} 10 or later " + ("could not build or load any" if shutil.which(_COMPILER) else "is missing")
+        log.warning("torch's slower CPU kernels run, not diffloom's: %s. %s=0 accepts that", reason, _SWITCH)
         return reason
-
-
-def _first_line(error: Any) -> str:
-    return (getattr(error, "stderr", None) or str(error)).strip().splitlines()[0]
 
 
 def _load(cache: Path) -> ctypes.CDLL:
