@@ -12,8 +12,11 @@ from support.ranks import on_ranks
 
 
 def test_a_wrong_kernel_fails_its_trial_alone(monkeypatch, tmp_path):
-    fused = attention._attend_fused
-    monkeypatch.setattr(attention, "_attend_fused", lambda *operands: -fused(*operands))
+    def wrong_when_drawing(kernel):
+        return lambda *operands: kernel(*operands) * (1 if torch.is_grad_enabled() else -1)
+
+    monkeypatch.setattr(attention, "_attend_fused", wrong_when_drawing(attention._attend_fused))
+    monkeypatch.setattr(attention.native, "attend", wrong_when_drawing(attention.native.attend))
     monkeypatch.setattr(job, "BUILDERS", ["sd"])
     result = invoke("doctor", "--device=cpu", "--json")
     report = json.loads(result.stdout)
@@ -28,6 +31,7 @@ def test_a_missing_device_is_an_error():
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_two_ranks_prove_each_split():
     report = on_ranks(2, functools.partial(jobs.examine, ["sana"]))[0]
     tried = {trial["work"].split(", ")[-1] for trial in report["trials"] if trial["ok"]}

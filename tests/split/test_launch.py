@@ -69,6 +69,7 @@ def test_a_killed_rank_ends_the_job_and_keeps_its_pictures(busy, tiny, tmp_path)
     assert difference(tmp_path / "out" / "00000.png", draw(load_stock(tiny("flux")), "a fox")) <= 1
 
 
+@pytest.mark.exhaustive
 def test_a_hung_rank_ends_the_job_at_the_timeout(busy):
     job, ranks = busy("out", "--split=tensor=2", "--timeout=20")
     ranks[1].suspend()
@@ -123,6 +124,7 @@ def test_two_machines_each_with_only_its_own_shards(tiny, tmp_path):
     assert not (tmp_path / "out1").exists()
 
 
+@pytest.mark.exhaustive
 def test_training_passes_between_launchers(tiny, photos, tmp_path):
     run = tmp_path / "run"
     command = ("train", tiny("sd"), photos, "-o", run, *SETTINGS)

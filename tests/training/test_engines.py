@@ -52,7 +52,8 @@ def assert_same_run(run, reference):
 @pytest.mark.parametrize(
     ("case", "engine"),
     [
-        *(("sdxl-lora", engine) for engine in ENGINES),
+        *(("sdxl-lora", engine) for engine in ("ddp", "fsdp", "zero3")),
+        *exhaustive(("sdxl-lora", "zero1"), ("sdxl-lora", "zero2")),
         ("flux-dora", "fsdp"),
         *exhaustive(("flux-dora", "zero3"), *(("sana-full", engine) for engine in ENGINES)),
     ],

@@ -37,7 +37,7 @@ def make_learnable(pipeline, images, prediction_type):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "prediction_type"),
-    [("sd", "epsilon"), ("sd", "v_prediction"), ("sana", None), *exhaustive(("flux", None))],
+    [("sd", "epsilon"), ("sana", None), *exhaustive(("sd", "v_prediction"), ("flux", None))],
 )
 def test_an_overfitted_model_returns_each_captions_latent(name, prediction_type, tiny, tmp_path):
     side = 32 if name == "sana" else 16

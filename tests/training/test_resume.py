@@ -38,8 +38,8 @@ def unbroken(tiny, photos, tmp_path_factory):
     [
         (1, "ddp", "fp16"),
         (2, "fsdp", "bf16"),
-        (2, "zero1", "fp32"),
-        *exhaustive((3, "ddp", "fp32"), (2, "zero2", "fp16"), (2, "zero3", "fp32")),
+        *exhaustive((2, "ddp", "bf16")),
+        *exhaustive((3, "ddp", "fp32"), (2, "zero1", "fp32"), (2, "zero2", "fp16"), (2, "zero3", "fp32")),
     ],
 )
 def test_kills_change_nothing(ranks, engine, dtype, unbroken, tiny, photos, tmp_path):

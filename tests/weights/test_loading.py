@@ -122,6 +122,7 @@ def hub(tiny):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_hub_id(hub, tiny, tmp_path):
     def generate(model, code, **variables):
         environment = (
