@@ -116,15 +116,22 @@ def compiled_start(scratch):
 
 
 def lora_speed(scratch):
-    """Our peak includes encoding the picture and its caption, which the peft loop is spared."""
+    """The peaks are those of the second round, when our encodings are cached too."""
     dtype = dtype_name(choose_dtype("auto", torch.device("cpu")))
     for name in TARGETED:
-        with (scratch / "steps.json").open("w") as printed:
-            (their_peak,) = measure([Path(__file__).with_name("peers.py"), name, dtype, 3], printed)[1]
-        theirs = statistics.median(json.loads((scratch / "steps.json").read_text().splitlines()[-1])[1:])
-        settings = "steps=3", "resolution=512", f"lora.rank={LORA_RANK}"
-        (peak,) = run("train", folder_of(name), photos(scratch / "photos", 1), "-o", scratch / name, *settings)[1]
-        ours = statistics.median(step_seconds(scratch / name)[1:])
+        steps = 7 if name == "sana" else 3  # Short steps are noisier.
+        theirs, ours = [], []
+        for attempt in range(2):
+            with (scratch / "steps.json").open("w") as printed:
+                (their_peak,) = measure([Path(__file__).with_name("peers.py"), name, dtype, steps], printed)[1]
+            theirs += json.loads((scratch / "steps.json").read_text().splitlines()[-1])[1:]
+            settings, folder = (
+                (f"steps={steps}", "resolution=512", f"lora.rank={LORA_RANK}"),
+                scratch / f"{name}{attempt}",
+            )
+            (peak,) = run("train", folder_of(name), photos(scratch / "photos", 1), "-o", folder, *settings)[1]
+            ours += step_seconds(folder)[1:]
+        theirs, ours = map(statistics.median, (theirs, ours))
         print(
             f"{TITLES[name]}, LoRA in {dtype}: peft {theirs:.2f} s and {their_peak:.1f} GB, "
             f"diffloom {ours:.2f} s and {peak:.1f} GB, {theirs / ours:.2f}x",

@@ -58,8 +58,9 @@ def starters_pattern(device):
 @click.option("--size", default=512)
 @click.option("--stock-steps", default=STEPS, help="Run fewer of stock's steps, which are all alike, and scale up.")
 @click.option("--rounds", default=2, help="Of decoding alone.")
+@click.option("--error", is_flag=True, help="Also compare the decoded pictures with fp32.")
 @torch.no_grad()
-def main(models, dtype_choice, device_choice, size, stock_steps, rounds):
+def main(models, dtype_choice, device_choice, size, stock_steps, rounds, error):
     logs.configure(logging.WARNING)
     logs.quiet_libraries()
     device = choose_device(device_choice)
@@ -80,6 +81,10 @@ def main(models, dtype_choice, device_choice, size, stock_steps, rounds):
             times = [[timed(each.vae.decode, call, device)[0] for each in (stock, ours)] for _ in range(rounds)]
             theirs, own = map(statistics.median, zip(*times, strict=True))
             print(f"  decoding: stock {theirs:.2f} s, diffloom {own:.2f} s, {theirs / own:.2f}x", flush=True)
+            if error:
+                theirs, own = (timed(each.vae.decode, call, device)[1] for each in (stock, ours))
+                truth = stock.vae.float().decode(call[0][0].float())[0]
+                print(f"  its error: {(own - truth).norm() / (theirs - truth).norm():.2f}x that of stock")
         del stock, ours
 
 

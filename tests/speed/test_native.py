@@ -103,6 +103,13 @@ def test_products(name, ran):
     assert ran == ["multiply"] * (1 if name == "strided" else 2)
 
 
+@torch.no_grad()
+def test_winograd(ran):
+    (ours, exact), pictures = tuned_and_exact(torch.nn.Conv2d(96, 128, 3, padding=1)), halves(2, 96, 31, 35)
+    assert_near([ours(pictures)], [exact(pictures.double())], 0.005)
+    assert ran == ["convolve_by_winograd"]
+
+
 @pytest.mark.parametrize("name", LAYERS)
 @torch.no_grad()
 def test_int8_products(name, ran):
@@ -117,11 +124,12 @@ def test_int8_products(name, ran):
 
 @torch.no_grad()
 def test_a_result_depends_on_neither_threads_nor_batch():
-    layer, pictures = tuned_and_exact(torch.nn.Conv2d(64, 130, 3, padding=1))[0], halves(3, 64, 30, 30)
+    both = torch.nn.Sequential(torch.nn.Conv2d(64, 192, 3, padding=1), torch.nn.Conv2d(192, 130, 3, padding=1))
+    layer, pictures = tuned_and_exact(both)[0], halves(3, 64, 32, 33)
     operands = halves(3, 2, 200, 3, 8)
     alone, attended = layer(pictures[1:2]), attention.attend(*operands[:, 1:], None)
     try:
-        torch.set_num_threads(3)
+        torch.set_num_threads(16)
         assert torch.equal(layer(pictures)[1:2], alone)
         assert torch.equal(attention.attend(*operands, None)[1:], attended)
     finally:

@@ -41,7 +41,9 @@ def _library() -> ctypes.CDLL | str:
         return _load(cache_folder() / "native-v1")
     except (OSError, subprocess.CalledProcessError) as error:
         log.debug("%s", getattr(error, "stderr", None) or error)
-        reason = f"{_COMPILER} 10 or later " + ("could not build or load any" if shutil.which(_COMPILER) else "is missing")
+        reason = f"{_COMPILER} 10 or later " + (
+            "could not build or load any" if shutil.which(_COMPILER) else "is missing"
+        )
         log.warning("torch's slower CPU kernels run, not diffloom's: %s. %s=0 accepts that", reason, _SWITCH)
         return reason
 

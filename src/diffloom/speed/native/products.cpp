@@ -5,11 +5,12 @@
 
 #include <atomic>
 
-#include "vectors.h"
+#include "panels.h"
 
 namespace products {
 
-constexpr int PANEL = 64, ROWS = 6;
+using namespace panels;
+
 constexpr Index MOST_STEPS = 1024, MOST_ROWS = 1536, FEWEST_ROWS = 192;  // A panel and its sums fit the L2 cache.
 
 struct Problem {
@@ -51,28 +52,8 @@ std::pair<float, float> extremes(const bf16* from, Index count) {
   return {is_nan ? NAN : _mm512_reduce_min_ps(low), _mm512_reduce_max_ps(high)};
 }
 
-// Fetches the next weights from memory a few lines at a time, while the present ones are multiplied.
-struct Lookahead {
-  const char* run = nullptr;
-  Index runs = 0, run_bytes = 0, run_step = 0, done = 0;
-
-  INLINE void advance() {
-    if (runs <= 0) return;
-    __builtin_prefetch(run + done, 0, 2), __builtin_prefetch(run + done + 64, 0, 2);
-    if ((done += 128) >= run_bytes) done = 0, run += run_step, runs--;
-  }
-};
-
-using Integers = int32_t __attribute__((vector_size(64)));
-
-INLINE void add_product(Floats& sums, Words inputs, Words weights) { sums = dot(sums, inputs, weights); }
-INLINE void add_product(Integers& sums, Words inputs, Words weights) {
-  sums = (Integers)_mm512_dpbusd_epi32((Words)sums, inputs, weights);
-}
-
 template <bool INT8>
 struct Product {
-  using Sum = std::conditional_t<INT8, Integers, decltype(+Floats())>;
   const Problem& p;
   // After doubling, each of an output's four phases sees only 2×2 pixels, so the weights that meet one are added up.
   const Index side = p.doubles ? 2 : p.side, phases = p.doubles ? 4 : 1;
@@ -80,7 +61,7 @@ struct Product {
   const Index rows = p.batch * height * width, pixels = p.batch * p.height * p.width;
   const Index words = INT8 ? round_up(p.channels, 4) / 4 : p.channels / 2, steps = side * side * words;
   const Index steps_at_once = (steps - 1) / ((steps - 1) / MOST_STEPS + 1) + 1;
-  Word *input, *blanks, *panels;
+  Word *input, *blanks, *laid_out;
   Words* partial_sums;
   Range* ranges;
   std::pair<float, float>* line_extremes;
@@ -89,7 +70,7 @@ struct Product {
     input = INT8 ? arena.take<Word>(pixels * words) : (Word*)p.input;
     blanks = arena.take<Word>(p.batch * side * words), ranges = arena.take<Range>(INT8 * (side == 1 ? pixels : p.batch));
     line_extremes = arena.take<std::pair<float, float>>(p.batch * p.height);
-    panels = arena.take<Word>(!INT8 * threads * MOST_STEPS * PANEL);
+    laid_out = arena.take<Word>(!INT8 * threads * MOST_STEPS * PANEL);
     partial_sums = arena.take<Words>(threads * MOST_ROWS * PANEL / 16);
   }
 
@@ -171,33 +152,6 @@ struct Product {
       visit(tap, word, count = std::min(span - word, stop - start), start);
   }
 
-  // Inlined, or with another type than the instruction's own, GCC would keep the sums in memory.
-  template <int N>
-  static __attribute__((noinline)) void accumulate(Words* kept, bool is_first, const Word* const* rows,
-                                                   const Word* panel, Index count, Index ahead, Lookahead& coming) {
-    Sum sums[ROWS][N];
-    const Word* from[ROWS];
-    UNROLLED for (int r = 0; r < ROWS; r++) {
-      from[r] = rows[r];
-      UNROLLED for (int v = 0; v < N; v++) sums[r][v] = (Sum)_mm512_maskz_load_epi32(is_first ? 0 : 0xffff, kept + r * N + v);
-    }
-    for (Index start = 0; start < count; start += 16) {
-      coming.advance();
-      UNROLLED for (int r = 0; r < ROWS; r++) __builtin_prefetch(from[r] + start + ahead, 0, 2);
-      for (Index i = start, stop = std::min(count, start + 16); i < stop; i++, panel += PANEL) {
-        Words lanes[N];
-        UNROLLED for (int v = 0; v < N; v++) lanes[v] = _mm512_loadu_si512(panel + 16 * v);
-        UNROLLED for (int r = 0; r < ROWS; r++) {
-          Words factor = _mm512_set1_epi32(from[r][i]);
-          UNROLLED for (int v = 0; v < N; v++)
-            add_product(sums[r][v], factor, lanes[v]);
-        }
-      }
-    }
-    UNROLLED for (int r = 0; r < ROWS; r++) UNROLLED for (int v = 0; v < N; v++)
-      _mm512_store_si512(kept + r * N + v, (Words)sums[r][v]);
-  }
-
   struct Place {
     Index picture, y, x;
   };
@@ -226,7 +180,7 @@ struct Product {
           from[r] = word + (is_inside ? input + ((places[r].picture * p.height + y) * p.width + x) * words
                                       : blanks + places[r].picture * side * words);
         }
-        accumulate<N>(sums, step == 0, from, panel + (step - start) * PANEL, count, ROWS * p.stride * words, coming);
+        accumulate<INT8, N>(sums, step == 0, from, panel + (step - start) * PANEL, count, ROWS * p.stride * words, coming);
       });
       if (stop == steps) finish<N>(sums, places, row, std::min<Index>(ROWS, bottom - row), output, phase);
     }
@@ -272,7 +226,7 @@ struct Product {
     const Index columns = std::min<Index>(PANEL, p.outputs - output), thread = omp_get_thread_num();
     for (Index start = 0; start < steps; start += steps_at_once) {
       const Index stop = std::min(steps, start + steps_at_once);
-      Word* panel = INT8 ? (Word*)p.weight + output * steps + start * PANEL : panels + thread * MOST_STEPS * PANEL;
+      Word* panel = INT8 ? (Word*)p.weight + output * steps + start * PANEL : laid_out + thread * MOST_STEPS * PANEL;
       if (!INT8)
         by_taps(1, start, stop, [&](Index tap, Index word, Index count, Index step) {
           lay_out(output, columns, phase, tap, word, count, panel + (step - start) * PANEL);

@@ -12,6 +12,8 @@ from diffloom.speed.native import library
 # With fewer rows, laying the weights out costs more than torch's product.
 _FEWEST_ROWS = 32
 _PANEL, _BYTES_IN_A_WORD = 64, 4
+# Winograd's method must repay transforming the weights, which then take 32 bytes for each pair of channels.
+_FEWEST_PIXELS, _MOST_CHANNEL_PAIRS = 1024, 5 << 18
 
 
 def takes(states: Tensor, weight: Tensor, bias: Tensor | None, *, fewest_rows: int = _FEWEST_ROWS) -> bool:
@@ -35,8 +37,22 @@ def add_linear(total: Tensor, states: Tensor, weight: Tensor) -> Tensor:
 
 def convolve(picture: Tensor, weight: Tensor, bias: Tensor | None, stride: int = 1, *, doubles: bool = False) -> Tensor:
     """If it `doubles`, each pixel is first repeated 2×2, which takes 4 products for each 9."""
+    if stride == 1 and not doubles and _suits_winograd(picture, weight):
+        pixels, output = (
+            picture.movedim(1, -1).contiguous(),
+            picture.new_empty(len(picture), *picture.shape[2:], len(weight)),
+        )
+        library.run("convolve_by_winograd", *pixels.shape, len(weight), pixels, _dense(bias), weight, output)
+        return output.movedim(-1, 1)
     steps = weight.stride(0), weight.stride(3), weight.stride(1)
     return _convolve(picture, len(weight), bias, stride, doubles, weight, *steps, None, None)
+
+
+def _suits_winograd(picture: Tensor, weight: Tensor) -> bool:
+    """The batch has no say, since a picture must not depend on it."""
+    pays = picture.shape[2:].numel() >= _FEWEST_PIXELS and weight.shape[:2].numel() <= _MOST_CHANNEL_PAIRS
+    is_even = len(weight) % _PANEL == weight.shape[1] % 32 == 0
+    return pays and is_even and weight.is_contiguous(memory_format=torch.channels_last)
 
 
 def convolve_backward(gradient: Tensor, weight: Tensor) -> Tensor:
