@@ -97,6 +97,23 @@ def offload_memory(scratch):
     _share_of_checkpoint(scratch, "--offload")
 
 
+def picture_memory(scratch):
+    dtype = choose_dtype("auto", torch.device("cpu"))
+    loads = {
+        "stock": f"diffusers.DiffusionPipeline.from_pretrained(sys.argv[1], dtype={dtype})",
+        "diffloom": "diffloom.load(sys.argv[1], device='cpu')",
+        "int8": "diffloom.load(sys.argv[1], device='cpu', quantize='int8')",
+    }
+    for name in TARGETED:
+        extra = ", use_resolution_binning=False" * (name == "sana")
+        call = f"({PROMPT!r}, width=512, height=512, num_inference_steps=1{extra})"
+        programs = {side: f"import sys, torch, diffusers, diffloom; {load}{call}" for side, load in loads.items()}
+        peaks = {
+            side: measure(["-c", each, folder_of(name)], subprocess.DEVNULL)[1][0] for side, each in programs.items()
+        }
+        print(f"{TITLES[name]}: " + ", ".join(f"{side} {peak:.2f} GB" for side, peak in peaks.items()), flush=True)
+
+
 def compiled_start(scratch):
     """From the command to one step's latents. The stock decoder would only add the same time to both."""
     program = (
@@ -208,6 +225,7 @@ CASES = {
         whole_job,
         tensor_memory,
         offload_memory,
+        picture_memory,
         compiled_start,
         lora_speed,
         ddp_speed,
