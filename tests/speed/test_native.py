@@ -85,6 +85,15 @@ def test_linear_attention(ran):
     assert {"summarise_backward_state", "read_backward_state"} <= set(ran)
 
 
+@torch.no_grad()
+def test_ranks_with_and_without_the_kernels_sum_the_same_state():
+    states, tokens = [], halves(2, 75, 96)
+    for layer in tuned_and_exact(Attention(96, heads=3, dim_head=32)):
+        layer.set_processor(processors.LinearAttention(lambda state: states.append(state) or state))
+        layer(tokens) if layer.to_q.weight.dtype == tokens.dtype else layer.float()(tokens.float())
+    assert_near(states[:1], states[1:])
+
+
 LAYERS = {
     "narrow": (lambda: torch.nn.Linear(6, 34), (37, 6)),
     "deep": (lambda: torch.nn.Linear(4202, 150, bias=False), (2, 25, 4202)),
@@ -118,6 +127,7 @@ def test_int8_products(name, ran):
     int8.quantize(ours, ours.weight, CPU)
     assert_near([ours(states)[1:]], [exact(states.double())[1:]], 0.02)
     assert ran == ["multiply"]
+    assert len(ours(states[:0])) == 0
     states[(0,) * states.ndim] = torch.nan
     assert ours(states)[0].isnan().any() and not ours(states)[1:].isnan().any()
 
@@ -230,7 +240,6 @@ def test_a_damaged_library_is_built_again(tmp_path):
     library._load(tmp_path)
     (built,) = tmp_path.glob("*/*.so")
     whole = built.read_bytes()
-    built.unlink()  # It is mapped, and so must not be written to.
     built.write_bytes(whole[:1000])
     assert library._load(tmp_path).attend
     assert built.read_bytes() == whole

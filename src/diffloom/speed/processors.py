@@ -65,8 +65,9 @@ class LinearAttention:
         )
         with torch.autocast(query.device.type, enabled=False):  # Sums over all tokens overflow fp16.
             key = key.relu().transpose(2, 3)
-            state = self._total(torch.cat([key @ value, key.sum(-1, keepdim=True)], -1))
-            weighted = query.relu() @ state
+            # It is summed in the layout of the C++ kernel, which other ranks may be running.
+            state = self._total(torch.cat([key @ value, key.sum(-1).unsqueeze(-2)], -2))
+            weighted = query.relu() @ torch.cat([state[..., :-1, :], state[..., -1:, :].transpose(2, 3)], -1)
             mixed = weighted[..., :-1] / (weighted[..., -1:] + 1e-15)
         output = _project_out(attn, mixed.transpose(1, 2).to(dtype, memory_format=torch.contiguous_format))
         return output.clip(-65504, 65504) if dtype == torch.float16 else output
@@ -104,7 +105,9 @@ class JointAttention:
 
 def _normalise_and_rotate(parts: list[tuple[Tensor, Any]], rotation: Rotation | None) -> Tensor:
     first = parts[0][0]
-    if rotation is None or not first.is_cpu or torch.jit.is_tracing() or torch.compiler.is_compiling():
+    # The faster ways do not call the norms, and DeepSpeed gathers their weights in hooks.
+    is_watched = torch.jit.is_tracing() or torch.compiler.is_compiling() or any(n._forward_pre_hooks for _, n in parts)
+    if rotation is None or not first.is_cpu or is_watched:
         joined = torch.cat([norm(tensor) for tensor, norm in parts], 1)
         return joined if rotation is None else apply_rotary_emb(joined, rotation, sequence_dim=1)
     turns = torch.complex(*(table[:, ::2].float() for table in rotation))

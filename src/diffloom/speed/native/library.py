@@ -11,6 +11,7 @@ import struct
 import subprocess
 import tempfile
 import threading
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -53,18 +54,17 @@ def _load(cache: Path) -> ctypes.CDLL:
     folder = cache / key_of(_FLAGS, [sha256_of(path) for path in sources])
     for built in folder.glob("*.so"):
         if built.stem == sha256_of(built):  # A damaged library could crash the process.
-            return ctypes.CDLL(str(built))
+            with suppress(OSError):  # It may come from another system that shares the cache.
+                return ctypes.CDLL(str(built))
     unit = "".join(f'#include "{path.name}"\n' for path in sources if path.suffix == ".cpp")
     with tempfile.TemporaryDirectory() as scratch:
         fresh = Path(scratch) / "kernels.so"
         command = [_COMPILER, *_FLAGS, f"-I{sources[0].parent}", "-x", "c++", "-", "-o", str(fresh)]
         subprocess.run(command, input=unit, capture_output=True, text=True, check=True)
-        try:
-            with atomically(built := folder / f"{sha256_of(fresh)}.so") as partial:
-                shutil.copy(fresh, partial)
-        except OSError:  # A read-only cache costs time only.
-            built = fresh
-        return ctypes.CDLL(str(built))
+        # A read-only cache costs time only.
+        with suppress(OSError), atomically(folder / f"{sha256_of(fresh)}.so") as partial:
+            shutil.copy(fresh, partial)
+        return ctypes.CDLL(str(fresh))
 
 
 def why_missing() -> str | None:
@@ -87,6 +87,8 @@ def _function(kernel: str) -> Any:
 
 def run(kernel: str, *fields: Any) -> None:
     """Give a kernel its struct of 8-byte fields. Called without scratch memory, it only says how much it needs."""
+    if torch.jit.is_tracing():
+        raise RuntimeError(f"a quantized layer cannot be traced; load without quantize, or set {_SWITCH}=0")
     values = [
         each if type(each) in (int, bool, float) else each.data_ptr() if each is not None else 0 for each in fields
     ]

@@ -92,7 +92,8 @@ def _convolve(picture: Tensor, outputs: int, bias: Tensor | None, stride: int, d
     pixels = picture.movedim(1, -1).contiguous()
     sides = (((side - 1) // stride + 1) * (1 + doubles) for side in picture.shape[2:])
     output = picture.new_empty(len(picture), *sides, outputs)
-    library.run("multiply", *pixels.shape, outputs, 3, stride, doubles, False, pixels, _dense(bias), output, *weights)
+    if output.numel():
+        library.run("multiply", *pixels.shape, outputs, 3, stride, doubles, False, pixels, _dense(bias), output, *weights)
     return output.movedim(-1, 1)
 
 
