@@ -15,7 +15,7 @@ from diffloom.assembly.model import Model
 from diffloom.assembly.schedulers import make_scheduler
 from diffloom.assembly.validation import check_engine, check_split
 from diffloom.assembly.vocabulary import hint_at_unknown_words
-from diffloom.device import choose_dtype
+from diffloom.device import choose_dtype, release_memory
 from diffloom.engines.compiled import CompiledBlocks, any_are_cached
 from diffloom.engines.onnx_runtime import OnnxDenoiser, choose_provider
 from diffloom.errors import InputError, nearest
@@ -169,6 +169,7 @@ class Assembly:
         if self.options.step_cache:
             savings.cache_steps(pipeline, model.family, self.options.step_cache, self.mesh)
         self._forbid_what_would_mislead(pipeline)
+        release_memory(device)  # Laying weights out anew leaves holes in the heap.
         return pipeline
 
     def _forbid_what_would_mislead(self, pipeline: Any) -> None:
