@@ -3,7 +3,8 @@
     python benchmarks/published.py sana-full     # prints the folder
 
 Speed and memory depend on shapes only. Text encoders have their published width but one layer, except
-in `sana-full`, and FLUX has 2 + 4 of its 19 + 38 blocks so that it fits an ordinary machine.
+for the Gemma of `sana-full` and the T5 of `flux-full`. `flux` has 2 + 4 of the 19 + 38 blocks
+so that it fits an ordinary machine.
 """
 
 import json
@@ -95,10 +96,12 @@ def _sana(layers=1, vocabulary=4096):
     }
 
 
-def _flux(double=2, single=4, **vae):
-    t5 = transformers.T5Config(
-        vocab_size=128, d_model=4096, d_ff=1024, num_heads=8, num_layers=1, feed_forward_proj="gated-gelu"
-    )
+_THIN_T5 = {"vocab_size": 128, "d_ff": 1024, "num_heads": 8, "num_layers": 1}
+_T5_XXL = {"vocab_size": 32128, "d_ff": 10240, "num_heads": 64, "num_layers": 24}
+
+
+def _flux(double=2, single=4, text=_THIN_T5, **vae):
+    t5 = transformers.T5Config(d_model=4096, feed_forward_proj="gated-gelu", **text)
     return {
         "transformer": diffusers.FluxTransformer2DModel(
             num_layers=double, num_single_layers=single, guidance_embeds=True
@@ -123,7 +126,7 @@ ARCHITECTURES = {
     "sana-full": lambda: _sana(26, 256000),
     "flux": _flux,
     "flux-thin-vae": lambda: _flux(widths=(8,) * 4, norm_num_groups=4, mid_block_add_attention=False),
-    "flux-full": lambda: _flux(19, 38),
+    "flux-full": lambda: _flux(19, 38, _T5_XXL),
 }
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from diffloom.device import has_int8_products, quantizing_is_faster
+from diffloom.device import has_int8_products, quantizing_is_faster, release_memory
 from diffloom.errors import InputError
 from diffloom.families.base import Family
 from diffloom.options import FAST_STEP_CACHE, LoadOptions
@@ -40,6 +40,7 @@ def keepers(family: Family, name: str, network: Any, options: LoadOptions, devic
 
     def quantize(layer: Any, read: Callable[[], Tensor]) -> None:
         int8.quantize(layer, read(), device)
+        release_memory(torch.device("cpu"))  # The holes that its steps leave would add up to the plain weights.
 
     if options.offload:
         layers = offloadable(network).items()

@@ -18,7 +18,7 @@ _FEWEST_PIXELS, _MOST_CHANNEL_PAIRS = 1024, 5 << 18
 
 def takes(states: Tensor, weight: Tensor, bias: Tensor | None, *, fewest_rows: int = _FEWEST_ROWS) -> bool:
     """`weight` is [outputs, channels] or [outputs, channels, 3, 3], with one of the first two dense."""
-    if not library.takes(states, weight, *[bias] * (bias is not None)):
+    if not library.takes(states, weight, *(() if bias is None else (bias,))):
         return False
     channels = weight.shape[1]
     is_laid_out = 1 in weight.stride()[:2] and (weight.ndim == 2 or weight.stride(2) == 3 * weight.stride(3))
@@ -93,7 +93,9 @@ def _convolve(picture: Tensor, outputs: int, bias: Tensor | None, stride: int, d
     sides = (((side - 1) // stride + 1) * (1 + doubles) for side in picture.shape[2:])
     output = picture.new_empty(len(picture), *sides, outputs)
     if output.numel():
-        library.run("multiply", *pixels.shape, outputs, 3, stride, doubles, False, pixels, _dense(bias), output, *weights)
+        library.run(
+            "multiply", *pixels.shape, outputs, 3, stride, doubles, False, pixels, _dense(bias), output, *weights
+        )
     return output.movedim(-1, 1)
 
 
