@@ -32,8 +32,9 @@ def examine(device: str) -> dict[str, Any]:
     world = join(device, _TIMEOUT)
     if world.local_ranks != world.ranks.size:
         raise InputError("doctor examines one machine at a time; run it on each with --devices")
-    trials, no_kernels = [], why_missing()
+    trials = []
     with _shared_scratch(world) as scratch:
+        no_kernels = why_missing()
         for name in BUILDERS:
             log.info("trying %s", name)
             trials += Trials(name, world, scratch / name).run()
