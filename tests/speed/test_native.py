@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import os
 
 import peft
 import pytest
@@ -19,7 +20,9 @@ from diffloom.speed import activations, int8, layers, lora, processors
 from diffloom.speed.native import attention, library
 from support.stock import draw
 
-pytestmark = pytest.mark.skipif(not suits_native_kernels(), reason="needs AVX-512 BF16")
+pytestmark = pytest.mark.skipif(
+    not suits_native_kernels() or os.environ.get("DIFFLOOM_NATIVE") == "0", reason="the C++ kernels do not run here"
+)
 CPU = torch.device("cpu")
 
 
