@@ -111,6 +111,18 @@ def read_json(path: Path) -> dict[str, Any]:
     return value
 
 
+def read_manifest(path: Path, version: int, command: str) -> dict[str, Any]:
+    """A manifest without its checksum, once that and its version are checked. `command` writes it anew."""
+    manifest = read_json(path)
+    if manifest.get("version") != version:
+        raise InputError(
+            f"{path} has format version {manifest.get('version')}, and this diffloom reads {version}; upgrade diffloom"
+        )
+    if manifest.pop("checksum", None) != key_of(manifest):
+        raise InputError(f"{path} was changed or damaged; copy it again, or {command} the model again")
+    return manifest
+
+
 def key_of(*parts: Any) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 

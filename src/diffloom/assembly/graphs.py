@@ -18,7 +18,16 @@ from diffloom.errors import InputError
 from diffloom.logs import log, progress_bar
 from diffloom.options import LoadOptions, Split
 from diffloom.speed.precision import ACTIVATIONS
-from diffloom.storage import atomically, key_of, read_json, remembered_sha256, require_new_folder, sha256_of, write_json
+from diffloom.storage import (
+    atomically,
+    key_of,
+    read_json,
+    read_manifest,
+    remembered_sha256,
+    require_new_folder,
+    sha256_of,
+    write_json,
+)
 from diffloom.weights.adapters import adapter_file
 from diffloom.weights.networks import NetworkReader, empty_network, shapes_of
 
@@ -94,14 +103,7 @@ class Graphs:
         return manifest
 
     def _read_manifest(self, folder: Path) -> dict[str, Any]:
-        manifest, options = read_json(path := folder / MANIFEST_NAME), self._options
-        if manifest.get("version") != VERSION:
-            raise InputError(
-                f"{path} has format version {manifest.get('version')}, and this diffloom reads {VERSION}; "
-                "upgrade diffloom"
-            )
-        if manifest.pop("checksum", None) != key_of(manifest):
-            raise InputError(f"{path} was changed or damaged; copy it again, or export the model again")
+        manifest, options = read_manifest(folder / MANIFEST_NAME, VERSION, "export"), self._options
         if manifest["identity"] != self._identity:
             raise InputError(f"{folder} was exported from another model or other adapters; give the same ones")
         cuts, heads = tuple(manifest["cuts"]), manifest["attention_slice"]

@@ -8,7 +8,7 @@ from typing import Any
 from diffloom.errors import InputError
 from diffloom.options import LoadOptions, Split
 from diffloom.slicing import Slice
-from diffloom.storage import key_of, read_json, remembered_sha256, sha256_of, write_json
+from diffloom.storage import key_of, read_manifest, remembered_sha256, sha256_of, write_json
 from diffloom.weights.files import WeightFiles, read_header
 
 MANIFEST_NAME = "diffloom_shards.json"
@@ -33,14 +33,7 @@ class Shards:
         path = folder / MANIFEST_NAME
         if not path.exists():
             return None
-        manifest = read_json(path)
-        if manifest.get("version") != VERSION:
-            raise InputError(
-                f"{path} has format version {manifest.get('version')}, and this diffloom reads {VERSION}; "
-                "upgrade diffloom"
-            )
-        if manifest.pop("checksum", None) != key_of(manifest):
-            raise InputError(f"{path} was changed or damaged; copy it again, or shard the model again")
+        manifest = read_manifest(path, VERSION, "shard")
         split = Split(**manifest["split"])
         return cls(folder, manifest["identity"], split, tuple(manifest["cuts"]), manifest["files"])
 
