@@ -1,11 +1,12 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest -n 2 --dist worksteal
+OLDEST := .venv-oldest-$(notdir $(PYTHON))
 # pip would compile every file on one core, the libraries' own tests included.
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile
 COMPILE := $(BIN)/python -m compileall -qq -j 0 -x '/tests?/' .venv/lib src || true
 
-.PHONY: demo test quick exhaustive lint soak benchmark
+.PHONY: demo test quick oldest exhaustive lint soak benchmark
 
 demo: .venv/.installed
 	$(BIN)/diffloom demo
@@ -18,6 +19,10 @@ exhaustive: .venv/.installed-dev
 
 quick: .venv/.installed-dev
 	$(PYTEST) -m "not slow"
+
+# From the source tree, as on an accelerator's own stack. Choose the interpreter with PYTHON=python3.12.
+oldest: $(OLDEST)/.installed
+	PYTHONPATH=$(CURDIR)/src $(OLDEST)/bin/python -m pytest -n 2 --dist worksteal -m "not slow"
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .
@@ -45,3 +50,10 @@ $(BIN)/python:
 	$(INSTALL) --requirement requirements-dev.txt --editable '.[all]'
 	$(COMPILE)
 	touch $@ .venv/.installed
+
+# The package is installed only to get its dependencies, and to check that its ranges admit these versions.
+$(OLDEST)/.installed: pyproject.toml requirements-oldest.txt
+	$(PYTHON) -m venv $(OLDEST)
+	$(OLDEST)/bin/python -m pip install --quiet --requirement requirements-oldest.txt '.[all]'
+	$(OLDEST)/bin/python -m pip uninstall --quiet --yes diffloom
+	touch $@

@@ -1,3 +1,4 @@
+import dataclasses
 import functools
 import gc
 import logging
@@ -9,6 +10,7 @@ os.environ.update(TRANSFORMERS_VERBOSITY="error", DIFFUSERS_VERBOSITY="error")
 
 import pytest
 
+from diffloom import device
 from diffloom.families.seeded import BUILDERS, save_tiny_pipeline
 from support.datasets import write_photos
 from support.stock import write_stock_adapter
@@ -24,6 +26,18 @@ def _isolated(tmp_path, monkeypatch):
     yield
     log = logging.getLogger("diffloom")
     log.handlers, log.propagate = [], True
+
+
+@pytest.fixture(autouse=True)
+def _same_host_for_the_planner(monkeypatch):
+    """It would otherwise plan with this machine's memory, cores and instruction set."""
+
+    def figures(kind, dtype):
+        usual = device.nominal_figures(kind, dtype)
+        return dataclasses.replace(usual, speed=120e9) if kind == "cpu" else usual
+
+    monkeypatch.setattr("diffloom.planning.hardware.total_memory", lambda device: 16 << 30)
+    monkeypatch.setattr("diffloom.planning.hardware.nominal_figures", figures)
 
 
 @pytest.fixture(params=list(BUILDERS))

@@ -72,9 +72,12 @@ def test_any_bytes_give_rows_or_a_refusal(noise, start, name):
 def test_a_damaged_image_is_refused_or_decodes_at_its_checked_size(format, place, noise):
     content = bytearray(encoded(blotches((12, 8), 0), format))
     content[place : place + len(noise)] = noise
-    with contextlib.suppress(BadImageError):
+    try:
         size = checked_size(bytes(content))
-        assert size[0] * size[1] > 10**6 or decode_image(bytes(content)).size == size
+    except BadImageError:
+        return
+    assume(size[0] * size[1] <= 10**6)
+    assert decode_image(bytes(content)).size == size
 
 
 @seeded

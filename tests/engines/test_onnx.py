@@ -24,7 +24,9 @@ def test_stages_draw_what_stock_draws(family, tiny, adapter, tmp_path):
     succeed(*generate(tiny(family), tmp_path / "out", family, *options))
     expected = draw(load_stock(tiny(family), [(adapter(family), 1)]), size=SIZES[family])
     assert difference(tmp_path / "out" / "00000.png", expected) <= 1
-    for path in cache.folder().glob("*/*.onnx"):
+    stages = list(cache.folder().glob("*/*.onnx"))
+    assert len(stages) == 2
+    for path in stages:
         graph = onnx.load(path, load_external_data=False).graph
         assert not {"ScatterND", "ScatterElements"} & {node.op_type for node in graph.node}
         casts = [node.attribute[0].i for node in graph.node if node.op_type == "Cast"]

@@ -30,7 +30,7 @@ def by_options(result):
 
 @pytest.mark.slow
 def test_flux_on_two_cards_that_this_machine_lacks(flux_dev):
-    command = "plan", flux_dev, "--device=cuda", "--devices=2", "--max-memory=80GB"
+    command = "plan", flux_dev, "--device=cuda", "--dtype=bf16", "--devices=2", "--max-memory=80GB"
     result = succeed(*command)
     plans = by_options(result)
     assert len(result["peak_bytes"]) == 2
@@ -67,11 +67,12 @@ def test_a_budget_turns_offloading_on_but_never_tiling(tiny, tmp_path):
     assert "the planner chose --split tensor=1 --offload" in result.stderr
     assert difference(tmp_path / "00000.png", draw(load_stock(tiny("sana")))) <= 1
 
-    message = refusal("generate", tiny("flux"), "a fox", "-o", tmp_path, "--size=2048", "--max-memory=800MiB")
+    large = "--size=2048", "--dtype=bf16"
+    message = refusal("generate", tiny("flux"), "a fox", "-o", tmp_path, *large, "--max-memory=800MiB")
     assert "nothing fits in 800MiB" in message
     assert "--vae-tiling" in message
     least = message.split("would fit: ")[1].split()[0]
-    assert succeed("plan", tiny("flux"), "--size=2048", f"--max-memory={least}")["plans"]
+    assert succeed("plan", tiny("flux"), *large, f"--max-memory={least}")["plans"]
 
 
 def test_load_follows_a_budget(tiny):
@@ -99,7 +100,7 @@ def test_running_out_of_memory_says_what_would_fit(tiny, photos, tmp_path, monke
         torch.empty(1 << 60, dtype=torch.uint8)
 
     monkeypatch.setattr(Drawer, "draw", allocate_too_much)
-    result = invoke("generate", tiny("sd"), "a fox", "-o", tmp_path / "out", "--size=4096")
+    result = invoke("generate", tiny("sd"), "a fox", "-o", tmp_path / "out", "--size=4096", "--dtype=fp32")
     assert result.exit_code == 1
     assert "memory ran out on cpu" in result.stderr
     assert "--size 2048x2048" in result.stderr

@@ -88,7 +88,7 @@ def test_a_picture_depends_on_neither_its_batch_nor_the_split(name, split, tiny,
 
 
 def test_fast_keeps_the_starters_pictures(tmp_path):
-    for folder, options in (("exact", ()), ("fast", ("--fast",))):
+    for folder, options in (("exact", ("--dtype=fp32",)), ("fast", ("--dtype=fp32", "--fast"))):
         succeed("generate", "starter", *PROMPTS, "-o", tmp_path / folder, "--seed=0", "--batch-size=3", *options)
     assert 28 <= succeed("compare", tmp_path / "exact", tmp_path / "fast")["psnr"] < 60
     record = json.loads(Image.open(tmp_path / "fast" / "00000.png").text["diffloom"])

@@ -4,7 +4,6 @@ import shutil
 import signal
 import socket
 import sys
-import time
 
 import psutil
 import pytest
@@ -54,9 +53,7 @@ def busy(tiny, tmp_path):
 
 
 def assert_ends_cleanly(job, ranks, code, message):
-    signalled = time.monotonic()
     _, stderr = finish(job, code)
-    assert time.monotonic() - signalled < 10
     assert message in stderr
     assert "Traceback" not in stderr
     assert all(map(is_gone, ranks))

@@ -19,6 +19,8 @@ from diffloom.training.optimizers import make_optimizer
 from diffloom.training.settings import Settings
 from diffloom.training.trainee import Trainee
 
+_NO_BUFFER_SYNC: dict[str, Any] = {"forward_sync_buffers" if torch.__version__ >= "2.13" else "broadcast_buffers": False}
+
 
 def _local(tensor: Tensor) -> Tensor:
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
@@ -87,11 +89,7 @@ class Ddp(_TorchEngine):
             # Looking for unused parameters also stops DDP from regrouping its buckets after the first
             # step, which would change the order of sums in a resumed run.
             self._module = DistributedDataParallel(
-                trainee,
-                find_unused_parameters=True,
-                init_sync=False,
-                forward_sync_buffers=False,
-                gradient_as_bucket_view=True,
+                trainee, find_unused_parameters=True, init_sync=False, gradient_as_bucket_view=True, **_NO_BUFFER_SYNC
             )
 
     def accumulate(self, loss: Work, scale: float, *, is_last: bool) -> None:
