@@ -6,7 +6,7 @@ cd "$(dirname "$0")/.."
 export PYTHONPATH=src NVIDIA_TF32_OVERRIDE=0
 python=${PYTHON:-python3}
 
-"$python" -m pytest -q tests/test_conformance.py tests/engines/test_compiled.py
+"$python" -m pytest -q tests/test_conformance.py tests/optimize/test_compile.py
 tests=$?
 "$python" -m diffloom doctor
 doctor=$?

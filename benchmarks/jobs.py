@@ -23,7 +23,7 @@ from peers import LORA_RANK
 from PIL import Image
 from published import PROMPT, TARGETED, TITLES, folder_of
 
-from diffloom.device import choose_dtype, dtype_name
+from diffloom.core.device import choose_dtype, dtype_name
 from diffloom.families.seeded import save_tiny_pipeline
 
 PHOTOS = {
@@ -46,7 +46,7 @@ def measure(words, stdout, **variables):
     while process.poll() is None:
         with contextlib.suppress(psutil.Error, OSError, TypeError):
             for each in (process, *process.children()):
-                name = each.environ().get("RANK") if "diffloom.split.rank" in each.cmdline() else each.pid
+                name = each.environ().get("RANK") if "diffloom.launch.rank" in each.cmdline() else each.pid
                 peaks[name] = int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{each.pid}/status").read_text())[1])
         time.sleep(0.1)
     if process.returncode:

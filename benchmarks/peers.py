@@ -15,8 +15,8 @@ from published import folder_of
 from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
 from diffloom.assembly.model import Model
-from diffloom.device import TORCH_DTYPES
-from diffloom.options import ModelChoice
+from diffloom.core.device import TORCH_DTYPES
+from diffloom.core.options import ModelChoice
 
 LORA_RANK = 16
 

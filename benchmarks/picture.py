@@ -18,9 +18,9 @@ from published import PROMPT, TARGETED, TITLES, denoiser_of, folder_of
 from step import timed
 
 import diffloom
-from diffloom import logs
-from diffloom.device import choose_device, choose_dtype, device_name, dtype_name, synchronize
-from diffloom.speed.step_cache import StepCache
+from diffloom.core import logs
+from diffloom.core.device import choose_device, choose_dtype, device_name, dtype_name, synchronize
+from diffloom.optimize.step_cache import StepCache
 
 STEPS = 20
 STARTER_PROMPTS = [

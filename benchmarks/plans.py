@@ -14,12 +14,12 @@ from pathlib import Path
 import click
 from published import PROMPT, TARGETED, TITLES, folder_of
 
-from diffloom import logs
+from diffloom.core import logs
+from diffloom.core.options import LoadOptions, ModelChoice, Prompt, Split
 from diffloom.generation import job, plans
 from diffloom.generation.drawing import Drawer
 from diffloom.generation.request import Request
-from diffloom.options import LoadOptions, ModelChoice, Prompt, Split
-from diffloom.split.launch import run_on_ranks
+from diffloom.launch.supervisor import run_on_ranks
 from diffloom.split.world import join
 
 

@@ -16,8 +16,8 @@ import torch
 import transformers
 from accelerate import init_empty_weights
 
+from diffloom.core.storage import atomically, cache_folder
 from diffloom.families import seeded
-from diffloom.storage import atomically, cache_folder
 from diffloom.weights.files import write_weights
 
 TITLES = {"sd": "SD 1.5", "sdxl": "SDXL", "sana": "Sana 600M", "flux": "FLUX, 2 + 4 blocks"}

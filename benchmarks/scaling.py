@@ -13,11 +13,11 @@ from published import TITLES, denoiser_of, first_denoiser_call, folder_of
 from step import timed
 
 import diffloom
-from diffloom import logs
 from diffloom.assembly.model import Model
 from diffloom.assembly.pipeline import Assembly
-from diffloom.options import LoadOptions, ModelChoice
-from diffloom.split.launch import run_on_ranks
+from diffloom.core import logs
+from diffloom.core.options import LoadOptions, ModelChoice
+from diffloom.launch.supervisor import run_on_ranks
 from diffloom.split.mesh import Mesh
 from diffloom.split.world import join
 

@@ -16,13 +16,13 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
 import diffloom
-from diffloom import logs
 from diffloom.assembly.model import Model
-from diffloom.device import choose_device, choose_dtype, device_name, dtype_name, is_native, synchronize
-from diffloom.options import ModelChoice
-from diffloom.planning.census import Census
+from diffloom.core import logs
+from diffloom.core.device import choose_device, choose_dtype, device_name, dtype_name, has_fast_products, synchronize
+from diffloom.core.options import ModelChoice
+from diffloom.kernels import products
+from diffloom.planning.profile import ModelProfile
 from diffloom.planning.tracing import trace
-from diffloom.speed import products
 
 OPTIONS = {"int8": {"quantize": "int8"}, "compile": {"engine": "compile"}}
 
@@ -82,7 +82,7 @@ def report_error(folder, denoisers, outputs, call, dtype, device):
 
 def matrix_peak(dtype, device):
     """The best rate of a large product, through torch's usual library or the one that diffloom picks."""
-    matrix = torch.randn(3072, 3072, dtype=dtype if is_native(dtype, device) else torch.float32, device=device)
+    matrix = torch.randn(3072, 3072, dtype=dtype if has_fast_products(dtype, device) else torch.float32, device=device)
     ways = (lambda: [matrix @ matrix.T], lambda: [products._multiply(matrix, matrix, None)])
     return 2 * 3072**3 / min(timed(way, ((), {}), device)[0] for way in ways * 4)
 
@@ -92,7 +92,7 @@ def needed_work(folder, call):
     args, kwargs = tree_map_only(torch.Tensor, lambda each: each.float().to("meta"), call)
     if (mask := call[1].get("encoder_attention_mask")) is not None:
         kwargs |= {name: kwargs[name][:, : mask.sum(1).max()] for name in kwargs if name.startswith("encoder_")}
-    denoiser = Census(Model.open(ModelChoice(str(folder)))).denoiser
+    denoiser = ModelProfile(Model.open(ModelChoice(str(folder)))).denoiser
     return trace(denoiser, lambda: denoiser(*args, **kwargs)).total_work
 
 
@@ -144,7 +144,7 @@ def main(models, others, dtype_choice, device_choice, size, rounds, error):
     logs.configure(logging.WARNING)
     logs.quiet_libraries()
     dtype = choose_dtype(dtype_choice, device := choose_device(device_choice))
-    support = "native" if is_native(dtype, device) else "emulated"
+    support = "native" if has_fast_products(dtype, device) else "emulated"
     print(f"{device_name(device)}, {torch.get_num_threads()} threads, {dtype_name(dtype)} ({support}), {size} px")
     for name in models or TARGETED:
         compare(name, others, dtype, device, size, rounds, error)

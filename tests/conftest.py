@@ -10,7 +10,7 @@ os.environ.update(TRANSFORMERS_VERBOSITY="error", DIFFUSERS_VERBOSITY="error")
 
 import pytest
 
-from diffloom import device
+from diffloom.core import device
 from diffloom.families.seeded import BUILDERS, save_tiny_pipeline
 from support.datasets import write_photos
 from support.stock import write_stock_adapter

@@ -6,7 +6,7 @@ import os
 import pytest
 import torch
 
-from diffloom.options import Split
+from diffloom.core.options import Split
 from support import jobs, npu
 from support.commands import finish, spawn
 from support.datasets import blotches

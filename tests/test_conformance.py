@@ -9,8 +9,8 @@ from safetensors.torch import load_file
 
 import diffloom
 from diffloom.assembly.model import Model
-from diffloom.options import ModelChoice
-from diffloom.speed import attention
+from diffloom.core.options import ModelChoice
+from diffloom.kernels import attention
 from support.commands import succeed
 from support.runs import ADAPTER, metrics, train, weights
 from support.stock import SIZES, denoiser_of, difference, draw, load_stock

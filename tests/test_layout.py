@@ -14,14 +14,15 @@ LEVELS = [
     {"api", "doctor"},
     {"training"},
     {"generation"},
+    {"evaluation"},
     {"planning"},
     {"assembly"},
-    {"engines"},
+    {"onnx"},
     {"families"},
-    {"split", "speed", "weights", "data"},
-    {"device", "hub", "importing", "logs", "options", "slicing", "storage", "wrapping"},
-    {"plugins"},
-    {"errors"},
+    {"optimize"},
+    {"launch"},
+    {"kernels", "split", "weights", "data"},
+    {"core"},
 ]
 
 

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from diffloom.options import DEFAULT_TIMEOUT, LoadOptions, ModelChoice, plain_name
-from diffloom.plugins import explaining_broken_plugins
+from diffloom.core.options import DEFAULT_TIMEOUT, LoadOptions, ModelChoice, plain_name
+from diffloom.core.plugins import explaining_broken_plugins
 
 PathLike = str | os.PathLike[str]
 

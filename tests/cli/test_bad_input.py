@@ -10,7 +10,7 @@ import diffloom
 from diffloom.assembly import pipeline
 from diffloom.assembly.model import Model
 from diffloom.assembly.validation import check_call, check_split
-from diffloom.options import ModelChoice, Split
+from diffloom.core.options import ModelChoice, Split
 from diffloom.weights import files
 from diffloom.weights.networks import empty_network
 from support.commands import invoke, refusal

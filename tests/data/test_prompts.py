@@ -1,8 +1,8 @@
 import pytest
 
 from diffloom import InputError
+from diffloom.core.options import Prompt
 from diffloom.data.prompts import read_prompts
-from diffloom.options import Prompt
 from support.commands import succeed
 from support.stock import difference, draw, load_stock
 

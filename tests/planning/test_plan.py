@@ -7,9 +7,9 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import diffloom
 from diffloom.assembly.model import Model
+from diffloom.core.options import ModelChoice, parse_amount
 from diffloom.generation.drawing import Drawer
-from diffloom.options import ModelChoice, parse_amount
-from diffloom.planning.census import Census
+from diffloom.planning.profile import ModelProfile
 from support import jobs
 from support.commands import invoke, refusal, succeed
 from support.ranks import on_ranks
@@ -43,13 +43,13 @@ def test_flux_on_two_cards_that_this_machine_lacks(flux_dev):
 
 
 def test_counted_work_is_torchs_count(family, tiny):
-    stock, census = load_stock(tiny(family)), Census(Model.open(ModelChoice(str(tiny(family)))))
+    stock, profile = load_stock(tiny(family)), ModelProfile(Model.open(ModelChoice(str(tiny(family)))))
     call = published.first_denoiser_call(stock, denoiser_of(stock), 32)
     with torch.no_grad(), FlopCounterMode(display=False) as counter:
         rows = len(denoiser_of(stock)(*call[0], **call[1])[0])
     counted = counter.get_flop_counts()["Global"]
     in_layers = sum(counted.get(getattr(torch.ops.aten, name), 0) for name in ("mm", "addmm", "convolution"))
-    assert census.denoising(32, 32).work.total() * rows == in_layers
+    assert profile.denoising(32, 32).work.total() * rows == in_layers
 
 
 @pytest.mark.slow

@@ -8,9 +8,9 @@ import diffusers
 import pytest
 import torch
 
+from diffloom.core.options import Split
 from diffloom.families import FAMILIES
 from diffloom.families.seeded import BUILDERS
-from diffloom.options import Split
 from support import jobs
 from support.marks import exhaustive
 from support.ranks import on_ranks

@@ -3,9 +3,9 @@
 import published
 import pytest
 
-from diffloom.assembly.holding import cut_to_rank
 from diffloom.assembly.model import Model
-from diffloom.options import ModelChoice, Split
+from diffloom.assembly.sharding import shard_network
+from diffloom.core.options import ModelChoice, Split
 from diffloom.split.mesh import Mesh
 from diffloom.split.stages import Layer, balanced_cuts, count_weights
 from diffloom.weights.networks import empty_network
@@ -24,7 +24,7 @@ def test_a_rank_holds_its_share_of_the_denoiser(name, billions, degrees, bound, 
     for degree in degrees:
         network = empty_network(model.source, model.family.denoiser)
         # The first rank holds the most: it gets the longer shares and the biases.
-        cut_to_rank(model, model.family.denoiser, network, Mesh.unconnected(Split(tensor=degree), 0), ())
+        shard_network(model, model.family.denoiser, network, Mesh.unconnected(Split(tensor=degree), 0), ())
         assert count_weights(network) <= bound / degree * whole
 
 

@@ -81,7 +81,7 @@ def add_a_stray_tensor():
 def bytes_of_a_step(model, split):
     from diffloom.assembly.model import Model
     from diffloom.assembly.pipeline import Assembly
-    from diffloom.options import LoadOptions, ModelChoice
+    from diffloom.core.options import LoadOptions, ModelChoice
     from diffloom.split.mesh import Mesh
     from diffloom.split.world import join
 

@@ -15,7 +15,7 @@ from safetensors.torch import load_file, save_file
 
 import diffloom
 from diffloom.assembly.model import Model
-from diffloom.options import ModelChoice
+from diffloom.core.options import ModelChoice
 from diffloom.training import optimizers, process, steps, tracking
 from diffloom.training.config import read_settings
 from diffloom.training.objective import Objective

@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 
 import diffloom
 from diffloom.assembly.model import Model
-from diffloom.options import AdapterChoice, ModelChoice
+from diffloom.core.options import AdapterChoice, ModelChoice
 from support.commands import refusal, succeed
 from support.stock import difference, draw, load_stock
 

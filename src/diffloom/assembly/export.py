@@ -8,15 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from diffloom.assembly.holding import cut_to_rank
 from diffloom.assembly.model import Model
+from diffloom.assembly.sharding import shard_network
 from diffloom.assembly.validation import check_split, refuse_split
-from diffloom.device import TORCH_DTYPES
-from diffloom.errors import InputError
-from diffloom.logs import progress_bar
-from diffloom.options import LoadOptions, Split
+from diffloom.core.device import TORCH_DTYPES
+from diffloom.core.errors import InputError
+from diffloom.core.logs import progress_bar
+from diffloom.core.options import LoadOptions, Split
+from diffloom.core.storage import atomically, key_of, require_new_folder, sha256_of
 from diffloom.split.mesh import Mesh
-from diffloom.storage import atomically, key_of, require_new_folder, sha256_of
 from diffloom.weights.adapters import adapter_file
 from diffloom.weights.files import WeightFiles, write_weights
 from diffloom.weights.folding import Rounding, fold
@@ -73,7 +73,7 @@ def _share_of(
     spare = (
         files.shapes.keys() - stored_keys(network, shapes, files.shapes, files.folder).values() if mesh.leads else set()
     )
-    held = cut_to_rank(model, name, network, mesh, cuts)
+    held = shard_network(model, name, network, mesh, cuts)
     if not held:
         return None, {}
     reader = NetworkReader(network, files, shapes, held, updates)

@@ -11,14 +11,12 @@ from torch import Tensor
 
 from diffloom.assembly.model import Model
 from diffloom.assembly.validation import check_engine, check_split, refuse_split
-from diffloom.device import dtype_name
-from diffloom.engines import cache
-from diffloom.engines.onnx_export import DEFAULT_OPSET, OPSETS, Exporter, flatten_call, require_onnx
-from diffloom.errors import InputError
-from diffloom.logs import log, progress_bar
-from diffloom.options import LoadOptions, Split
-from diffloom.speed.precision import ACTIVATIONS
-from diffloom.storage import (
+from diffloom.core import artifacts
+from diffloom.core.device import dtype_name
+from diffloom.core.errors import InputError
+from diffloom.core.logs import log, progress_bar
+from diffloom.core.options import LoadOptions, Split
+from diffloom.core.storage import (
     atomically,
     key_of,
     read_json,
@@ -28,6 +26,8 @@ from diffloom.storage import (
     sha256_of,
     write_json,
 )
+from diffloom.onnx.export import DEFAULT_OPSET, OPSETS, Exporter, flatten_call, require_onnx
+from diffloom.optimize.precision import ACTIVATIONS
 from diffloom.weights.adapters import adapter_file
 from diffloom.weights.networks import NetworkReader, empty_network, shapes_of
 
@@ -145,8 +145,8 @@ class Graphs:
 
         shapes = {name: list(tensor.shape) for name, tensor in inputs.items()}
         form = self.cuts, stage, str(self.dtype), self._options.attention_slice, self._exporter.opset
-        key = key_of(self._identity, shapes, form, cache.code_identity())
-        with cache.entry(f"onnx-{key}", build) as folder:
+        key = key_of(self._identity, shapes, form, artifacts.code_identity())
+        with artifacts.entry(f"onnx-{key}", build) as folder:
             yield folder, read_json(folder / _DESCRIPTION)
 
     def _exported_stage(

@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 
+from diffloom.core.errors import InputError
+from diffloom.core.options import AdapterChoice, ModelChoice
+from diffloom.core.storage import key_of, remembered_sha256
 from diffloom.data.dataset import Sample
-from diffloom.errors import InputError
 from diffloom.families import family_of, guess_adapters_model
 from diffloom.families.base import Family, Geometry
-from diffloom.options import AdapterChoice, ModelChoice
-from diffloom.storage import key_of, remembered_sha256
 from diffloom.weights.adapters import AdapterTarget, read_adapter
 from diffloom.weights.folding import Update
 from diffloom.weights.networks import empty_network

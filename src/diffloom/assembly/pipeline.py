@@ -10,19 +10,20 @@ import torch
 
 from diffloom.assembly import savings
 from diffloom.assembly.graphs import Graphs
-from diffloom.assembly.holding import cut_to_rank
 from diffloom.assembly.model import Model
 from diffloom.assembly.schedulers import make_scheduler
+from diffloom.assembly.sharding import shard_network
 from diffloom.assembly.validation import check_engine, check_split
 from diffloom.assembly.vocabulary import hint_at_unknown_words
-from diffloom.device import choose_dtype, release_memory
-from diffloom.engines.compiled import CompiledBlocks, any_are_cached
-from diffloom.engines.onnx_runtime import OnnxDenoiser, choose_provider
-from diffloom.errors import InputError, nearest
-from diffloom.options import LoadOptions, ModelChoice
-from diffloom.speed.attention import kernel_for
-from diffloom.speed.layers import tune_layers
-from diffloom.speed.precision import cast_at_autoencoder, cast_at_denoiser, draw_noise_in_fp32
+from diffloom.core.device import choose_dtype, release_memory
+from diffloom.core.errors import InputError, nearest
+from diffloom.core.options import LoadOptions, ModelChoice
+from diffloom.core.wrapping import forbid
+from diffloom.kernels.attention import kernel_for
+from diffloom.onnx.runtime import OnnxDenoiser, choose_provider
+from diffloom.optimize.compile import CompiledBlocks, any_are_cached
+from diffloom.optimize.layers import tune_layers
+from diffloom.optimize.precision import cast_at_autoencoder, cast_at_denoiser, draw_noise_in_fp32
 from diffloom.split.batch import divide_rows
 from diffloom.split.lead import follow_leads_latents, take_result_from_lead
 from diffloom.split.mesh import Mesh
@@ -31,7 +32,6 @@ from diffloom.split.world import World
 from diffloom.weights.files import WeightFiles
 from diffloom.weights.networks import NetworkReader, empty_network, fill, load_whole, require_shapes, shapes_of
 from diffloom.weights.shards import chosen_split, position_name
-from diffloom.wrapping import forbid
 
 _NEED_PLAIN_WEIGHTS = (
     *("save_pretrained", "load_lora_weights", "load_lora_adapter", "add_adapter", "load_ip_adapter"),
@@ -104,7 +104,7 @@ class Assembly:
             shapes = shapes_of(network)
             if name == denoiser and self._graphs:
                 continue
-            if held := cut_to_rank(model, name, network, mesh, self._cuts):
+            if held := shard_network(model, name, network, mesh, self._cuts):
                 files = source.files_of(name, position)
                 self._readers[name] = NetworkReader(network, files, shapes, held, updates.get(name))
                 if name == denoiser:

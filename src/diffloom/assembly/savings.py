@@ -8,17 +8,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from diffloom.device import has_int8_products, quantizing_is_faster, release_memory
-from diffloom.errors import InputError
+from diffloom.core.device import has_int8_products, quantizing_is_faster, release_memory
+from diffloom.core.errors import InputError
+from diffloom.core.options import FAST_STEP_CACHE, LoadOptions
+from diffloom.core.wrapping import wrap
 from diffloom.families.base import Family
-from diffloom.options import FAST_STEP_CACHE, LoadOptions
-from diffloom.speed import int8
-from diffloom.speed.offload import offload, offloadable
-from diffloom.speed.step_cache import StepCache
-from diffloom.speed.text import TextProjections
+from diffloom.optimize import quantize as int8
+from diffloom.optimize.offload import offload, offloadable
+from diffloom.optimize.step_cache import StepCache
+from diffloom.optimize.text_cache import TextProjections
 from diffloom.split.mesh import Mesh
 from diffloom.weights.networks import Keeper
-from diffloom.wrapping import wrap
 
 
 def resolve_fast(options: LoadOptions, device: torch.device) -> LoadOptions:

@@ -9,7 +9,7 @@ import diffusers
 import torch
 
 from diffloom.assembly.model import Model
-from diffloom.errors import InputError
+from diffloom.core.errors import InputError
 
 _DPM = "DPMSolverMultistepScheduler"
 _FLOW_EULER = "FlowMatchEulerDiscreteScheduler"

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from diffloom.assembly.model import Model
-from diffloom.errors import InputError
-from diffloom.options import Split
+from diffloom.core.errors import InputError
+from diffloom.core.options import Split
 from diffloom.split.stages import balanced_cuts, check_cuts
 
 

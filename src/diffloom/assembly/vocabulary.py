@@ -4,9 +4,9 @@ import difflib
 from collections.abc import Callable
 from typing import Any
 
-from diffloom.errors import some_of
-from diffloom.logs import log
-from diffloom.wrapping import wrap
+from diffloom.core.errors import some_of
+from diffloom.core.logs import log
+from diffloom.core.wrapping import wrap
 
 
 def hint_at_unknown_words(pipeline: Any) -> None:

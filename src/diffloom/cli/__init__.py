@@ -12,7 +12,7 @@ from diffloom.cli.generate import generate
 from diffloom.cli.plan import plan
 from diffloom.cli.train import train
 from diffloom.cli.weights import merge, shard
-from diffloom.importing import claim_process
+from diffloom.core.importing import claim_process
 
 
 @click.group(

@@ -15,11 +15,11 @@ from typing import Any, NoReturn
 
 import click
 
-from diffloom import logs
-from diffloom.errors import DiffloomError, InputError, StoppedError, describe, ending_signals
-from diffloom.options import DEFAULT_TIMEOUT, DTYPES, MAX_RANKS, LoadOptions, ModelChoice
-from diffloom.plugins import explaining_broken_plugins
-from diffloom.storage import require_new_file
+from diffloom.core import logs
+from diffloom.core.errors import DiffloomError, InputError, StoppedError, describe, ending_signals
+from diffloom.core.options import DEFAULT_TIMEOUT, DTYPES, MAX_RANKS, LoadOptions, ModelChoice
+from diffloom.core.plugins import explaining_broken_plugins
+from diffloom.core.storage import require_new_file
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 

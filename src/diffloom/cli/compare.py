@@ -18,13 +18,13 @@ _DINO = "facebook/dinov2-small"
 @reporting
 def compare(first: str, second: str, worst: int, sheet: str | None, dino: bool, dino_model: str | None) -> Any:
     """Pair the pictures of two folders by prompt and seed, and measure how far B's are from A's."""
-    from diffloom.generation.comparison import Comparison, as_text, draw_pairs
+    from diffloom.evaluation.comparison import Comparison, as_text, draw_pairs
 
     if sheet:
         require_new_sheet(sheet)
     comparison, similarity = Comparison(Path(first), Path(second)), None
     if dino or dino_model:
-        from diffloom.generation.dino import load_dino
+        from diffloom.evaluation.dino import load_dino
 
         similarity = load_dino(dino_model or _DINO)
     report = comparison.report(similarity)

@@ -4,8 +4,8 @@ from typing import Any
 import click
 
 from diffloom.cli.common import model_choice, model_options, reporting, require_new_sheet
-from diffloom.options import MAX_SIDE
-from diffloom.storage import require_new_folder
+from diffloom.core.options import MAX_SIDE
+from diffloom.core.storage import require_new_folder
 
 _RESOLUTION, _STRIDE = 512, 64
 

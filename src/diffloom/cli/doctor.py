@@ -3,8 +3,8 @@ from typing import Any
 import click
 
 from diffloom.cli.common import reporting
-from diffloom.importing import import_name
-from diffloom.options import MAX_RANKS
+from diffloom.core.importing import import_name
+from diffloom.core.options import MAX_RANKS
 
 
 @click.command()
@@ -15,6 +15,6 @@ def doctor(device: str, devices: int | None) -> Any:
     """List what this machine has, and prove it with tiny models. Exits 1 if a trial fails."""
     from diffloom.doctor.report import as_text
 
-    run_on_ranks = import_name("diffloom.split.launch:run_on_ranks")
+    run_on_ranks = import_name("diffloom.launch.supervisor:run_on_ranks")
     report = run_on_ranks("diffloom.doctor.job:examine", {"device": device}, devices, device)
     return report, as_text(report)

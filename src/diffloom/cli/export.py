@@ -12,8 +12,8 @@ from diffloom.cli.common import (
     slice_option,
     take_load_options,
 )
-from diffloom.options import AdapterChoice, LoadOptions, parse_size
-from diffloom.storage import require_new_file, require_new_folder
+from diffloom.core.options import AdapterChoice, LoadOptions, parse_size
+from diffloom.core.storage import require_new_file, require_new_folder
 
 
 @click.group()

@@ -18,10 +18,10 @@ from diffloom.cli.common import (
     take_load_options,
     timeout_option,
 )
+from diffloom.core.importing import import_name
+from diffloom.core.options import ENGINES, FAST_STEP_CACHE, LoadOptions, Prompt
 from diffloom.data.prompts import read_prompts
 from diffloom.generation.request import Request
-from diffloom.importing import import_name
-from diffloom.options import ENGINES, FAST_STEP_CACHE, LoadOptions, Prompt
 
 
 @click.command()

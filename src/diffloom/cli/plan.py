@@ -13,9 +13,9 @@ from diffloom.cli.common import (
     split_options,
     take_load_options,
 )
+from diffloom.core.importing import import_name
+from diffloom.core.options import LoadOptions, Prompt, format_amount
 from diffloom.generation.request import Request
-from diffloom.importing import import_name
-from diffloom.options import LoadOptions, Prompt, format_amount
 
 
 @click.command()

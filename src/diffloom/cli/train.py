@@ -4,8 +4,8 @@ from typing import Any
 import click
 
 from diffloom.cli.common import model_choice, model_options, reporting, timeout_option
-from diffloom.importing import import_name
-from diffloom.options import DTYPES
+from diffloom.core.importing import import_name
+from diffloom.core.options import DTYPES
 from diffloom.training.settings import Settings
 
 

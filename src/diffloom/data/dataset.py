@@ -11,10 +11,10 @@ from typing import Protocol
 
 from PIL import Image
 
+from diffloom.core.errors import DiffloomError, InputError, some_of
+from diffloom.core.logs import log
 from diffloom.data.images import BadImageError, checked_size, decode_image
 from diffloom.data.layouts import MAX_CAPTION_BYTES, Entry, Findings, Reading, find_entries
-from diffloom.errors import DiffloomError, InputError, some_of
-from diffloom.logs import log
 
 _IMAGES_AT_ONCE = 16
 

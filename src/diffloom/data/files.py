@@ -16,9 +16,9 @@ from typing import IO
 
 from filelock import FileLock
 
-from diffloom import hub
-from diffloom.errors import InputError
-from diffloom.storage import atomically, cache_folder, remembered_sha256
+from diffloom.core import hub
+from diffloom.core.errors import InputError
+from diffloom.core.storage import atomically, cache_folder, remembered_sha256
 
 MAX_FILE_BYTES = 1 << 30
 MAX_MEMBERS = 5_000_000

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from diffloom.core.errors import InputError
+from diffloom.core.options import Prompt
 from diffloom.data import tables
 from diffloom.data.text import read_text
-from diffloom.errors import InputError
-from diffloom.options import Prompt
 
 MAX_FILE_BYTES = 256 << 20
 _PROMPT_COLUMNS = ("prompt", "prompts", "text", "caption")

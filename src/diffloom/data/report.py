@@ -8,11 +8,11 @@ from typing import Any
 
 from PIL import Image, ImageDraw, ImageFont
 
+from diffloom.core.errors import some_of
+from diffloom.core.storage import atomically
 from diffloom.data.buckets import Crop, bucket_of
 from diffloom.data.dataset import Sample
 from diffloom.data.layouts import Findings
-from diffloom.errors import some_of
-from diffloom.storage import atomically
 
 MOST_ON_SHEET = 96
 _CELL, _TEXT, _GAP, _COLUMNS = 224, 62, 10, 6

@@ -4,7 +4,7 @@ import codecs
 import unicodedata
 from pathlib import Path
 
-from diffloom.errors import InputError
+from diffloom.core.errors import InputError
 
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),

@@ -13,12 +13,12 @@ from typing import Any
 
 import torch
 
-from diffloom.device import describe_devices, synchronize
+from diffloom.core.device import describe_devices, synchronize
+from diffloom.core.errors import InputError
+from diffloom.core.logs import log, quiet_libraries
 from diffloom.doctor.trials import Trials
-from diffloom.errors import InputError
 from diffloom.families.seeded import BUILDERS
-from diffloom.logs import log, quiet_libraries
-from diffloom.speed.native.library import why_missing
+from diffloom.kernels.cpu.library import why_missing
 from diffloom.split.world import World, join
 
 _PACKAGES = "diffloom", "torch", "diffusers", "transformers", "peft", "accelerate"

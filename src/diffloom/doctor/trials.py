@@ -13,12 +13,12 @@ from PIL import Image
 from diffloom.assembly.model import Model
 from diffloom.assembly.pipeline import Assembly
 from diffloom.assembly.validation import check_call
-from diffloom.device import choose_dtype, dtype_name
-from diffloom.errors import InputError, describe
+from diffloom.core.device import choose_dtype, dtype_name
+from diffloom.core.errors import InputError, describe
+from diffloom.core.logs import hushed
+from diffloom.core.options import LoadOptions, ModelChoice, Split
 from diffloom.families.seeded import save_tiny_pipeline
-from diffloom.logs import hushed
-from diffloom.options import LoadOptions, ModelChoice, Split
-from diffloom.speed.portable import use_plain_layers
+from diffloom.optimize.portable import use_plain_layers
 from diffloom.split.group import Group
 from diffloom.split.mesh import Mesh
 from diffloom.split.world import World

@@ -8,11 +8,11 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from diffloom.errors import InputError
-from diffloom.speed.attention import Kernel
+from diffloom.core.errors import InputError
+from diffloom.kernels.attention import Kernel
 from diffloom.split.group import Group
 from diffloom.split.stages import Layer
-from diffloom.split.tensor import Cutter
+from diffloom.split.tensor import TensorSharder
 from diffloom.weights.adapters import OriginalNames
 from diffloom.weights.source import Source
 
@@ -30,7 +30,7 @@ class TextEncoder:
     most_tokens: int | None = None
     """Where captions are cut off, if not at the tokenizer's own limit."""
     overflows_fp16: bool = False
-    divide: Callable[[Any, Cutter], None] | None = None
+    divide: Callable[[Any, TensorSharder], None] | None = None
     tune: Callable[[Any], None] | None = None
 
 
@@ -140,7 +140,7 @@ class Family(ABC):
         """Zeros shaped like the pipeline's arguments to the denoiser, for latents of this size."""
 
     @abstractmethod
-    def divide(self, denoiser: Any, cutter: Cutter) -> None:
+    def divide(self, denoiser: Any, sharder: TensorSharder) -> None:
         """Apply the tensor axis."""
 
     @abstractmethod

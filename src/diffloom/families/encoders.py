@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from diffloom.split.tensor import Cutter, divide_feed_forward, scaled
+from diffloom.split.tensor import TensorSharder, divide_feed_forward, scaled
 
 
 def tokenize(tokenizer: Any, captions: Sequence[str], length: int, device: torch.device) -> Any:
@@ -24,25 +24,25 @@ def posterior(vae: Any, pixels: Tensor, shift: Tensor | float, scale: Tensor | f
     return (distribution.mean.float() - shift) * scale, distribution.std.float() * scale
 
 
-def divide_t5(network: Any, cutter: Cutter) -> None:
-    heads = cutter.share(network.config.num_heads)
+def divide_t5(network: Any, sharder: TensorSharder) -> None:
+    heads = sharder.share(network.config.num_heads)
     if heads is None:
         return
     channels = scaled(heads, network.config.d_kv)
     for block in network.encoder.block:
         attention, dense = block.layer[0].SelfAttention, block.layer[-1].DenseReluDense
         for projection in (attention.q, attention.k, attention.v):
-            cutter.outputs(projection, channels)
-        cutter.inputs(attention.o, channels)
+            sharder.column_parallel(projection, channels)
+        sharder.row_parallel(attention.o, channels)
         if attention.has_relative_attention_bias:
-            cutter.keep(attention.relative_attention_bias, "weight", 1, [heads])
+            sharder.keep(attention.relative_attention_bias, "weight", 1, [heads])
         attention.n_heads, attention.inner_dim = len(heads), len(channels)
         expanding = [dense.wi_0, dense.wi_1] if hasattr(dense, "wi_0") else [dense.wi]
-        divide_feed_forward(cutter, expanding, dense.wo)
+        divide_feed_forward(sharder, expanding, dense.wo)
 
 
-def divide_gemma(network: Any, cutter: Cutter) -> None:
-    heads = cutter.share(network.config.num_attention_heads)
+def divide_gemma(network: Any, sharder: TensorSharder) -> None:
+    heads = sharder.share(network.config.num_attention_heads)
     if heads is None:
         return
     per_key = network.config.num_attention_heads // network.config.num_key_value_heads
@@ -50,12 +50,12 @@ def divide_gemma(network: Any, cutter: Cutter) -> None:
     # Attention wants equally many query heads on each key head. Failing that, each gets its own copy.
     is_even = len({needed.count(head) for head in needed}) == 1
     key_heads = sorted(set(needed)) if is_even else needed
-    cutter.gathered(network.embed_tokens)
+    sharder.gathered(network.embed_tokens)
     for layer in network.layers:
         attention, width = layer.self_attn, layer.self_attn.head_dim
-        cutter.outputs(attention.q_proj, scaled(heads, width))
+        sharder.column_parallel(attention.q_proj, scaled(heads, width))
         for projection in (attention.k_proj, attention.v_proj):
-            cutter.outputs(projection, *(scaled(range(head, head + 1), width) for head in key_heads))
-        cutter.inputs(attention.o_proj, scaled(heads, width))
+            sharder.column_parallel(projection, *(scaled(range(head, head + 1), width) for head in key_heads))
+        sharder.row_parallel(attention.o_proj, scaled(heads, width))
         attention.num_key_value_groups = len(heads) // len(key_heads)
-        divide_feed_forward(cutter, [layer.mlp.gate_proj, layer.mlp.up_proj], layer.mlp.down_proj)
+        divide_feed_forward(sharder, [layer.mlp.gate_proj, layer.mlp.up_proj], layer.mlp.down_proj)

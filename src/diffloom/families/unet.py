@@ -8,14 +8,14 @@ from diffusers.models.attention import BasicTransformerBlock
 from diffusers.models.resnet import ResnetBlock2D
 from torch import Tensor, nn
 
-from diffloom.errors import InputError
+from diffloom.core.errors import InputError
+from diffloom.families.attention import SoftmaxAttention
 from diffloom.families.base import Family, Geometry
 from diffloom.families.original_names import of_unet
-from diffloom.speed.attention import Kernel, attend, once_for_both_branches
-from diffloom.speed.processors import SoftmaxAttention
+from diffloom.kernels.attention import Kernel, attend, once_for_both_branches
 from diffloom.split.group import Group
 from diffloom.split.stages import Layer, count_weights
-from diffloom.split.tensor import Cutter, divide_attention, divide_feed_forward, scaled
+from diffloom.split.tensor import TensorSharder, divide_attention, divide_feed_forward, scaled
 from diffloom.weights.adapters import OriginalNames
 from diffloom.weights.source import Source
 
@@ -71,14 +71,14 @@ class UNetFamily(Family):
         """All but the last step, which joins them to the skip connection from the input."""
         return self.layers(denoiser)[: -len(_steps(denoiser.up_blocks[-1])[-1])]
 
-    def divide(self, denoiser: Any, cutter: Cutter) -> None:
+    def divide(self, denoiser: Any, sharder: TensorSharder) -> None:
         for attention in _attentions(denoiser):
-            divide_attention(cutter, attention)
+            divide_attention(sharder, attention)
         for module in denoiser.modules():
             if isinstance(module, BasicTransformerBlock):
-                divide_feed_forward(cutter, [module.ff.net[0].proj], module.ff.net[2])
+                divide_feed_forward(sharder, [module.ff.net[0].proj], module.ff.net[2])
             elif isinstance(module, ResnetBlock2D):
-                _divide_residual_block(module, cutter)
+                _divide_residual_block(module, sharder)
 
     def most_heads(self, denoiser: Any) -> int:
         return max((attention.heads for attention in _attentions(denoiser)), default=1)
@@ -148,15 +148,15 @@ def _steps(block: Any) -> list[list[nn.Module]]:
     return [[resnet, *attentions[index : index + 1]] for index, resnet in enumerate(block.resnets)]
 
 
-def _divide_residual_block(block: Any, cutter: Cutter) -> None:
+def _divide_residual_block(block: Any, sharder: TensorSharder) -> None:
     """Whole normalisation groups go to a rank, so the norm between the convolutions needs no exchange."""
-    groups = cutter.share(block.norm2.num_groups)
+    groups = sharder.share(block.norm2.num_groups)
     if groups is None or block.time_embedding_norm != "default":
         return
     channels = scaled(groups, block.norm2.num_channels // block.norm2.num_groups)
     for layer in (block.conv1, block.time_emb_proj, block.norm2):
-        cutter.outputs(layer, channels)
-    cutter.inputs(block.conv2, channels)
+        sharder.column_parallel(layer, channels)
+    sharder.row_parallel(block.conv2, channels)
 
 
 def _blank(like: Tensor, channels: int, size: Any) -> Tensor:

@@ -10,12 +10,12 @@ import torch
 from PIL import Image
 
 from diffloom.assembly.model import Model
-from diffloom.errors import DiffloomError
+from diffloom.core.errors import DiffloomError
+from diffloom.core.logs import log
+from diffloom.core.options import parse_size
+from diffloom.core.wrapping import wrap
 from diffloom.families.base import Guidance
 from diffloom.generation.request import Request
-from diffloom.logs import log
-from diffloom.options import parse_size
-from diffloom.wrapping import wrap
 
 
 def resolve_arguments(model: Model, request: Request, size: str | None, negative: str | None) -> dict[str, Any]:

@@ -12,16 +12,16 @@ from diffloom.assembly.pipeline import Assembly
 from diffloom.assembly.savings import resolve_fast
 from diffloom.assembly.schedulers import check_steps
 from diffloom.assembly.validation import check_call
-from diffloom.device import dtype_name
+from diffloom.core.device import dtype_name
+from diffloom.core.logs import log, progress_bar, quiet_libraries
+from diffloom.core.options import LoadOptions, ModelChoice, Prompt, Split
+from diffloom.core.pictures import PictureFolder, encode_png
+from diffloom.core.storage import require_writable_folder
 from diffloom.generation.drawing import Drawer, resolve_arguments
-from diffloom.generation.pictures import PictureFolder, encode_png
 from diffloom.generation.plans import advising_on_memory, follow_plan
 from diffloom.generation.request import Request
-from diffloom.logs import log, progress_bar, quiet_libraries
-from diffloom.options import LoadOptions, ModelChoice, Prompt, Split
 from diffloom.split.mesh import Mesh
 from diffloom.split.world import join
-from diffloom.storage import require_writable_folder
 from diffloom.weights.shards import chosen_split
 
 _RECORDED_OPTIONS = "attention_slice", "vae_tiling", "engine", "offload", "quantize", "step_cache"

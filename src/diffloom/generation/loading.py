@@ -6,9 +6,9 @@ from typing import Any
 from diffloom.assembly.model import Model
 from diffloom.assembly.pipeline import Assembly
 from diffloom.assembly.savings import resolve_fast
-from diffloom.errors import InputError
+from diffloom.core.errors import InputError
+from diffloom.core.options import LoadOptions, ModelChoice
 from diffloom.generation.plans import follow_plan
-from diffloom.options import LoadOptions, ModelChoice
 from diffloom.split.mesh import Mesh
 from diffloom.split.world import join, launched_ranks
 from diffloom.weights.shards import chosen_split

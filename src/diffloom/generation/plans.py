@@ -7,16 +7,16 @@ from typing import Any
 
 from diffloom.assembly.model import Model
 from diffloom.assembly.pipeline import Assembly
-from diffloom.device import is_out_of_memory
-from diffloom.errors import DiffloomError, describe
+from diffloom.core.device import is_out_of_memory
+from diffloom.core.errors import DiffloomError, describe
+from diffloom.core.logs import log, quiet_libraries
+from diffloom.core.options import LoadOptions, ModelChoice, Prompt, Split, format_amount
 from diffloom.generation.drawing import resolve_arguments
 from diffloom.generation.request import Request
-from diffloom.logs import log, quiet_libraries
-from diffloom.options import LoadOptions, ModelChoice, Prompt, Split, format_amount
-from diffloom.planning.census import Census
 from diffloom.planning.estimates import Estimate, Job
 from diffloom.planning.hardware import Hardware
 from diffloom.planning.planner import Planner, options_of
+from diffloom.planning.profile import ModelProfile
 from diffloom.split.world import World
 from diffloom.weights.shards import chosen_split
 
@@ -30,7 +30,7 @@ def _planner(model: Model, options: LoadOptions, hardware: Hardware, calls: Call
     job = Job(
         largest["width"], largest["height"], largest["num_inference_steps"], branches, pictures, request.batch_size
     )
-    return Planner(Census(model), options, job, hardware, tuple(calls))
+    return Planner(ModelProfile(model), options, job, hardware, tuple(calls))
 
 
 def _hardware_of(world: World, options: LoadOptions) -> Hardware:

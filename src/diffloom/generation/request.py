@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from diffloom.errors import InputError
-from diffloom.options import Prompt
+from diffloom.core.errors import InputError
+from diffloom.core.options import Prompt
 
 MAX_STEPS = 1000
 MAX_PICTURES = 1_000_000

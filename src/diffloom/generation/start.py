@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import Any
 
-from diffloom.hub import local_model
-from diffloom.options import LoadOptions
-from diffloom.split.launch import run_on_ranks
+from diffloom.core.hub import local_model
+from diffloom.core.options import LoadOptions
+from diffloom.launch.supervisor import run_on_ranks
 from diffloom.split.world import launched_ranks
 from diffloom.weights.shards import Shards, chosen_split
 

@@ -5,10 +5,10 @@ from collections import Counter
 from dataclasses import dataclass
 
 from diffloom.assembly.validation import check_split
-from diffloom.device import TORCH_DTYPES
-from diffloom.options import LoadOptions, Split
-from diffloom.planning.census import Census, Share
+from diffloom.core.device import TORCH_DTYPES
+from diffloom.core.options import LoadOptions, Split
 from diffloom.planning.hardware import Hardware
+from diffloom.planning.profile import ModelProfile, Share
 from diffloom.split.mesh import Mesh
 from diffloom.split.stages import reading_stages, stage_of_layers
 
@@ -47,14 +47,14 @@ class Estimate:
 class Estimator:
     """`options` has a definite split and dtype. Making one refuses a split that cannot work."""
 
-    def __init__(self, census: Census, options: LoadOptions, job: Job, hardware: Hardware) -> None:
-        self._census, self._options, self._job, self._hardware = census, options, job, hardware
+    def __init__(self, profile: ModelProfile, options: LoadOptions, job: Job, hardware: Hardware) -> None:
+        self._profile, self._options, self._job, self._hardware = profile, options, job, hardware
         self._split = split = options.split or Split()
-        self._dtype, family = TORCH_DTYPES[options.dtype], census.family
-        cuts = check_split(census.model, census.denoiser, split, options.cuts)
-        self._layers = family.layers(census.denoiser) if cuts else []
+        self._dtype, family = TORCH_DTYPES[options.dtype], profile.family
+        cuts = check_split(profile.model, profile.denoiser, split, options.cuts)
+        self._layers = family.layers(profile.denoiser) if cuts else []
         self._stage_of, self._readers = stage_of_layers(self._layers, cuts), reading_stages(self._layers, cuts)
-        self._step = census.denoising(job.width, job.height)
+        self._step = profile.denoising(job.width, job.height)
         self._batch = split.batch_size(job.pictures, job.batch_size)
         # A family without the cfg axis runs its branches one after the other.
         self._calls = 1 if "cfg" in family.axes else job.branches
@@ -65,7 +65,7 @@ class Estimator:
         meshes = [Mesh.unconnected(split, rank, separate_replicas=True) for rank in range(split.ranks // split.data)]
         sent, waiting = self._exchanges()
         batches = math.ceil(math.ceil(job.pictures / self._batch) / split.data)
-        decoding = self._batch * self._census.decoding(job.width, job.height, False).total_work / self._hardware.speed
+        decoding = self._batch * self._profile.decoding(job.width, job.height, False).total_work / self._hardware.speed
         return Estimate(
             split,
             self._options.offload,
@@ -75,10 +75,10 @@ class Estimator:
         )
 
     def _peak(self, mesh: Mesh) -> int:
-        model, split = self._census.model, self._split
+        model, split = self._profile.model, self._split
         resident = passing = 0.0
         for name in model.source.networks:
-            share, width = self._census.share(name, split.tensor), model.dtype_of(name, self._dtype).itemsize
+            share, width = self._profile.share(name, split.tensor), model.dtype_of(name, self._dtype).itemsize
             for key, size in self._held(name, share, mesh).items():
                 if self._options.offload and key in share.offloadable:
                     passing = max(passing, size * width * self._hardware.copies_in_passing)
@@ -88,27 +88,27 @@ class Estimator:
         portion = (1 if self._layers else self._rows) * (0.5 + 0.5 / split.tensor) / split.sequence
         activations = _STEP_SLACK * self._step.peak * self._dtype.itemsize * portion + passing
         if mesh.leads:
-            decoding = self._census.decoding(self._job.width, self._job.height, self._options.vae_tiling)
+            decoding = self._profile.decoding(self._job.width, self._job.height, self._options.vae_tiling)
             one = _DECODING_SLACK * decoding.peak * model.dtype_of("vae", self._dtype).itemsize
             activations = max(activations, one * self._batch)
         holes = min(_HOLES * resident, _MOST_HOLES) if split.tensor > 1 and self._hardware.kind == "cpu" else 0
         return round(self._hardware.idle_bytes + resident + holes + activations)
 
     def _held(self, name: str, share: Share, mesh: Mesh) -> dict[str, int]:
-        if name == self._census.family.denoiser:
+        if name == self._profile.family.denoiser:
             elsewhere = tuple(f"{layer}." for layer, stage in self._stage_of.items() if stage != mesh.stages.index)
             return {key: size for key, size in share.sizes.items() if not key.startswith(elsewhere)}
         return share.sizes if mesh.leads or (share.summed and mesh.shares_leads_tensors) else {}
 
     def _computing(self) -> float:
         """The seconds of one denoiser call. Stages overlap only if it has several rows."""
-        census, split, name = self._census, self._split, self._census.family.denoiser
-        whole, own = census.share(name, 1).sizes, census.share(name, split.tensor)
-        heads = census.family.most_heads(census.denoiser)
+        profile, split, name = self._profile, self._split, self._profile.family.denoiser
+        whole, own = profile.share(name, 1).sizes, profile.share(name, split.tensor)
+        heads = profile.family.most_heads(profile.denoiser)
         work = sum(each * own.sizes[f"{key}.weight"] / whole[f"{key}.weight"] for key, each in self._step.work.items())
         work += self._step.attention_work * math.ceil(heads / split.tensor) / heads
-        stride = census.model.geometry.stride
-        units = census.family.sequence_units(-(-self._job.height // stride), -(-self._job.width // stride))
+        stride = profile.model.geometry.stride
+        units = profile.family.sequence_units(-(-self._job.height // stride), -(-self._job.width // stride))
         row = work * math.ceil(units / split.sequence) / units / self._hardware.speed
         costs: Counter[int] = Counter()
         for layer in self._layers:
@@ -121,15 +121,15 @@ class Estimator:
 
     def _exchanges(self) -> tuple[float, float]:
         """The bytes that all ranks send in one denoiser call, and the seconds for which that holds one up."""
-        census, split, outputs = self._census, self._split, self._step.outputs
-        summed = census.share(census.family.denoiser, split.tensor).summed
+        profile, split, outputs = self._profile, self._split, self._step.outputs
+        summed = profile.share(profile.family.denoiser, split.tensor).summed
         # Elements of one row, and messages. A ring sends each element twice to every other rank.
         elements = 2.0 * (split.tensor - 1) * sum(outputs[name] for name in summed)
         messages = len(summed)
         if split.sequence > 1:
-            stride = census.model.geometry.stride
+            stride = profile.model.geometry.stride
             grid = self._job.height // stride, self._job.width // stride
-            sent, count = census.family.sequence_traffic(census.denoiser, *grid, split.sequence)
+            sent, count = profile.family.sequence_traffic(profile.denoiser, *grid, split.sequence)
             elements, messages = elements + sent, messages + count
         within = elements / (split.tensor * split.sequence)
         between = sum(outputs[name] * len(stages) for name, stages in self._readers.items())

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from diffloom.device import (
+from diffloom.core.device import (
     ACCELERATOR_KINDS,
     TORCH_DTYPES,
     choose_device,
@@ -14,7 +14,7 @@ from diffloom.device import (
     nominal_figures,
     total_memory,
 )
-from diffloom.errors import InputError
+from diffloom.core.errors import InputError
 
 
 @dataclass(frozen=True)

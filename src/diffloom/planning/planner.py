@@ -8,11 +8,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from diffloom.assembly.validation import check_call, check_engine
-from diffloom.errors import InputError
-from diffloom.options import LoadOptions, Split, format_amount
-from diffloom.planning.census import Census
+from diffloom.core.errors import InputError
+from diffloom.core.options import LoadOptions, Split, format_amount
 from diffloom.planning.estimates import Estimate, Estimator, Job
 from diffloom.planning.hardware import Hardware
+from diffloom.planning.profile import ModelProfile
 from diffloom.weights.shards import chosen_split
 
 _MOST_DEVICES_SUGGESTED = 8
@@ -20,7 +20,7 @@ _MOST_DEVICES_SUGGESTED = 8
 
 @dataclass(frozen=True)
 class Planner:
-    census: Census
+    profile: ModelProfile
     options: LoadOptions
     job: Job
     hardware: Hardware
@@ -34,7 +34,7 @@ class Planner:
             try:
                 check_engine(self.options.engine, split)
                 for call in self.calls:
-                    check_call(self.census.model, split, call)
+                    check_call(self.profile.model, split, call)
                 found.append(self._estimate(split, self.options.offload))
             except InputError as error:
                 refusal = refusal or error
@@ -82,30 +82,30 @@ class Planner:
             yield "--vae-tiling", replace(self, options=replace(options, vae_tiling=True))
         if hardware.dtype == "fp32":
             yield "--dtype bf16", replace(self, hardware=replace(hardware, dtype="bf16"))
-        multiple = self.census.model.geometry.multiple
+        multiple = self.profile.model.geometry.multiple
         width, height = (max(1, side // 2 // multiple) * multiple for side in (job.width, job.height))
         yield f"--size {width}x{height}", replace(self, job=replace(job, width=width, height=height))
         count = hardware.devices * 2
-        while count <= _MOST_DEVICES_SUGGESTED and not self.census.model.source.shards:
+        while count <= _MOST_DEVICES_SUGGESTED and not self.profile.model.source.shards:
             unsplit = replace(options, split=None, cuts=())
             yield f"--devices {count}", replace(self, options=unsplit, hardware=replace(hardware, devices=count))
             count *= 2
 
     def _splits(self) -> Iterator[Split]:
         """All use every device. `data` is the split that leaves the model whole."""
-        shards, devices = self.census.model.source.shards, self.hardware.devices
+        shards, devices = self.profile.model.source.shards, self.hardware.devices
         if self.options.split or shards:
             yield chosen_split(shards, self.options)
             return
         divisors = [degree for degree in range(1, devices + 1) if devices % degree == 0]
-        axes = self.census.family.axes
+        axes = self.profile.family.axes
         for degrees in itertools.product(divisors, repeat=len(axes) - 1):
             if devices % (used := math.prod(degrees)) == 0:
                 yield Split(**dict(zip(axes, (devices // used, *degrees), strict=True)))
 
     def _estimate(self, split: Split, offload: bool) -> Estimate:
         options = dataclasses.replace(self.options, split=split, dtype=self.hardware.dtype, offload=offload)
-        return Estimator(self.census, options, self.job, self.hardware).estimate()
+        return Estimator(self.profile, options, self.job, self.hardware).estimate()
 
 
 def options_of(estimate: Estimate) -> str:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-from diffloom.speed.portable import use_plain_layers
+from diffloom.optimize.portable import use_plain_layers
 
 
 @dataclass

@@ -7,8 +7,8 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
+from diffloom.core.wrapping import wrap
 from diffloom.split.group import Group
-from diffloom.wrapping import wrap
 
 
 class DenoiserCall:

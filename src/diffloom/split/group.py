@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from diffloom.errors import InputError
+from diffloom.core.errors import InputError
 
 
 def shares(units: int, parts: int) -> list[range]:

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from diffloom.core.wrapping import wrap
 from diffloom.split.group import Group
-from diffloom.wrapping import wrap
 
 
 def take_result_from_lead(owner: Any, method: str, replica: Group, device: torch.device, *, runs: bool) -> None:

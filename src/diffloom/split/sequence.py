@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from diffloom.errors import DiffloomError, InputError
+from diffloom.core.errors import DiffloomError, InputError
+from diffloom.core.wrapping import wrap
 from diffloom.split.group import Group
-from diffloom.wrapping import wrap
 
 
 def require_enough(units: int, what: str, ranks: int) -> None:

@@ -15,10 +15,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from diffloom.errors import InputError, nearest
+from diffloom.core.errors import InputError, nearest
+from diffloom.core.wrapping import wrap
 from diffloom.split.batch import DenoiserCall
 from diffloom.split.group import Group
-from diffloom.wrapping import wrap
 
 
 @dataclass(frozen=True)

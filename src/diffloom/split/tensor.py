@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from diffloom.slicing import Slice
+from diffloom.core.slicing import Slice
+from diffloom.core.wrapping import wrap
 from diffloom.split.group import Group
-from diffloom.wrapping import wrap
 
 
 def scaled(units: range, width: int) -> range:
@@ -23,7 +23,7 @@ def shifted(channels: range, offset: int) -> range:
     return range(channels.start + offset, channels.stop + offset)
 
 
-class Cutter:
+class TensorSharder:
     """Shrinks the layers of an empty model to one rank's share, and records what to read for each."""
 
     def __init__(self, model: nn.Module, group: Group) -> None:
@@ -41,7 +41,7 @@ class Cutter:
         units = self.share(channels // width)
         return units and scaled(units, width)
 
-    def outputs(self, layer: Any, *spans: range) -> None:
+    def column_parallel(self, layer: Any, *spans: range) -> None:
         """Keep some output channels of a linear layer, convolution or norm."""
         self.keep(layer, "weight", 0, spans)
         self.keep(layer, "bias", 0, spans)
@@ -56,7 +56,7 @@ class Cutter:
             layer.num_groups = layer.num_groups * count // layer.num_channels
             layer.num_channels = count
 
-    def inputs(self, layer: Any, *spans: range) -> None:
+    def row_parallel(self, layer: Any, *spans: range) -> None:
         """Keep some input channels, and sum the ranks' results."""
         self.keep(layer, "weight", 1, spans)
         setattr(layer, "in_features" if isinstance(layer, nn.Linear) else "in_channels", sum(map(len, spans)))
@@ -72,7 +72,7 @@ class Cutter:
         if channels is None:
             return
         if isinstance(layer, nn.Linear):
-            self.outputs(layer, channels)
+            self.column_parallel(layer, channels)
         else:
             self.keep(layer, "weight", 1, [channels])
         group, lengths = self.group, self.group.lengths(width)
@@ -81,7 +81,7 @@ class Cutter:
     def rms_norm(self, norm: Any, channels: range) -> None:
         """Divide an RMS norm that spans all heads, and so all ranks."""
         width, group = norm.weight.shape[0], self.group
-        self.outputs(norm, channels)
+        self.column_parallel(norm, channels)
 
         def across_ranks(original: Any, states: Tensor) -> Tensor:
             squares = group.sum(states.float().square().sum(-1, keepdim=True))
@@ -100,27 +100,27 @@ class Cutter:
         setattr(layer, parameter, nn.Parameter(whole.new_empty(shape), requires_grad=False))
 
 
-def divide_attention(cutter: Cutter, attention: Any) -> None:
+def divide_attention(sharder: TensorSharder, attention: Any) -> None:
     """Divide diffusers' `Attention` by heads."""
-    heads = cutter.share(attention.heads)
+    heads = sharder.share(attention.heads)
     if heads is None:
         return
     channels = scaled(heads, attention.to_q.out_features // attention.heads)
     for projection in (attention.to_q, attention.to_k, attention.to_v):
-        cutter.outputs(projection, channels)
+        sharder.column_parallel(projection, channels)
     for norm in (attention.norm_q, attention.norm_k):
         if norm is not None and norm.weight is not None and len(norm.weight) == attention.inner_dim:
-            cutter.rms_norm(norm, channels)
-    cutter.inputs(attention.to_out[0], channels)
+            sharder.rms_norm(norm, channels)
+    sharder.row_parallel(attention.to_out[0], channels)
     attention.heads = attention.sliceable_head_dim = len(heads)
 
 
-def divide_feed_forward(cutter: Cutter, expanding: Sequence[Any], contracting: Any) -> None:
+def divide_feed_forward(sharder: TensorSharder, expanding: Sequence[Any], contracting: Any) -> None:
     """Divide by hidden channels. A layer that packs value and gate keeps its share of each."""
     hidden = contracting.weight.shape[1]
-    channels = cutter.channel_share(hidden)
+    channels = sharder.channel_share(hidden)
     if channels is None:
         return
     for layer in expanding:
-        cutter.outputs(layer, *(shifted(channels, start) for start in range(0, len(layer.weight), hidden)))
-    cutter.inputs(contracting, channels)
+        sharder.column_parallel(layer, *(shifted(channels, start) for start in range(0, len(layer.weight), hidden)))
+    sharder.row_parallel(contracting, channels)

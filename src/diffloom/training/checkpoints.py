@@ -1,4 +1,4 @@
-"""Checkpoint folders: whole tensors under plain names, which belong to no engine or number of ranks."""
+"""Checkpoint folders: whole tensors under plain names, which belong to no strategy or number of ranks."""
 
 import re
 from collections.abc import Callable, Iterable
@@ -8,9 +8,18 @@ from typing import Any
 
 from torch import Tensor
 
-from diffloom.errors import InputError
-from diffloom.logs import log
-from diffloom.storage import atomically, key_of, partial_name, read_json, remove, remove_partials, sha256_of, write_json
+from diffloom.core.errors import InputError
+from diffloom.core.logs import log
+from diffloom.core.storage import (
+    atomically,
+    key_of,
+    partial_name,
+    read_json,
+    remove,
+    remove_partials,
+    sha256_of,
+    write_json,
+)
 from diffloom.weights.files import WeightFiles, write_weights
 
 VERSION = 1

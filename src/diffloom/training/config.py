@@ -11,9 +11,9 @@ import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from diffloom.core.errors import InputError, nearest
+from diffloom.core.options import plain_name
 from diffloom.data.text import read_text
-from diffloom.errors import InputError, nearest
-from diffloom.options import plain_name
 from diffloom.training.settings import Settings, entries
 
 MAX_FILE_BYTES = 1 << 20

@@ -15,14 +15,14 @@ from torch.nn.utils.rnn import pad_sequence
 
 from diffloom.assembly.model import Model
 from diffloom.assembly.pipeline import load_alone
+from diffloom.core.device import release_memory
+from diffloom.core.errors import DiffloomError, InputError
+from diffloom.core.logs import log, progress_bar
+from diffloom.core.storage import atomically, cache_folder, key_of, require_writable_folder
 from diffloom.data.buckets import Crop
 from diffloom.data.dataset import Sample
-from diffloom.device import release_memory
-from diffloom.errors import DiffloomError, InputError
 from diffloom.families.base import Condition, TextEncoder
-from diffloom.logs import log, progress_bar
 from diffloom.split.world import World
-from diffloom.storage import atomically, cache_folder, key_of, require_writable_folder
 from diffloom.weights.files import read_header, save_tensors
 
 # Raise this when decoding, cropping or a family's encoding changes its result.

@@ -12,11 +12,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from diffloom.core.errors import InputError
+from diffloom.core.storage import key_of
 from diffloom.data.buckets import Crop, bucket_of
 from diffloom.data.dataset import Sample
-from diffloom.errors import InputError
 from diffloom.split.group import shares
-from diffloom.storage import key_of
 from diffloom.training.settings import Settings
 
 # Independent streams of random numbers. Stored runs depend on these values.
@@ -131,7 +131,7 @@ def _seed_from(random: np.random.RandomState) -> int:
 def micro_batches(batch: Sequence[Example], size: int, rank: int, ranks: int) -> list[list[Example]]:
     """One rank's forward passes, each of one shape.
 
-    Sharded engines need every rank to make the same number, so a short list is filled with passes
+    Sharded strategies need every rank to make the same number, so a short list is filled with passes
     that weigh nothing.
     """
     ordered = sorted(batch, key=lambda example: example.crop.size)

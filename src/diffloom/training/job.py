@@ -9,15 +9,15 @@ from typing import Any
 
 from diffloom.assembly.export import write_stock_folder
 from diffloom.assembly.model import Model
+from diffloom.core.device import TORCH_DTYPES, is_out_of_memory, keeping_freed_memory
+from diffloom.core.errors import DiffloomError, InputError, StoppedError, describe, some_of
+from diffloom.core.logs import log, progress_bar, quiet_libraries
+from diffloom.core.options import AdapterChoice, ModelChoice
+from diffloom.core.pictures import encode_png
+from diffloom.core.storage import atomically, key_of, remembered_sha256
 from diffloom.data.dataset import read_dataset
 from diffloom.data.layouts import Reading
-from diffloom.device import TORCH_DTYPES, is_out_of_memory, keeping_freed_memory
-from diffloom.errors import DiffloomError, InputError, StoppedError, describe, some_of
-from diffloom.generation.pictures import encode_png
-from diffloom.logs import log, progress_bar, quiet_libraries
-from diffloom.options import AdapterChoice, ModelChoice
 from diffloom.split.world import World, join
-from diffloom.storage import atomically, key_of, remembered_sha256
 from diffloom.training import process, report
 from diffloom.training.checkpoints import Checkpoint
 from diffloom.training.encodings import Encodings
@@ -102,7 +102,7 @@ class _Job:
             "training %s weights of %s on %d images, in %s on %d %s rank(s) with %s",
             f"{sum(shape.numel() for shape in self.trainee.shapes.values()):,}",
             *(self.model.family.title, len(self.examples.samples), settings.dtype),
-            *(world.ranks.size, world.device.type, state.engine.name),
+            *(world.ranks.size, world.device.type, state.strategy.name),
         )
         if state.step and self._samples_are_due(state.step):
             last = report.sample_path(self.folder, state.step, len(self.sampler.prompts) - 1)
@@ -161,7 +161,7 @@ class _Job:
                 stop = max(world.ranks.from_all(signals[0] if signals else 0))
                 row |= {
                     "seconds": time.perf_counter() - started,
-                    "parallel": state.engine.name,
+                    "parallel": state.strategy.name,
                     "ranks": world.ranks.size,
                 }
                 if settings.validation.count and self._is_due(state.step, settings.validation.every):
@@ -191,7 +191,7 @@ class _Job:
         return bool(self.sampler.prompts) and self._is_due(step, self.settings.sample.every)
 
     def _sample(self, state: TrainingState) -> Pictures:
-        pictures = self.sampler.draw(self.trainee, state.engine, self.encodings)
+        pictures = self.sampler.draw(self.trainee, state.strategy, self.encodings)
         for index, (prompt, image) in enumerate(pictures if self.world.is_main else ()):
             record = {"prompt": prompt, "seed": self.settings.seed + index, "training_step": state.step}
             with atomically(report.sample_path(self.folder, state.step, index)) as partial:

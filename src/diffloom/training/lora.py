@@ -9,7 +9,7 @@ from peft import LoraConfig, inject_adapter_in_model
 from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 
-from diffloom.errors import InputError, nearest
+from diffloom.core.errors import InputError, nearest
 from diffloom.training.settings import Settings
 from diffloom.weights.adapters import Adapter
 from diffloom.weights.files import WeightFiles

@@ -8,7 +8,7 @@ from diffusers import DDPMScheduler
 from torch import Tensor
 
 from diffloom.assembly.model import Model
-from diffloom.errors import InputError
+from diffloom.core.errors import InputError
 from diffloom.training.settings import Settings
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from diffloom.errors import InputError, describe
+from diffloom.core.errors import InputError, describe
 from diffloom.training.settings import Settings
 
 # These treat each number alone, so dividing a tensor among ranks cannot change their result.

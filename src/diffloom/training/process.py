@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from diffloom.errors import ending_signals
+from diffloom.core.errors import ending_signals
 
 _COLLECT_EVERY = 10
 

@@ -11,8 +11,8 @@ import yaml
 from PIL import Image
 
 from diffloom.assembly.model import Model
-from diffloom.hub import local_model
-from diffloom.storage import atomically, write_text
+from diffloom.core.hub import local_model
+from diffloom.core.storage import atomically, write_text
 from diffloom.training.run_folder import RunFolder
 from diffloom.training.settings import Settings
 

@@ -4,9 +4,9 @@ import copy
 import importlib.util
 
 from diffloom.assembly.model import Model
-from diffloom.device import choose_dtype, dtype_name
-from diffloom.errors import InputError, missing_extra
-from diffloom.logs import log
+from diffloom.core.device import choose_dtype, dtype_name
+from diffloom.core.errors import InputError, missing_extra
+from diffloom.core.logs import log
 from diffloom.split.world import World
 from diffloom.training.optimizers import check_optimizer
 from diffloom.training.settings import Settings

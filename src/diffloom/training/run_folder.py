@@ -12,9 +12,9 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from diffloom.errors import InputError
-from diffloom.logs import log
-from diffloom.storage import read_json, remove_partials, require_writable_folder, write_json, write_text
+from diffloom.core.errors import InputError
+from diffloom.core.logs import log
+from diffloom.core.storage import read_json, remove_partials, require_writable_folder, write_json, write_text
 from diffloom.training.checkpoints import Checkpoints
 from diffloom.training.config import to_yaml
 from diffloom.training.settings import Settings, entries

@@ -9,16 +9,16 @@ from PIL import Image
 from diffloom.assembly.model import Model
 from diffloom.assembly.pipeline import load_alone
 from diffloom.assembly.schedulers import check_steps
-from diffloom.device import TORCH_DTYPES
-from diffloom.errors import InputError
+from diffloom.core.device import TORCH_DTYPES
+from diffloom.core.errors import InputError
+from diffloom.core.options import Prompt
 from diffloom.generation.drawing import Drawer, resolve_arguments
 from diffloom.generation.request import Request
-from diffloom.options import Prompt
-from diffloom.speed.precision import cast_at_autoencoder, draw_noise_in_fp32
+from diffloom.optimize.precision import cast_at_autoencoder, draw_noise_in_fp32
 from diffloom.split.world import World
 from diffloom.training.encodings import Encodings
-from diffloom.training.engines.base import Engine
 from diffloom.training.settings import Settings
+from diffloom.training.strategies.base import Strategy
 from diffloom.training.trainee import Trainee
 
 
@@ -41,7 +41,7 @@ class Sampler:
     def captions(self) -> list[str]:
         return [*self.prompts, ""] if self.prompts else []
 
-    def draw(self, trainee: Trainee, engine: Engine, encodings: Encodings) -> list[tuple[str, Image.Image]]:
+    def draw(self, trainee: Trainee, strategy: Strategy, encodings: Encodings) -> list[tuple[str, Image.Image]]:
         """Ranks divide the prompts. Each draws equally many, since sharded weights need all of them."""
         ranks, drawer = self._world.ranks, Drawer(self._pipeline(trainee))
 
@@ -55,7 +55,7 @@ class Sampler:
         images = []
         for start in range(0, len(self.prompts), ranks.size):
             index = min(start + ranks.index, len(self.prompts) - 1)
-            images += ranks.from_all(engine.evaluate(functools.partial(draw_one, index)))
+            images += ranks.from_all(strategy.evaluate(functools.partial(draw_one, index)))
         return list(zip(self.prompts, images, strict=False))
 
     def _pipeline(self, trainee: Trainee) -> Any:

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from diffloom.errors import InputError, require_choice
-from diffloom.options import DEFAULT_TIMEOUT, DTYPES, MAX_SIDE, MAX_TIMEOUT
+from diffloom.core.errors import InputError, require_choice
+from diffloom.core.options import DEFAULT_TIMEOUT, DTYPES, MAX_SIDE, MAX_TIMEOUT
 
 VERSION = 1
 

@@ -4,10 +4,10 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from diffloom.errors import InputError
-from diffloom.hub import local_model, local_path
-from diffloom.options import MAX_RANKS, ModelChoice
-from diffloom.split.launch import run_on_ranks
+from diffloom.core.errors import InputError
+from diffloom.core.hub import local_model, local_path
+from diffloom.core.options import MAX_RANKS, ModelChoice
+from diffloom.launch.supervisor import run_on_ranks
 from diffloom.training.settings import Settings
 
 

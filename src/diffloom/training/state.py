@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from diffloom.errors import DiffloomError
+from diffloom.core.errors import DiffloomError
 from diffloom.split.world import World
 from diffloom.training.checkpoints import Checkpoint, Checkpoints
-from diffloom.training.engines import make_engine
 from diffloom.training.optimizers import LossScale
 from diffloom.training.settings import Settings
+from diffloom.training.strategies import make_strategy
 from diffloom.training.trainee import Trainee
 from diffloom.weights.adapter_export import write_diffusers
 from diffloom.weights.adapters import ADAPTER_NAME
@@ -51,7 +51,7 @@ class TrainingState:
         self.checkpoint = checkpoint
         stored = world.ranks.from_first(checkpoint and checkpoint.state)
         self.step: int = stored["step"] if stored else 0
-        self.engine = make_engine(
+        self.strategy = make_strategy(
             trainee, settings, world, _Section(checkpoint, "weights", world).read if stored else None
         )
         self.loss_scale = None
@@ -59,7 +59,7 @@ class TrainingState:
             self.loss_scale = LossScale(**((stored and stored["loss_scale"]) or {}))
         self.average: dict[str, Tensor] = {}
         if settings.ema.decay is not None:
-            self.average = {name: weight.clone() for name, weight in self.engine.local_weights().items()}
+            self.average = {name: weight.clone() for name, weight in self.strategy.local_weights().items()}
         if stored:
             self._restore(stored)
 
@@ -67,7 +67,7 @@ class TrainingState:
         if self.average:
             section = _Section(self.checkpoint, "ema", self._world)
             for name, value in self.average.items():
-                value.copy_(self.engine.local(name, section.read(name)))
+                value.copy_(self.strategy.local(name, section.read(name)))
         section, numbers = _Section(self.checkpoint, "optimizer", self._world), stored["optimizer"]
         keys = defaultdict(list)
         for key in (*section.keys, *numbers):
@@ -76,15 +76,15 @@ class TrainingState:
         def read(name: str) -> dict[str, Any]:
             return {key.partition("/")[2]: numbers[key] if key in numbers else section.read(key) for key in keys[name]}
 
-        self.engine.restore_optimizer(read)
+        self.strategy.restore_optimizer(read)
         for key, value in read(_GROUP).items():  # Some optimizers adapt a step size, and keep it here.
-            self.engine.optimizer.param_groups[0][key] = tuple(value) if isinstance(value, list) else value
+            self.strategy.optimizer.param_groups[0][key] = tuple(value) if isinstance(value, list) else value
 
     def _optimizer_tensors(self, numbers: dict[str, Any]) -> Iterator[tuple[str, Tensor]]:
         """Entries that are no tensors go into `numbers`."""
-        group = self.engine.optimizer.param_groups[0]
+        group = self.strategy.optimizer.param_groups[0]
         shared = [(_GROUP, key, value) for key, value in group.items() if key not in _NOT_STATE]
-        for entries in (self.engine.optimizer_state(), shared):
+        for entries in (self.strategy.optimizer_state(), shared):
             for name, key, value in entries:
                 if isinstance(value, Tensor):
                     yield f"{name}/{key}", value
@@ -98,12 +98,12 @@ class TrainingState:
                     ) from None
 
     def _gathered(self, tensors: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
-        return ((name, self.engine.whole(name, local)) for name, local in tensors.items())
+        return ((name, self.strategy.whole(name, local)) for name, local in tensors.items())
 
     @torch.no_grad()
     def save(self, checkpoints: Checkpoints, identity: Mapping[str, Any]) -> None:
         numbers: dict[str, Any] = {}
-        sections: dict[str, Any] = {"weights": self._gathered(self.engine.local_weights())}
+        sections: dict[str, Any] = {"weights": self._gathered(self.strategy.local_weights())}
         sections["optimizer"] = self._optimizer_tensors(numbers)
         if self.average:
             sections["ema"] = self._gathered(self.average)

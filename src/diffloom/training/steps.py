@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from diffloom.errors import DiffloomError, some_of
+from diffloom.core.errors import DiffloomError, some_of
 from diffloom.split.world import World
 from diffloom.training.encodings import Encodings
 from diffloom.training.examples import Example, micro_batches
@@ -84,15 +84,15 @@ class Stepper:
         for number, examples in enumerate(passes, 1):
             loss = functools.partial(self._loss, examples, losses)
             # Engines average over ranks, while the examples' weights ask for a sum.
-            state.engine.accumulate(loss, scale * self._world.ranks.size, is_last=number == len(passes))
+            state.strategy.accumulate(loss, scale * self._world.ranks.size, is_last=number == len(passes))
         row: dict[str, Any] = {
             "step": step,
             "loss": self._total(losses, step),
             "lr": learning_rate(self._settings, step),
         }
-        for group in state.engine.optimizer.param_groups:
+        for group in state.strategy.optimizer.param_groups:
             group["lr"] = row["lr"]
-        norm = state.engine.step(scale)
+        norm = state.strategy.step(scale)
         overflowed = not math.isfinite(norm)
         row["grad_norm"] = None if overflowed else norm
         if overflowed and scale <= 1:
@@ -102,12 +102,12 @@ class Stepper:
             state.loss_scale.update(overflowed)
             row |= {"loss_scale": scale, "skipped": overflowed}
         if self._settings.ema.decay is not None and not overflowed:
-            update_average(state.average, state.engine.local_weights(), self._settings.ema.decay, step)
+            update_average(state.average, state.strategy.local_weights(), self._settings.ema.decay, step)
         state.step = step
         return row
 
     def validate(self, held_out: Sequence[Example]) -> float:
         losses: Losses = []
         for examples in self._own_passes(held_out):
-            self._state.engine.evaluate(functools.partial(self._loss, examples, losses))
+            self._state.strategy.evaluate(functools.partial(self._loss, examples, losses))
         return self._total(losses, self._state.step)

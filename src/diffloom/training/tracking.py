@@ -6,8 +6,8 @@ from typing import Any, Protocol
 import numpy as np
 from PIL import Image
 
-from diffloom.errors import describe
-from diffloom.logs import log
+from diffloom.core.errors import describe
+from diffloom.core.logs import log
 from diffloom.training.run_folder import RunFolder
 from diffloom.training.settings import Settings
 

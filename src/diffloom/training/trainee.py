@@ -1,4 +1,4 @@
-"""The networks that a run trains, as one module that an engine can wrap and fill block by block."""
+"""The networks that a run trains, as one module that a strategy can wrap and fill block by block."""
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
@@ -8,21 +8,21 @@ import torch
 from torch import Tensor, nn
 
 from diffloom.assembly.model import Model
-from diffloom.device import TORCH_DTYPES
+from diffloom.core.device import TORCH_DTYPES
+from diffloom.core.options import AdapterChoice
+from diffloom.core.storage import key_of
+from diffloom.core.wrapping import wrap
 from diffloom.families.base import Condition
-from diffloom.options import AdapterChoice
-from diffloom.speed.attention import attend
-from diffloom.speed.int8 import quantizable, quantize_storage
-from diffloom.speed.layers import tune_layers
-from diffloom.speed.lora import fuse_adapters
-from diffloom.speed.precision import cast_at_denoiser
+from diffloom.kernels.attention import attend
+from diffloom.optimize.fused_lora import fuse_adapters
+from diffloom.optimize.layers import tune_layers
+from diffloom.optimize.precision import cast_at_denoiser
+from diffloom.optimize.quantize import quantizable, quantize_storage
 from diffloom.split.group import Group
-from diffloom.storage import key_of
 from diffloom.training.lora import Adapters, stored_name
 from diffloom.training.settings import Settings
 from diffloom.weights.adapters import read_adapter
 from diffloom.weights.networks import NetworkReader, assign, empty_network
-from diffloom.wrapping import wrap
 
 
 class Trainee(nn.Module):
@@ -116,7 +116,7 @@ class Trainee(nn.Module):
             for name, buffer in list(block.named_buffers(prefix)):
                 assign(self, name, buffer.to(self._device))
             yield block
-        # Sharded engines flatten their tensors, which channels-last ones do not allow.
+        # Sharded strategies flatten their tensors, which channels-last ones do not allow.
         tune_layers(self, self._device, channels_last=self._settings.parallel == "ddp")
         if self._settings.parallel == "ddp" and self._device.type == "cpu":
             fuse_adapters(self)

@@ -12,9 +12,9 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from diffloom.errors import InputError, some_of
-from diffloom.options import AdapterChoice
-from diffloom.storage import read_json
+from diffloom.core.errors import InputError, some_of
+from diffloom.core.options import AdapterChoice
+from diffloom.core.storage import read_json
 from diffloom.weights.files import Header, read_header
 from diffloom.weights.folding import Update
 

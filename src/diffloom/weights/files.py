@@ -10,9 +10,9 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from diffloom.errors import InputError
-from diffloom.slicing import Slice
-from diffloom.storage import read_json, write_json
+from diffloom.core.errors import InputError
+from diffloom.core.slicing import Slice
+from diffloom.core.storage import read_json, write_json
 
 WEIGHT_STEMS = {"diffusers": "diffusion_pytorch_model", "transformers": "model"}
 

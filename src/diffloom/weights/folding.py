@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from diffloom.logs import log
-from diffloom.slicing import Slice
+from diffloom.core.logs import log
+from diffloom.core.slicing import Slice
 
 _SAMPLED_ROWS = 64
 

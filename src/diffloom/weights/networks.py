@@ -9,10 +9,10 @@ import torch
 from accelerate import init_empty_weights
 from torch import Tensor, nn
 
-from diffloom.errors import InputError, some_of
-from diffloom.logs import log
-from diffloom.slicing import Slice
-from diffloom.storage import read_json
+from diffloom.core.errors import InputError, some_of
+from diffloom.core.logs import log
+from diffloom.core.slicing import Slice
+from diffloom.core.storage import read_json
 from diffloom.weights.files import WeightFiles
 from diffloom.weights.folding import Rounding, Update, fold
 from diffloom.weights.shards import recorded_slices

@@ -5,10 +5,10 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from diffloom.errors import InputError
-from diffloom.options import LoadOptions, Split
-from diffloom.slicing import Slice
-from diffloom.storage import key_of, read_manifest, remembered_sha256, sha256_of, write_json
+from diffloom.core.errors import InputError
+from diffloom.core.options import LoadOptions, Split
+from diffloom.core.slicing import Slice
+from diffloom.core.storage import key_of, read_manifest, remembered_sha256, sha256_of, write_json
 from diffloom.weights.files import WeightFiles, read_header
 
 MANIFEST_NAME = "diffloom_shards.json"

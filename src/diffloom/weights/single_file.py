@@ -11,10 +11,10 @@ from filelock import FileLock
 from safetensors.torch import load_file
 from torch import Tensor
 
-from diffloom import hub
-from diffloom.errors import InputError, describe, some_of
-from diffloom.logs import log
-from diffloom.storage import atomically, cache_folder, key_of, read_json, remembered_sha256, remove, write_json
+from diffloom.core import hub
+from diffloom.core.errors import InputError, describe, some_of
+from diffloom.core.logs import log
+from diffloom.core.storage import atomically, cache_folder, key_of, read_json, remembered_sha256, remove, write_json
 from diffloom.weights.files import read_header, stored_variants, write_weights
 
 INDEX_NAME = "model_index.json"

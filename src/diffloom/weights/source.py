@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from diffloom import hub
-from diffloom.errors import InputError
-from diffloom.options import ModelChoice
-from diffloom.storage import read_json
+from diffloom.core import hub
+from diffloom.core.errors import InputError
+from diffloom.core.options import ModelChoice
+from diffloom.core.storage import read_json
 from diffloom.weights.files import WeightFiles, stored_variants
 from diffloom.weights.shards import Shards
 from diffloom.weights.single_file import INDEX_NAME, converted_folder

@@ -1,0 +1,271 @@
+"""The options for loading a model, parsed and checked alike for the command and the Python API."""
+
+import dataclasses
+import math
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from diffloom.core.errors import InputError, require_choice
+
+DTYPES = ("auto", "fp32", "bf16", "fp16")
+ENGINES = ("auto", "eager", "compile", "onnx")
+DEFAULT_TIMEOUT = 1800.0
+# Chosen on the starter model; docs/performance.md has the method.
+FAST_STEP_CACHE = 0.4
+MAX_TIMEOUT = 1e8
+MAX_SIDE = 16384
+MAX_RANKS = 4096
+MAX_SEED = 2**63 - 1
+MAX_PROMPT_LENGTH = 1 << 16
+# With fewer in a call, stages mostly wait for each other.
+_PICTURES_PER_STAGE = 4
+
+
+@dataclass(frozen=True)
+class Split:
+    """The degree of each axis. Later axes talk more, so they get neighbouring ranks."""
+
+    data: int = 1
+    cfg: int = 1
+    stages: int = 1
+    sequence: int = 1
+    tensor: int = 1
+
+    @classmethod
+    def parse(cls, value: "str | Mapping[str, int] | None") -> "Split":
+        if isinstance(value, Mapping):
+            value = ",".join(f"{axis}={degree}" for axis, degree in value.items())
+        degrees: dict[str, int] = {}
+        for part in filter(str.strip, str(value or "").split(",")):
+            axis, _, degree = (text.strip() for text in part.partition("="))
+            require_choice("split axis", axis, cls().degrees)
+            if not degree.isdecimal() or int(degree) < 1:
+                raise InputError(f"the split {part!r} needs a whole degree of 1 or more, as in {axis}=2")
+            if axis in degrees:
+                raise InputError(f"the split {value!r} names {axis} twice; keep one")
+            degrees[axis] = int(degree)
+        split = cls(**degrees)
+        if split.ranks > MAX_RANKS:
+            raise InputError(f"the split {split} needs {split.ranks} ranks; the limit is {MAX_RANKS}")
+        return split
+
+    @property
+    def degrees(self) -> dict[str, int]:
+        return dataclasses.asdict(self)
+
+    @property
+    def ranks(self) -> int:
+        return math.prod(self.degrees.values())
+
+    def require_ranks(self, ranks: int | None, origin: str = "") -> None:
+        if ranks not in (None, self.ranks):
+            raise InputError(
+                f"{origin}the split {self} needs {self.ranks} rank(s), but this job has {ranks}; "
+                f"start {self.ranks}, or give a split whose degrees multiply to {ranks}"
+            )
+
+    def batch_size(self, pictures: int, asked: int | None) -> int:
+        default = _PICTURES_PER_STAGE * self.stages if self.stages > 1 else 1
+        return min(asked or default, math.ceil(pictures / self.data))
+
+    def __str__(self) -> str:
+        return ",".join(f"{axis}={degree}" for axis, degree in self.degrees.items() if degree > 1) or "tensor=1"
+
+
+@dataclass(frozen=True)
+class AdapterChoice:
+    path: str
+    scale: float = 1.0
+
+    @classmethod
+    def parse(cls, value: Any) -> "AdapterChoice":
+        """From FILE, FILE:SCALE or a pair. A colon that no number follows belongs to the path."""
+        if _is_pair(value):
+            path, scale = os.fspath(value[0]), float(value[1])
+        elif isinstance(value, str | os.PathLike):
+            path, scale = _split_scale(os.fspath(value))
+        else:
+            raise InputError(f"the adapter {value!r} should be a path or a (path, scale) pair")
+        if not math.isfinite(scale):
+            raise InputError(f"the scale of the adapter {path} is {scale}; give a finite number")
+        path = os.path.expanduser(path)  # noqa: PTH111 - Path.expanduser raises on an unknown ~name
+        if not Path(path).exists():
+            raise InputError(f"the adapter {path} does not exist; give FILE or FILE:SCALE")
+        return cls(str(Path(path)), scale)
+
+
+def _is_pair(value: Any) -> bool:
+    return isinstance(value, tuple | list) and len(value) == 2 and isinstance(value[1], int | float)
+
+
+def _split_scale(text: str) -> tuple[str, float]:
+    path, colon, scale = text.rpartition(":")
+    if colon and not Path(text).exists():
+        try:
+            return path, float(scale)
+        except ValueError:
+            pass
+    return text, 1.0
+
+
+def parse_size(text: str) -> tuple[int, int]:
+    """Width and height, from `512` or `512x768`."""
+    match = re.fullmatch(r"\s*(\d{1,9})\s*(?:[xX×]\s*(\d{1,9})\s*)?", text)
+    if not match:
+        raise InputError(f"{text!r} is not a size; write 512 or 512x768 (width x height)")
+    size = int(match[1]), int(match[2] or match[1])
+    if not all(0 < side <= MAX_SIDE for side in size):
+        raise InputError(f"the size {text} is out of range; each side must be from 1 to {MAX_SIDE}")
+    return size
+
+
+def parse_amount(value: str | int) -> int:
+    """Bytes, from `12GB` (powers of 1000), `12GiB` or `12G` (powers of 1024), or a plain number."""
+    match = re.fullmatch(r"\s*(\d{1,18}(?:\.\d*)?|\.\d+)\s*(?:([kmgt])(ib|i|b)?|b)?\s*", str(value), re.IGNORECASE)
+    if not match:
+        raise InputError(f"{value!r} is not an amount of memory; write 12GiB, 12GB or 500MiB")
+    base = 1000 if (match[3] or "").lower() == "b" else 1024
+    amount = round(float(match[1]) * base ** " kmgt".index((match[2] or " ").lower()))
+    if amount < 1 or (match[2] is None and amount < 1 << 20):
+        raise InputError(f"{value!r} is only {amount} bytes of memory; give an amount with a unit, such as 12GiB")
+    return amount
+
+
+def format_amount(amount: float) -> str:
+    """Rounded up, so that a budget which is copied from a message is enough."""
+    if amount >= 1 << 30:
+        return f"{math.ceil(amount / 2**30 * 10) / 10}GiB"
+    return f"{math.ceil(amount / 2**20)}MiB"
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """A prompt, with the settings that its own row in a file gives it."""
+
+    text: str
+    negative: str | None = None
+    seed: int | None = None
+    size: str | None = None
+
+    def __post_init__(self) -> None:
+        for text in (self.text, self.negative or ""):
+            if len(text) > MAX_PROMPT_LENGTH:
+                raise InputError(f"a prompt has {len(text):,} characters; the limit is {MAX_PROMPT_LENGTH:,}")
+            if re.search("[\ud800-\udfff]", text):
+                raise InputError(f"the prompt {text[:60]!r} has a broken character; write it in UTF-8")
+        if self.seed is not None and not 0 <= self.seed <= MAX_SEED:
+            raise InputError(f"the seed is {self.seed}; give a number from 0 to {MAX_SEED}")
+        if self.size is not None:
+            parse_size(self.size)
+
+
+@dataclass(frozen=True)
+class ModelChoice:
+    """Which files make up the model."""
+
+    name: str
+    revision: str | None = None
+    variant: str | None = None
+    vae: str | None = None
+    base: str | None = None
+
+
+@dataclass(frozen=True)
+class LoadOptions:
+    """How the model is to run. A `split` of None leaves the choice to a shard folder."""
+
+    device: str = "auto"
+    dtype: str = "auto"
+    split: Split | None = None
+    cuts: tuple[str, ...] = ()
+    adapters: tuple[AdapterChoice, ...] = ()
+    scheduler: str | None = None
+    timeout: float = DEFAULT_TIMEOUT
+    attention_slice: int | None = None
+    vae_tiling: bool = False
+    max_memory: int | None = None
+    offload: bool = False
+    engine: str = "auto"
+    provider: str | None = None
+    graphs: str | None = None
+    quantize: str | None = None
+    step_cache: float | None = None
+    fast: bool = False
+
+    @classmethod
+    def parse(
+        cls, *, split: Any = None, cuts: Any = None, lora: Any = None, max_memory: Any = None, **plain: Any
+    ) -> "LoadOptions":
+        if isinstance(lora, Mapping):
+            lora = list(lora.items())
+        elif lora is not None and (_is_pair(lora) or not isinstance(lora, list | tuple)):
+            lora = [lora]
+        if isinstance(cuts, str):
+            cuts = [name.strip() for name in cuts.split(",")]
+        options = cls(
+            split=None if split is None else Split.parse(split),
+            cuts=tuple(cuts or ()),
+            adapters=tuple(map(AdapterChoice.parse, lora or ())),
+            max_memory=None if max_memory is None else parse_amount(max_memory),
+            **plain,
+        )
+        options._check_values()
+        options._check_combination()
+        return options
+
+    def _check_values(self) -> None:
+        require_choice("dtype", self.dtype, DTYPES)
+        require_choice("engine", self.engine, ENGINES)
+        if self.quantize is not None:
+            require_choice("quantization", self.quantize, ("int8",))
+        heads, threshold = self.attention_slice, self.step_cache
+        if heads is not None and (type(heads) is not int or heads < 1):
+            raise InputError(f"the attention slice is {heads!r}; give a number of heads, 1 or more")
+        if threshold is not None and (type(threshold) not in (int, float) or not 0 <= threshold < math.inf):
+            raise InputError(
+                f"the step cache's threshold is {threshold!r}; give a number, 0 or more, such as {FAST_STEP_CACHE}"
+            )
+        if not 0 < self.timeout <= MAX_TIMEOUT:
+            raise InputError(
+                f"the timeout is {self.timeout}; give a number of seconds above 0, up to {MAX_TIMEOUT:.0f}"
+            )
+
+    def _check_combination(self) -> None:
+        is_onnx = self.engine == "onnx"
+        for is_wrong, message in (
+            (self.offload and self.quantize, "--offload would quantize each layer at every step; use one of the two"),
+            (not is_onnx and (self.provider or self.graphs), "--provider and --graphs need --engine onnx"),
+            (
+                is_onnx and (self.quantize or self.step_cache or self.fast or self.offload),
+                "--engine onnx runs finished graphs, which --quantize, --step-cache, --fast and --offload "
+                "cannot change; leave those out, or use --engine eager",
+            ),
+            (is_onnx and self.dtype == "bf16", "ONNX graphs are written in fp32 or fp16, not bf16; use one of those"),
+            (
+                is_onnx and self.device not in ("auto", "cpu"),
+                f"with --engine onnx, torch stays on the host, not on {self.device}; choose with --provider instead",
+            ),
+            (is_onnx and self.max_memory, "the planner does not know an ONNX runtime's memory; leave out --max-memory"),
+        ):
+            if is_wrong:
+                raise InputError(message)
+
+    def ranks_of(self, split: Split, ranks: int | None) -> Split:
+        """The part of a split that takes ranks. ONNX stages share a process, unless there are ranks for each."""
+        if self.engine == "onnx" and ranks != split.ranks:
+            return dataclasses.replace(split, stages=1)
+        return split
+
+    @property
+    def torch_device(self) -> str:
+        return "cpu" if self.engine == "onnx" else self.device
+
+
+def plain_name(dtype: Any) -> str:
+    """Our name for a `torch.dtype`, found without importing torch."""
+    names = {"torch.float32": "fp32", "torch.bfloat16": "bf16", "torch.float16": "fp16"}
+    return names.get(str(dtype), str(dtype))

@@ -1,0 +1,148 @@
+"""Writing files so that a crash leaves the old or the new, and naming things by their content."""
+
+import hashlib
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import platformdirs
+
+from diffloom.core.errors import InputError
+
+_PARTIAL = ".partial"
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("DIFFLOOM_CACHE") or platformdirs.user_cache_dir("diffloom")).expanduser()
+
+
+def require_writable_folder(folder: Path) -> None:
+    """Refuse an output folder that could not be made or written, without making it."""
+    existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    if not existing.is_dir():
+        raise InputError(f"{existing} is a file; give a folder for the output")
+    if not os.access(existing, os.W_OK):
+        raise InputError(f"{existing} is not writable; give another folder for the output")
+
+
+def require_new_folder(folder: Path) -> None:
+    require_writable_folder(folder)
+    if any(folder.glob("*")):
+        raise InputError(f"{folder} is not empty; give a new folder")
+    if folder.resolve() == Path.cwd():
+        raise InputError("the output cannot be the current folder; give a new one")
+
+
+def require_new_file(path: Path) -> None:
+    require_writable_folder(path.parent)
+    if path.exists():
+        raise InputError(f"{path} exists already; remove it, or give another name")
+
+
+def partial_name(path: Path) -> Path:
+    return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}{_PARTIAL}")
+
+
+def remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def remove_partials(folder: Path) -> None:
+    """Clear what killed writers left. Only for a folder that the caller has locked."""
+    for path in folder.glob(f".*{_PARTIAL}"):
+        remove(path)
+
+
+def _sync(path: Path) -> None:
+    if os.name == "nt" and path.is_dir():
+        return
+    descriptor = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def atomically(path: Path) -> Iterator[Path]:
+    """Yield a temporary name for a file or folder, which is then synced and renamed to `path`."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial, displaced = partial_name(path), partial_name(path)
+    try:
+        yield partial
+        for written in (*partial.rglob("*"), partial):
+            if not written.is_symlink():
+                _sync(written)
+        if path.is_dir():  # A rename cannot replace a folder that has content.
+            path.rename(displaced)
+        partial.replace(path)
+        _sync(path.parent)
+    finally:
+        remove(partial)
+        remove(displaced)
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomically(path) as partial:
+        partial.write_text(text, encoding="utf-8")
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_text(path, json.dumps(value, indent=2) + "\n")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        value = json.loads(path.read_bytes())
+    except FileNotFoundError:
+        raise InputError(f"{path} is missing; restore it or download it again") from None
+    except (OSError, ValueError) as error:
+        raise InputError(f"{path} is not readable JSON ({error}); restore it or download it again") from None
+    if not isinstance(value, dict):
+        raise InputError(f"{path} should hold a JSON object; restore it or download it again")
+    return value
+
+
+def read_manifest(path: Path, version: int, command: str) -> dict[str, Any]:
+    """A manifest without its checksum, once that and its version are checked. `command` writes it anew."""
+    manifest = read_json(path)
+    if manifest.get("version") != version:
+        raise InputError(
+            f"{path} has format version {manifest.get('version')}, and this diffloom reads {version}; upgrade diffloom"
+        )
+    if manifest.pop("checksum", None) != key_of(manifest):
+        raise InputError(f"{path} was changed or damaged; copy it again, or {command} the model again")
+    return manifest
+
+
+def key_of(*parts: Any) -> str:
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
+
+
+def sha256_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def remembered_sha256(path: Path) -> str:
+    """The digest of a file, which for a large one is read again only after it has changed."""
+    stat = path.stat()
+    if stat.st_size < 64 << 20:
+        return sha256_of(path)
+    identity = key_of(str(path.resolve()), stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+    note = cache_folder() / "digests-v1" / identity
+    with suppress(OSError):
+        if len(digest := note.read_text()) == 64:
+            return digest
+    digest = sha256_of(path)
+    with suppress(OSError):  # A read-only cache costs time only.
+        write_text(note, digest)
+    return digest

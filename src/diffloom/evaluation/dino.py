@@ -1,0 +1,34 @@
+"""Similarity in content rather than in pixels, by DINOv2 (Oquab et al. 2023)."""
+
+import torch
+import transformers
+from PIL import Image
+
+from diffloom.core import hub
+from diffloom.core.errors import InputError, describe
+from diffloom.core.logs import quiet_libraries
+from diffloom.evaluation.comparison import Similarity
+
+
+def load_dino(name: str) -> Similarity:
+    """The cosine between two pictures' class tokens."""
+    quiet_libraries()
+    folder = hub.local_path(name) or hub.fetch_component(name, "model")
+    try:
+        # The whole picture counts, so it is squeezed into the square and not cropped.
+        prepare = transformers.BitImageProcessorPil.from_pretrained(folder, do_center_crop=False)
+        network, report = transformers.Dinov2Model.from_pretrained(
+            folder, use_safetensors=True, output_loading_info=True
+        )
+    except (OSError, ValueError, RuntimeError) as error:
+        raise InputError(f"{name} is not a DINOv2 model ({describe(error)}); give one that is") from None
+    if report["missing_keys"]:
+        raise InputError(f"{name} is not a DINOv2 model; give one that is")
+
+    @torch.no_grad()
+    def similarity(first: Image.Image, second: Image.Image) -> float:
+        inputs = prepare([first, second], size={"height": 224, "width": 224}, return_tensors="pt")
+        tokens = network(**inputs).pooler_output.float()
+        return torch.cosine_similarity(tokens[0], tokens[1], dim=0).item()
+
+    return similarity

@@ -1,0 +1,197 @@
+"""FLUX.1, dev and schnell."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from diffloom.core.errors import InputError
+from diffloom.families.attention import JointAttention
+from diffloom.families.base import Condition, Family, Geometry, Guidance, TextEncoder
+from diffloom.families.encoders import divide_t5, posterior, run_clip, tokenize
+from diffloom.families.original_names import of_flux
+from diffloom.kernels.attention import Kernel, attend
+from diffloom.split.group import Group
+from diffloom.split.sequence import AttentionAcrossRanks, require_enough
+from diffloom.split.stages import Layer
+from diffloom.split.tensor import TensorSharder, divide_feed_forward, scaled, shifted
+from diffloom.weights.adapters import OriginalNames
+from diffloom.weights.source import Source
+
+_T5_TOKENS = 512
+_PATCH = 2
+
+
+def _encode_clip(network: Any, tokenizer: Any, captions: Sequence[str], index: Mapping[str, Any]) -> Condition:
+    return {"pooled": run_clip(network, tokenizer, captions).pooler_output}
+
+
+def _encode_t5(network: Any, tokenizer: Any, captions: Sequence[str], index: Mapping[str, Any]) -> Condition:
+    # FLUX was trained without a mask, so its padding carries meaning and must stay.
+    return {"states": network(tokenize(tokenizer, captions, _T5_TOKENS, network.device).input_ids)[0]}
+
+
+class Flux(Family):
+    title = "FLUX.1"
+    pipeline = "FluxPipeline"
+    denoiser = "transformer"
+    text_encoders = (
+        TextEncoder("text_encoder", "tokenizer", _encode_clip, trainable=True, kohya_prefix="lora_te1"),
+        TextEncoder(
+            "text_encoder_2",
+            "tokenizer_2",
+            _encode_t5,
+            kohya_prefix="lora_te3",
+            most_tokens=_T5_TOKENS,
+            divide=divide_t5,
+        ),
+    )
+    lora_targets = ("to_q", "to_k", "to_v", "to_out.0", "add_q_proj", "add_k_proj", "add_v_proj", "to_add_out")
+    is_flow = True
+    shifts_by_size = True
+    axes = ("data", "stages", "sequence", "tensor")
+    unbatched_inputs = ("img_ids", "txt_ids")
+
+    def latent_channels(self, config: Mapping[str, Any]) -> int:
+        return config["in_channels"] // _PATCH**2
+
+    def original_names(self, denoiser: Any) -> OriginalNames:
+        return of_flux(denoiser)
+
+    def geometry(self, source: Source) -> Geometry:
+        factor = 2 ** (len(source.config_of("vae")["block_out_channels"]) - 1)
+        return Geometry(128 * factor, _PATCH * factor, _PATCH * factor, factor)
+
+    def recognises_adapter(self, shapes: Mapping[str, tuple[int, ...]]) -> bool:
+        signs = "single_transformer_blocks", "double_blocks", "single_blocks", "transformer_blocks_0_attn_"
+        return any(sign in key for key in shapes for sign in signs)
+
+    def guidance_arguments(self, guidance: Guidance) -> dict[str, Any]:
+        runs_both = (guidance.true_cfg or 1) > 1
+        if guidance.negative and not runs_both:
+            raise InputError("FLUX.1 uses a negative prompt only with --true-cfg above 1; add --true-cfg 4, say")
+        negative = (guidance.negative or "") if runs_both else None
+        return {"guidance_scale": guidance.scale, "negative_prompt": negative, "true_cfg_scale": guidance.true_cfg}
+
+    def runs_both_branches(self, source: Source, arguments: Mapping[str, Any]) -> bool:
+        return arguments["true_cfg_scale"] > 1
+
+    def encode_image(self, vae: Any, pixels: Tensor) -> tuple[Tensor, Tensor]:
+        return posterior(vae, pixels, vae.config.shift_factor or 0.0, vae.config.scaling_factor)
+
+    def pipeline_embeds(self, condition: Condition) -> Condition:
+        return {"prompt_embeds": condition["states"], "pooled_prompt_embeds": condition["pooled"]}
+
+    def predict(self, denoiser: Any, noisy: Tensor, time: Tensor, condition: Condition) -> Tensor:
+        patches = F.pixel_unshuffle(noisy, _PATCH)
+        rows, columns = patches.shape[2:]
+        positions = torch.cartesian_prod(torch.arange(1), torch.arange(rows), torch.arange(columns))
+        prediction = denoiser(
+            hidden_states=patches.flatten(2).mT,
+            timestep=time,
+            # At 1, the distilled model predicts the plain flow, which is what the loss asks of it.
+            guidance=torch.ones_like(time) if denoiser.config.guidance_embeds else None,
+            pooled_projections=condition["pooled"],
+            encoder_hidden_states=condition["states"],
+            txt_ids=time.new_zeros(condition["states"].shape[1], 3),
+            img_ids=positions.to(time),
+        ).sample
+        return F.pixel_shuffle(prediction.mT.unflatten(2, (rows, columns)), _PATCH)
+
+    def flow_shift(self, scheduler_config: Mapping[str, Any], latent_shape: torch.Size) -> float:
+        from diffusers.pipelines.flux.pipeline_flux import calculate_shift
+
+        if not scheduler_config.get("use_dynamic_shifting"):
+            return super().flow_shift(scheduler_config, latent_shape)
+        names = "base_image_seq_len", "max_image_seq_len", "base_shift", "max_shift"
+        line = [scheduler_config[name] for name in names if name in scheduler_config]
+        return math.exp(calculate_shift(latent_shape[-2:].numel() // _PATCH**2, *line))
+
+    def tune(self, denoiser: Any, sequence: Group, device: torch.device, kernel: Kernel) -> None:
+        if sequence.size > 1:
+            kernel = _divide_tokens(denoiser, sequence, kernel)
+        if device.type == "cpu" or kernel is not attend:
+            denoiser.set_attn_processor(JointAttention(kernel))
+
+    def blank_call(self, config: Any, rows: int, height: int, width: int) -> dict[str, Any]:
+        tokens = height * width // _PATCH**2
+        return {
+            "hidden_states": torch.zeros(rows, tokens, config.in_channels),
+            "encoder_hidden_states": torch.zeros(rows, _T5_TOKENS, config.joint_attention_dim),
+            "pooled_projections": torch.zeros(rows, config.pooled_projection_dim),
+            "timestep": torch.zeros(rows),
+            "guidance": torch.zeros(rows) if config.guidance_embeds else None,
+            "img_ids": torch.zeros(tokens, 3),
+            "txt_ids": torch.zeros(_T5_TOKENS, 3),
+        }
+
+    def sequence_traffic(self, denoiser: Any, rows: int, columns: int, ranks: int) -> tuple[float, int]:
+        exchanges = 4 * len(self.layers(denoiser))  # Queries, keys, values and the result.
+        return exchanges * (rows * columns + _T5_TOKENS) * denoiser.inner_dim * (ranks - 1) / ranks, exchanges
+
+    def divide(self, denoiser: Any, sharder: TensorSharder) -> None:
+        heads = sharder.group.share(denoiser.config.num_attention_heads)
+        channels = scaled(heads, denoiser.config.attention_head_dim)
+        for block in (*denoiser.transformer_blocks, *denoiser.single_transformer_blocks):
+            for projection in (block.attn.to_q, block.attn.to_k, block.attn.to_v):
+                sharder.column_parallel(projection, channels)
+            block.attn.heads = len(heads)
+        for block in denoiser.transformer_blocks:
+            for projection in (block.attn.add_q_proj, block.attn.add_k_proj, block.attn.add_v_proj):
+                sharder.column_parallel(projection, channels)
+            for projection in (block.attn.to_out[0], block.attn.to_add_out):
+                sharder.row_parallel(projection, channels)
+            for feed_forward, norm in ((block.ff, block.norm1), (block.ff_context, block.norm1_context)):
+                divide_feed_forward(sharder, [feed_forward.net[0].proj], feed_forward.net[2])
+                sharder.gathered(norm.linear)
+        for block in denoiser.single_transformer_blocks:
+            hidden = sharder.channel_share(block.mlp_hidden_dim)
+            assert hidden is not None
+            sharder.column_parallel(block.proj_mlp, hidden)
+            # One projection takes the heads' channels and then the MLP's.
+            sharder.row_parallel(block.proj_out, channels, shifted(hidden, denoiser.inner_dim))
+            sharder.gathered(block.norm.linear)
+        sharder.gathered(denoiser.norm_out.linear)
+
+    def most_heads(self, denoiser: Any) -> int:
+        return denoiser.config.num_attention_heads
+
+    def sequence_limit(self, denoiser: Any, tensor: int) -> int:
+        return self.most_heads(denoiser) // tensor
+
+    def layers(self, denoiser: Any) -> list[Layer]:
+        def unchanged(block: Any, *, hidden_states: Tensor, encoder_hidden_states: Tensor, **rest: Any) -> Any:
+            return encoder_hidden_states, hidden_states
+
+        # A double block has twice the weights of a single one, but each token meets only half of them.
+        lists = "transformer_blocks", "single_transformer_blocks"
+        return [Layer(f"{name}.{i}", 1, unchanged) for name in lists for i in range(len(getattr(denoiser, name)))]
+
+
+def _divide_tokens(denoiser: Any, group: Group, kernel: Kernel) -> AttentionAcrossRanks:
+    """Each rank takes a share of the image tokens and of the text tokens."""
+    attention = AttentionAcrossRanks(group, kernel)
+    text_counts: list[int] = []
+    image_counts: list[int] = []
+
+    def own_image_tokens(module: Any, args: tuple[Tensor]) -> Tensor:
+        require_enough(args[0].shape[1], "tokens", group.size)
+        image_counts[:] = group.lengths(args[0].shape[1])
+        return group.own_part(args[0], 1)
+
+    def own_text_tokens(module: Any, args: tuple[Tensor]) -> Tensor:
+        text_counts[:] = group.lengths(args[0].shape[1])
+        return group.own_part(args[0], 1)
+
+    def own_positions(module: Any, args: tuple[Tensor]) -> Tensor:
+        attention.token_counts = [text + image for text, image in zip(text_counts, image_counts, strict=True)]
+        return torch.cat([group.own_part(ids, 0) for ids in args[0].split([sum(text_counts), sum(image_counts)])])
+
+    denoiser.x_embedder.register_forward_pre_hook(own_image_tokens)
+    denoiser.context_embedder.register_forward_pre_hook(own_text_tokens)
+    denoiser.pos_embed.register_forward_pre_hook(own_positions)
+    denoiser.proj_out.register_forward_hook(lambda module, args, part: group.concatenate(part, 1, image_counts))
+    return attention

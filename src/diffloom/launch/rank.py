@@ -1,0 +1,57 @@
+"""The program that each rank started by `launch` runs: do the job and report how it ended."""
+
+import json
+import os
+import re
+import sys
+import threading
+import time
+import traceback
+from pathlib import Path
+from typing import Any
+
+from diffloom.core import logs
+from diffloom.core.errors import DiffloomError, StoppedError, describe
+from diffloom.core.importing import claim_process, import_name
+from diffloom.core.plugins import explaining_broken_plugins
+from diffloom.core.storage import write_json
+
+
+def _die_with(launcher: int) -> None:
+    """A launcher that is killed outright cannot end its ranks, so they watch for that."""
+    while os.getppid() == launcher:
+        time.sleep(0.1)
+    os._exit(1)
+
+
+def _failure(error: BaseException) -> dict[str, Any]:
+    ours = isinstance(error, DiffloomError)
+    return {
+        "error": describe(error),
+        "exit_code": getattr(error, "exit_code", 1),
+        "stopped": isinstance(error, StoppedError),
+        "timed_out": not ours and bool(re.search(r"timed out|wait timeout", str(error), re.IGNORECASE)),
+        "time": time.time(),
+        "traceback": "".join(traceback.format_exception(error)),
+    }
+
+
+def main(folder: Path) -> None:
+    order = json.loads((folder / "job.json").read_text())
+    threading.Thread(target=_die_with, args=(order["launcher"],), daemon=True).start()
+    sys.path[:] = order["path"]  # Settings may name classes that only the launcher's path reaches.
+    logs.configure(order["log_level"])
+    claim_process()
+    try:
+        with explaining_broken_plugins():
+            report = {"result": import_name(order["job"])(**order["arguments"])}
+    except BaseException as error:
+        report = _failure(error)
+    write_json(folder / f"{os.environ['RANK']}.json", report)
+    if "error" in report:
+        sys.stderr.flush()
+        os._exit(report["exit_code"])  # An orderly exit would wait for peers that may never answer.
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

@@ -1,0 +1,156 @@
+"""Starting the ranks of a single-machine job on torch's launcher, and ending them together."""
+
+import json
+import logging
+import os
+import signal
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from subprocess import Popen
+from typing import Any
+
+import torch
+from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, start_processes
+
+from diffloom.core import logs
+from diffloom.core.device import choose_device, loopback_environment
+from diffloom.core.errors import DiffloomError, InputError, StoppedError, ending_signals
+from diffloom.core.importing import import_name
+from diffloom.split.world import RENDEZVOUS_VARIABLE, launched_ranks
+
+_SIGNALS_THAT_TORCH_TAKES = [
+    getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT") if hasattr(signal, name)
+]
+_POLL_SECONDS = 0.05
+_REPORTING_SECONDS = 1.0
+_OUT_OF_MEMORY_HINT = " (the system does so when memory runs out; for pictures, `diffloom plan` says what would fit)"
+
+
+def run_on_ranks(job: str, arguments: dict[str, Any], count: int | None, device: str, *, saves: bool = False) -> Any:
+    """Call the function that `job` names (`module:name`) on `count` ranks and return the first rank's result.
+
+    Arguments and result travel as JSON. Inside a job that exists, and for one rank, this is a plain
+    call. A job that `saves` is passed the first signal and given time; a second Ctrl-C kills it.
+    """
+    existing = launched_ranks()
+    if existing is not None and count not in (None, existing):
+        raise InputError(f"the job needs {count} rank(s), but its launcher started {existing}; make the two agree")
+    if existing is not None or count in (None, 1):
+        return import_name(job)(**arguments)
+    assert count is not None
+    choose_device(device, local_ranks=count)
+    with tempfile.TemporaryDirectory(prefix="diffloom-") as name, _catching_signals() as (caught, catch):
+        folder = Path(name)
+        order: dict[str, Any] = {"job": job, "arguments": arguments}
+        order |= {"log_level": logs.console_level(), "launcher": os.getpid(), "path": sys.path}
+        (folder / "job.json").write_text(json.dumps(order))
+        context = _start(folder, count)
+        catch()  # torch has just put its own handlers in place.
+        try:
+            processes = [context.subprocess_handlers[rank].proc for rank in range(count)]
+            return _supervise(processes, folder, caught, saves)
+        finally:
+            context.close(getattr(signal, "SIGKILL", signal.SIGTERM), timeout=5)
+
+
+def _start(folder: Path, count: int) -> Any:
+    logging.getLogger("torch.distributed.elastic").setLevel(logging.ERROR)  # It narrates each signal it sends.
+    shared = {
+        "WORLD_SIZE": str(count),
+        "LOCAL_WORLD_SIZE": str(count),
+        "OMP_NUM_THREADS": str(max(1, torch.get_num_threads() // count)),
+        # Ranks meet through a file, so there is no port to collide on.
+        RENDEZVOUS_VARIABLE: f"file://{(folder / 'rendezvous').as_posix()}",
+        **loopback_environment(),
+    }
+    if logs.console_level() > logging.DEBUG:  # DDP would advise against a setting that exact resuming needs.
+        shared["TORCH_CPP_LOG_LEVEL"] = os.environ.get("TORCH_CPP_LOG_LEVEL", "ERROR")
+    return start_processes(
+        name="diffloom",
+        entrypoint=sys.executable,
+        args=dict.fromkeys(range(count), ("-P", "-m", "diffloom.launch.rank", str(folder))),
+        envs={rank: {**shared, "RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(count)},
+        logs_specs=DefaultLogsSpecs(log_dir=str(folder / "logs")),
+    )
+
+
+@contextmanager
+def _catching_signals() -> Iterator[tuple[list[int], Callable[[], None]]]:
+    """Yield the signals caught so far, and a function that puts our handlers in place again."""
+    caught: list[int] = []
+    is_main_thread = threading.current_thread() is threading.main_thread()
+    before = {number: signal.getsignal(number) for number in _SIGNALS_THAT_TORCH_TAKES if is_main_thread}
+    ours = before | {each: lambda number, frame: caught.append(number) for each in ending_signals() if is_main_thread}
+
+    def install(handlers: dict[Any, Any] = ours) -> None:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+
+    install()
+    try:
+        yield caught, install
+    finally:
+        install(before)
+
+
+def _supervise(processes: list[Popen], folder: Path, caught: list[int], saves: bool) -> Any:
+    forwarded = False
+    while True:
+        codes = [process.poll() for process in processes]
+        if all(code == 0 for code in codes):
+            return _reports(folder)[0]["result"]
+        if any(codes):
+            deadline = time.monotonic() + _REPORTING_SECONDS
+            while time.monotonic() < deadline and any(process.poll() is None for process in processes):
+                time.sleep(_POLL_SECONDS)
+            reports = _reports(folder)
+            if caught and not any(report.get("stopped") for report in reports.values()):
+                raise StoppedError(caught[0])
+            raise _first_cause([process.poll() for process in processes], reports)
+        # Schedulers send SIGTERM more than once, and only a person presses Ctrl-C again.
+        if caught and (not saves or signal.SIGINT in caught[1:]):
+            raise StoppedError(caught[0])
+        if caught and not forwarded:
+            forwarded = True
+            for process in processes:
+                process.send_signal(signal.SIGINT if caught[0] == signal.SIGINT else signal.SIGTERM)
+        time.sleep(_POLL_SECONDS)
+
+
+def _reports(folder: Path) -> dict[int, dict[str, Any]]:
+    return {int(path.stem): json.loads(path.read_text()) for path in folder.glob("[0-9]*.json")}
+
+
+def _first_cause(codes: list[int | None], reports: dict[int, dict[str, Any]]) -> DiffloomError:
+    """A rank that died without a word is the cause; its peers only report the broken connection."""
+    for rank, code in enumerate(codes):
+        if code and rank not in reports:
+            return DiffloomError(f"rank {rank} {_describe_exit(code)}")
+    failures = {rank: report for rank, report in reports.items() if "error" in report}
+    rank = min(failures, key=lambda rank: failures[rank]["time"])
+    report = failures[rank]
+    message = report["error"]
+    if report["exit_code"] == InputError.exit_code:
+        return InputError(message)
+    if report["timed_out"]:
+        silent = [str(other) for other, code in enumerate(codes) if code is None and other not in reports]
+        culprit = f"rank {', '.join(silent)}" if silent else "another rank"
+        message = f"{culprit} did not answer rank {rank} in time; if it was only slow, raise the timeout"
+    elif not report["stopped"]:
+        message = f"rank {rank} failed: {message}"
+    error = DiffloomError(message)
+    error.exit_code = report["exit_code"]
+    error.add_note(report["traceback"])
+    return error
+
+
+def _describe_exit(code: int) -> str:
+    with suppress(ValueError):
+        name = signal.Signals(-code).name
+        return f"was killed by {name}" + (_OUT_OF_MEMORY_HINT * (name == "SIGKILL"))
+    return f"exited with status {code}"

@@ -1,0 +1,210 @@
+"""Writing a denoiser's stages as ONNX graphs of fixed shape, for one row at a time.
+
+The stock forward pass is traced with weights that were never filled and products that are never computed.
+The real weights then stream into the external file, so a model may be larger than memory.
+"""
+
+import functools
+import io
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_flatten, tree_unflatten
+
+from diffloom.core.errors import DiffloomError, InputError, missing_extra
+from diffloom.core.wrapping import wrap
+from diffloom.families.base import Family
+from diffloom.kernels.attention import kernel_for
+from diffloom.onnx.operators import WithoutFloat64, attend, hollow_out
+from diffloom.split.group import Group
+from diffloom.split.stages import Layer, reading_stages, stage_of_layers
+
+PREDICTION = "prediction"
+OPSETS, DEFAULT_OPSET = range(11, 21), 17
+_ALIGNMENT = 1 << 16  # Runtimes can map a large tensor that starts at a page.
+
+
+def require_onnx() -> None:
+    try:
+        import onnx  # noqa: F401
+        import onnxruntime  # noqa: F401
+    except ImportError:
+        raise missing_extra("onnx", "ONNX") from None
+
+
+def graph_name(stage: int) -> str:
+    return f"stage{stage}.onnx"
+
+
+def flatten_call(arguments: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """A denoiser's arguments under the graphs' names, where a dot leads into a dictionary."""
+    flat: dict[str, Any] = {}
+    for name, value in arguments.items():
+        if isinstance(value, Mapping):
+            flat |= flatten_call(value, f"{prefix}{name}.")
+        elif value is not None:
+            flat[prefix + name] = value
+    return flat
+
+
+def _nest(flat: Mapping[str, Tensor]) -> dict[str, Any]:
+    nested: dict[str, Any] = {}
+    for name, tensor in flat.items():
+        outer, dot, inner = name.partition(".")
+        nested[outer] = {**nested.get(outer, {}), inner: tensor} if dot else tensor
+    return nested
+
+
+@dataclass(frozen=True)
+class Exporter:
+    family: Family
+    empty_denoiser: Callable[[], Any]
+    read: Callable[[str, torch.dtype], Tensor]
+    """A parameter by name, with adapters folded in."""
+    cuts: tuple[str, ...]
+    dtype: torch.dtype
+    heads_at_once: int | None = None
+    opset: int = DEFAULT_OPSET
+
+    def write(self, stage: int, inputs: Mapping[str, Tensor], folder: Path) -> dict[str, Any]:
+        """Write one stage for the denoiser's `inputs`, and describe it for the manifest."""
+        import onnx
+
+        with torch.no_grad():
+            traced = _Stage(self._hollow_denoiser(), self.family, self.cuts, stage, inputs)
+            graph = onnx.load_from_string(self._trace(traced))
+        written = next(entry.version for entry in graph.opset_import if entry.domain in ("", "ai.onnx"))
+        if written != self.opset:
+            raise DiffloomError(f"torch wrote opset {written} instead of {self.opset}; use --opset {written}")
+        for output in graph.graph.output:  # The exporter loses track of some shapes that are fixed.
+            output.type.CopyFrom(
+                onnx.helper.make_tensor_type_proto(output.type.tensor_type.elem_type, traced.shapes[output.name])
+            )
+        path = folder / graph_name(stage)
+        self._write_weights(graph.graph, set(traced.denoiser.state_dict()), path.with_suffix(".weights"))
+        onnx.save(graph, path)
+        onnx.checker.check_model(path)
+        return {
+            "graph": path.name,
+            "weights": path.with_suffix(".weights").name,
+            "layers": traced.own_layers,
+            "inputs": [_describe(each) | {"from": traced.sources.get(each.name)} for each in graph.graph.input],
+            "outputs": [_describe(each) | {"to": traced.readers[each.name]} for each in graph.graph.output],
+        }
+
+    def _hollow_denoiser(self) -> Any:
+        denoiser = self.empty_denoiser()
+        hollow_out(denoiser, self.dtype)
+        self.family.tune(denoiser, Group(), torch.device("cpu"), kernel_for(self.heads_at_once, attend))
+        return denoiser
+
+    def _trace(self, stage: "_Stage") -> bytes:
+        file = io.BytesIO()
+        with warnings.catch_warnings(), WithoutFloat64():
+            warnings.simplefilter("ignore")  # That shapes become constants is as intended.
+            try:
+                # The newer exporter cannot write an opset below 18, and takes ten times as long.
+                torch.onnx.export(
+                    stage,
+                    tuple(stage.inputs.values()),
+                    file,  # type: ignore[arg-type]
+                    input_names=list(stage.inputs),
+                    output_names=list(stage.readers),
+                    opset_version=self.opset,
+                    export_params=False,
+                    keep_initializers_as_inputs=True,  # Else unfilled weights would be merged as equal.
+                    do_constant_folding=False,
+                    dynamo=False,
+                )
+            except torch.onnx.errors.UnsupportedOperatorError as error:
+                raise InputError(
+                    f"{self.family.title} cannot be written at opset {self.opset} ({str(error).partition('. ')[0]}); "
+                    f"use --opset {DEFAULT_OPSET}"
+                ) from None
+        return file.getvalue()
+
+    def _write_weights(self, graph: Any, parameters: set[str], path: Path) -> None:
+        """Turn the inputs that are parameters into external tensors, already transposed where they are so used."""
+        import onnx
+
+        users: dict[str, list[Any]] = {}
+        for node in graph.node:
+            for name in node.input:
+                users.setdefault(name, []).append(node)
+        with path.open("wb") as file:
+            for entry in list(graph.input):
+                if (parameter := entry.name.removeprefix("denoiser.")) not in parameters:
+                    continue
+                graph.input.remove(entry)
+                name, tensor, nodes = entry.name, self.read(parameter, self.dtype), users.get(entry.name, [])
+                if [node.op_type for node in nodes] == ["Transpose"] and tensor.ndim == 2:
+                    name, tensor = nodes[0].output[0], tensor.T
+                    graph.node.remove(nodes[0])
+                file.write(bytes(-file.tell() % (_ALIGNMENT if tensor.nbytes >= _ALIGNMENT else 64)))
+                stored = graph.initializer.add(name=name, dims=tensor.shape, data_type=entry.type.tensor_type.elem_type)
+                stored.data_location = onnx.TensorProto.EXTERNAL
+                for key, value in (("location", path.name), ("offset", file.tell()), ("length", tensor.nbytes)):
+                    stored.external_data.add(key=key, value=str(value))
+                file.write(tensor.contiguous().numpy().data)
+
+
+class _Stage(nn.Module):
+    """The whole forward pass, with other stages' layers replaced. The exporter drops what no output needs."""
+
+    def __init__(
+        self, denoiser: Any, family: Family, cuts: Sequence[str], stage: int, inputs: Mapping[str, Tensor]
+    ) -> None:
+        super().__init__()
+        self.denoiser, self._arguments, self._is_last = denoiser, list(inputs), stage == len(cuts)
+        layers = family.layers(denoiser) if cuts else []
+        stage_of, readers_of = stage_of_layers(layers, cuts), reading_stages(layers, cuts)
+        self.own_layers = [name for name, owner in stage_of.items() if owner == stage]
+        self._tensors: dict[str, Tensor] = {}
+        for layer in layers:
+            module = denoiser.get_submodule(layer.name)
+            wrap(module, "forward", functools.partial(self._run_layer, layer, module))
+        self.inputs, self.readers = dict(inputs), {}
+        self.sources: dict[str, int] = {}
+        self._run(dict(inputs))
+        self.shapes = {name: list(tensor.shape) for name, tensor in self._tensors.items()}
+        for name, tensor in self._tensors.items():
+            layer_name = name.partition(":")[0]
+            if layer_name in self.own_layers and readers_of[layer_name]:
+                self.readers[name] = readers_of[layer_name]
+            elif stage in readers_of.get(layer_name, ()):
+                self.inputs[name], self.sources[name] = tensor.clone(), stage_of[layer_name]
+        if self._is_last:
+            self.readers[PREDICTION] = []
+        self.eval()
+
+    def _run_layer(
+        self, layer: Layer, module: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any
+    ) -> Any:
+        is_own = layer.name in self.own_layers
+        tensors, packaging = tree_flatten(
+            forward(*args, **kwargs) if is_own else layer.stand_in(module, *args, **kwargs)
+        )
+        named = [self._tensors.setdefault(f"{layer.name}:{index}", each) for index, each in enumerate(tensors)]
+        return tree_unflatten(named, packaging)
+
+    def _run(self, tensors: dict[str, Tensor]) -> None:
+        self._tensors = tensors
+        arguments = _nest({name: tensors[name] for name in self._arguments})
+        tensors[PREDICTION] = self.denoiser(**arguments, return_dict=False)[0]
+
+    def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+        self._run(dict(zip(self.inputs, tensors, strict=True)))
+        return tuple(self._tensors[name] for name in self.readers)
+
+
+def _describe(entry: Any) -> dict[str, Any]:
+    import onnx
+
+    kind = entry.type.tensor_type
+    dtype = onnx.helper.tensor_dtype_to_np_dtype(kind.elem_type).name
+    return {"name": entry.name, "shape": [side.dim_value for side in kind.shape.dim], "dtype": dtype}

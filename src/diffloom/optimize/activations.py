@@ -1,0 +1,63 @@
+"""Activations in one pass, and the layers that are made of them."""
+
+import functools
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from diffusers.models.activations import GELU
+from diffusers.models.transformers.sana_transformer import GLUMBConv
+from torch import Tensor, nn
+
+from diffloom.kernels.cpu import activations as cpp
+from diffloom.kernels.cpu import library
+
+_IN_TORCH: dict[str, Any] = {"silu": F.silu, "gelu": F.gelu, "gelu_tanh": functools.partial(F.gelu, approximate="tanh")}
+_BY_APPROXIMATION = {"none": "gelu", "tanh": "gelu_tanh"}
+
+
+def _activate(states: Tensor, kind: str, *, is_disposable: bool) -> Tensor:
+    in_place = is_disposable and not torch.is_grad_enabled()
+    if library.takes(states):
+        channels = 1 if states.ndim == 4 and states.stride(1) == 1 else -1
+        return cpp.activate(states.movedim(channels, -1), kind, is_gated=False, in_place=in_place).movedim(-1, channels)
+    return F.silu(states, inplace=in_place) if kind == "silu" else _IN_TORCH[kind](states)
+
+
+def gated(states: Tensor, kind: str) -> Tensor:
+    """The first half of the last dimension, times the activated second half."""
+    if library.takes(states):
+        return cpp.activate(states, kind, is_gated=True, in_place=False)
+    value, gate = states.chunk(2, -1)
+    return value * _IN_TORCH[kind](gate)
+
+
+class InPlaceSiLU(nn.SiLU):
+    """For a block's own feature maps, which are large and read by nothing else. Its time embedding is shared."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return _activate(input, "silu", is_disposable=input.ndim == 4)
+
+
+class TunedGELU(nn.GELU):
+    def forward(self, input: Tensor) -> Tensor:
+        return _activate(input, _BY_APPROXIMATION[self.approximate], is_disposable=False)
+
+
+class TunedProjectedGELU(GELU):
+    def gelu(self, gate: Tensor) -> Tensor:
+        return _activate(gate, _BY_APPROXIMATION[self.approximate], is_disposable=True)
+
+
+class TunedGLUMBConv(GLUMBConv):
+    """Gated with channels last. Its gradient otherwise changes layout, which is slow."""
+
+    def forward(self, picture: Tensor) -> Tensor:
+        mixed = self.conv_depth(self.nonlinearity(self.conv_inverted(picture)))
+        output = self.conv_point(gated(mixed.movedim(1, -1), "silu").movedim(-1, 1))
+        if self.norm_type == "rms_norm":
+            output = self.norm(output.movedim(1, -1)).movedim(-1, 1)
+        return output + picture if self.residual_connection else output
+
+
+TUNED: dict[type, type] = {nn.GELU: TunedGELU, GELU: TunedProjectedGELU, GLUMBConv: TunedGLUMBConv}

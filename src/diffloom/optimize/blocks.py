@@ -1,0 +1,79 @@
+"""Convolutional blocks whose steps the native kernels take together. Any other form of a block runs as stock."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from diffusers.models.autoencoders.autoencoder_dc import DCUpBlock2d
+from diffusers.models.resnet import ResnetBlock2D
+from diffusers.models.upsampling import Upsample2D
+from torch import Tensor, nn
+
+from diffloom.kernels.cpu import library, norms
+from diffloom.kernels.cpu import products as cpp
+from diffloom.kernels.products import is_3x3
+
+
+def _may_bypass(layer: Any, kind: type) -> bool:
+    """A layer that is not called must have no adapter, hook or wrapper."""
+    is_bare = isinstance(layer, kind) and "forward" not in vars(layer)
+    return is_bare and not (layer._forward_hooks or layer._forward_pre_hooks or torch.is_grad_enabled())
+
+
+class FusedResnetBlock2D(ResnetBlock2D):
+    def forward(self, input_tensor: Tensor, temb: Tensor | None) -> Tensor:
+        if torch.is_grad_enabled() or not library.takes(input_tensor) or not self._is_usual():
+            return super().forward(input_tensor, temb)
+        hidden = self.conv1(self._normalise_and_activate(self.norm1, input_tensor))
+        if self.time_emb_proj is not None:
+            hidden += self.time_emb_proj(self.nonlinearity(temb))[:, :, None, None]
+        hidden = self.conv2(self._normalise_and_activate(self.norm2, hidden))
+        return hidden.add_(input_tensor if self.conv_shortcut is None else self.conv_shortcut(input_tensor))
+
+    def _is_usual(self) -> bool:
+        adds_time = self.time_embedding_norm == "default" or self.time_emb_proj is None
+        has_extras = self.up or self.down or self.skip_time_act or self.training or self.output_scale_factor != 1
+        return adds_time and not has_extras
+
+    def _normalise_and_activate(self, norm: Any, picture: Tensor) -> Tensor:
+        is_fusable = _may_bypass(norm, nn.GroupNorm) and _may_bypass(self.nonlinearity, nn.SiLU) and norm.affine
+        if is_fusable and norms.takes(picture, picture.shape[1], norm.weight, norm.bias):
+            return norms.group_norm_and_silu(picture, norm)
+        return self.nonlinearity(norm(picture))
+
+
+def _may_fold(layer: Any, picture: Tensor) -> bool:
+    """Whether a convolution can double its input itself."""
+    if not _may_bypass(layer, nn.Conv2d):
+        return False
+    weight = layer.weight
+    return cpp.takes(picture, weight, layer.bias) and is_3x3(layer) and weight.stride(1) == layer.stride[0] == 1
+
+
+class FoldedUpsample2D(Upsample2D):
+    def forward(self, picture: Tensor, output_size: Any = None) -> Tensor:
+        doubles = self.interpolate and self.norm is None and output_size is None
+        if doubles and _may_fold(getattr(self, "conv", None), picture):
+            return cpp.convolve(picture, self.conv.weight, self.conv.bias, doubles=True)
+        return super().forward(picture, output_size)
+
+
+class FoldedDCUpBlock2d(DCUpBlock2d):
+    def forward(self, picture: Tensor) -> Tensor:
+        doubles = self.interpolate and self.interpolation_mode == "nearest" and self.factor == 2
+        if not doubles or not _may_fold(self.conv, picture):
+            return super().forward(picture)
+        output = cpp.convolve(picture, self.conv.weight, self.conv.bias, doubles=True)
+        if self.shortcut and 4 % self.repeats:
+            output += F.pixel_shuffle(picture.repeat_interleave(self.repeats, 1), 2)
+        elif self.shortcut:  # The same, without the two large tensors between.
+            for phase in range(4):
+                output[:, :, phase // 2 :: 2, phase % 2 :: 2] += picture[:, phase // self.repeats :: 4 // self.repeats]
+        return output
+
+
+TUNED: dict[type, type] = {
+    ResnetBlock2D: FusedResnetBlock2D,
+    Upsample2D: FoldedUpsample2D,
+    DCUpBlock2d: FoldedDCUpBlock2d,
+}

@@ -1,0 +1,23 @@
+"""The ways of spreading training over ranks, behind one interface."""
+
+from collections.abc import Callable
+
+from torch import Tensor
+
+from diffloom.core.errors import DiffloomError
+from diffloom.split.world import World
+from diffloom.training.settings import Settings
+from diffloom.training.strategies.base import Strategy
+from diffloom.training.strategies.pytorch import Ddp, Fsdp
+from diffloom.training.strategies.zero import Zero
+from diffloom.training.trainee import Trainee
+
+
+def make_strategy(
+    trainee: Trainee, settings: Settings, world: World, restored: Callable[[str], Tensor] | None
+) -> Strategy:
+    kind = {"ddp": Ddp, "fsdp": Fsdp}.get(settings.parallel, Zero)
+    strategy = kind(trainee, trainee.fill_blocks(restored), settings, world)
+    if strategy.name != settings.parallel:
+        raise DiffloomError(f"parallel={settings.parallel} was asked for, but {strategy.name} started")
+    return strategy

@@ -1,0 +1,51 @@
+"""What the training loop asks of a strategy. Every rank must make the same calls in the same order."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Work = Callable[[], Any]
+ReadState = Callable[[str], dict[str, Any]]
+"""From a parameter's name, its whole optimizer state."""
+
+
+class Strategy(ABC):
+    optimizer: torch.optim.Optimizer
+
+    @property
+    @abstractmethod
+    def name(self) -> str:
+        """What really runs, read from the running objects and not from the settings."""
+
+    @abstractmethod
+    def accumulate(self, loss: Work, scale: float, *, is_last: bool) -> None:
+        """Add the gradient of `scale * loss()`. The ranks' gradients are averaged."""
+
+    @abstractmethod
+    def step(self, loss_scale: float) -> float:
+        """Unscale, clip and apply the gradients, and return their norm. If it is not finite, apply nothing."""
+
+    @abstractmethod
+    def evaluate(self, work: Work) -> Any:
+        """Use the networks without gradients."""
+
+    @abstractmethod
+    def local_weights(self) -> dict[str, Tensor]:
+        """This rank's part of each trainable weight."""
+
+    def whole(self, name: str, local: Tensor) -> Tensor:
+        """Gather a tensor that is divided as the named weight is."""
+        return local
+
+    def local(self, name: str, whole: Tensor) -> Tensor:
+        return whole
+
+    @abstractmethod
+    def optimizer_state(self) -> Iterator[tuple[str, str, Any]]:
+        """The parameter's name, the key and the whole value of each entry, one at a time."""
+
+    @abstractmethod
+    def restore_optimizer(self, read: ReadState) -> None: ...

@@ -1,0 +1,136 @@
+"""torch's own strategies: DDP and FSDP2."""
+
+import math
+from collections.abc import Iterable, Iterator
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import FSDPModule, fully_shard
+from torch.distributed.tensor import DTensor
+from torch.nn.parallel import DistributedDataParallel
+
+from diffloom.core.device import release_memory
+from diffloom.split.world import World, process_group
+from diffloom.training.optimizers import make_optimizer
+from diffloom.training.settings import Settings
+from diffloom.training.strategies.base import ReadState, Strategy, Work
+from diffloom.training.trainee import Trainee
+
+_NO_BUFFER_SYNC: dict[str, Any] = {
+    "forward_sync_buffers" if torch.__version__ >= "2.13" else "broadcast_buffers": False
+}
+
+
+def _local(tensor: Tensor) -> Tensor:
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+class _TorchStrategy(Strategy):
+    def __init__(self, trainee: Trainee, settings: Settings, world: World) -> None:
+        self._trainee, self._world, self._max_norm = trainee, world, settings.max_grad_norm
+        self._parameters = trainee.trainable()
+        self.optimizer = make_optimizer(self._parameters.values(), settings)
+
+    @property
+    def name(self) -> str:
+        return "fsdp" if all(isinstance(each, DTensor) for each in self._parameters.values()) else "ddp"
+
+    @torch.no_grad()
+    def step(self, loss_scale: float) -> float:
+        gradients = []
+        for parameter in self._parameters.values():
+            if parameter.grad is None:  # DeepSpeed decays unused weights, and the strategies must agree.
+                parameter.grad = torch.zeros_like(parameter)
+            gradients.append(_local(parameter.grad))
+        norm = self._total_norm(nn.utils.get_total_norm(gradients)) / loss_scale
+        if math.isfinite(norm):
+            factor = min(1.0, self._max_norm / (norm + 1e-6)) if self._max_norm else 1.0
+            if factor != loss_scale:
+                torch._foreach_mul_(gradients, factor / loss_scale)
+            self.optimizer.step()
+        self.optimizer.zero_grad()
+        return norm
+
+    def _total_norm(self, local_norm: Tensor) -> float:
+        return local_norm.item()
+
+    @torch.no_grad()
+    def evaluate(self, work: Work) -> Any:
+        return self._trainee(work)
+
+    def local_weights(self) -> dict[str, Tensor]:
+        return {name: _local(parameter.detach()) for name, parameter in self._parameters.items()}
+
+    def optimizer_state(self) -> Iterator[tuple[str, str, Any]]:
+        for name, parameter in self._parameters.items():
+            for key, value in self.optimizer.state.get(parameter, {}).items():
+                yield name, key, self.whole(name, _local(value)) if isinstance(value, DTensor) else value
+
+    def restore_optimizer(self, read: ReadState) -> None:
+        state = {}
+        for index, (name, parameter) in enumerate(self._parameters.items()):
+            state[index] = read(name)
+            for key, value in state[index].items():
+                if isinstance(parameter, DTensor) and isinstance(value, Tensor) and value.ndim:
+                    state[index][key] = torch.empty_like(parameter)
+                    _local(state[index][key]).copy_(self.local(name, value))
+        # The optimizer's own loader knows on which device each kind of entry belongs.
+        self.optimizer.load_state_dict({"state": state, "param_groups": self.optimizer.state_dict()["param_groups"]})
+
+
+class Ddp(_TorchStrategy):
+    def __init__(self, trainee: Trainee, blocks: Iterable[nn.Module], settings: Settings, world: World) -> None:
+        for _ in blocks:
+            pass
+        super().__init__(trainee, settings, world)
+        self._module: Any = trainee
+        if world.ranks.size > 1:
+            # Looking for unused parameters also stops DDP from regrouping its buckets after the first
+            # step, which would change the order of sums in a resumed run.
+            self._module = DistributedDataParallel(
+                trainee, find_unused_parameters=True, init_sync=False, gradient_as_bucket_view=True, **_NO_BUFFER_SYNC
+            )
+
+    def accumulate(self, loss: Work, scale: float, *, is_last: bool) -> None:
+        with nullcontext() if is_last or self._module is self._trainee else self._module.no_sync():
+            (self._module(loss) * scale).backward()
+
+
+class Fsdp(_TorchStrategy):
+    def __init__(self, trainee: Trainee, blocks: Iterable[nn.Module], settings: Settings, world: World) -> None:
+        mesh = DeviceMesh.from_group(process_group(world), world.device.type)
+        for block in blocks:
+            fully_shard(block, mesh=mesh)
+            trainable = next((each for each in block.parameters() if each.requires_grad), None)
+            if world.device.type == "cpu" and trainable is not None:
+                # Gradients do not fit the holes that activations leave in the heap, so those go back to the system.
+                trainable.register_post_accumulate_grad_hook(lambda parameter: release_memory(world.device))
+        super().__init__(trainee, settings, world)
+
+    def accumulate(self, loss: Work, scale: float, *, is_last: bool) -> None:
+        # Reducing after every pass keeps only a shard of the gradients in memory.
+        (self._trainee(loss) * scale).backward()
+
+    def _total_norm(self, local_norm: Tensor) -> float:
+        return self._world.ranks.sum(local_norm.square().reshape(1)).sqrt().item()
+
+    def evaluate(self, work: Work) -> Any:
+        result = super().evaluate(work)
+        assert isinstance(self._trainee, FSDPModule)
+        self._trainee.reshard()  # The root otherwise stays gathered, for a backward pass that will not come.
+        return result
+
+    def _rows(self, name: str) -> list[int]:
+        """How many rows each rank holds: FSDP fills equal chunks, and the last may be short or empty."""
+        rows, ranks = self._trainee.shapes[name][0], self._world.ranks.size
+        chunk = -(-rows // ranks)
+        return [max(0, min(chunk, rows - rank * chunk)) for rank in range(ranks)]
+
+    def whole(self, name: str, local: Tensor) -> Tensor:
+        return self._world.ranks.concatenate(local, 0, self._rows(name))
+
+    def local(self, name: str, whole: Tensor) -> Tensor:
+        return whole.split(self._rows(name))[self._world.ranks.index]

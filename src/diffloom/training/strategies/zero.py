@@ -1,0 +1,180 @@
+"""DeepSpeed's ZeRO stages (Rajbhandari et al. 2020).
+
+DeepSpeed is told that it trains in fp32, which the trainable weights are; autocast and the loss scale
+stay with the loop. It is started directly, because accelerate silently drops it on a CPU.
+"""
+
+import math
+import os
+import sysconfig
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from filelock import FileLock
+from torch import Tensor, nn
+
+from diffloom.split.world import World, process_group
+from diffloom.training.optimizers import make_optimizer
+from diffloom.training.settings import Settings
+from diffloom.training.strategies.base import ReadState, Strategy, Work
+from diffloom.training.trainee import Trainee
+
+# DeepSpeed's defaults of 5e8 elements would cost gigabytes of buffers.
+_BUCKET_ELEMENTS = 1 << 24
+
+
+def _config(settings: Settings) -> dict[str, Any]:
+    return {
+        "train_micro_batch_size_per_gpu": 1,
+        "gradient_clipping": settings.max_grad_norm,
+        "zero_allow_untested_optimizer": True,
+        "zero_optimization": {
+            "stage": int(settings.parallel[-1]),
+            "reduce_bucket_size": _BUCKET_ELEMENTS,
+            "allgather_bucket_size": _BUCKET_ELEMENTS,
+            "stage3_prefetch_bucket_size": _BUCKET_ELEMENTS,
+            "stage3_max_live_parameters": 2 * _BUCKET_ELEMENTS,
+            "stage3_max_reuse_distance": 0,
+            "stage3_param_persistence_threshold": 0,
+            "memory_efficient_linear": False,  # It would replace torch's `linear` for the whole process.
+        },
+    }
+
+
+def _import_deepspeed(world: World) -> Any:
+    os.environ["DS_ACCELERATOR"] = world.device.type
+    os.environ.setdefault("LOCAL_RANK", "0")
+    # It builds an extension with ninja, which is not on the path of an environment that is not activated.
+    scripts, path = sysconfig.get_path("scripts"), os.environ.get("PATH", "")
+    if scripts not in path.split(os.pathsep):
+        os.environ["PATH"] = os.pathsep.join([path, scripts])
+    import deepspeed
+    from deepspeed.comm.torch import build_shm_op
+
+    _build_extension(build_shm_op)
+    process_group(world)
+    deepspeed.init_distributed(verbose=False)
+    return deepspeed
+
+
+def _build_extension(build: Callable[[], object]) -> None:
+    """torch guards a build with a plain file. Left behind by a kill, it would hang every later start."""
+    from torch.utils.cpp_extension import get_default_build_root
+
+    root = Path(os.environ.get("TORCH_EXTENSIONS_DIR") or get_default_build_root())
+    root.mkdir(parents=True, exist_ok=True)
+    with FileLock(root / "diffloom.lock"):
+        if (building := root / "diffloom.building").exists():
+            for stale in root.glob("**/deepspeed_shm_comm/lock"):
+                stale.unlink()
+        building.touch()
+        build()
+        building.unlink()
+
+
+class Zero(Strategy):
+    def __init__(self, trainee: Trainee, blocks: Iterable[nn.Module], settings: Settings, world: World) -> None:
+        deepspeed, config = _import_deepspeed(world), _config(settings)
+        self._tools, self._ranks, self._shapes = deepspeed.utils, world.ranks, trainee.shapes
+        self._divides_weights = settings.parallel == "zero3"
+        divided: Any = None
+        for block in blocks:
+            if divided is not None:
+                divided.convert_to_zero_parameters(param_list=list(block.parameters()))
+            elif self._divides_weights:
+                deepspeed.zero.Init(module=block, config_dict_or_path=config)
+                divided = next(block.parameters())  # It can divide others, without a new `Init` for each.
+        self._parameters = trainee.trainable()
+        self.optimizer = make_optimizer(self._parameters.values(), settings)
+        self._engine = deepspeed.initialize(model=trainee, optimizer=self.optimizer, config=config)[0]
+
+    @property
+    def name(self) -> str:
+        zero = self._engine.optimizer
+        stage = 3 if hasattr(zero, "parameter_offload") else 1 + zero.partition_gradients
+        return f"zero{stage}"
+
+    @property
+    def _flat_partitions(self) -> list[Tensor]:
+        """What the optimizer really updates on this rank."""
+        zero = self._engine.optimizer
+        return zero.fp32_partitioned_groups_flat if self._divides_weights else zero.single_partition_of_fp32_groups
+
+    def accumulate(self, loss: Work, scale: float, *, is_last: bool) -> None:
+        self._engine.set_gradient_accumulation_boundary(is_last)
+        self._engine.backward(self._engine(loss) * scale)
+        if not is_last:
+            self._engine.step()  # Off a boundary, this only counts the pass.
+
+    def step(self, loss_scale: float) -> float:
+        # The loss was scaled already. DeepSpeed is to know the scale only while it unscales and clips.
+        scaler = self._engine.optimizer.loss_scaler
+        scaler.cur_scale = loss_scale
+        self._engine.step()
+        scaler.cur_scale = 1.0
+        return math.inf if self._engine.optimizer.overflow else float(self._engine.get_global_grad_norm())
+
+    @torch.no_grad()
+    def evaluate(self, work: Work) -> Any:
+        return self._engine(work)
+
+    def local_weights(self) -> dict[str, Tensor]:
+        if self._divides_weights:
+            return {
+                name: self._tools.safe_get_local_fp32_param(each).detach() for name, each in self._parameters.items()
+            }
+        return {name: parameter.detach() for name, parameter in self._parameters.items()}
+
+    def whole(self, name: str, local: Tensor) -> Tensor:
+        if not self._divides_weights:
+            return local
+        shape = self._shapes[name]
+        return self._ranks.concatenate(local, 0, [len(local)] * self._ranks.size)[: shape.numel()].view(shape)
+
+    def local(self, name: str, whole: Tensor) -> Tensor:
+        if not self._divides_weights:
+            return whole
+        return F.pad(whole.flatten(), (0, -whole.numel() % self._ranks.size)).chunk(self._ranks.size)[self._ranks.index]
+
+    def optimizer_state(self) -> Iterator[tuple[str, str, Any]]:
+        flat_state = self.optimizer.state.get(self._flat_partitions[0], {})
+        for name, parameter in self._parameters.items():
+            for key, value in flat_state.items():
+                if not _is_per_element(value):
+                    yield name, key, value.clone() if isinstance(value, Tensor) else value
+                elif self._divides_weights:
+                    yield (name, key, self.whole(name, self._tools.safe_get_local_optimizer_state(parameter, key)))
+                else:
+                    yield name, key, self._tools.safe_get_full_optimizer_state(parameter, key)
+
+    def restore_optimizer(self, read: ReadState) -> None:
+        for index, (name, parameter) in enumerate(self._parameters.items()):
+            state = read(name)
+            if index == 0 and state:
+                self._allocate_state(state)
+            for key, value in state.items():
+                if _is_per_element(value) and self._divides_weights:
+                    self._tools.safe_set_local_optimizer_state(parameter, self.local(name, value), key)
+                elif _is_per_element(value):
+                    self._tools.safe_set_full_optimizer_state(parameter, value, key)
+
+    def _allocate_state(self, like: dict[str, Any]) -> None:
+        """Make the state that a first step would. A dummy step would do so too, but is not exactly neutral."""
+        is_on_device = any(self.optimizer.param_groups[0].get(key) for key in ("fused", "capturable"))
+        for flat in self._flat_partitions:
+            state = self.optimizer.state[flat]
+            for key, value in like.items():
+                if _is_per_element(value):
+                    state[key] = torch.zeros_like(flat)
+                else:
+                    device = flat.device if is_on_device else "cpu"
+                    state[key] = value.to(device, copy=True) if isinstance(value, Tensor) else value
+        if not self._divides_weights:
+            self._engine.optimizer._lazy_init_hp_params_optimizer_state()
+
+
+def _is_per_element(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.ndim > 0

@@ -1,0 +1,81 @@
+import pytest
+import torch
+from torch import nn
+
+import diffloom
+from diffloom.optimize import quantize as int8
+from support.commands import refusal
+from support.runs import losses, train
+from support.stock import denoiser_of, difference, draw, load_stock
+
+CPU = torch.device("cpu")
+LAYERS = {
+    "linear": (lambda: nn.Linear(70, 37), (2, 5, 70)),
+    "pointwise": (lambda: nn.Conv2d(20, 12, 1, bias=False), (2, 20, 3, 5)),
+    "convolution": (lambda: nn.Conv2d(20, 12, 3, 2, 1), (2, 20, 7, 5)),
+}
+
+
+def error(ours, truth):
+    return ((ours - truth).norm() / truth.norm()).item()
+
+
+@pytest.mark.parametrize("name", LAYERS)
+@torch.no_grad()
+def test_integer_products_are_near_exact_ones(name):
+    """One row and one channel are a thousand times the others, which a shared scale would round to nothing."""
+    torch.manual_seed(0)
+    layer, states = LAYERS[name][0](), torch.randn(LAYERS[name][1])
+    states[0] *= 1000
+    layer.weight[0] *= 1000
+    truth = layer(states)
+    int8.quantize(layer, layer.weight, CPU)
+    small = (1, slice(None), slice(1, None)) if name == "linear" else (1, slice(1, None))
+    assert 1e-4 < error(layer(states)[small], truth[small]) < 0.02
+
+
+@torch.no_grad()
+def test_the_largest_products_do_not_overflow():
+    layer = nn.Linear(64, 8, bias=False)
+    int8.quantize(layer, torch.ones(8, 64), CPU)
+    torch.testing.assert_close(layer(torch.ones(3, 64)), torch.full((3, 8), 64.0))
+
+
+def test_an_accelerators_product_equals_the_cpus():
+    codes, scales = int8._encode(torch.randn(37, 70, generator=torch.manual_seed(0)), 63)
+    rows, factors = torch.randn(3, 70).clamp(-4, 4), torch.full((3, 1), 30.0)
+    plain, packed = (way(codes, scales, CPU)(rows, factors) for way in (int8._plain_product, int8._packed_product))
+    torch.testing.assert_close(plain, packed, atol=1e-3, rtol=1e-4)
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_gradients_pass_through_quantized_storage(name):
+    torch.manual_seed(0)
+    layer, states = LAYERS[name][0]().requires_grad_(False), torch.randn(LAYERS[name][1], requires_grad=True)
+    (truth,) = torch.autograd.grad(layer(states).square().sum(), states)
+    int8.quantize_storage(layer, layer.weight, CPU)
+    assert 1e-4 < error(torch.autograd.grad(layer(states).square().sum(), states)[0], truth) < 0.01
+
+
+def test_a_quantized_pipeline_draws_nearly_the_same(family, tiny, adapter, tmp_path):
+    pipeline = diffloom.load(tiny(family), dtype="fp32", quantize="int8", lora=adapter(family))
+    stock = load_stock(tiny(family), [(adapter(family), 1)])
+    assert 0 < difference(draw(pipeline), draw(stock)) <= 16
+    plain, whole = (sum(each.numel() for each in denoiser_of(one).parameters()) for one in (pipeline, stock))
+    assert plain < whole / 3
+    with pytest.raises(diffloom.DiffloomError, match="no plain weights"):
+        pipeline.save_pretrained(tmp_path / "saved")
+
+
+@pytest.mark.parametrize("name", ["sd", "sana"])
+def test_a_lora_trains_over_a_quantized_base(name, tiny, photos, tmp_path):
+    train(tiny(name), photos, tmp_path / "exact", steps=3, lr=1e-3)
+    for steps in (1, 3):
+        train(tiny(name), photos, tmp_path / "int8", steps=steps, lr=1e-3, quantize="int8")
+    assert losses(tmp_path / "int8") == pytest.approx(losses(tmp_path / "exact"), rel=0.02)
+    assert losses(tmp_path / "int8")[0] != losses(tmp_path / "exact")[0]
+
+
+@pytest.mark.parametrize(("setting", "remedy"), [("method=dora", "method=lora"), ("parallel=fsdp", "parallel=ddp")])
+def test_what_cannot_train_over_it_is_refused(setting, remedy, tiny, photos, tmp_path):
+    assert remedy in refusal("train", tiny("sd"), photos, "-o", tmp_path / "run", "quantize=int8", setting)
