@@ -24,6 +24,7 @@ from PIL import Image
 from published import PROMPT, TARGETED, TITLES, folder_of
 
 from diffloom.core.device import choose_dtype, dtype_name
+from diffloom.families import FAMILIES
 from diffloom.families.seeded import save_tiny_pipeline
 
 PHOTOS = {
@@ -80,7 +81,7 @@ def whole_job(scratch):
 
 def _share_of_checkpoint(scratch, option):
     model = folder_of("flux-thin-vae")
-    save_tiny_pipeline("flux", scratch / "tiny")
+    save_tiny_pipeline(FAMILIES["flux"], scratch / "tiny")
     options = (PROMPT, "-o", scratch / "out", option, "--dtype=bf16", "--steps=1")
     baseline = max(run("generate", scratch / "tiny", *options, "--size=32")[1])
     peak = max(run("generate", model, *options, "--size=512")[1])
@@ -187,7 +188,7 @@ def fsdp_memory(scratch):
 
 
 def dataset_memory(scratch):
-    save_tiny_pipeline("sd", scratch / "tiny")
+    save_tiny_pipeline(FAMILIES["sd"], scratch / "tiny")
     (data := scratch / "data").mkdir()
     for count in (1000, 10000):
         for index in range(count):

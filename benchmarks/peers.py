@@ -60,7 +60,7 @@ def in_openvino(denoiser, call, dtype):
 def peft_steps(name, dtype, steps):
     """As diffusers' example trainers step at 512 px once latents and text are cached, with the text padded."""
     model = Model.open(ModelChoice(str(folder_of(name))))
-    family, side = model.family, 512 // model.geometry.latent_pixels
+    family, side = model.family, 512 // model.latent_space.factor
     denoiser = model.source.class_of(family.denoiser).from_pretrained(
         model.source.folder_of(family.denoiser), dtype=dtype
     )

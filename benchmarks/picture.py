@@ -72,7 +72,9 @@ def main(models, dtype_choice, device_choice, size, stock_steps, rounds, error):
         ours = diffloom.load(folder_of(name), dtype=dtype, device=device, fast=True)
         whole, stepping = draw(stock, PROMPT, size, stock_steps, device)
         theirs, verdicts = whole + stepping * (STEPS / stock_steps - 1), iter(pattern)
-        with mock.patch.object(StepCache, "_verdict", lambda _, rows, it=verdicts: torch.full((len(rows),), next(it))):
+        with mock.patch.object(
+            StepCache, "_verdict", lambda _, state, rows, branches, it=verdicts: torch.full((len(rows),), next(it))
+        ):
             fast = draw(ours, PROMPT, size, STEPS, device)[0]
         print(f"{TITLES[name]}, picture: stock {theirs:.1f} s, --fast {fast:.1f} s, {theirs / fast:.2f}x", flush=True)
         if name != "flux" and rounds:  # Its decoder is SD's.

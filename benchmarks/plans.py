@@ -14,10 +14,9 @@ from pathlib import Path
 import click
 from published import PROMPT, TARGETED, TITLES, folder_of
 
-from diffloom.core import logs
+from diffloom.core import calls, logs
 from diffloom.core.options import LoadOptions, ModelChoice, Prompt, Split
 from diffloom.generation import job, plans
-from diffloom.generation.drawing import Drawer
 from diffloom.generation.request import Request
 from diffloom.launch.supervisor import run_on_ranks
 from diffloom.split.world import join
@@ -25,10 +24,12 @@ from diffloom.split.world import join
 
 def measured(folder, options):
     """Run `generate` for two steps, of which the second is timed."""
-    marks, after_step = [], Drawer._after_step
-    Drawer._after_step = lambda *call: marks.append(time.perf_counter()) or after_step(*call)
+    marks, end_step = [], calls._end_step
+    calls._end_step = lambda *call: marks.append(time.perf_counter()) or end_step(*call)
     with tempfile.TemporaryDirectory() as output:
-        job.generate({"name": folder}, options, {"prompts": [{"text": PROMPT}], "size": "512", "steps": 2}, output)
+        job.generate(
+            ModelChoice(folder), LoadOptions.parse(**options), Request([Prompt(PROMPT)], size="512", steps=2), output
+        )
     peak = int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
     return join("cpu", 1800).ranks.from_all(peak), marks[-1] - marks[0]
 

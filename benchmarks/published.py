@@ -17,7 +17,7 @@ import transformers
 from accelerate import init_empty_weights
 
 from diffloom.core.storage import atomically, cache_folder
-from diffloom.families import seeded
+from diffloom.families import FAMILIES, seeded
 from diffloom.weights.files import write_weights
 
 TITLES = {"sd": "SD 1.5", "sdxl": "SDXL", "sana": "Sana 600M", "flux": "FLUX, 2 + 4 blocks"}
@@ -145,7 +145,7 @@ def _seeded_tensors(network):
 
 def save(name: str, folder: Path, *, weights: bool = True) -> None:
     """Tokenizers and the scheduler are the tiny pipeline's. Weights are stored in bf16."""
-    seeded.save_tiny_pipeline(name.partition("-")[0], folder)
+    seeded.save_tiny_pipeline(FAMILIES[name.partition("-")[0]], folder)
     index = json.loads((folder / "model_index.json").read_text())
     with init_empty_weights():
         networks = ARCHITECTURES[name]()

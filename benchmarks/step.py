@@ -25,6 +25,20 @@ from diffloom.planning.profile import ModelProfile
 from diffloom.planning.tracing import trace
 
 OPTIONS = {"int8": {"quantize": "int8"}, "compile": {"engine": "compile"}}
+# A switchable adapter of rank 16 on every layer of the denoiser whose kernel is at most this wide.
+ADAPTED = {"lora": 1, "locon": 3}
+
+
+def with_adapter(pipeline, widest):
+    denoiser, tensors = denoiser_of(pipeline), {}
+    for name, layer in denoiser.named_modules():
+        if isinstance(layer, torch.nn.Linear | torch.nn.Conv2d) and getattr(layer, "groups", 1) == 1:
+            outputs, *inputs = layer.weight.shape
+            if max(inputs[1:], default=1) <= widest:
+                tensors[f"{name}.lora_A.weight"] = torch.randn(16, *inputs) * 1e-2
+                tensors[f"{name}.lora_B.weight"] = torch.randn(outputs, 16) * 1e-2
+    pipeline.load_lora_weights(tensors)
+    return denoiser
 
 
 def timed(denoiser, call, device):
@@ -110,6 +124,8 @@ def compare(name, others, dtype, device, size, rounds, error):
         sides[f"OpenVINO ({precision})"] = converted
     sides["diffloom"] = ours(engine="eager" if "compile" in others else "auto")
     sides |= {other: ours(**OPTIONS[other]) for other in others if other in OPTIONS}
+    for other in filter(ADAPTED.__contains__, others):
+        sides[other] = with_adapter(diffloom.load(folder, dtype=dtype, device=device), ADAPTED[other])
     outputs = {side: timed(denoiser, call, device)[1] for side, denoiser in sides.items()}  # Also the warm-up.
     times = [{side: timed(denoiser, call, device)[0] for side, denoiser in sides.items()} for _ in range(rounds)]
     rate = needed_work(folder, call) / (peak := matrix_peak(dtype, device))
@@ -126,6 +142,8 @@ def compare(name, others, dtype, device, size, rounds, error):
             f"output {distance:.1e} from stock's",
             flush=True,
         )
+    for side in filter(ADAPTED.__contains__, sides):
+        print(f"  {side} adds {statistics.median(each[side] / each['diffloom'] for each in times) - 1:.1%} to a step")
     if error:
         pair = "stock", "diffloom"
         report_error(folder, [sides[side] for side in pair], [outputs[side] for side in pair], call, dtype, device)
@@ -133,7 +151,9 @@ def compare(name, others, dtype, device, size, rounds, error):
 
 @click.command(help=__doc__)
 @click.argument("models", nargs=-1, type=click.Choice(list(TITLES)))
-@click.option("--also", "others", multiple=True, type=click.Choice(["openvino", *OPTIONS]), help="Repeatable.")
+@click.option(
+    "--also", "others", multiple=True, type=click.Choice(["openvino", *OPTIONS, *ADAPTED]), help="Repeatable."
+)
 @click.option("--dtype", "dtype_choice", default="auto")
 @click.option("--device", "device_choice", default="auto")
 @click.option("--size", default=512)

@@ -11,7 +11,8 @@ os.environ.update(TRANSFORMERS_VERBOSITY="error", DIFFUSERS_VERBOSITY="error")
 import pytest
 
 from diffloom.core import device
-from diffloom.families.seeded import BUILDERS, save_tiny_pipeline
+from diffloom.families import FAMILIES
+from diffloom.families.seeded import save_tiny_pipeline
 from support.datasets import write_photos
 from support.stock import write_stock_adapter
 
@@ -40,7 +41,7 @@ def _same_host_for_the_planner(monkeypatch):
     monkeypatch.setattr("diffloom.planning.hardware.nominal_figures", figures)
 
 
-@pytest.fixture(params=list(BUILDERS))
+@pytest.fixture(params=list(FAMILIES))
 def family(request):
     return request.param
 
@@ -52,7 +53,7 @@ def tiny(tmp_path_factory):
     @functools.cache
     def folder(family, seed=0):
         path = tmp_path_factory.mktemp(family)
-        save_tiny_pipeline(family, path, seed)
+        save_tiny_pipeline(FAMILIES[family], path, seed)
         return path
 
     return folder

@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 import diffloom
 from diffloom.assembly.model import Model
 from diffloom.core.options import ModelChoice
-from diffloom.kernels import attention
+from diffloom.kernels import dispatch
 from support.commands import succeed
 from support.runs import ADAPTER, metrics, train, weights
 from support.stock import SIZES, denoiser_of, difference, draw, load_stock
@@ -42,8 +42,8 @@ def test_load_returns_the_stock_pipeline(family, tiny):
 
 
 def test_sliced_attention_draws_the_same(family, tiny, monkeypatch):
-    expected, attend, heads = draw(load_stock(tiny(family))), attention.attend, set()
-    monkeypatch.setattr(attention, "attend", lambda query, *rest: heads.add(query.shape[2]) or attend(query, *rest))
+    expected, attend, heads = draw(load_stock(tiny(family))), dispatch.attend, set()
+    monkeypatch.setattr(dispatch, "attend", lambda query, *rest: heads.add(query.shape[2]) or attend(query, *rest))
     assert difference(draw(diffloom.load(tiny(family), dtype="fp32", attention_slice=2)), expected) <= 1
     assert heads == {2, 1}
 
@@ -56,7 +56,7 @@ def test_offloading_draws_the_same_and_keeps_no_weights(family, tiny, adapter):
     kept = {name for each in networks for name, weight in each.named_parameters() if weight.ndim > 1 and weight.numel()}
     assert all(name.endswith(("scale_shift_table", "position_embedding.weight")) for name in kept)
     with pytest.raises(diffloom.DiffloomError, match="no plain weights"):
-        pipeline.load_lora_weights(adapter(family))
+        pipeline.fuse_lora()
 
 
 def test_tiled_decoding_equals_stock_tiling(family, tiny):

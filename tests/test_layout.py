@@ -1,9 +1,11 @@
 import ast
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 import diffloom
+from diffloom.families import FAMILIES
 
 PACKAGE = Path(diffloom.__file__).parent
 # From the top down. Packages on one level do not import each other.
@@ -47,3 +49,42 @@ def test_help_imports_no_torch():
     program += "sys.exit('torch' in sys.modules)"
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True)
     assert "lora.rank" in done.stdout
+
+
+def words_in_code(path):
+    """Names and strings, without docstrings and comments."""
+    tree = ast.parse(path.read_text())
+    docstrings = {id(node.value) for node in ast.walk(tree) if isinstance(node, ast.Expr)}
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Constant) and isinstance(node.value, str) and id(node) not in docstrings:
+            yield "string", node.value
+        for field in ("id", "attr", "arg", "name", "module"):
+            if isinstance(name := getattr(node, field, None), str):
+                yield "name", name
+
+
+def test_only_families_know_a_model():
+    models = re.compile(
+        r"flux|sana|sdxl|stable.?diffusion|unet|gemma|(^|_)(t5|clip)(_|$)|lora_te|text_model|safety_c", re.I
+    )
+    layers = {"to_q", "to_k", "to_v", "to_out", "q_proj", "attn1", "attn2", "x_embedder", "down_blocks"}
+    declared = {"guidance_scale", "true_cfg_scale", "latent_channels", "in_channels"}
+    for family in FAMILIES.values():
+        interface = family.interface
+        declared |= {*interface.activations, *interface.exact, interface.time, family.denoiser}
+        declared |= {name for encoder in family.text_encoders for name in (encoder.name, encoder.tokenizer)}
+    # Our own settings have these names too. The last is an attribute of torch's convolution.
+    declared -= {"sample", "guidance", "in_channels"}
+    found = set()
+    for path in PACKAGE.rglob("*.py"):
+        place = path.relative_to(PACKAGE)
+        for kind, word in words_in_code(path) if place.parts[0] != "families" else ():
+            is_help = place.parts[0] == "cli" and " " in word
+            is_numpys = word == "clip"
+            if (
+                (models.search(word) and not (is_help or is_numpys))
+                or word in layers
+                or (kind == "string" and word in declared)
+            ):
+                found.add(f"{place}: {word}")
+    assert not found

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from diffloom.core.options import DEFAULT_TIMEOUT, LoadOptions, ModelChoice, plain_name
+from diffloom.core.options import DEFAULT_TIMEOUT, OPTION_NAMES, LoadOptions, ModelChoice, plain_name
 from diffloom.core.plugins import explaining_broken_plugins
 
 PathLike = str | os.PathLike[str]
@@ -69,25 +69,8 @@ def load(
     if scheduler is not None and not isinstance(scheduler, str):
         components["scheduler"], scheduler = scheduler, None
     vae = os.fspath(components.pop("vae")) if isinstance(components.get("vae"), str | os.PathLike) else None
-    options = LoadOptions.parse(
-        device=str(device),
-        dtype=plain_name(dtype),
-        lora=lora,
-        scheduler=scheduler,
-        split=split,
-        cuts=cuts,
-        timeout=timeout,
-        attention_slice=attention_slice,
-        vae_tiling=vae_tiling,
-        max_memory=max_memory,
-        offload=offload,
-        engine=engine,
-        provider=provider,
-        graphs=_text(graphs),
-        quantize=quantize,
-        step_cache=step_cache,
-        fast=fast,
-    )
+    given = {name: value for name, value in locals().items() if name in OPTION_NAMES}
+    options = LoadOptions.parse(**given | {"device": str(device), "dtype": plain_name(dtype), "graphs": _text(graphs)})
 
     from diffloom.generation.loading import load_pipeline
 

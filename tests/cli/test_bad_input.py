@@ -9,8 +9,9 @@ import torch
 import diffloom
 from diffloom.assembly import pipeline
 from diffloom.assembly.model import Model
-from diffloom.assembly.validation import check_call, check_split
+from diffloom.assembly.validation import check_sampling, check_split
 from diffloom.core.options import ModelChoice, Split
+from diffloom.families.base import Sampling
 from diffloom.weights import files
 from diffloom.weights.networks import empty_network
 from support.commands import invoke, refusal
@@ -21,7 +22,7 @@ def refused(tmp_path, monkeypatch):
     def run(*words):
         with monkeypatch.context() as patch:
             patch.setattr(files, "read_tensor", None)
-            patch.setattr(pipeline, "load_whole", None)
+            patch.setattr(pipeline, "load_by_library", None)
             message = refusal(*words, "-o", tmp_path / "out")
         assert not (tmp_path / "out").exists()
         return message
@@ -65,7 +66,7 @@ def test_generate_options(name, option, message, refused, tiny):
         ("sd", "optimizer.name=absent.Optimizer", "cannot be imported"),
         ("sd", "optimizer.args.bets=1", "bets"),
         ("sd", "validation.count=5", "hold out fewer"),
-        ("sana", "lora.text_encoder=true", "no CLIP text encoder"),
+        ("sana", "lora.text_encoder=true", "no text encoder that can be trained"),
         ("flux", "min_snr_gamma=5", "not defined"),
     ],
 )
@@ -164,9 +165,9 @@ def test_a_vae_that_does_not_fit_its_config(refused, tiny, tmp_path):
 
 def test_a_picture_too_small_for_the_sequence_axis(tiny):
     model = Model.open(ModelChoice(str(tiny("sana"))))
-    check_call(model, Split(sequence=4), {"width": 64, "height": 32})
+    check_sampling(model, Split(sequence=4), Sampling(64, 32))
     with pytest.raises(diffloom.InputError, match="nearest that can is sequence=4"):
-        check_call(model, Split(sequence=5), {"width": 64, "height": 32})
+        check_sampling(model, Split(sequence=5), Sampling(64, 32))
 
 
 def test_a_run_cannot_share_its_datasets_folder(tiny, photos):

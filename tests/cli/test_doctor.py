@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from diffloom.doctor import job
-from diffloom.kernels import attention
+from diffloom.kernels import dispatch
 from support import jobs
 from support.commands import invoke, refusal
 from support.ranks import on_ranks
@@ -15,9 +15,9 @@ def test_a_wrong_kernel_fails_its_trial_alone(monkeypatch, tmp_path):
     def wrong_when_drawing(kernel):
         return lambda *operands: kernel(*operands) * (1 if torch.is_grad_enabled() else -1)
 
-    monkeypatch.setattr(attention, "_attend_fused", wrong_when_drawing(attention._attend_fused))
-    monkeypatch.setattr(attention.cpp, "attend", wrong_when_drawing(attention.cpp.attend))
-    monkeypatch.setattr(job, "BUILDERS", ["sd"])
+    wrong = [(takes, wrong_when_drawing(kernel)) for takes, kernel in dispatch.TABLE["attention"]]
+    monkeypatch.setitem(dispatch.TABLE, "attention", wrong)
+    monkeypatch.setattr(job, "FAMILIES", ["sd"])
     result = invoke("doctor", "--device=cpu", "--json")
     report = json.loads(result.stdout)
     assert (result.exit_code, report["ok"]) == (1, False)

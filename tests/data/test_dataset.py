@@ -1,4 +1,5 @@
 import io
+import warnings
 
 import numpy as np
 import pytest
@@ -116,3 +117,12 @@ def test_a_crop_shows_what_its_frame_says():
     crop = Crop.at(image.size, (32, 32), 0.25, flip=True)
     assert crop.frame == (32, 96, 0, 16, 32, 32)
     assert np.array_equal(crop.of(image), np.asarray(image)[:, ::-1][:, 16:48])
+
+
+def test_threads_that_read_images_leave_the_warning_filters_alone(monkeypatch):
+    filters, opened = [], Image.open
+    monkeypatch.setattr(
+        Image, "open", lambda *args, **kwargs: filters.append(warnings.filters) or opened(*args, **kwargs)
+    )
+    checked_size(encoded(blotches((8, 8), 0)))
+    assert [each is warnings.filters for each in filters] == [True]

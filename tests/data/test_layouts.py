@@ -210,4 +210,4 @@ def test_the_report_with_a_model_and_a_sheet(tiny, tmp_path):
     assert "32x32: 1" in result.stdout
     assert "\\x1b[2J.png is empty, damaged" in result.stdout
     centre = blotches(SIZES[0], 0).getpixel((24, 24))
-    assert Image.open(tmp_path / "sheet.png").getpixel((124, 124)) == pytest.approx(centre, abs=10)
+    assert Image.open(tmp_path / "sheet.png").getpixel((124, 142)) == pytest.approx(centre, abs=10)

@@ -16,11 +16,14 @@ from diffusers.models.upsampling import Upsample2D
 
 import diffloom
 from diffloom.core.device import suits_cpp_kernels
-from diffloom.families import attention as processors
+from diffloom.families.flux import attention as flux_attention
+from diffloom.families.sana import Sana
+from diffloom.families.sana.layers import LinearAttention
 from diffloom.kernels.cpu import attention, library
 from diffloom.optimize import activations, layers
 from diffloom.optimize import fused_lora as lora
 from diffloom.optimize import quantize as int8
+from diffloom.split.group import Group
 from support.stock import draw
 
 pytestmark = pytest.mark.skipif(
@@ -59,7 +62,7 @@ def with_gradients(function, *inputs, dtype=torch.bfloat16, also=()):
 def tuned_and_exact(module):
     module = module.eval().bfloat16().requires_grad_(False)
     exact = copy.deepcopy(module).double()
-    layers.tune_layers(module, CPU)
+    layers.tune_layers(module, CPU, Sana.tuned_layers)
     return module, exact
 
 
@@ -83,7 +86,7 @@ def test_attention(queries, keys, width, masked):
 def test_linear_attention(ran):
     stock = Attention(96, heads=3, dim_head=32, processor=SanaLinearAttnProcessor2_0())
     ours, exact = tuned_and_exact(stock)
-    ours.set_processor(processors.LinearAttention())
+    ours.set_processor(LinearAttention(Group().sum))
     for each in (ours, exact):  # Rounding would flip some of the ReLUs.
         each.to_q, each.to_k = torch.nn.Identity(), torch.nn.CircularPad1d((1, -1))
     states = halves(2, 75, 96)
@@ -95,7 +98,7 @@ def test_linear_attention(ran):
 def test_ranks_with_and_without_the_kernels_sum_the_same_state():
     states, tokens = [], halves(2, 75, 96)
     for layer in tuned_and_exact(Attention(96, heads=3, dim_head=32)):
-        layer.set_processor(processors.LinearAttention(lambda state: states.append(state) or state))
+        layer.set_processor(LinearAttention(lambda state: states.append(state) or state))
         layer(tokens) if layer.to_q.weight.dtype == tokens.dtype else layer.float()(tokens.float())
     assert_near(states[:1], states[1:])
 
@@ -176,7 +179,7 @@ def test_normalising_and_rotating(ran):
         return apply_rotary_emb(torch.cat(normed, 1), rope, sequence_dim=1)
 
     def ours(*tensors):
-        return processors._normalise_and_rotate(list(zip(tensors, norms, strict=True)), rope)
+        return flux_attention._normalise_and_rotate(list(zip(tensors, norms, strict=True)), rope)
 
     assert_near(with_gradients(ours, *parts), with_gradients(exact, *parts, dtype=torch.float64), 0.0025)
     assert ran == ["rms_norm"] * 4

@@ -1,3 +1,4 @@
+import copy
 import json
 
 import pytest
@@ -5,8 +6,11 @@ import torch
 
 import diffloom
 from diffloom.core import artifacts
+from diffloom.core.pictures import read_record
 from diffloom.core.storage import sha256_of, write_json
 from diffloom.optimize import compile as compiled
+from support import jobs
+from support.commands import succeed
 from support.marks import exhaustive
 from support.stock import denoiser_of, difference, draw, load_stock
 
@@ -20,7 +24,7 @@ def set_timing(eager, compiled):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["sana", *exhaustive(("sd",), ("flux",))])
-def test_one_compilation_serves_other_weights_prompts_and_loads(name, tiny, adapter, monkeypatch):
+def test_one_compilation_serves_other_weights_prompts_and_loads(name, tiny, adapter, monkeypatch, tmp_path):
     pipeline = diffloom.load(tiny(name), dtype="fp32", engine="compile")
     assert difference(draw(pipeline), draw(load_stock(tiny(name)))) <= 1
 
@@ -36,6 +40,16 @@ def test_one_compilation_serves_other_weights_prompts_and_loads(name, tiny, adap
         automatic.load_lora_weights(adapter(name))
         assert difference(draw(automatic, prompt), expected) <= 1
         assert bool(answers) == is_used
+        output = tmp_path / str(is_used)
+        succeed("generate", model, "a fox", "--size=32", "--steps=1", "--dtype=fp32", "-o", output)
+        assert read_record(output / "00000.png")["engine"] == ("compile" if is_used else "eager")
+
+    files = {"first": adapter(name), "second": adapter(name, seed=1, dora=True)}
+    ours, eager = (
+        jobs.switch_adapters(model, (32, 32), files, [[0.5], [1.0]], engine=engine) for engine in ("compile", "eager")
+    )
+    assert (difference(ours[0][0], eager[0][0]) <= 1, ours[1]) == (True, True)
+    assert difference(draw(copy.deepcopy(pipeline)), draw(pipeline)) == 0
 
     for options in ({"quantize": "int8"}, {"offload": True, "step_cache": 100, "attention_slice": 2}):
         eager, ours = (diffloom.load(model, dtype="fp32", engine=each, **options) for each in ("eager", "compile"))

@@ -3,6 +3,7 @@ import torch
 from torch import nn
 
 import diffloom
+from diffloom.kernels import int8 as kernels
 from diffloom.optimize import quantize as int8
 from support.commands import refusal
 from support.runs import losses, train
@@ -42,9 +43,11 @@ def test_the_largest_products_do_not_overflow():
 
 
 def test_an_accelerators_product_equals_the_cpus():
-    codes, scales = int8._encode(torch.randn(37, 70, generator=torch.manual_seed(0)), 63)
+    codes, scales = kernels.encode(torch.randn(37, 70, generator=torch.manual_seed(0)), 63)
     rows, factors = torch.randn(3, 70).clamp(-4, 4), torch.full((3, 1), 30.0)
-    plain, packed = (way(codes, scales, CPU)(rows, factors) for way in (int8._plain_product, int8._packed_product))
+    plain, packed = (
+        way(None, codes, scales).multiply(rows, factors) for way in (kernels.ByToken, kernels.OneDnnByToken)
+    )
     torch.testing.assert_close(plain, packed, atol=1e-3, rtol=1e-4)
 
 
@@ -53,7 +56,7 @@ def test_gradients_pass_through_quantized_storage(name):
     torch.manual_seed(0)
     layer, states = LAYERS[name][0]().requires_grad_(False), torch.randn(LAYERS[name][1], requires_grad=True)
     (truth,) = torch.autograd.grad(layer(states).square().sum(), states)
-    int8.quantize_storage(layer, layer.weight, CPU)
+    int8.quantize(layer, layer.weight, CPU, integer_products=False)
     assert 1e-4 < error(torch.autograd.grad(layer(states).square().sum(), states)[0], truth) < 0.01
 
 

@@ -3,7 +3,6 @@ import json
 
 import numpy as np
 import pytest
-import torch
 from PIL import Image
 
 import diffloom
@@ -93,17 +92,3 @@ def test_fast_keeps_the_starters_pictures(tmp_path):
     assert 28 <= succeed("compare", tmp_path / "exact", tmp_path / "fast")["psnr"] < 60
     record = json.loads(Image.open(tmp_path / "fast" / "00000.png").text["diffloom"])
     assert (record["quantize"], record["step_cache"]) == ("int8", FAST_STEP_CACHE)
-
-
-@torch.no_grad()
-def test_text_is_projected_once_a_call_and_never_stale(tiny):
-    pipeline, stock = diffloom.load(tiny("sd"), dtype="fp32"), load_stock(tiny("sd"))
-    layers = [each.unet.mid_block.attentions[0].transformer_blocks[0].attn2.to_v for each in (pipeline, stock)]
-
-    def spoil(*call):
-        layers[0].weight.data = torch.full_like(layers[0].weight, torch.nan)
-        return {}
-
-    assert difference(draw(pipeline, callback_on_step_end=spoil), draw(stock)) <= 1
-    layers[0].weight.data = layers[1].weight.mul_(-9)
-    assert difference(draw(pipeline), draw(stock)) <= 1

@@ -8,7 +8,6 @@ from torch.utils.flop_counter import FlopCounterMode
 import diffloom
 from diffloom.assembly.model import Model
 from diffloom.core.options import ModelChoice, parse_amount
-from diffloom.generation.drawing import Drawer
 from diffloom.planning.profile import ModelProfile
 from support import jobs
 from support.commands import invoke, refusal, succeed
@@ -96,10 +95,10 @@ def test_a_job_that_the_system_would_kill_is_warned_first(tiny, tmp_path, monkey
 
 
 def test_running_out_of_memory_says_what_would_fit(tiny, photos, tmp_path, monkeypatch):
-    def allocate_too_much(*args):
+    def allocate_too_much(*args, **kwargs):
         torch.empty(1 << 60, dtype=torch.uint8)
 
-    monkeypatch.setattr(Drawer, "draw", allocate_too_much)
+    monkeypatch.setattr("diffloom.generation.job.draw", allocate_too_much)
     result = invoke("generate", tiny("sd"), "a fox", "-o", tmp_path / "out", "--size=4096", "--dtype=fp32")
     assert result.exit_code == 1
     assert "memory ran out on cpu" in result.stderr

@@ -10,25 +10,23 @@ import torch
 
 from diffloom.core.options import Split
 from diffloom.families import FAMILIES
-from diffloom.families.seeded import BUILDERS
 from support import jobs
 from support.marks import exhaustive
 from support.ranks import on_ranks
-from support.stock import SIZES, difference, draw, load_stock
+from support.stock import PROMPTS, SIZES, difference, draw, load_stock
 
 pytestmark = pytest.mark.slow
-PROMPTS = ["a red fox", "a longer prompt about an owl", "snow"]
 NOISY_SAMPLERS = {
-    "sd": ("euler-a", "EulerAncestralDiscreteScheduler", {}),
-    "sdxl": ("euler-a", "EulerAncestralDiscreteScheduler", {}),
-    "sana": ("dpmpp-2m-sde", "DPMSolverMultistepScheduler", {"algorithm_type": "sde-dpmsolver++"}),
-    "flux": ("euler-a", "FlowMatchEulerDiscreteScheduler", {"stochastic_sampling": True}),
-}
+    name: ("euler-a", "FlowMatchEulerDiscreteScheduler", {"stochastic_sampling": True})
+    if family.is_flow
+    else ("euler-a", "EulerAncestralDiscreteScheduler", {})
+    for name, family in FAMILIES.items()
+} | {"sana": ("dpmpp-2m-sde", "DPMSolverMultistepScheduler", {"algorithm_type": "sde-dpmsolver++"})}
 DEGREES = {"tensor": (2, 3), "stages": (2, 3, 4), "sequence": (2, 3), "cfg": (2,), "data": (2, 3)}
 
 
 def splits():
-    for name, family in zip(BUILDERS, FAMILIES, strict=True):
+    for name, family in FAMILIES.items():
         for axis in family.axes:
             *lower, highest = ((name, f"{axis}={degree}") for degree in DEGREES[axis])
             yield from (highest, *exhaustive(*lower))
@@ -111,7 +109,7 @@ def test_load_gives_every_rank_the_picture_and_only_its_share(split, tiny, adapt
     for picture, held, refused in results:
         assert difference(picture, expected) <= 1
         assert held["transformer"] < 0.8 * whole or split == "data=2"
-        assert refused == ["save_pretrained", "load_lora_weights"]
+        assert refused == ["save_pretrained", "load_ip_adapter"]
     second = results[1][1]
     assert (second["vae"], second["text_encoder"], bool(second["text_encoder_2"])) == (0, 0, split == "tensor=2")
 

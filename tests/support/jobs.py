@@ -2,15 +2,23 @@
 
 import os
 
+import diffusers
 import torch
+from diffusers.models.modeling_outputs import Transformer2DModelOutput
 
 import diffloom
+from diffloom.core.interface import DenoiserInterface
+from diffloom.core.options import LoadOptions, ModelChoice, Prompt
+from diffloom.generation.request import Request
 from diffloom.generation.start import start
-from support.stock import draw
+from support.stock import draw, draw_all
+
+LISTS = DenoiserInterface("x", "t", "cap_feats", Transformer2DModelOutput, rows_are_lists=True)
 
 
 def generate(model, output, options, request):
-    return start({"name": str(model)}, options, request, str(output), None)
+    request = Request(**request | {"prompts": [Prompt(**prompt) for prompt in request["prompts"]]})
+    return start(ModelChoice(str(model)), LoadOptions.parse(**options), request, str(output), None)
 
 
 def load_and_draw(model, size, **options):
@@ -22,7 +30,7 @@ def load_and_draw(model, size, **options):
         if isinstance(component, torch.nn.Module)
     }
     refused = []
-    for method in ("save_pretrained", "load_lora_weights"):
+    for method in filter(lambda name: hasattr(pipeline, name), ("save_pretrained", "load_ip_adapter")):
         try:
             getattr(pipeline, method)("unused")
         except diffloom.DiffloomError:
@@ -65,7 +73,7 @@ def train_counting_weights(model, data, run, **settings):
 def examine(families):
     from diffloom.doctor import job
 
-    job.BUILDERS = families
+    job.FAMILIES = families
     return job.examine("cpu")
 
 
@@ -81,7 +89,6 @@ def add_a_stray_tensor():
 def bytes_of_a_step(model, split):
     from diffloom.assembly.model import Model
     from diffloom.assembly.pipeline import Assembly
-    from diffloom.core.options import LoadOptions, ModelChoice
     from diffloom.split.mesh import Mesh
     from diffloom.split.world import join
 
@@ -90,3 +97,77 @@ def bytes_of_a_step(model, split):
     pipeline = Assembly(Model.open(ModelChoice(str(model))), options, world, mesh).build()
     draw(pipeline, size=(64, 64), steps=2, callback_on_step_end=lambda *call: marks.append(mesh.sent_bytes) or {})
     return marks[1] - marks[0]
+
+
+def list_denoiser():
+    torch.manual_seed(0)
+    sizes = {"dim": 32, "n_heads": 2, "n_kv_heads": 2, "axes_dims": [8, 4, 4], "cap_feat_dim": 6}
+    denoiser = diffusers.ZImageTransformer2DModel(in_channels=4, n_layers=2, n_refiner_layers=1, **sizes)
+    return denoiser.requires_grad_(False)
+
+
+def list_inputs(seed):
+    torch.manual_seed(seed)
+    return [*torch.randn(3, 4, 1, 8, 8)], torch.tensor([0.1, 0.2, 0.3]), [torch.randn(n, 6) for n in (3, 40, 7)]
+
+
+def divide_lists():
+    from diffloom.split.batch import DivideRows
+    from diffloom.split.lead import FollowLead
+    from diffloom.split.world import join
+
+    denoiser, ranks, seen = list_denoiser(), join("cpu", 120).ranks, []
+    denoiser.layers[0].register_forward_pre_hook(lambda module, args: seen.append(len(args[0])))
+    LISTS.wrap(denoiser, [FollowLead(LISTS, ranks), DivideRows(LISTS, ranks)])
+    return denoiser(list_inputs(ranks.index)[0], *list_inputs(0)[1:]).sample, seen
+
+
+def switch_adapters(model, size, adapters, scales, **options):
+    """Latents before loading and after unloading, and the pictures with each prompt's own scales."""
+    pipeline = diffloom.load(model, dtype="fp32", **options)
+    before = draw(pipeline, size=size, output_type="latent")
+    for name, path in adapters.items():
+        pipeline.load_lora_weights(path, adapter_name=name)
+    pipeline.set_adapters(list(adapters), scales)
+    pictures = draw_all(pipeline, len(scales[0]), size)
+    pipeline.unload_lora_weights()
+    return pictures, before.equal(draw(pipeline, size=size, output_type="latent"))
+
+
+def use_other_networks(model, controlnet):
+    """With each rank's own seed, and networks that the family does not know."""
+    pipeline, seed = diffloom.load(model, dtype="fp32", split="tensor=2"), 1 + int(os.environ["RANK"])
+    embeds = pipeline.image_encoder(torch.ones(1, 3, 32, 32)).image_embeds
+    network = diffusers.ControlNetModel.from_pretrained(controlnet)
+    controlled = diffusers.StableDiffusionControlNetPipeline.from_pipe(pipeline, controlnet=network)
+    return embeds, draw(controlled, seed=seed, image=torch.ones(1, 3, 32, 32))
+
+
+def fail_on_the_lead_then_draw(model):
+    pipeline = diffloom.load(model, dtype="fp32", split="tensor=2", timeout=60)
+    try:
+        pipeline.vae.decode(torch.ones(1, 9, 4, 4))
+    except RuntimeError as error:
+        return str(error), draw(pipeline)
+    return None
+
+
+def device_of_encoded_picture(model):
+    pipeline = diffloom.load(model, dtype="fp32", split="tensor=2")
+    mean = pipeline.vae.encode(torch.ones(1, 3, 32, 32, device="npu")).latent_dist.mean
+    return mean.device.type, mean.cpu()
+
+
+def copy_and_pickle(model, size, split):
+    import copy
+    import pickle
+
+    pipeline = diffloom.load(model, dtype="fp32", split=split)
+    twin = copy.deepcopy(pipeline)
+    for parameter in pipeline.transformer.parameters():
+        parameter.zero_()
+    try:
+        pickle.dumps(twin)
+    except diffloom.DiffloomError as error:
+        return draw(twin, size=size), str(error)
+    return None

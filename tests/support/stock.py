@@ -1,5 +1,7 @@
 """The independent reference: diffusers and peft, with nothing of diffloom in them."""
 
+from collections import defaultdict
+
 import numpy as np
 import peft
 import torch
@@ -7,7 +9,8 @@ from diffusers import DiffusionPipeline, SanaPipeline
 from PIL import Image
 
 # Odd numbers of tokens and rows, and sides that the UNet's stride does not divide.
-SIZES = {"sd": (40, 24), "sdxl": (40, 24), "sana": (32, 160), "flux": (40, 56)}
+SIZES = defaultdict(lambda: (48, 80), sd=(40, 24), sdxl=(40, 24), sana=(32, 160), flux=(40, 56))
+PROMPTS = ["a red fox", "a longer prompt about an owl", "snow"]
 
 
 def load_stock(folder, adapters=(), **options):
@@ -28,10 +31,19 @@ def draw(pipeline, prompt="a red fox", seed=1, size=(32, 32), steps=3, **options
     if isinstance(pipeline, SanaPipeline):
         options["use_resolution_binning"] = False
     # As the global generator, it also feeds the pipelines that do not pass theirs to the scheduler.
-    generator = torch.manual_seed(seed)
+    generator = options.pop("generator", None) or torch.manual_seed(seed)
     return pipeline(
         prompt, generator=generator, width=size[0], height=size[1], num_inference_steps=steps, **options
     ).images[0]
+
+
+def draw_all(pipeline, count, size=(32, 32), steps=3, seeds=None, **options):
+    """One batch, whose picture `index` is that of `draw(pipeline, PROMPTS[index], index)`."""
+    if isinstance(pipeline, SanaPipeline):
+        options["use_resolution_binning"] = False
+    generators = [torch.Generator().manual_seed(seed) for seed in seeds or range(count)]
+    sides = {"width": size[0], "height": size[1]}
+    return pipeline(PROMPTS[:count], generator=generators, num_inference_steps=steps, **sides, **options).images
 
 
 def difference(first, second):

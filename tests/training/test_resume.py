@@ -149,11 +149,11 @@ def test_a_changed_starting_adapter_is_refused(tiny, adapter, photos, tmp_path):
 def test_a_full_disk_leaves_the_last_checkpoint_whole(finished, tiny, photos, tmp_path, monkeypatch):
     run, resume = finished
 
-    def no_space(path, value):
+    def no_space(*arguments):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     with monkeypatch.context() as patch:
-        patch.setattr(checkpoints, "write_json", no_space)
+        patch.setattr(checkpoints, "write_manifest", no_space)
         with pytest.raises(OSError, match="No space"):
             resume(steps=6, checkpoint={"keep": 1})
     assert [path.name for path in (run / "checkpoints").iterdir()] == ["step-000004"]

@@ -15,9 +15,8 @@ from diffloom.core.device import TORCH_DTYPES
 from diffloom.core.errors import InputError
 from diffloom.core.logs import progress_bar
 from diffloom.core.options import LoadOptions, Split
-from diffloom.core.storage import atomically, key_of, require_new_folder, sha256_of
+from diffloom.core.storage import atomically, key_of, require_new_folder
 from diffloom.split.mesh import Mesh
-from diffloom.weights.adapters import adapter_file
 from diffloom.weights.files import WeightFiles, write_weights
 from diffloom.weights.folding import Rounding, fold
 from diffloom.weights.networks import NetworkReader, empty_network, shapes_of, stored_keys
@@ -40,7 +39,7 @@ def shard(model: Model, options: LoadOptions, folder: Path) -> list[str]:
     updates, dtype = model.read_adapters(options.adapters), TORCH_DTYPES.get(options.dtype)
     identity = key_of(
         {name: model.fingerprint(name) for name in source.components},
-        [(sha256_of(adapter_file(adapter.path)), adapter.scale) for adapter in options.adapters],
+        model.adapters_identity(options.adapters),
         [options.dtype, str(split), cuts],
     )
     positions = []
@@ -66,7 +65,8 @@ def _share_of(
     """One rank's tensors of a component under their stored keys, and where the divided ones belong."""
     files, dtype = model.source.files_of(name), dtype and model.dtype_of(name, dtype)
     if name not in model.adaptable:
-        return (((key, _cast(files.read(key), dtype)) for key in files.shapes) if mesh.leads else None), {}
+        is_held = mesh.leads or not model.family.role_of(name).on_lead
+        return (((key, _cast(files.read(key), dtype)) for key in files.shapes) if is_held else None), {}
     network = empty_network(model.source, name)
     shapes = shapes_of(network)
     # The lead also keeps what the network has no use for, so that merging loses nothing.

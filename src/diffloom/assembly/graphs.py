@@ -10,25 +10,25 @@ import torch
 from torch import Tensor
 
 from diffloom.assembly.model import Model
-from diffloom.assembly.validation import check_engine, check_split, refuse_split
+from diffloom.assembly.validation import check_options, check_split, refuse_split
 from diffloom.core import artifacts
 from diffloom.core.device import dtype_name
 from diffloom.core.errors import InputError
+from diffloom.core.interface import map_inputs
 from diffloom.core.logs import log, progress_bar
 from diffloom.core.options import LoadOptions, Split
 from diffloom.core.storage import (
     atomically,
+    checksums_in,
     key_of,
     read_json,
     read_manifest,
     remembered_sha256,
     require_new_folder,
-    sha256_of,
     write_json,
+    write_manifest,
 )
 from diffloom.onnx.export import DEFAULT_OPSET, OPSETS, Exporter, flatten_call, require_onnx
-from diffloom.optimize.precision import ACTIVATIONS
-from diffloom.weights.adapters import adapter_file
 from diffloom.weights.networks import NetworkReader, empty_network, shapes_of
 
 MANIFEST_NAME = "diffloom_onnx.json"
@@ -37,7 +37,7 @@ _DESCRIPTION = "stage.json"
 
 
 class Graphs:
-    """Making one checks everything that configs and headers can tell."""
+    """The constructor reads configs and headers, and refuses bad input. Stages are exported when asked for."""
 
     def __init__(self, model: Model, options: LoadOptions, opset: int | None = None) -> None:
         require_onnx()
@@ -47,7 +47,7 @@ class Graphs:
             raise InputError(f"ONNX stages are made from a whole model; run `diffloom merge` on {source.folder} first")
         if opset not in OPSETS:
             raise InputError(f"the opset is {opset}; give one from {OPSETS[0]} to {OPSETS[-1]}")
-        check_engine("onnx", split)
+        check_options(options)
         self._model, self._options = model, options
         self.dtype = torch.float16 if options.dtype == "fp16" else torch.float32
         self._denoiser = empty_network(source, name)
@@ -64,14 +64,14 @@ class Graphs:
 
     @functools.cached_property
     def _identity(self) -> str:
-        adapters = [(sha256_of(adapter_file(each.path)), each.scale) for each in self._options.adapters]
+        adapters = self._model.adapters_identity(self._options.adapters)
         return key_of(self._model.fingerprint(self._model.family.denoiser), adapters)
 
-    def blank_inputs(self, width: int, height: int) -> dict[str, Tensor]:
-        """Timesteps, sizes, masks and positions are fp32 in every graph."""
-        factor = self._model.geometry.latent_pixels
-        call = self._model.family.blank_call(self._denoiser.config, 1, height // factor, width // factor)
-        return {name: each.to(self.dtype) if name in ACTIVATIONS else each for name, each in flatten_call(call).items()}
+    def blank_inputs(self, size: tuple[int, int] | None = None) -> dict[str, Tensor]:
+        """One row. Timesteps, sizes, masks and positions are fp32 in every graph."""
+        family, shape = self._model.family, self._model.latent_space.shape(*self._model.picture_size(size))
+        call = family.blank_call(self._denoiser.config, 1, *shape[-2:])
+        return flatten_call(map_inputs(lambda each: each.to(self.dtype), call, family.interface.activations))
 
     def export(self, size: tuple[int, int], folder: Path) -> dict[str, Any]:
         if (split := self._options.split or Split()).ranks != split.stages:
@@ -79,15 +79,14 @@ class Graphs:
         require_new_folder(folder)
         if self._adapts_text:
             log.warning("the adapters also change a text encoder, which is not exported; give them to the host too")
-        inputs, stages = self.blank_inputs(*size), []
+        inputs, stages = self.blank_inputs(size), []
         with atomically(folder) as partial, progress_bar("exporting", len(self.cuts) + 1, unit="stage") as bar:
             partial.mkdir()
             for stage in range(len(self.cuts) + 1):
                 stages.append(self._exporter.write(stage, inputs, partial))
                 bar.update()
             self._reader.rounding.warn_of_loss()
-            manifest = {
-                "version": VERSION,
+            content = {
                 "identity": self._identity,
                 "pipeline": self._model.family.pipeline,
                 "width": size[0],
@@ -97,10 +96,9 @@ class Graphs:
                 "attention_slice": self._options.attention_slice,
                 "cuts": self.cuts,
                 "stages": stages,
-                "files": {path.name: sha256_of(path) for path in sorted(partial.iterdir())},
+                "files": checksums_in(partial),
             }
-            write_json(partial / MANIFEST_NAME, manifest | {"checksum": key_of(manifest)})
-        return manifest
+            return write_manifest(partial / MANIFEST_NAME, VERSION, content)
 
     def _read_manifest(self, folder: Path) -> dict[str, Any]:
         manifest, options = read_manifest(folder / MANIFEST_NAME, VERSION, "export"), self._options
@@ -125,7 +123,7 @@ class Graphs:
         if self._manifest is None:
             return
         width, height = self._manifest["width"], self._manifest["height"]
-        exported = self.blank_inputs(width, height)
+        exported = self.blank_inputs((width, height))
         if any(tensor.shape != exported[name].shape for name, tensor in inputs.items()):
             raise InputError(
                 f"{self._options.graphs} was exported for one size and text length; use --size {width}x{height}"

@@ -9,12 +9,13 @@ from typing import Any
 import torch
 
 from diffloom.core.errors import InputError
+from diffloom.core.interface import LatentSpace
 from diffloom.core.options import AdapterChoice, ModelChoice
 from diffloom.core.storage import key_of, remembered_sha256
 from diffloom.data.dataset import Sample
 from diffloom.families import family_of, guess_adapters_model
-from diffloom.families.base import Family, Geometry
-from diffloom.weights.adapters import AdapterTarget, read_adapter
+from diffloom.families.base import Family, spellings_of
+from diffloom.weights.adapters import AdaptedNetwork, AdapterTarget, adapter_file, layer_shapes, read_adapter
 from diffloom.weights.folding import Update
 from diffloom.weights.networks import empty_network
 from diffloom.weights.source import Source
@@ -31,15 +32,15 @@ class Model:
     @classmethod
     def open(cls, choice: ModelChoice, without: Collection[str] = (), *, weights: bool = True) -> "Model":
         """`without` names the components that the caller brings itself. Without `weights`, configs suffice."""
-        source = Source.open(choice, functools.partial(family_of, choice.name), without, weights=weights)
+        source = Source.open(choice, lambda index: family_of(choice.name, index).single_file, without, weights=weights)
         model = cls(source, family_of(choice.name, source.index))
         if not {"vae", model.family.denoiser} & set(without):
             model._check_autoencoder()
         return model
 
     def _check_autoencoder(self) -> None:
-        needed = self.family.latent_channels(self.source.config_of(self.family.denoiser))
-        if (given := self.source.config_of("vae")["latent_channels"]) != needed:
+        needed = self.latent_space.channels
+        if (given := self.family.autoencoder_channels(self.source.config_of("vae"))) != needed:
             raise InputError(
                 f"{self.source.choice.name} takes {needed} latent channels, but {self.source.folder_of('vae')} "
                 f"gives {given}; use a text-to-image model, with a VAE made for it"
@@ -52,48 +53,49 @@ class Model:
 
     def picture_size(self, asked: tuple[int, int] | None) -> tuple[int, int]:
         """Width and height, by default the native ones."""
-        geometry = self.geometry
+        space = self.latent_space
         if asked is None:
-            return geometry.native_side, geometry.native_side
-        if any(side % geometry.multiple for side in asked):
-            fitting = (max(1, round(side / geometry.multiple)) * geometry.multiple for side in asked)
+            return space.native_side, space.native_side
+        if any(side % space.multiple for side in asked):
+            fitting = (max(1, round(side / space.multiple)) * space.multiple for side in asked)
             raise InputError(
                 f"the size {asked[0]}x{asked[1]} does not suit this model, whose sides are multiples of "
-                f"{geometry.multiple}; use {'x'.join(map(str, fitting))}"
+                f"{space.multiple}; use {'x'.join(map(str, fitting))}"
             )
         return asked
 
-    @property
-    def geometry(self) -> Geometry:
-        return self.family.geometry(self.source)
+    @functools.cached_property
+    def latent_space(self) -> LatentSpace:
+        return self.family.latent_space(self.source)
 
     @property
     def adaptable(self) -> list[str]:
-        """The networks that can be adapted or divided, and so are read tensor by tensor."""
-        names = [self.family.denoiser, *(encoder.name for encoder in self.family.text_encoders)]
-        return [name for name in names if name in self.source.components]
+        """The denoiser, then the text encoders."""
+        return [
+            name
+            for name in self.family.components
+            if name in self.source.components and self.family.role_of(name).is_adapted
+        ]
 
     def dtype_of(self, name: str, dtype: torch.dtype) -> torch.dtype:
         """The dtype of one component. Those that overflow in fp16 run in fp32."""
         if dtype != torch.float16:
             return dtype
-        if name == "vae":
-            return torch.float32 if self.family.vae_overflows_fp16(self.source) else dtype
-        overflowing = [encoder.name for encoder in self.family.text_encoders if encoder.overflows_fp16]
-        return torch.float32 if name in overflowing else dtype
+        encoder = self.family.text_encoder(name)
+        overflows = self.family.vae_overflows_fp16(self.source) if name == "vae" else encoder and encoder.overflows_fp16
+        return torch.float32 if overflows else dtype
 
     def adapter_target(self, networks: dict[str, Any] | None = None) -> AdapterTarget:
-        family = self.family
-        networks = networks or {name: empty_network(self.source, name) for name in self.adaptable}
-        prefixes = {encoder.name: encoder.kohya_prefix for encoder in family.text_encoders}
+        """`networks` are undivided, and may be without weights."""
+        family, adapted = self.family, {}
+        for name, network in (networks or {name: empty_network(self.source, name) for name in self.adaptable}).items():
+            if encoder := family.text_encoder(name):
+                adapted[name] = AdaptedNetwork(layer_shapes(network), encoder.adapter_prefixes, encoder.spellings)
+            else:
+                names = family.adapter_prefixes, spellings_of, family.original_names(network)
+                adapted[name] = AdaptedNetwork(layer_shapes(network), *names)
         return AdapterTarget(
-            family.title,
-            family.denoiser,
-            networks,
-            family.original_names(networks[family.denoiser]),
-            family.kohya_uses_original_names,
-            prefixes | {family.denoiser: family.kohya_prefix},
-            guess_adapters_model,
+            family.title, family.denoiser, adapted, family.kohya_uses_original_names, guess_adapters_model
         )
 
     def cut_off(self, samples: Sequence[Sample]) -> dict[str, list[str]]:
@@ -106,15 +108,17 @@ class Model:
             found[encoder.tokenizer] = [sample.name for sample in long]
         return found
 
-    def read_adapters(self, choices: Sequence[AdapterChoice], networks: dict[str, Any] | None = None) -> Updates:
+    def read_adapters(self, choices: Sequence[AdapterChoice], target: AdapterTarget | None = None) -> Updates:
         updates: Updates = defaultdict(lambda: defaultdict(list))
-        target = self.adapter_target(networks) if choices else None
         for choice in choices:
-            assert target is not None
+            target = target or self.adapter_target()
             for component, changes in read_adapter(choice, target).items():
                 for weight, update in changes.items():
                     updates[component][weight].append(update)
         return {component: dict(changes) for component, changes in updates.items()}
+
+    def adapters_identity(self, choices: Sequence[AdapterChoice]) -> list[tuple[str, float]]:
+        return [(remembered_sha256(adapter_file(each.path)), each.scale) for each in choices]
 
     def fingerprint(self, name: str, *, weights: bool = True) -> str:
         """A key of a component's content, wherever it is stored."""

@@ -12,7 +12,7 @@ from diffloom.split.tensor import TensorSharder
 def shard_network(model: Model, name: str, network: Any, mesh: Mesh, cuts: tuple[str, ...]) -> dict[str, Slice | None]:
     """Shrink an empty network to one rank's share, and list the parameters that the rank must read.
 
-    Text is encoded once for a replica: a large encoder by the lead's tensor group, a small one by the lead.
+    A network that works for the whole replica is held by the lead, or divided over the lead's tensor group.
     """
     family, sharder = model.family, TensorSharder(network, mesh.tensor)
     elsewhere: tuple[str, ...] = ()
@@ -22,10 +22,10 @@ def shard_network(model: Model, name: str, network: Any, mesh: Mesh, cuts: tuple
             elsewhere = tuple(f"{layer}." for layer, stage in stage_of.items() if stage != mesh.stages.index)
         if mesh.tensor.size > 1:
             family.divide(network, sharder)
-    else:
-        divide = next(encoder.divide for encoder in family.text_encoders if encoder.name == name)
-        if divide and mesh.tensor.size > 1 and mesh.shares_leads_tensors:
-            divide(network, sharder)
-        if not sharder.slices and not mesh.leads:
-            return {}
+    elif (
+        (encoder := family.text_encoder(name)) and encoder.divide and mesh.tensor.size > 1 and mesh.shares_leads_tensors
+    ):
+        encoder.divide(network, sharder)
+    if family.role_of(name).on_lead and not sharder.slices and not mesh.leads:
+        return {}
     return {key: sharder.slices.get(key) for key in network.state_dict() if not key.startswith(elsewhere)}

@@ -1,37 +1,95 @@
-"""The one place that decides which splits can work, for every command and the Python API."""
+"""The one place that decides what combines, for every command and the Python API."""
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from diffloom.assembly.model import Model
-from diffloom.core.errors import InputError
-from diffloom.core.options import Split
+import torch
+
+from diffloom.core.device import has_int8_products, quantizing_is_faster
+from diffloom.core.errors import InputError, nearest
+from diffloom.core.options import FAST_STEP_CACHE, OPTION_NAMES, LoadOptions, Split
 from diffloom.split.stages import balanced_cuts, check_cuts
+
+if TYPE_CHECKING:  # The launcher checks options too, and imports no model code.
+    from diffloom.assembly.model import Model
+    from diffloom.families.base import Sampling
+
+
+def check_options(options: LoadOptions) -> None:
+    is_onnx = options.engine == "onnx"
+    for is_wrong, message in (
+        (options.offload and options.quantize, "--offload would quantize each layer at every step; use one of the two"),
+        (not is_onnx and (options.provider or options.graphs), "--provider and --graphs need --engine onnx"),
+        (
+            is_onnx and (options.quantize or options.step_cache or options.fast or options.offload),
+            "--engine onnx runs finished graphs, which --quantize, --step-cache, --fast and --offload "
+            "cannot change; leave those out, or use --engine eager",
+        ),
+        (is_onnx and options.dtype == "bf16", "ONNX graphs are written in fp32 or fp16, not bf16; use one of those"),
+        (
+            is_onnx and options.device not in ("auto", "cpu"),
+            f"with --engine onnx, torch stays on the host, not on {options.device}; choose with --provider instead",
+        ),
+        (is_onnx and options.max_memory, "the planner does not know an ONNX runtime's memory; leave out --max-memory"),
+    ):
+        if is_wrong:
+            raise InputError(message)
+    if (
+        options.split
+        and options.engine in ("compile", "onnx")
+        and (within := options.split.tensor * options.split.sequence) > 1
+    ):
+        reason = f"ranks would have to talk within a graph of --engine {options.engine}"
+        raise refuse_split(options.split, reason, tensor=1, sequence=1, stages=options.split.stages * within)
+
+
+def for_device(options: LoadOptions, device: torch.device) -> LoadOptions:
+    """Spell out what `fast` selects on this device. An option that is given beats it."""
+    if options.quantize and not has_int8_products(device):
+        raise InputError(f"torch has no fast int8 products on this {device.type}; leave out --quantize")
+    if not options.fast:
+        return options
+    return dataclasses.replace(
+        options,
+        quantize=options.quantize or ("int8" if quantizing_is_faster(device) and not options.offload else None),
+        step_cache=FAST_STEP_CACHE if options.step_cache is None else options.step_cache,
+    )
+
+
+def check_components(model: "Model", options: LoadOptions, given: Mapping[str, Any]) -> None:
+    """Of the ready components and other keywords that a program gives to `load`."""
+    family, cls = model.family, model.family.pipeline_class
+    taken = {name for names in cls._get_signature_keys(cls) for name in names}
+    for name in given.keys() - taken:
+        guess = nearest(name, [*taken, *OPTION_NAMES, "revision", "variant", "base"])
+        raise InputError(f"{name} is no option, nor a component of {family.title}; try {guess}")
+    if family.denoiser not in given:
+        return
+    if options.split and options.split.ranks > 1:
+        raise InputError(f"a ready {family.denoiser} cannot be split; save it into the model's folder instead")
+    for name in ("attention_slice", "offload", "quantize", "step_cache", "engine"):
+        if getattr(options, name) and getattr(options, name) not in ("auto", "eager"):
+            raise InputError(f"{name} cannot change a ready {family.denoiser}; leave one of the two out")
 
 
 def refuse_split(split: Split, reason: str, **changes: int) -> InputError:
-    nearest = dataclasses.replace(split, **changes)
-    return InputError(f"the split {split} cannot work: {reason}; the nearest that can is {nearest}")
+    return InputError(
+        f"the split {split} cannot work: {reason}; the nearest that can is {dataclasses.replace(split, **changes)}"
+    )
 
 
-def check_call(model: Model, split: Split, arguments: Mapping[str, Any]) -> None:
-    """Refuse to draw from a prompt with these pipeline arguments, if the model or the split cannot."""
-    family, stride = model.family, model.geometry.stride
-    if split.cfg == 2 and "cfg" in family.axes and not family.runs_both_branches(model.source, arguments):
+def check_sampling(model: "Model", split: Split, sampling: "Sampling") -> None:
+    """Refuse a split that these settings give nothing to divide."""
+    family, stride = model.family, model.latent_space.stride
+    if split.cfg == 2 and "cfg" in family.axes and not family.runs_both_branches(model.source, sampling):
         raise refuse_split(split, "without guidance there is one branch", cfg=1, data=split.data * 2)
-    units = family.sequence_units(arguments["height"] // stride, arguments["width"] // stride)
+    units = family.sequence_units(sampling.height // stride, sampling.width // stride)
     if "sequence" in family.axes and split.sequence > units:
         raise refuse_split(split, f"a picture of this size has only {units} part(s) to divide", sequence=units)
 
 
-def check_engine(engine: str, split: Split) -> None:
-    if engine in ("compile", "onnx") and split.tensor * split.sequence > 1:
-        reason = f"ranks would have to talk within a graph of --engine {engine}"
-        raise refuse_split(split, reason, tensor=1, sequence=1, stages=split.stages * split.tensor * split.sequence)
-
-
-def check_split(model: Model, denoiser: Any, split: Split, cuts: tuple[str, ...]) -> tuple[str, ...]:
+def check_split(model: "Model", denoiser: Any, split: Split, cuts: tuple[str, ...]) -> tuple[str, ...]:
     """Refuse a split that cannot work, and return where the stages start."""
     family = model.family
     layers = family.layers(denoiser) if split.stages > 1 or cuts else []

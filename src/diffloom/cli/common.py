@@ -1,6 +1,5 @@
 """What every command shares: logging, JSON output, exit codes and the options that name a model."""
 
-import dataclasses
 import functools
 import json
 import logging
@@ -16,9 +15,10 @@ from typing import Any, NoReturn
 import click
 
 from diffloom.core import logs
-from diffloom.core.errors import DiffloomError, InputError, StoppedError, describe, ending_signals
-from diffloom.core.options import DEFAULT_TIMEOUT, DTYPES, MAX_RANKS, LoadOptions, ModelChoice
+from diffloom.core.errors import DiffloomError, InputError, StoppedError, describe
+from diffloom.core.options import DEFAULT_TIMEOUT, DTYPES, MAX_RANKS, OPTION_NAMES, LoadOptions, ModelChoice
 from diffloom.core.plugins import explaining_broken_plugins
+from diffloom.core.signals import catching_signals
 from diffloom.core.storage import require_new_file
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
@@ -70,10 +70,10 @@ memory_options = together(
 )
 
 
-def take_load_options(arguments: dict[str, Any]) -> dict[str, Any]:
-    """Remove the arguments that `LoadOptions.parse` takes, and return those that were given."""
-    names = arguments.keys() & {"lora", *(field.name for field in dataclasses.fields(LoadOptions))}
-    return {name: value for name in sorted(names) if (value := arguments.pop(name)) is not None}
+def take_load_options(arguments: dict[str, Any]) -> LoadOptions:
+    """Remove the arguments that say how the model runs, and parse them."""
+    names = arguments.keys() & OPTION_NAMES
+    return LoadOptions.parse(**{name: value for name in names if (value := arguments.pop(name)) is not None})
 
 
 def model_choice(arguments: dict[str, Any]) -> ModelChoice:
@@ -120,20 +120,15 @@ def _fail(error: Exception, debug: bool) -> NoReturn:
 @contextmanager
 def _stopping_on_signals() -> Iterator[None]:
     """Unwind on a signal, so that temporary files go. The exception is one that libraries let through."""
-    caught = []
 
-    def stop(number: int, frame: Any) -> NoReturn:
-        caught.append(number)
+    def interrupt(caught: list[int]) -> NoReturn:
         raise KeyboardInterrupt
 
-    before = {number: signal.signal(number, stop) for number in ending_signals()}
-    try:
-        yield
-    except KeyboardInterrupt:
-        raise StoppedError(caught[0] if caught else signal.SIGINT) from None
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
+    with catching_signals(interrupt) as (caught, _):
+        try:
+            yield
+        except KeyboardInterrupt:
+            raise StoppedError(caught[0] if caught else signal.SIGINT) from None
 
 
 @contextmanager

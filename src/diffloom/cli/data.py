@@ -7,7 +7,7 @@ from diffloom.cli.common import model_choice, model_options, reporting, require_
 from diffloom.core.options import MAX_SIDE
 from diffloom.core.storage import require_new_folder
 
-_RESOLUTION, _STRIDE = 512, 64
+_RESOLUTION, _STRIDE, _COLUMNS = 512, 64, 6
 
 
 @click.command()
@@ -25,6 +25,7 @@ def data(dataset: str, resolution: int | None, export: str | None, sheet: str | 
     from diffloom.data import report
     from diffloom.data.dataset import scan_dataset
     from diffloom.data.layouts import Reading
+    from diffloom.evaluation.sheet import draw_sheet
 
     choice = model_choice(rest)
     if export:
@@ -37,10 +38,11 @@ def data(dataset: str, resolution: int | None, export: str | None, sheet: str | 
         from diffloom.assembly.model import Model
 
         model = Model.open(choice, weights=False)
-        native, stride, cut_off = model.geometry.native_side, model.geometry.stride, model.cut_off(samples)
+        native, stride, cut_off = model.latent_space.native_side, model.latent_space.stride, model.cut_off(samples)
     result = report.describe_dataset(samples, findings, resolution or native, stride, cut_off)
     if export:
         report.export_samples(samples, Path(export))
     if sheet:
-        report.draw_sheet(samples, resolution or native, stride, Path(sheet))
+        cells = list(report.crops_with_captions(samples, resolution or native, stride))
+        draw_sheet([("", cells[start : start + _COLUMNS]) for start in range(0, len(cells), _COLUMNS)], Path(sheet))
     return result, report.as_text(result)

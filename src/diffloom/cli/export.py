@@ -12,7 +12,7 @@ from diffloom.cli.common import (
     slice_option,
     take_load_options,
 )
-from diffloom.core.options import AdapterChoice, LoadOptions, parse_size
+from diffloom.core.options import AdapterChoice, parse_size
 from diffloom.core.storage import require_new_file, require_new_folder
 
 
@@ -42,7 +42,7 @@ def lora(file: str, layout: str, output: str, **rest: Any) -> Any:
     if layout == "kohya":
         write_kohya(Path(output), adapter, target)
     else:
-        write_diffusers(Path(output), adapter)
+        write_diffusers(Path(output), adapter, target)
     return {"file": output, "format": layout, "layers": sum(map(len, adapter.values()))}, output
 
 
@@ -60,7 +60,7 @@ def lora(file: str, layout: str, output: str, **rest: Any) -> Any:
 @reporting
 def onnx(output: str, size: str | None, opset: int | None, **rest: Any) -> Any:
     """Write MODEL's denoiser as ONNX stages of fixed shape, with a manifest."""
-    choice, options = model_choice(rest), LoadOptions.parse(engine="onnx", **take_load_options(rest))
+    choice, options = model_choice(rest), take_load_options(rest | {"engine": "onnx"})
     sides = parse_size(size) if size else None
     require_new_folder(Path(output))
 

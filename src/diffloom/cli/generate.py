@@ -1,4 +1,3 @@
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +18,7 @@ from diffloom.cli.common import (
     timeout_option,
 )
 from diffloom.core.importing import import_name
-from diffloom.core.options import ENGINES, FAST_STEP_CACHE, LoadOptions, Prompt
+from diffloom.core.options import ENGINES, FAST_STEP_CACHE, Prompt
 from diffloom.data.prompts import read_prompts
 from diffloom.generation.request import Request
 
@@ -52,9 +51,8 @@ from diffloom.generation.request import Request
 def generate(output: str, prompts: tuple[str, ...], prompt_file: str | None, devices: int | None, **rest: Any) -> Any:
     """Draw pictures with MODEL: a Hub id, a diffusers or shard folder, a single-file checkpoint, or `starter`."""
     model, options = model_choice(rest), take_load_options(rest)
-    LoadOptions.parse(**options)
     request = Request([*map(Prompt, prompts), *(read_prompts(Path(prompt_file)) if prompt_file else ())], **rest)
 
     start = import_name("diffloom.generation.start:start")
-    result = start(asdict(model), options, asdict(request), output, devices)
+    result = start(model, options, request, output, devices)
     return result, "\n".join(image["path"] for image in result["images"])

@@ -14,7 +14,7 @@ from diffloom.cli.common import (
     take_load_options,
 )
 from diffloom.core.importing import import_name
-from diffloom.core.options import LoadOptions, Prompt, format_amount
+from diffloom.core.options import Prompt, format_amount
 from diffloom.generation.request import Request
 
 
@@ -34,7 +34,7 @@ def plan(devices: int | None, tflops: float | None, link: float | None, **rest: 
 
     With --max-memory, --device may name hardware that this machine lacks.
     """
-    model, options = model_choice(rest), LoadOptions.parse(**take_load_options(rest))
+    model, options = model_choice(rest), take_load_options(rest)
     request = Request([Prompt("")], **rest)
     figures = {"speed": tflops and tflops * 1e12, "link": link and link * 1e9}
     result = import_name("diffloom.generation.plans:plan")(model, options, request, devices, **figures)

@@ -16,6 +16,7 @@ from diffloom.core.options import parse_amount
 from diffloom.core.storage import (
     atomically,
     cache_folder,
+    checksums_in,
     key_of,
     read_json,
     remembered_sha256,
@@ -61,7 +62,7 @@ def entry(key: str, build: Callable[[Path], None]) -> Iterator[Path]:
             with atomically(path) as partial:
                 partial.mkdir()
                 build(partial)
-                write_json(partial / _CHECKSUMS, {file.name: sha256_of(file) for file in partial.iterdir()})
+                write_json(partial / _CHECKSUMS, checksums_in(partial))
             _make_room(limit, key)
         os.utime(path)
         yield path

@@ -25,16 +25,6 @@ class StoppedError(DiffloomError):
         self.exit_code = 128 + number
 
 
-def ending_signals() -> list[signal.Signals]:
-    """Ctrl-C, SIGTERM and a closed terminal. Under nohup the last is ignored, and must stay so."""
-    hang_up = getattr(signal, "SIGHUP", None)
-    return [
-        signal.SIGINT,
-        signal.SIGTERM,
-        *([hang_up] if hang_up and signal.getsignal(hang_up) != signal.SIG_IGN else []),
-    ]
-
-
 def nearest(word: str, known: Iterable[str]) -> str:
     return difflib.get_close_matches(word, list(known), n=1, cutoff=0)[0]
 

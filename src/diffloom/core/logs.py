@@ -36,6 +36,7 @@ def configure(level: int) -> None:
     log.propagate = False
     if level > logging.DEBUG:
         warnings.simplefilter("ignore", FutureWarning)
+        warnings.filterwarnings("ignore", module="PIL")  # About large pictures and odd tags, which are handled.
         # transformers warns at import that torchvision is absent, which is as intended.
         os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     if level > logging.WARNING:

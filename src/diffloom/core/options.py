@@ -1,4 +1,4 @@
-"""The options for loading a model, parsed and checked alike for the command and the Python API."""
+"""The options for loading a model, parsed alike for the command and the Python API."""
 
 import dataclasses
 import math
@@ -214,7 +214,6 @@ class LoadOptions:
             **plain,
         )
         options._check_values()
-        options._check_combination()
         return options
 
     def _check_values(self) -> None:
@@ -234,26 +233,6 @@ class LoadOptions:
                 f"the timeout is {self.timeout}; give a number of seconds above 0, up to {MAX_TIMEOUT:.0f}"
             )
 
-    def _check_combination(self) -> None:
-        is_onnx = self.engine == "onnx"
-        for is_wrong, message in (
-            (self.offload and self.quantize, "--offload would quantize each layer at every step; use one of the two"),
-            (not is_onnx and (self.provider or self.graphs), "--provider and --graphs need --engine onnx"),
-            (
-                is_onnx and (self.quantize or self.step_cache or self.fast or self.offload),
-                "--engine onnx runs finished graphs, which --quantize, --step-cache, --fast and --offload "
-                "cannot change; leave those out, or use --engine eager",
-            ),
-            (is_onnx and self.dtype == "bf16", "ONNX graphs are written in fp32 or fp16, not bf16; use one of those"),
-            (
-                is_onnx and self.device not in ("auto", "cpu"),
-                f"with --engine onnx, torch stays on the host, not on {self.device}; choose with --provider instead",
-            ),
-            (is_onnx and self.max_memory, "the planner does not know an ONNX runtime's memory; leave out --max-memory"),
-        ):
-            if is_wrong:
-                raise InputError(message)
-
     def ranks_of(self, split: Split, ranks: int | None) -> Split:
         """The part of a split that takes ranks. ONNX stages share a process, unless there are ranks for each."""
         if self.engine == "onnx" and ranks != split.ranks:
@@ -263,6 +242,12 @@ class LoadOptions:
     @property
     def torch_device(self) -> str:
         return "cpu" if self.engine == "onnx" else self.device
+
+
+OPTION_NAMES = frozenset(
+    "lora" if field.name == "adapters" else field.name for field in dataclasses.fields(LoadOptions)
+)
+"""The keywords of `LoadOptions.parse`, which are also those of `load` and the command's flags."""
 
 
 def plain_name(dtype: Any) -> str:

@@ -111,6 +111,18 @@ def read_json(path: Path) -> dict[str, Any]:
     return value
 
 
+def checksums_in(folder: Path) -> dict[str, str]:
+    return {
+        path.relative_to(folder).as_posix(): sha256_of(path) for path in sorted(folder.rglob("*")) if path.is_file()
+    }
+
+
+def write_manifest(path: Path, version: int, content: dict[str, Any]) -> dict[str, Any]:
+    manifest = {"version": version, **content}
+    write_json(path, manifest | {"checksum": key_of(manifest)})
+    return manifest
+
+
 def read_manifest(path: Path, version: int, command: str) -> dict[str, Any]:
     """A manifest without its checksum, once that and its version are checked. `command` writes it anew."""
     manifest = read_json(path)

@@ -1,29 +1,49 @@
-"""Changing the behaviour of one instance, which leaves its class and library untouched."""
+"""Changing a method of one instance, which leaves its class and library untouched."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
 
 from diffloom.core.errors import DiffloomError
 
 
-def wrap(owner: Any, method: str, around: Callable[..., Any]) -> None:
-    """Route `owner.method(...)` through `around(original, ...)`. Pipelines still see its signature."""
-    original = getattr(owner, method)
+class Wrapped:
+    """Stands in for a method. It is an object, not a closure, so a copy of the owner gets its own."""
 
-    @functools.wraps(original)
-    def wrapped(*args: Any, **kwargs: Any) -> Any:
-        return around(original, *args, **kwargs)
+    def __init__(self, owner: Any, name: str) -> None:
+        self._owner, self.__name__, self._replaced = owner, name, vars(owner).get(name)
+        self.wrappers: list[Callable[..., Any]] = []
+        """Outermost first. Each is called with the next, and then the arguments."""
 
-    setattr(owner, method, wrapped)
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        """The method itself, whose signature `inspect` reports. Its first argument is the owner."""
+        return self._replaced or functools.partial(getattr(type(self._owner), self.__name__), self._owner)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        call = self.__wrapped__
+        for wrapper in reversed(self.wrappers):
+            call = functools.partial(wrapper, call)
+        return call(*args, **kwargs)
 
 
-def forbid(owner: Any, methods: tuple[str, ...], reason: str) -> None:
+def is_wrapped(owner: Any, method: str) -> bool:
+    return isinstance(vars(owner).get(method), Wrapped)
+
+
+def wrap(owner: Any, method: str, *wrappers: Callable[..., Any]) -> None:
+    """Put wrappers around a method. They must hold their state as attributes or partial arguments."""
+    if not is_wrapped(owner, method):
+        setattr(owner, method, Wrapped(owner, method))
+    getattr(owner, method).wrappers[:0] = wrappers
+
+
+def forbid(owner: Any, methods: Iterable[str], reason: str) -> None:
     """Make methods raise that would otherwise be silently wrong."""
-
-    def refuse(original: Callable[..., Any], *args: Any, **kwargs: Any) -> NoReturn:
-        raise DiffloomError(f"{original.__name__} is not available: {reason}")
-
     for method in methods:
         if hasattr(owner, method):
-            wrap(owner, method, refuse)
+            wrap(owner, method, functools.partial(_refuse, f"{method} is not available: {reason}"))
+
+
+def _refuse(message: str, /, *args: Any, **kwargs: Any) -> NoReturn:
+    raise DiffloomError(message)

@@ -2,7 +2,6 @@
 
 import io
 import re
-import warnings
 
 import numpy as np
 from PIL import ExifTags, Image, ImageCms
@@ -45,8 +44,7 @@ def _open(content: bytes) -> Image.Image:
         raise BadImageError("is a Git LFS pointer; fetch the picture with `git lfs pull`")
     too_large = BadImageError(f"has more than {MAX_PIXELS:,} pixels; scale it down")
     try:
-        with warnings.catch_warnings(action="ignore"):
-            image = Image.open(io.BytesIO(content), formats=list(FORMATS))
+        image = Image.open(io.BytesIO(content), formats=list(FORMATS))
     except Image.DecompressionBombError:
         raise too_large from None
     except Exception:
@@ -66,8 +64,7 @@ def _load(image: Image.Image) -> None:
 def _orientation(image: Image.Image) -> int:
     """Pillow's `exif_transpose` also rewrites the other tags, and fails on those that cameras get wrong."""
     try:
-        with warnings.catch_warnings(action="ignore"):
-            return int(image.getexif().get(ExifTags.Base.Orientation, 1))
+        return int(image.getexif().get(ExifTags.Base.Orientation, 1))
     except Exception:  # Viewers, too, show a picture with unreadable tags as it is stored.
         return 1
 

@@ -1,12 +1,11 @@
 """Showing a dataset as the trainer will see it."""
 
-import textwrap
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageOps
 
 from diffloom.core.errors import some_of
 from diffloom.core.storage import atomically
@@ -15,7 +14,7 @@ from diffloom.data.dataset import Sample
 from diffloom.data.layouts import Findings
 
 MOST_ON_SHEET = 96
-_CELL, _TEXT, _GAP, _COLUMNS = 224, 62, 10, 6
+_CELL = 224
 
 
 def describe_dataset(
@@ -77,23 +76,10 @@ def export_samples(samples: Sequence[Sample], folder: Path) -> None:
             (partial / f"{number:05}.txt").write_text(sample.caption, encoding="utf-8")
 
 
-def draw_sheet(samples: Sequence[Sample], resolution: int, stride: int, path: Path) -> None:
-    """Centre crops with their captions. Of a large set, samples from all over it."""
-    from matplotlib.font_manager import findfont
-
-    shown = samples[:: -(-len(samples) // MOST_ON_SHEET)]
-    columns, width, height = min(_COLUMNS, len(shown)), _CELL + _GAP, _CELL + _TEXT + _GAP
-    sheet = Image.new("RGB", (columns * width + _GAP, -(-len(shown) // columns) * height + _GAP), "#eeeeee")
-    pen, font = ImageDraw.Draw(sheet), ImageFont.truetype(findfont("DejaVu Sans"), 11)
-    for index, sample in enumerate(shown):
-        left, top = _GAP + index % columns * width, _GAP + index // columns * height
+def crops_with_captions(samples: Sequence[Sample], resolution: int, stride: int) -> Iterator[tuple[Image.Image, str]]:
+    """Centre crops for a sheet. Of a large set, samples from all over it."""
+    for sample in samples[:: -(-len(samples) // MOST_ON_SHEET)]:
         size = bucket_of(*sample.size, resolution, stride)
         crop = Crop.at(sample.size, size, 0.5, flip=False).of(sample.image())
-        crop = crop.resize((_CELL * size[0] // max(size), _CELL * size[1] // max(size)), Image.Resampling.LANCZOS)
-        sheet.paste(crop, (left + (_CELL - crop.width) // 2, top + (_CELL - crop.height) // 2))
-        name = sample.name[-24:].encode(errors="replace").decode()
-        pen.text((left, top + _CELL + 3), f"{name}  {size[0]}x{size[1]}", "#666666", font)
-        caption = textwrap.fill(sample.caption[:200] or "(no caption)", 36, max_lines=3, placeholder=" ...")
-        pen.multiline_text((left, top + _CELL + 18), caption, "black", font, spacing=2)
-    with atomically(path) as partial:
-        sheet.save(partial, Image.registered_extensions()[path.suffix.lower()])
+        label = f"{sample.name[-20:]} {size[0]}x{size[1]}\n{sample.caption or '(no caption)'}"
+        yield ImageOps.contain(crop, (_CELL, _CELL), Image.Resampling.LANCZOS), label

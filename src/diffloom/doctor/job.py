@@ -17,7 +17,7 @@ from diffloom.core.device import describe_devices, synchronize
 from diffloom.core.errors import InputError
 from diffloom.core.logs import log, quiet_libraries
 from diffloom.doctor.trials import Trials
-from diffloom.families.seeded import BUILDERS
+from diffloom.families import FAMILIES
 from diffloom.kernels.cpu.library import why_missing
 from diffloom.split.world import World, join
 
@@ -35,7 +35,7 @@ def examine(device: str) -> dict[str, Any]:
     trials = []
     with _shared_scratch(world) as scratch:
         no_kernels = why_missing()
-        for name in BUILDERS:
+        for name in FAMILIES:
             log.info("trying %s", name)
             trials += Trials(name, world, scratch / name).run()
     return {

@@ -12,11 +12,13 @@ from PIL import Image
 
 from diffloom.assembly.model import Model
 from diffloom.assembly.pipeline import Assembly
-from diffloom.assembly.validation import check_call
+from diffloom.assembly.validation import check_sampling
 from diffloom.core.device import choose_dtype, dtype_name
 from diffloom.core.errors import InputError, describe
 from diffloom.core.logs import hushed
 from diffloom.core.options import LoadOptions, ModelChoice, Split
+from diffloom.families import FAMILIES
+from diffloom.families.base import Sampling
 from diffloom.families.seeded import save_tiny_pipeline
 from diffloom.optimize.portable import use_plain_layers
 from diffloom.split.group import Group
@@ -41,10 +43,11 @@ class Trials:
     def __init__(self, family: str, world: World, folder: Path) -> None:
         self._family, self._world, self._folder = family, world, folder
         if world.is_main:
-            save_tiny_pipeline(family, folder / "model")
+            save_tiny_pipeline(FAMILIES[family], folder / "model")
             _write_dataset(folder / "data")
         world.ranks.from_all(None)
         self._model = Model.open(ModelChoice(str(folder / "model")))
+        self._sampling = self._model.family.complete(Sampling(*_SIZE, steps=2))
 
     def run(self) -> list[dict[str, Any]]:
         rows = []
@@ -75,9 +78,10 @@ class Trials:
 
     def _draw(self, pipeline: Any) -> np.ndarray:
         pipeline.set_progress_bar_config(disable=True)
-        arguments = {"width": _SIZE[0], "height": _SIZE[1], **self._model.family.fixed_arguments}
-        generator = torch.Generator().manual_seed(0)
-        return pipeline([*_PROMPTS], num_inference_steps=2, generator=generator, output_type="np", **arguments).images
+        arguments = self._model.family.call_arguments(self._sampling, len(_PROMPTS))
+        return pipeline(
+            prompt=[*_PROMPTS], generator=torch.Generator().manual_seed(0), output_type="np", **arguments
+        ).images
 
     @functools.cached_property
     def _stock_pictures(self) -> np.ndarray:
@@ -91,7 +95,7 @@ class Trials:
         world = self._world if split.ranks > 1 else self._alone_on(self._world.device)
         try:
             assembly = Assembly(self._model, LoadOptions(dtype=dtype, split=split), world, Mesh.of(world, split))
-            check_call(self._model, Split(sequence=split.sequence), {"width": _SIZE[0], "height": _SIZE[1]})
+            check_sampling(self._model, split, self._sampling)
         except InputError as error:
             if split.ranks == 1:
                 raise
@@ -111,8 +115,8 @@ class Trials:
     def _cpu_figures(self) -> np.ndarray:
         return self._train(self._alone_on(torch.device("cpu")), "reference", dtype="fp32")
 
-    def _try_training(self, dtype: str, engine: str) -> Verdict:
-        figures = self._train(self._world, f"{dtype}-{engine}", dtype=dtype, parallel=engine, micro_batch_size=1)
+    def _try_training(self, dtype: str, strategy: str) -> Verdict:
+        figures = self._train(self._world, f"{dtype}-{strategy}", dtype=dtype, parallel=strategy, micro_batch_size=1)
         if not self._world.is_main:
             return True, ""
         # An fp16 step that overflowed has no gradient norm.

@@ -21,7 +21,7 @@ Pictures = dict[tuple[str, int], tuple[Path, dict[str, Any]]]
 
 
 class Comparison:
-    """Making one pairs the pictures, and reads only their headers."""
+    """The pictures of two folders, paired by their records. Pixels are read only for the report."""
 
     def __init__(self, first: Path, second: Path) -> None:
         self._unpaired: list[Path] = []

@@ -2,16 +2,18 @@
 
 import textwrap
 from collections.abc import Sequence
+from contextlib import nullcontext
 from pathlib import Path
 
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw, ImageFont, ImageOps
 
+from diffloom.core.logs import printable
 from diffloom.core.storage import atomically
 
-_GAP, _LINE, _CHARACTER_WIDTH, _CAPTION_LINES = 12, 18, 7.6, 3
+_GAP, _LINE, _CHARACTER_WIDTH, _CAPTION_LINES = 12, 18, 7.6, 4
 _SMALLEST_CELL, _LARGEST_CELL = 128, 384
 
-Cell = tuple[Path, str]
+Cell = tuple[Path | Image.Image, str]
 """A picture, and the text beneath it."""
 
 
@@ -41,13 +43,13 @@ def draw_sheet(rows: Sequence[tuple[str, Sequence[Cell]]], path: Path) -> None:
         sheet.save(partial, Image.registered_extensions()[path.suffix.lower()])
 
 
-def _fitted(file: Path) -> Image.Image:
-    with Image.open(file) as stored:
-        scale = min(max(*stored.size, _SMALLEST_CELL), _LARGEST_CELL) / max(stored.size)
-        size = max(1, round(stored.width * scale)), max(1, round(stored.height * scale))
-        return stored.convert("RGB").resize(size, Image.Resampling.LANCZOS)
+def _fitted(picture: Path | Image.Image) -> Image.Image:
+    with Image.open(picture) if isinstance(picture, Path) else nullcontext(picture) as image:
+        side = min(max(*image.size, _SMALLEST_CELL), _LARGEST_CELL)
+        return ImageOps.contain(image.convert("RGB"), (side, side), Image.Resampling.LANCZOS)
 
 
-def _wrapped(text: str, pixels: int, lines: int) -> list[str]:
-    text = text[:500].encode(errors="replace").decode()
-    return textwrap.wrap(text, max(8, int(pixels / _CHARACTER_WIDTH)), max_lines=lines, placeholder="...")
+def _wrapped(text: str, pixels: int, most_lines: int) -> list[str]:
+    width = max(8, int(pixels / _CHARACTER_WIDTH))
+    lines = [line for part in printable(text[:500]).split("\n") for line in textwrap.wrap(part, width)]
+    return lines if len(lines) <= most_lines else [*lines[: most_lines - 1], lines[most_lines - 1][: width - 3] + "..."]

@@ -10,17 +10,17 @@ from diffloom.families.sana import Sana
 from diffloom.families.sd import StableDiffusion
 from diffloom.families.sdxl import StableDiffusionXL
 
-FAMILIES: tuple[Family, ...] = (StableDiffusion(), StableDiffusionXL(), Sana(), Flux())
+FAMILIES: dict[str, Family] = {"sd": StableDiffusion(), "sdxl": StableDiffusionXL(), "sana": Sana(), "flux": Flux()}
 
 
 def family_of(model: str, index: Mapping[str, Any]) -> Family:
-    for family in FAMILIES:
+    for family in FAMILIES.values():
         if family.pipeline == index.get("_class_name"):
             return family
-    supported = ", ".join(family.pipeline for family in FAMILIES)
+    supported = ", ".join(family.pipeline for family in FAMILIES.values())
     raise InputError(f"{model} is a {index.get('_class_name')}, which is not supported; use a {supported}")
 
 
 def guess_adapters_model(shapes: Mapping[str, tuple[int, ...]]) -> str | None:
     flat = {key.replace(".", "_"): shape for key, shape in shapes.items()}
-    return next((family.title for family in FAMILIES if family.recognises_adapter(flat)), None)
+    return next((family.title for family in FAMILIES.values() if family.recognises_adapter(flat)), None)

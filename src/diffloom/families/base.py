@@ -1,22 +1,50 @@
 """What a model family states about itself. Everything else is applied to stock modules from outside."""
 
+import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
+import diffusers
 import torch
 from torch import Tensor
 
 from diffloom.core.errors import InputError
+from diffloom.core.interface import DenoiserInterface, LatentSpace, Wrapper
 from diffloom.kernels.attention import Kernel
 from diffloom.split.group import Group
 from diffloom.split.stages import Layer
 from diffloom.split.tensor import TensorSharder
 from diffloom.weights.adapters import OriginalNames
+from diffloom.weights.single_file import SingleFileLayout
 from diffloom.weights.source import Source
 
 Condition = dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Role:
+    """What a network is for, which decides how it is placed and changed."""
+
+    on_lead: tuple[str, ...] = ()
+    """The methods that the lead runs for its replica. Without any, every rank holds the network."""
+    is_adapted: bool = False
+    """Whether adapters and the tensor axis apply."""
+    is_quantized: bool = False
+
+
+DENOISER = Role(is_adapted=True, is_quantized=True)
+TEXT_ENCODER = Role(("forward",), is_adapted=True)
+AUTOENCODER = Role(("encode", "decode"))
+CHECKER = Role(("forward",))
+OTHER = Role()
+
+
+def spellings_of(layer: str) -> list[str]:
+    """diffusers once kept an attention's adapters in its processor, and had one output layer there."""
+    parent, _, leaf = layer.removesuffix(".0" * ("to_out" in layer)).rpartition(".")
+    return [layer, f"{parent}.{leaf}".lstrip("."), f"{parent}.processor.{leaf}"]
 
 
 @dataclass(frozen=True)
@@ -25,8 +53,12 @@ class TextEncoder:
     tokenizer: str
     encode: Callable[[Any, Any, Sequence[str], Mapping[str, Any]], Condition]
     """From the network, its tokenizer, captions and the model's index, what the pipeline would compute."""
-    trainable: bool = False
-    kohya_prefix: str = "lora_te"
+    adapter_prefixes: tuple[str, ...]
+    """How other tools start its keys in an adapter. kohya's comes first."""
+    spellings: Callable[[str], list[str]] = spellings_of
+    """The names of a layer in adapters. The first is the one to write."""
+    lora_targets: tuple[str, ...] = ()
+    """Empty if it cannot be trained."""
     most_tokens: int | None = None
     """Where captions are cut off, if not at the tokenizer's own limit."""
     overflows_fp16: bool = False
@@ -35,42 +67,47 @@ class TextEncoder:
 
 
 @dataclass(frozen=True)
-class Geometry:
-    """In pixels."""
+class Sampling:
+    """The settings of one pipeline call. None leaves one to the pipeline."""
 
-    native_side: int
-    multiple: int
-    """What the stock pipeline needs each side to be a multiple of."""
-    stride: int
-    """The pixels per position at the denoiser's coarsest level."""
-    latent_pixels: int
-    """The pixels per position of the latents."""
-
-
-@dataclass(frozen=True)
-class Guidance:
-    """A user's wishes. None leaves the pipeline's default."""
-
-    scale: float | None = None
+    width: int
+    height: int
+    steps: Any = None
+    guidance: Any = None
+    true_cfg: Any = None
     negative: str | None = None
-    true_cfg: float | None = None
 
 
 class Family(ABC):
     title: ClassVar[str]
     pipeline: ClassVar[str]
     denoiser: ClassVar[str]
+    interface: ClassVar[DenoiserInterface]
     text_encoders: ClassVar[tuple[TextEncoder, ...]]
+    checkers: ClassVar[tuple[str, ...]] = ()
+    without_checkers: ClassVar[Mapping[str, Any]] = {}
+    """What the pipeline must be told if those are left out."""
     lora_targets: ClassVar[tuple[str, ...]]
-    kohya_prefix: ClassVar[str] = "lora_unet"
+    adapter_prefixes: ClassVar[tuple[str, ...]] = ("lora_unet_", "lora_transformer_", "unet.", "transformer.")
     kohya_uses_original_names: ClassVar[bool] = True
     is_flow: ClassVar[bool] = False
     shifts_by_size: ClassVar[bool] = False
     """Whether the pipeline always hands its scheduler a shift, computed from the picture's size."""
     axes: ClassVar[tuple[str, ...]] = ("data", "cfg", "stages", "tensor")
-    unbatched_inputs: ClassVar[tuple[str, ...]] = ()
-    fixed_arguments: ClassVar[Mapping[str, Any]] = {}
     deep_layers_are_residual: ClassVar[bool] = True
+    tuned_layers: ClassVar[Mapping[type, type]] = {}
+    block_text_arguments: ClassVar[Mapping[str, str]] = {
+        "encoder_hidden_states": "encoder_hidden_states",
+        "encoder_attention_mask": "attention_mask",
+    }
+    """From a block's name for each argument that only its cross-attention reads, that one's name."""
+    call_names: ClassVar[Mapping[str, str]] = {"steps": "num_inference_steps", "guidance": "guidance_scale"}
+    """The pipeline's name for each number of a `Sampling`."""
+    fixed_arguments: ClassVar[Mapping[str, Any]] = {}
+
+    @property
+    def pipeline_class(self) -> Any:
+        return getattr(diffusers, self.pipeline)
 
     @property
     def components(self) -> list[str]:
@@ -78,12 +115,30 @@ class Family(ABC):
         text = [name for encoder in self.text_encoders for name in (encoder.name, encoder.tokenizer)]
         return [self.denoiser, "vae", "scheduler", *text]
 
-    def latent_channels(self, config: Mapping[str, Any]) -> int:
-        """What a denoiser with this config needs of its autoencoder."""
-        return config["in_channels"]
+    @property
+    def single_file(self) -> SingleFileLayout:
+        text = "cond_stage_model.", "conditioner.", "text_encoders."
+        prefixes = {"vae": ("first_stage_model.", "vae.")} | {encoder.name: text for encoder in self.text_encoders}
+        return SingleFileLayout(self.components, prefixes, self.without_checkers)
+
+    def text_encoder(self, name: str) -> TextEncoder | None:
+        return next((encoder for encoder in self.text_encoders if encoder.name == name), None)
+
+    def role_of(self, name: str) -> Role:
+        roles = {self.denoiser: DENOISER, "vae": AUTOENCODER} | dict.fromkeys(self.checkers, CHECKER)
+        return TEXT_ENCODER if self.text_encoder(name) else roles.get(name, OTHER)
 
     @abstractmethod
-    def geometry(self, source: Source) -> Geometry: ...
+    def latent_space(self, source: Source) -> LatentSpace: ...
+
+    def autoencoder_channels(self, config: Mapping[str, Any]) -> int:
+        return config["latent_channels"]
+
+    def tile_side(self, vae: Any) -> int:
+        return vae.tile_sample_min_size
+
+    def vae_overflows_fp16(self, source: Source) -> bool:
+        return bool(source.config_of("vae").get("force_upcast", True))
 
     @abstractmethod
     def recognises_adapter(self, shapes: Mapping[str, tuple[int, ...]]) -> bool:
@@ -93,16 +148,33 @@ class Family(ABC):
         """The layers' names in the model's original code, if adapters use them."""
         return {}
 
-    def guidance_arguments(self, guidance: Guidance) -> dict[str, Any]:
-        if guidance.true_cfg is not None:
+    @abstractmethod
+    def tiny_pipeline(self) -> Any:
+        """The stock pipeline at a tiny size, for the doctor and the tests."""
+
+    # Drawing
+
+    def complete(self, sampling: Sampling) -> Sampling:
+        """Fill in the pipeline's defaults, and refuse what it does not take."""
+        if sampling.true_cfg is not None and "true_cfg" not in self.call_names:
             raise InputError(f"{self.title} always runs both guidance branches; use --guidance, not --true-cfg")
-        return {"guidance_scale": guidance.scale, "negative_prompt": guidance.negative}
+        defaults = inspect.signature(self.pipeline_class.__call__).parameters
+        names = {**self.call_names, "negative": "negative_prompt"}
+        unset = {ours: theirs for ours, theirs in names.items() if getattr(sampling, ours) is None}
+        return replace(sampling, **{ours: defaults[theirs].default for ours, theirs in unset.items()})
 
-    def runs_both_branches(self, source: Source, arguments: Mapping[str, Any]) -> bool:
-        return arguments["guidance_scale"] > 1
+    def call_arguments(self, sampling: Sampling, pictures: int) -> dict[str, Any]:
+        numbers = {theirs: getattr(sampling, ours) for ours, theirs in self.call_names.items()}
+        negative = None if sampling.negative is None else [sampling.negative] * pictures
+        size = {"width": sampling.width, "height": sampling.height}
+        return {**numbers, **size, "negative_prompt": negative, **self.fixed_arguments}
 
-    def vae_overflows_fp16(self, source: Source) -> bool:
-        return bool(source.config_of("vae").get("force_upcast", True))
+    def runs_both_branches(self, source: Source, sampling: Sampling) -> bool:
+        return sampling.guidance > 1
+
+    def flagged(self, output: Any) -> Sequence[bool]:
+        """For each picture, whether a checker blacked it out."""
+        return getattr(output, "nsfw_content_detected", None) or ()
 
     # Training
 
@@ -132,8 +204,14 @@ class Family(ABC):
     def tune(self, denoiser: Any, sequence: Group, device: torch.device, kernel: Kernel) -> None:
         """Install the attention processors, and the sequence split if the group has several ranks."""
 
-    def skip_needless_work(self, denoiser: Any, device: torch.device) -> None:  # noqa: B027
-        """Install the exact savings that depend on the inputs' values, which an exported graph cannot have."""
+    def skip_needless_work(self, denoiser: Any, device: torch.device) -> list[Wrapper]:
+        """Install the exact shortcuts that depend on the inputs' values, and return those that wrap the denoiser."""
+        return []
+
+    def text_projections(self, denoiser: Any) -> list[Any]:
+        """The layers whose results depend on the text alone."""
+        attentions = (each for each in denoiser.modules() if getattr(each, "is_cross_attention", False))
+        return [layer for attention in attentions for layer in (attention.to_k, attention.to_v)]
 
     @abstractmethod
     def blank_call(self, config: Any, rows: int, height: int, width: int) -> dict[str, Any]:

@@ -1,12 +1,28 @@
 """The text encoders and the autoencoder that several families share."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from diffloom.families.base import TextEncoder
 from diffloom.split.tensor import TensorSharder, divide_feed_forward, scaled
+
+FIRST_PREFIXES = "lora_te1_", "lora_te_", "text_encoders.clip_l.transformer."
+SECOND_PREFIXES = "lora_te2_", "lora_te3_", "text_encoders.clip_g.transformer.", "text_encoders.t5xxl.transformer."
+
+
+def clip_encoder(name: str, tokenizer: str, encode: Any, prefixes: tuple[str, ...]) -> TextEncoder:
+    return TextEncoder(name, tokenizer, encode, prefixes, _clip_spellings, ("q_proj", "k_proj", "v_proj", "out_proj"))
+
+
+def _clip_spellings(layer: str) -> list[str]:
+    """Its layers have had a prefix in most versions of transformers, and every loader accepts that."""
+    bare = layer.removeprefix("text_model.")
+    names = bare, re.sub(r"self_attn\.(\w+)_proj$", r"self_attn.to_\1", bare)
+    return [*(f"text_model.{name}" for name in names if bare.startswith("encoder.")), *names]
 
 
 def tokenize(tokenizer: Any, captions: Sequence[str], length: int, device: torch.device) -> Any:

@@ -1,13 +1,16 @@
 """Stable Diffusion 1.x and 2.x."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
+import diffusers
+import transformers
 from torch import Tensor
 
-from diffloom.families.base import Condition, TextEncoder
-from diffloom.families.encoders import posterior, run_clip
-from diffloom.families.unet import UNetFamily, context_width, is_unet_adapter
+from diffloom.families import seeded
+from diffloom.families.base import Condition
+from diffloom.families.encoders import FIRST_PREFIXES, clip_encoder, posterior, run_clip
+from diffloom.families.unet import SCHEDULE, UNetFamily, context_width, is_unet_adapter, tiny_unet
 
 
 def _encode(network: Any, tokenizer: Any, captions: Sequence[str], index: Mapping[str, Any]) -> Condition:
@@ -18,7 +21,9 @@ def _encode(network: Any, tokenizer: Any, captions: Sequence[str], index: Mappin
 class StableDiffusion(UNetFamily):
     title = "Stable Diffusion"
     pipeline = "StableDiffusionPipeline"
-    text_encoders = (TextEncoder("text_encoder", "tokenizer", _encode, trainable=True),)
+    text_encoders = (clip_encoder("text_encoder", "tokenizer", _encode, ("lora_te_", *FIRST_PREFIXES)),)
+    checkers = ("safety_checker",)
+    without_checkers: ClassVar = {"requires_safety_checker": False}
     kohya_uses_original_names = False
 
     def recognises_adapter(self, shapes: Mapping[str, tuple[int, ...]]) -> bool:
@@ -32,3 +37,19 @@ class StableDiffusion(UNetFamily):
 
     def predict(self, denoiser: Any, noisy: Tensor, time: Tensor, condition: Condition) -> Tensor:
         return denoiser(noisy, time, encoder_hidden_states=condition["states"]).sample
+
+    def tiny_pipeline(self) -> Any:
+        return diffusers.StableDiffusionPipeline(
+            unet=tiny_unet(
+                down_block_types=("CrossAttnDownBlock2D", "DownBlock2D"),
+                up_block_types=("UpBlock2D", "CrossAttnUpBlock2D"),
+                cross_attention_dim=16,
+            ),
+            vae=seeded.vae(),
+            text_encoder=seeded.clip(transformers.CLIPTextModel, 16),
+            tokenizer=seeded.clip_tokenizer(),
+            scheduler=diffusers.DDIMScheduler(**SCHEDULE, clip_sample=False, set_alpha_to_one=False),
+            safety_checker=None,
+            feature_extractor=None,
+            requires_safety_checker=False,
+        )

@@ -3,12 +3,15 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import diffusers
 import torch
+import transformers
 from torch import Tensor
 
-from diffloom.families.base import Condition, TextEncoder
-from diffloom.families.encoders import posterior, run_clip
-from diffloom.families.unet import UNetFamily, context_width, is_unet_adapter
+from diffloom.families import seeded
+from diffloom.families.base import Condition
+from diffloom.families.encoders import FIRST_PREFIXES, SECOND_PREFIXES, clip_encoder, posterior, run_clip
+from diffloom.families.unet import SCHEDULE, UNetFamily, context_width, is_unet_adapter, tiny_unet
 
 
 def _zero_empty(condition: Condition, captions: Sequence[str], index: Mapping[str, Any]) -> Condition:
@@ -33,8 +36,8 @@ class StableDiffusionXL(UNetFamily):
     title = "SDXL"
     pipeline = "StableDiffusionXLPipeline"
     text_encoders = (
-        TextEncoder("text_encoder", "tokenizer", _encode_first, trainable=True, kohya_prefix="lora_te1"),
-        TextEncoder("text_encoder_2", "tokenizer_2", _encode_second, trainable=True, kohya_prefix="lora_te2"),
+        clip_encoder("text_encoder", "tokenizer", _encode_first, FIRST_PREFIXES),
+        clip_encoder("text_encoder_2", "tokenizer_2", _encode_second, SECOND_PREFIXES),
     )
 
     def recognises_adapter(self, shapes: Mapping[str, tuple[int, ...]]) -> bool:
@@ -56,3 +59,23 @@ class StableDiffusionXL(UNetFamily):
         states = self.pipeline_embeds(condition)["prompt_embeds"]
         added = {"text_embeds": condition["pooled"], "time_ids": condition["frame"]}
         return denoiser(noisy, time, encoder_hidden_states=states, added_cond_kwargs=added).sample
+
+    def tiny_pipeline(self) -> Any:
+        return diffusers.StableDiffusionXLPipeline(
+            unet=tiny_unet(
+                down_block_types=("DownBlock2D", "CrossAttnDownBlock2D"),
+                up_block_types=("CrossAttnUpBlock2D", "UpBlock2D"),
+                cross_attention_dim=16 + 24,
+                transformer_layers_per_block=(1, 2),
+                use_linear_projection=True,
+                addition_embed_type="text_time",
+                addition_time_embed_dim=8,
+                projection_class_embeddings_input_dim=6 * 8 + 24,
+            ),
+            vae=seeded.vae(scaling_factor=0.13025),
+            text_encoder=seeded.clip(transformers.CLIPTextModel, 16),
+            text_encoder_2=seeded.clip(transformers.CLIPTextModelWithProjection, 24),
+            tokenizer=seeded.clip_tokenizer(),
+            tokenizer_2=seeded.clip_tokenizer(),
+            scheduler=diffusers.EulerDiscreteScheduler(**SCHEDULE, timestep_spacing="leading"),
+        )

@@ -1,53 +1,79 @@
 """What the UNet families have in common."""
 
+import functools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import diffusers
 import torch
 from diffusers.models.attention import BasicTransformerBlock
 from diffusers.models.resnet import ResnetBlock2D
+from diffusers.models.unets.unet_2d_condition import UNet2DConditionOutput
 from torch import Tensor, nn
 
 from diffloom.core.errors import InputError
-from diffloom.families.attention import SoftmaxAttention
-from diffloom.families.base import Family, Geometry
-from diffloom.families.original_names import of_unet
-from diffloom.kernels.attention import Kernel, attend, once_for_both_branches
+from diffloom.core.interface import DenoiserInterface, LatentSpace, Wrapper
+from diffloom.families.attention import SoftmaxAttention, divide_attention
+from diffloom.families.base import Family, Sampling
+from diffloom.families.unet_names import of_unet
+from diffloom.kernels.attention import Kernel, once_for_both_branches
+from diffloom.kernels.dispatch import attend
 from diffloom.split.group import Group
 from diffloom.split.stages import Layer, count_weights
-from diffloom.split.tensor import TensorSharder, divide_attention, divide_feed_forward, scaled
+from diffloom.split.tensor import TensorSharder, divide_feed_forward, scaled
 from diffloom.weights.adapters import OriginalNames
 from diffloom.weights.source import Source
 
+SCHEDULE = {"beta_start": 0.00085, "beta_end": 0.012, "beta_schedule": "scaled_linear", "steps_offset": 1}
 _CLIP_TOKENS = 77
 _PLAIN_BLOCKS = {"DownBlock2D", "CrossAttnDownBlock2D", "UpBlock2D", "CrossAttnUpBlock2D", "UNetMidBlock2DCrossAttn"}
 
 
 class UNetFamily(Family):
     denoiser = "unet"
+    interface = DenoiserInterface(
+        latents="sample",
+        time="timestep",
+        text="encoder_hidden_states",
+        output=UNet2DConditionOutput,
+        embeddings=("timestep_cond",),
+        exact=(
+            "added_cond_kwargs",
+            "class_labels",
+            "attention_mask",
+            "encoder_attention_mask",
+            "cross_attention_kwargs",
+        ),
+        control=(
+            "down_block_additional_residuals",
+            "mid_block_additional_residual",
+            "down_intrablock_additional_residuals",
+        ),
+    )
     lora_targets = ("to_q", "to_k", "to_v", "to_out.0")
     deep_layers_are_residual = False
 
     def original_names(self, denoiser: Any) -> OriginalNames:
         return of_unet(denoiser)
 
-    def geometry(self, source: Source) -> Geometry:
+    def latent_space(self, source: Source) -> LatentSpace:
         unet, factor = source.config_of("unet"), 2 ** (len(source.config_of("vae")["block_out_channels"]) - 1)
         stride = factor * 2 ** (len(unet["block_out_channels"]) - 1)
-        return Geometry(_side(unet["sample_size"]) * factor, max(8, factor), stride, factor)
+        return LatentSpace(unet["in_channels"], factor, stride, max(8, factor), _side(unet["sample_size"]) * factor)
 
-    def runs_both_branches(self, source: Source, arguments: Mapping[str, Any]) -> bool:
+    def runs_both_branches(self, source: Source, sampling: Sampling) -> bool:
         is_distilled = source.config_of("unet")["time_cond_proj_dim"] is not None
-        return super().runs_both_branches(source, arguments) and not is_distilled
+        return super().runs_both_branches(source, sampling) and not is_distilled
 
     def tune(self, denoiser: Any, sequence: Group, device: torch.device, kernel: Kernel) -> None:
         if device.type == "cpu" or kernel is not attend:
             for attention in _attentions(denoiser):
                 attention.set_processor(SoftmaxAttention(kernel))
 
-    def skip_needless_work(self, denoiser: Any, device: torch.device) -> None:
+    def skip_needless_work(self, denoiser: Any, device: torch.device) -> list[Wrapper]:
         if device.type == "cpu" and (first := next(_attentions(denoiser), None)):
-            first.processor.kernel = once_for_both_branches(first.processor.kernel)
+            first.processor.kernel = functools.partial(once_for_both_branches, first.processor.kernel)
+        return []
 
     def blank_call(self, config: Any, rows: int, height: int, width: int) -> dict[str, Any]:
         call: dict[str, Any] = {
@@ -112,8 +138,19 @@ class UNetFamily(Family):
             positions *= {"downsamplers": 0.25, "upsamplers": 4}.get(kind, 1)
             scores = sum(2 * positions**2 * block.attn1.inner_dim for block in _transformer_blocks(module))
             cost = count_weights(module) * positions + scores
-            layers.append(Layer(names[module], cost, _STAND_INS[kind], readers.get(module)))
+            layers.append(Layer(names[module], cost, functools.partial(_stand_in, kind), readers.get(module)))
         return layers
+
+
+def tiny_unet(**config: Any) -> Any:
+    return diffusers.UNet2DConditionModel(
+        sample_size=8,
+        block_out_channels=(20, 40),
+        layers_per_block=1,
+        norm_num_groups=5,
+        attention_head_dim=5,
+        **config,
+    )
 
 
 def context_width(shapes: Mapping[str, tuple[int, ...]]) -> int | None:
@@ -159,17 +196,12 @@ def _divide_residual_block(block: Any, sharder: TensorSharder) -> None:
     sharder.row_parallel(block.conv2, channels)
 
 
-def _blank(like: Tensor, channels: int, size: Any) -> Tensor:
-    return like.new_zeros(len(like), *size, channels).movedim(-1, 1)
-
-
-_STAND_INS: dict[str, Any] = {
-    "resnets": lambda block, states, *args, **kwargs: _blank(states, block.out_channels, states.shape[2:]),
-    "attentions": lambda block, states, *args, **kwargs: (states,),
-    "downsamplers": lambda block, states, *args, **kwargs: _blank(
-        states, block.out_channels, [(side + min(block.padding, 1)) // 2 for side in states.shape[2:]]
-    ),
-    "upsamplers": lambda block, states, size=None, **kwargs: _blank(
-        states, block.out_channels, size or [2 * side for side in states.shape[2:]]
-    ),
-}
+def _stand_in(kind: str, block: Any, states: Tensor, *args: Any, **kwargs: Any) -> Any:
+    if kind == "attentions":
+        return (states,)
+    size = list(states.shape[2:])
+    if kind == "downsamplers":
+        size = [(side + min(block.padding, 1)) // 2 for side in size]
+    elif kind == "upsamplers":
+        size = (args and args[0]) or [2 * side for side in size]
+    return states.new_zeros(len(states), *size, block.out_channels).movedim(-1, 1)

@@ -1,31 +1,64 @@
-"""The pipeline that a program asks for, on the ranks that its launcher started."""
+"""From a model's name and options to an assembly: one path for the command and for `load`."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from diffloom.assembly.model import Model
 from diffloom.assembly.pipeline import Assembly
-from diffloom.assembly.savings import resolve_fast
+from diffloom.assembly.schedulers import check_steps
+from diffloom.assembly.validation import check_sampling, for_device
 from diffloom.core.errors import InputError
-from diffloom.core.options import LoadOptions, ModelChoice
+from diffloom.core.options import LoadOptions, ModelChoice, Split
+from diffloom.generation.drawing import samplings_of
 from diffloom.generation.plans import follow_plan
+from diffloom.generation.request import Request
+from diffloom.generation.start import settle_split
 from diffloom.split.mesh import Mesh
-from diffloom.split.world import join, launched_ranks
-from diffloom.weights.shards import chosen_split
+from diffloom.split.world import World, join, launched_ranks
+from diffloom.weights.networks import LOADING
+
+
+def assemble(
+    choice: ModelChoice,
+    options: LoadOptions,
+    world: World,
+    components: Mapping[str, Any],
+    request: Request | None = None,
+) -> tuple[Assembly, dict[Any, Any]]:
+    """Check all input, and plan if need be. Given a request, also its settings by kind of picture.
+
+    Replicas then draw a request's batches apart. Without one, every rank makes every pipeline call.
+    """
+    with world.ranks.refusing_together():
+        options, model = for_device(options, world.device), Model.open(choice, without=components)
+        if request:
+            model.require_complete()
+        samplings = samplings_of(model, request) if request else {}
+    if options.max_memory or (world.ranks.size > 1 and options.split is None):
+        options = follow_plan(model, options, world, request, list(samplings.values()))
+    split = options.split or Split()
+    for sampling in samplings.values():
+        check_sampling(model, split, sampling)
+    mesh = Mesh.of(world, options.ranks_of(split, world.ranks.size), separate_replicas=request is not None)
+    assembly = Assembly(model, options, world, mesh, components)
+    for sampling in samplings.values() if assembly.graphs else ():
+        assert assembly.graphs
+        assembly.graphs.require_shapes(assembly.graphs.blank_inputs((sampling.width, sampling.height)))
+    for steps in {sampling.steps for sampling in samplings.values()}:
+        check_steps(model, assembly.ready["scheduler"], steps)
+    return assembly, samplings
 
 
 def load_pipeline(choice: ModelChoice, options: LoadOptions, components: Mapping[str, Any]) -> Any:
-    model, ranks = Model.open(choice, without=components), launched_ranks()
-    split = options.ranks_of(chosen_split(model.source.shards, options), ranks)
+    """On the ranks that the program's launcher started."""
+    options, ranks = settle_split(choice, options), launched_ranks()
+    split = options.ranks_of(options.split or Split(), ranks)
     if split.ranks not in (1, ranks):
         raise InputError(
             f"the split {split} needs {split.ranks} ranks, but this job has {ranks or 1}; "
             f"start the program with `torchrun --nproc-per-node {split.ranks}`"
         )
-    is_left_to_planner = options.max_memory and not (options.split or model.source.shards)
-    alone = split.ranks == 1 and not is_left_to_planner
+    alone = split.ranks == 1 and not (options.max_memory and options.split is None)
     world = join(options.torch_device, options.timeout, alone=alone, index_is_own=True)
-    if options.max_memory:
-        options = follow_plan(model, resolve_fast(options, world.device), world)
-        split = chosen_split(model.source.shards, options)
-    return Assembly(model, options, world, Mesh.of(world, split), components).build()
+    with LOADING:
+        return assemble(choice, options, world, components)[0].build()

@@ -1,6 +1,6 @@
 """Asking the planner about a request: for `plan`, before `generate`, and after memory has run out."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -11,26 +11,28 @@ from diffloom.core.device import is_out_of_memory
 from diffloom.core.errors import DiffloomError, describe
 from diffloom.core.logs import log, quiet_libraries
 from diffloom.core.options import LoadOptions, ModelChoice, Prompt, Split, format_amount
-from diffloom.generation.drawing import resolve_arguments
+from diffloom.families.base import Sampling
+from diffloom.generation.drawing import samplings_of
 from diffloom.generation.request import Request
+from diffloom.generation.start import settle_split
 from diffloom.planning.estimates import Estimate, Job
 from diffloom.planning.hardware import Hardware
 from diffloom.planning.planner import Planner, options_of
 from diffloom.planning.profile import ModelProfile
 from diffloom.split.world import World
-from diffloom.weights.shards import chosen_split
-
-Calls = Sequence[Mapping[str, Any]]
 
 
-def _planner(model: Model, options: LoadOptions, hardware: Hardware, calls: Calls, request: Request) -> Planner:
-    largest = max(calls, key=lambda call: call["width"] * call["height"])
-    branches = 1 + model.family.runs_both_branches(model.source, largest)
-    pictures = len(request.prompts) * request.count
-    job = Job(
-        largest["width"], largest["height"], largest["num_inference_steps"], branches, pictures, request.batch_size
+def _planner(
+    model: Model, options: LoadOptions, hardware: Hardware, samplings: Sequence[Sampling], request: Request
+) -> Planner:
+    samplings = samplings or list(samplings_of(model, request).values())
+    largest = max(samplings, key=lambda each: each.width * each.height)
+    branches, pictures = (
+        1 + model.family.runs_both_branches(model.source, largest),
+        len(request.prompts) * request.count,
     )
-    return Planner(ModelProfile(model), options, job, hardware, tuple(calls))
+    job = Job(largest.width, largest.height, largest.steps, branches, pictures, request.batch_size)
+    return Planner(ModelProfile(model), options, job, hardware, samplings)
 
 
 def _hardware_of(world: World, options: LoadOptions) -> Hardware:
@@ -38,22 +40,17 @@ def _hardware_of(world: World, options: LoadOptions) -> Hardware:
     return Hardware.describe(device, options.dtype, ranks, options.max_memory, sharing=world.local_ranks)
 
 
-def _usual_call(model: Model, request: Request) -> dict[str, Any]:
-    return resolve_arguments(model, request, request.size, None)
-
-
 def plan(
     choice: ModelChoice, options: LoadOptions, request: Request, devices: int | None, **figures: float | None
 ) -> dict[str, Any]:
     quiet_libraries()
-    model = Model.open(choice, weights=False)
+    options, model = settle_split(choice, options), Model.open(choice, weights=False)
     model.require_complete()
-    split = chosen_split(model.source.shards, options) if options.split or model.source.shards else None
-    if split:
+    if split := options.split:
         split.require_ranks(devices)
     ranks = split.ranks if split else devices or 1
     hardware = Hardware.describe(options.device, options.dtype, ranks, options.max_memory, **figures)  # type: ignore[arg-type]
-    planner = _planner(model, options, hardware, [_usual_call(model, request)], request)
+    planner = _planner(model, options, hardware, (), request)
     fitting = planner.fitting()
     return {
         **_as_data(fitting[0]),
@@ -69,14 +66,13 @@ def _as_data(estimate: Estimate) -> dict[str, Any]:
 
 
 def follow_plan(
-    model: Model, options: LoadOptions, world: World, request: Request | None = None, calls: Calls = ()
+    model: Model, options: LoadOptions, world: World, request: Request | None, samplings: Sequence[Sampling]
 ) -> LoadOptions:
     """The options with the split, and the offloading, that the first rank's planner chooses."""
     chosen, request = None, request or Request([Prompt("")])
     with world.ranks.refusing_together():
         if world.is_main:
-            calls = calls or [_usual_call(model, request)]
-            chosen = _choose(_planner(model, options, _hardware_of(world, options), calls, request))
+            chosen = _choose(_planner(model, options, _hardware_of(world, options), samplings, request))
     split, offload = world.ranks.from_first(chosen)
     return replace(options, split=split, offload=offload)
 
@@ -92,12 +88,12 @@ def _choose(planner: Planner) -> tuple[Split, bool]:
 
 
 @contextmanager
-def advising_on_memory(assembly: Assembly, request: Request, calls: Calls) -> Iterator[None]:
+def advising_on_memory(assembly: Assembly, request: Request, samplings: Sequence[Sampling]) -> Iterator[None]:
     world, options = assembly.world, replace(assembly.options, split=assembly.split)
     hardware = _hardware_of(world, options)
 
     def advice(budget: Callable[[int], int]) -> str | None:
-        planner = _planner(assembly.model, options, hardware, calls, request)
+        planner = _planner(assembly.model, options, hardware, samplings, request)
         needed = next(each for each in planner.estimates() if each.offload == options.offload).peak
         if needed <= budget(needed):
             return None

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 from diffloom.core.errors import InputError
 from diffloom.core.options import Prompt
@@ -38,11 +37,6 @@ class Request:
         Prompt("", self.negative, self.seed, self.size)  # The defaults must be valid for a prompt.
         if (total := len(self.prompts) * self.count) > MAX_PICTURES:
             raise InputError(f"{total:,} pictures were asked for; the limit for one call is {MAX_PICTURES:,}")
-
-    @classmethod
-    def from_dict(cls, values: dict[str, Any]) -> "Request":
-        others = {name: value for name, value in values.items() if name != "prompts"}
-        return cls([Prompt(**prompt) for prompt in values["prompts"]], **others)
 
     def pictures(self, first_seed: int) -> list[Prompt]:
         """One complete prompt for each picture. A prompt's own settings beat the request's."""

@@ -1,27 +1,33 @@
-"""Settling the number of ranks for `generate`, and starting them. The launcher imports no model code."""
+"""Settling the split and the number of ranks for `generate`, and starting them. This imports no model code."""
 
-from pathlib import Path
+from dataclasses import replace
 from typing import Any
 
+from diffloom.assembly.validation import check_options
 from diffloom.core.hub import local_model
-from diffloom.core.options import LoadOptions
+from diffloom.core.options import LoadOptions, ModelChoice
+from diffloom.generation.request import Request
 from diffloom.launch.supervisor import run_on_ranks
 from diffloom.split.world import launched_ranks
 from diffloom.weights.shards import Shards, chosen_split
 
 
+def settle_split(choice: ModelChoice, options: LoadOptions) -> LoadOptions:
+    """Add the axes that a shard folder fixes, and refuse options that do not combine."""
+    if (folder := local_model(choice.name)) and (shards := Shards.open(folder)):
+        options = replace(options, split=chosen_split(shards, options))
+    check_options(options)
+    return options
+
+
 def start(
-    model: dict[str, Any], options: dict[str, Any], request: dict[str, Any], output: str, devices: int | None
+    choice: ModelChoice, options: LoadOptions, request: Request, output: str, devices: int | None
 ) -> dict[str, Any]:
-    folder: Path | None = local_model(model["name"])
-    shards, loading = Shards.open(folder) if folder else None, LoadOptions.parse(**options)
-    ranks = devices or launched_ranks()
-    if loading.split or shards:
-        split = chosen_split(shards, loading)
-        options = options | {"split": str(split)}
-        needed = loading.ranks_of(split, ranks).ranks
-        if ranks != needed:
-            split.require_ranks(ranks, f"{folder} was sharded for {shards.split}, and " if shards else "")
+    asked, options, ranks = options.split, settle_split(choice, options), devices or launched_ranks()
+    if options.split and ranks != (needed := options.ranks_of(options.split, ranks).ranks):
+        options.split.require_ranks(
+            ranks, f"{choice.name} was sharded for {options.split}, and " * (asked != options.split)
+        )
         ranks = needed
-    arguments = {"model": model, "options": options, "request": request, "output": output}
-    return run_on_ranks("diffloom.generation.job:generate", arguments, ranks or 1, loading.torch_device)
+    arguments = {"choice": choice, "options": options, "request": request, "output": output}
+    return run_on_ranks("diffloom.generation.job:generate", arguments, ranks or 1, options.torch_device)

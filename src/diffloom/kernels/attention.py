@@ -15,7 +15,6 @@ from torch import Tensor
 
 from diffloom.core.device import device_name
 from diffloom.core.storage import cache_folder, key_of, write_text
-from diffloom.kernels.cpu import attention as cpp
 
 _FEWEST_KEYS = 512
 _TRIAL_QUERIES = 1024
@@ -25,50 +24,43 @@ _REQUIRED_GAIN = 1.1
 Kernel = Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None) -> Tensor:
-    """Attention over [batch, tokens, heads, width]. Queries and keys may be more precise than values."""
-    if cpp.takes(query, key, value, mask):
-        return cpp.attend(query, key, value, mask)
-    if mask is None and _may_use_blocks(query, key):
-        block = _fastest_block(1 << (key.shape[1] - 1).bit_length(), value.shape[-1], value.dtype)
-        if block:
-            return attend_in_blocks(query, key, value, block)
-    return _attend_fused(query, key, value, mask)
-
-
-def kernel_for(heads_at_once: int | None, kernel: Kernel | None = None) -> Kernel:
+def in_slices(
+    heads_at_once: int, kernel: Kernel, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None
+) -> Tensor:
     """Fewer heads at a time need less memory where torch has no fused kernel, and so holds all scores."""
-    kernel = kernel or attend
-    if heads_at_once is None:
-        return kernel
-
-    def in_slices(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
-        queries, keys, values = (tensor.split(heads_at_once, 2) for tensor in (query, key, value))
-        has_heads = mask is not None and mask.ndim > 2 and mask.shape[-3] > 1
-        masks = mask.split(heads_at_once, -3) if mask is not None and has_heads else [mask] * len(queries)
-        return torch.cat(list(map(kernel, queries, keys, values, masks)), 2)
-
-    return in_slices
+    queries, keys, values = (tensor.split(heads_at_once, 2) for tensor in (query, key, value))
+    has_heads = mask is not None and mask.ndim > 2 and mask.shape[-3] > 1
+    masks = mask.split(heads_at_once, -3) if mask is not None and has_heads else [mask] * len(queries)
+    return torch.cat(list(map(kernel, queries, keys, values, masks)), 2)
 
 
-def once_for_both_branches(kernel: Kernel) -> Kernel:
-    """For an attention that comes before any text, where the two guidance branches are still the same."""
-
-    def shared(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
-        half, operands = len(query) // 2, (query, key, value)
-        if mask is None and all(torch.equal(each[:half], each[half:]) for each in operands):
-            return kernel(query[:half], key[:half], value[:half], None).repeat(2, 1, 1, 1)
-        return kernel(*operands, mask)
-
-    return shared
+def sliced(kernel: Kernel, heads_at_once: int | None) -> Kernel:
+    return kernel if heads_at_once is None else functools.partial(in_slices, heads_at_once, kernel)
 
 
-def _may_use_blocks(query: Tensor, key: Tensor) -> bool:
+def once_for_both_branches(kernel: Kernel, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
+    """For an attention that comes before any text, where the two guidance branches may still be the same."""
+    half, operands = len(query) // 2, (query, key, value)
+    if mask is None and not torch.compiler.is_compiling() and all(each[:half].equal(each[half:]) for each in operands):
+        return kernel(query[:half], key[:half], value[:half], None).repeat(2, 1, 1, 1)
+    return kernel(*operands, mask)
+
+
+def block_size(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> int:
+    """How many queries to take at a time, or 0 where the fused kernel is faster."""
     is_inference = not torch.is_grad_enabled() and not torch.compiler.is_compiling()
-    return query.is_cpu and is_inference and key.shape[1] >= _FEWEST_KEYS and torch.backends.mkldnn.is_available()
+    if (
+        mask is None
+        and query.is_cpu
+        and is_inference
+        and key.shape[1] >= _FEWEST_KEYS
+        and torch.backends.mkldnn.is_available()
+    ):
+        return _fastest_block(1 << (key.shape[1] - 1).bit_length(), value.shape[-1], value.dtype)
+    return 0
 
 
-def _attend_fused(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None) -> Tensor:
+def attend_fused(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None) -> Tensor:
     query, key, value = (tensor.to(value.dtype).transpose(1, 2) for tensor in (query, key, value))
     return F.scaled_dot_product_attention(query, key, value, attn_mask=mask).transpose(1, 2)
 
@@ -108,7 +100,7 @@ def _fastest_block(keys: int, width: int, dtype: torch.dtype) -> int:
     query, key, value = torch.randn(3, 1, keys, 2, width, generator=generator).to(dtype)
     query = query[:, :_TRIAL_QUERIES]
     trials = {size: functools.partial(attend_in_blocks, query, key, value, size) for size in _BLOCK_SIZES}
-    trials[0] = functools.partial(_attend_fused, query, key, value)
+    trials[0] = functools.partial(attend_fused, query, key, value)
     rounds = [{size: _seconds(trial) for size, trial in trials.items()} for _ in range(4)]
     block = min(trials, key=lambda size: min(times[size] for times in rounds) * (_REQUIRED_GAIN if size else 1))
     with suppress(OSError):  # A read-only cache costs time only.

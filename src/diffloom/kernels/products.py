@@ -1,4 +1,4 @@
-"""What linear layers and convolutions compute, by the fastest way that the device has."""
+"""Linear layers and convolutions by torch's own kernels, used as each device is fastest."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +9,6 @@ from torch import Tensor, nn
 
 from diffloom.core.device import has_fast_products, prefers_onednn
 from diffloom.kernels import winograd
-from diffloom.kernels.cpu import products as cpp
 
 # With fewer rows, converting the weights costs more than emulating the product.
 _FEWEST_ROWS = 16
@@ -40,31 +39,25 @@ def is_emulated(states: Tensor) -> bool:
     return states.is_cpu and not has_fast_products(states.dtype, states.device)
 
 
-def apply(layer: Layer, states: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """The layer's output with these weights. It records no gradient."""
-    if is_pointwise(layer):
-        return by_position(layer, states, lambda rows: _linear(rows, weight.flatten(1), bias))
-    assert isinstance(layer, nn.Conv2d)
-    if is_3x3(layer) and cpp.takes(states, weight, bias):
-        return cpp.convolve(states, weight, bias, layer.stride[0])
-    if _suits_winograd(layer, states, weight):
-        return winograd.convolve(states, weight, bias)
-    if _is_plain(layer) and states.is_cpu and len(states) * states.shape[2:].numel() < len(weight):
-        return _convolve_small(states, weight, bias)
-    if not is_emulated(states):
-        return layer._conv_forward(states, weight, bias)
-    return layer._conv_forward(states.float(), weight.float(), None if bias is None else bias.float()).to(states.dtype)
+def is_small(layer: nn.Conv2d, picture: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    return is_plain(layer) and picture.is_cpu and len(picture) * picture.shape[2:].numel() < len(weight)
 
 
-def _convolve_small(picture: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def convolve_small(layer: nn.Conv2d, picture: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """As a product with the picture's patches. oneDNN would lay out the much larger weights anew at each call."""
     patches = F.pad(picture.movedim(1, -1), (0, 0, 1, 1, 1, 1)).unfold(1, 3, 1).unfold(2, 3, 1).movedim(3, -1)
-    return _linear(patches.flatten(3), weight.movedim(1, -1).flatten(1), bias).movedim(-1, 1)
+    return linear(patches.flatten(3), weight.movedim(1, -1).flatten(1), bias).movedim(-1, 1)
 
 
-def _linear(states: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if cpp.takes(states, weight, bias):
-        return cpp.linear(states, weight, bias)
+def convolve(layer: nn.Conv2d, picture: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if not is_emulated(picture):
+        return layer._conv_forward(picture, weight, bias)
+    return layer._conv_forward(picture.float(), weight.float(), None if bias is None else bias.float()).to(
+        picture.dtype
+    )
+
+
+def linear(states: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if not is_emulated(states) or states.numel() < _FEWEST_ROWS * states.shape[-1]:
         return _multiply(states, weight, bias)
     wide, output = states.float(), states.new_empty(*states.shape[:-1], len(weight))
@@ -87,52 +80,10 @@ def is_3x3(layer: nn.Conv2d) -> bool:
     return is_square and layer.stride[0] == layer.stride[1] and layer.groups == 1 and layer.padding_mode == "zeros"
 
 
-def _is_plain(layer: nn.Conv2d) -> bool:
+def is_plain(layer: nn.Conv2d) -> bool:
     return is_3x3(layer) and layer.stride == (1, 1)
 
 
-def _suits_winograd(layer: nn.Conv2d, states: Tensor, weight: Tensor) -> bool:
+def suits_winograd(layer: nn.Conv2d, states: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
     in_fp32 = states.is_cpu and (states.dtype == torch.float32 or is_emulated(states))
-    return _is_plain(layer) and in_fp32 and winograd.pays(states, weight)
-
-
-def apply_frozen(
-    layer: Layer, states: Tensor, stored: Tensor, unpack: Callable[[Tensor], Tensor] = lambda stored: stored
-) -> Tensor:
-    """As `apply`, for weights that do not learn. The backward pass keeps only `stored`, and not the input."""
-    kind = states.device.type
-    if torch.is_autocast_enabled(kind):
-        states = states.to(torch.get_autocast_dtype(kind))
-    with torch.autocast(kind, enabled=False):
-        return _Frozen.apply(states, stored, unpack, layer)
-
-
-class _Frozen(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, states: Tensor, stored: Tensor, unpack: Callable[[Tensor], Tensor], layer: Layer) -> Tensor:
-        ctx.save_for_backward(stored)
-        ctx.unpack, ctx.layer, ctx.shape = unpack, layer, states.shape
-        bias = None if layer.bias is None else layer.bias.to(states.dtype)
-        # Autograd forbids changing a view that a custom function returns, and some blocks do so.
-        return apply(layer, states, unpack(stored).to(states.dtype), bias).detach()
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        weight = ctx.unpack(*ctx.saved_tensors).to(gradient.dtype)
-        return _input_gradient(ctx.layer, gradient, weight, ctx.shape), None, None, None
-
-
-def _input_gradient(layer: Any, gradient: Tensor, weight: Tensor, shape: torch.Size) -> Tensor:
-    if is_pointwise(layer):
-        return by_position(layer, gradient, lambda rows: _linear(rows, weight.flatten(1).T, None))
-    if _is_plain(layer) and cpp.takes(gradient, weight.transpose(0, 1), None):
-        return cpp.convolve_backward(gradient, weight)
-    if _suits_winograd(layer, gradient, weight):
-        return winograd.convolve(gradient, weight.transpose(0, 1).flip(2, 3), None)
-    wide = torch.float32 if is_emulated(gradient) else gradient.dtype
-    geometry = layer.stride, layer.padding, layer.dilation, layer.groups
-    # Only its shape and layout are read, and it is never filled.
-    like = gradient.new_empty(shape[0], *shape[2:], shape[1], dtype=wide).movedim(-1, 1)
-    return torch.ops.aten.convolution_backward(
-        gradient.to(wide), like, weight.to(wide), None, *geometry[:3], False, (0, 0), geometry[3], (True, False, False)
-    )[0].to(gradient.dtype)
+    return is_plain(layer) and in_fp32 and winograd.pays(states, weight)

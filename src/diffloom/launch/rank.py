@@ -1,7 +1,7 @@
-"""The program that each rank started by `launch` runs: do the job and report how it ended."""
+"""The program that each rank started by the supervisor runs: do the job and report how it ended."""
 
-import json
 import os
+import pickle
 import re
 import sys
 import threading
@@ -31,13 +31,14 @@ def _failure(error: BaseException) -> dict[str, Any]:
         "exit_code": getattr(error, "exit_code", 1),
         "stopped": isinstance(error, StoppedError),
         "timed_out": not ours and bool(re.search(r"timed out|wait timeout", str(error), re.IGNORECASE)),
+        "relayed": any(hasattr(each, "relayed") for each in (error, error.__cause__)),
         "time": time.time(),
         "traceback": "".join(traceback.format_exception(error)),
     }
 
 
 def main(folder: Path) -> None:
-    order = json.loads((folder / "job.json").read_text())
+    order = pickle.loads((folder / "job.pickle").read_bytes())  # Only this user can write in the folder.
     threading.Thread(target=_die_with, args=(order["launcher"],), daemon=True).start()
     sys.path[:] = order["path"]  # Settings may name classes that only the launcher's path reaches.
     logs.configure(order["log_level"])

@@ -3,13 +3,12 @@
 import json
 import logging
 import os
+import pickle
 import signal
 import sys
 import tempfile
-import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 from subprocess import Popen
 from typing import Any
@@ -19,13 +18,11 @@ from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, start_pr
 
 from diffloom.core import logs
 from diffloom.core.device import choose_device, loopback_environment
-from diffloom.core.errors import DiffloomError, InputError, StoppedError, ending_signals
+from diffloom.core.errors import DiffloomError, InputError, StoppedError
 from diffloom.core.importing import import_name
+from diffloom.core.signals import catching_signals
 from diffloom.split.world import RENDEZVOUS_VARIABLE, launched_ranks
 
-_SIGNALS_THAT_TORCH_TAKES = [
-    getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT") if hasattr(signal, name)
-]
 _POLL_SECONDS = 0.05
 _REPORTING_SECONDS = 1.0
 _OUT_OF_MEMORY_HINT = " (the system does so when memory runs out; for pictures, `diffloom plan` says what would fit)"
@@ -34,7 +31,7 @@ _OUT_OF_MEMORY_HINT = " (the system does so when memory runs out; for pictures, 
 def run_on_ranks(job: str, arguments: dict[str, Any], count: int | None, device: str, *, saves: bool = False) -> Any:
     """Call the function that `job` names (`module:name`) on `count` ranks and return the first rank's result.
 
-    Arguments and result travel as JSON. Inside a job that exists, and for one rank, this is a plain
+    The result travels as JSON. Inside a job that exists, and for one rank, this is a plain
     call. A job that `saves` is passed the first signal and given time; a second Ctrl-C kills it.
     """
     existing = launched_ranks()
@@ -44,11 +41,11 @@ def run_on_ranks(job: str, arguments: dict[str, Any], count: int | None, device:
         return import_name(job)(**arguments)
     assert count is not None
     choose_device(device, local_ranks=count)
-    with tempfile.TemporaryDirectory(prefix="diffloom-") as name, _catching_signals() as (caught, catch):
+    with tempfile.TemporaryDirectory(prefix="diffloom-") as name, catching_signals() as (caught, catch):
         folder = Path(name)
         order: dict[str, Any] = {"job": job, "arguments": arguments}
         order |= {"log_level": logs.console_level(), "launcher": os.getpid(), "path": sys.path}
-        (folder / "job.json").write_text(json.dumps(order))
+        (folder / "job.pickle").write_bytes(pickle.dumps(order))
         context = _start(folder, count)
         catch()  # torch has just put its own handlers in place.
         try:
@@ -77,25 +74,6 @@ def _start(folder: Path, count: int) -> Any:
         envs={rank: {**shared, "RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(count)},
         logs_specs=DefaultLogsSpecs(log_dir=str(folder / "logs")),
     )
-
-
-@contextmanager
-def _catching_signals() -> Iterator[tuple[list[int], Callable[[], None]]]:
-    """Yield the signals caught so far, and a function that puts our handlers in place again."""
-    caught: list[int] = []
-    is_main_thread = threading.current_thread() is threading.main_thread()
-    before = {number: signal.getsignal(number) for number in _SIGNALS_THAT_TORCH_TAKES if is_main_thread}
-    ours = before | {each: lambda number, frame: caught.append(number) for each in ending_signals() if is_main_thread}
-
-    def install(handlers: dict[Any, Any] = ours) -> None:
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
-
-    install()
-    try:
-        yield caught, install
-    finally:
-        install(before)
 
 
 def _supervise(processes: list[Popen], folder: Path, caught: list[int], saves: bool) -> Any:
@@ -132,7 +110,7 @@ def _first_cause(codes: list[int | None], reports: dict[int, dict[str, Any]]) ->
         if code and rank not in reports:
             return DiffloomError(f"rank {rank} {_describe_exit(code)}")
     failures = {rank: report for rank, report in reports.items() if "error" in report}
-    rank = min(failures, key=lambda rank: failures[rank]["time"])
+    rank = min(failures, key=lambda rank: (failures[rank]["relayed"], failures[rank]["time"]))
     report = failures[rank]
     message = report["error"]
     if report["exit_code"] == InputError.exit_code:

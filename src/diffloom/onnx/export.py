@@ -19,7 +19,7 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 from diffloom.core.errors import DiffloomError, InputError, missing_extra
 from diffloom.core.wrapping import wrap
 from diffloom.families.base import Family
-from diffloom.kernels.attention import kernel_for
+from diffloom.kernels.attention import sliced
 from diffloom.onnx.operators import WithoutFloat64, attend, hollow_out
 from diffloom.split.group import Group
 from diffloom.split.stages import Layer, reading_stages, stage_of_layers
@@ -100,7 +100,7 @@ class Exporter:
     def _hollow_denoiser(self) -> Any:
         denoiser = self.empty_denoiser()
         hollow_out(denoiser, self.dtype)
-        self.family.tune(denoiser, Group(), torch.device("cpu"), kernel_for(self.heads_at_once, attend))
+        self.family.tune(denoiser, Group(), torch.device("cpu"), sliced(attend, self.heads_at_once))
         return denoiser
 
     def _trace(self, stage: "_Stage") -> bytes:

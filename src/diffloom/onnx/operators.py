@@ -87,7 +87,7 @@ def hollow_out(denoiser: nn.Module, dtype: torch.dtype) -> None:
 
 
 class WithoutFloat64(TorchFunctionMode):
-    """FLUX.1 computes its rotations in float64, which graph chips lack."""
+    """Some models compute their rope in float64, which graph chips lack."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if kwargs and kwargs.get("dtype") is torch.float64:

@@ -1,25 +1,21 @@
 """Running ONNX stages in place of a denoiser, through onnxruntime."""
 
-import functools
-from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import AbstractContextManager
-from pathlib import Path
+import threading
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from diffusers.models.modeling_outputs import Transformer2DModelOutput
 from torch import Tensor
 
 from diffloom.core.errors import DiffloomError, InputError, some_of
-from diffloom.core.wrapping import wrap
+from diffloom.core.interface import DenoiserInterface, Forward, Inputs
 from diffloom.onnx.export import PREDICTION, flatten_call, graph_name
-from diffloom.split.batch import DenoiserCall
 from diffloom.split.group import Group
 
 _CPU = "CPUExecutionProvider"
 
-StageOpener = Callable[[int, Mapping[str, Tensor]], AbstractContextManager[tuple[Path, dict[str, Any]]]]
-"""From a stage's number and one row of the denoiser's inputs, the stage's folder and description."""
+# Sessions are started for one size, and use every core anyway, so threads take turns.
+_TURN = threading.Lock()
 
 
 def choose_provider(name: str | None) -> str:
@@ -35,34 +31,22 @@ def choose_provider(name: str | None) -> str:
 
 
 class OnnxDenoiser:
-    """Replaces the denoiser's forward pass. With several ranks in `group`, each runs the stage of its number.
+    """Runs `graphs` in place of the denoiser. With several ranks in `group`, each runs the stage of its number."""
 
-    `blank` is one row of the inputs that a graph can take, in the dtypes that it takes.
-    """
-
-    def __init__(
-        self,
-        denoiser: Any,
-        blank: Mapping[str, Tensor],
-        unbatched: Collection[str],
-        open_stage: StageOpener,
-        *,
-        stages: int,
-        group: Group,
-        provider: str,
-    ) -> None:
-        self._blank, self._unbatched, self._open_stage = blank, unbatched, open_stage
-        self._group, self._provider = group, provider
-        self._own = range(stages) if group.size == 1 else [group.index]
+    def __init__(self, interface: DenoiserInterface, graphs: Any, group: Group, provider: str) -> None:
+        self._interface, self._graphs, self._group, self._provider = interface, graphs, group, provider
+        self._blank = graphs.blank_inputs()
+        self._own = range(len(graphs.cuts) + 1) if group.size == 1 else [group.index]
         self._shapes: Any = None
         self._sessions: list[tuple[Any, dict[str, Any]]] = []
         self._in_flight: list[Any] = []
-        wrap(denoiser, "forward", self._run_rows)
 
-    def _run_rows(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        as_class = kwargs.pop("return_dict", True)
-        call = DenoiserCall(functools.wraps(stock)(functools.partial(self._run_row)), args, kwargs, self._unbatched)
-        prediction = torch.cat([call.predict(range(row, row + 1)) for row in range(call.rows)])
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_shapes": None, "_sessions": []}  # A copy starts its own.
+
+    def __call__(self, stock: Forward, inputs: Inputs) -> Tensor:
+        with _TURN:
+            prediction = self._interface.predict_row_by_row(self._run_row, inputs)
         while self._in_flight:
             self._in_flight.pop().wait()
         if self._group.size > 1:  # Only the last stage knows the shape.
@@ -70,7 +54,7 @@ class OnnxDenoiser:
             like = self._group.from_all((prediction.shape, prediction.dtype))[last]
             blank = torch.empty(like[0], dtype=like[1])
             prediction = self._group.broadcast(prediction if self._group.index == last else blank, last)
-        return Transformer2DModelOutput(prediction) if as_class else (prediction,)
+        return prediction
 
     def _inputs(self, arguments: Mapping[str, Any]) -> dict[str, Tensor]:
         given = flatten_call(arguments)
@@ -79,7 +63,7 @@ class OnnxDenoiser:
         tensors = {name: torch.as_tensor(given[name]).to(like.dtype) for name, like in self._blank.items()}
         return {name: torch.atleast_1d(tensor) for name, tensor in tensors.items()}
 
-    def _run_row(self, **arguments: Any) -> Tensor:
+    def _run_row(self, arguments: Inputs) -> Tensor:
         tensors = self._inputs(arguments)
         if (shapes := [tensor.shape for tensor in tensors.values()]) != self._shapes:
             self._shapes, self._sessions = None, []  # Each set of sessions holds all the weights.
@@ -105,7 +89,7 @@ class OnnxDenoiser:
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 3
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # Stages take turns on the cores.
-        with self._open_stage(stage, inputs) as (folder, described):
+        with self._graphs.open_stage(stage, inputs) as (folder, described):
             session = onnxruntime.InferenceSession(
                 folder / graph_name(stage), options, providers=[self._provider], enable_fallback=False
             )

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from diffusers.models.activations import GELU
-from diffusers.models.transformers.sana_transformer import GLUMBConv
 from torch import Tensor, nn
 
 from diffloom.kernels.cpu import activations as cpp
@@ -49,15 +48,4 @@ class TunedProjectedGELU(GELU):
         return _activate(gate, _BY_APPROXIMATION[self.approximate], is_disposable=True)
 
 
-class TunedGLUMBConv(GLUMBConv):
-    """Gated with channels last. Its gradient otherwise changes layout, which is slow."""
-
-    def forward(self, picture: Tensor) -> Tensor:
-        mixed = self.conv_depth(self.nonlinearity(self.conv_inverted(picture)))
-        output = self.conv_point(gated(mixed.movedim(1, -1), "silu").movedim(-1, 1))
-        if self.norm_type == "rms_norm":
-            output = self.norm(output.movedim(1, -1)).movedim(-1, 1)
-        return output + picture if self.residual_connection else output
-
-
-TUNED: dict[type, type] = {nn.GELU: TunedGELU, GELU: TunedProjectedGELU, GLUMBConv: TunedGLUMBConv}
+TUNED: dict[type, type] = {nn.GELU: TunedGELU, GELU: TunedProjectedGELU}

@@ -1,10 +1,8 @@
-"""Convolutional blocks whose steps the native kernels take together. Any other form of a block runs as stock."""
+"""Convolutional blocks whose steps the C++ kernels take together. Any other form of a block runs as stock."""
 
 from typing import Any
 
 import torch
-import torch.nn.functional as F
-from diffusers.models.autoencoders.autoencoder_dc import DCUpBlock2d
 from diffusers.models.resnet import ResnetBlock2D
 from diffusers.models.upsampling import Upsample2D
 from torch import Tensor, nn
@@ -14,7 +12,7 @@ from diffloom.kernels.cpu import products as cpp
 from diffloom.kernels.products import is_3x3
 
 
-def _may_bypass(layer: Any, kind: type) -> bool:
+def may_bypass(layer: Any, kind: Any) -> bool:
     """A layer that is not called must have no adapter, hook or wrapper."""
     is_bare = isinstance(layer, kind) and "forward" not in vars(layer)
     return is_bare and not (layer._forward_hooks or layer._forward_pre_hooks or torch.is_grad_enabled())
@@ -36,15 +34,15 @@ class FusedResnetBlock2D(ResnetBlock2D):
         return adds_time and not has_extras
 
     def _normalise_and_activate(self, norm: Any, picture: Tensor) -> Tensor:
-        is_fusable = _may_bypass(norm, nn.GroupNorm) and _may_bypass(self.nonlinearity, nn.SiLU) and norm.affine
+        is_fusable = may_bypass(norm, nn.GroupNorm) and may_bypass(self.nonlinearity, nn.SiLU) and norm.affine
         if is_fusable and norms.takes(picture, picture.shape[1], norm.weight, norm.bias):
             return norms.group_norm_and_silu(picture, norm)
         return self.nonlinearity(norm(picture))
 
 
-def _may_fold(layer: Any, picture: Tensor) -> bool:
+def may_fold(layer: Any, picture: Tensor) -> bool:
     """Whether a convolution can double its input itself."""
-    if not _may_bypass(layer, nn.Conv2d):
+    if not may_bypass(layer, nn.Conv2d):
         return False
     weight = layer.weight
     return cpp.takes(picture, weight, layer.bias) and is_3x3(layer) and weight.stride(1) == layer.stride[0] == 1
@@ -53,27 +51,9 @@ def _may_fold(layer: Any, picture: Tensor) -> bool:
 class FoldedUpsample2D(Upsample2D):
     def forward(self, picture: Tensor, output_size: Any = None) -> Tensor:
         doubles = self.interpolate and self.norm is None and output_size is None
-        if doubles and _may_fold(getattr(self, "conv", None), picture):
+        if doubles and may_fold(getattr(self, "conv", None), picture):
             return cpp.convolve(picture, self.conv.weight, self.conv.bias, doubles=True)
         return super().forward(picture, output_size)
 
 
-class FoldedDCUpBlock2d(DCUpBlock2d):
-    def forward(self, picture: Tensor) -> Tensor:
-        doubles = self.interpolate and self.interpolation_mode == "nearest" and self.factor == 2
-        if not doubles or not _may_fold(self.conv, picture):
-            return super().forward(picture)
-        output = cpp.convolve(picture, self.conv.weight, self.conv.bias, doubles=True)
-        if self.shortcut and 4 % self.repeats:
-            output += F.pixel_shuffle(picture.repeat_interleave(self.repeats, 1), 2)
-        elif self.shortcut:  # The same, without the two large tensors between.
-            for phase in range(4):
-                output[:, :, phase // 2 :: 2, phase % 2 :: 2] += picture[:, phase // self.repeats :: 4 // self.repeats]
-        return output
-
-
-TUNED: dict[type, type] = {
-    ResnetBlock2D: FusedResnetBlock2D,
-    Upsample2D: FoldedUpsample2D,
-    DCUpBlock2d: FoldedDCUpBlock2d,
-}
+TUNED: dict[type, type] = {ResnetBlock2D: FusedResnetBlock2D, Upsample2D: FoldedUpsample2D}

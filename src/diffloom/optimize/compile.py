@@ -9,7 +9,7 @@ import functools
 import inspect
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -26,8 +26,6 @@ from diffloom.core.wrapping import wrap
 
 _PACKAGE, _TIMING = "block.pt2", "timing.json"
 _REQUIRED_GAIN = 1.03
-_TEXT_ARGUMENTS = {"encoder_hidden_states": "encoder_hidden_states", "encoder_attention_mask": "attention_mask"}
-"""From a block's name for an argument to its cross-attention's."""
 
 _running = threading.local()
 
@@ -50,6 +48,7 @@ torch.library.register_fake("diffloom::call_back", _blank_result)
 class _CallBack(nn.Module):
     def __init__(self, name: str, layer: Any) -> None:
         super().__init__()
+        layer = getattr(layer, "base_layer", layer)
         self._name, self._is_convolution = name, hasattr(layer, "kernel_size")
         self._channels = getattr(layer, "out_channels", None) or getattr(layer, "out_features", None)
 
@@ -97,14 +96,14 @@ class _Traced(nn.Module):
 
 
 class _Block:
-    def __init__(self, module: nn.Module) -> None:
-        self.module, self._signature = module, inspect.signature(module.forward)
+    def __init__(self, module: nn.Module, text_arguments: Mapping[str, str]) -> None:
+        self.module, self._signature, self._text_arguments = module, inspect.signature(module.forward), text_arguments
         self._inner: list[Any] = []
         self._parameters = [name for name, _ in module.named_parameters(recurse=False)]
         self._collect(module, "")
         self._has_cross_attention = any(getattr(each, "is_cross_attention", False) for each in module.modules())
         self._original_parts = self._parts()
-        shapes = [(name, repr(each)) for name, each in module.named_modules() if not list(each.children())]
+        shapes = [(name, each.extra_repr()) for name, each in module.named_modules() if each.extra_repr()]
         self.kind = key_of(shapes, [(type(each).__name__, getattr(each, "eps", None)) for each in self._inner])
         self.kind += key_of(
             [(type(each.processor).__name__, each.heads) for each in self._inner if hasattr(each, "heads")]
@@ -123,15 +122,16 @@ class _Block:
             for each in self._inner
         ]
 
-    @property
-    def was_changed(self) -> bool:
-        return self._parts() != self._original_parts
+    def is_altered(self, kwargs: dict[str, Any]) -> bool:
+        """By a new processor or hook, or by options for the processors, which would not reach cross-attention."""
+        has_options = self._has_cross_attention and any(isinstance(each, dict) and each for each in kwargs.values())
+        return has_options or self._parts() != self._original_parts
 
     def bind(self, args: Any, kwargs: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
         """What the graph takes, and what goes past it to cross-attention."""
         arguments, text = self._signature.bind(*args, **kwargs).arguments, {}
         if self._has_cross_attention:
-            text = {inner: arguments.pop(outer, None) for outer, inner in _TEXT_ARGUMENTS.items()}
+            text = {inner: arguments.pop(outer, None) for outer, inner in self._text_arguments.items()}
         parameters = {name: self.module.get_parameter(name).detach() for name in self._parameters}
         return {"parameters": parameters, "arguments": dict(arguments)}, text
 
@@ -144,18 +144,29 @@ class _Block:
 
 
 class CompiledBlocks:
-    """Unless it `builds`, it only uses graphs that are cached and were faster than eager when they were built."""
+    """Runs blocks through their compiled graphs.
 
-    def __init__(self, blocks: Sequence[nn.Module], device: torch.device, *, builds: bool) -> None:
+    Args:
+        text_arguments: From a block's name for each argument that only cross-attention reads, that one's name.
+        builds: Whether to compile. If not, it uses the cached graphs that were faster than eager when built.
+    """
+
+    def __init__(
+        self, blocks: Sequence[nn.Module], text_arguments: Mapping[str, str], device: torch.device, *, builds: bool
+    ) -> None:
         self._device, self._builds = device, builds
+        self.runs = 0
+        """How often a graph has run."""
         self._graphs: dict[str, Any] = {}
         self._setting = key_of(artifacts.code_identity(), hardware_identity(device))
         for module in blocks:
-            wrap(module, "forward", functools.partial(self._run, _Block(module)))
+            wrap(module, "forward", functools.partial(self._run, _Block(module, text_arguments)))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_graphs": {}}  # A copy loads them from the cache.
 
     def _run(self, block: _Block, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        is_altered = block.was_changed or kwargs.get("cross_attention_kwargs")
-        if is_altered or torch.is_grad_enabled() or torch.compiler.is_compiling():
+        if block.is_altered(kwargs) or torch.is_grad_enabled() or torch.compiler.is_compiling():
             if self._builds:
                 raise DiffloomError(
                     "compiled blocks take no gradients, and no new hooks, attention processors or arguments to them; "
@@ -170,6 +181,7 @@ class CompiledBlocks:
             if key not in self._graphs:
                 self._graphs[key] = self._open(key, block, inputs, functools.partial(forward, *args, **kwargs))
             graph = self._graphs[key]
+            self.runs += graph is not None
             return forward(*args, **kwargs) if graph is None else graph(*_dense_tensors(inputs))
         finally:
             del _running.call

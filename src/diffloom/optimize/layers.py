@@ -1,5 +1,6 @@
 """Faster forms of stock layers. Names and weights stay, so adapters and saving work."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -8,7 +9,8 @@ from diffusers.models.attention import FeedForward
 from torch import Tensor, nn
 
 from diffloom.core.device import prefers_channels_last
-from diffloom.kernels import products
+from diffloom.kernels import dispatch, products
+from diffloom.kernels.frozen import apply_frozen
 from diffloom.optimize import activations, blocks
 from diffloom.optimize.portable import use_plain_layers
 
@@ -21,10 +23,10 @@ def _forward(layer: Any, states: Tensor) -> Tensor:
     weight, bias = layer.weight, layer.bias
     if not torch.compiler.is_compiling():  # A user's own torch.compile needs plain operators.
         if not torch.is_grad_enabled() and not torch.is_autocast_enabled("cpu"):
-            return products.apply(layer, states, weight, bias)
+            return dispatch.apply(layer, states, weight, bias)
         learns = weight.requires_grad or (bias is not None and bias.requires_grad)
         if not learns and getattr(layer, "padding_mode", "zeros") == "zeros":
-            return products.apply_frozen(layer, states, weight)
+            return apply_frozen(layer, states, weight)
     if products.is_pointwise(layer):
         return products.by_position(layer, states, lambda rows: F.linear(rows, weight.flatten(1), bias))
     return layer._conv_forward(states, weight, bias)
@@ -44,24 +46,26 @@ class FeedForwardInPieces(FeedForward):
     """A few tokens at a time, so that the wide hidden states stay in a CPU's cache."""
 
     def forward(self, states: Tensor) -> Tensor:
-        rows, stock = states.flatten(0, -2), super().forward
-        if len(rows) < 2 * _TOKENS_AT_ONCE or states.shape[-1] > _WIDEST_IN_PIECES or torch.is_grad_enabled():
+        pieces, stock = states.shape[:-1].numel() // _TOKENS_AT_ONCE, super().forward
+        if pieces < 2 or states.shape[-1] > _WIDEST_IN_PIECES or torch.is_grad_enabled():
             return stock(states)
-        return torch.cat([stock(piece) for piece in rows.chunk(len(rows) // _TOKENS_AT_ONCE)]).view(states.shape)
+        return torch.cat([stock(piece.contiguous()) for piece in states.chunk(pieces, -2)], -2)
 
 
 _ON_A_CPU: dict[type, type] = {nn.Linear: TunedLinear, nn.Conv2d: TunedConv2d, FeedForward: FeedForwardInPieces}
 _ON_A_CPU |= activations.TUNED | blocks.TUNED
 
 
-def tune_layers(model: nn.Module, device: torch.device, *, channels_last: bool = True) -> None:
-    """Trainable weights keep their layout, which optimizers and their stored state rely on."""
+def tune_layers(
+    model: nn.Module, device: torch.device, own: Mapping[type, type], *, channels_last: bool = True
+) -> None:
+    """`own` has a family's further classes. Trainable weights keep their layout, which optimizers rely on."""
     channels_last = channels_last and prefers_channels_last(device)
     for module in model.modules():
         if type(module) is nn.Conv2d and channels_last and not module.weight.requires_grad:
             module.weight.data = module.weight.data.contiguous(memory_format=torch.channels_last)
         if device.type == "cpu":
-            module.__class__ = _ON_A_CPU.get(type(module), type(module))
+            module.__class__ = own.get(type(module)) or _ON_A_CPU.get(type(module), type(module))
         if type(activation := getattr(module, "nonlinearity", None)) is nn.SiLU:
             activation.__class__ = activations.InPlaceSiLU
     if device.type == "cpu":

@@ -6,7 +6,7 @@ outputs, which every rank has.
 """
 
 import functools
-import inspect
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,6 +14,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
+from diffloom.core import calls
+from diffloom.core.interface import DenoiserInterface, Forward, Inputs
 from diffloom.core.wrapping import wrap
 
 _MOST_REUSES_IN_A_ROW = 2
@@ -37,12 +39,10 @@ class _Drift:
         self._latents, self._prediction = latents, prediction
         self._gain = torch.full((len(latents),), torch.inf)
         self._reuses = torch.zeros(len(latents))
-        # Guidance magnifies any difference in how the two branches of a picture are treated.
-        self._is_paired = len(latents) % 2 == 0 and torch.equal(*latents.chunk(2))
 
-    def is_below(self, threshold: float, latents: Tensor) -> Tensor:
-        drift = self._gain * _lengths(latents - self._latents)
-        drift = drift.view(2, -1).amax(0).repeat(2) if self._is_paired else drift
+    def is_below(self, threshold: float, latents: Tensor, branches: int) -> Tensor:
+        # Guidance magnifies any difference in how the branches of a picture are treated.
+        drift = (self._gain * _lengths(latents - self._latents)).view(branches, -1).amax(0).repeat(branches)
         return (drift < threshold) & (self._reuses < _MOST_REUSES_IN_A_ROW)
 
     def note(self, reused: Tensor, latents: Tensor, prediction: Tensor) -> None:
@@ -53,96 +53,78 @@ class _Drift:
         self._prediction = torch.where(_by_row(reused, prediction), self._prediction, prediction)
 
 
+class _State:
+    """What the cache keeps for one pipeline call."""
+
+    def __init__(self, shape: torch.Size) -> None:
+        self.shape, self.branch, self.reused = shape, 0, torch.zeros(shape[0], dtype=torch.bool)
+        self.drift: _Drift | None = None
+        self.deep_input: Tensor
+        self.features: dict[int, dict[int, Tensor]] = {}
+        """By branch, and by the first of the rows that this rank computed together."""
+
+
 class StepCache:
     """Each picture is judged by itself, so it does not depend on its batch or on the split.
 
     Args:
         is_residual: Whether the deep layers add to their input, so that only their addition is reused.
-        own_rows: Which rows of a call this rank computes.
         agree: Gives every rank the first rank's verdict.
     """
 
     def __init__(
         self,
-        denoiser: nn.Module,
+        interface: DenoiserInterface,
         layers: DeepLayers,
         threshold: float,
         *,
         is_residual: bool,
-        own_rows: Callable[[int], range],
         agree: Callable[[Tensor], Tensor],
     ) -> None:
-        self._threshold, self._is_residual, self._own_rows, self._agree = threshold, is_residual, own_rows, agree
-        self.reset()
-        for index, (module, stand_in) in enumerate(layers):
-            wrap(module, "forward", functools.partial(self._run_layer, module, stand_in, index, len(layers) - 1))
-        wrap(denoiser, "forward", self._run_step)
+        self._interface, self._threshold, self._is_residual, self._agree = interface, threshold, is_residual, agree
+        self._layers = layers
+        for index, (module, _) in enumerate(layers):
+            wrap(module, "forward", functools.partial(self._run_layer, index))
 
-    def reset(self) -> None:
-        self._drift: _Drift | None = None
-        self._latents: Tensor | None = None
-        self._time, self._branch = -torch.inf, 0
-        self._texts: dict[int, Tensor] = {}
-        self._features: dict[tuple[int, int], Tensor] = {}
+    def __call__(self, forward: Forward, inputs: Inputs) -> Tensor:
+        if (call := calls.current()) is None or call.loop is None:
+            warnings.warn("the step cache works only in a stock pipeline's loop, without torch.compile", stacklevel=1)
+            return forward(inputs)
+        latents = self._interface.as_batch(inputs[self._interface.latents]).to(torch.float32, copy=True)
+        if self not in call.caches or call.caches[self].shape != latents.shape:
+            call.caches[self] = _State(latents.shape)
+        state = call.caches[self]
+        # A branch that comes as a call of its own follows the verdict on the first.
+        state.branch = call.turn if self._interface.branches == "calls" else 0
+        if state.branch not in state.features:
+            state.features[state.branch], state.reused = {}, torch.zeros_like(state.reused)
+        elif state.branch == 0:
+            state.reused = self._agree(self._verdict(state, latents, call.stacked_branches))
+        prediction = forward(inputs)
+        if state.branch == 0 and state.drift is None:
+            state.drift = _Drift(latents, prediction.to(torch.float32, copy=True))
+        elif state.branch == 0:
+            state.drift.note(state.reused, latents, prediction.float())
+        return prediction
 
-    def _run_step(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        arguments = inspect.signature(forward).bind(*args, **kwargs).arguments
-        latents, text = next(iter(arguments.values())).float(), arguments["encoder_hidden_states"]
-        time = float(torch.as_tensor(arguments["timestep"]).flatten()[0])
-        # FLUX.1 runs its second guidance branch as another call, which follows the verdict on the first.
-        is_branch = time == self._time and self._latents is not None and torch.equal(latents, self._latents)
-        branch = self._branch + 1 if is_branch else 0
-        is_other_picture = time > self._time or (self._latents is not None and self._latents.shape != latents.shape)
-        if is_other_picture or not torch.equal(self._texts.get(branch, text), text):
-            self.reset()
-            branch = 0
-        if branch == 0:
-            self._reused = self._agree(self._verdict(latents))
-        elif branch not in self._texts:
-            self._reused = torch.zeros_like(self._reused)
-        self._latents, self._time, self._branch = latents.clone(), time, branch
-        self._texts[branch], self._next_row = text.clone(), self._own_rows(len(latents)).start % len(latents)
-        output = forward(*args, **kwargs)
-        if branch == 0:
-            seen = self._latents, tree_leaves(output)[0].to(torch.float32, copy=True)
-            if self._drift is None:
-                self._drift = _Drift(*seen)
-            else:
-                self._drift.note(self._reused, *seen)
-        return output
+    def _verdict(self, state: Any, latents: Tensor, branches: int) -> Tensor:
+        return state.drift.is_below(self._threshold, latents, branches)
 
-    def _verdict(self, latents: Tensor) -> Tensor:
-        if self._drift is None:
-            return torch.zeros(len(latents), dtype=torch.bool)
-        return self._drift.is_below(self._threshold, latents)
-
-    def _run_layer(
-        self,
-        module: nn.Module,
-        stand_in: Callable[..., Any],
-        index: int,
-        last: int,
-        forward: Callable[..., Any],
-        *args: Any,
-        **kwargs: Any,
-    ) -> Any:
-        if index == 0:  # Stages pass through the layers once for each row.
-            self._input = tree_leaves(stand_in(module, *args, **kwargs))[-1]
-            self._rows = slice(self._next_row, self._next_row + len(self._input))
-            self._next_row = self._rows.stop
-        reused = self._reused[self._rows]
+    def _run_layer(self, index: int, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if (call := calls.current()) is None or self not in call.caches or call.rows is None:
+            return forward(*args, **kwargs)
+        state, (module, stand_in) = call.caches[self], self._layers[index]
+        if index == 0:
+            state.deep_input = tree_leaves(stand_in(module, *args, **kwargs))[-1]
+        reused = state.reused[call.rows.start : call.rows.stop]
         output = stand_in(module, *args, **kwargs) if reused.all() else forward(*args, **kwargs)
-        if index < last:
+        if index < len(self._layers) - 1:
             return output
-        (*others, picture), packaging = tree_flatten(output)
-        return tree_unflatten([*others, self._deep_output(reused, picture)], packaging)
-
-    def _deep_output(self, reused: Tensor, computed: Tensor) -> Tensor:
-        slot = self._branch, self._rows.start
-        base = self._input.float() if self._is_residual else 0
-        features = computed.float() - base
-        if not reused.any():
-            self._features[slot] = features
-            return computed
-        self._features[slot] = torch.where(_by_row(reused, computed), self._features[slot], features)
-        return torch.where(_by_row(reused, computed), (base + self._features[slot]).to(computed.dtype), computed)
+        (*others, computed), packaging = tree_flatten(output)
+        base = state.deep_input.float() if self._is_residual else 0
+        kept, features = state.features[state.branch], computed.float() - base
+        if reused.any():
+            features = torch.where(_by_row(reused, computed), kept[call.rows.start], features)
+            computed = torch.where(_by_row(reused, computed), (base + features).to(computed.dtype), computed)
+        kept[call.rows.start] = features
+        return tree_unflatten([*others, computed], packaging)

@@ -45,7 +45,7 @@ class Estimate:
 
 
 class Estimator:
-    """`options` has a definite split and dtype. Making one refuses a split that cannot work."""
+    """Estimates for `options` with a definite split and dtype. The constructor refuses a split that cannot work."""
 
     def __init__(self, profile: ModelProfile, options: LoadOptions, job: Job, hardware: Hardware) -> None:
         self._profile, self._options, self._job, self._hardware = profile, options, job, hardware
@@ -56,8 +56,7 @@ class Estimator:
         self._stage_of, self._readers = stage_of_layers(self._layers, cuts), reading_stages(self._layers, cuts)
         self._step = profile.denoising(job.width, job.height)
         self._batch = split.batch_size(job.pictures, job.batch_size)
-        # A family without the cfg axis runs its branches one after the other.
-        self._calls = 1 if "cfg" in family.axes else job.branches
+        self._calls = job.branches if family.interface.branches == "calls" else 1
         self._rows = math.ceil(self._batch * job.branches / self._calls / split.cfg)
 
     def estimate(self) -> Estimate:
@@ -98,7 +97,8 @@ class Estimator:
         if name == self._profile.family.denoiser:
             elsewhere = tuple(f"{layer}." for layer, stage in self._stage_of.items() if stage != mesh.stages.index)
             return {key: size for key, size in share.sizes.items() if not key.startswith(elsewhere)}
-        return share.sizes if mesh.leads or (share.summed and mesh.shares_leads_tensors) else {}
+        is_everywhere = not self._profile.family.role_of(name).on_lead
+        return share.sizes if is_everywhere or mesh.leads or (share.summed and mesh.shares_leads_tensors) else {}
 
     def _computing(self) -> float:
         """The seconds of one denoiser call. Stages overlap only if it has several rows."""
@@ -107,7 +107,7 @@ class Estimator:
         heads = profile.family.most_heads(profile.denoiser)
         work = sum(each * own.sizes[f"{key}.weight"] / whole[f"{key}.weight"] for key, each in self._step.work.items())
         work += self._step.attention_work * math.ceil(heads / split.tensor) / heads
-        stride = profile.model.geometry.stride
+        stride = profile.model.latent_space.stride
         units = profile.family.sequence_units(-(-self._job.height // stride), -(-self._job.width // stride))
         row = work * math.ceil(units / split.sequence) / units / self._hardware.speed
         costs: Counter[int] = Counter()
@@ -127,7 +127,7 @@ class Estimator:
         elements = 2.0 * (split.tensor - 1) * sum(outputs[name] for name in summed)
         messages = len(summed)
         if split.sequence > 1:
-            stride = profile.model.geometry.stride
+            stride = profile.model.latent_space.stride
             grid = self._job.height // stride, self._job.width // stride
             sent, count = profile.family.sequence_traffic(profile.denoiser, *grid, split.sequence)
             elements, messages = elements + sent, messages + count

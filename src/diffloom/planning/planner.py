@@ -1,19 +1,17 @@
 """Choosing among the splits that fit, and saying what would fit when none does."""
 
-import dataclasses
 import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
-from diffloom.assembly.validation import check_call, check_engine
+from diffloom.assembly.validation import check_options, check_sampling
 from diffloom.core.errors import InputError
 from diffloom.core.options import LoadOptions, Split, format_amount
+from diffloom.families.base import Sampling
 from diffloom.planning.estimates import Estimate, Estimator, Job
 from diffloom.planning.hardware import Hardware
 from diffloom.planning.profile import ModelProfile
-from diffloom.weights.shards import chosen_split
 
 _MOST_DEVICES_SUGGESTED = 8
 
@@ -24,17 +22,17 @@ class Planner:
     options: LoadOptions
     job: Job
     hardware: Hardware
-    calls: tuple[Mapping[str, Any], ...]
-    """The pipeline's arguments, for each kind of picture."""
+    samplings: Sequence[Sampling]
+    """One for each kind of picture."""
 
     def estimates(self) -> list[Estimate]:
         """Every split that can work, fastest first. One that does not fit is also tried with offloading."""
         found, refusal = [], None
         for split in self._splits():
             try:
-                check_engine(self.options.engine, split)
-                for call in self.calls:
-                    check_call(self.profile.model, split, call)
+                check_options(replace(self.options, split=split))
+                for sampling in self.samplings:
+                    check_sampling(self.profile.model, split, sampling)
                 found.append(self._estimate(split, self.options.offload))
             except InputError as error:
                 refusal = refusal or error
@@ -82,7 +80,7 @@ class Planner:
             yield "--vae-tiling", replace(self, options=replace(options, vae_tiling=True))
         if hardware.dtype == "fp32":
             yield "--dtype bf16", replace(self, hardware=replace(hardware, dtype="bf16"))
-        multiple = self.profile.model.geometry.multiple
+        multiple = self.profile.model.latent_space.multiple
         width, height = (max(1, side // 2 // multiple) * multiple for side in (job.width, job.height))
         yield f"--size {width}x{height}", replace(self, job=replace(job, width=width, height=height))
         count = hardware.devices * 2
@@ -93,10 +91,10 @@ class Planner:
 
     def _splits(self) -> Iterator[Split]:
         """All use every device. `data` is the split that leaves the model whole."""
-        shards, devices = self.profile.model.source.shards, self.hardware.devices
-        if self.options.split or shards:
-            yield chosen_split(shards, self.options)
+        if self.options.split:
+            yield self.options.split
             return
+        devices = self.hardware.devices
         divisors = [degree for degree in range(1, devices + 1) if devices % degree == 0]
         axes = self.profile.family.axes
         for degrees in itertools.product(divisors, repeat=len(axes) - 1):
@@ -104,7 +102,7 @@ class Planner:
                 yield Split(**dict(zip(axes, (devices // used, *degrees), strict=True)))
 
     def _estimate(self, split: Split, offload: bool) -> Estimate:
-        options = dataclasses.replace(self.options, split=split, dtype=self.hardware.dtype, offload=offload)
+        options = replace(self.options, split=split, dtype=self.hardware.dtype, offload=offload)
         return Estimator(self.profile, options, self.job, self.hardware).estimate()
 
 

@@ -48,7 +48,7 @@ class ModelProfile:
         held = {}
         if is_divided:
             held = shard_network(self.model, name, network, Mesh.unconnected(Split(tensor=tensor), 0), ())
-        blocks = self.family.blocks(network) if is_denoiser else []
+        blocks = self.family.blocks(network) if self.family.role_of(name).is_quantized else []
         return Share(
             {key: parameter.numel() for key, parameter in network.named_parameters()},
             frozenset(key.removesuffix(".weight") for key, part in held.items() if part and part.dim == 1),
@@ -58,15 +58,14 @@ class ModelProfile:
 
     def _denoising(self, width: int, height: int) -> Trace:
         """For one row."""
-        factor = self.model.geometry.latent_pixels
-        call = self.family.blank_call(self.denoiser.config, 1, height // factor, width // factor)
+        call = self.family.blank_call(self.denoiser.config, 1, *self.model.latent_space.shape(width, height)[-2:])
         call = tree_map_only(Tensor, lambda tensor: tensor.to("meta"), call)
         return trace(self.denoiser, lambda: self.denoiser(**call))
 
     def _decoding(self, width: int, height: int, in_tiles: bool) -> Trace:
         """For one picture, or one tile of it."""
         vae: Any = empty_network(self.model.source, "vae")
-        tile = getattr(vae, "tile_sample_min_size", None) or vae.tile_sample_min_height
-        sides = (min(side, tile) if in_tiles else side for side in (height, width))
-        shape = 1, vae.config.latent_channels, *(side // self.model.geometry.latent_pixels for side in sides)
+        shape = self.model.latent_space.shape(
+            *(min(side, self.family.tile_side(vae)) if in_tiles else side for side in (width, height))
+        )
         return trace(vae, lambda: vae.decode(torch.empty(shape, device="meta")))

@@ -1,6 +1,8 @@
 """A set of ranks and what they do together. A group of one needs no process group."""
 
+import io
 import itertools
+import pickle
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -9,9 +11,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
-from diffloom.core.errors import InputError
+from diffloom.core.errors import DiffloomError, InputError
 
 
 def shares(units: int, parts: int) -> list[range]:
@@ -21,6 +22,30 @@ def shares(units: int, parts: int) -> list[range]:
     return [range(start, stop) for start, stop in itertools.pairwise(starts)]
 
 
+def _pack(value: Any) -> tuple[bytes, list[tuple[Tensor, bool]]]:
+    """Pickled with its tensors apart, however deep in an object they are, so that none names its device."""
+    tensors: list[tuple[Tensor, bool]] = []
+
+    class Packer(pickle.Pickler):
+        def persistent_id(self, each: Any) -> int | None:
+            if not isinstance(each, Tensor):
+                return None
+            tensors.append((each.detach().cpu(), each.is_cpu))
+            return len(tensors) - 1
+
+    Packer(file := io.BytesIO()).dump(value)
+    return file.getvalue(), tensors
+
+
+def _unpack(content: bytes, tensors: list[tuple[Tensor, bool]], device: torch.device | None) -> Any:
+    class Unpacker(pickle.Unpickler):
+        def persistent_load(self, index: int) -> Tensor:
+            tensor, was_on_cpu = tensors[index]
+            return tensor if was_on_cpu else tensor.to(device)
+
+    return Unpacker(io.BytesIO(content)).load()
+
+
 @dataclass
 class Group:
     members: tuple[int, ...] = (0,)
@@ -28,6 +53,14 @@ class Group:
     handle: Any = None
     sent_bytes: int = 0
     """What this rank has sent through the tensor collectives, counted as ring algorithms send it."""
+
+    def __deepcopy__(self, memo: Any) -> "Group":
+        return self  # A copied model talks to the same ranks.
+
+    def __getstate__(self) -> dict[str, Any]:
+        if self.size > 1:
+            raise DiffloomError("a split model cannot be pickled, as it is tied to this job's ranks; load it again")
+        return vars(self)
 
     @property
     def size(self) -> int:
@@ -95,12 +128,12 @@ class Group:
         return tensor
 
     def from_first(self, value: Any, device: torch.device | None = None) -> Any:
-        """The first member's value, on every member, with its tensors on `device`."""
+        """The first member's value, on every member. Tensors that were on its device come to `device`."""
         if self.size == 1:
             return value
-        box = [tree_map_only(Tensor, Tensor.cpu, value) if self.index == 0 else None]
+        box = [_pack(value) if self.index == 0 else None]
         dist.broadcast_object_list(box, self.members[0], group=self.handle)
-        return value if self.index == 0 else tree_map_only(Tensor, lambda tensor: tensor.to(device), box[0])
+        return value if self.index == 0 else _unpack(*box[0], device)  # type: ignore[misc, call-arg]
 
     def from_all(self, value: Any) -> list[Any]:
         """Every member's value. This is also the barrier."""

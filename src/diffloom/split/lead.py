@@ -1,31 +1,45 @@
 """Work that one rank does for its whole replica: encoding text, decoding and checking pictures."""
 
 from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor
 
-from diffloom.core.wrapping import wrap
+from diffloom.core.interface import DenoiserInterface, Forward, Inputs, map_inputs
 from diffloom.split.group import Group
 
 
-def take_result_from_lead(owner: Any, method: str, replica: Group, device: torch.device, *, runs: bool) -> None:
-    """Make a method return the lead's result on every rank. Only ranks that `run` call the original."""
+@dataclass
+class ResultFromLead:
+    """Gives every rank the lead's result of a method, or its error. Only ranks that `run` call the method."""
 
-    def shared(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        return replica.from_first(original(*args, **kwargs) if runs else None, device)
+    replica: Group
+    device: torch.device
+    runs: bool
 
-    wrap(owner, method, shared)
+    def __call__(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            result = method(*args, **kwargs) if self.runs else None
+        except Exception as error:
+            with suppress(RuntimeError):  # The error may be that another rank is gone.
+                self.replica.from_first(error)
+            raise
+        result = self.replica.from_first(result, self.device)
+        if isinstance(result, Exception):
+            result.relayed = True  # type: ignore[attr-defined]
+            raise result
+        return result
 
 
-def follow_leads_latents(denoiser: nn.Module, replica: Group) -> None:
+@dataclass
+class FollowLead:
     """Ranks that draw different noise, as they do without a seed, must still work on one picture."""
 
-    def follow(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if args:
-            return (replica.broadcast(args[0]), *args[1:]), kwargs
-        name = "sample" if "sample" in kwargs else "hidden_states"
-        return args, {**kwargs, name: replica.broadcast(kwargs[name])}
+    interface: DenoiserInterface
+    replica: Group
 
-    denoiser.register_forward_pre_hook(follow, with_kwargs=True)
+    def __call__(self, forward: Forward, inputs: Inputs) -> Tensor:
+        return forward(map_inputs(self.replica.broadcast, inputs, (self.interface.latents, *self.interface.control)))

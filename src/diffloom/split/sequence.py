@@ -4,10 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from diffloom.core.errors import DiffloomError, InputError
-from diffloom.core.wrapping import wrap
 from diffloom.split.group import Group
 
 
@@ -44,15 +43,13 @@ class AttentionAcrossRanks:
         return torch.cat(group.exchange(mixed.split(self.token_counts, 1), shapes), 2)
 
 
-def exchange_border_rows(convolution: nn.Module, group: Group) -> None:
-    """Let a 3×3 convolution see the adjoining row of each neighbouring rank."""
+def add_border_rows(group: Group, convolution: Any, args: tuple[Tensor]) -> Tensor:
+    """A hook that lets a 3×3 convolution see the adjoining row of each neighbouring rank."""
+    edges = group.concatenate(args[0][:, :, [0, -1]], 2, [2] * group.size).contiguous(memory_format=torch.channels_last)
+    mine = 2 * group.index
+    parts = edges[:, :, max(mine - 1, 0) : mine], args[0], edges[:, :, mine + 2 : mine + 3]
+    return torch.cat([part for part in parts if part.numel()], 2)
 
-    def with_borders(forward: Callable[[Tensor], Tensor], band: Tensor) -> Tensor:
-        edges = group.concatenate(band[:, :, [0, -1]], 2, [2] * group.size)
-        edges = edges.contiguous(memory_format=torch.channels_last)
-        mine = 2 * group.index
-        above, below = edges[:, :, max(mine - 1, 0) : mine], edges[:, :, mine + 2 : mine + 3]
-        parts: Any = [part for part in (above, band, below) if part.numel()]
-        return forward(torch.cat(parts, 2)).narrow(2, above.shape[2], band.shape[2])
 
-    wrap(convolution, "forward", with_borders)
+def drop_border_rows(group: Group, convolution: Any, args: Any, band: Tensor) -> Tensor:
+    return band[:, :, int(group.index > 0) : band.shape[2] - (group.index < group.size - 1)]

@@ -16,8 +16,8 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from diffloom.core.errors import InputError, nearest
+from diffloom.core.interface import DenoiserInterface, Forward, Inputs
 from diffloom.core.wrapping import wrap
-from diffloom.split.batch import DenoiserCall
 from diffloom.split.group import Group
 
 
@@ -85,37 +85,46 @@ def reading_stages(layers: Sequence[Layer], cuts: Collection[str]) -> dict[str, 
     return readers
 
 
-def connect_stages(
-    denoiser: nn.Module, layers: Sequence[Layer], cuts: Sequence[str], group: Group, unbatched: Collection[str]
-) -> None:
-    stage_of = stage_of_layers(layers, cuts)
-    in_flight: list[Any] = []
+class Stages:
+    """Connects a denoiser's layers across the ranks, and passes each row through as a micro-batch."""
 
-    def send(to: list[int], forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def __init__(
+        self,
+        denoiser: nn.Module,
+        interface: DenoiserInterface,
+        layers: Sequence[Layer],
+        cuts: Sequence[str],
+        group: Group,
+    ) -> None:
+        self._interface, self._group = interface, group
+        self._in_flight: list[Any] = []
+        stage_of, readers = stage_of_layers(layers, cuts), reading_stages(layers, cuts)
+        for layer in layers:
+            module, owner = denoiser.get_submodule(layer.name), stage_of[layer.name]
+            if owner == group.index:
+                wrap(module, "forward", functools.partial(self._send, readers[layer.name]))
+            else:
+                source = owner if group.index in readers[layer.name] else None
+                wrap(module, "forward", functools.partial(self._stand_in, layer, module, source))
+
+    def _send(self, to: list[int], forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         output = forward(*args, **kwargs)
-        in_flight.extend(group.start_sending(tensor, stage) for stage in to for tensor in tree_leaves(output))
+        self._in_flight += [self._group.start_sending(tensor, stage) for stage in to for tensor in tree_leaves(output)]
         return output
 
-    def replace(layer: Layer, module: nn.Module, is_read: bool, _: Any, *args: Any, **kwargs: Any) -> Any:
+    def _stand_in(
+        self, layer: Layer, module: nn.Module, source: int | None, _: Any, /, *args: Any, **kwargs: Any
+    ) -> Any:
         output = layer.stand_in(module, *args, **kwargs)
-        if not is_read:
+        if source is None:
             return output
-        owner = stage_of[layer.name]
-        return tree_map_only(Tensor, lambda like: torch.empty_like(like).copy_(group.receive(like, owner)), output)
+        return tree_map_only(
+            Tensor, lambda like: torch.empty_like(like).copy_(self._group.receive(like, source)), output
+        )
 
-    for layer, readers in zip(layers, reading_stages(layers, cuts).values(), strict=True):
-        module = denoiser.get_submodule(layer.name)
-        if stage_of[layer.name] == group.index:
-            wrap(module, "forward", functools.partial(send, readers))
-        else:
-            wrap(module, "forward", functools.partial(replace, layer, module, group.index in readers))
-
-    def row_by_row(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        call = DenoiserCall(forward, args, kwargs, unbatched)
+    def __call__(self, forward: Forward, inputs: Inputs) -> Tensor:
         # Sends do not block, so a stage starts on the next row while later ones work on this one.
-        prediction = torch.cat([call.predict(range(row, row + 1)) for row in range(call.rows)])
-        while in_flight:
-            in_flight.pop().wait()
-        return call.package(group.broadcast(prediction, source=group.size - 1))
-
-    wrap(denoiser, "forward", row_by_row)
+        prediction = self._interface.predict_row_by_row(forward, inputs)
+        while self._in_flight:
+            self._in_flight.pop().wait()
+        return self._group.broadcast(prediction, source=self._group.size - 1)

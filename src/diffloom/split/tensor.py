@@ -1,9 +1,10 @@
 """The tensor axis: layers divided by output or input channels (Shoeybi et al. 2019, Megatron-LM).
 
-A layer divided by outputs feeds one divided by inputs, whose partial results are summed. Shares are
-plain ranges, so heads and channels need not divide evenly.
+A column-parallel layer (some outputs) feeds a row-parallel one (some inputs), whose partial results are
+summed. Shares are plain ranges, so heads and channels need not divide evenly.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,6 +22,19 @@ def scaled(units: range, width: int) -> range:
 
 def shifted(channels: range, offset: int) -> range:
     return range(channels.start + offset, channels.stop + offset)
+
+
+def _sum(group: Group, layer: nn.Module, args: Any, output: Tensor) -> Tensor:
+    return group.sum(output)
+
+
+def _gather(group: Group, width: int, layer: nn.Module, args: Any, output: Tensor) -> Tensor:
+    return group.concatenate(output, -1, group.lengths(width))
+
+
+def _rms_norm_across_ranks(norm: Any, width: int, group: Group, stock: Any, states: Tensor) -> Tensor:
+    squares = group.sum(states.float().square().sum(-1, keepdim=True))
+    return (states * torch.rsqrt(squares / width + norm.eps)).to(states.dtype) * norm.weight
 
 
 class TensorSharder:
@@ -62,8 +76,7 @@ class TensorSharder:
         setattr(layer, "in_features" if isinstance(layer, nn.Linear) else "in_channels", sum(map(len, spans)))
         if self.group.index > 0:
             layer.bias = None  # The sum must hold the bias once.
-        group = self.group
-        layer.register_forward_hook(lambda module, args, output: group.sum(output))
+        layer.register_forward_hook(functools.partial(_sum, self.group))
 
     def gathered(self, layer: nn.Linear | nn.Embedding) -> None:
         """Divide a layer whose small output every rank needs whole."""
@@ -75,19 +88,12 @@ class TensorSharder:
             self.column_parallel(layer, channels)
         else:
             self.keep(layer, "weight", 1, [channels])
-        group, lengths = self.group, self.group.lengths(width)
-        layer.register_forward_hook(lambda module, args, output: group.concatenate(output, -1, lengths))
+        layer.register_forward_hook(functools.partial(_gather, self.group, width))
 
     def rms_norm(self, norm: Any, channels: range) -> None:
         """Divide an RMS norm that spans all heads, and so all ranks."""
-        width, group = norm.weight.shape[0], self.group
+        wrap(norm, "forward", functools.partial(_rms_norm_across_ranks, norm, len(norm.weight), self.group))
         self.column_parallel(norm, channels)
-
-        def across_ranks(original: Any, states: Tensor) -> Tensor:
-            squares = group.sum(states.float().square().sum(-1, keepdim=True))
-            return (states * torch.rsqrt(squares / width + norm.eps)).to(states.dtype) * norm.weight
-
-        wrap(norm, "forward", across_ranks)
 
     def keep(self, layer: nn.Module, parameter: str, dim: int, spans: Sequence[range]) -> None:
         whole = getattr(layer, parameter, None)
@@ -98,21 +104,6 @@ class TensorSharder:
         shape = list(whole.shape)
         shape[dim] = part.length
         setattr(layer, parameter, nn.Parameter(whole.new_empty(shape), requires_grad=False))
-
-
-def divide_attention(sharder: TensorSharder, attention: Any) -> None:
-    """Divide diffusers' `Attention` by heads."""
-    heads = sharder.share(attention.heads)
-    if heads is None:
-        return
-    channels = scaled(heads, attention.to_q.out_features // attention.heads)
-    for projection in (attention.to_q, attention.to_k, attention.to_v):
-        sharder.column_parallel(projection, channels)
-    for norm in (attention.norm_q, attention.norm_k):
-        if norm is not None and norm.weight is not None and len(norm.weight) == attention.inner_dim:
-            sharder.rms_norm(norm, channels)
-    sharder.row_parallel(attention.to_out[0], channels)
-    attention.heads = attention.sliceable_head_dim = len(heads)
 
 
 def divide_feed_forward(sharder: TensorSharder, expanding: Sequence[Any], contracting: Any) -> None:

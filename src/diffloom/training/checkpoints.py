@@ -12,13 +12,14 @@ from diffloom.core.errors import InputError
 from diffloom.core.logs import log
 from diffloom.core.storage import (
     atomically,
+    checksums_in,
     key_of,
     partial_name,
     read_json,
     remove,
     remove_partials,
     sha256_of,
-    write_json,
+    write_manifest,
 )
 from diffloom.weights.files import WeightFiles, write_weights
 
@@ -86,10 +87,7 @@ class Checkpoints:
             for section, tensors in sections.items():
                 write_weights(partial / section, "transformers", tensors)
             add_files(Checkpoint(partial, state))
-            paths = sorted(path for path in partial.rglob("*") if path.is_file())
-            files = {path.relative_to(partial).as_posix(): sha256_of(path) for path in paths}
-            content = {"version": VERSION, **state, "files": files}
-            write_json(partial / _STATE_NAME, content | {"checksum": key_of(content)})
+            write_manifest(partial / _STATE_NAME, VERSION, state | {"files": checksums_in(partial)})
         self.prune(keep)
         return Checkpoint(folder, state)
 

@@ -14,6 +14,7 @@ from diffloom.core.errors import DiffloomError, InputError, StoppedError, descri
 from diffloom.core.logs import log, progress_bar, quiet_libraries
 from diffloom.core.options import AdapterChoice, ModelChoice
 from diffloom.core.pictures import encode_png
+from diffloom.core.signals import catching_signals
 from diffloom.core.storage import atomically, key_of, remembered_sha256
 from diffloom.data.dataset import read_dataset
 from diffloom.data.layouts import Reading
@@ -34,11 +35,9 @@ from diffloom.training.trainee import Trainee
 from diffloom.weights.adapters import ADAPTER_NAME, adapter_file
 
 
-def train(model: dict[str, Any], data: str, output: str, settings: dict[str, Any]) -> dict[str, Any]:
-    """The arguments are plain data, because they travel to the ranks as JSON."""
+def train(model: ModelChoice, data: str, output: str, settings: Settings) -> dict[str, Any]:
     quiet_libraries()
-    asked = Settings.from_dict(settings)
-    return train_in(join(asked.device, asked.timeout), ModelChoice(**model), data, RunFolder(Path(output)), asked)
+    return train_in(join(settings.device, settings.timeout), model, data, RunFolder(Path(output)), settings)
 
 
 def train_in(world: World, model: ModelChoice, data: str, folder: RunFolder, asked: Settings) -> dict[str, Any]:
@@ -70,7 +69,7 @@ class _Job:
         for tokenizer, names in model.cut_off(samples).items():
             if names:
                 log.warning("%s cuts off the captions of %d image(s): %s", tokenizer, len(names), some_of(names))
-        self.examples = Examples(samples, priors, settings, model.geometry.stride)
+        self.examples = Examples(samples, priors, settings, model.latent_space.stride)
         self.objective = Objective(model, settings)
         self.sampler = Sampler(model, settings, world)
         self.trainee = Trainee(model, settings, world.device)
@@ -149,7 +148,7 @@ class _Job:
             stack.callback(trackers.close)
 
         with (
-            process.deferring_signals() as signals,
+            catching_signals(process.interrupt_at_second_ctrl_c) as (signals, _),
             process.scheduled_collection(),
             keeping_freed_memory(world.device) if settings.trains_adapter else nullcontext(),
             progress_bar("training", settings.steps, shown=world.is_main, initial=state.step, unit="step") as bar,

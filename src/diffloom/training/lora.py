@@ -9,6 +9,7 @@ from peft import LoraConfig, inject_adapter_in_model
 from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 
+from diffloom.assembly.model import Model
 from diffloom.core.errors import InputError, nearest
 from diffloom.training.settings import Settings
 from diffloom.weights.adapters import Adapter
@@ -16,7 +17,6 @@ from diffloom.weights.files import WeightFiles
 from diffloom.weights.folding import Update
 
 _NAME = "default"
-_TEXT_ENCODER_TARGETS = ("q_proj", "k_proj", "v_proj", "out_proj")
 _PARAMETERS = {
     f".lora_A.{_NAME}.weight": ".lora_A.weight",
     f".lora_B.{_NAME}.weight": ".lora_B.weight",
@@ -34,16 +34,16 @@ def stored_name(name: str) -> str:
 
 class Adapters:
     def __init__(
-        self, networks: Mapping[str, nn.Module], denoiser: str, settings: Settings, start: Adapter | None
+        self, networks: Mapping[str, nn.Module], model: Model, settings: Settings, start: Adapter | None
     ) -> None:
-        self._start = start
+        self._start, self.target = start, model.adapter_target(dict(networks))
         self._scales: dict[str, float] = {}
         if start is not None:
             _check_start(start, networks, settings)
         lora = settings.lora
         for component, network in networks.items():
             if start is None:
-                targets = lora.targets if component == denoiser else _TEXT_ENCODER_TARGETS
+                targets = encoder.lora_targets if (encoder := model.family.text_encoder(component)) else lora.targets
                 ranks = dict.fromkeys(_matching_layers(network, targets or ()), lora.rank or 0)
             else:
                 ranks = {

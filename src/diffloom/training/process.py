@@ -2,35 +2,16 @@
 
 import gc
 import signal
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
-
-from diffloom.core.errors import ending_signals
 
 _COLLECT_EVERY = 10
 
 
-@contextmanager
-def deferring_signals() -> Iterator[list[int]]:
-    """Note the signals that end a run, so that it can save first. A second Ctrl-C acts as usual."""
-    caught: list[int] = []
-    is_main_thread = threading.current_thread() is threading.main_thread()
-    before = {number: signal.getsignal(number) for number in ending_signals() if is_main_thread}
-
-    def note(number: int, frame: Any) -> None:
-        caught.append(number)
-        if number == signal.SIGINT:  # Launchers and schedulers send SIGTERM more than once.
-            signal.signal(number, before[signal.SIGINT])
-
-    for number in before:
-        signal.signal(number, note)
-    try:
-        yield caught
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
+def interrupt_at_second_ctrl_c(caught: list[int]) -> None:
+    """Any other signal lets the run save first. Launchers and schedulers send SIGTERM more than once."""
+    if caught.count(signal.SIGINT) > 1:
+        raise KeyboardInterrupt
 
 
 @contextmanager

@@ -18,9 +18,9 @@ def resolve(asked: Settings, model: Model, world: World) -> Settings:
     settings, family, ranks = copy.deepcopy(asked), model.family, world.ranks.size
     _refuse_unsuitable(settings, model)
     settings.dtype = dtype_name(choose_dtype(settings.dtype, world.device))
-    settings.resolution = settings.resolution or model.geometry.native_side
-    if settings.resolution < model.geometry.stride:
-        raise InputError(f"resolution is {settings.resolution}; this model needs {model.geometry.stride} or more")
+    settings.resolution = settings.resolution or model.latent_space.native_side
+    if settings.resolution < model.latent_space.stride:
+        raise InputError(f"resolution is {settings.resolution}; this model needs {model.latent_space.stride} or more")
     settings.micro_batch_size = settings.micro_batch_size or -(-settings.batch_size // ranks)
     settings.timesteps.sampling = settings.timesteps.sampling or ("logit_normal" if family.is_flow else "uniform")
     lora = settings.lora
@@ -37,8 +37,8 @@ def _refuse_unsuitable(settings: Settings, model: Model) -> None:
     family = model.family
     if model.source.shards:
         raise InputError(f"{model.source.folder} is a shard folder; train on the original, or `diffloom merge` it")
-    if settings.lora.text_encoder and not any(encoder.trainable for encoder in family.text_encoders):
-        raise InputError(f"{family.title} has no CLIP text encoder to train; set lora.text_encoder=false")
+    if settings.lora.text_encoder and not any(encoder.lora_targets for encoder in family.text_encoders):
+        raise InputError(f"{family.title} has no text encoder that can be trained; set lora.text_encoder=false")
     if settings.min_snr_gamma and family.is_flow:
         raise InputError(f"min_snr_gamma is not defined for {family.title}'s flow; use timesteps.* instead")
     check_optimizer(settings)

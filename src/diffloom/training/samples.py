@@ -1,9 +1,9 @@
 """Pictures while training, drawn by the stock pipeline around the networks as they are."""
 
 import functools
+from dataclasses import replace
 from typing import Any
 
-import diffusers
 from PIL import Image
 
 from diffloom.assembly.model import Model
@@ -12,7 +12,7 @@ from diffloom.assembly.schedulers import check_steps
 from diffloom.core.device import TORCH_DTYPES
 from diffloom.core.errors import InputError
 from diffloom.core.options import Prompt
-from diffloom.generation.drawing import Drawer, resolve_arguments
+from diffloom.generation.drawing import draw, samplings_of
 from diffloom.generation.request import Request
 from diffloom.optimize.precision import cast_at_autoencoder, draw_noise_in_fp32
 from diffloom.split.world import World
@@ -27,11 +27,11 @@ class Sampler:
 
     def __init__(self, model: Model, settings: Settings, world: World) -> None:
         self._model, self._settings, self._world = model, settings, world
-        self.prompts, sample, multiple = settings.sample.prompts, settings.sample, model.geometry.multiple
+        self.prompts, sample, multiple = settings.sample.prompts, settings.sample, model.latent_space.multiple
         size = sample.size or str(max(1, round((settings.resolution or 0) / multiple)) * multiple)
         try:
-            request = Request([Prompt("")], steps=sample.steps, guidance=sample.guidance)
-            self._arguments = resolve_arguments(model, request, size, None) | {"negative_prompt": None}
+            request = Request([Prompt("")], size=size, steps=sample.steps, guidance=sample.guidance)
+            self._sampling = replace(samplings_of(model, request)[size, None], negative=None)
         except InputError as error:
             raise InputError(f"sample.size: {error}") from None
         if self.prompts:
@@ -43,14 +43,14 @@ class Sampler:
 
     def draw(self, trainee: Trainee, strategy: Strategy, encodings: Encodings) -> list[tuple[str, Image.Image]]:
         """Ranks divide the prompts. Each draws equally many, since sharded weights need all of them."""
-        ranks, drawer = self._world.ranks, Drawer(self._pipeline(trainee))
+        ranks, pipeline = self._world.ranks, self._pipeline(trainee)
 
         def draw_one(index: int) -> Image.Image:
             pair = [self.prompts[index], ""]
             embeds = self._model.family.pipeline_embeds(encodings.text(pair) | trainee.encode(pair))
-            arguments = {name: value[:1] for name, value in embeds.items()}
+            arguments: dict[str, Any] = {name: value[:1] for name, value in embeds.items()}
             arguments |= {f"negative_{name}": value[1:] for name, value in embeds.items()}
-            return drawer.draw(None, [self._settings.seed + index], self._arguments | arguments)[0]
+            return draw(pipeline, self._model.family, self._sampling, [self._settings.seed + index], **arguments)[0]
 
         images = []
         for start in range(0, len(self.prompts), ranks.size):
@@ -64,8 +64,6 @@ class Sampler:
         cast_at_autoencoder(vae)
         components = dict.fromkeys(name for name in source.components if name != "scheduler")
         components |= {"vae": vae, family.denoiser: trainee.denoiser}
-        if "requires_safety_checker" in source.index or "safety_checker" in components:
-            components["requires_safety_checker"] = False
-        pipeline = getattr(diffusers, family.pipeline).from_pretrained(source.folder, **components)
+        pipeline = family.pipeline_class.from_pretrained(source.folder, **components, **family.without_checkers)
         draw_noise_in_fp32(pipeline)
         return pipeline

@@ -1,6 +1,5 @@
 """Starting the ranks for `train`. The launcher imports no model code."""
 
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -19,5 +18,5 @@ def start(model: ModelChoice, data: str, output: str, settings: Settings, device
     for path in filter(None, map(local_path, filter(None, (data, settings.prior.data)))):
         if path.resolve() == Path(output).resolve():
             raise InputError(f"{output} is the dataset's own folder; give the run another")
-    arguments = {"model": asdict(model), "data": data, "output": output, "settings": asdict(settings)}
+    arguments = {"model": model, "data": data, "output": output, "settings": settings}
     return run_on_ranks("diffloom.training.job:train", arguments, devices, settings.device, saves=True)

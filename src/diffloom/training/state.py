@@ -122,4 +122,6 @@ class TrainingState:
     def _add_adapter(self, checkpoint: Checkpoint) -> None:
         """Let users try any checkpoint as they would the finished adapter."""
         if adapters := self._trainee.adapters:
-            write_diffusers(checkpoint.folder / ADAPTER_NAME, adapters.export(self.result_in(checkpoint)))
+            write_diffusers(
+                checkpoint.folder / ADAPTER_NAME, adapters.export(self.result_in(checkpoint)), adapters.target
+            )

@@ -13,11 +13,11 @@ from diffloom.core.options import AdapterChoice
 from diffloom.core.storage import key_of
 from diffloom.core.wrapping import wrap
 from diffloom.families.base import Condition
-from diffloom.kernels.attention import attend
+from diffloom.kernels.dispatch import attend
 from diffloom.optimize.fused_lora import fuse_adapters
 from diffloom.optimize.layers import tune_layers
-from diffloom.optimize.precision import cast_at_denoiser
-from diffloom.optimize.quantize import quantizable, quantize_storage
+from diffloom.optimize.precision import Cast
+from diffloom.optimize.quantize import quantizable, quantize
 from diffloom.split.group import Group
 from diffloom.training.lora import Adapters, stored_name
 from diffloom.training.settings import Settings
@@ -33,7 +33,7 @@ class Trainee(nn.Module):
         self.model, self._settings, self._device = model, settings, device
         self._dtype = TORCH_DTYPES[settings.dtype]
         family, source = model.family, model.source
-        self.encoders = [each for each in family.text_encoders if each.trainable and settings.lora.text_encoder]
+        self.encoders = [each for each in family.text_encoders if each.lora_targets and settings.lora.text_encoder]
         self._tokenizers = {each.name: source.load_helper(each.tokenizer) for each in self.encoders}
         networks = {name: empty_network(source, name) for name in (family.denoiser, *self._tokenizers)}
         self._readers = {}
@@ -47,7 +47,7 @@ class Trainee(nn.Module):
         if settings.trains_adapter:
             init = settings.lora.init
             start = read_adapter(AdapterChoice.parse(init), model.adapter_target()) if init else None
-            self.adapters = Adapters(networks, family.denoiser, settings, start)
+            self.adapters = Adapters(networks, model, settings, start)
         for name, parameter in self.named_parameters():
             parameter.requires_grad_(self.adapters is None or ".lora_" in name)
         self.shapes = {name: parameter.shape for name, parameter in self.trainable().items()}
@@ -59,7 +59,8 @@ class Trainee(nn.Module):
         if self._settings.gradient_checkpointing:
             self.denoiser.enable_gradient_checkpointing()
         if self._dtype != torch.float32:
-            cast_at_denoiser(self.denoiser, self._dtype)
+            interface = self.model.family.interface
+            interface.wrap(self.denoiser, [Cast(interface, self.denoiser, self._dtype)])
             for network in self.children():
                 wrap(network, "forward", self._in_autocast)
 
@@ -110,14 +111,14 @@ class Trainee(nn.Module):
                         value = self._first_value(name, empty)
                     path, _, leaf = name.rpartition(".")
                     if leaf == "weight" and (layer := self.get_submodule(path)) in self._quantized:
-                        quantize_storage(layer, value, self._device)
+                        quantize(layer, value, self._device, integer_products=False)
                         value = value.new_empty((0,) * value.ndim)
                     assign(self, name, value.to(self._device))
             for name, buffer in list(block.named_buffers(prefix)):
                 assign(self, name, buffer.to(self._device))
             yield block
         # Sharded strategies flatten their tensors, which channels-last ones do not allow.
-        tune_layers(self, self._device, channels_last=self._settings.parallel == "ddp")
+        tune_layers(self, self._device, self.model.family.tuned_layers, channels_last=self._settings.parallel == "ddp")
         if self._settings.parallel == "ddp" and self._device.type == "cpu":
             fuse_adapters(self)
 

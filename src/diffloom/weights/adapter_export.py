@@ -4,20 +4,17 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from diffloom.core.errors import InputError
 from diffloom.core.storage import atomically
-from diffloom.weights.adapters import Adapter, AdapterTarget, Piece
+from diffloom.weights.adapters import AdaptedNetwork, Adapter, AdapterTarget, Piece
 from diffloom.weights.files import save_tensors
 from diffloom.weights.folding import Update
 
 
-def _portable_name(component: str, weight: str) -> str:
-    """CLIP's layers have had a prefix in most versions of transformers, and every loader accepts it."""
-    layer = weight.removesuffix(".weight")
-    is_clip = component.startswith("text_encoder") and layer.startswith("encoder.layers.")
-    return f"text_model.{layer}" if is_clip else layer
+def _written_name(network: AdaptedNetwork, weight: str) -> str:
+    return network.spellings(weight.removesuffix(".weight"))[0]
 
 
 def _kernel(update: Update) -> tuple[int, ...]:
@@ -29,11 +26,11 @@ def _save(tensors: dict[str, Tensor], path: Path) -> None:
         save_tensors({key: tensor.clone() for key, tensor in tensors.items()}, partial)  # Fused layers share theirs.
 
 
-def write_diffusers(path: Path, adapter: Adapter) -> None:
+def write_diffusers(path: Path, adapter: Adapter, target: AdapterTarget) -> None:
     tensors = {}
     for component, updates in adapter.items():
         for weight, update in updates.items():
-            layer, kernel = f"{component}.{_portable_name(component, weight)}", _kernel(update)
+            layer, kernel = f"{component}.{_written_name(target.networks[component], weight)}", _kernel(update)
             tensors[f"{layer}.lora_A.weight"] = update.down
             tensors[f"{layer}.lora_B.weight"] = update.up.reshape(*update.up.shape, *kernel)
             if update.magnitude is not None:
@@ -41,7 +38,7 @@ def write_diffusers(path: Path, adapter: Adapter) -> None:
                     raise InputError(f"{layer} has DoRA magnitudes by input, which diffusers' format cannot hold")
                 magnitude = update.magnitude.reshape(1, -1, *kernel) if kernel else update.magnitude
                 # Without the suffix, stock diffusers drops a text encoder's magnitudes.
-                suffix = ".weight" * component.startswith("text_encoder")
+                suffix = ".weight" * (component != target.denoiser)
                 tensors[f"{layer}.lora_magnitude_vector{suffix}"] = magnitude
     _save(tensors, path)
 
@@ -61,19 +58,19 @@ def write_kohya(path: Path, adapter: Adapter, target: AdapterTarget) -> None:
 
 def _kohya_layers(adapter: Adapter, target: AdapterTarget) -> Iterator[tuple[str, Update]]:
     for component, updates in adapter.items():
-        prefix, left = target.kohya_prefixes[component], dict(updates)
-        if component == target.denoiser and target.kohya_uses_original_names:
-            for name, pieces in target.original_names.items():
+        network, left = target.networks[component], dict(updates)
+        if target.kohya_uses_original_names:
+            for name, pieces in network.original_names.items():
                 if present := {f"{piece.layer}.weight" for piece in pieces} & updates.keys():
-                    yield f"{prefix}_{name}", _fused(name, pieces, updates, target.networks[component])
+                    yield network.prefixes[0] + name, _fused(name, pieces, updates, network)
                     for weight in present:
                         del left[weight]
-        yield from ((f"{prefix}_{_portable_name(component, weight)}", update) for weight, update in left.items())
+        yield from ((network.prefixes[0] + _written_name(network, weight), update) for weight, update in left.items())
 
 
-def _fused(name: str, pieces: Sequence[Piece], updates: Mapping[str, Update], network: nn.Module) -> Update:
+def _fused(name: str, pieces: Sequence[Piece], updates: Mapping[str, Update], network: AdaptedNetwork) -> Update:
     """One update for stacked layers. Unless they share `down`, `up` is block-diagonal and the ranks add up."""
-    counts = [len(network.get_parameter(f"{piece.layer}.weight")) for piece in pieces]
+    counts = [network.shapes[piece.layer][0] for piece in pieces]
     found = [updates.get(f"{piece.layer}.weight") for piece in pieces]
     parts = [part and part.of_rows(piece.rows(count)) for part, piece, count in zip(found, pieces, counts, strict=True)]
     present = [part for part in parts if part]

@@ -3,8 +3,8 @@
 import json
 import re
 from collections import defaultdict
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -31,20 +31,8 @@ _KEY = re.compile(
     r"(?P<dora_scale>\.dora_scale)|"
     r"(?P<alpha>\.alpha))"
 )
-_TEXT_ENCODER_PREFIXES = {
-    "text_encoder_2.": "text_encoder_2",
-    "text_encoder.": "text_encoder",
-    "text_encoders.clip_l.transformer.": "text_encoder",
-    "text_encoders.clip_g.transformer.": "text_encoder_2",
-    "text_encoders.t5xxl.transformer.": "text_encoder_2",
-    "lora_te_": "text_encoder",
-    "lora_te1_": "text_encoder",
-    "lora_te2_": "text_encoder_2",
-    "lora_te3_": "text_encoder_2",
-}
-_DENOISER_PREFIX = re.compile(
-    r"(?:base_model\.model\.)?(?:(?:model\.)?diffusion_model\.|unet\.|transformer\.|lora_unet_|lora_transformer_)?"
-)
+# What peft and ComfyUI put before the denoiser's layers.
+_WRAPPERS = re.compile(r"(?:base_model\.model\.)?(?:(?:model\.)?diffusion_model\.)?")
 
 
 @dataclass(frozen=True)
@@ -63,17 +51,38 @@ OriginalNames = Mapping[str, tuple[Piece, ...]]
 
 
 @dataclass(frozen=True)
+class AdaptedNetwork:
+    shapes: Mapping[str, torch.Size]
+    """Of each undivided layer's weight."""
+    prefixes: tuple[str, ...]
+    """How adapters start its keys. kohya's comes first."""
+    spellings: Callable[[str], list[str]]
+    """The names of a layer in adapters. The first is the one to write."""
+    original_names: OriginalNames = field(default_factory=dict)
+
+    def pieces_by_name(self) -> OriginalNames:
+        """With underscores for dots, as kohya writes them."""
+        own = {name: (Piece(layer),) for layer in self.shapes for name in self.spellings(layer)}
+        return {name.replace(".", "_"): pieces for name, pieces in (own | dict(self.original_names)).items()}
+
+
+@dataclass(frozen=True)
 class AdapterTarget:
     """The model that an adapter is read for."""
 
     title: str
     denoiser: str
-    networks: Mapping[str, nn.Module]
-    """Undivided, and possibly without weights."""
-    original_names: OriginalNames
+    networks: Mapping[str, AdaptedNetwork]
     kohya_uses_original_names: bool
-    kohya_prefixes: Mapping[str, str]
     guess_model: Callable[[Mapping[str, tuple[int, ...]]], str | None]
+
+
+def layer_shapes(network: nn.Module) -> dict[str, torch.Size]:
+    return {
+        name.removesuffix(".base_layer"): module.weight.shape
+        for name, module in network.named_modules()
+        if isinstance(module, nn.Linear | nn.Conv2d) and ".lora_" not in name
+    }
 
 
 def adapter_file(name: str) -> Path:
@@ -89,43 +98,49 @@ def adapter_file(name: str) -> Path:
 
 def read_adapter(choice: AdapterChoice, target: AdapterTarget) -> Adapter:
     path = adapter_file(choice.path)
-    header = read_header(path)
-    layers = _group_by_layer(path, header)
-    known = {name: _layers_by_spelling(network) for name, network in target.networks.items()}
-    known[target.denoiser] |= {_spelling(name): pieces for name, pieces in target.original_names.items()}
+    settings = _peft_settings(path, read_header(path))
+    return parse_adapter(str(path), load_file(path), settings, target, choice.scale)
+
+
+def parse_adapter(
+    path: str, tensors: Mapping[str, Tensor], settings: Mapping[str, Any], target: AdapterTarget, strength: float = 1.0
+) -> Adapter:
+    """`settings` is peft's config, in which diffusers puts a component's name before each key."""
+    layers = _group_by_layer(path, tensors)
+    known = {name: network.pieces_by_name() for name, network in target.networks.items()}
+    settings = {key if "." in key else f"{target.denoiser}.{key}": value for key, value in settings.items()}
 
     def mismatch(detail: str) -> InputError:
-        guess = target.guess_model(header.shapes)
+        guess = target.guess_model({key: tuple(tensor.shape) for key, tensor in tensors.items()})
         origin = f"it seems to be for {guess}" if guess not in (None, target.title) else "it is for another model"
         return InputError(f"the adapter {path} does not fit this {target.title} model: {detail}; {origin}")
 
-    places = {layer: _locate(layer, target.denoiser, known) for layer in layers}
+    places = {layer: _locate(layer, target, known) for layer in layers}
     if strays := [layer for layer, (_, pieces) in places.items() if not pieces]:
         raise mismatch(f"there is no layer for {some_of(strays)}")
-    tensors, settings = load_file(path), _peft_settings(path, header, target.denoiser)
     adapter: Adapter = defaultdict(dict)
     for layer, keys in layers.items():
         component, pieces = places[layer]
-        parts = {role: tensors[key].float() for role, key in keys.items()}
+        parts = {role: tensors[key].detach().to("cpu", torch.float32) for role, key in keys.items()}
         if not all(tensor.isfinite().all() for tensor in parts.values()):
             raise InputError(f"the adapter {path} has values that are not finite in {layer}; its training diverged")
-        weights = [target.networks[component].get_parameter(f"{piece.layer}.weight") for piece in pieces]
-        shape = torch.Size([sum(map(len, weights)), *weights[0].shape[1:]])
+        shapes = [target.networks[component].shapes[piece.layer] for piece in pieces]
+        shape = torch.Size([sum(each[0] for each in shapes), *shapes[0][1:]])
         rank = parts["down"].shape[:1].numel() or 1
         if "alpha" in parts:
             scale = float(parts["alpha"].mean()) / rank
         else:
             scale = _peft_scale(settings, component, pieces[0].layer, rank)
-        update = _update_of(parts, shape, scale * choice.scale)
+        update = _update_of(parts, shape, scale * strength)
         if update is None or (update.magnitude_dim and len(pieces) > 1):
             sizes = ", ".join(f"{role} {tuple(tensor.shape)}" for role, tensor in parts.items() if tensor.ndim)
             raise mismatch(f"{layer} has {sizes}, but the layer is {tuple(shape)}")
         start = 0
-        for piece, weight in zip(pieces, weights, strict=True):
+        for piece, (rows, *_) in zip(pieces, shapes, strict=True):
             if f"{piece.layer}.weight" in adapter[component]:
                 raise InputError(f"the adapter {path} changes {piece.layer} twice, under two names; export it again")
-            adapter[component][f"{piece.layer}.weight"] = update.of_rows(piece.rows(len(weight)) + start)
-            start += len(weight)
+            adapter[component][f"{piece.layer}.weight"] = update.of_rows(piece.rows(rows) + start)
+            start += rows
     return dict(adapter)
 
 
@@ -144,49 +159,34 @@ def _update_of(parts: Mapping[str, Tensor], shape: torch.Size, scale: float) -> 
     return Update(down.reshape(-1, *shape[1:]), up.flatten(1) * scale, flat, dim)
 
 
-def _group_by_layer(path: Path, header: Header) -> dict[str, dict[str, str]]:
+def _group_by_layer(path: str, keys: Iterable[str]) -> dict[str, dict[str, str]]:
     layers: dict[str, dict[str, str]] = defaultdict(dict)
-    matches = {key: _KEY.fullmatch(key) for key in header.shapes}
+    matches = {key: _KEY.fullmatch(key) for key in keys}
     if (unknown := [key for key, match in matches.items() if not match]) or not matches:
         raise InputError(f"{path} is not a LoRA or DoRA adapter: it holds {some_of(unknown) or 'no tensors'}")
     for key, match in matches.items():
         assert match and match.lastgroup
         layers[match["layer"]][match.lastgroup] = key
-    if halves := [layer for layer, keys in layers.items() if not {"down", "up"} <= keys.keys()]:
+    if halves := [layer for layer, roles in layers.items() if not {"down", "up"} <= roles.keys()]:
         raise InputError(f"the adapter {path} lacks one of the two matrices of {some_of(halves)}; export it again")
     return layers
 
 
-def _spelling(name: str) -> str:
-    """One form for the ways in which tools and versions write a layer's name."""
-    flat = name.replace(".", "_").removeprefix("text_model_").replace("_processor_", "_")
-    return re.sub(r"self_attn_to_(q|k|v|out)$", r"self_attn_\1_proj", flat).removesuffix("_0" * ("to_out" in flat))
+def _locate(layer: str, target: AdapterTarget, known: Mapping[str, OriginalNames]) -> tuple[str, tuple[Piece, ...]]:
+    rest = _WRAPPERS.sub("", layer, count=1)
+    for component, network in target.networks.items():
+        for prefix in filter(rest.startswith, (f"{component}.", *network.prefixes)):
+            return component, known[component].get(rest.removeprefix(prefix).replace(".", "_"), ())
+    return target.denoiser, known.get(target.denoiser, {}).get(rest.replace(".", "_"), ())
 
 
-def _layers_by_spelling(network: nn.Module) -> dict[str, tuple[Piece, ...]]:
-    adaptable = (name for name, module in network.named_modules() if isinstance(module, nn.Linear | nn.Conv2d))
-    return {_spelling(name): (Piece(name),) for name in adaptable}
-
-
-def _locate(layer: str, denoiser: str, known: Mapping[str, OriginalNames]) -> tuple[str, tuple[Piece, ...]]:
-    prefix = next((prefix for prefix in _TEXT_ENCODER_PREFIXES if layer.startswith(prefix)), None)
-    component = _TEXT_ENCODER_PREFIXES[prefix] if prefix else denoiser
-    rest = layer.removeprefix(prefix) if prefix else _DENOISER_PREFIX.sub("", layer, count=1)
-    return component, known.get(component, {}).get(_spelling(rest), ())
-
-
-def _peft_settings(path: Path, header: Header, denoiser: str) -> dict[str, Any]:
-    """peft's config, with each key after its component's name, as diffusers stores it."""
+def _peft_settings(path: Path, header: Header) -> dict[str, Any]:
     if text := header.metadata.get("lora_adapter_metadata"):
         try:
-            settings = dict(json.loads(text))
+            return dict(json.loads(text))
         except (ValueError, TypeError):
             raise InputError(f"the header of the adapter {path} is damaged; export it again") from None
-    elif path.name == "adapter_model.safetensors":
-        settings = read_json(path.with_name("adapter_config.json"))
-    else:
-        return {}
-    return {key if "." in key else f"{denoiser}.{key}": value for key, value in settings.items()}
+    return read_json(path.with_name("adapter_config.json")) if path.name == "adapter_model.safetensors" else {}
 
 
 def _peft_scale(settings: Mapping[str, Any], component: str, layer: str, rank: int) -> float:

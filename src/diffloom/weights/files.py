@@ -1,7 +1,7 @@
 """Safetensors files: finding a component's, reading one tensor at a time, and writing in pieces."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -84,6 +84,18 @@ class WeightFiles:
         self.headers = {path: read_header(path) for path in self.paths}
         self.shapes = {key: shape for header in self.headers.values() for key, shape in header.shapes.items()}
         self._homes = {key: path for path, header in self.headers.items() for key in header.shapes}
+
+    def require_shape(self, key: str, stored: tuple[int, ...], needed: tuple[int, ...]) -> None:
+        if stored != needed:
+            raise InputError(
+                f"{key} in {self.folder} has the shape {stored}, but its config.json asks for {needed}; "
+                "the two come from different models"
+            )
+
+    def require_shapes(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
+        """Keys in an old spelling are left to their library."""
+        for key, shape in shapes.items():
+            self.require_shape(key, self.shapes.get(key, shape), shape)
 
     def read(self, key: str, part: Slice | None = None, dtype: torch.dtype | None = None) -> Tensor:
         return read_tensor(self._homes[key], key, part, dtype)

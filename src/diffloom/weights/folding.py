@@ -29,9 +29,13 @@ class Update:
         by_row = self.magnitude is not None and self.magnitude_dim == 0
         return replace(self, up=self.up[rows], magnitude=self.magnitude[rows] if by_row else self.magnitude)  # type: ignore[index]
 
-    def delta(self, part: Slice | None = None) -> Tensor:
-        up = part.of(self.up) if part and part.dim == 0 else self.up
+    def matrices(self, part: Slice | None = None) -> tuple[Tensor, Tensor]:
+        """`down` and `up` for a part of the weight."""
         down = part.of(self.down) if part and part.dim == 1 else self.down
+        return down, part.of(self.up) if part and part.dim == 0 else self.up
+
+    def delta(self, part: Slice | None = None) -> Tensor:
+        down, up = self.matrices(part)
         return up @ down.flatten(1)
 
 

@@ -1,13 +1,15 @@
 """Building a network without weights, and filling it tensor by tensor."""
 
 import functools
+import threading
+from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
-from accelerate import init_empty_weights
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from diffloom.core.errors import InputError, some_of
 from diffloom.core.logs import log
@@ -18,8 +20,20 @@ from diffloom.weights.folding import Rounding, Update, fold
 from diffloom.weights.shards import recorded_slices
 from diffloom.weights.source import Source
 
-Keeper = Callable[[Callable[[], Tensor]], None]
-"""It keeps a weight in a form of its own, given a function that reads it."""
+_DORA_ON_SHARDS = "a DoRA adapter needs whole weights; give it to `diffloom shard` with --lora"
+
+Store = Callable[[Callable[[], Tensor]], None]
+"""Given a function that reads a weight, it quantizes or offloads it."""
+
+LOADING = threading.RLock()
+"""The libraries' loaders change torch's globals while they run, and their lazy imports can deadlock."""
+
+
+class _WithoutWeights(TorchFunctionMode):
+    """Layers make their weights with `empty`. Unlike a patch of `nn.Module`, a mode holds for one thread only."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return function(*args, **(kwargs or {}) | ({"device": "meta"} if function is torch.empty else {}))
 
 
 def empty_network(source: Source, name: str) -> Any:
@@ -32,10 +46,13 @@ def empty_network(source: Source, name: str) -> Any:
     if config.get("quantization_config"):
         raise InputError(f"{path} describes quantized weights, which diffloom cannot read; use the original model")
     try:
-        with init_empty_weights(include_buffers=False):
+        with LOADING, _WithoutWeights():
             network = cls.from_config(config) if is_diffusers else cls(cls.config_class.from_dict(config))
     except (TypeError, ValueError, KeyError, RuntimeError) as error:
         raise InputError(f"{path} is not a valid config for {cls.__name__} ({error}); restore it") from None
+    for key, parameter in network.named_parameters(remove_duplicate=False):
+        if not parameter.is_meta:
+            assign(network, key, parameter.to("meta"))
     return network.eval().requires_grad_(False)
 
 
@@ -47,8 +64,16 @@ def stored_keys(network: nn.Module, names: Collection[str], stored: Collection[s
     """The key under which each parameter is stored. transformers has moved prefixes, and ties some."""
     tied = getattr(network, "_tied_weights_keys", None) or {}
     keys, missing = {}, []
+    # A file may hold the network as a part of a larger one, or the other way round.
+    parts = Counter(key.partition(".")[0] for key in stored if key.partition(".")[2] in names)
+    part = next((each for each, _ in parts.most_common() if not hasattr(network, each)), "")
     for name in names:
-        spellings = [tied.get(name), name, f"text_model.{name}", f"model.{name}", name.removeprefix("text_model.")]
+        spellings = [
+            tied.get(name),
+            name,
+            f"{part}.{name}",
+            name.removeprefix(f"{getattr(network, 'base_model_prefix', '')}."),
+        ]
         spellings += [twin for twin, original in tied.items() if original == name]
         if key := next((spelling for spelling in spellings if spelling in stored), None):
             keys[name] = key
@@ -63,22 +88,8 @@ def _require_none_missing(missing: Sequence[str], folder: Path) -> None:
         raise InputError(f"the weights in {folder} lack {some_of(missing)}; they do not fit its config.json")
 
 
-def _require_shape(key: str, stored: tuple[int, ...], needed: tuple[int, ...], folder: Path) -> None:
-    if stored != needed:
-        raise InputError(
-            f"{key} in {folder} has the shape {stored}, but its config.json asks for {needed}; "
-            "the two come from different models"
-        )
-
-
-def require_shapes(network: nn.Module, files: WeightFiles) -> None:
-    """Check a component that its library will load. Keys in an old spelling are left to that library."""
-    for key, shape in shapes_of(network).items():
-        _require_shape(key, files.shapes.get(key, shape), shape, files.folder)
-
-
 class NetworkReader:
-    """Reads the parameters that one rank holds, with adapters folded in. Making one checks the headers."""
+    """Reads the parameters that one rank holds, with adapters folded in. It checks their shapes up front."""
 
     def __init__(
         self,
@@ -94,11 +105,11 @@ class NetworkReader:
         self.rounding = Rounding(files.folder.name)
         for name, key in self.keys.items():
             part, shape = self._already_cut.get(key, (None, files.shapes[key]))
-            _require_shape(key, shape, whole_shapes[name], files.folder)
+            files.require_shape(key, shape, whole_shapes[name])
             if part not in (None, held[name]):
                 raise InputError(f"{files.folder} was divided differently; run `diffloom merge`, then shard again")
             if part and any(update.magnitude is not None for update in self._updates.get(name, ())):
-                raise InputError("a DoRA adapter needs whole weights; give it to `diffloom shard` with --lora")
+                raise InputError(_DORA_ON_SHARDS)
 
     @classmethod
     def of_whole(cls, network: nn.Module, files: WeightFiles) -> "NetworkReader":
@@ -109,9 +120,11 @@ class NetworkReader:
         if unused := sorted(self.files.shapes.keys() - set(whole_shapes)):
             log.warning("%s holds weights that its config has no place for: %s", self.files.folder, some_of(unused))
 
-    def read(self, name: str, dtype: torch.dtype | None = None) -> Tensor:
+    def read(self, name: str, dtype: torch.dtype | None = None, *, whole: bool = False) -> Tensor:
         """This rank's part of one parameter, in `dtype` or else as stored."""
-        key, part, updates = self.keys[name], self.held[name], self._updates.get(name, ())
+        key, part, updates = self.keys[name], None if whole else self.held[name], self._updates.get(name, ())
+        if whole and key in self._already_cut:
+            raise InputError(_DORA_ON_SHARDS)
         # DoRA normalises whole rows, so it is folded before the tensor is cut.
         cut_last = part is not None and any(update.magnitude is not None for update in updates)
         tensor = self.files.read(
@@ -128,10 +141,10 @@ def fill(
     reader: NetworkReader | None,
     dtype: torch.dtype,
     device: torch.device,
-    keepers: Mapping[str, Keeper] | None = None,
+    stores: Mapping[str, Store] | None = None,
 ) -> None:
-    """Give a network its weights. Those that this rank does not hold, or that have a keeper, become empty tensors."""
-    # T5's output projections overflow fp16, and transformers keeps them in fp32.
+    """Give a network its weights. Those that this rank does not hold, or that have a store, become empty tensors."""
+    # The libraries name the layers that overflow fp16.
     wide = set(getattr(network, "_keep_in_fp32_modules", None) or ()) if dtype == torch.float16 else set()
     state: dict[str, Tensor] = {}
     by_key: dict[str, Tensor] = {}
@@ -140,8 +153,8 @@ def fill(
         state[name] = torch.empty((0,) * empty.ndim, dtype=own_dtype, device=device)
         if reader is None or name not in reader.held:
             continue
-        if keepers and name in keepers:
-            keepers[name](functools.partial(reader.read, name, own_dtype))
+        if stores and name in stores:
+            stores[name](functools.partial(reader.read, name, own_dtype))
             continue
         if (key := reader.keys[name]) not in by_key:
             by_key[key] = reader.read(name, own_dtype).to(device)
@@ -160,10 +173,11 @@ def assign(network: nn.Module, name: str, tensor: Tensor) -> None:
     setattr(module, leaf, nn.Parameter(tensor, old.requires_grad) if isinstance(old, nn.Parameter) else tensor)
 
 
-def load_whole(source: Source, name: str, files: WeightFiles, dtype: torch.dtype, device: torch.device) -> Any:
-    """A component that is never divided or adapted, by its library's loader, which knows its old formats."""
-    network, report = source.class_of(name).from_pretrained(
-        files.folder, variant=files.variant, dtype=dtype, use_safetensors=True, output_loading_info=True
-    )
+def load_by_library(source: Source, name: str, files: WeightFiles, dtype: torch.dtype, device: torch.device) -> Any:
+    """A component whose keys are in an old spelling, which only its library knows."""
+    with LOADING:
+        network, report = source.class_of(name).from_pretrained(
+            files.folder, variant=files.variant, dtype=dtype, use_safetensors=True, output_loading_info=True
+        )
     _require_none_missing(sorted(report["missing_keys"]), files.folder)
     return network.to(device).eval().requires_grad_(False)

@@ -8,7 +8,7 @@ from typing import Any
 from diffloom.core.errors import InputError
 from diffloom.core.options import LoadOptions, Split
 from diffloom.core.slicing import Slice
-from diffloom.core.storage import key_of, read_manifest, remembered_sha256, sha256_of, write_json
+from diffloom.core.storage import checksums_in, read_manifest, remembered_sha256, write_manifest
 from diffloom.weights.files import WeightFiles, read_header
 
 MANIFEST_NAME = "diffloom_shards.json"
@@ -39,14 +39,11 @@ class Shards:
 
     @staticmethod
     def write_manifest(folder: Path, identity: str, split: Split, cuts: tuple[str, ...]) -> None:
-        files = {
-            path.relative_to(folder).as_posix(): {"bytes": path.stat().st_size, "sha256": sha256_of(path)}
-            for path in sorted(folder.rglob("*"))
-            if path.is_file()
-        }
+        sums = checksums_in(folder).items()
+        files = {name: {"bytes": (folder / name).stat().st_size, "sha256": digest} for name, digest in sums}
         degrees = {"stages": split.stages, "tensor": split.tensor}
-        manifest = {"version": VERSION, "identity": identity, "split": degrees, "cuts": cuts, "files": files}
-        write_json(folder / MANIFEST_NAME, manifest | {"checksum": key_of(manifest)})
+        content = {"identity": identity, "split": degrees, "cuts": cuts, "files": files}
+        write_manifest(folder / MANIFEST_NAME, VERSION, content)
 
     @property
     def positions(self) -> list[str]:
@@ -70,11 +67,9 @@ class Shards:
         return "is damaged or misplaced: its checksum is not the one in the manifest"
 
 
-def chosen_split(shards: Shards | None, options: LoadOptions) -> Split:
+def chosen_split(shards: Shards, options: LoadOptions) -> Split:
     """The split asked for. A shard folder fixes two axes, and the others may be added to it."""
     split = options.split or Split()
-    if shards is None:
-        return split
     stored = replace(split, tensor=shards.split.tensor, stages=shards.split.stages)
     names_stored_axes = (split.tensor, split.stages) != (1, 1) or options.split == Split()
     if (names_stored_axes and split != stored) or options.cuts not in ((), shards.cuts):

@@ -2,7 +2,8 @@
 
 import shutil
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -18,13 +19,23 @@ from diffloom.core.storage import atomically, cache_folder, key_of, read_json, r
 from diffloom.weights.files import read_header, stored_variants, write_weights
 
 INDEX_NAME = "model_index.json"
-_TEXT_PREFIXES = ("cond_stage_model.", "conditioner.", "text_encoders.")
-_PREFIXES = {"vae": ("first_stage_model.", "vae."), "text_encoder": _TEXT_PREFIXES, "text_encoder_2": _TEXT_PREFIXES}
-# diffusers leaves these out of a single file's pipeline too.
-_LEFT_OUT = ("safety_checker", "feature_extractor", "image_encoder")
 
 
-def converted_folder(path: Path, base: str | None, accept: Callable[[dict[str, Any]], object]) -> Path:
+@dataclass(frozen=True)
+class SingleFileLayout:
+    components: Collection[str]
+    """Any other is left out, as it is by diffusers."""
+    prefixes: Mapping[str, tuple[str, ...]]
+    """How the keys of each component but the denoiser start."""
+    settings: Mapping[str, Any]
+    """For the pipeline that lacks the others."""
+
+
+Recognise = Callable[[dict[str, Any]], SingleFileLayout]
+"""Given a model's index, it refuses a model that is not supported."""
+
+
+def converted_folder(path: Path, base: str | None, recognise: Recognise) -> Path:
     """`base` gives the configs, the tokenizers and any component that the file lacks."""
     keys = read_header(path).shapes
     if any("lora" in key for key in keys):
@@ -38,9 +49,9 @@ def converted_folder(path: Path, base: str | None, accept: Callable[[dict[str, A
     except InputError as error:
         raise InputError(f"{path} needs its base model's configs, but {error}; or name one with --base") from None
     index = read_json(configs / INDEX_NAME)
-    accept(index)
-    index |= {name: [None, None] for name in _LEFT_OUT if name in index}
-    index |= {"requires_safety_checker": False} if "safety_checker" in index else {}
+    layout = recognise(index)
+    left_out = [name for name, entry in index.items() if isinstance(entry, list) and name not in layout.components]
+    index |= {name: [None, None] for name in left_out} | dict(layout.settings)
     settings = [read_json(each) for each in sorted(configs.glob("*/*config.json"))]
     folder = cache_folder() / "converted-v1" / key_of(remembered_sha256(path), str(configs.resolve()), settings)
     folder.parent.mkdir(parents=True, exist_ok=True)
@@ -50,7 +61,7 @@ def converted_folder(path: Path, base: str | None, accept: Callable[[dict[str, A
         if not folder.exists():
             log.info("converting %s, once, with the configs of %s", path, base)
             with atomically(folder) as partial:
-                _Conversion(path, checkpoint, base, configs, index).write(partial)
+                _Conversion(path, checkpoint, base, configs, index, layout).write(partial)
     return folder
 
 
@@ -60,11 +71,14 @@ def _usual_base(checkpoint: dict[str, Tensor]) -> str:
     return fetch_diffusers_config(checkpoint)["pretrained_model_name_or_path"]
 
 
+@dataclass(repr=False)
 class _Conversion:
-    def __init__(
-        self, path: Path, checkpoint: dict[str, Tensor], base: str, configs: Path, index: dict[str, Any]
-    ) -> None:
-        self._path, self._checkpoint, self._base, self._configs, self._index = (path, checkpoint, base, configs, index)
+    _path: Path
+    _checkpoint: dict[str, Tensor]
+    _base: str
+    _configs: Path
+    _index: dict[str, Any]
+    _layout: SingleFileLayout
 
     def write(self, folder: Path) -> None:
         write_json(folder / INDEX_NAME, self._index)
@@ -78,7 +92,7 @@ class _Conversion:
         lacking = [name for name in networks if not self._convert(name, folder / name)]
         if lacking:
             log.info("%s has no %s; using that of %s", self._path, ", ".join(lacking), self._base)
-            others = [name for name in (*networks, *_LEFT_OUT) if name not in lacking]
+            others = [name for name, entry in self._index.items() if isinstance(entry, list) and name not in lacking]
             source = hub.local_path(self._base) or hub.fetch_pipeline(self._base, None, None, others)
             for name in lacking:
                 if not stored_variants(source / name):
@@ -100,7 +114,9 @@ class _Conversion:
         from diffusers.loaders.single_file import load_single_file_sub_model
         from diffusers.loaders.single_file_utils import SingleFileComponentError
 
-        own = [tensor for key, tensor in self._checkpoint.items() if key.startswith(_PREFIXES.get(name, ""))]
+        own = [
+            tensor for key, tensor in self._checkpoint.items() if key.startswith(self._layout.prefixes.get(name, ""))
+        ]
         if not own:
             return False
         usual = Counter(tensor.dtype for tensor in own if tensor.is_floating_point()).most_common(1)
@@ -120,7 +136,7 @@ class _Conversion:
                 torch_dtype=dtype,
             )
         except SingleFileComponentError as error:
-            if name in _PREFIXES:
+            if name in self._layout.prefixes:
                 return False
             raise self._mismatch(name, "the file has no such weights") from error
         except (KeyError, ValueError, RuntimeError, IndexError) as error:

@@ -2,7 +2,7 @@
 
 import importlib
 import inspect
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ from diffloom.core.options import ModelChoice
 from diffloom.core.storage import read_json
 from diffloom.weights.files import WeightFiles, stored_variants
 from diffloom.weights.shards import Shards
-from diffloom.weights.single_file import INDEX_NAME, converted_folder
+from diffloom.weights.single_file import INDEX_NAME, Recognise, converted_folder
 
 # Published models still name classes that transformers has since removed.
 _RENAMED = {"CLIPFeatureExtractor": "CLIPImageProcessor"}
@@ -31,15 +31,15 @@ class Source:
     def open(
         cls,
         choice: ModelChoice,
-        accept: Callable[[dict[str, Any]], object],
+        recognise: Recognise,
         without: Collection[str] = (),
         *,
         weights: bool = True,
     ) -> "Source":
-        """Find or fetch a model. `accept` sees the index before any weight is downloaded."""
+        """Find or fetch a model. `recognise` sees the index before any weight is downloaded."""
         folder = hub.local_model(choice.name)
         if folder is None:
-            accept(read_json(hub.fetch_file(choice.name, INDEX_NAME, choice.revision)))
+            recognise(read_json(hub.fetch_file(choice.name, INDEX_NAME, choice.revision)))
             if weights:
                 folder = hub.fetch_pipeline(choice.name, choice.revision, choice.variant, without)
             else:
@@ -47,13 +47,13 @@ class Source:
         elif choice.revision is not None:
             raise InputError(f"{folder} is a local path, which has no revisions; leave out --revision")
         if folder.is_file() and folder.suffix != ".json":
-            folder = converted_folder(folder, choice.base, accept)
+            folder = converted_folder(folder, choice.base, recognise)
         elif choice.base is not None:
             raise InputError(f"{choice.name} has its own configs; --base is only for a single-file checkpoint")
         if not (folder / INDEX_NAME).is_file():
             raise InputError(f"{folder} is not a diffusers folder; give the folder that holds {INDEX_NAME}")
         index = read_json(folder / INDEX_NAME)
-        accept(index)
+        recognise(index)
         source = cls(choice, folder, index, Shards.open(folder), _find_vae(choice.vae) if choice.vae else None)
         if weights:
             source._check_folders(without)
@@ -127,7 +127,9 @@ class Source:
     def files_of(self, name: str, position: str | None = None) -> WeightFiles:
         """A component's weights. In a shard folder, those of the rank at `position`."""
         if self.shards and position and not (name == "vae" and self.vae_folder):
-            return WeightFiles(self.folder / position / name)
+            # The first release gave some networks that every rank needs to the lead alone.
+            is_listed = any(file.startswith(f"{position}/{name}/") for file in self.shards.files)
+            return WeightFiles(self.folder / (position if is_listed else self.shards.positions[0]) / name)
         return WeightFiles(self.folder_of(name), self.choice.variant)
 
 

@@ -2,20 +2,34 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from dataclasses import replace
+from typing import Any, ClassVar
 
+import diffusers
 import torch
 import torch.nn.functional as F
+import transformers
+from diffusers.models.modeling_outputs import Transformer2DModelOutput
 from torch import Tensor
 
 from diffloom.core.errors import InputError
-from diffloom.families.attention import JointAttention
-from diffloom.families.base import Condition, Family, Geometry, Guidance, TextEncoder
-from diffloom.families.encoders import divide_t5, posterior, run_clip, tokenize
-from diffloom.families.original_names import of_flux
-from diffloom.kernels.attention import Kernel, attend
+from diffloom.core.interface import DenoiserInterface, LatentSpace
+from diffloom.families import seeded
+from diffloom.families.base import Condition, Family, Sampling, TextEncoder
+from diffloom.families.encoders import (
+    FIRST_PREFIXES,
+    SECOND_PREFIXES,
+    clip_encoder,
+    divide_t5,
+    posterior,
+    run_clip,
+    tokenize,
+)
+from diffloom.families.flux.attention import DividedTokens, JointAttention
+from diffloom.families.flux.names import of_flux
+from diffloom.kernels.attention import Kernel
+from diffloom.kernels.dispatch import attend
 from diffloom.split.group import Group
-from diffloom.split.sequence import AttentionAcrossRanks, require_enough
 from diffloom.split.stages import Layer
 from diffloom.split.tensor import TensorSharder, divide_feed_forward, scaled, shifted
 from diffloom.weights.adapters import OriginalNames
@@ -34,17 +48,31 @@ def _encode_t5(network: Any, tokenizer: Any, captions: Sequence[str], index: Map
     return {"states": network(tokenize(tokenizer, captions, _T5_TOKENS, network.device).input_ids)[0]}
 
 
+def _unchanged(block: Any, *, hidden_states: Tensor, encoder_hidden_states: Tensor, **rest: Any) -> Any:
+    return encoder_hidden_states, hidden_states
+
+
 class Flux(Family):
     title = "FLUX.1"
     pipeline = "FluxPipeline"
     denoiser = "transformer"
+    interface = DenoiserInterface(
+        latents="hidden_states",
+        time="timestep",
+        text="encoder_hidden_states",
+        output=Transformer2DModelOutput,
+        embeddings=("pooled_projections",),
+        exact=("guidance", "joint_attention_kwargs"),
+        control=("controlnet_block_samples", "controlnet_single_block_samples"),
+        branches="calls",
+    )
     text_encoders = (
-        TextEncoder("text_encoder", "tokenizer", _encode_clip, trainable=True, kohya_prefix="lora_te1"),
+        clip_encoder("text_encoder", "tokenizer", _encode_clip, FIRST_PREFIXES),
         TextEncoder(
             "text_encoder_2",
             "tokenizer_2",
             _encode_t5,
-            kohya_prefix="lora_te3",
+            ("lora_te3_", *SECOND_PREFIXES),
             most_tokens=_T5_TOKENS,
             divide=divide_t5,
         ),
@@ -53,31 +81,28 @@ class Flux(Family):
     is_flow = True
     shifts_by_size = True
     axes = ("data", "stages", "sequence", "tensor")
-    unbatched_inputs = ("img_ids", "txt_ids")
-
-    def latent_channels(self, config: Mapping[str, Any]) -> int:
-        return config["in_channels"] // _PATCH**2
+    call_names: ClassVar = {**Family.call_names, "true_cfg": "true_cfg_scale"}
 
     def original_names(self, denoiser: Any) -> OriginalNames:
         return of_flux(denoiser)
 
-    def geometry(self, source: Source) -> Geometry:
+    def latent_space(self, source: Source) -> LatentSpace:
         factor = 2 ** (len(source.config_of("vae")["block_out_channels"]) - 1)
-        return Geometry(128 * factor, _PATCH * factor, _PATCH * factor, factor)
+        channels = source.config_of("transformer")["in_channels"] // _PATCH**2
+        return LatentSpace(channels, factor, _PATCH * factor, _PATCH * factor, 128 * factor)
 
     def recognises_adapter(self, shapes: Mapping[str, tuple[int, ...]]) -> bool:
         signs = "single_transformer_blocks", "double_blocks", "single_blocks", "transformer_blocks_0_attn_"
         return any(sign in key for key in shapes for sign in signs)
 
-    def guidance_arguments(self, guidance: Guidance) -> dict[str, Any]:
-        runs_both = (guidance.true_cfg or 1) > 1
-        if guidance.negative and not runs_both:
+    def complete(self, sampling: Sampling) -> Sampling:
+        runs_both = (sampling.true_cfg or 1) > 1
+        if sampling.negative and not runs_both:
             raise InputError("FLUX.1 uses a negative prompt only with --true-cfg above 1; add --true-cfg 4, say")
-        negative = (guidance.negative or "") if runs_both else None
-        return {"guidance_scale": guidance.scale, "negative_prompt": negative, "true_cfg_scale": guidance.true_cfg}
+        return replace(super().complete(sampling), negative=(sampling.negative or "") if runs_both else None)
 
-    def runs_both_branches(self, source: Source, arguments: Mapping[str, Any]) -> bool:
-        return arguments["true_cfg_scale"] > 1
+    def runs_both_branches(self, source: Source, sampling: Sampling) -> bool:
+        return sampling.true_cfg > 1
 
     def encode_image(self, vae: Any, pixels: Tensor) -> tuple[Tensor, Tensor]:
         return posterior(vae, pixels, vae.config.shift_factor or 0.0, vae.config.scaling_factor)
@@ -112,7 +137,7 @@ class Flux(Family):
 
     def tune(self, denoiser: Any, sequence: Group, device: torch.device, kernel: Kernel) -> None:
         if sequence.size > 1:
-            kernel = _divide_tokens(denoiser, sequence, kernel)
+            kernel = DividedTokens(denoiser, sequence, kernel)
         if device.type == "cpu" or kernel is not attend:
             denoiser.set_attn_processor(JointAttention(kernel))
 
@@ -163,35 +188,37 @@ class Flux(Family):
         return self.most_heads(denoiser) // tensor
 
     def layers(self, denoiser: Any) -> list[Layer]:
-        def unchanged(block: Any, *, hidden_states: Tensor, encoder_hidden_states: Tensor, **rest: Any) -> Any:
-            return encoder_hidden_states, hidden_states
-
         # A double block has twice the weights of a single one, but each token meets only half of them.
         lists = "transformer_blocks", "single_transformer_blocks"
-        return [Layer(f"{name}.{i}", 1, unchanged) for name in lists for i in range(len(getattr(denoiser, name)))]
+        return [Layer(f"{name}.{i}", 1, _unchanged) for name in lists for i in range(len(getattr(denoiser, name)))]
 
-
-def _divide_tokens(denoiser: Any, group: Group, kernel: Kernel) -> AttentionAcrossRanks:
-    """Each rank takes a share of the image tokens and of the text tokens."""
-    attention = AttentionAcrossRanks(group, kernel)
-    text_counts: list[int] = []
-    image_counts: list[int] = []
-
-    def own_image_tokens(module: Any, args: tuple[Tensor]) -> Tensor:
-        require_enough(args[0].shape[1], "tokens", group.size)
-        image_counts[:] = group.lengths(args[0].shape[1])
-        return group.own_part(args[0], 1)
-
-    def own_text_tokens(module: Any, args: tuple[Tensor]) -> Tensor:
-        text_counts[:] = group.lengths(args[0].shape[1])
-        return group.own_part(args[0], 1)
-
-    def own_positions(module: Any, args: tuple[Tensor]) -> Tensor:
-        attention.token_counts = [text + image for text, image in zip(text_counts, image_counts, strict=True)]
-        return torch.cat([group.own_part(ids, 0) for ids in args[0].split([sum(text_counts), sum(image_counts)])])
-
-    denoiser.x_embedder.register_forward_pre_hook(own_image_tokens)
-    denoiser.context_embedder.register_forward_pre_hook(own_text_tokens)
-    denoiser.pos_embed.register_forward_pre_hook(own_positions)
-    denoiser.proj_out.register_forward_hook(lambda module, args, part: group.concatenate(part, 1, image_counts))
-    return attention
+    def tiny_pipeline(self) -> Any:
+        tokenizer = seeded.t5_tokenizer()
+        t5 = transformers.T5Config(
+            vocab_size=len(tokenizer),
+            d_model=16,
+            d_kv=4,
+            d_ff=37,
+            num_layers=2,
+            num_heads=5,
+            feed_forward_proj="gated-gelu",
+        )
+        return diffusers.FluxPipeline(
+            transformer=diffusers.FluxTransformer2DModel(
+                in_channels=16,
+                num_layers=2,
+                num_single_layers=2,
+                num_attention_heads=5,
+                attention_head_dim=8,
+                axes_dims_rope=(2, 2, 4),
+                joint_attention_dim=16,
+                pooled_projection_dim=16,
+                guidance_embeds=True,
+            ),
+            vae=seeded.vae(scaling_factor=0.3611, shift_factor=0.1159, use_quant_conv=False, use_post_quant_conv=False),
+            text_encoder=seeded.clip(transformers.CLIPTextModel, 16),
+            text_encoder_2=transformers.T5EncoderModel(t5),
+            tokenizer=seeded.clip_tokenizer(),
+            tokenizer_2=tokenizer,
+            scheduler=diffusers.FlowMatchEulerDiscreteScheduler(shift=3.0, use_dynamic_shifting=True),
+        )

@@ -7,17 +7,21 @@ from typing import Any, ClassVar
 
 import diffusers
 import torch
+import transformers
+from diffusers.models.modeling_outputs import Transformer2DModelOutput
 from torch import Tensor
 
-from diffloom.families.attention import LinearAttention, SoftmaxAttention
-from diffloom.families.base import Condition, Family, Geometry, TextEncoder
-from diffloom.families.encoders import divide_gemma, tokenize
+from diffloom.core.interface import DenoiserInterface, LatentSpace, Wrapper
+from diffloom.families import seeded
+from diffloom.families.attention import SoftmaxAttention, divide_attention
+from diffloom.families.base import Condition, Family, TextEncoder
+from diffloom.families.encoders import FIRST_PREFIXES, divide_gemma, tokenize
+from diffloom.families.sana.layers import TUNED, Bands, LinearAttention
 from diffloom.families.sana.padding import skip_padding_in_denoiser, skip_padding_in_encoder
 from diffloom.kernels.attention import Kernel
 from diffloom.split.group import Group
-from diffloom.split.sequence import exchange_border_rows, require_enough
 from diffloom.split.stages import Layer
-from diffloom.split.tensor import TensorSharder, divide_attention, divide_feed_forward
+from diffloom.split.tensor import TensorSharder, divide_feed_forward
 from diffloom.weights.source import Source
 
 _KEPT_TOKENS = 300
@@ -40,15 +44,28 @@ def _encode(network: Any, tokenizer: Any, captions: Sequence[str], index: Mappin
     return {"states": states[:, positions[:used]], "mask": mask[:, :used]}
 
 
+def _unchanged(block: Any, states: Tensor, *args: Any) -> Tensor:
+    return states
+
+
 class Sana(Family):
     title = "Sana"
     pipeline = "SanaPipeline"
     denoiser = "transformer"
+    interface = DenoiserInterface(
+        latents="hidden_states",
+        time="timestep",
+        text="encoder_hidden_states",
+        output=Transformer2DModelOutput,
+        exact=("encoder_attention_mask", "attention_mask", "guidance"),
+        control=("controlnet_block_samples",),
+    )
     text_encoders = (
         TextEncoder(
             "text_encoder",
             "tokenizer",
             _encode,
+            ("lora_te_", *FIRST_PREFIXES),
             most_tokens=_KEPT_TOKENS,
             overflows_fp16=True,
             divide=divide_gemma,
@@ -56,16 +73,20 @@ class Sana(Family):
         ),
     )
     lora_targets = ("to_q", "to_k", "to_v", "to_out.0")
-    kohya_prefix = "lora_transformer"
+    adapter_prefixes = ("lora_transformer_", *Family.adapter_prefixes)
+    tuned_layers = TUNED
     is_flow = True
     axes = (*Family.axes, "sequence")
     fixed_arguments: ClassVar = {"use_resolution_binning": False}
 
-    def geometry(self, source: Source) -> Geometry:
+    def latent_space(self, source: Source) -> LatentSpace:
         config = source.config_of("transformer")
         factor = 2 ** (len(source.config_of("vae")["encoder_block_out_channels"]) - 1)
         stride = factor * config["patch_size"]
-        return Geometry(config["sample_size"] * factor, math.lcm(32, stride), stride, factor)
+        return LatentSpace(config["in_channels"], factor, stride, math.lcm(32, stride), config["sample_size"] * factor)
+
+    def tile_side(self, vae: Any) -> int:
+        return vae.tile_sample_min_height
 
     def recognises_adapter(self, shapes: Mapping[str, tuple[int, ...]]) -> bool:
         return any("transformer_blocks_0_attn1" in key and "attentions" not in key for key in shapes)
@@ -91,10 +112,10 @@ class Sana(Family):
             block.attn1.set_processor(LinearAttention(sequence.sum))
             block.attn2.set_processor(SoftmaxAttention(kernel))
         if sequence.size > 1:
-            _divide_into_bands(denoiser, sequence)
+            Bands(denoiser, sequence)
 
-    def skip_needless_work(self, denoiser: Any, device: torch.device) -> None:
-        skip_padding_in_denoiser(denoiser)
+    def skip_needless_work(self, denoiser: Any, device: torch.device) -> list[Wrapper]:
+        return [skip_padding_in_denoiser]
 
     def blank_call(self, config: Any, rows: int, height: int, width: int) -> dict[str, Any]:
         return {
@@ -124,25 +145,48 @@ class Sana(Family):
 
     def layers(self, denoiser: Any) -> list[Layer]:
         names = (f"transformer_blocks.{index}" for index in range(len(denoiser.transformer_blocks)))
-        return [Layer(name, 1, lambda block, states, *args: states) for name in names]
+        return [Layer(name, 1, _unchanged) for name in names]
 
-
-def _divide_into_bands(denoiser: Any, group: Group) -> None:
-    """Each rank takes whole rows of the picture, from the patch embedding to the last projection."""
-    lengths: list[int] = []
-
-    def own_band(module: Any, args: Any, tokens: Tensor) -> Tensor:
-        height, width = (side // denoiser.config.patch_size for side in args[0].shape[2:])
-        require_enough(height, "token rows", group.size)
-        lengths[:] = [rows * width for rows in group.lengths(height)]
-        return group.own_part(tokens.unflatten(1, (height, width)), 1).flatten(1, 2)
-
-    def band_height(module: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
-        *others, height, width = args
-        return (*others, len(group.share(height)), width)
-
-    denoiser.patch_embed.register_forward_hook(own_band)
-    for block in denoiser.transformer_blocks:
-        block.register_forward_pre_hook(band_height)
-        exchange_border_rows(block.ff.conv_depth, group)
-    denoiser.proj_out.register_forward_hook(lambda module, args, band: group.concatenate(band, 1, lengths))
+    def tiny_pipeline(self) -> Any:
+        tokenizer = seeded.gemma_tokenizer()
+        gemma = transformers.Gemma2Config(
+            vocab_size=len(tokenizer),
+            hidden_size=16,
+            intermediate_size=37,
+            num_hidden_layers=1,
+            num_attention_heads=8,
+            num_key_value_heads=4,
+            head_dim=4,
+        )
+        levels = {
+            "block_types": "ResBlock",
+            "block_out_channels": (8, 8, 16, 16),
+            "layers_per_block": (1,) * 4,
+            "qkv_multiscales": ((),) * 4,
+        }
+        return diffusers.SanaPipeline(
+            transformer=diffusers.SanaTransformer2DModel(
+                in_channels=4,
+                out_channels=4,
+                num_attention_heads=7,
+                attention_head_dim=10,
+                num_cross_attention_heads=5,
+                cross_attention_head_dim=14,
+                cross_attention_dim=70,
+                caption_channels=16,
+                num_layers=4,
+                sample_size=4,
+            ),
+            vae=diffusers.AutoencoderDC(
+                latent_channels=4,
+                scaling_factor=0.41407,
+                downsample_block_type="conv",
+                upsample_block_type="interpolate",
+                **{f"{half}_{name}": value for half in ("encoder", "decoder") for name, value in levels.items()},
+            ),
+            text_encoder=transformers.Gemma2Model(gemma),
+            tokenizer=tokenizer,
+            scheduler=diffusers.DPMSolverMultistepScheduler(
+                flow_shift=3.0, use_flow_sigmas=True, prediction_type="flow_prediction"
+            ),
+        )

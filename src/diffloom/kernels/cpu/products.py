@@ -1,6 +1,5 @@
 """Linear layers and 3×3 convolutions with a padding of 1. Results have their channels last."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -61,23 +60,26 @@ def convolve_backward(gradient: Tensor, weight: Tensor) -> Tensor:
     return _convolve(gradient, weight.shape[1], None, 1, False, weight[:, :, -1, -1], *steps, None, None)
 
 
-def integer_product(codes: Tensor, scales: Tensor, stride: int = 1) -> Callable[[Tensor, Tensor | None], Tensor]:
-    """From int8 weights and their scales, a function of the input and the bias."""
-    outputs, channels, is_linear = *codes.shape[:2], codes.ndim == 2
-    sums = codes.flatten(1).sum(1, dtype=torch.int32)
-    padded = F.pad(codes.movedim(1, -1), (0, -channels % _BYTES_IN_A_WORD)).flatten(1)
-    panels = F.pad(padded, (0, 0, 0, -outputs % _PANEL)).view(torch.int32).unflatten(0, (-1, _PANEL)).mT.contiguous()
-    weights = panels, 0, 0, 0, scales.float().contiguous(), sums
+def pack_integers(codes: Tensor) -> Tensor:
+    """int8 weights in the panels that the kernel reads."""
+    padded = F.pad(codes.movedim(1, -1), (0, -codes.shape[1] % _BYTES_IN_A_WORD)).flatten(1)
+    return F.pad(padded, (0, 0, 0, -len(codes) % _PANEL)).view(torch.int32).unflatten(0, (-1, _PANEL)).mT.contiguous()
 
-    def multiply(states: Tensor, bias: Tensor | None) -> Tensor:
-        if states.shape[-1 if is_linear else 1] != channels or not states.is_cpu:
-            raise RuntimeError(f"a layer with {channels} input channels was given {states.shape} on {states.device}")
-        given, bias = states.bfloat16(), None if bias is None else bias.bfloat16()
-        if is_linear:
-            return _linear(given, outputs, bias, *weights).to(states.dtype)
-        return _convolve(given, outputs, bias, stride, False, *weights).to(states.dtype)
 
-    return multiply
+def unpack_integers(panels: Tensor, shape: torch.Size) -> Tensor:
+    padded = panels.mT.flatten(0, 1).contiguous().view(torch.int8)[: shape[0]]
+    return padded.view(shape[0], *shape[2:], -1)[..., : shape[1]].movedim(-1, 1).contiguous()
+
+
+def integer_product(states: Tensor, shape: torch.Size, bias: Tensor | None, stride: int, *weights: Tensor) -> Tensor:
+    """`weights` are the panels, the fp32 scales and the int32 sum of each output's codes."""
+    is_linear, (panels, scales, sums) = len(shape) == 2, weights
+    if states.shape[-1 if is_linear else 1] != shape[1] or not states.is_cpu:
+        raise RuntimeError(f"a layer with {shape[1]} input channels was given {states.shape} on {states.device}")
+    given, bias = states.bfloat16(), None if bias is None else bias.bfloat16()
+    if is_linear:
+        return _linear(given, shape[0], bias, panels, 0, 0, 0, scales, sums).to(states.dtype)
+    return _convolve(given, shape[0], bias, stride, False, panels, 0, 0, 0, scales, sums).to(states.dtype)
 
 
 def _linear(states: Tensor, outputs: int, bias: Tensor | None, *weights: Any, total: Tensor | None = None) -> Tensor:

@@ -1,0 +1,143 @@
+"""`load_lora_weights` for a pipeline that diffloom loaded: it reads what `lora=` reads, into switchable layers."""
+
+import functools
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import LoraConfig
+from peft.tuners.tuners_utils import BaseTunerLayer
+
+from diffloom.core.errors import DiffloomError, InputError
+from diffloom.core.options import AdapterChoice
+from diffloom.core.wrapping import wrap
+from diffloom.optimize.switchable import Magnitudes, add_adapter
+from diffloom.weights.adapters import Adapter, AdapterTarget, parse_adapter, read_adapter
+from diffloom.weights.networks import NetworkReader
+
+_HUB_OPTIONS = "local_files_only", "cache_dir", "force_download", "proxies", "token", "revision", "subfolder"
+
+
+def _loaded(pipeline: Any) -> set[str]:
+    return {name for names in pipeline.get_list_adapters().values() for name in names}
+
+
+def _only_on_switchable(pipeline: Any, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if not _loaded(pipeline):
+        raise DiffloomError(
+            "the adapters given to diffloom.load are part of the weights; to switch one, use load_lora_weights instead"
+        )
+    return method(*args, **kwargs)
+
+
+@dataclass(repr=False, eq=False)
+class AdapterLoader:
+    pipeline: Any
+    target: AdapterTarget
+    readers: Mapping[str, NetworkReader | None]
+    """For each network whose layers lack plain, whole weights. None if this rank holds nothing of it."""
+
+    def install(self, *, has_folded: bool) -> None:
+        pipeline = self.pipeline
+        pipeline._lora_loadable_modules = list(dict.fromkeys([*pipeline._lora_loadable_modules, *self.target.networks]))
+        wrap(pipeline, "load_lora_weights", self)
+        for method in ("unload_lora_weights", "disable_lora", "unfuse_lora", "set_adapters") if has_folded else ():
+            wrap(pipeline, method, functools.partial(_only_on_switchable, pipeline))
+
+    def __call__(
+        self,
+        stock: Callable[..., Any],
+        pretrained_model_name_or_path_or_dict: Any,
+        adapter_name: str | None = None,
+        hotswap: bool = False,
+        **options: Any,
+    ) -> None:
+        source, before = pretrained_model_name_or_path_or_dict, _loaded(self.pipeline)
+        by_stock = functools.partial(stock, source, adapter_name=adapter_name, hotswap=hotswap, **options)
+        if not self.readers and (hotswap or self._is_prepared_for_stock()):
+            return by_stock()
+        name = adapter_name or next(
+            each for each in map("default_{}".format, range(len(before), 2 * len(before) + 1)) if each not in before
+        )
+        if (name in before) != hotswap:
+            raise ValueError(f"the adapter name {name} is {'not ' * hotswap}in use; give another")
+        try:
+            adapter = self._read(source, options)
+        except InputError:
+            if self.readers:
+                raise
+            by_stock()  # On plain layers, diffusers reads further kinds of file.
+            if _loaded(self.pipeline) == before:
+                raise
+        else:
+            self._add(name, adapter)
+
+    def _is_prepared_for_stock(self) -> bool:
+        """diffusers' own offloading and its padding for hot swaps each need its loader."""
+        from diffusers.hooks.group_offloading import _is_group_offload_enabled
+
+        return any(
+            getattr(network, "_prepare_lora_hotswap_kwargs", None)
+            or next(network.parameters()).is_meta
+            or _is_group_offload_enabled(network)
+            for network in (getattr(self.pipeline, name) for name in self.target.networks)
+        )
+
+    def _read(self, source: Any, options: dict[str, Any]) -> Adapter:
+        from diffusers.loaders.lora_base import _fetch_state_dict
+
+        if isinstance(source, Mapping):
+            return parse_adapter("given", source, {}, self.target)
+        path = Path(os.path.expanduser(source), options.get("subfolder") or "", options.get("weight_name") or "")  # noqa: PTH111
+        if path.is_file() or any(path.glob("adapter_model.safetensors")) or any(path.glob("run.json")):
+            return read_adapter(AdapterChoice(str(path)), self.target)
+        try:
+            hub = {key: options.get(key) for key in _HUB_OPTIONS} | {"user_agent": None, "allow_pickle": False}
+            if not (options.get("weight_name") or ".safetensors").endswith(".safetensors"):
+                raise ValueError("only safetensors files are read")
+            tensors, settings = _fetch_state_dict(os.fspath(source), options.get("weight_name"), True, **hub)
+        except (OSError, ValueError) as error:
+            raise InputError(f"the adapter {source} cannot be read: {error}") from None
+        return parse_adapter(str(source), tensors, settings or {}, self.target)
+
+    def _add(self, name: str, adapter: Adapter) -> None:
+        # All that can fail comes first, so that a refused file changes nothing.
+        additions = []
+        for component, updates in adapter.items():
+            network, reader = getattr(self.pipeline, component), self.readers.get(component)
+            held = dict.fromkeys(updates) if component not in self.readers else reader.held if reader else {}
+            for key in filter(held.__contains__, updates):
+                path, update, dora = key.removesuffix(".weight"), updates[key], None
+                if update.magnitude is not None:
+                    whole = (
+                        reader.read(key, torch.float32, whole=True) if reader else network.get_submodule(path).weight
+                    )
+                    dora = Magnitudes(update, whole.detach(), held[key])
+                additions.append((network, path, name, update, held[key], dora))
+        if name in _loaded(self.pipeline):
+            self.pipeline.delete_adapters(name)
+        for addition in additions:
+            add_adapter(*addition)
+        for component, updates in adapter.items():
+            network = getattr(self.pipeline, component)
+            ranks = {key.removesuffix(".weight"): len(update.down) for key, update in updates.items()}
+            usual, is_dora = max(ranks.values()), any(update.magnitude is not None for update in updates.values())
+            others = {f"^{layer}": rank for layer, rank in ranks.items() if rank != usual}
+            config = LoraConfig(
+                r=usual,
+                lora_alpha=usual,
+                target_modules=list(ranks),
+                rank_pattern=others,
+                alpha_pattern=others,
+                use_dora=is_dora,
+            )
+            network.peft_config, network._hf_peft_config_loaded = (
+                getattr(network, "peft_config", {}) | {name: config},
+                True,
+            )
+            for layer in network.modules():  # As in diffusers, the newest adapter is the active one.
+                if isinstance(layer, BaseTunerLayer):
+                    layer.set_adapter(name)

@@ -1,0 +1,113 @@
+"""The state of one pipeline call. Networks keep none, so threads and pipelines can share them."""
+
+import functools
+import inspect
+import threading
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
+
+import torch
+from tqdm import tqdm
+
+from diffloom.core.wrapping import wrap
+
+T = TypeVar("T")
+_thread = threading.local()
+
+
+@dataclass
+class Call:
+    generators: Sequence[torch.Generator] = ()
+    adapters: Mapping[str, Sequence[float]] | None = None
+    """Each switchable adapter's scale for each prompt. None leaves the choice to `set_adapters`."""
+    on_step: Callable[[float], object] | None = None
+    """Told after each step what share of the call that was."""
+
+    loop: tqdm | None = None
+    """The progress bar of the denoising loop, while that runs."""
+    has_callback: bool = False
+    """Whether the caller's code runs between steps, where it may change any weight."""
+    prompt: Any = None
+    caches: dict[Hashable, Any] = field(default_factory=dict, init=False)
+
+    turn: int = 0
+    """How often the denoiser has run in this step."""
+    rows: range | None = None
+    """While the denoiser runs: which of its `all_rows` this rank is computing."""
+    all_rows: int = 0
+    stacked_branches: int = 1
+    """2 if those rows are one guidance branch above the other."""
+
+    def kept(self, owner: object, source: object, compute: Callable[[], T]) -> T:
+        """What `compute` gave at this turn of an earlier step, if the pipeline passed the very same `source`."""
+        key = owner, self.turn
+        if key not in self.caches or self.caches[key][0] is not source:
+            self.caches[key] = source, compute()
+        return self.caches[key][1]
+
+
+def current() -> Call | None:
+    return None if torch.compiler.is_compiling() else getattr(_thread, "call", None)
+
+
+@contextmanager
+def running(call: Call) -> Iterator[Call]:
+    outer, _thread.call = current(), call
+    try:
+        yield call
+    finally:
+        call.caches.clear()
+        _thread.call = outer
+
+
+@contextmanager
+def denoising(rows: int, *, stacks_branches: bool) -> Iterator[None]:
+    """One run of the denoiser, as part of the loop that called it, or else as a call by itself."""
+    with ExitStack() as alone:
+        if variables := _variables_of_calling_pipeline():
+            call = _join_loop(variables)
+        else:
+            call = alone.enter_context(running(replace(current() or Call(), loop=None)))
+        is_guided = getattr(variables.get("self"), "do_classifier_free_guidance", False)
+        call.rows, call.all_rows = range(rows), rows
+        call.stacked_branches = 2 if stacks_branches and is_guided and rows % 2 == 0 else 1
+        try:
+            yield
+        finally:
+            call.rows, call.turn = None, call.turn + 1
+
+
+def _variables_of_calling_pipeline() -> dict[str, Any]:
+    """A stock pipeline has no hook around its call, and `from_pipe` makes ones that diffloom never sees.
+
+    So the denoiser finds its caller on the stack. Every stock loop runs within `with ... as progress_bar`.
+    """
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        if "progress_bar" in frame.f_code.co_varnames and isinstance(frame.f_locals.get("progress_bar"), tqdm):
+            return dict(frame.f_locals)
+    return {}
+
+
+def _join_loop(variables: dict[str, Any]) -> Call:
+    call, bar = current(), variables["progress_bar"]
+    if call is None or call.loop is not bar:
+        has_callback = any(variables.get(name) is not None for name in ("callback", "callback_on_step_end"))
+        scope = ExitStack()
+        call = scope.enter_context(running(replace(call or Call(), loop=bar, has_callback=has_callback, turn=0)))
+        wrap(bar, "update", functools.partial(_end_step, call))
+        scope.callback(bar.close)
+        bar.close = scope.close  # The `with` calls it, however the loop ends.
+    if call.prompt is not variables.get("prompt_embeds"):  # A callback may swap in another.
+        call.prompt = variables.get("prompt_embeds")
+        call.caches.clear()
+    return call
+
+
+def _end_step(call: Call, update: Callable[..., Any], *args: Any) -> Any:
+    call.turn = 0
+    if call.on_step and call.loop is not None and call.loop.total:
+        call.on_step(1 / call.loop.total)
+    return update(*args)

@@ -1,0 +1,49 @@
+"""What the original code calls FLUX.1's layers. kohya's and ComfyUI's adapters use these names."""
+
+import itertools
+from typing import Any
+
+from diffloom.weights.adapters import OriginalNames, Piece
+
+_ENDS = {
+    "img_in": "x_embedder",
+    "txt_in": "context_embedder",
+    "time_in.in_layer": "time_text_embed.timestep_embedder.linear_1",
+    "time_in.out_layer": "time_text_embed.timestep_embedder.linear_2",
+    "vector_in.in_layer": "time_text_embed.text_embedder.linear_1",
+    "vector_in.out_layer": "time_text_embed.text_embedder.linear_2",
+    "guidance_in.in_layer": "time_text_embed.guidance_embedder.linear_1",
+    "guidance_in.out_layer": "time_text_embed.guidance_embedder.linear_2",
+    "final_layer.linear": "proj_out",
+}
+_DOUBLE = {
+    "img_mod.lin": "norm1.linear",
+    "txt_mod.lin": "norm1_context.linear",
+    "img_attn.qkv": "attn.to_q attn.to_k attn.to_v",
+    "txt_attn.qkv": "attn.add_q_proj attn.add_k_proj attn.add_v_proj",
+    "img_attn.proj": "attn.to_out.0",
+    "txt_attn.proj": "attn.to_add_out",
+    "img_mlp.0": "ff.net.0.proj",
+    "img_mlp.2": "ff.net.2",
+    "txt_mlp.0": "ff_context.net.0.proj",
+    "txt_mlp.2": "ff_context.net.2",
+}
+_SINGLE = {
+    "linear1": "attn.to_q attn.to_k attn.to_v proj_mlp",
+    "linear2": "proj_out",
+    "modulation.lin": "norm.linear",
+}
+
+
+def of_flux(transformer: Any) -> OriginalNames:
+    modules = dict(transformer.named_modules())
+    names: dict[str, tuple[Piece, ...]] = {name: (Piece(own),) for name, own in _ENDS.items() if own in modules}
+    # The original has the shift first and then the scale, and diffusers the reverse.
+    names["final_layer.adaLN_modulation.1"] = (Piece("norm_out.linear", swaps_halves=True),)
+    for original, own, table in (
+        ("double_blocks", "transformer_blocks", _DOUBLE),
+        ("single_blocks", "single_transformer_blocks", _SINGLE),
+    ):
+        for index, (name, layers) in itertools.product(range(len(modules[own])), table.items()):
+            names[f"{original}.{index}.{name}"] = tuple(Piece(f"{own}.{index}.{layer}") for layer in layers.split())
+    return names

@@ -1,0 +1,103 @@
+"""Faster forms of Sana's own layers, and its sequence split."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from diffusers.models.autoencoders.autoencoder_dc import DCUpBlock2d
+from diffusers.models.transformers.sana_transformer import GLUMBConv
+from torch import Tensor
+
+from diffloom.families.attention import project, project_out
+from diffloom.kernels.cpu import linear_attention
+from diffloom.kernels.cpu import products as cpp
+from diffloom.optimize.activations import gated
+from diffloom.optimize.blocks import may_fold
+from diffloom.split.group import Group
+from diffloom.split.sequence import add_border_rows, drop_border_rows, require_enough
+
+
+class LinearAttention:
+    """ReLU linear attention (Xie et al. 2024, Sana), in fp32. `total` sums its state over ranks."""
+
+    def __init__(self, total: Callable[[Tensor], Tensor]) -> None:
+        self._total = total
+
+    def __call__(
+        self,
+        attn: Any,
+        hidden_states: Tensor,
+        encoder_hidden_states: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+    ) -> Tensor:
+        dtype, (query, key, value) = hidden_states.dtype, project(attn, hidden_states, encoder_hidden_states)
+        if linear_attention.takes(query, key, value):
+            return project_out(attn, linear_attention.attend(query, key, value, self._total))
+        query, key, value = (
+            tensor.transpose(1, 2).to(torch.float32, memory_format=torch.contiguous_format)
+            for tensor in (query, key, value)
+        )
+        with torch.autocast(query.device.type, enabled=False):  # Sums over all tokens overflow fp16.
+            key = key.relu().transpose(2, 3)
+            # It is summed in the layout of the C++ kernel, which other ranks may be running.
+            state = self._total(torch.cat([key @ value, key.sum(-1).unsqueeze(-2)], -2))
+            weighted = query.relu() @ torch.cat([state[..., :-1, :], state[..., -1:, :].transpose(2, 3)], -1)
+            mixed = weighted[..., :-1] / (weighted[..., -1:] + 1e-15)
+        output = project_out(attn, mixed.transpose(1, 2).to(dtype, memory_format=torch.contiguous_format))
+        return output.clip(-65504, 65504) if dtype == torch.float16 else output
+
+
+class TunedGLUMBConv(GLUMBConv):
+    """Gated with channels last. Its gradient otherwise changes layout, which is slow."""
+
+    def forward(self, picture: Tensor) -> Tensor:
+        mixed = self.conv_depth(self.nonlinearity(self.conv_inverted(picture)))
+        output = self.conv_point(gated(mixed.movedim(1, -1), "silu").movedim(-1, 1))
+        if self.norm_type == "rms_norm":
+            output = self.norm(output.movedim(1, -1)).movedim(-1, 1)
+        return output + picture if self.residual_connection else output
+
+
+class FoldedDCUpBlock2d(DCUpBlock2d):
+    def forward(self, picture: Tensor) -> Tensor:
+        doubles = self.interpolate and self.interpolation_mode == "nearest" and self.factor == 2
+        if not doubles or not may_fold(self.conv, picture):
+            return super().forward(picture)
+        output = cpp.convolve(picture, self.conv.weight, self.conv.bias, doubles=True)
+        if self.shortcut and 4 % self.repeats:
+            output += F.pixel_shuffle(picture.repeat_interleave(self.repeats, 1), 2)
+        elif self.shortcut:  # The same, without the two large tensors between.
+            for phase in range(4):
+                output[:, :, phase // 2 :: 2, phase % 2 :: 2] += picture[:, phase // self.repeats :: 4 // self.repeats]
+        return output
+
+
+TUNED: dict[type, type] = {GLUMBConv: TunedGLUMBConv, DCUpBlock2d: FoldedDCUpBlock2d}
+
+
+class Bands:
+    """Each rank takes whole rows of the picture, from the patch embedding to the last projection."""
+
+    def __init__(self, denoiser: Any, group: Group) -> None:
+        self._group, self._patch = group, denoiser.config.patch_size
+        denoiser.patch_embed.register_forward_hook(self._own_band)
+        for block in denoiser.transformer_blocks:
+            block.register_forward_pre_hook(self._band_height)
+            block.ff.conv_depth.register_forward_pre_hook(functools.partial(add_border_rows, group))
+            block.ff.conv_depth.register_forward_hook(functools.partial(drop_border_rows, group))
+        denoiser.proj_out.register_forward_hook(self._all_bands)
+
+    def _own_band(self, module: Any, args: Any, tokens: Tensor) -> Tensor:
+        height, width = (side // self._patch for side in args[0].shape[2:])
+        require_enough(height, "token rows", self._group.size)
+        self._lengths = [rows * width for rows in self._group.lengths(height)]
+        return self._group.own_part(tokens.unflatten(1, (height, width)), 1).flatten(1, 2)
+
+    def _band_height(self, module: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        *others, height, width = args
+        return (*others, len(self._group.share(height)), width)
+
+    def _all_bands(self, module: Any, args: Any, band: Tensor) -> Tensor:
+        return self._group.concatenate(band, 1, self._lengths)

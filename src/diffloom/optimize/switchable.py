@@ -1,0 +1,228 @@
+"""Adapters that compute beside a layer, be it plain, divided, quantized or offloaded.
+
+The layers are peft's by class, so diffusers' `set_adapters`, `disable_lora`, `delete_adapters`, `fuse_lora` and
+`unload_lora_weights` drive them. A scale may also be a list, with one number for each prompt.
+"""
+
+import copy
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from peft.tuners import lora
+from torch import Tensor, nn
+
+from diffloom.core import calls
+from diffloom.core.errors import InputError
+from diffloom.core.slicing import Slice
+from diffloom.kernels import dispatch
+from diffloom.kernels.products import is_emulated
+from diffloom.optimize.blocks import may_bypass
+from diffloom.optimize.layers import tune_layers
+from diffloom.weights.folding import Update
+
+Scale = float | Tensor
+"""A tensor has one number for each row, and is shaped to multiply the layer's input."""
+
+
+class Magnitudes(nn.Module):
+    """DoRA's factors, m / ‖W + sΔ‖. The square of that norm is a polynomial in s, so no step reads a weight."""
+
+    coefficients: Tensor
+
+    def __init__(self, update: Update, weight: Tensor, part: Slice | None) -> None:
+        super().__init__()
+        assert update.magnitude is not None
+        self.dim, base = update.magnitude_dim, weight.to("cpu", torch.float32).reshape(*weight.shape[:2], -1)
+        delta = update.delta().view(base.shape)
+        terms = [each.sum((1 - self.dim, 2)) for each in (base * base, 2 * base * delta, delta * delta)]
+        own = [
+            Slice(0, part.spans).of(each) if part and part.dim == self.dim else each
+            for each in (update.magnitude, *terms)
+        ]
+        self.weight = nn.Parameter(own[0].clone(), requires_grad=False)
+        self.register_buffer("coefficients", torch.stack(own[1:]), persistent=False)
+
+    def factors(self, scale: Scale, shape: Sequence[int]) -> Tensor:
+        constant, linear, square = (each.view(shape) for each in self.coefficients.float())
+        return self.weight.view(shape) * (constant + scale * (linear + scale * square)).rsqrt()
+
+    # peft fuses through these.
+
+    def _of_weight(self, layer: Any, name: str, weight: Tensor) -> Tensor:
+        return self.factors(layer.scaling[name], [-1 if dim == self.dim else 1 for dim in range(weight.ndim)])
+
+    def merge_safe(self, layer: Any, name: str, weight: Tensor) -> Tensor:
+        return ((weight + layer.get_delta_weight(name)) * self._of_weight(layer, name, weight)).to(weight.dtype)
+
+    def merge_unsafe(self, layer: Any, name: str, weight: Tensor) -> None:
+        weight.data.copy_(self.merge_safe(layer, name, weight.data))
+
+    def unmerge(self, layer: Any, name: str, weight: Tensor) -> Tensor:
+        return (weight.data / self._of_weight(layer, name, weight) - layer.get_delta_weight(name)).to(weight.dtype)
+
+
+class Switchable(lora.LoraLayer):
+    row_scales: dict[str, tuple[float, ...]]
+
+    def set_scale(self, adapter: str, scale: Any) -> None:
+        self.row_scales.pop(adapter, None)
+        if isinstance(scale, list | tuple):
+            self.row_scales[adapter], scale = tuple(map(float, scale)), 1.0
+        super().set_scale(adapter, scale)
+
+    def get_delta_weight(self, adapter: str) -> Tensor:
+        if adapter in self.row_scales:
+            raise InputError(f"{adapter} has a scale for each prompt, and so cannot be fused; give it one scale")
+        return super().get_delta_weight(adapter)
+
+    def forward(self, states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        if self.disable_adapters or self.merged or args or kwargs:
+            return super().forward(states, *args, **kwargs)
+        base: Any = self.base_layer
+        adapted = functools.partial(self._apply_adapters, base.forward, chosen=self._chosen(states))
+        if not base._forward_hooks and not base._forward_pre_hooks:
+            return adapted(states)
+        # A split divides the input and joins the output in hooks, which must enclose the adapters too.
+        twin = copy.copy(base)
+        twin.forward = adapted
+        return twin(states)
+
+    def _chosen(self, states: Tensor) -> list[tuple[str, Scale, Any]]:
+        """Each adapter with its scale, and which rows it is on for."""
+        call = calls.current()
+        chosen: list[tuple[str, Scale, Any]] = []
+        by_call = None if call is None else call.adapters
+        for name in self.active_adapters if by_call is None else by_call:
+            if name not in self.lora_A:
+                continue
+            by_prompt = self.row_scales.get(name, (1.0,)) if by_call is None else by_call[name]
+            scale = self.scaling[name] if by_call is None else self.lora_alpha[name] / self.r[name]
+            by_row = by_prompt if len(by_prompt) == 1 else _by_row(name, by_prompt, len(states), call)
+            if len(set(by_row)) > 1:
+                rows = _as_tensor(tuple(by_row), states.device, states.dtype).view(-1, *[1] * (states.ndim - 1))
+                chosen.append((name, scale * rows, rows != 0))
+            elif by_row[0]:
+                chosen.append((name, scale * by_row[0], None))
+        return chosen
+
+    def _apply_adapters(self, base: Callable[[Tensor], Tensor], states: Tensor, chosen: list[Any]) -> Tensor:
+        """They stack as they do when folded: a DoRA rescales all that came before it."""
+        if not chosen:
+            return base(states)
+        if self._folding_is_faster(states, chosen):
+            return self._fold_for_one_product(states, chosen)
+        *earlier, (name, scale, is_on) = chosen
+        if not isinstance(variant := self.lora_variant.get(name), Magnitudes):
+            output = self._apply_adapters(base, states, earlier)
+            if variant is not None:  # One that diffusers' own loader put here.
+                return variant.forward(self, active_adapter=name, x=states, result=output)
+            return self._add(output, states, name, scale)
+        shape = (-1,) if isinstance(self, lora.Linear) else (-1, 1, 1)
+        factors = variant.factors(scale, shape).to(states.dtype)
+        factors = factors if is_on is None else factors.where(is_on, 1)
+        states = states * factors if variant.dim else states
+        output = self._add(self._apply_adapters(base, states, earlier), states, name, scale)
+        bias = 0 if self.base_layer.bias is None else self.base_layer.bias.view(shape)
+        return output if variant.dim else (output - bias) * factors + bias
+
+    def _add(self, output: Tensor, states: Tensor, name: str, scale: Scale) -> Tensor:
+        down, up = self.lora_A[name], self.lora_B[name]
+        narrow = down(self.lora_dropout[name](states).to(down.weight.dtype)) * scale
+        is_alike = narrow.dtype == output.dtype and not is_emulated(narrow)
+        if torch.is_grad_enabled() or not is_alike or not may_bypass(up, nn.Linear | nn.Conv2d) or up.bias is not None:
+            return output + up(narrow).to(output.dtype)
+        # In place, which saves two passes over the wide result.
+        wide, narrow = (each if isinstance(up, nn.Linear) else each.movedim(1, -1) for each in (output, narrow))
+        wide = wide.contiguous()
+        wide.view(-1, wide.shape[-1]).addmm_(narrow.reshape(-1, narrow.shape[-1]), up.weight.flatten(1).T)
+        return wide if isinstance(up, nn.Linear) else wide.movedim(-1, 1)
+
+    def _folding_is_faster(self, states: Tensor, chosen: list[Any]) -> bool:
+        """A narrow layer has far fewer weights than activations. A half type would round small updates away."""
+        base = self.base_layer
+        if not states.is_cpu or states.dtype != torch.float32 or torch.compiler.is_compiling():
+            return False
+        is_plain = all(
+            is_on is None
+            and name not in self.lora_variant
+            and not self.lora_bias[name]
+            and getattr(base, "groups", 1) == 1
+            for name, _, is_on in chosen
+        )
+        positions = states.numel() // self.in_features
+        return is_plain and may_bypass(base, nn.Linear | nn.Conv2d) and positions > 2 * min(base.weight.shape[:2])
+
+    def _fold_for_one_product(self, states: Tensor, chosen: list[Any]) -> Tensor:
+        weight = self.base_layer.weight.movedim(1, -1)
+        for name, scale, _ in chosen:
+            down, up = self.lora_A[name].weight.movedim(1, -1).flatten(1), self.lora_B[name].weight.flatten(1)
+            weight = torch.addmm(weight.flatten(1), up, down, alpha=scale).view(weight.shape)
+        return dispatch.apply(self.base_layer, states, weight.movedim(-1, 1), self.base_layer.bias)
+
+
+class SwitchableLinear(Switchable, lora.Linear):
+    pass
+
+
+class SwitchableConv2d(Switchable, lora.Conv2d):
+    pass
+
+
+def _by_row(name: str, by_prompt: Sequence[float], rows: int, call: calls.Call | None) -> list[float]:
+    own, pictures = range(rows), rows
+    if call and call.rows is not None:
+        own, pictures = call.rows, call.all_rows // call.stacked_branches
+    if pictures % len(by_prompt) or len(own) != rows:
+        raise InputError(f"the adapter {name} has {len(by_prompt)} scales; give one, or one for each prompt")
+    return [by_prompt[row % pictures * len(by_prompt) // pictures] for row in own]
+
+
+@functools.lru_cache(64)  # Each new one is a transfer to the device.
+def _as_tensor(values: tuple[float, ...], device: torch.device, dtype: torch.dtype) -> Tensor:
+    with torch.inference_mode(False):
+        return torch.tensor(values, dtype=dtype).to(device)
+
+
+def add_adapter(
+    network: nn.Module, path: str, name: str, update: Update, part: Slice | None, dora: Magnitudes | None
+) -> None:
+    """Put an update beside the layer at `path`, which holds the `part` of its weight."""
+    layer: Any = network.get_submodule(path)
+    base = getattr(layer, "base_layer", layer)
+    is_linear = isinstance(base, nn.Linear)
+    kind: Any = SwitchableLinear if is_linear else SwitchableConv2d
+    if layer is base:  # peft's constructors would allocate and draw an adapter.
+        layer = kind.__new__(kind)
+        nn.Module.__init__(layer)
+        lora.LoraLayer.__init__(layer, base)
+        vars(layer).update(fan_in_fan_out=False, is_target_conv_1d_layer=False, _kernel_dim=4, training=base.training)
+        layer.conv_fn, layer._active_adapter = torch.nn.functional.conv2d, name
+        network.set_submodule(path, layer)
+    layer.__class__, layer.row_scales = kind, getattr(layer, "row_scales", {})
+    down, up = update.matrices(part)
+    if getattr(base, "groups", 1) > 1:  # Its change has no low rank as a convolution.
+        pair = nn.Sequential(_like(base, update.delta(part).view(len(up), *down.shape[1:]), base.groups), nn.Identity())
+    else:
+        pair = nn.Sequential(_like(base, down), _like(base, up.view(*up.shape, *[1] * (down.ndim - 2)), pointwise=True))
+    tune_layers(pair.to(base.weight.device, base.weight.dtype), base.weight.device, {})
+    layer.lora_A[name], layer.lora_B[name], layer.lora_dropout[name] = *pair, nn.Identity()
+    layer.r[name] = layer.lora_alpha[name] = len(down)
+    layer.lora_bias[name], layer.use_dora[name] = False, dora is not None
+    layer.set_scale(name, layer.scaling.setdefault(name, 1.0))
+    layer.lora_variant.pop(name, None)
+    if dora is not None:
+        layer.lora_magnitude_vector[name] = layer.lora_variant[name] = dora.to(base.weight.device)
+        layer.adapter_layer_names = (*lora.LoraLayer.adapter_layer_names, "lora_magnitude_vector")
+
+
+def _like(base: Any, weight: Tensor, groups: int = 1, *, pointwise: bool = False) -> nn.Module:
+    sizes = weight.shape[1] * groups, len(weight)
+    if isinstance(base, nn.Linear):
+        layer: Any = nn.Linear(*sizes, bias=False, device="meta")
+    else:
+        geometry: Any = (1,) if pointwise else (base.kernel_size, base.stride, base.padding, base.dilation, groups)
+        layer = nn.Conv2d(*sizes, *geometry, bias=False, device="meta")  # type: ignore[misc]
+    layer.weight = nn.Parameter(weight.clone(), requires_grad=False)
+    return layer
