@@ -94,6 +94,34 @@ def tensor_memory(scratch):
     _share_of_checkpoint(scratch, "--split=tensor=2")
 
 
+def quantized_memory(scratch):
+    """Every matrix of the denoiser is quantized. The other networks come from the base."""
+    import gguf
+    import torch
+    from safetensors.torch import load_file, save_file
+
+    base = folder_of("flux-thin-vae")
+    save_tiny_pipeline(FAMILIES["flux"], scratch / "tiny")
+    tensors = {key: each for path in base.glob("transformer/*.safetensors") for key, each in load_file(path).items()}
+    save_file({key: each.to(torch.float8_e4m3fn) for key, each in tensors.items()}, scratch / "fp8.safetensors")
+    for name in ("Q8_0", "Q4_0"):
+        writer = gguf.GGUFWriter(scratch / f"{name}.gguf", "flux")
+        for key, each in tensors.items():
+            kind = gguf.GGMLQuantizationType[name if each.ndim == 2 else "F32"]
+            writer.add_tensor(key, gguf.quantize(each.float().numpy(), kind), raw_dtype=kind)
+        writer.write_header_to_file(), writer.write_kv_data_to_file(), writer.write_tensors_to_file(), writer.close()
+    del tensors, writer
+    others = sum(path.stat().st_size for path in base.glob("[tv][ea]*/*.safetensors")) / 1e9
+    for dtype in ("bf16", "fp32"):
+        options = PROMPT, "-o", scratch / "out", f"--dtype={dtype}", "--steps=1"
+        baseline = max(run("generate", scratch / "tiny", *options, "--size=32")[1])
+        for path in (scratch / name for name in ("fp8.safetensors", "Q8_0.gguf", "Q4_0.gguf")):
+            seconds, (peak,) = run("generate", path, "--base", base, *options, "--size=256")
+            stored = path.stat().st_size / 1e9 + others
+            figures = f"peak {peak:.2f} GB, tiny {baseline:.2f} GB, files {stored:.2f} GB"
+            print(f"{path.stem} in {dtype}: {figures}: {(peak - baseline) / stored:.2f}; {seconds:.0f} s")
+
+
 def offload_memory(scratch):
     _share_of_checkpoint(scratch, "--offload")
 
@@ -226,6 +254,7 @@ CASES = {
         whole_job,
         tensor_memory,
         offload_memory,
+        quantized_memory,
         picture_memory,
         compiled_start,
         lora_speed,

@@ -52,7 +52,13 @@ def test_threads_that_share_the_networks(family, options, tiny):
     jobs = [(PROMPTS[index], index, size) for index, size in enumerate([(32, 32), (32, 32), (64, 32)])]
 
     def work(pipeline, prompt, seed, size):
-        return draw(pipeline, prompt, size=size, steps=5, generator=torch.Generator().manual_seed(seed))
+        try:
+            return draw(pipeline, prompt, size=size, steps=5, generator=torch.Generator().manual_seed(seed))
+        except threading.BrokenBarrierError:
+            return None  # Another thread has failed, and its error says why.
+        except Exception:
+            meeting.abort()
+            raise
 
     expected = [work(pipeline, *job) for job in jobs]
     views = [view_of(pipeline) for _ in jobs]
@@ -78,6 +84,20 @@ def test_two_threads_load_at_once_from_a_cold_start(tiny):
         [sys.executable, "-c", program, tiny("sd"), tiny("flux")], capture_output=True, text=True, check=False
     )
     assert done.stdout.endswith("False cpu\n"), done.stderr
+
+
+def test_threads_that_share_a_tokenizer(tiny):
+    tokenizer, interval = diffloom.load(tiny("sd")).tokenizer, sys.getswitchinterval()
+
+    def lengths(padded):
+        return {len(tokenizer("a fox", padding="max_length", max_length=padded).input_ids) for _ in range(500)}
+
+    sys.setswitchinterval(1e-6)
+    try:
+        with ThreadPoolExecutor(2) as pool:
+            assert list(pool.map(lengths, (20, 30))) == [{20}, {30}]
+    finally:
+        sys.setswitchinterval(interval)
 
 
 def test_loading_leaves_other_threads_layers_alone(tiny, monkeypatch):

@@ -68,7 +68,7 @@ def test_only_families_know_a_model():
         r"flux|sana|sdxl|stable.?diffusion|unet|gemma|(^|_)(t5|clip)(_|$)|lora_te|text_model|safety_c", re.I
     )
     layers = {"to_q", "to_k", "to_v", "to_out", "q_proj", "attn1", "attn2", "x_embedder", "down_blocks"}
-    declared = {"guidance_scale", "true_cfg_scale", "latent_channels", "in_channels"}
+    declared = {"true_cfg_scale", "latent_channels", "in_channels"}
     for family in FAMILIES.values():
         interface = family.interface
         declared |= {*interface.activations, *interface.exact, interface.time, family.denoiser}
@@ -80,9 +80,9 @@ def test_only_families_know_a_model():
         place = path.relative_to(PACKAGE)
         for kind, word in words_in_code(path) if place.parts[0] != "families" else ():
             is_help = place.parts[0] == "cli" and " " in word
-            is_numpys = word == "clip"
+            is_ours = word == "clip" or re.search("clip.skip", word)  # NumPy's function, and an option.
             if (
-                (models.search(word) and not (is_help or is_numpys))
+                (models.search(word) and not (is_help or is_ours))
                 or word in layers
                 or (kind == "string" and word in declared)
             ):

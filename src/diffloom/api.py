@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from diffloom.core.options import DEFAULT_TIMEOUT, OPTION_NAMES, LoadOptions, ModelChoice, plain_name
+from diffloom.core.options import DEFAULT_TIMEOUT, OPTION_NAMES, LoadOptions, ModelChoice, parse_parts, plain_name
 from diffloom.core.plugins import explaining_broken_plugins
 
 PathLike = str | os.PathLike[str]
@@ -35,9 +35,15 @@ def load(
     quantize: str | None = None,
     step_cache: float | None = None,
     fast: bool = False,
+    spacing: str | None = None,
+    embedding: Any = None,
+    clip_skip: int | None = None,
+    prompt_syntax: str = "plain",
+    loras: PathLike | None = None,
     revision: str | None = None,
     variant: str | None = None,
     base: PathLike | None = None,
+    part: Mapping[str, PathLike] | None = None,
     timeout: float = DEFAULT_TIMEOUT,
     **components: Any,
 ) -> Any:
@@ -62,7 +68,13 @@ def load(
         quantize: `int8`, which changes the picture.
         step_cache: The threshold below which features are reused between steps, which changes the picture.
         fast: The recommended `quantize` and `step_cache`.
+        spacing: `leading`, `trailing` or `linspace`, for the steps of SD and SDXL.
+        embedding: One textual inversion or a list, each `FILE`, `FILE:WORD` or `(file, word)`.
+        clip_skip: Which layer of the text encoder to read; 2 is the last but one.
+        prompt_syntax: `plain`, or `a1111` for weights, BREAK, any length and `<lora:name:scale>`.
+        loras: The folder in which `<lora:name>` looks.
         base: The model whose configs a single-file checkpoint has; recognised by default.
+        part: Loose files by component's name, in safetensors or GGUF.
         timeout: The seconds for which a rank waits for another.
         **components: Ready components, as diffusers takes them. `vae` may also be a path or Hub id.
     """
@@ -70,11 +82,15 @@ def load(
         components["scheduler"], scheduler = scheduler, None
     vae = os.fspath(components.pop("vae")) if isinstance(components.get("vae"), str | os.PathLike) else None
     given = {name: value for name, value in locals().items() if name in OPTION_NAMES}
-    options = LoadOptions.parse(**given | {"device": str(device), "dtype": plain_name(dtype), "graphs": _text(graphs)})
+    options = LoadOptions.parse(
+        **given | {"device": str(device), "dtype": plain_name(dtype), "graphs": _text(graphs), "loras": _text(loras)}
+    )
 
     from diffloom.generation.loading import load_pipeline
 
-    return load_pipeline(ModelChoice(os.fspath(model), revision, variant, vae, _text(base)), options, components)
+    return load_pipeline(
+        ModelChoice(os.fspath(model), revision, variant, vae, _text(base), parse_parts(part)), options, components
+    )
 
 
 @explaining_broken_plugins()
@@ -88,6 +104,7 @@ def train(
     revision: str | None = None,
     variant: str | None = None,
     base: PathLike | None = None,
+    part: Mapping[str, PathLike] | None = None,
     vae: PathLike | None = None,
     **settings: Any,
 ) -> Path:
@@ -102,5 +119,5 @@ def train(
     from diffloom.training.start import start
 
     chosen = read_settings(None if config is None else Path(config), settings)
-    choice = ModelChoice(os.fspath(model), revision, variant, _text(vae), _text(base))
+    choice = ModelChoice(os.fspath(model), revision, variant, _text(vae), _text(base), parse_parts(part))
     return Path(start(choice, os.fspath(dataset), os.fspath(output), chosen, devices)["weights"])

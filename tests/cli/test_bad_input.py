@@ -121,9 +121,9 @@ def test_damaged_models(message, refused, tiny, photos, tmp_path):
 @pytest.mark.parametrize(
     ("name", "other", "message"),
     [
-        ("sd", "flux", "seems to be for FLUX.1"),
-        ("flux", "sana", "seems to be for Sana"),
-        ("sd", "sdxl", "seems to be for SDXL"),
+        ("sd", "flux", "seems to be an adapter for FLUX.1"),
+        ("flux", "sana", "seems to be an adapter for Sana"),
+        ("sd", "sdxl", "seems to be an adapter for SDXL"),
     ],
 )
 def test_an_adapter_for_another_model(name, other, message, refused, tiny, adapter):
@@ -131,7 +131,7 @@ def test_an_adapter_for_another_model(name, other, message, refused, tiny, adapt
 
 
 def test_other_files_are_not_adapters_and_other_folders_not_runs(refused, tiny, photos, tmp_path):
-    assert "is not a LoRA" in refused("generate", tiny("sd"), "a fox", "--lora", tiny("sd") / WEIGHTS)
+    assert "seems to be a checkpoint" in refused("generate", tiny("sd"), "a fox", "--lora", tiny("sd") / WEIGHTS)
     (mine := tmp_path / "pytorch_lora_weights.safetensors").write_text("mine")
     assert "not a diffloom run" in refusal("train", tiny("sd"), photos, "-o", tmp_path)
     assert "is a file" in refusal("generate", tiny("sd"), "a fox", "-o", mine)

@@ -42,7 +42,7 @@ def test_two_jobs_in_one_folder_overwrite_nothing(tmp_path):
 
 
 def test_progress_follows_the_log_level(tiny, tmp_path):
-    command = ("generate", tiny("sd"), "a fox", "-o", tmp_path, "--steps=2")
+    command = ("generate", tiny("sd"), "a fox", "-o", tmp_path, "--steps=2", "--spacing=trailing")
     assert "100%" in invoke(*command).stderr
     assert invoke(*command, "--log-level=warning").stderr == ""
 

@@ -1,4 +1,5 @@
 import io
+import shutil
 import warnings
 
 import numpy as np
@@ -63,12 +64,12 @@ def test_a_profile_is_applied():
     assert decode_image(content).getpixel((1, 1)) == pytest.approx((0, 0, 255), abs=2)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
 def test_text_encodings(encoding):
     assert decode("a café – “open”\r\n".encode(encoding), "caption") == "a café – “open”\n"  # noqa: RUF001
 
 
-@pytest.mark.parametrize("content", ["рыжая лиса".encode("cp1251"), b"a red fox\0"])
+@pytest.mark.parametrize("content", ["рыжая лиса".encode("cp1251"), b"a red fox\0", "a fox".encode("utf-16-le")])
 def test_text_in_an_unknown_code_page_is_not_guessed(content):
     with pytest.raises(InputError, match="save it as UTF-8"):
         decode(content, "caption")
@@ -126,3 +127,18 @@ def test_threads_that_read_images_leave_the_warning_filters_alone(monkeypatch):
     )
     checked_size(encoded(blotches((8, 8), 0)))
     assert [each is warnings.filters for each in filters] == [True]
+
+
+def test_a_heic_photo_is_read_upright():
+    photo, exif = blotches((64, 32), 0), Image.Exif()
+    exif[0x0112] = 6
+    content = encoded(photo, "HEIF", quality=100, chroma=444, exif=exif.tobytes())
+    assert checked_size(content) == (32, 64)
+    assert np.abs(np.asarray(decode_image(content), int) - np.asarray(photo.rotate(-90, expand=True))).mean() < 3
+
+
+def test_utf8_with_a_stray_byte_is_refused(photos, tmp_path):
+    data = shutil.copytree(photos, tmp_path / "data", ignore=shutil.ignore_patterns("*.txt"))
+    (data / "metadata.csv").write_bytes("file_name,text\n0.png,café crème\n1.png,it".encode() + b"\x92s late\n")
+    with pytest.raises(InputError, match=r"metadata\.csv is not text in a known encoding"):
+        read_dataset(str(data), Reading())

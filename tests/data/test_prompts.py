@@ -1,9 +1,11 @@
+import shutil
+
 import pytest
 
 from diffloom import InputError
 from diffloom.core.options import Prompt
 from diffloom.data.prompts import read_prompts
-from support.commands import succeed
+from support.commands import invoke, succeed
 from support.stock import difference, draw, load_stock
 
 
@@ -54,3 +56,27 @@ def test_a_rows_settings_beat_the_commands(tiny, tmp_path):
     stock = load_stock(tiny("sd"))
     assert difference(images[3]["path"], draw(stock, "an owl", 43, (24, 40), negative_prompt="blurry")) <= 1
     assert difference(images[4]["path"], draw(stock, "snow", 9)) <= 1
+
+
+def test_guidance_steps_and_adapters_by_row(tiny, adapter, tmp_path):
+    shutil.copy(adapter("sd"), tmp_path / "ink.safetensors")
+    rows = "a fox,1,1.5,2,,red", "a fox,1,9,4,ink.safetensors:0.5,blue", "a fox,1,9,4,,"
+    (tmp_path / "a.csv").write_text("\n".join(["prompt,seed,guidance,steps,lora,colour", *rows]))
+    words = "--prompts", tmp_path / "a.csv", "--size=32", "--dtype=fp32", "--batch-size=3", "-o", tmp_path / "out"
+    assert invoke("generate", tiny("sd"), *words).stderr.count("ignoring colour") == 1
+    for index, (guidance, steps, adapters) in enumerate([(1.5, 2, []), (9, 4, [(adapter("sd"), 0.5)]), (9, 4, [])]):
+        expected = draw(load_stock(tiny("sd"), adapters), "a fox", steps=steps, guidance_scale=guidance)
+        assert difference(tmp_path / "out" / f"{index:05}.png", expected) <= 1
+
+
+def test_kohyas_sample_prompts(tmp_path, caplog):
+    (path := tmp_path / "a.txt").write_text(
+        "# foxes\na fox --n blurry, dark --w 64 --h 32 --d 7 --l 5 --s 2\n\nan owl --d 9"
+    )
+    assert read_prompts(path, "a1111") == [
+        Prompt("a fox", "blurry, dark", 7, "64x32", 2, 5.0),
+        Prompt("an owl", seed=9),
+    ]
+    assert not caplog.text
+    assert len(read_prompts(path)) == 3
+    assert "--prompt-syntax a1111" in caplog.text

@@ -18,8 +18,8 @@ from support.stock import denoiser_of, difference, draw, load_stock
 def set_timing(eager, compiled):
     for folder in artifacts.folder().glob("block-*"):
         write_json(folder / "timing.json", {"eager": eager, "compiled": compiled})
-        checksums = json.loads((folder / "checksums.json").read_text())
-        write_json(folder / "checksums.json", checksums | {"timing.json": sha256_of(folder / "timing.json")})
+        checksums = json.loads((folder / ".checksums.json").read_text())
+        write_json(folder / ".checksums.json", checksums | {"timing.json": sha256_of(folder / "timing.json")})
 
 
 @pytest.mark.slow

@@ -171,3 +171,11 @@ def copy_and_pickle(model, size, split):
     except diffloom.DiffloomError as error:
         return draw(twin, size=size), str(error)
     return None
+
+
+def first_blocks_output(model, **options):
+    pipeline, seen = diffloom.load(model, dtype="fp16", **options), []
+    block = pipeline.transformer.transformer_blocks[0]
+    getattr(block, "attn1", block).register_forward_hook(lambda module, args, output: seen.append(output[0]))
+    draw(pipeline, steps=1, output_type="latent")
+    return seen[0].float()

@@ -63,3 +63,10 @@ def test_each_familys_example_trains(family, tiny, photos, tmp_path):
     example = Path(__file__).parents[2] / "examples" / f"{family}.yaml"
     train(tiny(family), photos, tmp_path, config=example, steps=1, sample={"steps": 1})
     assert metrics(tmp_path)[0]["lr"] < 1e-2, "the example's warm-up applies"
+
+
+def test_text_that_looks_like_a_number_stays_as_typed(tmp_path):
+    (tmp_path / "a.yaml").write_text("data:\n  prompt: 007\nsample:\n  prompts: [12:30, 1.10, no, \ufdd0]\n")
+    settings = read_settings(tmp_path / "a.yaml", {})
+    assert (settings.data.prompt, settings.sample.prompts) == ("007", ["12:30", "1.10", "no", "\ufdd0"])
+    assert read_settings(None, parse_overrides(["sample.prompts=[1.10, no]"])).sample.prompts == ["1.10", "no"]

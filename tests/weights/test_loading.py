@@ -3,6 +3,7 @@
 import hashlib
 import http.server
 import json
+import logging
 import os
 import shutil
 import threading
@@ -43,7 +44,7 @@ def test_older_key_names(tiny, tmp_path):
     assert difference(draw(diffloom.load(model, dtype="fp32")), draw(load_stock(tiny("sd")))) <= 1
 
 
-def test_a_safety_checker_runs_unless_replaced(tiny, tmp_path):
+def test_a_safety_checker_runs_unless_replaced(tiny, tmp_path, caplog, monkeypatch):
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
     config = transformers.CLIPConfig(
         text_config=sizes, vision_config=sizes | {"image_size": 32, "patch_size": 16}, projection_dim=8
@@ -53,8 +54,11 @@ def test_a_safety_checker_runs_unless_replaced(tiny, tmp_path):
     extractor = transformers.CLIPImageProcessorPil(size={"shortest_edge": 32}, crop_size=32)
     load_stock(tiny("sd"), safety_checker=checker, feature_extractor=extractor).save_pretrained(tmp_path / "model")
 
+    monkeypatch.setattr(logging.getLogger("diffusers"), "propagate", True)
+    caplog.set_level(logging.WARNING, "diffusers")
     result = invoke("generate", tmp_path / "model", "a red fox", "-o", tmp_path / "out", *QUICK)
     assert "blacked out" in result.stderr
+    assert "CLIPVision" not in caplog.text + result.stderr
     assert difference(tmp_path / "out" / "00000.png", draw(load_stock(tmp_path / "model"))) == 0
     unchecked = diffloom.load(tmp_path / "model", safety_checker=None, dtype="fp32")
     assert difference(draw(unchecked), draw(load_stock(tiny("sd")))) <= 1
@@ -78,9 +82,11 @@ def test_another_vae(tiny, tmp_path):
 
 
 @pytest.fixture
-def hub(tiny):
+def hub(tiny, adapter, tmp_path):
     """A stand-in for the Hub on loopback. It has one repository, which needs a token."""
-    root, commit = tiny("sd"), "1" * 40
+    root, commit = shutil.copytree(tiny("sd"), tmp_path / "repository"), "1" * 40
+    load_stock(root, dtype=torch.float16).save_pretrained(root, variant="fp16")
+    shutil.copy(adapter("sd"), root / "pytorch_lora_weights.safetensors")
     files = {path.relative_to(root).as_posix(): path.read_bytes() for path in root.rglob("*") if path.is_file()}
 
     class Handler(http.server.BaseHTTPRequestHandler):
@@ -123,16 +129,22 @@ def hub(tiny):
 
 @pytest.mark.slow
 @pytest.mark.exhaustive
-def test_a_hub_id(hub, tiny, tmp_path):
-    def generate(model, code, **variables):
+def test_a_hub_id(hub, tiny, adapter, tmp_path):
+    def generate(model, code, *options, **variables):
         environment = (
             os.environ | {"HF_ENDPOINT": hub, "HF_HOME": str(tmp_path / "hf"), "HF_HUB_OFFLINE": "0"} | variables
         )
-        return finish(spawn("generate", model, "a red fox", "-o", tmp_path / "out", *QUICK, env=environment), code)[1]
+        return finish(
+            spawn("generate", model, "a red fox", "-o", tmp_path / "out", *QUICK, *options, env=environment), code
+        )[1]
 
     assert "is gated" in generate("owner/tiny", 2, HF_TOKEN="wrong")
     assert "no such repository" in generate("owner/typo", 2, HF_TOKEN="secret")
-    generate("owner/tiny", 0, HF_TOKEN="secret")
-    generate("owner/tiny", 0, HF_HUB_OFFLINE="1")
-    expected = draw(load_stock(tiny("sd")))
-    assert [difference(path, expected) <= 1 for path in tmp_path.glob("out/*")] == [True, True]
+    generate("owner/tiny", 0, "--dtype=bf16", HF_TOKEN="secret")
+    assert [path.name for path in tmp_path.glob("hf/hub/*/snapshots/*/unet/*.safetensors")] == [
+        "diffusion_pytorch_model.fp16.safetensors"
+    ]
+    generate("owner/tiny", 0, "--lora=owner/tiny:0.5", HF_TOKEN="secret")
+    generate("owner/tiny", 0, "--lora=owner/tiny/pytorch_lora_weights.safetensors:0.5", HF_HUB_OFFLINE="1")
+    expected = draw(load_stock(tiny("sd"), [(adapter("sd"), 0.5)]))
+    assert [difference(tmp_path / "out" / f"0000{index}.png", expected) <= 1 for index in (1, 2)] == [True, True]

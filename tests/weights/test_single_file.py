@@ -19,7 +19,7 @@ RESIDUAL |= {"time_emb_proj": "emb_layers.1", "conv_shortcut": "skip_connection"
 def checkpoint(tiny, tmp_path_factory):
     """The UNet and CLIP of another seed than the base's, under their original names, with no VAE."""
     pipeline, tensors = load_stock(tiny("sd", seed=1)), {}
-    for original, own in (unet_blocks(pipeline.unet) | {"out.0": "conv_norm_out"}).items():
+    for original, own in (unet_blocks(pipeline.unet)).items():
         for key, value in pipeline.unet.state_dict().items():
             if key.startswith(f"{own}."):
                 first, dot, rest = key.removeprefix(f"{own}.").partition(".")
@@ -59,4 +59,22 @@ def test_files_that_cannot_be_used(checkpoint, tiny, adapter, tmp_path):
     assert "is an adapter" in message(adapter("sd"))
     torch.save({}, tmp_path / "model.ckpt")
     assert "is a pickle" in message(tmp_path / "model.ckpt")
-    assert not list(tmp_path.glob("cache/converted-v1/*/"))
+    assert not list(tmp_path.glob("cache/converted-*/*.partial"))
+
+
+def test_a_damaged_conversion_is_made_again(checkpoint, tiny, tmp_path):
+    before = draw(diffloom.load(checkpoint, base=tiny("sd"), dtype="fp32"))
+    path = next(tmp_path.glob("cache/converted-*/*/diffusion_pytorch_model.safetensors"))
+    path.write_bytes(path.read_bytes()[:-9999] + bytes(9999))
+    assert difference(draw(diffloom.load(checkpoint, base=tiny("sd"), dtype="fp32")), before) == 0
+
+
+def test_a_loose_vae_and_text_encoder(tiny, tmp_path):
+    other = tiny("sd", seed=1)
+    expected = draw(
+        load_stock(tiny("sd"), **{name: getattr(load_stock(other), name) for name in ("vae", "text_encoder")})
+    )
+    vae, clip = (next(other.glob(f"{name}/*.safetensors")) for name in ("vae", "text_encoder"))
+    assert (
+        difference(draw(diffloom.load(tiny("sd"), dtype="fp32", vae=vae, part={"text_encoder": clip})), expected) <= 1
+    )

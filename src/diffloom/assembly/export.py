@@ -15,7 +15,7 @@ from diffloom.core.device import TORCH_DTYPES
 from diffloom.core.errors import InputError
 from diffloom.core.logs import progress_bar
 from diffloom.core.options import LoadOptions, Split
-from diffloom.core.storage import atomically, key_of, require_new_folder
+from diffloom.core.storage import filling, key_of, require_new_folder
 from diffloom.split.mesh import Mesh
 from diffloom.weights.files import WeightFiles, write_weights
 from diffloom.weights.folding import Rounding, fold
@@ -43,7 +43,7 @@ def shard(model: Model, options: LoadOptions, folder: Path) -> list[str]:
         [options.dtype, str(split), cuts],
     )
     positions = []
-    with atomically(folder) as partial, progress_bar("sharding", split.ranks, unit="rank") as bar:
+    with filling(folder, INDEX_NAME) as partial, progress_bar("sharding", split.ranks, unit="rank") as bar:
         _copy_all_but_weights(model, partial)
         for rank in range(split.ranks):
             mesh = Mesh.unconnected(split, rank)
@@ -63,7 +63,7 @@ def _share_of(
     model: Model, name: str, mesh: Mesh, cuts: tuple[str, ...], updates: Any, dtype: torch.dtype | None
 ) -> tuple[Tensors | None, dict[str, Any]]:
     """One rank's tensors of a component under their stored keys, and where the divided ones belong."""
-    files, dtype = model.source.files_of(name), dtype and model.dtype_of(name, dtype)
+    files, dtype = model.files_of(name), dtype and model.dtype_of(name, dtype)
     if name not in model.adaptable:
         is_held = mesh.leads or not model.family.role_of(name).on_lead
         return (((key, _cast(files.read(key), dtype)) for key in files.shapes) if is_held else None), {}
@@ -102,26 +102,27 @@ def merge(model: Model, options: LoadOptions, folder: Path) -> None:
         name: _merged(model, name, updates.get(name, {}), dtype and model.dtype_of(name, dtype))
         for name in source.networks
     }
-    write_stock_folder(model, folder, merged)
+    with filling(folder, INDEX_NAME) as partial:
+        write_stock_folder(model, partial, merged)
 
 
 def write_stock_folder(model: Model, folder: Path, changed: Mapping[str, Tensors]) -> None:
     """Write a copy of the model in which some components have other weights."""
     source = model.source
-    with atomically(folder) as partial, progress_bar("writing", len(source.networks), unit="component") as bar:
-        _copy_all_but_weights(model, partial)
+    with progress_bar("writing", len(source.networks), unit="component") as bar:
+        _copy_all_but_weights(model, folder)
         for name in source.networks:
-            write_weights(partial / name, source.library_of(name), changed.get(name) or _merged(model, name, {}, None))
+            write_weights(folder / name, source.library_of(name), changed.get(name) or _merged(model, name, {}, None))
             bar.update()
 
 
 def _merged(model: Model, name: str, updates: Any, dtype: torch.dtype | None) -> Tensors:
     source = model.source
-    if source.shards and not (name == "vae" and source.vae_folder):
+    if source.shards and name not in source.parts:
         holders = [position for position in source.shards.positions if (source.folder / position / name).is_dir()]
-        pieces = [source.files_of(name, position) for position in holders]
+        pieces = [model.files_of(name, position) for position in holders]
     else:
-        pieces = [source.files_of(name)]
+        pieces = [model.files_of(name)]
     keys = dict.fromkeys(key for files in pieces for key in files.shapes)
     changed = stored_keys(empty_network(source, name), updates, keys, source.folder_of(name)) if updates else {}
     updates_by_key = {key: updates[weight] for weight, key in changed.items()}
@@ -155,7 +156,7 @@ def _joining(pieces: list[WeightFiles]) -> Callable[[str], Tensor]:
 
 def _copy_all_but_weights(model: Model, folder: Path) -> None:
     source = model.source
-    folder.mkdir()
+    folder.mkdir(exist_ok=True)
     shutil.copyfile(source.folder / INDEX_NAME, folder / INDEX_NAME)
     for name in source.components:
         (folder / name).mkdir()

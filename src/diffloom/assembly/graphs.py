@@ -18,8 +18,8 @@ from diffloom.core.interface import map_inputs
 from diffloom.core.logs import log, progress_bar
 from diffloom.core.options import LoadOptions, Split
 from diffloom.core.storage import (
-    atomically,
     checksums_in,
+    filling,
     key_of,
     read_json,
     read_manifest,
@@ -54,7 +54,7 @@ class Graphs:
         self.cuts = check_split(model, self._denoiser, split, options.cuts)
         shapes, updates = shapes_of(self._denoiser), model.read_adapters(options.adapters)
         self._adapts_text = bool(updates.keys() - {name})
-        files, held = source.files_of(name), dict.fromkeys(shapes)
+        files, held = model.files_of(name), dict.fromkeys(shapes)
         self._reader = NetworkReader(self._denoiser, files, shapes, held, updates.get(name))
         self._manifest = self._read_manifest(Path(options.graphs)) if options.graphs else None
         empty = functools.partial(empty_network, source, name)
@@ -80,8 +80,10 @@ class Graphs:
         if self._adapts_text:
             log.warning("the adapters also change a text encoder, which is not exported; give them to the host too")
         inputs, stages = self.blank_inputs(size), []
-        with atomically(folder) as partial, progress_bar("exporting", len(self.cuts) + 1, unit="stage") as bar:
-            partial.mkdir()
+        with (
+            filling(folder, MANIFEST_NAME) as partial,
+            progress_bar("exporting", len(self.cuts) + 1, unit="stage") as bar,
+        ):
             for stage in range(len(self.cuts) + 1):
                 stages.append(self._exporter.write(stage, inputs, partial))
                 bar.update()

@@ -2,7 +2,7 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,10 +13,13 @@ from diffloom.core.interface import LatentSpace
 from diffloom.core.options import AdapterChoice, ModelChoice
 from diffloom.core.storage import key_of, remembered_sha256
 from diffloom.data.dataset import Sample
-from diffloom.families import family_of, guess_adapters_model
+from diffloom.families import family_of
 from diffloom.families.base import Family, spellings_of
-from diffloom.weights.adapters import AdaptedNetwork, AdapterTarget, adapter_file, layer_shapes, read_adapter
+from diffloom.families.file_kinds import base_of, describe_file
+from diffloom.weights.adapters import AdaptedNetwork, AdapterTarget, adapter_file, parameter_shapes, read_adapter
+from diffloom.weights.files import WeightFiles
 from diffloom.weights.folding import Update
+from diffloom.weights.loose import LooseFile, LooseWeights
 from diffloom.weights.networks import empty_network
 from diffloom.weights.source import Source
 
@@ -30,9 +33,18 @@ class Model:
     family: Family
 
     @classmethod
-    def open(cls, choice: ModelChoice, without: Collection[str] = (), *, weights: bool = True) -> "Model":
+    def open(
+        cls, choice: ModelChoice, without: Collection[str] = (), *, weights: bool = True, variants: Sequence[str] = ()
+    ) -> "Model":
         """`without` names the components that the caller brings itself. Without `weights`, configs suffice."""
-        source = Source.open(choice, lambda index: family_of(choice.name, index).single_file, without, weights=weights)
+        source = Source.open(
+            choice,
+            lambda index: family_of(choice.name, index).single_file,
+            base_of,
+            without,
+            weights=weights,
+            variants=variants,
+        )
         model = cls(source, family_of(choice.name, source.index))
         if not {"vae", model.family.denoiser} & set(without):
             model._check_autoencoder()
@@ -77,6 +89,36 @@ class Model:
             if name in self.source.components and self.family.role_of(name).is_adapted
         ]
 
+    def is_loose(self, name: str) -> bool:
+        """Whether a network is read in place, from a file in another tool's layout."""
+        return name in self.source.parts and self.source.parts[name].is_file()
+
+    def files_of(self, name: str, position: str | None = None) -> WeightFiles:
+        if not self.is_loose(name):
+            return self.source.files_of(name, position)
+        file = LooseFile(self.source.parts[name])
+        return LooseWeights(file, self.family.places(name, empty_network(self.source, name), file.shapes))
+
+    def bytes_per_weight(self, name: str, dtype: torch.dtype) -> float:
+        """In memory, where a quantized file's weights stay as small as they are."""
+        return self._packed_widths.get(name) or self.dtype_of(name, dtype).itemsize
+
+    @functools.cached_property
+    def _packed_widths(self) -> dict[str, float]:
+        files = {name: self.files_of(name) for name in self.source.parts if self.is_loose(name)}
+        return {
+            name: each.packed_width for name, each in files.items() if isinstance(each, LooseWeights) and each.packed
+        }
+
+    def pipeline_of(self, components: Mapping[str, Any]) -> Any:
+        """`from_pretrained` would load any that are left out, and print each layer of a ready safety checker."""
+        cls, index = self.family.pipeline_class, self.source.index
+        modules, settings = cls._get_signature_keys(cls)
+        stored = {name: index[name] for name in settings if name in index and not isinstance(index[name], list)}
+        pipeline = cls(**dict.fromkeys(modules) | stored | dict(components))
+        pipeline.register_to_config(_name_or_path=str(self.source.folder))
+        return pipeline
+
     def dtype_of(self, name: str, dtype: torch.dtype) -> torch.dtype:
         """The dtype of one component. Those that overflow in fp16 run in fp32."""
         if dtype != torch.float16:
@@ -90,12 +132,17 @@ class Model:
         family, adapted = self.family, {}
         for name, network in (networks or {name: empty_network(self.source, name) for name in self.adaptable}).items():
             if encoder := family.text_encoder(name):
-                adapted[name] = AdaptedNetwork(layer_shapes(network), encoder.adapter_prefixes, encoder.spellings)
+                adapted[name] = AdaptedNetwork(parameter_shapes(network), encoder.adapter_prefixes, encoder.spellings)
             else:
                 names = family.adapter_prefixes, spellings_of, family.original_names(network)
-                adapted[name] = AdaptedNetwork(layer_shapes(network), *names)
+                adapted[name] = AdaptedNetwork(parameter_shapes(network), *names)
         return AdapterTarget(
-            family.title, family.denoiser, adapted, family.kohya_uses_original_names, guess_adapters_model
+            family.title,
+            family.denoiser,
+            adapted,
+            family.kohya_uses_original_names,
+            family.adapter_extras,
+            describe_file,
         )
 
     def cut_off(self, samples: Sequence[Sample]) -> dict[str, list[str]]:
@@ -124,7 +171,7 @@ class Model:
         """A key of a component's content, wherever it is stored."""
         folder = self.source.folder_of(name)
         if name in self.source.networks:
-            paths = [folder / "config.json", *(self.source.files_of(name).paths if weights else ())]
+            paths = [folder / "config.json", *(self.files_of(name).paths if weights else ())]
         else:
             paths = sorted(path for path in folder.glob("[!.]*") if path.is_file())
         return key_of([remembered_sha256(path) for path in paths])

@@ -1,12 +1,14 @@
 """Assembling a stock pipeline from prepared components. This module alone owns the order of the steps."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from diffloom.assembly.a1111 import A1111Prompts
+from diffloom.assembly.embeddings import read_embeddings
 from diffloom.assembly.graphs import Graphs
 from diffloom.assembly.model import Model
 from diffloom.assembly.schedulers import make_scheduler
@@ -17,14 +19,15 @@ from diffloom.assembly.vocabulary import hint_at_unknown_words
 from diffloom.core.device import choose_dtype, release_memory
 from diffloom.core.errors import InputError
 from diffloom.core.interface import Wrapper
-from diffloom.core.options import LoadOptions, Split
-from diffloom.core.wrapping import forbid, is_wrapped, wrap
+from diffloom.core.options import AdapterChoice, LoadOptions, Split
+from diffloom.core.wrapping import forbid, in_turn, is_wrapped, wrap
 from diffloom.kernels import dispatch
 from diffloom.kernels.attention import sliced
 from diffloom.onnx.runtime import OnnxDenoiser, choose_provider
 from diffloom.optimize.compile import CompiledBlocks, any_are_cached
 from diffloom.optimize.layers import tune_layers
 from diffloom.optimize.offload import offload, offloadable
+from diffloom.optimize.packed_layers import keep_packed, packed_layers
 from diffloom.optimize.precision import Cast, cast_at_autoencoder, draw_noise_in_fp32
 from diffloom.optimize.quantize import quantizable, quantize
 from diffloom.optimize.step_cache import StepCache
@@ -33,7 +36,9 @@ from diffloom.split.batch import DivideRows
 from diffloom.split.lead import FollowLead, ResultFromLead
 from diffloom.split.mesh import Mesh
 from diffloom.split.stages import Stages, count_weights
+from diffloom.split.tensor import sum_with_headroom
 from diffloom.split.world import World
+from diffloom.weights.adapters import read_adapter
 from diffloom.weights.files import WeightFiles
 from diffloom.weights.networks import NetworkReader, Store, empty_network, fill, load_by_library, shapes_of
 from diffloom.weights.shards import position_name
@@ -65,8 +70,8 @@ class Assembly:
 
     def _prepare(self) -> None:
         model, source, options, denoiser = self.model, self.model.source, self.options, self.model.family.denoiser
-        if options.scheduler:
-            self.ready["scheduler"] = make_scheduler(model, options.scheduler)
+        if options.scheduler or options.spacing or "scheduler" not in self.ready:
+            self.ready["scheduler"] = make_scheduler(model, options.scheduler, options.spacing)
         self._networks = {name: empty_network(source, name) for name in source.networks if name not in self.ready}
         if options.engine == "onnx":
             self.graphs = Graphs(model, options)
@@ -87,27 +92,39 @@ class Assembly:
             shapes = shapes_of(network)
             held = shard_network(model, name, network, self.mesh, self._cuts)
             if held and not (name == denoiser and self.graphs):
-                files = source.files_of(name, position)
+                files = model.files_of(name, position)
                 self._sources[name] = _source_of(model, name, network, files, shapes, held, updates.get(name))
         for name in source.components:
             if name not in self._networks and name not in self.ready:
                 self.ready[name] = source.load_helper(name)
+        self._embeddings = read_embeddings(model, options.embeddings, self.ready, present)
+
+    def check_switchable(self, choices: Collection[AdapterChoice]) -> None:
+        if choices and self.graphs:
+            raise InputError(
+                "ONNX stages cannot switch adapters; give every prompt the same ones, or use --engine eager"
+            )
+        for path in {choice.path for choice in choices}:
+            read_adapter(AdapterChoice(path), self._target)
 
     @property
     def weight_bytes(self) -> int:
         """About what this rank will read."""
-        weights = sum(count_weights(self._networks[name]) for name in self._sources)
-        return weights * self.dtype.itemsize // self.split.stages
+        sizes = (
+            count_weights(self._networks[name]) * self.model.bytes_per_weight(name, self.dtype)
+            for name in self._sources
+        )
+        return round(sum(sizes) / self.split.stages)
 
     def build(self) -> Any:
         family, device = self.model.family, self.world.device
         with self.world.ranks.refusing_together():
             networks = {name: self._load(name, network) for name, network in self._networks.items()}
-        pipeline = family.pipeline_class.from_pretrained(self.model.source.folder, **networks, **self.ready)
+        pipeline = self.model.pipeline_of(networks | self.ready)
         for component in self.ready.values():
             if isinstance(component, torch.nn.Module):
                 component.to(device)
-        hint_at_unknown_words(pipeline)
+        self._prepare_text(pipeline)
         if (denoiser := getattr(pipeline, family.denoiser)) is not None:
             draw_noise_in_fp32(pipeline)
             if family.denoiser in networks:
@@ -124,6 +141,19 @@ class Assembly:
         self._guard(pipeline, list(networks.values()))
         release_memory(device)  # Laying weights out anew leaves holes in the heap.
         return pipeline
+
+    def _prepare_text(self, pipeline: Any) -> None:
+        family, options = self.model.family, self.options
+        for name, embedding in self._embeddings:
+            embedding.add_to(getattr(pipeline, name))
+        for encoder in family.text_encoders:
+            if hasattr(tokenizer := getattr(pipeline, encoder.tokenizer), "_encode_plus"):
+                wrap(tokenizer, "_encode_plus", in_turn)  # It keeps each call's padding and limit on itself.
+            if options.clip_skip and encoder.skip_layers and (network := getattr(pipeline, encoder.name)) is not None:
+                encoder.skip_layers(network, options.clip_skip)
+        if options.prompt_syntax == "a1111":
+            wrap(pipeline, "encode_prompt", A1111Prompts(pipeline, self.model, options.loras))
+        hint_at_unknown_words(pipeline)
 
     def _load(self, name: str, network: Any) -> Any:
         family, device = self.model.family, self.world.device
@@ -146,6 +176,10 @@ class Assembly:
                 TextCache(interface, family.text_projections(denoiser)),
                 *family.skip_needless_work(denoiser, device),
             ]
+        for layer in (
+            family.overflowing_layers(denoiser) if mesh.tensor.size > 1 and self.dtype == torch.float16 else ()
+        ):
+            sum_with_headroom(layer)
         may_reuse = options.engine == "auto" and self.split.tensor * self.split.sequence == 1 and any_are_cached()
         if options.engine == "compile" or may_reuse:
             blocks = family.transformer_blocks(denoiser)
@@ -172,7 +206,14 @@ class Assembly:
     def _guard(self, pipeline: Any, networks: list[Any]) -> None:
         """Make each stock method work, or raise where it would mislead."""
         is_split = self.mesh.replica.size > 1
-        changes = {"quantize": self.options.quantize, "offload": self.options.offload, 'engine="onnx"': self.graphs}
+        changes: dict[str, Any] = {
+            "quantize": self.options.quantize,
+            "offload": self.options.offload,
+            'engine="onnx"': self.graphs,
+        }
+        changes["a quantized file"] = any(
+            isinstance(each, NetworkReader) and each.files.packed for each in self._sources.values()
+        )
         option = next(filter(changes.get, changes), None)
         for owner in (pipeline, *networks) if is_split or option else ():
             forbid(owner, _STOCK_ADAPTER_LOADERS, "call load_lora_weights on the pipeline that diffloom.load returned")
@@ -182,6 +223,12 @@ class Assembly:
             if is_split:
                 forbid(owner, _NEED_WHOLE_WEIGHTS, "this rank holds only part of the model")
                 forbid(owner, ("set_attn_processor", "set_attention_slice"), "the split relies on diffloom's attention")
+        if self._embeddings:
+            forbid(
+                pipeline,
+                ("save_pretrained", "load_textual_inversion"),
+                "it was loaded with embeddings; leave those out",
+            )
         if self.graphs:
             forbid(pipeline, ("load_lora_weights",), "ONNX stages hold no plain weights; give adapters as lora=")
             return
@@ -219,7 +266,11 @@ def _load(
     if isinstance(source, WeightFiles):
         network = load_by_library(model.source, name, source, dtype, device)
     else:
-        fill(network, source, dtype, device, stores)
+        packed = {} if source is None else packed_layers(network, source)
+        packed = {path: layer for path, layer in packed.items() if f"{path}.weight" not in stores}
+        fill(network, source, dtype, device, stores | {f"{path}.weight": None for path in packed})
+        if packed:
+            keep_packed(packed, source, device)
     tune_layers(network, device, model.family.tuned_layers)
     if (encoder := model.family.text_encoder(name)) and encoder.tune:
         encoder.tune(network)
@@ -229,5 +280,5 @@ def _load(
 def load_alone(model: Model, name: str, dtype: torch.dtype, device: torch.device) -> Any:
     """The autoencoder or a text encoder, whole and without a pipeline."""
     shapes = shapes_of(network := empty_network(model.source, name))
-    source = _source_of(model, name, network, model.source.files_of(name), shapes, dict.fromkeys(shapes))
+    source = _source_of(model, name, network, model.files_of(name), shapes, dict.fromkeys(shapes))
     return _load(model, name, network, source, model.dtype_of(name, dtype), device, {})

@@ -10,7 +10,9 @@ import torch
 
 from diffloom.assembly.model import Model
 from diffloom.core.errors import InputError
+from diffloom.core.logs import log
 
+_FEW_STEPS = 8
 _DPM = "DPMSolverMultistepScheduler"
 _FLOW_EULER = "FlowMatchEulerDiscreteScheduler"
 
@@ -36,8 +38,43 @@ _FOR_FLOW: Choices = _SHARED | {"euler": (_FLOW_EULER, {}), "euler-a": (_FLOW_EU
 _OTHER_SPELLINGS = {"euler-ancestral": "euler-a", "dpm++": "dpmpp-2m", "dpmpp": "dpmpp-2m", "dpm++2m": "dpmpp-2m"}
 
 
-def make_scheduler(model: Model, name: str) -> Any:
-    """A scheduler from a short name, or from the name of a diffusers class."""
+def make_scheduler(model: Model, name: str | None = None, spacing: str | None = None) -> Any:
+    """The model's own scheduler, or one from a short name or the name of a diffusers class."""
+    stored = model.source.config_of("scheduler")
+    has_zero_snr = stored.get("rescale_betas_zero_snr", False)
+    if has_zero_snr and not name and not _takes(model.source.class_of("scheduler"), "rescale_betas_zero_snr"):
+        log.info("using the scheduler euler, since the base model's cannot keep this model's zero terminal SNR")
+        name = "euler"
+    scheduler = _by_name(model, name) if name else model.source.load_helper("scheduler")
+    changes: dict[str, Any] = {}
+    if has_zero_snr:
+        if not _takes(type(scheduler), "rescale_betas_zero_snr"):
+            raise InputError(
+                f"{name} cannot keep this model's zero terminal SNR; use euler, euler-a, ddim, dpmpp-2m or unipc"
+            )
+        # Such a model must start from pure noise (Lin et al. 2024), and leading steps do not.
+        is_leading = (
+            scheduler.config.get("timestep_spacing") == "leading" or stored.get("timestep_spacing") == "leading"
+        )
+        changes = {"rescale_betas_zero_snr": True, **({"timestep_spacing": "trailing"} if is_leading or name else {})}
+    if spacing:
+        if (
+            model.family.is_flow
+            or type(scheduler).__name__ == "LCMScheduler"
+            or not _takes(type(scheduler), "timestep_spacing")
+        ):
+            raise InputError(
+                f"{type(scheduler).__name__} spaces this model's steps in its own way; leave out --spacing"
+            )
+        changes["timestep_spacing"] = spacing
+    return type(scheduler).from_config(scheduler.config, **changes) if changes else scheduler
+
+
+def _takes(cls: Any, setting: str) -> bool:
+    return setting in inspect.signature(cls.__init__).parameters
+
+
+def _by_name(model: Model, name: str) -> Any:
     is_flow, own = model.family.is_flow, model.source.class_of("scheduler")
     choices = _FOR_FLOW if is_flow else _FOR_DIFFUSION
     classes = {class_name for class_name, _ in choices.values()} | {own.__name__}
@@ -60,8 +97,7 @@ def make_scheduler(model: Model, name: str) -> Any:
             # The others insist on using the pipeline's shift, so make that the same at every size.
             carried["use_dynamic_shifting"] = True
             level = {"base_shift": math.log(shift), "max_shift": math.log(shift)}
-        accepted = inspect.signature(cls.__init__).parameters
-        changes = {key: value for key, value in carried.items() if key in accepted} | changes
+        changes = {key: value for key, value in carried.items() if _takes(cls, key)} | changes
     try:
         scheduler = cls.from_config(config, **changes)
     except ImportError as error:
@@ -84,3 +120,14 @@ def check_steps(model: Model, scheduler: Any, steps: int) -> None:
         raise InputError(
             f"{type(scheduler).__name__} cannot run {steps} steps ({error}); use another number, or another scheduler"
         ) from None
+    first = float(trial.timesteps[0])
+    if (
+        steps <= _FEW_STEPS
+        and trial.config.get("timestep_spacing") == "leading"
+        and first < 0.95 * trial.config.num_train_timesteps
+    ):
+        log.warning(
+            "%d step(s) start at timestep %d, short of pure noise; Turbo and Lightning models need --spacing trailing",
+            steps,
+            first,
+        )

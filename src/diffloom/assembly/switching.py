@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,9 +13,11 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 
 from diffloom.core.errors import DiffloomError, InputError
 from diffloom.core.options import AdapterChoice
+from diffloom.core.storage import key_of
 from diffloom.core.wrapping import wrap
 from diffloom.optimize.switchable import Magnitudes, add_adapter
-from diffloom.weights.adapters import Adapter, AdapterTarget, parse_adapter, read_adapter
+from diffloom.weights.adapters import Adapter, AdapterTarget, adapter_file, parse_adapter, read_adapter
+from diffloom.weights.folding import LowRank
 from diffloom.weights.networks import NetworkReader
 
 _HUB_OPTIONS = "local_files_only", "cache_dir", "force_download", "proxies", "token", "revision", "subfolder"
@@ -23,6 +25,17 @@ _HUB_OPTIONS = "local_files_only", "cache_dir", "force_download", "proxies", "to
 
 def _loaded(pipeline: Any) -> set[str]:
     return {name for names in pipeline.get_list_adapters().values() for name in names}
+
+
+def load_by_prompt(pipeline: Any, chosen: Sequence[Sequence[AdapterChoice]]) -> dict[str, list[float]]:
+    """Load those of the prompts' adapters that are not there yet, and return each one's scale for each prompt."""
+    scales: dict[str, list[float]] = {}
+    for row, choices in enumerate(chosen):
+        for choice in choices:
+            if (name := f"file_{key_of(choice.path)[:12]}") not in _loaded(pipeline):
+                pipeline.load_lora_weights(adapter_file(choice.path), adapter_name=name)
+            scales.setdefault(name, [0.0] * len(chosen))[row] += choice.scale
+    return scales
 
 
 def _only_on_switchable(pipeline: Any, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -109,21 +122,30 @@ class AdapterLoader:
         for component, updates in adapter.items():
             network, reader = getattr(self.pipeline, component), self.readers.get(component)
             held = dict.fromkeys(updates) if component not in self.readers else reader.held if reader else {}
-            for key in filter(held.__contains__, updates):
-                path, update, dora = key.removesuffix(".weight"), updates[key], None
-                if update.magnitude is not None:
-                    whole = (
-                        reader.read(key, torch.float32, whole=True) if reader else network.get_submodule(path).weight
+            for path in dict.fromkeys(key.rpartition(".")[0] for key in updates):
+                layer, keys, dora = network.get_submodule(path), (f"{path}.weight", f"{path}.bias"), None
+                if not isinstance(getattr(layer, "base_layer", layer), torch.nn.Linear | torch.nn.Conv2d):
+                    raise InputError(
+                        f"the adapter changes {path}, a norm or table, which cannot be switched; give it as lora="
                     )
-                    dora = Magnitudes(update, whole.detach(), held[key])
-                additions.append((network, path, name, update, held[key], dora))
+                weight, bias = (
+                    updates[key].of_part(held[key]) if key in updates and key in held else None for key in keys
+                )
+                if weight and weight.magnitude is not None:
+                    whole = reader.read(keys[0], torch.float32, whole=True) if reader else layer.weight
+                    dora = Magnitudes(updates[keys[0]], whole.detach(), held[keys[0]])
+                if weight or bias:
+                    additions.append((network, path, name, weight, bias, dora))
         if name in _loaded(self.pipeline):
             self.pipeline.delete_adapters(name)
         for addition in additions:
             add_adapter(*addition)
         for component, updates in adapter.items():
             network = getattr(self.pipeline, component)
-            ranks = {key.removesuffix(".weight"): len(update.down) for key, update in updates.items()}
+            ranks = {
+                key.rpartition(".")[0]: len(each.down) if isinstance(each, LowRank) else 1
+                for key, each in reversed(updates.items())
+            }
             usual, is_dora = max(ranks.values()), any(update.magnitude is not None for update in updates.values())
             others = {f"^{layer}": rank for layer, rank in ranks.items() if rank != usual}
             config = LoraConfig(

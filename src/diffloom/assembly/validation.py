@@ -31,6 +31,10 @@ def check_options(options: LoadOptions) -> None:
             is_onnx and options.device not in ("auto", "cpu"),
             f"with --engine onnx, torch stays on the host, not on {options.device}; choose with --provider instead",
         ),
+        (
+            options.loras and options.prompt_syntax != "a1111",
+            "--loras is for <lora:name>, which needs --prompt-syntax a1111",
+        ),
         (is_onnx and options.max_memory, "the planner does not know an ONNX runtime's memory; leave out --max-memory"),
     ):
         if is_wrong:
@@ -57,6 +61,11 @@ def for_device(options: LoadOptions, device: torch.device) -> LoadOptions:
     )
 
 
+def check_clip_skip(model: "Model", number: int | None) -> None:
+    if number and not any(encoder.skip_layers for encoder in model.family.text_encoders):
+        raise InputError(f"{model.family.title} reads no layer's states that --clip-skip could change; leave it out")
+
+
 def check_components(model: "Model", options: LoadOptions, given: Mapping[str, Any]) -> None:
     """Of the ready components and other keywords that a program gives to `load`."""
     family, cls = model.family, model.family.pipeline_class
@@ -64,6 +73,9 @@ def check_components(model: "Model", options: LoadOptions, given: Mapping[str, A
     for name in given.keys() - taken:
         guess = nearest(name, [*taken, *OPTION_NAMES, "revision", "variant", "base"])
         raise InputError(f"{name} is no option, nor a component of {family.title}; try {guess}")
+    check_clip_skip(model, options.clip_skip)
+    if "scheduler" in given and options.spacing:
+        raise InputError("spacing cannot change a ready scheduler; set its timestep_spacing instead")
     if family.denoiser not in given:
         return
     if options.split and options.split.ranks > 1:

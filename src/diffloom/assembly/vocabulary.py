@@ -20,7 +20,11 @@ def hint_at_unknown_words(pipeline: Any) -> None:
 
 def _with_hint(backend: Any, reported: set[str], encode: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     numbers = backend.get_vocab()
-    texts = [text for each in (*args, *kwargs.values()) for text in _listed(each)]
+    texts = [
+        text
+        for each in (*args[:1], *(kwargs.get(name) for name in ("prompt", "negative_prompt")))
+        for text in _listed(each)
+    ]
     words = [word for word, _ in backend.pre_tokenizer.pre_tokenize_str(" ".join(texts).lower())]
     if new := [
         word for word in dict.fromkeys(words) if word.isalnum() and word not in numbers and word not in reported

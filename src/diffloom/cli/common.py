@@ -16,7 +16,15 @@ import click
 
 from diffloom.core import logs
 from diffloom.core.errors import DiffloomError, InputError, StoppedError, describe
-from diffloom.core.options import DEFAULT_TIMEOUT, DTYPES, MAX_RANKS, OPTION_NAMES, LoadOptions, ModelChoice
+from diffloom.core.options import (
+    DEFAULT_TIMEOUT,
+    DTYPES,
+    MAX_RANKS,
+    OPTION_NAMES,
+    LoadOptions,
+    ModelChoice,
+    parse_parts,
+)
 from diffloom.core.plugins import explaining_broken_plugins
 from diffloom.core.signals import catching_signals
 from diffloom.core.storage import require_new_file
@@ -31,10 +39,13 @@ def together(*decorators: Decorator) -> Decorator:
 model_options = together(
     click.option("--revision", help="A branch, tag or commit on the Hub."),
     click.option("--variant", help="Which stored weights to read, such as fp16."),
-    click.option("--vae", metavar="VAE", help="Another autoencoder: a diffusers folder or a Hub id."),
+    click.option("--vae", metavar="VAE", help="Another autoencoder: a file, a diffusers folder or a Hub id."),
+    click.option("--part", multiple=True, metavar="NAME=FILE", help="A loose file for one component; repeatable."),
     click.option("--base", metavar="MODEL", help="The configs for a single-file checkpoint.  [default: recognised]"),
 )
-lora_option = click.option("--lora", multiple=True, metavar="FILE[:SCALE]", help="An adapter; repeatable.")
+lora_option = click.option(
+    "--lora", multiple=True, metavar="FILE[:SCALE]", help="An adapter, or its Hub id; repeatable."
+)
 cuts_option = click.option(
     "--cuts", metavar="LAYER,...", help="The first layer of each stage after the first.  [default: balanced]"
 )
@@ -77,7 +88,8 @@ def take_load_options(arguments: dict[str, Any]) -> LoadOptions:
 
 
 def model_choice(arguments: dict[str, Any]) -> ModelChoice:
-    return ModelChoice(*(arguments.pop(name) for name in ("model", "revision", "variant", "vae", "base")))
+    named = {name: arguments.pop(name) for name in ("revision", "variant", "vae", "base")}
+    return ModelChoice(arguments.pop("model"), parts=parse_parts(arguments.pop("part")), **named)
 
 
 def require_new_sheet(sheet: str) -> None:

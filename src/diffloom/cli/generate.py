@@ -18,7 +18,7 @@ from diffloom.cli.common import (
     timeout_option,
 )
 from diffloom.core.importing import import_name
-from diffloom.core.options import ENGINES, FAST_STEP_CACHE, Prompt
+from diffloom.core.options import ENGINES, FAST_STEP_CACHE, PROMPT_SYNTAXES, SPACINGS, Prompt
 from diffloom.data.prompts import read_prompts
 from diffloom.generation.request import Request
 
@@ -32,7 +32,17 @@ from diffloom.generation.request import Request
 @picture_options
 @click.option("--seed", type=int, help="The first picture's seed; the others count on.  [default: drawn]")
 @click.option("--scheduler", metavar="NAME", help="euler, euler-a, dpmpp-2m, unipc, ..., or a diffusers class.")
+@click.option("--spacing", metavar="|".join(SPACINGS), help="Of the steps; Turbo and Lightning need trailing.")
+@click.option(
+    "--guidance-rescale", type=float, metavar="R", help="Against overexposure in v-prediction models; try 0.7."
+)
 @lora_option
+@click.option("--embedding", multiple=True, metavar="FILE[:WORD]", help="A textual inversion; repeatable.")
+@click.option("--clip-skip", type=int, metavar="N", help="2 reads the text encoder's last layer but one.")
+@click.option(
+    "--prompt-syntax", metavar="|".join(PROMPT_SYNTAXES), help="a1111: (word:1.3), BREAK, any length, <lora:name>."
+)
+@click.option("--loras", metavar="DIR", help="Where <lora:name> looks.")
 @split_options
 @cuts_option
 @device_options
@@ -51,7 +61,8 @@ from diffloom.generation.request import Request
 def generate(output: str, prompts: tuple[str, ...], prompt_file: str | None, devices: int | None, **rest: Any) -> Any:
     """Draw pictures with MODEL: a Hub id, a diffusers or shard folder, a single-file checkpoint, or `starter`."""
     model, options = model_choice(rest), take_load_options(rest)
-    request = Request([*map(Prompt, prompts), *(read_prompts(Path(prompt_file)) if prompt_file else ())], **rest)
+    listed = read_prompts(Path(prompt_file), options.prompt_syntax) if prompt_file else ()
+    request = Request([*map(Prompt, prompts), *listed], **rest)
 
     start = import_name("diffloom.generation.start:start")
     result = start(model, options, request, output, devices)

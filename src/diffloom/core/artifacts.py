@@ -8,29 +8,18 @@ from pathlib import Path
 
 import diffusers
 import torch
-from filelock import FileLock, Timeout
+from filelock import Timeout
 
+from diffloom.core.cache import lock_of, rebuild_unless_intact
 from diffloom.core.errors import InputError
-from diffloom.core.logs import log
 from diffloom.core.options import parse_amount
-from diffloom.core.storage import (
-    atomically,
-    cache_folder,
-    checksums_in,
-    key_of,
-    read_json,
-    remembered_sha256,
-    remove,
-    sha256_of,
-    write_json,
-)
+from diffloom.core.storage import cache_folder, key_of, remove, sha256_of
 
 _LIMIT_VARIABLE, _DEFAULT_LIMIT = "DIFFLOOM_COMPILED_LIMIT", "64GiB"
-_CHECKSUMS = "checksums.json"
 
 
 def folder() -> Path:
-    return cache_folder() / "compiled-v1"
+    return cache_folder() / "compiled-v2"
 
 
 @functools.cache
@@ -40,37 +29,15 @@ def code_identity() -> str:
     return key_of(torch.__version__, diffusers.__version__, own)
 
 
-def is_intact(key: str) -> bool:
-    try:
-        checksums = read_json(folder() / key / _CHECKSUMS)
-        found = {path.name: remembered_sha256(path) for path in (folder() / key).iterdir() if path.name != _CHECKSUMS}
-    except (InputError, OSError):
-        return False
-    return bool(found) and found == checksums
-
-
 @contextmanager
 def entry(key: str, build: Callable[[Path], None]) -> Iterator[Path]:
     """The entry's folder, which `build` fills if need be. No other job removes it within this context."""
     limit, path = _limit(), folder() / key
-    with _lock(key):
-        if not is_intact(key):
-            if path.exists():
-                log.warning("%s is damaged, and will be built again", path)
-            for left_by_a_kill in folder().glob(f".{key}.*.partial"):
-                remove(left_by_a_kill)
-            with atomically(path) as partial:
-                partial.mkdir()
-                build(partial)
-                write_json(partial / _CHECKSUMS, checksums_in(partial))
+    with lock_of(path):
+        if rebuild_unless_intact(path, build):
             _make_room(limit, key)
         os.utime(path)
         yield path
-
-
-def _lock(key: str) -> FileLock:
-    (locks := folder() / ".locks").mkdir(parents=True, exist_ok=True)
-    return FileLock(locks / key)
 
 
 def _limit() -> int:
@@ -88,6 +55,6 @@ def _make_room(limit: int, newest: str) -> None:
     total = sum(size for _, size, _ in entries)
     for _, size, path in sorted(entries):
         if total > limit and path.name != newest:
-            with suppress(Timeout), _lock(path.name).acquire(timeout=0):
+            with suppress(Timeout), lock_of(path).acquire(timeout=0):
                 remove(path)
                 total -= size

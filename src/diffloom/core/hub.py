@@ -2,14 +2,14 @@
 
 import os
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
 import huggingface_hub as hub
 from huggingface_hub import errors as hub_errors
 
-from diffloom.core.errors import DiffloomError, InputError
+from diffloom.core.errors import DiffloomError, InputError, some_of
 
 STARTER = Path(__file__).parents[1] / "starter"
 
@@ -76,12 +76,33 @@ def fetch_file(repository: str, name: str, revision: str | None) -> Path:
         return Path(hub.hf_hub_download(repository, name, revision=revision))
 
 
-def fetch_pipeline(repository: str, revision: str | None, variant: str | None, without: Collection[str]) -> Path:
+def fetch_pipeline(
+    repository: str, revision: str | None, variants: Sequence[str | None], without: Collection[str]
+) -> tuple[Path, str | None]:
+    """With the first of the variants that the cache holds, or else that the repository has."""
     from diffusers import DiffusionPipeline
 
     with explaining_failures(repository):
+        variant = variants[0] if len(variants) == 1 else _choose_variant(repository, revision, variants)
         options = {"revision": revision, "variant": variant, "use_safetensors": True}
-        return Path(DiffusionPipeline.download(repository, **options, **dict.fromkeys(without)))
+        return Path(DiffusionPipeline.download(repository, **options, **dict.fromkeys(without))), variant
+
+
+def _choose_variant(repository: str, revision: str | None, variants: Sequence[str | None]) -> str | None:
+    def first_among(names: list[str]) -> list[str | None]:
+        # Only diffusers' components count: a text encoder often has no variant where they do.
+        found = {
+            match[1]
+            for name in names
+            if (match := re.search(r"/diffusion_pytorch_model(?:\.([^.-]+))?[-\w]*\.safetensors$", name))
+        }
+        return [variant for variant in variants if variant in found]
+
+    snapshot = fetch_file(repository, "model_index.json", revision).parent
+    known = first_among([path.as_posix() for path in snapshot.glob("*/*")])
+    if not known and not hub.constants.HF_HUB_OFFLINE:
+        known = first_among(hub.list_repo_files(repository, revision=revision))
+    return next(iter(known), None)
 
 
 def fetch_configs(repository: str, revision: str | None = None) -> Path:
@@ -89,6 +110,27 @@ def fetch_configs(repository: str, revision: str | None = None) -> Path:
     with explaining_failures(repository):
         patterns = ["*.json", "*.txt", "*.model"]
         return Path(hub.snapshot_download(repository, revision=revision, allow_patterns=patterns))
+
+
+def fetch_adapter(name: str, usual_name: str) -> Path:
+    """From `owner/repository`, with a file's name unless it has the usual one or only one."""
+    owner, repository, *file = name.split("/", 2)
+    repository = f"{owner}/{repository}"
+    with explaining_failures(repository):
+        if hub.constants.HF_HUB_OFFLINE:
+            folder = Path(hub.snapshot_download(repository, allow_patterns=[]))
+            names = [path.relative_to(folder).as_posix() for path in folder.rglob("*")]
+        else:
+            names = hub.list_repo_files(repository)
+        found = [each for each in names if each.endswith(".safetensors")]
+        chosen = file or ([usual_name] if usual_name in found else found)
+        if len(chosen) != 1 or chosen[0] not in found:
+            raise InputError(
+                f"{repository} holds {some_of(found, 9) or 'no adapter'}; name one, as in {repository}/FILE"
+            )
+        if "adapter_config.json" in names:
+            hub.hf_hub_download(repository, "adapter_config.json")
+        return Path(hub.hf_hub_download(repository, chosen[0]))
 
 
 def fetch_dataset(repository: str) -> Path:

@@ -18,7 +18,16 @@ log = logging.getLogger("diffloom")
 
 def printable(text: str) -> str:
     """Text in which a file name or caption cannot command the terminal."""
-    return re.sub("[\\x00-\\x08\\x0b-\\x1f\\x7f-\\x9f\\ud800-\\udfff]", lambda match: ascii(match[0])[1:-1], text)
+    return re.sub(
+        "[\\x00-\\x08\\x0b-\\x1f\\x7f-\\x9f\\u202a-\\u202e\\u2066-\\u2069\\ud800-\\udfff]",
+        lambda match: ascii(match[0])[1:-1],
+        text,
+    )
+
+
+class PrintableFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return printable(super().format(record))
 
 
 class _AboveProgressBars(logging.Handler):

@@ -13,14 +13,18 @@ from diffloom.core.errors import InputError, require_choice
 
 DTYPES = ("auto", "fp32", "bf16", "fp16")
 ENGINES = ("auto", "eager", "compile", "onnx")
+SPACINGS = ("leading", "trailing", "linspace")
+PROMPT_SYNTAXES = ("plain", "a1111")
 DEFAULT_TIMEOUT = 1800.0
 # Chosen on the starter model; docs/performance.md has the method.
 FAST_STEP_CACHE = 0.4
 MAX_TIMEOUT = 1e8
 MAX_SIDE = 16384
+MAX_STEPS = 1000
 MAX_RANKS = 4096
 MAX_SEED = 2**63 - 1
 MAX_PROMPT_LENGTH = 1 << 16
+_HUB_ADAPTER = r"\w[\w.-]*/(?:[\w.-]+/.+\.safetensors|[\w.-]+(?<!\.safetensors))"
 # With fewer in a call, stages mostly wait for each other.
 _PICTURES_PER_STAGE = 4
 
@@ -94,7 +98,9 @@ class AdapterChoice:
             raise InputError(f"the scale of the adapter {path} is {scale}; give a finite number")
         path = os.path.expanduser(path)  # noqa: PTH111 - Path.expanduser raises on an unknown ~name
         if not Path(path).exists():
-            raise InputError(f"the adapter {path} does not exist; give FILE or FILE:SCALE")
+            if not re.fullmatch(_HUB_ADAPTER, path) or Path(path.partition("/")[0]).exists():
+                raise InputError(f"the adapter {path} does not exist; give FILE, FILE:SCALE or a Hub id")
+            return cls(path, scale)
         return cls(str(Path(path)), scale)
 
 
@@ -110,6 +116,16 @@ def _split_scale(text: str) -> tuple[str, float]:
         except ValueError:
             pass
     return text, 1.0
+
+
+def _parse_embedding(value: Any) -> tuple[str, str]:
+    """From FILE, FILE:WORD or a pair. The word is the file's name unless it is given, or the file holds one."""
+    path, word = map(os.fspath, value) if isinstance(value, tuple | list) else (os.fspath(value), "")
+    if not word and not Path(path).exists() and ":" in path:
+        path, _, word = path.rpartition(":")
+    if not Path(path := os.path.expanduser(path)).is_file():  # noqa: PTH111
+        raise InputError(f"the embedding {path} does not exist; give FILE or FILE:WORD")
+    return path, word
 
 
 def parse_size(text: str) -> tuple[int, int]:
@@ -150,6 +166,9 @@ class Prompt:
     negative: str | None = None
     seed: int | None = None
     size: str | None = None
+    steps: int | None = None
+    guidance: float | None = None
+    adapters: tuple[AdapterChoice, ...] = ()
 
     def __post_init__(self) -> None:
         for text in (self.text, self.negative or ""):
@@ -159,6 +178,10 @@ class Prompt:
                 raise InputError(f"the prompt {text[:60]!r} has a broken character; write it in UTF-8")
         if self.seed is not None and not 0 <= self.seed <= MAX_SEED:
             raise InputError(f"the seed is {self.seed}; give a number from 0 to {MAX_SEED}")
+        if self.steps is not None and not 1 <= self.steps <= MAX_STEPS:
+            raise InputError(f"the steps are {self.steps}; give a number from 1 to {MAX_STEPS}")
+        if self.guidance is not None and not 0 <= self.guidance < math.inf:
+            raise InputError(f"the guidance is {self.guidance}; give a finite number, 0 or more")
         if self.size is not None:
             parse_size(self.size)
 
@@ -172,6 +195,18 @@ class ModelChoice:
     variant: str | None = None
     vae: str | None = None
     base: str | None = None
+    parts: tuple[tuple[str, str], ...] = ()
+    """Components by name, each with the file that replaces it."""
+
+
+def parse_parts(values: Any) -> tuple[tuple[str, str], ...]:
+    """From a mapping, or from `NAME=FILE` words."""
+    words = [values] if isinstance(values, str) else values or ()
+    pairs = list(values.items()) if isinstance(values, Mapping) else [word.partition("=")[::2] for word in words]
+    for name, file in pairs:
+        if not file or [other for other, _ in pairs].count(name) > 1:
+            raise InputError(f"the part {name!r} needs exactly one file; write --part NAME=FILE")
+    return tuple((name, os.fspath(file)) for name, file in pairs)
 
 
 @dataclass(frozen=True)
@@ -195,10 +230,23 @@ class LoadOptions:
     quantize: str | None = None
     step_cache: float | None = None
     fast: bool = False
+    spacing: str | None = None
+    embeddings: tuple[tuple[str, str], ...] = ()
+    """Each file, with its word."""
+    clip_skip: int | None = None
+    prompt_syntax: str = "plain"
+    loras: str | None = None
 
     @classmethod
     def parse(
-        cls, *, split: Any = None, cuts: Any = None, lora: Any = None, max_memory: Any = None, **plain: Any
+        cls,
+        *,
+        split: Any = None,
+        cuts: Any = None,
+        lora: Any = None,
+        max_memory: Any = None,
+        embedding: Any = None,
+        **plain: Any,
     ) -> "LoadOptions":
         if isinstance(lora, Mapping):
             lora = list(lora.items())
@@ -210,6 +258,9 @@ class LoadOptions:
             split=None if split is None else Split.parse(split),
             cuts=tuple(cuts or ()),
             adapters=tuple(map(AdapterChoice.parse, lora or ())),
+            embeddings=tuple(
+                map(_parse_embedding, [embedding] if isinstance(embedding, str | os.PathLike) else embedding or ())
+            ),
             max_memory=None if max_memory is None else parse_amount(max_memory),
             **plain,
         )
@@ -221,6 +272,15 @@ class LoadOptions:
         require_choice("engine", self.engine, ENGINES)
         if self.quantize is not None:
             require_choice("quantization", self.quantize, ("int8",))
+        require_choice("prompt syntax", self.prompt_syntax, PROMPT_SYNTAXES)
+        if self.spacing is not None:
+            require_choice("spacing", self.spacing, SPACINGS)
+        if self.clip_skip is not None and (type(self.clip_skip) is not int or self.clip_skip < 1):
+            raise InputError(
+                f"--clip-skip is {self.clip_skip!r}; give 1 for the last layer, 2 for the one before, and so on"
+            )
+        if self.loras is not None and not Path(self.loras).is_dir():
+            raise InputError(f"--loras {self.loras} is not a folder; give the one that holds the adapters")
         heads, threshold = self.attention_slice, self.step_cache
         if heads is not None and (type(heads) is not int or heads < 1):
             raise InputError(f"the attention slice is {heads!r}; give a number of heads, 1 or more")
@@ -244,9 +304,7 @@ class LoadOptions:
         return "cpu" if self.engine == "onnx" else self.device
 
 
-OPTION_NAMES = frozenset(
-    "lora" if field.name == "adapters" else field.name for field in dataclasses.fields(LoadOptions)
-)
+OPTION_NAMES = frozenset({"lora", "embedding", *vars(LoadOptions())} - {"adapters", "embeddings"})
 """The keywords of `LoadOptions.parse`, which are also those of `load` and the command's flags."""
 
 

@@ -10,7 +10,7 @@ from typing import Any
 from PIL import Image, PngImagePlugin
 
 from diffloom.core.errors import InputError
-from diffloom.core.storage import partial_name
+from diffloom.core.storage import naming, partial_name
 
 RECORD_KEY = "diffloom"
 RECORD_VERSION = 1
@@ -47,7 +47,7 @@ class PictureFolder:
         self._folder.mkdir(parents=True, exist_ok=True)
         partial = partial_name(self._folder / "picture")
         try:
-            with partial.open("wb") as file:
+            with naming(self._folder), partial.open("wb") as file:
                 file.write(png)
                 file.flush()
                 os.fsync(file.fileno())

@@ -22,6 +22,10 @@ class Slice:
     def length(self) -> int:
         return sum(stop - start for start, stop in self.spans)
 
+    @property
+    def indices(self) -> Tensor:
+        return torch.cat([torch.arange(start, stop) for start, stop in self.spans])
+
     def of(self, tensor: Tensor) -> Tensor:
         """A copy of the part."""
         return torch.cat([tensor.narrow(self.dim, start, stop - start) for start, stop in self.spans], self.dim)

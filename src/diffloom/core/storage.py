@@ -1,24 +1,37 @@
 """Writing files so that a crash leaves the old or the new, and naming things by their content."""
 
+import errno
 import hashlib
 import json
 import os
 import shutil
+import tempfile
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import platformdirs
 
-from diffloom.core.errors import InputError
+from diffloom.core.errors import DiffloomError, InputError
 
 _PARTIAL = ".partial"
 
 
 def cache_folder() -> Path:
     return Path(os.environ.get("DIFFLOOM_CACHE") or platformdirs.user_cache_dir("diffloom")).expanduser()
+
+
+def require_cache(folder: Path) -> None:
+    """Make a folder of the cache, and refuse one that cannot be written."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise InputError(
+            f"the cache {folder} cannot be written ({error.strerror}); set DIFFLOOM_CACHE to another folder"
+        ) from None
 
 
 def require_writable_folder(folder: Path) -> None:
@@ -32,10 +45,9 @@ def require_writable_folder(folder: Path) -> None:
 
 def require_new_folder(folder: Path) -> None:
     require_writable_folder(folder)
-    if any(folder.glob("*")):
+    # A mount point has lost+found, and a killed job leaves a hidden folder.
+    if any(path.name != "lost+found" for path in folder.glob("[!.]*")):
         raise InputError(f"{folder} is not empty; give a new folder")
-    if folder.resolve() == Path.cwd():
-        raise InputError("the output cannot be the current folder; give a new one")
 
 
 def require_new_file(path: Path) -> None:
@@ -72,15 +84,58 @@ def _sync(path: Path) -> None:
 
 
 @contextmanager
+def naming(path: Path) -> Iterator[None]:
+    """A failed write names no file, or a temporary one."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EFBIG):
+            raise OSError(error.errno, error.strerror, str(path)) from error
+        raise
+
+
+def _sync_all(root: Path) -> None:
+    for written in (*root.rglob("*"), root):
+        _sync(written)
+
+
+@contextmanager
+def filling(folder: Path, last: str = "") -> Iterator[Path]:
+    """Yield a hidden folder within `folder`, whose entries then move up, the one named `last` at the end.
+
+    The folder itself stays, since it may be a mount point or a link, or hold what someone saves meanwhile.
+    """
+    is_new, partial = not folder.exists(), partial_name(folder / "new")
+    try:
+        with naming(folder):
+            partial.mkdir(parents=True)
+            yield partial
+            _sync_all(partial)
+    except BaseException:
+        remove(partial)
+        with suppress(OSError):
+            if is_new:
+                folder.rmdir()
+        raise
+    names = sorted((path.name for path in partial.iterdir()), key=last.__eq__)
+    if taken := [name for name in names if (folder / name).exists()]:
+        kept = partial.rename(folder / partial.name.strip(".").removesuffix(_PARTIAL))
+        raise DiffloomError(f"{folder / taken[0]} appeared in the meantime, so the result is in {kept}")
+    for name in names:
+        (partial / name).rename(folder / name)
+    partial.rmdir()
+    _sync(folder)
+
+
+@contextmanager
 def atomically(path: Path) -> Iterator[Path]:
     """Yield a temporary name for a file or folder, which is then synced and renamed to `path`."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial, displaced = partial_name(path), partial_name(path)
     try:
-        yield partial
-        for written in (*partial.rglob("*"), partial):
-            if not written.is_symlink():
-                _sync(written)
+        with naming(path):
+            yield partial
+            _sync_all(partial)
         if path.is_dir():  # A rename cannot replace a folder that has content.
             path.rename(displaced)
         partial.replace(path)
@@ -111,10 +166,9 @@ def read_json(path: Path) -> dict[str, Any]:
     return value
 
 
-def checksums_in(folder: Path) -> dict[str, str]:
-    return {
-        path.relative_to(folder).as_posix(): sha256_of(path) for path in sorted(folder.rglob("*")) if path.is_file()
-    }
+def checksums_in(folder: Path, digest: Callable[[Path], str] | None = None) -> dict[str, str]:
+    files = sorted(path for path in folder.rglob("*") if path.is_file())
+    return {path.relative_to(folder).as_posix(): (digest or sha256_of)(path) for path in files}
 
 
 def write_manifest(path: Path, version: int, content: dict[str, Any]) -> dict[str, Any]:

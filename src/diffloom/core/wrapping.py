@@ -1,10 +1,13 @@
 """Changing a method of one instance, which leaves its class and library untouched."""
 
 import functools
+import threading
 from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
 
 from diffloom.core.errors import DiffloomError
+
+_TURN = threading.RLock()
 
 
 class Wrapped:
@@ -36,6 +39,12 @@ def wrap(owner: Any, method: str, *wrappers: Callable[..., Any]) -> None:
     if not is_wrapped(owner, method):
         setattr(owner, method, Wrapped(owner, method))
     getattr(owner, method).wrappers[:0] = wrappers
+
+
+def in_turn(method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """A wrapper for a short method that only one thread at a time may run."""
+    with _TURN:
+        return method(*args, **kwargs)
 
 
 def forbid(owner: Any, methods: Iterable[str], reason: str) -> None:

@@ -1,7 +1,6 @@
 """A dataset as a list of checked samples. Only this index is held in memory, never the images."""
 
 import hashlib
-import itertools
 import os
 import unicodedata
 from collections.abc import Iterator
@@ -13,10 +12,11 @@ from PIL import Image
 
 from diffloom.core.errors import DiffloomError, InputError, some_of
 from diffloom.core.logs import log
+from diffloom.data import kohya
 from diffloom.data.images import BadImageError, checked_size, decode_image
 from diffloom.data.layouts import MAX_CAPTION_BYTES, Entry, Findings, Reading, find_entries
 
-_IMAGES_AT_ONCE = 16
+_IMAGES_AT_ONCE, _BYTES_AT_ONCE = 16, 64 << 20
 
 
 class Stored(Protocol):
@@ -53,11 +53,11 @@ class Sample:
 def scan_dataset(name: str, reading: Reading) -> tuple[list[Sample], Findings]:
     """Decode every image, and collect all that is wrong. A dataset without a usable image is refused."""
     findings, samples = Findings(), []
-    entries = find_entries(name, reading, findings)
+    entries = (kohya.find_entries if kohya.is_dataset_file(name) else find_entries)(name, reading, findings)
     with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
-        while batch := list(itertools.islice(entries, _IMAGES_AT_ONCE)):
+        for batch in _batches(entries, findings):
             # Reading stays in order, which Parquet needs. Decoding is what takes the time.
-            for result in pool.map(lambda pair: _check(pair[0], pair[1], reading), list(_contents(batch, findings))):
+            for result in pool.map(lambda pair: _check(pair[0], pair[1], reading), batch):
                 if isinstance(result, Sample):
                     samples.append(result)
                 else:
@@ -91,12 +91,17 @@ def _listing(problems: list[str]) -> str:
     return "".join(f"\n  {problem}" for problem in problems)
 
 
-def _contents(entries: list[Entry], findings: Findings) -> Iterator[tuple[Entry, bytes]]:
+def _batches(entries: Iterator[Entry], findings: Findings) -> Iterator[list[tuple[Entry, bytes]]]:
+    batch: list[tuple[Entry, bytes]] = []
     for entry in entries:
         try:
-            yield entry, entry.image.read()
+            batch.append((entry, entry.image.read()))
         except InputError as error:
             findings.problems.append(str(error))
+        if len(batch) == _IMAGES_AT_ONCE or sum(len(content) for _, content in batch) > _BYTES_AT_ONCE:
+            yield batch
+            batch.clear()
+    yield batch
 
 
 def _check(entry: Entry, content: bytes, reading: Reading) -> Sample | str:

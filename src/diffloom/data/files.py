@@ -14,17 +14,17 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO
 
-from filelock import FileLock
-
 from diffloom.core import hub
+from diffloom.core.cache import cached
 from diffloom.core.errors import InputError
-from diffloom.core.storage import atomically, cache_folder, remembered_sha256
+from diffloom.core.storage import cache_folder, remembered_sha256
 
 MAX_FILE_BYTES = 1 << 30
 MAX_MEMBERS = 5_000_000
 MAX_EXPANSION = 100
 # Small archives of flat test pictures can exceed any ratio, and do no harm.
 _ALWAYS_ALLOWED_BYTES = 256 << 20
+_TAR = "archive.tar"
 _SYSTEM_FOLDERS = ("__MACOSX", "$RECYCLE.BIN", "System Volume Information", "@eaDir")
 _ARCHIVE_ERRORS = (zipfile.BadZipFile, tarfile.TarError, gzip.BadGzipFile, zlib.error, EOFError, RuntimeError)
 
@@ -108,7 +108,7 @@ def _tar_members(archive: File, problems: list[str]) -> list[File]:
     """Only headers are read. The members stay in the tar, and are found again by their offsets."""
     path, members = Path(archive.path), {}
     if not archive.name.lower().endswith(".tar"):
-        path = _unpacked(path, _gunzip)
+        path = _unpacked(path, _gunzip) / _TAR
     try:
         with tarfile.open(path, "r:") as tar:
             for count, member in enumerate(tar):
@@ -133,17 +133,13 @@ def _tar_members(archive: File, problems: list[str]) -> list[File]:
 
 def _unpacked(archive: Path, unpack: Callable[[Path, Path, int], None]) -> Path:
     """Compressed data cannot be read at random, so it is unpacked once, into the cache."""
-    target = cache_folder() / "archives-v1" / remembered_sha256(archive)
-    target.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(target.with_suffix(".lock")):
-        if not target.exists():
-            limit = max(_ALWAYS_ALLOWED_BYTES, MAX_EXPANSION * archive.stat().st_size)
-            try:
-                with atomically(target) as partial:
-                    unpack(archive, partial, limit)
-            except (*_ARCHIVE_ERRORS, NotADirectoryError, FileExistsError, IsADirectoryError) as error:
-                raise InputError(f"{archive} cannot be unpacked ({error}); download or pack it again") from None
-    return target
+    limit = max(_ALWAYS_ALLOWED_BYTES, MAX_EXPANSION * archive.stat().st_size)
+    try:
+        return cached(
+            cache_folder() / "archives-v2" / remembered_sha256(archive), lambda folder: unpack(archive, folder, limit)
+        )
+    except (*_ARCHIVE_ERRORS, NotADirectoryError, FileExistsError, IsADirectoryError) as error:
+        raise InputError(f"{archive} cannot be unpacked ({error}); download or pack it again") from None
 
 
 def _too_large(archive: Path) -> InputError:
@@ -160,7 +156,6 @@ def _unzip(archive: Path, folder: Path, limit: int) -> None:
         if len(members) > MAX_MEMBERS or sum(member.file_size for member in members) > limit:
             raise _too_large(archive)
         paths = [folder.joinpath(*_member_parts(_member_name(member), archive)) for member in members]
-        folder.mkdir()
         for member, path in zip(members, paths, strict=True):
             path.parent.mkdir(parents=True, exist_ok=True)
             with zipped.open(member) as source, path.open("wb") as target:
@@ -174,9 +169,9 @@ def _member_name(member: zipfile.ZipInfo) -> str:
     return member.filename
 
 
-def _gunzip(archive: Path, path: Path, limit: int) -> None:
+def _gunzip(archive: Path, folder: Path, limit: int) -> None:
     target: IO[bytes]
-    with gzip.open(archive) as source, path.open("wb") as target:
+    with gzip.open(archive) as source, (folder / _TAR).open("wb") as target:
         while piece := source.read(1 << 20):
             if target.tell() + len(piece) > limit:
                 raise _too_large(archive)

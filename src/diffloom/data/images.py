@@ -1,10 +1,12 @@
 """Decoding a picture into what a person sees in it: upright 8-bit sRGB, with transparency on white."""
 
 import io
-import re
+import threading
+from contextlib import closing, nullcontext, suppress
 
 import numpy as np
-from PIL import ExifTags, Image, ImageCms
+import pillow_heif
+from PIL import ExifTags, Image, ImageCms, ImageOps
 
 MAX_PIXELS = 160_000_000
 FORMATS = {
@@ -12,23 +14,17 @@ FORMATS = {
     "PNG": (".png",),
     "WEBP": (".webp",),
     "AVIF": (".avif",),
+    "HEIF": (".heic", ".heif", ".hif"),
     "TIFF": (".tif", ".tiff"),
     "BMP": (".bmp",),
     "GIF": (".gif",),
 }
-# Pillow cannot read the last three. Listing them gets such pictures reported, not passed over.
-SUFFIXES = frozenset([*(suffix for suffixes in FORMATS.values() for suffix in suffixes), ".heic", ".heif", ".jxl"])
-_SIGNATURE = re.compile(rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|II\*\0|MM\0\*|RIFF....WEBP|....ftyp(avif|heic)", re.DOTALL)
-# What makes a picture upright, by its EXIF orientation.
-_TURNS = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
+# Pillow cannot read JPEG XL. Listing it gets such pictures reported, not passed over.
+SUFFIXES = frozenset([*(suffix for suffixes in FORMATS.values() for suffix in suffixes), ".jxl"])
+_LARGE_PIXELS = 32_000_000
+_ONE_LARGE_AT_A_TIME = threading.Lock()
+
+pillow_heif.register_heif_opener()
 
 
 class BadImageError(Exception):
@@ -36,7 +32,9 @@ class BadImageError(Exception):
 
 
 def looks_like_image(start: bytes) -> bool:
-    return bool(_SIGNATURE.match(start))
+    """By Pillow's own signatures. BMP's is two letters, with which any text may start."""
+    Image.init()
+    return any(Image.OPEN[name][1](start) for name in FORMATS.keys() - {"BMP"})  # type: ignore[misc]
 
 
 def _open(content: bytes) -> Image.Image:
@@ -62,7 +60,6 @@ def _load(image: Image.Image) -> None:
 
 
 def _orientation(image: Image.Image) -> int:
-    """Pillow's `exif_transpose` also rewrites the other tags, and fails on those that cameras get wrong."""
     try:
         return int(image.getexif().get(ExifTags.Base.Orientation, 1))
     except Exception:  # Viewers, too, show a picture with unreadable tags as it is stored.
@@ -74,16 +71,18 @@ def checked_size(content: bytes) -> tuple[int, int]:
     image = _open(content)
     width, height = image.size
     image.draft(None, (1, 1))  # A JPEG decodes several times as fast at an eighth of its size.
-    _load(image)
-    return (height, width) if _orientation(image) in (5, 6, 7, 8) else (width, height)
+    with _ONE_LARGE_AT_A_TIME if width * height > _LARGE_PIXELS else nullcontext(), closing(image):
+        _load(image)
+        return (height, width) if _orientation(image) in (5, 6, 7, 8) else (width, height)
 
 
 def decode_image(content: bytes) -> Image.Image:
     image = _open(content)
     _load(image)
     profile = image.info.get("icc_profile")
-    turn = _TURNS.get(_orientation(image))
-    image = _to_eight_bits(image if turn is None else image.transpose(turn))
+    with suppress(Exception):  # It turns the picture first, and may then fail to rewrite tags that cameras got wrong.
+        ImageOps.exif_transpose(image, in_place=True)
+    image = _to_eight_bits(image)
     opacity = image.convert("RGBA").getchannel("A") if image.has_transparency_data else None
     colours = _to_srgb(image, profile)
     canvas = Image.new("RGB", colours.size, "white")

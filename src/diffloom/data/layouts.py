@@ -34,6 +34,8 @@ class Reading:
     shared_caption: str | None = None
     caption_column: str | None = None
     image_column: str | None = None
+    regularisation: bool = False
+    """Of one of kohya's dataset files, read the regularisation images instead of the others."""
 
 
 @dataclass(frozen=True)
@@ -67,7 +69,7 @@ def find_entries(dataset: str, reading: Reading, findings: Findings) -> Iterator
         files = list_files(root.parent, findings.problems)
         sheets, stores = [File(root.name, str(root))], []
     else:
-        files = _training_split(list_files(root, findings.problems), findings)
+        files = _without_kohyas_extras(_training_split(list_files(root, findings.problems), findings), root, findings)
         stores = [file for file in files if _suffix(file) == ".parquet" and _holds_images(file, findings)]
         sheets = [file for file in files if metadata.is_metadata(file) and file not in stores]
     yield from _loose_entries(files, sheets, root_name, reading, findings)
@@ -105,7 +107,28 @@ def _training_split(files: list[File], findings: Findings) -> list[File]:
     return [file for file in files if file not in others]
 
 
-def _images(files: Sequence[File], sheets: Sequence[File], findings: Findings) -> list[File]:
+def _without_kohyas_extras(files: list[File], root: Path, findings: Findings) -> list[File]:
+    """kohya's project folder has the training images in `img`, beside regularisation images and results."""
+    projects = {match[1] for file in files if (match := re.match(r"((?:[^/]+/)?)img/\d+_[^/]+/", file.name))}
+    extras = {
+        file: match
+        for file in files
+        if (match := re.match(r"((?:[^/]+/)?)(reg|model|log)/", file.name)) and match[1] in projects
+    }
+    if folders := sorted({match[0] for match in extras.values()}):
+        prior = next(
+            (
+                f"; to use the regularisation images, set prior.data={root / each}"
+                for each in folders
+                if each.endswith("reg/")
+            ),
+            "",
+        )
+        findings.notes.append(f"this is a kohya project, so {', '.join(folders)} are left out{prior}")
+    return [file for file in files if file not in extras]
+
+
+def find_images(files: Sequence[File], sheets: Sequence[File], findings: Findings) -> list[File]:
     """By their extension or else their content. What only looks like part of the dataset is noted."""
     images: list[File] = []
     passed_over: list[File] = []
@@ -125,7 +148,7 @@ def _images(files: Sequence[File], sheets: Sequence[File], findings: Findings) -
     return images
 
 
-def _caption(image: File, listed: str, sidecars: "_Sidecars", reading: Reading) -> str:
+def _caption(image: File, listed: str, sidecars: "Sidecars", reading: Reading) -> str:
     if reading.shared_caption is not None or (listed and reading.caption_column):
         return listed
     beside = " ".join(sidecars.caption(image).split())
@@ -140,12 +163,12 @@ def _caption(image: File, listed: str, sidecars: "_Sidecars", reading: Reading) 
 def _loose_entries(
     files: Sequence[File], sheets: Sequence[File], root_name: str, reading: Reading, findings: Findings
 ) -> Iterator[Entry]:
-    images = _images(files, sheets, findings)
-    sidecars = _Sidecars(files, images, reading.caption_column)
+    images = find_images(files, sheets, findings)
+    sidecars = Sidecars(files, images, reading.caption_column)
     # Beside caption files, a column such as `license` is not the caption.
     guess = not any(_suffix(file) != ".json" for image in images for file in sidecars.of(image))
     listed = metadata.read_metadata(sheets, images, reading.caption_column, findings.problems, guess=guess)
-    masks = (_masks(images, sidecars) | listed.companions) - listed.captions.keys()
+    masks = (find_masks(images, sidecars) | listed.companions) - listed.captions.keys()
     if masks:
         findings.notes.append(f"ignored {len(masks)} mask file(s): {some_of(sorted(file.name for file in masks))}")
     images = [image for image in images if image not in masks]
@@ -164,7 +187,7 @@ def _loose_entries(
         yield Entry(image, caption or kohya[2], int(kohya[1])) if kohya else Entry(image, caption)
 
 
-class _Sidecars:
+class Sidecars:
     """The files beside an image that share its name."""
 
     def __init__(self, files: Sequence[File], images: Sequence[File], json_key: str | None) -> None:
@@ -205,7 +228,7 @@ class _Sidecars:
         return caption_of(values.get(caption_column(list(values), [], self._json_key, file.name) or ""))
 
 
-def _masks(images: Sequence[File], sidecars: _Sidecars) -> set[File]:
+def find_masks(images: Sequence[File], sidecars: Sidecars) -> set[File]:
     """Images that are named after another and have no caption. `gas_mask.jpg` alone is a photo."""
     stems = {_stem(image).casefold() for image in images}
 

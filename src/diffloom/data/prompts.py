@@ -1,51 +1,98 @@
-"""Reading a file of prompts: text with one a line, or a table that may also give negatives, seeds and sizes."""
+"""Reading a file of prompts: text with one a line, or a table that may also give each one's settings."""
 
 import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from diffloom.core.errors import InputError
-from diffloom.core.options import Prompt
+from diffloom.core.errors import InputError, some_of
+from diffloom.core.logs import log
+from diffloom.core.options import AdapterChoice, Prompt
 from diffloom.data import tables
 from diffloom.data.text import read_text
 
-MAX_FILE_BYTES = 256 << 20
-_PROMPT_COLUMNS = ("prompt", "prompts", "text", "caption")
-_NEGATIVE_COLUMNS = ("negative", "negative_prompt")
+MAX_FILE_BYTES, MAX_LINES = 64 << 20, 1_000_000
+_COLUMNS = {
+    "prompt": ("prompt", "prompts", "text", "caption"),
+    "negative": ("negative", "negative_prompt"),
+    "guidance": ("guidance", "guidance_scale", "cfg", "cfg_scale"),
+    "steps": ("steps", "num_inference_steps"),
+    "lora": ("lora", "loras"),
+    **{name: (name,) for name in ("seed", "size", "width", "height")},
+}
+# The options that may end a line of kohya's sample prompts.
+_KOHYA = {"n": "negative", "w": "width", "h": "height", "d": "seed", "l": "guidance", "g": "guidance", "s": "steps"}
+_OPTION = re.compile(r"\s--([a-z]{1,4})\s+")
 
 
-def read_prompts(path: Path) -> list[Prompt]:
+def read_prompts(path: Path, syntax: str = "plain") -> list[Prompt]:
     text = read_text(path, MAX_FILE_BYTES).replace("\xa0", " ")
+    if text.count("\n") > MAX_LINES:
+        raise InputError(f"{path} has more than {MAX_LINES:,} lines; draw it in several parts")
     text = re.sub(r"(?m)^```\w*[ \t]*$", "", text)  # The fence around text that was copied from a chat.
+    lines = ((number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip())
     if path.suffix.lower() in tables.SUFFIXES:
-        rows = tables.read_table(text, str(path), _PROMPT_COLUMNS)
+        rows = tables.read_table(text, str(path), _COLUMNS["prompt"])
+    elif syntax == "a1111":
+        rows = [(number, _with_options(line)) for number, line in lines if not line.lstrip().startswith("#")]
     else:
-        rows = [(number, {"prompt": line}) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
+        rows = [(number, {"prompt": line}) for number, line in lines]
+        if option := next((match[0].strip() for match in _OPTION.finditer(text) if match[1] in _KOHYA), None):
+            log.warning(
+                "%s has %s, which is read as plain text; for kohya's options, add --prompt-syntax a1111", path, option
+            )
     if not rows:
         raise InputError(f"{path} holds no prompt; write one on each line")
+    filled = {column for _, row in rows for column, value in row.items() if tables.as_text(value)}
+    if unknown := sorted(filled - {name for names in _COLUMNS.values() for name in names}):
+        log.warning("%s: ignoring %s; a prompt's own settings are %s", path, some_of(unknown, 9), ", ".join(_COLUMNS))
     prompts = []
     for line, row in rows:
         try:
-            prompts.append(_prompt_of(row))
+            prompts.append(_prompt_of(row, path.parent))
         except InputError as error:
             raise InputError(f"{path}, line {line}: {error}") from None
     return prompts
 
 
-def _prompt_of(row: Mapping[str, Any]) -> Prompt:
-    def cell(*columns: str) -> str | None:
-        value = next((row[column] for column in columns if column in row), None)
+def _with_options(line: str) -> dict[str, str]:
+    prompt, *rest = _OPTION.split(line)
+    return {"prompt": prompt} | {
+        _KOHYA.get(name, f"--{name}"): value for name, value in zip(rest[::2], rest[1::2], strict=True)
+    }
+
+
+def _prompt_of(row: Mapping[str, Any], folder: Path) -> Prompt:
+    def cell(name: str) -> str | None:
+        value = next((row[column] for column in _COLUMNS[name] if column in row), None)
+        if name == "lora" and isinstance(value, list):
+            value = ";".join(map(str, value))
         if isinstance(value, list | dict):
-            raise InputError(f"its {columns[0]} should be a single value")
+            raise InputError(f"its {name} should be a single value")
         return tables.as_text(value) or None
 
-    if (text := cell(*_PROMPT_COLUMNS)) is None:
+    if (text := cell("prompt")) is None:
         raise InputError("it has no prompt; fill in the column `prompt`, or remove the line")
-    seed, width, height = (_whole_number(name, cell(name)) for name in ("seed", "width", "height"))
+    seed, steps, width, height = (_whole_number(name, cell(name)) for name in ("seed", "steps", "width", "height"))
     if (width is None) != (height is None):
         raise InputError("it needs both a width and a height, or neither")
-    return Prompt(text, cell(*_NEGATIVE_COLUMNS), seed, cell("size") or (f"{width}x{height}" if width else None))
+    size = cell("size") or (f"{width}x{height}" if width else None)
+    adapters = tuple(_adapter(name.strip(), folder) for name in (cell("lora") or "").split(";") if name.strip())
+    return Prompt(text, cell("negative"), seed, size, steps, _guidance(cell("guidance")), adapters)
+
+
+def _adapter(name: str, folder: Path) -> AdapterChoice:
+    """Beside the table, or else as `--lora` would find it."""
+    is_beside = any((folder / each).exists() for each in (name, name.rpartition(":")[0] or name))
+    return AdapterChoice.parse(folder / name if is_beside else name)
+
+
+def _guidance(text: str | None) -> float | None:
+    """No guidance is in the thousands, so a comma is a decimal one."""
+    try:
+        return None if text is None else float(text.replace(",", "."))
+    except ValueError:
+        raise InputError(f"its guidance is {text!r}; write a number, such as 4.5") from None
 
 
 def _whole_number(name: str, text: str | None) -> int | None:

@@ -8,7 +8,7 @@ from typing import Any
 from PIL import Image, ImageOps
 
 from diffloom.core.errors import some_of
-from diffloom.core.storage import atomically
+from diffloom.core.storage import filling
 from diffloom.data.buckets import Crop, bucket_of
 from diffloom.data.dataset import Sample
 from diffloom.data.layouts import Findings
@@ -69,8 +69,7 @@ def as_text(report: dict[str, Any]) -> str:
 
 
 def export_samples(samples: Sequence[Sample], folder: Path) -> None:
-    with atomically(folder) as partial:
-        partial.mkdir()
+    with filling(folder) as partial:
         for number, sample in enumerate(samples):
             sample.image().save(partial / f"{number:05}.png")
             (partial / f"{number:05}.txt").write_text(sample.caption, encoding="utf-8")

@@ -1,18 +1,17 @@
 """Reading text files as editors on any system save them."""
 
-import codecs
+import re
 import unicodedata
 from pathlib import Path
 
+import charset_normalizer
+
 from diffloom.core.errors import InputError
 
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+# With more choices, other code pages would be misread and not refused.
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
+# UTF-8 with a stray byte is also valid cp1252, in which its accents would turn into Ã© and the like.
+_UTF8_LETTER = re.compile(rb"(?:[\xc2\xc3]|\xe2\x80)[\x80-\xbf]")
 
 
 def read_text(path: Path, limit: int) -> str:
@@ -28,23 +27,7 @@ def read_text(path: Path, limit: int) -> str:
 
 def decode(content: bytes, name: str) -> str:
     """Text with `\\n` line ends and composed accents."""
-    encoding = next((encoding for mark, encoding in _MARKS if content.startswith(mark)), None) or _guess(content)
-    try:
-        text = content.decode(encoding)
-    except UnicodeDecodeError:
-        text = "\0"
-    if "\0" in text:
+    match = charset_normalizer.from_bytes(content, cp_isolation=_ENCODINGS).best()
+    if match is None or (match.encoding == "cp1252" and _UTF8_LETTER.search(content)) or "\0" in (text := str(match)):
         raise InputError(f"{name} is not text in a known encoding; save it as UTF-8")
     return unicodedata.normalize("NFC", text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a"))
-
-
-def _guess(content: bytes) -> str:
-    if content.count(0) > len(content) // 4:  # Latin text in UTF-16 is half zeros. A stray one is damage.
-        return "utf-16-le" if content[1::2].count(0) > content[::2].count(0) else "utf-16-be"
-    try:
-        content.decode("utf-8")
-    except UnicodeDecodeError:
-        # Western text has few accents among its letters. Other code pages cannot be told apart.
-        accented = sum(byte > 127 for byte in content)
-        return "cp1252" if accented <= max(2, len(content) // 4) else "utf-8"
-    return "utf-8"

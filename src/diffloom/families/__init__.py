@@ -19,8 +19,3 @@ def family_of(model: str, index: Mapping[str, Any]) -> Family:
             return family
     supported = ", ".join(family.pipeline for family in FAMILIES.values())
     raise InputError(f"{model} is a {index.get('_class_name')}, which is not supported; use a {supported}")
-
-
-def guess_adapters_model(shapes: Mapping[str, tuple[int, ...]]) -> str | None:
-    flat = {key.replace(".", "_"): shape for key, shape in shapes.items()}
-    return next((family.title for family in FAMILIES.values() if family.recognises_adapter(flat)), None)

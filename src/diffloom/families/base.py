@@ -1,9 +1,10 @@
 """What a model family states about itself. Everything else is applied to stock modules from outside."""
 
 import inspect
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
 import diffusers
@@ -12,11 +13,13 @@ from torch import Tensor
 
 from diffloom.core.errors import InputError
 from diffloom.core.interface import DenoiserInterface, LatentSpace, Wrapper
+from diffloom.families.original_layout import denoiser_places, encoder_places
 from diffloom.kernels.attention import Kernel
 from diffloom.split.group import Group
 from diffloom.split.stages import Layer
 from diffloom.split.tensor import TensorSharder
 from diffloom.weights.adapters import OriginalNames
+from diffloom.weights.loose import LooseFile, Place
 from diffloom.weights.single_file import SingleFileLayout
 from diffloom.weights.source import Source
 
@@ -59,6 +62,18 @@ class TextEncoder:
     """The names of a layer in adapters. The first is the one to write."""
     lora_targets: tuple[str, ...] = ()
     """Empty if it cannot be trained."""
+    file_keys: str | None = None
+    """A pattern of its keys in the files that are read in place."""
+    gguf_names: Mapping[str, str] = field(default_factory=dict)
+    """From llama.cpp's words in a key, transformers'."""
+    from_tokens: Callable[[Any, Tensor], Condition] | None = None
+    """As `encode`, from token ids. Weighted prompts need it."""
+    joins_chunks: bool = False
+    """Whether the denoiser can take the states of several windows of tokens, one after the other."""
+    skip_layers: Callable[[Any, int], None] | None = None
+    """Makes the pipeline read the layer with this number, counted from the end."""
+    embedding_keys: tuple[str, ...] = ()
+    """The names of its vectors in a textual inversion's file."""
     most_tokens: int | None = None
     """Where captions are cut off, if not at the tokenizer's own limit."""
     overflows_fp16: bool = False
@@ -76,6 +91,7 @@ class Sampling:
     guidance: Any = None
     true_cfg: Any = None
     negative: str | None = None
+    guidance_rescale: Any = None
 
 
 class Family(ABC):
@@ -89,6 +105,8 @@ class Family(ABC):
     """What the pipeline must be told if those are left out."""
     lora_targets: ClassVar[tuple[str, ...]]
     adapter_prefixes: ClassVar[tuple[str, ...]] = ("lora_unet_", "lora_transformer_", "unet.", "transformer.")
+    adapter_extras: ClassVar[str] = r"text_projection|position_ids|logit_scale"
+    """A pattern of the layers that close relatives have, which an adapter may change and this model do without."""
     kohya_uses_original_names: ClassVar[bool] = True
     is_flow: ClassVar[bool] = False
     shifts_by_size: ClassVar[bool] = False
@@ -119,7 +137,20 @@ class Family(ABC):
     def single_file(self) -> SingleFileLayout:
         text = "cond_stage_model.", "conditioner.", "text_encoders."
         prefixes = {"vae": ("first_stage_model.", "vae.")} | {encoder.name: text for encoder in self.text_encoders}
-        return SingleFileLayout(self.components, prefixes, self.without_checkers)
+        return SingleFileLayout(self.components, prefixes, self._reads_in_place, self.without_checkers)
+
+    def _reads_in_place(self, name: str, file: LooseFile) -> bool:
+        if encoder := self.text_encoder(name):
+            return any(re.match(encoder.file_keys, key) for key in file.shapes) if encoder.file_keys else False
+        others = tuple(prefix for prefixes in self.single_file.prefixes.values() for prefix in prefixes)
+        own = (entry for key, entry in file.entries.items() if not key.startswith(others))
+        return name == self.denoiser and (file.is_gguf or any(entry.is_packed for entry in own))
+
+    def places(self, name: str, network: Any, keys: Collection[str]) -> dict[str, Place]:
+        """Where each parameter of a network is in a file that is read in place."""
+        if encoder := self.text_encoder(name):
+            return encoder_places(keys, encoder.adapter_prefixes, encoder.gguf_names)
+        return denoiser_places(network, self.original_names(network), keys)
 
     def text_encoder(self, name: str) -> TextEncoder | None:
         return next((encoder for encoder in self.text_encoders if encoder.name == name), None)
@@ -158,6 +189,8 @@ class Family(ABC):
         """Fill in the pipeline's defaults, and refuse what it does not take."""
         if sampling.true_cfg is not None and "true_cfg" not in self.call_names:
             raise InputError(f"{self.title} always runs both guidance branches; use --guidance, not --true-cfg")
+        if sampling.guidance_rescale is not None and "guidance_rescale" not in self.call_names:
+            raise InputError(f"{self.title}'s pipeline does not rescale guidance; leave out --guidance-rescale")
         defaults = inspect.signature(self.pipeline_class.__call__).parameters
         names = {**self.call_names, "negative": "negative_prompt"}
         unset = {ours: theirs for ours, theirs in names.items() if getattr(sampling, ours) is None}
@@ -172,9 +205,17 @@ class Family(ABC):
     def runs_both_branches(self, source: Source, sampling: Sampling) -> bool:
         return sampling.guidance > 1
 
+    def few_step_settings(self, source: Source) -> str | None:
+        """The options that a model was made for, if it was distilled to a few steps."""
+        return None
+
     def flagged(self, output: Any) -> Sequence[bool]:
         """For each picture, whether a checker blacked it out."""
         return getattr(output, "nsfw_content_detected", None) or ()
+
+    def embeds_for_negative(self, index: Mapping[str, Any], negative: str | None) -> str | None:
+        """The text that the unconditional branch encodes, or None if the pipeline needs none."""
+        return negative or ""
 
     # Training
 
@@ -220,6 +261,10 @@ class Family(ABC):
     @abstractmethod
     def divide(self, denoiser: Any, sharder: TensorSharder) -> None:
         """Apply the tensor axis."""
+
+    def overflowing_layers(self, denoiser: Any) -> list[Any]:
+        """The row-parallel layers whose results may overflow fp16, and are then clamped."""
+        return []
 
     @abstractmethod
     def most_heads(self, denoiser: Any) -> int: ...

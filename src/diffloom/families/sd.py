@@ -1,5 +1,6 @@
 """Stable Diffusion 1.x and 2.x."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from diffloom.families import seeded
 from diffloom.families.base import Condition
-from diffloom.families.encoders import FIRST_PREFIXES, clip_encoder, posterior, run_clip
+from diffloom.families.encoders import FIRST_PREFIXES, clip_encoder, posterior, run_clip, skip_clip_layers
 from diffloom.families.unet import SCHEDULE, UNetFamily, context_width, is_unet_adapter, tiny_unet
 
 
@@ -18,12 +19,29 @@ def _encode(network: Any, tokenizer: Any, captions: Sequence[str], index: Mappin
     return {"states": run_clip(network, tokenizer, captions, masked=masked).last_hidden_state}
 
 
+def _states(network: Any, tokens: Tensor) -> Condition:
+    return {"states": network(tokens).last_hidden_state}
+
+
 class StableDiffusion(UNetFamily):
     title = "Stable Diffusion"
     pipeline = "StableDiffusionPipeline"
-    text_encoders = (clip_encoder("text_encoder", "tokenizer", _encode, ("lora_te_", *FIRST_PREFIXES)),)
+    text_encoders = (
+        clip_encoder(
+            "text_encoder",
+            "tokenizer",
+            _encode,
+            ("lora_te_", *FIRST_PREFIXES),
+            from_tokens=_states,
+            joins_chunks=True,
+            skip_layers=functools.partial(skip_clip_layers, is_normalised=True),
+            embedding_keys=("emb_params", "string_to_param.*"),
+        ),
+    )
     checkers = ("safety_checker",)
     without_checkers: ClassVar = {"requires_safety_checker": False}
+    # diffusers' copy of SD 2's text encoder lacks the last layer, which that model never reads.
+    adapter_extras = rf"{UNetFamily.adapter_extras}|encoder_layers_23_"
     kohya_uses_original_names = False
 
     def recognises_adapter(self, shapes: Mapping[str, tuple[int, ...]]) -> bool:

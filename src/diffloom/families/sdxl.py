@@ -1,5 +1,6 @@
 """Stable Diffusion XL."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,36 +10,60 @@ import transformers
 from torch import Tensor
 
 from diffloom.families import seeded
-from diffloom.families.base import Condition
-from diffloom.families.encoders import FIRST_PREFIXES, SECOND_PREFIXES, clip_encoder, posterior, run_clip
+from diffloom.families.base import Condition, TextEncoder
+from diffloom.families.encoders import (
+    FIRST_PREFIXES,
+    SECOND_PREFIXES,
+    clip_encoder,
+    posterior,
+    skip_clip_layers,
+    tokenize,
+)
 from diffloom.families.unet import SCHEDULE, UNetFamily, context_width, is_unet_adapter, tiny_unet
 
 
-def _zero_empty(condition: Condition, captions: Sequence[str], index: Mapping[str, Any]) -> Condition:
+def _first(network: Any, tokens: Tensor) -> Condition:
+    return {"states": network(tokens, output_hidden_states=True).hidden_states[-2]}
+
+
+def _second(network: Any, tokens: Tensor) -> Condition:
+    output = network(tokens, output_hidden_states=True)
+    return {"states_2": output.hidden_states[-2], "pooled": output.text_embeds}
+
+
+def _encode(
+    from_tokens: Any, network: Any, tokenizer: Any, captions: Sequence[str], index: Mapping[str, Any]
+) -> Condition:
     """The unconditional branch sees zeros, so an empty caption must too."""
+    condition = from_tokens(
+        network, tokenize(tokenizer, captions, tokenizer.model_max_length, network.device).input_ids
+    )
     if not index.get("force_zeros_for_empty_prompt", True):
         return condition
     kept = torch.tensor([bool(caption) for caption in captions])
     return {name: value * kept.to(value).view(-1, *[1] * (value.ndim - 1)) for name, value in condition.items()}
 
 
-def _encode_first(network: Any, tokenizer: Any, captions: Sequence[str], index: Mapping[str, Any]) -> Condition:
-    output = run_clip(network, tokenizer, captions, output_hidden_states=True)
-    return _zero_empty({"states": output.hidden_states[-2]}, captions, index)
-
-
-def _encode_second(network: Any, tokenizer: Any, captions: Sequence[str], index: Mapping[str, Any]) -> Condition:
-    output = run_clip(network, tokenizer, captions, output_hidden_states=True)
-    return _zero_empty({"states_2": output.hidden_states[-2], "pooled": output.text_embeds}, captions, index)
+def _encoder(suffix: str, from_tokens: Any, prefixes: tuple[str, ...], embedding_key: str) -> TextEncoder:
+    return clip_encoder(
+        f"text_encoder{suffix}",
+        f"tokenizer{suffix}",
+        functools.partial(_encode, from_tokens),
+        prefixes,
+        from_tokens=from_tokens,
+        joins_chunks=True,
+        skip_layers=functools.partial(skip_clip_layers, is_normalised=False),
+        embedding_keys=(embedding_key,),
+    )
 
 
 class StableDiffusionXL(UNetFamily):
     title = "SDXL"
     pipeline = "StableDiffusionXLPipeline"
-    text_encoders = (
-        clip_encoder("text_encoder", "tokenizer", _encode_first, FIRST_PREFIXES),
-        clip_encoder("text_encoder_2", "tokenizer_2", _encode_second, SECOND_PREFIXES),
-    )
+    text_encoders = _encoder("", _first, FIRST_PREFIXES, "clip_l"), _encoder("_2", _second, SECOND_PREFIXES, "clip_g")
+
+    def embeds_for_negative(self, index: Mapping[str, Any], negative: str | None) -> str | None:
+        return None if negative is None and index.get("force_zeros_for_empty_prompt", True) else negative or ""
 
     def recognises_adapter(self, shapes: Mapping[str, tuple[int, ...]]) -> bool:
         is_deep = any("transformer_blocks_1_" in key for key in shapes)

@@ -1,8 +1,10 @@
 """What the UNet families have in common."""
 
 import functools
+import re
 from collections.abc import Iterator, Mapping
-from typing import Any
+from pathlib import PurePath
+from typing import Any, ClassVar
 
 import diffusers
 import torch
@@ -52,6 +54,7 @@ class UNetFamily(Family):
     )
     lora_targets = ("to_q", "to_k", "to_v", "to_out.0")
     deep_layers_are_residual = False
+    call_names: ClassVar = {**Family.call_names, "guidance_rescale": "guidance_rescale"}
 
     def original_names(self, denoiser: Any) -> OriginalNames:
         return of_unet(denoiser)
@@ -64,6 +67,14 @@ class UNetFamily(Family):
     def runs_both_branches(self, source: Source, sampling: Sampling) -> bool:
         is_distilled = source.config_of("unet")["time_cond_proj_dim"] is not None
         return super().runs_both_branches(source, sampling) and not is_distilled
+
+    def few_step_settings(self, source: Source) -> str | None:
+        """A single file shows this only in its name. Turbo's own repositories also show it in their scheduler."""
+        config = source.config_of("scheduler")
+        is_turbo = config.get("timestep_spacing") == "trailing" and config.get("prediction_type") == "epsilon"
+        if is_turbo or re.search("turbo|lightning", PurePath(source.choice.name).name, re.IGNORECASE):
+            return "--steps 4 --guidance 0 --scheduler euler --spacing trailing"
+        return None
 
     def tune(self, denoiser: Any, sequence: Group, device: torch.device, kernel: Kernel) -> None:
         if device.type == "cpu" or kernel is not attend:
@@ -158,7 +169,7 @@ def context_width(shapes: Mapping[str, tuple[int, ...]]) -> int | None:
     downs = (
         shape
         for key, shape in shapes.items()
-        if key.endswith(("lora_A_weight", "down_weight")) and "attn2" in key and "to_k" in key
+        if key.endswith(("lora_A_weight", "down_weight", "hada_w1_b")) and "attn2" in key and "to_k" in key
     )
     return next((shape[-1] for shape in downs), None)
 

@@ -3,11 +3,11 @@
 import itertools
 from typing import Any
 
-from torch import nn
-
 from diffloom.weights.adapters import OriginalNames, Piece
 
 _RESIDUAL_BLOCK = {
+    "norm1": "in_layers.0",
+    "norm2": "out_layers.0",
     "conv1": "in_layers.2",
     "conv2": "out_layers.3",
     "time_emb_proj": "emb_layers.1",
@@ -19,6 +19,7 @@ def unet_blocks(unet: Any) -> dict[str, str]:
     """From the original name of each part of a UNet, diffusers' name."""
     names = {
         "input_blocks.0.0": "conv_in",
+        "out.0": "conv_norm_out",
         "out.2": "conv_out",
         "time_embed.0": "time_embedding.linear_1",
         "time_embed.2": "time_embedding.linear_2",
@@ -47,7 +48,7 @@ def of_unet(unet: Any) -> OriginalNames:
     modules, names = dict(unet.named_modules()), {}
     for original, own in unet_blocks(unet).items():
         for inner, module in modules[own].named_modules() if own in modules else ():
-            if isinstance(module, nn.Linear | nn.Conv2d):
+            if hasattr(module, "weight"):
                 name = f"{original}.{_RESIDUAL_BLOCK.get(inner, inner)}".rstrip(".")
                 names[name] = (Piece(f"{own}.{inner}".rstrip(".")),)
     return names

@@ -1,7 +1,7 @@
 """Calling a stock pipeline with every setting resolved and each picture's own noise."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,25 +17,31 @@ from diffloom.core.wrapping import is_wrapped, wrap
 from diffloom.families.base import Family, Sampling
 from diffloom.generation.request import Request
 
-Kind = tuple[str | None, str | None]
-"""The size and negative prompt, which the pictures of one batch share."""
+Kind = tuple[str | None, str | None, int | None, float | None]
+"""The size, negative prompt, steps and guidance, which the pictures of one batch share."""
 
 
 def kind_of(picture: Prompt) -> Kind:
-    return picture.size, picture.negative
+    return picture.size, picture.negative, picture.steps, picture.guidance
 
 
 def samplings_of(model: Model, request: Request) -> dict[Kind, Sampling]:
     """The settings for each kind of picture, with the pipeline's defaults where the request is silent."""
-    found = {}
-    for size, negative in dict.fromkeys(
-        (each.size or request.size, each.negative or request.negative) for each in request.prompts
-    ):
+    family, found = model.family, {}
+    for kind in dict.fromkeys(kind_of(request.complete(prompt)) for prompt in request.prompts):
+        size, negative, steps, guidance = kind
         sides = model.picture_size(parse_size(size) if size else None)
-        sampling = model.family.complete(Sampling(*sides, request.steps, request.guidance, request.true_cfg, negative))
-        if negative and not model.family.runs_both_branches(model.source, sampling):
-            log.warning("the negative prompt has no effect without guidance; use --guidance above 1")
-        found[size, negative] = sampling
+        found[kind] = family.complete(
+            Sampling(*sides, steps, guidance, request.true_cfg, negative, request.guidance_rescale)
+        )
+    if any(each.negative and not family.runs_both_branches(model.source, each) for each in found.values()):
+        log.warning("the negative prompt has no effect without guidance; use --guidance above 1")
+    if (made_for := family.few_step_settings(model.source)) and (
+        unset := [each for kind, each in found.items() if not kind[2]]
+    ):
+        log.warning(
+            "this model seems to be made for %s, but the pipeline's default is %d steps", made_for, unset[0].steps
+        )
     return found
 
 
@@ -51,6 +57,7 @@ def draw(
     sampling: Sampling,
     seeds: Sequence[int],
     on_step: Callable[[float], object] | None = None,
+    adapters: Mapping[str, Sequence[float]] | None = None,
     **text: Any,
 ) -> list[Image.Image]:
     """`text` is the pipeline's `prompt`, or its embeddings. `on_step` is told each step's share of the call."""
@@ -61,7 +68,7 @@ def draw(
     ):
         wrap(pipeline.scheduler, "step", _step_with_calls_noise)
     generators = [torch.Generator("cpu").manual_seed(seed) for seed in seeds]
-    with calls.running(calls.Call(generators, on_step=on_step)):
+    with calls.running(calls.Call(generators, adapters, on_step)):
         output = pipeline(generator=generators, output_type="np", **family.call_arguments(sampling, len(seeds)), **text)
     if not np.isfinite(output.images).all():
         raise DiffloomError("the model produced values that are not finite; try --dtype fp32 or a lower scale")

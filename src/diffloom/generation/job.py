@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from diffloom.assembly.pipeline import Assembly
+from diffloom.assembly.switching import load_by_prompt
 from diffloom.core.device import dtype_name
 from diffloom.core.logs import log, progress_bar, quiet_libraries
 from diffloom.core.options import LoadOptions, ModelChoice, Prompt, Split
@@ -17,15 +18,27 @@ from diffloom.families.base import Sampling
 from diffloom.generation.drawing import Kind, draw, kind_of
 from diffloom.generation.loading import assemble
 from diffloom.generation.plans import advising_on_memory
+from diffloom.generation.prompts import settle_adapters
 from diffloom.generation.request import Request
 from diffloom.split.world import join
 
-_RECORDED_OPTIONS = "attention_slice", "vae_tiling", "offload", "quantize", "step_cache"
+_RECORDED_OPTIONS = (
+    "attention_slice",
+    "vae_tiling",
+    "offload",
+    "quantize",
+    "step_cache",
+    "spacing",
+    "clip_skip",
+    "prompt_syntax",
+    "embeddings",
+)
 
 
 def generate(choice: ModelChoice, options: LoadOptions, request: Request, output: str) -> dict[str, Any]:
     quiet_libraries()
     started, world = time.perf_counter(), join(options.torch_device, options.timeout)
+    options, request = settle_adapters(options, request)
     pictures = request.pictures(
         world.ranks.from_first(secrets.randbelow(2**32) if request.seed is None else request.seed)
     )
@@ -68,15 +81,25 @@ def _draw_all(
             if batch:
                 sampling, runs = samplings[kind_of(batch[0])], compiled and compiled.runs
                 seeds, prompts = [each.seed or 0 for each in batch], [each.text for each in batch]
-                images = draw(pipeline, assembly.model.family, sampling, seeds, advance, prompt=prompts)
+                adapters = _switch_to(pipeline, batch)
+                images = draw(pipeline, assembly.model.family, sampling, seeds, advance, adapters, prompt=prompts)
                 was_compiled = any(assembly.mesh.replica.from_all(compiled and compiled.runs != runs))
                 settings = _settings(
                     assembly, sampling, "onnx" if assembly.graphs else "compile" if was_compiled else "eager"
                 )
                 shared = {"negative": sampling.negative, "width": sampling.width, "height": sampling.height}
-                records = [{"prompt": each.text, "seed": each.seed, **shared} for each in batch]
+                shared |= {"steps": sampling.steps, "guidance": sampling.guidance}
+                records = [
+                    {
+                        "prompt": each.text,
+                        "seed": each.seed,
+                        **shared,
+                        "adapters": [*settings["adapters"], *map(asdict, each.adapters)],
+                    }
+                    for each in batch
+                ]
                 pngs = [
-                    (record, encode_png(image, record | settings))
+                    (record, encode_png(image, settings | record))
                     for record, image in zip(records, images, strict=True)
                 ]
             if assembly.mesh.leads:
@@ -86,13 +109,21 @@ def _draw_all(
     return {"images": written, "settings": settings}
 
 
+def _switch_to(pipeline: Any, batch: list[Prompt]) -> dict[str, list[float]]:
+    """Only a batch's own adapters stay in memory, however many a table names."""
+    scales = load_by_prompt(pipeline, [each.adapters for each in batch])
+    if unused := {name for names in pipeline.get_list_adapters().values() for name in names} - scales.keys():
+        pipeline.delete_adapters(sorted(unused))
+    return scales
+
+
 def _settings(assembly: Assembly, sampling: Sampling, engine: str) -> dict[str, Any]:
     choice = asdict(assembly.model.source.choice)
     return {
         "model": choice.pop("name"),
-        **choice,
+        **choice | {"parts": dict(choice["parts"])},
         "adapters": [asdict(adapter) for adapter in assembly.options.adapters],
-        **{name: getattr(sampling, name) for name in ("steps", "guidance", "true_cfg")},
+        **{name: getattr(sampling, name) for name in ("steps", "guidance", "true_cfg", "guidance_rescale")},
         "scheduler": assembly.options.scheduler or type(assembly.ready["scheduler"]).__name__,
         "dtype": dtype_name(assembly.dtype),
         "device": assembly.world.device.type,

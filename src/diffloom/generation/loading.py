@@ -7,10 +7,12 @@ from diffloom.assembly.model import Model
 from diffloom.assembly.pipeline import Assembly
 from diffloom.assembly.schedulers import check_steps
 from diffloom.assembly.validation import check_sampling, for_device
+from diffloom.core.device import choose_dtype, dtype_name
 from diffloom.core.errors import InputError
 from diffloom.core.options import LoadOptions, ModelChoice, Split
 from diffloom.generation.drawing import samplings_of
 from diffloom.generation.plans import follow_plan
+from diffloom.generation.prompts import check_prompts
 from diffloom.generation.request import Request
 from diffloom.generation.start import settle_split
 from diffloom.split.mesh import Mesh
@@ -30,7 +32,10 @@ def assemble(
     Replicas then draw a request's batches apart. Without one, every rank makes every pipeline call.
     """
     with world.ranks.refusing_together():
-        options, model = for_device(options, world.device), Model.open(choice, without=components)
+        options, dtype = for_device(options, world.device), dtype_name(choose_dtype(options.dtype, world.device))
+        # Half-precision files are half the download. ONNX stages are tied to the weights that they were exported from.
+        variants = () if dtype == "fp32" or options.engine == "onnx" else tuple(dict.fromkeys((dtype, "fp16", "bf16")))
+        model = Model.open(choice, without=components, variants=variants)
         if request:
             model.require_complete()
         samplings = samplings_of(model, request) if request else {}
@@ -44,6 +49,10 @@ def assemble(
     for sampling in samplings.values() if assembly.graphs else ():
         assert assembly.graphs
         assembly.graphs.require_shapes(assembly.graphs.blank_inputs((sampling.width, sampling.height)))
+    if request:
+        with world.ranks.refusing_together():
+            check_prompts(model, options, request, assembly.ready)
+            assembly.check_switchable(dict.fromkeys(each for prompt in request.prompts for each in prompt.adapters))
     for steps in {sampling.steps for sampling in samplings.values()}:
         check_steps(model, assembly.ready["scheduler"], steps)
     return assembly, samplings

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
 from diffloom.core import artifacts
+from diffloom.core.cache import is_intact
 from diffloom.core.device import hardware_identity, synchronize
 from diffloom.core.errors import DiffloomError, describe
 from diffloom.core.logs import log
@@ -187,7 +188,7 @@ class CompiledBlocks:
             del _running.call
 
     def _open(self, key: str, block: _Block, inputs: dict[str, Any], eager: Callable[[], Any]) -> Any:
-        if not self._builds and not artifacts.is_intact(key):
+        if not self._builds and not is_intact(artifacts.folder() / key):
             return None
         with artifacts.entry(key, functools.partial(self._build, block, inputs, eager)) as folder:
             timing = read_json(folder / _TIMING)

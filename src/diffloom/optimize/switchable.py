@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from peft.tuners import lora
 from torch import Tensor, nn
 
@@ -17,10 +18,10 @@ from diffloom.core import calls
 from diffloom.core.errors import InputError
 from diffloom.core.slicing import Slice
 from diffloom.kernels import dispatch
-from diffloom.kernels.products import is_emulated
+from diffloom.kernels.products import is_emulated, is_pointwise
 from diffloom.optimize.blocks import may_bypass
 from diffloom.optimize.layers import tune_layers
-from diffloom.weights.folding import Update
+from diffloom.weights.folding import LowRank, Update
 
 Scale = float | Tensor
 """A tensor has one number for each row, and is shaped to multiply the layer's input."""
@@ -63,6 +64,41 @@ class Magnitudes(nn.Module):
         return (weight.data / self._of_weight(layer, name, weight) - layer.get_delta_weight(name)).to(weight.dtype)
 
 
+class FullChange(nn.Module):
+    """The layer itself, with a change of full rank for its weight. That is made from its factors at each use."""
+
+    def __init__(self, base: Any, update: Update) -> None:
+        super().__init__()
+        self._update = update
+        self._geometry: Any = None
+        if isinstance(base, nn.Conv2d):
+            self._geometry = base.stride, base.padding, base.dilation, base.groups
+        self._shape = (
+            (-1, base.in_channels // base.groups, *base.kernel_size) if self._geometry else (-1, base.in_features)
+        )
+
+    @property
+    def weight(self) -> Tensor:
+        return self._update.delta().view(self._shape)
+
+    def forward(self, states: Tensor) -> Tensor:
+        update = self._update = self._update.to(states.device)
+        weight = update.delta().view(self._shape).to(states.dtype)
+        return F.conv2d(states, weight, None, *self._geometry) if self._geometry else F.linear(states, weight)
+
+
+class Offset(nn.Module):
+    """Follows a `FullChange`, and adds the change to the bias."""
+
+    def __init__(self, bias: Tensor | None, is_linear: bool) -> None:
+        super().__init__()
+        self.bias = None if bias is None else nn.Parameter(bias, requires_grad=False)
+        self._shape = (-1,) if is_linear else (-1, 1, 1)
+
+    def forward(self, states: Tensor) -> Tensor:
+        return states if self.bias is None else states + self.bias.view(self._shape)
+
+
 class Switchable(lora.LoraLayer):
     row_scales: dict[str, tuple[float, ...]]
 
@@ -75,6 +111,8 @@ class Switchable(lora.LoraLayer):
     def get_delta_weight(self, adapter: str) -> Tensor:
         if adapter in self.row_scales:
             raise InputError(f"{adapter} has a scale for each prompt, and so cannot be fused; give it one scale")
+        if isinstance(change := self.lora_A[adapter], FullChange):
+            return (change.weight * self.scaling[adapter]).to(self.base_layer.weight)
         return super().get_delta_weight(adapter)
 
     def forward(self, states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
@@ -129,30 +167,31 @@ class Switchable(lora.LoraLayer):
 
     def _add(self, output: Tensor, states: Tensor, name: str, scale: Scale) -> Tensor:
         down, up = self.lora_A[name], self.lora_B[name]
-        narrow = down(self.lora_dropout[name](states).to(down.weight.dtype)) * scale
-        is_alike = narrow.dtype == output.dtype and not is_emulated(narrow)
-        if torch.is_grad_enabled() or not is_alike or not may_bypass(up, nn.Linear | nn.Conv2d) or up.bias is not None:
-            return output + up(narrow).to(output.dtype)
-        # In place, which saves two passes over the wide result.
-        wide, narrow = (each if isinstance(up, nn.Linear) else each.movedim(1, -1) for each in (output, narrow))
-        wide = wide.contiguous()
-        wide.view(-1, wide.shape[-1]).addmm_(narrow.reshape(-1, narrow.shape[-1]), up.weight.flatten(1).T)
-        return wide if isinstance(up, nn.Linear) else wide.movedim(-1, 1)
+        is_plain = not isinstance(down, FullChange) and not self.lora_bias[name] and not torch.is_grad_enabled()
+        if not is_plain or (matrix := down.weight).dtype != output.dtype or is_emulated(output):
+            given = self.lora_dropout[name](states).to(next(down.parameters(), states).dtype)
+            return output + (up(down(given)) * scale).to(output.dtype)
+        # Without the inner layers' calls, and in place, which saves two passes over the wide result.
+        is_linear = matrix.ndim == 2
+        wide = (output if is_linear else output.movedim(1, -1)).contiguous()
+        if is_linear or is_pointwise(down):
+            narrow = F.linear(states if is_linear else states.movedim(1, -1), matrix.flatten(1))
+        else:
+            narrow = down(states).movedim(1, -1)
+        narrow, alpha = (narrow * scale, 1) if isinstance(scale, Tensor) else (narrow, scale)
+        wide.view(-1, wide.shape[-1]).addmm_(narrow.reshape(-1, len(matrix)), up.weight.flatten(1).T, alpha=alpha)
+        return wide if is_linear else wide.movedim(-1, 1)
 
     def _folding_is_faster(self, states: Tensor, chosen: list[Any]) -> bool:
         """A narrow layer has far fewer weights than activations. A half type would round small updates away."""
-        base = self.base_layer
         if not states.is_cpu or states.dtype != torch.float32 or torch.compiler.is_compiling():
             return False
-        is_plain = all(
-            is_on is None
-            and name not in self.lora_variant
-            and not self.lora_bias[name]
-            and getattr(base, "groups", 1) == 1
-            for name, _, is_on in chosen
+        return (
+            states.numel() > 2 * self.in_features * min(self.in_features, self.out_features)
+            and may_bypass(self.base_layer, nn.Linear | nn.Conv2d)
+            and all(is_on is None and not self.lora_bias[name] for name, _, is_on in chosen)
+            and not any(name in self.lora_variant or isinstance(self.lora_A[name], FullChange) for name, _, _ in chosen)
         )
-        positions = states.numel() // self.in_features
-        return is_plain and may_bypass(base, nn.Linear | nn.Conv2d) and positions > 2 * min(base.weight.shape[:2])
 
     def _fold_for_one_product(self, states: Tensor, chosen: list[Any]) -> Tensor:
         weight = self.base_layer.weight.movedim(1, -1)
@@ -186,9 +225,9 @@ def _as_tensor(values: tuple[float, ...], device: torch.device, dtype: torch.dty
 
 
 def add_adapter(
-    network: nn.Module, path: str, name: str, update: Update, part: Slice | None, dora: Magnitudes | None
+    network: nn.Module, path: str, name: str, update: Update | None, bias: Update | None, dora: Magnitudes | None
 ) -> None:
-    """Put an update beside the layer at `path`, which holds the `part` of its weight."""
+    """Put the changes to a layer's weight and bias beside it. They are for the part that this rank holds."""
     layer: Any = network.get_submodule(path)
     base = getattr(layer, "base_layer", layer)
     is_linear = isinstance(base, nn.Linear)
@@ -198,18 +237,23 @@ def add_adapter(
         nn.Module.__init__(layer)
         lora.LoraLayer.__init__(layer, base)
         vars(layer).update(fan_in_fan_out=False, is_target_conv_1d_layer=False, _kernel_dim=4, training=base.training)
-        layer.conv_fn, layer._active_adapter = torch.nn.functional.conv2d, name
+        layer.conv_fn, layer._active_adapter = F.conv2d, name
         network.set_submodule(path, layer)
     layer.__class__, layer.row_scales = kind, getattr(layer, "row_scales", {})
-    down, up = update.matrices(part)
-    if getattr(base, "groups", 1) > 1:  # Its change has no low rank as a convolution.
-        pair = nn.Sequential(_like(base, update.delta(part).view(len(up), *down.shape[1:]), base.groups), nn.Identity())
-    else:
-        pair = nn.Sequential(_like(base, down), _like(base, up.view(*up.shape, *[1] * (down.ndim - 2)), pointwise=True))
+    offsets = None if bias is None else bias.delta().flatten() * getattr(base, "bias_scale", 1)
+    if update is None:
+        sides = (base.in_features,) if is_linear else (base.in_channels // base.groups, *base.kernel_size)
+        update = LowRank(torch.zeros(1, *sides), torch.zeros(layer.out_features, 1))
+    if isinstance(update, LowRank) and getattr(base, "groups", 1) == 1:
+        up = _like(base, update.up.view(*update.up.shape, *[1] * (update.down.ndim - 2)), pointwise=True)
+        up.bias = None if offsets is None else nn.Parameter(offsets, requires_grad=False)
+        pair, rank = nn.Sequential(_like(base, update.down), up), len(update.down)
+    else:  # The change to a depthwise convolution has no low rank as a convolution either.
+        pair, rank = nn.Sequential(FullChange(base, update), Offset(offsets, is_linear)), 1
     tune_layers(pair.to(base.weight.device, base.weight.dtype), base.weight.device, {})
     layer.lora_A[name], layer.lora_B[name], layer.lora_dropout[name] = *pair, nn.Identity()
-    layer.r[name] = layer.lora_alpha[name] = len(down)
-    layer.lora_bias[name], layer.use_dora[name] = False, dora is not None
+    layer.r[name] = layer.lora_alpha[name] = rank
+    layer.lora_bias[name], layer.use_dora[name] = bias is not None, dora is not None
     layer.set_scale(name, layer.scaling.setdefault(name, 1.0))
     layer.lora_variant.pop(name, None)
     if dora is not None:
@@ -217,12 +261,12 @@ def add_adapter(
         layer.adapter_layer_names = (*lora.LoraLayer.adapter_layer_names, "lora_magnitude_vector")
 
 
-def _like(base: Any, weight: Tensor, groups: int = 1, *, pointwise: bool = False) -> nn.Module:
-    sizes = weight.shape[1] * groups, len(weight)
+def _like(base: Any, weight: Tensor, *, pointwise: bool = False) -> Any:
+    sizes = weight.shape[1], len(weight)
     if isinstance(base, nn.Linear):
         layer: Any = nn.Linear(*sizes, bias=False, device="meta")
     else:
-        geometry: Any = (1,) if pointwise else (base.kernel_size, base.stride, base.padding, base.dilation, groups)
+        geometry: Any = (1,) if pointwise else (base.kernel_size, base.stride, base.padding, base.dilation)
         layer = nn.Conv2d(*sizes, *geometry, bias=False, device="meta")  # type: ignore[misc]
     layer.weight = nn.Parameter(weight.clone(), requires_grad=False)
     return layer

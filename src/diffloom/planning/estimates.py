@@ -77,7 +77,7 @@ class Estimator:
         model, split = self._profile.model, self._split
         resident = passing = 0.0
         for name in model.source.networks:
-            share, width = self._profile.share(name, split.tensor), model.dtype_of(name, self._dtype).itemsize
+            share, width = self._profile.share(name, split.tensor), model.bytes_per_weight(name, self._dtype)
             for key, size in self._held(name, share, mesh).items():
                 if self._options.offload and key in share.offloadable:
                     passing = max(passing, size * width * self._hardware.copies_in_passing)

@@ -15,6 +15,8 @@ from diffloom.core.slicing import Slice
 from diffloom.core.wrapping import wrap
 from diffloom.split.group import Group
 
+_HEADROOM = 256
+
 
 def scaled(units: range, width: int) -> range:
     return range(units.start * width, units.stop * width)
@@ -104,6 +106,26 @@ class TensorSharder:
         shape = list(whole.shape)
         shape[dim] = part.length
         setattr(layer, parameter, nn.Parameter(whole.new_empty(shape), requires_grad=False))
+
+
+def sum_with_headroom(layer: Any) -> None:
+    """In fp16, one rank's part of a sum may overflow upwards and another's downwards, which gives NaN.
+
+    So the layer works on a scaled-down input and bias, and only the whole sum is scaled up again.
+    """
+    layer.bias_scale = 1 / _HEADROOM
+    if layer.bias is not None:
+        layer.bias.data *= layer.bias_scale
+    layer.register_forward_pre_hook(_scale_down)
+    layer.register_forward_hook(_scale_up)
+
+
+def _scale_down(layer: nn.Module, args: tuple[Tensor]) -> Tensor:
+    return args[0] / _HEADROOM
+
+
+def _scale_up(layer: nn.Module, args: Any, total: Tensor) -> Tensor:
+    return total * _HEADROOM
 
 
 def divide_feed_forward(sharder: TensorSharder, expanding: Sequence[Any], contracting: Any) -> None:

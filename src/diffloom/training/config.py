@@ -1,14 +1,15 @@
-"""Filling the settings from a YAML file and overrides, through OmegaConf."""
+"""Filling the settings from a YAML file and overrides."""
 
 import dataclasses
-import os
+import functools
+import re
 import typing
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import yaml
-from omegaconf import OmegaConf
+from omegaconf import BooleanNode, FloatNode, IntegerNode
 from omegaconf.errors import OmegaConfBaseException
 
 from diffloom.core.errors import InputError, nearest
@@ -20,23 +21,35 @@ MAX_FILE_BYTES = 1 << 20
 _TYPES = {key: described.type for key, described, _ in entries(Settings())}
 _SECTIONS = {key.partition(".")[0] for key in _TYPES if "." in key}
 _FREE_FORM = "optimizer.args."
-# Prompts are text. While OmegaConf holds them, its markers for interpolation and missing values
-# are swapped for characters that Unicode reserves for such use.
-_HIDDEN = {"${": "\ufdd0", "???": "\ufdd1"}
+_NUMBERS: dict[type, Any] = {int: IntegerNode, float: FloatNode, bool: BooleanNode}
+_NULL = "tag:yaml.org,2002:null"
+
+
+class _Loader(yaml.SafeLoader):
+    """YAML 1.1 would take 1e-4 for text."""
+
+
+_Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"[-+]?[\d_]*\.?\d[\d_]*[eE][-+]?\d+$"), "-+0123456789."
+)
 
 
 def read_settings(file: Path | None, overrides: Mapping[str, Any]) -> Settings:
-    config = OmegaConf.structured(Settings)
+    settings = dataclasses.asdict(Settings())
     for origin, values in ((f" in {file}", _read_file(file) if file else {}), ("", overrides)):
         for key, value in _flatten(values):
             _require_known(key, origin)
+            *sections, leaf = key.split(".")
             try:
-                OmegaConf.update(config, key, _swap(_coerce(key, value), _HIDDEN))
-            except (OmegaConfBaseException, ValueError):
+                section = functools.reduce(lambda outer, name: outer.setdefault(name, {}), sections, settings)
+                section[leaf] = (
+                    section[leaf] | _coerce(key, value) if _base_type(_TYPES.get(key)) is dict else _coerce(key, value)
+                )
+            except (OmegaConfBaseException, ValueError, TypeError, AttributeError):
                 raise InputError(f"{key}{origin} is {value!r}; give {_describe(_TYPES.get(key))}") from None
-    settings = Settings.from_dict(_reveal(OmegaConf.to_container(config)))
-    settings.check()
-    return settings
+    result = Settings.from_dict(settings)
+    result.check()
+    return result
 
 
 def parse_overrides(words: Sequence[str]) -> dict[str, Any]:
@@ -48,25 +61,41 @@ def parse_overrides(words: Sequence[str]) -> dict[str, Any]:
             raise InputError(f"{word!r} is not a setting; write key=value, as in steps=500")
         is_text = _base_type(_TYPES.get(key)) in (str, list) and text != "null"
         is_list = _base_type(_TYPES.get(key)) is list and text.startswith("[") and text.endswith("]")
-        overrides[key] = text if is_text and not is_list else _parse_yaml(f"value: {text}", word)["value"]
+        overrides[key] = text if is_text and not is_list else _parse_yaml(text, word, key)
     return overrides
 
 
 def to_yaml(settings: Settings) -> str:
-    return _reveal(OmegaConf.to_yaml(_swap(dataclasses.asdict(settings), _HIDDEN)))
+    return yaml.safe_dump(dataclasses.asdict(settings), sort_keys=False, allow_unicode=True)
 
 
 def _read_file(file: Path) -> dict[str, Any]:
-    return _parse_yaml(read_text(file, MAX_FILE_BYTES), str(file))
+    values = _parse_yaml(read_text(file, MAX_FILE_BYTES), str(file))
+    if not isinstance(values, dict | None):
+        raise InputError(f"{file} should hold lines of the form `key: value`")
+    return values or {}
 
 
-def _parse_yaml(text: str, name: str) -> dict[str, Any]:
-    hidden = _swap(text, _HIDDEN)
+def _parse_yaml(text: str, name: str, key: str = "") -> Any:
+    def value_of(node: Any, key: str) -> Any:
+        """A setting that is text is taken as typed: YAML would make numbers of 007 and 12:30, and False of no."""
+        is_text = _base_type(_TYPES.get(key)) in (str, list)
+        if is_text and isinstance(node, yaml.ScalarNode):
+            return None if node.tag == _NULL else node.value
+        if is_text and isinstance(node, yaml.SequenceNode):
+            return [each.value if isinstance(each, yaml.ScalarNode) and each.value else None for each in node.value]
+        if not isinstance(node, yaml.MappingNode) or key not in ("", *_SECTIONS):
+            return loader.construct_object(node, deep=True)
+        names = [str(each.value) for each, _ in node.value]
+        for twice in (each for each in names if names.count(each) > 1):
+            raise InputError(f"{name} has the duplicate key {twice}; keep one")
+        loader.flatten_mapping(node)
+        return {str(each.value): value_of(inner, f"{key}.{each.value}".lstrip(".")) for each, inner in node.value}
+
     try:
-        if not isinstance(yaml.compose(hidden, yaml.SafeLoader), yaml.MappingNode | None):
-            raise InputError(f"{name} should hold lines of the form `key: value`")
-        return _reveal(OmegaConf.to_container(OmegaConf.create(hidden)))
-    except (yaml.YAMLError, OmegaConfBaseException) as error:
+        root = (loader := _Loader(text)).get_single_node()
+        return root and value_of(root, key)
+    except (yaml.YAMLError, RecursionError, ValueError) as error:
         raise InputError(f"{name} is not valid YAML: {' '.join(str(error).split())}") from None
 
 
@@ -98,36 +127,29 @@ def _base_type(annotation: Any) -> Any:
 
 def _coerce(key: str, value: Any) -> Any:
     kind = _base_type(_TYPES.get(key))
-    if key == "dtype":
-        return plain_name(value)
-    if key == "device" or isinstance(value, os.PathLike):
-        return str(value)
-    if kind is int and isinstance(value, float) and value.is_integer():
-        return int(value)
+    if key.startswith(_FREE_FORM) or (value is None and type(None) in typing.get_args(_TYPES[key])):
+        return list(value) if isinstance(value, tuple) else value
+    if kind is dict:
+        return {name: _coerce(f"{key}.{name}", each) for name, each in value.items()}
     if kind is list and isinstance(value, str):
         return [value] if key == "sample.prompts" else [part.strip() for part in value.split(",") if part.strip()]
-    if kind is list and value is not None:
-        if not isinstance(value, list | tuple) or any(isinstance(each, dict | list | None) for each in value):
-            raise ValueError
-        return list(value)
-    return value
+    if kind is list and isinstance(value, list | tuple):
+        return [_text(each) for each in value]
+    if kind is str:
+        return plain_name(value) if key == "dtype" else _text(value)
+    if kind is int and isinstance(value, float) and value.is_integer():
+        return int(value)
+    if kind is list or type(number := _NUMBERS[kind](value)._value()) is not kind:
+        raise ValueError
+    return number
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, dict | list | tuple | None):
+        raise ValueError
+    return str(value)
 
 
 def _describe(annotation: Any) -> str:
     names = {int: "a whole number", float: "a number", bool: "true or false", str: "text", dict: "a mapping"}
     return names.get(_base_type(annotation), 'a list of texts, as in ["one, two", "three"]')
-
-
-def _swap(value: Any, replacements: Mapping[str, str]) -> Any:
-    if isinstance(value, str):
-        for old, new in replacements.items():
-            value = value.replace(old, new)
-    elif isinstance(value, list | tuple):
-        return [_swap(each, replacements) for each in value]
-    elif isinstance(value, Mapping):
-        return {key: _swap(each, replacements) for key, each in value.items()}
-    return value
-
-
-def _reveal(value: Any) -> Any:
-    return _swap(value, {hidden: marker for marker, hidden in _HIDDEN.items()})

@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import hashlib
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import astuple
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
@@ -18,7 +19,7 @@ from diffloom.assembly.pipeline import load_alone
 from diffloom.core.device import release_memory
 from diffloom.core.errors import DiffloomError, InputError
 from diffloom.core.logs import log, progress_bar
-from diffloom.core.storage import atomically, cache_folder, key_of, require_writable_folder
+from diffloom.core.storage import atomically, cache_folder, key_of, require_cache
 from diffloom.data.buckets import Crop
 from diffloom.data.dataset import Sample
 from diffloom.families.base import Condition, TextEncoder
@@ -32,14 +33,12 @@ Encode = Callable[[Any], Condition]
 
 
 class Encodings:
-    def __init__(self, model: Model, encoders: Sequence[TextEncoder], dtype: torch.dtype, world: World) -> None:
+    def __init__(
+        self, model: Model, encoders: Sequence[TextEncoder], dtype: torch.dtype, world: World, clip_skip: int | None
+    ) -> None:
         """`encoders` are the text encoders that stay frozen."""
         self._model, self._encoders, self._dtype, self._world = model, encoders, dtype, world
-        self._folder = cache_folder() / _FOLDER
-        try:
-            require_writable_folder(self._folder)
-        except InputError:
-            raise InputError(f"the cache {self._folder} cannot be written; set DIFFLOOM_CACHE to a folder") from None
+        self._folder, self._clip_skip = cache_folder() / _FOLDER, clip_skip
         options = {key: value for key, value in model.source.index.items() if isinstance(value, bool)}
         parts = {"vae": ["vae"]} | {encoder.name: [encoder.name, encoder.tokenizer] for encoder in encoders}
         self._keys = {
@@ -48,6 +47,7 @@ class Encodings:
             )
             for name, used in parts.items()
         }
+        self._keys |= {encoder.name: key_of(self._keys[encoder.name], clip_skip) for encoder in encoders if clip_skip}
 
     def _path(self, component: str, *content: Any) -> Path:
         key = key_of(self._keys[component], content)
@@ -84,13 +84,15 @@ class Encodings:
     def _fill(
         self, what: str, items: Sequence[Any], path_of: Callable[[Any], Path], start: Callable[[], Encode]
     ) -> None:
-        world, encode, computed = self._world, None, 0
+        world, encode, computed, total = self._world, None, 0, len(items)
         # The second round finds work only on machines that do not share their cache.
         for index, count in ((world.ranks.index, world.ranks.size), (world.local_rank, world.local_ranks)):
-            missing = [item for item in items if not _is_whole(path_of(item))]
+            # Every rank needs the same list. The second round need not read again what the first found whole.
+            items = missing = [item for item in items if not _is_whole(path_of(item))]
             world.ranks.from_all(None)  # Every rank has its list before any of them writes.
             with world.ranks.refusing_together():
                 if mine := missing[index::count]:
+                    require_cache(self._folder)
                     encode = encode or start()
                     with progress_bar(f"encoding {what}", len(mine), shown=world.is_main) as bar:
                         for item in mine:
@@ -98,8 +100,8 @@ class Encodings:
                             _store(encode(item), path_of(item), item)
                             bar.update()
             computed += len(mine)
-        computed = min(len(items), sum(world.ranks.from_all(computed)))
-        log.info("%s: %d encoded, %d from the cache", what, computed, len(items) - computed)
+        computed = min(total, sum(world.ranks.from_all(computed)))
+        log.info("%s: %d encoded, %d from the cache", what, computed, total - computed)
         if encode:
             del encode
             gc.collect()
@@ -119,6 +121,8 @@ class Encodings:
     def _text_encoder(self, encoder: TextEncoder) -> Encode:
         source = self._model.source
         network = load_alone(self._model, encoder.name, self._dtype, self._world.device)
+        if self._clip_skip and encoder.skip_layers:
+            encoder.skip_layers(network, self._clip_skip)
         tokenizer = source.load_helper(encoder.tokenizer)
         return lambda caption: encoder.encode(network, tokenizer, [caption], source.index)
 
@@ -127,12 +131,17 @@ def _store(encoding: Condition, path: Path, item: Any) -> None:
     if not all(tensor.isfinite().all() for tensor in encoding.values()):
         name = f"the caption {item!r}" if isinstance(item, str) else item[0].name
         raise DiffloomError(f"the encoding of {name} is not finite; check the model's weights, or try dtype=fp32")
+    tensors = {name: tensor[0].cpu() for name, tensor in encoding.items()}
     with atomically(path) as partial:
-        save_tensors({name: tensor[0] for name, tensor in encoding.items()}, partial)
+        save_tensors(tensors, partial, {"sha256": _digest(tensors)})
+
+
+def _digest(tensors: Condition) -> str:
+    return hashlib.sha256(save({name: tensor.contiguous() for name, tensor in tensors.items()})).hexdigest()
 
 
 def _is_whole(path: Path) -> bool:
     try:
-        return bool(read_header(path).shapes)
+        return read_header(path).metadata.get("sha256") == _digest(load_file(path))
     except InputError:
         return False

@@ -17,6 +17,7 @@ from diffloom.core.pictures import encode_png
 from diffloom.core.signals import catching_signals
 from diffloom.core.storage import atomically, key_of, remembered_sha256
 from diffloom.data.dataset import read_dataset
+from diffloom.data.kohya import has_regularisation
 from diffloom.data.layouts import Reading
 from diffloom.split.world import World, join
 from diffloom.training import process, report
@@ -64,8 +65,9 @@ class _Job:
         self.settings = settings = resolve(asked, model, world)
         reading = Reading(settings.data.prompt, settings.data.caption_column, settings.data.image_column)
         samples, priors = read_dataset(data, reading, skip_bad=settings.data.skip_bad), []
-        if settings.prior.data:
-            priors = read_dataset(settings.prior.data, Reading(settings.prior.prompt), skip_bad=settings.data.skip_bad)
+        if prior := settings.prior.data or (has_regularisation(data) and data):
+            reading = Reading(settings.prior.prompt, regularisation=has_regularisation(prior))
+            priors = read_dataset(prior, reading, skip_bad=settings.data.skip_bad)
         for tokenizer, names in model.cut_off(samples).items():
             if names:
                 log.warning("%s cuts off the captions of %d image(s): %s", tokenizer, len(names), some_of(names))
@@ -74,7 +76,7 @@ class _Job:
         self.sampler = Sampler(model, settings, world)
         self.trainee = Trainee(model, settings, world.device)
         frozen = [encoder for encoder in model.family.text_encoders if encoder not in self.trainee.encoders]
-        self.encodings = Encodings(model, frozen, TORCH_DTYPES[settings.dtype], world)
+        self.encodings = Encodings(model, frozen, TORCH_DTYPES[settings.dtype], world, settings.clip_skip)
         self.identity = {
             "settings": asdict(settings),
             "model": self._model_identity(),
@@ -87,7 +89,9 @@ class _Job:
         if init := self.settings.lora.init:
             identity["starting adapter"] = remembered_sha256(adapter_file(AdapterChoice.parse(init).path))
         uses_weights = self.settings.method != "scratch"
-        return identity | {family.denoiser: self.model.fingerprint(family.denoiser, weights=uses_weights)}
+        identity[family.denoiser] = self.model.fingerprint(family.denoiser, weights=uses_weights)
+        # The first release keyed such a file by a converted copy, so its runs have nothing to compare with this.
+        return {f"{name}'s file" if self.model.is_loose(name) else name: key for name, key in identity.items()}
 
     def run(self, stack: ExitStack) -> dict[str, Any]:
         world, settings = self.world, self.settings
@@ -206,7 +210,8 @@ class _Job:
         else:
             denoiser, files = self.model.family.denoiser, state.result_in(state.checkpoint)
             trained = ((key.removeprefix(f"{denoiser}."), files.read(key)) for key in files.shapes)
-            write_stock_folder(self.model, weights, {denoiser: trained})
+            with atomically(weights) as partial:
+                write_stock_folder(self.model, partial, {denoiser: trained})
         report.write_summary(self.folder, self.settings)
         report.write_model_card(self.folder, self.model, self.settings, len(self.examples.samples))
         log.info("finished: %s", weights)

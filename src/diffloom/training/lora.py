@@ -12,9 +12,10 @@ from torch import Tensor, nn
 from diffloom.assembly.model import Model
 from diffloom.core.errors import InputError, nearest
 from diffloom.training.settings import Settings
+from diffloom.weights.adapter_export import low_rank
 from diffloom.weights.adapters import Adapter
 from diffloom.weights.files import WeightFiles
-from diffloom.weights.folding import Update
+from diffloom.weights.folding import LowRank
 
 _NAME = "default"
 _PARAMETERS = {
@@ -34,8 +35,9 @@ def stored_name(name: str) -> str:
 
 class Adapters:
     def __init__(
-        self, networks: Mapping[str, nn.Module], model: Model, settings: Settings, start: Adapter | None
+        self, networks: Mapping[str, nn.Module], model: Model, settings: Settings, given: Adapter | None
     ) -> None:
+        start = None if given is None else low_rank(given)
         self._start, self.target = start, model.adapter_target(dict(networks))
         self._scales: dict[str, float] = {}
         if start is not None:
@@ -86,7 +88,7 @@ class Adapters:
             component, _, path = layer.partition(".")
             down, up = read(f"{layer}.lora_A.weight"), read(f"{layer}.lora_B.weight").flatten(1) * scale
             magnitude = f"{layer}.lora_magnitude_vector"
-            update = Update(down, up, read(magnitude).flatten() if magnitude in files.shapes else None)
+            update = LowRank(down, up, magnitude=read(magnitude).flatten() if magnitude in files.shapes else None)
             adapter.setdefault(component, {})[f"{path}.weight"] = update
         return adapter
 
@@ -104,7 +106,7 @@ def _matching_layers(network: nn.Module, targets: Any) -> list[str]:
     return [name for name in layers if f".{name}".endswith(tuple(f".{target}" for target in targets))]
 
 
-def _check_start(start: Adapter, networks: Mapping[str, nn.Module], settings: Settings) -> None:
+def _check_start(start: dict[str, dict[str, LowRank]], networks: Mapping[str, nn.Module], settings: Settings) -> None:
     lora, updates = settings.lora, [update for changes in start.values() for update in changes.values()]
     for is_wrong, message in (
         (start.keys() - networks.keys(), "also adapts a text encoder; set lora.text_encoder=true"),

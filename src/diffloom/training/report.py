@@ -12,6 +12,7 @@ from PIL import Image
 
 from diffloom.assembly.model import Model
 from diffloom.core.hub import local_model
+from diffloom.core.logs import printable
 from diffloom.core.storage import atomically, write_text
 from diffloom.training.run_folder import RunFolder
 from diffloom.training.settings import Settings
@@ -43,7 +44,7 @@ def write_summary(run: RunFolder, settings: Settings) -> None:
     for frame, (prompt, path) in zip(frames, shown, strict=True):
         with Image.open(path) as image:
             frame.imshow(image)
-        frame.set_title(textwrap.fill(prompt, 36, max_lines=2), fontsize=9, parse_math=False)
+        frame.set_title(textwrap.fill(printable(prompt), 36, max_lines=2), fontsize=9, parse_math=False)
         frame.axis("off")
     # A prompt may have characters that the font lacks.
     with atomically(run.path / "summary.png") as partial, warnings.catch_warnings(action="ignore"):
@@ -58,7 +59,8 @@ def write_model_card(run: RunFolder, model: Model, settings: Settings, images: i
         header["base_model"] = base
     prompt = next(iter(settings.sample.prompts), None) or settings.data.prompt or "your prompt"
     words = [base, prompt, "--lora", "."] if settings.trains_adapter else ["model", prompt]
-    command = shlex.join(["diffloom", "generate", *words, "-o", "pictures"])
+    words += [f"--clip-skip={settings.clip_skip}"] * bool(settings.clip_skip)
+    command = printable(shlex.join(["diffloom", "generate", *words, "-o", "pictures"]))
     fence = "`" * max(3, 1 + max(map(len, re.findall("`+", command)), default=0))  # A prompt cannot close it.
     kinds = {"lora": "LoRA", "dora": "DoRA", "full": "fine-tune", "scratch": "model trained from scratch"}
     write_text(

@@ -4,6 +4,7 @@ import copy
 import importlib.util
 
 from diffloom.assembly.model import Model
+from diffloom.assembly.validation import check_clip_skip
 from diffloom.core.device import choose_dtype, dtype_name
 from diffloom.core.errors import InputError, missing_extra
 from diffloom.core.logs import log
@@ -41,6 +42,7 @@ def _refuse_unsuitable(settings: Settings, model: Model) -> None:
         raise InputError(f"{family.title} has no text encoder that can be trained; set lora.text_encoder=false")
     if settings.min_snr_gamma and family.is_flow:
         raise InputError(f"min_snr_gamma is not defined for {family.title}'s flow; use timesteps.* instead")
+    check_clip_skip(model, settings.clip_skip)
     check_optimizer(settings)
     extras = {name: f"tracking.to={name}" for name in settings.tracking.to}
     if settings.parallel.startswith("zero"):

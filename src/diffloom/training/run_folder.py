@@ -13,8 +13,8 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from diffloom.core.errors import InputError
-from diffloom.core.logs import log
-from diffloom.core.storage import read_json, remove_partials, require_writable_folder, write_json, write_text
+from diffloom.core.logs import PrintableFormatter, log
+from diffloom.core.storage import naming, read_json, remove_partials, require_writable_folder, write_json, write_text
 from diffloom.training.checkpoints import Checkpoints
 from diffloom.training.config import to_yaml
 from diffloom.training.settings import Settings, entries
@@ -67,7 +67,7 @@ class RunFolder:
                     yield json.loads(line)
 
     def record(self, row: Mapping[str, Any], *, sync: bool) -> None:
-        with self._metrics.open("a") as file:
+        with naming(self._metrics), self._metrics.open("a") as file:
             file.write(json.dumps(row) + "\n")
             if sync:  # A checkpoint must never be ahead of the metrics, even after a power cut.
                 file.flush()
@@ -77,7 +77,7 @@ class RunFolder:
     def logging(self) -> Iterator[None]:
         (self.path / "logs").mkdir(exist_ok=True)
         handler = logging.FileHandler(self.path / "logs" / time.strftime("%Y%m%d-%H%M%S.log"), encoding="utf-8")
-        handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+        handler.setFormatter(PrintableFormatter("%(asctime)s %(levelname)s %(message)s"))
         level = log.level
         log.setLevel(min(log.getEffectiveLevel(), logging.INFO))
         log.addHandler(handler)

@@ -8,7 +8,7 @@ from PIL import Image
 
 from diffloom.assembly.model import Model
 from diffloom.assembly.pipeline import load_alone
-from diffloom.assembly.schedulers import check_steps
+from diffloom.assembly.schedulers import check_steps, make_scheduler
 from diffloom.core.device import TORCH_DTYPES
 from diffloom.core.errors import InputError
 from diffloom.core.options import Prompt
@@ -31,11 +31,11 @@ class Sampler:
         size = sample.size or str(max(1, round((settings.resolution or 0) / multiple)) * multiple)
         try:
             request = Request([Prompt("")], size=size, steps=sample.steps, guidance=sample.guidance)
-            self._sampling = replace(samplings_of(model, request)[size, None], negative=None)
+            self._sampling = replace(next(iter(samplings_of(model, request).values())), negative=None)
         except InputError as error:
             raise InputError(f"sample.size: {error}") from None
         if self.prompts:
-            check_steps(model, model.source.load_helper("scheduler"), sample.steps)
+            check_steps(model, make_scheduler(model), sample.steps)
 
     @property
     def captions(self) -> list[str]:
@@ -59,11 +59,10 @@ class Sampler:
         return list(zip(self.prompts, images, strict=False))
 
     def _pipeline(self, trainee: Trainee) -> Any:
-        source, family = self._model.source, self._model.family
+        family = self._model.family
         vae = load_alone(self._model, "vae", TORCH_DTYPES[self._settings.dtype], self._world.device)
         cast_at_autoencoder(vae)
-        components = dict.fromkeys(name for name in source.components if name != "scheduler")
-        components |= {"vae": vae, family.denoiser: trainee.denoiser}
-        pipeline = family.pipeline_class.from_pretrained(source.folder, **components, **family.without_checkers)
+        components = {"vae": vae, family.denoiser: trainee.denoiser, "scheduler": make_scheduler(self._model)}
+        pipeline = self._model.pipeline_of(components | dict(family.without_checkers))
         draw_noise_in_fp32(pipeline)
         return pipeline

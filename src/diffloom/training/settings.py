@@ -127,6 +127,7 @@ class Settings:
     max_grad_norm: float = _setting(1.0, within=_ZERO_OR_MORE)
     gradient_checkpointing: bool = False
     quantize: str | None = _setting(None, choices=("int8",), fixed=True)
+    clip_skip: int | None = _setting(None, within=(1, 100), fixed=True)
     min_snr_gamma: float | None = _setting(None, within=_POSITIVE)
     lora: Lora = field(default_factory=Lora)
     data: Data = field(default_factory=Data)

@@ -40,7 +40,7 @@ class Trainee(nn.Module):
         for name, network in networks.items():
             self.add_module(name, network)
             if settings.method != "scratch":
-                self._readers[name] = NetworkReader.of_whole(network, source.files_of(name))
+                self._readers[name] = NetworkReader.of_whole(network, model.files_of(name))
         quantized = quantizable(self.denoiser, family.blocks(self.denoiser)) if settings.quantize else {}
         self._quantized = set(quantized.values())
         self.adapters = None
@@ -56,6 +56,9 @@ class Trainee(nn.Module):
     def _prepare_networks(self) -> None:
         self.eval()
         self.model.family.tune(self.denoiser, Group(), self._device, attend)
+        for encoder in self.encoders:
+            if self._settings.clip_skip and encoder.skip_layers:
+                encoder.skip_layers(self.get_submodule(encoder.name), self._settings.clip_skip)
         if self._settings.gradient_checkpointing:
             self.denoiser.enable_gradient_checkpointing()
         if self._dtype != torch.float32:

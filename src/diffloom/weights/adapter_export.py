@@ -10,14 +10,22 @@ from diffloom.core.errors import InputError
 from diffloom.core.storage import atomically
 from diffloom.weights.adapters import AdaptedNetwork, Adapter, AdapterTarget, Piece
 from diffloom.weights.files import save_tensors
-from diffloom.weights.folding import Update
+from diffloom.weights.folding import LowRank
 
 
 def _written_name(network: AdaptedNetwork, weight: str) -> str:
     return network.spellings(weight.removesuffix(".weight"))[0]
 
 
-def _kernel(update: Update) -> tuple[int, ...]:
+def low_rank(adapter: Adapter) -> dict[str, dict[str, LowRank]]:
+    for weight in (
+        key for updates in adapter.values() for key, each in updates.items() if not isinstance(each, LowRank)
+    ):
+        raise InputError(f"the change to {weight} is no LoRA or DoRA; `diffloom merge` can add it to the model instead")
+    return adapter  # type: ignore[return-value]
+
+
+def _kernel(update: LowRank) -> tuple[int, ...]:
     return (1,) * (update.down.ndim - 2)
 
 
@@ -28,7 +36,7 @@ def _save(tensors: dict[str, Tensor], path: Path) -> None:
 
 def write_diffusers(path: Path, adapter: Adapter, target: AdapterTarget) -> None:
     tensors = {}
-    for component, updates in adapter.items():
+    for component, updates in low_rank(adapter).items():
         for weight, update in updates.items():
             layer, kernel = f"{component}.{_written_name(target.networks[component], weight)}", _kernel(update)
             tensors[f"{layer}.lora_A.weight"] = update.down
@@ -56,23 +64,25 @@ def write_kohya(path: Path, adapter: Adapter, target: AdapterTarget) -> None:
     _save(tensors, path)
 
 
-def _kohya_layers(adapter: Adapter, target: AdapterTarget) -> Iterator[tuple[str, Update]]:
-    for component, updates in adapter.items():
+def _kohya_layers(adapter: Adapter, target: AdapterTarget) -> Iterator[tuple[str, LowRank]]:
+    for component, updates in low_rank(adapter).items():
         network, left = target.networks[component], dict(updates)
         if target.kohya_uses_original_names:
             for name, pieces in network.original_names.items():
-                if present := {f"{piece.layer}.weight" for piece in pieces} & updates.keys():
+                if present := {f"{piece.layer}.weight" for piece in pieces} & left.keys():
                     yield network.prefixes[0] + name, _fused(name, pieces, updates, network)
                     for weight in present:
                         del left[weight]
         yield from ((network.prefixes[0] + _written_name(network, weight), update) for weight, update in left.items())
 
 
-def _fused(name: str, pieces: Sequence[Piece], updates: Mapping[str, Update], network: AdaptedNetwork) -> Update:
+def _fused(name: str, pieces: Sequence[Piece], updates: Mapping[str, LowRank], network: AdaptedNetwork) -> LowRank:
     """One update for stacked layers. Unless they share `down`, `up` is block-diagonal and the ranks add up."""
-    counts = [network.shapes[piece.layer][0] for piece in pieces]
+    counts = [network.shapes[f"{piece.layer}.weight"][0] for piece in pieces]
     found = [updates.get(f"{piece.layer}.weight") for piece in pieces]
-    parts = [part and part.of_rows(piece.rows(count)) for part, piece, count in zip(found, pieces, counts, strict=True)]
+    parts = [
+        part and part.select(0, piece.rows(count)) for part, piece, count in zip(found, pieces, counts, strict=True)
+    ]
     present = [part for part in parts if part]
     first, magnitudes = present[0], [part.magnitude for part in present if part.magnitude is not None]
     if len(pieces) == 1:
@@ -84,8 +94,8 @@ def _fused(name: str, pieces: Sequence[Piece], updates: Mapping[str, Update], ne
         part.up if part else torch.zeros(count, len(first.down) * is_shared)
         for part, count in zip(parts, counts, strict=True)
     ]
-    return Update(
+    return LowRank(
         first.down if is_shared else torch.cat([part.down for part in present]),
         torch.cat(ups) if is_shared else torch.block_diag(*ups),
-        torch.cat(magnitudes) if magnitudes else None,
+        magnitude=torch.cat(magnitudes) if magnitudes else None,
     )

@@ -1,5 +1,6 @@
 """Reading adapter files into updates for named layers."""
 
+import itertools
 import json
 import re
 from collections import defaultdict
@@ -12,27 +13,23 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
+from diffloom.core import hub
 from diffloom.core.errors import InputError, some_of
+from diffloom.core.logs import log
 from diffloom.core.options import AdapterChoice
 from diffloom.core.storage import read_json
+from diffloom.weights.adapter_kinds import KEY, rank_of, updates_of
 from diffloom.weights.files import Header, read_header
 from diffloom.weights.folding import Update
 
 ADAPTER_NAME = "pytorch_lora_weights.safetensors"
 
 Adapter = dict[str, dict[str, Update]]
-"""Updates by component, then by the name of the weight that they change."""
+"""Updates by component, then by the name of the parameter that they change."""
 
-_KEY = re.compile(
-    r"(?P<layer>.+?)(?:"
-    r"(?P<down>\.lora_A(?:\.\w+)?|[._]lora(?:_linear_layer)?[._]down)\.weight|"
-    r"(?P<up>\.lora_B(?:\.\w+)?|[._]lora(?:_linear_layer)?[._]up)\.weight|"
-    r"(?P<magnitude>\.lora_magnitude_vector(?:\.\w+){0,2})|"
-    r"(?P<dora_scale>\.dora_scale)|"
-    r"(?P<alpha>\.alpha))"
-)
-# What peft and ComfyUI put before the denoiser's layers.
-_WRAPPERS = re.compile(r"(?:base_model\.model\.)?(?:(?:model\.)?diffusion_model\.)?")
+# What peft, ComfyUI and LyCORIS put before the denoiser's layers.
+_WRAPPERS = re.compile(r"(?:base_model\.model\.)?(?:(?:model\.)?diffusion_model\.|lycoris_)?")
+_BUNDLED_EMBEDDINGS = "bundle_emb.", "emb_params", "string_to_param."
 
 
 @dataclass(frozen=True)
@@ -53,7 +50,7 @@ OriginalNames = Mapping[str, tuple[Piece, ...]]
 @dataclass(frozen=True)
 class AdaptedNetwork:
     shapes: Mapping[str, torch.Size]
-    """Of each undivided layer's weight."""
+    """Of each undivided parameter."""
     prefixes: tuple[str, ...]
     """How adapters start its keys. kohya's comes first."""
     spellings: Callable[[str], list[str]]
@@ -62,7 +59,8 @@ class AdaptedNetwork:
 
     def pieces_by_name(self) -> OriginalNames:
         """With underscores for dots, as kohya writes them."""
-        own = {name: (Piece(layer),) for layer in self.shapes for name in self.spellings(layer)}
+        layers = (key.removesuffix(".weight") for key in self.shapes if key.endswith(".weight"))
+        own = {name: (Piece(layer),) for layer in layers for name in self.spellings(layer)}
         return {name.replace(".", "_"): pieces for name, pieces in (own | dict(self.original_names)).items()}
 
 
@@ -74,22 +72,21 @@ class AdapterTarget:
     denoiser: str
     networks: Mapping[str, AdaptedNetwork]
     kohya_uses_original_names: bool
-    guess_model: Callable[[Mapping[str, tuple[int, ...]]], str | None]
+    extras: str
+    """A pattern of the layers that this model's close relatives have, and which it can do without."""
+    describe_file: Callable[[Mapping[str, tuple[int, ...]]], str | None]
 
 
-def layer_shapes(network: nn.Module) -> dict[str, torch.Size]:
-    return {
-        name.removesuffix(".base_layer"): module.weight.shape
-        for name, module in network.named_modules()
-        if isinstance(module, nn.Linear | nn.Conv2d) and ".lora_" not in name
-    }
+def parameter_shapes(network: nn.Module) -> dict[str, torch.Size]:
+    parameters = network.named_parameters(remove_duplicate=False)
+    return {name.replace(".base_layer.", "."): each.shape for name, each in parameters if ".lora_" not in name}
 
 
 def adapter_file(name: str) -> Path:
-    """The file itself, or the adapter in a run's or peft's folder."""
+    """The file itself, or the adapter in a run's folder, a peft folder or a Hub repository."""
     path = Path(name)
     if not path.is_dir():
-        return path
+        return path if path.exists() else hub.fetch_adapter(name, ADAPTER_NAME)
     for candidate in (ADAPTER_NAME, "adapter_model.safetensors"):
         if (path / candidate).is_file():
             return path / candidate
@@ -106,69 +103,74 @@ def parse_adapter(
     path: str, tensors: Mapping[str, Tensor], settings: Mapping[str, Any], target: AdapterTarget, strength: float = 1.0
 ) -> Adapter:
     """`settings` is peft's config, in which diffusers puts a component's name before each key."""
-    layers = _group_by_layer(path, tensors)
+    kind = target.describe_file({key: tuple(tensor.shape) for key, tensor in tensors.items()})
+    left_out = [key for key in tensors if key.startswith(_BUNDLED_EMBEDDINGS)]
+    layers = _group_by_layer(path, tensors.keys() - left_out or tensors, kind)
     known = {name: network.pieces_by_name() for name, network in target.networks.items()}
     settings = {key if "." in key else f"{target.denoiser}.{key}": value for key, value in settings.items()}
 
     def mismatch(detail: str) -> InputError:
-        guess = target.guess_model({key: tuple(tensor.shape) for key, tensor in tensors.items()})
-        origin = f"it seems to be for {guess}" if guess not in (None, target.title) else "it is for another model"
+        origin = (
+            f"it seems to be {kind}"
+            if kind and not kind.endswith((target.title, "adapter"))
+            else "it is for another model"
+        )
         return InputError(f"the adapter {path} does not fit this {target.title} model: {detail}; {origin}")
 
     places = {layer: _locate(layer, target, known) for layer in layers}
-    if strays := [layer for layer, (_, pieces) in places.items() if not pieces]:
-        raise mismatch(f"there is no layer for {some_of(strays)}")
+    strays = [layer for layer, (_, pieces) in places.items() if not pieces]
+    extras = [layer for layer in strays if re.search(target.extras, layer.replace(".", "_"))]
+    if strays != extras or len(strays) == len(layers):
+        raise mismatch(f"there is no layer for {some_of([layer for layer in strays if layer not in extras] or strays)}")
     adapter: Adapter = defaultdict(dict)
-    for layer, keys in layers.items():
-        component, pieces = places[layer]
-        parts = {role: tensors[key].detach().to("cpu", torch.float32) for role, key in keys.items()}
-        if not all(tensor.isfinite().all() for tensor in parts.values()):
+    for layer, (component, pieces) in places.items():
+        if not pieces:
+            continue
+        parts = {role: tensors[key].detach().to("cpu", torch.float32) for role, key in layers[layer].items()}
+        if not all(tensor.isfinite().all() for role, tensor in parts.items() if role != "alpha" or rank_of(parts)):
             raise InputError(f"the adapter {path} has values that are not finite in {layer}; its training diverged")
-        shapes = [target.networks[component].shapes[piece.layer] for piece in pieces]
-        shape = torch.Size([sum(each[0] for each in shapes), *shapes[0][1:]])
-        rank = parts["down"].shape[:1].numel() or 1
-        if "alpha" in parts:
-            scale = float(parts["alpha"].mean()) / rank
-        else:
-            scale = _peft_scale(settings, component, pieces[0].layer, rank)
-        update = _update_of(parts, shape, scale * strength)
-        if update is None or (update.magnitude_dim and len(pieces) > 1):
+        shapes, scale = target.networks[component].shapes, 1.0
+        if rank := rank_of(parts):
+            scale = (
+                float(parts["alpha"].mean()) / rank
+                if "alpha" in parts
+                else _peft_scale(settings, component, pieces[0].layer, rank)
+            )
+        counts = [shapes[f"{piece.layer}.weight"][0] for piece in pieces]
+        shape = torch.Size([sum(counts), *shapes[f"{pieces[0].layer}.weight"][1:]])
+        try:
+            updates = updates_of(parts, shape, scale, strength)
+        except KeyError as error:
+            raise InputError(
+                f"the adapter {path} lacks one of the matrices of {layer}, {error}; export it again"
+            ) from None
+        except ValueError:
             sizes = ", ".join(f"{role} {tuple(tensor.shape)}" for role, tensor in parts.items() if tensor.ndim)
-            raise mismatch(f"{layer} has {sizes}, but the layer is {tuple(shape)}")
-        start = 0
-        for piece, (rows, *_) in zip(pieces, shapes, strict=True):
-            if f"{piece.layer}.weight" in adapter[component]:
+            raise mismatch(f"{layer} has {sizes}, but the layer is {tuple(shape)}") from None
+        for (leaf, update), (index, piece) in itertools.product(updates.items(), enumerate(pieces)):
+            if (key := f"{piece.layer}.{leaf}") not in shapes or (update.magnitude_dim and len(pieces) > 1):
+                raise mismatch(f"{piece.layer} cannot take the change to the {leaf} of {layer}")
+            if key in adapter[component]:
                 raise InputError(f"the adapter {path} changes {piece.layer} twice, under two names; export it again")
-            adapter[component][f"{piece.layer}.weight"] = update.of_rows(piece.rows(rows) + start)
-            start += rows
+            is_whole = len(pieces) == 1 and not piece.swaps_halves
+            adapter[component][key] = (
+                update if is_whole else update.select(0, piece.rows(counts[index]) + sum(counts[:index]))
+            )
+    if left_out or extras:
+        log.warning("left out what this model has no place for in the adapter %s: %s", path, some_of(left_out + extras))
     return dict(adapter)
 
 
-def _update_of(parts: Mapping[str, Tensor], shape: torch.Size, scale: float) -> Update | None:
-    """The update that these tensors make to a weight of this shape, or None if they do not fit it."""
-    down, up, magnitude = parts["down"], parts["up"], parts.get("magnitude", parts.get("dora_scale"))
-    if min(down.ndim, up.ndim) < 2 or not len(down) or up.flatten(1).shape != (shape[0], len(down)):
-        return None
-    # kohya's earlier DoRA files normalise each input's column, and show it by their shape.
-    dim = int("dora_scale" in parts and parts["dora_scale"].shape[:1] == (1,) and shape[0] > 1)
-    if (down.shape[1], down[0].numel()) != (shape[1], shape[1:].numel()):
-        return None
-    if magnitude is not None and magnitude.numel() != shape[dim]:
-        return None
-    flat = None if magnitude is None else magnitude.flatten()
-    return Update(down.reshape(-1, *shape[1:]), up.flatten(1) * scale, flat, dim)
-
-
-def _group_by_layer(path: str, keys: Iterable[str]) -> dict[str, dict[str, str]]:
+def _group_by_layer(path: str, keys: Iterable[str], kind: str | None) -> dict[str, dict[str, str]]:
     layers: dict[str, dict[str, str]] = defaultdict(dict)
-    matches = {key: _KEY.fullmatch(key) for key in keys}
+    matches = {key: KEY.fullmatch(key) for key in sorted(keys)}
     if (unknown := [key for key, match in matches.items() if not match]) or not matches:
-        raise InputError(f"{path} is not a LoRA or DoRA adapter: it holds {some_of(unknown) or 'no tensors'}")
+        is_other_kind = kind and len(unknown) > len(matches) / 2
+        content = f"it seems to be {kind}" if is_other_kind else f"it holds {some_of(unknown) or 'no tensors'}"
+        raise InputError(f"{path} is not an adapter that diffloom can read: {content}")
     for key, match in matches.items():
         assert match and match.lastgroup
         layers[match["layer"]][match.lastgroup] = key
-    if halves := [layer for layer, roles in layers.items() if not {"down", "up"} <= roles.keys()]:
-        raise InputError(f"the adapter {path} lacks one of the two matrices of {some_of(halves)}; export it again")
     return layers
 
 

@@ -1,7 +1,9 @@
 """Safetensors files: finding a component's, reading one tensor at a time, and writing in pieces."""
 
+import errno
+import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -85,6 +87,11 @@ class WeightFiles:
         self.shapes = {key: shape for header in self.headers.values() for key, shape in header.shapes.items()}
         self._homes = {key: path for path, header in self.headers.items() for key in header.shapes}
 
+    @property
+    def packed(self) -> Sequence[str]:
+        """The matrices that are stored in 8 bits or in blocks, which `read_packed` gives as they are."""
+        return ()
+
     def require_shape(self, key: str, stored: tuple[int, ...], needed: tuple[int, ...]) -> None:
         if stored != needed:
             raise InputError(
@@ -153,5 +160,6 @@ def save_tensors(tensors: dict[str, Tensor], path: Path, metadata: dict[str, str
     try:
         save_file(dense, path, {"format": "pt", **(metadata or {})})
     except SafetensorError as error:
-        raise OSError(f"could not write {path}: {error}") from None
+        number = int(match[1]) if (match := re.search(r"os error (\d+)", str(error))) else errno.EIO
+        raise OSError(number, os.strerror(number) if match else str(error), str(path)) from None
     path.chmod(usual_mode)

@@ -1,10 +1,13 @@
-"""Adding low-rank updates to a weight, in fp32."""
+"""The changes that adapters make to a weight, and adding them to it in fp32."""
 
-from collections.abc import Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import Self
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from diffloom.core.logs import log
 from diffloom.core.slicing import Slice
@@ -12,44 +15,95 @@ from diffloom.core.slicing import Slice
 _SAMPLED_ROWS = 64
 
 
+@dataclass(frozen=True, kw_only=True)
+class Update(ABC):
+    """Alpha and the user's scale are already in its tensors."""
+
+    magnitude: Tensor | None = None
+    """The length of each output row afterwards (Liu et al. 2024, DoRA)."""
+    magnitude_dim: int = 0
+    """1 if the magnitudes are those of the inputs' columns instead."""
+    is_normalised: bool = False
+    """Whether the magnitudes are already divided by the lengths that they replace."""
+
+    @abstractmethod
+    def delta(self) -> Tensor:
+        """As [outputs, everything else]."""
+
+    @abstractmethod
+    def _select(self, dim: int, indices: Tensor) -> Self: ...
+
+    def select(self, dim: int, indices: Tensor) -> Self:
+        """For some of the weight's outputs or inputs."""
+        magnitude = (
+            self.magnitude[indices] if self.magnitude is not None and self.magnitude_dim == dim else self.magnitude
+        )
+        return replace(self._select(dim, indices), magnitude=magnitude)
+
+    def of_part(self, part: Slice | None) -> Self:
+        return self if part is None else self.select(part.dim, part.indices)
+
+    def normalised(self, weight: Tensor) -> Self:
+        """Given the whole weight, an update that any part of it can take."""
+        if self.magnitude is None or self.is_normalised:
+            return self
+        changed = (weight.float().flatten(1) + self.delta()).reshape(*weight.shape[:2], -1)
+        lengths = torch.linalg.vector_norm(changed, dim=(1 - self.magnitude_dim, 2))
+        return replace(self, magnitude=self.magnitude / lengths, is_normalised=True)
+
+    def to(self, device: torch.device) -> Self:
+        moved = tree_map_only(Tensor, lambda tensor: tensor.to(device), vars(self))
+        return replace(self, **moved)
+
+
 @dataclass(frozen=True)
-class Update:
-    """`up @ down` (Hu et al. 2021, LoRA), with alpha and the user's scale already in `up`."""
+class LowRank(Update):
+    """`up @ down` (Hu et al. 2021, LoRA)."""
 
     down: Tensor
     """[rank, inputs], followed by a convolution's kernel dimensions."""
     up: Tensor
     """[outputs, rank]"""
-    magnitude: Tensor | None = None
-    """The length of each output row afterwards (Liu et al. 2024, DoRA)."""
-    magnitude_dim: int = 0
-    """1 if the magnitudes are those of the inputs' columns instead."""
 
-    def of_rows(self, rows: Tensor) -> "Update":
-        by_row = self.magnitude is not None and self.magnitude_dim == 0
-        return replace(self, up=self.up[rows], magnitude=self.magnitude[rows] if by_row else self.magnitude)  # type: ignore[index]
+    def delta(self) -> Tensor:
+        return self.up @ self.down.flatten(1)
 
-    def matrices(self, part: Slice | None = None) -> tuple[Tensor, Tensor]:
-        """`down` and `up` for a part of the weight."""
-        down = part.of(self.down) if part and part.dim == 1 else self.down
-        return down, part.of(self.up) if part and part.dim == 0 else self.up
-
-    def delta(self, part: Slice | None = None) -> Tensor:
-        down, up = self.matrices(part)
-        return up @ down.flatten(1)
+    def _select(self, dim: int, indices: Tensor) -> Self:
+        return replace(self, down=self.down[:, indices]) if dim else replace(self, up=self.up[indices])
 
 
-def fold(weight: Tensor, updates: Sequence[Update], part: Slice | None = None) -> Tensor:
-    """Apply updates to a weight, or to the `part` of one that was read. They stack as they do in peft."""
-    base = weight.float().reshape(*weight.shape[:2], -1)
-    total = base
+@dataclass(frozen=True)
+class FullRank(Update):
+    """A change that is kept as its factors, since whole it would be as large as the model."""
+
+    product: Callable[..., Tensor]
+    factors: tuple[Tensor, ...]
+    shape: tuple[int, ...]
+    selections: tuple[tuple[int, Tensor], ...] = ()
+
+    def delta(self) -> Tensor:
+        delta = self.product(*self.factors).reshape(self.shape)
+        for dim, indices in self.selections:
+            delta = delta.index_select(dim, indices)
+        return delta.reshape(len(delta), -1)
+
+    def _select(self, dim: int, indices: Tensor) -> Self:
+        return replace(self, selections=(*self.selections, (dim, indices)))
+
+
+def hadamard(first_up: Tensor, first_down: Tensor, second_up: Tensor, second_down: Tensor) -> Tensor:
+    """LoHa (Hyeon-Woo et al. 2021, FedPara)."""
+    return (first_up @ first_down) * (second_up @ second_down)
+
+
+def fold(weight: Tensor, updates: Sequence[Update]) -> Tensor:
+    """They stack as they do in peft."""
+    total = weight.float()
     for update in updates:
-        delta = update.delta(part).view(base.shape)
-        total = total + delta
-        if update.magnitude is not None:
-            lengths = torch.linalg.vector_norm(base + delta, dim=(1 - update.magnitude_dim, 2), keepdim=True)
-            total *= update.magnitude.view(lengths.shape) / lengths
-    return total.view(weight.shape)
+        total = total + update.delta().view(weight.shape)
+        if (factors := update.normalised(weight).magnitude) is not None:
+            total *= factors.view([-1 if dim == update.magnitude_dim else 1 for dim in range(weight.ndim)])
+    return total
 
 
 class Rounding:

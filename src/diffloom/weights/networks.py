@@ -17,6 +17,8 @@ from diffloom.core.slicing import Slice
 from diffloom.core.storage import read_json
 from diffloom.weights.files import WeightFiles
 from diffloom.weights.folding import Rounding, Update, fold
+from diffloom.weights.loose import LooseWeights
+from diffloom.weights.packed import Packed
 from diffloom.weights.shards import recorded_slices
 from diffloom.weights.source import Source
 
@@ -127,13 +129,22 @@ class NetworkReader:
             raise InputError(_DORA_ON_SHARDS)
         # DoRA normalises whole rows, so it is folded before the tensor is cut.
         cut_last = part is not None and any(update.magnitude is not None for update in updates)
-        tensor = self.files.read(
-            key, None if cut_last or key in self._already_cut else part, None if updates else dtype
-        )
+        stored_part = None if cut_last or key in self._already_cut else part
+        tensor = self.files.read(key, stored_part, torch.float32 if updates and dtype else dtype)
         dtype = (dtype or tensor.dtype) if tensor.is_floating_point() else tensor.dtype
         if updates:
-            tensor = self.rounding.cast(tensor, fold(tensor, updates, None if cut_last else part), dtype)
+            folded = fold(tensor, [update.of_part(None if cut_last else part) for update in updates])
+            tensor = self.rounding.cast(tensor, folded, dtype)
         return (part.of(tensor) if part and cut_last else tensor).to(dtype)
+
+    def read_packed(self, name: str) -> tuple[Packed, list[Update]]:
+        """A weight that its file has quantized, as it is stored, with the adapters' changes beside it."""
+        key, part, updates = self.keys[name], self.held[name], self._updates.get(name, ())
+        if any(update.magnitude is not None for update in updates):
+            whole = self.files.read(key, dtype=torch.float32)
+            updates = [update.normalised(whole) for update in updates]
+        assert isinstance(self.files, LooseWeights)
+        return self.files.read_packed(key, part), [update.of_part(part) for update in updates]
 
 
 def fill(
@@ -141,7 +152,7 @@ def fill(
     reader: NetworkReader | None,
     dtype: torch.dtype,
     device: torch.device,
-    stores: Mapping[str, Store] | None = None,
+    stores: Mapping[str, Store | None] | None = None,
 ) -> None:
     """Give a network its weights. Those that this rank does not hold, or that have a store, become empty tensors."""
     # The libraries name the layers that overflow fp16.
@@ -154,7 +165,8 @@ def fill(
         if reader is None or name not in reader.held:
             continue
         if stores and name in stores:
-            stores[name](functools.partial(reader.read, name, own_dtype))
+            if store := stores[name]:
+                store(functools.partial(reader.read, name, own_dtype))
             continue
         if (key := reader.keys[name]) not in by_key:
             by_key[key] = reader.read(name, own_dtype).to(device)

@@ -2,18 +2,19 @@
 
 import importlib
 import inspect
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from diffloom.core import hub
-from diffloom.core.errors import InputError
+from diffloom.core.errors import InputError, require_choice
 from diffloom.core.options import ModelChoice
 from diffloom.core.storage import read_json
 from diffloom.weights.files import WeightFiles, stored_variants
+from diffloom.weights.loose import LooseFile
 from diffloom.weights.shards import Shards
-from diffloom.weights.single_file import INDEX_NAME, Recognise, converted_folder
+from diffloom.weights.single_file import INDEX_NAME, Recognise, SingleFileLayout, open_checkpoint, weights_of
 
 # Published models still name classes that transformers has since removed.
 _RENAMED = {"CLIPFeatureExtractor": "CLIPImageProcessor"}
@@ -25,39 +26,65 @@ class Source:
     folder: Path
     index: dict[str, Any]
     shards: Shards | None = None
-    vae_folder: Path | None = None
+    parts: dict[str, Path] = field(default_factory=dict)
+    """The networks whose weights are elsewhere: in another folder, or in a file that is read where it lies."""
 
     @classmethod
     def open(
         cls,
         choice: ModelChoice,
         recognise: Recognise,
+        find_base: Callable[[Path, str | None], str],
         without: Collection[str] = (),
         *,
         weights: bool = True,
+        variants: Sequence[str] = (),
     ) -> "Source":
-        """Find or fetch a model. `recognise` sees the index before any weight is downloaded."""
-        folder = hub.local_model(choice.name)
+        """Find or fetch a model. `recognise` sees the index before any weight is downloaded.
+
+        Unless the user chose one, a download takes the first of `variants` that the repository has.
+        """
+        given = dict(choice.parts) | ({"vae": choice.vae} if choice.vae else {})
+        parts: dict[str, Path] = {}
+        folder, without = hub.local_model(choice.name), {*without, *given}
         if folder is None:
             recognise(read_json(hub.fetch_file(choice.name, INDEX_NAME, choice.revision)))
-            if weights:
-                folder = hub.fetch_pipeline(choice.name, choice.revision, choice.variant, without)
-            else:
+            if given or not weights:
                 folder = hub.fetch_configs(choice.name, choice.revision)
+            if weights:
+                wanted = [choice.variant] if choice.variant else [*variants, None]
+                folder, variant = hub.fetch_pipeline(choice.name, choice.revision, wanted, without)
+                choice = replace(choice, variant=variant)
         elif choice.revision is not None:
             raise InputError(f"{folder} is a local path, which has no revisions; leave out --revision")
+        assert folder
         if folder.is_file() and folder.suffix != ".json":
-            folder = converted_folder(folder, choice.base, recognise)
+            folder, parts = open_checkpoint(folder, find_base(folder, choice.base), recognise, without)
         elif choice.base is not None:
             raise InputError(f"{choice.name} has its own configs; --base is only for a single-file checkpoint")
         if not (folder / INDEX_NAME).is_file():
             raise InputError(f"{folder} is not a diffusers folder; give the folder that holds {INDEX_NAME}")
-        index = read_json(folder / INDEX_NAME)
-        recognise(index)
-        source = cls(choice, folder, index, Shards.open(folder), _find_vae(choice.vae) if choice.vae else None)
+        layout = recognise(index := read_json(folder / INDEX_NAME))
+        source = cls(choice, folder, index, Shards.open(folder), parts)
+        parts |= {name: source._find_part(name, place, layout) for name, place in given.items()}
         if weights:
             source._check_folders(without)
         return source
+
+    def _find_part(self, name: str, place: str, layout: SingleFileLayout) -> Path:
+        require_choice("component for --part", name, [each for each in self.networks if each in layout.components])
+        if self.shards and name != "vae":
+            raise InputError(f"the {name} of {self.folder} is sharded; give --part to `diffloom shard` instead")
+        path = hub.local_model(place) or hub.fetch_component(place)
+        if path.is_file():
+            found = weights_of(name, LooseFile(path), self.index, self.folder, layout, self.choice.name, is_part=True)
+            if found is None:
+                raise InputError(f"{path} does not hold a {name} for {self.choice.name}; check which part it is")
+            return found
+        path = path / name if (path / INDEX_NAME).is_file() else path
+        if not (path / "config.json").is_file():
+            raise InputError(f"the {name} {place} has no config.json; give its file, diffusers folder or Hub id")
+        return path
 
     def _check_folders(self, without: Collection[str]) -> None:
         for name in self.components:
@@ -81,7 +108,7 @@ class Source:
         return [name for name in self.components if hasattr(self.class_of(name), "state_dict")]
 
     def folder_of(self, name: str) -> Path:
-        return self.vae_folder if name == "vae" and self.vae_folder else self.folder / name
+        return part if (part := self.parts.get(name)) and part.is_dir() else self.folder / name
 
     def library_of(self, name: str) -> str:
         return "diffusers" if self.index[name][0] == "diffusers" else "transformers"
@@ -125,17 +152,9 @@ class Source:
         return helper
 
     def files_of(self, name: str, position: str | None = None) -> WeightFiles:
-        """A component's weights. In a shard folder, those of the rank at `position`."""
-        if self.shards and position and not (name == "vae" and self.vae_folder):
+        """A component's weights in a folder. In a shard folder, those of the rank at `position`."""
+        if self.shards and position and name not in self.parts:
             # The first release gave some networks that every rank needs to the lead alone.
             is_listed = any(file.startswith(f"{position}/{name}/") for file in self.shards.files)
             return WeightFiles(self.folder / (position if is_listed else self.shards.positions[0]) / name)
         return WeightFiles(self.folder_of(name), self.choice.variant)
-
-
-def _find_vae(name: str) -> Path:
-    folder = hub.local_model(name) or hub.fetch_component(name)
-    folder = folder / "vae" if (folder / INDEX_NAME).is_file() else folder
-    if not (folder / "config.json").is_file():
-        raise InputError(f"the VAE {name} has no config.json; give a VAE's diffusers folder or Hub id")
-    return folder

@@ -19,6 +19,8 @@ from diffloom.families.base import Condition, Family, Sampling, TextEncoder
 from diffloom.families.encoders import (
     FIRST_PREFIXES,
     SECOND_PREFIXES,
+    T5_IN_GGUF,
+    T5_KEYS,
     clip_encoder,
     divide_t5,
     posterior,
@@ -45,7 +47,15 @@ def _encode_clip(network: Any, tokenizer: Any, captions: Sequence[str], index: M
 
 def _encode_t5(network: Any, tokenizer: Any, captions: Sequence[str], index: Mapping[str, Any]) -> Condition:
     # FLUX was trained without a mask, so its padding carries meaning and must stay.
-    return {"states": network(tokenize(tokenizer, captions, _T5_TOKENS, network.device).input_ids)[0]}
+    return _t5_states(network, tokenize(tokenizer, captions, _T5_TOKENS, network.device).input_ids)
+
+
+def _t5_states(network: Any, tokens: Tensor) -> Condition:
+    return {"states": network(tokens)[0]}
+
+
+def _clip_pooled(network: Any, tokens: Tensor) -> Condition:
+    return {"pooled": network(tokens).pooler_output}
 
 
 def _unchanged(block: Any, *, hidden_states: Tensor, encoder_hidden_states: Tensor, **rest: Any) -> Any:
@@ -67,17 +77,29 @@ class Flux(Family):
         branches="calls",
     )
     text_encoders = (
-        clip_encoder("text_encoder", "tokenizer", _encode_clip, FIRST_PREFIXES),
+        clip_encoder(
+            "text_encoder",
+            "tokenizer",
+            _encode_clip,
+            FIRST_PREFIXES,
+            from_tokens=_clip_pooled,
+            embedding_keys=("clip_l",),
+        ),
         TextEncoder(
             "text_encoder_2",
             "tokenizer_2",
             _encode_t5,
             ("lora_te3_", *SECOND_PREFIXES),
+            file_keys=T5_KEYS,
+            from_tokens=_t5_states,
+            embedding_keys=("t5",),
+            gguf_names=T5_IN_GGUF,
             most_tokens=_T5_TOKENS,
             divide=divide_t5,
         ),
     )
     lora_targets = ("to_q", "to_k", "to_v", "to_out.0", "add_q_proj", "add_k_proj", "add_v_proj", "to_add_out")
+    adapter_extras = rf"{Family.adapter_extras}|guidance_(in|embedder)_"  # schnell has no guidance.
     is_flow = True
     shifts_by_size = True
     axes = ("data", "stages", "sequence", "tensor")
@@ -100,6 +122,12 @@ class Flux(Family):
         if sampling.negative and not runs_both:
             raise InputError("FLUX.1 uses a negative prompt only with --true-cfg above 1; add --true-cfg 4, say")
         return replace(super().complete(sampling), negative=(sampling.negative or "") if runs_both else None)
+
+    def few_step_settings(self, source: Source) -> str | None:
+        return None if source.config_of("transformer")["guidance_embeds"] else "--steps 4"
+
+    def embeds_for_negative(self, index: Mapping[str, Any], negative: str | None) -> str | None:
+        return None  # It has a call of its own.
 
     def runs_both_branches(self, source: Source, sampling: Sampling) -> bool:
         return sampling.true_cfg > 1
@@ -180,6 +208,12 @@ class Flux(Family):
             sharder.row_parallel(block.proj_out, channels, shifted(hidden, denoiser.inner_dim))
             sharder.gathered(block.norm.linear)
         sharder.gathered(denoiser.norm_out.linear)
+
+    def overflowing_layers(self, denoiser: Any) -> list[Any]:
+        double = [
+            layer for block in denoiser.transformer_blocks for layer in (block.attn.to_add_out, block.ff_context.net[2])
+        ]
+        return double + [block.proj_out for block in denoiser.single_transformer_blocks]
 
     def most_heads(self, denoiser: Any) -> int:
         return denoiser.config.num_attention_heads

@@ -21,17 +21,31 @@ _DOUBLE = {
     "txt_mod.lin": "norm1_context.linear",
     "img_attn.qkv": "attn.to_q attn.to_k attn.to_v",
     "txt_attn.qkv": "attn.add_q_proj attn.add_k_proj attn.add_v_proj",
+    "img_attn.norm.query_norm": "attn.norm_q",
+    "img_attn.norm.key_norm": "attn.norm_k",
+    "txt_attn.norm.query_norm": "attn.norm_added_q",
+    "txt_attn.norm.key_norm": "attn.norm_added_k",
     "img_attn.proj": "attn.to_out.0",
     "txt_attn.proj": "attn.to_add_out",
     "img_mlp.0": "ff.net.0.proj",
     "img_mlp.2": "ff.net.2",
     "txt_mlp.0": "ff_context.net.0.proj",
     "txt_mlp.2": "ff_context.net.2",
+    # XLabs
+    "processor.qkv_lora1": "attn.to_q attn.to_k attn.to_v",
+    "processor.qkv_lora2": "attn.add_q_proj attn.add_k_proj attn.add_v_proj",
+    "processor.proj_lora1": "attn.to_out.0",
+    "processor.proj_lora2": "attn.to_add_out",
 }
 _SINGLE = {
     "linear1": "attn.to_q attn.to_k attn.to_v proj_mlp",
     "linear2": "proj_out",
     "modulation.lin": "norm.linear",
+    "norm.query_norm": "attn.norm_q",
+    "norm.key_norm": "attn.norm_k",
+    # XLabs
+    "processor.qkv": "attn.to_q attn.to_k attn.to_v",
+    "processor.proj": "proj_out",
 }
 
 

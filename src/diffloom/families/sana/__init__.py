@@ -66,6 +66,7 @@ class Sana(Family):
             "tokenizer",
             _encode,
             ("lora_te_", *FIRST_PREFIXES),
+            file_keys=r"(model\.)?embed_tokens\.",
             most_tokens=_KEPT_TOKENS,
             overflows_fp16=True,
             divide=divide_gemma,
@@ -108,8 +109,10 @@ class Sana(Family):
         return prediction[:, : noisy.shape[1]]  # Any further channels are a learnt variance.
 
     def tune(self, denoiser: Any, sequence: Group, device: torch.device, kernel: Kernel) -> None:
+        # The first models learnt in fp16, and rely on its clamp. Sana 1.5 and the 2K and 4K models learnt in bf16.
+        always_clamps = denoiser.config.qk_norm is None and denoiser.config.sample_size < 64
         for block in denoiser.transformer_blocks:
-            block.attn1.set_processor(LinearAttention(sequence.sum))
+            block.attn1.set_processor(LinearAttention(sequence.sum, always_clamps=always_clamps))
             block.attn2.set_processor(SoftmaxAttention(kernel))
         if sequence.size > 1:
             Bands(denoiser, sequence)
@@ -136,6 +139,9 @@ class Sana(Family):
             divide_attention(sharder, block.attn1)
             divide_attention(sharder, block.attn2)
             divide_feed_forward(sharder, [block.ff.conv_inverted, block.ff.conv_depth], block.ff.conv_point)
+
+    def overflowing_layers(self, denoiser: Any) -> list[Any]:
+        return [block.attn1.to_out[0] for block in denoiser.transformer_blocks]
 
     def most_heads(self, denoiser: Any) -> int:
         return max(denoiser.config.num_attention_heads, denoiser.config.num_cross_attention_heads)

@@ -18,12 +18,18 @@ from diffloom.optimize.blocks import may_fold
 from diffloom.split.group import Group
 from diffloom.split.sequence import add_border_rows, drop_border_rows, require_enough
 
+_FP16_MAX = 65504
+
 
 class LinearAttention:
     """ReLU linear attention (Xie et al. 2024, Sana), in fp32. `total` sums its state over ranks."""
 
-    def __init__(self, total: Callable[[Tensor], Tensor]) -> None:
-        self._total = total
+    def __init__(self, total: Callable[[Tensor], Tensor], *, always_clamps: bool = False) -> None:
+        self._total, self._always_clamps = total, always_clamps
+
+    def _project_out(self, attn: Any, mixed: Tensor) -> Tensor:
+        output = project_out(attn, mixed)
+        return output.clamp(-_FP16_MAX, _FP16_MAX) if self._always_clamps or output.dtype == torch.float16 else output
 
     def __call__(
         self,
@@ -34,7 +40,7 @@ class LinearAttention:
     ) -> Tensor:
         dtype, (query, key, value) = hidden_states.dtype, project(attn, hidden_states, encoder_hidden_states)
         if linear_attention.takes(query, key, value):
-            return project_out(attn, linear_attention.attend(query, key, value, self._total))
+            return self._project_out(attn, linear_attention.attend(query, key, value, self._total))
         query, key, value = (
             tensor.transpose(1, 2).to(torch.float32, memory_format=torch.contiguous_format)
             for tensor in (query, key, value)
@@ -45,8 +51,7 @@ class LinearAttention:
             state = self._total(torch.cat([key @ value, key.sum(-1).unsqueeze(-2)], -2))
             weighted = query.relu() @ torch.cat([state[..., :-1, :], state[..., -1:, :].transpose(2, 3)], -1)
             mixed = weighted[..., :-1] / (weighted[..., -1:] + 1e-15)
-        output = project_out(attn, mixed.transpose(1, 2).to(dtype, memory_format=torch.contiguous_format))
-        return output.clip(-65504, 65504) if dtype == torch.float16 else output
+        return self._project_out(attn, mixed.transpose(1, 2).to(dtype, memory_format=torch.contiguous_format))
 
 
 class TunedGLUMBConv(GLUMBConv):

@@ -1,0 +1,56 @@
+"""Checking a request's prompts against the model, before any weight is read."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from diffloom.assembly.a1111 import windows_of
+from diffloom.assembly.model import Model
+from diffloom.core.errors import some_of
+from diffloom.core.logs import log
+from diffloom.core.options import LoadOptions
+from diffloom.data.prompt_syntax import LOOKS_MARKED, named_adapters, weighted_parts
+from diffloom.generation.request import Request
+
+
+def settle_adapters(options: LoadOptions, request: Request) -> tuple[LoadOptions, Request]:
+    """Find the adapters that prompts name. If all have the same, they are folded, which costs nothing a step."""
+    prompts = request.prompts
+    if options.prompt_syntax == "a1111":
+        prompts = [replace(each, adapters=each.adapters + named_adapters(each.text, options.loras)) for each in prompts]
+    if len({each.adapters for each in prompts}) == 1:
+        options = replace(options, adapters=options.adapters + prompts[0].adapters)
+        prompts = [replace(each, adapters=()) for each in prompts]
+    return options, replace(request, prompts=prompts)
+
+
+def check_prompts(model: Model, options: LoadOptions, request: Request, tokenizers: Mapping[str, Any]) -> None:
+    """Refuse what cannot be read, and warn once of each thing that would be passed over."""
+    texts = dict.fromkeys(
+        text for each in map(request.complete, request.prompts) for text in (each.text, each.negative) if text
+    )
+    is_a1111 = options.prompt_syntax == "a1111"
+    if is_a1111:
+        for text in texts:
+            weighted_parts(text)
+    elif marks := [repr(match[0]) for text in texts if (match := LOOKS_MARKED.search(text))]:
+        log.warning(
+            "%s is read as plain text; for weights, BREAK and <lora:name>, add --prompt-syntax a1111", some_of(marks)
+        )
+    # Where encoders differ, the one that takes most reads the words, and the other only their gist.
+    encoder = max(model.family.text_encoders, key=lambda each: each.most_tokens or 0)
+    tokenizer = tokenizers[encoder.tokenizer]
+    most = encoder.most_tokens or tokenizer.model_max_length
+
+    def length(text: str) -> int:
+        if is_a1111:
+            return len(windows_of(text, tokenizer, len(text) + most, joins_chunks=False)[0]) + 1
+        return len(tokenizer.encode(text, verbose=False))
+
+    if not (is_a1111 and encoder.joins_chunks) and (
+        long := [repr(text[:30] + "...") for text in texts if length(text) > most]
+    ):
+        remedy = "--prompt-syntax a1111 takes any length" if encoder.joins_chunks else "shorten them"
+        log.warning(
+            "%d prompt(s) or negative(s) are cut off after %d tokens (%s); %s", len(long), most, some_of(long), remedy
+        )

@@ -1,0 +1,71 @@
+"""Layers whose weights stay in their file's 8-bit or block form, and are unpacked a few rows at a time."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from diffloom.core.wrapping import wrap
+from diffloom.kernels import dispatch
+from diffloom.weights.folding import FullRank, Update, fold
+from diffloom.weights.networks import NetworkReader
+from diffloom.weights.packed import Packed
+
+# A CPU's piece stays in its cache. An accelerator needs large ones, as each takes several launches.
+_PIECE_ON_A_CPU, _PIECE_ELSEWHERE = 1 << 21, 1 << 25
+
+
+def packed_layers(network: nn.Module, reader: NetworkReader) -> dict[str, nn.Module]:
+    """By name. Small tables are read directly by other modules, and so are unpacked."""
+    packed = set(reader.files.packed)
+    return {
+        name: layer
+        for name, layer in network.named_modules()
+        if reader.keys.get(f"{name}.weight") in packed
+        and (
+            isinstance(layer, nn.Linear) or (type(layer) is nn.Embedding and name.endswith(("shared", "embed_tokens")))
+        )
+    }
+
+
+def keep_packed(layers: dict[str, nn.Module], reader: NetworkReader, device: torch.device) -> None:
+    by_key: dict[str, PackedWeight] = {}  # Tied layers share theirs.
+    for name, layer in layers.items():
+        if (key := reader.keys[f"{name}.weight"]) not in by_key:
+            by_key[key] = PackedWeight(*reader.read_packed(f"{name}.weight")).to(device)
+        layer.packed = by_key[key]
+        wrap(layer, "forward", by_key[key])
+
+
+class PackedWeight(nn.Module):
+    """Adapters are folded into each unpacked piece, since they would not survive being quantized."""
+
+    data: Tensor
+
+    def __init__(self, packed: Packed, updates: Sequence[Update]) -> None:
+        super().__init__()
+        self.register_buffer("data", packed.data)
+        self._form, self._updates = replace(packed, data=torch.empty(0)), updates
+
+    def forward(self, stock: Any, states: Tensor) -> Tensor:
+        layer, packed, device = stock.args[0], replace(self._form, data=self.data), self.data.device
+        updates = self._updates = [update.to(device) for update in self._updates]
+
+        def rows(indices: Any) -> Tensor:
+            chosen = torch.arange(len(self.data), device=device)[indices] if updates else indices
+            return fold(packed.unpack(indices), [update.select(0, chosen) for update in updates]).to(layer.weight.dtype)
+
+        if isinstance(layer, nn.Embedding):
+            return rows(states.flatten()).view(*states.shape, -1)
+        step = (_PIECE_ON_A_CPU if states.is_cpu else _PIECE_ELSEWHERE) // layer.in_features // 64 * 64 or 64
+        if any(isinstance(update, FullRank) for update in updates):  # Each piece would make the whole change.
+            step = len(self.data)
+        output = states.new_empty(*states.shape[:-1], len(self.data))
+        for piece in (slice(start, start + step) for start in range(0, len(self.data), step)):
+            operands = states, rows(piece), None if layer.bias is None else layer.bias[piece]
+            output[..., piece] = (
+                nn.functional.linear(*operands) if torch.is_grad_enabled() else dispatch.run("linear", *operands)
+            )
+        return output

@@ -1,0 +1,122 @@
+"""fp8 and GGUF files, against stock diffusers with the values that torch and `gguf` say they hold."""
+
+import functools
+
+import gguf
+import numpy as np
+import pytest
+import torch
+from diffusers.quantizers.gguf.utils import SUPPORTED_GGUF_QUANT_TYPES
+
+import diffloom
+from diffloom.core.slicing import Slice
+from diffloom.weights.packed import Packed
+from support import files, jobs
+from support.commands import refusal, succeed
+from support.ranks import on_ranks
+from support.runs import losses, train
+from support.stock import PROMPTS, difference, draw, load_stock, write_stock_adapter
+
+
+@pytest.fixture(scope="module")
+def base(tiny, tmp_path_factory):
+    return files.wide_flux(tiny("flux"), tmp_path_factory.mktemp("base"), 0)
+
+
+@pytest.fixture(scope="module", params=["scaled fp8", "e5m2", "gguf"])
+def case(request, tiny, base, tmp_path_factory):
+    """The file, the options that load it, and a stock folder with the same values."""
+    folder = tmp_path_factory.mktemp("quantized")
+    stock, options = load_stock(files.wide_flux(tiny("flux"), folder / "plain", 1)), {"base": base}
+    if request.param == "gguf":
+        path = files.write_gguf(folder / "flux.gguf", "flux", files.stored_denoiser(stock.transformer, files.in_blocks))
+        t5 = files.stored_t5(stock.text_encoder_2, files.in_blocks, files.T5)
+        options["part"] = {"text_encoder_2": files.write_gguf(folder / "t5.gguf", "t5encoder", t5)}
+    else:
+        store = (
+            files.in_fp8
+            if "scaled" in request.param
+            else functools.partial(files.in_fp8, dtype=torch.float8_e5m2, is_scaled=False)
+        )
+        parts = {
+            "model.diffusion_model.": files.stored_denoiser(stock.transformer, store) | {"scaled_fp8": torch.zeros(0)},
+            "text_encoders.t5xxl.transformer.": files.stored_t5(stock.text_encoder_2, store),
+            "text_encoders.clip_l.transformer.text_model.": stock.text_encoder.state_dict(),
+        }
+        path = files.write_safetensors(folder / "flux.safetensors", **parts)
+    stock.save_pretrained(folder / "plain")
+    return path, options, folder / "plain", write_stock_adapter(folder / "plain", folder, dora=True)
+
+
+def test_it_draws_as_stock_and_stays_small(case, base, tmp_path):
+    path, options, plain, _ = case
+    pipeline, stock = diffloom.load(path, dtype="fp32", **options), load_stock(plain)
+    assert difference(draw(pipeline), draw(stock)) <= 1 < difference(draw(stock), draw(load_stock(base)))
+    for name in ("transformer", "text_encoder_2"):
+        ours, theirs = (
+            {each.data_ptr(): each.nbytes for each in getattr(one, name).state_dict().values()}
+            for one in (pipeline, stock)
+        )
+        assert sum(ours.values()) < 0.4 * sum(theirs.values())
+    assert not [each for each in (tmp_path / "cache").rglob("*") if each.suffix == ".safetensors" or each.is_symlink()]
+    with pytest.raises(diffloom.DiffloomError, match="no plain weights"):
+        pipeline.save_pretrained(tmp_path / "saved")
+
+
+def test_adapters_fold_and_switch(case):
+    path, options, plain, dora = case
+    expected = draw(load_stock(plain, [(dora, 0.7)]), PROMPTS[0], 0)
+    assert (
+        difference(draw(diffloom.load(path, dtype="fp32", lora=(dora, 0.7), **options), PROMPTS[0], 0), expected) <= 1
+    )
+    (picture,), is_restored = jobs.switch_adapters(path, (32, 32), {"dora": dora}, [[0.7]], **options)
+    assert (difference(picture, expected) <= 1, is_restored) == (True, True)
+
+
+@pytest.mark.slow
+def test_the_tensor_split_cuts_through_blocks(case):
+    path, options, plain, dora = case
+    results = on_ranks(3, functools.partial(jobs.load_and_draw, path, (32, 32), split="tensor=3", lora=dora, **options))
+    assert difference(results[-1][0], draw(load_stock(plain, [(dora, 1)]))) <= 1
+
+
+@pytest.mark.parametrize("case", ["gguf"], indirect=True)
+def test_the_command_merges_offloads_and_trains(case, base, photos, tmp_path):
+    path, options, plain, _ = case
+    words = path, "--base", base, f"--part=text_encoder_2={options['part']['text_encoder_2']}", "--dtype=fp32"
+    expected = draw(load_stock(plain))
+    succeed("generate", *words, "a red fox", "--size=32", "--steps=3", "--seed=1", "--offload", "-o", tmp_path / "out")
+    assert difference(tmp_path / "out" / "00000.png", expected) <= 1
+    succeed("merge", *words, "-o", tmp_path / "merged")
+    assert difference(draw(load_stock(tmp_path / "merged")), expected) <= 1
+    train(path, photos, tmp_path / "ours", steps=2, **options), train(plain, photos, tmp_path / "plain", steps=2)
+    assert losses(tmp_path / "ours") == pytest.approx(losses(tmp_path / "plain"), rel=1e-4)
+
+    (tmp_path / "cut.gguf").write_bytes(path.read_bytes()[:-999])
+    assert "cut off" in refusal("generate", tmp_path / "cut.gguf", "a fox", "--base", base, "-o", tmp_path / "out")
+    wrong = f"--part=text_encoder={options['part']['text_encoder_2']}"
+    assert "does not hold a text_encoder" in refusal("generate", base, "a fox", wrong, "-o", tmp_path / "out")
+    assert "text_encoder_2" in refusal("generate", base, "a fox", f"--part=t5={path}", "-o", tmp_path / "out")
+
+
+@pytest.mark.parametrize("kind", SUPPORTED_GGUF_QUANT_TYPES, ids=lambda kind: kind.name)
+def test_any_columns_of_any_kind_of_block(kind):
+    width, size = gguf.GGML_QUANT_SIZES[kind]
+    data = np.random.default_rng(0).integers(0, 60, (3, 512 // width * size), np.uint8)
+    part = Slice(1, ((8, 300), (300, 301), (400, 512)))
+    ours = Packed(torch.from_numpy(data), kind.name).of_part(part).unpack()
+    torch.testing.assert_close(ours, part.of(torch.from_numpy(gguf.dequantize(data, kind))))
+
+
+@pytest.mark.parametrize(("kind", "dtype"), [("F8_E4M3", torch.float8_e4m3fn), ("F8_E5M2", torch.float8_e5m2)])
+def test_every_fp8_number(kind, dtype):
+    codes = torch.arange(256, dtype=torch.uint8)[None]
+    truth = codes.view(dtype).float()
+    assert Packed(codes, kind).unpack()[truth.isfinite()].equal(truth[truth.isfinite()])
+
+
+def test_other_quantizers_are_named(base, tmp_path):
+    path = files.write_safetensors(tmp_path / "nf4.safetensors", **{"img_in.": {"weight.absmax": torch.ones(1)}})
+    assert "use an fp8, GGUF or unquantized file" in refusal(
+        "generate", path, "a fox", "--base", base, "-o", tmp_path / "o"
+    )
