@@ -75,6 +75,11 @@ def test_text_in_an_unknown_code_page_is_not_guessed(content):
         decode(content, "caption")
 
 
+def test_utf8_is_read_as_such_however_unlikely_its_words():
+    caption = "a red fox in the snow, " + "浪襟劣脖" * 2 + ",1\n"
+    assert decode(caption.encode(), "caption") == caption
+
+
 def test_each_image_meets_its_own_caption(tmp_path, caplog):
     (tmp_path / "sub").mkdir()
     pairs = {

@@ -9,7 +9,7 @@ import charset_normalizer
 from diffloom.core.errors import InputError
 
 # With more choices, other code pages would be misread and not refused.
-_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
+_OLDER_ENCODINGS = ["utf_16", "utf_32", "cp1252"]
 # UTF-8 with a stray byte is also valid cp1252, in which its accents would turn into Ã© and the like.
 _UTF8_LETTER = re.compile(rb"(?:[\xc2\xc3]|\xe2\x80)[\x80-\xbf]")
 
@@ -27,7 +27,12 @@ def read_text(path: Path, limit: int) -> str:
 
 def decode(content: bytes, name: str) -> str:
     """Text with `\\n` line ends and composed accents."""
-    match = charset_normalizer.from_bytes(content, cp_isolation=_ENCODINGS).best()
-    if match is None or (match.encoding == "cp1252" and _UTF8_LETTER.search(content)) or "\0" in (text := str(match)):
+    try:
+        text: str | None = content.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        # Asked second: it goes by how likely the text looks, and took rare Chinese words in UTF-8 for cp1252.
+        match = charset_normalizer.from_bytes(content, cp_isolation=_OLDER_ENCODINGS).best()
+        text = None if match is None or (match.encoding == "cp1252" and _UTF8_LETTER.search(content)) else str(match)
+    if text is None or "\0" in text:
         raise InputError(f"{name} is not text in a known encoding; save it as UTF-8")
     return unicodedata.normalize("NFC", text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a"))
