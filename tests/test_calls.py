@@ -11,6 +11,7 @@ import diffusers
 import pytest
 import torch
 from PIL import Image
+from tqdm import tqdm
 
 import diffloom
 from diffloom.core import calls
@@ -209,3 +210,14 @@ def test_a_users_own_torch_compile_sees_one_graph(name, tiny):
     denoiser_of(pipeline).compile(backend=lambda graph, inputs: graphs.append(graph) or graph, fullgraph=True)
     assert difference(draw(pipeline, steps=2), expected) <= 1
     assert len(graphs) == 1
+
+
+@torch.no_grad()
+def test_a_users_own_loop_is_not_taken_for_a_pipeline(tiny):
+    ours, stock = diffloom.load(tiny("sd"), dtype="fp32").unet, load_stock(tiny("sd")).unet
+    latents, text = torch.randn(1, 4, 8, 8), torch.randn(1, 5, ours.config.cross_attention_dim)
+    with tqdm(disable=True) as progress_bar:
+        for _ in range(2):
+            assert torch.allclose(ours(latents, 5, text).sample, stock(latents, 5, text).sample, atol=1e-4)
+            progress_bar.update()
+            text.neg_()

@@ -69,10 +69,18 @@ def test_text_encodings(encoding):
     assert decode("a café – “open”\r\n".encode(encoding), "caption") == "a café – “open”\n"  # noqa: RUF001
 
 
-@pytest.mark.parametrize("content", ["рыжая лиса".encode("cp1251"), b"a red fox\0", "a fox".encode("utf-16-le")])
+@pytest.mark.parametrize(
+    "content",
+    ["рыжая лиса".encode("cp1251"), "a photo of кот".encode("cp1251"), b"a red fox\0", "a fox".encode("utf-16-le")],
+)
 def test_text_in_an_unknown_code_page_is_not_guessed(content):
     with pytest.raises(InputError, match="save it as UTF-8"):
         decode(content, "caption")
+
+
+@pytest.mark.parametrize("caption", ["© 2020", "20°C", "“hi”", "été à Noël", "créée"])
+def test_short_western_captions(caption):
+    assert decode(caption.encode("cp1252"), "caption") == caption
 
 
 def test_utf8_is_read_as_such_however_unlikely_its_words():

@@ -80,3 +80,5 @@ def test_kohyas_sample_prompts(tmp_path, caplog):
     assert not caplog.text
     assert len(read_prompts(path)) == 3
     assert "--prompt-syntax a1111" in caplog.text
+    path.write_text("a fox --g 3.5 --l 1")
+    assert (read_prompts(path, "a1111")[0].guidance, "ignoring --l" in caplog.text) == (3.5, True)

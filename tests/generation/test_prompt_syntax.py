@@ -117,6 +117,34 @@ def test_adapters_named_in_prompts(tiny, adapter, tmp_path):
         assert message in refusal("generate", tiny("sdxl"), prompt, *words, "-o", tmp_path / "out")
 
 
+def test_a_named_adapter_lasts_for_its_whole_call_and_no_longer(tiny, adapter, tmp_path):
+    shutil.copy(adapter("flux"), tmp_path / "ink.safetensors")
+    pipeline, guided = a1111(tiny("flux"), loras=tmp_path), {"negative_prompt": "blurry", "true_cfg_scale": 3}
+    expected = draw(load_stock(tiny("flux"), [(adapter("flux"), 1)]), "a fox", **guided)
+    assert difference(draw(pipeline, "a fox<lora:ink:1>", **guided), expected) <= 1
+    stock = load_stock(tiny("flux"))
+    embeds = dict(zip(("prompt_embeds", "pooled_prompt_embeds"), stock.encode_prompt("an owl"), strict=False))
+    assert difference(draw(pipeline, None, **embeds), draw(stock, "an owl")) <= 1
+
+
+def test_a_calls_scale_and_length_apply(tiny, adapter):
+    options = {"joint_attention_kwargs": {"scale": 0.3}, "max_sequence_length": 64}
+    pipelines = a1111(tiny("flux")), load_stock(tiny("flux"))
+    for each in pipelines:
+        each.load_lora_weights(adapter("flux"))
+    assert difference(*(draw(each, **options) for each in pipelines)) <= 1
+
+
+def test_only_a_derived_pipeline_warns_of_marks(tiny, caplog, tmp_path):
+    draw(pipeline := a1111(tiny("sd")), "a (red:1.8) fox")
+    assert "plain text" not in caplog.text
+    draw(type(pipeline).from_pipe(pipeline), "a (red:1.8) fox")
+    assert caplog.text.count("plain text") == 1
+    for name in ("sd", "flux"):
+        result = invoke("generate", tiny(name), "a (red:1.8) fox", "--prompt-syntax=a1111", *QUICK, "-o", tmp_path)
+        assert (result.exit_code, "plain text" in result.stderr) == (0, False)
+
+
 @pytest.mark.parametrize("options", [{}, {"offload": True}, {"prompt_syntax": "a1111"}], ids=str)
 @pytest.mark.parametrize(("name", "widths"), [("sd", {"emb_params": 16}), ("sdxl", {"clip_l": 16, "clip_g": 24})])
 def test_embeddings_equal_stock(name, widths, options, tiny, tmp_path):

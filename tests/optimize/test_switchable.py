@@ -117,6 +117,8 @@ def test_diffusers_own_controls(dora, tiny, adapter):
         lambda each: each.delete_adapters("second"),
         lambda each: each.fuse_lora(lora_scale=0.5),
         lambda each: each.unfuse_lora(),
+        lambda each: each.fuse_lora(),
+        lambda each: each.load_lora_weights(adapter("sdxl", seed=1), adapter_name="after_fusing"),
         lambda each: each.unload_lora_weights(),
         lambda each: each.load_lora_weights(attention_only(adapter("sdxl")), adapter_name="third"),
         lambda each: each.set_adapters("third", by_block),
@@ -128,6 +130,14 @@ def test_diffusers_own_controls(dora, tiny, adapter):
             stock.get_list_adapters(),
         )
     assert difference(*(draw(each, cross_attention_kwargs={"scale": 0.3}) for each in (ours, stock))) <= 1
+
+
+def test_a_loaded_adapter_can_be_saved(tiny, adapter, tmp_path):
+    pipeline = diffloom.load(tiny("sd"), dtype="fp32")
+    pipeline.load_lora_weights(adapter("sd"), adapter_name="ink")
+    pipeline.unet.save_lora_adapter(tmp_path, "ink")
+    saved = {f"unet.{key}": value for key, value in load_file(tmp_path / "pytorch_lora_weights.safetensors").items()}
+    assert saved.keys() == {key for key in load_file(adapter("sd")) if key.startswith("unet.")}
 
 
 def attention_only(path):

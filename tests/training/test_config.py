@@ -70,3 +70,7 @@ def test_text_that_looks_like_a_number_stays_as_typed(tmp_path):
     settings = read_settings(tmp_path / "a.yaml", {})
     assert (settings.data.prompt, settings.sample.prompts) == ("007", ["12:30", "1.10", "no", "\ufdd0"])
     assert read_settings(None, parse_overrides(["sample.prompts=[1.10, no]"])).sample.prompts == ["1.10", "no"]
+
+
+def test_an_empty_sample_prompt():
+    assert read_settings(None, parse_overrides(["sample.prompts=['', a]"])).sample.prompts == ["", "a"]

@@ -59,8 +59,18 @@ def test_it_draws_as_stock_and_stays_small(case, base, tmp_path):
         )
         assert sum(ours.values()) < 0.4 * sum(theirs.values())
     assert not [each for each in (tmp_path / "cache").rglob("*") if each.suffix == ".safetensors" or each.is_symlink()]
-    with pytest.raises(diffloom.DiffloomError, match="no plain weights"):
-        pipeline.save_pretrained(tmp_path / "saved")
+
+
+def test_stock_methods_unpack_it(case, tmp_path):
+    path, options, plain, dora = case
+    pipeline, stock = diffloom.load(path, dtype="fp32", **options), load_stock(plain)
+    for each in (pipeline, stock):
+        each.load_lora_weights(dora)
+        each.fuse_lora()
+        each.unload_lora_weights()
+    expected = draw(stock)
+    pipeline.save_pretrained(tmp_path / "saved")
+    assert max(difference(draw(each), expected) for each in (pipeline, load_stock(tmp_path / "saved"))) <= 1
 
 
 def test_adapters_fold_and_switch(case):
@@ -91,6 +101,8 @@ def test_the_command_merges_offloads_and_trains(case, base, photos, tmp_path):
     assert difference(draw(load_stock(tmp_path / "merged")), expected) <= 1
     train(path, photos, tmp_path / "ours", steps=2, **options), train(plain, photos, tmp_path / "plain", steps=2)
     assert losses(tmp_path / "ours") == pytest.approx(losses(tmp_path / "plain"), rel=1e-4)
+    with pytest.raises(diffloom.DiffloomError, match="the model"):
+        train(path, photos, tmp_path / "plain", steps=3, **options)
 
     (tmp_path / "cut.gguf").write_bytes(path.read_bytes()[:-999])
     assert "cut off" in refusal("generate", tmp_path / "cut.gguf", "a fox", "--base", base, "-o", tmp_path / "out")

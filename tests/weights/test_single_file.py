@@ -48,6 +48,7 @@ def test_a_single_file_equals_stock(checkpoint, tiny, photos, tmp_path):
 def test_a_v_prediction_mark_is_honoured(checkpoint, tiny, tmp_path):
     save_file(load_file(checkpoint) | {"v_pred": torch.zeros(0)}, path := tmp_path / "v.safetensors")
     assert diffloom.load(path, base=tiny("sd")).scheduler.config.prediction_type == "v_prediction"
+    assert diffloom.load(tiny("sd"), part={"unet": path}).scheduler.config.prediction_type == "v_prediction"
 
 
 def test_files_that_cannot_be_used(checkpoint, tiny, adapter, tmp_path):

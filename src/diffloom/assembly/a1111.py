@@ -1,12 +1,15 @@
 """Encoding prompts as A1111 does: with weights, and in windows of tokens for any length."""
 
+import functools
 import inspect
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from diffusers.utils import scale_lora_layers, unscale_lora_layers
 from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor
 
@@ -14,7 +17,9 @@ from diffloom.assembly.model import Model
 from diffloom.assembly.switching import load_by_prompt
 from diffloom.core import calls
 from diffloom.core.errors import InputError
-from diffloom.data.prompt_syntax import BREAK, has_adapters, named_adapters, weighted_parts
+from diffloom.core.logs import log
+from diffloom.core.wrapping import wrap
+from diffloom.data.prompt_syntax import BREAK, LOOKS_MARKED, has_adapters, named_adapters, weighted_parts
 from diffloom.families.base import Condition, TextEncoder
 
 # A full window ends at a comma if there is one this near, so that a phrase stays whole.
@@ -48,11 +53,10 @@ def windows_of(prompt: str, tokenizer: Any, room: int, *, joins_chunks: bool) ->
 
 
 def _encode(
-    encoder: TextEncoder, network: Any, tokenizer: Any, prompts: Sequence[str], device: torch.device
+    encoder: TextEncoder, network: Any, tokenizer: Any, prompts: Sequence[str], length: int, device: torch.device
 ) -> list[Condition]:
     """For each prompt, its windows' states one after the other, and its first window's pooled output."""
     assert encoder.from_tokens
-    length = encoder.most_tokens or tokenizer.model_max_length
     start = [(tokenizer.bos_token_id, 1.0)] * (tokenizer.bos_token_id is not None)
     windows = [
         windows_of(each, tokenizer, length - len(start) - 1, joins_chunks=encoder.joins_chunks) for each in prompts
@@ -91,6 +95,21 @@ class A1111Prompts:
     model: Model
     folder: str | None
     _named: set[str] = field(default_factory=set)
+    _negative: Any = None
+    """The running call's negative prompt. Some pipelines encode it by itself, as if it were a prompt."""
+
+    def install(self) -> None:
+        wrap(self.pipeline, "check_inputs", self._start_call)
+        wrap(self.pipeline, "encode_prompt", self)
+        if hasattr(tokenizer := self.pipeline.tokenizer, "_encode_plus"):
+            wrap(tokenizer, "_encode_plus", functools.partial(_warn_of_marks, []))
+
+    def _start_call(self, check: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """A call that gives embeddings must not inherit the adapters of the last prompt."""
+        self._negative = inspect.signature(check).bind(*args, **kwargs).arguments.get("negative_prompt")
+        _require_no_adapters(_listed(self._negative, 1))
+        self._switch_adapters([])
+        return check(*args, **kwargs)
 
     def __call__(self, encode: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         call = inspect.signature(encode).bind(*args, **kwargs)
@@ -99,9 +118,8 @@ class A1111Prompts:
             return encode(*args, **kwargs)
         prompts = _listed(given["prompt"], 1)
         negatives = _listed(given.get("negative_prompt"), len(prompts))
-        if any(has_adapters(each or "") for each in negatives):
-            raise InputError("<lora:name> has no meaning in a negative prompt; move it to the prompt")
-        if (current := calls.current()) is None or current.adapters is None:
+        _require_no_adapters(negatives)
+        if given["prompt"] is not self._negative:
             self._switch_adapters(prompts)
         if not all(encoder.from_tokens for encoder in family.text_encoders):
             given["prompt"] = list(map(self._unweighted, prompts))
@@ -121,7 +139,7 @@ class A1111Prompts:
             and given.get("negative_prompt_embeds") is None
         ):
             sides["negative_"] = negatives
-        given |= self._embeds(sides) | dict.fromkeys(
+        given |= self._embeds(sides, given.get("lora_scale"), given.get("max_sequence_length")) | dict.fromkeys(
             given.keys() & {"prompt", "prompt_2", "negative_prompt", "negative_prompt_2"}
         )
         return encode(*call.args, **call.kwargs)
@@ -132,16 +150,17 @@ class A1111Prompts:
             raise InputError(rf"{self.model.family.title} takes no weights in a prompt; write brackets as \( and \)")
         return "".join(part[0] if part else " " for part in parts)
 
-    def _embeds(self, sides: dict[str, list[str]]) -> Condition:
+    def _embeds(self, sides: dict[str, list[str]], scale: float | None, limit: int | None) -> Condition:
         pipeline, family = self.pipeline, self.model.family
         rows: dict[str, list[Condition]] = {side: [{} for _ in prompts] for side, prompts in sides.items()}
         for encoder in family.text_encoders:
             network, tokenizer = getattr(pipeline, encoder.name), getattr(pipeline, encoder.tokenizer)
-            for side, prompts in sides.items():
-                for row, own in zip(
-                    rows[side], _encode(encoder, network, tokenizer, prompts, pipeline._execution_device), strict=True
-                ):
-                    row |= own
+            window = (encoder.most_tokens and (limit or encoder.most_tokens)) or tokenizer.model_max_length
+            with _scaled(network, scale):
+                for side, prompts in sides.items():
+                    encoded = _encode(encoder, network, tokenizer, prompts, window, pipeline._execution_device)
+                    for row, own in zip(rows[side], encoded, strict=True):
+                        row |= own
         # Repeating a prompt's keys leaves attention as it is, so prompts of any lengths can share a batch.
         length = math.lcm(
             *(len(each) for side in rows.values() for row in side for each in row.values() if each.ndim == 2)
@@ -162,6 +181,8 @@ class A1111Prompts:
 
     def _switch_adapters(self, prompts: list[str]) -> None:
         """Those that the last prompts named go off, and those that `set_adapters` chose stay on."""
+        if (current := calls.current()) and current.adapters is not None:
+            return
         chosen = [named_adapters(prompt, self.folder) for prompt in prompts]
         if not any(chosen) and not self._named:
             return
@@ -177,6 +198,35 @@ class A1111Prompts:
             layer.set_adapter([*before.get(layer, ()), *scales])
             for name, by_prompt in scales.items():
                 layer.set_scale(name, by_prompt)
+
+
+@contextmanager
+def _scaled(network: Any, scale: float | None) -> Iterator[None]:
+    """A call's `scale` for adapters, which stock applies only while it encodes a prompt itself."""
+    if scale is not None:
+        scale_lora_layers(network, scale)
+    try:
+        yield
+    finally:
+        if scale is not None:
+            unscale_lora_layers(network, scale)
+
+
+def _require_no_adapters(negatives: Sequence[str | None]) -> None:
+    if any(has_adapters(each or "") for each in negatives):
+        raise InputError("<lora:name> has no meaning in a negative prompt; move it to the prompt")
+
+
+def _warn_of_marks(warned: list[str], tokenize: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """`from_pipe` shares the tokenizer, but makes a pipeline that reads plain text."""
+    texts = _listed(args[0] if args else kwargs.get("text"), 1)
+    if not warned and (marked := [text for text in texts if isinstance(text, str) and LOOKS_MARKED.search(text)]):
+        warned += marked
+        log.warning(
+            "this pipeline reads A1111's marks as plain text; "
+            "give it embeddings from encode_prompt of the one that diffloom.load returned"
+        )
+    return tokenize(*args, **kwargs)
 
 
 def _listed(prompts: Any, count: int) -> list[Any]:

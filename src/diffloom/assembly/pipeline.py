@@ -13,7 +13,7 @@ from diffloom.assembly.graphs import Graphs
 from diffloom.assembly.model import Model
 from diffloom.assembly.schedulers import make_scheduler
 from diffloom.assembly.sharding import shard_network
-from diffloom.assembly.switching import AdapterLoader
+from diffloom.assembly.switching import AdapterLoader, require_switchable
 from diffloom.assembly.validation import check_components, check_split
 from diffloom.assembly.vocabulary import hint_at_unknown_words
 from diffloom.core.device import choose_dtype, release_memory
@@ -27,7 +27,7 @@ from diffloom.onnx.runtime import OnnxDenoiser, choose_provider
 from diffloom.optimize.compile import CompiledBlocks, any_are_cached
 from diffloom.optimize.layers import tune_layers
 from diffloom.optimize.offload import offload, offloadable
-from diffloom.optimize.packed_layers import keep_packed, packed_layers
+from diffloom.optimize.packed_layers import keep_packed, packed_layers, unpack_before
 from diffloom.optimize.precision import Cast, cast_at_autoencoder, draw_noise_in_fp32
 from diffloom.optimize.quantize import quantizable, quantize
 from diffloom.optimize.step_cache import StepCache
@@ -44,6 +44,7 @@ from diffloom.weights.networks import NetworkReader, Store, empty_network, fill,
 from diffloom.weights.shards import position_name
 
 _NEED_WHOLE_WEIGHTS = "save_pretrained", "load_ip_adapter", "load_textual_inversion", "fuse_qkv_projections"
+_NEED_PLAIN_WEIGHTS = *_NEED_WHOLE_WEIGHTS, "fuse_lora", "enable_sequential_cpu_offload"
 _STOCK_ADAPTER_LOADERS = "load_lora_adapter", "add_adapter"
 
 
@@ -105,7 +106,7 @@ class Assembly:
                 "ONNX stages cannot switch adapters; give every prompt the same ones, or use --engine eager"
             )
         for path in {choice.path for choice in choices}:
-            read_adapter(AdapterChoice(path), self._target)
+            require_switchable(read_adapter(AdapterChoice(path), self._target), self._networks | self.ready)
 
     @property
     def weight_bytes(self) -> int:
@@ -152,7 +153,7 @@ class Assembly:
             if options.clip_skip and encoder.skip_layers and (network := getattr(pipeline, encoder.name)) is not None:
                 encoder.skip_layers(network, options.clip_skip)
         if options.prompt_syntax == "a1111":
-            wrap(pipeline, "encode_prompt", A1111Prompts(pipeline, self.model, options.loras))
+            A1111Prompts(pipeline, self.model, options.loras).install()
         hint_at_unknown_words(pipeline)
 
     def _load(self, name: str, network: Any) -> Any:
@@ -211,15 +212,19 @@ class Assembly:
             "offload": self.options.offload,
             'engine="onnx"': self.graphs,
         }
-        changes["a quantized file"] = any(
-            isinstance(each, NetworkReader) and each.files.packed for each in self._sources.values()
-        )
         option = next(filter(changes.get, changes), None)
+        is_packed = any(isinstance(each, NetworkReader) and each.files.packed for each in self._sources.values())
+        if is_packed:
+            methods = *_NEED_PLAIN_WEIGHTS, *_STOCK_ADAPTER_LOADERS
+            for network in networks:
+                unpack_before(network, methods, [network])
+            denoiser = getattr(pipeline, self.model.family.denoiser)
+            unpack_before(pipeline, ["load_textual_inversion"], [each for each in networks if each is not denoiser])
+            unpack_before(pipeline, set(methods) - {"load_textual_inversion"}, networks)
         for owner in (pipeline, *networks) if is_split or option else ():
             forbid(owner, _STOCK_ADAPTER_LOADERS, "call load_lora_weights on the pipeline that diffloom.load returned")
             if option:
-                methods = *_NEED_WHOLE_WEIGHTS, "fuse_lora", "enable_sequential_cpu_offload"
-                forbid(owner, methods, f"with {option}, the layers hold no plain weights")
+                forbid(owner, _NEED_PLAIN_WEIGHTS, f"with {option}, the layers hold no plain weights")
             if is_split:
                 forbid(owner, _NEED_WHOLE_WEIGHTS, "this rank holds only part of the model")
                 forbid(owner, ("set_attn_processor", "set_attention_slice"), "the split relies on diffloom's attention")
@@ -233,7 +238,7 @@ class Assembly:
             forbid(pipeline, ("load_lora_weights",), "ONNX stages hold no plain weights; give adapters as lora=")
             return
         readers: Any = {name: self._sources.get(name) for name in self._networks if name in self._target.networks}
-        AdapterLoader(pipeline, self._target, readers if is_split or option else {}).install(
+        AdapterLoader(pipeline, self._target, readers if is_split or option or is_packed else {}).install(
             has_folded=bool(self.options.adapters)
         )
 

@@ -12,6 +12,7 @@ from peft import LoraConfig
 from peft.tuners.tuners_utils import BaseTunerLayer
 
 from diffloom.core.errors import DiffloomError, InputError
+from diffloom.core.logs import log
 from diffloom.core.options import AdapterChoice
 from diffloom.core.storage import key_of
 from diffloom.core.wrapping import wrap
@@ -36,6 +37,16 @@ def load_by_prompt(pipeline: Any, chosen: Sequence[Sequence[AdapterChoice]]) -> 
                 pipeline.load_lora_weights(adapter_file(choice.path), adapter_name=name)
             scales.setdefault(name, [0.0] * len(chosen))[row] += choice.scale
     return scales
+
+
+def require_switchable(adapter: Adapter, networks: Mapping[str, Any]) -> None:
+    for component, updates in adapter.items():
+        for path in (key.rpartition(".")[0] for key in updates):
+            layer = networks[component].get_submodule(path)
+            if not isinstance(getattr(layer, "base_layer", layer), torch.nn.Linear | torch.nn.Conv2d):
+                raise InputError(
+                    f"the adapter changes {path}, a norm or table, which cannot be switched; give it as --lora or lora="
+                )
 
 
 def _only_on_switchable(pipeline: Any, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -118,16 +129,18 @@ class AdapterLoader:
 
     def _add(self, name: str, adapter: Adapter) -> None:
         # All that can fail comes first, so that a refused file changes nothing.
+        require_switchable(adapter, self.pipeline.components)
+        layers = (layer for component in adapter for layer in getattr(self.pipeline, component).modules())
+        if fused := [layer for layer in layers if isinstance(layer, BaseTunerLayer) and layer.merged]:
+            log.warning("unfusing the loaded adapters, as diffusers does; to keep them, call unload_lora_weights first")
+            for each in fused:
+                each.unmerge()
         additions = []
         for component, updates in adapter.items():
             network, reader = getattr(self.pipeline, component), self.readers.get(component)
             held = dict.fromkeys(updates) if component not in self.readers else reader.held if reader else {}
             for path in dict.fromkeys(key.rpartition(".")[0] for key in updates):
                 layer, keys, dora = network.get_submodule(path), (f"{path}.weight", f"{path}.bias"), None
-                if not isinstance(getattr(layer, "base_layer", layer), torch.nn.Linear | torch.nn.Conv2d):
-                    raise InputError(
-                        f"the adapter changes {path}, a norm or table, which cannot be switched; give it as lora="
-                    )
                 weight, bias = (
                     updates[key].of_part(held[key]) if key in updates and key in held else None for key in keys
                 )

@@ -86,8 +86,10 @@ def _variables_of_calling_pipeline() -> dict[str, Any]:
     """
     frame = inspect.currentframe()
     while frame := frame and frame.f_back:
-        if "progress_bar" in frame.f_code.co_varnames and isinstance(frame.f_locals.get("progress_bar"), tqdm):
-            return dict(frame.f_locals)
+        variables = frame.f_locals if "progress_bar" in frame.f_code.co_varnames else {}
+        # A user's own loop may have a bar of that name too, and may change its tensors in place.
+        if isinstance(variables.get("progress_bar"), tqdm) and hasattr(variables.get("self"), "progress_bar"):
+            return dict(variables)
     return {}
 
 

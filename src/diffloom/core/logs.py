@@ -89,5 +89,11 @@ def quiet_libraries() -> None:
         shows_downloads = console_level() <= logging.INFO and not are_progress_bars_disabled()
         diffusers.utils.logging.disable_progress_bar()
         transformers.utils.logging.disable_progress_bar()
+        logging.getLogger("diffusers.models.modeling_utils").addFilter(_is_of_use)
         if shows_downloads:
             enable_progress_bars()
+
+
+def _is_of_use(record: logging.LogRecord) -> bool:
+    """Converting a single file sets off a warning about no modules at all."""
+    return "should be kept in float32: []" not in record.getMessage()

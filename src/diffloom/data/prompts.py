@@ -57,9 +57,10 @@ def read_prompts(path: Path, syntax: str = "plain") -> list[Prompt]:
 
 def _with_options(line: str) -> dict[str, str]:
     prompt, *rest = _OPTION.split(line)
-    return {"prompt": prompt} | {
-        _KOHYA.get(name, f"--{name}"): value for name, value in zip(rest[::2], rest[1::2], strict=True)
-    }
+    options = dict(zip(rest[::2], rest[1::2], strict=True))
+    # Beside --g, which is the guidance that FLUX embeds, --l is for a second branch.
+    columns = _KOHYA | ({"l": "--l"} if "g" in options else {})
+    return {"prompt": prompt} | {columns.get(name, f"--{name}"): value for name, value in options.items()}
 
 
 def _prompt_of(row: Mapping[str, Any], folder: Path) -> Prompt:

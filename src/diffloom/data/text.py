@@ -10,8 +10,9 @@ from diffloom.core.errors import InputError
 
 # With more choices, other code pages would be misread and not refused.
 _OLDER_ENCODINGS = ["utf_16", "utf_32", "cp1252"]
-# UTF-8 with a stray byte is also valid cp1252, in which its accents would turn into Ã© and the like.
-_UTF8_LETTER = re.compile(rb"(?:[\xc2\xc3]|\xe2\x80)[\x80-\xbf]")
+# Nearly any bytes are valid cp1252. These are UTF-8 with a stray byte, a word of another alphabet, and UTF-16's mark.
+_NOT_WESTERN = re.compile(rb"(?:[\xc2\xc3]|\xe2\x80)[\x80-\xbf]|[\xc0-\xff]{3}|\A(?:\xff\xfe|\xfe\xff)")
+_MOST_CHAOS = 0.6  # The library's own limit refuses short captions such as 20°C.
 
 
 def read_text(path: Path, limit: int) -> str:
@@ -31,8 +32,8 @@ def decode(content: bytes, name: str) -> str:
         text: str | None = content.decode("utf-8-sig")
     except UnicodeDecodeError:
         # Asked second: it goes by how likely the text looks, and took rare Chinese words in UTF-8 for cp1252.
-        match = charset_normalizer.from_bytes(content, cp_isolation=_OLDER_ENCODINGS).best()
-        text = None if match is None or (match.encoding == "cp1252" and _UTF8_LETTER.search(content)) else str(match)
+        match = charset_normalizer.from_bytes(content, threshold=_MOST_CHAOS, cp_isolation=_OLDER_ENCODINGS).best()
+        text = None if match is None or (match.encoding == "cp1252" and _NOT_WESTERN.search(content)) else str(match)
     if text is None or "\0" in text:
         raise InputError(f"{name} is not text in a known encoding; save it as UTF-8")
     return unicodedata.normalize("NFC", text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a"))

@@ -1,12 +1,15 @@
 """Layers whose weights stay in their file's 8-bit or block form, and are unpacked a few rows at a time."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
 
+from diffloom.core.logs import log
 from diffloom.core.wrapping import wrap
 from diffloom.kernels import dispatch
 from diffloom.weights.folding import FullRank, Update, fold
@@ -39,6 +42,27 @@ def keep_packed(layers: dict[str, nn.Module], reader: NetworkReader, device: tor
         wrap(layer, "forward", by_key[key])
 
 
+def unpack_before(owner: Any, methods: Iterable[str], networks: Sequence[nn.Module]) -> None:
+    """Stock methods that read or replace weights give up the small form first."""
+    for method in methods:
+        if hasattr(owner, method):
+            wrap(owner, method, functools.partial(_unpack_and_call, networks))
+
+
+def _unpack_and_call(networks: Sequence[nn.Module], method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    layers: Any = [each for network in networks for each in network.modules() if "packed" in each._modules]
+    if layers:
+        log.warning("this call needs plain weights, so those of the quantized file are unpacked, and take more memory")
+    plain: WeakKeyDictionary[PackedWeight, nn.Parameter] = WeakKeyDictionary()
+    for layer in layers:
+        if layer.packed not in plain:
+            plain[layer.packed] = nn.Parameter(layer.packed.rows(slice(None), layer.weight.dtype), requires_grad=False)
+        layer.weight = plain[layer.packed]
+        layer.forward.wrappers.remove(layer.packed)
+        del layer.packed
+    return method(*args, **kwargs)
+
+
 class PackedWeight(nn.Module):
     """Adapters are folded into each unpacked piece, since they would not survive being quantized."""
 
@@ -49,18 +73,19 @@ class PackedWeight(nn.Module):
         self.register_buffer("data", packed.data)
         self._form, self._updates = replace(packed, data=torch.empty(0)), updates
 
-    def forward(self, stock: Any, states: Tensor) -> Tensor:
-        layer, packed, device = stock.args[0], replace(self._form, data=self.data), self.data.device
+    def rows(self, indices: Any, dtype: torch.dtype) -> Tensor:
+        packed, device = replace(self._form, data=self.data), self.data.device
         updates = self._updates = [update.to(device) for update in self._updates]
+        chosen = torch.arange(len(self.data), device=device)[indices] if updates else indices
+        return fold(packed.unpack(indices), [update.select(0, chosen) for update in updates]).to(dtype)
 
-        def rows(indices: Any) -> Tensor:
-            chosen = torch.arange(len(self.data), device=device)[indices] if updates else indices
-            return fold(packed.unpack(indices), [update.select(0, chosen) for update in updates]).to(layer.weight.dtype)
-
+    def forward(self, stock: Any, states: Tensor) -> Tensor:
+        layer = stock.args[0]
+        rows = functools.partial(self.rows, dtype=layer.weight.dtype)
         if isinstance(layer, nn.Embedding):
             return rows(states.flatten()).view(*states.shape, -1)
         step = (_PIECE_ON_A_CPU if states.is_cpu else _PIECE_ELSEWHERE) // layer.in_features // 64 * 64 or 64
-        if any(isinstance(update, FullRank) for update in updates):  # Each piece would make the whole change.
+        if any(isinstance(update, FullRank) for update in self._updates):  # Each piece would make the whole change.
             step = len(self.data)
         output = states.new_empty(*states.shape[:-1], len(self.data))
         for piece in (slice(start, start + step) for start in range(0, len(self.data), step)):

@@ -250,7 +250,8 @@ def add_adapter(
         pair, rank = nn.Sequential(_like(base, update.down), up), len(update.down)
     else:  # The change to a depthwise convolution has no low rank as a convolution either.
         pair, rank = nn.Sequential(FullChange(base, update), Offset(offsets, is_linear)), 1
-    tune_layers(pair.to(base.weight.device, base.weight.dtype), base.weight.device, {})
+    # safetensors, and so `save_lora_adapter`, takes only the plain layout.
+    tune_layers(pair.to(base.weight.device, base.weight.dtype), base.weight.device, {}, channels_last=False)
     layer.lora_A[name], layer.lora_B[name], layer.lora_dropout[name] = *pair, nn.Identity()
     layer.r[name] = layer.lora_alpha[name] = rank
     layer.lora_bias[name], layer.use_dora[name] = bias is not None, dora is not None

@@ -83,7 +83,12 @@ def _parse_yaml(text: str, name: str, key: str = "") -> Any:
         if is_text and isinstance(node, yaml.ScalarNode):
             return None if node.tag == _NULL else node.value
         if is_text and isinstance(node, yaml.SequenceNode):
-            return [each.value if isinstance(each, yaml.ScalarNode) and each.value else None for each in node.value]
+            return [
+                each.value
+                if isinstance(each, yaml.ScalarNode) and (each.value or each.style)
+                else value_of(each, "item")
+                for each in node.value
+            ]
         if not isinstance(node, yaml.MappingNode) or key not in ("", *_SECTIONS):
             return loader.construct_object(node, deep=True)
         names = [str(each.value) for each, _ in node.value]

@@ -81,6 +81,7 @@ class _Job:
             "settings": asdict(settings),
             "model": self._model_identity(),
             "data": self.examples.fingerprint,
+            "read_in_place": [name for name in model.family.components if model.is_loose(name)],
         }
 
     def _model_identity(self) -> dict[str, str]:
@@ -90,8 +91,7 @@ class _Job:
             identity["starting adapter"] = remembered_sha256(adapter_file(AdapterChoice.parse(init).path))
         uses_weights = self.settings.method != "scratch"
         identity[family.denoiser] = self.model.fingerprint(family.denoiser, weights=uses_weights)
-        # The first release keyed such a file by a converted copy, so its runs have nothing to compare with this.
-        return {f"{name}'s file" if self.model.is_loose(name) else name: key for name, key in identity.items()}
+        return identity
 
     def run(self, stack: ExitStack) -> dict[str, Any]:
         world, settings = self.world, self.settings

@@ -98,7 +98,10 @@ def changes_on_resuming(run: Path, stored: Mapping[str, Any], identity: Mapping[
     before, now = Settings.from_dict(stored["settings"]).flat(), Settings.from_dict(identity["settings"])
     changed = {key: f"{key} from {before[key]} to {value}" for key, value in now.flat().items() if before[key] != value}
     refused = [changed[key] for key, field, _ in entries(now) if key in changed and field.metadata.get("fixed")]
-    if different := [name for name, key in identity["model"].items() if stored["model"].get(name, key) != key]:
+    # The first release keyed such a file by a converted copy, so its runs have nothing to compare with.
+    unknown = () if "read_in_place" in stored else identity["read_in_place"]
+    keys = {name: key for name, key in identity["model"].items() if name not in unknown}
+    if different := [name for name, key in keys.items() if stored["model"].get(name, key) != key]:
         refused.append(f"the model (its {', '.join(different)})")
     if stored["data"] != identity["data"]:
         refused.append("the data (an image or a caption was added, removed or edited)")

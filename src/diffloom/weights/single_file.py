@@ -23,6 +23,7 @@ from diffloom.weights.files import stored_variants, write_weights
 from diffloom.weights.loose import LooseFile
 
 INDEX_NAME = "model_index.json"
+_SCHEDULER_NAME = "scheduler_config.json"
 _CACHE = "converted-v2"
 # Trainers mark v-prediction and a zero terminal SNR with empty tensors.
 _MARKS: dict[str, Any] = {"v_pred": {"prediction_type": "v_prediction"}, "ztsnr": {"rescale_betas_zero_snr": True}}
@@ -58,7 +59,7 @@ def open_checkpoint(
     names = [name for name in entries if name in layout.components and all(index[name])]
     networks = [name for name in names if (configs / name / "config.json").exists()]
     index |= {name: [None, None] for name in entries if name not in names} | dict(layout.settings)
-    marks = {key: value for mark in _MARKS.keys() & file.shapes.keys() for key, value in _MARKS[mark].items()}
+    marks = _marks_of(file)
     copied = [
         each for name in names for each in sorted((configs / name).glob("config.json" if name in networks else "[!.]*"))
     ]
@@ -69,7 +70,7 @@ def open_checkpoint(
             (folder / each.parent.name).mkdir(exist_ok=True)
             shutil.copyfile(each, folder / each.parent.name / each.name)
         if marks:
-            write_json(scheduler := folder / "scheduler" / "scheduler_config.json", read_json(scheduler) | marks)
+            write_json(scheduler := folder / "scheduler" / _SCHEDULER_NAME, read_json(scheduler) | marks)
 
     found = {name: weights_of(name, file, index, configs, layout, base) for name in networks if name not in without}
     parts = {name: place for name, place in found.items() if place}
@@ -82,6 +83,18 @@ def open_checkpoint(
             parts[name] = source / name
     key = key_of(index, marks, [(each.parent.name, each.name, remembered_sha256(each)) for each in copied])
     return cached(cache_folder() / _CACHE / key, copy_configs), parts
+
+
+def _marks_of(file: LooseFile) -> dict[str, Any]:
+    return {key: value for mark in sorted(_MARKS.keys() & file.shapes.keys()) for key, value in _MARKS[mark].items()}
+
+
+def marked_scheduler(file: LooseFile, scheduler: Path) -> Path | None:
+    """The folder of a scheduler that follows a loose denoiser's marks, if it has any."""
+    if not (marks := _marks_of(file)):
+        return None
+    config = read_json(scheduler / _SCHEDULER_NAME) | marks
+    return cached(cache_folder() / _CACHE / key_of(config), lambda folder: write_json(folder / _SCHEDULER_NAME, config))
 
 
 def weights_of(

@@ -14,7 +14,14 @@ from diffloom.core.storage import read_json
 from diffloom.weights.files import WeightFiles, stored_variants
 from diffloom.weights.loose import LooseFile
 from diffloom.weights.shards import Shards
-from diffloom.weights.single_file import INDEX_NAME, Recognise, SingleFileLayout, open_checkpoint, weights_of
+from diffloom.weights.single_file import (
+    INDEX_NAME,
+    Recognise,
+    SingleFileLayout,
+    marked_scheduler,
+    open_checkpoint,
+    weights_of,
+)
 
 # Published models still name classes that transformers has since removed.
 _RENAMED = {"CLIPFeatureExtractor": "CLIPImageProcessor"}
@@ -67,6 +74,10 @@ class Source:
         layout = recognise(index := read_json(folder / INDEX_NAME))
         source = cls(choice, folder, index, Shards.open(folder), parts)
         parts |= {name: source._find_part(name, place, layout) for name, place in given.items()}
+        for name, place in given.items():
+            if name not in layout.prefixes and (path := hub.local_model(place)) and path.is_file():
+                marked = marked_scheduler(LooseFile(path), source.folder_of("scheduler"))
+                parts |= {"scheduler": marked} if marked else {}
         if weights:
             source._check_folders(without)
         return source
