@@ -80,3 +80,8 @@ def test_json_files(project):
 def test_bad_files_are_named(old, new, message, project):
     (project / "dataset.toml").write_text(TOML.replace(old, new))
     assert message in refusal("data", project / "dataset.toml")
+
+
+def test_a_folder_names_the_dataset_file_in_it(project):
+    (project / "dataset.toml").write_text(TOML)
+    assert "dataset.toml is not read" in str(succeed("data", project))

@@ -74,7 +74,7 @@ def find_entries(name: str, reading: Reading, findings: Findings) -> Iterator[En
     if not reading.regularisation and (
         ignored := sorted({key for subset in subsets for key in subset} - _TYPES.keys())
     ):
-        findings.notes.append(f"ignored its {some_of(ignored, 12)}; diffloom takes those from its own settings")
+        findings.notes.append(f"ignored its {some_of(ignored, 12)}; diffloom's own settings apply")
     if not reading.regularisation and (count := sum(bool(subset.get("is_reg")) for subset in subsets)):
         findings.notes.append(f"its {count} regularisation folder(s) serve as prior.data")
     for subset in subsets:

@@ -72,6 +72,8 @@ def find_entries(dataset: str, reading: Reading, findings: Findings) -> Iterator
         files = _without_kohyas_extras(_training_split(list_files(root, findings.problems), findings), root, findings)
         stores = [file for file in files if _suffix(file) == ".parquet" and _holds_images(file, findings)]
         sheets = [file for file in files if metadata.is_metadata(file) and file not in stores]
+        if configs := [file.name for file in files if _suffix(file) == ".toml" and "/" not in file.name]:
+            findings.notes.append(f"{some_of(configs)} is not read; if it is kohya's dataset file, give it as the data")
     yield from _loose_entries(files, sheets, root_name, reading, findings)
     for store in stores:
         wanted = reading.shared_caption is None
