@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from tqdm import tqdm
+from diffusers import DiffusionPipeline
 
 from diffloom.optimize.precision import Cast
 from diffloom.optimize.step_cache import StepCache
@@ -26,15 +26,25 @@ def test_lists_are_cast():
     torch.testing.assert_close(denoiser(*jobs.list_inputs(0), return_dict=False)[0], expected, atol=0.1, rtol=0.1)
 
 
+class RisingTime(DiffusionPipeline):
+    def __init__(self):
+        self.register_to_config()
+
+    def __call__(self, denoiser, latents, text):
+        with self.progress_bar(total=7) as progress_bar:
+            for step in range(7):
+                self.step = step
+                flow = denoiser(latents, torch.full((3,), step / 7), text).sample
+                latents = [each + change / 7 for each, change in zip(latents, flow, strict=True)]
+                progress_bar.update()
+
+
 @torch.no_grad()
 def test_the_step_cache_works_while_time_rises():
     denoiser, computed, (latents, _, text) = jobs.list_denoiser(), [], jobs.list_inputs(0)
-    denoiser.layers[1].feed_forward.register_forward_hook(lambda *call: computed.append(step))
+    pipeline = RisingTime()
+    denoiser.layers[1].feed_forward.register_forward_hook(lambda *call: computed.append(pipeline.step))
     layers = [(layer, lambda block, states, *rest: states) for layer in denoiser.layers]
     jobs.LISTS.wrap(denoiser, [StepCache(jobs.LISTS, layers, 100, is_residual=True, agree=lambda verdict: verdict)])
-    with tqdm(total=7, disable=True) as progress_bar:
-        for step in range(7):
-            flow = denoiser(latents, torch.full((3,), step / 7), text).sample
-            latents = [each + change / 7 for each, change in zip(latents, flow, strict=True)]
-            progress_bar.update()
+    pipeline(denoiser, latents, text)
     assert computed == [0, 1, 4]
