@@ -15,7 +15,8 @@ from published import folder_of
 from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
 from diffloom.assembly.model import Model
-from diffloom.core.device import TORCH_DTYPES
+from diffloom.core.device import TORCH_DTYPES, synchronize
+from diffloom.core.memory import HOST
 from diffloom.core.options import ModelChoice
 
 LORA_RANK = 16
@@ -57,29 +58,34 @@ def in_openvino(denoiser, call, dtype):
     return run, compiled.get_property("INFERENCE_PRECISION_HINT").get_type_name()
 
 
-def peft_steps(name, dtype, steps):
-    """As diffusers' example trainers step at 512 px once latents and text are cached, with the text padded."""
+def peft_steps(name, dtype, steps, device=HOST, size=512):
+    """As diffusers' example trainers step once latents and text are cached, with the text padded."""
     model = Model.open(ModelChoice(str(folder_of(name))))
-    family, side = model.family, 512 // model.latent_space.factor
-    denoiser = model.source.class_of(family.denoiser).from_pretrained(
-        model.source.folder_of(family.denoiser), dtype=dtype
+    family, side = model.family, size // model.latent_space.factor
+    denoiser = (
+        model.source.class_of(family.denoiser)
+        .from_pretrained(model.source.folder_of(family.denoiser), dtype=dtype)
+        .to(device)
     )
     denoiser.requires_grad_(False).add_adapter(peft.LoraConfig(r=LORA_RANK, target_modules=list(family.lora_targets)))
     diffusers.training_utils.cast_training_params(denoiser)
     optimizer = torch.optim.AdamW([each for each in denoiser.parameters() if each.requires_grad], 1e-4)
     call = tree_map_only(
-        torch.Tensor, lambda each: torch.rand_like(each).to(dtype), family.blank_call(denoiser.config, 1, side, side)
+        torch.Tensor,
+        lambda each: torch.rand_like(each).to(device, dtype),
+        family.blank_call(denoiser.config, 1, side, side),
     )
     if "encoder_attention_mask" in call:
         call["encoder_attention_mask"].zero_()[:, :20] = 1
     for _ in range(steps):
         started = time.perf_counter()
-        with torch.autocast("cpu", dtype, enabled=dtype != torch.float32):
+        with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
             prediction = denoiser(**call)[0].float()
         torch.nn.functional.mse_loss(prediction, torch.randn_like(prediction)).backward()
         torch.nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], 1.0)
         optimizer.step()
         optimizer.zero_grad()
+        synchronize(device)
         yield time.perf_counter() - started
 
 

@@ -1,6 +1,7 @@
 """The planner against real jobs on a CPU: each rank's peak resident memory, and the time of a step (Linux).
 
-python benchmarks/plans.py [MODEL[:SPLIT]]... [--dtype auto]
+python benchmarks/plans.py [MODEL[:SPLIT]]... [--dtype auto] [--size 512]
+python benchmarks/plans.py [MODEL[:KEY=VALUE,...]]... --train
 """
 
 import logging
@@ -12,6 +13,7 @@ import time
 from pathlib import Path
 
 import click
+import jobs
 from published import PROMPT, TARGETED, TITLES, folder_of
 
 from diffloom.core import calls, logs
@@ -20,36 +22,54 @@ from diffloom.generation import job, plans
 from diffloom.generation.request import Request
 from diffloom.launch.supervisor import run_on_ranks
 from diffloom.split.world import join
+from diffloom.training import plans as training_plans
+from diffloom.training.config import parse_overrides, read_settings
 
 
-def measured(folder, options):
+def measured(folder, options, size):
     """Run `generate` for two steps, of which the second is timed."""
     marks, end_step = [], calls._end_step
     calls._end_step = lambda *call: marks.append(time.perf_counter()) or end_step(*call)
     with tempfile.TemporaryDirectory() as output:
         job.generate(
-            ModelChoice(folder), LoadOptions.parse(**options), Request([Prompt(PROMPT)], size="512", steps=2), output
+            ModelChoice(folder), LoadOptions.parse(**options), Request([Prompt(PROMPT)], size=size, steps=2), output
         )
     peak = int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
     return join("cpu", 1800).ranks.from_all(peak), marks[-1] - marks[0]
 
 
-def in_new_processes(folder, options):
+def in_new_processes(folder, options, size):
     ranks = Split.parse(options["split"]).ranks
     if ranks > 1:
-        return run_on_ranks("plans:measured", {"folder": folder, "options": options}, ranks, "cpu")
+        return run_on_ranks("plans:measured", {"folder": folder, "options": options, "size": size}, ranks, "cpu")
     with multiprocessing.get_context("spawn").Pool(1, logs.configure, (logging.WARNING,)) as pool:
-        return pool.apply(measured, (folder, options))
+        return pool.apply(measured, (folder, options, size))
+
+
+def compare_training(name, settings):
+    """With an empty cache, so that encoding counts too."""
+    model, words = folder_of(name), [*settings, "steps=2", "device=cpu"]
+    plan = training_plans.plan(ModelChoice(str(model)), read_settings(None, parse_overrides(words)), None)
+    with tempfile.TemporaryDirectory() as scratch:
+        data = jobs.photos(Path(scratch, "photos"), 1)
+        (real,) = jobs.run("train", model, data, "-o", Path(scratch, "run"), *words, DIFFLOOM_CACHE=scratch)[1]
+    said = plan["peak_bytes"][0] / 1e9
+    print(f"{name}, {' '.join(settings)}: planned {said:.2f} for {real:.2f} GB ({said / real - 1:+.0%})", flush=True)
 
 
 @click.command(help=__doc__)
 @click.argument("cases", nargs=-1)
 @click.option("--dtype", default="auto")
-def main(cases, dtype):
+@click.option("--size", default="512")
+@click.option("--train", is_flag=True)
+def main(cases, dtype, size, train):
     logs.configure(logging.WARNING)
-    request, options = Request([Prompt("")], size="512"), {"device": "cpu", "dtype": dtype}
+    request, options = Request([Prompt("")], size=size), {"device": "cpu", "dtype": dtype}
     for case in cases or TARGETED:
         name, _, only = case.partition(":")
+        if train:
+            compare_training(name, [f"dtype={dtype}", f"resolution={size}", *filter(None, only.split(","))])
+            continue
         choice = ModelChoice(os.fspath(folder_of(name)))
 
         def planned(devices=None, choice=choice, **more):
@@ -61,7 +81,7 @@ def main(cases, dtype):
         )
         for plan in found:
             split = str(Split(**plan["split"]))
-            peaks, seconds = in_new_processes(choice.name, options | {"split": split})
+            peaks, seconds = in_new_processes(choice.name, options | {"split": split}, size)
             ranks = [
                 f"{said / 1e9:.2f} for {real / 1e9:.2f} GB ({said / real - 1:+.0%})"
                 for said, real in zip(plan["peak_bytes"], peaks, strict=True)

@@ -16,6 +16,7 @@ import torch
 import transformers
 from accelerate import init_empty_weights
 
+from diffloom.core.device import choose_device
 from diffloom.core.storage import atomically, cache_folder
 from diffloom.families import FAMILIES, seeded
 from diffloom.weights.files import write_weights
@@ -131,16 +132,17 @@ ARCHITECTURES = {
 
 
 def _seeded_tensors(network):
-    generator = torch.Generator().manual_seed(0)
+    device = choose_device("auto")  # A CPU takes minutes for FLUX.1-dev.
+    generator = torch.Generator(device).manual_seed(0)
     for name, empty in network.state_dict().items():
         if name in (getattr(network, "_tied_weights_keys", None) or ()):
             continue
-        values = torch.rand(empty.shape, generator=generator).mul_(2).sub_(1)
+        values = torch.rand(empty.shape, generator=generator, device=device).mul_(2).sub_(1)
         if empty.ndim > 1:
             values *= empty.shape[1:].numel() ** -0.5
         else:
             values = values * 0.02 + name.endswith("weight")
-        yield name, values.bfloat16()
+        yield name, values.bfloat16().cpu()
 
 
 def save(name: str, folder: Path, *, weights: bool = True) -> None:

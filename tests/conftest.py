@@ -37,7 +37,7 @@ def _same_host_for_the_planner(monkeypatch):
         usual = device.nominal_figures(kind, dtype)
         return dataclasses.replace(usual, speed=120e9) if kind == "cpu" else usual
 
-    monkeypatch.setattr("diffloom.planning.hardware.total_memory", lambda device: 16 << 30)
+    monkeypatch.setattr("diffloom.planning.hardware.free_memory", lambda device, sharing: 16 << 30)
     monkeypatch.setattr("diffloom.planning.hardware.nominal_figures", figures)
 
 

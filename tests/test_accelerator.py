@@ -1,25 +1,21 @@
 """Generating, training and resuming on a simulated accelerator, against the CPU."""
 
-import functools
 import os
 
 import pytest
 import torch
 
 from diffloom.core.options import Split
-from support import jobs, npu
+from support import jobs
 from support.commands import finish, spawn
 from support.datasets import blotches
 from support.marks import exhaustive
-from support.ranks import RankFailure, on_ranks
+from support.npu import on_npus
+from support.ranks import RankFailure
 from support.runs import SMALL, losses, train
 from support.stock import SIZES, difference, draw, load_stock
 
 pytestmark = pytest.mark.slow
-
-
-def on_npus(count, work, *args, **kwargs):
-    return on_ranks(count, functools.partial(npu.run, functools.partial(work, *args, **kwargs)))
 
 
 @pytest.mark.parametrize(

@@ -33,6 +33,8 @@ def load(
     provider: str | None = None,
     graphs: PathLike | None = None,
     quantize: str | None = None,
+    quantize_text: bool = False,
+    attention_backend: str | None = None,
     step_cache: float | None = None,
     fast: bool = False,
     spacing: str | None = None,
@@ -59,13 +61,16 @@ def load(
         cuts: The first layer of each stage after the first; balanced by default.
         attention_slice: How many attention heads to compute at a time; all by default.
         vae_tiling: Decode large pictures in tiles, which changes pixels slightly.
-        max_memory: What each rank may use, such as `12GiB`. The planner then chooses the split, unless one
-            is given, and whether to offload, for one picture of the native size.
-        offload: Keep only the working layer's weights on the device.
+        max_memory: What each rank may use, such as `12GiB`; by default, what is free. The planner keeps as many
+            weights on the device as leave room for one picture of the native size. Given this, it also
+            chooses the split, unless there is one.
+        offload: Keep no weights on the device but those at work, or with `max_memory`, as many as fit.
         engine: `auto`, `eager`, `compile` or `onnx`.
         provider: onnxruntime's execution provider.
         graphs: A folder that `diffloom export onnx` wrote, for the `onnx` engine to run.
-        quantize: `int8`, which changes the picture.
+        quantize: `int8` or `fp8` for the denoiser, which changes the picture.
+        quantize_text: Store the text encoders in 8 bits, which changes the picture.
+        attention_backend: diffusers' name for one, such as `flash`; by default the best that is lossless.
         step_cache: The threshold below which features are reused between steps, which changes the picture.
         fast: The recommended `quantize` and `step_cache`.
         spacing: `leading`, `trailing` or `linspace`, for the steps of SD and SDXL.

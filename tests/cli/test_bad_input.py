@@ -7,7 +7,6 @@ import pytest
 import torch
 
 import diffloom
-from diffloom.assembly import pipeline
 from diffloom.assembly.model import Model
 from diffloom.assembly.validation import check_sampling, check_split
 from diffloom.core.options import ModelChoice, Split
@@ -22,7 +21,7 @@ def refused(tmp_path, monkeypatch):
     def run(*words):
         with monkeypatch.context() as patch:
             patch.setattr(files, "read_tensor", None)
-            patch.setattr(pipeline, "load_by_library", None)
+            patch.setattr("diffloom.assembly.networks.load_by_library", None)
             message = refusal(*words, "-o", tmp_path / "out")
         assert not (tmp_path / "out").exists()
         return message
@@ -182,7 +181,7 @@ def test_the_python_api_refuses_too(tiny):
 
 
 def test_other_failures_exit_1_and_show_a_traceback_on_request(tiny, tmp_path, monkeypatch):
-    monkeypatch.setattr(pipeline, "fill", lambda *arguments: 1 / 0)
+    monkeypatch.setattr("diffloom.assembly.networks.fill", lambda *arguments: 1 / 0)
     plain, debugged = (invoke("generate", tiny("sd"), "a fox", "-o", tmp_path, *flag) for flag in ([], ["--debug"]))
     assert (plain.exit_code, "ZeroDivisionError" in plain.stderr, "Traceback" in plain.stderr) == (1, True, False)
     assert "Traceback" in debugged.stderr

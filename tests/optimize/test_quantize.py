@@ -3,6 +3,7 @@ import torch
 from torch import nn
 
 import diffloom
+from diffloom.core.device import int8_weight_limit
 from diffloom.kernels import int8 as kernels
 from diffloom.optimize import quantize as int8
 from support.commands import refusal
@@ -51,12 +52,27 @@ def test_an_accelerators_product_equals_the_cpus():
     torch.testing.assert_close(plain, packed, atol=1e-3, rtol=1e-4)
 
 
+@pytest.mark.parametrize(("method", "dtype"), [("traceable int8", torch.int8), ("fp8", torch.float8_e4m3fn)])
+@torch.no_grad()
+def test_an_accelerators_products_are_those_of_rounded_numbers(method, dtype):
+    def rounded(matrix, largest):
+        scales = matrix.abs().amax(-1, keepdim=True) / largest
+        return (matrix / scales if method == "fp8" else (matrix / scales).round()).to(dtype).float() * scales
+
+    torch.manual_seed(0)
+    layer, states = nn.Linear(70, 37), torch.randn(2, 5, 70)
+    inputs, weights = (448, 448) if method == "fp8" else (127, int8_weight_limit(CPU))
+    truth, exact = rounded(states, inputs) @ rounded(layer.weight, weights).T + layer.bias, layer(states)
+    int8.quantize(layer, layer.weight, CPU, method)
+    assert error(layer(states), truth) < error(exact, truth) / 10
+
+
 @pytest.mark.parametrize("name", LAYERS)
 def test_gradients_pass_through_quantized_storage(name):
     torch.manual_seed(0)
     layer, states = LAYERS[name][0]().requires_grad_(False), torch.randn(LAYERS[name][1], requires_grad=True)
     (truth,) = torch.autograd.grad(layer(states).square().sum(), states)
-    int8.quantize(layer, layer.weight, CPU, integer_products=False)
+    int8.quantize(layer, layer.weight, CPU, "stored")
     assert 1e-4 < error(torch.autograd.grad(layer(states).square().sum(), states)[0], truth) < 0.01
 
 

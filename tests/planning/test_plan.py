@@ -3,6 +3,7 @@ import functools
 import published
 import pytest
 import torch
+import transformers
 from torch.utils.flop_counter import FlopCounterMode
 
 import diffloom
@@ -12,7 +13,8 @@ from diffloom.planning.profile import ModelProfile
 from support import jobs
 from support.commands import invoke, refusal, succeed
 from support.ranks import on_ranks
-from support.stock import SIZES, denoiser_of, difference, draw, load_stock
+from support.runs import losses, train
+from support.stock import PROMPTS, SIZES, denoiser_of, difference, draw, load_stock
 
 
 @pytest.fixture(scope="module")
@@ -74,6 +76,30 @@ def test_a_budget_turns_offloading_on_but_never_tiling(tiny, tmp_path):
     assert succeed("plan", tiny("flux"), *large, f"--max-memory={least}")["plans"]
 
 
+def test_an_offloaded_encoder_takes_the_prompts_together(tiny, tmp_path, monkeypatch):
+    rows, forward = [], transformers.T5EncoderModel.forward
+    monkeypatch.setattr(
+        transformers.T5EncoderModel,
+        "forward",
+        lambda self, ids, **more: rows.append(len(ids)) or forward(self, ids, **more),
+    )
+    options = "--size=32", "--steps=3", "--seed=1", "--dtype=fp32", "--offload"
+    succeed("generate", tiny("flux"), *PROMPTS, "-o", tmp_path, *options)
+    assert rows == [3]
+    assert difference(tmp_path / "00002.png", draw(load_stock(tiny("flux")), PROMPTS[2], 3)) <= 1
+
+
+def test_a_run_offloads_to_disk_with_the_same_losses(family, tiny, photos, tmp_path):
+    for offload in (False, True):
+        train(tiny(family), photos, tmp_path / str(offload), steps=2, offload=offload)
+    assert losses(tmp_path / "True") == pytest.approx(losses(tmp_path / "False"), rel=1e-5)
+
+
+def test_a_run_that_cannot_fit_is_refused_before_any_work(tiny, photos, tmp_path):
+    assert "nothing fits in 100MiB" in refusal("train", tiny("sd"), photos, "-o", tmp_path / "run", "max_memory=100MiB")
+    assert not [*tmp_path.glob("run/*"), *tmp_path.glob("cache/encodings*")]
+
+
 def test_load_follows_a_budget(tiny):
     with pytest.raises(diffloom.InputError, match="nothing fits"):
         diffloom.load(tiny("sd"), max_memory="1MiB")
@@ -88,7 +114,7 @@ def test_ranks_without_a_split_follow_the_planner(tiny, tmp_path):
 
 
 def test_a_job_that_the_system_would_kill_is_warned_first(tiny, tmp_path, monkeypatch):
-    monkeypatch.setattr("diffloom.planning.hardware.total_memory", lambda device: 1 << 20)
+    monkeypatch.setattr("diffloom.planning.hardware.free_memory", lambda device, sharing: 1 << 20)
     result = invoke("generate", tiny("sana"), "a fox", "-o", tmp_path, "--steps=1")
     assert result.exit_code == 0
     assert "memory may run out, as a rank has 1MiB" in result.stderr

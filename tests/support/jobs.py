@@ -1,6 +1,7 @@
 """Work for forked ranks, which can only run functions that they can import."""
 
 import os
+from unittest import mock
 
 import diffusers
 import torch
@@ -179,3 +180,12 @@ def first_blocks_output(model, **options):
     getattr(block, "attn1", block).register_forward_hook(lambda module, args, output: seen.append(output[0]))
     draw(pipeline, steps=1, output_type="latent")
     return seen[0].float()
+
+
+def count_exchanges(model, size, **options):
+    from diffloom.split.group import Group
+
+    pipeline = diffloom.load(model, dtype="fp32", split="sequence=2", **options)
+    with mock.patch.object(Group, "exchange", autospec=True, side_effect=Group.exchange) as exchange:
+        picture = draw(pipeline, size=size, steps=1)
+    return picture, sum(call.args[1][0].ndim == 4 for call in exchange.call_args_list)

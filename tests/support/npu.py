@@ -1,23 +1,57 @@
 """A simulated accelerator named `npu`. It computes on the CPU, and refuses what an Ascend device would.
 
-Registering it cannot be undone, so only forked ranks do so. It shows where tensors are, not how a real
-device's kernels behave.
+It has a memory limit, a copying stream and graphs, and counts what it holds, receives and hands to the host. That shows
+where tensors are, and not how a real device's kernels behave. Registering it cannot be undone, so only forked ranks do.
 """
 
+import contextlib
+import dataclasses
 import functools
 import os
+import random
 import types
+import weakref
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch.utils._python_dispatch import return_and_correct_aliasing
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 from torch.utils.backend_registration import _DummyBackendModule, _setup_privateuseone_for_python_backend
 
+from diffloom.core import device, streams
+from support.ranks import on_ranks
+
 aten = torch.ops.aten
 _CROSSING = (aten.copy_.default, aten._to_copy.default)
 _TAKING_HOST_INDICES = (aten.index.Tensor, aten.index_put_.default, aten.index_put.default)
-_libraries = []
+_READING = (aten._local_scalar_dense.default, aten.nonzero.default, aten.equal.default, aten.masked_select.default)
+_ALLOCATING = (aten.empty.memory_format, aten.empty_strided.default)
+_8_BIT = {aten._int_mm.default: "int8", aten._scaled_mm.default: "fp8"}
+_libraries, _counted, _pinned = [], set(), weakref.WeakSet()
+
+
+@dataclasses.dataclass
+class State:
+    limit: int = 1 << 40
+    products: tuple = ()
+    """The 8-bit products, of which an Ascend has none."""
+    is_erratic: bool = False
+    """Whether gradients vary from run to run, as atomic additions make them, unless torch is told to prevent that."""
+
+    in_use: int = 0
+    peak: int = 0
+    received: int = 0
+    """Bytes from the host."""
+    streamed: int = 0
+    """Those of them that came from pinned memory, beside the computing."""
+    reads: int = 0
+    """How often the host has had to wait for a value."""
+    replays: int = 0
+    recording: list | None = None
+
+
+state = State()
 
 
 class NpuTensor(torch.Tensor):
@@ -26,6 +60,7 @@ class NpuTensor(torch.Tensor):
     def __new__(cls, host):
         if host.dtype in (torch.float64, torch.complex64, torch.complex128):
             raise TypeError(f"the npu has no {host.dtype}")
+        _count(host.untyped_storage())
         layout = {"strides": host.stride(), "storage_offset": host.storage_offset(), "dtype": host.dtype}
         tensor = cls._make_wrapper_subclass(cls, host.shape, device="npu:0", **layout)
         tensor.host = host
@@ -35,13 +70,33 @@ class NpuTensor(torch.Tensor):
         return f"npu({self.host!r})"
 
     def tolist(self):
+        state.reads += 1
         return self.host.tolist()
+
+    def untyped_storage(self):
+        return self.host.untyped_storage()
 
     @classmethod
     def __torch_dispatch__(cls, operator, types, args=(), kwargs=None):
         result = _compute(operator, *args, **kwargs or {})
-        is_aliasing = operator.namespace == "aten" and (operator.is_view or torch.Tag.inplace_view in operator.tags)
+        is_aliasing = operator.namespace == "aten" and torch.Tag.inplace_view in operator.tags
         return return_and_correct_aliasing(operator, args, kwargs or {}, result) if is_aliasing else result
+
+
+def _count(storage):
+    if id(storage) in _counted:
+        return
+    if state.in_use + storage.nbytes() > state.limit:
+        raise torch.OutOfMemoryError(f"NPU out of memory: {storage.nbytes()} bytes beside {state.in_use}")
+    _counted.add(id(storage))
+    state.in_use += storage.nbytes()
+    state.peak = max(state.peak, state.in_use)
+    weakref.finalize(storage, _forget, id(storage), storage.nbytes())
+
+
+def _forget(storage, size):
+    _counted.remove(storage)
+    state.in_use -= size
 
 
 def _compute(operator, *args, **kwargs):
@@ -49,14 +104,29 @@ def _compute(operator, *args, **kwargs):
     checked = tensors[:1] if operator in _TAKING_HOST_INDICES else () if operator in _CROSSING else tensors
     if stray := [each for each in checked if not isinstance(each, NpuTensor) and each.ndim]:
         raise RuntimeError(f"{operator} got a {stray[0].device} tensor of shape {tuple(stray[0].shape)} on the npu")
+    if operator in _8_BIT and _8_BIT[operator] not in state.products:
+        raise NotImplementedError(f"the npu has no {operator}")
     owners = {id(getattr(each, "host", each)): each for each in tensors}
     leaves = (kwargs.get("device") or torch.device("npu")).type != "npu"
+    is_read = operator in _READING or (operator in _CROSSING and leaves)
+    is_read |= operator is aten.copy_.default and not isinstance(args[0], NpuTensor)
+    arriving = [each for each in tensors if not isinstance(each, NpuTensor) and not is_read]
+    arriving = [each for each in arriving if each.ndim or operator in _CROSSING]
+    state.reads += is_read
+    state.received += sum(each.nbytes for each in arriving)
+    if state.recording is not None and (is_read or arriving):
+        raise RuntimeError(f"{operator} needs the host, and cannot be part of a graph")
 
     def on_host(value):
         is_device = isinstance(value, torch.device) and value.type == "npu"
         return torch.device("cpu") if is_device else value.host if isinstance(value, NpuTensor) else value
 
-    result = operator(*tree_map(on_host, args), **tree_map(on_host, kwargs))
+    work = functools.partial(operator, *tree_map(on_host, args), **tree_map(on_host, kwargs))
+    if arriving and _Module.current is not _Module.computing and operator is aten.copy_.default:
+        return _Module.current.copy_later(*args[:2])
+    result = work()
+    if state.recording is not None and not operator.is_view and operator not in _ALLOCATING:
+        state.recording.append((work, result))
     return tree_map_only(
         torch.Tensor,
         lambda host: owners[id(host)] if id(host) in owners else host if leaves else NpuTensor(host),
@@ -73,7 +143,121 @@ def _autocast(operator, *args, **kwargs):
         return operator(*args, **kwargs)
 
 
+class _FusedAttention(torch.autograd.Function):
+    """It holds no scores in the device's memory."""
+
+    @staticmethod
+    def forward(ctx, options, mask, *operands):
+        ctx.attend = functools.partial(F.scaled_dot_product_attention, **options)
+        ctx.save_for_backward(mask, *operands)
+        work = functools.partial(ctx.attend, *(each.host for each in operands), mask if mask is None else mask.host)
+        output = work()
+        if state.recording is not None:
+            state.recording.append((work, output))
+        return NpuTensor(output)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        mask, *operands = ctx.saved_tensors
+        operands = [each.host.detach().requires_grad_() for each in operands]
+        with torch.enable_grad():
+            output = ctx.attend(*operands, mask if mask is None else mask.host)
+        is_erratic = state.is_erratic and not torch.are_deterministic_algorithms_enabled()
+        gradients = torch.autograd.grad(output, operands, gradient.host)
+        return (
+            None,
+            None,
+            *(NpuTensor(each * (1 + is_erratic * 1e-4 * random.SystemRandom().random())) for each in gradients),
+        )
+
+
+def _attend(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, **options):
+    return _FusedAttention.apply({"is_causal": is_causal, **options}, attn_mask, query, key, value)
+
+
+class _Event:
+    def __init__(self, copies=(), **options):
+        self.copies = list(copies)
+
+    def record(self, stream=None):
+        pass
+
+    def wait(self, stream=None):
+        while self.copies:
+            self.copies.pop()()
+
+    synchronize = wait
+
+
+class _Stream:
+    """A copy from the host leaves garbage in its target until another stream waits for it."""
+
+    def __init__(self, *args, **kwargs):
+        self._copies = []
+
+    def copy_later(self, target, source):
+        assert source.untyped_storage() in _pinned, "a copy from memory that is not pinned would overlap nothing"
+        state.streamed += source.nbytes
+        self._copies.append(functools.partial(target.host.fill_(255).copy_, source))
+        return target
+
+    def record_event(self):
+        event, self._copies = _Event(self._copies), []
+        return event
+
+    def wait_event(self, event):
+        if isinstance(event, _Event):
+            event.wait()
+
+    def wait_stream(self, stream):
+        stream.record_event().wait()
+
+
+def _pin(size):
+    tensor = torch.empty(size, dtype=torch.uint8)
+    _pinned.add(tensor.untyped_storage())
+    return tensor
+
+
+def _record_graph(work):
+    steps = state.recording = []
+    try:
+        output = work()
+    finally:
+        state.recording = None
+
+    def replay():
+        state.replays += 1
+        for kernel, results in steps:
+            for result, anew in zip(tree_leaves(results), tree_leaves(kernel()), strict=True):
+                result.copy_(anew)
+
+    return replay, output
+
+
 class _Module(_DummyBackendModule):
+    Stream, Event = _Stream, _Event
+    current = computing = _Stream()
+
+    def current_stream(self, device=None):
+        return _Module.current
+
+    @contextlib.contextmanager
+    def stream(self, stream):
+        outer, _Module.current = _Module.current, stream
+        try:
+            yield
+        finally:
+            _Module.current = outer
+
+    def mem_get_info(self, device=None):
+        return state.limit - state.in_use, state.limit
+
+    def memory_allocated(self, device=None):
+        return state.in_use
+
+    memory_reserved = memory_allocated
+
     def get_amp_supported_dtype(self):
         return [torch.float16, torch.bfloat16]
 
@@ -90,7 +274,7 @@ class _Module(_DummyBackendModule):
         return "simulated"
 
     def get_device_properties(self, device=None):
-        return types.SimpleNamespace(total_memory=1 << 30)
+        return types.SimpleNamespace(total_memory=state.limit)
 
 
 def register():
@@ -104,16 +288,42 @@ def register():
         "PrivateUse1",
     )
     kernels.impl("convolution_overrideable", lambda *args: _compute(aten.convolution.default, *args), "PrivateUse1")
+    kernels.impl("eye", functools.partial(_compute, aten.eye.default), "PrivateUse1")  # torch's own would resize.
+    kernels.impl("scaled_dot_product_attention", _attend, "AutogradPrivateUse1")
     fallback.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
     for operator in (aten.linear, aten.conv2d, aten.matmul, aten.scaled_dot_product_attention):
         kernels.impl(operator.default, functools.partial(_autocast, operator), "AutocastPrivateUse1")
     _libraries.extend([fallback, kernels])
     # Collectives reach gloo as CPU tensors, so this backend only has to exist.
     dist.Backend.register_backend("hccl", dist.ProcessGroupGloo, devices=["npu"])
+    torch.accelerator.current_stream = lambda device=None: _Module.current
+    _describe_to_diffloom()
 
 
-def run(work):
+def _describe_to_diffloom():
+    """torch's own build has no pinned memory or graphs. An idle process takes none of this device's memory."""
+    from diffloom.assembly import pipeline
+    from diffloom.generation import loading
+    from diffloom.planning import hardware
+    from diffloom.training.strategies import pytorch
+
+    # DDP's search for unused parameters pins memory from C++.
+    ddp = pytorch.DistributedDataParallel
+    pytorch.DistributedDataParallel = lambda *args, **kwargs: ddp(*args, **kwargs | {"find_unused_parameters": False})
+
+    streams._pinned, streams.record_graph, pipeline.has_graphs = _pin, _record_graph, lambda device: True
+    hardware.nominal_figures = lambda *kind: dataclasses.replace(device.nominal_figures(*kind), idle_bytes=0)
+    for module in (pipeline, loading, hardware):
+        module.quantized_products = lambda place: state.products or device.quantized_products(place)
+
+
+def run(work, **traits):
     """Do `work` on a rank that has one such device to itself."""
     os.environ.update(LOCAL_RANK="0", LOCAL_WORLD_SIZE="1")
+    vars(state).update(traits)
     register()
     return work()
+
+
+def on_npus(count, work, *args, traits=None, **kwargs):
+    return on_ranks(count, functools.partial(run, functools.partial(work, *args, **kwargs), **traits or {}))

@@ -129,7 +129,7 @@ def hub(tiny, adapter, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.exhaustive
-def test_a_hub_id(hub, tiny, adapter, tmp_path):
+def test_a_hub_id(hub, tiny, adapter, photos, tmp_path):
     def generate(model, code, *options, **variables):
         environment = (
             os.environ | {"HF_ENDPOINT": hub, "HF_HOME": str(tmp_path / "hf"), "HF_HUB_OFFLINE": "0"} | variables
@@ -140,6 +140,15 @@ def test_a_hub_id(hub, tiny, adapter, tmp_path):
 
     assert "is gated" in generate("owner/tiny", 2, HF_TOKEN="wrong")
     assert "no such repository" in generate("owner/typo", 2, HF_TOKEN="secret")
+    online = os.environ | {
+        "HF_ENDPOINT": hub,
+        "HF_HOME": str(tmp_path / "hf"),
+        "HF_HUB_OFFLINE": "0",
+        "HF_TOKEN": "secret",
+    }
+    too_large = spawn("train", "owner/tiny", photos, "-o", tmp_path / "run", "max_memory=100MiB", env=online)
+    assert "nothing fits" in finish(too_large, 2)[1]
+    assert not list(tmp_path.glob("hf/**/*.safetensors"))
     generate("owner/tiny", 0, "--dtype=bf16", HF_TOKEN="secret")
     assert [path.name for path in tmp_path.glob("hf/hub/*/snapshots/*/unet/*.safetensors")] == [
         "diffusion_pytorch_model.fp16.safetensors"

@@ -11,11 +11,13 @@ from diffusers.quantizers.gguf.utils import SUPPORTED_GGUF_QUANT_TYPES
 import diffloom
 from diffloom.core.slicing import Slice
 from diffloom.weights.packed import Packed
-from support import files, jobs
+from support import files, fitting, jobs
 from support.commands import refusal, succeed
+from support.compiling import counting_graphs
+from support.npu import on_npus
 from support.ranks import on_ranks
 from support.runs import losses, train
-from support.stock import PROMPTS, difference, draw, load_stock, write_stock_adapter
+from support.stock import PROMPTS, difference, draw, draw_all, load_stock, write_stock_adapter
 
 
 @pytest.fixture(scope="module")
@@ -88,6 +90,18 @@ def test_the_tensor_split_cuts_through_blocks(case):
     path, options, plain, dora = case
     results = on_ranks(3, functools.partial(jobs.load_and_draw, path, (32, 32), split="tensor=3", lora=dora, **options))
     assert difference(results[-1][0], draw(load_stock(plain, [(dora, 1)]))) <= 1
+
+
+@pytest.mark.exhaustive
+@pytest.mark.slow
+def test_it_compiles_and_streams(case):
+    path, options, plain, dora = case
+    with counting_graphs() as graphs:
+        compiled = draw(diffloom.load(path, dtype="fp32", engine="compile", lora=dora, **options))
+    assert len(graphs) == 2
+    assert difference(compiled, draw(load_stock(plain, [(dora, 1)]))) <= 1
+    ((streamed, _),) = on_npus(1, fitting.draw_each, path, [options | {"offload": True}])[0]
+    assert max(map(difference, streamed, draw_all(load_stock(plain), 2, steps=4))) <= 1
 
 
 @pytest.mark.parametrize("case", ["gguf"], indirect=True)

@@ -1,37 +1,39 @@
 """Assembling a stock pipeline from prepared components. This module alone owns the order of the steps."""
 
 import functools
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from diffloom.assembly.a1111 import A1111Prompts
 from diffloom.assembly.embeddings import read_embeddings
 from diffloom.assembly.graphs import Graphs
 from diffloom.assembly.model import Model
+from diffloom.assembly.networks import load_network, source_of
 from diffloom.assembly.schedulers import make_scheduler
 from diffloom.assembly.sharding import shard_network
 from diffloom.assembly.switching import AdapterLoader, require_switchable
-from diffloom.assembly.validation import check_components, check_split
+from diffloom.assembly.validation import check_components, check_split, quantizing_method
 from diffloom.assembly.vocabulary import hint_at_unknown_words
-from diffloom.core.device import choose_dtype, release_memory
+from diffloom.core.device import choose_dtype, quantized_products
 from diffloom.core.errors import InputError
 from diffloom.core.interface import Wrapper
+from diffloom.core.memory import release_memory
 from diffloom.core.options import AdapterChoice, LoadOptions, Split
+from diffloom.core.streams import has_graphs
 from diffloom.core.wrapping import forbid, in_turn, is_wrapped, wrap
-from diffloom.kernels import dispatch
 from diffloom.kernels.attention import sliced
+from diffloom.kernels.backends import choose_attention
 from diffloom.onnx.runtime import OnnxDenoiser, choose_provider
 from diffloom.optimize.compile import CompiledBlocks, any_are_cached
-from diffloom.optimize.layers import tune_layers
-from diffloom.optimize.offload import offload, offloadable
-from diffloom.optimize.packed_layers import keep_packed, packed_layers, unpack_before
+from diffloom.optimize.offload import Schedule, Streamer, offloadable
+from diffloom.optimize.packed_layers import unpack_before
 from diffloom.optimize.precision import Cast, cast_at_autoencoder, draw_noise_in_fp32
-from diffloom.optimize.quantize import quantizable, quantize
+from diffloom.optimize.replay import Replay
 from diffloom.optimize.step_cache import StepCache
 from diffloom.optimize.text_cache import TextCache
+from diffloom.optimize.whole_blocks import WholeBlocks
 from diffloom.split.batch import DivideRows
 from diffloom.split.lead import FollowLead, ResultFromLead
 from diffloom.split.mesh import Mesh
@@ -40,7 +42,7 @@ from diffloom.split.tensor import sum_with_headroom
 from diffloom.split.world import World
 from diffloom.weights.adapters import read_adapter
 from diffloom.weights.files import WeightFiles
-from diffloom.weights.networks import NetworkReader, Store, empty_network, fill, load_by_library, shapes_of
+from diffloom.weights.networks import NetworkReader, empty_network, shapes_of
 from diffloom.weights.shards import position_name
 
 _NEED_WHOLE_WEIGHTS = "save_pretrained", "load_ip_adapter", "load_textual_inversion", "fuse_qkv_projections"
@@ -57,7 +59,9 @@ class Assembly:
         self.model, self.options, self.world, self.mesh = model, options, world, mesh
         self.split, self.dtype = options.split or Split(), choose_dtype(options.dtype, world.device)
         self.graphs: Graphs | None = None
-        self.compiled: CompiledBlocks | None = None
+        self.compiled: CompiledBlocks | WholeBlocks | None = None
+        self._asked, self._schedule = options, Schedule()
+        self._streamers: dict[str, Streamer] = {}
         self.ready = dict(given or {})
         """The components that need no loading: the caller's, tokenizers and the scheduler."""
         self._sources: dict[str, NetworkReader | WeightFiles] = {}
@@ -79,6 +83,7 @@ class Assembly:
             self.dtype, self._provider = self.graphs.dtype, choose_provider(options.provider)
         elif denoiser in self._networks:
             self._cuts = check_split(model, self._networks[denoiser], self.split, options.cuts)
+        self._attend = choose_attention(options.attention_backend, self.world.device, self.dtype)
         if denoiser in self._networks and (self._cuts or options.step_cache):
             self._layers = model.family.layers(self._networks[denoiser])
         present = {name: each for name in model.adaptable if (each := (self._networks | self.ready)[name]) is not None}
@@ -94,7 +99,7 @@ class Assembly:
             held = shard_network(model, name, network, self.mesh, self._cuts)
             if held and not (name == denoiser and self.graphs):
                 files = model.files_of(name, position)
-                self._sources[name] = _source_of(model, name, network, files, shapes, held, updates.get(name))
+                self._sources[name] = source_of(model, name, network, files, shapes, held, updates.get(name))
         for name in source.components:
             if name not in self._networks and name not in self.ready:
                 self.ready[name] = source.load_helper(name)
@@ -117,10 +122,25 @@ class Assembly:
         )
         return round(sum(sizes) / self.split.stages)
 
+    @property
+    def prompts_together(self) -> int:
+        """How many to encode in one pass, or 0 if no rank of the replica fetches a text encoder for it."""
+        is_offloaded = any(self.mesh.replica.from_all(any(map(self.model.family.text_encoder, self._streamers))))
+        return self._schedule.prompts_together * is_offloaded
+
+    def follow(self, options: LoadOptions, schedule: Schedule) -> None:
+        """Take what the planner has added to the options, and its schedule for this rank."""
+        self.options, self._schedule = options, schedule
+
     def build(self) -> Any:
         family, device = self.model.family, self.world.device
+        if self._asked.offload and not self._schedule.offloaded and not self._asked.max_memory:
+            everything = {name: {*offloadable(network)} for name, network in self._networks.items()}
+            self._schedule = Schedule(everything, by_block=self.options.streams_blocks(device.type))
         with self.world.ranks.refusing_together():
-            networks = {name: self._load(name, network) for name, network in self._networks.items()}
+            # The denoiser runs most often, so it has the first claim on the host's memory.
+            order = sorted(self._networks, key=family.denoiser.__ne__)
+            networks = {name: self._load(name, self._networks[name]) for name in order}
         pipeline = self.model.pipeline_of(networks | self.ready)
         for component in self.ready.values():
             if isinstance(component, torch.nn.Module):
@@ -136,6 +156,9 @@ class Assembly:
             cast_at_autoencoder(pipeline.vae)
             if self.options.vae_tiling:
                 pipeline.vae.enable_tiling()
+        for name, network in (networks | self.ready).items() if self._schedule.visiting else ():
+            for method in family.role_of(name).on_lead if network is not None else ():
+                wrap(network, method, self._streamers[family.denoiser].make_way)
         for name, network in networks.items() if self.mesh.replica.size > 1 else ():
             for method in family.role_of(name).on_lead:
                 wrap(network, method, ResultFromLead(self.mesh.replica, device, runs=name in self._sources))
@@ -160,31 +183,44 @@ class Assembly:
         family, device = self.model.family, self.world.device
         is_beside_graphs = self.graphs is not None and name != family.denoiser
         dtype = torch.float32 if is_beside_graphs else self.model.dtype_of(name, self.dtype)
-        stores: dict[str, Store] = {}
-        if self.options.offload:
-            stores = _stores(offload, offloadable(network), device)
-        elif self.options.quantize and family.role_of(name).is_quantized:
-            stores = _stores(_quantize, quantizable(network, family.blocks(network)), device)
-        return _load(self.model, name, network, self._sources.get(name), dtype, device, stores)
+        method = quantizing_method(self.options, family, name, quantized_products(device), device.type)
+        source = self._sources.get(name)
+        network, streamer = load_network(self.model, name, network, source, dtype, device, method, self._schedule)
+        if streamer:
+            self._streamers[name] = streamer
+            if name != family.denoiser:
+                streamer.install()
+        return network
+
+    def _compile(self, denoiser: Any) -> None:
+        family, options, device = self.model.family, self.options, self.world.device
+        blocks, text = family.transformer_blocks(denoiser), family.block_text_arguments
+        is_whole = self.split.tensor * self.split.sequence == 1
+        if options.compiles_whole_blocks(device.type):
+            is_asked = self._asked.engine == "compile"
+            self.compiled = WholeBlocks(blocks, text, read_together=family.read_together, is_required=is_asked)
+        elif options.engine == "compile":
+            self.compiled = CompiledBlocks(blocks, text, device, builds=True)
+        elif options.engine == "auto" and device.type == "cpu" and is_whole and any_are_cached():
+            self.compiled = CompiledBlocks(blocks, text, device, builds=False)
 
     def _tune_denoiser(self, denoiser: Any) -> list[Wrapper]:
         """Tune its blocks, and list all that wraps it, outermost first."""
         family, options, mesh, device = self.model.family, self.options, self.mesh, self.world.device
-        interface, shortcuts = family.interface, []
+        interface, shortcuts = family.interface, list[Wrapper]()
         if not self.graphs:
-            family.tune(denoiser, mesh.sequence, device, sliced(dispatch.attend, options.attention_slice))
-            shortcuts = [
-                TextCache(interface, family.text_projections(denoiser)),
-                *family.skip_needless_work(denoiser, device),
-            ]
+            family.tune(denoiser, mesh.sequence, sliced(self._attend, options.attention_slice))
+        if not self.graphs and not options.compiles_whole_blocks(device.type):
+            shortcuts.append(TextCache(interface, family.text_projections(denoiser)))
+            shortcuts += family.skip_needless_work(denoiser) if device.type == "cpu" else []
         for layer in (
             family.overflowing_layers(denoiser) if mesh.tensor.size > 1 and self.dtype == torch.float16 else ()
         ):
             sum_with_headroom(layer)
-        may_reuse = options.engine == "auto" and self.split.tensor * self.split.sequence == 1 and any_are_cached()
-        if options.engine == "compile" or may_reuse:
-            blocks = family.transformer_blocks(denoiser)
-            self.compiled = CompiledBlocks(blocks, family.block_text_arguments, device, builds=not may_reuse)
+        self._compile(denoiser)
+        if streamer := self._streamers.get(family.denoiser):
+            streamer.install()
+        is_fixed = mesh.replica.size == 1 and not (streamer or options.step_cache)
         # A layer's wrappers nest in the order in which they are made, so the step cache also skips transfers.
         stages = self._cuts and Stages(denoiser, interface, self._layers, self._cuts, mesh.stages)
         wrappers = [
@@ -194,6 +230,7 @@ class Assembly:
             options.step_cache and self._step_cache(denoiser, options.step_cache),
             mesh.batch.size > 1 and DivideRows(interface, mesh.batch),
             stages,
+            self.compiled and is_fixed and has_graphs(device) and Replay(denoiser),
             self.graphs and OnnxDenoiser(interface, self.graphs, mesh.stages, self._provider),
         ]
         return list(filter(None, wrappers))  # type: ignore[arg-type]
@@ -209,7 +246,8 @@ class Assembly:
         is_split = self.mesh.replica.size > 1
         changes: dict[str, Any] = {
             "quantize": self.options.quantize,
-            "offload": self.options.offload,
+            "quantize_text": self.options.quantize_text,
+            "offload": self._streamers and (self._asked.offload or self._asked.max_memory),
             'engine="onnx"': self.graphs,
         }
         option = next(filter(changes.get, changes), None)
@@ -221,6 +259,12 @@ class Assembly:
             denoiser = getattr(pipeline, self.model.family.denoiser)
             unpack_before(pipeline, ["load_textual_inversion"], [each for each in networks if each is not denoiser])
             unpack_before(pipeline, set(methods) - {"load_textual_inversion"}, networks)
+        for name, streamer in self._streamers.items():  # Nobody asked for it, so it must not break a program.
+            for owner in (pipeline, getattr(pipeline, name)):
+                for method in filter(
+                    functools.partial(hasattr, owner), (*_NEED_PLAIN_WEIGHTS, *_STOCK_ADAPTER_LOADERS)
+                ):
+                    wrap(owner, method, streamer.stop)
         for owner in (pipeline, *networks) if is_split or option else ():
             forbid(owner, _STOCK_ADAPTER_LOADERS, "call load_lora_weights on the pipeline that diffloom.load returned")
             if option:
@@ -238,52 +282,6 @@ class Assembly:
             forbid(pipeline, ("load_lora_weights",), "ONNX stages hold no plain weights; give adapters as lora=")
             return
         readers: Any = {name: self._sources.get(name) for name in self._networks if name in self._target.networks}
-        AdapterLoader(pipeline, self._target, readers if is_split or option or is_packed else {}).install(
-            has_folded=bool(self.options.adapters)
-        )
-
-
-def _stores(store: Callable[..., None], layers: Mapping[str, Any], device: torch.device) -> dict[str, Store]:
-    return {f"{path}.weight": functools.partial(store, layer, device=device) for path, layer in layers.items()}
-
-
-def _quantize(layer: Any, read: Callable[[], Tensor], device: torch.device) -> None:
-    quantize(layer, read(), device)
-    release_memory(torch.device("cpu"))  # The holes that its steps leave would add up to the plain weights.
-
-
-def _source_of(
-    model: Model, name: str, network: Any, files: WeightFiles, shapes: Any, *share: Any
-) -> NetworkReader | WeightFiles:
-    """A reader, or the files themselves if they are in an old spelling that only their library knows."""
-    if not model.family.role_of(name).is_adapted and not shapes.keys() <= files.shapes.keys():
-        files.require_shapes(shapes)
-        return files
-    reader = NetworkReader(network, files, shapes, *share)
-    if name == model.family.denoiser:
-        reader.warn_of_unused(shapes)
-    return reader
-
-
-def _load(
-    model: Model, name: str, network: Any, source: Any, dtype: torch.dtype, device: torch.device, stores: Any
-) -> Any:
-    if isinstance(source, WeightFiles):
-        network = load_by_library(model.source, name, source, dtype, device)
-    else:
-        packed = {} if source is None else packed_layers(network, source)
-        packed = {path: layer for path, layer in packed.items() if f"{path}.weight" not in stores}
-        fill(network, source, dtype, device, stores | {f"{path}.weight": None for path in packed})
-        if packed:
-            keep_packed(packed, source, device)
-    tune_layers(network, device, model.family.tuned_layers)
-    if (encoder := model.family.text_encoder(name)) and encoder.tune:
-        encoder.tune(network)
-    return network
-
-
-def load_alone(model: Model, name: str, dtype: torch.dtype, device: torch.device) -> Any:
-    """The autoencoder or a text encoder, whole and without a pipeline."""
-    shapes = shapes_of(network := empty_network(model.source, name))
-    source = _source_of(model, name, network, model.files_of(name), shapes, dict.fromkeys(shapes))
-    return _load(model, name, network, source, model.dtype_of(name, dtype), device, {})
+        AdapterLoader(
+            pipeline, self._target, readers if is_split or option or is_packed or self._streamers else {}
+        ).install(has_folded=bool(self.options.adapters))

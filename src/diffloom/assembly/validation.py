@@ -1,31 +1,31 @@
 """The one place that decides what combines, for every command and the Python API."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Any
 
-import torch
-
-from diffloom.core.device import has_int8_products, quantizing_is_faster
 from diffloom.core.errors import InputError, nearest
+from diffloom.core.logs import log
 from diffloom.core.options import FAST_STEP_CACHE, OPTION_NAMES, LoadOptions, Split
 from diffloom.split.stages import balanced_cuts, check_cuts
 
 if TYPE_CHECKING:  # The launcher checks options too, and imports no model code.
     from diffloom.assembly.model import Model
-    from diffloom.families.base import Sampling
+    from diffloom.families.base import Family, Sampling
+    from diffloom.optimize.quantize import Method
 
 
 def check_options(options: LoadOptions) -> None:
     is_onnx = options.engine == "onnx"
     for is_wrong, message in (
-        (options.offload and options.quantize, "--offload would quantize each layer at every step; use one of the two"),
         (not is_onnx and (options.provider or options.graphs), "--provider and --graphs need --engine onnx"),
         (
-            is_onnx and (options.quantize or options.step_cache or options.fast or options.offload),
+            is_onnx
+            and (options.quantize or options.quantize_text or options.step_cache or options.fast or options.offload),
             "--engine onnx runs finished graphs, which --quantize, --step-cache, --fast and --offload "
             "cannot change; leave those out, or use --engine eager",
         ),
+        (is_onnx and options.attention_backend, "an ONNX graph has its own attention; leave out --attention-backend"),
         (is_onnx and options.dtype == "bf16", "ONNX graphs are written in fp32 or fp16, not bf16; use one of those"),
         (
             is_onnx and options.device not in ("auto", "cpu"),
@@ -39,26 +39,39 @@ def check_options(options: LoadOptions) -> None:
     ):
         if is_wrong:
             raise InputError(message)
-    if (
-        options.split
-        and options.engine in ("compile", "onnx")
-        and (within := options.split.tensor * options.split.sequence) > 1
-    ):
+    if options.split and is_onnx and (within := options.split.tensor * options.split.sequence) > 1:
         reason = f"ranks would have to talk within a graph of --engine {options.engine}"
         raise refuse_split(options.split, reason, tensor=1, sequence=1, stages=options.split.stages * within)
 
 
-def for_device(options: LoadOptions, device: torch.device) -> LoadOptions:
-    """Spell out what `fast` selects on this device. An option that is given beats it."""
-    if options.quantize and not has_int8_products(device):
-        raise InputError(f"torch has no fast int8 products on this {device.type}; leave out --quantize")
+def for_device(options: LoadOptions, kind: str, products: Collection[str]) -> LoadOptions:
+    """Spell out what `fast` selects, unless the planner is to. `products` are the device's 8-bit ones."""
+    if options.quantize == "fp8" and "fp8" not in products:
+        raise InputError(
+            f"this {kind} has no fp8 products, which NVIDIA's RTX 40 and AMD's RX 9000 were the first to bring "
+            "to desktops; use --quantize int8"
+        )
+    if options.quantize == "int8" and "int8" not in products:
+        log.warning("torch has no int8 products on this %s, so --quantize saves memory, but no time", kind)
     if not options.fast:
         return options
     return dataclasses.replace(
         options,
-        quantize=options.quantize or ("int8" if quantizing_is_faster(device) and not options.offload else None),
+        quantize=options.quantize or ("int8" if kind == "cpu" and products and not options.offload else None),
         step_cache=FAST_STEP_CACHE if options.step_cache is None else options.step_cache,
     )
+
+
+def quantizing_method(
+    options: LoadOptions, family: "Family", name: str, products: Collection[str], kind: str
+) -> "Method | None":
+    if name != family.denoiser:  # Their activations have outliers, which 8 bits would not hold.
+        return "stored" if options.quantize_text and family.text_encoder(name) else None
+    if options.quantize is None:
+        return None
+    if options.quantize not in products:
+        return "stored"
+    return "fp8" if options.quantize == "fp8" else "traceable int8" if options.compiles_whole_blocks(kind) else "int8"
 
 
 def check_clip_skip(model: "Model", number: int | None) -> None:
@@ -80,7 +93,7 @@ def check_components(model: "Model", options: LoadOptions, given: Mapping[str, A
         return
     if options.split and options.split.ranks > 1:
         raise InputError(f"a ready {family.denoiser} cannot be split; save it into the model's folder instead")
-    for name in ("attention_slice", "offload", "quantize", "step_cache", "engine"):
+    for name in ("attention_slice", "attention_backend", "offload", "quantize", "step_cache", "engine"):
         if getattr(options, name) and getattr(options, name) not in ("auto", "eager"):
             raise InputError(f"{name} cannot change a ready {family.denoiser}; leave one of the two out")
 

@@ -19,8 +19,11 @@ from diffloom.core.errors import DiffloomError, InputError, StoppedError, descri
 from diffloom.core.options import (
     DEFAULT_TIMEOUT,
     DTYPES,
+    ENGINES,
+    FAST_STEP_CACHE,
     MAX_RANKS,
     OPTION_NAMES,
+    QUANTIZATIONS,
     LoadOptions,
     ModelChoice,
     parse_parts,
@@ -74,10 +77,30 @@ device_options = together(
     click.option("--dtype", default="auto", show_default=True, metavar="|".join(DTYPES)),
 )
 memory_options = together(
-    click.option("--max-memory", metavar="AMOUNT", help="What each rank may use, such as 12GiB."),
-    click.option("--offload", is_flag=True, help="Keep only the working layer's weights on the device."),
+    click.option(
+        "--max-memory", metavar="AMOUNT", help="What each rank may use, such as 12GiB.  [default: what is free]"
+    ),
+    click.option("--offload", is_flag=True, help="Use the least memory, or with --max-memory, no more than that."),
     click.option("--vae-tiling", is_flag=True, help="Decode large pictures in tiles. Slightly lossy."),
-    click.option("--quantize", metavar="int8", help="8-bit weights and products in the denoiser. Lossy."),
+    click.option(
+        "--quantize", metavar="|".join(QUANTIZATIONS), help="8-bit weights and products in the denoiser. Lossy."
+    ),
+    click.option("--quantize-text", is_flag=True, help="8-bit weights in the text encoders. Lossy."),
+)
+speed_options = together(
+    click.option("--engine", metavar="|".join(ENGINES), help="What runs the denoiser.  [default: auto]"),
+    click.option(
+        "--attention-backend", metavar="NAME", help="As diffusers names it.  [default: the best lossless one]"
+    ),
+    click.option(
+        "--step-cache",
+        type=float,
+        metavar="THRESHOLD",
+        help=f"Reuse features between steps; try {FAST_STEP_CACHE}. Lossy.",
+    ),
+    click.option(
+        "--fast", is_flag=True, help="The step cache, and the --quantize that is fastest on the device. Lossy."
+    ),
 )
 
 

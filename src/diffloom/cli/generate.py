@@ -13,12 +13,13 @@ from diffloom.cli.common import (
     picture_options,
     reporting,
     slice_option,
+    speed_options,
     split_options,
     take_load_options,
     timeout_option,
 )
 from diffloom.core.importing import import_name
-from diffloom.core.options import ENGINES, FAST_STEP_CACHE, PROMPT_SYNTAXES, SPACINGS, Prompt
+from diffloom.core.options import PROMPT_SYNTAXES, SPACINGS, Prompt
 from diffloom.data.prompts import read_prompts
 from diffloom.generation.request import Request
 
@@ -46,15 +47,11 @@ from diffloom.generation.request import Request
 @split_options
 @cuts_option
 @device_options
-@click.option("--engine", metavar="|".join(ENGINES), help="What runs the denoiser.  [default: auto]")
+@speed_options
 @click.option("--provider", metavar="NAME", help="onnxruntime's execution provider.  [default: cpu]")
 @click.option("--graphs", metavar="DIR", help="Stages from `export onnx`, for --engine onnx.  [default: cached]")
 @slice_option
 @memory_options
-@click.option(
-    "--step-cache", type=float, metavar="THRESHOLD", help=f"Reuse features between steps; try {FAST_STEP_CACHE}. Lossy."
-)
-@click.option("--fast", is_flag=True, help="The recommended --step-cache and --quantize. Lossy.")
 @timeout_option
 @model_options
 @reporting

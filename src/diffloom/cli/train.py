@@ -28,6 +28,7 @@ def _listing() -> str:
 @click.option("--devices", type=int, help="The number of ranks.")
 @click.option("--device", help="auto, cpu, cuda, xpu, mps, npu, ...")
 @click.option("--dtype", metavar="|".join(DTYPES))
+@click.option("--max-memory", metavar="AMOUNT", help="What each rank may use, such as 12GiB.  [default: what is free]")
 @timeout_option
 @model_options
 @reporting

@@ -1,15 +1,12 @@
-"""What the hardware offers. Only this module and `plugins` name a vendor."""
+"""What the hardware offers, and which device a rank takes."""
 
-import ctypes
 import os
-import re
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 
 import psutil
@@ -17,11 +14,11 @@ import torch
 import torch.distributed as dist
 
 from diffloom.core.errors import InputError
+from diffloom.core.memory import total_memory
 from diffloom.core.plugins import ASCEND_REMEDY
+from diffloom.core.vendors import unusable_accelerator, warn_of_unusable_accelerator
 
 TORCH_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _LARGEST_FROM_HEAP = -1, -3, 32 << 20
 
 _HALF_PRECISION_FLAGS = {
     torch.bfloat16: ("avx512_bf16", "amx_bf16", "bf16", "sve_bf16"),
@@ -42,8 +39,12 @@ def choose_device(name: str, local_rank: int = 0, local_ranks: int = 1) -> torch
         hint = ""
         if kind == "npu" and kind not in present:
             hint = f" ({ASCEND_REMEDY})" if find_spec("torch_npu") else " (an Ascend NPU needs torch_npu installed)"
+        elif not accelerator and (reason := unusable_accelerator()):
+            hint = f" ({reason})"
         raise InputError(f"the device {name!r} is not available{hint}; this machine has {', '.join(present)}")
     if kind == "cpu":
+        if name == "auto":
+            warn_of_unusable_accelerator()
         return torch.device("cpu")
     first, count = int(index or 0), torch.accelerator.device_count()
     if first + local_ranks > count:
@@ -76,6 +77,8 @@ def has_fast_products(dtype: torch.dtype, device: torch.device) -> bool:
         return True
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
+    if device.type == "mps":
+        return torch.backends.mps.is_macos_or_newer(14, 0)
     return bool(getattr(torch.get_device_module(device), "is_bf16_supported", bool)())
 
 
@@ -96,29 +99,55 @@ def suits_cpp_kernels() -> bool:
     return sys.platform == "linux" and bool(has_instructions) and not capabilities.get("amx_bf16")
 
 
-def has_int8_products(device: torch.device) -> bool:
+def quantized_products(device: torch.device) -> tuple[str, ...]:
+    """The 8-bit types that torch multiplies in the device's hardware."""
     if device.type == "cpu":
-        return torch.backends.mkldnn.is_available() and bool(torch.cpu.get_capabilities().get("avx2"))
-    return device.type != "mps"
+        return ("int8",) * (torch.backends.mkldnn.is_available() and bool(torch.cpu.get_capabilities().get("avx2")))
+    if device.type == "xpu":
+        return ("int8",)
+    if device.type != "cuda":  # torch_npu would quietly hand `_int_mm` to the CPU.
+        return ()
+    if torch.version.hip:  # MI300 has another kind of fp8.
+        chip = torch.cuda.get_device_properties(device).gcnArchName
+        return ("int8",) + ("fp8",) * chip.startswith(("gfx950", "gfx120"))
+    capability = torch.cuda.get_device_capability(device)
+    return ("int8",) * (capability >= (8, 0)) + ("fp8",) * (capability >= (8, 9))
 
 
-def quantizing_is_faster(device: torch.device) -> bool:
-    """Unfused, scaling the inputs costs an accelerator about what its integer products save."""
-    return device.type == "cpu" and has_int8_products(device)
+def has_compiler(device: torch.device) -> bool:
+    """Whether `torch.compile` is known to make fast code for an accelerator. It needs Triton, but no toolkit."""
+    if device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device) < (8, 0):
+        return False
+    return device.type in ("cuda", "xpu") and find_spec("triton") is not None
+
+
+def best_attention_backend(device: torch.device) -> str | None:
+    """diffusers' name for a lossless one that beats torch's own choice, which is cuDNN's or FlashAttention 2."""
+    if device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device) == (9, 0):
+        return "_flash_3" if find_spec("flash_attn_3") else None
+    return "_native_npu" if device.type == "npu" and find_spec("torch_npu") else None
+
+
+@contextmanager
+def deterministic_kernels() -> Iterator[None]:
+    """Kernels that add in a fixed order. cuBLAS reads its variable when it is first used."""
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    os.environ.setdefault("HCCL_DETERMINISTIC", "true")
+    was_on, cudnn = torch.are_deterministic_algorithms_enabled(), torch.backends.cudnn
+    only_warned, was_timing = torch.is_deterministic_algorithms_warn_only_enabled(), cudnn.benchmark
+    torch.use_deterministic_algorithms(True)
+    cudnn.benchmark = False
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(was_on, warn_only=only_warned)
+        cudnn.benchmark = was_timing
 
 
 def int8_weight_limit(device: torch.device) -> int:
     """Without VNNI, a CPU adds pairs of products in 16 bits, which 8-bit weights would overflow."""
     capabilities = torch.cpu.get_capabilities()
     return 63 if device.type == "cpu" and not any(map(capabilities.get, ("avx512_vnni", "avx_vnni"))) else 127
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    """Only some allocators raise torch's own class."""
-    wording = "out of memory|can't allocate memory|cannot allocate memory|not enough memory|bad_alloc"
-    if isinstance(error, MemoryError | torch.OutOfMemoryError):
-        return True
-    return isinstance(error, RuntimeError | OSError) and bool(re.search(wording, str(error), re.IGNORECASE))
 
 
 def hardware_identity(device: torch.device) -> list[Any]:
@@ -137,19 +166,21 @@ class Figures:
     idle_bytes: int
     """What a process takes before it loads a model."""
     offload_rate: float
+    """From the disk to a CPU, or from the host's memory to an accelerator."""
 
 
-ACCELERATOR_KINDS = ("cuda", "xpu", "npu", "mps")
+ACCELERATOR_KINDS = {"cuda": (("int8", "fp8"), True), "xpu": (("int8",), True), "npu": ((), False), "mps": ((), False)}
+"""For a recent device of each kind: its 8-bit products, and whether torch compiles for it."""
 
 
 def nominal_figures(kind: str, dtype: torch.dtype) -> Figures:
-    """Those of a CPU are this machine's, with all its cores. Those of an accelerator assume PCIe 4."""
+    """Those of a CPU are this machine's, with all its cores. An accelerator has eight lanes of PCIe 4 to its host."""
     if kind == "cpu":
         is_wide, is_half = torch.cpu.get_capabilities().get("avx512_f"), dtype != torch.float32
         core = 300e9 if is_half and has_fast_products(dtype, torch.device("cpu")) else 80e9 if is_wide else 60e9
         return Figures(core * (psutil.cpu_count(logical=False) or 1), 1e9, 3e-4, 580 << 20, 1.5e9)
-    half = 10e12 if kind == "mps" else 120e12
-    return Figures(half if dtype != torch.float32 else max(10e12, half / 4), 20e9, 3e-5, 1 << 30, 10e9)
+    half, offload_rate = (10e12, 3e9) if kind == "mps" else (120e12, 10e9)
+    return Figures(half if dtype != torch.float32 else max(10e12, half / 4), 20e9, 3e-5, 1 << 30, offload_rate)
 
 
 def device_name(device: torch.device) -> str:
@@ -162,32 +193,6 @@ def device_name(device: torch.device) -> str:
 def synchronize(device: torch.device) -> None:
     if device.type != "cpu":
         torch.get_device_module(device).synchronize()
-
-
-def release_memory(device: torch.device) -> None:
-    if device.type != "cpu":
-        torch.get_device_module(device).empty_cache()  # A plug-in's allocator may be unknown to `torch.accelerator`.
-    elif sys.platform == "linux" and (trim := getattr(_c_library(), "malloc_trim", None)):
-        trim(0)
-
-
-@contextmanager
-def keeping_freed_memory(device: torch.device) -> Iterator[None]:
-    """glibc would give a step's activations back to the system, and the next step would pay to touch them anew."""
-    set_option = getattr(_c_library(), "mallopt", None) if device.type == "cpu" and sys.platform == "linux" else None
-    if set_option:
-        set_option(_M_MMAP_THRESHOLD, _LARGEST_FROM_HEAP)
-        set_option(_M_TRIM_THRESHOLD, -1)
-    try:
-        yield
-    finally:
-        if set_option:  # Its own rule ends at these values too.
-            set_option(_M_TRIM_THRESHOLD, 2 * _LARGEST_FROM_HEAP)
-
-
-@cache
-def _c_library() -> ctypes.CDLL:
-    return ctypes.CDLL(None)
 
 
 def _own_backend(device: torch.device) -> str | None:
@@ -224,14 +229,3 @@ def describe_devices() -> list[dict[str, Any]]:
         }
         for device in devices
     ]
-
-
-def total_memory(device: torch.device) -> int:
-    if device.type == "cpu":
-        total = psutil.virtual_memory().total
-        with suppress(OSError, ValueError):  # A container's limit, if it has one.
-            return min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-        return total
-    if device.type == "mps":
-        return torch.mps.recommended_max_memory()
-    return torch.get_device_module(device).get_device_properties(device).total_memory

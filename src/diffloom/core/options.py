@@ -13,6 +13,7 @@ from diffloom.core.errors import InputError, require_choice
 
 DTYPES = ("auto", "fp32", "bf16", "fp16")
 ENGINES = ("auto", "eager", "compile", "onnx")
+QUANTIZATIONS = ("int8", "fp8")
 SPACINGS = ("leading", "trailing", "linspace")
 PROMPT_SYNTAXES = ("plain", "a1111")
 DEFAULT_TIMEOUT = 1800.0
@@ -228,6 +229,8 @@ class LoadOptions:
     provider: str | None = None
     graphs: str | None = None
     quantize: str | None = None
+    quantize_text: bool = False
+    attention_backend: str | None = None
     step_cache: float | None = None
     fast: bool = False
     spacing: str | None = None
@@ -271,7 +274,7 @@ class LoadOptions:
         require_choice("dtype", self.dtype, DTYPES)
         require_choice("engine", self.engine, ENGINES)
         if self.quantize is not None:
-            require_choice("quantization", self.quantize, ("int8",))
+            require_choice("quantization", self.quantize, QUANTIZATIONS)
         require_choice("prompt syntax", self.prompt_syntax, PROMPT_SYNTAXES)
         if self.spacing is not None:
             require_choice("spacing", self.spacing, SPACINGS)
@@ -298,6 +301,15 @@ class LoadOptions:
         if self.engine == "onnx" and ranks != split.ranks:
             return dataclasses.replace(split, stages=1)
         return split
+
+    def compiles_whole_blocks(self, device_kind: str) -> bool:
+        """Otherwise a compiled block calls the CPU's tuned kernels, in a graph within which ranks cannot talk."""
+        split = self.split or Split()
+        return self.engine == "compile" and (device_kind != "cpu" or split.tensor * split.sequence > 1)
+
+    def streams_blocks(self, device_kind: str) -> bool:
+        """A CPU gains nothing by fetching ahead, and needs least memory when it reads a layer at a time."""
+        return device_kind != "cpu" or self.compiles_whole_blocks(device_kind)
 
     @property
     def torch_device(self) -> str:

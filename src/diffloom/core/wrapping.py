@@ -47,6 +47,16 @@ def in_turn(method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         return method(*args, **kwargs)
 
 
+class Lock:
+    """A reentrant lock that a model may hold as an attribute. A copy of the model gets a new one."""
+
+    def __init__(self) -> None:
+        self.held = threading.RLock()
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return Lock, ()
+
+
 def forbid(owner: Any, methods: Iterable[str], reason: str) -> None:
     """Make methods raise that would otherwise be silently wrong."""
     for method in methods:

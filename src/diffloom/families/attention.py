@@ -5,12 +5,17 @@ from typing import Any
 from torch import Tensor
 
 from diffloom.kernels.attention import Kernel
+from diffloom.optimize.projections import project_together
 from diffloom.split.tensor import TensorSharder, scaled
+
+QKV, KV = ("to_q", "to_k", "to_v"), ("to_k", "to_v")
 
 
 def project(attn: Any, states: Tensor, context: Tensor | None) -> list[Tensor]:
-    context = states if context is None else context
-    query, key, value = attn.to_q(states), attn.to_k(context), attn.to_v(context)
+    if context is None:
+        query, key, value = project_together(attn, QKV, states)
+    else:
+        query, key, value = attn.to_q(states), *project_together(attn, KV, context)
     if attn.norm_q is not None:
         query, key = attn.norm_q(query), attn.norm_k(key)
     return [tensor.reshape(*tensor.shape[:2], attn.heads, -1) for tensor in (query, key, value)]

@@ -9,14 +9,16 @@ from typing import Any, ClassVar
 
 import diffusers
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from diffloom.core.errors import InputError
 from diffloom.core.interface import DenoiserInterface, LatentSpace, Wrapper
+from diffloom.families.attention import KV, QKV
 from diffloom.families.original_layout import denoiser_places, encoder_places
 from diffloom.kernels.attention import Kernel
+from diffloom.optimize.quantize import quantizable
 from diffloom.split.group import Group
-from diffloom.split.stages import Layer
+from diffloom.split.stages import Layer, count_weights
 from diffloom.split.tensor import TensorSharder
 from diffloom.weights.adapters import OriginalNames
 from diffloom.weights.loose import LooseFile, Place
@@ -34,10 +36,9 @@ class Role:
     """The methods that the lead runs for its replica. Without any, every rank holds the network."""
     is_adapted: bool = False
     """Whether adapters and the tensor axis apply."""
-    is_quantized: bool = False
 
 
-DENOISER = Role(is_adapted=True, is_quantized=True)
+DENOISER = Role(is_adapted=True)
 TEXT_ENCODER = Role(("forward",), is_adapted=True)
 AUTOENCODER = Role(("encode", "decode"))
 CHECKER = Role(("forward",))
@@ -76,6 +77,8 @@ class TextEncoder:
     """The names of its vectors in a textual inversion's file."""
     most_tokens: int | None = None
     """Where captions are cut off, if not at the tokenizer's own limit."""
+    preamble_tokens: int = 0
+    """About how many more the pipeline puts before a caption."""
     overflows_fp16: bool = False
     divide: Callable[[Any, TensorSharder], None] | None = None
     tune: Callable[[Any], None] | None = None
@@ -242,12 +245,22 @@ class Family(ABC):
     # Speed and splits
 
     @abstractmethod
-    def tune(self, denoiser: Any, sequence: Group, device: torch.device, kernel: Kernel) -> None:
+    def tune(self, denoiser: Any, sequence: Group, kernel: Kernel) -> None:
         """Install the attention processors, and the sequence split if the group has several ranks."""
 
-    def skip_needless_work(self, denoiser: Any, device: torch.device) -> list[Wrapper]:
-        """Install the exact shortcuts that depend on the inputs' values, and return those that wrap the denoiser."""
+    def skip_needless_work(self, denoiser: Any) -> list[Wrapper]:
+        """Install the exact shortcuts that read the inputs' values, and return those that wrap the denoiser.
+
+        They are for a CPU, as an accelerator would have to wait for the host.
+        """
         return []
+
+    def tune_autoencoder(self, vae: Any) -> None:
+        return
+
+    def read_together(self, module: Any) -> list[tuple[str, ...]]:
+        """The groups of a module's layers that its processor hands to `project_together`."""
+        return [KV if module.is_cross_attention else QKV] if hasattr(module, "is_cross_attention") else []
 
     def text_projections(self, denoiser: Any) -> list[Any]:
         """The layers whose results depend on the text alone."""
@@ -279,6 +292,25 @@ class Family(ABC):
 
     def transformer_blocks(self, denoiser: Any) -> list[Any]:
         return [denoiser.get_submodule(name) for name in self.blocks(denoiser)]
+
+    def smallest_blocks(self, denoiser: Any) -> list[Any]:
+        """What gradient checkpointing recomputes at a time, in the order in which it runs."""
+        return self.transformer_blocks(denoiser)
+
+    def streamed_blocks(self, name: str, network: Any) -> list[str]:
+        """The parts of a network that can be fetched ahead of need, in the order in which they run."""
+        blocks: Any = ()
+        if name == self.denoiser:
+            blocks = self.smallest_blocks(network)
+        elif self.text_encoder(name):
+            blocks = max((each for each in network.modules() if isinstance(each, nn.ModuleList)), key=count_weights)
+        paths = {module: path for path, module in network.named_modules()}
+        return [paths[block] for block in blocks]
+
+    def quantized_layers(self, name: str, network: Any) -> dict[str, Any]:
+        return quantizable(
+            network, self.blocks(network) if name == self.denoiser else self.streamed_blocks(name, network)
+        )
 
     def deep_layers(self, denoiser: Any) -> list[Layer]:
         """What the step cache may skip."""

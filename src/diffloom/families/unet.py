@@ -1,6 +1,7 @@
 """What the UNet families have in common."""
 
 import functools
+import itertools
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import PurePath
@@ -19,7 +20,6 @@ from diffloom.families.attention import SoftmaxAttention, divide_attention
 from diffloom.families.base import Family, Sampling
 from diffloom.families.unet_names import of_unet
 from diffloom.kernels.attention import Kernel, once_for_both_branches
-from diffloom.kernels.dispatch import attend
 from diffloom.split.group import Group
 from diffloom.split.stages import Layer, count_weights
 from diffloom.split.tensor import TensorSharder, divide_feed_forward, scaled
@@ -76,13 +76,12 @@ class UNetFamily(Family):
             return "--steps 4 --guidance 0 --scheduler euler --spacing trailing"
         return None
 
-    def tune(self, denoiser: Any, sequence: Group, device: torch.device, kernel: Kernel) -> None:
-        if device.type == "cpu" or kernel is not attend:
-            for attention in _attentions(denoiser):
-                attention.set_processor(SoftmaxAttention(kernel))
+    def tune(self, denoiser: Any, sequence: Group, kernel: Kernel) -> None:
+        for attention in _attentions(denoiser):
+            attention.set_processor(SoftmaxAttention(kernel))
 
-    def skip_needless_work(self, denoiser: Any, device: torch.device) -> list[Wrapper]:
-        if device.type == "cpu" and (first := next(_attentions(denoiser), None)):
+    def skip_needless_work(self, denoiser: Any) -> list[Wrapper]:
+        if first := next(_attentions(denoiser), None):
             first.processor.kernel = functools.partial(once_for_both_branches, first.processor.kernel)
         return []
 
@@ -103,6 +102,13 @@ class UNetFamily(Family):
 
     def transformer_blocks(self, denoiser: Any) -> list[Any]:
         return _transformer_blocks(denoiser)
+
+    def smallest_blocks(self, denoiser: Any) -> list[Any]:
+        found = []
+        for level in filter(None, (*denoiser.down_blocks, denoiser.mid_block, *denoiser.up_blocks)):
+            for resnet, attention in itertools.zip_longest(level.resnets, getattr(level, "attentions", ())):
+                found += [resnet, *(_transformer_blocks(attention) if attention else ())]
+        return found
 
     def deep_layers(self, denoiser: Any) -> list[Layer]:
         """All but the last step, which joins them to the skip connection from the input."""

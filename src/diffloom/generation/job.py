@@ -16,8 +16,8 @@ from diffloom.core.pictures import PictureFolder, encode_png
 from diffloom.core.storage import require_writable_folder
 from diffloom.families.base import Sampling
 from diffloom.generation.drawing import Kind, draw, kind_of
+from diffloom.generation.encoding import EncodedAhead
 from diffloom.generation.loading import assemble
-from diffloom.generation.plans import advising_on_memory
 from diffloom.generation.prompts import settle_adapters
 from diffloom.generation.request import Request
 from diffloom.split.world import join
@@ -27,6 +27,8 @@ _RECORDED_OPTIONS = (
     "vae_tiling",
     "offload",
     "quantize",
+    "quantize_text",
+    "attention_backend",
     "step_cache",
     "spacing",
     "clip_skip",
@@ -45,12 +47,12 @@ def generate(choice: ModelChoice, options: LoadOptions, request: Request, output
     with world.ranks.refusing_together():
         if world.is_main:
             require_writable_folder(Path(output))
-    assembly, samplings = assemble(choice, options, world, {}, request)
+    assembly, samplings, plans = assemble(choice, options, world, {}, request)
     ranks = "one rank" if assembly.split.ranks == 1 else f"split {assembly.split}"
     log.info(
         "loading %s in %s on %s, %s", assembly.model.family.title, dtype_name(assembly.dtype), world.device.type, ranks
     )
-    with advising_on_memory(assembly, request, list(samplings.values())):
+    with plans.advising_on_memory(assembly):
         batches = _batches(pictures, request.batch_size, assembly.split)
         result = _draw_all(assembly, assembly.build(), batches, samplings, Path(output))
     world.ranks.from_all(None)
@@ -76,13 +78,15 @@ def _draw_all(
         def advance(share: float) -> None:
             bar.update(min(share * len(batch), total - bar.n))
 
-        for batch in own:
+        ahead = EncodedAhead(pipeline, assembly, samplings)
+        for index, batch in enumerate(own):
             pngs = []
             if batch:
                 sampling, runs = samplings[kind_of(batch[0])], compiled and compiled.runs
                 seeds, prompts = [each.seed or 0 for each in batch], [each.text for each in batch]
                 adapters = _switch_to(pipeline, batch)
-                images = draw(pipeline, assembly.model.family, sampling, seeds, advance, adapters, prompt=prompts)
+                with ahead.texts_of(own, index):
+                    images = draw(pipeline, assembly.model.family, sampling, seeds, advance, adapters, prompt=prompts)
                 was_compiled = any(assembly.mesh.replica.from_all(compiled and compiled.runs != runs))
                 settings = _settings(
                     assembly, sampling, "onnx" if assembly.graphs else "compile" if was_compiled else "eager"

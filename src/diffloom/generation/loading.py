@@ -1,17 +1,18 @@
 """From a model's name and options to an assembly: one path for the command and for `load`."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from diffloom.assembly.model import Model
 from diffloom.assembly.pipeline import Assembly
 from diffloom.assembly.schedulers import check_steps
 from diffloom.assembly.validation import check_sampling, for_device
-from diffloom.core.device import choose_dtype, dtype_name
+from diffloom.core.device import choose_dtype, dtype_name, quantized_products
 from diffloom.core.errors import InputError
 from diffloom.core.options import LoadOptions, ModelChoice, Split
 from diffloom.generation.drawing import samplings_of
-from diffloom.generation.plans import follow_plan
+from diffloom.generation.plans import Plans
 from diffloom.generation.prompts import check_prompts
 from diffloom.generation.request import Request
 from diffloom.generation.start import settle_split
@@ -26,21 +27,24 @@ def assemble(
     world: World,
     components: Mapping[str, Any],
     request: Request | None = None,
-) -> tuple[Assembly, dict[Any, Any]]:
+) -> tuple[Assembly, dict[Any, Any], Plans]:
     """Check all input, and plan if need be. Given a request, also its settings by kind of picture.
 
     Replicas then draw a request's batches apart. Without one, every rank makes every pipeline call.
     """
     with world.ranks.refusing_together():
-        options, dtype = for_device(options, world.device), dtype_name(choose_dtype(options.dtype, world.device))
+        options = for_device(options, world.device.type, quantized_products(world.device))
+        dtype = dtype_name(choose_dtype(options.dtype, world.device))
         # Half-precision files are half the download. ONNX stages are tied to the weights that they were exported from.
         variants = () if dtype == "fp32" or options.engine == "onnx" else tuple(dict.fromkeys((dtype, "fp16", "bf16")))
         model = Model.open(choice, without=components, variants=variants)
         if request:
             model.require_complete()
         samplings = samplings_of(model, request) if request else {}
+    plans, planned = Plans(model, options, world, components, request, list(samplings.values())), None
     if options.max_memory or (world.ranks.size > 1 and options.split is None):
-        options = follow_plan(model, options, world, request, list(samplings.values()))
+        planned = plans.choose(options.split)
+        options = replace(options, split=planned[0].split)
     split = options.split or Split()
     for sampling in samplings.values():
         check_sampling(model, split, sampling)
@@ -55,7 +59,9 @@ def assemble(
             assembly.check_switchable(dict.fromkeys(each for prompt in request.prompts for each in prompt.adapters))
     for steps in {sampling.steps for sampling in samplings.values()}:
         check_steps(model, assembly.ready["scheduler"], steps)
-    return assembly, samplings
+    if planned or plans.are_needed_for(assembly):
+        assembly.follow(*planned or plans.choose(split))
+    return assembly, samplings, plans
 
 
 def load_pipeline(choice: ModelChoice, options: LoadOptions, components: Mapping[str, Any]) -> Any:

@@ -1,43 +1,60 @@
 """Asking the planner about a request: for `plan`, before `generate`, and after memory has run out."""
 
-from collections.abc import Callable, Iterator, Sequence
+import functools
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
 from diffloom.assembly.model import Model
 from diffloom.assembly.pipeline import Assembly
-from diffloom.core.device import is_out_of_memory
+from diffloom.assembly.validation import for_device
 from diffloom.core.errors import DiffloomError, describe
 from diffloom.core.logs import log, quiet_libraries
+from diffloom.core.memory import is_out_of_memory
 from diffloom.core.options import LoadOptions, ModelChoice, Prompt, Split, format_amount
 from diffloom.families.base import Sampling
 from diffloom.generation.drawing import samplings_of
 from diffloom.generation.request import Request
 from diffloom.generation.start import settle_split
+from diffloom.optimize.offload import Schedule
 from diffloom.planning.estimates import Estimate, Job
 from diffloom.planning.hardware import Hardware
-from diffloom.planning.planner import Planner, options_of
+from diffloom.planning.planner import Planner
 from diffloom.planning.profile import ModelProfile
 from diffloom.split.world import World
 
 
 def _planner(
-    model: Model, options: LoadOptions, hardware: Hardware, samplings: Sequence[Sampling], request: Request
+    profile: ModelProfile,
+    options: LoadOptions,
+    hardware: Hardware,
+    samplings: Sequence[Sampling],
+    request: Request | None,
 ) -> Planner:
+    """Without a request, for one picture of the native size."""
+    model, is_known, request = profile.model, request is not None, request or Request([Prompt("")])
     samplings = samplings or list(samplings_of(model, request).values())
     largest = max(samplings, key=lambda each: each.width * each.height)
     branches, pictures = (
         1 + model.family.runs_both_branches(model.source, largest),
         len(request.prompts) * request.count,
     )
-    job = Job(largest.width, largest.height, largest.steps, branches, pictures, request.batch_size)
-    return Planner(ModelProfile(model), options, job, hardware, samplings)
-
-
-def _hardware_of(world: World, options: LoadOptions) -> Hardware:
-    device, ranks = str(world.device), world.ranks.size
-    return Hardware.describe(device, options.dtype, ranks, options.max_memory, sharing=world.local_ranks)
+    family = model.family
+    has_negative = (
+        family.interface.branches == "calls"
+        or family.embeds_for_negative(model.source.index, largest.negative) is not None
+    )
+    job = Job(
+        largest.width,
+        largest.height,
+        largest.steps,
+        branches,
+        pictures,
+        request.batch_size,
+        branches if has_negative else 1,
+    )
+    return Planner(profile, options, job, hardware, samplings, may_compile=is_known)
 
 
 def plan(
@@ -50,66 +67,111 @@ def plan(
         split.require_ranks(devices)
     ranks = split.ranks if split else devices or 1
     hardware = Hardware.describe(options.device, options.dtype, ranks, options.max_memory, **figures)  # type: ignore[arg-type]
-    planner = _planner(model, options, hardware, (), request)
+    planner = _planner(
+        ModelProfile(model), for_device(options, hardware.kind, hardware.products), hardware, (), request
+    )
     fitting = planner.fitting()
+    plans = [_as_data(planner, each) for each in fitting]
     return {
-        **_as_data(fitting[0]),
-        "plans": list(map(_as_data, fitting)),
+        **plans[0],
+        "plans": plans,
+        "lossy": planner.lossy_gain(fitting[0]),
         "model": model.family.title,
         "job": vars(planner.job),
         "hardware": vars(hardware),
     }
 
 
-def _as_data(estimate: Estimate) -> dict[str, Any]:
-    return vars(estimate) | {"split": estimate.split.degrees, "options": options_of(estimate)}
+def _as_data(planner: Planner, estimate: Estimate) -> dict[str, Any]:
+    return {
+        "split": (estimate.options.split or Split()).degrees,
+        "offload": estimate.offloads,
+        "peak_bytes": [each.peak for each in estimate.placements],
+        "host_bytes": sum(each.host for each in estimate.placements),
+        **{name: getattr(estimate, name) for name in ("traffic_bytes", "streamed_bytes", "moved_bytes", "seconds")},
+        "options": planner.options_of(estimate),
+    }
 
 
-def follow_plan(
-    model: Model, options: LoadOptions, world: World, request: Request | None, samplings: Sequence[Sampling]
-) -> LoadOptions:
-    """The options with the split, and the offloading, that the first rank's planner chooses."""
-    chosen, request = None, request or Request([Prompt("")])
-    with world.ranks.refusing_together():
-        if world.is_main:
-            chosen = _choose(_planner(model, options, _hardware_of(world, options), samplings, request))
-    split, offload = world.ranks.from_first(chosen)
-    return replace(options, split=split, offload=offload)
+class Plans:
+    """The planner for the ranks of a job. The first rank plans, for the one that has least memory."""
 
+    def __init__(
+        self,
+        model: Model,
+        options: LoadOptions,
+        world: World,
+        given: Mapping[str, Any],
+        request: Request | None,
+        samplings: Sequence[Sampling],
+    ) -> None:
+        self._model, self._options, self._world, self._given = model, options, world, given
+        self._request, self._samplings = request, samplings
+        self.hardware = Hardware.of_ranks(world, options.dtype, options.max_memory)
 
-def _choose(planner: Planner) -> tuple[Split, bool]:
-    estimates = planner.estimates()
-    if planner.options.max_memory or any(map(planner.fits, estimates)):
-        best = planner.fitting()[0]
-    else:  # Without a budget from the user, an estimate is no reason to refuse.
-        best = min(estimates, key=lambda each: each.peak)
-    log.info("the planner chose %s, which needs about %s a rank", options_of(best), format_amount(best.peak))
-    return best.split, best.offload
+    @functools.cached_property
+    def _profile(self) -> ModelProfile:
+        return ModelProfile(self._model, self._given)
 
+    def _planner(self, options: LoadOptions) -> Planner:
+        return _planner(self._profile, options, self.hardware, self._samplings, self._request)
 
-@contextmanager
-def advising_on_memory(assembly: Assembly, request: Request, samplings: Sequence[Sampling]) -> Iterator[None]:
-    world, options = assembly.world, replace(assembly.options, split=assembly.split)
-    hardware = _hardware_of(world, options)
+    def are_needed_for(self, assembly: Assembly) -> bool:
+        """Planning takes seconds, which a CPU with ample memory can save."""
+        options, source = self._options, self._model.source
+        if options.engine == "onnx" or self._model.family.denoiser in self._given:
+            return False
+        if not (source.folder_of("vae") / "config.json").is_file():  # The program brings its own, or needs none.
+            return False
+        is_large = any(self._world.ranks.from_all(assembly.weight_bytes > self.hardware.memory / 2))
+        return self.hardware.kind != "cpu" or is_large
 
-    def advice(budget: Callable[[int], int]) -> str | None:
-        planner = _planner(assembly.model, options, hardware, samplings, request)
-        needed = next(each for each in planner.estimates() if each.offload == options.offload).peak
-        if needed <= budget(needed):
-            return None
-        smaller = replace(planner, hardware=replace(hardware, memory=budget(needed)))
-        return f"the job needs about {format_amount(needed)} a rank; {smaller.advice()}"
+    def choose(self, split: Split | None) -> tuple[LoadOptions, Schedule]:
+        """The options as the planner completes them, and this rank's schedule."""
+        world, chosen = self._world, None
+        with world.ranks.refusing_together():
+            if world.is_main:
+                chosen = self._choose(self._planner(replace(self._options, split=split)))
+        best: Estimate = world.ranks.from_first(chosen)
+        added = {name: getattr(best.options, name) for name in ("split", "engine", "quantize")}
+        return replace(self._options, **added, offload=best.offloads), best.placements[world.ranks.index].schedule
 
-    # The system kills a process that fills the host's memory, with no chance to explain. Planning takes seconds.
-    is_large = world.device.type == "cpu" and world.is_main and assembly.weight_bytes > hardware.memory / 2
-    if is_large and (warning := advice(lambda needed: hardware.memory)):
-        log.warning("memory may run out, as a rank has %s: %s", format_amount(hardware.memory), warning)
-    try:
-        yield
-    except Exception as error:
-        if not is_out_of_memory(error):
-            raise
-        # Whatever the estimate, this did not fit, so a remedy must need clearly less.
-        remedy = advice(lambda needed: min(hardware.memory, round(0.8 * needed)))
-        cause = describe(error).splitlines()[0][:200]
-        raise DiffloomError(f"memory ran out on {world.device} ({cause}): {remedy}") from error
+    def _choose(self, planner: Planner) -> Estimate:
+        estimates, memory = planner.estimates(), format_amount(self.hardware.memory)
+        if planner.options.max_memory or any(map(planner.fits, estimates)):
+            best = planner.fitting()[0]
+        else:  # Without a budget from the user, an estimate is no reason to refuse.
+            best = min(estimates, key=lambda each: each.peak)
+            log.warning("memory may run out, as a rank has %s; %s", memory, planner.advice())
+        log.info(
+            "the planner chose %s, which needs about %s of a rank's %s",
+            planner.options_of(best),
+            format_amount(best.peak),
+            memory,
+        )
+        if best.offloads:
+            step = format_amount(best.streamed_bytes) if best.streamed_bytes else "none"
+            log.info("the text encoders leave after encoding, and %s of the denoiser is fetched at each step", step)
+        if gain := planner.lossy_gain(best):
+            log.info("%s", gain)
+        return best
+
+    @contextmanager
+    def advising_on_memory(self, assembly: Assembly) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            planner = self._planner(replace(self._options, split=assembly.split))
+            needed = planner.estimates()[0].peak
+            # Whatever the estimate, this did not fit, so a remedy must need clearly less.
+            smaller = replace(
+                planner, hardware=replace(self.hardware, memory=round(0.8 * min(self.hardware.memory, needed)))
+            )
+            best = next(filter(smaller.fits, smaller.estimates()), None)
+            remedy = f"try {smaller.options_of(best)}" if best else smaller.advice()
+            raise DiffloomError(
+                f"memory ran out on {self._world.device} ({describe(error).splitlines()[0][:200]}): "
+                f"the job needs about {format_amount(needed)} a rank; {remedy}"
+            ) from error

@@ -13,14 +13,15 @@ from diffloom.kernels.products import by_position
 
 _TINY = 1e-12
 _NO_ACTIVATION: tuple[Any, ...] = "none", [], ""
-# torch's integer product on accelerators takes more than 16 rows, and sides that 8 divides.
-_FEWEST_ROWS, _MULTIPLE = 24, 8
+# torch's integer product on accelerators takes more than 16 rows, and its fp8 one sides that 16 divides.
+_FEWEST_ROWS, MULTIPLE = 32, 16
 
 
-def encode(weight: Tensor, limit: int) -> tuple[Tensor, Tensor]:
+def encode(weight: Tensor, limit: int, dtype: torch.dtype = torch.int8) -> tuple[Tensor, Tensor]:
     """Codes up to `limit`, and each output's scale."""
     scales = _largest(weight.flatten(1)) / limit
-    return weight.flatten(1).div(scales).round_().to(torch.int8).view(weight.shape), scales.flatten()
+    codes = weight.flatten(1).div(scales)
+    return (codes if dtype.is_floating_point else codes.round_()).to(dtype).view(weight.shape), scales.flatten()
 
 
 def _largest(rows: Tensor) -> Tensor:
@@ -36,29 +37,44 @@ class Dequantizing:
     """Restores the weights for each product. Gradients pass through."""
 
     def __init__(self, layer: Any, codes: Tensor, scales: Tensor) -> None:
-        self.shape, self.scales, self._sums = codes.shape, scales, codes.flatten(1).sum(1, dtype=torch.int32)
-        self._packed = self._pack(layer, codes)
+        self.shape, self.scales = codes.shape, scales
+        self.packed: Any = self._pack(layer, codes)
 
     def _pack(self, layer: Any, codes: Tensor) -> Tensor:
         return codes
 
     def codes(self) -> Tensor:
-        return self._packed
+        return self.packed
 
     def __call__(self, layer: Any, states: Tensor) -> Tensor:
         scales = self.scales.view(-1, *[1] * (len(self.shape) - 1))
-        return apply_frozen(layer, states, self._packed, lambda codes: codes * scales)
+        if not torch.compiler.is_compiling():
+            return apply_frozen(layer, states, self.packed, lambda codes: codes * scales)
+        weight = (self.packed * scales).to(states.dtype)
+        return (
+            F.linear(states, weight, layer.bias)
+            if weight.ndim == 2
+            else layer._conv_forward(states, weight, layer.bias)
+        )
 
 
-class InCpp(Dequantizing):
+class _Unsigned(Dequantizing):
+    """A CPU shifts its inputs to unsigned numbers, and undoes that with the sum of each output's codes."""
+
+    def __init__(self, layer: Any, codes: Tensor, scales: Tensor) -> None:
+        super().__init__(layer, codes, scales)
+        self._sums = codes.flatten(1).sum(1, dtype=torch.int32)
+
+
+class InCpp(_Unsigned):
     def _pack(self, layer: Any, codes: Tensor) -> Tensor:
         return cpp.pack_integers(codes)
 
     def codes(self) -> Tensor:
-        return cpp.unpack_integers(self._packed, self.shape)
+        return cpp.unpack_integers(self.packed, self.shape)
 
     def __call__(self, layer: Any, states: Tensor) -> Tensor:
-        weights = self._packed, self.scales, self._sums
+        weights = self.packed, self.scales, self._sums
         if self.shape[2:].numel() > 1:
             return cpp.integer_product(states, self.shape, layer.bias, layer.stride[0], *weights)
         return by_position(
@@ -69,48 +85,52 @@ class InCpp(Dequantizing):
 class ByToken(Dequantizing):
     """For pointwise layers on an accelerator. Inputs are scaled by token."""
 
+    largest_code = 127
+
     def _pack(self, layer: Any, codes: Tensor) -> Tensor:
-        return F.pad(codes.flatten(1), (0, -codes.shape[1] % _MULTIPLE, 0, -len(codes) % _MULTIPLE))
+        padding = 0, -codes.shape[1] % MULTIPLE, 0, -len(codes) % MULTIPLE
+        return F.pad(codes.flatten(1).view(torch.int8), padding).view(codes.dtype)
 
     def codes(self) -> Tensor:
-        return self._packed[: self.shape[0], : self.shape[1]].reshape(self.shape)
+        return self.packed[: self.shape[0], : self.shape[1]].reshape(self.shape)
 
     def multiply(self, rows: Tensor, factors: Tensor) -> Tensor:
         signed = (rows * factors).round_().to(torch.int8)
-        signed = F.pad(
-            signed, (0, -self.shape[1] % _MULTIPLE, 0, max(_FEWEST_ROWS - len(rows), -len(rows) % _MULTIPLE))
-        )
-        return torch._int_mm(signed, self._packed.T)[: len(rows), : self.shape[0]] * self.scales
+        signed = F.pad(signed, (0, -self.shape[1] % MULTIPLE, 0, max(_FEWEST_ROWS - len(rows), -len(rows) % 8)))
+        return torch._int_mm(signed, self.packed.T)[: len(rows), : self.shape[0]] * self.scales
 
     def __call__(self, layer: Any, states: Tensor) -> Tensor:
         def product(tokens: Tensor) -> Tensor:
             rows = tokens.reshape(-1, tokens.shape[-1])
-            scales = _largest(rows) / 127
+            scales = _largest(rows) / self.largest_code
             output = self.multiply(rows, scales.reciprocal())
-            output = (
-                output.mul_(scales) if layer.bias is None else torch.addcmul(layer.bias, output, scales, out=output)
-            )
+            if layer.bias is None:
+                output *= scales
+            else:
+                output = torch.addcmul(
+                    layer.bias, output, scales, out=None if torch.compiler.is_compiling() else output
+                )
             return output.to(tokens.dtype).view(*tokens.shape[:-1], -1)
 
         return by_position(layer, states, product)
 
 
-class OneDnnByToken(ByToken):
+class OneDnnByToken(ByToken, _Unsigned):
     def _pack(self, layer: Any, codes: Tensor) -> Tensor:
         return torch.ops.onednn.qlinear_prepack(codes.flatten(1).contiguous(), None)
 
     def codes(self) -> Tensor:
-        return self._packed.to_dense().T.contiguous().view(self.shape)
+        return self.packed.to_dense().T.contiguous().view(self.shape)
 
     def multiply(self, rows: Tensor, factors: Tensor) -> Tensor:
         # oneDNN takes unsigned inputs, and the cast rounds down. Undoing the shift in the bias beats its zero point.
         unsigned = torch.addcmul(torch.tensor(128.5), rows, factors).to(torch.uint8)
-        weights = self._packed, self.scales, torch.zeros(len(self.scales), dtype=torch.int64)
+        weights = self.packed, self.scales, torch.zeros(len(self.scales), dtype=torch.int64)
         offsets = -128 * (self._sums * self.scales)
         return torch.ops.onednn.qlinear_pointwise(unsigned, 1.0, 0, *weights, offsets, *_output(rows))
 
 
-class OneDnnConvolution(Dequantizing):
+class OneDnnConvolution(_Unsigned):
     """Each picture gets its own range. After a SiLU it is lopsided, so zero is not put in the middle."""
 
     def _pack(self, layer: Any, codes: Tensor) -> Tensor:
@@ -118,7 +138,7 @@ class OneDnnConvolution(Dequantizing):
         return torch.ops.onednn.qconv_prepack(codes, self.scales, 1.0, 0, *self._geometry, None)
 
     def codes(self) -> Tensor:
-        return self._packed.to_dense()
+        return self.packed.to_dense()
 
     def __call__(self, layer: Any, states: Tensor) -> Tensor:
         return torch.cat([self._convolve(layer, picture) for picture in states.split(1)]).to(states.dtype)
@@ -133,5 +153,5 @@ class OneDnnConvolution(Dequantizing):
         unsigned = unsigned.to(torch.uint8, memory_format=torch.channels_last)
         unsigned = F.pad(unsigned, (columns, columns, rows, rows), value=zero)
         bias = (0 if layer.bias is None else layer.bias.float()) - step * zero * (self._sums * self.scales)
-        weights = self._packed, self.scales, torch.zeros(len(self.scales), dtype=torch.int64)
+        weights = self.packed, self.scales, torch.zeros(len(self.scales), dtype=torch.int64)
         return torch.ops.onednn.qconv_pointwise(unsigned, step, 0, *weights, bias, *self._geometry, *_output(picture))

@@ -7,8 +7,11 @@ import sys
 import threading
 import time
 import traceback
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
+
+import psutil
 
 from diffloom.core import logs
 from diffloom.core.errors import DiffloomError, StoppedError, describe
@@ -19,8 +22,10 @@ from diffloom.core.storage import write_json
 
 def _die_with(launcher: int) -> None:
     """A launcher that is killed outright cannot end its ranks, so they watch for that."""
-    while os.getppid() == launcher:
-        time.sleep(0.1)
+    with suppress(psutil.NoSuchProcess):
+        process = psutil.Process(launcher)  # It is not the parent in a Windows venv, whose python.exe is a relay.
+        while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+            time.sleep(0.1)
     os._exit(1)
 
 

@@ -100,7 +100,7 @@ class Exporter:
     def _hollow_denoiser(self) -> Any:
         denoiser = self.empty_denoiser()
         hollow_out(denoiser, self.dtype)
-        self.family.tune(denoiser, Group(), torch.device("cpu"), sliced(attend, self.heads_at_once))
+        self.family.tune(denoiser, Group(), sliced(attend, self.heads_at_once))
         return denoiser
 
     def _trace(self, stage: "_Stage") -> bytes:

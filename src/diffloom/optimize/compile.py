@@ -1,4 +1,4 @@
-"""Transformer blocks compiled ahead of time by torch's Inductor, which fuses their norms and activations.
+"""Transformer blocks for a CPU, compiled ahead of time by torch's Inductor, which fuses their norms and activations.
 
 A graph calls back for its linear layers, convolutions and attention. So it holds no weight, serves every
 block of its kind, keeps the tuned and quantized kernels, and loads without being traced again.
@@ -19,7 +19,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_u
 
 from diffloom.core import artifacts
 from diffloom.core.cache import is_intact
-from diffloom.core.device import hardware_identity, synchronize
+from diffloom.core.device import hardware_identity
 from diffloom.core.errors import DiffloomError, describe
 from diffloom.core.logs import log
 from diffloom.core.storage import key_of, read_json, write_json
@@ -28,7 +28,17 @@ from diffloom.core.wrapping import wrap
 _PACKAGE, _TIMING = "block.pt2", "timing.json"
 _REQUIRED_GAIN = 1.03
 
+REFUSAL = (
+    "compiled blocks take no gradients, and no new hooks, attention processors or arguments to them; "
+    'load with engine="eager"'
+)
+
 _running = threading.local()
+
+
+def attachments(modules: Sequence[nn.Module]) -> list[Any]:
+    """What a program may add to modules, and a graph that was made before would leave out."""
+    return [(vars(each).get("processor"), len(each._forward_hooks), len(each._forward_pre_hooks)) for each in modules]
 
 
 def _call_back(inputs: list[Tensor], name: str, shape: list[int], channels_last: bool) -> Tensor:
@@ -103,7 +113,7 @@ class _Block:
         self._parameters = [name for name, _ in module.named_parameters(recurse=False)]
         self._collect(module, "")
         self._has_cross_attention = any(getattr(each, "is_cross_attention", False) for each in module.modules())
-        self._original_parts = self._parts()
+        self._attachments = attachments(self._inner)
         shapes = [(name, each.extra_repr()) for name, each in module.named_modules() if each.extra_repr()]
         self.kind = key_of(shapes, [(type(each).__name__, getattr(each, "eps", None)) for each in self._inner])
         self.kind += key_of(
@@ -117,16 +127,10 @@ class _Block:
                 self._parameters += [f"{prefix}{key}.{name}" for name, _ in child.named_parameters(recurse=False)]
                 self._collect(child, f"{prefix}{key}.")
 
-    def _parts(self) -> list[Any]:
-        return [
-            (vars(each).get("processor"), len(each._forward_hooks), len(each._forward_pre_hooks))
-            for each in self._inner
-        ]
-
     def is_altered(self, kwargs: dict[str, Any]) -> bool:
         """By a new processor or hook, or by options for the processors, which would not reach cross-attention."""
         has_options = self._has_cross_attention and any(isinstance(each, dict) and each for each in kwargs.values())
-        return has_options or self._parts() != self._original_parts
+        return has_options or attachments(self._inner) != self._attachments
 
     def bind(self, args: Any, kwargs: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
         """What the graph takes, and what goes past it to cross-attention."""
@@ -155,7 +159,7 @@ class CompiledBlocks:
     def __init__(
         self, blocks: Sequence[nn.Module], text_arguments: Mapping[str, str], device: torch.device, *, builds: bool
     ) -> None:
-        self._device, self._builds = device, builds
+        self._builds = builds
         self.runs = 0
         """How often a graph has run."""
         self._graphs: dict[str, Any] = {}
@@ -169,10 +173,7 @@ class CompiledBlocks:
     def _run(self, block: _Block, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if block.is_altered(kwargs) or torch.is_grad_enabled() or torch.compiler.is_compiling():
             if self._builds:
-                raise DiffloomError(
-                    "compiled blocks take no gradients, and no new hooks, attention processors or arguments to them; "
-                    'load with engine="eager"'
-                )
+                raise DiffloomError(REFUSAL)
             return forward(*args, **kwargs)
         inputs, text = block.bind(args, kwargs)
         layout = tree_map_only(Tensor, lambda each: f"{each.dtype}{list(each.shape)}", inputs)
@@ -198,8 +199,7 @@ class CompiledBlocks:
 
     def _load(self, folder: Path) -> Callable[..., Any]:
         # torch's public loader imports the whole compiler, which takes seconds.
-        index = -1 if self._device.index is None else self._device.index
-        loader = torch._C._aoti.AOTIModelPackageLoader(str(folder / _PACKAGE), "model", False, 1, index)
+        loader = torch._C._aoti.AOTIModelPackageLoader(str(folder / _PACKAGE), "model", False, 1, -1)
 
         def run(*tensors: Tensor) -> Any:
             outputs = loader.run(list(tensors))
@@ -230,10 +230,8 @@ class CompiledBlocks:
         write_json(folder / _TIMING, {name: min(times[name] for times in rounds) for name in trials})
 
     def _seconds(self, work: Callable[[], Any]) -> float:
-        synchronize(self._device)
         started = time.perf_counter()
         work()
-        synchronize(self._device)
         return time.perf_counter() - started
 
 

@@ -1,17 +1,45 @@
-"""Weights that are on the device only while their layer runs."""
+"""Weights that are on the device only while they are needed.
 
-import copy
-from collections.abc import Callable
+For a device with memory of its own they wait in pinned memory, and a block's are copied together, ahead of need.
+For any other they are read from disk.
+"""
+
+import functools
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from diffloom.core.device import prefers_channels_last
-from diffloom.core.wrapping import wrap
+from diffloom.core.logs import log
+from diffloom.core.memory import has_own_memory, spare_host_memory
+from diffloom.core.streams import Transfer, pin
+from diffloom.core.wrapping import Lock, wrap
+
+WINDOW = 2
+"""How many streamed blocks are on the device at once: the one at work, and the next."""
+_ALIGNMENT = 256
+_HOST_RESERVE = 3 << 30
 
 
-def offloadable(network: nn.Module) -> dict[str, nn.Module]:
+@dataclass(frozen=True)
+class Schedule:
+    """One rank's offloaded layers, by network. All others stay on the device."""
+
+    offloaded: Mapping[str, Collection[str]] = field(default_factory=dict)
+    visiting: Collection[str] = ()
+    """Those of the denoiser that stay from step to step, and only make way for the other networks."""
+    by_block: bool = True
+    """Whether the layers of a block come together, or each by itself."""
+    prompts_together: int = 8
+    """How many an offloaded text encoder takes in one pass."""
+
+
+def offloadable(network: nn.Module) -> dict[str, Any]:
     """The layers that hold nearly all the weights, by name. Other modules read norms and small tables directly."""
     return {
         name: module
@@ -20,32 +48,170 @@ def offloadable(network: nn.Module) -> dict[str, nn.Module]:
     }
 
 
-def offload(layer: Any, read: Callable[[], Tensor], device: torch.device) -> None:
-    layer.offloaded = OffloadedWeight(read, device)
-    wrap(layer, "forward", layer.offloaded)
+def enclosing(path: str, blocks: Collection[str]) -> str | None:
+    while path and path not in blocks:
+        path = path.rpartition(".")[0]
+    return path or None
 
 
-class OffloadedWeight(nn.Module):
-    """A CPU reads the weight from disk at each use. An accelerator copies it from the host's memory.
+def aligned(size: int) -> int:
+    return size + -size % _ALIGNMENT
 
-    The layer's own `weight` is empty. It follows `to`, and so says in which dtype and where the weight is wanted.
-    """
 
-    def __init__(self, read: Callable[[], Tensor], device: torch.device) -> None:
-        super().__init__()
-        self._read, self._channels_last, self._on_host = read, prefers_channels_last(device), None
-        self._on_host = None if device.type == "cpu" else self._fetch()
+@dataclass
+class Slot:
+    """The attribute that holds a layer's large tensor, be it plain, quantized or as its file packed it."""
 
-    def _fetch(self) -> Tensor:
-        weight = self._read() if self._on_host is None else self._on_host
-        return (
-            weight.contiguous(memory_format=torch.channels_last) if weight.ndim == 4 and self._channels_last else weight
-        )
+    owner: Any
+    name: str
+    read: Callable[[], Tensor]
 
-    def forward(self, stock: Any, *args: Any, **kwargs: Any) -> Tensor:
-        twin = copy.copy(stock.args[0])  # Other threads may be using the layer.
-        twin._parameters = twin._parameters | {"weight": self._fetch().to(twin.weight)}
-        return type(twin).forward(twin, *args, **kwargs)
+    def put(self, tensor: Tensor | None, *, as_it_is: bool = False) -> None:
+        old = getattr(self.owner, self.name)
+        if isinstance(old, nn.Parameter):  # An empty one follows `to`, and so says how the weight is wanted.
+            tensor = old.new_empty((0,) * old.ndim) if tensor is None else tensor if as_it_is else tensor.to(old)
+            tensor = nn.Parameter(tensor, requires_grad=False)
+        setattr(self.owner, self.name, tensor)
 
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        destination[prefix.removesuffix("offloaded.") + "weight"] = self._fetch()
+
+class _Unit:
+    """Weights that come and go together."""
+
+    def __init__(self, slots: Sequence[Slot], device: torch.device, *, is_pinned: bool, is_visiting: bool) -> None:
+        self.is_visiting = is_visiting
+        self._slots, self._device, self.is_present = slots, device, False
+        self._transfer: Transfer | None = None
+        self.pieces: list[Tensor] = []
+        if is_pinned:
+            tensors = [slot.read() for slot in slots]
+            *starts, size = itertools.accumulate((aligned(each.nbytes) for each in tensors), initial=0)
+            self._layout = [
+                (slice(start, start + each.nbytes), each.dtype, each.shape, each.stride())
+                for start, each in zip(starts, tensors, strict=True)
+            ]
+            content = torch.empty(size, dtype=torch.uint8)
+            for view, tensor in zip(self._views(content), tensors, strict=True):
+                view.copy_(tensor)
+            self.pieces = pin(content)
+
+    def _views(self, content: Tensor) -> list[Tensor]:
+        return [content[span].view(dtype).as_strided(shape, strides) for span, dtype, shape, strides in self._layout]
+
+    def start(self) -> Transfer:
+        self._transfer = self._transfer or Transfer(self.pieces, self._device)
+        return self._transfer
+
+    def cancel(self) -> None:
+        if self._transfer:
+            self._transfer.wait()
+            self._transfer = None
+
+    def arrive(self) -> None:
+        if self.pieces:
+            tensors, self._transfer = self._views(self.start().wait()), None
+        else:
+            tensors = [slot.read().to(self._device) for slot in self._slots]
+        for slot, tensor in zip(self._slots, tensors, strict=True):
+            slot.put(tensor)
+        self.is_present = True
+
+    @contextmanager
+    def shown_on_host(self) -> Iterator[None]:
+        tensors = self._views(torch.cat(self.pieces)) if self.pieces else [slot.read() for slot in self._slots]
+        with ExitStack() as afterwards:
+            for slot, tensor in zip(self._slots, tensors, strict=True):
+                afterwards.callback(setattr, slot.owner, slot.name, getattr(slot.owner, slot.name))
+                slot.put(tensor, as_it_is=True)
+            yield
+
+    def leave(self) -> None:
+        for slot in self._slots:
+            slot.put(None)
+        self.is_present = False
+
+
+class Streamer:
+    """Moves one network's offloaded weights. `blocks` are in the order in which they run."""
+
+    def __init__(
+        self,
+        network: nn.Module,
+        slots: Mapping[str, Slot],
+        blocks: Sequence[str],
+        visiting: Collection[str],
+        device: torch.device,
+    ) -> None:
+        self._network, self._lock, may_pin = network, Lock(), has_own_memory(device.type)
+        self._blocks = list(blocks) if may_pin else []
+        together = defaultdict(list)
+        for path, slot in slots.items():
+            together[enclosing(path, blocks) or path, path in visiting].append(slot)
+        self._units: dict[str, list[_Unit]] = {}
+        """By the block or layer that uses them."""
+        for (path, is_visiting), own in together.items():
+            is_pinned = may_pin and spare_host_memory() > _HOST_RESERVE
+            self._units.setdefault(path, []).append(_Unit(own, device, is_pinned=is_pinned, is_visiting=is_visiting))
+        if may_pin and not all(unit.pieces for unit in self._all_units()):
+            name = type(network).__name__
+            log.warning("the host's memory is full too, so some of the %s is read from disk at each use", name)
+
+    def _all_units(self) -> Iterator[_Unit]:
+        return itertools.chain.from_iterable(self._units.values())
+
+    def _absent(self, path: str) -> list[_Unit]:
+        return [unit for unit in self._units.get(path, ()) if not unit.is_present]
+
+    def install(self) -> None:
+        """It must enclose a block's compiled graph, and be enclosed by what may skip or repeat the block."""
+        for path in dict.fromkeys((*self._blocks, *self._units)):
+            wrap(self._network.get_submodule(path), "forward", functools.partial(self._run, path))
+        for path in self._units:
+            wrap(self._network.get_submodule(path), "state_dict", functools.partial(self._state_dict, path))
+
+    def _run(self, path: str, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        with self._lock.held, ExitStack() as afterwards:
+            if path in self._blocks:
+                self._fetch_ahead(self._blocks.index(path))
+            for unit in self._absent(path):
+                unit.arrive()
+                if not unit.is_visiting:
+                    afterwards.callback(unit.leave)
+            return forward(*args, **kwargs)
+
+    def _fetch_ahead(self, position: int) -> None:
+        # Within a backward pass, checkpointing runs the blocks again, from the last to the first.
+        is_backward = torch._C._current_graph_task_id() >= 0
+        coming = filter(None, map(self._absent, self._blocks[position::-1] if is_backward else self._blocks[position:]))
+        wanted = [unit for units in itertools.islice(coming, WINDOW) for unit in units if unit.pieces]
+        for unit in self._all_units():
+            if unit not in wanted:
+                unit.cancel()
+        for unit in wanted:
+            unit.start()
+
+    def _state_dict(self, path: str, state_dict: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        with self._lock.held, ExitStack() as afterwards:
+            for unit in self._absent(path):
+                afterwards.enter_context(unit.shown_on_host())
+            return state_dict(*args, **kwargs)
+
+    def make_way(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """A wrapper for another network's method."""
+        with self._lock.held:
+            for unit in self._all_units():
+                unit.cancel()
+                if unit.is_present:
+                    unit.leave()
+        return method(*args, **kwargs)
+
+    def stop(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """A wrapper for a method that needs all weights at once."""
+        with self._lock.held:
+            if self._units:
+                name = type(self._network).__name__
+                log.warning("this call needs all of the %s on the device, where it may not fit", name)
+            for path in list(self._units):
+                for unit in self._absent(path):
+                    unit.arrive()
+                del self._units[path]
+        return method(*args, **kwargs)

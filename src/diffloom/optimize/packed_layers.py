@@ -1,7 +1,7 @@
 """Layers whose weights stay in their file's 8-bit or block form, and are unpacked a few rows at a time."""
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -12,12 +12,15 @@ from torch import Tensor, nn
 from diffloom.core.logs import log
 from diffloom.core.wrapping import wrap
 from diffloom.kernels import dispatch
+from diffloom.optimize.offload import Slot
 from diffloom.weights.folding import FullRank, Update, fold
 from diffloom.weights.networks import NetworkReader
 from diffloom.weights.packed import Packed
 
-# A CPU's piece stays in its cache. An accelerator needs large ones, as each takes several launches.
-_PIECE_ON_A_CPU, _PIECE_ELSEWHERE = 1 << 21, 1 << 25
+
+def piece_size(device_kind: str) -> int:
+    """A CPU's piece stays in its cache. An accelerator needs large ones, as each takes several launches."""
+    return 1 << 21 if device_kind == "cpu" else 1 << 25
 
 
 def packed_layers(network: nn.Module, reader: NetworkReader) -> dict[str, nn.Module]:
@@ -33,13 +36,21 @@ def packed_layers(network: nn.Module, reader: NetworkReader) -> dict[str, nn.Mod
     }
 
 
-def keep_packed(layers: dict[str, nn.Module], reader: NetworkReader, device: torch.device) -> None:
+def keep_packed(
+    layers: dict[str, nn.Module], reader: NetworkReader, device: torch.device, offloaded: Collection[str]
+) -> dict[str, Slot]:
+    """Returns the slots of those that are offloaded."""
     by_key: dict[str, PackedWeight] = {}  # Tied layers share theirs.
+    slots = {}
     for name, layer in layers.items():
         if (key := reader.keys[f"{name}.weight"]) not in by_key:
-            by_key[key] = PackedWeight(*reader.read_packed(f"{name}.weight")).to(device)
-        layer.packed = by_key[key]
+            by_key[key] = PackedWeight(*reader.read_packed(f"{name}.weight"))
+        if name in offloaded:
+            slots[name] = Slot(by_key[key], "data", functools.partial(reader.read_packed_data, f"{name}.weight"))
+            slots[name].put(None)
+        layer.packed = by_key[key].to(device)
         wrap(layer, "forward", by_key[key])
+    return slots
 
 
 def unpack_before(owner: Any, methods: Iterable[str], networks: Sequence[nn.Module]) -> None:
@@ -71,7 +82,8 @@ class PackedWeight(nn.Module):
     def __init__(self, packed: Packed, updates: Sequence[Update]) -> None:
         super().__init__()
         self.register_buffer("data", packed.data)
-        self._form, self._updates = replace(packed, data=torch.empty(0)), updates
+        # As a number, each layer's scale would need a graph of its own.
+        self._form, self._updates = replace(packed, data=torch.empty(0), scale=torch.tensor(packed.scale)), updates
 
     def rows(self, indices: Any, dtype: torch.dtype) -> Tensor:
         packed, device = replace(self._form, data=self.data), self.data.device
@@ -84,7 +96,9 @@ class PackedWeight(nn.Module):
         rows = functools.partial(self.rows, dtype=layer.weight.dtype)
         if isinstance(layer, nn.Embedding):
             return rows(states.flatten()).view(*states.shape, -1)
-        step = (_PIECE_ON_A_CPU if states.is_cpu else _PIECE_ELSEWHERE) // layer.in_features // 64 * 64 or 64
+        if torch.compiler.is_compiling():  # The compiler unpacks in one pass.
+            return nn.functional.linear(states, rows(slice(None)), layer.bias)
+        step = piece_size(states.device.type) // layer.in_features // 64 * 64 or 64
         if any(isinstance(update, FullRank) for update in self._updates):  # Each piece would make the whole change.
             step = len(self.data)
         output = states.new_empty(*states.shape[:-1], len(self.data))

@@ -6,7 +6,7 @@ The layers are peft's by class, so diffusers' `set_adapters`, `disable_lora`, `d
 
 import copy
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -127,21 +127,27 @@ class Switchable(lora.LoraLayer):
         twin.forward = adapted
         return twin(states)
 
-    def _chosen(self, states: Tensor) -> list[tuple[str, Scale, Any]]:
-        """Each adapter with its scale, and which rows it is on for."""
+    def scales_by_row(self, rows: int) -> Iterator[tuple[str, float, Sequence[float]]]:
+        """Each adapter that is on, with its own scale and the rows' factors. One factor stands for all rows."""
         call = calls.current()
-        chosen: list[tuple[str, Scale, Any]] = []
         by_call = None if call is None else call.adapters
         for name in self.active_adapters if by_call is None else by_call:
             if name not in self.lora_A:
                 continue
             by_prompt = self.row_scales.get(name, (1.0,)) if by_call is None else by_call[name]
             scale = self.scaling[name] if by_call is None else self.lora_alpha[name] / self.r[name]
-            by_row = by_prompt if len(by_prompt) == 1 else _by_row(name, by_prompt, len(states), call)
-            if len(set(by_row)) > 1:
-                rows = _as_tensor(tuple(by_row), states.device, states.dtype).view(-1, *[1] * (states.ndim - 1))
+            by_row = by_prompt if len(by_prompt) == 1 else _by_row(name, by_prompt, rows, call)
+            if any(by_row):
+                yield name, scale, by_row if len(set(by_row)) > 1 else by_row[:1]
+
+    def _chosen(self, states: Tensor) -> list[tuple[str, Scale, Any]]:
+        """Each adapter with its scale, and which rows it is on for."""
+        chosen: list[tuple[str, Scale, Any]] = []
+        for name, scale, by_row in self.scales_by_row(len(states)):
+            if len(by_row) > 1:
+                rows = as_tensor(tuple(by_row), states.device, states.dtype).view(-1, *[1] * (states.ndim - 1))
                 chosen.append((name, scale * rows, rows != 0))
-            elif by_row[0]:
+            else:
                 chosen.append((name, scale * by_row[0], None))
         return chosen
 
@@ -219,7 +225,7 @@ def _by_row(name: str, by_prompt: Sequence[float], rows: int, call: calls.Call |
 
 
 @functools.lru_cache(64)  # Each new one is a transfer to the device.
-def _as_tensor(values: tuple[float, ...], device: torch.device, dtype: torch.dtype) -> Tensor:
+def as_tensor(values: tuple[float, ...], device: torch.device, dtype: torch.dtype) -> Tensor:
     with torch.inference_mode(False):
         return torch.tensor(values, dtype=dtype).to(device)
 

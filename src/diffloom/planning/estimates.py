@@ -1,19 +1,25 @@
 """The memory, traffic and time of one job on one split."""
 
+import functools
 import math
 from collections import Counter
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
-from diffloom.assembly.validation import check_split
+from diffloom.assembly.validation import check_split, quantizing_method
 from diffloom.core.device import TORCH_DTYPES
 from diffloom.core.options import LoadOptions, Split
+from diffloom.optimize.offload import Schedule
+from diffloom.optimize.quantize import Method
 from diffloom.planning.hardware import Hardware
-from diffloom.planning.profile import ModelProfile, Share
+from diffloom.planning.profile import ModelProfile
+from diffloom.planning.residency import Footprint, Part, layers_in
+from diffloom.planning.speeds import COMPILING_SECONDS, rates_of, seconds_by_block
 from diffloom.split.mesh import Mesh
 from diffloom.split.stages import reading_stages, stage_of_layers
 
 # Allocators keep freed blocks, and kernels need room of their own. These were fitted on a CPU.
-_STEP_SLACK, _DECODING_SLACK = 2.0, 1.5
+STEP_SLACK, DECODING_SLACK = 2.0, 1.5
 # Cutting slices leaves holes in the host's heap: this share of the weights, up to so many bytes.
 _HOLES, _MOST_HOLES = 0.1, 300 << 20
 
@@ -27,30 +33,55 @@ class Job:
     """2 with guidance, else 1."""
     pictures: int = 1
     batch_size: int | None = None
+    encodings: int = 1
+    """2 if the text encoders also read a negative prompt."""
+
+
+@dataclass(frozen=True)
+class Placement:
+    """One rank's schedule, and what follows from it."""
+
+    schedule: Schedule
+    peak: int
+    calls: tuple[float, float]
+    """The seconds of a batch's first pass through the denoiser, and of a later one."""
+    streamed: int
+    """The bytes that come to the device for each run of the denoiser."""
+    visiting: int
+    once_a_batch: int
+    once_for_prompts: int
+    host: int
 
 
 @dataclass(frozen=True)
 class Estimate:
-    split: Split
-    offload: bool
-    peak_bytes: list[int]
+    options: LoadOptions
+    placements: list[Placement]
     """By rank."""
     traffic_bytes: int
     """What all ranks send in one step of one batch."""
+    streamed_bytes: int
+    """What the first rank fetches in one step of one batch."""
+    moved_bytes: int
+    """What it fetches in the whole job."""
     seconds: float
 
     @property
     def peak(self) -> int:
-        return max(self.peak_bytes)
+        return max(each.peak for each in self.placements)
+
+    @property
+    def offloads(self) -> bool:
+        return any(each.schedule.offloaded for each in self.placements)
 
 
 class Estimator:
-    """Estimates for `options` with a definite split and dtype. The constructor refuses a split that cannot work."""
+    """Estimates for `options` with a definite split and engine. The constructor refuses a split that cannot work."""
 
     def __init__(self, profile: ModelProfile, options: LoadOptions, job: Job, hardware: Hardware) -> None:
         self._profile, self._options, self._job, self._hardware = profile, options, job, hardware
         self._split = split = options.split or Split()
-        self._dtype, family = TORCH_DTYPES[options.dtype], profile.family
+        self._dtype, family = TORCH_DTYPES[hardware.dtype], profile.family
         cuts = check_split(profile.model, profile.denoiser, split, options.cuts)
         self._layers = family.layers(profile.denoiser) if cuts else []
         self._stage_of, self._readers = stage_of_layers(self._layers, cuts), reading_stages(self._layers, cuts)
@@ -58,66 +89,173 @@ class Estimator:
         self._batch = split.batch_size(job.pictures, job.batch_size)
         self._calls = job.branches if family.interface.branches == "calls" else 1
         self._rows = math.ceil(self._batch * job.branches / self._calls / split.cfg)
+        self._passes = self._rows if cuts else 1
+        """Stages take a call's rows one by one."""
+        self._encoders = [name for name in profile.networks if family.text_encoder(name)]
+        self._batches = math.ceil(math.ceil(job.pictures / self._batch) / split.data)
 
     def estimate(self) -> Estimate:
-        split, job = self._split, self._job
+        split, job, hardware = self._split, self._job, self._hardware
         meshes = [Mesh.unconnected(split, rank, separate_replicas=True) for rank in range(split.ranks // split.data)]
-        sent, waiting = self._exchanges()
-        batches = math.ceil(math.ceil(job.pictures / self._batch) / split.data)
-        decoding = self._batch * self._profile.decoding(job.width, job.height, False).total_work / self._hardware.speed
+        placements, (sent, waiting) = list(map(self._place, meshes)), self._exchanges()
+        lead, runs = placements[0], job.steps * self._calls
+        first, later = (self._call_seconds(meshes, [each.calls[turn] for each in placements]) for turn in (0, 1))
+        work = self._batch * self._profile.decoding(job.width, job.height, False).total_work
+        work += self._batch * job.encodings * sum(self._profile.encoding(name).total_work for name in self._encoders)
+        for_prompts = lead.once_for_prompts * job.encodings * math.ceil(self._batches / self._batches_together())
+        seconds = self._batches * (first + (runs - 1) * later + runs * waiting + work / hardware.speed)
+        seconds += (for_prompts + self._batches * lead.once_a_batch) / hardware.offload_rate
+        streamed = lead.streamed * self._passes * self._calls
         return Estimate(
-            split,
-            self._options.offload,
-            [self._peak(mesh) for mesh in meshes] * split.data,
+            self._options,
+            placements * split.data,
             round(sent * self._calls),
-            batches * (job.steps * self._calls * (self._computing() + waiting) + decoding),
+            streamed,
+            self._batches * (job.steps * streamed + lead.visiting + lead.once_a_batch) + for_prompts,
+            seconds + COMPILING_SECONDS * (self._options.engine == "compile"),
         )
 
-    def _peak(self, mesh: Mesh) -> int:
-        model, split = self._profile.model, self._split
-        resident = passing = 0.0
-        for name in model.source.networks:
-            share, width = self._profile.share(name, split.tensor), model.bytes_per_weight(name, self._dtype)
-            for key, size in self._held(name, share, mesh).items():
-                if self._options.offload and key in share.offloadable:
-                    passing = max(passing, size * width * self._hardware.copies_in_passing)
-                else:
-                    resident += size * (1 if self._options.quantize and key in share.quantizable else width)
+    @functools.cached_property
+    def _prompts_together(self) -> int:
+        """As many as an offloaded text encoder can take in the memory that the picture needs anyway."""
+        if self._options.prompt_syntax != "plain":
+            return 1
+        one = max((self._activations(name, is_offloaded=False) / self._batch for name in self._encoders), default=1)
+        room = max(self._activations(name, is_offloaded=False) for name in ("vae", self._profile.family.denoiser))
+        return max(1, min(Schedule.prompts_together, int(room / one)))
+
+    def _batches_together(self) -> int:
+        return max(1, self._prompts_together // self._batch)
+
+    def _method(self, name: str) -> Method | None:
+        return quantizing_method(
+            self._options, self._profile.family, name, self._hardware.products, self._hardware.kind
+        )
+
+    def _footprint(self, name: str, mesh: Mesh) -> Footprint:
+        profile, tensor = self._profile, self._split.tensor
+        takes_part = mesh.leads or (profile.share(name, tensor).summed and mesh.shares_leads_tensors)
+        if profile.family.role_of(name).on_lead and not takes_part:
+            return Footprint(0, {}, {})
+        stage_of = self._stage_of if name == profile.family.denoiser else {}
+        elsewhere = tuple(f"{layer}." for layer, stage in stage_of.items() if stage != mesh.stages.index)
+        by_block = self._options.streams_blocks(self._hardware.kind)
+        return profile.footprint(name, tensor, self._hardware, self._method(name), by_block, elsewhere)
+
+    def _activations(self, name: str, *, is_offloaded: bool) -> float:
+        profile, job, split = self._profile, self._job, self._split
+        width = profile.model.dtype_of(name, self._dtype).itemsize
+        if name == "vae":
+            return (
+                DECODING_SLACK
+                * profile.decoding(job.width, job.height, self._options.vae_tiling).peak
+                * width
+                * self._batch
+            )
+        if name in self._encoders:
+            texts = self._batch * (min(self._batches, self._batches_together()) if is_offloaded else 1)
+            return STEP_SLACK * profile.encoding(name).peak * width * texts
+        if name != profile.family.denoiser:
+            return 0
         # Only the parts between a pair of divided layers shrink on the tensor axis.
-        portion = (1 if self._layers else self._rows) * (0.5 + 0.5 / split.tensor) / split.sequence
-        activations = _STEP_SLACK * self._step.peak * self._dtype.itemsize * portion + passing
-        if mesh.leads:
-            decoding = self._profile.decoding(self._job.width, self._job.height, self._options.vae_tiling)
-            one = _DECODING_SLACK * decoding.peak * model.dtype_of("vae", self._dtype).itemsize
-            activations = max(activations, one * self._batch)
-        holes = min(_HOLES * resident, _MOST_HOLES) if split.tensor > 1 and self._hardware.kind == "cpu" else 0
-        return round(self._hardware.idle_bytes + resident + holes + activations)
+        portion = self._rows / self._passes * (0.5 + 0.5 / split.tensor) / split.sequence
+        paths = {module: path for path, module in profile.denoiser.named_modules()}
+        text = sum(self._step.outputs[paths[layer]] for layer in profile.family.text_projections(profile.denoiser))
+        return (STEP_SLACK * self._step.peak * portion + text * self._rows / split.tensor) * width
 
-    def _held(self, name: str, share: Share, mesh: Mesh) -> dict[str, int]:
-        if name == self._profile.family.denoiser:
-            elsewhere = tuple(f"{layer}." for layer, stage in self._stage_of.items() if stage != mesh.stages.index)
-            return {key: size for key, size in share.sizes.items() if not key.startswith(elsewhere)}
-        is_everywhere = not self._profile.family.role_of(name).on_lead
-        return share.sizes if is_everywhere or mesh.leads or (share.summed and mesh.shares_leads_tensors) else {}
+    def _place(self, mesh: Mesh) -> Placement:
+        """The other networks leave first, since they run once. Then as little of the denoiser as must."""
+        profile, hardware, options, denoiser = (
+            self._profile,
+            self._hardware,
+            self._options,
+            self._profile.family.denoiser,
+        )
+        held = {name: each for name in profile.networks if (each := self._footprint(name, mesh)).total}
+        everything = {name: {*each.parts} for name, each in held.items()}
+        if options.offload and not options.max_memory:
+            return self._placement(mesh, held, everything)
+        encoders = {name: parts for name, parts in everything.items() if name in self._encoders}
+        others = {name: parts for name, parts in everything.items() if name != denoiser}
+        for streamed in ({}, encoders, others)[options.offload :]:
+            if (placement := self._placement(mesh, held, streamed)).peak <= hardware.memory:
+                return placement
+        own, needs = held[denoiser], self._needs(held, others)
+        room = hardware.memory - self._always(held, others) + own.size_of(own.parts)
+        each_step = own.to_stream(room - needs.pop(denoiser), hardware)
+        excess, visiting = own.size_of(own.parts.keys() - each_step) + max(needs.values(), default=0) - room, set()
+        for part, size in own.parts.items():
+            if excess > 0 and part not in each_step:
+                visiting.add(part)
+                excess -= size
+        return self._placement(mesh, held, others | {denoiser: each_step}, visiting)
 
-    def _computing(self) -> float:
-        """The seconds of one denoiser call. Stages overlap only if it has several rows."""
-        profile, split, name = self._profile, self._split, self._profile.family.denoiser
-        whole, own = profile.share(name, 1).sizes, profile.share(name, split.tensor)
-        heads = profile.family.most_heads(profile.denoiser)
-        work = sum(each * own.sizes[f"{key}.weight"] / whole[f"{key}.weight"] for key, each in self._step.work.items())
-        work += self._step.attention_work * math.ceil(heads / split.tensor) / heads
-        stride = profile.model.latent_space.stride
+    def _always(self, held: Mapping[str, Footprint], offloaded: Mapping[str, set[Part]]) -> float:
+        resident = sum(each.total - each.size_of(offloaded.get(name, ())) for name, each in held.items())
+        holes = min(_HOLES * resident, _MOST_HOLES) if self._split.tensor > 1 and self._hardware.kind == "cpu" else 0
+        return self._hardware.idle_bytes + self._profile.given_bytes[self._hardware.kind] + resident + holes
+
+    def _needs(self, held: Mapping[str, Footprint], streamed: Mapping[str, set[Part]]) -> dict[str, float]:
+        """What each network takes beside the resident weights, while it runs."""
+        return {
+            name: self._activations(name, is_offloaded=name in streamed)
+            + each.unpacking
+            + each.window(streamed.get(name, ()), self._hardware)
+            for name, each in held.items()
+        }
+
+    def _placement(
+        self,
+        mesh: Mesh,
+        held: Mapping[str, Footprint],
+        streamed: Mapping[str, set[Part]],
+        visiting: Collection[Part] = (),
+    ) -> Placement:
+        profile, job, hardware, denoiser = self._profile, self._job, self._hardware, self._profile.family.denoiser
+        own, each_step, needs = held[denoiser], streamed.get(denoiser, set()), self._needs(held, streamed)
+        offloaded = {**streamed, denoiser: each_step | {*visiting}}
+        needs[denoiser] += own.size_of(visiting)
+        moved = Counter({name: held[name].size_of(parts) for name, parts in offloaded.items()})
+        host = moved.total() * hardware.has_own_memory
+        if "vae" in streamed:  # Only the decoder runs.
+            ran = profile.decoding(job.width, job.height, False).outputs
+            moved["vae"] = held["vae"].size_of(part for part in streamed["vae"] if part[0] in ran)
+        for_prompts, computing = sum(moved.pop(name, 0) for name in self._encoders), self._computing(own, mesh)
+        layers = {name: layers_in(parts) for name, parts in offloaded.items() if parts}
+        return Placement(
+            Schedule(layers, layers_in(visiting), self._options.streams_blocks(hardware.kind), self._prompts_together),
+            round(self._always(held, offloaded) + max(needs.values())),
+            (own.seconds(offloaded[denoiser], computing, hardware), own.seconds(each_step, computing, hardware)),
+            own.size_of(each_step),
+            own.size_of(visiting),
+            moved.total() - moved[denoiser],
+            for_prompts,
+            host,
+        )
+
+    def _computing(self, own: Footprint, mesh: Mesh) -> dict[str, float]:
+        """The seconds of one pass on one rank: in each block, and under "" elsewhere."""
+        profile, split, name, step = self._profile, self._split, self._profile.family.denoiser, self._step
+        whole, sizes = profile.share(name, 1).sizes, profile.share(name, split.tensor).sizes
+        heads, stride = profile.family.most_heads(profile.denoiser), profile.model.latent_space.stride
         units = profile.family.sequence_units(-(-self._job.height // stride), -(-self._job.width // stride))
-        row = work * math.ceil(units / split.sequence) / units / self._hardware.speed
-        costs: Counter[int] = Counter()
-        for layer in self._layers:
-            costs[self._stage_of[layer.name]] += round(layer.cost)
-        slowest = max(costs.values()) / costs.total() if costs else 1
-        fetching = own.total * self._dtype.itemsize / self._hardware.offload_rate if self._options.offload else 0
-        if self._layers:
-            return (row + fetching) * (1 + (self._rows - 1) * slowest)
-        return row * self._rows + fetching
+        rows = self._rows / self._passes * math.ceil(units / split.sequence) / units
+        products = {key: each * sizes[f"{key}.weight"] / whole[f"{key}.weight"] for key, each in step.work.items()}
+        rates = rates_of(self._hardware, self._method(name), is_compiled=self._options.engine == "compile")
+        seconds = seconds_by_block(step, products, math.ceil(heads / split.tensor) / heads, own.blocks, rates, rows)
+        if self._layers:  # What is outside this stage's blocks is mostly the other stages'.
+            others = sum(layer.cost for layer in self._layers if self._stage_of[layer.name] != mesh.stages.index)
+            seconds[""] = max(
+                0, seconds[""] - sum(seconds.values()) * others / sum(layer.cost for layer in self._layers)
+            )
+        return seconds
+
+    def _call_seconds(self, meshes: list[Mesh], passes: list[float]) -> float:
+        """Of one denoiser call, from each rank's for a pass. Stages overlap only if it has several rows."""
+        by_stage: dict[int, float] = {}
+        for mesh, seconds in zip(meshes, passes, strict=True):
+            by_stage[mesh.stages.index] = max(by_stage.get(mesh.stages.index, 0), seconds)
+        return sum(by_stage.values()) + (self._passes - 1) * max(by_stage.values())
 
     def _exchanges(self) -> tuple[float, float]:
         """The bytes that all ranks send in one denoiser call, and the seconds for which that holds one up."""

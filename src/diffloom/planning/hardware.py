@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -11,10 +12,14 @@ from diffloom.core.device import (
     choose_device,
     choose_dtype,
     dtype_name,
+    has_compiler,
+    has_fast_products,
     nominal_figures,
-    total_memory,
+    quantized_products,
 )
 from diffloom.core.errors import InputError
+from diffloom.core.memory import free_memory, has_own_memory
+from diffloom.split.world import World
 
 
 @dataclass(frozen=True)
@@ -31,11 +36,15 @@ class Hardware:
     latency: float
     idle_bytes: int
     offload_rate: float
+    products: tuple[str, ...]
+    """The 8-bit types that it multiplies."""
+    compiles: bool
+    is_emulated: bool
+    """Whether it widens `dtype` to multiply it."""
 
     @property
-    def copies_in_passing(self) -> int:
-        """A CPU holds a weight's mapped file beside the copy that it makes."""
-        return 2 if self.kind == "cpu" else 1
+    def has_own_memory(self) -> bool:
+        return has_own_memory(self.kind)
 
     @classmethod
     def describe(
@@ -61,9 +70,12 @@ class Hardware:
             if memory is None:
                 raise InputError(f"{error}; to plan for another machine, give its --max-memory") from None
             kind, chosen = device, TORCH_DTYPES.get(dtype, torch.bfloat16)
+            abilities: Any = *ACCELERATOR_KINDS[kind], False
         else:
             kind, chosen = present.type, choose_dtype(dtype, present)
-            memory = memory or total_memory(present) // ((sharing or devices) if kind == "cpu" else 1)
+            memory = memory or free_memory(present, sharing or devices)
+            is_emulated = kind == "cpu" and not has_fast_products(chosen, present)
+            abilities = quantized_products(present), has_compiler(present), is_emulated
         figures = nominal_figures(kind, chosen)
         return cls(
             kind,
@@ -75,4 +87,11 @@ class Hardware:
             figures.latency,
             figures.idle_bytes,
             figures.offload_rate,
+            *abilities,
         )
+
+    @classmethod
+    def of_ranks(cls, world: World, dtype: str, memory: int | None) -> "Hardware":
+        """That of the rank which has least memory."""
+        own = cls.describe(str(world.device), dtype, world.ranks.size, memory, sharing=world.local_ranks)
+        return min(world.ranks.from_all(own), key=lambda each: each.memory)

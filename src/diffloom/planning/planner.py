@@ -24,29 +24,56 @@ class Planner:
     hardware: Hardware
     samplings: Sequence[Sampling]
     """One for each kind of picture."""
+    may_compile: bool = True
+    """Whether `auto` may, which needs to know how long the job is."""
 
     def estimates(self) -> list[Estimate]:
-        """Every split that can work, fastest first. One that does not fit is also tried with offloading."""
+        """Every split that can work, fastest first."""
         found, refusal = [], None
         for split in self._splits():
             try:
                 check_options(replace(self.options, split=split))
                 for sampling in self.samplings:
                     check_sampling(self.profile.model, split, sampling)
-                found.append(self._estimate(split, self.options.offload))
+                choices = [
+                    Estimator(self.profile, each, self.job, self.hardware).estimate() for each in self._choices(split)
+                ]
             except InputError as error:
                 refusal = refusal or error
                 continue
-            if not self.fits(found[-1]) and self._may_offload:
-                found.append(self._estimate(split, True))
+            found.append(
+                min(choices, key=lambda each: (not self.fits(each), each.seconds if self.fits(each) else each.peak))
+            )
         if not found:
             assert refusal is not None
             raise refusal
         return sorted(found, key=lambda each: (each.seconds, each.peak))
 
+    def _choices(self, split: Split) -> Iterator[LoadOptions]:
+        """What `auto` and `fast` leave open on an accelerator."""
+        options, hardware = replace(self.options, split=split), self.hardware
+        may_compile = options.engine == "auto" and hardware.compiles and self.may_compile
+        may_quantize = options.fast and not options.quantize and hardware.has_own_memory
+        for engine in (options.engine, *["compile"] * may_compile):
+            for quantize in (options.quantize, *[self._best_8_bits] * may_quantize):
+                yield replace(options, engine=engine, quantize=quantize)
+
     @property
-    def _may_offload(self) -> bool:
-        return not (self.options.offload or self.options.quantize or self.options.engine == "onnx")
+    def _best_8_bits(self) -> str:
+        return "fp8" if "fp8" in self.hardware.products else "int8"
+
+    def lossy_gain(self, chosen: Estimate) -> str | None:
+        """What quantizing would gain, if that is worth saying."""
+        if chosen.options.quantize or self.options.engine == "onnx":
+            return None
+        lossy = replace(self, options=replace(self.options, split=chosen.options.split, quantize=self._best_8_bits))
+        best = lossy.estimates()[0]
+        if not self.fits(best) or best.seconds > 0.9 * chosen.seconds or chosen.seconds < 1:
+            return None
+        return (
+            f"--quantize {self._best_8_bits}, which is lossy, would take about {best.seconds:.0f} s "
+            f"instead of {chosen.seconds:.0f} s"
+        )
 
     def fits(self, estimate: Estimate) -> bool:
         return estimate.peak <= self.hardware.memory
@@ -62,14 +89,14 @@ class Planner:
     def advice(self) -> str:
         """What would fit in the hardware's memory. Of the remedies that need no more memory, each is tried alone."""
         least = min(self.estimates(), key=lambda each: each.peak)
-        remedies = [f"{format_amount(least.peak)} a rank, with {options_of(least)}"]
+        remedies = [f"{format_amount(least.peak)} a rank, with {self.options_of(least)}"]
         for change, planner in self._variations():
             try:
                 best = next(filter(planner.fits, planner.estimates()), None)
             except InputError:
                 continue
             if best and not (change.startswith("--devices") and any("--devices" in each for each in remedies)):
-                remedies.append(f"{change} {options_of(best)} ({format_amount(best.peak)})")
+                remedies.append(f"{change} {planner.options_of(best)} ({format_amount(best.peak)})")
         return "by estimate, this would fit: " + "; or ".join(remedies)
 
     def _variations(self) -> Iterator[tuple[str, "Planner"]]:
@@ -78,6 +105,8 @@ class Planner:
             yield "--batch-size 1", replace(self, job=replace(job, batch_size=1))
         if not options.vae_tiling:
             yield "--vae-tiling", replace(self, options=replace(options, vae_tiling=True))
+        if not options.quantize and options.engine != "onnx":
+            yield "--quantize int8", replace(self, options=replace(options, quantize="int8"))
         if hardware.dtype == "fp32":
             yield "--dtype bf16", replace(self, hardware=replace(hardware, dtype="bf16"))
         multiple = self.profile.model.latent_space.multiple
@@ -101,10 +130,15 @@ class Planner:
             if devices % (used := math.prod(degrees)) == 0:
                 yield Split(**dict(zip(axes, (devices // used, *degrees), strict=True)))
 
-    def _estimate(self, split: Split, offload: bool) -> Estimate:
-        options = replace(self.options, split=split, dtype=self.hardware.dtype, offload=offload)
-        return Estimator(self.profile, options, self.job, self.hardware).estimate()
-
-
-def options_of(estimate: Estimate) -> str:
-    return f"--split {estimate.split}" + " --offload" * estimate.offload
+    def options_of(self, estimate: Estimate) -> str:
+        """The command's options that give this estimate."""
+        chosen, words = estimate.options, [f"--split {estimate.options.split}"]
+        if estimate.offloads:
+            is_least = not self.fits(estimate) or (chosen.offload and not chosen.max_memory)
+            words += ["--offload", *[f"--max-memory {format_amount(estimate.peak)}"] * (not is_least)]
+        words += [
+            f"--{name} {value}"
+            for name in ("engine", "quantize")
+            if (value := getattr(chosen, name)) != getattr(self.options, name)
+        ]
+        return " ".join(words)

@@ -1,60 +1,130 @@
 """What a model weighs and computes, from its configs alone."""
 
 import functools
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from diffloom.assembly.model import Model
 from diffloom.assembly.sharding import shard_network
+from diffloom.core.device import ACCELERATOR_KINDS, TORCH_DTYPES
 from diffloom.core.options import Split
-from diffloom.optimize.offload import offloadable
-from diffloom.optimize.quantize import quantizable
+from diffloom.kernels.products import is_pointwise
+from diffloom.optimize.offload import aligned, enclosing, offloadable
+from diffloom.optimize.packed_layers import piece_size
+from diffloom.optimize.quantize import Method, stored_bytes
+from diffloom.planning.hardware import Hardware
+from diffloom.planning.residency import Footprint, Part
 from diffloom.planning.tracing import Trace, trace
 from diffloom.split.mesh import Mesh
-from diffloom.weights.networks import empty_network
+from diffloom.weights.networks import dtype_of_weight, empty_network
 
 
 @dataclass(frozen=True)
 class Share:
     """One network, as the first rank of a tensor group holds it. No other rank holds more."""
 
+    network: Any
     sizes: dict[str, int]
     """Elements, by parameter."""
     summed: frozenset[str]
     """The layers whose results the group adds up."""
-    offloadable: frozenset[str]
-    quantizable: frozenset[str]
-
-    @property
-    def total(self) -> int:
-        return sum(self.sizes.values())
 
 
 class ModelProfile:
-    def __init__(self, model: Model) -> None:
-        self.model, self.family = model, model.family
-        self.denoiser = empty_network(model.source, model.family.denoiser)
+    def __init__(self, model: Model, given: Mapping[str, Any] | None = None) -> None:
+        """`given` are the components that a program brings itself."""
+        self.model, self.family, given = model, model.family, given or {}
+        self.networks = [name for name in model.source.networks if name not in given]
+        modules = [each for each in given.values() if isinstance(each, nn.Module)]
+        self.given_bytes = {
+            kind: sum(each.nbytes for module in modules for each in module.parameters() if each.device.type != kind)
+            for kind in ("cpu", *ACCELERATOR_KINDS)
+        }
+        """By kind of device, what has yet to move there."""
         # Each is asked for once for every split that is considered.
         self.share, self.denoising = functools.cache(self._share), functools.cache(self._denoising)
-        self.decoding = functools.cache(self._decoding)
+        self.decoding, self.encoding = functools.cache(self._decoding), functools.cache(self._encoding)
+        self.footprint = functools.cache(self._footprint)
+        self.denoiser = self.share(model.family.denoiser, 1).network
 
     def _share(self, name: str, tensor: int) -> Share:
-        is_denoiser, is_divided = name == self.family.denoiser, tensor > 1 and name in self.model.adaptable
-        network = self.denoiser if is_denoiser and not is_divided else empty_network(self.model.source, name)
-        held = {}
-        if is_divided:
+        if tensor > 1 and name not in self.model.adaptable:
+            return self.share(name, 1)
+        network, held = empty_network(self.model.source, name), {}
+        if tensor > 1:
             held = shard_network(self.model, name, network, Mesh.unconnected(Split(tensor=tensor), 0), ())
-        blocks = self.family.blocks(network) if self.family.role_of(name).is_quantized else []
+        twins = getattr(network, "_tied_weights_keys", None) or ()
         return Share(
-            {key: parameter.numel() for key, parameter in network.named_parameters()},
+            network,
+            {key: each.numel() for key, each in network.named_parameters(remove_duplicate=False) if key not in twins},
             frozenset(key.removesuffix(".weight") for key, part in held.items() if part and part.dim == 1),
-            frozenset(f"{path}.weight" for path in offloadable(network)),
-            frozenset(f"{path}.weight" for path in quantizable(network, blocks)),
         )
+
+    def _footprint(
+        self,
+        name: str,
+        tensor: int,
+        hardware: Hardware,
+        method: Method | None,
+        by_block: bool,
+        elsewhere: tuple[str, ...],
+        is_unpacked: bool = False,
+    ) -> Footprint:
+        """`elsewhere` has the prefixes of other stages' layers."""
+        model, share = self.model, self.share(name, tensor)
+        network, dtype = share.network, model.dtype_of(name, TORCH_DTYPES[hardware.dtype])
+        quantized = self.family.quantized_layers(name, network) if method else {}
+        width, layers = model.bytes_per_weight(name, TORCH_DTYPES[hardware.dtype]), offloadable(network)
+        sizes, unpacking = {}, 0
+        for key, count in share.sizes.items():
+            if key.startswith(elsewhere):
+                continue
+            path, plain = key.removesuffix(".weight"), dtype_of_weight(network, key, dtype).itemsize
+            is_packed = width != dtype.itemsize and path in layers and not is_unpacked
+            sizes[key] = round(count * (width if is_packed else plain))
+            if method and path in quantized:
+                sizes[key], sizes[f"{path}.scales"] = (
+                    stored_bytes(layers[path], method, hardware.kind),
+                    4 * len(layers[path].weight),
+                )
+                is_packed = method == "stored" or (hardware.kind != "cpu" and not is_pointwise(layers[path]))
+            if is_packed:  # It passes through fp32.
+                unpacking = max(
+                    unpacking, (4 + plain) * (count if path in quantized else min(count, piece_size(hardware.kind)))
+                )
+            elif hardware.is_emulated and isinstance(layers.get(path), nn.Conv2d):  # oneDNN lays the fp32 out anew.
+                unpacking = max(unpacking, 4 * count)
+        names, together = {module: path for path, module in network.named_modules()}, dict[str, Part]()
+        for module in names if by_block and name == self.family.denoiser else ():
+            for group in self.family.read_together(module):
+                paths = tuple(f"{names[module]}.{each}" for each in group)
+                together |= dict.fromkeys(paths, paths)
+        for pair in (getattr(network, "_tied_weights_keys", None) or {}).items():  # They count once.
+            paths = tuple(key.removesuffix(".weight") for key in pair)
+            together |= dict.fromkeys(paths, paths)
+        parts = {
+            part: sum(aligned(sizes.pop(f"{path}.weight", 0)) for path in part)
+            for part in dict.fromkeys(together.get(path, (path,)) for path in layers if f"{path}.weight" in sizes)
+        }
+        blocks: dict[str, list[Part]] = {path: [] for path in self.family.streamed_blocks(name, network) if by_block}
+        for part in parts:
+            if block := enclosing(part[0], blocks):
+                blocks[block].append(part)
+        fixed = sum(sizes.values()) + sum(each.nbytes for each in network.buffers())
+        return Footprint(fixed, parts, {block: own for block, own in blocks.items() if own}, unpacking)
+
+    def _encoding(self, name: str) -> Trace:
+        """For one text of the greatest length."""
+        network, encoder = self.share(name, 1).network, self.family.text_encoder(name)
+        assert encoder
+        length = encoder.most_tokens or network.config.max_position_embeddings
+        tokens = torch.zeros(1, length + encoder.preamble_tokens, dtype=torch.int64, device="meta")
+        return trace(network, lambda: network(tokens, output_hidden_states=encoder.skip_layers is not None))
 
     def _denoising(self, width: int, height: int) -> Trace:
         """For one row."""
@@ -64,7 +134,7 @@ class ModelProfile:
 
     def _decoding(self, width: int, height: int, in_tiles: bool) -> Trace:
         """For one picture, or one tile of it."""
-        vae: Any = empty_network(self.model.source, "vae")
+        vae = self.share("vae", 1).network
         shape = self.model.latent_space.shape(
             *(min(side, self.family.tile_side(vae)) if in_tiles else side for side in (width, height))
         )

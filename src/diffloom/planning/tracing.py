@@ -3,6 +3,7 @@
 import weakref
 from collections import Counter
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -24,6 +25,12 @@ class Trace:
     work: Counter[str] = field(default_factory=Counter)
     """The floating-point operations of each linear layer and convolution."""
     attention_work: int = 0
+    kept: int = 0
+    """The activations that are left at the end, which with gradients are those that the backward pass reads."""
+    kept_by: Counter[str] = field(default_factory=Counter)
+    """Each module's part in those."""
+    attention_by: Counter[str] = field(default_factory=Counter)
+    """Each module's part in the attention's work."""
     outputs: Counter[str] = field(default_factory=Counter)
     """The size of each module's result."""
 
@@ -32,44 +39,70 @@ class Trace:
         return self.work.total() + self.attention_work
 
 
+class _Attention(torch.autograd.Function):
+    """A fused kernel never holds the scores."""
+
+    @staticmethod
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        ctx.save_for_backward(query, key, value, output := torch.empty_like(query))
+        return output
+
+
 class _Counting(TorchFunctionMode):
     def __init__(self, found: Trace, weights: set[int]) -> None:
-        self._found, self._known, self._alive = found, weights, 0
+        self._found, self._known, self.alive = found, weights, 0
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if function is F.scaled_dot_product_attention:  # A fused kernel never holds the scores.
-            query, key = args[:2] or (kwargs["query"], kwargs["key"])
+        if function is F.scaled_dot_product_attention:
+            query, key, value = args[:3] or (kwargs["query"], kwargs["key"], kwargs["value"])
             self._found.attention_work += 4 * query.numel() * key.shape[-2]
-            result = torch.empty_like(query)
-        else:
-            result = function(*args, **kwargs)
+            return self.note(_Attention.apply(query, key, value))
+        return self.note(function(*args, **kwargs))
+
+    def note(self, result: Any) -> Any:
         if isinstance(result, Tensor) and id(storage := result.untyped_storage()) not in self._known:
             size = storage.nbytes() // result.element_size()
             self._known.add(id(storage))
-            self._alive += size
-            self._found.peak = max(self._found.peak, self._alive)
+            self.alive += size
+            self._found.peak = max(self._found.peak, self.alive)
             weakref.finalize(storage, self._forget, id(storage), size)
         return result
 
     def _forget(self, storage: int, size: int) -> None:
         self._known.remove(storage)
-        self._alive -= size
+        self.alive -= size
 
 
-def trace(network: nn.Module, run: Callable[[], object]) -> Trace:
+def trace(network: nn.Module, run: Callable[[], object], *, with_gradients: bool = False) -> Trace:
     found, names = Trace(), {module: name for name, module in network.named_modules()}
+    use_plain_layers(nn.Module.to(network, "meta"))
+    counting = _Counting(found, {id(each.untyped_storage()) for each in network.parameters()})
 
-    def note(module: Any, args: Any, output: Any) -> None:
+    def enter(module: Any, args: Any) -> None:
+        found.kept_by[names[module]] -= counting.alive
+        found.attention_by[names[module]] -= found.attention_work
+
+    def leave(module: Any, args: Any, output: Any) -> None:
+        found.kept_by[names[module]] += counting.alive
+        found.attention_by[names[module]] += found.attention_work
         size = sum(each.numel() for each in tree_leaves(output) if isinstance(each, Tensor))
         found.outputs[names[module]] += size
         if isinstance(module, nn.Linear | nn.Conv2d):
             found.work[names[module]] += 2 * size * module.weight.shape[1:].numel()
 
-    use_plain_layers(nn.Module.to(network, "meta"))
-    hooks = [module.register_forward_hook(note) for module in names]
-    with torch.no_grad(), _Counting(found, {id(each.untyped_storage()) for each in network.parameters()}):
-        run()
-    for hook in hooks:
-        hook.remove()
+    def save(tensor: Tensor) -> Tensor:
+        with torch._C.DisableTorchFunction():
+            return counting.note(tensor.detach())  # Itself, it would be in a cycle with its graph.
+
+    with ExitStack() as stack:
+        for module in names:
+            stack.enter_context(module.register_forward_pre_hook(enter))
+            stack.enter_context(module.register_forward_hook(leave))
+        stack.enter_context(torch.set_grad_enabled(with_gradients))
+        stack.enter_context(torch.autograd.graph.saved_tensors_hooks(save, lambda tensor: tensor))
+        with counting:
+            result = run()
+        found.kept = counting.alive
+        del result
     return found

@@ -2,14 +2,16 @@
 
 import io
 import itertools
+import math
 import pickle
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.distributed as dist
+import torch.distributed._functional_collectives as functional
 from torch import Tensor
 
 from diffloom.core.errors import DiffloomError, InputError
@@ -66,6 +68,10 @@ class Group:
     def size(self) -> int:
         return len(self.members)
 
+    def _count(self, sent: Callable[[], int]) -> None:
+        if not torch.compiler.is_compiling():  # A graph would be compiled again for each new total.
+            self.sent_bytes += sent()
+
     def share(self, units: int) -> range:
         return shares(units, self.size)[self.index]
 
@@ -78,12 +84,14 @@ class Group:
 
     def sum(self, tensor: Tensor) -> Tensor:
         """The sum over the group, which may overwrite `tensor`."""
+        if self.size > 1 and torch.compiler.is_compiling():
+            return functional.all_reduce(tensor.contiguous(), "sum", self.handle)
         if self.size > 1:
             # Flattened in memory order, a channels-last tensor is reduced without a copy.
             order = sorted(range(tensor.ndim), key=tensor.stride().__getitem__, reverse=True)
             dense = tensor.permute(order).contiguous()
             dist.all_reduce(dense, group=self.handle)
-            self.sent_bytes += 2 * dense.nbytes * (self.size - 1) // self.size
+            self._count(lambda: 2 * dense.nbytes * (self.size - 1) // self.size)
             return dense.permute([order.index(dim) for dim in range(tensor.ndim)])
         return tensor
 
@@ -91,7 +99,7 @@ class Group:
         if self.size > 1:
             tensor = tensor.clone(memory_format=torch.contiguous_format)
             dist.broadcast(tensor, self.members[source], group=self.handle)
-            self.sent_bytes += tensor.nbytes * (self.size - 1) * (self.index == source)
+            self._count(lambda: tensor.nbytes * (self.size - 1) * (self.index == source))
         return tensor
 
     def concatenate(self, tensor: Tensor, dim: int, lengths: Sequence[int]) -> Tensor:
@@ -104,22 +112,21 @@ class Group:
         padded.narrow(dim, 0, tensor.shape[dim]).copy_(tensor)
         parts = [torch.empty_like(padded) for _ in lengths]
         dist.all_gather(parts, padded, group=self.handle)
-        self.sent_bytes += padded.nbytes * (self.size - 1)
+        self._count(lambda: padded.nbytes * (self.size - 1))
         return torch.cat([part.narrow(dim, 0, n) for part, n in zip(parts, lengths, strict=True)], dim)
 
     def exchange(self, outgoing: Sequence[Tensor], incoming: Sequence[Sequence[int]]) -> list[Tensor]:
         """Send one tensor to each member, and receive from each a tensor of the given shape."""
-        sent = [tensor.numel() for tensor in outgoing]
-        expected = [torch.Size(shape).numel() for shape in incoming]
+        sent, expected = [tensor.numel() for tensor in outgoing], [math.prod(shape) for shape in incoming]
         packed, received = outgoing[0].new_empty(sum(sent)), outgoing[0].new_empty(sum(expected))
         for slot, tensor in zip(packed.split(sent), outgoing, strict=True):
             slot.view(tensor.shape).copy_(tensor)
         dist.all_to_all_single(received, packed, expected, sent, group=self.handle)
-        self.sent_bytes += packed.nbytes - outgoing[self.index].nbytes
+        self._count(lambda: packed.nbytes - outgoing[self.index].nbytes)
         return [part.view(*shape) for part, shape in zip(received.split(expected), incoming, strict=True)]
 
     def start_sending(self, tensor: Tensor, to: int) -> Any:
-        self.sent_bytes += tensor.nbytes
+        self._count(lambda: tensor.nbytes)
         return dist.isend(tensor.contiguous(), self.members[to], group=self.handle)
 
     def receive(self, like: Tensor, source: int) -> Tensor:

@@ -33,12 +33,9 @@ class AttentionAcrossRanks:
         group = self._group
         batch, tokens, heads, width = value.shape
         head_counts = group.lengths(heads)
-
-        def all_tokens(tensor: Tensor) -> Tensor:
-            shapes = [(batch, count, head_counts[group.index], width) for count in self.token_counts]
-            return torch.cat(group.exchange(tensor.to(value.dtype).split(head_counts, 2), shapes), 1)
-
-        mixed = self._attend(all_tokens(query), all_tokens(key), all_tokens(value), None)
+        together = torch.cat([query.to(value.dtype), key.to(value.dtype), value])
+        shapes = [(3 * batch, count, head_counts[group.index], width) for count in self.token_counts]
+        mixed = self._attend(*torch.cat(group.exchange(together.split(head_counts, 2), shapes), 1).chunk(3), None)
         shapes = [(batch, tokens, count, width) for count in head_counts]
         return torch.cat(group.exchange(mixed.split(self.token_counts, 1), shapes), 2)
 

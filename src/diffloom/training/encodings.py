@@ -15,14 +15,15 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from diffloom.assembly.model import Model
-from diffloom.assembly.pipeline import load_alone
-from diffloom.core.device import release_memory
+from diffloom.assembly.networks import load_alone
 from diffloom.core.errors import DiffloomError, InputError
 from diffloom.core.logs import log, progress_bar
+from diffloom.core.memory import release_memory
 from diffloom.core.storage import atomically, cache_folder, key_of, require_cache
 from diffloom.data.buckets import Crop
 from diffloom.data.dataset import Sample
 from diffloom.families.base import Condition, TextEncoder
+from diffloom.optimize.offload import Schedule
 from diffloom.split.world import World
 from diffloom.weights.files import read_header, save_tensors
 
@@ -34,11 +35,17 @@ Encode = Callable[[Any], Condition]
 
 class Encodings:
     def __init__(
-        self, model: Model, encoders: Sequence[TextEncoder], dtype: torch.dtype, world: World, clip_skip: int | None
+        self,
+        model: Model,
+        encoders: Sequence[TextEncoder],
+        dtype: torch.dtype,
+        world: World,
+        clip_skip: int | None,
+        schedule: Schedule,
     ) -> None:
         """`encoders` are the text encoders that stay frozen."""
         self._model, self._encoders, self._dtype, self._world = model, encoders, dtype, world
-        self._folder, self._clip_skip = cache_folder() / _FOLDER, clip_skip
+        self._folder, self._clip_skip, self._schedule = cache_folder() / _FOLDER, clip_skip, schedule
         options = {key: value for key, value in model.source.index.items() if isinstance(value, bool)}
         parts = {"vae": ["vae"]} | {encoder.name: [encoder.name, encoder.tokenizer] for encoder in encoders}
         self._keys = {
@@ -108,7 +115,7 @@ class Encodings:
             release_memory(world.device)
 
     def _image_encoder(self) -> Encode:
-        vae = load_alone(self._model, "vae", self._dtype, self._world.device)
+        vae = load_alone(self._model, "vae", self._dtype, self._world.device, self._schedule)
         decode = functools.lru_cache(1)(Sample.image)
 
         def encode(item: tuple[Sample, Crop]) -> Condition:
@@ -120,7 +127,7 @@ class Encodings:
 
     def _text_encoder(self, encoder: TextEncoder) -> Encode:
         source = self._model.source
-        network = load_alone(self._model, encoder.name, self._dtype, self._world.device)
+        network = load_alone(self._model, encoder.name, self._dtype, self._world.device, self._schedule)
         if self._clip_skip and encoder.skip_layers:
             encoder.skip_layers(network, self._clip_skip)
         tokenizer = source.load_helper(encoder.tokenizer)

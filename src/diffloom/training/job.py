@@ -9,9 +9,11 @@ from typing import Any
 
 from diffloom.assembly.export import write_stock_folder
 from diffloom.assembly.model import Model
-from diffloom.core.device import TORCH_DTYPES, is_out_of_memory, keeping_freed_memory
+from diffloom.core.device import TORCH_DTYPES, choose_dtype, deterministic_kernels, dtype_name
 from diffloom.core.errors import DiffloomError, InputError, StoppedError, describe, some_of
+from diffloom.core.hub import local_model, local_path
 from diffloom.core.logs import log, progress_bar, quiet_libraries
+from diffloom.core.memory import is_out_of_memory, keeping_freed_memory
 from diffloom.core.options import AdapterChoice, ModelChoice
 from diffloom.core.pictures import encode_png
 from diffloom.core.signals import catching_signals
@@ -19,12 +21,14 @@ from diffloom.core.storage import atomically, key_of, remembered_sha256
 from diffloom.data.dataset import read_dataset
 from diffloom.data.kohya import has_regularisation
 from diffloom.data.layouts import Reading
+from diffloom.optimize.offload import Schedule
 from diffloom.split.world import World, join
 from diffloom.training import process, report
 from diffloom.training.checkpoints import Checkpoint
 from diffloom.training.encodings import Encodings
 from diffloom.training.examples import Examples
 from diffloom.training.objective import Objective
+from diffloom.training.plans import follow_plan
 from diffloom.training.resolution import memory_remedies, resolve
 from diffloom.training.run_folder import RunFolder, changes_on_resuming
 from diffloom.training.samples import Sampler
@@ -42,15 +46,24 @@ def train(model: ModelChoice, data: str, output: str, settings: Settings) -> dic
 
 
 def train_in(world: World, model: ModelChoice, data: str, folder: RunFolder, asked: Settings) -> dict[str, Any]:
+    with world.ranks.refusing_together():  # A run that cannot fit is refused before its weights are downloaded.
+        described = Model.open(model, weights=local_model(model.name) is not None)
+        described.require_complete()
+        settings = resolve(asked, described, dtype_name(choose_dtype(asked.dtype, world.device)), world.ranks.size)
+        has_priors = bool(settings.prior.data or (local_path(data) and has_regularisation(data)))
+    planned, schedule = follow_plan(described, settings, world, has_priors=has_priors)
     with world.ranks.refusing_together():
-        job = _Job(Model.open(model), data, folder, asked, world)
+        loadable = described if local_model(model.name) else Model.open(model)
+        job = _Job(loadable, data, folder, settings, planned, schedule, world)
     try:
         with ExitStack() as stack:
+            if settings.deterministic:
+                stack.enter_context(deterministic_kernels())
             return job.run(stack)
     except Exception as error:
         if not is_out_of_memory(error):
             raise
-        remedies = ", ".join(memory_remedies(job.settings))
+        remedies = ", ".join(memory_remedies(planned))
         raise DiffloomError(
             f"memory ran out on {world.device} ({describe(error).splitlines()[0][:200]}). "
             f"Checkpoints are untouched; these need less: {remedies}"
@@ -58,11 +71,21 @@ def train_in(world: World, model: ModelChoice, data: str, folder: RunFolder, ask
 
 
 class _Job:
-    def __init__(self, model: Model, data: str, folder: RunFolder, asked: Settings, world: World) -> None:
-        """Check all input. Nothing is written and no weight is loaded yet."""
-        self.model, self.folder, self.world = model, folder, world
-        model.require_complete()
-        self.settings = settings = resolve(asked, model, world)
+    def __init__(
+        self,
+        model: Model,
+        data: str,
+        folder: RunFolder,
+        settings: Settings,
+        planned: Settings,
+        schedule: Schedule,
+        world: World,
+    ) -> None:
+        """Check all input. Nothing is written and no weight is loaded yet.
+
+        What is only `planned` is not recorded, so that the run's config suits another machine too.
+        """
+        self.model, self.folder, self.world, self.settings = model, folder, world, settings
         reading = Reading(settings.data.prompt, settings.data.caption_column, settings.data.image_column)
         samples, priors = read_dataset(data, reading, skip_bad=settings.data.skip_bad), []
         if prior := settings.prior.data or (has_regularisation(data) and data):
@@ -74,9 +97,9 @@ class _Job:
         self.examples = Examples(samples, priors, settings, model.latent_space.stride)
         self.objective = Objective(model, settings)
         self.sampler = Sampler(model, settings, world)
-        self.trainee = Trainee(model, settings, world.device)
+        self.trainee = Trainee(model, planned, world.device, schedule, must_compile=settings.engine == "compile")
         frozen = [encoder for encoder in model.family.text_encoders if encoder not in self.trainee.encoders]
-        self.encodings = Encodings(model, frozen, TORCH_DTYPES[settings.dtype], world, settings.clip_skip)
+        self.encodings = Encodings(model, frozen, TORCH_DTYPES[settings.dtype], world, settings.clip_skip, schedule)
         self.identity = {
             "settings": asdict(settings),
             "model": self._model_identity(),

@@ -55,6 +55,17 @@ def check_optimizer(settings: Settings) -> None:
         raise InputError(f"optimizer.args do not suit {name}: {describe(error)}") from None
 
 
+def state_per_weight(settings: Settings) -> float:
+    """How many numbers the optimizer keeps for each weight, in units of fp32."""
+    weight = torch.nn.Parameter(torch.ones(128, 128))
+    weight.grad, optimizer = torch.ones_like(weight), make_optimizer([weight], settings)
+    try:
+        optimizer.step()
+    except Exception:  # One that runs only on an accelerator is counted as Adam.
+        return 2
+    return sum(each.nbytes for each in optimizer.state[weight].values() if isinstance(each, Tensor)) / weight.nbytes
+
+
 def learning_rate(settings: Settings, step: int) -> float:
     """The rate for a step counted from 1. It has no state, so a resumed run cannot get it wrong."""
     warmup = settings.schedule.warmup

@@ -5,20 +5,18 @@ import importlib.util
 
 from diffloom.assembly.model import Model
 from diffloom.assembly.validation import check_clip_skip
-from diffloom.core.device import choose_dtype, dtype_name
 from diffloom.core.errors import InputError, missing_extra
 from diffloom.core.logs import log
-from diffloom.split.world import World
 from diffloom.training.optimizers import check_optimizer
 from diffloom.training.settings import Settings
 
 DEFAULT_RANK = 16
 
 
-def resolve(asked: Settings, model: Model, world: World) -> Settings:
-    settings, family, ranks = copy.deepcopy(asked), model.family, world.ranks.size
+def resolve(asked: Settings, model: Model, dtype: str, ranks: int) -> Settings:
+    settings, family = copy.deepcopy(asked), model.family
     _refuse_unsuitable(settings, model)
-    settings.dtype = dtype_name(choose_dtype(settings.dtype, world.device))
+    settings.dtype = dtype
     settings.resolution = settings.resolution or model.latent_space.native_side
     if settings.resolution < model.latent_space.stride:
         raise InputError(f"resolution is {settings.resolution}; this model needs {model.latent_space.stride} or more")
@@ -57,6 +55,7 @@ def memory_remedies(settings: Settings) -> list[str]:
     remedies = {
         "micro_batch_size=1": settings.micro_batch_size != 1,
         "gradient_checkpointing=true": not settings.gradient_checkpointing,
+        "offload=true": settings.trains_adapter and settings.parallel == "ddp",
         "parallel=fsdp on more devices": not settings.quantize,
         "dtype=bf16": settings.dtype == "fp32",
         "quantize=int8 in a new run": settings.method == "lora" and not settings.quantize,

@@ -97,6 +97,8 @@ def changes_on_resuming(run: Path, stored: Mapping[str, Any], identity: Mapping[
     """Describe the settings that differ from a checkpoint's, and refuse those that cannot."""
     before, now = Settings.from_dict(stored["settings"]).flat(), Settings.from_dict(identity["settings"])
     changed = {key: f"{key} from {before[key]} to {value}" for key, value in now.flat().items() if before[key] != value}
+    if now.gradient_checkpointing is None:  # The first release stored false for what is now left to the planner.
+        changed.pop("gradient_checkpointing", None)
     refused = [changed[key] for key, field, _ in entries(now) if key in changed and field.metadata.get("fixed")]
     # The first release keyed such a file by a converted copy, so its runs have nothing to compare with.
     unknown = () if "read_in_place" in stored else identity["read_in_place"]

@@ -7,13 +7,14 @@ from typing import Any
 from PIL import Image
 
 from diffloom.assembly.model import Model
-from diffloom.assembly.pipeline import load_alone
+from diffloom.assembly.networks import load_alone
 from diffloom.assembly.schedulers import check_steps, make_scheduler
 from diffloom.core.device import TORCH_DTYPES
 from diffloom.core.errors import InputError
 from diffloom.core.options import Prompt
 from diffloom.generation.drawing import draw, samplings_of
 from diffloom.generation.request import Request
+from diffloom.optimize.offload import Schedule
 from diffloom.optimize.precision import cast_at_autoencoder, draw_noise_in_fp32
 from diffloom.split.world import World
 from diffloom.training.encodings import Encodings
@@ -60,7 +61,7 @@ class Sampler:
 
     def _pipeline(self, trainee: Trainee) -> Any:
         family = self._model.family
-        vae = load_alone(self._model, "vae", TORCH_DTYPES[self._settings.dtype], self._world.device)
+        vae = load_alone(self._model, "vae", TORCH_DTYPES[self._settings.dtype], self._world.device, Schedule())
         cast_at_autoencoder(vae)
         components = {"vae": vae, family.denoiser: trainee.denoiser, "scheduler": make_scheduler(self._model)}
         pipeline = self._model.pipeline_of(components | dict(family.without_checkers))

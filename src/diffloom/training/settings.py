@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from diffloom.core.errors import InputError, require_choice
-from diffloom.core.options import DEFAULT_TIMEOUT, DTYPES, MAX_SIDE, MAX_TIMEOUT
+from diffloom.core.options import DEFAULT_TIMEOUT, DTYPES, MAX_SIDE, MAX_TIMEOUT, parse_amount
 
 VERSION = 1
 
@@ -125,7 +125,11 @@ class Settings:
     parallel: str = _setting("ddp", choices=("ddp", "fsdp", "zero1", "zero2", "zero3"))
     timeout: float = _setting(DEFAULT_TIMEOUT, within=(0.001, MAX_TIMEOUT))
     max_grad_norm: float = _setting(1.0, within=_ZERO_OR_MORE)
-    gradient_checkpointing: bool = False
+    max_memory: str | None = None
+    gradient_checkpointing: bool | None = None
+    offload: bool | None = None
+    engine: str = _setting("auto", choices=("auto", "eager", "compile"))
+    deterministic: bool = False
     quantize: str | None = _setting(None, choices=("int8",), fixed=True)
     clip_skip: int | None = _setting(None, within=(1, 100), fixed=True)
     min_snr_gamma: float | None = _setting(None, within=_POSITIVE)
@@ -167,7 +171,23 @@ class Settings:
                     require_choice(key, each, choices)
             if (within := described.metadata.get("within")) and not within[0] <= value <= within[1]:
                 raise InputError(f"{key} is {value}; give {_describe_range(*within)}")
+        if self.max_memory is not None:
+            parse_amount(self.max_memory)
         for is_wrong, message in (
+            (self.offload and not self.trains_adapter, "offload moves frozen blocks, and so needs method=lora or dora"),
+            (self.offload and self.parallel != "ddp", "offloaded weights cannot be sharded; use parallel=ddp"),
+            (
+                self.offload and self.gradient_checkpointing is False,
+                "offload fetches each block again to recompute it; set gradient_checkpointing=true",
+            ),
+            (
+                self.engine == "compile" and self.parallel == "zero3",
+                "zero3 works in hooks that cannot be compiled; use parallel=fsdp",
+            ),
+            (
+                self.engine == "compile" and self.deterministic,
+                "the compiler chooses kernels by timing them, which is not deterministic; set engine=eager",
+            ),
             (not self.trains_adapter and self.lora != Lora(), f"method={self.method} takes no lora.* settings"),
             (self.quantize and self.method != "lora", "quantize keeps the base fixed, and so needs method=lora"),
             (self.quantize and self.parallel != "ddp", "quantized weights cannot be sharded; use parallel=ddp"),

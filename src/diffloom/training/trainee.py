@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from diffloom.assembly.model import Model
 from diffloom.core.device import TORCH_DTYPES
@@ -13,11 +14,13 @@ from diffloom.core.options import AdapterChoice
 from diffloom.core.storage import key_of
 from diffloom.core.wrapping import wrap
 from diffloom.families.base import Condition
-from diffloom.kernels.dispatch import attend
+from diffloom.kernels.backends import choose_attention
 from diffloom.optimize.fused_lora import fuse_adapters
 from diffloom.optimize.layers import tune_layers
+from diffloom.optimize.offload import Schedule, Slot, Streamer
 from diffloom.optimize.precision import Cast
-from diffloom.optimize.quantize import quantizable, quantize
+from diffloom.optimize.storing import store
+from diffloom.optimize.whole_blocks import WholeBlocks
 from diffloom.split.group import Group
 from diffloom.training.lora import Adapters, stored_name
 from diffloom.training.settings import Settings
@@ -28,8 +31,11 @@ from diffloom.weights.networks import NetworkReader, assign, empty_network
 class Trainee(nn.Module):
     """It stays in evaluation mode, since dropout would make a result depend on the micro-batches."""
 
-    def __init__(self, model: Model, settings: Settings, device: torch.device) -> None:
+    def __init__(
+        self, model: Model, settings: Settings, device: torch.device, schedule: Schedule, *, must_compile: bool
+    ) -> None:
         super().__init__()
+        self._must_compile = must_compile
         self.model, self._settings, self._device = model, settings, device
         self._dtype = TORCH_DTYPES[settings.dtype]
         family, source = model.family, model.source
@@ -41,8 +47,14 @@ class Trainee(nn.Module):
             self.add_module(name, network)
             if settings.method != "scratch":
                 self._readers[name] = NetworkReader.of_whole(network, model.files_of(name))
-        quantized = quantizable(self.denoiser, family.blocks(self.denoiser)) if settings.quantize else {}
-        self._quantized = set(quantized.values())
+        self._quantized = set(
+            family.quantized_layers(family.denoiser, self.denoiser).values() if settings.quantize else ()
+        )
+        self._blocks = family.streamed_blocks(family.denoiser, self.denoiser)
+        self._offloaded = {
+            self.denoiser.get_submodule(path): path for path in schedule.offloaded.get(family.denoiser, ())
+        }
+        self._slots: dict[str, Slot] = {}
         self.adapters = None
         if settings.trains_adapter:
             init = settings.lora.init
@@ -55,12 +67,10 @@ class Trainee(nn.Module):
 
     def _prepare_networks(self) -> None:
         self.eval()
-        self.model.family.tune(self.denoiser, Group(), self._device, attend)
+        self.model.family.tune(self.denoiser, Group(), choose_attention(None, self._device, self._dtype, trains=True))
         for encoder in self.encoders:
             if self._settings.clip_skip and encoder.skip_layers:
                 encoder.skip_layers(self.get_submodule(encoder.name), self._settings.clip_skip)
-        if self._settings.gradient_checkpointing:
-            self.denoiser.enable_gradient_checkpointing()
         if self._dtype != torch.float32:
             interface = self.model.family.interface
             interface.wrap(self.denoiser, [Cast(interface, self.denoiser, self._dtype)])
@@ -108,15 +118,7 @@ class Trainee(nn.Module):
         for prefix, block in (*innermost, ("", self)):
             for name, empty in list(block.named_parameters(prefix)):
                 if empty.is_meta:
-                    if restored and empty.requires_grad:
-                        value = restored(stored_name(name))
-                    else:
-                        value = self._first_value(name, empty)
-                    path, _, leaf = name.rpartition(".")
-                    if leaf == "weight" and (layer := self.get_submodule(path)) in self._quantized:
-                        quantize(layer, value, self._device, integer_products=False)
-                        value = value.new_empty((0,) * value.ndim)
-                    assign(self, name, value.to(self._device))
+                    assign(self, name, self._value(name, empty, restored).to(self._device))
             for name, buffer in list(block.named_buffers(prefix)):
                 assign(self, name, buffer.to(self._device))
             yield block
@@ -124,6 +126,35 @@ class Trainee(nn.Module):
         tune_layers(self, self._device, self.model.family.tuned_layers, channels_last=self._settings.parallel == "ddp")
         if self._settings.parallel == "ddp" and self._device.type == "cpu":
             fuse_adapters(self)
+        self._wrap_blocks()
+
+    def _value(self, name: str, empty: Tensor, restored: Callable[[str], Tensor] | None) -> Tensor:
+        """It is empty for a weight that is quantized or offloaded."""
+        if restored and empty.requires_grad:
+            return restored(stored_name(name))
+        path, _, leaf = name.rpartition(".")
+        layer = self.get_submodule(path)
+        if leaf != "weight" or not (layer in self._quantized or layer in self._offloaded):
+            return self._first_value(name, empty)
+        read, method = (
+            functools.partial(self._read, stored_name(name), self._dtype),
+            "stored" if layer in self._quantized else None,
+        )
+        if slot := store(layer, read, self._device, method, is_offloaded=layer in self._offloaded):  # type: ignore[arg-type]
+            self._slots[self._offloaded[layer]] = slot
+        return torch.empty((0,) * empty.ndim, dtype=self._dtype)
+
+    def _wrap_blocks(self) -> None:
+        """From the inside out, so that recomputing a block fetches its weights and runs its graph again."""
+        family, settings = self.model.family, self._settings
+        if settings.engine == "compile":
+            # Buckets differ in size, and a block must be recomputed by the graph that first ran it.
+            blocks = family.transformer_blocks(self.denoiser)
+            WholeBlocks(blocks, {}, is_required=self._must_compile, dynamic=True)
+        if self._slots:
+            Streamer(self.denoiser, self._slots, self._blocks, (), self._device).install()
+        for block in self._blocks if settings.gradient_checkpointing else ():
+            wrap(self.denoiser.get_submodule(block), "forward", _recomputed)
 
     def _first_value(self, name: str, empty: Tensor) -> Tensor:
         # Seeded by name, a value does not depend on the order in which blocks are filled.
@@ -138,6 +169,12 @@ class Trainee(nn.Module):
     def _read(self, name: str, dtype: torch.dtype) -> Tensor:
         component, _, parameter = name.partition(".")
         return self._readers[component].read(parameter, dtype)
+
+
+def _recomputed(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if not torch.is_grad_enabled():
+        return forward(*args, **kwargs)
+    return checkpoint(forward, *args, use_reentrant=False, preserve_rng_state=False, **kwargs)
 
 
 def _fresh_value(module: nn.Module, name: str, shape: torch.Size, generator: torch.Generator) -> Tensor:

@@ -1,9 +1,8 @@
 """Building a network without weights, and filling it tensor by tensor."""
 
-import functools
 import threading
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,9 +22,6 @@ from diffloom.weights.shards import recorded_slices
 from diffloom.weights.source import Source
 
 _DORA_ON_SHARDS = "a DoRA adapter needs whole weights; give it to `diffloom shard` with --lora"
-
-Store = Callable[[Callable[[], Tensor]], None]
-"""Given a function that reads a weight, it quantizes or offloads it."""
 
 LOADING = threading.RLock()
 """The libraries' loaders change torch's globals while they run, and their lazy imports can deadlock."""
@@ -146,27 +142,31 @@ class NetworkReader:
         assert isinstance(self.files, LooseWeights)
         return self.files.read_packed(key, part), [update.of_part(part) for update in updates]
 
+    def read_packed_data(self, name: str) -> Tensor:
+        assert isinstance(self.files, LooseWeights)
+        return self.files.read_packed(self.keys[name], self.held[name]).data
+
+
+def dtype_of_weight(network: nn.Module, name: str, dtype: torch.dtype) -> torch.dtype:
+    """The libraries name the layers that overflow fp16."""
+    wide = getattr(network, "_keep_in_fp32_modules", None) or ()
+    return torch.float32 if dtype == torch.float16 and any(part in wide for part in name.split(".")) else dtype
+
 
 def fill(
     network: nn.Module,
     reader: NetworkReader | None,
     dtype: torch.dtype,
     device: torch.device,
-    stores: Mapping[str, Store | None] | None = None,
+    elsewhere: Collection[str] = (),
 ) -> None:
-    """Give a network its weights. Those that this rank does not hold, or that have a store, become empty tensors."""
-    # The libraries name the layers that overflow fp16.
-    wide = set(getattr(network, "_keep_in_fp32_modules", None) or ()) if dtype == torch.float16 else set()
+    """Give a network its weights. Those that this rank does not hold, or keeps `elsewhere`, are empty."""
     state: dict[str, Tensor] = {}
     by_key: dict[str, Tensor] = {}
     for name, empty in network.state_dict().items():
-        own_dtype = torch.float32 if wide & set(name.split(".")) else dtype
+        own_dtype = dtype_of_weight(network, name, dtype)
         state[name] = torch.empty((0,) * empty.ndim, dtype=own_dtype, device=device)
-        if reader is None or name not in reader.held:
-            continue
-        if stores and name in stores:
-            if store := stores[name]:
-                store(functools.partial(reader.read, name, own_dtype))
+        if reader is None or name not in reader.held or name in elsewhere:
             continue
         if (key := reader.keys[name]) not in by_key:
             by_key[key] = reader.read(name, own_dtype).to(device)
@@ -174,8 +174,6 @@ def fill(
     for name, tensor in state.items():
         assign(network, name, tensor)
     nn.Module.to(network, device)
-    if reader:
-        reader.rounding.warn_of_loss()
 
 
 def assign(network: nn.Module, name: str, tensor: Tensor) -> None:

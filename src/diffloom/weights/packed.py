@@ -16,7 +16,7 @@ class Packed:
     """Bytes, with a row for each row of the weight."""
     kind: str
     """safetensors' name for an fp8 type, or GGUF's for a kind of block."""
-    scale: float = 1.0
+    scale: float | Tensor = 1.0
     columns: Slice | None = None
     """Those that count, where a rank's share begins or ends within a block."""
 

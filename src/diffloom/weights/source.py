@@ -56,7 +56,7 @@ class Source:
         folder, without = hub.local_model(choice.name), {*without, *given}
         if folder is None:
             recognise(read_json(hub.fetch_file(choice.name, INDEX_NAME, choice.revision)))
-            if given or not weights:
+            if without or not weights:
                 folder = hub.fetch_configs(choice.name, choice.revision)
             if weights:
                 wanted = [choice.variant] if choice.variant else [*variants, None]

@@ -15,6 +15,7 @@ from torch import Tensor
 from diffloom.core.errors import InputError
 from diffloom.core.interface import DenoiserInterface, LatentSpace
 from diffloom.families import seeded
+from diffloom.families.attention import QKV
 from diffloom.families.base import Condition, Family, Sampling, TextEncoder
 from diffloom.families.encoders import (
     FIRST_PREFIXES,
@@ -27,10 +28,9 @@ from diffloom.families.encoders import (
     run_clip,
     tokenize,
 )
-from diffloom.families.flux.attention import DividedTokens, JointAttention
+from diffloom.families.flux.attention import TEXT_QKV, DividedTokens, JointAttention
 from diffloom.families.flux.names import of_flux
 from diffloom.kernels.attention import Kernel
-from diffloom.kernels.dispatch import attend
 from diffloom.split.group import Group
 from diffloom.split.stages import Layer
 from diffloom.split.tensor import TensorSharder, divide_feed_forward, scaled, shifted
@@ -163,11 +163,13 @@ class Flux(Family):
         line = [scheduler_config[name] for name in names if name in scheduler_config]
         return math.exp(calculate_shift(latent_shape[-2:].numel() // _PATCH**2, *line))
 
-    def tune(self, denoiser: Any, sequence: Group, device: torch.device, kernel: Kernel) -> None:
+    def tune(self, denoiser: Any, sequence: Group, kernel: Kernel) -> None:
         if sequence.size > 1:
             kernel = DividedTokens(denoiser, sequence, kernel)
-        if device.type == "cpu" or kernel is not attend:
-            denoiser.set_attn_processor(JointAttention(kernel))
+        denoiser.set_attn_processor(JointAttention(kernel))
+
+    def read_together(self, module: Any) -> list[tuple[str, ...]]:
+        return [names for names in (QKV, TEXT_QKV) if hasattr(module, names[0])]
 
     def blank_call(self, config: Any, rows: int, height: int, width: int) -> dict[str, Any]:
         tokens = height * width // _PATCH**2
@@ -182,8 +184,8 @@ class Flux(Family):
         }
 
     def sequence_traffic(self, denoiser: Any, rows: int, columns: int, ranks: int) -> tuple[float, int]:
-        exchanges = 4 * len(self.layers(denoiser))  # Queries, keys, values and the result.
-        return exchanges * (rows * columns + _T5_TOKENS) * denoiser.inner_dim * (ranks - 1) / ranks, exchanges
+        blocks = len(self.layers(denoiser))  # In each, queries, keys and values go out, and the result comes back.
+        return 4 * blocks * (rows * columns + _T5_TOKENS) * denoiser.inner_dim * (ranks - 1) / ranks, 2 * blocks
 
     def divide(self, denoiser: Any, sharder: TensorSharder) -> None:
         heads = sharder.group.share(denoiser.config.num_attention_heads)

@@ -6,13 +6,15 @@ import torch
 from diffusers.models.embeddings import apply_rotary_emb
 from torch import Tensor
 
-from diffloom.families.attention import project_out
+from diffloom.families.attention import QKV, project_out
 from diffloom.kernels.attention import Kernel
 from diffloom.kernels.cpu import norms
+from diffloom.optimize.projections import project_together
 from diffloom.split.group import Group
 from diffloom.split.sequence import AttentionAcrossRanks, require_enough
 
 Rope = tuple[Tensor, Tensor]
+TEXT_QKV = "add_q_proj", "add_k_proj", "add_v_proj"
 
 
 class JointAttention:
@@ -29,14 +31,17 @@ class JointAttention:
         attention_mask: Tensor | None = None,
         image_rotary_emb: Rope | None = None,
     ) -> Tensor | tuple[Tensor, Tensor]:
-        streams = [(hidden_states, attn.to_q, attn.to_k, attn.to_v, attn.norm_q, attn.norm_k)]
+        streams = [(hidden_states, QKV, attn.norm_q, attn.norm_k)]
         if encoder_hidden_states is not None:
-            text = attn.add_q_proj, attn.add_k_proj, attn.add_v_proj, attn.norm_added_q, attn.norm_added_k
-            streams.insert(0, (encoder_hidden_states, *text))
-        heads = (-1, attn.head_dim)
-        queries = [(to_q(states).unflatten(-1, heads), norm) for states, to_q, _, _, norm, _ in streams]
-        keys = [(to_k(states).unflatten(-1, heads), norm) for states, _, to_k, _, _, norm in streams]
-        values = [to_v(states).unflatten(-1, heads) for states, _, _, to_v, _, _ in streams]
+            streams.insert(0, (encoder_hidden_states, TEXT_QKV, attn.norm_added_q, attn.norm_added_k))
+        queries, keys, values = [], [], []
+        for states, names, norm_q, norm_k in streams:
+            query, key, value = (
+                each.unflatten(-1, (-1, attn.head_dim)) for each in project_together(attn, names, states)
+            )
+            queries.append((query, norm_q))
+            keys.append((key, norm_k))
+            values.append(value)
         query, key = (_normalise_and_rotate(parts, image_rotary_emb) for parts in (queries, keys))
         mixed = self.kernel(query, key, torch.cat(values, 1) if len(values) > 1 else values[0], attention_mask)
         if encoder_hidden_states is None:

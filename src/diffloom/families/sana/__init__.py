@@ -12,6 +12,7 @@ from diffusers.models.modeling_outputs import Transformer2DModelOutput
 from torch import Tensor
 
 from diffloom.core.interface import DenoiserInterface, LatentSpace, Wrapper
+from diffloom.core.wrapping import wrap
 from diffloom.families import seeded
 from diffloom.families.attention import SoftmaxAttention, divide_attention
 from diffloom.families.base import Condition, Family, TextEncoder
@@ -48,6 +49,14 @@ def _unchanged(block: Any, states: Tensor, *args: Any) -> Tensor:
     return states
 
 
+def _fail_when_out_of_memory(decode: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """The pipeline catches torch's own error, and then fails for want of a picture."""
+    try:
+        return decode(*args, **kwargs)
+    except torch.OutOfMemoryError as error:
+        raise MemoryError(f"decoding needs less in tiles. {error}") from error
+
+
 class Sana(Family):
     title = "Sana"
     pipeline = "SanaPipeline"
@@ -68,6 +77,7 @@ class Sana(Family):
             ("lora_te_", *FIRST_PREFIXES),
             file_keys=r"(model\.)?embed_tokens\.",
             most_tokens=_KEPT_TOKENS,
+            preamble_tokens=210,
             overflows_fp16=True,
             divide=divide_gemma,
             tune=skip_padding_in_encoder,
@@ -108,7 +118,7 @@ class Sana(Family):
         ).sample
         return prediction[:, : noisy.shape[1]]  # Any further channels are a learnt variance.
 
-    def tune(self, denoiser: Any, sequence: Group, device: torch.device, kernel: Kernel) -> None:
+    def tune(self, denoiser: Any, sequence: Group, kernel: Kernel) -> None:
         # The first models learnt in fp16, and rely on its clamp. Sana 1.5 and the 2K and 4K models learnt in bf16.
         always_clamps = denoiser.config.qk_norm is None and denoiser.config.sample_size < 64
         for block in denoiser.transformer_blocks:
@@ -117,8 +127,11 @@ class Sana(Family):
         if sequence.size > 1:
             Bands(denoiser, sequence)
 
-    def skip_needless_work(self, denoiser: Any, device: torch.device) -> list[Wrapper]:
+    def skip_needless_work(self, denoiser: Any) -> list[Wrapper]:
         return [skip_padding_in_denoiser]
+
+    def tune_autoencoder(self, vae: Any) -> None:
+        wrap(vae, "decode", _fail_when_out_of_memory)
 
     def blank_call(self, config: Any, rows: int, height: int, width: int) -> dict[str, Any]:
         return {

@@ -21,7 +21,6 @@ def _used_length(mask: Tensor | None) -> int | None:
 
 def skip_padding_in_denoiser(forward: Forward, inputs: Inputs) -> Tensor:
     mask, call = inputs.get("encoder_attention_mask"), calls.current() or calls.Call()
-    # Once a call, since it makes the host wait for the device.
     length = call.kept(skip_padding_in_denoiser, mask, lambda: _used_length(mask))
     names = ("encoder_hidden_states", "encoder_attention_mask") if length else ()
     return forward(map_inputs(lambda text: text[:, :length], inputs, names))

@@ -8,6 +8,7 @@ import math
 import os
 import sysconfig
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -44,9 +45,20 @@ def _config(settings: Settings) -> dict[str, Any]:
     }
 
 
+@contextmanager
+def _on_own_device(world: World) -> Iterator[None]:
+    """DeepSpeed takes the local rank for the device's index, which `device=cuda:1` shifts."""
+    before = os.environ.setdefault("LOCAL_RANK", "0")
+    if world.device.index is not None:
+        os.environ["LOCAL_RANK"] = str(world.device.index)
+    try:
+        yield
+    finally:
+        os.environ["LOCAL_RANK"] = before
+
+
 def _import_deepspeed(world: World) -> Any:
     os.environ["DS_ACCELERATOR"] = world.device.type
-    os.environ.setdefault("LOCAL_RANK", "0")
     # It builds an extension with ninja, which is not on the path of an environment that is not activated.
     scripts, path = sysconfig.get_path("scripts"), os.environ.get("PATH", "")
     if scripts not in path.split(os.pathsep):
@@ -77,6 +89,10 @@ def _build_extension(build: Callable[[], object]) -> None:
 
 class Zero(Strategy):
     def __init__(self, trainee: Trainee, blocks: Iterable[nn.Module], settings: Settings, world: World) -> None:
+        with _on_own_device(world):
+            self._start(trainee, blocks, settings, world)
+
+    def _start(self, trainee: Trainee, blocks: Iterable[nn.Module], settings: Settings, world: World) -> None:
         deepspeed, config = _import_deepspeed(world), _config(settings)
         self._tools, self._ranks, self._shapes = deepspeed.utils, world.ranks, trainee.shapes
         self._divides_weights = settings.parallel == "zero3"

@@ -1,0 +1,96 @@
+"""Loading one network: plain, quantized, as its file packed it, or offloaded."""
+
+import functools
+from collections.abc import Collection
+from typing import Any
+
+import torch
+
+from diffloom.assembly.model import Model
+from diffloom.optimize.layers import tune_layers
+from diffloom.optimize.offload import Schedule, Slot, Streamer
+from diffloom.optimize.packed_layers import keep_packed, packed_layers
+from diffloom.optimize.quantize import Method
+from diffloom.optimize.storing import store
+from diffloom.weights.files import WeightFiles
+from diffloom.weights.networks import NetworkReader, dtype_of_weight, empty_network, fill, load_by_library, shapes_of
+
+
+def source_of(
+    model: Model, name: str, network: Any, files: WeightFiles, shapes: Any, *share: Any
+) -> NetworkReader | WeightFiles:
+    """A reader, or the files themselves if they are in an old spelling that only their library knows."""
+    if not model.family.role_of(name).is_adapted and not shapes.keys() <= files.shapes.keys():
+        files.require_shapes(shapes)
+        return files
+    reader = NetworkReader(network, files, shapes, *share)
+    if name == model.family.denoiser:
+        reader.warn_of_unused(shapes)
+    return reader
+
+
+def load_network(
+    model: Model,
+    name: str,
+    network: Any,
+    source: NetworkReader | WeightFiles | None,
+    dtype: torch.dtype,
+    device: torch.device,
+    method: Method | None,
+    schedule: Schedule,
+) -> tuple[Any, Streamer | None]:
+    """The network with its weights, and the streamer that has yet to be installed if some are offloaded."""
+    family, streamer = model.family, None
+    if isinstance(source, WeightFiles):
+        network = load_by_library(model.source, name, source, dtype, device)
+    elif source is None:
+        fill(network, None, dtype, device)
+    else:
+        quantized = family.quantized_layers(name, network) if method else {}
+        slots = _fill_and_store(network, source, dtype, device, method, quantized, schedule.offloaded.get(name, ()))
+        if slots:
+            visiting = schedule.visiting if name == family.denoiser else ()
+            blocks = family.streamed_blocks(name, network) if schedule.by_block else ()
+            streamer = Streamer(network, slots, blocks, visiting, device)
+        source.rounding.warn_of_loss()
+    tune_layers(network, device, family.tuned_layers)
+    if (encoder := family.text_encoder(name)) and encoder.tune:
+        encoder.tune(network)
+    if name == "vae":
+        family.tune_autoencoder(network)
+    return network, streamer
+
+
+def _fill_and_store(
+    network: Any,
+    reader: NetworkReader,
+    dtype: torch.dtype,
+    device: torch.device,
+    method: Method | None,
+    quantized: Collection[str],
+    offloaded: Collection[str],
+) -> dict[str, Slot]:
+    """Returns the slots of the offloaded layers, in the network's order."""
+    packed = {path: layer for path, layer in packed_layers(network, reader).items() if path not in quantized}
+    stored = {
+        path: layer
+        for path, layer in network.named_modules()
+        if (path in offloaded or path in quantized) and path not in packed and f"{path}.weight" in reader.held
+    }
+    fill(network, reader, dtype, device, {f"{path}.weight" for path in packed | stored})
+    slots = keep_packed(packed, reader, device, offloaded)
+    for path, layer in stored.items():
+        read = functools.partial(reader.read, f"{path}.weight", dtype_of_weight(network, f"{path}.weight", dtype))
+        if slot := store(layer, read, device, method if path in quantized else None, is_offloaded=path in offloaded):
+            slots[path] = slot
+    return slots
+
+
+def load_alone(model: Model, name: str, dtype: torch.dtype, device: torch.device, schedule: Schedule) -> Any:
+    """The autoencoder or a text encoder, whole and without a pipeline."""
+    shapes = shapes_of(network := empty_network(model.source, name))
+    source = source_of(model, name, network, model.files_of(name), shapes, dict.fromkeys(shapes))
+    network, streamer = load_network(model, name, network, source, model.dtype_of(name, dtype), device, None, schedule)
+    if streamer:
+        streamer.install()
+    return network

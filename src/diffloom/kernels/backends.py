@@ -1,0 +1,54 @@
+"""Attention through diffusers' dispatch, which knows each vendor's kernels."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from diffusers.models.attention_dispatch import AttentionBackendName, attention_backend, dispatch_attention_fn
+from torch import Tensor
+
+from diffloom.core.device import best_attention_backend
+from diffloom.core.errors import InputError, describe, require_choice
+from diffloom.core.logs import log
+from diffloom.kernels import dispatch
+from diffloom.kernels.attention import Kernel
+
+
+@dataclass(frozen=True)
+class Backend:
+    """Without a name, it follows diffusers' own setting. Few back ends take a mask, so those go to torch's."""
+
+    name: Any = None
+    needs_half: bool = False
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
+        is_suited = mask is None and not (self.needs_half and value.dtype == torch.float32)
+        backend = self.name if is_suited else AttentionBackendName.NATIVE
+        return dispatch_attention_fn(query.to(value.dtype), key.to(value.dtype), value, mask, backend=backend)
+
+
+def choose_attention(name: str | None, device: torch.device, dtype: torch.dtype, *, trains: bool = False) -> Kernel:
+    if name is None and device.type == "cpu":
+        return dispatch.attend
+    if name is not None:
+        require_choice("attention back end", name, [each.value for each in AttentionBackendName])
+        if failure := _failure_of(name, device, dtype):
+            raise InputError(f"{failure}; choose another, or leave out --attention-backend")
+        return Backend(AttentionBackendName(name))
+    # Not all of them have a backward pass.
+    if trains or dtype == torch.float32 or not (best := best_attention_backend(device)):
+        return Backend()
+    if failure := _failure_of(best, device, dtype):
+        log.warning("%s, so torch's own is used", failure)
+        return Backend()
+    return Backend(AttentionBackendName(best), needs_half=True)
+
+
+def _failure_of(name: str, device: torch.device, dtype: torch.dtype) -> str | None:
+    backend, trial = AttentionBackendName(name), torch.ones(1, 128, 2, 64, dtype=dtype, device=device)
+    try:
+        with attention_backend(backend):  # It checks the package, and fetches a kernel from the Hub.
+            Backend(backend)(trial, trial, trial, None)
+    except Exception as error:
+        return f"the attention back end {name} fails on this {device.type} ({describe(error).splitlines()[0][:300]})"
+    return None

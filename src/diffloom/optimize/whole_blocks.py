@@ -1,0 +1,211 @@
+"""Transformer blocks compiled whole by `torch.compile`, once for each kind of block.
+
+Weights are inputs of the graph, so it serves every block of its kind, be that resident or streamed.
+"""
+
+import copy
+import functools
+import inspect
+import types
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from diffloom.core import calls
+from diffloom.core.errors import DiffloomError, describe
+from diffloom.core.logs import log
+from diffloom.core.storage import key_of
+from diffloom.core.wrapping import Lock, wrap
+from diffloom.kernels.products import is_pointwise
+from diffloom.optimize.compile import REFUSAL, attachments
+from diffloom.optimize.projections import Chosen, Projection, may_fuse
+from diffloom.optimize.switchable import FullChange, Switchable
+
+BACKEND: Any = "inductor"
+_DYNAMO = {
+    "recompile_limit": 64,
+    "accumulated_recompile_limit": 4096,
+    "force_nn_module_property_static_shapes": False,  # Adapters have any rank.
+    "optimize_ddp": False,  # It would cut graphs, to overlap what the gaps between blocks already do.
+}
+
+ReadTogether = Callable[[nn.Module], Sequence[Sequence[str]]]
+
+
+def _forward(forward: Callable[..., Any], block: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+    return forward(block, *args, **kwargs)
+
+
+@functools.cache
+def _compiled(kind: str, dynamic: bool | None, backend: Any) -> Callable[..., Any]:
+    """torch learns by function which sizes vary, so each kind of block gets a function of its own."""
+    function = types.FunctionType(_forward.__code__.replace(co_name=f"{kind}_{dynamic}"), globals())
+    return torch.compile(function, fullgraph=True, dynamic=dynamic, backend=backend)
+
+
+class _Twin:
+    """A block with projections in place of its layers. It shares all weights, and adapters do not change its form."""
+
+    def __init__(self, block: nn.Module, read_together: ReadTogether) -> None:
+        self._read_together, self._modules = read_together, list(block.modules())
+        self._attachments = attachments(self._modules[1:])
+        self._places: dict[Projection, list[tuple[nn.Module, str]]] = {}
+        self._others: list[tuple[nn.Module, str]] = []
+        self.block = self._copy(block)
+
+    def _copy(self, module: Any) -> nn.Module:
+        twin = copy.copy(module)
+        twin._modules, fused = dict(module._modules), {}
+        for names in self._read_together(module):
+            if may_fuse([module._modules[name] for name in names]):
+                fused[names[0]] = self._project(module, names)
+                twin._modules |= dict.fromkeys(names)
+        for name, child in twin._modules.items():
+            if isinstance(child, nn.Linear | nn.Conv2d) and is_pointwise(child):
+                twin._modules[name] = self._project(module, [name])
+            elif child is not None and child._modules and not isinstance(child, nn.Conv2d):
+                twin._modules[name] = self._copy(child)
+            elif child is not None:
+                self._others.append((module, name))
+        if fused:
+            twin.fused = nn.ModuleDict(fused)
+        return twin
+
+    def _project(self, module: Any, names: Sequence[str]) -> Projection:
+        projection = Projection([module._modules[name] for name in names])
+        self._places[projection] = [(module, name) for name in names]
+        return projection
+
+    @property
+    def is_altered(self) -> bool:
+        return attachments(self._modules[1:]) != self._attachments
+
+    def adapters(self, rows: int) -> list[list[Chosen]] | None:
+        """For each projection and each of its layers. None if one is more than a product of two matrices."""
+        others = (_chosen(module._modules[name], rows) for module, name in self._others)
+        found = [[_chosen(module._modules[name], rows) for module, name in places] for places in self._places.values()]
+        is_plain = all(each == () for each in others) and not any(None in own for own in found)
+        return found if is_plain else None  # type: ignore[return-value]
+
+    @contextmanager
+    def prepared(self, adapters: list[list[Chosen]], rows: int) -> Iterator[nn.Module]:
+        call, stacks = calls.current() or calls.Call(), [None] * len(adapters)
+        if any(map(any, adapters)):
+            if (key := (self, rows, tuple(map(tuple, adapters)))) not in call.caches:
+                call.caches[key] = [each.stack_of(own, rows) for each, own in zip(self._places, adapters, strict=True)]
+            stacks = call.caches[key]
+        try:
+            for projection, stack in zip(self._places, stacks, strict=True):
+                projection.join()
+                projection.stack = stack
+            yield self.block
+        finally:
+            for projection in self._places:
+                projection.release()
+
+
+def _chosen(layer: Any, rows: int) -> Chosen | None:
+    if not hasattr(layer, "base_layer") or layer.disable_adapters or layer.merged:
+        return ()
+    if not isinstance(layer, Switchable):
+        return None
+    chosen = []
+    for name, scale, by_row in layer.scales_by_row(rows):
+        if name in layer.lora_variant or layer.lora_bias[name] or isinstance(layer.lora_A[name], FullChange):
+            return None
+        chosen.append((layer.lora_A[name], layer.lora_B[name], tuple(scale * each for each in by_row)))
+    return tuple(chosen)
+
+
+def _with_plain_strides(tensor: Tensor) -> Tensor:
+    """A graph is for one layout, and some blocks hand on slices of a larger tensor."""
+    return tensor.flatten().view(tensor.shape)
+
+
+class _Block:
+    def __init__(self, module: nn.Module, text_arguments: Mapping[str, str], twin: _Twin | None) -> None:
+        self.module, self.twin, self._signature = module, twin, inspect.signature(module.forward)
+        has_cross_attention = any(getattr(each, "is_cross_attention", False) for each in module.modules())
+        self._text_arguments = list(text_arguments) if has_cross_attention else []
+        self.kind = f"{type(module).__name__}_{key_of([each.extra_repr() for each in module.modules()])[:8]}"
+
+    def allow_any_text_length(self, args: Any, kwargs: dict[str, Any]) -> None:
+        arguments = self._signature.bind(*args, **kwargs).arguments if self._text_arguments else {}
+        for text in filter(torch.is_tensor, map(arguments.get, self._text_arguments)):
+            torch._dynamo.maybe_mark_dynamic(text, 1 if text.shape[1] > 1 else 2)  # A mask is [rows, 1, tokens].
+
+
+class WholeBlocks:
+    """Runs blocks through their graphs.
+
+    Args:
+        text_arguments: A block's arguments that only cross-attention reads.
+        read_together: For drawing. Without it the blocks are compiled as they are, for a backward pass.
+        is_required: Whether the user asked for it. If not, a failure to compile is only a warning.
+        dynamic: As `torch.compile` takes it.
+    """
+
+    def __init__(
+        self,
+        blocks: Sequence[nn.Module],
+        text_arguments: Mapping[str, str],
+        *,
+        read_together: ReadTogether | None = None,
+        is_required: bool,
+        dynamic: bool | None = None,
+    ) -> None:
+        self._is_required, self._dynamic, self._lock = is_required, dynamic, Lock()
+        self._has_failed, self._said = False, set[str]()
+        self.runs = 0
+        """How often a graph has run."""
+        for module in blocks:
+            block = _Block(module, text_arguments, read_together and _Twin(module, read_together))
+            wrap(module, "forward", functools.partial(self._run, block))
+
+    def _run(self, block: _Block, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        eager = functools.partial(forward, *args, **kwargs)
+        if self._has_failed or torch.compiler.is_compiling():
+            return eager()
+        if (twin := block.twin) is None:  # Samples and validation are too rare to repay graphs of their own.
+            return self._call(block, block.module, args, kwargs, eager) if torch.is_grad_enabled() else eager()
+        if twin.is_altered or torch.is_grad_enabled():
+            if self._is_required:
+                raise DiffloomError(REFUSAL)
+            return eager()
+        rows = len(next(each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor)))
+        if (adapters := twin.adapters(rows)) is None:
+            self._say_once(
+                log.warning, "blocks run uncompiled with a switchable DoRA, LoKr or LoHa; fold it in with --lora"
+            )
+            return eager()
+        with self._lock.held, twin.prepared(adapters, rows) as module:
+            return self._call(block, module, args, kwargs, eager)
+
+    def _call(self, block: _Block, module: nn.Module, args: Any, kwargs: Any, eager: Callable[[], Any]) -> Any:
+        self._say_once(log.info, f"compiling the {type(module).__name__}s; torch caches the result for later runs")
+        graph = _compiled(block.kind, self._dynamic, BACKEND)
+        args, kwargs = tree_map_only(Tensor, _with_plain_strides, (args, kwargs))
+        block.allow_any_text_length(args, kwargs)
+        try:
+            with torch._dynamo.config.patch(_DYNAMO), torch.fx.experimental._config.patch(use_duck_shape=False):  # type: ignore[attr-defined]
+                output = graph(type(module).forward, module, args, kwargs)
+        except (torch._dynamo.exc.TorchDynamoException, torch._dynamo.exc.FailOnRecompileLimitHit) as error:
+            cause = f"torch could not compile ({describe(error).splitlines()[0][:300]})"
+            if self._is_required:
+                raise DiffloomError(
+                    f"{cause}; it needs a C compiler, and on a GPU Triton, or use the eager engine"
+                ) from error
+            log.warning("%s, so the job goes on without, more slowly", cause)
+            self._has_failed = True
+            return eager()
+        self.runs += 1
+        return output
+
+    def _say_once(self, say: Callable[[str], None], message: str) -> None:
+        if message not in self._said:
+            self._said.add(message)
+            say(message)

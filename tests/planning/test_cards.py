@@ -1,0 +1,64 @@
+"""Published models on the cards that people own, by the planner."""
+
+import functools
+from pathlib import Path
+
+import published
+import pytest
+
+from support.commands import refusal, succeed
+from support.marks import exhaustive
+
+pytestmark = pytest.mark.slow
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+@pytest.fixture(scope="module")
+def plan(tmp_path_factory):
+    @functools.cache
+    def configs(name):
+        published.save(name, folder := tmp_path_factory.mktemp(name), weights=False)
+        return folder
+
+    return lambda name, memory, *words, run=succeed: run(
+        "plan", configs(name), "--device=cuda", f"--max-memory={memory}", *words
+    )
+
+
+def test_flux_streams_at_little_cost(plan):
+    resident, large, small = (plan("flux-full", each, "--engine=eager") for each in ("80GiB", "23GiB", "11GiB"))
+    assert not resident["offload"]
+    assert resident["seconds"] < large["seconds"] <= 1.25 * resident["seconds"]
+    assert small["seconds"] <= 2.5 * resident["seconds"]
+    # What does not fit must cross the link at each step.
+    assert small["streamed_bytes"] > 23.8e9 - small["peak_bytes"][0]
+    assert "--quantize fp8, which is lossy" in small["lossy"]
+
+
+def test_fast_quantizes_only_where_that_gains(plan):
+    assert "--quantize" not in plan("flux-full", "80GiB", "--fast", "--engine=eager")["options"]
+    assert "--engine compile --quantize fp8" in plan("flux-full", "80GiB", "--fast", "--count=50")["options"]
+
+
+@pytest.mark.parametrize(
+    ("name", "memory", "settings", "offloads"),
+    [
+        ("flux-full", "8GiB", ["resolution=512", "quantize=int8"], True),
+        *exhaustive(("flux-full", "23GiB", ["resolution=1024"], True), ("sdxl", "8GiB", ["resolution=1024"], False)),
+    ],
+)
+def test_loras_fit(name, memory, settings, offloads, plan):
+    result = plan(name, memory, "--train", *settings)
+    assert (result["gradient_checkpointing"], result["offload"]) == (True, offloads)
+
+
+@pytest.mark.parametrize("name", ["sd", *exhaustive(("sdxl",), ("sana-full",), ("flux-full",))])
+def test_the_examples_fit(name, plan):
+    config = EXAMPLES / f"{name.removesuffix('-full')}.yaml"
+    assert plan(name, "24GB", "--train", "--config", config)["peak_bytes"][0] <= 24e9
+
+
+def test_what_cannot_fit_is_told_what_would(plan):
+    message = plan("sd", "6GiB", "--train", "method=full", run=refusal)
+    least = message.split("max_memory=")[1].split(",")[0]
+    assert plan("sd", least, "--train", "method=full")["peak_bytes"][0] > 860e6 * 16  # Weights, gradients and AdamW.
