@@ -178,7 +178,7 @@ def nominal_figures(kind: str, dtype: torch.dtype) -> Figures:
     if kind == "cpu":
         is_wide, is_half = torch.cpu.get_capabilities().get("avx512_f"), dtype != torch.float32
         core = 300e9 if is_half and has_fast_products(dtype, torch.device("cpu")) else 80e9 if is_wide else 60e9
-        return Figures(core * (psutil.cpu_count(logical=False) or 1), 1e9, 3e-4, 580 << 20, 1.5e9)
+        return Figures(core * (psutil.cpu_count(logical=False) or 1), 1e9, 3e-4, 530 << 20, 1.5e9)
     half, offload_rate = (10e12, 3e9) if kind == "mps" else (120e12, 10e9)
     return Figures(half if dtype != torch.float32 else max(10e12, half / 4), 20e9, 3e-5, 1 << 30, offload_rate)
 

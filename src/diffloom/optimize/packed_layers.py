@@ -82,14 +82,21 @@ class PackedWeight(nn.Module):
     def __init__(self, packed: Packed, updates: Sequence[Update]) -> None:
         super().__init__()
         self.register_buffer("data", packed.data)
+        self._device = packed.data.device
         # As a number, each layer's scale would need a graph of its own.
         self._form, self._updates = replace(packed, data=torch.empty(0), scale=torch.tensor(packed.scale)), updates
 
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "PackedWeight":
+        device = fn(torch.empty(0, device=self._device)).device
+        self._device, self._updates = device, [update.to(device) for update in self._updates]
+        return super()._apply(fn, recurse)
+
     def rows(self, indices: Any, dtype: torch.dtype) -> Tensor:
-        packed, device = replace(self._form, data=self.data), self.data.device
-        updates = self._updates = [update.to(device) for update in self._updates]
-        chosen = torch.arange(len(self.data), device=device)[indices] if updates else indices
-        return fold(packed.unpack(indices), [update.select(0, chosen) for update in updates]).to(dtype)
+        packed, updates = replace(self._form, data=self.data), self._updates
+        if updates and not torch.compiler.is_compiling():  # A graph takes all rows.
+            chosen = torch.arange(len(self.data), device=self._device)[indices]
+            updates = [update.select(0, chosen) for update in updates]
+        return fold(packed.unpack(indices), updates).to(dtype)
 
     def forward(self, stock: Any, states: Tensor) -> Tensor:
         layer = stock.args[0]
