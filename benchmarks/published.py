@@ -4,7 +4,7 @@
 
 Speed and memory depend on shapes only. Text encoders have their published width but one layer, except
 for the Gemma of `sana-full` and the T5 of `flux-full`. `flux` has 2 + 4 of the 19 + 38 blocks
-so that it fits an ordinary machine.
+so that it fits an ordinary machine, and the later families likewise; their `-full` forms have everything.
 """
 
 import json
@@ -20,8 +20,11 @@ from diffloom.core.device import choose_device
 from diffloom.core.storage import atomically, cache_folder
 from diffloom.families import FAMILIES, seeded
 from diffloom.weights.files import write_weights
+from diffloom.weights.networks import tied_keys
 
 TITLES = {"sd": "SD 1.5", "sdxl": "SDXL", "sana": "Sana 600M", "flux": "FLUX, 2 + 4 blocks"}
+TITLES |= {"zimage": "Z-Image, 2 + 3 blocks", "klein": "klein 4B, 1 + 4 blocks", "qwen": "Qwen-Image, 3 blocks"}
+TITLES |= {"krea": "Krea 2, 2 blocks"}
 TARGETED = "sd", "sana", "flux"
 PROMPT = "a red fox asleep on a mossy rock in a misty forest at dawn, soft light"
 
@@ -107,16 +110,91 @@ def _flux(double=2, single=4, text=_THIN_T5, **vae):
         "transformer": diffusers.FluxTransformer2DModel(
             num_layers=double, num_single_layers=single, guidance_embeds=True
         ),
-        "vae": _kl_autoencoder(
-            latent_channels=16,
-            scaling_factor=0.3611,
-            shift_factor=0.1159,
-            use_quant_conv=False,
-            use_post_quant_conv=False,
-            **vae,
-        ),
+        "vae": _flux_autoencoder(**vae),
         "text_encoder": _clip(),
         "text_encoder_2": transformers.T5EncoderModel(t5),
+    }
+
+
+def _flux_autoencoder(**config):
+    return _kl_autoencoder(
+        latent_channels=16,
+        scaling_factor=0.3611,
+        shift_factor=0.1159,
+        use_quant_conv=False,
+        use_post_quant_conv=False,
+        **config,
+    )
+
+
+def _qwen(width, layers, is_whole, **more):
+    """Unless it is whole, only its width is the published one."""
+    sizes = {"intermediate_size": 9728, "num_attention_heads": 32, "num_key_value_heads": 8, "vocab_size": 151936}
+    thin = {"intermediate_size": 64, "num_attention_heads": 1, "num_key_value_heads": 1, "vocab_size": 512}
+    return {
+        "hidden_size": width,
+        "num_hidden_layers": layers,
+        "head_dim": 128,
+        **sizes,
+        **more,
+        **({} if is_whole else thin),
+    }
+
+
+def _z_image(is_whole=False):
+    blocks = {} if is_whole else {"n_layers": 3, "n_refiner_layers": 1}
+    return {
+        "transformer": diffusers.ZImageTransformer2DModel(axes_lens=[1536, 512, 512], **blocks),
+        "vae": _flux_autoencoder(),
+        "text_encoder": transformers.Qwen3Model(transformers.Qwen3Config(**_qwen(2560, 36, is_whole))),
+    }
+
+
+def _klein(heads=24, double=1, single=4, width=2560, is_whole=False):
+    qwen = _qwen(
+        width, 36, is_whole, tie_word_embeddings=width == 2560, intermediate_size=9728 if width == 2560 else 12288
+    )
+    return {
+        "transformer": diffusers.Flux2Transformer2DModel(
+            num_layers=double,
+            num_single_layers=single,
+            num_attention_heads=heads,
+            joint_attention_dim=3 * width,
+            guidance_embeds=False,
+        ),
+        "vae": diffusers.AutoencoderKLFlux2(),
+        "text_encoder": transformers.Qwen3ForCausalLM(transformers.Qwen3Config(**qwen)),
+    }
+
+
+def _qwen_image(is_whole=False):
+    rope = {"rope_type": "default", "mrope_section": [16, 24, 24]}
+    text = _qwen(
+        3584, 28 if is_whole else 1, is_whole, intermediate_size=18944, vocab_size=152064, rope_parameters=rope
+    )
+    text |= {"num_attention_heads": 28, "num_key_value_heads": 4}
+    vision = {"depth": 32 if is_whole else 1, "hidden_size": 1280, "intermediate_size": 3420}
+    return {
+        "transformer": diffusers.QwenImageTransformer2DModel(num_layers=60 if is_whole else 3),
+        "vae": diffusers.AutoencoderKLQwenImage(),
+        "text_encoder": transformers.Qwen2_5_VLForConditionalGeneration(
+            transformers.Qwen2_5_VLConfig(text_config=text, vision_config=vision)
+        ),
+    }
+
+
+def _krea(is_whole=False):
+    rope = {"rope_type": "default", "mrope_section": [24, 20, 20], "mrope_interleaved": True}
+    vision = {"depth": 24 if is_whole else 1, "hidden_size": 1024, "intermediate_size": 4096, "out_hidden_size": 2560}
+    vision["deepstack_visual_indexes"] = [5, 11, 17] if is_whole else []
+    return {
+        "transformer": diffusers.Krea2Transformer2DModel(num_layers=28 if is_whole else 2),
+        "vae": diffusers.AutoencoderKLQwenImage(),
+        "text_encoder": transformers.Qwen3VLModel(
+            transformers.Qwen3VLConfig(
+                text_config=_qwen(2560, 36, is_whole, rope_parameters=rope), vision_config=vision
+            )
+        ),
     }
 
 
@@ -128,6 +206,15 @@ ARCHITECTURES = {
     "flux": _flux,
     "flux-thin-vae": lambda: _flux(widths=(8,) * 4, norm_num_groups=4, mid_block_add_attention=False),
     "flux-full": lambda: _flux(19, 38, _T5_XXL),
+    "zimage": _z_image,
+    "zimage-full": lambda: _z_image(True),
+    "klein": _klein,
+    "klein-full": lambda: _klein(24, 5, 20, 2560, True),
+    "klein-9b": lambda: _klein(32, 8, 24, 4096, True),
+    "qwen": _qwen_image,
+    "qwen-full": lambda: _qwen_image(True),
+    "krea": _krea,
+    "krea-full": lambda: _krea(True),
 }
 
 
@@ -135,13 +222,18 @@ def _seeded_tensors(network):
     device = choose_device("auto")  # A CPU takes minutes for FLUX.1-dev.
     generator = torch.Generator(device).manual_seed(0)
     for name, empty in network.state_dict().items():
-        if name in (getattr(network, "_tied_weights_keys", None) or ()):
+        if name in tied_keys(network):
+            continue
+        if not empty.is_floating_point():
+            yield name, torch.zeros(empty.shape, dtype=empty.dtype)
             continue
         values = torch.rand(empty.shape, generator=generator, device=device).mul_(2).sub_(1)
-        if empty.ndim > 1:
+        if name.endswith("gamma"):
+            values = values * 0.02 + 1
+        elif empty.ndim > 1:
             values *= empty.shape[1:].numel() ** -0.5
         else:
-            values = values * 0.02 + name.endswith("weight")
+            values = values * 0.02 + name.endswith(("weight", "running_var"))
         yield name, values.bfloat16().cpu()
 
 
@@ -149,6 +241,8 @@ def save(name: str, folder: Path, *, weights: bool = True) -> None:
     """Tokenizers and the scheduler are the tiny pipeline's. Weights are stored in bf16."""
     seeded.save_tiny_pipeline(FAMILIES[name.partition("-")[0]], folder)
     index = json.loads((folder / "model_index.json").read_text())
+    if index.pop("text_encoder_select_layers", None):  # The pipeline's default is the published choice.
+        (folder / "model_index.json").write_text(json.dumps(index))
     with init_empty_weights():
         networks = ARCHITECTURES[name]()
     for component, network in networks.items():
@@ -169,7 +263,7 @@ def folder_of(name: str) -> Path:
     return folder
 
 
-def first_denoiser_call(pipeline, denoiser, size: int, pictures: int = 1):
+def first_denoiser_call(pipeline, denoiser, size: int, pictures: int = 1, *, guided: bool = True):
     """The arguments with which a pipeline calls its denoiser in the first step."""
 
     class CapturedError(Exception):
@@ -180,9 +274,10 @@ def first_denoiser_call(pipeline, denoiser, size: int, pictures: int = 1):
 
     pipeline.set_progress_bar_config(disable=True)
     extra = {"use_resolution_binning": False} if isinstance(pipeline, diffusers.SanaPipeline) else {}
+    extra |= {} if guided else {"guidance_scale": 0}
     with denoiser.register_forward_pre_hook(capture, with_kwargs=True, prepend=True):
         try:
-            pipeline([PROMPT] * pictures, width=size, height=size, generator=torch.manual_seed(0), **extra)
+            pipeline(prompt=[PROMPT] * pictures, width=size, height=size, generator=torch.manual_seed(0), **extra)
         except CapturedError as captured:
             return captured.args
     raise AssertionError("the pipeline never called its denoiser")

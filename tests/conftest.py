@@ -1,3 +1,4 @@
+import contextlib
 import dataclasses
 import functools
 import gc
@@ -15,6 +16,7 @@ from diffloom.families import FAMILIES
 from diffloom.families.seeded import save_tiny_pipeline
 from support.datasets import write_photos
 from support.stock import write_stock_adapter
+from support.tasks import small_references, write_editor
 
 
 def pytest_collection_finish():
@@ -68,6 +70,15 @@ def adapter(tiny, tmp_path_factory):
         return write_stock_adapter(tiny(family), tmp_path_factory.mktemp("adapter"), **options)
 
     return file
+
+
+@pytest.fixture
+def editor(tiny, tmp_path):
+    """From a family's name, its model that edits, and a function that loads that with stock diffusers."""
+    with contextlib.ExitStack() as patches:
+        for patch in small_references():
+            patches.enter_context(patch)
+        yield lambda name: write_editor(name, tiny(name), tmp_path / "editor")
 
 
 @pytest.fixture(scope="session")

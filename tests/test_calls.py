@@ -65,7 +65,8 @@ def test_threads_that_share_the_networks(family, options, tiny):
     views = [view_of(pipeline) for _ in jobs]
     # All three are within the same layer at once, at every step.
     denoiser = denoiser_of(pipeline)
-    last = denoiser.conv_out if hasattr(pipeline, "unet") else denoiser.proj_out
+    names = "conv_out", "proj_out", "final_layer", "all_final_layer.2-1"
+    last = next(module for name, module in denoiser.named_modules() if name in names)
     last.register_forward_pre_hook(lambda *call: [meeting.wait(), None][1])
     with ThreadPoolExecutor(3) as pool:
         pictures = list(pool.map(lambda view, job: work(view, *job), views, jobs))

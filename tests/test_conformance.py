@@ -4,16 +4,21 @@ import json
 
 import pytest
 import torch
+from diffusers import FluxPipeline
 from PIL import Image
 from safetensors.torch import load_file
+from torch.utils._pytree import tree_map_only
 
 import diffloom
 from diffloom.assembly.model import Model
 from diffloom.core.options import ModelChoice
+from diffloom.families import FAMILIES
 from diffloom.kernels import dispatch
 from support.commands import succeed
 from support.runs import ADAPTER, metrics, train, weights
 from support.stock import SIZES, denoiser_of, difference, draw, load_stock
+
+WITH_CLIP = "sd", "sdxl", "flux"
 
 
 def test_generate_equals_stock(family, tiny, tmp_path):
@@ -54,14 +59,17 @@ def test_offloading_draws_the_same_and_keeps_no_weights(family, tiny, adapter):
     assert difference(draw(pipeline), draw(stock)) <= 1
     networks = [each for each in pipeline.components.values() if isinstance(each, torch.nn.Module)]
     kept = {name for each in networks for name, weight in each.named_parameters() if weight.ndim > 1 and weight.numel()}
-    assert all(name.endswith(("scale_shift_table", "position_embedding.weight")) for name in kept)
+    assert all(
+        name.endswith(("scale_shift_table", "position_embedding.weight", "_token", "gamma", "pos_embed.weight"))
+        for name in kept
+    )
     with pytest.raises(diffloom.DiffloomError, match="no plain weights"):
         pipeline.fuse_lora()
 
 
 def test_tiled_decoding_equals_stock_tiling(family, tiny):
     pipeline, stock = diffloom.load(tiny(family), dtype="fp32", vae_tiling=True), load_stock(tiny(family))
-    size = (576, 32) if family == "sana" else (80, 32)
+    size = {"sana": (576, 32), "qwen": (288, 32), "krea": (288, 32)}.get(family, (80, 32))
     whole = draw(stock, size=size, steps=2)
     stock.vae.enable_tiling()
     picture = draw(pipeline, size=size, steps=2)
@@ -109,14 +117,15 @@ def calls_to(denoiser):
 def test_bf16_error_is_near_stocks(family, tiny):
     exact = load_stock(tiny(family))
     calls = calls_to(denoiser_of(exact))
-    draw(exact, size=(96, 96), steps=1)
+    draw(exact, size=(96, 96), steps=2)
     args, kwargs, truth = calls[0]
 
     def error(pipeline):
-        halve = lambda value: value.bfloat16() if getattr(value, "ndim", 0) > 1 and value.is_floating_point() else value  # noqa: E731
+        halve = lambda value: value.bfloat16() if value.ndim > 1 and value.is_floating_point() else value  # noqa: E731
+        halved, named = tree_map_only(torch.Tensor, halve, (args, kwargs))
         with torch.no_grad():
-            output = denoiser_of(pipeline)(*map(halve, args), **{key: halve(value) for key, value in kwargs.items()})
-        return (output[0].float() - truth).norm()
+            output = denoiser_of(pipeline)(*halved, **named)
+        return (torch.stack([*output[0]]).float() - torch.stack([*truth])).norm()
 
     assert error(diffloom.load(tiny(family), dtype="bf16")) <= 1.5 * error(
         load_stock(tiny(family), dtype=torch.bfloat16)
@@ -127,18 +136,20 @@ def test_bf16_error_is_near_stocks(family, tiny):
 def test_training_conditions_the_denoiser_as_the_pipeline_does(family, prompt, tiny):
     """An empty caption must match the unconditional branch, where there is one."""
     stock, (width, height) = load_stock(tiny(family)), SIZES[family]
-    calls = calls_to(denoiser_of(stock))
+    calls, in_calls = calls_to(denoiser_of(stock)), FAMILIES[family].interface.branches == "calls"
     draw(
         stock,
         prompt if prompt or family == "flux" else "x",
         size=(width, height),
         guidance_scale=1 if family == "flux" else 3,
     )
-    args, kwargs, expected = calls[1]
-    row = slice(-1, None) if prompt else slice(0, 1)
-    if family == "flux":
-        unpack = lambda packed: stock._unpack_latents(packed, height, width, stock.vae_scale_factor)  # noqa: E731
+    args, kwargs, expected = calls[1] if family == "flux" or not in_calls else calls[2 if prompt else 3]
+    row = slice(-1, None) if bool(prompt) != (family == "zimage") else slice(0, 1)
+    if in_calls:  # All pack patches as FLUX.1 does.
+        unpack = lambda packed: FluxPipeline._unpack_latents(packed, height, width, stock.vae_scale_factor)  # noqa: E731
         noisy, time, expected = unpack(kwargs["hidden_states"]), kwargs["timestep"], unpack(expected)
+    elif family == "zimage":
+        noisy, time, expected = torch.stack(args[0])[row, :, 0], 1 - args[1][row], -torch.stack(expected)[:, :, 0]
     else:
         noisy, time = args[0][row], kwargs["timestep"][row] / 1000 if family == "sana" else args[1][None]
 
@@ -154,7 +165,7 @@ def test_training_conditions_the_denoiser_as_the_pipeline_does(family, prompt, t
 @pytest.mark.parametrize("method", ["lora", "dora", "full"])
 def test_stock_diffusers_draws_what_training_drew(family, method, tiny, photos, tmp_path):
     """The run's last sample comes from the live networks, before anything is exported."""
-    lora = {} if method == "full" else {"rank": 4, "alpha": 10, "text_encoder": family != "sana"}
+    lora = {} if method == "full" else {"rank": 4, "alpha": 10, "text_encoder": family in WITH_CLIP}
     sample = {"prompts": ["a red fox"], "steps": 3}
     result = train(
         tiny(family), photos, tmp_path, method=method, lora=lora, sample=sample, seed=1, lr=1e-2 if lora else 1e-3
@@ -166,12 +177,12 @@ def test_stock_diffusers_draws_what_training_drew(family, method, tiny, photos, 
     if lora:
         assert difference(drawn, draw(diffloom.load(tiny(family), dtype="fp32", lora=tmp_path))) <= 1
         moved = {key.split(".")[0] for key, value in weights(tmp_path).items() if "lora_B" in key and value.any()}
-        assert len(moved) == {"sd": 2, "sdxl": 3, "sana": 1, "flux": 2}[family]
+        assert len(moved) == {"sd": 2, "sdxl": 3, "flux": 2}.get(family, 1)
 
 
 @pytest.mark.parametrize("dtype", ["bf16", "fp16"])
 def test_half_types_train_fp32_weights(family, dtype, tiny, photos, tmp_path):
-    settings = {"lora": {"text_encoder": family != "sana"}, "gradient_checkpointing": True, "steps": 3, "lr": 1e-3}
+    settings = {"lora": {"text_encoder": family in WITH_CLIP}, "gradient_checkpointing": True, "steps": 3, "lr": 1e-3}
     train(tiny(family), photos, tmp_path / "exact", **settings)
     train(tiny(family), photos, tmp_path / "half", dtype=dtype, **settings)
     exact, half = metrics(tmp_path / "exact"), metrics(tmp_path / "half")

@@ -12,7 +12,16 @@ from support.marks import exhaustive
 from support.npu import on_npus
 from support.ranks import RankFailure
 from support.runs import SMALL, assert_identical, losses, train, weights
-from support.stock import PROMPTS, denoiser_of, difference, draw, draw_all, load_stock, write_stock_adapter
+from support.stock import (
+    GUIDED_IN_TWO_CALLS,
+    PROMPTS,
+    denoiser_of,
+    difference,
+    draw,
+    draw_all,
+    load_stock,
+    write_stock_adapter,
+)
 
 pytestmark = pytest.mark.slow
 REQUEST = {"prompts": [{"text": text} for text in PROMPTS], "size": "32", "steps": 2, "seed": 1}
@@ -74,18 +83,24 @@ def test_streaming_combines(name, options, wide, tmp_path):
 
 @pytest.mark.parametrize("options", [{}, *exhaustive(({"offload": True, "quantize": "int8"},))], ids=str)
 def test_no_step_waits_for_the_host(family, options, tiny, adapter):
-    assert on_npus(1, fitting.count_by_step, tiny(family), lora=adapter(family), **options)[0] == [(0, 0)] * 3
+    """The first may send tables of positions. In it, Krea 2 reads each branch's mask, to leave out the padding."""
+    runs = 2 if family in GUIDED_IN_TWO_CALLS else 1
+    counts = on_npus(1, fitting.count_by_step, tiny(family), lora=adapter(family), **options)[0]
+    assert counts[runs:] == [(0, 0)] * 2 * runs
+    assert [reads for reads, _ in counts[:runs]] == [family == "krea"] * runs
 
 
 def test_the_device_notices_a_step_that_does(tiny):
     assert on_npus(1, fitting.count_by_step, tiny("sana"), step_cache=0.1)[0][-1][0] > 0
 
 
-@pytest.mark.parametrize("name", ["flux", *exhaustive(("sd",), ("sdxl",), ("sana",))])
+@pytest.mark.parametrize(
+    "name", ["flux", *exhaustive(("sd",), ("sdxl",), ("sana",), ("zimage",), ("klein",), ("qwen",), ("krea",))]
+)
 def test_replayed_and_streamed_blocks_with_adapters_by_row(name, tiny, adapter):
     variants = [{"engine": "compile"}, {"engine": "compile", "offload": True}]
     (replayed, replays), (streamed, none) = on_npus(1, fitting.draw_each, tiny(name), variants, adapter(name))[0]
-    assert (replays, none) == (3, 0)
+    assert (replays, none) == (6 if name in GUIDED_IN_TWO_CALLS else 3, 0)
     for row, scale in enumerate((1, 0.5)):
         expected = draw_all(load_stock(tiny(name), [(adapter(name), scale)]), 2, steps=4)[row]
         assert max(difference(each[row], expected) for each in (replayed, streamed)) <= 1

@@ -19,6 +19,8 @@ def _text(path: PathLike | None) -> str | None:
 def load(
     model: PathLike,
     *,
+    task: str | None = None,
+    controlnet: Any = None,
     device: Any = "auto",
     dtype: Any = "auto",
     lora: Any = None,
@@ -53,6 +55,8 @@ def load(
 
     Args:
         model: A Hub id, a diffusers folder, a single-file checkpoint, a shard folder, or `starter`.
+        task: `text`, `redraw`, `inpaint` or `edit`; by default the one that the model was published for.
+        controlnet: One or a list, each a file, diffusers folder or Hub id, or else each a ready network.
         device: `auto`, `cpu`, `cuda`, ..., or a `torch.device`. An index names this rank's own device.
         dtype: `auto`, `fp32`, `bf16`, `fp16`, or a `torch.dtype`.
         lora: One adapter or a list, each `FILE`, `FILE:SCALE` or `(file, scale)`.
@@ -91,11 +95,12 @@ def load(
         **given | {"device": str(device), "dtype": plain_name(dtype), "graphs": _text(graphs), "loras": _text(loras)}
     )
 
+    from diffloom.assembly.controlnets import sort_given
     from diffloom.generation.loading import load_pipeline
 
-    return load_pipeline(
-        ModelChoice(os.fspath(model), revision, variant, vae, _text(base), parse_parts(part)), options, components
-    )
+    named, ready = sort_given(controlnet)
+    choice = ModelChoice(os.fspath(model), revision, variant, vae, _text(base), parse_parts(part), named)
+    return load_pipeline(choice, options, components | ready, task)
 
 
 @explaining_broken_plugins()

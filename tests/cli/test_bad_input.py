@@ -100,7 +100,7 @@ DAMAGE = {
     "only pickled weights": lambda m: (m / WEIGHTS).rename(m / "unet/diffusion_pytorch_model.bin"),
     "come from different models": lambda m: edit(m / "unet/config.json", cross_attention_dim=8),
     "do not fit its config.json": lambda m: edit(m / "unet/config.json", layers_per_block=2),
-    "use a text-to-image model": lambda m: edit(m / "unet/config.json", in_channels=9),
+    "that is for inpainting": lambda m: edit(m / "unet/config.json", in_channels=9),
     "not readable JSON": lambda m: (m / "scheduler/scheduler_config.json").write_text("{"),
     "tokenizer is missing": lambda m: shutil.rmtree(m / "tokenizer"),
     "tokenizer is damaged": lambda m: (m / "tokenizer/tokenizer.json").write_text("{"),

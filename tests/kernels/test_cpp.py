@@ -16,7 +16,7 @@ from diffusers.models.upsampling import Upsample2D
 
 import diffloom
 from diffloom.core.device import suits_cpp_kernels
-from diffloom.families.flux import attention as flux_attention
+from diffloom.families.joint_attention import normalise_and_rotate, rope_of_tables
 from diffloom.families.sana import Sana
 from diffloom.families.sana.layers import LinearAttention
 from diffloom.kernels.cpu import attention, library
@@ -179,7 +179,7 @@ def test_normalising_and_rotating(ran):
         return apply_rotary_emb(torch.cat(normed, 1), rope, sequence_dim=1)
 
     def ours(*tensors):
-        return flux_attention._normalise_and_rotate(list(zip(tensors, norms, strict=True)), rope)
+        return normalise_and_rotate(list(zip(tensors, norms, strict=True)), rope_of_tables(rope))
 
     assert_near(with_gradients(ours, *parts), with_gradients(exact, *parts, dtype=torch.float64), 0.0025)
     assert ran == ["rms_norm"] * 4

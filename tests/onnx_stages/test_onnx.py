@@ -7,6 +7,7 @@ import pytest
 
 import diffloom
 from diffloom.core import artifacts
+from diffloom.families import FAMILIES
 from support import jobs
 from support.commands import refusal, succeed
 from support.marks import exhaustive
@@ -21,6 +22,9 @@ def generate(model, output, name, *options):
 
 def test_stages_draw_what_stock_draws(family, tiny, adapter, tmp_path):
     options = "--engine=onnx", "--split=stages=2", "--lora", adapter(family), "--attention-slice=3"
+    if FAMILIES[family].why_no_onnx:
+        assert "cannot be written as ONNX" in refusal(*generate(tiny(family), tmp_path / "out", family, *options))
+        return
     succeed(*generate(tiny(family), tmp_path / "out", family, *options))
     expected = draw(load_stock(tiny(family), [(adapter(family), 1)]), size=SIZES[family])
     assert difference(tmp_path / "out" / "00000.png", expected) <= 1

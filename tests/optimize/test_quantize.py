@@ -4,6 +4,7 @@ from torch import nn
 
 import diffloom
 from diffloom.core.device import int8_weight_limit
+from diffloom.families import FAMILIES
 from diffloom.kernels import int8 as kernels
 from diffloom.optimize import quantize as int8
 from support.commands import refusal
@@ -80,7 +81,14 @@ def test_a_quantized_pipeline_draws_nearly_the_same(family, tiny, adapter, tmp_p
     pipeline = diffloom.load(tiny(family), dtype="fp32", quantize="int8", lora=adapter(family))
     stock = load_stock(tiny(family), [(adapter(family), 1)])
     assert 0 < difference(draw(pipeline), draw(stock)) <= 16
-    plain, whole = (sum(each.numel() for each in denoiser_of(one).parameters()) for one in (pipeline, stock))
+    plain, whole = (
+        sum(
+            each.numel()
+            for block in FAMILIES[family].transformer_blocks(denoiser_of(one))
+            for each in block.parameters()
+        )
+        for one in (pipeline, stock)
+    )
     assert plain < whole / 3
     with pytest.raises(diffloom.DiffloomError, match="no plain weights"):
         pipeline.save_pretrained(tmp_path / "saved")

@@ -11,14 +11,15 @@ from support import jobs
 from support.commands import succeed
 from support.marks import exhaustive
 from support.ranks import on_ranks
-from support.stock import SIZES, denoiser_of, difference, draw, load_stock
+from support.stock import GUIDED_IN_TWO_CALLS, SIZES, denoiser_of, difference, draw, load_stock
 
 PROMPTS = ["a fox on blue", "a rocket on white", "a pizza on green"]
 
 
 def count_deep_calls(pipeline):
     denoiser, calls = denoiser_of(pipeline), []
-    deep = denoiser.mid_block.resnets[0].conv1 if hasattr(pipeline, "unet") else denoiser.transformer_blocks[1].ff
+    names = "mid_block.resnets.0.conv1", "transformer_blocks.1.ff", "transformer_blocks.1.img_mlp", "layers.1.attention"
+    deep = next(module for name, module in denoiser.named_modules() if name in names)
     deep.register_forward_hook(lambda *call: calls.append(1))
     return calls
 
@@ -27,7 +28,9 @@ def test_steps_are_skipped_and_nothing_outlives_a_call(family, tiny):
     pipeline, stock = diffloom.load(tiny(family), dtype="fp32", step_cache=100), load_stock(tiny(family))
     calls, options = count_deep_calls(pipeline), {"steps": 7}
     first = draw(pipeline, "a fox", **options)
-    assert len(calls) == 3, "two to learn the drift, and one after two reuses"
+    assert len(calls) == 3 * (2 if family in GUIDED_IN_TWO_CALLS else 1), (
+        "two to learn the drift, and one after two reuses"
+    )
     assert np.abs(np.asarray(first, int) - np.asarray(draw(stock, "a fox", **options))).mean() < 12
     draw(pipeline, "an owl", seed=2, size=(64, 32), steps=3)
     assert difference(draw(pipeline, "a fox", **options), first) == 0

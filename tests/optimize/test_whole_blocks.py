@@ -1,6 +1,7 @@
 """The engine that accelerators compile with. Every graph is made with `fullgraph=True`."""
 
 import functools
+import itertools
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ from torch._inductor.compile_fx import compile_fx
 import diffloom
 from diffloom.core.options import Split
 from support.commands import succeed
-from support.compiling import counting_graphs, draw_with_adapters, train_counting
+from support.compiling import counting_graphs, draw_prompts, draw_with_adapters, train_counting
 from support.marks import exhaustive
 from support.ranks import on_ranks
 from support.runs import SMALL, losses, train
@@ -18,7 +19,7 @@ from support.stock import SIZES, denoiser_of, difference, draw, load_stock
 
 pytestmark = pytest.mark.slow
 # A UNet has a kind of block for each width.
-KINDS = {"sd": 2, "sdxl": 1, "sana": 1, "flux": 2}
+KINDS = {"sd": 2, "sdxl": 1, "sana": 1, "flux": 2, "zimage": 2, "klein": 2, "qwen": 1, "krea": 1}
 
 
 def another_adapter(path, folder):
@@ -34,6 +35,8 @@ def another_adapter(path, folder):
     [
         *(("sd", None), ("sdxl", None), ("sana", None), ("flux", None), ("flux", "sequence=2"), ("sana", "tensor=2")),
         *exhaustive(("flux", "tensor=2"), ("sana", "sequence=2"), ("sd", "tensor=2"), ("sdxl", "tensor=2")),
+        *(("klein", None), ("qwen", None), ("krea", None)),
+        *exhaustive(*itertools.product(("klein", "qwen", "krea"), ("tensor=2", "sequence=2"))),
     ],
 )
 def test_each_kind_of_block_compiles_once_and_once_for_all_adapters(name, split, tiny, adapter, tmp_path):
@@ -45,6 +48,20 @@ def test_each_kind_of_block_compiles_once_and_once_for_all_adapters(name, split,
         draw(load_stock(tiny(name), adapters[:count]), size=SIZES[name], steps=2) for count in range(len(adapters) + 1)
     ]
     assert max(map(difference, (pictures[0], *pictures[2:]), expected)) <= 1 < difference(*expected[1:])
+
+
+@pytest.mark.parametrize("split", [None, *exhaustive(("tensor=2",), ("sequence=2",))])
+def test_z_image_compiles_once_with_a_mask_and_once_without(split, tiny):
+    """It needs a mask when the branches' prompts differ by 32 tokens or more."""
+    prompts = "a fox", "a small grey owl " * 3, "snow", "a small grey owl " * 9
+    work = functools.partial(draw_prompts, tiny("zimage"), prompts, split=split)
+    pictures, graphs = zip(*(on_ranks(2, work)[0] if split else work()), strict=True)
+    assert graphs[1] == graphs[2] == graphs[3] <= 5
+    stock = load_stock(tiny("zimage"))
+    assert (
+        max(difference(picture, draw(stock, text, steps=2)) for picture, text in zip(pictures, prompts, strict=True))
+        <= 1
+    )
 
 
 def test_q_k_and_v_are_one_product_and_the_weights_stay_whole(tiny, tmp_path):
@@ -110,6 +127,7 @@ def test_a_compiler_that_fails_ends_only_a_job_that_asked_for_it(tiny, tmp_path,
         ("flux", 1, {"offload": True}),
         *exhaustive(("sd", 1, {"quantize": "int8", "gradient_checkpointing": True}), ("sdxl", 2, {})),
         *exhaustive(("sana", 2, {"parallel": "fsdp", "method": "full", "lr": 1e-4, "gradient_checkpointing": True})),
+        *exhaustive(*((name, 1, {"offload": True}) for name in ("zimage", "klein", "qwen", "krea"))),
     ],
     ids=str,
 )
@@ -124,8 +142,9 @@ def test_a_compiled_run_has_the_same_losses(name, ranks, more, tiny, photos, tmp
 
 
 @pytest.mark.exhaustive
-def test_inductor_draws_the_same(tiny, adapter):
+@pytest.mark.parametrize("name", ["flux", "zimage"])
+def test_inductor_draws_the_same(name, tiny, adapter):
     with counting_graphs(compile_fx):
-        pipeline = diffloom.load(tiny("flux"), dtype="fp32", engine="compile", offload=True)
-        pipeline.load_lora_weights(adapter("flux"))
-        assert difference(draw(pipeline), draw(load_stock(tiny("flux"), [(adapter("flux"), 1)]))) <= 1
+        pipeline = diffloom.load(tiny(name), dtype="fp32", engine="compile", offload=True)
+        pipeline.load_lora_weights(adapter(name))
+        assert difference(draw(pipeline), draw(load_stock(tiny(name), [(adapter(name), 1)]))) <= 1

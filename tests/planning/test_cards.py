@@ -52,7 +52,13 @@ def test_loras_fit(name, memory, settings, offloads, plan):
     assert (result["gradient_checkpointing"], result["offload"]) == (True, offloads)
 
 
-@pytest.mark.parametrize("name", ["sd", *exhaustive(("sdxl",), ("sana-full",), ("flux-full",))])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "sd",
+        *exhaustive(("sdxl",), *((f"{name}-full",) for name in ("sana", "flux", "zimage", "klein", "qwen", "krea"))),
+    ],
+)
 def test_the_examples_fit(name, plan):
     config = EXAMPLES / f"{name.removesuffix('-full')}.yaml"
     assert plan(name, "24GB", "--train", "--config", config)["peak_bytes"][0] <= 24e9

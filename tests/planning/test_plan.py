@@ -43,9 +43,12 @@ def test_flux_on_two_cards_that_this_machine_lacks(flux_dev):
     assert succeed(*command, "--link=0.5")["split"]["data"] == 2
 
 
-def test_counted_work_is_torchs_count(family, tiny):
+def test_counted_work_is_torchs_count(family, tiny, monkeypatch):
     stock, profile = load_stock(tiny(family)), ModelProfile(Model.open(ModelChoice(str(tiny(family)))))
-    call = published.first_denoiser_call(stock, denoiser_of(stock), 32)
+    call = published.first_denoiser_call(stock, denoiser_of(stock), 32, guided=family != "zimage")
+    if family in ("zimage", "qwen", "krea"):  # The planner cannot know the prompt's length.
+        text = call[0][2][0][None] if family == "zimage" else call[1]["encoder_hidden_states"]
+        monkeypatch.setattr(type(profile.family), "text_tokens", text.shape[1])
     with torch.no_grad(), FlopCounterMode(display=False) as counter:
         rows = len(denoiser_of(stock)(*call[0], **call[1])[0])
     counted = counter.get_flop_counts()["Global"]

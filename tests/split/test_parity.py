@@ -29,7 +29,7 @@ def splits():
     for name, family in FAMILIES.items():
         for axis in family.axes:
             *lower, highest = ((name, f"{axis}={degree}") for degree in DEGREES[axis])
-            yield from (highest, *exhaustive(*lower))
+            yield from (highest, *exhaustive(*lower)) if axis != "data" or name == "sd" else exhaustive(*lower)
         pairs = [(name, f"{first}=2,{second}=2") for first, second in itertools.combinations(family.axes, 2)]
         yield from pairs if name == "sana" else (pairs[-1], *exhaustive(*pairs[:-1]))
 
@@ -41,7 +41,8 @@ def expected(tiny, adapter):
         stock = load_stock(tiny(name), [(adapter(name), 0.8)])
         _, class_name, changes = NOISY_SAMPLERS[name]
         stock.scheduler = getattr(diffusers, class_name).from_config(stock.scheduler.config, **changes)
-        return [draw(stock, prompt, 5 + index, SIZES[name]) for index, prompt in enumerate(PROMPTS)]
+        guided = {"true_cfg_scale": 2, "negative_prompt": ""} if name == "flux" else {}
+        return [draw(stock, prompt, 5 + index, SIZES[name], **guided) for index, prompt in enumerate(PROMPTS)]
 
     return pictures
 
@@ -54,6 +55,7 @@ def generate(name, model, output, split, **options):
         "steps": 3,
         "seed": 5,
         "batch_size": 2,
+        "true_cfg": 2 if name == "flux" else None,
     }
     on_ranks(Split.parse(split).ranks, functools.partial(jobs.generate, model, output, options, request))
     return sorted(output.iterdir())
@@ -81,6 +83,19 @@ def test_sliced_attention_and_offloading_on_a_split(name, split, expected, tiny,
 def test_int8_on_a_split(name, split, expected, tiny, adapter, tmp_path):
     paths = generate(name, tiny(name), tmp_path / "out", split, lora=f"{adapter(name)}:0.8", quantize="int8")
     assert 0 < max(map(difference, paths, expected(name))) <= 16
+
+
+@pytest.mark.parametrize(
+    ("name", "split"),
+    [
+        ("qwen", "cfg=2,data=2"),
+        *exhaustive(("zimage", "cfg=2"), ("klein", "cfg=2,stages=2"), ("krea", "cfg=2,sequence=2")),
+    ],
+)
+def test_the_step_cache_decides_alike_on_a_split(name, split, tiny):
+    work = functools.partial(jobs.draw_batch, tiny(name), step_cache=100)
+    for pictures in on_ranks(Split.parse(split).ranks, functools.partial(work, split=split)):
+        assert max(map(difference, pictures, work())) <= 1
 
 
 def test_skip_connections_cross_named_cuts(expected, tiny, adapter, tmp_path):

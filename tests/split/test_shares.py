@@ -9,12 +9,21 @@ from diffloom.core.options import ModelChoice, Split
 from diffloom.split.mesh import Mesh
 from diffloom.split.stages import Layer, balanced_cuts, count_weights
 from diffloom.weights.networks import empty_network
+from support.marks import exhaustive
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "billions", "degrees", "bound"),
-    [("flux-full", 11.9, (2, 4, 8), 1.05), ("sdxl", 2.57, (2, 4), 1.2), ("sana", 0.59, (2, 4), 1.2)],
+    [
+        ("flux-full", 11.9, (2, 4, 8), 1.05),
+        ("sdxl", 2.57, (2, 4), 1.2),
+        ("sana", 0.59, (2, 4), 1.2),
+        ("zimage-full", 6.15, (2, 4), 1.1),
+        ("klein-full", 3.88, (2, 4), 1.1),
+        ("krea-full", 12.82, (2, 4), 1.1),
+        *exhaustive(("klein-9b", 9.08, (2, 4), 1.1), ("qwen-full", 20.43, (2, 4), 1.1)),
+    ],
 )
 def test_a_rank_holds_its_share_of_the_denoiser(name, billions, degrees, bound, tmp_path):
     published.save(name, tmp_path, weights=False)

@@ -44,6 +44,12 @@ def draw_with_adapters(model, size, adapters, **options):
         return found
 
 
+def draw_prompts(model, prompts, **options):
+    with counting_graphs() as graphs:
+        pipeline = diffloom.load(model, dtype="fp32", engine="compile", **options)
+        return [(draw(pipeline, prompt, steps=2), len(graphs)) for prompt in prompts]
+
+
 def train_counting(model, data, run, **settings):
     with counting_graphs() as graphs:
         diffloom.train(model, data, run, engine="compile", **settings)

@@ -1,4 +1,4 @@
-"""FLUX.1 in the layouts of ComfyUI and llama.cpp, written with nothing of diffloom."""
+"""Models in the layouts of ComfyUI and llama.cpp, written with nothing of diffloom."""
 
 import diffusers
 import gguf
@@ -22,6 +22,18 @@ T5 = {"encoder": "enc", "block": "blk", "shared": "token_embd", "final_layer_nor
 T5 |= {"layer.0.SelfAttention.relative_attention_bias": "attn_rel_b", "layer.0.SelfAttention.": "attn_"}
 T5 |= {"layer.0.layer_norm": "attn_norm", "layer.1.layer_norm": "ffn_norm", "layer.1.DenseReluDense.": "ffn_"}
 T5 |= {"wi_0": "gate", "wi_1": "up", "ffn_wo": "ffn_down"}
+RESIDUAL = {"norm1": "in_layers.0", "conv1": "in_layers.2", "norm2": "out_layers.0", "conv2": "out_layers.3"}
+RESIDUAL |= {"time_emb_proj": "emb_layers.1", "conv_shortcut": "skip_connection"}
+
+
+def under_ldm_names(network, blocks):
+    tensors = {}
+    for original, own in blocks.items():
+        for key, value in network.state_dict().items():
+            if key.startswith(f"{own}."):
+                first, dot, rest = key.removeprefix(f"{own}.").partition(".")
+                tensors[f"{original}.{RESIDUAL.get(first, first)}{dot}{rest}"] = value
+    return tensors
 
 
 def wide_flux(tiny, folder, seed):

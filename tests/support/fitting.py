@@ -28,6 +28,12 @@ _WIDER = {
     | {"cross_attention_head_dim": 128, "cross_attention_dim": 512},
     "flux": {"num_attention_heads": 8, "attention_head_dim": 32, "axes_dims_rope": (8, 12, 12), "num_layers": 4}
     | {"num_single_layers": 4},
+    "zimage": {"dim": 384, "n_heads": 12, "n_kv_heads": 12, "axes_dims": (8, 12, 12), "n_layers": 6},
+    "klein": {"num_attention_heads": 8, "attention_head_dim": 32, "axes_dims_rope": (8,) * 4, "num_layers": 4}
+    | {"num_single_layers": 4},
+    "qwen": {"num_attention_heads": 8, "attention_head_dim": 32, "axes_dims_rope": (8, 12, 12)},
+    "krea": {"num_attention_heads": 12, "attention_head_dim": 32, "axes_dims_rope": (8, 12, 12), "num_layers": 6}
+    | {"intermediate_size": 1024},
 }
 
 
@@ -55,19 +61,19 @@ class _Said(logging.Handler):
         self.lines.append(record.getMessage())
 
 
-def generate_within(model, output, options, request, shares):
+def generate_within(model, output, options, request, shares, controlnets=()):
     """With no flags, on devices whose memory is these shares of the way from the least that fits to all."""
     asked = Request(**request | {"prompts": [Prompt(**prompt) for prompt in request["prompts"]]})
 
     def planned(**more):
-        return plan(ModelChoice(str(model)), LoadOptions.parse(**options | more), asked, None)
+        return plan(ModelChoice(str(model), controlnets=controlnets), LoadOptions.parse(**options | more), asked, None)
 
     most, least = (max(planned(offload=each)["peak_bytes"]) for each in (False, True))
     found, said = [], _Said()
     for share in shares:
         budget = round(least + share * (most - least))
         before, said.lines = _start_counting(budget), []
-        expected, result = planned(), jobs.generate(model, output / str(share), options, request)
+        expected, result = planned(), jobs.generate(model, output / str(share), options, request, controlnets)
         counts = dataclasses.asdict(state) | {"peak": state.peak - before}
         found.append(counts | {"budget": budget, "plan": expected, "result": result, "said": said.lines})
     return found

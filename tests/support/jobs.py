@@ -17,9 +17,11 @@ from support.stock import draw, draw_all
 LISTS = DenoiserInterface("x", "t", "cap_feats", Transformer2DModelOutput, rows_are_lists=True)
 
 
-def generate(model, output, options, request):
+def generate(model, output, options, request, controlnets=()):
     request = Request(**request | {"prompts": [Prompt(**prompt) for prompt in request["prompts"]]})
-    return start(ModelChoice(str(model)), LoadOptions.parse(**options), request, str(output), None)
+    return start(
+        ModelChoice(str(model), controlnets=controlnets), LoadOptions.parse(**options), request, str(output), None
+    )
 
 
 def load_and_draw(model, size, **options):
@@ -37,6 +39,10 @@ def load_and_draw(model, size, **options):
         except diffloom.DiffloomError:
             refused.append(method)
     return draw(pipeline, seed=1 + int(os.environ["RANK"]), size=size), held, refused
+
+
+def draw_batch(model, **options):
+    return draw_all(diffloom.load(model, dtype="fp32", **options), 3, steps=5)
 
 
 def train_with_own_disk(model, data, folder, **settings):

@@ -17,6 +17,12 @@ from diffloom.split.world import RENDEZVOUS_VARIABLE
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _PIPELINES = ("flux.pipeline_flux", "sana.pipeline_sana", "stable_diffusion.pipeline_stable_diffusion")
+_PIPELINES += (
+    "z_image.pipeline_z_image",
+    "flux2.pipeline_flux2_klein",
+    "qwenimage.pipeline_qwenimage",
+    "krea2.pipeline_krea2",
+)
 _CONTEXT.set_forkserver_preload(
     [
         *("diffloom.training.job", "diffloom.generation.job", "deepspeed", "matplotlib.figure", "pytest"),

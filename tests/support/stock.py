@@ -5,11 +5,13 @@ from collections import defaultdict
 import numpy as np
 import peft
 import torch
-from diffusers import DiffusionPipeline, SanaPipeline
+from diffusers import DiffusionPipeline
 from PIL import Image
 
 # Odd numbers of tokens and rows, and sides that the UNet's stride does not divide.
 SIZES = defaultdict(lambda: (48, 80), sd=(40, 24), sdxl=(40, 24), sana=(32, 160), flux=(40, 56))
+SIZES |= dict.fromkeys(("zimage", "klein", "qwen", "krea"), (40, 56))
+GUIDED_IN_TWO_CALLS = "klein", "qwen", "krea"
 PROMPTS = ["a red fox", "a longer prompt about an owl", "snow"]
 
 
@@ -28,22 +30,35 @@ def denoiser_of(pipeline):
 
 
 def draw(pipeline, prompt="a red fox", seed=1, size=(32, 32), steps=3, **options):
-    if isinstance(pipeline, SanaPipeline):
+    if type(pipeline).__name__.startswith("Sana"):
         options["use_resolution_binning"] = False
     # As the global generator, it also feeds the pipelines that do not pass theirs to the scheduler.
     generator = options.pop("generator", None) or torch.manual_seed(seed)
-    return pipeline(
-        prompt, generator=generator, width=size[0], height=size[1], num_inference_steps=steps, **options
-    ).images[0]
+    sides = {"width": size[0], "height": size[1]} if size else {}
+    options = {"generator": generator, "num_inference_steps": steps, **sides, **_guided(pipeline, options, 1)}
+    return pipeline(prompt=prompt, **options).images[0]
+
+
+def _guided(pipeline, options, count):
+    """Qwen-Image names its guidance otherwise and needs a negative prompt for it. klein takes that as embeddings."""
+    name, options = type(pipeline).__name__, dict(options)
+    if name.startswith("QwenImage"):
+        options["true_cfg_scale"] = options.pop("guidance_scale", 4.0)
+        options.setdefault("negative_prompt", [""] * count)
+    if name.startswith("Flux2") and (negative := options.pop("negative_prompt", None)):
+        with torch.no_grad():
+            options["negative_prompt_embeds"] = pipeline.encode_prompt(negative)[0]
+    return options
 
 
 def draw_all(pipeline, count, size=(32, 32), steps=3, seeds=None, **options):
     """One batch, whose picture `index` is that of `draw(pipeline, PROMPTS[index], index)`."""
-    if isinstance(pipeline, SanaPipeline):
+    if type(pipeline).__name__.startswith("Sana"):
         options["use_resolution_binning"] = False
     generators = [torch.Generator().manual_seed(seed) for seed in seeds or range(count)]
     sides = {"width": size[0], "height": size[1]}
-    return pipeline(PROMPTS[:count], generator=generators, num_inference_steps=steps, **sides, **options).images
+    options = {"generator": generators, "num_inference_steps": steps, **sides, **_guided(pipeline, options, count)}
+    return pipeline(prompt=PROMPTS[:count], **options).images
 
 
 def difference(first, second):

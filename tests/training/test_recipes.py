@@ -11,6 +11,7 @@ from support.marks import exhaustive
 from support.runs import train
 from support.stock import difference, draw, load_stock
 
+JOINT = "flux", "zimage", "klein", "qwen", "krea"
 CAPTIONS = ["aaaa aaaa aaaa aaaa aaaa aaaa", "z? z! z? z! z? z! z? z! z? z!"]
 
 
@@ -21,14 +22,25 @@ def pixels_of(images):
 @torch.no_grad()
 def make_learnable(pipeline, images, prediction_type):
     """A seeded VAE's posterior is mostly noise. Make it sharp, centred and of unit size, as a trained one's is."""
-    vae = pipeline.vae
+    vae, pixels = pipeline.vae, pixels_of(images)
+    pixels = pixels[:, :, None] if "z_dim" in vae.config else pixels
     if hasattr(vae, "quant_conv"):
         last = vae.quant_conv or vae.encoder.conv_out
         last.weight[4:], last.bias[4:] = 0, -20
-        last.bias[:4] -= vae.encode(pixels_of(images)).latent_dist.mean.mean((0, 2, 3))
-    encoded = vae.encode(pixels_of(images))
+        last.bias[:4] -= vae.encode(pixels).latent_dist.mean.movedim(1, 0).flatten(1).mean(1)
+    encoded = vae.encode(pixels)
     latents = encoded.latent if hasattr(encoded, "latent") else encoded.latent_dist.mean
-    vae.register_to_config(scaling_factor=1 / latents.std().item())
+    spread = latents.std().item()
+    if "z_dim" in vae.config:
+        vae.register_to_config(
+            **{name: [spread * each for each in vae.config[name]] for name in ("latents_mean", "latents_std")}
+        )
+    elif hasattr(vae, "bn"):
+        vae.bn.running_mean *= spread
+        vae.bn.running_var *= spread**2
+        vae.register_to_config(batch_norm_eps=0.0)
+    else:
+        vae.register_to_config(scaling_factor=1 / spread)
     if prediction_type:
         pipeline.scheduler.register_to_config(prediction_type=prediction_type)
     return latents
@@ -37,7 +49,7 @@ def make_learnable(pipeline, images, prediction_type):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "prediction_type"),
-    [("sd", "epsilon"), ("sana", None), *exhaustive(("sd", "v_prediction"), ("flux", None))],
+    [("sd", "epsilon"), ("sana", None), *exhaustive(("sd", "v_prediction"), *((name, None) for name in JOINT))],
 )
 def test_an_overfitted_model_returns_each_captions_latent(name, prediction_type, tiny, tmp_path):
     side = 32 if name == "sana" else 16
@@ -51,12 +63,12 @@ def test_an_overfitted_model_returns_each_captions_latent(name, prediction_type,
     latents = make_learnable(pipeline, images, prediction_type)
     pipeline.save_pretrained(tmp_path / "model")
 
-    batch = 4 if name == "flux" else 16
+    batch = 4 if name in JOINT else 16
     steps = 100 if name == "sana" else 200
     settings = {"method": "full", "steps": steps, "lr": 1e-2, "resolution": side, "batch_size": batch}
     settings["optimizer"] = {"name": "muon.Muon"}  # The starter's, which needs far fewer steps than AdamW.
     settings |= {"data": {"repeats": batch // 2}, "schedule": {"name": "cosine"}, "checkpoint": {"every": 0}}
-    if name == "flux":
+    if name in JOINT:
         settings["timesteps"] = {"sampling": "uniform", "shift": 3}  # The caption matters at high noise only.
     trained = load_stock(train(tmp_path / "model", data, tmp_path / "run", **settings))
     if prediction_type:  # A briefly trained UNet errs at high noise, and only fresh noise washes that out.
@@ -69,7 +81,7 @@ def test_an_overfitted_model_returns_each_captions_latent(name, prediction_type,
     apart = (latents[0] - latents[1]).norm()
     for index, caption in enumerate(CAPTIONS):
         for seed in range(2):
-            draw(trained, caption, seed, (side, side), steps=20, guidance_scale=1)
+            draw(trained, caption, seed, (side, side), steps=20, guidance_scale=0 if name in ("zimage", "krea") else 1)
             assert (decoded[-1] - latents[index]).norm() < 0.35 * apart
 
 

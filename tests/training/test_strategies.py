@@ -23,6 +23,7 @@ CASES = {
     "sdxl-lora": ("sdxl", {"lora": {"rank": 3, "targets": ["attn2.to_v"], "text_encoder": True}} | WATCHED),
     "sana-full": ("sana", {"method": "full", "lr": 1e-3, "gradient_checkpointing": True}),
     "flux-dora": ("flux", {"method": "dora", "steps": 2}),
+    **{f"{name}-lora": (name, {"steps": 2}) for name in ("zimage", "klein", "qwen", "krea")},
 }
 
 
@@ -106,3 +107,11 @@ def test_machines_need_not_share_a_disk(tiny, photos, tmp_path):
         on_ranks(2, functools.partial(jobs.train_with_own_disk, tiny("sd"), photos, tmp_path, **settings))
     assert losses(tmp_path / "machine0" / "run") == pytest.approx(losses(tmp_path / "one"), rel=1e-3)
     assert not (tmp_path / "machine1" / "run").exists()
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("parallel", ["ddp", "fsdp", "zero3"])
+@pytest.mark.parametrize("name", ["zimage", "klein", "qwen", "krea"])
+def test_the_later_families_train_alike_on_two_ranks(name, parallel, single, tiny, photos, tmp_path):
+    train_on(2, tiny(name), photos, tmp_path, **EVERYTHING | CASES[f"{name}-lora"][1], parallel=parallel)
+    assert_same_run(tmp_path, single(f"{name}-lora"))

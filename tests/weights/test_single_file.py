@@ -8,22 +8,17 @@ from safetensors.torch import load_file, save_file
 import diffloom
 from diffloom.families.unet_names import unet_blocks
 from support.commands import refusal, succeed
+from support.files import under_ldm_names
 from support.runs import train
 from support.stock import difference, draw, load_stock
-
-RESIDUAL = {"norm1": "in_layers.0", "conv1": "in_layers.2", "norm2": "out_layers.0", "conv2": "out_layers.3"}
-RESIDUAL |= {"time_emb_proj": "emb_layers.1", "conv_shortcut": "skip_connection"}
 
 
 @pytest.fixture(scope="module")
 def checkpoint(tiny, tmp_path_factory):
     """The UNet and CLIP of another seed than the base's, under their original names, with no VAE."""
-    pipeline, tensors = load_stock(tiny("sd", seed=1)), {}
-    for original, own in (unet_blocks(pipeline.unet)).items():
-        for key, value in pipeline.unet.state_dict().items():
-            if key.startswith(f"{own}."):
-                first, dot, rest = key.removeprefix(f"{own}.").partition(".")
-                tensors[f"model.diffusion_model.{original}.{RESIDUAL.get(first, first)}{dot}{rest}"] = value
+    pipeline = load_stock(tiny("sd", seed=1))
+    denoiser = under_ldm_names(pipeline.unet, unet_blocks(pipeline.unet))
+    tensors = {f"model.diffusion_model.{key}": value for key, value in denoiser.items()}
     tensors |= {
         f"cond_stage_model.transformer.text_model.{key}": value
         for key, value in pipeline.text_encoder.state_dict().items()

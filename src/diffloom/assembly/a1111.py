@@ -97,9 +97,11 @@ class A1111Prompts:
     _named: set[str] = field(default_factory=set)
     _negative: Any = None
     """The running call's negative prompt. Some pipelines encode it by itself, as if it were a prompt."""
+    _has_read_prompt: bool = False
 
     def install(self) -> None:
-        wrap(self.pipeline, "check_inputs", self._start_call)
+        if hasattr(self.pipeline, "check_inputs"):
+            wrap(self.pipeline, "check_inputs", self._start_call)
         wrap(self.pipeline, "encode_prompt", self)
         if hasattr(tokenizer := self.pipeline.tokenizer, "_encode_plus"):
             wrap(tokenizer, "_encode_plus", functools.partial(_warn_of_marks, []))
@@ -109,6 +111,7 @@ class A1111Prompts:
         self._negative = inspect.signature(check).bind(*args, **kwargs).arguments.get("negative_prompt")
         _require_no_adapters(_listed(self._negative, 1))
         self._switch_adapters([])
+        self._has_read_prompt = False
         return check(*args, **kwargs)
 
     def __call__(self, encode: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -119,8 +122,9 @@ class A1111Prompts:
         prompts = _listed(given["prompt"], 1)
         negatives = _listed(given.get("negative_prompt"), len(prompts))
         _require_no_adapters(negatives)
-        if given["prompt"] is not self._negative:
+        if not (self._has_read_prompt and prompts == [each or "" for each in _listed(self._negative, len(prompts))]):
             self._switch_adapters(prompts)
+        self._has_read_prompt = True
         if not all(encoder.from_tokens for encoder in family.text_encoders):
             given["prompt"] = list(map(self._unweighted, prompts))
             given["negative_prompt"] = [self._unweighted(each or "") for each in negatives]

@@ -70,13 +70,13 @@ def _share_of(
     network = empty_network(model.source, name)
     shapes = shapes_of(network)
     # The lead also keeps what the network has no use for, so that merging loses nothing.
-    spare = (
-        files.shapes.keys() - stored_keys(network, shapes, files.shapes, files.folder).values() if mesh.leads else set()
-    )
+    unread = model.family.unread(name, network, model.source.index)
+    used = stored_keys(network, shapes, files.shapes, files.folder, unread).values()
+    spare = files.shapes.keys() - used if mesh.leads else set()
     held = shard_network(model, name, network, mesh, cuts)
     if not held:
         return None, {}
-    reader = NetworkReader(network, files, shapes, held, updates)
+    reader = NetworkReader(network, files, shapes, held, updates, optional=unread)
     names = {key: parameter for parameter, key in reader.keys.items()}
     parts = {key: (held[parameter], shapes[parameter]) for key, parameter in names.items() if held[parameter]}
 

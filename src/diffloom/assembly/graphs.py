@@ -43,6 +43,10 @@ class Graphs:
         require_onnx()
         opset = DEFAULT_OPSET if opset is None else opset
         source, name, split = model.source, model.family.denoiser, options.split or Split()
+        if reason := model.family.why_no_onnx:
+            raise InputError(f"{model.family.title} cannot be written as ONNX: {reason}; use --engine eager or compile")
+        if source.controlnets or model.control_lora:
+            raise InputError("ONNX stages have no inputs for a control picture; use --engine eager or compile")
         if source.shards:
             raise InputError(f"ONNX stages are made from a whole model; run `diffloom merge` on {source.folder} first")
         if opset not in OPSETS:

@@ -2,26 +2,38 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
+import diffusers
 import torch
+from torch import Tensor
 
-from diffloom.core.errors import InputError
+from diffloom.assembly.controlnets import with_controlnets
+from diffloom.core.errors import InputError, require_choice
 from diffloom.core.interface import LatentSpace
-from diffloom.core.options import AdapterChoice, ModelChoice
+from diffloom.core.options import TASKS, AdapterChoice, ModelChoice
 from diffloom.core.storage import key_of, remembered_sha256
 from diffloom.data.dataset import Sample
 from diffloom.families import family_of
 from diffloom.families.base import Family, spellings_of
 from diffloom.families.file_kinds import base_of, describe_file
-from diffloom.weights.adapters import AdaptedNetwork, AdapterTarget, adapter_file, parameter_shapes, read_adapter
-from diffloom.weights.files import WeightFiles
+from diffloom.weights.adapters import (
+    WHOLE_NORM,
+    AdaptedNetwork,
+    AdapterTarget,
+    adapter_file,
+    parameter_shapes,
+    read_adapter,
+)
+from diffloom.weights.files import WeightFiles, read_header
 from diffloom.weights.folding import Update
 from diffloom.weights.loose import LooseFile, LooseWeights
 from diffloom.weights.networks import empty_network
-from diffloom.weights.source import Source
+from diffloom.weights.single_file import is_component
+from diffloom.weights.source import CONTROLNET, Source
 
 Updates = dict[str, dict[str, list[Update]]]
 """By component and weight, in the order in which the adapters were given."""
@@ -31,12 +43,23 @@ Updates = dict[str, dict[str, list[Update]]]
 class Model:
     source: Source
     family: Family
+    control_lora: Path | None = None
 
     @classmethod
     def open(
-        cls, choice: ModelChoice, without: Collection[str] = (), *, weights: bool = True, variants: Sequence[str] = ()
+        cls,
+        choice: ModelChoice,
+        without: Mapping[str, Any] | None = None,
+        *,
+        weights: bool = True,
+        variants: Sequence[str] = (),
+        adapters: Sequence[AdapterChoice] = (),
     ) -> "Model":
-        """`without` names the components that the caller brings itself. Without `weights`, configs suffice."""
+        """`without` has the components that the caller brings itself. Without `weights`, configs suffice.
+
+        One of the `adapters` may be a control LoRA, which changes what the denoiser takes.
+        """
+        without = without or {}
         source = Source.open(
             choice,
             lambda index: family_of(choice.name, index).single_file,
@@ -45,17 +68,62 @@ class Model:
             weights=weights,
             variants=variants,
         )
-        model = cls(source, family_of(choice.name, source.index))
-        if not {"vae", model.family.denoiser} & set(without):
+        family = family_of(choice.name, source.index)
+        model = cls(with_controlnets(source, family, without, weights=weights), family)
+        if not {"vae", family.denoiser} & without.keys():
             model._check_autoencoder()
-        return model
+        return model._widened_by(adapters) if family.input_layer and family.denoiser not in without else model
+
+    def _widened_by(self, adapters: Sequence[AdapterChoice]) -> "Model":
+        name = self.family.denoiser
+        for path in (adapter_file(each.path) for each in adapters):
+            if changes := self.family.widened_by(self.source.config_of(name), read_header(path).shapes):
+                return Model(replace(self.source, changes={name: changes}), self.family, path)
+        return self
+
+    def replaced_weights(self, name: str, network: Any, files: WeightFiles) -> dict[str, Tensor]:
+        """A control LoRA brings whole norms, and needs the input layer widened with zeros."""
+        if self.control_lora is None or name != self.family.denoiser:
+            return {}
+        file, key = LooseFile(self.control_lora), f"{self.family.input_layer}.weight"
+        norms = {each.removeprefix(f"{name}."): each for each in file.shapes if WHOLE_NORM.search(each)}
+        found = {own: file.read(norms[place[0]]) for own, place in self.family.places(name, network, norms).items()}
+        narrow = files.read(key, dtype=torch.float32)
+        return found | {key: torch.cat([narrow, torch.zeros_like(narrow)], 1)}
+
+    @functools.cached_property
+    def tasks(self) -> Mapping[str, str]:
+        """The stock pipeline of each."""
+        return self.family.tasks(self.source)
+
+    @property
+    def own_task(self) -> str:
+        """The one that the model was published for."""
+        named = (task for task, cls in self.tasks.items() if cls == self.source.index["_class_name"])
+        return next(named, next(iter(self.tasks)))
+
+    def pipeline_class(self, task: str | None = None) -> Any:
+        task = task or self.own_task
+        require_choice("task", task, TASKS)
+        if task not in self.tasks:
+            subject = (
+                f"{self.source.choice.name} ({self.family.title}){' with a ControlNet' * bool(self.source.controlnets)}"
+            )
+            raise InputError(
+                f"diffusers has no pipeline for {TASKS[task]} with {subject}; "
+                f"that is for {' or '.join(map(TASKS.__getitem__, self.tasks))}"
+            )
+        return getattr(diffusers, self.tasks[task])
+
+    def load_helper(self, name: str) -> Any:
+        return self.family.load_helper(self.source, name)
 
     def _check_autoencoder(self) -> None:
         needed = self.latent_space.channels
         if (given := self.family.autoencoder_channels(self.source.config_of("vae"))) != needed:
             raise InputError(
                 f"{self.source.choice.name} takes {needed} latent channels, but {self.source.folder_of('vae')} "
-                f"gives {given}; use a text-to-image model, with a VAE made for it"
+                f"gives {given}; use a VAE that was made for it"
             )
 
     def require_complete(self) -> None:
@@ -69,7 +137,7 @@ class Model:
         if asked is None:
             return space.native_side, space.native_side
         if any(side % space.multiple for side in asked):
-            fitting = (max(1, round(side / space.multiple)) * space.multiple for side in asked)
+            fitting = space.nearest(asked)
             raise InputError(
                 f"the size {asked[0]}x{asked[1]} does not suit this model, whose sides are multiples of "
                 f"{space.multiple}; use {'x'.join(map(str, fitting))}"
@@ -110,11 +178,14 @@ class Model:
             name: each.packed_width for name, each in files.items() if isinstance(each, LooseWeights) and each.packed
         }
 
-    def pipeline_of(self, components: Mapping[str, Any]) -> Any:
+    def pipeline_of(self, components: Mapping[str, Any], task: str | None = None) -> Any:
         """`from_pretrained` would load any that are left out, and print each layer of a ready safety checker."""
-        cls, index = self.family.pipeline_class, self.source.index
+        cls, index = self.pipeline_class(task), self.source.index
         modules, settings = cls._get_signature_keys(cls)
-        stored = {name: index[name] for name in settings if name in index and not isinstance(index[name], list)}
+        if len(several := [components[name] for name in self.source.controlnets]) > 1:
+            components = {**components, CONTROLNET: several}
+        components = {name: each for name, each in components.items() if name in (*modules, *settings)}
+        stored = {name: index[name] for name in settings if name in index and not is_component(index[name])}
         pipeline = cls(**dict.fromkeys(modules) | stored | dict(components))
         pipeline.register_to_config(_name_or_path=str(self.source.folder))
         return pipeline
@@ -143,6 +214,8 @@ class Model:
             family.kohya_uses_original_names,
             family.adapter_extras,
             describe_file,
+            family.input_layer,
+            self.control_lora is not None,
         )
 
     def cut_off(self, samples: Sequence[Sample]) -> dict[str, list[str]]:

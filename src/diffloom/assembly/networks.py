@@ -8,7 +8,7 @@ import torch
 
 from diffloom.assembly.model import Model
 from diffloom.optimize.layers import tune_layers
-from diffloom.optimize.offload import Schedule, Slot, Streamer
+from diffloom.optimize.offload import Schedule, Slot, Streamer, offloadable
 from diffloom.optimize.packed_layers import keep_packed, packed_layers
 from diffloom.optimize.quantize import Method
 from diffloom.optimize.storing import store
@@ -20,10 +20,14 @@ def source_of(
     model: Model, name: str, network: Any, files: WeightFiles, shapes: Any, *share: Any
 ) -> NetworkReader | WeightFiles:
     """A reader, or the files themselves if they are in an old spelling that only their library knows."""
-    if not model.family.role_of(name).is_adapted and not shapes.keys() <= files.shapes.keys():
+    if not (model.family.role_of(name).is_adapted or model.is_loose(name)) and not shapes.keys() <= files.shapes.keys():
         files.require_shapes(shapes)
         return files
-    reader = NetworkReader(network, files, shapes, *share)
+    unread, replaced = (
+        model.family.unread(name, network, model.source.index),
+        model.replaced_weights(name, network, files),
+    )
+    reader = NetworkReader(network, files, shapes, *share, optional=unread, replaced=replaced)
     if name == model.family.denoiser:
         reader.warn_of_unused(shapes)
     return reader
@@ -47,7 +51,11 @@ def load_network(
         fill(network, None, dtype, device)
     else:
         quantized = family.quantized_layers(name, network) if method else {}
-        slots = _fill_and_store(network, source, dtype, device, method, quantized, schedule.offloaded.get(name, ()))
+        prefixes, offloaded = family.unread(name, network, model.source.index), schedule.offloaded.get(name, ())
+        unread = {path for path in offloadable(network) if f"{path}.".startswith(prefixes)}
+        slots = _fill_and_store(network, source, dtype, device, method, quantized, offloaded, unread)
+        if on_disk := {path: slots.pop(path) for path in unread & slots.keys()}:
+            Streamer(network, on_disk, (), (), device, expected=False).install()
         if slots:
             visiting = schedule.visiting if name == family.denoiser else ()
             blocks = family.streamed_blocks(name, network) if schedule.by_block else ()
@@ -55,7 +63,7 @@ def load_network(
         source.rounding.warn_of_loss()
     tune_layers(network, device, family.tuned_layers)
     if (encoder := family.text_encoder(name)) and encoder.tune:
-        encoder.tune(network)
+        encoder.tune(network, model.source.index)
     if name == "vae":
         family.tune_autoencoder(network)
     return network, streamer
@@ -69,9 +77,12 @@ def _fill_and_store(
     method: Method | None,
     quantized: Collection[str],
     offloaded: Collection[str],
+    unread: set[str],
 ) -> dict[str, Slot]:
-    """Returns the slots of the offloaded layers, in the network's order."""
-    packed = {path: layer for path, layer in packed_layers(network, reader).items() if path not in quantized}
+    """Returns the slots of the offloaded and the unread layers, in the network's order."""
+    quantized, offloaded = {*quantized} - unread, {*offloaded, *unread}
+    plain = quantized | unread
+    packed = {path: layer for path, layer in packed_layers(network, reader).items() if path not in plain}
     stored = {
         path: layer
         for path, layer in network.named_modules()

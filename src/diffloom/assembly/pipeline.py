@@ -9,6 +9,7 @@ import torch
 from diffloom.assembly.a1111 import A1111Prompts
 from diffloom.assembly.embeddings import read_embeddings
 from diffloom.assembly.graphs import Graphs
+from diffloom.assembly.guards import Guards
 from diffloom.assembly.model import Model
 from diffloom.assembly.networks import load_network, source_of
 from diffloom.assembly.schedulers import make_scheduler
@@ -28,13 +29,13 @@ from diffloom.kernels.backends import choose_attention
 from diffloom.onnx.runtime import OnnxDenoiser, choose_provider
 from diffloom.optimize.compile import CompiledBlocks, any_are_cached
 from diffloom.optimize.offload import Schedule, Streamer, offloadable
-from diffloom.optimize.packed_layers import unpack_before
-from diffloom.optimize.precision import Cast, cast_at_autoencoder, draw_noise_in_fp32
+from diffloom.optimize.precision import Cast, cast_at_autoencoder, cast_at_controlnet, draw_noise_in_fp32
 from diffloom.optimize.replay import Replay
 from diffloom.optimize.step_cache import StepCache
+from diffloom.optimize.switchable import RowsApart
 from diffloom.optimize.text_cache import TextCache
 from diffloom.optimize.whole_blocks import WholeBlocks
-from diffloom.split.batch import DivideRows
+from diffloom.split.batch import DivideBranches, DivideRows
 from diffloom.split.lead import FollowLead, ResultFromLead
 from diffloom.split.mesh import Mesh
 from diffloom.split.stages import Stages, count_weights
@@ -42,12 +43,8 @@ from diffloom.split.tensor import sum_with_headroom
 from diffloom.split.world import World
 from diffloom.weights.adapters import read_adapter
 from diffloom.weights.files import WeightFiles
-from diffloom.weights.networks import NetworkReader, empty_network, shapes_of
+from diffloom.weights.networks import NetworkReader, assign, empty_network, shapes_of
 from diffloom.weights.shards import position_name
-
-_NEED_WHOLE_WEIGHTS = "save_pretrained", "load_ip_adapter", "load_textual_inversion", "fuse_qkv_projections"
-_NEED_PLAIN_WEIGHTS = *_NEED_WHOLE_WEIGHTS, "fuse_lora", "enable_sequential_cpu_offload"
-_STOCK_ADAPTER_LOADERS = "load_lora_adapter", "add_adapter"
 
 
 class Assembly:
@@ -102,7 +99,7 @@ class Assembly:
                 self._sources[name] = source_of(model, name, network, files, shapes, held, updates.get(name))
         for name in source.components:
             if name not in self._networks and name not in self.ready:
-                self.ready[name] = source.load_helper(name)
+                self.ready[name] = model.load_helper(name)
         self._embeddings = read_embeddings(model, options.embeddings, self.ready, present)
 
     def check_switchable(self, choices: Collection[AdapterChoice]) -> None:
@@ -132,7 +129,30 @@ class Assembly:
         """Take what the planner has added to the options, and its schedule for this rank."""
         self.options, self._schedule = options, schedule
 
-    def build(self) -> Any:
+    def build(self, task: str | None = None) -> Any:
+        """The stock pipeline for a task, by default the model's own. All share the components, which load once."""
+        self.model.pipeline_class(task)
+        components, family, options = self._components, self.model.family, self.options
+        pipeline = self.model.pipeline_of(components, task)
+        draw_noise_in_fp32(pipeline)
+        family.tune_pipeline(pipeline)
+        if options.prompt_syntax == "a1111":
+            A1111Prompts(pipeline, self.model, options.loras).install()
+        hint_at_unknown_words(pipeline)
+        self._guards.on_pipeline(pipeline)
+        if self._embeddings:
+            reason = "it was loaded with embeddings; leave those out"
+            forbid(pipeline, ("save_pretrained", "load_textual_inversion"), reason)
+        if self.graphs:
+            forbid(pipeline, ("load_lora_weights",), "ONNX stages hold no plain weights; give adapters as lora=")
+        else:
+            adapted = () if self._guards.has_plain_layers else self._networks.keys() & self._target.networks.keys()
+            readers: Any = {name: self._sources.get(name) for name in adapted}
+            AdapterLoader(pipeline, self._target, readers).install(has_folded=bool(options.adapters))
+        return pipeline
+
+    @functools.cached_property
+    def _components(self) -> dict[str, Any]:
         family, device = self.model.family, self.world.device
         if self._asked.offload and not self._schedule.offloaded and not self._asked.max_memory:
             everything = {name: {*offloadable(network)} for name, network in self._networks.items()}
@@ -141,43 +161,51 @@ class Assembly:
             # The denoiser runs most often, so it has the first claim on the host's memory.
             order = sorted(self._networks, key=family.denoiser.__ne__)
             networks = {name: self._load(name, self._networks[name]) for name in order}
-        pipeline = self.model.pipeline_of(networks | self.ready)
+        components = networks | self.ready
         for component in self.ready.values():
             if isinstance(component, torch.nn.Module):
                 component.to(device)
-        self._prepare_text(pipeline)
-        if (denoiser := getattr(pipeline, family.denoiser)) is not None:
-            draw_noise_in_fp32(pipeline)
-            if family.denoiser in networks:
-                family.interface.wrap(denoiser, self._tune_denoiser(denoiser))
-            elif not is_wrapped(denoiser, "forward"):
-                family.interface.wrap(denoiser, [Cast(family.interface, denoiser)])
-        if pipeline.vae is not None:
-            cast_at_autoencoder(pipeline.vae)
+        self._prepare_text(components)
+        if family.denoiser in networks:
+            family.interface.wrap(networks[family.denoiser], self._tune_denoiser(networks[family.denoiser]))
+        elif (denoiser := components.get(family.denoiser)) is not None and not is_wrapped(denoiser, "forward"):
+            family.interface.wrap(denoiser, [Cast(family.interface, denoiser)])
+        for name in self.model.source.controlnets:
+            if name in networks:
+                family.tune_controlnet(networks[name], sliced(self._attend, self.options.attention_slice))
+            cast_at_controlnet(components[name], family.interface)
+        if (vae := components.get("vae")) is not None:
+            cast_at_autoencoder(vae)
             if self.options.vae_tiling:
-                pipeline.vae.enable_tiling()
-        for name, network in (networks | self.ready).items() if self._schedule.visiting else ():
+                vae.enable_tiling()
+        for name, network in components.items() if self._schedule.visiting else ():
             for method in family.role_of(name).on_lead if network is not None else ():
                 wrap(network, method, self._streamers[family.denoiser].make_way)
-        for name, network in networks.items() if self.mesh.replica.size > 1 else ():
-            for method in family.role_of(name).on_lead:
-                wrap(network, method, ResultFromLead(self.mesh.replica, device, runs=name in self._sources))
-        self._guard(pipeline, list(networks.values()))
+        if self.mesh.replica.size > 1:
+            self._leave_to_lead(networks)
+        self._guards = self._guards_of(networks)
+        self._guards.on_networks()
         release_memory(device)  # Laying weights out anew leaves holes in the heap.
-        return pipeline
+        return components
 
-    def _prepare_text(self, pipeline: Any) -> None:
-        family, options = self.model.family, self.options
+    def _leave_to_lead(self, networks: Mapping[str, Any]) -> None:
+        replica, device = self.mesh.replica, self.world.device
+        for name, network in networks.items():
+            for method in self.model.family.role_of(name).on_lead:
+                wrap(network, method, ResultFromLead(replica, device, runs=name in self._sources))
+        # A pipeline may itself read the autoencoder's statistics, on every rank.
+        if (vae := networks.get("vae")) is not None:
+            for key, buffer in replica.from_first(dict(vae.named_buffers()), device).items():
+                assign(vae, key, buffer)
+
+    def _prepare_text(self, components: Mapping[str, Any]) -> None:
         for name, embedding in self._embeddings:
-            embedding.add_to(getattr(pipeline, name))
-        for encoder in family.text_encoders:
-            if hasattr(tokenizer := getattr(pipeline, encoder.tokenizer), "_encode_plus"):
+            embedding.add_to(components[name])
+        for encoder in self.model.family.text_encoders:
+            if hasattr(tokenizer := components.get(encoder.tokenizer), "_encode_plus"):
                 wrap(tokenizer, "_encode_plus", in_turn)  # It keeps each call's padding and limit on itself.
-            if options.clip_skip and encoder.skip_layers and (network := getattr(pipeline, encoder.name)) is not None:
-                encoder.skip_layers(network, options.clip_skip)
-        if options.prompt_syntax == "a1111":
-            A1111Prompts(pipeline, self.model, options.loras).install()
-        hint_at_unknown_words(pipeline)
+            if self.options.clip_skip and encoder.skip_layers and (network := components.get(encoder.name)) is not None:
+                encoder.skip_layers(network, self.options.clip_skip)
 
     def _load(self, name: str, network: Any) -> Any:
         family, device = self.model.family, self.world.device
@@ -195,10 +223,11 @@ class Assembly:
     def _compile(self, denoiser: Any) -> None:
         family, options, device = self.model.family, self.options, self.world.device
         blocks, text = family.transformer_blocks(denoiser), family.block_text_arguments
+        varying = family.varying_block_arguments
         is_whole = self.split.tensor * self.split.sequence == 1
         if options.compiles_whole_blocks(device.type):
             is_asked = self._asked.engine == "compile"
-            self.compiled = WholeBlocks(blocks, text, read_together=family.read_together, is_required=is_asked)
+            self.compiled = WholeBlocks(blocks, varying, read_together=family.read_together, is_required=is_asked)
         elif options.engine == "compile":
             self.compiled = CompiledBlocks(blocks, text, device, builds=True)
         elif options.engine == "auto" and device.type == "cpu" and is_whole and any_are_cached():
@@ -207,7 +236,9 @@ class Assembly:
     def _tune_denoiser(self, denoiser: Any) -> list[Wrapper]:
         """Tune its blocks, and list all that wraps it, outermost first."""
         family, options, mesh, device = self.model.family, self.options, self.mesh, self.world.device
-        interface, shortcuts = family.interface, list[Wrapper]()
+        interface, shortcuts = family.interface, family.shortcuts(denoiser)
+        in_calls = interface.branches == "calls"
+        rows = mesh.data if in_calls else mesh.batch
         if not self.graphs:
             family.tune(denoiser, mesh.sequence, sliced(self._attend, options.attention_slice))
         if not self.graphs and not options.compiles_whole_blocks(device.type):
@@ -224,12 +255,14 @@ class Assembly:
         # A layer's wrappers nest in the order in which they are made, so the step cache also skips transfers.
         stages = self._cuts and Stages(denoiser, interface, self._layers, self._cuts, mesh.stages)
         wrappers = [
+            in_calls and mesh.cfg.size > 1 and DivideBranches(interface, mesh.cfg, family.prediction_width(denoiser)),
             *shortcuts,
             Cast(interface, denoiser),
             mesh.replica.size > 1 and FollowLead(interface, mesh.replica),
             options.step_cache and self._step_cache(denoiser, options.step_cache),
-            mesh.batch.size > 1 and DivideRows(interface, mesh.batch),
+            rows.size > 1 and DivideRows(interface, rows),
             stages,
+            (mixing := family.modules_without_rows(denoiser)) and RowsApart(interface, mixing),
             self.compiled and is_fixed and has_graphs(device) and Replay(denoiser),
             self.graphs and OnnxDenoiser(interface, self.graphs, mesh.stages, self._provider),
         ]
@@ -241,47 +274,18 @@ class Assembly:
         agree = self.mesh.replica.from_first
         return StepCache(family.interface, layers, threshold, is_residual=family.deep_layers_are_residual, agree=agree)
 
-    def _guard(self, pipeline: Any, networks: list[Any]) -> None:
-        """Make each stock method work, or raise where it would mislead."""
-        is_split = self.mesh.replica.size > 1
+    def _guards_of(self, networks: Mapping[str, Any]) -> Guards:
         changes: dict[str, Any] = {
             "quantize": self.options.quantize,
             "quantize_text": self.options.quantize_text,
             "offload": self._streamers and (self._asked.offload or self._asked.max_memory),
             'engine="onnx"': self.graphs,
         }
-        option = next(filter(changes.get, changes), None)
-        is_packed = any(isinstance(each, NetworkReader) and each.files.packed for each in self._sources.values())
-        if is_packed:
-            methods = *_NEED_PLAIN_WEIGHTS, *_STOCK_ADAPTER_LOADERS
-            for network in networks:
-                unpack_before(network, methods, [network])
-            denoiser = getattr(pipeline, self.model.family.denoiser)
-            unpack_before(pipeline, ["load_textual_inversion"], [each for each in networks if each is not denoiser])
-            unpack_before(pipeline, set(methods) - {"load_textual_inversion"}, networks)
-        for name, streamer in self._streamers.items():  # Nobody asked for it, so it must not break a program.
-            for owner in (pipeline, getattr(pipeline, name)):
-                for method in filter(
-                    functools.partial(hasattr, owner), (*_NEED_PLAIN_WEIGHTS, *_STOCK_ADAPTER_LOADERS)
-                ):
-                    wrap(owner, method, streamer.stop)
-        for owner in (pipeline, *networks) if is_split or option else ():
-            forbid(owner, _STOCK_ADAPTER_LOADERS, "call load_lora_weights on the pipeline that diffloom.load returned")
-            if option:
-                forbid(owner, _NEED_PLAIN_WEIGHTS, f"with {option}, the layers hold no plain weights")
-            if is_split:
-                forbid(owner, _NEED_WHOLE_WEIGHTS, "this rank holds only part of the model")
-                forbid(owner, ("set_attn_processor", "set_attention_slice"), "the split relies on diffloom's attention")
-        if self._embeddings:
-            forbid(
-                pipeline,
-                ("save_pretrained", "load_textual_inversion"),
-                "it was loaded with embeddings; leave those out",
-            )
-        if self.graphs:
-            forbid(pipeline, ("load_lora_weights",), "ONNX stages hold no plain weights; give adapters as lora=")
-            return
-        readers: Any = {name: self._sources.get(name) for name in self._networks if name in self._target.networks}
-        AdapterLoader(
-            pipeline, self._target, readers if is_split or option or is_packed or self._streamers else {}
-        ).install(has_folded=bool(self.options.adapters))
+        return Guards(
+            networks,
+            self.model.family.denoiser,
+            self._streamers,
+            option=next(filter(changes.get, changes), None),
+            is_split=self.mesh.replica.size > 1,
+            is_packed=any(isinstance(each, NetworkReader) and each.files.packed for each in self._sources.values()),
+        )

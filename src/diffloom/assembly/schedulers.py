@@ -88,6 +88,10 @@ def _by_name(model: Model, name: str) -> Any:
         )
     class_name, changes = choices.get(short, (name, {}))
     cls, config = getattr(diffusers, class_name), dict(model.source.load_helper("scheduler").config)
+    if model.family.gives_sigmas and "sigmas" not in inspect.signature(cls.set_timesteps).parameters:
+        raise InputError(
+            f"{model.family.title}'s pipeline chooses the noise levels, which {name} cannot take; use euler"
+        )
     level: dict[str, float] = {}
     if is_flow and cls is not own:
         # The two kinds of flow scheduler store the same shift under different names.

@@ -81,10 +81,11 @@ def check_clip_skip(model: "Model", number: int | None) -> None:
 
 def check_components(model: "Model", options: LoadOptions, given: Mapping[str, Any]) -> None:
     """Of the ready components and other keywords that a program gives to `load`."""
-    family, cls = model.family, model.family.pipeline_class
-    taken = {name for names in cls._get_signature_keys(cls) for name in names}
+    family, classes = model.family, map(model.pipeline_class, model.tasks)
+    taken = {name for cls in classes for names in cls._get_signature_keys(cls) for name in names}
+    taken |= {*model.source.controlnets}
     for name in given.keys() - taken:
-        guess = nearest(name, [*taken, *OPTION_NAMES, "revision", "variant", "base"])
+        guess = nearest(name, [*taken, *OPTION_NAMES, "revision", "variant", "base", "task", "controlnet"])
         raise InputError(f"{name} is no option, nor a component of {family.title}; try {guess}")
     check_clip_skip(model, options.clip_skip)
     if "scheduler" in given and options.spacing:
@@ -118,11 +119,11 @@ def check_split(model: "Model", denoiser: Any, split: Split, cuts: tuple[str, ..
     """Refuse a split that cannot work, and return where the stages start."""
     family = model.family
     layers = family.layers(denoiser) if split.stages > 1 or cuts else []
-    heads = family.most_heads(denoiser)
+    heads, starts = family.most_heads(denoiser), sum(layer.may_start_stage for layer in layers)
     limits: dict[str, tuple[int | None, str]] = {
         "cfg": (2, "there are only two guidance branches"),
         "tensor": (heads, f"the denoiser has at most {heads} attention heads"),
-        "stages": (len(layers) or 1, f"the denoiser has {len(layers)} layers"),
+        "stages": (starts or 1, f"the denoiser has {starts} layers"),
         "sequence": (
             family.sequence_limit(denoiser, min(split.tensor, heads)),
             f"tensor × sequence cannot exceed the {heads} attention heads",

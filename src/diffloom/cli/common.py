@@ -24,13 +24,16 @@ from diffloom.core.options import (
     MAX_RANKS,
     OPTION_NAMES,
     QUANTIZATIONS,
+    InputFiles,
     LoadOptions,
     ModelChoice,
+    Prompt,
     parse_parts,
 )
 from diffloom.core.plugins import explaining_broken_plugins
 from diffloom.core.signals import catching_signals
 from diffloom.core.storage import require_new_file
+from diffloom.generation.request import Request
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
@@ -63,6 +66,18 @@ picture_options = together(
     click.option("--steps", type=int, help="[default: the pipeline's]"),
     click.option("--guidance", type=float, help="[default: the pipeline's]"),
     click.option("--true-cfg", type=float, help="Two-branch guidance for FLUX.1, which --negative needs there."),
+)
+input_options = together(
+    click.option("--image", metavar="FILE", help="A picture to redraw."),
+    click.option("--strength", type=float, metavar="S", help="How much of it, up to 1.  [default: the pipeline's]"),
+    click.option("--mask", metavar="FILE", help="Redraw only where this is white, or erased."),
+    click.option("--reference", multiple=True, metavar="FILE", help="A picture to edit by instruction; repeatable."),
+    click.option("--controlnet", multiple=True, metavar="MODEL", help="A file, folder or Hub id; repeatable."),
+    click.option("--control", multiple=True, metavar="FILE", help="The edges, depth or pose for each ControlNet."),
+    click.option("--control-scale", multiple=True, type=float, metavar="S", help="[default: the pipeline's]"),
+    click.option(
+        "--control-mode", multiple=True, type=click.IntRange(0), metavar="N", help="The picture's kind, for a union."
+    ),
 )
 split_options = together(
     click.option("--split", metavar="AXIS=N,...", help="Axes: tensor, stages, sequence, cfg, data."),
@@ -112,7 +127,14 @@ def take_load_options(arguments: dict[str, Any]) -> LoadOptions:
 
 def model_choice(arguments: dict[str, Any]) -> ModelChoice:
     named = {name: arguments.pop(name) for name in ("revision", "variant", "vae", "base")}
-    return ModelChoice(arguments.pop("model"), parts=parse_parts(arguments.pop("part")), **named)
+    parts, controlnets = parse_parts(arguments.pop("part")), arguments.pop("controlnet", ())
+    return ModelChoice(arguments.pop("model"), parts=parts, controlnets=controlnets, **named)
+
+
+def request_of(prompts: list[Prompt], arguments: dict[str, Any]) -> Request:
+    inputs = InputFiles(*(arguments.pop(name) for name in ("image", "mask", "reference", "control")))
+    controls = {f"{name}s": arguments.pop(name) for name in ("control_scale", "control_mode")}
+    return Request(prompts, inputs=inputs, **controls, **arguments)
 
 
 def require_new_sheet(sheet: str) -> None:

@@ -6,12 +6,14 @@ import click
 from diffloom.cli.common import (
     cuts_option,
     device_options,
+    input_options,
     lora_option,
     memory_options,
     model_choice,
     model_options,
     picture_options,
     reporting,
+    request_of,
     slice_option,
     speed_options,
     split_options,
@@ -21,7 +23,6 @@ from diffloom.cli.common import (
 from diffloom.core.importing import import_name
 from diffloom.core.options import PROMPT_SYNTAXES, SPACINGS, Prompt
 from diffloom.data.prompts import read_prompts
-from diffloom.generation.request import Request
 
 
 @click.command()
@@ -31,6 +32,7 @@ from diffloom.generation.request import Request
 @click.option("--prompts", "prompt_file", metavar="FILE", help="One prompt a line, or a CSV, TSV or JSON Lines table.")
 @click.option("--negative", metavar="TEXT", help="What to steer away from.")
 @picture_options
+@input_options
 @click.option("--seed", type=int, help="The first picture's seed; the others count on.  [default: drawn]")
 @click.option("--scheduler", metavar="NAME", help="euler, euler-a, dpmpp-2m, unipc, ..., or a diffusers class.")
 @click.option("--spacing", metavar="|".join(SPACINGS), help="Of the steps; Turbo and Lightning need trailing.")
@@ -59,7 +61,7 @@ def generate(output: str, prompts: tuple[str, ...], prompt_file: str | None, dev
     """Draw pictures with MODEL: a Hub id, a diffusers or shard folder, a single-file checkpoint, or `starter`."""
     model, options = model_choice(rest), take_load_options(rest)
     listed = read_prompts(Path(prompt_file), options.prompt_syntax) if prompt_file else ()
-    request = Request([*map(Prompt, prompts), *listed], **rest)
+    request = request_of([*map(Prompt, prompts), *listed], rest)
 
     start = import_name("diffloom.generation.start:start")
     result = start(model, options, request, output, devices)

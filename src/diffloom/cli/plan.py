@@ -6,11 +6,13 @@ import click
 from diffloom.cli.common import (
     cuts_option,
     device_options,
+    input_options,
     memory_options,
     model_choice,
     model_options,
     picture_options,
     reporting,
+    request_of,
     speed_options,
     split_options,
     take_load_options,
@@ -18,7 +20,6 @@ from diffloom.cli.common import (
 from diffloom.core.errors import InputError
 from diffloom.core.importing import import_name
 from diffloom.core.options import Prompt, format_amount
-from diffloom.generation.request import Request
 
 _ALSO_SETTINGS = {"device", "dtype", "max_memory", "offload", "quantize", "engine", "batch_size", "steps"}
 
@@ -29,6 +30,7 @@ _ALSO_SETTINGS = {"device", "dtype", "max_memory", "offload", "quantize", "engin
 @click.option("--train", is_flag=True, help="Size a training run, whose settings are --config and KEY=VALUE.")
 @click.option("--config", metavar="FILE", help="A YAML file of training settings.")
 @picture_options
+@input_options
 @split_options
 @cuts_option
 @device_options
@@ -60,7 +62,7 @@ def plan(
         raise InputError(f"{config or overrides[0]} is for a training run; add --train")
     options = take_load_options(rest)
     result = import_name("diffloom.generation.plans:plan")(
-        model, options, Request([Prompt("")], **rest), devices, **figures
+        model, options, request_of([Prompt("")], rest), devices, **figures
     )
     return result, _as_text(result)
 

@@ -39,6 +39,8 @@ class Call:
     all_rows: int = 0
     stacked_branches: int = 1
     """2 if those rows are one guidance branch above the other."""
+    is_guided: bool = False
+    """Whether the step has both guidance branches."""
 
     def kept(self, owner: object, source: object, compute: Callable[[], T]) -> T:
         """What `compute` gave at this turn of an earlier step, if the pipeline passed the very same `source`."""
@@ -63,20 +65,25 @@ def running(call: Call) -> Iterator[Call]:
 
 
 @contextmanager
-def denoising(rows: int, *, stacks_branches: bool) -> Iterator[None]:
-    """One run of the denoiser, as part of the loop that called it, or else as a call by itself."""
+def denoising(rows: int, *, stacks_branches: bool, takes_a_turn: bool = True) -> Iterator[None]:
+    """One run of the denoiser, as part of the loop that called it, or else as a call by itself.
+
+    A ControlNet, which may share the denoiser's layers, has rows too but takes no turn.
+    """
     with ExitStack() as alone:
         if variables := _variables_of_calling_pipeline():
             call = _join_loop(variables)
         else:
             call = alone.enter_context(running(replace(current() or Call(), loop=None)))
-        is_guided = getattr(variables.get("self"), "do_classifier_free_guidance", False)
+        call.is_guided = bool(
+            variables.get("do_true_cfg", getattr(variables.get("self"), "do_classifier_free_guidance", False))
+        )
         call.rows, call.all_rows = range(rows), rows
-        call.stacked_branches = 2 if stacks_branches and is_guided and rows % 2 == 0 else 1
+        call.stacked_branches = 2 if stacks_branches and call.is_guided and rows % 2 == 0 else 1
         try:
             yield
         finally:
-            call.rows, call.turn = None, call.turn + 1
+            call.rows, call.turn = None, call.turn + takes_a_turn
 
 
 def _variables_of_calling_pipeline() -> dict[str, Any]:

@@ -108,7 +108,7 @@ def _choose_variant(repository: str, revision: str | None, variants: Sequence[st
 def fetch_configs(repository: str, revision: str | None = None) -> Path:
     """A model without its weights."""
     with explaining_failures(repository):
-        patterns = ["*.json", "*.txt", "*.model"]
+        patterns = ["*.json", "*.txt", "*.model", "*.jinja"]
         return Path(hub.snapshot_download(repository, revision=revision, allow_patterns=patterns))
 
 

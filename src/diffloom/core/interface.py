@@ -37,6 +37,8 @@ class DenoiserInterface:
     """Whether the two guidance branches come as one batch, or as one call each."""
     rows_are_lists: bool = False
     """Whether latents, text and the prediction are lists with a tensor for each row."""
+    listed: tuple[str, ...] = ()
+    """Further lists with an entry for each row."""
 
     @property
     def activations(self) -> tuple[str, ...]:
@@ -56,8 +58,8 @@ class DenoiserInterface:
             inputs,
             (*self.activations, self.time, *self.exact),
         )
-        if self.rows_are_lists:
-            taken |= {name: inputs[name][part] for name in (self.latents, self.text)}
+        lists = *self.listed, *(self.latents, self.text) * self.rows_are_lists
+        taken |= {name: inputs[name][part] for name in lists if len(inputs.get(name) or ()) == count}
         call = calls.current() or calls.Call()
         outer, call.rows = call.rows, call.rows and call.rows[part]
         try:
@@ -107,6 +109,11 @@ class LatentSpace:
     native_side: int
     frames: tuple[int, ...] = ()
     """(1,) for a video autoencoder, whose latents have five dimensions."""
+
+    def nearest(self, size: tuple[int, int]) -> tuple[int, int]:
+        """The size that the stock pipeline takes."""
+        width, height = (max(1, round(side / self.multiple)) * self.multiple for side in size)
+        return width, height
 
     def shape(self, width: int, height: int) -> tuple[int, ...]:
         """Of one picture's latents, as the autoencoder takes them."""

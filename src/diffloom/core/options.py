@@ -16,6 +16,12 @@ ENGINES = ("auto", "eager", "compile", "onnx")
 QUANTIZATIONS = ("int8", "fp8")
 SPACINGS = ("leading", "trailing", "linspace")
 PROMPT_SYNTAXES = ("plain", "a1111")
+TASKS = {
+    "text": "drawing from a prompt alone",
+    "redraw": "redrawing (--image)",
+    "inpaint": "inpainting (--image and --mask)",
+    "edit": "editing by instruction (--reference)",
+}
 DEFAULT_TIMEOUT = 1800.0
 # Chosen on the starter model; docs/performance.md has the method.
 FAST_STEP_CACHE = 0.4
@@ -160,6 +166,24 @@ def format_amount(amount: float) -> str:
 
 
 @dataclass(frozen=True)
+class InputFiles:
+    """The pictures that one call takes."""
+
+    image: str | None = None
+    mask: str | None = None
+    references: tuple[str, ...] = ()
+    controls: tuple[str, ...] = ()
+
+    @property
+    def task(self) -> str:
+        return "edit" if self.references else "inpaint" if self.mask else "redraw" if self.image else "text"
+
+    def over(self, others: "InputFiles") -> "InputFiles":
+        """These, with the others where they are silent."""
+        return InputFiles(**{name: own or getattr(others, name) for name, own in vars(self).items()})
+
+
+@dataclass(frozen=True)
 class Prompt:
     """A prompt, with the settings that its own row in a file gives it."""
 
@@ -170,8 +194,12 @@ class Prompt:
     steps: int | None = None
     guidance: float | None = None
     adapters: tuple[AdapterChoice, ...] = ()
+    inputs: InputFiles = InputFiles()
+    strength: float | None = None
 
     def __post_init__(self) -> None:
+        if self.strength is not None and not 0 < self.strength <= 1:
+            raise InputError(f"the strength is {self.strength}; give a number above 0, up to 1")
         for text in (self.text, self.negative or ""):
             if len(text) > MAX_PROMPT_LENGTH:
                 raise InputError(f"a prompt has {len(text):,} characters; the limit is {MAX_PROMPT_LENGTH:,}")
@@ -198,6 +226,7 @@ class ModelChoice:
     base: str | None = None
     parts: tuple[tuple[str, str], ...] = ()
     """Components by name, each with the file that replaces it."""
+    controlnets: tuple[str, ...] = ()
 
 
 def parse_parts(values: Any) -> tuple[tuple[str, str], ...]:

@@ -3,9 +3,9 @@
 import hashlib
 import os
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 from PIL import Image
@@ -13,8 +13,10 @@ from PIL import Image
 from diffloom.core.errors import DiffloomError, InputError, some_of
 from diffloom.core.logs import log
 from diffloom.data import kohya
-from diffloom.data.images import BadImageError, checked_size, decode_image
-from diffloom.data.layouts import MAX_CAPTION_BYTES, Entry, Findings, Reading, find_entries
+from diffloom.data.files import find_dataset, list_files
+from diffloom.data.images import BadImageError, checked_size, decode_image, have_one_shape
+from diffloom.data.layouts import MAX_CAPTION_BYTES, Entry, Findings, Reading, find_entries, find_images
+from diffloom.data.pairs import Partners, reference_folder
 
 _IMAGES_AT_ONCE, _BYTES_AT_ONCE = 16, 64 << 20
 
@@ -35,17 +37,20 @@ class Sample:
     size: tuple[int, int]
     digest: str
     repeats: int = 1
+    reference: "Sample | None" = None
+    """The picture from which an edit makes this one."""
+    mask: "Sample | None" = None
 
     @property
     def name(self) -> str:
         return self.stored.name
 
-    def image(self) -> Image.Image:
+    def image(self, decode: Callable[[bytes], Image.Image] = decode_image) -> Image.Image:
         content = self.stored.read()
         if hashlib.sha256(content).hexdigest() != self.digest:
             raise DiffloomError(f"{self.name} changed while it was being read; start again")
         try:
-            return decode_image(content)
+            return decode(content)
         except BadImageError as error:
             raise InputError(f"{self.name} {error}") from None
 
@@ -54,6 +59,8 @@ def scan_dataset(name: str, reading: Reading) -> tuple[list[Sample], Findings]:
     """Decode every image, and collect all that is wrong. A dataset without a usable image is refused."""
     findings, samples = Findings(), []
     entries = (kohya.find_entries if kohya.is_dataset_file(name) else find_entries)(name, reading, findings)
+    if reading.references:
+        entries = _with_references(entries, name, reading.references, findings)
     with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
         for batch in _batches(entries, findings):
             # Reading stays in order, which Parquet needs. Decoding is what takes the time.
@@ -66,6 +73,16 @@ def scan_dataset(name: str, reading: Reading) -> tuple[list[Sample], Findings]:
         raise InputError(f"the dataset {name} has no usable image:{_listing(findings.problems)}")
     if not samples:
         raise InputError(f"the dataset {name} is empty: it holds no images; give a folder of JPEG or PNG files")
+    if reading.masks and (whole := [sample.name for sample in samples if not sample.mask]):
+        if len(whole) == len(samples):
+            raise InputError(
+                f"data.masks is set, but {name} has no masks; name them as in fox_mask.png or masks/fox.png"
+            )
+        findings.notes.append(f"{len(whole)} image(s) have no mask, and count whole: {some_of(whole)}")
+    if unlike := [
+        each.name for each in samples if each.reference and not have_one_shape(each.size, each.reference.size)
+    ]:
+        findings.notes.append(f"the references of {some_of(unlike)} have another shape, and are cropped at the centre")
     if reading.shared_caption is None and (bare := [sample.name for sample in samples if not sample.caption]):
         findings.notes.append(
             f"{len(bare)} of {len(samples)} images have no caption, or an empty one: {some_of(bare, 20)}"
@@ -87,32 +104,61 @@ def read_dataset(name: str, reading: Reading, *, skip_bad: bool = False) -> list
     return samples
 
 
+def _with_references(entries: Iterator[Entry], dataset: str, references: str, findings: Findings) -> Iterator[Entry]:
+    folder = reference_folder(find_dataset(dataset), references)
+    partners = Partners(find_images(list_files(folder, findings.problems), (), findings) if folder else ())
+    for entry in entries:
+        try:
+            if reference := entry.reference or partners.of(entry.image.name):
+                yield replace(entry, reference=reference)
+            else:
+                where = folder or f"{references!r}, which is no folder"
+                raise InputError(f"{entry.image.name} has no reference in {where}")
+        except InputError as error:
+            findings.problems.append(str(error))
+
+
 def _listing(problems: list[str]) -> str:
     return "".join(f"\n  {problem}" for problem in problems)
 
 
-def _batches(entries: Iterator[Entry], findings: Findings) -> Iterator[list[tuple[Entry, bytes]]]:
-    batch: list[tuple[Entry, bytes]] = []
+def _batches(entries: Iterator[Entry], findings: Findings) -> Iterator[list[tuple[Entry, list[bytes]]]]:
+    """Each entry with the contents of its image, reference and mask."""
+    batch: list[tuple[Entry, list[bytes]]] = []
     for entry in entries:
         try:
-            batch.append((entry, entry.image.read()))
+            batch.append((entry, [each.read() if each else b"" for each in (entry.image, entry.reference, entry.mask)]))
         except InputError as error:
             findings.problems.append(str(error))
-        if len(batch) == _IMAGES_AT_ONCE or sum(len(content) for _, content in batch) > _BYTES_AT_ONCE:
+        if len(batch) == _IMAGES_AT_ONCE or sum(sum(map(len, contents)) for _, contents in batch) > _BYTES_AT_ONCE:
             yield batch
             batch.clear()
     yield batch
 
 
-def _check(entry: Entry, content: bytes, reading: Reading) -> Sample | str:
+def _check(entry: Entry, contents: list[bytes], reading: Reading) -> Sample | str:
     """A sample, or what is wrong with it."""
     name, caption = (entry.image.name, entry.caption if reading.shared_caption is None else reading.shared_caption)
     caption = unicodedata.normalize("NFC", " ".join(caption.replace("\ufeff", "").split()))
     try:
         if len(caption.encode()) > MAX_CAPTION_BYTES:
             return f"{name} has a caption of more than {MAX_CAPTION_BYTES:,} bytes"
-        return Sample(entry.image, caption, checked_size(content), hashlib.sha256(content).hexdigest(), entry.repeats)
+        sample = _checked(entry.image, contents[0])
+        reference, mask = (
+            _checked(each, content) if each else None
+            for each, content in zip((entry.reference, entry.mask), contents[1:], strict=True)
+        )
     except UnicodeEncodeError:
         return f"{name} has a caption with a broken character"
+    except InputError as error:
+        return str(error)
+    if mask and not have_one_shape(mask.size, sample.size):
+        return "{} is {}x{}, but its mask is {}x{}".format(name, *sample.size, *mask.size)
+    return replace(sample, caption=caption, repeats=entry.repeats, reference=reference, mask=mask)
+
+
+def _checked(stored: Stored, content: bytes) -> Sample:
+    try:
+        return Sample(stored, "", checked_size(content), hashlib.sha256(content).hexdigest())
     except BadImageError as error:
-        return f"{name} {error}"
+        raise InputError(f"{stored.name} {error}") from None

@@ -21,6 +21,7 @@ FORMATS = {
 }
 # Pillow cannot read JPEG XL. Listing it gets such pictures reported, not passed over.
 SUFFIXES = frozenset([*(suffix for suffixes in FORMATS.values() for suffix in suffixes), ".jxl"])
+_WHITE = 250
 _LARGE_PIXELS = 32_000_000
 _ONE_LARGE_AT_A_TIME = threading.Lock()
 
@@ -77,17 +78,46 @@ def checked_size(content: bytes) -> tuple[int, int]:
 
 
 def decode_image(content: bytes) -> Image.Image:
+    colours, opacity = _decode(content)
+    canvas = Image.new("RGB", colours.size, "white")
+    canvas.paste(colours, mask=opacity)
+    return canvas
+
+
+def decode_mask(content: bytes) -> Image.Image:
+    """White where it marks a picture: by brightness, or by transparency if it has any.
+
+    A hole that was erased is marked, as in ComfyUI. So are white strokes on nothing, as in A1111.
+    """
+    colours, opacity = _decode(content, is_mask=True)
+    grey = colours.convert("L")
+    if opacity is None or opacity.getextrema() == (255, 255):
+        return grey
+    visible = np.asarray(grey)[np.asarray(opacity) > 127]
+    return opacity if visible.size and visible.min() >= _WHITE else ImageOps.invert(opacity)
+
+
+def decode_weights(content: bytes) -> Image.Image:
+    """A dataset's mask. What is white counts, or of a cut-out, what is left."""
+    colours, opacity = _decode(content, is_mask=True)
+    return colours.convert("L") if opacity is None or opacity.getextrema() == (255, 255) else opacity
+
+
+def have_one_shape(first: tuple[int, int], second: tuple[int, int]) -> bool:
+    """Nearly, since a scaled copy's sides were rounded."""
+    return abs(first[0] * second[1] / (first[1] * second[0]) - 1) <= 0.02
+
+
+def _decode(content: bytes, *, is_mask: bool = False) -> tuple[Image.Image, Image.Image | None]:
+    """The colours, and the opacity if there is any. A mask's values are no colours, so its profile is ignored."""
     image = _open(content)
     _load(image)
-    profile = image.info.get("icc_profile")
+    profile = None if is_mask else image.info.get("icc_profile")
     with suppress(Exception):  # It turns the picture first, and may then fail to rewrite tags that cameras got wrong.
         ImageOps.exif_transpose(image, in_place=True)
     image = _to_eight_bits(image)
     opacity = image.convert("RGBA").getchannel("A") if image.has_transparency_data else None
-    colours = _to_srgb(image, profile)
-    canvas = Image.new("RGB", colours.size, "white")
-    canvas.paste(colours, mask=opacity)
-    return canvas
+    return _to_srgb(image, profile), opacity
 
 
 def _to_eight_bits(image: Image.Image) -> Image.Image:

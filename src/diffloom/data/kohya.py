@@ -12,6 +12,7 @@ from typing import Any
 from diffloom.core.errors import InputError, some_of
 from diffloom.data.files import MAX_FILE_BYTES, File, list_files
 from diffloom.data.layouts import MAX_CAPTION_BYTES, Entry, Findings, Reading, Sidecars, find_images, find_masks
+from diffloom.data.pairs import Partners
 from diffloom.data.text import decode, read_text
 
 _TYPES = {
@@ -98,13 +99,15 @@ def _entries_of(subset: dict[str, Any], path: Path, reading: Reading, findings: 
     images = find_images(files, (), findings)
     sidecars, by_name = Sidecars(files, images, None), {file.name: file for file in files}
     captions = _listed_captions(listed, images, findings) if listed else dict.fromkeys(images, "")
-    for image in captions.keys() & find_masks(images, sidecars):
+    masks = Partners(named := find_masks(images, sidecars), are_masks=True)
+    for image in captions.keys() & named:
         del captions[image]
     for image, caption in captions.items():
         own = by_name.get(posixpath.splitext(image.name)[0] + subset.get("caption_extension", "/"))
         try:
             if not listed and reading.shared_caption is None:
                 caption = decode(own.read(MAX_CAPTION_BYTES), own.name).strip() if own else sidecars.caption(image)
+            mask = masks.of(image.name) if reading.masks else None
         except InputError as error:
             findings.problems.append(str(error))
             continue
@@ -113,9 +116,8 @@ def _entries_of(subset: dict[str, Any], path: Path, reading: Reading, findings: 
             caption or subset.get("class_tokens", ""),
             subset.get("caption_suffix", ""),
         )
-        yield Entry(
-            replace(image, name=f"{folder.resolve().name}/{image.name}"), " ".join(words), subset.get("num_repeats", 1)
-        )
+        image = replace(image, name=f"{folder.resolve().name}/{image.name}")
+        yield Entry(image, " ".join(words), subset.get("num_repeats", 1), mask=mask)
 
 
 def _listed_captions(listed: dict[str, Any], images: list[File], findings: Findings) -> dict[File, str]:

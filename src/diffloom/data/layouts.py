@@ -6,7 +6,7 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from diffloom.core.errors import InputError, some_of
@@ -14,6 +14,7 @@ from diffloom.data import metadata, parquet
 from diffloom.data.columns import caption_column, caption_of
 from diffloom.data.files import File, find_dataset, list_files
 from diffloom.data.images import SUFFIXES, looks_like_image
+from diffloom.data.pairs import MASK_FOLDERS, MASK_NAME, Partners, reference_folder
 from diffloom.data.tables import column_name
 from diffloom.data.text import decode
 
@@ -23,8 +24,6 @@ _CAPTION_SUFFIXES = (".txt", ".caption")
 _KOHYA_FOLDER = re.compile(r"([1-9]\d{0,2})_(\D.*|\d+[^\W\d_].*)")
 # These start as a TIFF does, but Pillow would find only a thumbnail in them.
 _RAW_SUFFIXES = (".arw", ".cr2", ".dng", ".nef", ".pef", ".srw")
-_MASK_NAME = re.compile(r"(.+)[-_. ](?:mask|masklabel)")
-_MASK_FOLDERS = ("mask", "masks")
 
 
 @dataclass(frozen=True)
@@ -36,6 +35,9 @@ class Reading:
     image_column: str | None = None
     regularisation: bool = False
     """Of one of kohya's dataset files, read the regularisation images instead of the others."""
+    references: str | None = None
+    """A folder or a column."""
+    masks: bool = False
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,8 @@ class Entry:
     image: File | parquet.Cell
     caption: str
     repeats: int = 1
+    reference: File | parquet.Cell | None = None
+    mask: File | parquet.Cell | None = None
 
 
 @dataclass
@@ -74,13 +78,17 @@ def find_entries(dataset: str, reading: Reading, findings: Findings) -> Iterator
         sheets = [file for file in files if metadata.is_metadata(file) and file not in stores]
         if configs := [file.name for file in files if _suffix(file) == ".toml" and "/" not in file.name]:
             findings.notes.append(f"{some_of(configs)} is not read; if it is kohya's dataset file, give it as the data")
+    if folder := reference_folder(root, reading.references):  # Its pictures are paired later, by name.
+        files = [file for file in files if not Path(file.path).resolve().is_relative_to(folder)]
+        reading = replace(reading, references=None)
     yield from _loose_entries(files, sheets, root_name, reading, findings)
     for store in stores:
         wanted = reading.shared_caption is None
+        reference, mask = parquet.paired_columns(store, reading.references, masks=reading.masks)
         for cell, caption in parquet.embedded_images(
-            store, reading.image_column, reading.caption_column, captions=wanted
+            store, reading.image_column, reading.caption_column, captions=wanted, others=(reference, mask)
         ):
-            yield Entry(cell, caption)
+            yield Entry(cell, caption, 1, cell.beside(reference), cell.beside(mask))
 
 
 def _holds_images(file: File, findings: Findings) -> bool:
@@ -169,11 +177,19 @@ def _loose_entries(
     sidecars = Sidecars(files, images, reading.caption_column)
     # Beside caption files, a column such as `license` is not the caption.
     guess = not any(_suffix(file) != ".json" for image in images for file in sidecars.of(image))
-    listed = metadata.read_metadata(sheets, images, reading.caption_column, findings.problems, guess=guess)
-    masks = (find_masks(images, sidecars) | listed.companions) - listed.captions.keys()
-    if masks:
-        findings.notes.append(f"ignored {len(masks)} mask file(s): {some_of(sorted(file.name for file in masks))}")
-    images = [image for image in images if image not in masks]
+    listed = metadata.read_metadata(
+        sheets, images, reading.caption_column, findings.problems, guess=guess, references=reading.references
+    )
+    named = find_masks(images, sidecars) - listed.captions.keys()
+    others, masks = (named | listed.companions) - listed.captions.keys(), Partners(named, are_masks=True)
+    if (
+        unused := others
+        - {*listed.references.values()}
+        - ({*named, *listed.masks.values()} if reading.masks else set())
+    ):
+        names = some_of(sorted(file.name for file in unused))
+        findings.notes.append(f"ignored {len(unused)} mask file(s): {names}; data.masks=true weights the loss by them")
+    images = [image for image in images if image not in others]
     if sheets and (unlisted := [image.name for image in images if image not in listed.captions]):
         findings.notes.append(
             f"{len(unlisted)} image(s) are not in the metadata, and are used too: {some_of(unlisted)}"
@@ -183,10 +199,12 @@ def _loose_entries(
         kohya = next(filter(None, map(_KOHYA_FOLDER.fullmatch, folders)), None)
         try:
             caption = _caption(image, " ".join(listed.captions.get(image, "").split()), sidecars, reading)
+            mask = listed.masks.get(image) or masks.of(image.name) if reading.masks else None
         except InputError as error:
             findings.problems.append(str(error))
             continue
-        yield Entry(image, caption or kohya[2], int(kohya[1])) if kohya else Entry(image, caption)
+        caption, repeats = (caption or kohya[2], int(kohya[1])) if kohya else (caption, 1)
+        yield Entry(image, caption, repeats, listed.references.get(image), mask)
 
 
 class Sidecars:
@@ -235,12 +253,12 @@ def find_masks(images: Sequence[File], sidecars: Sidecars) -> set[File]:
     stems = {_stem(image).casefold() for image in images}
 
     def in_mask_folder(stem: str) -> bool:
-        return any(folder in _MASK_FOLDERS for folder in stem.split("/")[:-1])
+        return any(folder in MASK_FOLDERS for folder in stem.split("/")[:-1])
 
     names = {posixpath.basename(stem) for stem in stems if not in_mask_folder(stem)}
 
     def is_mask(stem: str) -> bool:
-        base = match[1] if (match := _MASK_NAME.fullmatch(stem)) else None
+        base = match[1] if (match := MASK_NAME.fullmatch(stem)) else None
         if in_mask_folder(stem):
             return posixpath.splitext(posixpath.basename(base or stem))[0] in names or posixpath.basename(stem) in names
         return base is not None and (

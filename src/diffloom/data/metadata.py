@@ -27,6 +27,8 @@ class Metadata:
     captions: dict[File, str] = field(default_factory=dict)
     companions: set[File] = field(default_factory=set)
     """Masks and conditioning images, which other `*_file_name` columns point to."""
+    masks: dict[File, File] = field(default_factory=dict)
+    references: dict[File, File] = field(default_factory=dict)
 
 
 class _Finder:
@@ -63,7 +65,13 @@ def _loosely(name: str) -> str:
 
 
 def read_metadata(
-    sheets: Sequence[File], images: Sequence[File], asked: str | None, problems: list[str], *, guess: bool
+    sheets: Sequence[File],
+    images: Sequence[File],
+    asked: str | None,
+    problems: list[str],
+    *,
+    guess: bool,
+    references: str | None = None,
 ) -> Metadata:
     """With `guess`, a sheet's only column of text is the caption, whatever its name."""
     found, finder = Metadata(), _Finder(images)
@@ -73,13 +81,14 @@ def read_metadata(
         else:
             rows, unit = tables.read_table(decode(sheet.read(), sheet.name), sheet.name, FILE_COLUMNS), "line"
         columns = list(dict.fromkeys(column for _, row in rows for column in row))
-        file_column = next((column for column in FILE_COLUMNS if column in columns), None)
+        paired = _reference_column(columns, references, sheet.name)
+        file_column = next((column for column in FILE_COLUMNS if column in columns and column != paired), None)
         if file_column is None:
             raise InputError(f"{sheet.name} has no rows with a file_name; add that column, or remove the file")
         texts = [
             column for column in text_columns([row for _, row in rows]) if guess or is_named_like_a_caption(column)
         ]
-        chosen = caption_column(columns, texts, asked, sheet.name)
+        chosen = caption_column(columns, [each for each in texts if each != paired], asked, sheet.name)
         folder = posixpath.dirname(sheet.name)
         for number, row in rows:
             try:
@@ -88,8 +97,23 @@ def read_metadata(
                 file, caption = finder.find(folder, written), caption_of(row.get(chosen or ""))
                 if found.captions.setdefault(file, caption).split() != caption.split():
                     raise InputError(f"{file.name} already has a different caption")
-                others = (tables.as_text(value) for key, value in row.items() if key.endswith("_file_name"))
-                found.companions.update(finder.find(folder, other) for other in others if other)
+                for key in (
+                    key for key in row if (key.endswith("_file_name") or key == paired) and tables.as_text(row[key])
+                ):
+                    found.companions.add(other := finder.find(folder, tables.as_text(row[key])))
+                    if key == paired or "mask" in key:
+                        (found.references if key == paired else found.masks)[file] = other
             except InputError as error:
                 problems.append(f"{sheet.name}, {unit} {number}: {error}")
+    return found
+
+
+def _reference_column(columns: Sequence[str], asked: str | None, name: str) -> str | None:
+    if asked is None:
+        return None
+    spellings = tables.column_name(asked), f"{tables.column_name(asked)}_file_name"
+    if (found := next((each for each in spellings if each in columns), None)) is None:
+        raise InputError(
+            f"data.references is {asked!r}, which is no folder, nor among the columns of {name}: {', '.join(columns)}"
+        )
     return found

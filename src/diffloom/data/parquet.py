@@ -2,7 +2,7 @@
 
 import functools
 import threading
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -60,7 +60,7 @@ class _Cursor:
             return self._value
 
 
-_cursor = functools.lru_cache(1)(lambda path, column, modified: _Cursor(path, column))
+_cursor = functools.lru_cache(3)(lambda path, column, modified: _Cursor(path, column))
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,6 +75,9 @@ class Cell:
     def read(self) -> bytes:
         with _explaining(self.name):
             return _cursor(self.path, self.column, Path(self.path).stat().st_mtime_ns).read(self.row)
+
+    def beside(self, column: str | None) -> "Cell | None":
+        return None if column is None else Cell(f"{self.name} ({column})", self.path, column, self.row)
 
 
 def _image_columns(schema: Any) -> list[str]:
@@ -96,14 +99,33 @@ def read_rows(file: File) -> list[Row]:
         return [(number, {column_name(key): value for key, value in row.items()}) for number, row in enumerate(rows, 1)]
 
 
+def paired_columns(file: File, references: str | None, *, masks: bool) -> tuple[str | None, str | None]:
+    """Those of the references and of the masks."""
+    with _explaining(file.name):
+        images = {column_name(name): name for name in _image_columns(_open(file.path).schema_arrow)}
+    if references is not None and column_name(references) not in images:
+        raise InputError(
+            f"data.references is {references!r}, which is no folder, nor among the images of {file.name}: "
+            + ", ".join(images)
+        )
+    mask = next((name for key, name in images.items() if masks and "mask" in key), None)
+    return images.get(column_name(references or "")), mask
+
+
 def embedded_images(
-    file: File, image_column: str | None, asked_captions: str | None, *, captions: bool
+    file: File,
+    image_column: str | None,
+    asked_captions: str | None,
+    *,
+    captions: bool,
+    others: Collection[str | None] = (),
 ) -> Iterator[tuple[Cell, str]]:
     with _explaining(file.name):
         table = _open(file.path)
         schema, images = table.schema_arrow, _image_columns(table.schema_arrow)
-        likely = [name for name in images if column_name(name) == column_name(image_column or "image")]
-        likely = likely if likely or image_column else images
+        targets = [name for name in images if name not in others]
+        likely = [name for name in targets if column_name(name) == column_name(image_column or "image")]
+        likely = likely if likely or image_column else targets
         if len(likely) != 1:
             raise InputError(
                 f"{file.name} has images in {' and '.join(images)}; choose with data.image_column "

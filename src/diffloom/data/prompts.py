@@ -1,5 +1,6 @@
 """Reading a file of prompts: text with one a line, or a table that may also give each one's settings."""
 
+import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -7,7 +8,7 @@ from typing import Any
 
 from diffloom.core.errors import InputError, some_of
 from diffloom.core.logs import log
-from diffloom.core.options import AdapterChoice, Prompt
+from diffloom.core.options import AdapterChoice, InputFiles, Prompt
 from diffloom.data import tables
 from diffloom.data.text import read_text
 
@@ -18,7 +19,11 @@ _COLUMNS = {
     "guidance": ("guidance", "guidance_scale", "cfg", "cfg_scale"),
     "steps": ("steps", "num_inference_steps"),
     "lora": ("lora", "loras"),
-    **{name: (name,) for name in ("seed", "size", "width", "height")},
+    "image": ("image", "init_image"),
+    "mask": ("mask", "mask_image"),
+    "reference": ("reference", "references"),
+    "control": ("control", "controls", "control_image"),
+    **{name: (name,) for name in ("seed", "size", "width", "height", "strength")},
 }
 # The options that may end a line of kohya's sample prompts.
 _KOHYA = {"n": "negative", "w": "width", "h": "height", "d": "seed", "l": "guidance", "g": "guidance", "s": "steps"}
@@ -66,7 +71,7 @@ def _with_options(line: str) -> dict[str, str]:
 def _prompt_of(row: Mapping[str, Any], folder: Path) -> Prompt:
     def cell(name: str) -> str | None:
         value = next((row[column] for column in _COLUMNS[name] if column in row), None)
-        if name == "lora" and isinstance(value, list):
+        if name in ("lora", "reference", "control") and isinstance(value, list):
             value = ";".join(map(str, value))
         if isinstance(value, list | dict):
             raise InputError(f"its {name} should be a single value")
@@ -78,8 +83,25 @@ def _prompt_of(row: Mapping[str, Any], folder: Path) -> Prompt:
     if (width is None) != (height is None):
         raise InputError("it needs both a width and a height, or neither")
     size = cell("size") or (f"{width}x{height}" if width else None)
-    adapters = tuple(_adapter(name.strip(), folder) for name in (cell("lora") or "").split(";") if name.strip())
-    return Prompt(text, cell("negative"), seed, size, steps, _guidance(cell("guidance")), adapters)
+    adapters = tuple(_adapter(name, folder) for name in _names(cell("lora")))
+    image, mask = (name and _picture(name, folder) for name in (cell("image"), cell("mask")))
+    several = (tuple(_picture(name, folder) for name in _names(cell(column))) for column in ("reference", "control"))
+    guidance, strength = (_decimal(name, cell(name)) for name in ("guidance", "strength"))
+    return Prompt(
+        text, cell("negative"), seed, size, steps, guidance, adapters, InputFiles(image, mask, *several), strength
+    )
+
+
+def _names(cell: str | None) -> list[str]:
+    return [name.strip() for name in (cell or "").split(";") if name.strip()]
+
+
+def _picture(name: str, folder: Path) -> str:
+    """Beside the table, or else from the working folder. A table from Windows has backslashes."""
+    places = (start / each for each in (name, name.replace("\\", "/")) for start in (folder, Path()))
+    if (path := next(filter(os.path.isfile, places), None)) is None:
+        raise InputError(f"its picture {name} does not exist; give a path from the table's folder")
+    return str(path)
 
 
 def _adapter(name: str, folder: Path) -> AdapterChoice:
@@ -88,12 +110,12 @@ def _adapter(name: str, folder: Path) -> AdapterChoice:
     return AdapterChoice.parse(folder / name if is_beside else name)
 
 
-def _guidance(text: str | None) -> float | None:
-    """No guidance is in the thousands, so a comma is a decimal one."""
+def _decimal(name: str, text: str | None) -> float | None:
+    """No such setting is in the thousands, so a comma is a decimal one."""
     try:
         return None if text is None else float(text.replace(",", "."))
     except ValueError:
-        raise InputError(f"its guidance is {text!r}; write a number, such as 4.5") from None
+        raise InputError(f"its {name} is {text!r}; write a number, such as 0.5") from None
 
 
 def _whole_number(name: str, text: str | None) -> int | None:

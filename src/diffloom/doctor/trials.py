@@ -47,7 +47,7 @@ class Trials:
             _write_dataset(folder / "data")
         world.ranks.from_all(None)
         self._model = Model.open(ModelChoice(str(folder / "model")))
-        self._sampling = self._model.family.complete(Sampling(*_SIZE, steps=2))
+        self._sampling = self._model.family.complete(self._model.source, Sampling(*_SIZE, steps=2))
 
     def run(self) -> list[dict[str, Any]]:
         rows = []
@@ -78,7 +78,7 @@ class Trials:
 
     def _draw(self, pipeline: Any) -> np.ndarray:
         pipeline.set_progress_bar_config(disable=True)
-        arguments = self._model.family.call_arguments(self._sampling, len(_PROMPTS))
+        arguments = self._model.family.call_arguments(pipeline, self._sampling, len(_PROMPTS))
         return pipeline(
             prompt=[*_PROMPTS], generator=torch.Generator().manual_seed(0), output_type="np", **arguments
         ).images

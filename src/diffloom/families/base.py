@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 
 import diffusers
 import torch
+from PIL.Image import Image
 from torch import Tensor, nn
 
 from diffloom.core.errors import InputError
@@ -23,7 +24,7 @@ from diffloom.split.tensor import TensorSharder
 from diffloom.weights.adapters import OriginalNames
 from diffloom.weights.loose import LooseFile, Place
 from diffloom.weights.single_file import SingleFileLayout
-from diffloom.weights.source import Source
+from diffloom.weights.source import CONTROLNET, Source
 
 Condition = dict[str, Tensor]
 
@@ -36,12 +37,14 @@ class Role:
     """The methods that the lead runs for its replica. Without any, every rank holds the network."""
     is_adapted: bool = False
     """Whether adapters and the tensor axis apply."""
+    runs_each_step: bool = False
 
 
-DENOISER = Role(is_adapted=True)
+DENOISER = Role(is_adapted=True, runs_each_step=True)
 TEXT_ENCODER = Role(("forward",), is_adapted=True)
 AUTOENCODER = Role(("encode", "decode"))
 CHECKER = Role(("forward",))
+CONTROL = Role(runs_each_step=True)
 OTHER = Role()
 
 
@@ -49,6 +52,16 @@ def spellings_of(layer: str) -> list[str]:
     """diffusers once kept an attention's adapters in its processor, and had one output layer there."""
     parent, _, leaf = layer.removesuffix(".0" * ("to_out" in layer)).rpartition(".")
     return [layer, f"{parent}.{leaf}".lstrip("."), f"{parent}.processor.{leaf}"]
+
+
+def config_like(class_name: str, other: Mapping[str, Any], **own: Any) -> dict[str, Any]:
+    """For a class of diffusers, with what it shares of another network's config."""
+    taken = inspect.signature(getattr(diffusers, class_name).__init__).parameters
+    return {key: value for key, value in other.items() if key in taken} | own | {"_class_name": class_name}
+
+
+def count_blocks(shapes: Collection[str], prefix: str) -> int:
+    return len({key.split(".")[1] for key in shapes if key.startswith(f"{prefix}.")})
 
 
 @dataclass(frozen=True)
@@ -81,7 +94,11 @@ class TextEncoder:
     """About how many more the pipeline puts before a caption."""
     overflows_fp16: bool = False
     divide: Callable[[Any, TensorSharder], None] | None = None
-    tune: Callable[[Any], None] | None = None
+    tune: Callable[[Any, Mapping[str, Any]], None] | None = None
+    unread: Callable[[Any, Mapping[str, Any]], list[str]] | None = None
+    """From the network and the model's index, the modules that no pipeline runs, whose weights stay on disk."""
+    encode_with_picture: Callable[[Any, Any, str, Image, Mapping[str, Any]], Condition] | None = None
+    """As `encode`, with the processor for the tokenizer, if it is also shown the picture to edit."""
 
 
 @dataclass(frozen=True)
@@ -95,11 +112,23 @@ class Sampling:
     true_cfg: Any = None
     negative: str | None = None
     guidance_rescale: Any = None
+    task: str = "text"
+    strength: Any = None
+    references: tuple[tuple[int, int], ...] = ()
+    """The sizes at which the denoiser sees them."""
+    control_scales: tuple[float, ...] = ()
+    control_modes: tuple[int, ...] = ()
 
 
 class Family(ABC):
     title: ClassVar[str]
-    pipeline: ClassVar[str]
+    pipelines: ClassVar[Mapping[str, Mapping[str, str]]]
+    """The stock pipeline of each task: under "" without control, or else by the class of the ControlNet."""
+    several_controlnets: ClassVar[tuple[str, ...]] = ()
+    """The classes of which a pipeline takes more than one."""
+    encodes_control: ClassVar[bool] = True
+    """Whether a control picture passes through the autoencoder."""
+    most_references: ClassVar[int | None] = 1
     denoiser: ClassVar[str]
     interface: ClassVar[DenoiserInterface]
     text_encoders: ClassVar[tuple[TextEncoder, ...]]
@@ -114,6 +143,8 @@ class Family(ABC):
     is_flow: ClassVar[bool] = False
     shifts_by_size: ClassVar[bool] = False
     """Whether the pipeline always hands its scheduler a shift, computed from the picture's size."""
+    gives_sigmas: ClassVar[bool] = False
+    """Whether it always hands it the noise levels too."""
     axes: ClassVar[tuple[str, ...]] = ("data", "cfg", "stages", "tensor")
     deep_layers_are_residual: ClassVar[bool] = True
     tuned_layers: ClassVar[Mapping[type, type]] = {}
@@ -122,13 +153,56 @@ class Family(ABC):
         "encoder_attention_mask": "attention_mask",
     }
     """From a block's name for each argument that only its cross-attention reads, that one's name."""
+    varying_block_arguments: ClassVar[Mapping[str, int]] = {"encoder_hidden_states": 1, "encoder_attention_mask": -1}
+    """Those whose length follows the prompt, each with that dimension."""
+    zero_centred_norms: ClassVar[tuple[type, ...]] = ()
+    """They multiply by 1 plus their weight."""
+    input_layer: ClassVar[str | None] = None
+    """The layer that some variants widen, to take a mask or a control picture beside the latents."""
+    why_no_onnx: ClassVar[str | None] = None
+    guidance_is_off_at: ClassVar[float] = 1
+    reads_originals_in_place: ClassVar[bool] = False
+    """Whether `original_names` covers all weights of a single file, so that none needs converting."""
     call_names: ClassVar[Mapping[str, str]] = {"steps": "num_inference_steps", "guidance": "guidance_scale"}
     """The pipeline's name for each number of a `Sampling`."""
     fixed_arguments: ClassVar[Mapping[str, Any]] = {}
 
     @property
-    def pipeline_class(self) -> Any:
-        return getattr(diffusers, self.pipeline)
+    def pipeline(self) -> str:
+        return self.pipelines[""]["text"]
+
+    def owns(self, pipeline: object) -> bool:
+        """Whether a model whose index names this class is of the family."""
+        return any(pipeline in each.values() for each in self.pipelines.values())
+
+    def tasks(self, source: Source) -> Mapping[str, str]:
+        """The stock pipelines for this model with its ControlNets."""
+        kinds = {source.index[name][1] for name in source.controlnets}
+        if len(kinds) > 1 or (len(source.controlnets) > 1 and not kinds <= {*self.several_controlnets}):
+            raise InputError(f"{self.title}'s stock pipeline cannot take these ControlNets together; give one")
+        if (kind := next(iter(kinds), "")) not in self.pipelines:
+            raise InputError(f"diffusers has no {self.title} pipeline for a {kind}; give a ControlNet for this model")
+        return self.pipelines[kind]
+
+    def control_pictures(self, source: Source) -> int:
+        """How many a call needs."""
+        return len(source.controlnets)
+
+    def controlnet_config(self, denoiser: Mapping[str, Any], file: LooseFile) -> dict[str, Any] | None:
+        """For a single file, from its shapes and the denoiser's config. None if it is no ControlNet for the family."""
+        return None
+
+    def control_modes(self, source: Source) -> list[int]:
+        """How many kinds of control picture each ControlNet must be told apart. Most need not be told."""
+        configs = map(source.known_config_of, source.controlnets)
+        return [(each and (each.get("num_mode") or each.get("num_control_type"))) or 0 for each in configs]
+
+    def widened_by(self, denoiser: Mapping[str, Any], shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Any]:
+        """The changes to the denoiser's config, if an adapter of these shapes gives it further inputs."""
+        return {}
+
+    def load_helper(self, source: Source, name: str) -> Any:
+        return source.load_helper(name)
 
     @property
     def components(self) -> list[str]:
@@ -140,27 +214,43 @@ class Family(ABC):
     def single_file(self) -> SingleFileLayout:
         text = "cond_stage_model.", "conditioner.", "text_encoders."
         prefixes = {"vae": ("first_stage_model.", "vae.")} | {encoder.name: text for encoder in self.text_encoders}
-        return SingleFileLayout(self.components, prefixes, self._reads_in_place, self.without_checkers)
+        return SingleFileLayout([*self.components, "processor"], prefixes, self._reads_in_place, self.without_checkers)
 
     def _reads_in_place(self, name: str, file: LooseFile) -> bool:
         if encoder := self.text_encoder(name):
             return any(re.match(encoder.file_keys, key) for key in file.shapes) if encoder.file_keys else False
         others = tuple(prefix for prefixes in self.single_file.prefixes.values() for prefix in prefixes)
         own = (entry for key, entry in file.entries.items() if not key.startswith(others))
+        if self.reads_originals_in_place:
+            return (
+                any(own) if name == self.denoiser else any(re.match(r"(vae\.)?decoder\.", key) for key in file.shapes)
+            )
         return name == self.denoiser and (file.is_gguf or any(entry.is_packed for entry in own))
 
     def places(self, name: str, network: Any, keys: Collection[str]) -> dict[str, Place]:
         """Where each parameter of a network is in a file that is read in place."""
         if encoder := self.text_encoder(name):
             return encoder_places(keys, encoder.adapter_prefixes, encoder.gguf_names)
+        if name == "vae":
+            return encoder_places(keys, ("vae.",), {})
         return denoiser_places(network, self.original_names(network), keys)
+
+    def base_of(self, shapes: Mapping[str, tuple[int, ...]], name: str) -> str | None:
+        """The Hub id of the configs for a single file with these keys and this name, if diffusers cannot tell."""
+        return None
 
     def text_encoder(self, name: str) -> TextEncoder | None:
         return next((encoder for encoder in self.text_encoders if encoder.name == name), None)
 
     def role_of(self, name: str) -> Role:
         roles = {self.denoiser: DENOISER, "vae": AUTOENCODER} | dict.fromkeys(self.checkers, CHECKER)
-        return TEXT_ENCODER if self.text_encoder(name) else roles.get(name, OTHER)
+        others = CONTROL if name.startswith(CONTROLNET) else OTHER
+        return TEXT_ENCODER if self.text_encoder(name) else roles.get(name, others)
+
+    def unread(self, name: str, network: Any, index: Mapping[str, Any]) -> tuple[str, ...]:
+        """How the names start of the layers that no pipeline runs."""
+        encoder = self.text_encoder(name)
+        return tuple(f"{path}." for path in (encoder.unread(network, index) if encoder and encoder.unread else ()))
 
     @abstractmethod
     def latent_space(self, source: Source) -> LatentSpace: ...
@@ -188,25 +278,48 @@ class Family(ABC):
 
     # Drawing
 
-    def complete(self, sampling: Sampling) -> Sampling:
+    def complete(self, source: Source, sampling: Sampling) -> Sampling:
         """Fill in the pipeline's defaults, and refuse what it does not take."""
+        cls = getattr(diffusers, self.tasks(source)[sampling.task])
+        defaults = inspect.signature(cls.__call__).parameters
+        names = {ours: theirs for ours, theirs in self.call_names.items() if theirs in defaults}
         if sampling.true_cfg is not None and "true_cfg" not in self.call_names:
             raise InputError(f"{self.title} always runs both guidance branches; use --guidance, not --true-cfg")
-        if sampling.guidance_rescale is not None and "guidance_rescale" not in self.call_names:
+        if sampling.true_cfg is not None and "true_cfg" not in names:
+            raise InputError(f"{cls.__name__} has one guidance branch; leave out --true-cfg")
+        if sampling.guidance_rescale is not None and "guidance_rescale" not in names:
             raise InputError(f"{self.title}'s pipeline does not rescale guidance; leave out --guidance-rescale")
-        defaults = inspect.signature(self.pipeline_class.__call__).parameters
-        names = {**self.call_names, "negative": "negative_prompt"}
-        unset = {ours: theirs for ours, theirs in names.items() if getattr(sampling, ours) is None}
-        return replace(sampling, **{ours: defaults[theirs].default for ours, theirs in unset.items()})
+        names |= {"negative": "negative_prompt", "strength": "strength"}
+        usual = {ours: defaults[theirs].default for ours, theirs in names.items() if theirs in defaults}
+        usual |= self.own_settings(source)
+        return replace(sampling, **{name: each for name, each in usual.items() if getattr(sampling, name) is None})
 
-    def call_arguments(self, sampling: Sampling, pictures: int) -> dict[str, Any]:
+    def call_arguments(self, pipeline: Any, sampling: Sampling, pictures: int) -> dict[str, Any]:
+        """Apart from the prompts and any input pictures."""
         numbers = {theirs: getattr(sampling, ours) for ours, theirs in self.call_names.items()}
         negative = None if sampling.negative is None else [sampling.negative] * pictures
-        size = {"width": sampling.width, "height": sampling.height}
-        return {**numbers, **size, "negative_prompt": negative, **self.fixed_arguments}
+        rest = {"width": sampling.width, "height": sampling.height, "strength": sampling.strength}
+        taken = inspect.signature(pipeline.__call__).parameters
+        arguments = {**numbers, **rest, "negative_prompt": negative, **self.fixed_arguments}
+        return {name: value for name, value in arguments.items() if name in taken}
+
+    def reference_size(self, source: Source, size: tuple[int, int]) -> tuple[int, int]:
+        """At which the stock pipeline shows a reference of this size to the denoiser."""
+        return size
+
+    def largest_area(self, task: str) -> int | None:
+        """In pixels, if the stock pipeline would shrink a larger picture."""
+        return None
+
+    def takes_batches(self, task: str) -> bool:
+        return True
 
     def runs_both_branches(self, source: Source, sampling: Sampling) -> bool:
-        return sampling.guidance > 1
+        return sampling.guidance > self.guidance_is_off_at
+
+    def own_settings(self, source: Source) -> Mapping[str, Any]:
+        """Of a `Sampling`, where the model's index shows that the pipeline's defaults are wrong for it."""
+        return {}
 
     def few_step_settings(self, source: Source) -> str | None:
         """The options that a model was made for, if it was distilled to a few steps."""
@@ -231,7 +344,8 @@ class Family(ABC):
         """Call the denoiser as the pipeline does. `time` is σ for a flow, else the timestep's number.
 
         Beside the text encoders' outputs, `condition` has `frame`: each picture's original height and
-        width, its crop's top and left, and its final height and width.
+        width, its crop's top and left, and its final height and width. To learn an edit, it has the
+        latents of the `reference` too.
         """
 
     @abstractmethod
@@ -254,6 +368,24 @@ class Family(ABC):
         They are for a CPU, as an accelerator would have to wait for the host.
         """
         return []
+
+    def shortcuts(self, denoiser: Any) -> list[Wrapper]:
+        """Those that pay on any device."""
+        return []
+
+    def modules_without_rows(self, denoiser: Any) -> list[Any]:
+        """Those with layers whose input's first dimension is not the call's rows."""
+        return []
+
+    def tune_pipeline(self, pipeline: Any) -> None:
+        return
+
+    def tune_controlnet(self, controlnet: Any, kernel: Kernel) -> None:
+        return
+
+    def prediction_width(self, denoiser: Any) -> int:
+        """Of a token, if each guidance branch has a call of its own."""
+        raise NotImplementedError
 
     def tune_autoencoder(self, vae: Any) -> None:
         return
@@ -304,6 +436,8 @@ class Family(ABC):
             blocks = self.smallest_blocks(network)
         elif self.text_encoder(name):
             blocks = max((each for each in network.modules() if isinstance(each, nn.ModuleList)), key=count_weights)
+        elif self.role_of(name) is CONTROL:
+            blocks = [block for each in network.children() if isinstance(each, nn.ModuleList) for block in each]
         paths = {module: path for path, module in network.named_modules()}
         return [paths[block] for block in blocks]
 

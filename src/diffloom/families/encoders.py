@@ -107,23 +107,3 @@ def divide_t5(network: Any, sharder: TensorSharder) -> None:
         attention.n_heads, attention.inner_dim = len(heads), len(channels)
         expanding = [dense.wi_0, dense.wi_1] if hasattr(dense, "wi_0") else [dense.wi]
         divide_feed_forward(sharder, expanding, dense.wo)
-
-
-def divide_gemma(network: Any, sharder: TensorSharder) -> None:
-    heads = sharder.share(network.config.num_attention_heads)
-    if heads is None:
-        return
-    per_key = network.config.num_attention_heads // network.config.num_key_value_heads
-    needed = [head // per_key for head in heads]
-    # Attention wants equally many query heads on each key head. Failing that, each gets its own copy.
-    is_even = len({needed.count(head) for head in needed}) == 1
-    key_heads = sorted(set(needed)) if is_even else needed
-    sharder.gathered(network.embed_tokens)
-    for layer in network.layers:
-        attention, width = layer.self_attn, layer.self_attn.head_dim
-        sharder.column_parallel(attention.q_proj, scaled(heads, width))
-        for projection in (attention.k_proj, attention.v_proj):
-            sharder.column_parallel(projection, *(scaled(range(head, head + 1), width) for head in key_heads))
-        sharder.row_parallel(attention.o_proj, scaled(heads, width))
-        attention.num_key_value_groups = len(heads) // len(key_heads)
-        divide_feed_forward(sharder, [layer.mlp.gate_proj, layer.mlp.up_proj], layer.mlp.down_proj)

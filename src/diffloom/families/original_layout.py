@@ -1,20 +1,26 @@
 """Finding diffusers' parameters in a file that has the original names and fused layers."""
 
+import itertools
 import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
 from diffloom.core.slicing import Slice
-from diffloom.weights.adapters import OriginalNames
+from diffloom.weights.adapters import OriginalNames, Piece
 from diffloom.weights.loose import Place
 
 _DENOISER = re.compile(r"(?:model\.)?(?:diffusion_model\.)?")
 
 
-def denoiser_places(network: Any, names: OriginalNames, keys: Collection[str]) -> dict[str, Place]:
+def denoiser_places(
+    network: Any, names: OriginalNames, keys: Collection[str], renamed: Mapping[str, str] | None = None
+) -> dict[str, Place]:
+    """`renamed` has the parameters that are no layer's weight or bias. Those may be stored in another shape."""
     # The original code calls an RMS norm's weight its scale.
-    stored = {re.sub(r"norm\.scale$", "norm.weight", _DENOISER.sub("", key, count=1)): key for key in keys}
+    stored = {re.sub(r"\.scale$", ".weight", _DENOISER.sub("", key, count=1)): key for key in keys}
     places: dict[str, Place] = {name: (stored[name], None) for name in network.state_dict() if name in stored}
+    for original, name in (renamed or {}).items():
+        places |= {name: (stored[original], network.get_parameter(name).shape)} if original in stored else {}
     for original, pieces in names.items():
         for leaf in (leaf for leaf in ("weight", "bias") if f"{original}.{leaf}" in stored):
             start = 0
@@ -28,6 +34,20 @@ def denoiser_places(network: Any, names: OriginalNames, keys: Collection[str]) -
                 )
                 start = stop
     return places
+
+
+def renamed_layers(
+    network: Any, ends: Mapping[str, str], lists: Mapping[str, tuple[str, Mapping[str, str]]]
+) -> dict[str, tuple[Piece, ...]]:
+    """From tables of original names, each with diffusers' layers that it fuses, apart by spaces.
+
+    `lists` has the original name of each list of blocks, with diffusers' name and the table for one block.
+    """
+    modules, table = dict(network.named_modules()), dict(ends)
+    for original, (own, layers) in lists.items():
+        for index, (name, parts) in itertools.product(range(len(modules.get(own, ()))), layers.items()):
+            table[f"{original}.{index}.{name}"] = " ".join(f"{own}.{index}.{part}" for part in parts.split())
+    return {name: tuple(map(Piece, own.split())) for name, own in table.items() if own.split()[0] in modules}
 
 
 def encoder_places(keys: Collection[str], prefixes: tuple[str, ...], renamed: Mapping[str, str]) -> dict[str, Place]:

@@ -11,7 +11,7 @@ from torch import Tensor
 from diffloom.families import seeded
 from diffloom.families.base import Condition
 from diffloom.families.encoders import FIRST_PREFIXES, clip_encoder, posterior, run_clip, skip_clip_layers
-from diffloom.families.unet import SCHEDULE, UNetFamily, context_width, is_unet_adapter, tiny_unet
+from diffloom.families.unet import SCHEDULE, UNetFamily, context_width, is_unet_adapter, pipelines_named, tiny_unet
 
 
 def _encode(network: Any, tokenizer: Any, captions: Sequence[str], index: Mapping[str, Any]) -> Condition:
@@ -25,7 +25,7 @@ def _states(network: Any, tokens: Tensor) -> Condition:
 
 class StableDiffusion(UNetFamily):
     title = "Stable Diffusion"
-    pipeline = "StableDiffusionPipeline"
+    pipelines: ClassVar = pipelines_named("StableDiffusion")
     text_encoders = (
         clip_encoder(
             "text_encoder",

@@ -1,14 +1,16 @@
 """Stable Diffusion XL."""
 
 import functools
+import inspect
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import diffusers
 import torch
 import transformers
 from torch import Tensor
 
+from diffloom.core.wrapping import wrap
 from diffloom.families import seeded
 from diffloom.families.base import Condition, TextEncoder
 from diffloom.families.encoders import (
@@ -19,7 +21,7 @@ from diffloom.families.encoders import (
     skip_clip_layers,
     tokenize,
 )
-from diffloom.families.unet import SCHEDULE, UNetFamily, context_width, is_unet_adapter, tiny_unet
+from diffloom.families.unet import SCHEDULE, UNetFamily, context_width, is_unet_adapter, pipelines_named, tiny_unet
 
 
 def _first(network: Any, tokens: Tensor) -> Condition:
@@ -57,13 +59,29 @@ def _encoder(suffix: str, from_tokens: Any, prefixes: tuple[str, ...], embedding
     )
 
 
+def _in_own_dtype(pipeline: Any, method: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """To encode a picture, the pipeline would widen the autoencoder, and then give it the latents' dtype for good."""
+    if pipeline.vae is None or not pipeline.vae.config.get("force_upcast"):
+        return method(*args, **kwargs)
+    pipeline.vae.register_to_config(force_upcast=False)
+    try:
+        return method(*args, **kwargs)
+    finally:
+        pipeline.vae.register_to_config(force_upcast=True)
+
+
 class StableDiffusionXL(UNetFamily):
     title = "SDXL"
-    pipeline = "StableDiffusionXLPipeline"
+    pipelines: ClassVar = pipelines_named("StableDiffusionXL", "ControlNetUnion")
     text_encoders = _encoder("", _first, FIRST_PREFIXES, "clip_l"), _encoder("_2", _second, SECOND_PREFIXES, "clip_g")
 
     def embeds_for_negative(self, index: Mapping[str, Any], negative: str | None) -> str | None:
         return None if negative is None and index.get("force_zeros_for_empty_prompt", True) else negative or ""
+
+    def tune_pipeline(self, pipeline: Any) -> None:
+        if "strength" in inspect.signature(pipeline.__call__).parameters:
+            for method in filter(functools.partial(hasattr, pipeline), ("prepare_latents", "prepare_mask_latents")):
+                wrap(pipeline, method, functools.partial(_in_own_dtype, pipeline))
 
     def recognises_adapter(self, shapes: Mapping[str, tuple[int, ...]]) -> bool:
         is_deep = any("transformer_blocks_1_" in key for key in shapes)

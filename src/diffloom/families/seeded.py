@@ -10,11 +10,18 @@ from typing import Any
 import diffusers
 import torch
 import transformers
+from tokenizers.pre_tokenizers import ByteLevel
 from torch import nn
 
 from diffloom.families.base import Family
 
 _CHARACTERS = string.ascii_letters + string.digits + string.punctuation
+_TEMPLATE_WORDS = "the image by detailing color shape size texture quantity text spatial relationships of objects"
+_TEMPLATE_WORDS += " and background"
+_CHAT = (
+    "{% for each in messages %}<|im_start|>{{ each.role }}\n{{ each.content }}<|im_end|>\n{% endfor %}"
+    "<|im_start|>assistant\n{% if enable_thinking is false %}<think></think>{% endif %}"
+)
 
 
 def clip_tokenizer() -> Any:
@@ -38,6 +45,21 @@ def gemma_tokenizer() -> Any:
     return transformers.GemmaTokenizer(vocab=vocabulary, merges=merges, add_bos_token=True)
 
 
+def qwen_tokenizer() -> Any:
+    """It knows the words of Qwen-Image's template, so that the pipeline drops just that."""
+    vocabulary = {token: number for number, token in enumerate(sorted(ByteLevel.alphabet()))}
+    tokenizer = transformers.Qwen2Tokenizer(vocab=vocabulary, merges=[], chat_template=_CHAT)
+    marks = "im_start", "im_end", "vision_start", "vision_end", "image_pad", "video_pad"
+    tokenizer.add_tokens([f"<|{mark}|>" for mark in marks], special_tokens=True)
+    tokenizer.add_tokens(["system", "user", "assistant", "Describe", *(f" {word}" for word in _TEMPLATE_WORDS.split())])
+    return tokenizer
+
+
+def qwen_sizes(layers: int, **more: Any) -> dict[str, Any]:
+    sizes = {"hidden_size": 24, "intermediate_size": 37, "num_attention_heads": 4, "num_key_value_heads": 2}
+    return {"vocab_size": len(qwen_tokenizer()), "num_hidden_layers": layers, **sizes, **more}
+
+
 def clip(cls: Any, width: int) -> Any:
     tokenizer = clip_tokenizer()
     ids = {name: getattr(tokenizer, name) for name in ("bos_token_id", "eos_token_id", "pad_token_id")}
@@ -45,8 +67,8 @@ def clip(cls: Any, width: int) -> Any:
     return cls(transformers.CLIPTextConfig(vocab_size=len(tokenizer), projection_dim=width, **sizes, **ids))
 
 
-def vae(**config: Any) -> Any:
-    return diffusers.AutoencoderKL(
+def vae(cls: Any = diffusers.AutoencoderKL, **config: Any) -> Any:
+    return cls(
         block_out_channels=(8, 8, 16),
         down_block_types=("DownEncoderBlock2D",) * 3,
         up_block_types=("UpDecoderBlock2D",) * 3,
@@ -63,6 +85,6 @@ def save_tiny_pipeline(family: Family, folder: Path, seed: int = 0) -> None:
         for component in pipeline.components.values():
             for parameter in component.parameters() if isinstance(component, nn.Module) else ():
                 # Libraries start biases at 0 and norms at 1, and text encoders almost deaf to the text.
-                if parameter.ndim == 1 or isinstance(component, transformers.PreTrainedModel):
+                if parameter.ndim == 1 or not parameter.any() or isinstance(component, transformers.PreTrainedModel):
                     parameter.add_(0.1 * torch.randn_like(parameter))
     pipeline.save_pretrained(folder)

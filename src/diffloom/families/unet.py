@@ -3,7 +3,7 @@
 import functools
 import itertools
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import PurePath
 from typing import Any, ClassVar
 
@@ -17,13 +17,14 @@ from torch import Tensor, nn
 from diffloom.core.errors import InputError
 from diffloom.core.interface import DenoiserInterface, LatentSpace, Wrapper
 from diffloom.families.attention import SoftmaxAttention, divide_attention
-from diffloom.families.base import Family, Sampling
+from diffloom.families.base import CONTROL, Family, Sampling, config_like
 from diffloom.families.unet_names import of_unet
 from diffloom.kernels.attention import Kernel, once_for_both_branches
 from diffloom.split.group import Group
 from diffloom.split.stages import Layer, count_weights
 from diffloom.split.tensor import TensorSharder, divide_feed_forward, scaled
 from diffloom.weights.adapters import OriginalNames
+from diffloom.weights.loose import LooseFile, Place
 from diffloom.weights.source import Source
 
 SCHEDULE = {"beta_start": 0.00085, "beta_end": 0.012, "beta_schedule": "scaled_linear", "steps_offset": 1}
@@ -31,8 +32,18 @@ _CLIP_TOKENS = 77
 _PLAIN_BLOCKS = {"DownBlock2D", "CrossAttnDownBlock2D", "UpBlock2D", "CrossAttnUpBlock2D", "UNetMidBlock2DCrossAttn"}
 
 
+def pipelines_named(prefix: str, *further_controls: str) -> dict[str, dict[str, str]]:
+    tasks = {"text": "", "redraw": "Img2Img", "inpaint": "Inpaint"}
+    return {
+        kind and f"{kind}Model": {task: f"{prefix}{kind}{name}Pipeline" for task, name in tasks.items()}
+        for kind in ("", "ControlNet", *further_controls)
+    }
+
+
 class UNetFamily(Family):
     denoiser = "unet"
+    several_controlnets = "ControlNetModel", "ControlNetUnionModel"
+    encodes_control = False
     interface = DenoiserInterface(
         latents="sample",
         time="timestep",
@@ -62,7 +73,43 @@ class UNetFamily(Family):
     def latent_space(self, source: Source) -> LatentSpace:
         unet, factor = source.config_of("unet"), 2 ** (len(source.config_of("vae")["block_out_channels"]) - 1)
         stride = factor * 2 ** (len(unet["block_out_channels"]) - 1)
-        return LatentSpace(unet["in_channels"], factor, stride, max(8, factor), _side(unet["sample_size"]) * factor)
+        return LatentSpace(unet["out_channels"], factor, stride, max(8, factor), _side(unet["sample_size"]) * factor)
+
+    def tasks(self, source: Source) -> Mapping[str, str]:
+        """An inpainting model also takes the mask and the masked picture's latents."""
+        tasks = super().tasks(source)
+        if (unet := source.known_config_of("unet")) and unet["in_channels"] != unet["out_channels"]:
+            if unet["in_channels"] != 2 * unet["out_channels"] + 1:
+                raise InputError(
+                    f"{source.choice.name} takes {unet['in_channels']} latent channels, for a task that diffloom "
+                    "does not have; use a model that draws or inpaints"
+                )
+            return {"inpaint": tasks["inpaint"]}
+        return tasks
+
+    def places(self, name: str, network: Any, keys: Collection[str]) -> dict[str, Place]:
+        if self.role_of(name) is CONTROL:
+            return _controlnet_places(keys, network.config)
+        return super().places(name, network, keys)
+
+    def controlnet_config(self, denoiser: Mapping[str, Any], file: LooseFile) -> dict[str, Any] | None:
+        if not any("zero_convs" in key or "controlnet_down_blocks" in key for key in file.shapes):
+            return None
+        if context := [shape[-1] for key, shape in file.shapes.items() if key.endswith("attn2.to_k.weight")]:
+            denoiser = {**denoiser, "cross_attention_dim": context[0]}
+        ladder = sorted(
+            (int(match[1]), shape[0])
+            for key, shape in file.shapes.items()
+            if (match := re.search(r"(?:input_hint_block|cond_embedding\.blocks)\.(\d+)\.weight", key))
+        )
+        widths = [width for _, width in ladder]
+        # The original counts the first and last convolutions among these, and diffusers does not.
+        widths = widths[:-1:2] if any("input_hint_block" in key for key in file.shapes) else [widths[0], *widths[1::2]]
+        own = {"in_channels": denoiser["out_channels"], "conditioning_embedding_out_channels": widths}
+        if "task_embedding" in file.shapes:
+            kinds, width = file.shapes["task_embedding"]
+            own |= {"num_control_type": kinds, "num_trans_channel": width, "num_proj_channel": width}
+        return config_like("ControlNetUnionModel" if "num_control_type" in own else "ControlNetModel", denoiser, **own)
 
     def runs_both_branches(self, source: Source, sampling: Sampling) -> bool:
         is_distilled = source.config_of("unet")["time_cond_proj_dim"] is not None
@@ -79,6 +126,9 @@ class UNetFamily(Family):
     def tune(self, denoiser: Any, sequence: Group, kernel: Kernel) -> None:
         for attention in _attentions(denoiser):
             attention.set_processor(SoftmaxAttention(kernel))
+
+    def tune_controlnet(self, controlnet: Any, kernel: Kernel) -> None:
+        self.tune(controlnet, Group(), kernel)
 
     def skip_needless_work(self, denoiser: Any) -> list[Wrapper]:
         if first := next(_attentions(denoiser), None):
@@ -157,6 +207,12 @@ class UNetFamily(Family):
             cost = count_weights(module) * positions + scores
             layers.append(Layer(names[module], cost, functools.partial(_stand_in, kind), readers.get(module)))
         return layers
+
+
+def _controlnet_places(keys: Collection[str], config: Any) -> dict[str, Place]:
+    from diffusers.loaders.single_file_utils import convert_controlnet_checkpoint
+
+    return convert_controlnet_checkpoint({key: (key, None) for key in keys}, config)
 
 
 def tiny_unet(**config: Any) -> Any:

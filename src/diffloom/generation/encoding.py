@@ -11,10 +11,11 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from diffloom.assembly.pipeline import Assembly
-from diffloom.core.options import Prompt
+from diffloom.core.options import InputFiles, Prompt
 from diffloom.core.wrapping import wrap
 from diffloom.families.base import Sampling
-from diffloom.generation.drawing import Kind, draw, kind_of
+from diffloom.generation.drawing import draw
+from diffloom.generation.sampling import Kind, kind_of
 
 
 class _EncodedError(Exception):
@@ -35,8 +36,8 @@ def _wrapped(owner: Any, method: str, wrapper: Callable[..., Any]) -> Iterator[N
 
 
 class EncodedAhead:
-    def __init__(self, pipeline: Any, assembly: Assembly, samplings: Mapping[Kind, Sampling]) -> None:
-        self._pipeline, self._family, self._samplings = pipeline, assembly.model.family, samplings
+    def __init__(self, assembly: Assembly, samplings: Mapping[Kind, Sampling]) -> None:
+        self._family, self._samplings = assembly.model.family, samplings
         # With A1111's syntax, the length of a prompt's states depends on its neighbours.
         self._most = assembly.prompts_together if assembly.options.prompt_syntax == "plain" else 0
         self._device = assembly.world.device
@@ -45,36 +46,42 @@ class EncodedAhead:
         self._served = range(0)
 
     @contextmanager
-    def texts_of(self, batches: Sequence[Sequence[Prompt]], index: int) -> Iterator[None]:
+    def texts_of(self, pipeline: Any, batches: Sequence[Sequence[Prompt]], index: int) -> Iterator[None]:
         """Within this, the pipeline's call for that batch encodes nothing."""
         if self._most and index not in self._served:
-            self._encode(batches, index)
+            self._encode(pipeline, batches, index)
         if index not in self._served:
             yield
             return
         rows = [self._texts.index(each.text) for each in batches[index]]
         results = iter(self._results)
-        with _wrapped(self._pipeline, "encode_prompt", lambda *args, **kwargs: self._rows_of(next(results), rows)):
+        with _wrapped(pipeline, "encode_prompt", lambda *args, **kwargs: self._rows_of(next(results), rows)):
             yield
 
     def _rows_of(self, result: Any, rows: list[int]) -> Any:
         def take(tensor: Tensor) -> Tensor:  # A table of positions has no row for each prompt.
             return (tensor[rows] if len(tensor) == len(self._texts) else tensor).to(self._device)
 
-        return tree_map_only(Tensor, take, result)
+        def of_one(each: Any) -> Any:
+            if isinstance(each, list):  # With a tensor of its own length for each prompt, or empty.
+                return [each[row].to(self._device) for row in rows] if each else each
+            return tree_map_only(Tensor, take, each)
 
-    def _encode(self, batches: Sequence[Sequence[Prompt]], first: int) -> None:
+        return tuple(map(of_one, result))
+
+    def _encode(self, pipeline: Any, batches: Sequence[Sequence[Prompt]], first: int) -> None:
         kind, texts, stop = kind_of(batches[first][0]), dict[str, None](), first
+        # Without input pictures, so that the pipeline does nothing else before it draws.
+        most = self._most if batches[first][0].inputs == InputFiles() else 0
         for batch in map(batches.__getitem__, range(first, len(batches))):
             more = texts | dict.fromkeys(each.text for each in batch)
             # Each batch brings its own adapters, which may change a text encoder.
-            if not batch or kind_of(batch[0]) != kind or any(each.adapters for each in batch) or len(more) > self._most:
+            if not batch or kind_of(batch[0]) != kind or any(each.adapters for each in batch) or len(more) > most:
                 break
             texts, stop = more, stop + 1
         if stop - first < 2:
             return
         self._texts, self._results, self._served = list(texts), [], range(first, stop)
-        pipeline = self._pipeline
         with (
             _wrapped(pipeline, "encode_prompt", self._record),
             _wrapped(pipeline, "prepare_latents", _stop),

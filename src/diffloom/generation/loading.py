@@ -11,10 +11,10 @@ from diffloom.assembly.validation import check_sampling, for_device
 from diffloom.core.device import choose_dtype, dtype_name, quantized_products
 from diffloom.core.errors import InputError
 from diffloom.core.options import LoadOptions, ModelChoice, Split
-from diffloom.generation.drawing import samplings_of
 from diffloom.generation.plans import Plans
 from diffloom.generation.prompts import check_prompts
 from diffloom.generation.request import Request
+from diffloom.generation.sampling import samplings_of
 from diffloom.generation.start import settle_split
 from diffloom.split.mesh import Mesh
 from diffloom.split.world import World, join, launched_ranks
@@ -37,7 +37,7 @@ def assemble(
         dtype = dtype_name(choose_dtype(options.dtype, world.device))
         # Half-precision files are half the download. ONNX stages are tied to the weights that they were exported from.
         variants = () if dtype == "fp32" or options.engine == "onnx" else tuple(dict.fromkeys((dtype, "fp16", "bf16")))
-        model = Model.open(choice, without=components, variants=variants)
+        model = Model.open(choice, components, variants=variants, adapters=options.adapters)
         if request:
             model.require_complete()
         samplings = samplings_of(model, request) if request else {}
@@ -52,6 +52,8 @@ def assemble(
     assembly = Assembly(model, options, world, mesh, components)
     for sampling in samplings.values() if assembly.graphs else ():
         assert assembly.graphs
+        if sampling.references:
+            raise InputError("ONNX stages have no room for a reference's tokens; use --engine eager or compile")
         assembly.graphs.require_shapes(assembly.graphs.blank_inputs((sampling.width, sampling.height)))
     if request:
         with world.ranks.refusing_together():
@@ -64,7 +66,7 @@ def assemble(
     return assembly, samplings, plans
 
 
-def load_pipeline(choice: ModelChoice, options: LoadOptions, components: Mapping[str, Any]) -> Any:
+def load_pipeline(choice: ModelChoice, options: LoadOptions, components: Mapping[str, Any], task: str | None) -> Any:
     """On the ranks that the program's launcher started."""
     options, ranks = settle_split(choice, options), launched_ranks()
     split = options.ranks_of(options.split or Split(), ranks)
@@ -76,4 +78,4 @@ def load_pipeline(choice: ModelChoice, options: LoadOptions, components: Mapping
     alone = split.ranks == 1 and not (options.max_memory and options.split is None)
     world = join(options.torch_device, options.timeout, alone=alone, index_is_own=True)
     with LOADING:
-        return assemble(choice, options, world, components)[0].build()
+        return assemble(choice, options, world, components)[0].build(task)

@@ -1,6 +1,7 @@
 """Asking the planner about a request: for `plan`, before `generate`, and after memory has run out."""
 
 import functools
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -12,10 +13,10 @@ from diffloom.assembly.validation import for_device
 from diffloom.core.errors import DiffloomError, describe
 from diffloom.core.logs import log, quiet_libraries
 from diffloom.core.memory import is_out_of_memory
-from diffloom.core.options import LoadOptions, ModelChoice, Prompt, Split, format_amount
+from diffloom.core.options import InputFiles, LoadOptions, ModelChoice, Prompt, Split, format_amount, parse_size
 from diffloom.families.base import Sampling
-from diffloom.generation.drawing import samplings_of
 from diffloom.generation.request import Request
+from diffloom.generation.sampling import samplings_of
 from diffloom.generation.start import settle_split
 from diffloom.optimize.offload import Schedule
 from diffloom.planning.estimates import Estimate, Job
@@ -23,6 +24,14 @@ from diffloom.planning.hardware import Hardware
 from diffloom.planning.planner import Planner
 from diffloom.planning.profile import ModelProfile
 from diffloom.split.world import World
+
+
+def _usual_sampling(model: Model, request: Request) -> Sampling:
+    """For the model's own task, whose input pictures are not known."""
+    size = model.picture_size(parse_size(request.size) if request.size else None)
+    sampling = Sampling(*size, request.steps, request.guidance, request.true_cfg, task=model.own_task)
+    references = (model.family.reference_size(model.source, size),) if sampling.task == "edit" else ()
+    return model.family.complete(model.source, replace(sampling, references=references))
 
 
 def _planner(
@@ -34,8 +43,8 @@ def _planner(
 ) -> Planner:
     """Without a request, for one picture of the native size."""
     model, is_known, request = profile.model, request is not None, request or Request([Prompt("")])
-    samplings = samplings or list(samplings_of(model, request).values())
-    largest = max(samplings, key=lambda each: each.width * each.height)
+    samplings = samplings or [_usual_sampling(model, request)]
+    largest = max(samplings, key=lambda each: each.width * each.height + sum(map(math.prod, each.references)))
     branches, pictures = (
         1 + model.family.runs_both_branches(model.source, largest),
         len(request.prompts) * request.count,
@@ -51,8 +60,10 @@ def _planner(
         largest.steps,
         branches,
         pictures,
-        request.batch_size,
+        request.batch_size if family.takes_batches(largest.task) else 1,
         branches if has_negative else 1,
+        largest.references,
+        any(each.task != "text" for each in samplings) or (family.encodes_control and family.control_pictures(model.source) > 0),
     )
     return Planner(profile, options, job, hardware, samplings, may_compile=is_known)
 
@@ -61,15 +72,15 @@ def plan(
     choice: ModelChoice, options: LoadOptions, request: Request, devices: int | None, **figures: float | None
 ) -> dict[str, Any]:
     quiet_libraries()
-    options, model = settle_split(choice, options), Model.open(choice, weights=False)
+    options, model = settle_split(choice, options), Model.open(choice, weights=False, adapters=options.adapters)
     model.require_complete()
     if split := options.split:
         split.require_ranks(devices)
     ranks = split.ranks if split else devices or 1
     hardware = Hardware.describe(options.device, options.dtype, ranks, options.max_memory, **figures)  # type: ignore[arg-type]
-    planner = _planner(
-        ModelProfile(model), for_device(options, hardware.kind, hardware.products), hardware, (), request
-    )
+    samplings = list(samplings_of(model, request).values()) if request.inputs != InputFiles() else []
+    options = for_device(options, hardware.kind, hardware.products)
+    planner = _planner(ModelProfile(model), options, hardware, samplings, request)
     fitting = planner.fitting()
     plans = [_as_data(planner, each) for each in fitting]
     return {

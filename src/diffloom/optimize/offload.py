@@ -44,7 +44,8 @@ def offloadable(network: nn.Module) -> dict[str, Any]:
     return {
         name: module
         for name, module in network.named_modules()
-        if isinstance(module, nn.Linear | nn.Conv2d) or (isinstance(module, nn.Embedding) and "position" not in name)
+        if isinstance(module, nn.Linear | nn.Conv2d | nn.Conv3d)
+        or (isinstance(module, nn.Embedding) and "position" not in name)
     }
 
 
@@ -131,7 +132,10 @@ class _Unit:
 
 
 class Streamer:
-    """Moves one network's offloaded weights. `blocks` are in the order in which they run."""
+    """Moves one network's offloaded weights. `blocks` are in the order in which they run.
+
+    Weights that are not `expected` to be used stay on disk.
+    """
 
     def __init__(
         self,
@@ -140,8 +144,10 @@ class Streamer:
         blocks: Sequence[str],
         visiting: Collection[str],
         device: torch.device,
+        *,
+        expected: bool = True,
     ) -> None:
-        self._network, self._lock, may_pin = network, Lock(), has_own_memory(device.type)
+        self._network, self._lock, may_pin = network, Lock(), expected and has_own_memory(device.type)
         self._blocks = list(blocks) if may_pin else []
         together = defaultdict(list)
         for path, slot in slots.items():

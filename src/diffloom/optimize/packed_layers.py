@@ -25,7 +25,7 @@ def piece_size(device_kind: str) -> int:
 
 def packed_layers(network: nn.Module, reader: NetworkReader) -> dict[str, nn.Module]:
     """By name. Small tables are read directly by other modules, and so are unpacked."""
-    packed = set(reader.files.packed)
+    packed = set(reader.files.packed) - reader.replaced.keys()
     return {
         name: layer
         for name, layer in network.named_modules()

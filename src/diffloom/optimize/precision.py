@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from diffloom.core import calls
 from diffloom.core.interface import DenoiserInterface, Forward, Inputs, map_inputs
 from diffloom.core.wrapping import wrap
 
@@ -45,3 +46,18 @@ def cast_at_autoencoder(vae: Any) -> None:
 
 def _cast_first(vae: Any, method: Callable[..., Any], tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
     return method(tensor.to(vae.dtype), *args, **kwargs)
+
+
+def cast_at_controlnet(controlnet: Any, interface: DenoiserInterface) -> None:
+    """It takes what the denoiser takes, and the control picture."""
+    names = tuple(inspect.signature(controlnet.forward).parameters)
+    wrap(controlnet, "forward", functools.partial(_run_controlnet, controlnet, interface, names))
+
+
+def _run_controlnet(
+    network: Any, interface: DenoiserInterface, names: Any, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    cast = *interface.activations, "controlnet_cond", "control_context"
+    inputs = map_inputs(lambda tensor: tensor.to(network.dtype), dict(zip(names, args, strict=False)) | kwargs, cast)
+    with calls.denoising(interface.rows(inputs), stacks_branches=interface.branches == "batch", takes_a_turn=False):
+        return forward(**inputs)

@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
@@ -121,7 +122,9 @@ class StepCache:
         if index < len(self._layers) - 1:
             return output
         (*others, computed), packaging = tree_flatten(output)
-        base = state.deep_input.float() if self._is_residual else 0
+        # The text's tokens may have joined the picture's on the way, ahead of them.
+        joined = (0, 0, computed.shape[1] - state.deep_input.shape[1], 0)
+        base = F.pad(state.deep_input.float(), joined) if self._is_residual else 0
         kept, features = state.features[state.branch], computed.float() - base
         if reused.any():
             features = torch.where(_by_row(reused, computed), kept[call.rows.start], features)

@@ -7,6 +7,7 @@ The layers are peft's by class, so diffusers' `set_adapters`, `disable_lora`, `d
 import copy
 import functools
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from torch import Tensor, nn
 
 from diffloom.core import calls
 from diffloom.core.errors import InputError
+from diffloom.core.interface import DenoiserInterface, Forward, Inputs
 from diffloom.core.slicing import Slice
 from diffloom.kernels import dispatch
 from diffloom.kernels.products import is_emulated, is_pointwise
@@ -219,9 +221,25 @@ def _by_row(name: str, by_prompt: Sequence[float], rows: int, call: calls.Call |
     own, pictures = range(rows), rows
     if call and call.rows is not None:
         own, pictures = call.rows, call.all_rows // call.stacked_branches
-    if pictures % len(by_prompt) or len(own) != rows:
+    scales = [by_prompt[row % pictures * len(by_prompt) // pictures] for row in own]
+    if pictures % len(by_prompt) or (len(own) != rows and len(set(scales)) > 1):
         raise InputError(f"the adapter {name} has {len(by_prompt)} scales; give one, or one for each prompt")
-    return [by_prompt[row % pictures * len(by_prompt) // pictures] for row in own]
+    return scales
+
+
+@dataclass(repr=False, eq=False)
+class RowsApart:
+    """Runs a call's rows one by one if their adapters differ in `modules`, which see all rows' tokens as one."""
+
+    interface: DenoiserInterface
+    modules: Sequence[nn.Module]
+
+    def __call__(self, forward: Forward, inputs: Inputs) -> Tensor:
+        layers = (each for module in self.modules for each in module.modules() if isinstance(each, Switchable))
+        rows = self.interface.rows(inputs)
+        if rows > 1 and any(len(by_row) > 1 for layer in layers for *_, by_row in layer.scales_by_row(rows)):
+            return self.interface.predict_row_by_row(forward, inputs)
+        return forward(inputs)
 
 
 @functools.lru_cache(64)  # Each new one is a transfer to the device.

@@ -30,6 +30,7 @@ _DYNAMO = {
     "recompile_limit": 64,
     "accumulated_recompile_limit": 4096,
     "force_nn_module_property_static_shapes": False,  # Adapters have any rank.
+    "allow_unspec_int_on_nn_module": True,  # A sequence split's token counts follow the prompt.
     "optimize_ddp": False,  # It would cut graphs, to overlap what the gaps between blocks already do.
 }
 
@@ -127,23 +128,23 @@ def _with_plain_strides(tensor: Tensor) -> Tensor:
 
 
 class _Block:
-    def __init__(self, module: nn.Module, text_arguments: Mapping[str, str], twin: _Twin | None) -> None:
+    def __init__(self, module: nn.Module, varying: Mapping[str, int], twin: _Twin | None) -> None:
         self.module, self.twin, self._signature = module, twin, inspect.signature(module.forward)
-        has_cross_attention = any(getattr(each, "is_cross_attention", False) for each in module.modules())
-        self._text_arguments = list(text_arguments) if has_cross_attention else []
+        self._varying = varying
         self.kind = f"{type(module).__name__}_{key_of([each.extra_repr() for each in module.modules()])[:8]}"
 
     def allow_any_text_length(self, args: Any, kwargs: dict[str, Any]) -> None:
-        arguments = self._signature.bind(*args, **kwargs).arguments if self._text_arguments else {}
-        for text in filter(torch.is_tensor, map(arguments.get, self._text_arguments)):
-            torch._dynamo.maybe_mark_dynamic(text, 1 if text.shape[1] > 1 else 2)  # A mask is [rows, 1, tokens].
+        arguments = self._signature.bind(*args, **kwargs).arguments if self._varying else {}
+        for name, dim in self._varying.items():
+            for tensor in filter(torch.is_tensor, tree_leaves(arguments.get(name))):
+                torch._dynamo.maybe_mark_dynamic(tensor, dim % tensor.ndim)
 
 
 class WholeBlocks:
     """Runs blocks through their graphs.
 
     Args:
-        text_arguments: A block's arguments that only cross-attention reads.
+        varying: A block's arguments whose length follows the prompt, each with that dimension.
         read_together: For drawing. Without it the blocks are compiled as they are, for a backward pass.
         is_required: Whether the user asked for it. If not, a failure to compile is only a warning.
         dynamic: As `torch.compile` takes it.
@@ -152,7 +153,7 @@ class WholeBlocks:
     def __init__(
         self,
         blocks: Sequence[nn.Module],
-        text_arguments: Mapping[str, str],
+        varying: Mapping[str, int],
         *,
         read_together: ReadTogether | None = None,
         is_required: bool,
@@ -163,7 +164,7 @@ class WholeBlocks:
         self.runs = 0
         """How often a graph has run."""
         for module in blocks:
-            block = _Block(module, text_arguments, read_together and _Twin(module, read_together))
+            block = _Block(module, varying, read_together and _Twin(module, read_together))
             wrap(module, "forward", functools.partial(self._run, block))
 
     def _run(self, block: _Block, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

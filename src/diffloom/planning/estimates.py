@@ -35,6 +35,8 @@ class Job:
     batch_size: int | None = None
     encodings: int = 1
     """2 if the text encoders also read a negative prompt."""
+    references: tuple[tuple[int, int], ...] = ()
+    encodes_pictures: bool = False
 
 
 @dataclass(frozen=True)
@@ -85,10 +87,12 @@ class Estimator:
         cuts = check_split(profile.model, profile.denoiser, split, options.cuts)
         self._layers = family.layers(profile.denoiser) if cuts else []
         self._stage_of, self._readers = stage_of_layers(self._layers, cuts), reading_stages(self._layers, cuts)
-        self._step = profile.denoising(job.width, job.height)
+        self._step = profile.denoising(job.width, job.height, job.references)
         self._batch = split.batch_size(job.pictures, job.batch_size)
-        self._calls = job.branches if family.interface.branches == "calls" else 1
-        self._rows = math.ceil(self._batch * job.branches / self._calls / split.cfg)
+        in_calls, branches = family.interface.branches == "calls", job.branches / split.cfg
+        self._calls = math.ceil(branches) if in_calls else 1
+        self._rows = self._batch if in_calls else math.ceil(self._batch * branches)
+        self._controlnets = [name for name in profile.networks if name in profile.model.source.controlnets]
         self._passes = self._rows if cuts else 1
         """Stages take a call's rows one by one."""
         self._encoders = [name for name in profile.networks if family.text_encoder(name)]
@@ -100,9 +104,13 @@ class Estimator:
         placements, (sent, waiting) = list(map(self._place, meshes)), self._exchanges()
         lead, runs = placements[0], job.steps * self._calls
         first, later = (self._call_seconds(meshes, [each.calls[turn] for each in placements]) for turn in (0, 1))
-        work = self._batch * self._profile.decoding(job.width, job.height, False).total_work
+        work: float = self._batch * self._profile.decoding(job.width, job.height, False).total_work
         work += self._batch * job.encodings * sum(self._profile.encoding(name).total_work for name in self._encoders)
         for_prompts = lead.once_for_prompts * job.encodings * math.ceil(self._batches / self._batches_together())
+        work += job.steps * self._step.total_work * self._control_rows * sum(map(self._share_of, self._controlnets))
+        if job.encodes_pictures:  # An encoder does about half of a decoder's work.
+            sizes = job.references or [(job.width, job.height)]
+            work += self._batch * sum(self._profile.decoding(*size, False).total_work for size in sizes) // 2
         seconds = self._batches * (first + (runs - 1) * later + runs * waiting + work / hardware.speed)
         seconds += (for_prompts + self._batches * lead.once_a_batch) / hardware.offload_rate
         streamed = lead.streamed * self._passes * self._calls
@@ -123,6 +131,18 @@ class Estimator:
         one = max((self._activations(name, is_offloaded=False) / self._batch for name in self._encoders), default=1)
         room = max(self._activations(name, is_offloaded=False) for name in ("vae", self._profile.family.denoiser))
         return max(1, min(Schedule.prompts_together, int(room / one)))
+
+    @property
+    def _control_rows(self) -> int:
+        """Every rank runs a ControlNet whole, once a step."""
+        return self._batch * (self._job.branches if self._profile.family.interface.branches == "batch" else 1)
+
+    def _share_of(self, controlnet: str) -> float:
+        """It repeats this share of the denoiser's blocks."""
+        weights = (
+            sum(self._profile.share(name, 1).sizes.values()) for name in (controlnet, self._profile.family.denoiser)
+        )
+        return min(1.0, next(weights) / next(weights))
 
     def _batches_together(self) -> int:
         return max(1, self._prompts_together // self._batch)
@@ -146,12 +166,10 @@ class Estimator:
         profile, job, split = self._profile, self._job, self._split
         width = profile.model.dtype_of(name, self._dtype).itemsize
         if name == "vae":
-            return (
-                DECODING_SLACK
-                * profile.decoding(job.width, job.height, self._options.vae_tiling).peak
-                * width
-                * self._batch
-            )
+            size = max([(job.width, job.height), *job.references], key=math.prod)
+            return DECODING_SLACK * profile.decoding(*size, self._options.vae_tiling).peak * width * self._batch
+        if name in self._controlnets:
+            return STEP_SLACK * self._step.peak * self._control_rows * width
         if name in self._encoders:
             texts = self._batch * (min(self._batches, self._batches_together()) if is_offloaded else 1)
             return STEP_SLACK * profile.encoding(name).peak * width * texts
@@ -197,12 +215,18 @@ class Estimator:
 
     def _needs(self, held: Mapping[str, Footprint], streamed: Mapping[str, set[Part]]) -> dict[str, float]:
         """What each network takes beside the resident weights, while it runs."""
-        return {
+        needs = {
             name: self._activations(name, is_offloaded=name in streamed)
             + each.unpacking
             + each.window(streamed.get(name, ()), self._hardware)
             for name, each in held.items()
         }
+        if self._controlnets:  # They run within a step, and their results last through it and into the next.
+            family, denoiser = self._profile.family, self._profile.denoiser
+            states = sum(self._step.outputs[layer.name] for layer in family.layers(denoiser)) * self._dtype.itemsize
+            results = 3 * states * self._control_rows * max(map(self._share_of, self._controlnets))
+            needs[family.denoiser] = results + max(needs[family.denoiser], *map(needs.pop, self._controlnets))
+        return needs
 
     def _placement(
         self,
@@ -217,7 +241,9 @@ class Estimator:
         needs[denoiser] += own.size_of(visiting)
         moved = Counter({name: held[name].size_of(parts) for name, parts in offloaded.items()})
         host = moved.total() * hardware.has_own_memory
-        if "vae" in streamed:  # Only the decoder runs.
+        for name in self._controlnets:
+            moved[name] *= job.steps
+        if "vae" in streamed and not job.encodes_pictures:  # Only the decoder runs.
             ran = profile.decoding(job.width, job.height, False).outputs
             moved["vae"] = held["vae"].size_of(part for part in streamed["vae"] if part[0] in ran)
         for_prompts, computing = sum(moved.pop(name, 0) for name in self._encoders), self._computing(own, mesh)

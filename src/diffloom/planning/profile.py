@@ -1,6 +1,7 @@
 """What a model weighs and computes, from its configs alone."""
 
 import functools
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -21,7 +22,7 @@ from diffloom.planning.hardware import Hardware
 from diffloom.planning.residency import Footprint, Part
 from diffloom.planning.tracing import Trace, trace
 from diffloom.split.mesh import Mesh
-from diffloom.weights.networks import dtype_of_weight, empty_network
+from diffloom.weights.networks import dtype_of_weight, empty_network, tied_keys
 
 
 @dataclass(frozen=True)
@@ -56,12 +57,15 @@ class ModelProfile:
         if tensor > 1 and name not in self.model.adaptable:
             return self.share(name, 1)
         network, held = empty_network(self.model.source, name), {}
+        if name == "vae":
+            self.family.tune_autoencoder(network)
         if tensor > 1:
             held = shard_network(self.model, name, network, Mesh.unconnected(Split(tensor=tensor), 0), ())
-        twins = getattr(network, "_tied_weights_keys", None) or ()
+        twins, unread = tied_keys(network), self.family.unread(name, network, self.model.source.index)
+        parameters = network.named_parameters(remove_duplicate=False)
         return Share(
             network,
-            {key: each.numel() for key, each in network.named_parameters(remove_duplicate=False) if key not in twins},
+            {key: each.numel() for key, each in parameters if key not in twins and not key.startswith(unread)},
             frozenset(key.removesuffix(".weight") for key, part in held.items() if part and part.dim == 1),
         )
 
@@ -104,7 +108,7 @@ class ModelProfile:
             for group in self.family.read_together(module):
                 paths = tuple(f"{names[module]}.{each}" for each in group)
                 together |= dict.fromkeys(paths, paths)
-        for pair in (getattr(network, "_tied_weights_keys", None) or {}).items():  # They count once.
+        for pair in tied_keys(network).items():  # They count once.
             paths = tuple(key.removesuffix(".weight") for key in pair)
             together |= dict.fromkeys(paths, paths)
         parts = {
@@ -124,10 +128,15 @@ class ModelProfile:
         assert encoder
         length = encoder.most_tokens or network.config.max_position_embeddings
         tokens = torch.zeros(1, length + encoder.preamble_tokens, dtype=torch.int64, device="meta")
-        return trace(network, lambda: network(tokens, output_hidden_states=encoder.skip_layers is not None))
+        if encoder.unread and encoder.tune:  # It then computes only what is read.
+            encoder.tune(network, self.model.source.index)
+        keeps_states = bool(encoder.skip_layers or encoder.unread)
+        return trace(network, lambda: network(input_ids=tokens, output_hidden_states=keeps_states))
 
-    def _denoising(self, width: int, height: int) -> Trace:
-        """For one row."""
+    def _denoising(self, width: int, height: int, references: tuple[tuple[int, int], ...] = ()) -> Trace:
+        """For one row. A reference's tokens count as if they made the picture taller."""
+        stride = self.model.latent_space.stride
+        height += math.ceil(sum(map(math.prod, references)) / width / stride) * stride
         call = self.family.blank_call(self.denoiser.config, 1, *self.model.latent_space.shape(width, height)[-2:])
         call = tree_map_only(Tensor, lambda tensor: tensor.to("meta"), call)
         return trace(self.denoiser, lambda: self.denoiser(**call))

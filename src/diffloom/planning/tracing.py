@@ -88,8 +88,9 @@ def trace(network: nn.Module, run: Callable[[], object], *, with_gradients: bool
         found.attention_by[names[module]] += found.attention_work
         size = sum(each.numel() for each in tree_leaves(output) if isinstance(each, Tensor))
         found.outputs[names[module]] += size
-        if isinstance(module, nn.Linear | nn.Conv2d):
-            found.work[names[module]] += 2 * size * module.weight.shape[1:].numel()
+        if isinstance(module, nn.Linear | nn.Conv2d | nn.Conv3d):  # A single frame meets one slice of a 3-D kernel.
+            shape = module.weight.shape
+            found.work[names[module]] += 2 * size * shape[1] * shape[2:][-2:].numel()
 
     def save(tensor: Tensor) -> Tensor:
         with torch._C.DisableTorchFunction():

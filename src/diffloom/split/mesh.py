@@ -22,7 +22,10 @@ class Mesh:
     sequence: Group
     stages: Group
     batch: Group
-    """The ranks that divide the rows of one denoiser call."""
+    """The ranks that divide the rows of one denoiser call, if those hold both guidance branches."""
+    data: Group
+    """The ranks that divide its rows, if each branch has a call of its own."""
+    cfg: Group
     replica: Group
     """The ranks that make one pipeline call together. The first of them leads."""
     replicas: Group
@@ -64,6 +67,8 @@ class Mesh:
             sequence=along("sequence"),
             stages=along("stages"),
             batch=along(*(axis for axis in ("data", "cfg") if axis in inner)),
+            data=along(*["data"] * ("data" in inner)),
+            cfg=along("cfg"),
             replica=along(*inner),
             replicas=along(*outer),
         )

@@ -1,12 +1,16 @@
 """The sequence axis: each rank holds some image tokens, and the layers that mix tokens reach across."""
 
-from collections.abc import Callable
+import functools
+import inspect
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from diffloom.core.errors import DiffloomError, InputError
+from diffloom.core.wrapping import wrap
 from diffloom.split.group import Group
 
 
@@ -17,27 +21,66 @@ def require_enough(units: int, what: str, ranks: int) -> None:
         )
 
 
-class AttentionAcrossRanks:
-    """Trades tokens for heads around the attention itself (Jacobs et al. 2023, DeepSpeed-Ulysses).
+class DividedTokens:
+    """Divides a transformer's tokens, and is its attention kernel, which trades them for heads (Jacobs et al. 2023).
 
-    Attention does not depend on the order of tokens, so each rank's tokens may be any subset.
+    Attention does not depend on the order of tokens, so each rank takes a share of the text's and of the picture's.
+    `dims` has a module's arguments with an entry for each token, and the dimension that counts them.
+    `streams` names those that are the tokens themselves, with the picture's last.
     """
 
     def __init__(self, group: Group, attend: Callable[..., Tensor]) -> None:
         self._group, self._attend = group, attend
-        self.token_counts: list[int] = []
+        self._token_counts: list[int] = []
+        self._picture_counts: list[int] = []
+
+    def divide_inputs(self, denoiser: nn.Module, dims: Mapping[str, int], streams: Sequence[str] = ()) -> None:
+        """Within the denoiser's wrappers, which need all tokens."""
+        wrap(denoiser, "forward", functools.partial(self._with_own_inputs, dims, streams))
+
+    def divide_at(self, blocks: Sequence[nn.Module], dims: Mapping[str, int], streams: Sequence[str]) -> None:
+        """The first block gets a share of the tokens. The others take those from it, and a share of the rest."""
+        others = {name: dim for name, dim in dims.items() if name not in streams}
+        for block in blocks:
+            own = (dims, streams) if block is blocks[0] else (others, ())
+            names = tuple(inspect.signature(block.forward).parameters)
+            block.register_forward_pre_hook(functools.partial(self._before_block, names, *own), with_kwargs=True)
+
+    def gather_after(self, module: nn.Module) -> None:
+        module.register_forward_hook(self._gather)
+
+    def _with_own_inputs(self, dims: Any, streams: Any, forward: Callable[..., Any], /, **inputs: Any) -> Any:
+        return forward(**self._own_parts(inputs, dims, streams))
+
+    def _before_block(self, names: Any, dims: Any, streams: Any, block: nn.Module, args: Any, kwargs: Any) -> Any:
+        own = self._own_parts(dict(zip(names, args, strict=False)) | kwargs, dims, streams)
+        return tuple(own[name] for name in names[: len(args)]), {name: own[name] for name in kwargs}
+
+    def _own_parts(self, arguments: dict[str, Any], dims: Mapping[str, int], streams: Sequence[str]) -> dict[str, Any]:
+        if lengths := [arguments[name].shape[dims[name]] for name in streams]:
+            require_enough(lengths[-1], "tokens", self._group.size)
+            counts = [self._group.lengths(length) for length in lengths]
+            self._token_counts, self._picture_counts = list(map(sum, zip(*counts, strict=True))), counts[-1]
+        return arguments | {
+            name: tree_map_only(Tensor, functools.partial(self._group.own_part, dim=dims[name]), arguments[name])
+            for name in dims.keys() & arguments.keys()
+        }
+
+    def _gather(self, module: nn.Module, args: Any, part: Tensor) -> Tensor:
+        return self._group.concatenate(part, 1, self._picture_counts)
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
+        group, (batch, tokens, heads, width) = self._group, value.shape
         if mask is not None:
-            raise DiffloomError("an attention mask cannot be used with a sequence split")
-        group = self._group
-        batch, tokens, heads, width = value.shape
+            if mask.shape != (batch, 1, 1, tokens):
+                raise DiffloomError("a program's own attention mask cannot be used with a sequence split")
+            mask = group.concatenate(mask, 3, self._token_counts)
         head_counts = group.lengths(heads)
         together = torch.cat([query.to(value.dtype), key.to(value.dtype), value])
-        shapes = [(3 * batch, count, head_counts[group.index], width) for count in self.token_counts]
-        mixed = self._attend(*torch.cat(group.exchange(together.split(head_counts, 2), shapes), 1).chunk(3), None)
+        shapes = [(3 * batch, count, head_counts[group.index], width) for count in self._token_counts]
+        mixed = self._attend(*torch.cat(group.exchange(together.split(head_counts, 2), shapes), 1).chunk(3), mask)
         shapes = [(batch, tokens, count, width) for count in head_counts]
-        return torch.cat(group.exchange(mixed.split(self.token_counts, 1), shapes), 2)
+        return torch.cat(group.exchange(mixed.split(self._token_counts, 1), shapes), 2)
 
 
 def add_border_rows(group: Group, convolution: Any, args: tuple[Tensor]) -> Tensor:

@@ -32,6 +32,7 @@ class Layer:
     """From the module and its arguments, anything shaped like its output."""
     skips_to: str | None = None
     """A later layer that also reads the output."""
+    may_start_stage: bool = True
 
 
 def count_weights(module: nn.Module) -> int:
@@ -43,6 +44,8 @@ def balanced_cuts(denoiser: nn.Module, layers: Sequence[Layer], stages: int) -> 
     costs = [0.0, *itertools.accumulate(layer.cost for layer in layers)]
     sizes = [0, *itertools.accumulate(count_weights(denoiser.get_submodule(layer.name)) for layer in layers)]
 
+    starts = [index for index, layer in enumerate(layers) if layer.may_start_stage]
+
     def load(start: int, stop: int) -> float:
         return max((costs[stop] - costs[start]) / costs[-1], (sizes[stop] - sizes[start]) / sizes[-1])
 
@@ -50,7 +53,7 @@ def balanced_cuts(denoiser: nn.Module, layers: Sequence[Layer], stages: int) -> 
     def best(start: int, remaining: int) -> tuple[float, tuple[int, ...]]:
         if remaining == 1:
             return load(start, len(layers)), ()
-        rests = {cut: best(cut, remaining - 1) for cut in range(start + 1, len(layers) - remaining + 2)}
+        rests = {cut: best(cut, remaining - 1) for cut in starts[: len(starts) - remaining + 2] if cut > start}
         return min((max(load(start, cut), worst), (cut, *later)) for cut, (worst, later) in rests.items())
 
     return tuple(layers[cut].name for cut in best(0, stages)[1])
@@ -62,7 +65,7 @@ def check_cuts(layers: Sequence[Layer], cuts: Sequence[str], stages: int) -> Non
             f"stages={stages} takes {stages - 1} cut(s), but {len(cuts)} were named; "
             f"use stages={len(cuts) + 1}, or name the first layer of each stage after the first"
         )
-    legal = [layer.name for layer in layers[1:]]
+    legal = [layer.name for layer in layers[1:] if layer.may_start_stage]
     for cut in cuts:
         if cut not in legal:
             raise InputError(f"no stage can start at {cut!r}; the nearest layer that can is {nearest(cut, legal)}")

@@ -137,3 +137,23 @@ def divide_feed_forward(sharder: TensorSharder, expanding: Sequence[Any], contra
     for layer in expanding:
         sharder.column_parallel(layer, *(shifted(channels, start) for start in range(0, len(layer.weight), hidden)))
     sharder.row_parallel(contracting, channels)
+
+
+def divide_grouped_heads(
+    sharder: TensorSharder, queries: Sequence[Any], keys: Sequence[Any], output: Any, width: int
+) -> tuple[int, int] | None:
+    """Attention whose heads share keys (Ainslie et al. 2023). Returns how many heads and key heads this rank has."""
+    heads = sharder.share(len(queries[0].weight) // width)
+    if heads is None:
+        return None
+    per_key = len(queries[0].weight) // len(keys[0].weight)
+    needed = [head // per_key for head in heads]
+    # Attention wants equally many query heads on each key head. Failing that, each gets its own copy.
+    is_even = len({needed.count(head) for head in needed}) == 1
+    key_heads = sorted(set(needed)) if is_even else needed
+    for layer in queries:
+        sharder.column_parallel(layer, scaled(heads, width))
+    for layer in keys:
+        sharder.column_parallel(layer, *(scaled(range(head, head + 1), width) for head in key_heads))
+    sharder.row_parallel(output, scaled(heads, width))
+    return len(heads), len(key_heads)

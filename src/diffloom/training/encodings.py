@@ -3,7 +3,8 @@
 import functools
 import gc
 import hashlib
-from collections.abc import Callable, Iterable, Sequence
+import itertools
+from collections.abc import Callable, Sequence
 from dataclasses import astuple
 from pathlib import Path
 from typing import Any
@@ -22,9 +23,11 @@ from diffloom.core.memory import release_memory
 from diffloom.core.storage import atomically, cache_folder, key_of, require_cache
 from diffloom.data.buckets import Crop
 from diffloom.data.dataset import Sample
+from diffloom.data.images import decode_weights
 from diffloom.families.base import Condition, TextEncoder
 from diffloom.optimize.offload import Schedule
 from diffloom.split.world import World
+from diffloom.training.examples import Picture, Text, reference_of
 from diffloom.weights.files import read_header, save_tensors
 
 # Raise this when decoding, cropping or a family's encoding changes its result.
@@ -60,37 +63,48 @@ class Encodings:
         key = key_of(self._keys[component], content)
         return self._folder / key[:2] / f"{key}.safetensors"
 
-    def _latent_path(self, item: tuple[Sample, Crop]) -> Path:
+    def _latent_path(self, item: Picture) -> Path:
         return self._path("vae", item[0].digest, astuple(item[1]))
 
     def posterior(self, sample: Sample, crop: Crop) -> tuple[Tensor, Tensor]:
         stored = load_file(self._latent_path((sample, crop)))
         return stored["mean"], stored["std"]
 
-    def text(self, captions: Sequence[str]) -> Condition:
+    def _mask_path(self, item: Picture) -> Path:
+        return self._path("vae", "mask", item[0].digest, astuple(item[1]))
+
+    def mask(self, sample: Sample, crop: Crop) -> Tensor | None:
+        """The loss's weight at each position of the latents."""
+        return load_file(self._mask_path((sample.mask, crop)))["weights"] if sample.mask else None
+
+    def _text_path(self, encoder: TextEncoder, text: Text) -> Path:
+        caption, picture = text
+        seen = (picture[0].digest, astuple(picture[1])) if picture and encoder.encode_with_picture else ()
+        return self._path(encoder.name, caption, *seen)
+
+    def text(self, texts: Sequence[Text]) -> Condition:
         """The frozen encoders' outputs for a batch. Shorter ones are padded with zeros, masks included."""
         condition: Condition = {}
         for encoder in self._encoders:
-            stored = [load_file(self._path(encoder.name, caption)) for caption in captions]
+            stored = [load_file(self._text_path(encoder, text)) for text in texts]
             condition |= {name: pad_sequence([each[name] for each in stored], batch_first=True) for name in stored[0]}
         return {name: tensor.to(self._world.device) for name, tensor in condition.items()}
 
     @torch.no_grad()
-    def prepare(self, crops: Iterable[tuple[Sample, Crop]], captions: Iterable[str]) -> None:
+    def prepare(self, crops: Sequence[Picture], texts: Sequence[Text]) -> None:
         """Encode what the cache lacks. One encoder is in memory at a time, and none afterwards."""
-        distinct_crops = {(sample.digest, crop): (sample, crop) for sample, crop in crops}
-        self._fill("images", [*distinct_crops.values()], self._latent_path, self._image_encoder)
-        distinct_captions = list(dict.fromkeys(captions))
+        references = filter(None, itertools.starmap(reference_of, crops))
+        self._fill("images", [*crops, *references], self._latent_path, self._image_encoder)
+        if masks := [(sample.mask, crop) for sample, crop in crops if sample.mask]:
+            self._fill("masks", masks, self._mask_path, lambda: self._encode_mask)
         for encoder in self._encoders:
-            path_of, start = (
-                functools.partial(self._path, encoder.name),
-                functools.partial(self._text_encoder, encoder),
-            )
-            self._fill(f"captions for {encoder.name}", distinct_captions, path_of, start)
+            path_of, start = (functools.partial(each, encoder) for each in (self._text_path, self._text_encoder))
+            self._fill(f"captions for {encoder.name}", texts, path_of, start)  # type: ignore[arg-type]
 
     def _fill(
         self, what: str, items: Sequence[Any], path_of: Callable[[Any], Path], start: Callable[[], Encode]
     ) -> None:
+        items = list({path_of(item): item for item in items}.values())
         world, encode, computed, total = self._world, None, 0, len(items)
         # The second round finds work only on machines that do not share their cache.
         for index, count in ((world.ranks.index, world.ranks.size), (world.local_rank, world.local_ranks)):
@@ -118,12 +132,16 @@ class Encodings:
         vae = load_alone(self._model, "vae", self._dtype, self._world.device, self._schedule)
         decode = functools.lru_cache(1)(Sample.image)
 
-        def encode(item: tuple[Sample, Crop]) -> Condition:
+        def encode(item: Picture) -> Condition:
             pixels = torch.from_numpy(np.array(item[1].of(decode(item[0])))).movedim(-1, 0)[None] / 127.5 - 1
             mean, std = self._model.family.encode_image(vae, pixels.to(self._world.device, vae.dtype))
             return {"mean": mean, "std": std}
 
         return encode
+
+    def _encode_mask(self, item: Picture) -> Condition:
+        weights = item[1].of(item[0].image(decode_weights)).reduce(self._model.latent_space.factor)
+        return {"weights": torch.from_numpy(np.array(weights))[None] / 255}
 
     def _text_encoder(self, encoder: TextEncoder) -> Encode:
         source = self._model.source
@@ -131,12 +149,22 @@ class Encodings:
         if self._clip_skip and encoder.skip_layers:
             encoder.skip_layers(network, self._clip_skip)
         tokenizer = source.load_helper(encoder.tokenizer)
-        return lambda caption: encoder.encode(network, tokenizer, [caption], source.index)
+        processor = functools.cache(functools.partial(self._model.load_helper, "processor"))
+
+        def encode(text: Text) -> Condition:
+            caption, picture = text
+            if picture and encoder.encode_with_picture:
+                return encoder.encode_with_picture(
+                    network, processor(), caption, picture[1].of(picture[0].image()), source.index
+                )
+            return encoder.encode(network, tokenizer, [caption], source.index)
+
+        return encode
 
 
 def _store(encoding: Condition, path: Path, item: Any) -> None:
     if not all(tensor.isfinite().all() for tensor in encoding.values()):
-        name = f"the caption {item!r}" if isinstance(item, str) else item[0].name
+        name = f"the caption {item[0]!r}" if isinstance(item[0], str) else item[0].name
         raise DiffloomError(f"the encoding of {name} is not finite; check the model's weights, or try dtype=fp32")
     tensors = {name: tensor[0].cpu() for name, tensor in encoding.items()}
     with atomically(path) as partial:

@@ -9,6 +9,7 @@ import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -16,11 +17,16 @@ from diffloom.core.errors import InputError
 from diffloom.core.storage import key_of
 from diffloom.data.buckets import Crop, bucket_of
 from diffloom.data.dataset import Sample
+from diffloom.data.images import have_one_shape
 from diffloom.split.group import shares
 from diffloom.training.settings import Settings
 
 # Independent streams of random numbers. Stored runs depend on these values.
 _ORDER, _PRIOR_ORDER, _DRAWS, _HOLD_OUT, _VALIDATION = range(5)
+
+Picture = tuple[Sample, Crop]
+Text = tuple[str, Picture | None]
+"""A caption, with the reference that some text encoders look at."""
 
 
 @dataclass(frozen=True)
@@ -33,13 +39,23 @@ class Example:
     weight: float
     """Its share in the step's loss."""
 
+    @property
+    def text(self) -> Text:
+        return self.caption, reference_of(self.sample, self.crop)
+
+
+def reference_of(sample: Sample, crop: Crop) -> Picture | None:
+    """Cropped as its sample is, if it has that shape."""
+    if (reference := sample.reference) is None:
+        return None
+    is_alike = have_one_shape(reference.size, sample.size)
+    return reference, crop if is_alike else Crop.at(reference.size, crop.size, 0.5, crop.flip)
+
 
 class Examples:
     def __init__(self, samples: Sequence[Sample], priors: Sequence[Sample], settings: Settings, stride: int) -> None:
         self._settings, self._stride, self._priors = settings, stride, priors
-        self.fingerprint = key_of(
-            [[(each.digest, each.caption, each.repeats) for each in part] for part in (samples, priors)]
-        )
+        self.fingerprint = key_of([list(map(_identity, part)) for part in (samples, priors)])
         count = settings.validation.count
         if count >= len(samples):
             raise InputError(f"validation.count is {count}, but there are {len(samples)} images; hold out fewer")
@@ -118,10 +134,24 @@ class Examples:
             yield from ((sample, crop) for crop in self._crops(sample))
         yield from ((example.sample, example.crop) for example in self.for_validation())
 
-    def every_caption(self) -> Iterator[str]:
-        yield from (sample.caption for sample in (*self.samples, *self._priors, *self._held_out))
-        if self._settings.data.caption_dropout:
-            yield ""
+    def every_text(self) -> Iterator[Text]:
+        for sample, crop in self.every_crop():
+            reference = reference_of(sample, crop)
+            yield from (
+                (caption, reference) for caption in (sample.caption, *[""] * bool(self._settings.data.caption_dropout))
+            )
+
+    def references_to_show(self) -> list[Picture]:
+        """For the samples of an edit. Held-out ones come first."""
+        centred = (
+            (each, Crop.at(each.size, self.bucket(each), 0.5, flip=False)) for each in (*self._held_out, *self.samples)
+        )
+        return list(filter(None, itertools.starmap(reference_of, centred)))
+
+
+def _identity(sample: Sample) -> tuple[Any, ...]:
+    partners = [each and each.digest for each in (sample.reference, sample.mask)]
+    return sample.digest, sample.caption, sample.repeats, *(partners if any(partners) else ())
 
 
 def _seed_from(random: np.random.RandomState) -> int:

@@ -86,9 +86,15 @@ class _Job:
         What is only `planned` is not recorded, so that the run's config suits another machine too.
         """
         self.model, self.folder, self.world, self.settings = model, folder, world, settings
-        reading = Reading(settings.data.prompt, settings.data.caption_column, settings.data.image_column)
+        reading = Reading(
+            *(settings.data.prompt, settings.data.caption_column, settings.data.image_column),
+            references=settings.data.references,
+            masks=settings.data.masks,
+        )
         samples, priors = read_dataset(data, reading, skip_bad=settings.data.skip_bad), []
         if prior := settings.prior.data or (has_regularisation(data) and data):
+            if settings.data.references:
+                raise InputError(f"the regularisation images of {data} have no references; leave them out")
             reading = Reading(settings.prior.prompt, regularisation=has_regularisation(prior))
             priors = read_dataset(prior, reading, skip_bad=settings.data.skip_bad)
         for tokenizer, names in model.cut_off(samples).items():
@@ -96,7 +102,7 @@ class _Job:
                 log.warning("%s cuts off the captions of %d image(s): %s", tokenizer, len(names), some_of(names))
         self.examples = Examples(samples, priors, settings, model.latent_space.stride)
         self.objective = Objective(model, settings)
-        self.sampler = Sampler(model, settings, world)
+        self.sampler = Sampler(model, settings, world, self.examples.references_to_show())
         self.trainee = Trainee(model, planned, world.device, schedule, must_compile=settings.engine == "compile")
         frozen = [encoder for encoder in model.family.text_encoders if encoder not in self.trainee.encoders]
         self.encodings = Encodings(model, frozen, TORCH_DTYPES[settings.dtype], world, settings.clip_skip, schedule)
@@ -112,6 +118,8 @@ class _Job:
         identity = {name: self.model.fingerprint(name) for name in family.components if name != family.denoiser}
         if init := self.settings.lora.init:
             identity["starting adapter"] = remembered_sha256(adapter_file(AdapterChoice.parse(init).path))
+        choice = self.settings.helper_adapter and AdapterChoice.parse(self.settings.helper_adapter)
+        identity["helper adapter"] = key_of(self.model.adapters_identity([choice] if choice else []))
         uses_weights = self.settings.method != "scratch"
         identity[family.denoiser] = self.model.fingerprint(family.denoiser, weights=uses_weights)
         return identity
@@ -122,7 +130,7 @@ class _Job:
             raise InputError("the ranks have different settings, models or data; give every machine the same")
         with world.ranks.refusing_together():
             checkpoint = self._open_folder(stack) if world.is_main else None
-        self.encodings.prepare(self.examples.every_crop(), [*self.examples.every_caption(), *self.sampler.captions])
+        self.encodings.prepare([*self.examples.every_crop()], [*self.examples.every_text(), *self.sampler.texts])
         state = TrainingState(self.trainee, settings, world, checkpoint)
         log.info(
             "training %s weights of %s on %d images, in %s on %d %s rank(s) with %s",

@@ -36,6 +36,16 @@ def _refuse_unsuitable(settings: Settings, model: Model) -> None:
     family = model.family
     if model.source.shards:
         raise InputError(f"{model.source.folder} is a shard folder; train on the original, or `diffloom merge` it")
+    if "text" not in model.tasks or family.control_pictures(model.source):
+        raise InputError(
+            f"{model.source.choice.name} takes a mask or a control picture, which a dataset does not give it; "
+            "train on the model that it was made from, whose adapters fit it too"
+        )
+    if settings.data.references and "edit" not in model.tasks:
+        raise InputError(
+            f"data.references trains an edit, but {model.source.choice.name} ({family.title}) takes no reference; "
+            "use a model that edits by instruction"
+        )
     if settings.lora.text_encoder and not any(encoder.lora_targets for encoder in family.text_encoders):
         raise InputError(f"{family.title} has no text encoder that can be trained; set lora.text_encoder=false")
     if settings.min_snr_gamma and family.is_flow:

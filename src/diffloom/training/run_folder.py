@@ -105,6 +105,8 @@ def changes_on_resuming(run: Path, stored: Mapping[str, Any], identity: Mapping[
     keys = {name: key for name, key in identity["model"].items() if name not in unknown}
     if different := [name for name, key in keys.items() if stored["model"].get(name, key) != key]:
         refused.append(f"the model (its {', '.join(different)})")
+    if now.helper_adapter and not before["helper_adapter"]:
+        refused.append(changed["helper_adapter"])
     if stored["data"] != identity["data"]:
         refused.append("the data (an image or a caption was added, removed or edited)")
     if refused:

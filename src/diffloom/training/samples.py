@@ -1,6 +1,7 @@
 """Pictures while training, drawn by the stock pipeline around the networks as they are."""
 
 import functools
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,12 +13,15 @@ from diffloom.assembly.schedulers import check_steps, make_scheduler
 from diffloom.core.device import TORCH_DTYPES
 from diffloom.core.errors import InputError
 from diffloom.core.options import Prompt
-from diffloom.generation.drawing import draw, samplings_of
+from diffloom.generation.drawing import draw
+from diffloom.generation.inputs import InputPictures
 from diffloom.generation.request import Request
+from diffloom.generation.sampling import samplings_of
 from diffloom.optimize.offload import Schedule
 from diffloom.optimize.precision import cast_at_autoencoder, draw_noise_in_fp32
 from diffloom.split.world import World
 from diffloom.training.encodings import Encodings
+from diffloom.training.examples import Picture, Text
 from diffloom.training.settings import Settings
 from diffloom.training.strategies.base import Strategy
 from diffloom.training.trainee import Trainee
@@ -26,8 +30,9 @@ from diffloom.training.trainee import Trainee
 class Sampler:
     """Prompts are encoded with the captions, so the frozen text encoders are never loaded again."""
 
-    def __init__(self, model: Model, settings: Settings, world: World) -> None:
-        self._model, self._settings, self._world = model, settings, world
+    def __init__(self, model: Model, settings: Settings, world: World, references: Sequence[Picture]) -> None:
+        """To show an edit, each prompt takes the next of the `references`."""
+        self._model, self._settings, self._world, self._references = model, settings, world, references
         self.prompts, sample, multiple = settings.sample.prompts, settings.sample, model.latent_space.multiple
         size = sample.size or str(max(1, round((settings.resolution or 0) / multiple)) * multiple)
         try:
@@ -38,20 +43,29 @@ class Sampler:
         if self.prompts:
             check_steps(model, make_scheduler(model), sample.steps)
 
+    def _texts_of(self, index: int) -> list[Text]:
+        reference = self._references[index % len(self._references)] if self._references else None
+        return [(self.prompts[index], reference), ("", reference)]
+
     @property
-    def captions(self) -> list[str]:
-        return [*self.prompts, ""] if self.prompts else []
+    def texts(self) -> list[Text]:
+        return [text for index in range(len(self.prompts)) for text in self._texts_of(index)]
 
     def draw(self, trainee: Trainee, strategy: Strategy, encodings: Encodings) -> list[tuple[str, Image.Image]]:
         """Ranks divide the prompts. Each draws equally many, since sharded weights need all of them."""
-        ranks, pipeline = self._world.ranks, self._pipeline(trainee)
+        ranks, pipeline, family = self._world.ranks, self._pipeline(trainee), self._model.family
 
         def draw_one(index: int) -> Image.Image:
-            pair = [self.prompts[index], ""]
-            embeds = self._model.family.pipeline_embeds(encodings.text(pair) | trainee.encode(pair))
+            pair, sampling, inputs = self._texts_of(index), self._sampling, None
+            embeds = family.pipeline_embeds(encodings.text(pair) | trainee.encode([caption for caption, _ in pair]))
             arguments: dict[str, Any] = {name: value[:1] for name, value in embeds.items()}
             arguments |= {f"negative_{name}": value[1:] for name, value in embeds.items()}
-            return draw(pipeline, self._model.family, self._sampling, [self._settings.seed + index], **arguments)[0]
+            if reference := pair[0][1]:
+                inputs = InputPictures(references=(reference[1].of(reference[0].image()),))
+                width, height = (sampling.width, sampling.height) if self._settings.sample.size else reference[1].size
+                sampling = replace(sampling, task="edit", width=width, height=height)
+            with trainee.without_helper():
+                return draw(pipeline, family, sampling, [self._settings.seed + index], inputs=inputs, **arguments)[0]
 
         images = []
         for start in range(0, len(self.prompts), ranks.size):
@@ -64,6 +78,8 @@ class Sampler:
         vae = load_alone(self._model, "vae", TORCH_DTYPES[self._settings.dtype], self._world.device, Schedule())
         cast_at_autoencoder(vae)
         components = {"vae": vae, family.denoiser: trainee.denoiser, "scheduler": make_scheduler(self._model)}
-        pipeline = self._model.pipeline_of(components | dict(family.without_checkers))
+        pipeline = self._model.pipeline_of(
+            components | dict(family.without_checkers), "edit" if self._references else "text"
+        )
         draw_noise_in_fp32(pipeline)
         return pipeline

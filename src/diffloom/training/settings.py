@@ -48,6 +48,8 @@ class Data:
     skip_bad: bool = False
     caption_column: str | None = None
     image_column: str | None = None
+    references: str | None = None
+    masks: bool = _setting(False, fixed=True)
 
 
 @dataclass
@@ -132,6 +134,7 @@ class Settings:
     deterministic: bool = False
     quantize: str | None = _setting(None, choices=("int8",), fixed=True)
     clip_skip: int | None = _setting(None, within=(1, 100), fixed=True)
+    helper_adapter: str | None = None
     min_snr_gamma: float | None = _setting(None, within=_POSITIVE)
     lora: Lora = field(default_factory=Lora)
     data: Data = field(default_factory=Data)
@@ -193,6 +196,8 @@ class Settings:
             (self.quantize and self.parallel != "ddp", "quantized weights cannot be sharded; use parallel=ddp"),
             (self.lora.targets == [], "lora.targets is empty; name some layers, such as [to_q,to_v]"),
             (self.sample.every and not self.sample.prompts, "sample.every needs sample.prompts"),
+            (self.data.references and self.prior.data, "the images of prior.data have no references; leave one out"),
+            (self.helper_adapter and self.method == "scratch", "helper_adapter adapts trained weights; leave it out"),
             (self.prior.prompt is not None and not self.prior.data, "prior.prompt needs a folder in prior.data"),
         ):
             if is_wrong:

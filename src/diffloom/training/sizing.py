@@ -55,6 +55,8 @@ class Sizer:
         self._model, self._hardware, self._profile = model, hardware, ModelProfile(model)
         self._dtype, family, stride = TORCH_DTYPES[hardware.dtype], model.family, model.latent_space.stride
         self._side = max(1, round((settings.resolution or 0) / stride)) * stride
+        self._height = self._side * (1 + bool(settings.data.references))
+        """A reference brings as many tokens again."""
         self._samples = settings.batch_size * (1 + has_priors)
         self._trained = [each.name for each in family.text_encoders if each.lora_targets and settings.lora.text_encoder]
         networks = {name: empty_network(model.source, name) for name in (family.denoiser, *self._trained)}
@@ -73,16 +75,17 @@ class Sizer:
                 weight.requires_grad_(not settings.trains_adapter or ".lora_" in name).requires_grad * weight.numel()
             )
         self._kept = {name: self._trace(name, network) for name, network in networks.items()}
-        self._step = self._profile.denoising(self._side, self._side)
+        self._step = self._profile.denoising(self._side, self._height)
 
     def _trace(self, name: str, network: Any) -> Trace:
         family = self._model.family
         if name != family.denoiser:
             tokens = torch.zeros(1, network.config.max_position_embeddings, dtype=torch.int64, device="meta")
             return trace(network, lambda: network(tokens), with_gradients=True)
-        call = family.blank_call(network.config, 1, *self._model.latent_space.shape(self._side, self._side)[-2:])
+        call = family.blank_call(network.config, 1, *self._model.latent_space.shape(self._side, self._height)[-2:])
         call = tree_map_only(Tensor, lambda tensor: tensor.to("meta"), call)
-        call[family.interface.text].requires_grad_(bool(self._trained))
+        if self._trained:
+            call[family.interface.text].requires_grad_()
         return trace(network, lambda: network(**call), with_gradients=True)
 
     def _footprint(self, name: str, settings: Settings | None = None) -> Footprint:
@@ -154,7 +157,8 @@ class Sizer:
     def _sampling(self, settings: Settings) -> float:
         size = parse_size(settings.sample.size) if settings.sample.size else (self._side, self._side)
         decoding = DECODING_SLACK * self._profile.decoding(*size, False).peak * self._width("vae")
-        denoising = STEP_SLACK * 2 * self._profile.denoising(*size).peak * self._dtype.itemsize
+        references = (self._model.family.reference_size(self._model.source, size),) if settings.data.references else ()
+        denoising = STEP_SLACK * 2 * self._profile.denoising(*size, references).peak * self._dtype.itemsize
         return self._footprint("vae").total + max(decoding, denoising)
 
     def _width(self, name: str) -> int:
@@ -163,7 +167,7 @@ class Sizer:
     @functools.cached_property
     def _encoders(self) -> Mapping[str, Trace]:
         vae = self._profile.share("vae", 1).network
-        pixels = torch.empty(1, 3, self._side, self._side, device="meta")
+        pixels = torch.empty(1, 3, *self._model.latent_space.frames, self._side, self._side, device="meta")
         frozen = [each.name for each in self._model.family.text_encoders if each.name not in self._trained]
         return {"vae": trace(vae, lambda: vae.encode(pixels))} | {name: self._profile.encoding(name) for name in frozen}
 

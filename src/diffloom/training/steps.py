@@ -46,14 +46,25 @@ class Stepper:
         noisy = torch.stack([problem.noisy for problem in problems]).to(self._world.device)
         target = torch.stack([problem.target for problem in problems]).to(self._world.device)
         captions = [example.caption for example in examples]
-        condition = self._encodings.text(captions) | self._trainee.encode(captions)
+        condition = self._encodings.text([example.text for example in examples]) | self._trainee.encode(captions)
+        if references := [picture for example in examples if (picture := example.text[1])]:
+            # The pipelines take a reference's mean, too.
+            means = [self._encodings.posterior(*picture)[0] for picture in references]
+            condition["reference"] = torch.stack(means).to(self._world.device)
         condition["frame"] = as_tensor([example.crop.frame for example in examples])
         time = as_tensor([problem.time for problem in problems])
         prediction = self._trainee.model.family.predict(self._trainee.denoiser, noisy, time, condition)
         weights = as_tensor(
             [example.weight * problem.weight for example, problem in zip(examples, problems, strict=True)]
         )
-        weighted = (prediction.float() - target).square().flatten(1).mean(1) * weights
+        errors = (prediction.float() - target).square()
+        if any(example.sample.mask for example in examples):
+            masks = (self._encodings.mask(example.sample, example.crop) for example in examples)
+            whole = torch.ones(errors.shape[2:])
+            errors = errors * torch.stack([whole if each is None else each for each in masks])[:, None].to(
+                errors.device
+            )
+        weighted = errors.flatten(1).mean(1) * weights
         losses.append((examples, weighted.detach()))
         return weighted.sum()
 

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -22,6 +23,7 @@ from diffloom.optimize.precision import Cast
 from diffloom.optimize.storing import store
 from diffloom.optimize.whole_blocks import WholeBlocks
 from diffloom.split.group import Group
+from diffloom.training.helper import Helper
 from diffloom.training.lora import Adapters, stored_name
 from diffloom.training.settings import Settings
 from diffloom.weights.adapters import read_adapter
@@ -60,6 +62,8 @@ class Trainee(nn.Module):
             init = settings.lora.init
             start = read_adapter(AdapterChoice.parse(init), model.adapter_target()) if init else None
             self.adapters = Adapters(networks, model, settings, start)
+        helper = settings.helper_adapter
+        self._helper = Helper(helper, model, self.denoiser, self._dtype) if helper else None
         for name, parameter in self.named_parameters():
             parameter.requires_grad_(self.adapters is None or ".lora_" in name)
         self.shapes = {name: parameter.shape for name, parameter in self.trainable().items()}
@@ -84,6 +88,14 @@ class Trainee(nn.Module):
     @property
     def denoiser(self) -> Any:
         return self.get_submodule(self.model.family.denoiser)
+
+    @contextmanager
+    def without_helper(self) -> Iterator[None]:
+        with ExitStack() as afterwards:
+            if self._helper:
+                self._helper.is_on = False
+                afterwards.callback(setattr, self._helper, "is_on", True)
+            yield
 
     def trainable(self) -> dict[str, nn.Parameter]:
         return {stored_name(name): each for name, each in self.named_parameters() if each.requires_grad}
@@ -160,7 +172,9 @@ class Trainee(nn.Module):
         # Seeded by name, a value does not depend on the order in which blocks are filled.
         generator = torch.Generator().manual_seed(int(key_of(self._settings.seed, stored_name(name))[:15], 16))
         if self._settings.method == "scratch":
-            return _fresh_value(self.get_submodule(name.rpartition(".")[0]), name, empty.shape, generator)
+            module = self.get_submodule(name.rpartition(".")[0])
+            is_centred = isinstance(module, self.model.family.zero_centred_norms)
+            return torch.zeros(empty.shape) if is_centred else _fresh_value(module, name, empty.shape, generator)
         if self.adapters and empty.requires_grad:
             base = functools.partial(self._read, dtype=self._dtype)
             return self.adapters.first_value(stored_name(name), empty.shape, base, generator)

@@ -29,6 +29,7 @@ Adapter = dict[str, dict[str, Update]]
 
 # What peft, ComfyUI and LyCORIS put before the denoiser's layers.
 _WRAPPERS = re.compile(r"(?:base_model\.model\.)?(?:(?:model\.)?diffusion_model\.|lycoris_)?")
+WHOLE_NORM = re.compile(r"_norm\.scale$|\.norm_(added_)?[qk]\.weight$")
 _BUNDLED_EMBEDDINGS = "bundle_emb.", "emb_params", "string_to_param."
 
 
@@ -75,6 +76,10 @@ class AdapterTarget:
     extras: str
     """A pattern of the layers that this model's close relatives have, and which it can do without."""
     describe_file: Callable[[Mapping[str, tuple[int, ...]]], str | None]
+    input_layer: str | None = None
+    """It may be wider than the one that an adapter was trained on, which then ignores the further inputs."""
+    takes_norms: bool = False
+    """Whether the model has taken the whole norms that a control LoRA brings."""
 
 
 def parameter_shapes(network: nn.Module) -> dict[str, torch.Size]:
@@ -103,6 +108,7 @@ def parse_adapter(
     path: str, tensors: Mapping[str, Tensor], settings: Mapping[str, Any], target: AdapterTarget, strength: float = 1.0
 ) -> Adapter:
     """`settings` is peft's config, in which diffusers puts a component's name before each key."""
+    tensors = {key: each for key, each in tensors.items() if not (target.takes_norms and WHOLE_NORM.search(key))}
     kind = target.describe_file({key: tuple(tensor.shape) for key, tensor in tensors.items()})
     left_out = [key for key in tensors if key.startswith(_BUNDLED_EMBEDDINGS)]
     layers = _group_by_layer(path, tensors.keys() - left_out or tensors, kind)
@@ -138,6 +144,8 @@ def parse_adapter(
             )
         counts = [shapes[f"{piece.layer}.weight"][0] for piece in pieces]
         shape = torch.Size([sum(counts), *shapes[f"{pieces[0].layer}.weight"][1:]])
+        if pieces[0].layer == target.input_layer and "down" in parts and parts["down"].shape[-1] < shape[1]:
+            parts["down"] = torch.nn.functional.pad(parts["down"], (0, shape[1] - parts["down"].shape[-1]))
         try:
             updates = updates_of(parts, shape, scale, strength)
         except KeyError as error:

@@ -19,8 +19,8 @@ _PLAIN = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF1
 _OTHER_QUANTIZERS = (".absmax", ".quant_map", ".qweight", ".weight_scale_2")
 _SCALES = "scale_weight", "weight_scale"
 
-Place = tuple[str, Slice | None]
-"""A key in the file, and the rows that make up one of diffusers' parameters."""
+Place = tuple[str, Slice | torch.Size | None]
+"""A key in the file, and the rows that make up one of diffusers' parameters, or the shape that it has there."""
 
 
 @dataclass(frozen=True)
@@ -116,11 +116,15 @@ class LooseWeights(WeightFiles):
     """One component's weights in such a file. Messages name the file as their folder."""
 
     def __init__(self, file: LooseFile, places: Mapping[str, Place]) -> None:
-        self._file, self._places, self.folder, self.variant, self.paths = file, places, file.path, None, [file.path]
+        self._file, self.folder, self.variant, self.paths = file, file.path, None, [file.path]
+        self._places = {name: (key, each if isinstance(each, Slice) else None) for name, (key, each) in places.items()}
         self.shapes = {
             name: (rows.length, *file.shapes[key][1:]) if rows else file.shapes[key]
-            for name, (key, rows) in places.items()
+            for name, (key, rows) in self._places.items()
         }
+        for name, (key, shape) in places.items():
+            if isinstance(shape, torch.Size) and shape.numel() == math.prod(file.shapes[key]):
+                self.shapes[name] = tuple(shape)
         self.headers = {file.path: Header(self.shapes, {})}
 
     @property
@@ -140,7 +144,7 @@ class LooseWeights(WeightFiles):
         return sum(math.prod(each.data_shape) for each in entries) / weights if self._file.is_gguf else 1
 
     def read(self, key: str, part: Slice | None = None, dtype: torch.dtype | None = None) -> Tensor:
-        tensor = self._file.read(*self._places[key])
+        tensor = self._file.read(*self._places[key]).reshape(self.shapes[key])
         if self._file.entries[self._places[key][0]].is_packed:
             dtype = dtype or torch.bfloat16
         tensor = part.of(tensor) if part else tensor

@@ -1,5 +1,6 @@
 """Building a network without weights, and filling it tensor by tensor."""
 
+import re
 import threading
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
@@ -22,6 +23,7 @@ from diffloom.weights.shards import recorded_slices
 from diffloom.weights.source import Source
 
 _DORA_ON_SHARDS = "a DoRA adapter needs whole weights; give it to `diffloom shard` with --lora"
+_LANGUAGE_MODEL = re.compile(r"^(model\.)?language_model\.")
 
 LOADING = threading.RLock()
 """The libraries' loaders change torch's globals while they run, and their lazy imports can deadlock."""
@@ -37,7 +39,7 @@ class _WithoutWeights(TorchFunctionMode):
 def empty_network(source: Source, name: str) -> Any:
     """A component with its parameters on the meta device. Buffers are small, and real."""
     cls, path = source.class_of(name), source.folder_of(name) / "config.json"
-    config = read_json(path)
+    config = read_json(path) | source.changes.get(name, {})
     is_diffusers = source.library_of(name) == "diffusers"
     if is_diffusers and config.get("_class_name", cls.__name__) != cls.__name__:
         raise InputError(f"{path} describes {config['_class_name']}, but this model's {name} is {cls.__name__}")
@@ -58,24 +60,34 @@ def shapes_of(network: nn.Module) -> dict[str, tuple[int, ...]]:
     return {name: tuple(tensor.shape) for name, tensor in network.state_dict().items()}
 
 
-def stored_keys(network: nn.Module, names: Collection[str], stored: Collection[str], folder: Path) -> dict[str, str]:
-    """The key under which each parameter is stored. transformers has moved prefixes, and ties some."""
+def tied_keys(network: Any) -> dict[str, str]:
+    """From a parameter, the one that it shares its weights with. A language model's head does so only if it says."""
     tied = getattr(network, "_tied_weights_keys", None) or {}
-    keys, missing = {}, []
+    return {name: each for name, each in tied.items() if "lm_head" not in name or network.config.tie_word_embeddings}
+
+
+def stored_keys(
+    network: nn.Module, names: Collection[str], stored: Collection[str], folder: Path, optional: tuple[str, ...] = ()
+) -> dict[str, str]:
+    """The key under which each parameter is stored. transformers has moved prefixes, and ties some.
+
+    Those that start as in `optional` may be missing.
+    """
+    tied, keys, missing = tied_keys(network), {}, []
     # A file may hold the network as a part of a larger one, or the other way round.
     parts = Counter(key.partition(".")[0] for key in stored if key.partition(".")[2] in names)
     part = next((each for each, _ in parts.most_common() if not hasattr(network, each)), "")
+    prefix = f"{getattr(network, 'base_model_prefix', '')}."
     for name in names:
-        spellings = [
-            tied.get(name),
-            name,
-            f"{part}.{name}",
-            name.removeprefix(f"{getattr(network, 'base_model_prefix', '')}."),
-        ]
-        spellings += [twin for twin, original in tied.items() if original == name]
+        twins = filter(None, (tied.get(name), name, *(twin for twin, original in tied.items() if original == name)))
+        spellings = (
+            spelling
+            for twin in twins
+            for spelling in (twin, f"{part}.{twin}", twin.removeprefix(prefix), _LANGUAGE_MODEL.sub("model.", twin))
+        )
         if key := next((spelling for spelling in spellings if spelling in stored), None):
             keys[name] = key
-        else:
+        elif not name.startswith(optional):
             missing.append(name)
     _require_none_missing(missing, folder)
     return keys
@@ -96,13 +108,19 @@ class NetworkReader:
         whole_shapes: Mapping[str, tuple[int, ...]],
         held: Mapping[str, Slice | None],
         updates: Mapping[str, Sequence[Update]] | None = None,
+        *,
+        optional: tuple[str, ...] = (),
+        replaced: Mapping[str, Tensor] | None = None,
     ) -> None:
-        self.files, self.held, self._updates = files, held, updates or {}
-        self.keys = stored_keys(network, held, files.shapes, files.folder)
+        """`replaced` has whole tensors to take in place of the stored ones."""
+        self.files, self._updates, self.replaced = files, updates or {}, replaced or {}
+        self.keys = stored_keys(network, held, files.shapes, files.folder, optional)
+        self.held = {name: held[name] for name in self.keys}
         self._already_cut = recorded_slices(files)
         self.rounding = Rounding(files.folder.name)
         for name, key in self.keys.items():
             part, shape = self._already_cut.get(key, (None, files.shapes[key]))
+            shape = tuple(self.replaced[name].shape) if name in self.replaced else shape
             files.require_shape(key, shape, whole_shapes[name])
             if part not in (None, held[name]):
                 raise InputError(f"{files.folder} was divided differently; run `diffloom merge`, then shard again")
@@ -126,7 +144,10 @@ class NetworkReader:
         # DoRA normalises whole rows, so it is folded before the tensor is cut.
         cut_last = part is not None and any(update.magnitude is not None for update in updates)
         stored_part = None if cut_last or key in self._already_cut else part
-        tensor = self.files.read(key, stored_part, torch.float32 if updates and dtype else dtype)
+        if name in self.replaced:
+            tensor = stored_part.of(self.replaced[name]) if stored_part else self.replaced[name]
+        else:
+            tensor = self.files.read(key, stored_part, torch.float32 if updates and dtype else dtype)
         dtype = (dtype or tensor.dtype) if tensor.is_floating_point() else tensor.dtype
         if updates:
             folded = fold(tensor, [update.of_part(None if cut_last else part) for update in updates])
@@ -164,7 +185,7 @@ def fill(
     state: dict[str, Tensor] = {}
     by_key: dict[str, Tensor] = {}
     for name, empty in network.state_dict().items():
-        own_dtype = dtype_of_weight(network, name, dtype)
+        own_dtype = dtype_of_weight(network, name, dtype) if empty.is_floating_point() else empty.dtype
         state[name] = torch.empty((0,) * empty.ndim, dtype=own_dtype, device=device)
         if reader is None or name not in reader.held or name in elsewhere:
             continue

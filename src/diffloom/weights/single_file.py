@@ -45,6 +45,11 @@ Recognise = Callable[[dict[str, Any]], SingleFileLayout]
 """Given a model's index, it refuses a model that is not supported."""
 
 
+def is_component(entry: object) -> bool:
+    """Of a model's index, where a setting may be a list too."""
+    return isinstance(entry, list) and all(each is None or isinstance(each, str) for each in entry)
+
+
 def open_checkpoint(
     path: Path, base: str, recognise: Recognise, without: Collection[str]
 ) -> tuple[Path, dict[str, Path]]:
@@ -55,7 +60,7 @@ def open_checkpoint(
     except InputError as error:
         raise InputError(f"{path} needs its base model's configs, but {error}; or name one with --base") from None
     layout = recognise(index := read_json(configs / INDEX_NAME))
-    entries = [name for name, entry in index.items() if isinstance(entry, list)]
+    entries = [name for name, entry in index.items() if is_component(entry)]
     names = [name for name in entries if name in layout.components and all(index[name])]
     networks = [name for name in names if (configs / name / "config.json").exists()]
     index |= {name: [None, None] for name in entries if name not in names} | dict(layout.settings)

@@ -18,6 +18,7 @@ from diffloom.weights.single_file import (
     INDEX_NAME,
     Recognise,
     SingleFileLayout,
+    is_component,
     marked_scheduler,
     open_checkpoint,
     weights_of,
@@ -25,6 +26,8 @@ from diffloom.weights.single_file import (
 
 # Published models still name classes that transformers has since removed.
 _RENAMED = {"CLIPFeatureExtractor": "CLIPImageProcessor"}
+CONTROLNET = "controlnet"
+"""The component's name. Further ones have a number after it."""
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,10 @@ class Source:
     shards: Shards | None = None
     parts: dict[str, Path] = field(default_factory=dict)
     """The networks whose weights are elsewhere: in another folder, or in a file that is read where it lies."""
+    changes: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """To the stored configs."""
+    configs: dict[str, Path] = field(default_factory=dict)
+    """The folders of the configs that were made for a loose file."""
 
     @classmethod
     def open(
@@ -111,15 +118,19 @@ class Source:
     @property
     def components(self) -> list[str]:
         entries = {name: entry for name, entry in self.index.items() if not name.startswith("_")}
-        return [name for name, entry in entries.items() if isinstance(entry, list) and entry and all(entry)]
+        return [name for name, entry in entries.items() if is_component(entry) and entry and all(entry)]
 
     @property
     def networks(self) -> list[str]:
         """The components that have weights."""
         return [name for name in self.components if hasattr(self.class_of(name), "state_dict")]
 
+    @property
+    def controlnets(self) -> list[str]:
+        return [name for name in self.components if name.startswith(CONTROLNET)]
+
     def folder_of(self, name: str) -> Path:
-        return part if (part := self.parts.get(name)) and part.is_dir() else self.folder / name
+        return part if (part := self.parts.get(name)) and part.is_dir() else self.configs.get(name, self.folder / name)
 
     def library_of(self, name: str) -> str:
         return "diffusers" if self.index[name][0] == "diffusers" else "transformers"
@@ -146,11 +157,15 @@ class Source:
         cls = self.class_of(name)
         parameters = inspect.signature(cls.__init__).parameters.values()
         defaults = {each.name: each.default for each in parameters if each.default is not each.empty}
-        return defaults | read_json(self.folder_of(name) / cls.config_name)
+        return defaults | read_json(self.folder_of(name) / cls.config_name) | self.changes.get(name, {})
 
-    def load_helper(self, name: str) -> Any:
+    def known_config_of(self, name: str) -> dict[str, Any] | None:
+        """None if the model lacks it, since the program brings its own."""
+        return self.config_of(name) if (self.folder_of(name) / "config.json").is_file() else None
+
+    def load_helper(self, name: str, cls: Any = None) -> Any:
         """A component without weights: a tokenizer, scheduler or image processor."""
-        cls = self.class_of(name)
+        cls = cls or self.class_of(name)
         for path in self.folder_of(name).glob("*config.json"):
             read_json(path)
         try:

@@ -1,22 +1,21 @@
-"""FLUX.1, dev and schnell."""
+"""FLUX.1: dev, schnell, Kontext, Fill, and the Canny and Depth models."""
 
-import math
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar
 
 import diffusers
 import torch
-import torch.nn.functional as F
 import transformers
-from diffusers.models.modeling_outputs import Transformer2DModelOutput
 from torch import Tensor
 
 from diffloom.core.errors import InputError
-from diffloom.core.interface import DenoiserInterface, LatentSpace
+from diffloom.core.interface import LatentSpace
+from diffloom.core.logs import log
+from diffloom.core.wrapping import wrap
 from diffloom.families import seeded
-from diffloom.families.attention import QKV
-from diffloom.families.base import Condition, Family, Sampling, TextEncoder
+from diffloom.families.base import Condition, Family, Sampling, TextEncoder, config_like, count_blocks
 from diffloom.families.encoders import (
     FIRST_PREFIXES,
     SECOND_PREFIXES,
@@ -28,17 +27,30 @@ from diffloom.families.encoders import (
     run_clip,
     tokenize,
 )
-from diffloom.families.flux.attention import TEXT_QKV, DividedTokens, JointAttention
 from diffloom.families.flux.names import of_flux
+from diffloom.families.joint import (
+    ATTENTION_LAYERS,
+    PATCH,
+    TOKEN_INTERFACE,
+    JointFamily,
+    as_tokens,
+    divide_joint_attention,
+    from_tokens,
+    positions,
+    with_reference,
+)
+from diffloom.families.joint_attention import JointAttention
 from diffloom.kernels.attention import Kernel
 from diffloom.split.group import Group
-from diffloom.split.stages import Layer
+from diffloom.split.sequence import DividedTokens
 from diffloom.split.tensor import TensorSharder, divide_feed_forward, scaled, shifted
 from diffloom.weights.adapters import OriginalNames
+from diffloom.weights.loose import LooseFile
 from diffloom.weights.source import Source
 
 _T5_TOKENS = 512
-_PATCH = 2
+_TASKS = {"text": "", "redraw": "Img2Img", "inpaint": "Inpaint"}
+_KONTEXT = "FluxKontextPipeline"
 
 
 def _encode_clip(network: Any, tokenizer: Any, captions: Sequence[str], index: Mapping[str, Any]) -> Condition:
@@ -58,23 +70,47 @@ def _clip_pooled(network: Any, tokens: Tensor) -> Condition:
     return {"pooled": network(tokens).pooler_output}
 
 
-def _unchanged(block: Any, *, hidden_states: Tensor, encoder_hidden_states: Tensor, **rest: Any) -> Any:
-    return encoder_hidden_states, hidden_states
+def _named(prefix: str) -> dict[str, str]:
+    return {task: f"{prefix}{name}Pipeline" for task, name in _TASKS.items()}
 
 
-class Flux(Family):
+def _variant(source: Source) -> str:
+    """Fill takes the masked picture and its mask beside the latents, and Canny and Depth a control picture."""
+    config = source.known_config_of("transformer")
+    ratio = config["in_channels"] / (config["out_channels"] or config["in_channels"]) if config else 1
+    return "" if ratio == 1 else "control" if ratio == 2 else "fill"
+
+
+def _with_mode_by_row(forward: Any, /, *args: Any, **inputs: Any) -> Any:
+    """The pipelines that redraw give one mode for the whole batch, which the ControlNet cannot take."""
+    if inputs.get("controlnet_mode") is not None and not args:
+        inputs["controlnet_mode"] = inputs["controlnet_mode"].expand(len(inputs["hidden_states"]), 1)
+    return forward(*args, **inputs)
+
+
+def divide_tokens(denoiser: Any, group: Group, kernel: Kernel, control: Sequence[str] = ()) -> Kernel:
+    """Also for FLUX.2, which takes its tokens alike."""
+    if group.size == 1:
+        return kernel
+    divided, streams = DividedTokens(group, kernel), ("encoder_hidden_states", "hidden_states")
+    divided.divide_inputs(denoiser, dict.fromkeys((*streams, *control, "img_ids", "txt_ids"), -2), streams)
+    divided.gather_after(denoiser.proj_out)
+    return divided
+
+
+class Flux(JointFamily):
     title = "FLUX.1"
-    pipeline = "FluxPipeline"
-    denoiser = "transformer"
-    interface = DenoiserInterface(
-        latents="hidden_states",
-        time="timestep",
-        text="encoder_hidden_states",
-        output=Transformer2DModelOutput,
+    pipelines: ClassVar = {
+        "": _named("Flux") | {"edit": _KONTEXT},
+        "FluxControlNetModel": _named("FluxControlNet"),
+        "control": _named("FluxControl"),
+        "fill": {"inpaint": "FluxFillPipeline"},
+    }
+    several_controlnets = ("FluxControlNetModel",)
+    interface = TOKEN_INTERFACE(
         embeddings=("pooled_projections",),
         exact=("guidance", "joint_attention_kwargs"),
         control=("controlnet_block_samples", "controlnet_single_block_samples"),
-        branches="calls",
     )
     text_encoders = (
         clip_encoder(
@@ -98,11 +134,9 @@ class Flux(Family):
             divide=divide_t5,
         ),
     )
-    lora_targets = ("to_q", "to_k", "to_v", "to_out.0", "add_q_proj", "add_k_proj", "add_v_proj", "to_add_out")
+    input_layer = "x_embedder"
+    lora_targets = ATTENTION_LAYERS
     adapter_extras = rf"{Family.adapter_extras}|guidance_(in|embedder)_"  # schnell has no guidance.
-    is_flow = True
-    shifts_by_size = True
-    axes = ("data", "stages", "sequence", "tensor")
     call_names: ClassVar = {**Family.call_names, "true_cfg": "true_cfg_scale"}
 
     def original_names(self, denoiser: Any) -> OriginalNames:
@@ -110,18 +144,67 @@ class Flux(Family):
 
     def latent_space(self, source: Source) -> LatentSpace:
         factor = 2 ** (len(source.config_of("vae")["block_out_channels"]) - 1)
-        channels = source.config_of("transformer")["in_channels"] // _PATCH**2
-        return LatentSpace(channels, factor, _PATCH * factor, _PATCH * factor, 128 * factor)
+        config = source.config_of("transformer")
+        channels = (config["out_channels"] or config["in_channels"]) // PATCH**2
+        return LatentSpace(channels, factor, PATCH * factor, PATCH * factor, 128 * factor)
+
+    def tasks(self, source: Source) -> Mapping[str, str]:
+        if (variant := _variant(source)) and source.controlnets:
+            raise InputError(f"diffusers has no pipeline for a ControlNet on FLUX.1's {variant} models; leave it out")
+        return self.pipelines[variant] if variant else super().tasks(source)
+
+    def control_pictures(self, source: Source) -> int:
+        return 1 if _variant(source) == "control" else super().control_pictures(source)
+
+    def controlnet_config(self, denoiser: Mapping[str, Any], file: LooseFile) -> dict[str, Any] | None:
+        shapes = file.shapes
+        if "controlnet_blocks.0.weight" not in shapes or not any(
+            re.search("vector_in|text_embedder", key) for key in shapes
+        ):
+            return None
+        return config_like(
+            "FluxControlNetModel",
+            denoiser,
+            num_layers=count_blocks(shapes, "controlnet_blocks"),
+            num_single_layers=count_blocks(shapes, "controlnet_single_blocks"),
+            guidance_embeds=any("guidance" in key for key in shapes),
+            num_mode=shapes.get("controlnet_mode_embedder.weight", [None])[0],
+            conditioning_embedding_channels=16 if count_blocks(shapes, "input_hint_block") else None,
+        )
+
+    def widened_by(self, denoiser: Mapping[str, Any], shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Any]:
+        """A control LoRA turns dev into the Canny or Depth model."""
+        own = denoiser["in_channels"]
+        downs = [shape for key, shape in shapes.items() if re.search(r"(img_in|x_embedder)\.lora_(A|down)\.", key)]
+        return {"in_channels": 2 * own, "out_channels": own} if downs and downs[0][-1] == 2 * own else {}
+
+    def base_of(self, shapes: Mapping[str, tuple[int, ...]], name: str) -> str | None:
+        """Kontext has the shapes of dev."""
+        is_flux = any("vector_in" in key for key in shapes)
+        return "black-forest-labs/FLUX.1-Kontext-dev" if is_flux and re.search("kontext", name, re.IGNORECASE) else None
 
     def recognises_adapter(self, shapes: Mapping[str, tuple[int, ...]]) -> bool:
         signs = "single_transformer_blocks", "double_blocks", "single_blocks", "transformer_blocks_0_attn_"
         return any(sign in key for key in shapes for sign in signs)
 
-    def complete(self, sampling: Sampling) -> Sampling:
-        runs_both = (sampling.true_cfg or 1) > 1
+    def complete(self, source: Source, sampling: Sampling) -> Sampling:
+        runs_both = self.runs_both_branches(source, sampling)
         if sampling.negative and not runs_both:
             raise InputError("FLUX.1 uses a negative prompt only with --true-cfg above 1; add --true-cfg 4, say")
-        return replace(super().complete(sampling), negative=(sampling.negative or "") if runs_both else None)
+        names = source.index["_class_name"], source.choice.name, *dict(source.choice.parts).values()
+        if sampling.task == "edit" and not re.search("kontext", " ".join(names), re.IGNORECASE):
+            log.warning("%s does not seem to be Kontext, the only FLUX.1 that has learnt to edit", source.choice.name)
+        return replace(super().complete(source, sampling), negative=(sampling.negative or "") if runs_both else None)
+
+    def call_arguments(self, pipeline: Any, sampling: Sampling, pictures: int) -> dict[str, Any]:
+        """Kontext would scale any size to a megapixel."""
+        area = {"max_area": sampling.width * sampling.height} if sampling.task == "edit" else {}
+        return super().call_arguments(pipeline, sampling, pictures) | area
+
+    def reference_size(self, source: Source, size: tuple[int, int]) -> tuple[int, int]:
+        from diffusers.pipelines.flux.pipeline_flux_kontext import PREFERRED_KONTEXT_RESOLUTIONS
+
+        return min(PREFERRED_KONTEXT_RESOLUTIONS, key=lambda each: abs(each[0] / each[1] - size[0] / size[1]))
 
     def few_step_settings(self, source: Source) -> str | None:
         return None if source.config_of("transformer")["guidance_embeds"] else "--steps 4"
@@ -130,7 +213,7 @@ class Flux(Family):
         return None  # It has a call of its own.
 
     def runs_both_branches(self, source: Source, sampling: Sampling) -> bool:
-        return sampling.true_cfg > 1
+        return (sampling.true_cfg or 1) > 1
 
     def encode_image(self, vae: Any, pixels: Tensor) -> tuple[Tensor, Tensor]:
         return posterior(vae, pixels, vae.config.shift_factor or 0.0, vae.config.scaling_factor)
@@ -139,40 +222,28 @@ class Flux(Family):
         return {"prompt_embeds": condition["states"], "pooled_prompt_embeds": condition["pooled"]}
 
     def predict(self, denoiser: Any, noisy: Tensor, time: Tensor, condition: Condition) -> Tensor:
-        patches = F.pixel_unshuffle(noisy, _PATCH)
-        rows, columns = patches.shape[2:]
-        positions = torch.cartesian_prod(torch.arange(1), torch.arange(rows), torch.arange(columns))
+        pictures = with_reference(noisy, condition)
         prediction = denoiser(
-            hidden_states=patches.flatten(2).mT,
+            hidden_states=as_tokens(pictures),
             timestep=time,
             # At 1, the distilled model predicts the plain flow, which is what the loss asks of it.
             guidance=torch.ones_like(time) if denoiser.config.guidance_embeds else None,
             pooled_projections=condition["pooled"],
             encoder_hidden_states=condition["states"],
             txt_ids=time.new_zeros(condition["states"].shape[1], 3),
-            img_ids=positions.to(time),
+            img_ids=torch.cat([positions(frame, each) for frame, each in enumerate(pictures)]),
         ).sample
-        return F.pixel_shuffle(prediction.mT.unflatten(2, (rows, columns)), _PATCH)
-
-    def flow_shift(self, scheduler_config: Mapping[str, Any], latent_shape: torch.Size) -> float:
-        from diffusers.pipelines.flux.pipeline_flux import calculate_shift
-
-        if not scheduler_config.get("use_dynamic_shifting"):
-            return super().flow_shift(scheduler_config, latent_shape)
-        names = "base_image_seq_len", "max_image_seq_len", "base_shift", "max_shift"
-        line = [scheduler_config[name] for name in names if name in scheduler_config]
-        return math.exp(calculate_shift(latent_shape[-2:].numel() // _PATCH**2, *line))
+        return from_tokens(prediction, noisy)
 
     def tune(self, denoiser: Any, sequence: Group, kernel: Kernel) -> None:
-        if sequence.size > 1:
-            kernel = DividedTokens(denoiser, sequence, kernel)
-        denoiser.set_attn_processor(JointAttention(kernel))
+        denoiser.set_attn_processor(JointAttention(divide_tokens(denoiser, sequence, kernel, self.interface.control)))
 
-    def read_together(self, module: Any) -> list[tuple[str, ...]]:
-        return [names for names in (QKV, TEXT_QKV) if hasattr(module, names[0])]
+    def tune_controlnet(self, controlnet: Any, kernel: Kernel) -> None:
+        controlnet.set_attn_processor(JointAttention(kernel))
+        wrap(controlnet, "forward", _with_mode_by_row)
 
     def blank_call(self, config: Any, rows: int, height: int, width: int) -> dict[str, Any]:
-        tokens = height * width // _PATCH**2
+        tokens = height * width // PATCH**2
         return {
             "hidden_states": torch.zeros(rows, tokens, config.in_channels),
             "encoder_hidden_states": torch.zeros(rows, _T5_TOKENS, config.joint_attention_dim),
@@ -183,22 +254,11 @@ class Flux(Family):
             "txt_ids": torch.zeros(_T5_TOKENS, 3),
         }
 
-    def sequence_traffic(self, denoiser: Any, rows: int, columns: int, ranks: int) -> tuple[float, int]:
-        blocks = len(self.layers(denoiser))  # In each, queries, keys and values go out, and the result comes back.
-        return 4 * blocks * (rows * columns + _T5_TOKENS) * denoiser.inner_dim * (ranks - 1) / ranks, 2 * blocks
-
     def divide(self, denoiser: Any, sharder: TensorSharder) -> None:
-        heads = sharder.group.share(denoiser.config.num_attention_heads)
-        channels = scaled(heads, denoiser.config.attention_head_dim)
+        channels = scaled(sharder.group.share(self.most_heads(denoiser)), denoiser.config.attention_head_dim)
         for block in (*denoiser.transformer_blocks, *denoiser.single_transformer_blocks):
-            for projection in (block.attn.to_q, block.attn.to_k, block.attn.to_v):
-                sharder.column_parallel(projection, channels)
-            block.attn.heads = len(heads)
+            divide_joint_attention(sharder, block.attn)
         for block in denoiser.transformer_blocks:
-            for projection in (block.attn.add_q_proj, block.attn.add_k_proj, block.attn.add_v_proj):
-                sharder.column_parallel(projection, channels)
-            for projection in (block.attn.to_out[0], block.attn.to_add_out):
-                sharder.row_parallel(projection, channels)
             for feed_forward, norm in ((block.ff, block.norm1), (block.ff_context, block.norm1_context)):
                 divide_feed_forward(sharder, [feed_forward.net[0].proj], feed_forward.net[2])
                 sharder.gathered(norm.linear)
@@ -216,17 +276,6 @@ class Flux(Family):
             layer for block in denoiser.transformer_blocks for layer in (block.attn.to_add_out, block.ff_context.net[2])
         ]
         return double + [block.proj_out for block in denoiser.single_transformer_blocks]
-
-    def most_heads(self, denoiser: Any) -> int:
-        return denoiser.config.num_attention_heads
-
-    def sequence_limit(self, denoiser: Any, tensor: int) -> int:
-        return self.most_heads(denoiser) // tensor
-
-    def layers(self, denoiser: Any) -> list[Layer]:
-        # A double block has twice the weights of a single one, but each token meets only half of them.
-        lists = "transformer_blocks", "single_transformer_blocks"
-        return [Layer(f"{name}.{i}", 1, _unchanged) for name in lists for i in range(len(getattr(denoiser, name)))]
 
     def tiny_pipeline(self) -> Any:
         tokenizer = seeded.t5_tokenizer()

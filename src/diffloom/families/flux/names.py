@@ -1,8 +1,8 @@
 """What the original code calls FLUX.1's layers. kohya's and ComfyUI's adapters use these names."""
 
-import itertools
 from typing import Any
 
+from diffloom.families.original_layout import renamed_layers
 from diffloom.weights.adapters import OriginalNames, Piece
 
 _ENDS = {
@@ -16,7 +16,7 @@ _ENDS = {
     "guidance_in.out_layer": "time_text_embed.guidance_embedder.linear_2",
     "final_layer.linear": "proj_out",
 }
-_DOUBLE = {
+DOUBLE = {
     "img_mod.lin": "norm1.linear",
     "txt_mod.lin": "norm1_context.linear",
     "img_attn.qkv": "attn.to_q attn.to_k attn.to_v",
@@ -49,15 +49,18 @@ _SINGLE = {
 }
 
 
-def of_flux(transformer: Any) -> OriginalNames:
-    modules = dict(transformer.named_modules())
-    names: dict[str, tuple[Piece, ...]] = {name: (Piece(own),) for name, own in _ENDS.items() if own in modules}
-    # The original has the shift first and then the scale, and diffusers the reverse.
-    names["final_layer.adaLN_modulation.1"] = (Piece("norm_out.linear", swaps_halves=True),)
-    for original, own, table in (
-        ("double_blocks", "transformer_blocks", _DOUBLE),
-        ("single_blocks", "single_transformer_blocks", _SINGLE),
-    ):
-        for index, (name, layers) in itertools.product(range(len(modules[own])), table.items()):
-            names[f"{original}.{index}.{name}"] = tuple(Piece(f"{own}.{index}.{layer}") for layer in layers.split())
-    return names
+# The original has the shift first and then the scale, and diffusers the reverse.
+FINAL_MODULATION = {"final_layer.adaLN_modulation.1": (Piece("norm_out.linear", swaps_halves=True),)}
+_XLABS_CONTROL = {
+    "pos_embed_input": "controlnet_x_embedder",
+    "input_hint_block.0": "input_hint_block.conv_in",
+    **{f"input_hint_block.{2 * index + 2}": f"input_hint_block.blocks.{index}" for index in range(6)},
+    "input_hint_block.14": "input_hint_block.conv_out",
+}
+
+
+def of_flux(network: Any) -> OriginalNames:
+    """For the transformer, or a ControlNet."""
+    lists = {"double_blocks": ("transformer_blocks", DOUBLE), "single_blocks": ("single_transformer_blocks", _SINGLE)}
+    final = FINAL_MODULATION if hasattr(network, "norm_out") else {}
+    return renamed_layers(network, _ENDS | _XLABS_CONTROL, lists) | final

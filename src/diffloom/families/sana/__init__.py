@@ -16,7 +16,8 @@ from diffloom.core.wrapping import wrap
 from diffloom.families import seeded
 from diffloom.families.attention import SoftmaxAttention, divide_attention
 from diffloom.families.base import Condition, Family, TextEncoder
-from diffloom.families.encoders import FIRST_PREFIXES, divide_gemma, tokenize
+from diffloom.families.encoders import FIRST_PREFIXES, tokenize
+from diffloom.families.language_models import divide_language_model
 from diffloom.families.sana.layers import TUNED, Bands, LinearAttention
 from diffloom.families.sana.padding import skip_padding_in_denoiser, skip_padding_in_encoder
 from diffloom.kernels.attention import Kernel
@@ -59,7 +60,7 @@ def _fail_when_out_of_memory(decode: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 class Sana(Family):
     title = "Sana"
-    pipeline = "SanaPipeline"
+    pipelines: ClassVar = {"": {"text": "SanaPipeline"}, "SanaControlNetModel": {"text": "SanaControlNetPipeline"}}
     denoiser = "transformer"
     interface = DenoiserInterface(
         latents="hidden_states",
@@ -79,7 +80,7 @@ class Sana(Family):
             most_tokens=_KEPT_TOKENS,
             preamble_tokens=210,
             overflows_fp16=True,
-            divide=divide_gemma,
+            divide=divide_language_model,
             tune=skip_padding_in_encoder,
         ),
     )

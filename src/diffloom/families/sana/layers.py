@@ -10,6 +10,7 @@ from diffusers.models.autoencoders.autoencoder_dc import DCUpBlock2d
 from diffusers.models.transformers.sana_transformer import GLUMBConv
 from torch import Tensor
 
+from diffloom.core.wrapping import wrap
 from diffloom.families.attention import project, project_out
 from diffloom.kernels.cpu import linear_attention
 from diffloom.kernels.cpu import products as cpp
@@ -87,12 +88,20 @@ class Bands:
 
     def __init__(self, denoiser: Any, group: Group) -> None:
         self._group, self._patch = group, denoiser.config.patch_size
+        wrap(denoiser, "forward", self._with_own_control)
         denoiser.patch_embed.register_forward_hook(self._own_band)
         for block in denoiser.transformer_blocks:
             block.register_forward_pre_hook(self._band_height)
             block.ff.conv_depth.register_forward_pre_hook(functools.partial(add_border_rows, group))
             block.ff.conv_depth.register_forward_hook(functools.partial(drop_border_rows, group))
         denoiser.proj_out.register_forward_hook(self._all_bands)
+
+    def _with_own_control(self, forward: Any, /, **inputs: Any) -> Any:
+        if samples := inputs.get("controlnet_block_samples"):
+            height = inputs["hidden_states"].shape[2] // self._patch
+            bands = (self._group.own_part(each.unflatten(1, (height, -1)), 1) for each in samples)
+            inputs["controlnet_block_samples"] = [band.flatten(1, 2) for band in bands]
+        return forward(**inputs)
 
     def _own_band(self, module: Any, args: Any, tokens: Tensor) -> Tensor:
         height, width = (side // self._patch for side in args[0].shape[2:])

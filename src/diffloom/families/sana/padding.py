@@ -26,7 +26,7 @@ def skip_padding_in_denoiser(forward: Forward, inputs: Inputs) -> Tensor:
     return forward(map_inputs(lambda text: text[:, :length], inputs, names))
 
 
-def skip_padding_in_encoder(encoder: nn.Module) -> None:
+def skip_padding_in_encoder(encoder: nn.Module, index: object) -> None:
     wrap(encoder, "forward", _encode_up_to_padding)
 
 

@@ -1,0 +1,49 @@
+"""Pairing a dataset's images with the masks and references that are named after them."""
+
+import posixpath
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+from pathlib import Path
+
+from diffloom.core.errors import InputError, some_of
+from diffloom.data.files import File
+from diffloom.data.images import SUFFIXES
+
+MASK_NAME = re.compile(r"(.+)[-_. ](?:mask|masklabel)")
+MASK_FOLDERS = ("mask", "masks")
+
+
+def reference_folder(dataset: Path, references: str | None) -> Path | None:
+    """Within the dataset, beside it, or anywhere. None if `references` can only be a column."""
+    places = (start / Path(references).expanduser() for start in (dataset, Path(), dataset.parent) if references)
+    return next((place.resolve() for place in places if place.is_dir()), None)
+
+
+def _parts(name: str, *, is_mask: bool = False) -> tuple[str, ...]:
+    stem = posixpath.splitext(unicodedata.normalize("NFC", name).casefold())[0]
+    if is_mask and (match := MASK_NAME.fullmatch(stem)):
+        stem = match[1]
+    if posixpath.splitext(stem)[1] in SUFFIXES:  # As in fox.jpg.png.
+        stem = posixpath.splitext(stem)[0]
+    *folders, last = stem.split("/")
+    return *(folder for folder in folders if not (is_mask and folder in MASK_FOLDERS)), last
+
+
+class Partners:
+    """A file belongs to the image of its name, whatever the extensions. Among several, the folders decide."""
+
+    def __init__(self, files: Iterable[File], *, are_masks: bool = False) -> None:
+        self._by_name: dict[str, list[tuple[Collection[str], File]]] = defaultdict(list)
+        for file in files:
+            *folders, name = _parts(file.name, is_mask=are_masks)
+            self._by_name[name].append((set(folders), file))
+
+    def of(self, image: str) -> File | None:
+        *folders, name = _parts(image)
+        distances = {file: len({*own} ^ {*folders}) for own, file in self._by_name.get(name, ())}
+        nearest = [file for file, distance in distances.items() if distance == min(distances.values())]
+        if len(nearest) > 1:
+            raise InputError(f"{image} could go with {some_of([file.name for file in nearest])}; keep one")
+        return next(iter(nearest), None)

@@ -1,0 +1,130 @@
+"""What the flow transformers with joint attention have in common: FLUX.1 and all that came after it."""
+
+import functools
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, ClassVar
+
+import torch
+import torch.nn.functional as F
+from diffusers.models.modeling_outputs import Transformer2DModelOutput
+from torch import Tensor
+
+from diffloom.core import calls
+from diffloom.core.interface import DenoiserInterface, Inputs
+from diffloom.families.attention import QKV
+from diffloom.families.base import Condition, Family
+from diffloom.families.joint_attention import TEXT_QKV
+from diffloom.split.stages import Layer
+from diffloom.split.tensor import TensorSharder, scaled
+
+PATCH = 2
+ATTENTION_LAYERS = *QKV, "to_out.0", *TEXT_QKV, "to_add_out"
+TOKEN_INTERFACE = functools.partial(
+    DenoiserInterface, "hidden_states", "timestep", "encoder_hidden_states", Transformer2DModelOutput, branches="calls"
+)
+
+
+class JointFamily(Family):
+    denoiser = "transformer"
+    is_flow = True
+    shifts_by_size = True
+    axes = ("data", "cfg", "stages", "sequence", "tensor")
+    block_text_arguments: ClassVar = {}
+    varying_block_arguments: ClassVar = {}
+    text_tokens: ClassVar[int] = 512
+    """How many the denoiser gets. Where that follows the prompt, those of a long one."""
+
+    def flow_shift(self, scheduler_config: Mapping[str, Any], latent_shape: torch.Size) -> float:
+        from diffusers.pipelines.flux.pipeline_flux import calculate_shift
+
+        if not scheduler_config.get("use_dynamic_shifting"):
+            return super().flow_shift(scheduler_config, latent_shape)
+        names = "base_image_seq_len", "max_image_seq_len", "base_shift", "max_shift"
+        line = [scheduler_config[name] for name in names if name in scheduler_config]
+        return math.exp(calculate_shift(latent_shape[-2:].numel() // PATCH**2, *line))
+
+    def read_together(self, module: Any) -> list[tuple[str, ...]]:
+        return [names for names in (QKV, TEXT_QKV) if getattr(module, names[0], None) is not None]
+
+    def most_heads(self, denoiser: Any) -> int:
+        return denoiser.config.num_attention_heads
+
+    def width(self, denoiser: Any) -> int:
+        return denoiser.config.num_attention_heads * denoiser.config.attention_head_dim
+
+    def prediction_width(self, denoiser: Any) -> int:
+        return denoiser.proj_out.out_features
+
+    def sequence_limit(self, denoiser: Any, tensor: int) -> int:
+        return self.most_heads(denoiser) // tensor
+
+    def sequence_traffic(self, denoiser: Any, rows: int, columns: int, ranks: int) -> tuple[float, int]:
+        blocks = len(self.layers(denoiser))  # In each, queries, keys and values go out, and the result comes back.
+        tokens = rows * columns + self.text_tokens
+        return 4 * blocks * tokens * self.width(denoiser) * (ranks - 1) / ranks, 2 * blocks
+
+    def layers(self, denoiser: Any) -> list[Layer]:
+        # A double block has twice the weights of a single one, but each token meets only half of them.
+        lists = "transformer_blocks", "single_transformer_blocks"
+        return [Layer(f"{name}.{i}", 1, unchanged) for name in lists for i in range(len(getattr(denoiser, name, ())))]
+
+
+def unchanged(block: Any, *args: Any, **kwargs: Any) -> Any:
+    """A block's tokens as it returns them: joined, or the text's and then the picture's."""
+    if args:
+        return args[0]
+    text, picture = kwargs["encoder_hidden_states"], kwargs["hidden_states"]
+    return picture if text is None else (text, picture)
+
+
+def with_reference(noisy: Tensor, condition: Condition) -> list[Tensor]:
+    return [noisy, condition["reference"]] if "reference" in condition else [noisy]
+
+
+def as_tokens(pictures: Iterable[Tensor], patch: int = PATCH) -> Tensor:
+    """From latents of [rows, channels, height, width], one picture's tokens after the other's."""
+    return torch.cat([F.pixel_unshuffle(each, patch).flatten(2).mT for each in pictures], 1)
+
+
+def from_tokens(tokens: Tensor, like: Tensor, patch: int = PATCH) -> Tensor:
+    """The first picture's."""
+    rows, columns = (side // patch for side in like.shape[2:])
+    return F.pixel_shuffle(tokens[:, : rows * columns].mT.unflatten(2, (rows, columns)), patch)
+
+
+def positions(frame: int, latents: Tensor, patch: int = PATCH) -> Tensor:
+    """Each token's frame, row and column."""
+    grid = (torch.arange(side // patch) for side in latents.shape[2:])
+    return torch.cartesian_prod(torch.tensor([frame]), *grid).to(latents.device, torch.float32)
+
+
+def divide_joint_attention(sharder: TensorSharder, attention: Any) -> None:
+    """By heads. A single block's has no layers for the text, and may leave its output layer to the block."""
+    heads = sharder.group.share(attention.heads)
+    channels = scaled(heads, attention.to_q.out_features // attention.heads)
+    for layer in filter(None, (getattr(attention, name, None) for name in (*QKV, *TEXT_QKV))):
+        sharder.column_parallel(layer, channels)
+    for layer in filter(None, (*getattr(attention, "to_out", [])[:1], getattr(attention, "to_add_out", None))):
+        sharder.row_parallel(layer, channels)
+    attention.heads = len(heads)
+
+
+def without_padding(inputs: Inputs, mask_name: str) -> Inputs:
+    """Each row's text tokens, moved to the front. If all rows have as many, attention needs no mask and is faster.
+
+    The mask is read on the host, once in a pipeline call.
+    """
+    if (mask := inputs.get(mask_name)) is None or torch.compiler.is_compiling():
+        return inputs
+    call, text = calls.current() or calls.Call(), inputs["encoder_hidden_states"]
+    places, new_mask = call.kept(without_padding, mask, functools.partial(_unpadded, mask))
+    kept = text.flatten(0, 1).index_select(0, places).unflatten(0, (len(text), -1))
+    return inputs | {"encoder_hidden_states": kept, mask_name: new_mask}
+
+
+def _unpadded(mask: Tensor) -> Sequence[Any]:
+    is_token = mask.cpu().bool()
+    order = is_token.logical_not().argsort(dim=1, stable=True)[:, : max(1, int(is_token.sum(1).max()))]
+    left, places = is_token.gather(1, order), order + mask.shape[1] * torch.arange(len(mask))[:, None]
+    return places.flatten().to(mask.device), None if left.all() else left.to(mask.device)

@@ -1,0 +1,232 @@
+"""Krea 2, Raw and Turbo."""
+
+import re
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, ClassVar
+
+import diffusers
+import torch
+import torch.nn.functional as F
+import transformers
+from diffusers.models.transformers.transformer_krea2 import Krea2Attention, Krea2RMSNorm
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from diffloom.core.interface import Forward, Inputs, Wrapper
+from diffloom.families import seeded
+from diffloom.families.attention import QKV, project_out
+from diffloom.families.base import Condition
+from diffloom.families.joint import PATCH, TOKEN_INTERFACE, as_tokens, from_tokens, positions, without_padding
+from diffloom.families.joint_attention import bias_by_key, normalise_and_rotate, rope_of_tables
+from diffloom.families.language_models import language_model
+from diffloom.families.original_layout import denoiser_places, renamed_layers
+from diffloom.families.qwen_image.autoencoder import WithQwenAutoencoder, tiny_autoencoder
+from diffloom.kernels.attention import Kernel
+from diffloom.optimize.projections import project_together
+from diffloom.split.group import Group
+from diffloom.split.sequence import DividedTokens
+from diffloom.split.tensor import TensorSharder, divide_feed_forward, divide_grouped_heads
+from diffloom.weights.adapters import OriginalNames
+from diffloom.weights.loose import Place
+from diffloom.weights.source import Source
+
+_MASK = "encoder_attention_mask"
+_PROJECTIONS = *QKV, "to_gate"
+_BY_TOKEN = {"hidden_states": 1, "image_rotary_emb": 0, "attention_mask": -1}
+_ORIGINAL_ENDS = {
+    "first": "img_in",
+    "tmlp.0": "time_embed.linear_1",
+    "tmlp.2": "time_embed.linear_2",
+    "tproj.1": "time_mod_proj",
+    "txtmlp.0": "txt_in.norm",
+    "txtmlp.1": "txt_in.linear_1",
+    "txtmlp.3": "txt_in.linear_2",
+    "txtfusion.projector": "text_fusion.projector",
+    "last.norm": "final_layer.norm",
+    "last.linear": "final_layer.linear",
+}
+_ORIGINAL_BLOCK = {
+    **{f"attn.w{name}": f"attn.to_{name}" for name in "qkv"},
+    **{f"attn.qknorm.{name}norm": f"attn.norm_{name}" for name in "qk"},
+    **{f"mlp.{name}": f"ff.{name}" for name in ("gate", "up", "down")},
+    "attn.wo": "attn.to_out.0",
+    "attn.gate": "attn.to_gate",
+    "prenorm": "norm1",
+    "postnorm": "norm2",
+}
+
+
+def _states_of(index: Mapping[str, Any]) -> Sequence[int]:
+    return index.get("text_encoder_select_layers") or range(2, 36, 3)
+
+
+def _encode(network: Any, tokenizer: Any, captions: Sequence[str], index: Mapping[str, Any]) -> Condition:
+    """Without the padding, which would take 30 MB for each caption."""
+    pipeline = diffusers.Krea2Pipeline(None, None, network, tokenizer, None, _states_of(index))
+    states, mask = pipeline.encode_prompt(list(captions), network.device)
+    rows = [row[own] for row, own in zip(states, mask, strict=True)]
+    masks = [mask.new_ones(len(row)) for row in rows]
+    return {"states": pad_sequence(rows, batch_first=True), "mask": pad_sequence(masks, batch_first=True)}
+
+
+def _skip_padding(forward: Forward, inputs: Inputs) -> Tensor:
+    """All of the text is at position 0, so its tokens may move up."""
+    inputs = without_padding(inputs, _MASK)
+    tokens = inputs["encoder_hidden_states"].shape[1] + inputs["hidden_states"].shape[1]
+    return forward(inputs | {"position_ids": inputs["position_ids"][-tokens:]})
+
+
+class ZeroCentredRMSNorm(Krea2RMSNorm):
+    """It adds the 1 in fp32, so its weights need not be kept in that."""
+
+    @property
+    def gain(self) -> Tensor:
+        return self.weight.float() + 1
+
+    def forward(self, hidden_states: Tensor) -> Tensor:
+        return F.rms_norm(hidden_states.float(), (self.dim,), self.gain, self.eps).to(hidden_states.dtype)
+
+
+class _GatedAttention:
+    def __init__(self, kernel: Kernel) -> None:
+        self.kernel = kernel
+
+    def __call__(
+        self,
+        attn: Any,
+        hidden_states: Tensor,
+        attention_mask: Tensor | None = None,
+        image_rotary_emb: Sequence[Tensor] | None = None,
+    ) -> Tensor:
+        projected, rope = project_together(attn, _PROJECTIONS, hidden_states), rope_of_tables(image_rotary_emb)
+        query, key, value, gate = (each.unflatten(-1, (-1, attn.head_dim)) for each in projected)
+        query, key = (normalise_and_rotate([part], rope) for part in ((query, attn.norm_q), (key, attn.norm_k)))
+        if (per_key := attn.num_heads // attn.num_kv_heads) > 1:
+            key, value = (each.to(value.dtype).repeat_interleave(per_key, 2) for each in (key, value))
+        return project_out(attn, self.kernel(query, key, value, bias_by_key(attention_mask, value)) * gate.sigmoid())
+
+
+class Krea(WithQwenAutoencoder):
+    title = "Krea 2"
+    pipelines: ClassVar = {"": {"text": "Krea2Pipeline"}}
+    interface = TOKEN_INTERFACE(exact=(_MASK,))
+    text_encoders = (language_model(_encode, _states_of, preamble_tokens=34),)
+    text_tokens = 128
+    lora_targets = (*_PROJECTIONS, "to_out.0")
+    guidance_is_off_at = 0
+    varying_block_arguments = _BY_TOKEN
+    zero_centred_norms = (Krea2RMSNorm,)
+    why_no_onnx = "its text is cut to the prompt's length, while a graph has one"
+
+    def original_names(self, denoiser: Any) -> OriginalNames:
+        lists = {f"txtfusion.{name}": f"text_fusion.{name}" for name in ("layerwise_blocks", "refiner_blocks")}
+        lists["blocks"] = "transformer_blocks"
+        return renamed_layers(denoiser, _ORIGINAL_ENDS, {name: (own, _ORIGINAL_BLOCK) for name, own in lists.items()})
+
+    def places(self, name: str, network: Any, keys: Collection[str]) -> dict[str, Place]:
+        if name != self.denoiser:
+            return super().places(name, network, keys)
+        tables = {f"blocks.{i}.mod.lin": f"transformer_blocks.{i}" for i in range(len(network.transformer_blocks))}
+        tables["last.modulation.lin"] = "final_layer"
+        renamed = {original: f"{own}.scale_shift_table" for original, own in tables.items()}
+        return denoiser_places(network, self.original_names(network), keys, renamed)
+
+    def base_of(self, shapes: Mapping[str, tuple[int, ...]], name: str) -> str | None:
+        if not any(re.search(r"(txtfusion|text_fusion)\.projector", key) for key in shapes):
+            return None
+        return "krea/Krea-2-" + ("Turbo" if "turbo" in name.lower() else "Raw")
+
+    def recognises_adapter(self, shapes: Mapping[str, tuple[int, ...]]) -> bool:
+        return any(re.search(r"blocks_\d+_attn_(w[qkvo]|to_gate)|txtfusion|text_fusion", key) for key in shapes)
+
+    def own_settings(self, source: Source) -> Mapping[str, Any]:
+        return {"steps": 8, "guidance": 0.0} if source.index.get("is_distilled") else {}
+
+    def pipeline_embeds(self, condition: Condition) -> Condition:
+        return {"prompt_embeds": condition["states"], "prompt_embeds_mask": condition["mask"]}
+
+    def predict(self, denoiser: Any, noisy: Tensor, time: Tensor, condition: Condition) -> Tensor:
+        prediction = denoiser(
+            hidden_states=as_tokens([noisy]),
+            timestep=time,
+            encoder_hidden_states=condition["states"],
+            encoder_attention_mask=condition["mask"] if len(noisy) > 1 else None,
+            position_ids=F.pad(positions(0, noisy), (0, 0, condition["states"].shape[1], 0)),
+        ).sample
+        return from_tokens(prediction, noisy)
+
+    def tune(self, denoiser: Any, sequence: Group, kernel: Kernel) -> None:
+        for module in denoiser.modules():
+            if type(module) is Krea2RMSNorm:
+                module.__class__ = ZeroCentredRMSNorm
+        denoiser.set_attn_processor(_GatedAttention(kernel))
+        if sequence.size > 1:
+            divided = DividedTokens(sequence, kernel)
+            divided.divide_at(denoiser.transformer_blocks, _BY_TOKEN, ["hidden_states"])
+            divided.gather_after(denoiser.transformer_blocks[-1])
+            for block in denoiser.transformer_blocks:
+                block.attn.set_processor(_GatedAttention(divided))
+
+    def shortcuts(self, denoiser: Any) -> list[Wrapper]:
+        return [_skip_padding]
+
+    def modules_without_rows(self, denoiser: Any) -> list[Any]:
+        return [denoiser.text_fusion.layerwise_blocks]
+
+    def read_together(self, module: Any) -> list[tuple[str, ...]]:
+        return [_PROJECTIONS] if isinstance(module, Krea2Attention) else []
+
+    def prediction_width(self, denoiser: Any) -> int:
+        return denoiser.out_channels
+
+    def blank_call(self, config: Any, rows: int, height: int, width: int) -> dict[str, Any]:
+        tokens = height * width // PATCH**2
+        return {
+            "hidden_states": torch.zeros(rows, tokens, config.in_channels),
+            "encoder_hidden_states": torch.zeros(
+                rows, self.text_tokens, config.num_text_layers, config.text_hidden_dim
+            ),
+            "timestep": torch.zeros(rows),
+            "position_ids": torch.zeros(self.text_tokens + tokens, 3),
+        }
+
+    def divide(self, denoiser: Any, sharder: TensorSharder) -> None:
+        fusion = denoiser.text_fusion
+        for block in (*fusion.layerwise_blocks, *fusion.refiner_blocks, *denoiser.transformer_blocks):
+            own = block.attn
+            layers = [own.to_q, own.to_gate], [own.to_k, own.to_v], own.to_out[0]
+            if counts := divide_grouped_heads(sharder, *layers, own.head_dim):
+                own.num_heads, own.num_kv_heads = counts
+            divide_feed_forward(sharder, [block.ff.gate, block.ff.up], block.ff.down)
+        sharder.gathered(denoiser.time_mod_proj)
+
+    def tiny_pipeline(self) -> Any:
+        rope = {"rope_type": "default", "mrope_section": [2, 1, 1], "mrope_interleaved": True}
+        vision = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1, "out_hidden_size": 24}
+        qwen = transformers.Qwen3VLConfig(
+            text_config=seeded.qwen_sizes(4, head_dim=8, rope_parameters=rope),
+            vision_config=vision | {"deepstack_visual_indexes": [], "num_position_embeddings": 4, "patch_size": 2},
+        )
+        return diffusers.Krea2Pipeline(
+            transformer=diffusers.Krea2Transformer2DModel(
+                in_channels=16,
+                num_layers=4,
+                attention_head_dim=8,
+                num_attention_heads=6,
+                num_key_value_heads=3,
+                intermediate_size=53,
+                axes_dims_rope=(2, 2, 4),
+                text_hidden_dim=24,
+                num_text_layers=2,
+                text_num_attention_heads=3,
+                text_num_key_value_heads=3,
+                text_intermediate_size=37,
+                num_layerwise_text_blocks=1,
+                num_refiner_text_blocks=1,
+            ),
+            vae=tiny_autoencoder(),
+            text_encoder=transformers.Qwen3VLModel(qwen),
+            tokenizer=seeded.qwen_tokenizer(),
+            scheduler=diffusers.FlowMatchEulerDiscreteScheduler(use_dynamic_shifting=True, max_image_seq_len=6400),
+            text_encoder_select_layers=(1, 3),
+        )

@@ -1,0 +1,63 @@
+"""How Qwen-Image's pipelines read a prompt, and the pictures that it is to edit."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import diffusers
+import torch
+import transformers
+from PIL.Image import Image
+
+from diffloom.families.base import Condition
+from diffloom.families.language_models import language_model
+
+FIRST_EDIT, LATER_EDITS = "QwenImageEditPipeline", "QwenImageEditPlusPipeline"
+_MOST_TOKENS = 512
+
+
+def _by_pipeline(cls: Any, prompts: Sequence[str], components: Mapping[str, Any], **more: Any) -> Condition:
+    pipeline = cls(**dict.fromkeys(cls._get_signature_keys(cls)[0]) | dict(components))
+    states, mask = pipeline.encode_prompt(list(prompts), device=components["text_encoder"].device, **more)
+    return {"states": states, "mask": torch.ones_like(states[..., 0], dtype=torch.int64) if mask is None else mask}
+
+
+def _encode(network: Any, tokenizer: Any, captions: Sequence[str], index: Mapping[str, Any]) -> Condition:
+    components = {"text_encoder": network, "tokenizer": tokenizer}
+    return _by_pipeline(diffusers.QwenImagePipeline, captions, components, max_sequence_length=_MOST_TOKENS)
+
+
+def _encode_edit(network: Any, processor: Any, caption: str, picture: Image, index: Mapping[str, Any]) -> Condition:
+    from diffusers.image_processor import VaeImageProcessor
+    from diffusers.pipelines.qwenimage import pipeline_qwenimage_edit_plus as later
+
+    area = 1024 * 1024 if index["_class_name"] == FIRST_EDIT else later.CONDITION_IMAGE_SIZE
+    width, height = later.calculate_dimensions(area, picture.width / picture.height)
+    shown, components = VaeImageProcessor().resize(picture, height, width), {"text_encoder": network}
+    cls = getattr(diffusers, index["_class_name"])
+    return _by_pipeline(cls, [caption], components | {"processor": processor}, image=shown)
+
+
+def _states_of(index: Mapping[str, Any]) -> Sequence[int]:
+    return [-1]
+
+
+ENCODER = language_model(_encode, _states_of, preamble_tokens=34, encode_with_picture=_encode_edit)
+
+
+@functools.cache
+def _without_video() -> Any:
+    class Stills(transformers.Qwen2VLProcessor):
+        @classmethod
+        def get_attributes(cls) -> list[str]:
+            return ["image_processor", "tokenizer"]
+
+    return Stills
+
+
+def processor_of(image_processor: Any, tokenizer: Any) -> Any:
+    """The stock one without its part for video, which needs torchvision. Few builds of that fit a vendor's torch."""
+    processor = _without_video()(image_processor, tokenizer)
+    processor.__class__ = transformers.Qwen2VLProcessor
+    processor.get_attributes = _without_video().get_attributes
+    return processor

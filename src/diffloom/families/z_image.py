@@ -1,0 +1,227 @@
+"""Z-Image, base and Turbo."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar
+
+import diffusers
+import torch
+import transformers
+from diffusers.models.modeling_outputs import Transformer2DModelOutput
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from diffloom.core.interface import DenoiserInterface, LatentSpace
+from diffloom.core.wrapping import wrap
+from diffloom.families import seeded
+from diffloom.families.attention import QKV, project_out
+from diffloom.families.base import Condition, config_like, count_blocks
+from diffloom.families.encoders import posterior
+from diffloom.families.joint import PATCH, JointFamily, divide_joint_attention, unchanged
+from diffloom.families.joint_attention import JointAttention, bias_by_key, rope_of_complex
+from diffloom.families.language_models import chat_tokens, language_model
+from diffloom.families.original_layout import renamed_layers
+from diffloom.kernels.attention import Kernel
+from diffloom.split.group import Group
+from diffloom.split.sequence import DividedTokens
+from diffloom.split.stages import Layer
+from diffloom.split.tensor import TensorSharder, divide_feed_forward
+from diffloom.weights.adapters import OriginalNames
+from diffloom.weights.loose import LooseFile
+from diffloom.weights.source import Source
+
+_TOKEN_MULTIPLE = 32
+_LISTS = "noise_refiner", "context_refiner", "layers"
+_BY_TOKEN = {"x": 1, "attn_mask": 1, "freqs_cis": 1}
+_ORIGINAL_ENDS = {
+    "x_embedder": "all_x_embedder.2-1",
+    **{f"final_layer.{name}": f"all_final_layer.2-1.{name}" for name in ("linear", "adaLN_modulation.1")},
+}
+_ORIGINAL_BLOCK = {
+    "attention.qkv": "attention.to_q attention.to_k attention.to_v",
+    "attention.out": "attention.to_out.0",
+    "attention.q_norm": "attention.norm_q",
+    "attention.k_norm": "attention.norm_k",
+}
+
+
+def _encode(network: Any, tokenizer: Any, captions: Sequence[str], index: Mapping[str, Any]) -> Condition:
+    tokens = chat_tokens(tokenizer, captions, thinks=True, padding=True).to(network.device)
+    output = network(input_ids=tokens.input_ids, attention_mask=tokens.attention_mask, output_hidden_states=True)
+    return {"states": output.hidden_states[-2], "mask": tokens.attention_mask}
+
+
+def _states_of(index: Mapping[str, Any]) -> Sequence[int]:
+    return [-2]
+
+
+def _texts(condition: Condition) -> list[Tensor]:
+    lengths = condition["mask"].sum(1).tolist()
+    return [states[:length] for states, length in zip(condition["states"], lengths, strict=True)]
+
+
+class _Attention(JointAttention):
+    def __call__(  # type: ignore[override]
+        self,
+        attn: Any,
+        hidden_states: Tensor,
+        encoder_hidden_states: None = None,
+        attention_mask: Tensor | None = None,
+        freqs_cis: Tensor | None = None,
+    ) -> Tensor:
+        mask, rope = bias_by_key(attention_mask, hidden_states), freqs_cis is not None and rope_of_complex(freqs_cis)
+        return project_out(attn, self.attend(attn, hidden_states, None, mask, rope or None))
+
+
+def _with_control_cut(forward: Callable[..., Any], /, *args: Any, **inputs: Any) -> Any:
+    """A ControlNet pads its results for the longest text of the batch, which may be another rank's."""
+    if samples := inputs.get("controlnet_block_samples"):
+        counts = inputs["x"][0].shape[1:].numel() // PATCH**2, max(map(len, inputs["cap_feats"]))
+        length = sum(count + -count % _TOKEN_MULTIPLE for count in counts)
+        inputs["controlnet_block_samples"] = tree_map_only(Tensor, lambda each: each[:, :length], samples)
+    return forward(*args, **inputs)
+
+
+class ZImage(JointFamily):
+    title = "Z-Image"
+    pipelines: ClassVar = {
+        "": {"text": "ZImagePipeline", "redraw": "ZImageImg2ImgPipeline", "inpaint": "ZImageInpaintPipeline"},
+        "ZImageControlNetModel": {"text": "ZImageControlNetPipeline", "inpaint": "ZImageControlNetInpaintPipeline"},
+    }
+    interface = DenoiserInterface(
+        latents="x",
+        time="t",
+        text="cap_feats",
+        output=Transformer2DModelOutput,
+        control=("controlnet_block_samples",),
+        rows_are_lists=True,
+    )
+    text_encoders = (language_model(_encode, _states_of),)
+    text_tokens = 128
+    lora_targets = (*QKV, "to_out.0", "w1", "w2", "w3")
+    gives_sigmas = True
+    guidance_is_off_at = 0
+    varying_block_arguments = _BY_TOKEN
+    reads_originals_in_place = True
+    why_no_onnx = "its denoiser takes lists whose lengths follow the prompt, and rotates with complex numbers"
+
+    def original_names(self, denoiser: Any) -> OriginalNames:
+        return renamed_layers(denoiser, _ORIGINAL_ENDS, {name: (name, _ORIGINAL_BLOCK) for name in _LISTS})
+
+    def controlnet_config(self, denoiser: Mapping[str, Any], file: LooseFile) -> dict[str, Any] | None:
+        """Its blocks are spread evenly. From version 2.1, it also controls the refiner with blocks of their own."""
+        if (embedder := file.shapes.get("control_all_x_embedder.2-1.weight")) is None:
+            return None
+        layers, first = denoiser["n_layers"], "control_noise_refiner.0.before_proj.weight"
+        channels = embedder[1] // PATCH**2
+        has_own = first in file.shapes and bool(file.read(first).any())
+        refiner = (
+            "control_noise_refiner" if has_own else "control_layers" if channels > denoiser["in_channels"] else None
+        )
+        return config_like(
+            "ZImageControlNetModel",
+            denoiser,
+            control_in_dim=channels,
+            control_layers_places=list(range(0, layers, layers // count_blocks(file.shapes, "control_layers"))),
+            control_refiner_layers_places=list(range(denoiser["n_refiner_layers"])),
+            add_control_noise_refiner=refiner,
+        )
+
+    def base_of(self, shapes: Mapping[str, tuple[int, ...]], name: str) -> str | None:
+        """Most files descend from Turbo. The base model's own are called z_image_bf16 and the like."""
+        if not any(key.endswith("cap_pad_token") for key in shapes):
+            return None
+        is_base = re.search(r"base|z.?image.(bf16|fp|q\d)", name, re.IGNORECASE)
+        return "Tongyi-MAI/Z-Image" + "-Turbo" * (not is_base)
+
+    def recognises_adapter(self, shapes: Mapping[str, tuple[int, ...]]) -> bool:
+        signs = r"layers_\d+_(attention_(to_|qkv)|adaLN_modulation|feed_forward_w)|noise_refiner"
+        return any(re.search(signs, key) for key in shapes)
+
+    def latent_space(self, source: Source) -> LatentSpace:
+        factor = 2 ** (len(source.config_of("vae")["block_out_channels"]) - 1)
+        channels = source.config_of("transformer")["in_channels"]
+        return LatentSpace(channels, factor, PATCH * factor, PATCH * factor, 128 * factor)
+
+    def few_step_settings(self, source: Source) -> str | None:
+        """Turbo shows only in its scheduler's shift, which is 6 for the base model."""
+        return "--steps 8 --guidance 0" if source.config_of("scheduler").get("shift") == 3 else None
+
+    def encode_image(self, vae: Any, pixels: Tensor) -> tuple[Tensor, Tensor]:
+        return posterior(vae, pixels, vae.config.shift_factor, vae.config.scaling_factor)
+
+    def pipeline_embeds(self, condition: Condition) -> dict[str, Any]:
+        return {"prompt_embeds": _texts(condition)}
+
+    def predict(self, denoiser: Any, noisy: Tensor, time: Tensor, condition: Condition) -> Tensor:
+        """Its time rises from noise to the picture, so its flow points the other way."""
+        return -torch.stack(denoiser(list(noisy.unsqueeze(2)), 1 - time, _texts(condition)).sample).squeeze(2)
+
+    def tune(self, denoiser: Any, sequence: Group, kernel: Kernel) -> None:
+        self.tune_controlnet(denoiser, kernel)
+        if sequence.size > 1:
+            divided = DividedTokens(sequence, kernel)
+            divided.divide_inputs(denoiser, dict.fromkeys(self.interface.control, 1))
+            divided.divide_at(denoiser.layers, _BY_TOKEN, ["x"])
+            divided.gather_after(next(iter(denoiser.all_final_layer.values())))
+            for block in denoiser.noise_refiner:  # A ControlNet runs these too, and adds to all tokens in between.
+                divided.divide_at([block], _BY_TOKEN, ["x"])
+                divided.gather_after(block)
+            for block in (*denoiser.noise_refiner, *denoiser.layers):
+                block.attention.set_processor(_Attention(divided))
+        wrap(denoiser, "forward", _with_control_cut)
+
+    def tune_controlnet(self, controlnet: Any, kernel: Kernel) -> None:
+        for attention in (each for each in controlnet.modules() if hasattr(each, "processor")):
+            attention.set_processor(_Attention(kernel))
+
+    def modules_without_rows(self, denoiser: Any) -> list[Any]:
+        return [denoiser.all_x_embedder, denoiser.cap_embedder]
+
+    def blank_call(self, config: Any, rows: int, height: int, width: int) -> dict[str, Any]:
+        return {
+            "x": [torch.zeros(config.in_channels, 1, height, width)] * rows,
+            "t": torch.zeros(rows),
+            "cap_feats": [torch.zeros(self.text_tokens, config.cap_feat_dim)] * rows,
+        }
+
+    def divide(self, denoiser: Any, sharder: TensorSharder) -> None:
+        for block in self.transformer_blocks(denoiser):
+            divide_joint_attention(sharder, block.attention)
+            divide_feed_forward(sharder, [block.feed_forward.w1, block.feed_forward.w3], block.feed_forward.w2)
+            if block.modulation:
+                sharder.gathered(block.adaLN_modulation[0])
+
+    def most_heads(self, denoiser: Any) -> int:
+        return denoiser.config.n_heads
+
+    def width(self, denoiser: Any) -> int:
+        return denoiser.config.dim
+
+    def layers(self, denoiser: Any) -> list[Layer]:
+        """The refiners stay on the first stage, where the block that joins their tokens is."""
+        costs = dict(zip(_LISTS, (1, 0.03, 1), strict=True))
+        layers = [(name, index) for name in _LISTS for index in range(len(getattr(denoiser, name)))]
+        starts = {layers[0], *(("layers", index) for index in range(1, len(denoiser.layers)))}
+        return [Layer(f"{name}.{i}", costs[name], unchanged, may_start_stage=(name, i) in starts) for name, i in layers]
+
+    def deep_layers(self, denoiser: Any) -> list[Layer]:
+        return self.layers(denoiser)[-len(denoiser.layers) :]
+
+    def tiny_pipeline(self) -> Any:
+        return diffusers.ZImagePipeline(
+            transformer=diffusers.ZImageTransformer2DModel(
+                in_channels=4,
+                dim=40,
+                n_heads=5,
+                n_kv_heads=5,
+                axes_dims=[2, 2, 4],
+                n_layers=4,
+                n_refiner_layers=1,
+                cap_feat_dim=24,
+            ),
+            vae=seeded.vae(scaling_factor=0.3611, shift_factor=0.1159, use_quant_conv=False, use_post_quant_conv=False),
+            text_encoder=transformers.Qwen3Model(transformers.Qwen3Config(**seeded.qwen_sizes(3, head_dim=8))),
+            tokenizer=seeded.qwen_tokenizer(),
+            scheduler=diffusers.FlowMatchEulerDiscreteScheduler(shift=6.0),
+        )
