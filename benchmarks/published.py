@@ -150,7 +150,7 @@ def _z_image(is_whole=False):
     }
 
 
-def _klein(heads=24, double=1, single=4, width=2560, is_whole=False):
+def klein(heads=24, double=1, single=4, width=2560, is_whole=False):
     qwen = _qwen(
         width, 36, is_whole, tie_word_embeddings=width == 2560, intermediate_size=9728 if width == 2560 else 12288
     )
@@ -208,9 +208,9 @@ ARCHITECTURES = {
     "flux-full": lambda: _flux(19, 38, _T5_XXL),
     "zimage": _z_image,
     "zimage-full": lambda: _z_image(True),
-    "klein": _klein,
-    "klein-full": lambda: _klein(24, 5, 20, 2560, True),
-    "klein-9b": lambda: _klein(32, 8, 24, 4096, True),
+    "klein": klein,
+    "klein-full": lambda: klein(24, 5, 20, 2560, True),
+    "klein-9b": lambda: klein(32, 8, 24, 4096, True),
     "qwen": _qwen_image,
     "qwen-full": lambda: _qwen_image(True),
     "krea": _krea,
@@ -237,14 +237,14 @@ def _seeded_tensors(network):
         yield name, values.bfloat16().cpu()
 
 
-def save(name: str, folder: Path, *, weights: bool = True) -> None:
+def save(name: str, folder: Path, *, weights: bool = True, networks: dict | None = None) -> None:
     """Tokenizers and the scheduler are the tiny pipeline's. Weights are stored in bf16."""
     seeded.save_tiny_pipeline(FAMILIES[name.partition("-")[0]], folder)
     index = json.loads((folder / "model_index.json").read_text())
     if index.pop("text_encoder_select_layers", None):  # The pipeline's default is the published choice.
         (folder / "model_index.json").write_text(json.dumps(index))
     with init_empty_weights():
-        networks = ARCHITECTURES[name]()
+        networks = networks or ARCHITECTURES[name]()
     for component, network in networks.items():
         library = index[component][0]
         for path in (folder / component).iterdir():

@@ -3,11 +3,13 @@
     python tools/real_keys.py FOLDER [PATTERN]
 
 FOLDER holds one JSON file of {"key": [shape]} for each published file, named as below. The models have their published
-widths and depths, but FLUX.1 and T5 run with one block of each kind; a FLUX.1 adapter is also read for the whole model.
+widths. SD and SDXL have their depths too, and the rest one block of each kind.
+An adapter is also read for the whole model.
 It takes some 20 GB of memory and 30 GB of temporary files.
 """
 
 import fnmatch
+import functools
 import gc
 import json
 import logging
@@ -21,7 +23,11 @@ from pathlib import Path
 from unittest import mock
 
 import torch
+from accelerate import init_empty_weights
+from diffusers.loaders.single_file_utils import convert_flux2_transformer_checkpoint_to_diffusers as convert_flux2
 from diffusers.loaders.single_file_utils import convert_flux_transformer_checkpoint_to_diffusers
+from diffusers.loaders.single_file_utils import convert_z_image_transformer_checkpoint_to_diffusers as convert_z_image
+from PIL import Image
 from safetensors.torch import load_file, save_file
 
 import diffloom
@@ -35,8 +41,37 @@ from diffloom.weights.networks import empty_network, shapes_of
 sys.path.insert(0, str(Path(__file__).parents[1] / "benchmarks"))
 import published
 
-LATER_BLOCKS = re.compile(r"(?:(?:double|single|transformer)_blocks|encoder[._]block)[._][1-9]")
+LATER_BLOCKS = re.compile(
+    r"(?:(?:double|single|transformer)_blocks|encoder[._]block)[._][1-9]|(?:\b|_unet_)(?:blocks|layers|noise_refiner|context_refiner)[._][1-9]"
+)
 ADAPTERS = {"sd": "sd15-lo*", "sdxl": "sdxl-lo*", "flux": "flux1-[ld]o[rk]*"}
+ADAPTERS |= {
+    "zimage": "z-image-lora*",
+    "klein": "flux2-klein-4b-lora*",
+    "qwen": "qwen-image-lora*",
+    "krea": "krea2-lora*",
+}
+ONE_BLOCK = {
+    "zimage": {"n_layers": 1},
+    "klein": {"num_single_layers": 1},
+    "klein-9b": {"num_layers": 1, "num_single_layers": 1},
+    "qwen": {"num_layers": 1},
+    "qwen-encoder": {"num_layers": 1},
+    "krea": {"num_layers": 1},
+}
+
+
+def _one_block_of(name):
+    with init_empty_weights():
+        networks = (
+            published.klein(32, width=4096) if name == "klein-9b" else published.ARCHITECTURES[name.partition("-")[0]]()
+        )
+        denoiser, encoder = networks["transformer"], networks["text_encoder"]
+        networks["transformer"] = type(denoiser).from_config(denoiser.config, **ONE_BLOCK[name])
+        if name == "qwen-encoder":
+            encoder.config.text_config.update({"intermediate_size": 18944, "vocab_size": 152064})
+            networks["text_encoder"] = type(encoder)(encoder.config)
+    return networks
 
 
 def seeded(shapes, dtype=torch.float16):
@@ -45,8 +80,10 @@ def seeded(shapes, dtype=torch.float16):
         values = torch.rand(shape, generator=torch.Generator().manual_seed(zlib.crc32(key.encode()))).mul_(2).sub_(1)
         if key.endswith("position_ids"):
             tensors[key] = torch.arange(shape[-1]).view(shape)
-        elif key.endswith(("alpha", "dora_scale", "scale_weight", "scale_input")):
+        elif key.endswith(("alpha", "_scale", "scale_weight", "scale_input", "running_var")):
             tensors[key] = (0.6 + 0.1 * values).to(torch.float32)
+        elif key.endswith(("scaled_fp8", "num_batches_tracked", "__")):
+            tensors[key] = torch.zeros(shape)
         elif len(shape) > 1:
             tensors[key] = values.mul_(values[0].numel() ** -0.5).to(dtype)
         else:
@@ -60,7 +97,7 @@ class Checks:
 
     def shapes(self, name, is_whole=False):
         listed = json.loads((self.listings / f"{name}.json").read_text())
-        is_cut = name.startswith("flux1") and not is_whole
+        is_cut = not (is_whole or name.startswith(("sd", "clip", "flux2-vae")) or "controlnet" in name)
         return {key: shape for key, shape in listed.items() if not (is_cut and LATER_BLOCKS.search(key))}
 
     def write(self, name, tensors):
@@ -68,9 +105,13 @@ class Checks:
         return path
 
     def base(self, name):
-        """Configs without weights."""
-        if not (folder := self.scratch / name).exists():
-            published.save("flux-full" if name.startswith("flux") else name, folder, weights=False)
+        """Configs without weights, or for the newer families a seeded model."""
+        if not (folder := self.scratch / name).exists() and name in ONE_BLOCK:
+            published.save(name, folder, networks=_one_block_of(name))
+        elif name.endswith("-full") and not folder.exists():
+            published.save(name, folder, weights=False)
+        elif not folder.exists():
+            published.save("flux-full" if name == "flux" else name, folder, weights=False)
             changes = {"text_encoder": {"num_hidden_layers": 12}}
             if name == "sdxl":
                 changes["text_encoder_2"] = {"num_hidden_layers": 32}
@@ -86,6 +127,8 @@ class Checks:
 
     def checkpoint(self, family):
         """The model that the family's adapters are tried on."""
+        if family in ONE_BLOCK:
+            return self.base(family)
         name = {"sd": "sd15-checkpoint-ldm", "sdxl": "sdxl-checkpoint-sgm", "flux": "flux1-dev-checkpoint-all-in-one"}[
             family
         ]
@@ -93,15 +136,22 @@ class Checks:
             self.models[family] = self.write(name, seeded(self.shapes(name)))
         return self.models[family]
 
-    def picture(self, family, model=None, prepare=None, **options):
+    def picture(self, family, model=None, prepare=None, call=(), **options):
         gc.collect()
         model = model or self.checkpoint(family)
         pipeline = diffloom.load(model, base=self.base(family) if model.is_file() else None, dtype="fp32", **options)
         pipeline.set_progress_bar_config(disable=True)
         if prepare:
             prepare(pipeline)
-        call = {"width": 64, "height": 64, "num_inference_steps": 1, "generator": torch.manual_seed(0)}
-        picture = torch.from_numpy(pipeline("a EasyNegative fox", output_type="np", **call).images)
+        steps = 2 if family in ONE_BLOCK else 1
+        call = {
+            "width": 64,
+            "height": 64,
+            "num_inference_steps": steps,
+            "generator": torch.manual_seed(0),
+            **dict(call),
+        }
+        picture = torch.from_numpy(pipeline(prompt="a EasyNegative fox", output_type="np", **call).images)
         assert picture.isfinite().all()
         assert picture.std() > 0
         return picture
@@ -118,8 +168,8 @@ class Checks:
 
     def adapter(self, family, name):
         layers = ""
-        if family == "flux":
-            target = Model.open(ModelChoice(str(self.base("flux-whole"))), weights=False).adapter_target()
+        if family == "flux" or family in ONE_BLOCK:
+            target = Model.open(ModelChoice(str(self.base(f"{family}-full"))), weights=False).adapter_target()
             whole = parse_adapter(name, seeded(self.shapes(name, is_whole=True)), {}, target)
             layers = f"{sum(map(len, whole.values()))} layers of the whole model; "
         path = self.write(name, seeded(self.shapes(name)))
@@ -175,7 +225,7 @@ class Checks:
         return "drawn"
 
     def names_only(self):
-        source = Model.open(ModelChoice(str(self.base("flux-whole"))), weights=False).source
+        source = Model.open(ModelChoice(str(self.base("flux-full"))), weights=False).source
         ours = {name: shapes_of(empty_network(source, name)).keys() for name in ("transformer", "text_encoder_2")}
         listed = {
             name: self.shapes(f"flux1-{name}.names-only", True).keys()
@@ -186,6 +236,59 @@ class Checks:
         assert listed["t5xxl"] == ours["text_encoder_2"] - {"encoder.embed_tokens.weight"}
         return "their keys are the networks'"
 
+    def newer_names(self):
+        for family, name in (("zimage", "z-image-turbo"), ("qwen", "qwen-image")):
+            source = Model.open(ModelChoice(str(self.base(f"{family}-full"))), weights=False).source
+            ours = {key: list(shape) for key, shape in shapes_of(empty_network(source, "transformer")).items()}
+            assert ours == self.shapes(f"{name}-diffusers-transformer", True)
+        return "their keys and shapes are the networks'"
+
+    def newer_denoiser(self, family, name, base, convert):
+        shapes = self.shapes(name)
+        stored = seeded(shapes, torch.bfloat16)
+        plain = {key: each.float() for key, each in stored.items() if not key.endswith("_scale")}
+        for key in (key.removesuffix("_scale") for key in shapes if key.endswith("weight_scale")):
+            stored[key] = stored[key].to(torch.float8_e4m3fn)
+            plain[key] = stored[key].float() * stored[f"{key}_scale"]
+        path = self.write(name, stored)
+        assert base_of(path, None).endswith(base)
+        converted = self.write("converted", {key: each.clone() for key, each in convert(plain).items()})
+        del stored, plain
+        gap = (self.picture(family, path) - self.picture(family, converted)).abs().max() * 255
+        assert gap < 1
+        return f"within {gap:.3f}/255 of diffusers' conversion of its values"
+
+    def part(self, family, component, name):
+        stored = seeded(self.shapes(name))
+        for key in (key.replace("scale_weight", "weight") for key in stored if key.endswith("scale_weight")):
+            stored[key] = stored[key].to(torch.float8_e4m3fn)
+        changed = self.picture(family, part={component: self.write(name, stored)})
+        effect = (changed - self.plain(family)).abs().max() * 255
+        assert effect > 0.01
+        return f"moves the picture by {effect:.2f}/255"
+
+    def rotated_int8(self):
+        name = "qwen-image-edit-2511-comfy-int8-convrot.partial"
+        stored = seeded(self.shapes(name))
+        for key in (key.removesuffix("_scale") for key in stored if key.endswith("weight_scale")):
+            stored[key] = stored[key].to(torch.int8)
+        try:
+            self.picture("qwen", self.write(name, stored))
+        except diffloom.InputError as error:
+            return f"refused: {error}"
+        raise AssertionError("it was read")
+
+    def controlled(self, family, name, option, **call):
+        """Two control pictures must give two results."""
+        file, argument = self.write(name, seeded(self.shapes(name))), "image" if family == "sd" else "control_image"
+        first, second = (
+            self.picture(family, call={argument: Image.new("RGB", (64, 64), colour), **call}, **{option: file})
+            for colour in ("black", "white")
+        )
+        effect = (first - second).abs().max() * 255
+        assert effect > 0.001
+        return f"the control picture moves the result by {effect:.3f}/255"
+
     def all(self):
         yield "sd15-checkpoint-ldm", lambda: self.whole_checkpoint("sd", "stable-diffusion-v1-5")
         yield "sd15-embedding-easynegative", self.embedding
@@ -195,6 +298,28 @@ class Checks:
         yield "flux1-*.names-only", self.names_only
         yield "sdxl-juggernaut-v9-diffusers-*", self.diffusers_folder
         yield "sdxl-checkpoint-sgm", lambda: self.whole_checkpoint("sdxl", "xl-base")
+        yield "{z-image-turbo,qwen-image}-diffusers-transformer", self.newer_names
+        for check, family, name, *rest in (
+            (self.newer_denoiser, "zimage", "z-image-turbo-checkpoint-comfy.partial", "Turbo", convert_z_image),
+            (self.newer_denoiser, "klein", "flux2-klein-4b-checkpoint-fp8-scaled.partial", "4B", convert_flux2),
+            (self.newer_denoiser, "klein-9b", "flux2-klein-9b-checkpoint-bfl.partial", "9B", convert_flux2),
+            (self.controlled, "sd", "sd15-controlnet-canny-diffusers", "controlnet"),
+            (self.controlled, "flux", "flux1-controlnet-xlabs-canny", "controlnet"),
+            (
+                functools.partial(self.controlled, control_mode=2),
+                "flux",
+                "flux1-controlnet-instantx-union",
+                "controlnet",
+            ),
+            (self.controlled, "flux", "flux1-control-lora-bfl-depth", "lora"),
+        ):
+            yield name, functools.partial(check, family, name, *rest)
+        for family, component, name in (
+            ("klein", "vae", "flux2-vae-bfl"),
+            ("qwen-encoder", "text_encoder", "qwen-image-text-encoder-comfy-fp8-scaled.partial"),
+        ):
+            yield name, functools.partial(self.part, family, component, name)
+        yield "qwen-image-edit-2511-comfy-int8-convrot", self.rotated_int8
         for family, pattern in ADAPTERS.items():
             for path in sorted(self.listings.glob(f"{pattern}.json")):
                 yield path.stem, lambda family=family, path=path: self.adapter(family, path.stem)

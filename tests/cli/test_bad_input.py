@@ -142,7 +142,7 @@ def test_other_files_are_not_adapters_and_other_folders_not_runs(refused, tiny, 
     [
         ("sd", "sequence=2", "has no sequence axis", "tensor=2"),
         ("sd", "cfg=4", "two guidance branches", "cfg=2,tensor=2"),
-        ("flux", "cfg=2", "has no cfg axis", "tensor=2"),
+        ("flux", "cfg=2", "without guidance there is one branch", "data=2"),
         ("flux", "tensor=6", "at most 5 attention heads", "tensor=5"),
         ("flux", "tensor=2,sequence=3", "cannot exceed", "sequence=2,tensor=2"),
         ("sana", "stages=5", "has 4 layers", "stages=4"),

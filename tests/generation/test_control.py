@@ -172,7 +172,7 @@ def test_a_control_lora_widens_the_model(tiny, adapter, tmp_path):
             }
     save_file(tensors, file := tmp_path / "depth-lora.safetensors")
     stock.load_lora_weights(adapter("flux"))
-    stock.fuse_lora()
+    stock.fuse_lora(components=["transformer", "text_encoder"])
     stock.unload_lora_weights()
     for name, own in (
         ("img_in", "x_embedder"),

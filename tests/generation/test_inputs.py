@@ -2,6 +2,8 @@
 
 import functools
 import hashlib
+import inspect
+import itertools
 
 import numpy as np
 import pytest
@@ -189,7 +191,7 @@ def test_a_table_mixes_tasks(tiny, photo, tmp_path):
     ("name", "words", "message"),
     [
         ("krea", "--image photo.png", "no pipeline for redrawing (--image) with"),
-        ("sana", "--image photo.png --mask mask.png", "(Sana); that is for drawing from a prompt alone"),
+        ("krea", "--image photo.png --mask mask.png", "(Krea 2); that is for drawing from a prompt alone"),
         ("sd", "--reference large.png", "no pipeline for editing by instruction"),
         ("qwen", "--reference large.png", "no pipeline for editing by instruction"),
         ("flux", "--reference large.png --reference large.png", "takes 1 reference, not 2"),
@@ -222,3 +224,37 @@ def test_the_planner_counts_references(tiny, tmp_path):
     reference = "--reference", write_picture(tmp_path / "reference.png", (256, 256))
     plain, one, two = planned(), planned(*reference), planned(*reference * 2)
     assert 1.5 * plain["seconds"] < one["seconds"] < two["seconds"] / 1.3
+
+
+@pytest.mark.parametrize("is_masked", [False, True])
+def test_sana_redraws_as_a_plain_euler_loop(is_masked, tiny, tmp_path):
+    """diffusers has no pipeline for it, so the reference is written out."""
+    size, stock = (64, 96), load_stock(tiny("sana"))
+    photo, mask = Image.open(write_picture(tmp_path / "photo.png", size)), Image.new("L", size)
+    mask.paste(255, (0, 0, 33, 32))
+    mask.save(tmp_path / "mask.png")
+    words = "--image", tmp_path / "photo.png", "--strength=0.75", "--scheduler=euler", "--guidance=1"
+    images = generated(tiny("sana"), tmp_path / "out", *words, *["--mask", tmp_path / "mask.png"] * is_masked)
+    scheduler, factor = diffloom.load(tiny("sana"), scheduler="euler").scheduler, stock.vae_scale_factor
+    scheduler.set_timesteps(4)
+    instruction = inspect.signature(stock.__call__).parameters["complex_human_instruction"].default
+    with torch.no_grad():
+        clean = stock.vae.encode(stock.image_processor.preprocess(photo)).latent * stock.vae.config.scaling_factor
+        kept = torch.full(clean.shape, is_masked)
+        kept[..., : 32 // factor, : 32 // factor + 1] = False
+        noise = torch.randn(clean.shape, generator=torch.manual_seed(1))
+        text, text_mask, *_ = stock.encode_prompt("snow", False, complex_human_instruction=instruction)
+        levels = scheduler.sigmas[1:]
+        latents = (1 - levels[0]) * clean + levels[0] * noise
+        for level, after in itertools.pairwise(levels):
+            flow = stock.transformer(latents, text, 1000 * level[None], encoder_attention_mask=text_mask).sample
+            latents = torch.where(kept, (1 - after) * clean + after * noise, latents + (after - level) * flow)
+        expected = stock.image_processor.postprocess(stock.vae.decode(latents / stock.vae.config.scaling_factor)[0])[0]
+    assert difference(images[1]["path"], Image.composite(expected, photo, mask) if is_masked else expected) <= 1
+
+
+def test_sana_at_full_strength_draws_as_from_a_prompt(tiny, tmp_path):
+    pipeline, photo = diffloom.load(tiny("sana"), task="redraw", dtype="fp32"), blotches((32, 32), 0)
+    draw(pipeline, image=photo, strength=0.5)
+    pipeline.save_pretrained(tmp_path / "saved")
+    assert difference(draw(pipeline, size=None, image=photo, strength=1), draw(load_stock(tmp_path / "saved"))) <= 1

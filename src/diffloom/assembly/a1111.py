@@ -115,7 +115,7 @@ class A1111Prompts:
         return check(*args, **kwargs)
 
     def __call__(self, encode: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        call = inspect.signature(encode).bind(*args, **kwargs)
+        call = inspect.signature(self.pipeline.encode_prompt).bind(*args, **kwargs)
         given, family = call.arguments, self.model.family
         if given.get("prompt") is None or given.get("prompt_embeds") is not None:
             return encode(*args, **kwargs)

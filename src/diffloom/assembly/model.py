@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import diffusers
 import torch
 from torch import Tensor
 
@@ -113,7 +112,7 @@ class Model:
                 f"diffusers has no pipeline for {TASKS[task]} with {subject}; "
                 f"that is for {' or '.join(map(TASKS.__getitem__, self.tasks))}"
             )
-        return getattr(diffusers, self.tasks[task])
+        return self.family.pipeline_class(self.tasks[task])
 
     def load_helper(self, name: str) -> Any:
         return self.family.load_helper(self.source, name)

@@ -16,6 +16,8 @@ _RESOLUTION, _STRIDE, _COLUMNS = 512, 64, 6
 @click.option("--resolution", type=click.IntRange(1, MAX_SIDE), help=f"[default: the model's, or {_RESOLUTION}]")
 @click.option("--caption-column", metavar="NAME", help="Where a table has several likely ones.")
 @click.option("--image-column", metavar="NAME", help="Where a Parquet file has several.")
+@click.option("--references", metavar="NAME", help="The folder or column of an edit's source pictures.")
+@click.option("--masks", is_flag=True, help="Check the masks that data.masks would use.")
 @click.option("--export", metavar="DIR", help="Write each image as the trainer reads it, with its caption.")
 @click.option("--sheet", metavar="FILE.png", help="Draw a contact sheet of the crops with their captions.")
 @model_options

@@ -23,6 +23,8 @@ _PROMPTS = (
     "a bus on a red background",
 )
 _TRAINING = ("steps=150", "batch_size=4", "lr=6e-3", "schedule.name=linear", "lora.rank=4", "data.caption_dropout=0.25")
+_REDRAWING = "a panda on a purple background", "a fox on a blue background", "a penguin on a yellow background"
+_INPAINTING = "a bee in the top left on a purple background", "an owl in the top left on a blue background"
 _DRAWING = ("--seed=1", "--guidance=2.5", "--batch-size=6", "--dtype=fp32")
 
 
@@ -30,7 +32,7 @@ _DRAWING = ("--seed=1", "--guidance=2.5", "--batch-size=6", "--dtype=fp32")
 @click.option("-o", "--output", default="demo-output", show_default=True, metavar="DIR")
 @reporting
 def demo(output: str) -> Any:
-    """Draw with the bundled model, teach it a style, and draw again on one rank and on two. Works offline."""
+    """Draw with the bundled model, teach it a style, split it, and change pictures. Works offline."""
     from diffloom.core.hub import STARTER
     from diffloom.evaluation.comparison import measure
     from diffloom.evaluation.sheet import draw_sheet
@@ -62,16 +64,35 @@ def demo(output: str) -> Any:
     split = draw(
         "4. Draw them again, split over two ranks.", "split", "--lora", run, "--split=tensor=2", "--device=cpu"
     )
+    table, mask = _write_changes(folder, before)
+    title = "5. Redraw three of the first pictures, and inpaint a corner of two."
+    changed = _run(title, "generate", model, "--prompts", table, "-o", folder / "changed", *_DRAWING)["images"]
+    cells = [(Path(image["path"]), image["prompt"]) for image in changed]
     difference = max(measure(*pair)["largest_difference"] for pair in zip(after, split, strict=True))
     examples = sorted(style.glob("*.png"))[::2]
     rows = {
         "Before: starter": zip(before, _PROMPTS, strict=True),
         "Six of the twelve training pictures": ((path, "") for path in examples),
         "After: the same prompts and seeds, with the LoRA": ((path, "") for path in after),
+        "The first row redrawn, and inpainted where the mask is white": [*cells[:3], (mask, "the mask"), *cells[3:]],
     }
     draw_sheet([(title, list(cells)) for title, cells in rows.items()], sheet)
     summary = f"\nThe largest difference between one rank's pictures and two ranks' is {difference}/255.\nSee {sheet}"
     return {"run": str(run), "sheet": str(sheet), "largest_difference": difference}, summary
+
+
+def _write_changes(folder: Path, pictures: list[Path]) -> tuple[Path, Path]:
+    """A prompt table that names a picture in each row, and its mask."""
+    from PIL import Image
+
+    table, mask = folder / "changes.csv", Image.new("L", (64, 64))
+    mask.paste(255, (0, 0, 32, 32))
+    mask.save(folder / "mask.png")
+    names = [path.relative_to(folder).as_posix() for path in pictures]
+    rows = [f"{prompt},{name},0.7," for prompt, name in zip(_REDRAWING, names, strict=False)]
+    rows += [f"{prompt},{name},,mask.png" for prompt, name in zip(_INPAINTING, names, strict=False)]
+    table.write_text("\n".join(["prompt,image,strength,mask", *rows, ""]))
+    return table, folder / "mask.png"
 
 
 def _run(title: str, *arguments: object) -> dict[str, Any]:

@@ -2,7 +2,8 @@
 
 import functools
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, NoReturn
 
 from diffloom.core.errors import DiffloomError
@@ -39,6 +40,15 @@ def wrap(owner: Any, method: str, *wrappers: Callable[..., Any]) -> None:
     if not is_wrapped(owner, method):
         setattr(owner, method, Wrapped(owner, method))
     getattr(owner, method).wrappers[:0] = wrappers
+
+
+@contextmanager
+def wrapped(owner: Any, method: str, wrapper: Callable[..., Any]) -> Iterator[None]:
+    wrap(owner, method, wrapper)
+    try:
+        yield
+    finally:
+        getattr(owner, method).wrappers.remove(wrapper)
 
 
 def in_turn(method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -32,6 +32,7 @@ def describe_dataset(
                 "width": each.size[0],
                 "height": each.size[1],
                 "repeats": each.repeats,
+                **{role: own.name for role, own in (("reference", each.reference), ("mask", each.mask)) if own},
             }
             for each in samples
         ],

@@ -171,6 +171,9 @@ class Family(ABC):
     def pipeline(self) -> str:
         return self.pipelines[""]["text"]
 
+    def pipeline_class(self, name: str) -> Any:
+        return getattr(diffusers, name)
+
     def owns(self, pipeline: object) -> bool:
         """Whether a model whose index names this class is of the family."""
         return any(pipeline in each.values() for each in self.pipelines.values())
@@ -280,7 +283,7 @@ class Family(ABC):
 
     def complete(self, source: Source, sampling: Sampling) -> Sampling:
         """Fill in the pipeline's defaults, and refuse what it does not take."""
-        cls = getattr(diffusers, self.tasks(source)[sampling.task])
+        cls = self.pipeline_class(self.tasks(source)[sampling.task])
         defaults = inspect.signature(cls.__call__).parameters
         names = {ours: theirs for ours, theirs in self.call_names.items() if theirs in defaults}
         if sampling.true_cfg is not None and "true_cfg" not in self.call_names:

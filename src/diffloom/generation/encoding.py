@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_map_only
 
 from diffloom.assembly.pipeline import Assembly
 from diffloom.core.options import InputFiles, Prompt
-from diffloom.core.wrapping import wrap
+from diffloom.core.wrapping import wrapped
 from diffloom.families.base import Sampling
 from diffloom.generation.drawing import draw
 from diffloom.generation.sampling import Kind, kind_of
@@ -24,15 +24,6 @@ class _EncodedError(Exception):
 
 def _stop(*args: Any, **kwargs: Any) -> None:
     raise _EncodedError
-
-
-@contextmanager
-def _wrapped(owner: Any, method: str, wrapper: Callable[..., Any]) -> Iterator[None]:
-    wrap(owner, method, wrapper)
-    try:
-        yield
-    finally:
-        getattr(owner, method).wrappers.remove(wrapper)
 
 
 class EncodedAhead:
@@ -55,7 +46,7 @@ class EncodedAhead:
             return
         rows = [self._texts.index(each.text) for each in batches[index]]
         results = iter(self._results)
-        with _wrapped(pipeline, "encode_prompt", lambda *args, **kwargs: self._rows_of(next(results), rows)):
+        with wrapped(pipeline, "encode_prompt", lambda *args, **kwargs: self._rows_of(next(results), rows)):
             yield
 
     def _rows_of(self, result: Any, rows: list[int]) -> Any:
@@ -83,8 +74,8 @@ class EncodedAhead:
             return
         self._texts, self._results, self._served = list(texts), [], range(first, stop)
         with (
-            _wrapped(pipeline, "encode_prompt", self._record),
-            _wrapped(pipeline, "prepare_latents", _stop),
+            wrapped(pipeline, "encode_prompt", self._record),
+            wrapped(pipeline, "prepare_latents", _stop),
             suppress(_EncodedError),
         ):
             draw(pipeline, self._family, self._samplings[kind], range(len(texts)), prompt=self._texts)

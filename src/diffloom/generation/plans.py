@@ -63,7 +63,8 @@ def _planner(
         request.batch_size if family.takes_batches(largest.task) else 1,
         branches if has_negative else 1,
         largest.references,
-        any(each.task != "text" for each in samplings) or (family.encodes_control and family.control_pictures(model.source) > 0),
+        any(each.task != "text" for each in samplings)
+        or (family.encodes_control and family.control_pictures(model.source) > 0),
     )
     return Planner(profile, options, job, hardware, samplings, may_compile=is_known)
 

@@ -60,7 +60,10 @@ def _fail_when_out_of_memory(decode: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 class Sana(Family):
     title = "Sana"
-    pipelines: ClassVar = {"": {"text": "SanaPipeline"}, "SanaControlNetModel": {"text": "SanaControlNetPipeline"}}
+    pipelines: ClassVar = {
+        "": {"text": "SanaPipeline", "redraw": "SanaRedrawPipeline", "inpaint": "SanaInpaintPipeline"},
+        "SanaControlNetModel": {"text": "SanaControlNetPipeline"},
+    }
     denoiser = "transformer"
     interface = DenoiserInterface(
         latents="hidden_states",
@@ -90,6 +93,11 @@ class Sana(Family):
     is_flow = True
     axes = (*Family.axes, "sequence")
     fixed_arguments: ClassVar = {"use_resolution_binning": False}
+
+    def pipeline_class(self, name: str) -> Any:
+        from diffloom.families.sana import redraw
+
+        return getattr(redraw, name, None) or super().pipeline_class(name)
 
     def latent_space(self, source: Source) -> LatentSpace:
         config = source.config_of("transformer")

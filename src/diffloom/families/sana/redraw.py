@@ -1,0 +1,88 @@
+"""Redrawing and inpainting, for which diffusers has no Sana pipelines.
+
+The stock loop runs. It starts part-way, from the noised picture (Meng et al. 2022), and a callback puts
+back what lies outside a mask (Avrahami et al. 2023).
+"""
+
+import functools
+import inspect
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from diffusers import SanaPipeline
+from diffusers.image_processor import VaeImageProcessor
+from diffusers.utils.torch_utils import randn_tensor
+
+from diffloom.core.errors import InputError
+from diffloom.core.wrapping import wrapped
+
+
+def _taking(**defaults: Any) -> Callable[..., Any]:
+    """A `__call__` with the stock one's arguments and these. Sizes are the picture's, so none is binned."""
+    own = {"width": None, "height": None, "use_resolution_binning": False}
+    stock = inspect.signature(SanaPipeline.__call__).parameters.values()
+    signature = inspect.Signature(
+        [
+            *(each.replace(default=own.get(each.name, each.default)) for each in stock),
+            *(inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=each) for name, each in defaults.items()),
+        ]
+    )
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        bound = signature.bind(*args, **kwargs)
+        bound.apply_defaults()
+        return _redraw(**bound.arguments)
+
+    call.__signature__ = signature  # type: ignore[attr-defined]
+    return call
+
+
+@torch.no_grad()
+def _redraw(self: Any, image: Any, strength: float, mask_image: Any = None, **call: Any) -> Any:
+    steps, device, callback = call["num_inference_steps"], self._execution_device, call["callback_on_step_end"]
+    if not 0 < (kept := math.floor(steps * strength + 1e-9)) <= steps:
+        raise InputError(f"a strength of {strength} must leave from one to all of the {steps} steps")
+    if call["timesteps"] or call["sigmas"] or call["latents"] is not None or call["use_resolution_binning"]:
+        raise InputError("redrawing with Sana takes no timesteps, sigmas, latents or use_resolution_binning")
+    pixels = self.image_processor.preprocess(image, call["height"], call["width"])
+    prompts = call["prompt_embeds"] if call["prompt"] is None else call["prompt"]
+    rows = (1 if isinstance(prompts, str) else len(prompts)) * call["num_images_per_prompt"]
+    clean = self.vae.encode(pixels.to(device)).latent.float() * self.vae.config.scaling_factor
+    clean = clean.repeat_interleave(rows // len(clean), 0)
+    noise = randn_tensor(clean.shape, call["generator"], device, torch.float32)
+    self.scheduler.set_timesteps(steps)
+    levels = self.scheduler.sigmas[steps - kept :].tolist()
+
+    if mask_image is not None:
+        reader = VaeImageProcessor(vae_scale_factor=1, do_normalize=False, do_binarize=True, do_convert_grayscale=True)
+        marked = torch.max_pool2d(reader.preprocess(mask_image, *pixels.shape[2:]), self.vae_scale_factor)
+        marked = marked.repeat_interleave(rows // len(marked), 0).to(device)
+
+        def restore(pipeline: Any, step: int, time: Any, tensors: dict[str, Any]) -> dict[str, Any]:
+            tensors["latents"] = clean.lerp(noise, levels[step + 1]).lerp(tensors["latents"], marked)
+            return callback(pipeline, step, time, tensors) if callback else tensors
+
+        call["callback_on_step_end"] = restore
+    call |= {"num_inference_steps": kept, "latents": clean.lerp(noise, levels[0])}
+    call["height"], call["width"] = pixels.shape[2:]
+    with wrapped(self.scheduler, "set_timesteps", functools.partial(_keep_last, self.scheduler, steps)):
+        return SanaPipeline.__call__(self, **call)
+
+
+def _keep_last(scheduler: Any, steps: int, set_timesteps: Callable[..., None], kept: int, **options: Any) -> None:
+    set_timesteps(steps, **options)
+    scheduler.timesteps, scheduler.sigmas = scheduler.timesteps[-kept:], scheduler.sigmas[-kept - 1 :]
+
+
+class SanaRedrawPipeline(SanaPipeline):
+    __call__ = _taking(image=inspect.Parameter.empty, strength=0.6)
+
+    def save_pretrained(self, *args: Any, **kwargs: Any) -> None:
+        """Under the stock class's name, which diffusers can load."""
+        SanaPipeline(**self.components).save_pretrained(*args, **kwargs)
+
+
+class SanaInpaintPipeline(SanaRedrawPipeline):
+    __call__ = _taking(image=inspect.Parameter.empty, mask_image=inspect.Parameter.empty, strength=1.0)
