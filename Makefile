@@ -6,10 +6,13 @@ OLDEST := .venv-oldest-$(notdir $(PYTHON))
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile
 COMPILE := $(BIN)/python -m compileall -qq -j 0 -x '/tests?/' .venv/lib src || true
 
-.PHONY: demo test quick oldest exhaustive lint soak benchmark
+.PHONY: demo serve test quick oldest exhaustive lint soak benchmark
 
 demo: .venv/.installed
 	$(BIN)/diffloom demo
+
+serve: .venv/.installed
+	$(BIN)/diffloom serve starter $(addprefix --loras ,$(wildcard demo-output))
 
 test: .venv/.installed-dev
 	$(PYTEST) -m "not exhaustive"

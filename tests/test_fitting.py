@@ -57,7 +57,8 @@ def test_a_job_stays_within_the_memory_that_it_finds(family, wide, tmp_path):
     tight, ample = jobs_run
     assert (ample["streamed"], ample["result"]["settings"]["offload"]) == (0, False)
     assert ample["peak"] > tight["peak"]
-    assert 0 < tight["plan"]["streamed_bytes"] < sum(each.nbytes for each in denoiser_of(stock).parameters())
+    runs = 2 if family in GUIDED_IN_TWO_CALLS else 1
+    assert 0 < tight["plan"]["streamed_bytes"] < runs * sum(each.nbytes for each in denoiser_of(stock).parameters())
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ LEVELS = [
     {"cli"},
     {"__init__"},
     {"api", "doctor"},
-    {"training"},
+    {"training", "serving"},
     {"generation"},
     {"evaluation"},
     {"planning"},
@@ -68,23 +68,23 @@ def test_only_families_know_a_model():
         r"flux|sana|sdxl|stable.?diffusion|unet|gemma|(^|_)(t5|clip)(_|$)|lora_te|text_model|safety_c", re.I
     )
     layers = {"to_q", "to_k", "to_v", "to_out", "q_proj", "attn1", "attn2", "x_embedder", "down_blocks"}
-    declared = {"true_cfg_scale", "latent_channels", "in_channels"}
+    declared = {"latent_channels", "in_channels"}
     for family in FAMILIES.values():
         interface = family.interface
         declared |= {*interface.activations, *interface.exact, interface.time, family.denoiser}
         declared |= {name for encoder in family.text_encoders for name in (encoder.name, encoder.tokenizer)}
-    # Our own settings have these names too. The last is an attribute of torch's convolution.
-    declared -= {"sample", "guidance", "in_channels"}
+    # Our own settings and sizes have these names too. The last is an attribute of torch's convolution.
+    declared -= {"sample", "guidance", "x", "t", "in_channels"}
     found = set()
     for path in PACKAGE.rglob("*.py"):
         place = path.relative_to(PACKAGE)
         for kind, word in words_in_code(path) if place.parts[0] != "families" else ():
             is_help = place.parts[0] == "cli" and " " in word
-            is_ours = word == "clip" or re.search("clip.skip", word)  # NumPy's function, and an option.
+            is_ours = word == "clip" or re.search("clip.skip|CLIP_stop", word)  # NumPy's function, and an option.
             if (
                 (models.search(word) and not (is_help or is_ours))
                 or word in layers
                 or (kind == "string" and word in declared)
             ):
                 found.add(f"{place}: {word}")
-    assert not found
+    assert not found, sorted(found)

@@ -19,9 +19,8 @@ LISTS = DenoiserInterface("x", "t", "cap_feats", Transformer2DModelOutput, rows_
 
 def generate(model, output, options, request, controlnets=()):
     request = Request(**request | {"prompts": [Prompt(**prompt) for prompt in request["prompts"]]})
-    return start(
-        ModelChoice(str(model), controlnets=controlnets), LoadOptions.parse(**options), request, str(output), None
-    )
+    choice, job = ModelChoice(str(model), controlnets=controlnets), "diffloom.generation.job:generate"
+    return start(job, choice, LoadOptions.parse(**options), None, request=request, output=str(output))
 
 
 def load_and_draw(model, size, **options):

@@ -288,7 +288,8 @@ def register():
         "PrivateUse1",
     )
     kernels.impl("convolution_overrideable", lambda *args: _compute(aten.convolution.default, *args), "PrivateUse1")
-    kernels.impl("eye", functools.partial(_compute, aten.eye.default), "PrivateUse1")  # torch's own would resize.
+    for operator in (aten.eye.default, aten.arange.default, aten.arange.start, aten.arange.start_step):
+        kernels.impl(operator, functools.partial(_compute, operator), "PrivateUse1")  # torch's own would resize.
     kernels.impl("scaled_dot_product_attention", _attend, "AutogradPrivateUse1")
     fallback.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
     for operator in (aten.linear, aten.conv2d, aten.matmul, aten.scaled_dot_product_attention):

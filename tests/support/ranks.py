@@ -25,13 +25,21 @@ _PIPELINES += (
 )
 _CONTEXT.set_forkserver_preload(
     [
-        *("diffloom.training.job", "diffloom.generation.job", "deepspeed", "matplotlib.figure", "pytest"),
+        *(
+            "diffloom.training.job",
+            "diffloom.generation.job",
+            "diffloom.serving.job",
+            "deepspeed",
+            "matplotlib.figure",
+            "pytest",
+        ),
         *(f"diffusers.pipelines.{name}" for name in _PIPELINES),
     ]
 )
 
 
 def _rank(work, rank, count, folder, environment):
+    os.environ.pop("DIFFLOOM_API_KEY", None)  # The server that forks may have started in a test that sets it.
     os.environ.update(environment)
     if count > 1:
         os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(count), LOCAL_WORLD_SIZE=str(count))

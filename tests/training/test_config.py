@@ -61,7 +61,7 @@ def test_each_familys_example_trains(family, tiny, photos, tmp_path):
     from support.runs import metrics, train
 
     example = Path(__file__).parents[2] / "examples" / f"{family}.yaml"
-    train(tiny(family), photos, tmp_path, config=example, steps=1, sample={"steps": 1})
+    train(tiny(family), photos, tmp_path, config=example, steps=1, sample={"steps": 2})
     assert metrics(tmp_path)[0]["lr"] < 1e-2, "the example's warm-up applies"
 
 

@@ -37,7 +37,7 @@ def test_every_draw_has_been_encoded_and_has_its_own_noise():
     order = examples(5, 3, batch_size=4, data={"flip": True, "crop": "random", "caption_dropout": 0.25})
     drawn = [each for step in range(1, 201) for each in order.of_step(step)]
     assert {(each.sample, each.crop) for each in drawn} == set(order.every_crop())
-    assert {each.caption for each in drawn} == set(order.every_caption())
+    assert {each.text for each in drawn} == set(order.every_text())
     assert len({each.seed for each in drawn}) == len(drawn)
     assert sum(not each.caption for each in drawn) / len(drawn) == pytest.approx(0.25, abs=0.05)
 

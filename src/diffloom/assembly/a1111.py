@@ -99,11 +99,12 @@ class A1111Prompts:
     """The running call's negative prompt. Some pipelines encode it by itself, as if it were a prompt."""
     _has_read_prompt: bool = False
 
-    def install(self) -> None:
+    def install(self, *, warns: bool) -> None:
+        """It `warns` if another pipeline reads marks with this one's tokenizer."""
         if hasattr(self.pipeline, "check_inputs"):
             wrap(self.pipeline, "check_inputs", self._start_call)
         wrap(self.pipeline, "encode_prompt", self)
-        if hasattr(tokenizer := self.pipeline.tokenizer, "_encode_plus"):
+        if warns and hasattr(tokenizer := self.pipeline.tokenizer, "_encode_plus"):
             wrap(tokenizer, "_encode_plus", functools.partial(_warn_of_marks, []))
 
     def _start_call(self, check: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

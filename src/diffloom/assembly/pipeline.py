@@ -56,6 +56,8 @@ class Assembly:
         self.model, self.options, self.world, self.mesh = model, options, world, mesh
         self.split, self.dtype = options.split or Split(), choose_dtype(options.dtype, world.device)
         self.graphs: Graphs | None = None
+        self.meeting: Wrapper | None = None
+        """Set before `build`, it lets several pipeline calls share the denoiser's runs."""
         self.compiled: CompiledBlocks | WholeBlocks | None = None
         self._asked, self._schedule = options, Schedule()
         self._streamers: dict[str, Streamer] = {}
@@ -129,15 +131,15 @@ class Assembly:
         """Take what the planner has added to the options, and its schedule for this rank."""
         self.options, self._schedule = options, schedule
 
-    def build(self, task: str | None = None) -> Any:
+    def build(self, task: str | None = None, prompt_syntax: str | None = None) -> Any:
         """The stock pipeline for a task, by default the model's own. All share the components, which load once."""
         self.model.pipeline_class(task)
         components, family, options = self._components, self.model.family, self.options
         pipeline = self.model.pipeline_of(components, task)
         draw_noise_in_fp32(pipeline)
         family.tune_pipeline(pipeline)
-        if options.prompt_syntax == "a1111":
-            A1111Prompts(pipeline, self.model, options.loras).install()
+        if (prompt_syntax or options.prompt_syntax) == "a1111":
+            A1111Prompts(pipeline, self.model, options.loras).install(warns=prompt_syntax is None)
         hint_at_unknown_words(pipeline)
         self._guards.on_pipeline(pipeline)
         if self._embeddings:
@@ -146,10 +148,13 @@ class Assembly:
         if self.graphs:
             forbid(pipeline, ("load_lora_weights",), "ONNX stages hold no plain weights; give adapters as lora=")
         else:
-            adapted = () if self._guards.has_plain_layers else self._networks.keys() & self._target.networks.keys()
-            readers: Any = {name: self._sources.get(name) for name in adapted}
-            AdapterLoader(pipeline, self._target, readers).install(has_folded=bool(options.adapters))
+            self.adapter_loader(pipeline).install(has_folded=bool(options.adapters))
         return pipeline
+
+    def adapter_loader(self, pipeline: Any) -> AdapterLoader:
+        adapted = () if self._guards.has_plain_layers else self._networks.keys() & self._target.networks.keys()
+        readers: Any = {name: self._sources.get(name) for name in adapted}
+        return AdapterLoader(pipeline, self._target, readers, self._sources)
 
     @functools.cached_property
     def _components(self) -> dict[str, Any]:
@@ -251,15 +256,16 @@ class Assembly:
         self._compile(denoiser)
         if streamer := self._streamers.get(family.denoiser):
             streamer.install()
-        is_fixed = mesh.replica.size == 1 and not (streamer or options.step_cache)
+        is_fixed = mesh.replica.size == 1 and not (streamer or options.step_cache or self.meeting)
         # A layer's wrappers nest in the order in which they are made, so the step cache also skips transfers.
         stages = self._cuts and Stages(denoiser, interface, self._layers, self._cuts, mesh.stages)
         wrappers = [
             in_calls and mesh.cfg.size > 1 and DivideBranches(interface, mesh.cfg, family.prediction_width(denoiser)),
+            options.step_cache and self._step_cache(denoiser, options.step_cache),
+            self.meeting,
             *shortcuts,
             Cast(interface, denoiser),
             mesh.replica.size > 1 and FollowLead(interface, mesh.replica),
-            options.step_cache and self._step_cache(denoiser, options.step_cache),
             rows.size > 1 and DivideRows(interface, rows),
             stages,
             (mixing := family.modules_without_rows(denoiser)) and RowsApart(interface, mixing),
@@ -271,8 +277,8 @@ class Assembly:
     def _step_cache(self, denoiser: Any, threshold: float) -> StepCache:
         family = self.model.family
         layers = [(denoiser.get_submodule(layer.name), layer.stand_in) for layer in family.deep_layers(denoiser)]
-        agree = self.mesh.replica.from_first
-        return StepCache(family.interface, layers, threshold, is_residual=family.deep_layers_are_residual, agree=agree)
+        traits = {"is_residual": family.deep_layers_are_residual, "text_is_last": family.text_in_deep_layers == "after"}
+        return StepCache(family.interface, layers, threshold, agree=self.mesh.replica.from_first, **traits)
 
     def _guards_of(self, networks: Mapping[str, Any]) -> Guards:
         changes: dict[str, Any] = {

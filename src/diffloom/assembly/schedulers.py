@@ -3,6 +3,7 @@
 import copy
 import inspect
 import math
+from contextlib import suppress
 from typing import Any
 
 import diffusers
@@ -68,6 +69,16 @@ def make_scheduler(model: Model, name: str | None = None, spacing: str | None = 
             )
         changes["timestep_spacing"] = spacing
     return type(scheduler).from_config(scheduler.config, **changes) if changes else scheduler
+
+
+def scheduler_names(model: Model) -> list[str]:
+    """The short ones that this model takes."""
+    found = []
+    for name in sorted(_FOR_FLOW if model.family.is_flow else _FOR_DIFFUSION):
+        with suppress(InputError):
+            make_scheduler(model, name)
+            found.append(name)
+    return found
 
 
 def _takes(cls: Any, setting: str) -> bool:

@@ -63,6 +63,8 @@ class AdapterLoader:
     target: AdapterTarget
     readers: Mapping[str, NetworkReader | None]
     """For each network whose layers lack plain, whole weights. None if this rank holds nothing of it."""
+    sources: Mapping[str, Any]
+    """For the layers that no pipeline runs, which stay on disk in any model."""
 
     def install(self, *, has_folded: bool) -> None:
         pipeline = self.pipeline
@@ -97,7 +99,7 @@ class AdapterLoader:
             if _loaded(self.pipeline) == before:
                 raise
         else:
-            self._add(name, adapter)
+            self.add(name, adapter)
 
     def _is_prepared_for_stock(self) -> bool:
         """diffusers' own offloading and its padding for hot swaps each need its loader."""
@@ -127,7 +129,11 @@ class AdapterLoader:
             raise InputError(f"the adapter {source} cannot be read: {error}") from None
         return parse_adapter(str(source), tensors, settings or {}, self.target)
 
-    def _add(self, name: str, adapter: Adapter) -> None:
+    def remove(self, name: str) -> None:
+        if name in _loaded(self.pipeline):
+            self.pipeline.delete_adapters(name)
+
+    def add(self, name: str, adapter: Adapter) -> None:
         # All that can fail comes first, so that a refused file changes nothing.
         require_switchable(adapter, self.pipeline.components)
         layers = (layer for component in adapter for layer in getattr(self.pipeline, component).modules())
@@ -145,12 +151,12 @@ class AdapterLoader:
                     updates[key].of_part(held[key]) if key in updates and key in held else None for key in keys
                 )
                 if weight and weight.magnitude is not None:
-                    whole = reader.read(keys[0], torch.float32, whole=True) if reader else layer.weight
+                    source = reader or (None if layer.weight.numel() else self.sources[component])
+                    whole = source.read(keys[0], torch.float32, whole=True) if source else layer.weight
                     dora = Magnitudes(updates[keys[0]], whole.detach(), held[keys[0]])
                 if weight or bias:
                     additions.append((network, path, name, weight, bias, dora))
-        if name in _loaded(self.pipeline):
-            self.pipeline.delete_adapters(name)
+        self.remove(name)
         for addition in additions:
             add_adapter(*addition)
         for component, updates in adapter.items():

@@ -10,18 +10,19 @@ from diffloom.cli.doctor import doctor
 from diffloom.cli.export import export
 from diffloom.cli.generate import generate
 from diffloom.cli.plan import plan
+from diffloom.cli.serve import serve
 from diffloom.cli.train import train
 from diffloom.cli.weights import merge, shard
 from diffloom.core.importing import claim_process
 
 
 @click.group(
-    commands=[generate, train, data, plan, shard, merge, export, compare, doctor, demo],
+    commands=[generate, serve, train, data, plan, shard, merge, export, compare, doctor, demo],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 @click.version_option(__version__, prog_name="diffloom")
 def main() -> None:
-    """Fine-tune and run Stable Diffusion, SDXL, Sana and FLUX.1, on one device or many."""
+    """Fine-tune, run and serve diffusion models, on one device or many."""
 
 
 def program() -> None:

@@ -23,7 +23,9 @@ from diffloom.core.options import (
     FAST_STEP_CACHE,
     MAX_RANKS,
     OPTION_NAMES,
+    PROMPT_SYNTAXES,
     QUANTIZATIONS,
+    SPACINGS,
     InputFiles,
     LoadOptions,
     ModelChoice,
@@ -59,20 +61,26 @@ timeout_option = click.option(
     "--timeout", type=float, help=f"Seconds for which a rank waits for another.  [default: {DEFAULT_TIMEOUT:.0f}]"
 )
 slice_option = click.option("--attention-slice", type=int, metavar="N", help="Compute N attention heads at a time.")
-picture_options = together(
-    click.option("--count", type=int, default=1, show_default=True, help="Pictures for each prompt."),
-    click.option("--batch-size", type=int, help="Pictures drawn at once.  [default: 1, or 4 a stage]"),
+sampling_options = together(
     click.option("--size", metavar="WxH", help="[default: the model's native size]"),
     click.option("--steps", type=int, help="[default: the pipeline's]"),
     click.option("--guidance", type=float, help="[default: the pipeline's]"),
     click.option("--true-cfg", type=float, help="Two-branch guidance for FLUX.1, which --negative needs there."),
+)
+picture_options = together(
+    click.option("--count", type=int, default=1, show_default=True, help="Pictures for each prompt."),
+    click.option("--batch-size", type=int, help="Pictures drawn at once.  [default: 1, or 4 a stage]"),
+    sampling_options,
+)
+controlnet_option = click.option(
+    "--controlnet", multiple=True, metavar="MODEL", help="A file, folder or Hub id; repeatable."
 )
 input_options = together(
     click.option("--image", metavar="FILE", help="A picture to redraw."),
     click.option("--strength", type=float, metavar="S", help="How much of it, up to 1.  [default: the pipeline's]"),
     click.option("--mask", metavar="FILE", help="Redraw only where this is white, or erased."),
     click.option("--reference", multiple=True, metavar="FILE", help="A picture to edit by instruction; repeatable."),
-    click.option("--controlnet", multiple=True, metavar="MODEL", help="A file, folder or Hub id; repeatable."),
+    controlnet_option,
     click.option("--control", multiple=True, metavar="FILE", help="The edges, depth or pose for each ControlNet."),
     click.option("--control-scale", multiple=True, type=float, metavar="S", help="[default: the pipeline's]"),
     click.option(
@@ -116,6 +124,30 @@ speed_options = together(
     click.option(
         "--fast", is_flag=True, help="The step cache, and the --quantize that is fastest on the device. Lossy."
     ),
+)
+loading_options = together(
+    click.option("--scheduler", metavar="NAME", help="euler, euler-a, dpmpp-2m, unipc, ..., or a diffusers class."),
+    click.option("--spacing", metavar="|".join(SPACINGS), help="Of the steps; Turbo and Lightning need trailing."),
+    click.option(
+        "--guidance-rescale", type=float, metavar="R", help="Against overexposure in v-prediction models; try 0.7."
+    ),
+    lora_option,
+    click.option("--embedding", multiple=True, metavar="FILE[:WORD]", help="A textual inversion; repeatable."),
+    click.option("--clip-skip", type=int, metavar="N", help="2 reads the text encoder's last layer but one."),
+    click.option(
+        "--prompt-syntax", metavar="|".join(PROMPT_SYNTAXES), help="a1111: (word:1.3), BREAK, any length, <lora:name>."
+    ),
+    click.option("--loras", metavar="DIR", help="A folder of adapters, to be chosen by name."),
+    split_options,
+    cuts_option,
+    device_options,
+    speed_options,
+    click.option("--provider", metavar="NAME", help="onnxruntime's execution provider.  [default: cpu]"),
+    click.option("--graphs", metavar="DIR", help="Stages from `export onnx`, for --engine onnx.  [default: cached]"),
+    slice_option,
+    memory_options,
+    timeout_option,
+    model_options,
 )
 
 

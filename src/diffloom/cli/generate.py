@@ -2,27 +2,23 @@ from pathlib import Path
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
 from diffloom.cli.common import (
-    cuts_option,
-    device_options,
     input_options,
-    lora_option,
-    memory_options,
+    loading_options,
     model_choice,
-    model_options,
     picture_options,
     reporting,
     request_of,
-    slice_option,
-    speed_options,
-    split_options,
     take_load_options,
-    timeout_option,
 )
+from diffloom.core.errors import InputError
 from diffloom.core.importing import import_name
-from diffloom.core.options import PROMPT_SYNTAXES, SPACINGS, Prompt
+from diffloom.core.options import OPTION_NAMES, ModelChoice, Prompt
 from diffloom.data.prompts import read_prompts
+
+_CHOSEN_BY_REQUEST = {"lora", "scheduler", "prompt_syntax", "timeout"}
 
 
 @click.command()
@@ -34,35 +30,33 @@ from diffloom.data.prompts import read_prompts
 @picture_options
 @input_options
 @click.option("--seed", type=int, help="The first picture's seed; the others count on.  [default: drawn]")
-@click.option("--scheduler", metavar="NAME", help="euler, euler-a, dpmpp-2m, unipc, ..., or a diffusers class.")
-@click.option("--spacing", metavar="|".join(SPACINGS), help="Of the steps; Turbo and Lightning need trailing.")
-@click.option(
-    "--guidance-rescale", type=float, metavar="R", help="Against overexposure in v-prediction models; try 0.7."
-)
-@lora_option
-@click.option("--embedding", multiple=True, metavar="FILE[:WORD]", help="A textual inversion; repeatable.")
-@click.option("--clip-skip", type=int, metavar="N", help="2 reads the text encoder's last layer but one.")
-@click.option(
-    "--prompt-syntax", metavar="|".join(PROMPT_SYNTAXES), help="a1111: (word:1.3), BREAK, any length, <lora:name>."
-)
-@click.option("--loras", metavar="DIR", help="Where <lora:name> looks.")
-@split_options
-@cuts_option
-@device_options
-@speed_options
-@click.option("--provider", metavar="NAME", help="onnxruntime's execution provider.  [default: cpu]")
-@click.option("--graphs", metavar="DIR", help="Stages from `export onnx`, for --engine onnx.  [default: cached]")
-@slice_option
-@memory_options
-@timeout_option
-@model_options
+@loading_options
 @reporting
 def generate(output: str, prompts: tuple[str, ...], prompt_file: str | None, devices: int | None, **rest: Any) -> Any:
-    """Draw pictures with MODEL: a Hub id, a diffusers or shard folder, a single-file checkpoint, or `starter`."""
+    """Draw pictures with MODEL.
+
+    MODEL is a Hub id, a diffusers or shard folder, a single-file checkpoint, `starter`, or the http:// address of a
+    `diffloom serve`.
+    """
+    is_remote = rest["model"].startswith(("http://", "https://"))
+    if is_remote:
+        _require_only_request_options()
+    names = rest.pop("lora") if is_remote else ()
     model, options = model_choice(rest), take_load_options(rest)
-    listed = read_prompts(Path(prompt_file), options.prompt_syntax) if prompt_file else ()
+    listed = read_prompts(Path(prompt_file), options.prompt_syntax, is_remote=is_remote) if prompt_file else ()
     request = request_of([*map(Prompt, prompts), *listed], rest)
 
-    start = import_name("diffloom.generation.start:start")
-    result = start(model, options, request, output, devices)
+    if is_remote:
+        result = import_name("diffloom.serving.client:generate")(model.name, options, names, request, output)
+    else:
+        start = import_name("diffloom.generation.start:start")
+        result = start("diffloom.generation.job:generate", model, options, devices, request=request, output=output)
     return result, "\n".join(image["path"] for image in result["images"])
+
+
+def _require_only_request_options() -> None:
+    context = click.get_current_context()
+    fixed = {*OPTION_NAMES, *vars(ModelChoice("")), "part", "controlnet", "devices"} - _CHOSEN_BY_REQUEST
+    for parameter in context.command.params:
+        if parameter.name in fixed and context.get_parameter_source(parameter.name) == ParameterSource.COMMANDLINE:
+            raise InputError(f"{parameter.opts[0]} is fixed when the server starts; give it to `diffloom serve`")

@@ -2,9 +2,9 @@
 
 import functools
 import inspect
-import threading
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
@@ -14,7 +14,7 @@ from tqdm import tqdm
 from diffloom.core.wrapping import wrap
 
 T = TypeVar("T")
-_thread = threading.local()
+_running: ContextVar["Call | None"] = ContextVar("call", default=None)
 
 
 @dataclass
@@ -42,6 +42,11 @@ class Call:
     is_guided: bool = False
     """Whether the step has both guidance branches."""
 
+    is_reusing: bool = False
+    """Whether the step cache skips the deep layers for all rows."""
+    owners: Sequence[tuple["Call", int]] = ()
+    """If this joins the rows of several calls, each row's own call and its number there."""
+
     def kept(self, owner: object, source: object, compute: Callable[[], T]) -> T:
         """What `compute` gave at this turn of an earlier step, if the pipeline passed the very same `source`."""
         key = owner, self.turn
@@ -51,17 +56,26 @@ class Call:
 
 
 def current() -> Call | None:
-    return None if torch.compiler.is_compiling() else getattr(_thread, "call", None)
+    return None if torch.compiler.is_compiling() else _running.get()
+
+
+@contextmanager
+def continuing(call: Call) -> Iterator[None]:
+    outer = current()
+    _running.set(call)
+    try:
+        yield
+    finally:
+        _running.set(outer)
 
 
 @contextmanager
 def running(call: Call) -> Iterator[Call]:
-    outer, _thread.call = current(), call
     try:
-        yield call
+        with continuing(call):
+            yield call
     finally:
         call.caches.clear()
-        _thread.call = outer
 
 
 @contextmanager

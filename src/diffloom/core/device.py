@@ -199,6 +199,10 @@ def _own_backend(device: torch.device) -> str | None:
     return None if device.type == "mps" else dist.Backend.default_device_backend_map.get(device.type)
 
 
+def has_complex_numbers(device: torch.device) -> bool:
+    return device.type in ("cpu", "cuda", "xpu", "mps", "meta")
+
+
 def collective_backend(device: torch.device) -> str:
     """The device's own backend for its tensors, and gloo for control messages."""
     if (backend := _own_backend(device)) is None:

@@ -39,10 +39,16 @@ class DenoiserInterface:
     """Whether latents, text and the prediction are lists with a tensor for each row."""
     listed: tuple[str, ...] = ()
     """Further lists with an entry for each row."""
+    text_mask: str | None = None
+    """Which of `exact` hides padding, if texts of different lengths can share a call."""
 
     @property
     def activations(self) -> tuple[str, ...]:
         return self.latents, self.text, *self.embeddings, *self.control
+
+    @property
+    def lists(self) -> tuple[str, ...]:
+        return *self.listed, *(self.latents, self.text) * self.rows_are_lists
 
     def rows(self, inputs: Inputs) -> int:
         return len(inputs[self.latents])
@@ -58,8 +64,7 @@ class DenoiserInterface:
             inputs,
             (*self.activations, self.time, *self.exact),
         )
-        lists = *self.listed, *(self.latents, self.text) * self.rows_are_lists
-        taken |= {name: inputs[name][part] for name in lists if len(inputs.get(name) or ()) == count}
+        taken |= {name: inputs[name][part] for name in self.lists if len(inputs.get(name) or ()) == count}
         call = calls.current() or calls.Call()
         outer, call.rows = call.rows, call.rows and call.rows[part]
         try:

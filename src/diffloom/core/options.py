@@ -98,7 +98,7 @@ class AdapterChoice:
         if _is_pair(value):
             path, scale = os.fspath(value[0]), float(value[1])
         elif isinstance(value, str | os.PathLike):
-            path, scale = _split_scale(os.fspath(value))
+            path, scale = split_scale(os.fspath(value))
         else:
             raise InputError(f"the adapter {value!r} should be a path or a (path, scale) pair")
         if not math.isfinite(scale):
@@ -115,7 +115,7 @@ def _is_pair(value: Any) -> bool:
     return isinstance(value, tuple | list) and len(value) == 2 and isinstance(value[1], int | float)
 
 
-def _split_scale(text: str) -> tuple[str, float]:
+def split_scale(text: str) -> tuple[str, float]:
     path, colon, scale = text.rpartition(":")
     if colon and not Path(text).exists():
         try:

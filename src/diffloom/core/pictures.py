@@ -16,11 +16,11 @@ RECORD_KEY = "diffloom"
 RECORD_VERSION = 1
 
 
-def encode_png(image: Image.Image, record: dict[str, Any]) -> bytes:
+def encode_png(image: Image.Image, record: dict[str, Any], **options: Any) -> bytes:
     text = PngImagePlugin.PngInfo()
     text.add_text(RECORD_KEY, json.dumps({"version": RECORD_VERSION, **record}, ensure_ascii=False))
     buffer = io.BytesIO()
-    image.save(buffer, "PNG", pnginfo=text)
+    image.save(buffer, "PNG", pnginfo=text, **options)
     return buffer.getvalue()
 
 

@@ -53,6 +53,12 @@ def _open(content: bytes) -> Image.Image:
     return image
 
 
+def count_pixels(content: bytes) -> int:
+    """From the header."""
+    with closing(_open(content)) as image:
+        return image.width * image.height
+
+
 def _load(image: Image.Image) -> None:
     try:
         image.load()
@@ -84,7 +90,7 @@ def decode_image(content: bytes) -> Image.Image:
     return canvas
 
 
-def decode_mask(content: bytes) -> Image.Image:
+def decode_mask(content: bytes, *, finds_strokes: bool = True) -> Image.Image:
     """White where it marks a picture: by brightness, or by transparency if it has any.
 
     A hole that was erased is marked, as in ComfyUI. So are white strokes on nothing, as in A1111.
@@ -94,7 +100,12 @@ def decode_mask(content: bytes) -> Image.Image:
     if opacity is None or opacity.getextrema() == (255, 255):
         return grey
     visible = np.asarray(grey)[np.asarray(opacity) > 127]
-    return opacity if visible.size and visible.min() >= _WHITE else ImageOps.invert(opacity)
+    return opacity if finds_strokes and visible.size and visible.min() >= _WHITE else ImageOps.invert(opacity)
+
+
+def has_hole(content: bytes) -> bool:
+    opacity = _decode(content, is_mask=True)[1]
+    return opacity is not None and any(opacity.histogram()[:128])
 
 
 def decode_weights(content: bytes) -> Image.Image:

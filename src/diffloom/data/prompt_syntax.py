@@ -56,26 +56,36 @@ def weighted_parts(prompt: str) -> list[tuple[str, float] | None]:
     return parts
 
 
-def named_adapters(prompt: str, folder: str | None) -> tuple[AdapterChoice, ...]:
+def adapters_in(folder: str) -> dict[str, Path]:
     """A name is that of a file, without its extension, or of a run, anywhere in the folder."""
+    files = sorted(Path(folder).rglob("*.safetensors"), key=lambda path: (len(path.parts), path), reverse=True)
+    runs = {path.parent.name: path.parent for path in Path(folder).glob("*/run.json")}
+    return runs | {path.stem: path for path in files}
+
+
+def adapter_marks(prompt: str) -> list[tuple[str, float]]:
+    """The name and scale in each."""
     found = []
     for match in _ADAPTER.finditer(prompt):
-        if folder is None:
-            raise InputError(f"the prompt has {match[0]}; give the folder of adapters with --loras")
-        files = sorted(Path(folder).rglob("*.safetensors"), key=lambda path: (len(path.parts), path), reverse=True)
-        known = {path.parent.name: path.parent for path in Path(folder).glob("*/run.json")} | {
-            path.stem: path for path in files
-        }
-        if (name := match[1].strip()) not in known:
-            raise InputError(f"{folder} has no adapter {name!r}" + (f"; try {nearest(name, known)}" if known else ""))
         try:
-            scale = float(match[2] or 1)
+            name, scale = match[1].strip(), float(match[2] or 1)
         except ValueError:
             scale = math.nan
         if not math.isfinite(scale):
-            raise InputError(f"{match[0]} should have one scale, as in <lora:{name}:0.8>")
-        found.append(AdapterChoice(str(known[name]), scale))
-    return tuple(found)
+            raise InputError(f"{match[0]} should have one scale, as in <lora:{match[1].strip()}:0.8>")
+        found.append((name, scale))
+    return found
+
+
+def named_adapters(prompt: str, folder: str | None) -> tuple[AdapterChoice, ...]:
+    if not (marks := adapter_marks(prompt)):
+        return ()
+    if folder is None:
+        raise InputError(f"the prompt has <lora:{marks[0][0]}>; give the folder of adapters with --loras")
+    known = adapters_in(folder)
+    for name in (name for name, _ in marks if name not in known):
+        raise InputError(f"{folder} has no adapter {name!r}" + (f"; try {nearest(name, known)}" if known else ""))
+    return tuple(AdapterChoice(str(known[name]), scale) for name, scale in marks)
 
 
 def has_adapters(prompt: str) -> bool:

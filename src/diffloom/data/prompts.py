@@ -8,7 +8,7 @@ from typing import Any
 
 from diffloom.core.errors import InputError, some_of
 from diffloom.core.logs import log
-from diffloom.core.options import AdapterChoice, InputFiles, Prompt
+from diffloom.core.options import AdapterChoice, InputFiles, Prompt, split_scale
 from diffloom.data import tables
 from diffloom.data.text import read_text
 
@@ -30,7 +30,8 @@ _KOHYA = {"n": "negative", "w": "width", "h": "height", "d": "seed", "l": "guida
 _OPTION = re.compile(r"\s--([a-z]{1,4})\s+")
 
 
-def read_prompts(path: Path, syntax: str = "plain") -> list[Prompt]:
+def read_prompts(path: Path, syntax: str = "plain", *, is_remote: bool = False) -> list[Prompt]:
+    """For a server, adapters are its names, and no files."""
     text = read_text(path, MAX_FILE_BYTES).replace("\xa0", " ")
     if text.count("\n") > MAX_LINES:
         raise InputError(f"{path} has more than {MAX_LINES:,} lines; draw it in several parts")
@@ -54,7 +55,7 @@ def read_prompts(path: Path, syntax: str = "plain") -> list[Prompt]:
     prompts = []
     for line, row in rows:
         try:
-            prompts.append(_prompt_of(row, path.parent))
+            prompts.append(_prompt_of(row, path.parent, is_remote))
         except InputError as error:
             raise InputError(f"{path}, line {line}: {error}") from None
     return prompts
@@ -68,7 +69,7 @@ def _with_options(line: str) -> dict[str, str]:
     return {"prompt": prompt} | {columns.get(name, f"--{name}"): value for name, value in options.items()}
 
 
-def _prompt_of(row: Mapping[str, Any], folder: Path) -> Prompt:
+def _prompt_of(row: Mapping[str, Any], folder: Path, is_remote: bool) -> Prompt:
     def cell(name: str) -> str | None:
         value = next((row[column] for column in _COLUMNS[name] if column in row), None)
         if name in ("lora", "reference", "control") and isinstance(value, list):
@@ -83,7 +84,9 @@ def _prompt_of(row: Mapping[str, Any], folder: Path) -> Prompt:
     if (width is None) != (height is None):
         raise InputError("it needs both a width and a height, or neither")
     size = cell("size") or (f"{width}x{height}" if width else None)
-    adapters = tuple(_adapter(name, folder) for name in _names(cell("lora")))
+    adapters = tuple(
+        AdapterChoice(*split_scale(name)) if is_remote else _adapter(name, folder) for name in _names(cell("lora"))
+    )
     image, mask = (name and _picture(name, folder) for name in (cell("image"), cell("mask")))
     several = (tuple(_picture(name, folder) for name in _names(cell(column))) for column in ("reference", "control"))
     guidance, strength = (_decimal(name, cell(name)) for name in ("guidance", "strength"))

@@ -5,7 +5,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import diffusers
 import torch
@@ -147,6 +147,8 @@ class Family(ABC):
     """Whether it always hands it the noise levels too."""
     axes: ClassVar[tuple[str, ...]] = ("data", "cfg", "stages", "tensor")
     deep_layers_are_residual: ClassVar[bool] = True
+    text_in_deep_layers: ClassVar[Literal["before", "after"] | None] = None
+    """Where their input has the text's tokens beside the picture's, if the batch decides how many."""
     tuned_layers: ClassVar[Mapping[type, type]] = {}
     block_text_arguments: ClassVar[Mapping[str, str]] = {
         "encoder_hidden_states": "encoder_hidden_states",
@@ -327,6 +329,10 @@ class Family(ABC):
     def few_step_settings(self, source: Source) -> str | None:
         """The options that a model was made for, if it was distilled to a few steps."""
         return None
+
+    def as_latents(self, sample: Tensor, rows: int, columns: int) -> Tensor:
+        """What the pipeline hands its scheduler, laid out as `encode_image` returns it."""
+        return sample
 
     def flagged(self, output: Any) -> Sequence[bool]:
         """For each picture, whether a checker blacked it out."""

@@ -44,6 +44,9 @@ class JointFamily(Family):
         line = [scheduler_config[name] for name in names if name in scheduler_config]
         return math.exp(calculate_shift(latent_shape[-2:].numel() // PATCH**2, *line))
 
+    def as_latents(self, sample: Tensor, rows: int, columns: int) -> Tensor:
+        return from_tokens(sample, sample.new_empty(0, 0, rows, columns)) if sample.ndim == 3 else sample
+
     def read_together(self, module: Any) -> list[tuple[str, ...]]:
         return [names for names in (QKV, TEXT_QKV) if getattr(module, names[0], None) is not None]
 

@@ -21,8 +21,14 @@ def rope_of_tables(tables: Sequence[Tensor] | None) -> Rope | None:
     return None if tables is None else (tables[0][:, ::2], tables[1][:, ::2])
 
 
+def as_real(table: Tensor) -> Tensor:
+    """For a device without complex numbers: each real part, and then its imaginary one."""
+    return torch.view_as_real(table).flatten(-2) if table.is_complex() else table
+
+
 def rope_of_complex(*streams: Tensor) -> Rope:
-    turns = torch.cat([torch.view_as_real(each) for each in streams], -3)
+    """Or from those of `as_real`."""
+    turns = torch.cat([as_real(each).unflatten(-1, (-1, 2)) for each in streams], -3)
     return turns[..., 0], turns[..., 1]
 
 

@@ -258,5 +258,5 @@ class Klein(JointFamily):
             scheduler=diffusers.FlowMatchEulerDiscreteScheduler(shift=3.0, use_dynamic_shifting=True),
         )
         for name in _MODULATIONS:  # Without biases, the gates would start nearly shut.
-            getattr(pipeline.transformer, name).linear.weight.data *= 5
+            getattr(pipeline.transformer, name).linear.weight.data *= 2.5
         return pipeline

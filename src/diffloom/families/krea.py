@@ -114,6 +114,7 @@ class Krea(WithQwenAutoencoder):
     text_tokens = 128
     lora_targets = (*_PROJECTIONS, "to_out.0")
     guidance_is_off_at = 0
+    text_in_deep_layers = "before"
     varying_block_arguments = _BY_TOKEN
     zero_centred_norms = (Krea2RMSNorm,)
     why_no_onnx = "its text is cut to the prompt's length, while a graph has one"

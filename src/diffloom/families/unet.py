@@ -50,6 +50,7 @@ class UNetFamily(Family):
         text="encoder_hidden_states",
         output=UNet2DConditionOutput,
         embeddings=("timestep_cond",),
+        text_mask="encoder_attention_mask",
         exact=(
             "added_cond_kwargs",
             "class_labels",

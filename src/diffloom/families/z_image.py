@@ -8,9 +8,11 @@ import diffusers
 import torch
 import transformers
 from diffusers.models.modeling_outputs import Transformer2DModelOutput
+from diffusers.models.transformers.transformer_z_image import RopeEmbedder
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from diffloom.core.device import has_complex_numbers
 from diffloom.core.interface import DenoiserInterface, LatentSpace
 from diffloom.core.wrapping import wrap
 from diffloom.families import seeded
@@ -18,7 +20,7 @@ from diffloom.families.attention import QKV, project_out
 from diffloom.families.base import Condition, config_like, count_blocks
 from diffloom.families.encoders import posterior
 from diffloom.families.joint import PATCH, JointFamily, divide_joint_attention, unchanged
-from diffloom.families.joint_attention import JointAttention, bias_by_key, rope_of_complex
+from diffloom.families.joint_attention import JointAttention, as_real, bias_by_key, rope_of_complex
 from diffloom.families.language_models import chat_tokens, language_model
 from diffloom.families.original_layout import renamed_layers
 from diffloom.kernels.attention import Kernel
@@ -58,6 +60,15 @@ def _states_of(index: Mapping[str, Any]) -> Sequence[int]:
 def _texts(condition: Condition) -> list[Tensor]:
     lengths = condition["mask"].sum(1).tolist()
     return [states[:length] for states, length in zip(condition["states"], lengths, strict=True)]
+
+
+class _Rope(RopeEmbedder):
+    freqs_cis: Any
+
+    def __call__(self, ids: Tensor) -> Tensor:
+        if self.freqs_cis is None and not has_complex_numbers(ids.device):
+            self.freqs_cis = list(map(as_real, self.precompute_freqs_cis(self.axes_dims, self.axes_lens, self.theta)))
+        return super().__call__(ids)
 
 
 class _Attention(JointAttention):
@@ -100,6 +111,7 @@ class ZImage(JointFamily):
     text_tokens = 128
     lora_targets = (*QKV, "to_out.0", "w1", "w2", "w3")
     gives_sigmas = True
+    text_in_deep_layers = "after"
     guidance_is_off_at = 0
     varying_block_arguments = _BY_TOKEN
     reads_originals_in_place = True
@@ -159,6 +171,7 @@ class ZImage(JointFamily):
 
     def tune(self, denoiser: Any, sequence: Group, kernel: Kernel) -> None:
         self.tune_controlnet(denoiser, kernel)
+        denoiser.rope_embedder.__class__ = _Rope
         if sequence.size > 1:
             divided = DividedTokens(sequence, kernel)
             divided.divide_inputs(denoiser, dict.fromkeys(self.interface.control, 1))

@@ -11,7 +11,7 @@ from PIL import Image
 from diffloom.core import calls
 from diffloom.core.errors import DiffloomError
 from diffloom.core.logs import log
-from diffloom.core.wrapping import is_wrapped, wrap
+from diffloom.core.wrapping import wrap
 from diffloom.families.base import Family, Sampling
 from diffloom.generation.inputs import InputPictures
 
@@ -34,9 +34,10 @@ def draw(
 ) -> list[Image.Image]:
     """`text` is the pipeline's `prompt`, or its embeddings. `on_step` is told each step's share of the call."""
     pipeline.set_progress_bar_config(disable=True)
+    step = pipeline.scheduler.step
     if (
-        not is_wrapped(pipeline.scheduler, "step")
-        and "generator" in inspect.signature(pipeline.scheduler.step).parameters
+        _step_with_calls_noise not in getattr(step, "wrappers", ())
+        and "generator" in inspect.signature(step).parameters
     ):
         wrap(pipeline.scheduler, "step", _step_with_calls_noise)
     generators = [torch.Generator("cpu").manual_seed(seed) for seed in seeds]

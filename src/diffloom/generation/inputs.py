@@ -2,7 +2,7 @@
 
 import hashlib
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -27,19 +27,25 @@ class InputPictures:
     """Each file's role, path and hash."""
 
     @classmethod
-    def read(cls, files: InputFiles) -> "InputPictures":
+    def read(
+        cls,
+        files: InputFiles,
+        uploads: Mapping[str, bytes] | None = None,
+        read_mask: Callable[[bytes], Image.Image] = decode_mask,
+    ) -> "InputPictures":
+        """With `uploads`, the files' names are keys of that, and no file is opened."""
         records = []
 
         def read(role: str, path: str, decode: Callable[[bytes], Image.Image] = decode_image) -> Image.Image:
-            content = _content_of(role, Path(path))
+            content = _content_of(role, Path(path)) if uploads is None else uploads[path]
             records.append({"role": role, "path": path, "sha256": hashlib.sha256(content).hexdigest()})
             try:
                 return decode(content)
             except BadImageError as error:
-                raise InputError(f"the {role} {path} {error}") from None
+                raise InputError(f"the {path if uploads else f'{role} {path}'} {error}") from None
 
         image = read("image", files.image) if files.image else None
-        mask = read("mask", files.mask, decode_mask) if files.mask else None
+        mask = read("mask", files.mask, read_mask) if files.mask else None
         if image and mask:
             check_mask(mask, image, str(files.mask))
         references = tuple(read("reference", path) for path in files.references)

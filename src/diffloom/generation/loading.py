@@ -27,10 +27,13 @@ def assemble(
     world: World,
     components: Mapping[str, Any],
     request: Request | None = None,
+    *,
+    is_sample: bool = False,
 ) -> tuple[Assembly, dict[Any, Any], Plans]:
     """Check all input, and plan if need be. Given a request, also its settings by kind of picture.
 
     Replicas then draw a request's batches apart. Without one, every rank makes every pipeline call.
+    A request that `is_sample` only tells the planner what to expect.
     """
     with world.ranks.refusing_together():
         options = for_device(options, world.device.type, quantized_products(world.device))
@@ -40,7 +43,7 @@ def assemble(
         model = Model.open(choice, components, variants=variants, adapters=options.adapters)
         if request:
             model.require_complete()
-        samplings = samplings_of(model, request) if request else {}
+        samplings = samplings_of(model, request) if request and not is_sample else {}
     plans, planned = Plans(model, options, world, components, request, list(samplings.values())), None
     if options.max_memory or (world.ranks.size > 1 and options.split is None):
         planned = plans.choose(options.split)

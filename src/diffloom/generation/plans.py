@@ -19,6 +19,7 @@ from diffloom.generation.request import Request
 from diffloom.generation.sampling import samplings_of
 from diffloom.generation.start import settle_split
 from diffloom.optimize.offload import Schedule
+from diffloom.planning.capacity import Capacity
 from diffloom.planning.estimates import Estimate, Job
 from diffloom.planning.hardware import Hardware
 from diffloom.planning.planner import Planner
@@ -26,7 +27,7 @@ from diffloom.planning.profile import ModelProfile
 from diffloom.split.world import World
 
 
-def _usual_sampling(model: Model, request: Request) -> Sampling:
+def usual_sampling(model: Model, request: Request) -> Sampling:
     """For the model's own task, whose input pictures are not known."""
     size = model.picture_size(parse_size(request.size) if request.size else None)
     sampling = Sampling(*size, request.steps, request.guidance, request.true_cfg, task=model.own_task)
@@ -43,7 +44,7 @@ def _planner(
 ) -> Planner:
     """Without a request, for one picture of the native size."""
     model, is_known, request = profile.model, request is not None, request or Request([Prompt("")])
-    samplings = samplings or [_usual_sampling(model, request)]
+    samplings = samplings or [usual_sampling(model, request)]
     largest = max(samplings, key=lambda each: each.width * each.height + sum(map(math.prod, each.references)))
     branches, pictures = (
         1 + model.family.runs_both_branches(model.source, largest),
@@ -167,6 +168,9 @@ class Plans:
         if gain := planner.lossy_gain(best):
             log.info("%s", gain)
         return best
+
+    def capacity(self, split: Split) -> Capacity:
+        return Capacity.of(self._planner(replace(self._options, split=split)))
 
     @contextmanager
     def advising_on_memory(self, assembly: Assembly) -> Iterator[None]:

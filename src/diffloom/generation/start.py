@@ -1,4 +1,4 @@
-"""Settling the split and the number of ranks for `generate`, and starting them. This imports no model code."""
+"""Settling the split and the number of ranks for drawing, and starting them. This imports no model code."""
 
 from dataclasses import replace
 from typing import Any
@@ -6,7 +6,6 @@ from typing import Any
 from diffloom.assembly.validation import check_options
 from diffloom.core.hub import local_model
 from diffloom.core.options import LoadOptions, ModelChoice
-from diffloom.generation.request import Request
 from diffloom.launch.supervisor import run_on_ranks
 from diffloom.split.world import launched_ranks
 from diffloom.weights.shards import Shards, chosen_split
@@ -21,13 +20,20 @@ def settle_split(choice: ModelChoice, options: LoadOptions) -> LoadOptions:
 
 
 def start(
-    choice: ModelChoice, options: LoadOptions, request: Request, output: str, devices: int | None
+    job: str,
+    choice: ModelChoice,
+    options: LoadOptions,
+    devices: int | None,
+    *,
+    finishes_first: bool = False,
+    **arguments: Any,
 ) -> dict[str, Any]:
+    """Run `job`, a function named as `module:name`, on as many ranks as the split needs."""
     asked, options, ranks = options.split, settle_split(choice, options), devices or launched_ranks()
     if options.split and ranks != (needed := options.ranks_of(options.split, ranks).ranks):
         options.split.require_ranks(
             ranks, f"{choice.name} was sharded for {options.split}, and " * (asked != options.split)
         )
         ranks = needed
-    arguments = {"choice": choice, "options": options, "request": request, "output": output}
-    return run_on_ranks("diffloom.generation.job:generate", arguments, ranks or 1, options.torch_device)
+    arguments |= {"choice": choice, "options": options}
+    return run_on_ranks(job, arguments, ranks or 1, options.torch_device, saves=finishes_first)

@@ -60,9 +60,8 @@ class _State:
     def __init__(self, shape: torch.Size) -> None:
         self.shape, self.branch, self.reused = shape, 0, torch.zeros(shape[0], dtype=torch.bool)
         self.drift: _Drift | None = None
-        self.deep_input: Tensor
         self.features: dict[int, dict[int, Tensor]] = {}
-        """By branch, and by the first of the rows that this rank computed together."""
+        """By branch and row."""
 
 
 class StepCache:
@@ -70,6 +69,7 @@ class StepCache:
 
     Args:
         is_residual: Whether the deep layers add to their input, so that only their addition is reused.
+        text_is_last: Whether any text tokens follow the picture's in those layers, instead of leading them.
         agree: Gives every rank the first rank's verdict.
     """
 
@@ -81,9 +81,10 @@ class StepCache:
         *,
         is_residual: bool,
         agree: Callable[[Tensor], Tensor],
+        text_is_last: bool = False,
     ) -> None:
         self._interface, self._threshold, self._is_residual, self._agree = interface, threshold, is_residual, agree
-        self._layers = layers
+        self._layers, self._text_is_last = layers, text_is_last
         for index, (module, _) in enumerate(layers):
             wrap(module, "forward", functools.partial(self._run_layer, index))
 
@@ -101,6 +102,7 @@ class StepCache:
             state.features[state.branch], state.reused = {}, torch.zeros_like(state.reused)
         elif state.branch == 0:
             state.reused = self._agree(self._verdict(state, latents, call.stacked_branches))
+        call.is_reusing = bool(state.reused.all())
         prediction = forward(inputs)
         if state.branch == 0 and state.drift is None:
             state.drift = _Drift(latents, prediction.to(torch.float32, copy=True))
@@ -112,22 +114,32 @@ class StepCache:
         return state.drift.is_below(self._threshold, latents, branches)
 
     def _run_layer(self, index: int, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if (call := calls.current()) is None or self not in call.caches or call.rows is None:
+        if (call := calls.current()) is None or call.rows is None or not (call.owners or self in call.caches):
             return forward(*args, **kwargs)
-        state, (module, stand_in) = call.caches[self], self._layers[index]
+        owners = (call.owners[row] if call.owners else (call, row) for row in call.rows)
+        rows, (module, stand_in) = [(owner.caches[self], row) for owner, row in owners], self._layers[index]
         if index == 0:
-            state.deep_input = tree_leaves(stand_in(module, *args, **kwargs))[-1]
-        reused = state.reused[call.rows.start : call.rows.stop]
-        output = stand_in(module, *args, **kwargs) if reused.all() else forward(*args, **kwargs)
+            call.caches[self, "input"] = tree_leaves(stand_in(module, *args, **kwargs))[-1]
+        reused = [bool(state.reused[row]) for state, row in rows]
+        output = stand_in(module, *args, **kwargs) if all(reused) else forward(*args, **kwargs)
         if index < len(self._layers) - 1:
             return output
         (*others, computed), packaging = tree_flatten(output)
-        # The text's tokens may have joined the picture's on the way, ahead of them.
-        joined = (0, 0, computed.shape[1] - state.deep_input.shape[1], 0)
-        base = F.pad(state.deep_input.float(), joined) if self._is_residual else 0
-        kept, features = state.features[state.branch], computed.float() - base
-        if reused.any():
-            features = torch.where(_by_row(reused, computed), kept[call.rows.start], features)
-            computed = torch.where(_by_row(reused, computed), (base + features).to(computed.dtype), computed)
-        kept[call.rows.start] = features
+        deep_input = call.caches.pop((self, "input"))
+        base = self._as_long_as(computed, deep_input.float()) if self._is_residual else 0
+        features = computed.float() - base
+        for place, (state, row) in enumerate(rows):
+            kept = state.features[state.branch]
+            if reused[place]:
+                features[place] = self._as_long_as(features, kept[row][None])[0]
+            else:
+                kept[row] = features[place]
+        if any(reused):
+            restored = (base + features).to(computed.dtype)
+            computed = torch.where(_by_row(torch.tensor(reused), computed), restored, computed)
         return tree_unflatten([*others, computed], packaging)
+
+    def _as_long_as(self, like: Tensor, tokens: Tensor) -> Tensor:
+        """Only text tokens come and go, and nothing reads those afterwards."""
+        more = like.shape[1] - tokens.shape[1]
+        return F.pad(tokens, (0, 0, 0, more) if self._text_is_last else (0, 0, more, 0)) if more else tokens

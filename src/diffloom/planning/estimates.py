@@ -123,6 +123,11 @@ class Estimator:
             seconds + COMPILING_SECONDS * (self._options.engine == "compile"),
         )
 
+    def working_bytes(self) -> tuple[float, float]:
+        """The activations of decoding, and of a step."""
+        denoiser = self._profile.family.denoiser
+        return self._activations("vae", is_offloaded=False), self._activations(denoiser, is_offloaded=False)
+
     @functools.cached_property
     def _prompts_together(self) -> int:
         """As many as an offloaded text encoder can take in the memory that the picture needs anyway."""

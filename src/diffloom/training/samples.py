@@ -39,7 +39,7 @@ class Sampler:
             request = Request([Prompt("")], size=size, steps=sample.steps, guidance=sample.guidance)
             self._sampling = replace(next(iter(samplings_of(model, request).values())), negative=None)
         except InputError as error:
-            raise InputError(f"sample.size: {error}") from None
+            raise InputError(f"sample: {error}") from None
         if self.prompts:
             check_steps(model, make_scheduler(model), sample.steps)
 

@@ -23,6 +23,7 @@ from diffloom.weights.shards import recorded_slices
 from diffloom.weights.source import Source
 
 _DORA_ON_SHARDS = "a DoRA adapter needs whole weights; give it to `diffloom shard` with --lora"
+_RANDOM_FILLS = "normal_", "uniform_", "kaiming_uniform_"
 _LANGUAGE_MODEL = re.compile(r"^(model\.)?language_model\.")
 
 LOADING = threading.RLock()
@@ -33,6 +34,10 @@ class _WithoutWeights(TorchFunctionMode):
     """Layers make their weights with `empty`. Unlike a patch of `nn.Module`, a mode holds for one thread only."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # torch would work out a random fill of nothing in Python, which is half of the time that building takes.
+        target = args[0] if args else (kwargs or {}).get("tensor")
+        if getattr(function, "__name__", "") in _RANDOM_FILLS and target.is_meta:  # type: ignore[union-attr]
+            return target
         return function(*args, **(kwargs or {}) | ({"device": "meta"} if function is torch.empty else {}))
 
 

@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar
 
@@ -12,8 +12,11 @@ import torch.nn.functional as F
 import transformers
 from torch import Tensor
 
+from diffloom.core import calls
+from diffloom.core.device import has_complex_numbers
 from diffloom.core.errors import InputError
 from diffloom.core.interface import Forward, Inputs, Wrapper
+from diffloom.core.wrapping import wrap
 from diffloom.families import seeded
 from diffloom.families.base import Condition, Sampling, config_like, count_blocks
 from diffloom.families.joint import (
@@ -26,7 +29,7 @@ from diffloom.families.joint import (
     with_reference,
     without_padding,
 )
-from diffloom.families.joint_attention import JointAttention, bias_by_key, rope_of_complex
+from diffloom.families.joint_attention import JointAttention, as_real, bias_by_key, rope_of_complex
 from diffloom.families.qwen_image.autoencoder import WithQwenAutoencoder, tiny_autoencoder
 from diffloom.families.qwen_image.text import ENCODER, FIRST_EDIT, LATER_EDITS, processor_of
 from diffloom.kernels.attention import Kernel
@@ -55,6 +58,15 @@ class _Attention(JointAttention):
         return self.attend(attn, hidden_states, encoder_hidden_states, mask, rope_of_complex(*image_rotary_emb[::-1]))
 
 
+def _rope_without_complex(forward: Callable[..., Any], /, shapes: Any, *, device: torch.device, **length: int) -> Any:
+    if has_complex_numbers(device):
+        return forward(shapes, device=device, **length)
+    kept, key = (calls.current() or calls.Call()).caches, (_rope_without_complex, repr((shapes[0], length)))
+    if key not in kept:
+        kept[key] = tuple(as_real(each).to(device) for each in forward(shapes, device=torch.device("cpu"), **length))
+    return kept[key]
+
+
 def _skip_padding(forward: Forward, inputs: Inputs) -> Tensor:
     return forward(without_padding(inputs, _MASK))
 
@@ -72,7 +84,10 @@ class QwenImage(WithQwenAutoencoder):
     }
     most_references = None
     interface = TOKEN_INTERFACE(
-        exact=(_MASK, "guidance", "additional_t_cond"), control=("controlnet_block_samples",), listed=("img_shapes",)
+        exact=(_MASK, "guidance", "additional_t_cond"),
+        control=("controlnet_block_samples",),
+        listed=("img_shapes",),
+        text_mask=_MASK,
     )
     text_encoders = (ENCODER,)
     text_tokens = 128
@@ -159,6 +174,7 @@ class QwenImage(WithQwenAutoencoder):
         self.tune_controlnet(denoiser, kernel)
 
     def tune_controlnet(self, controlnet: Any, kernel: Kernel) -> None:
+        wrap(controlnet.pos_embed, "forward", _rope_without_complex)
         for block in controlnet.transformer_blocks:
             block.attn.set_processor(_Attention(kernel))
 

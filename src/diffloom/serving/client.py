@@ -1,0 +1,144 @@
+"""`generate` through a server. It imports no torch."""
+
+import base64
+import hashlib
+import io
+import json
+import os
+import secrets
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import httpx
+from PIL import Image
+
+from diffloom.core.errors import DiffloomError, InputError
+from diffloom.core.options import LoadOptions, Prompt, split_scale
+from diffloom.core.pictures import RECORD_KEY, PictureFolder, encode_png
+from diffloom.core.storage import require_writable_folder
+from diffloom.generation.request import Request
+from diffloom.serving.settings import KEY_VARIABLE, is_loopback
+
+_AT_ONCE = 8
+_PER_PICTURE = (
+    "prompt",
+    "seed",
+    "negative",
+    "width",
+    "height",
+    "task",
+    "strength",
+    "control_scales",
+    "control_modes",
+    "inputs",
+)
+
+
+def generate(address: str, options: LoadOptions, loras: list[str], request: Request, output: str) -> dict[str, Any]:
+    started = time.perf_counter()
+    require_writable_folder(Path(output))
+    pictures = request.pictures(secrets.randbelow(2**32) if request.seed is None else request.seed)
+    shared = {"scheduler": options.scheduler, "true_cfg_scale": request.true_cfg}
+    shared |= {"guidance_rescale": request.guidance_rescale, "prompt_syntax": options.prompt_syntax}
+    shared |= {"control_scale": list(request.control_scales), "control_mode": list(request.control_modes)}  # type: ignore[dict-item]
+    folder, written, settings, at_once = PictureFolder(Path(output)), [], {}, request.batch_size or _AT_ONCE
+    pool = ThreadPoolExecutor(at_once)
+    with _connect(address, options.timeout) as client:
+
+        def draw(prompt: Prompt) -> tuple[Image.Image, dict[str, Any]]:
+            adapters = [*map(split_scale, loras), *((each.path, each.scale) for each in prompt.adapters)]
+            return _draw(
+                client, prompt, shared | {"lora": [{"name": name, "scale": scale} for name, scale in adapters]}
+            )
+
+        try:
+            for start in range(0, len(pictures), 16 * at_once):
+                for image, record in pool.map(draw, pictures[start : start + 16 * at_once]):
+                    path, _ = folder.add(encode_png(image, record)), record.pop("version")
+                    own = {name: record.pop(name) for name in _PER_PICTURE if name in record}
+                    written.append(
+                        {"path": str(path), **own, **{name: record[name] for name in ("steps", "guidance", "adapters")}}
+                    )
+                    settings = record
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+    return {"images": written, "settings": settings, "seconds": round(time.perf_counter() - started, 2)}
+
+
+def _connect(address: str, timeout: float) -> httpx.Client:
+    key = os.environ.get(KEY_VARIABLE)
+    try:
+        url = httpx.URL(address.rstrip("/").removesuffix("/v1"))
+        headers = {"Authorization": f"Bearer {key}"} if key else {}
+        return httpx.Client(base_url=url, headers=headers, timeout=timeout, trust_env=not is_loopback(url.host))
+    except (httpx.InvalidURL, UnicodeError) as error:
+        raise InputError(f"{address} is no address ({error}); write one like http://127.0.0.1:8000") from None
+
+
+def _draw(client: httpx.Client, prompt: Prompt, shared: dict[str, Any]) -> tuple[Image.Image, dict[str, Any]]:
+    inputs = prompt.inputs
+    named = [("image", inputs.image), ("mask", inputs.mask)]
+    named += [*(("reference", each) for each in inputs.references), *(("control", each) for each in inputs.controls)]
+    files = [(role, path, _read(role, path)) for role, path in named if path]
+    fields = shared | {"prompt": prompt.text, "seed": prompt.seed, "size": prompt.size, "strength": prompt.strength}
+    fields |= {
+        "negative_prompt": prompt.negative,
+        "num_inference_steps": prompt.steps,
+        "guidance_scale": prompt.guidance,
+    }
+    fields["control"] = [base64.b64encode(content).decode() for role, _, content in files if role == "control"]
+    fields = {name: value for name, value in fields.items() if value is not None}
+    if inputs.image or inputs.references:
+        fields |= {"lora": json.dumps(fields["lora"]), "task": "edit" if inputs.references else "redraw"}
+        uploads = [
+            ("mask", _plain_mask(path, content)) if role == "mask" else ("image", content)
+            for role, path, content in files
+            if role != "control"
+        ]
+        answer = _post(client, "/v1/images/edits", data=fields, files=uploads)
+    else:
+        answer = _post(client, "/v1/images/generations", json=fields)
+    image = Image.open(io.BytesIO(base64.b64decode(answer["data"][0]["b64_json"])))
+    record = json.loads(image.info[RECORD_KEY])
+    if files:
+        record["inputs"] = [
+            {"role": role, "path": path, "sha256": hashlib.sha256(content).hexdigest()} for role, path, content in files
+        ]
+    return image, record
+
+
+def _read(role: str, path: str) -> bytes:
+    try:
+        return Path(path).expanduser().read_bytes()
+    except (OSError, RuntimeError) as error:
+        raise InputError(f"the {role} {path} cannot be read ({getattr(error, 'strerror', error)})") from None
+
+
+def _plain_mask(path: str, content: bytes) -> bytes:
+    """The route would take white strokes on transparency for the part to keep."""
+    from diffloom.data.images import BadImageError, decode_mask
+
+    try:
+        decode_mask(content).save(buffer := io.BytesIO(), "PNG")
+    except BadImageError as error:
+        raise InputError(f"the mask {path} {error}") from None
+    return buffer.getvalue()
+
+
+def _post(client: httpx.Client, route: str, **body: Any) -> Any:
+    try:
+        while (response := client.post(route, **body)).status_code == httpx.codes.TOO_MANY_REQUESTS:
+            time.sleep(float(response.headers.get("Retry-After", 1)))
+        answer = response.json()
+        if response.is_success:
+            return answer
+        message = answer["error"]["message"]
+    except httpx.HTTPError as error:
+        raise DiffloomError(f"no answer from {client.base_url} ({error}); is `diffloom serve` running?") from None
+    except (ValueError, KeyError, TypeError):
+        raise DiffloomError(f"{client.base_url} does not answer as `diffloom serve` does") from None
+    if response.status_code == httpx.codes.UNAUTHORIZED:
+        message = f"it needs its API key; put that in {KEY_VARIABLE}"
+    raise (InputError if response.is_client_error else DiffloomError)(f"the server refused: {message}")

@@ -1,0 +1,136 @@
+"""Real servers on loopback, and the engine by itself."""
+
+import base64
+import contextlib
+import functools
+import io
+import json
+import os
+import shutil
+import signal
+import socket
+from queue import SimpleQueue
+
+import httpx
+from PIL import Image
+from prometheus_client.parser import text_string_to_metric_families
+
+from diffloom.cli import main
+from diffloom.core.options import LoadOptions, ModelChoice, Prompt
+from diffloom.generation.loading import assemble
+from diffloom.generation.request import Request
+from diffloom.planning.capacity import Capacity
+from diffloom.serving.engine import Engine
+from diffloom.serving.intake import Intake
+from diffloom.serving.messages import Drawn, Progress, Stop
+from diffloom.serving.settings import ServerSettings
+from diffloom.split.world import join
+from support.commands import wait_until
+from support.ranks import Ranks
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def _serve(words, prepare):
+    if prepare:
+        prepare()
+    main(["serve", *words], standalone_mode=False)
+
+
+class Server:
+    def __init__(self, port, headers=None):
+        self.port, self.url = port, f"http://127.0.0.1:{port}"
+        self.http = httpx.Client(base_url=self.url, timeout=300, trust_env=False, headers=headers)
+
+    def is_up(self):
+        with contextlib.suppress(httpx.TransportError):
+            return self.http.get("/health").status_code == 200
+
+    def post(self, **fields):
+        return self.http.post("/v1/images/generations", json={"prompt": "a fox"} | fields)
+
+    def picture(self, **fields):
+        response = self.post(**fields)
+        assert response.status_code == 200, response.text
+        return decoded(response.json()["data"][0]["b64_json"])
+
+    @contextlib.contextmanager
+    def drawing(self, **fields):
+        """A request that has taken its first step. It yields the stream's further lines."""
+        with self.http.stream(
+            "POST", "/v1/images/generations", json={"prompt": "a fox", "stream": True} | fields
+        ) as response:
+            lines = response.iter_lines()
+            assert next(lines).startswith(": progress")
+            yield lines
+
+    def metric(self, name, **labels):
+        samples = (
+            each for family in text_string_to_metric_families(self.http.get("/metrics").text) for each in family.samples
+        )
+        return sum(each.value for each in samples if each.name == name and labels.items() <= each.labels.items())
+
+
+@contextlib.contextmanager
+def serving(model, *words, ranks=1, prepare=None, headers=None):
+    server = Server(free_port(), headers)
+    words = [*map(str, (model, *words)), f"--port={server.port}", "--dtype=fp32", "--device=cpu"]
+    server.ranks = Ranks(ranks, functools.partial(_serve, words, prepare))
+    try:
+        wait_until(lambda: server.is_up() or not all(each.is_alive() for each in server.ranks.processes))
+        assert server.is_up() or server.ranks.results()
+        yield server
+    finally:
+        server.ranks.kill()
+        server.http.close()
+
+
+def terminate(server):
+    for process in server.ranks.processes:
+        os.kill(process.pid, signal.SIGTERM)
+
+
+def decoded(text):
+    return Image.open(io.BytesIO(base64.b64decode(text)))
+
+
+def record_of(image):
+    return json.loads(image.info["diffloom"])
+
+
+def adapter_folder(folder, **files):
+    folder.mkdir(exist_ok=True)
+    for name, path in files.items():
+        shutil.copy(path, folder / f"{name}.safetensors")
+    return folder
+
+
+def draw_together(model, options, wishes, controlnets=(), max_loras=8):
+    """On each rank of a replica. The last wish joins after the first one's first step.
+
+    It returns each wish's picture or failure, and the mean size of each picture's batch.
+    """
+    options, defaults = LoadOptions.parse(dtype="fp32", **options), Request([Prompt("")])
+    choice, world = ModelChoice(str(model), controlnets=controlnets), join(options.torch_device, 120)
+    assembly = assemble(choice, options, world, {}, defaults, is_sample=True)[0]
+    intake = Intake(assembly, Capacity(1e9, 1, 1), ServerSettings(loras=options.loras), defaults)
+    engine, inbox, reports = Engine(assembly, max_loras), SimpleQueue(), {}
+    *jobs, late = (job for wish in wishes for job in intake.jobs(wish))
+    step, steps = engine._step, []
+
+    def step_and_order():
+        step()
+        steps.append(None)
+        if len(steps) == 2 or not engine._drawings:
+            inbox.put(late if len(steps) <= 2 else Stop())
+
+    engine._step = step_and_order
+    for job in jobs:
+        inbox.put(job)
+    engine.run(inbox, lambda report: isinstance(report, Progress) or reports.update({report.number: report}))
+    done = [(job, reports[job.number]) for job in (*jobs, late) if job.number in reports]
+    results = [intake.finish(job, each)[0] if isinstance(each, Drawn) else each for job, each in done]
+    return results, [getattr(each, "batch", 0) for _, each in done]
