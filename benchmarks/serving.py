@@ -1,7 +1,7 @@
 """`diffloom serve` against FastAPI around stock diffusers, with a lock and `set_adapters`, on loopback.
 
     python benchmarks/serving.py starter
-    python benchmarks/serving.py sana --size 512 --steps 4 --requests 8 --rounds 2
+    python benchmarks/serving.py sana --size 512 --steps 4 --requests 8 --rounds 1 --lone 0
     python benchmarks/serving.py starter --soak 2000
 
 Eight clients ask for one picture after another, each with one of four adapters. The servers take turns by round.
@@ -135,7 +135,7 @@ def compare(servers, options):
 
     rates, waits, pictures = ({name: [] for name in servers} for _ in range(3))
     for client in servers.values():
-        load(client, min(options.requests, CLIENTS))
+        load(client, max(1, options.requests // 8))
     for _ in range(options.rounds):
         for name, client in servers.items():
             answers, seconds = timed(load, client, options.requests)
@@ -144,16 +144,14 @@ def compare(servers, options):
             pictures[name] = [picture_of(response) for response, _ in answers]
     for name in servers:
         median, slow = np.percentile(waits[name], [50, 95])
-        print(
-            f"{name}: {statistics.median(rates[name]):.3f} pictures/s; wait {median:.2f} s, 95th percentile {slow:.2f} s"
-        )
+        print(f"{name}: {statistics.median(rates[name]):.3f} pictures/s; wait {median:.2f} s, p95 {slow:.2f} s")
     ratios = [ours / theirs for ours, theirs in zip(*rates.values(), strict=True)]
     print(f"ratio: {statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})")
     print(f"largest difference between their pictures: {max(map(largest_difference, *pictures.values()))}/255")
 
 
 def lone_requests(client, pipeline, options):
-    fields = [fields_of(number, options) for number in range(options.requests + 1)]
+    fields = [fields_of(number, options) for number in range(options.lone + 1)]
     pairs = [(timed(client.post, ROUTE, json=each)[1], timed(call, pipeline, each)[1]) for each in fields][1:]
     added, direct = (1000 * statistics.median(each) for each in zip(*((a - b, b) for a, b in pairs), strict=True))
     print(f"a lone request adds {added:.1f} ms to the {direct:.0f} ms of diffloom.load's pipeline")
@@ -193,7 +191,7 @@ def soak(client, pipeline, count):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model", choices=["starter", *published.ARCHITECTURES])
-    for name, default in {"size": 64, "steps": 20, "requests": 64, "rounds": 5, "soak": 0}.items():
+    for name, default in {"size": 64, "steps": 20, "requests": 32, "rounds": 3, "lone": 32, "soak": 0}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     parser.add_argument("--peer", help=argparse.SUPPRESS)
     parser.add_argument("--port", type=int, help=argparse.SUPPRESS)
@@ -212,7 +210,7 @@ def main():
         ours = stack.enter_context(started(*words))
         with started(__file__, options.model, "--peer", folder) as peer:
             compare({"diffloom": ours, "peer": peer}, options)
-        return lone_requests(ours, with_adapters(diffloom.load(model), folder), options)
+        return options.lone and lone_requests(ours, with_adapters(diffloom.load(model), folder), options)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """One denoising step: stock diffusers against `diffloom.load`, alternating in one process.
 
-python benchmarks/step.py [sd] [sana] [flux] [sdxl] [--also openvino] [--also int8] [--dtype auto] [--device auto]
+python benchmarks/step.py [sd] [sana] [flux] [zimage] ... [--also openvino] [--also int8] [--dtype auto] [--device auto]
 """
 
 import gc
@@ -46,7 +46,7 @@ def timed(denoiser, call, device):
     start = time.perf_counter()
     output = denoiser(*call[0], **call[1])[0]
     synchronize(device)
-    return time.perf_counter() - start, output.float()
+    return time.perf_counter() - start, torch.stack([*output]).float()
 
 
 class LogitMeter(TorchFunctionMode):

@@ -16,6 +16,7 @@ from tqdm import tqdm
 import diffloom
 from diffloom.core import calls
 from diffloom.kernels import dispatch
+from support.marks import sampled
 from support.stock import PROMPTS, denoiser_of, difference, draw, draw_all, load_stock
 
 FORMS = [{}, {"step_cache": 100}, {"offload": True}, {"quantize": "int8"}]
@@ -26,6 +27,7 @@ def view_of(pipeline):
 
 
 @pytest.mark.parametrize("fused", [0, 1])
+@sampled("sd", "flux", "zimage", among=("sana", "qwen"))
 def test_a_copy_is_independent(family, fused, tiny, adapter):
     pipeline = diffloom.load(tiny(family), dtype="fp32")
     before, pair = draw(pipeline), [pipeline, copy.deepcopy(pipeline)]
@@ -48,6 +50,7 @@ def test_copies_and_pickles_hold_their_own_weights(name, options, tiny):
 
 
 @pytest.mark.parametrize("options", FORMS[1:3], ids=str)
+@sampled("sd", "sana", "qwen", among=("sdxl", "flux", "zimage"))
 def test_threads_that_share_the_networks(family, options, tiny):
     pipeline, meeting = diffloom.load(tiny(family), dtype="fp32", **options), threading.Barrier(3, timeout=120)
     jobs = [(PROMPTS[index], index, size) for index, size in enumerate([(32, 32), (32, 32), (64, 32)])]

@@ -15,6 +15,7 @@ from diffloom.core.options import ModelChoice
 from diffloom.families import FAMILIES
 from diffloom.kernels import dispatch
 from support.commands import succeed
+from support.marks import sampled
 from support.runs import ADAPTER, metrics, train, weights
 from support.stock import SIZES, denoiser_of, difference, draw, load_stock
 
@@ -77,6 +78,7 @@ def test_tiled_decoding_equals_stock_tiling(family, tiny):
 
 
 @pytest.mark.parametrize("dora", [False, True])
+@sampled("sd", "sana", "flux", "qwen")
 def test_adapters_stack_with_their_scales(family, dora, tiny, adapter):
     chosen = [(adapter(family), 0.7), (adapter(family, seed=1, dora=dora), -0.4)]
     picture = draw(diffloom.load(tiny(family), dtype="fp32", lora=[f"{path}:{scale}" for path, scale in chosen]))
@@ -166,6 +168,7 @@ def test_training_conditions_the_denoiser_as_the_pipeline_does(family, prompt, t
 
 
 @pytest.mark.parametrize("method", ["lora", "dora", "full"])
+@sampled("sd", "sana", "flux", "zimage")
 def test_stock_diffusers_draws_what_training_drew(family, method, tiny, photos, tmp_path):
     """The run's last sample comes from the live networks, before anything is exported."""
     lora = {} if method == "full" else {"rank": 4, "alpha": 10, "text_encoder": family in WITH_CLIP}
@@ -184,6 +187,7 @@ def test_stock_diffusers_draws_what_training_drew(family, method, tiny, photos, 
 
 
 @pytest.mark.parametrize("dtype", ["bf16", "fp16"])
+@sampled("sd", "sana", "krea")
 def test_half_types_train_fp32_weights(family, dtype, tiny, photos, tmp_path):
     settings = {"lora": {"text_encoder": family in WITH_CLIP}, "gradient_checkpointing": True, "steps": 3, "lr": 1e-3}
     train(tiny(family), photos, tmp_path / "exact", **settings)
@@ -196,3 +200,10 @@ def test_half_types_train_fp32_weights(family, dtype, tiny, photos, tmp_path):
     stored = load_file(tmp_path / "half" / ADAPTER).values()
     assert all(tensor.dtype == torch.float32 for tensor in stored)
     assert any(not tensor.equal(tensor.bfloat16().float()) for tensor in stored)
+
+
+@pytest.mark.exhaustive
+def test_training_from_scratch_moves_fresh_weights(family, tiny, photos, tmp_path):
+    trained = load_stock(train(tiny(family), photos, tmp_path, method="scratch", steps=2, lr=1e-3))
+    assert all(row["grad_norm"] > 0 for row in metrics(tmp_path))
+    assert difference(draw(trained), draw(load_stock(tiny(family)))) > 4

@@ -8,7 +8,7 @@ import torch
 from diffloom.core.options import Split
 from support import fitting, jobs
 from support.datasets import blotches
-from support.marks import exhaustive
+from support.marks import exhaustive, sampled
 from support.npu import on_npus
 from support.ranks import RankFailure
 from support.runs import SMALL, assert_identical, losses, train, weights
@@ -45,6 +45,7 @@ def photo(tmp_path):
     return folder
 
 
+@sampled("sd", "flux", "zimage")
 def test_a_job_stays_within_the_memory_that_it_finds(family, wide, tmp_path):
     jobs_run = on_npus(1, fitting.generate_within, wide(family), tmp_path, {"dtype": "fp32"}, REQUEST, (0.5, 1))[0]
     stock = load_stock(wide(family))
@@ -133,6 +134,7 @@ def test_a_decoder_that_runs_out_of_memory_is_explained(tiny, tmp_path):
 
 
 @pytest.mark.parametrize("more", [{}, *exhaustive(({"quantize": "int8"},), ({"method": "dora"},))], ids=str)
+@sampled("sana", "flux", "qwen")
 def test_a_run_stays_within_the_memory_that_it_finds(family, more, wide, photo, tmp_path):
     settings = SMALL | {"steps": 2, "batch_size": 1, "lora": {"rank": 2}, **more}
     train(wide(family), photo, tmp_path / "cpu", **settings)

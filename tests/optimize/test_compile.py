@@ -23,7 +23,7 @@ def set_timing(eager, compiled):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["sana", *exhaustive(("sd",), ("flux",))])
+@pytest.mark.parametrize("name", exhaustive(("sana",), ("sd",), ("flux",)))
 def test_one_compilation_serves_other_weights_prompts_and_loads(name, tiny, adapter, monkeypatch, tmp_path):
     pipeline = diffloom.load(tiny(name), dtype="fp32", engine="compile")
     assert difference(draw(pipeline), draw(load_stock(tiny(name)))) <= 1

@@ -12,7 +12,7 @@ from diffloom.core.options import Split
 from diffloom.families import FAMILIES
 from support import jobs
 from support.commands import succeed
-from support.marks import exhaustive
+from support.marks import exhaustive, sampled
 from support.ranks import on_ranks
 from support.stock import PROMPTS, SIZES, difference, draw, draw_all, load_stock
 
@@ -35,6 +35,7 @@ def case(tiny, adapter):
 
 
 @pytest.mark.parametrize("options", [{}, {"offload": True}, {"quantize": "int8"}], ids=str)
+@sampled("sd", "flux", "zimage")
 def test_each_prompt_has_its_own_adapters_and_unloading_restores(family, options, case):
     switch, expected = case(family)
     pictures, is_restored = switch(**options)

@@ -1,7 +1,6 @@
 """The engine that accelerators compile with. Every graph is made with `fullgraph=True`."""
 
 import functools
-import itertools
 
 import pytest
 import torch
@@ -33,10 +32,10 @@ def another_adapter(path, folder):
 @pytest.mark.parametrize(
     ("name", "split"),
     [
-        *(("sd", None), ("sdxl", None), ("sana", None), ("flux", None), ("flux", "sequence=2"), ("sana", "tensor=2")),
+        *(("sd", None), ("qwen", None), ("flux", "sequence=2")),
         *exhaustive(("flux", "tensor=2"), ("sana", "sequence=2"), ("sd", "tensor=2"), ("sdxl", "tensor=2")),
-        *(("klein", None), ("qwen", None), ("krea", None)),
-        *exhaustive(*itertools.product(("klein", "qwen", "krea"), ("tensor=2", "sequence=2"))),
+        *exhaustive(("sana", "tensor=2"), *((name, None) for name in ("sdxl", "sana", "flux", "klein", "krea"))),
+        *exhaustive(("klein", "tensor=2"), ("qwen", "sequence=2"), ("krea", "sequence=2")),
     ],
 )
 def test_each_kind_of_block_compiles_once_and_once_for_all_adapters(name, split, tiny, adapter, tmp_path):
@@ -131,6 +130,7 @@ def test_a_compiler_that_fails_ends_only_a_job_that_asked_for_it(tiny, tmp_path,
     ],
     ids=str,
 )
+@pytest.mark.exhaustive
 def test_a_compiled_run_has_the_same_losses(name, ranks, more, tiny, photos, tmp_path):
     settings = SMALL | {"steps": 3, "lr": 1e-3} | more
     graphs = on_ranks(ranks, functools.partial(train_counting, tiny(name), photos, tmp_path / "compiled", **settings))[

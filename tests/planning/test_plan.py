@@ -12,6 +12,7 @@ from diffloom.core.options import ModelChoice, parse_amount
 from diffloom.planning.profile import ModelProfile
 from support import jobs
 from support.commands import invoke, refusal, succeed
+from support.marks import sampled
 from support.ranks import on_ranks
 from support.runs import losses, train
 from support.stock import PROMPTS, SIZES, denoiser_of, difference, draw, load_stock
@@ -92,6 +93,7 @@ def test_an_offloaded_encoder_takes_the_prompts_together(tiny, tmp_path, monkeyp
     assert difference(tmp_path / "00002.png", draw(load_stock(tiny("flux")), PROMPTS[2], 3)) <= 1
 
 
+@sampled("sd", "flux", among=("sana", "zimage", "krea"))
 def test_a_run_offloads_to_disk_with_the_same_losses(family, tiny, photos, tmp_path):
     for offload in (False, True):
         train(tiny(family), photos, tmp_path / str(offload), steps=2, offload=offload)

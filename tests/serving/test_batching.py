@@ -12,7 +12,7 @@ from diffloom.core.options import Split
 from diffloom.serving.intake import Wish
 from support import jobs
 from support.datasets import blotches, encoded
-from support.marks import exhaustive
+from support.marks import exhaustive, sampled
 from support.ranks import on_ranks
 from support.servers import adapter_folder, draw_together
 from support.stock import SIZES, difference, draw, load_stock
@@ -43,6 +43,7 @@ def as_stock(model, folder, name, seed, prompt, steps, guidance, adapters, size=
     return draw(stock, prompt, seed, size or SIZES[name], steps, guidance_scale=guidance)
 
 
+@sampled("sd", "sana", "zimage", "qwen")
 def test_whatever_shares_a_step_draws_as_stock(family, tiny, loras, tmp_path):
     cases = [
         *MIXED[:3],
@@ -76,6 +77,7 @@ def alone(model, output, options, name, cases):
     ]
 
 
+@sampled("sd", "flux", "zimage", "krea")
 def test_the_step_cache_does_not_depend_on_the_neighbours(family, tiny, loras, tmp_path):
     cases = [(prompt, steps + 4, *rest) for prompt, steps, *rest in MIXED]
     options = {"loras": loras(family), "step_cache": 100}

@@ -15,9 +15,9 @@ class Queue(ExitStack):
         self.sent, self.count = [], 0
         self.dispatcher = Dispatcher(replicas, lambda *order: self.sent.append(order), ServerSettings(**settings))
 
-    def add(self, steps=20, adapters=""):
+    def add(self, steps=20, adapters="", max_batch=8):
         files = tuple((AdapterFile(name, name, (0, 0)), 1.0) for name in adapters)
-        job = Job(self.count, "", 0, Sampling(64, 64, steps), None, files, None, "plain", 8, 0, False, False)
+        job = Job(self.count, "", 0, Sampling(64, 64, steps), None, files, None, "plain", max_batch, 0, False, False)
         self.count += 1
         return self.enter_context(self.dispatcher.queued([job]))
 
@@ -36,6 +36,13 @@ def test_a_short_job_passes_long_ones_and_the_rest_keep_their_order():
         assert queue.started == [0, 3]
         queue.finish(0)
         assert queue.started == [0, 3, 1]
+
+
+def test_jobs_of_which_few_fit_in_memory_wait():
+    with Queue() as queue:
+        for _ in range(3):
+            queue.add(max_batch=2)
+        assert queue.started == [0, 1]
 
 
 def test_a_full_queue_refuses_and_a_cancelled_job_makes_room():

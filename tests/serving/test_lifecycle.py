@@ -51,10 +51,13 @@ def test_replicas_idle_survive_a_bad_adapter_and_finish_on_sigterm(tiny, adapter
         for seed, picture in enumerate(pool.map(lambda seed: server.picture(model="ink", seed=seed), range(4))):
             assert difference(picture, draw(stock, "a fox", seed)) <= 1
         assert failing.result().status_code == 400
+        stalled = socket.create_connection(("127.0.0.1", server.port))
+        stalled.sendall(b"POST /v1/images/generations HTTP/1.1\r\nHost: localhost\r\nContent-Length: 9\r\n\r\n{")
         with server.drawing(num_inference_steps=30, n=2) as lines:
             terminate(server)
             assert sum(line == "event: image_generation.completed" for line in lines) == 2
         assert server.ranks.results(60) == [None] * 4
+        stalled.close()
 
 
 @slow

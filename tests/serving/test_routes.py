@@ -15,6 +15,7 @@ from PIL import Image, ImageOps
 
 import diffloom
 from diffloom.core.pictures import read_record
+from diffloom.data.prompt_syntax import adapter_marks, weighted_parts, without_weights
 from diffloom.serving.settings import MAX_BODY
 from support.commands import invoke, refusal, succeed, wait_until
 from support.datasets import blotches, encoded
@@ -67,8 +68,8 @@ def test_generations(client, server, tiny, adapter):
 
 def test_edits(client, tiny, adapter):
     stock, options = (
-        load_stock(tiny("sd"), [(adapter("sd"), 0.5)]),
-        {"seed": 1, "lora": [{"name": "ink", "scale": 0.5}]},
+        load_stock(tiny("sd"), [(adapter("sd"), 0.5), (adapter("sd", seed=1), -1)]),
+        {"seed": 1, "lora": [{"name": "ink", "scale": 0.5}, {"name": "oil", "scale": -1}]},
     )
     inpainted = draw(as_task(stock, "StableDiffusionInpaintPipeline"), size=SIZE, image=PHOTO, mask_image=box_mask())
     expected, mask = Image.composite(inpainted, PHOTO, box_mask()), Image.new("RGBA", SIZE, "white")
@@ -81,6 +82,12 @@ def test_edits(client, tiny, adapter):
     )
     redrawn = draw(as_task(stock, "StableDiffusionImg2ImgPipeline"), size=None, image=PHOTO, strength=0.7)
     assert difference(decoded(result.data[0].b64_json), redrawn) <= 1
+
+    large = client.images.edit(prompt="a fox", image=encoded(PHOTO.resize((400, 300))), extra_body={"strength": 0.4})
+    assert large.size == "288x216"  # Under the server's 65,536 pixels.
+    with pytest.raises(openai.BadRequestError, match="for every adapter or for none"):
+        uneven = {"lora": [{"name": "ink"}, {"name": "oil", "scale": 2}]}
+        client.images.edit(prompt="a fox", image=encoded(PHOTO), extra_body=uneven)
 
     (holed := PHOTO.copy()).putalpha(mask.getchannel("A"))
     *_, last = client.images.edit(prompt="a red fox", image=encoded(holed), stream=True)
@@ -124,6 +131,8 @@ def test_refusals(client, server, tiny, adapter):
         (400, "limit of 999", {"num_inference_steps": 1000}),
         (400, "n: ", {"n": 17}),
         (400, "8000", {"prompt": "a" * 8001}),
+        (400, "61 and 1 windows", {"prompt": "a BREAK " * 60 + "a", "prompt_syntax": "a1111"}),
+        (400, "sides of 16383", {"size": "16384x8", "output_format": "webp"}),
         (400, "no parameter 'steps'", {"steps": 3}),
         (400, "no scheduler", {"scheduler": "os.system"}),
         (400, "add image", {"strength": 0.5}),
@@ -273,3 +282,8 @@ def test_the_schema_holds_for_generated_requests(tiny, tmp_path):
         done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path, check=False)
         assert done.returncode == 0, done.stdout[-6000:] + done.stderr
         assert small.metric("diffloom_pictures_total", outcome="drawn") > 0
+
+
+def test_weights_can_be_dropped_for_a_model_that_takes_none():
+    plain = without_weights(r"a ((red)) \(fox:1.2\) BREAK [snow]<lora:ink:0.5>")
+    assert (weighted_parts(plain), adapter_marks(plain)) == ([("a red (fox:1.2) snow", 1)], [("ink", 0.5)])

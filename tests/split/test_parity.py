@@ -11,7 +11,7 @@ import torch
 from diffloom.core.options import Split
 from diffloom.families import FAMILIES
 from support import jobs
-from support.marks import exhaustive
+from support.marks import exhaustive, sampled
 from support.ranks import on_ranks
 from support.stock import PROMPTS, SIZES, difference, draw, load_stock
 
@@ -29,7 +29,12 @@ def splits():
     for name, family in FAMILIES.items():
         for axis in family.axes:
             *lower, highest = ((name, f"{axis}={degree}") for degree in DEGREES[axis])
-            yield from (highest, *exhaustive(*lower)) if axis != "data" or name == "sd" else exhaustive(*lower)
+            if axis == "data" and name != "sd":
+                yield from exhaustive(*lower)
+            elif name in ("sdxl", "klein", "qwen", "krea") and axis != "tensor":
+                yield from exhaustive(highest)
+            else:
+                yield from (highest, *exhaustive(*lower))
         pairs = [(name, f"{first}=2,{second}=2") for first, second in itertools.combinations(family.axes, 2)]
         yield from pairs if name == "sana" else (pairs[-1], *exhaustive(*pairs[:-1]))
 
@@ -104,6 +109,7 @@ def test_skip_connections_cross_named_cuts(expected, tiny, adapter, tmp_path):
     assert_all_match(paths, expected("sd"))
 
 
+@sampled("sd", "sana", "krea")
 def test_shards_draw_the_same(family, expected, tiny, adapter, tmp_path):
     """Half of the adapter is folded into the shards, and half into each rank's slices."""
     from support.commands import succeed

@@ -53,8 +53,9 @@ def assert_same_run(run, reference):
 @pytest.mark.parametrize(
     ("case", "engine"),
     [
-        *(("sdxl-lora", engine) for engine in ("ddp", "fsdp", "zero3")),
-        *exhaustive(("sdxl-lora", "zero1"), ("sdxl-lora", "zero2")),
+        *(("sdxl-lora", engine) for engine in ("ddp", "zero3")),
+        *exhaustive(("sdxl-lora", "fsdp"), ("sdxl-lora", "zero1"), ("sdxl-lora", "zero2")),
+        *exhaustive(("zimage-lora", "fsdp"), ("klein-lora", "zero3"), ("qwen-lora", "ddp"), ("krea-lora", "zero2")),
         ("flux-dora", "fsdp"),
         *exhaustive(("flux-dora", "zero3"), *(("sana-full", engine) for engine in ENGINES)),
     ],
@@ -83,6 +84,7 @@ def test_a_run_goes_on_under_any_engine_and_rank_count(single, tiny, photos, tmp
     ("engine", "dtype"),
     [("zero2", "fp16"), *exhaustive(("ddp", "fp16"), ("fsdp", "bf16"), ("zero1", "bf16"), ("zero3", "fp16"))],
 )
+@pytest.mark.exhaustive
 def test_engines_in_half_types(engine, dtype, tiny, photos, tmp_path):
     settings = {"dtype": dtype, "lr": 1e-3, "micro_batch_size": 1, "steps": 2, "lora": {"targets": ["attn2.to_v"]}}
     train(tiny("sd"), photos, tmp_path / "one", **settings)

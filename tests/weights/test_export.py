@@ -10,6 +10,7 @@ import diffloom
 from diffloom.assembly.model import Model
 from diffloom.core.options import AdapterChoice, ModelChoice
 from support.commands import refusal, succeed
+from support.marks import sampled
 from support.stock import difference, draw, load_stock
 
 
@@ -19,6 +20,7 @@ def export(file, model, layout, output):
 
 
 @pytest.mark.parametrize("dora", [False, True])
+@sampled("sdxl", "flux", "klein")
 def test_both_formats_keep_the_effect(family, dora, tiny, adapter, tmp_path):
     original = adapter(family, seed=1, dora=True) if dora else adapter(family)
     expected = draw(load_stock(tiny(family), [(original, 1)]))

@@ -9,6 +9,7 @@ from diffloom import InputError
 from diffloom.weights import files
 from diffloom.weights.shards import MANIFEST_NAME, Shards
 from support.commands import refusal, succeed
+from support.marks import sampled
 from support.stock import difference, draw, load_stock
 
 
@@ -21,6 +22,7 @@ def tensors_of(folder):
 
 
 @pytest.mark.parametrize("split", ["tensor=3", "tensor=2,stages=3"])
+@sampled("sd", "sana", "flux", "qwen")
 def test_merge_returns_the_original_bits(family, split, tiny, tmp_path, monkeypatch):
     model = tmp_path / "model"
     load_stock(tiny(family), dtype=torch.bfloat16).save_pretrained(model)

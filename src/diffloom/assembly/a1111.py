@@ -19,7 +19,7 @@ from diffloom.core import calls
 from diffloom.core.errors import InputError
 from diffloom.core.logs import log
 from diffloom.core.wrapping import wrap
-from diffloom.data.prompt_syntax import BREAK, LOOKS_MARKED, has_adapters, named_adapters, weighted_parts
+from diffloom.data.prompt_syntax import BREAK, LOOKS_MARKED, has_adapters, has_weights, named_adapters, weighted_parts
 from diffloom.families.base import Condition, TextEncoder
 
 # A full window ends at a comma if there is one this near, so that a phrase stays whole.
@@ -150,10 +150,9 @@ class A1111Prompts:
         return encode(*call.args, **call.kwargs)
 
     def _unweighted(self, prompt: str) -> str:
-        parts = weighted_parts(prompt)
-        if any(part and part[1] != 1 for part in parts):
+        if has_weights(prompt):
             raise InputError(rf"{self.model.family.title} takes no weights in a prompt; write brackets as \( and \)")
-        return "".join(part[0] if part else " " for part in parts)
+        return "".join(part[0] if part else " " for part in weighted_parts(prompt))
 
     def _embeds(self, sides: dict[str, list[str]], scale: float | None, limit: int | None) -> Condition:
         pipeline, family = self.pipeline, self.model.family

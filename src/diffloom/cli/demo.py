@@ -24,7 +24,7 @@ _PROMPTS = (
 )
 _TRAINING = ("steps=150", "batch_size=4", "lr=6e-3", "schedule.name=linear", "lora.rank=4", "data.caption_dropout=0.25")
 _REDRAWING = "a panda on a purple background", "a fox on a blue background", "a penguin on a yellow background"
-_INPAINTING = "a bee in the top left on a purple background", "an owl in the top left on a blue background"
+_INPAINTING = "a tiger on a green background", "a panda on a blue background"
 _DRAWING = ("--seed=1", "--guidance=2.5", "--batch-size=6", "--dtype=fp32")
 
 
@@ -65,7 +65,7 @@ def demo(output: str) -> Any:
         "4. Draw them again, split over two ranks.", "split", "--lora", run, "--split=tensor=2", "--device=cpu"
     )
     table, mask = _write_changes(folder, before)
-    title = "5. Redraw three of the first pictures, and inpaint a corner of two."
+    title = "5. Redraw three of the first pictures, and inpaint half of two."
     changed = _run(title, "generate", model, "--prompts", table, "-o", folder / "changed", *_DRAWING)["images"]
     cells = [(Path(image["path"]), image["prompt"]) for image in changed]
     difference = max(measure(*pair)["largest_difference"] for pair in zip(after, split, strict=True))
@@ -81,18 +81,18 @@ def demo(output: str) -> Any:
     return {"run": str(run), "sheet": str(sheet), "largest_difference": difference}, summary
 
 
-def _write_changes(folder: Path, pictures: list[Path]) -> tuple[Path, Path]:
-    """A prompt table that names a picture in each row, and its mask."""
-    from PIL import Image
+def _write_changes(folder: Path, pictures: list[Path]) -> tuple[Path, Any]:
+    """A prompt table that names a picture in each row, and its mask in a frame."""
+    from PIL import Image, ImageOps
 
     table, mask = folder / "changes.csv", Image.new("L", (64, 64))
-    mask.paste(255, (0, 0, 32, 32))
+    mask.paste(255, (32, 0, 64, 64))
     mask.save(folder / "mask.png")
     names = [path.relative_to(folder).as_posix() for path in pictures]
     rows = [f"{prompt},{name},0.7," for prompt, name in zip(_REDRAWING, names, strict=False)]
     rows += [f"{prompt},{name},,mask.png" for prompt, name in zip(_INPAINTING, names, strict=False)]
     table.write_text("\n".join(["prompt,image,strength,mask", *rows, ""]))
-    return table, folder / "mask.png"
+    return table, ImageOps.expand(mask, 1, "black")
 
 
 def _run(title: str, *arguments: object) -> dict[str, Any]:

@@ -56,6 +56,16 @@ def weighted_parts(prompt: str) -> list[tuple[str, float] | None]:
     return parts
 
 
+def without_weights(prompt: str) -> str:
+    """The same words and adapters, still in this syntax."""
+    words = "".join(re.sub(r"[\\()\[\]]", r"\\\g<0>", part[0]) if part else " " for part in weighted_parts(prompt))
+    return words + "".join(match[0] for match in _ADAPTER.finditer(prompt))
+
+
+def has_weights(prompt: str) -> bool:
+    return any(part and part[1] != 1 for part in weighted_parts(prompt))
+
+
 def adapters_in(folder: str) -> dict[str, Path]:
     """A name is that of a file, without its extension, or of a run, anywhere in the folder."""
     files = sorted(Path(folder).rglob("*.safetensors"), key=lambda path: (len(path.parts), path), reverse=True)

@@ -3,7 +3,7 @@
 import hashlib
 import inspect
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -55,6 +55,12 @@ class InputPictures:
     @property
     def task(self) -> str:
         return "edit" if self.references else "inpaint" if self.mask else "redraw" if self.image else "text"
+
+    def fitted(self, sampling: Sampling) -> "InputPictures":
+        """Without the pixels that will not be used, for a picture that has to wait."""
+        size = sampling.width, sampling.height
+        image = _resized(self.image, size) if self.image and not self.mask else self.image
+        return replace(self, image=image, controls=tuple(_resized(each, size) for each in self.controls))
 
     def arguments(self, pipeline: Any, family: Family, sampling: Sampling, rows: int) -> dict[str, Any]:
         """Each row gets its own copy where encoding a picture draws from the row's generator."""

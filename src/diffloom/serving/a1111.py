@@ -12,8 +12,10 @@ from PIL import ImageChops, ImageFilter, ImageOps
 from PIL.Image import Image, Resampling
 from pydantic import BaseModel, ConfigDict, Field
 
+from diffloom.core.errors import InputError
 from diffloom.core.options import MAX_SEED, MAX_SIDE, MAX_STEPS
 from diffloom.data.images import decode_mask
+from diffloom.data.prompt_syntax import has_weights, without_weights
 from diffloom.generation.inputs import InputPictures
 from diffloom.serving.dispatch import Ticket
 from diffloom.serving.errors import RefusedError
@@ -157,9 +159,11 @@ def routes(service: Service) -> APIRouter:
 
     @router.post("/interrupt")
     async def interrupt(request: Request) -> dict[str, Any]:
-        for each in watched:
-            if each.client == _client_of(request):
-                service.dispatcher.cancel(each.ticket)
+        own = [each for each in watched if each.client == _client_of(request)]
+        if len(own) > 1:  # Behind a proxy or an app, they may be different people's.
+            raise RefusedError(409, f"{len(own)} requests are from this address; close the connection of one to end it")
+        for each in own:
+            service.dispatcher.cancel(each.ticket)
         return {}
 
     @router.get("/options")
@@ -243,6 +247,8 @@ def _wish_of(body: Txt2Img, intake: Intake, samplers: dict[str, str]) -> tuple[W
     settings |= {"steps": body.steps, "guidance": body.cfg_scale, "size": size and "{}x{}".format(*size)}  # type: ignore[dict-item]
     wish = Wish(body.prompt, count, settings, scheduler=_scheduler_of(body, samplers), prompt_syntax="a1111")
     wish.previews, wish.reports_steps = _PREVIEWS, True
+    if not all(encoder.from_tokens for encoder in intake.model.family.text_encoders):
+        notes += _drop_weights(wish)
     if isinstance(body, Img2Img):
         wish.image, wish.settings["strength"] = from_base64(body.init_images[0], "init_images"), body.denoising_strength
         if body.mask:
@@ -252,6 +258,18 @@ def _wish_of(body: Txt2Img, intake: Intake, samplers: dict[str, str]) -> tuple[W
         if body.resize_mode and size and size[0] * size[1] <= intake.settings.max_pixels:
             wish.adjust = functools.partial(_cropped, size)
     return wish, notes
+
+
+def _drop_weights(wish: Wish) -> list[str]:
+    """These clients put brackets around words unasked, so a model that takes no weights could never serve them."""
+    texts = wish.prompt, wish.settings["negative"] or ""
+    try:
+        if not any(map(has_weights, texts)):
+            return []
+    except InputError as error:
+        raise RefusedError(400, str(error), "prompt") from None
+    wish.prompt, wish.settings["negative"] = without_weights(texts[0]), without_weights(texts[1]) or None
+    return ["this model takes no weights in a prompt, so they were left out"]
 
 
 def _read_mask(body: Img2Img, content: bytes) -> Image:

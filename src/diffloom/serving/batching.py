@@ -18,6 +18,7 @@ from torch.utils._pytree import tree_flatten, tree_map
 from diffloom.core import calls
 from diffloom.core.interface import DenoiserInterface, Forward, Inputs
 from diffloom.core.logs import log
+from diffloom.split.group import Group
 
 
 @dataclass(eq=False)
@@ -135,9 +136,15 @@ class Batcher:
     """
 
     def __init__(
-        self, interface: DenoiserInterface, *, by_branch: bool, after_failure: Callable[[Exception], None]
+        self,
+        interface: DenoiserInterface,
+        replica: Group,
+        *,
+        by_branch: bool,
+        after_failure: Callable[[Exception], None],
     ) -> None:
         self._interface, self._by_branch, self._after_failure = interface, by_branch, after_failure
+        self._replica = replica
         self._batches: dict[Hashable, _Batch] = {}
 
     def run(self, turns: Sequence[Turn]) -> None:
@@ -164,7 +171,8 @@ class Batcher:
             self._after_failure(error)
             return False
         # An adapter that overflows would reach the rows that it is off for, as zero times infinity.
-        if batch.mixes_adapters and not torch.cat(results).isfinite().all():
+        # Ranks that compute different guidance branches may see that differently, and must act alike.
+        if batch.mixes_adapters and not all(self._replica.from_all(bool(torch.cat(results).isfinite().all()))):
             return False
         for turn, result in zip(turns, results, strict=True):
             turn.result, turn.batch = result, len(turns)

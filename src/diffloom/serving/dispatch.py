@@ -53,6 +53,10 @@ class Dispatcher:
         self.metrics.waiting.set_function(lambda: len(self._waiting))
         self.metrics.drawing.set_function(lambda: len(self._drawing))
 
+    @property
+    def is_idle(self) -> bool:
+        return not (self._waiting or self._drawing)
+
     @contextmanager
     def queued(self, jobs: Sequence[Job]) -> Iterator[Ticket]:
         """On leaving, whatever is unfinished is cancelled."""
@@ -98,7 +102,8 @@ class Dispatcher:
             free = [
                 index
                 for index, others in loads.items()
-                if sum(each.length == entry.length for each in others) < self._settings.max_batch
+                if sum(self._places(each.job) for each in others if each.length == entry.length)
+                < self._settings.max_batch
             ]
             roomy = [
                 index
@@ -112,6 +117,10 @@ class Dispatcher:
                 needs_room |= bool(free)
                 left.append(entry)
         self._waiting = left
+
+    def _places(self, job: Job) -> int:
+        """One of which few fit in a step takes several, so that what is in flight fits in memory too."""
+        return max(1, self._settings.max_batch // job.max_batch)
 
     def _on(self, replica: int) -> list[_Entry]:
         return [each for each in self._drawing.values() if each.replica == replica]

@@ -58,7 +58,7 @@ class Engine:
         with torch.no_grad():
             self._previewer = Previewer(assembly.model, pipeline.vae, assembly.world.device)
         by_branch = self._family.interface.branches == "batch" and assembly.mesh.cfg.size > 1
-        self._batcher = Batcher(self._family.interface, by_branch=by_branch, after_failure=self._recover)
+        self._batcher = Batcher(self._family.interface, self._replica, by_branch=by_branch, after_failure=self._recover)
         self._drawings: dict[int, _Drawing] = {}
         self._side_group = None
         if self._replica.size > 1:
@@ -144,6 +144,7 @@ class Engine:
                 pipeline, self._family, job.sampling, [job.seed], on_step, scales, job.inputs, prompt=[job.prompt]
             )
         finally:
+            pipeline.scheduler = self._schedulers[None]  # The picture's own holds its latents and inputs.
             idle.append(pipeline)
         was_compiled = bool(assembly.compiled and assembly.compiled.runs != runs)
         settings = settings_of(assembly, job.sampling, was_compiled=was_compiled)

@@ -2,10 +2,12 @@
 
 import base64
 import functools
+import inspect
 import itertools
 import math
 import re
 import secrets
+import threading
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -14,6 +16,7 @@ from typing import Any
 
 from PIL.Image import Image
 
+from diffloom.assembly.a1111 import windows_of
 from diffloom.assembly.pipeline import Assembly
 from diffloom.assembly.schedulers import check_steps, make_scheduler, scheduler_names
 from diffloom.assembly.validation import check_sampling
@@ -31,7 +34,7 @@ from diffloom.planning.capacity import Capacity
 from diffloom.serving.adapters import list_adapters
 from diffloom.serving.errors import RefusedError
 from diffloom.serving.messages import AdapterFile, Drawn, Job
-from diffloom.serving.settings import MAX_INPUT_PIXELS, MAX_SCALE, ServerSettings
+from diffloom.serving.settings import MAX_INPUT_PIXELS, MAX_SCALE, MAX_WINDOWS, ServerSettings
 
 _FIELDS = {
     "--steps": "num_inference_steps",
@@ -62,6 +65,8 @@ class Wish:
     adjust: Callable[[InputPictures], InputPictures] | None = None
     previews: int = 0
     reports_steps: bool = False
+    longest_side: int | None = None
+    """What the output format can hold."""
 
 
 def from_base64(text: str, name: str) -> bytes:
@@ -88,6 +93,9 @@ class Intake:
         places += (*(each.path for each in options.adapters), *dict(options.embeddings))
         self._public = {place: _public(place) for place in places if place}
         self.name = self._public[choice.name]
+        joining = [each.tokenizer for each in self.model.family.text_encoders if each.joins_chunks]
+        self._tokenizer = self.model.source.load_helper(joining[0]) if joining else None
+        self._tokenizing = threading.Lock()
         self._check_scheduler = functools.lru_cache(1024)(self._try_scheduler)
 
     def adapters(self) -> dict[str, AdapterFile]:
@@ -109,22 +117,52 @@ class Intake:
         syntax, named = wish.prompt_syntax or self.assembly.options.prompt_syntax, list(wish.adapters)
         files, uploads = _named_uploads(wish)
         given = {name: value for name, value in wish.settings.items() if value is not None}
-        # An input picture has a size of its own.
-        defaults = replace(self._defaults, size=None) if uploads else self._defaults
+        defaults = self._defaults_for(files.task) if uploads else self._defaults
         request = replace(defaults, prompts=[Prompt(wish.prompt)], count=wish.count, inputs=files, **given)
         prompts = request.pictures(secrets.randbelow(2**32) if request.seed is None else request.seed)
         if syntax == "a1111":
-            for text in filter(None, (wish.prompt, request.negative)):
-                weighted_parts(text)
+            self._check_windows(wish.prompt, request.negative or "")
             named += adapter_marks(wish.prompt)
         adapters, inputs = self._find(named), InputPictures.read(files, uploads, wish.read_mask)
         inputs = wish.adjust(inputs) if wish.adjust else inputs
         sampling = sampling_of(self.model, request, prompts[0], inputs)
-        max_batch = self._batch_within_limits(sampling)
+        if uploads and request.size is None and sampling.width * sampling.height > self.settings.max_pixels:
+            sampling = sampling_of(self.model, request, replace(prompts[0], size=self._scaled_down(sampling)), inputs)
+        sides = sampling.width, sampling.height, *(inputs.image.size if inputs.image and inputs.mask else ())
+        if wish.longest_side and max(sides) > wish.longest_side:
+            raise RefusedError(400, f"this format ends at sides of {wish.longest_side}; use png", "output_format")
+        max_batch, inputs = self._batch_within_limits(sampling), inputs.fitted(sampling)
         check_sampling(self.model, self.assembly.split, sampling)
         self._check_scheduler(wish.scheduler, sampling.steps)
         rest = sampling, inputs, adapters, wish.scheduler, syntax, max_batch, wish.previews, wish.reports_steps
         return [Job(next(self._numbers), each.text, each.seed or 0, *rest, request.size is None) for each in prompts]
+
+    def _defaults_for(self, task: str) -> Request:
+        """An input picture has a size of its own, and its pipeline may lack a setting that the text one has."""
+        taken = inspect.signature(self.model.pipeline_class(task).__call__).parameters
+        lacking = {ours for ours, theirs in self.model.family.call_names.items() if theirs not in taken}
+        return replace(self._defaults, size=None, **dict.fromkeys(lacking))  # type: ignore[arg-type]
+
+    def _scaled_down(self, sampling: Sampling) -> str:
+        multiple = self.model.latent_space.multiple
+        scale = math.sqrt(self.settings.max_pixels / (sampling.width * sampling.height))
+        return "x".join(
+            str(max(1, int(side * scale) // multiple) * multiple) for side in (sampling.width, sampling.height)
+        )
+
+    def _check_windows(self, *texts: str) -> None:
+        """A prompt and its negative are repeated until they are equally long, which multiplies their lengths."""
+        for text in texts:
+            weighted_parts(text)
+        if tokenizer := self._tokenizer:
+            room = tokenizer.model_max_length - 2
+            with self._tokenizing:
+                counts = [len(windows_of(text, tokenizer, room, joins_chunks=True)) for text in texts]
+            if math.lcm(*counts) > MAX_WINDOWS:
+                raise InputError(
+                    f"the prompt and its negative take {counts[0]} and {counts[1]} windows of {room} tokens, and the "
+                    f"limit for their least common multiple is {MAX_WINDOWS}; shorten them, or use fewer BREAKs"
+                )
 
     def _find(self, named: Sequence[tuple[str, float]]) -> tuple[tuple[AdapterFile, float], ...]:
         known, scales = self.adapters() if named else {}, defaultdict[AdapterFile, float](float)
@@ -165,13 +203,13 @@ class Intake:
         record = drawn.settings | record_of(self.assembly, prompt, job.sampling, job.inputs, image.size)
         record |= {"scheduler": job.scheduler or record["scheduler"], "prompt_syntax": job.prompt_syntax}
         texts = {name: record[name] for name in ("prompt", "negative")}
-        return image, self._without_paths(record) | texts
+        return image, self.without_paths(record) | texts
 
-    def _without_paths(self, value: Any) -> Any:
+    def without_paths(self, value: Any) -> Any:
         if isinstance(value, Mapping):
-            return {key: self._without_paths(each) for key, each in value.items()}
+            return {key: self.without_paths(each) for key, each in value.items()}
         if isinstance(value, list | tuple):
-            return list(map(self._without_paths, value))
+            return list(map(self.without_paths, value))
         return self._public.get(value, value) if isinstance(value, str) else value
 
 

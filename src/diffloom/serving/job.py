@@ -26,6 +26,8 @@ from diffloom.serving.service import Service
 from diffloom.serving.settings import ServerSettings
 from diffloom.split.world import join
 
+_LINGERING_SECONDS = 10
+
 
 def serve(choice: ModelChoice, options: LoadOptions, settings: ServerSettings, defaults: Request) -> dict[str, Any]:
     quiet_libraries()
@@ -105,4 +107,15 @@ class _WebServer(uvicorn.Server):
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         log.info("finishing the requests in flight; Ctrl-C again stops at once")
+        dropping = asyncio.create_task(self._drop_stalled_clients())
         await super().shutdown(sockets)
+        dropping.cancel()
+
+    async def _drop_stalled_clients(self) -> None:
+        """One that never finishes its request, or never reads its answer, would keep the server for ever."""
+        idle = 0
+        while idle < _LINGERING_SECONDS:
+            await asyncio.sleep(1)
+            idle = idle + 1 if self._service.dispatcher.is_idle else 0
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()

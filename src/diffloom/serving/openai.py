@@ -8,6 +8,7 @@ import time
 from collections import OrderedDict, defaultdict
 from collections.abc import AsyncIterator
 from contextlib import suppress
+from dataclasses import asdict
 from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Request, Response
@@ -26,6 +27,7 @@ from diffloom.serving.settings import MAX_BODY, MAX_INPUT_PIXELS, MAX_INPUTS, MA
 _OPENAIS_MODELS = "dall-e", "gpt-image", "chatgpt-image"
 _KEPT_BYTES, _KEPT_SECONDS = 256 << 20, 3600
 _LISTS = "image", "control", "control_scale", "control_mode"
+_LONGEST_SIDES: dict[str | None, int] = {"webp": 16383, "jpeg": 65500}
 _ERASED = functools.partial(decode_mask, finds_strokes=False)
 
 Guidance = Annotated[float | None, Field(ge=0, le=MAX_SCALE)]
@@ -127,6 +129,7 @@ def routes(service: Service) -> APIRouter:
         usual = intake.usual
         defaults = {"size": f"{usual.width}x{usual.height}", "num_inference_steps": usual.steps}
         defaults |= {"guidance_scale": usual.guidance, "true_cfg_scale": usual.true_cfg}
+        entry["folded"] = intake.without_paths([asdict(each) for each in intake.assembly.options.adapters])
         return entry | {"tasks": list(intake.model.tasks), "schedulers": intake.schedulers, "defaults": defaults}
 
     @router.get("/models")
@@ -213,6 +216,7 @@ def _wish_of(body: Generation, service: Service) -> Wish:
     wish = Wish(body.prompt, body.n or 1, settings | numbers, adapters, body.scheduler, body.prompt_syntax)
     wish.controls = [from_base64(each, "control") for each in body.control]
     wish.previews, wish.reports_steps = (body.partial_images or 0) * bool(body.stream), bool(body.stream)
+    wish.longest_side = _LONGEST_SIDES.get(body.output_format)
     if isinstance(body, Edit):
         _add_pictures(wish, body, service)
     return wish
@@ -236,13 +240,12 @@ def _add_pictures(wish: Wish, body: Edit, service: Service) -> None:
 async def _from_form(form: FormData) -> Edit:
     """OpenAI's SDKs spell a list as `name[]`, and a list of objects as `name[][key]`."""
     lists: dict[str, list[Any]] = defaultdict(list)
+    by_key: dict[str, list[Any]] = defaultdict(list)
     fields: dict[str, Any] = {}
     for key, value in form.multi_items():
         name, content = key.removesuffix("[]"), await value.read() if isinstance(value, UploadFile) else value
         if name.startswith("lora[]["):
-            part, adapters = name.removeprefix("lora[][").removesuffix("]"), lists["lora"]
-            adapters += [{}] * (not adapters or part in adapters[-1])
-            adapters[-1][part] = content
+            by_key[name.removeprefix("lora[][").removesuffix("]")].append(content)
         elif name == "lora":
             try:
                 parsed = json.loads(content)
@@ -253,6 +256,9 @@ async def _from_form(form: FormData) -> Edit:
             lists[name].append(content)
         else:
             fields[name] = content
+    if len(set(map(len, by_key.values()))) > 1:  # The SDK sends all names, and then all scales.
+        raise RefusedError(400, "in a form, give a scale for every adapter or for none", "lora")
+    lists["lora"] += [dict(zip(by_key, values, strict=True)) for values in zip(*by_key.values(), strict=True)]
     try:
         return Edit.model_validate(fields | lists)
     except ValidationError as error:

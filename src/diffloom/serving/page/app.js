@@ -11,7 +11,7 @@ const make = (tag, properties, ...children) => {
 };
 const form = byId("settings");
 const sliders = new Map();
-let [running, shown, previewUrl] = [null, null, null];
+let [running, shown, previewUrl, folded] = [null, null, null, []];
 
 function say(text, isError = false) {
   byId("status").textContent = text;
@@ -32,7 +32,8 @@ async function connect() {
   const [model, ...adapters] = (await (await ask("v1/models")).json()).data;
   byId("login").hidden = true;
   byId("model").textContent = model.id;
-  byId("draw").disabled = Boolean(running);
+  byId("draw").disabled = false;
+  folded = model.folded;
   byId("input").hidden = model.tasks.every((task) => task === "text");
   for (const [name, value] of Object.entries(model.defaults)) form.elements[name].placeholder = value ?? "";
   if (form.scheduler.length === 1) form.scheduler.append(...model.schedulers.map((name) => new Option(name)));
@@ -112,8 +113,9 @@ function restore(record) {
     size: record.width && `${record.width}x${record.height}`,
     num_inference_steps: record.steps,
     guidance_scale: record.guidance,
-    true_cfg_scale: record.true_cfg,
-    guidance_rescale: record.guidance_rescale,
+    // Where these are off, the pipeline of another task may refuse them.
+    true_cfg_scale: record.true_cfg > 1 || form.true_cfg_scale.placeholder > 1 ? record.true_cfg : "",
+    guidance_rescale: record.guidance_rescale || "",
     strength: record.strength,
     prompt_syntax: record.prompt_syntax,
     scheduler: [...form.scheduler].some((each) => each.value === record.scheduler) ? record.scheduler : "",
@@ -121,16 +123,21 @@ function restore(record) {
   };
   for (const [name, value] of Object.entries(values)) form.elements[name].value = value ?? "";
   const nameOf = (path) => (sliders.has(path) ? path : path.split(/[\\/]/).pop().replace(/\.safetensors$/, ""));
-  // Those that the prompt names would otherwise count twice.
-  const isInPrompt = (name) => record.prompt_syntax === "a1111" && record.prompt.includes(`<lora:${name}`);
-  const scales = new Map((record.adapters ?? []).map((each) => [nameOf(each.path), each.scale]).filter(([name]) => !isInPrompt(name)));
+  // Those that the prompt names, or that the server has folded in, would otherwise count twice.
+  const isInPrompt = (name) => record.prompt_syntax === "a1111" && [":", ">"].some((end) => record.prompt.includes(`<lora:${name}${end}`));
+  const scales = new Map();
+  for (const [list, sign] of [[record.adapters ?? [], 1], [folded, -1]]) {
+    for (const [name, scale] of list.map((each) => [nameOf(each.path), each.scale])) {
+      if (!isInPrompt(name)) scales.set(name, (scales.get(name) ?? 0) + sign * scale);
+    }
+  }
   for (const [name, slider] of sliders) {
     const scale = scales.get(name) ?? 0;
     const isOnGrid = Math.abs(scale * 20 - Math.round(scale * 20)) < 1e-9;
     Object.assign(slider, { min: Math.min(-1, Math.floor(scale)), max: Math.max(2, scale), step: isOnGrid ? 0.05 : "any", value: scale });
     slider.oninput();
   }
-  const missing = [...scales.keys()].filter((name) => !sliders.has(name));
+  const missing = [...scales.keys()].filter((name) => scales.get(name) && !sliders.has(name));
   const notes = [missing.length && `This server has no adapter ${missing.join(", ")}.`, record.inputs && "It was made from a picture, which you must give again."];
   say(["Settings restored.", ...notes.filter(Boolean)].join(" "));
 }
