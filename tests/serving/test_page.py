@@ -118,5 +118,7 @@ def test_previews_come_to_resemble_the_picture(server):
     with server.drawing(partial_images=3, **fields) as lines:
         *_, preview, final = (decoded(json.loads(line[6:])["b64_json"]) for line in lines if line.startswith("data:"))
     other = server.picture(prompt="a fox on a green background", seed=1)
-    near, far = (np.abs(np.asarray(preview, int) - np.asarray(each)).mean() for each in (final, other))
-    assert near < 0.5 * far
+    preview, final, other = (
+        np.asarray(each.reduce(8), int) for each in (preview, final, other)
+    )  # To the latents' size.
+    assert np.abs(preview - final).mean() < 0.5 * np.abs(preview - other).mean()
