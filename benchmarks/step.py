@@ -106,6 +106,8 @@ def needed_work(folder, call):
     args, kwargs = tree_map_only(torch.Tensor, lambda each: each.float().to("meta"), call)
     if (mask := call[1].get("encoder_attention_mask")) is not None:
         kwargs |= {name: kwargs[name][:, : mask.sum(1).max()] for name in kwargs if name.startswith("encoder_")}
+        if "position_ids" in kwargs:
+            kwargs["position_ids"] = kwargs["position_ids"][mask.shape[1] - mask.sum(1).max() :]
     denoiser = ModelProfile(Model.open(ModelChoice(str(folder)))).denoiser
     return trace(denoiser, lambda: denoiser(*args, **kwargs)).total_work
 

@@ -36,6 +36,9 @@ def test_a_run_draws_as_it_did_and_resumes_as_it_would_have(stored):
     assert "resuming" in next(run.glob("logs/*")).read_text()
     assert losses(run)[:2] == before
     assert losses(run) == pytest.approx(unbroken, rel=1e-4)
+    assert "before step 2 were not recorded" in (run / "README.md").read_text()
+    succeed("generate", model, "--like", stored / "pictures/00000.png", "--lora", f"{run}@2", "-o", stored / "like")
+    assert succeed("compare", stored / "pictures", stored / "like")["largest_difference"] <= 1
 
 
 @pytest.mark.slow

@@ -69,7 +69,7 @@ def test_a_budget_turns_offloading_on_but_never_tiling(tiny, tmp_path):
     options = "--size=32", "--dtype=fp32"
     budget = f"--max-memory={succeed('plan', tiny('sana'), *options)['peak_bytes'][0] - 1}"
     result = invoke("generate", tiny("sana"), "a red fox", "-o", tmp_path, "--seed=1", "--steps=3", *options, budget)
-    assert "the planner chose --split tensor=1 --offload" in result.stderr
+    assert "the planner chose --split none --offload" in result.stderr
     assert difference(tmp_path / "00000.png", draw(load_stock(tiny("sana")))) <= 1
 
     large = "--size=2048", "--dtype=bf16"

@@ -61,9 +61,10 @@ def test_watching_does_not_disturb_a_run(tiny, photos, tmp_path):
     train(tiny("sd"), photos, tmp_path / "watched", **watched)
     assert_identical(tmp_path / "watched", tmp_path / "quiet")
     assert metrics(tmp_path / "watched")[-1]["validation_loss"] == metrics(tmp_path / "quiet")[-1]["validation_loss"]
-    assert len(list(tmp_path.glob("watched/samples/*.png"))) == 4
-    assert Image.open(tmp_path / "watched" / "summary.png").width > Image.open(tmp_path / "quiet" / "summary.png").width
-    assert f"````sh\ndiffloom generate {tiny('sd')} '{prompt}'" in (tmp_path / "watched" / "README.md").read_text()
+    assert len(list(tmp_path.glob("watched/samples/*.png"))) == 5
+    assert (
+        Image.open(tmp_path / "watched" / "summary.png").height > Image.open(tmp_path / "quiet" / "summary.png").height
+    )
     assert read_settings(tmp_path / "watched" / "config.yaml", {}).sample.prompts == [prompt]
     assert (gc.isenabled(), signal.getsignal(signal.SIGINT)) == (True, handler)
 
@@ -207,7 +208,7 @@ def test_schedules_follow_diffusers(name):
     optimizer = torch.optim.SGD([torch.zeros(1)], lr=1.0)
     factor = get_scheduler(name, optimizer, num_warmup_steps=4, num_training_steps=20).lr_lambdas[0]
     settings = read_settings(None, {"lr": 1, "steps": 20, "schedule": {"name": name, "warmup": 4}})
-    rates = [optimizers.learning_rate(settings, step) for step in range(1, 21)]
+    rates = [optimizers.learning_rates(settings, step)[0] for step in range(1, 21)]
     assert rates == pytest.approx([0.25, 0.5, 0.75, 1, *map(factor, range(4, 20))])
 
 
@@ -220,7 +221,7 @@ def test_trackers_survive_a_resume(tiny, photos, tmp_path):
         train(tiny("sd"), photos, tmp_path, steps=count, **settings)
     events = EventAccumulator(str(tmp_path / "logs" / "tensorboard")).Reload()
     assert [event.value for event in events.Scalars("loss")] == pytest.approx(losses(tmp_path))
-    assert [event.step for event in events.Images("sample/0")] == [2, 4]
+    assert [event.step for event in events.Images("sample/0")] == [0, 2, 4]
     stored = list(tmp_path.glob("logs/wandb/offline-run-*/*.wandb"))
     assert {path.name for path in stored} == {f"run-{json.loads((tmp_path / 'run.json').read_text())['id']}.wandb"}
     assert all(b"lora.rank" in path.read_bytes() and b"grad_norm" in path.read_bytes() for path in stored)

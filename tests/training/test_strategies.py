@@ -18,10 +18,19 @@ WATCHED = {
     "validation": {"count": 1, "every": 2},
     "sample": {"every": 2, "prompts": ["a", "b", "c"], "steps": 1},
 }
+LONG = ", ".join(f"tag {number}" for number in range(20))
 CASES = {
     # The last layer of each of SDXL's first text encoder gets no gradient.
     "sdxl-lora": ("sdxl", {"lora": {"rank": 3, "targets": ["attn2.to_v"], "text_encoder": True}} | WATCHED),
     "sana-full": ("sana", {"method": "full", "lr": 1e-3, "gradient_checkpointing": True}),
+    "sd-lokr": (
+        "sd",
+        WATCHED
+        | {"method": "lokr", "noise_offset": 0.1, "data": {"max_tokens": 150, "shuffle_tags": True, "trigger": LONG}}
+        | {"lora": {"rank": 1, "targets": ["attn2.to_v", "conv2"], "text_encoder": True, "text_encoder_lr": 1e-3}},
+    ),
+    "sd-prodigy": ("sd", {"optimizer": {"name": "prodigy", "args": {"d0": 1e-3}}, "lr": 1}),
+    "sd-schedulefree": ("sd", WATCHED | {"optimizer": {"name": "adamw-schedulefree"}, "ema": {"decay": None}}),
     "flux-dora": ("flux", {"method": "dora", "steps": 2}),
     **{f"{name}-lora": (name, {"steps": 2}) for name in ("zimage", "klein", "qwen", "krea")},
 }
@@ -57,6 +66,7 @@ def assert_same_run(run, reference):
         *exhaustive(("sdxl-lora", "fsdp"), ("sdxl-lora", "zero1"), ("sdxl-lora", "zero2")),
         *exhaustive(("zimage-lora", "fsdp"), ("klein-lora", "zero3"), ("qwen-lora", "ddp"), ("krea-lora", "zero2")),
         ("flux-dora", "fsdp"),
+        *exhaustive(("sd-prodigy", "ddp"), ("sd-schedulefree", "ddp")),
         *exhaustive(("flux-dora", "zero3"), *(("sana-full", engine) for engine in ENGINES)),
     ],
 )
@@ -65,6 +75,16 @@ def test_two_ranks_run_as_one(case, engine, single, tiny, photos, tmp_path):
     train_on(2, tiny(name), photos, tmp_path, **EVERYTHING | settings, parallel=engine, micro_batch_size=1)
     assert {(row["parallel"], row["ranks"]) for row in metrics(tmp_path)} == {(engine, 2)}
     assert_same_run(tmp_path, single(case))
+
+
+@pytest.mark.exhaustive
+def test_a_lokr_with_two_rates_and_long_captions_goes_on_under_any_engine(single, tiny, photos, tmp_path):
+    for steps, engine in enumerate(("fsdp", "zero3", "zero2"), 1):
+        train_on(
+            2, tiny("sd"), photos, tmp_path, **EVERYTHING | CASES["sd-lokr"][1] | {"steps": steps}, parallel=engine
+        )
+    assert losses(tmp_path) == pytest.approx(losses(single("sd-lokr")), rel=1e-3)
+    torch.testing.assert_close(weights(tmp_path), weights(single("sd-lokr")), atol=1e-3, rtol=0)
 
 
 def test_a_run_goes_on_under_any_engine_and_rank_count(single, tiny, photos, tmp_path):

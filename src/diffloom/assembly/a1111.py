@@ -52,19 +52,25 @@ def windows_of(prompt: str, tokenizer: Any, room: int, *, joins_chunks: bool) ->
     return [window[:room] for window in windows]
 
 
+def padded(window: Window, tokenizer: Any, length: int) -> Window:
+    """With the tokens for the start and the end."""
+    row = [(tokenizer.bos_token_id, 1.0)] * (tokenizer.bos_token_id is not None) + [
+        *window,
+        (tokenizer.eos_token_id, 1.0),
+    ]
+    return row + [(tokenizer.pad_token_id, 1.0)] * (length - len(row))
+
+
 def _encode(
     encoder: TextEncoder, network: Any, tokenizer: Any, prompts: Sequence[str], length: int, device: torch.device
 ) -> list[Condition]:
     """For each prompt, its windows' states one after the other, and its first window's pooled output."""
     assert encoder.from_tokens
-    start = [(tokenizer.bos_token_id, 1.0)] * (tokenizer.bos_token_id is not None)
-    windows = [
-        windows_of(each, tokenizer, length - len(start) - 1, joins_chunks=encoder.joins_chunks) for each in prompts
-    ]
+    room = length - 1 - (tokenizer.bos_token_id is not None)
+    windows = [windows_of(each, tokenizer, room, joins_chunks=encoder.joins_chunks) for each in prompts]
     outputs = []
     for index in range(max(map(len, windows))):  # With a row for each prompt, since each may have its own adapters.
-        rows = [[*start, *(own[index] if index < len(own) else ()), (tokenizer.eos_token_id, 1.0)] for own in windows]
-        rows = [row + [(tokenizer.pad_token_id, 1.0)] * (length - len(row)) for row in rows]
+        rows = [padded(own[index] if index < len(own) else [], tokenizer, length) for own in windows]
         ids, weights = (torch.tensor([[pair[side] for pair in row] for row in rows]).to(device) for side in (0, 1))
         outputs.append({name: _weighted(each, weights) for name, each in encoder.from_tokens(network, ids).items()})
     return [

@@ -40,7 +40,7 @@ def shard(model: Model, options: LoadOptions, folder: Path) -> list[str]:
     identity = key_of(
         {name: model.fingerprint(name) for name in source.components},
         model.adapters_identity(options.adapters),
-        [options.dtype, str(split), cuts],
+        [options.dtype, split.recorded, cuts],
     )
     positions = []
     with filling(folder, INDEX_NAME) as partial, progress_bar("sharding", split.ranks, unit="rank") as bar:

@@ -1,6 +1,7 @@
 """A model that has been found and recognised, but not loaded."""
 
 import functools
+import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -217,14 +218,15 @@ class Model:
             self.control_lora is not None,
         )
 
-    def cut_off(self, samples: Sequence[Sample]) -> dict[str, list[str]]:
+    def cut_off(self, samples: Sequence[Sample], max_tokens: int | None = None) -> dict[str, list[str]]:
         """For each tokenizer, the images whose captions are longer than it takes."""
         found = {}
         for encoder in self.family.text_encoders:
             tokenizer = self.source.load_helper(encoder.tokenizer)
             most = encoder.most_tokens or tokenizer.model_max_length
+            most = math.ceil((max_tokens or 1) / (most - 2)) * (most - 2) + 2
             long = (each for each in samples if len(tokenizer.encode(each.caption, verbose=False)) > most)
-            found[encoder.tokenizer] = [sample.name for sample in long]
+            found[encoder.tokenizer] = list(dict.fromkeys(sample.name for sample in long))
         return found
 
     def read_adapters(self, choices: Sequence[AdapterChoice], target: AdapterTarget | None = None) -> Updates:

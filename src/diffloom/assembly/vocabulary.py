@@ -2,7 +2,7 @@
 
 import difflib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from diffloom.core.errors import some_of
@@ -10,30 +10,34 @@ from diffloom.core.logs import log
 from diffloom.core.wrapping import wrap
 
 
+def _has_word_list(tokenizer: Any) -> bool:
+    """Tokenizers that spell a word from its parts know every word."""
+    return type(getattr(getattr(tokenizer, "backend_tokenizer", None), "model", None)).__name__ == "WordLevel"
+
+
 def hint_at_unknown_words(pipeline: Any) -> None:
-    """Tokenizers that spell a word from its parts know every word, and are left alone."""
-    backend: Any = getattr(pipeline.tokenizer, "backend_tokenizer", None)
-    if type(getattr(backend, "model", None)).__name__ != "WordLevel":
+    if _has_word_list(pipeline.tokenizer):
+        wrap(pipeline, "encode_prompt", functools.partial(_with_hint, pipeline.tokenizer, set()))
+
+
+def _with_hint(tokenizer: Any, reported: set[str], encode: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    given = *args[:1], *(kwargs.get(name) for name in ("prompt", "negative_prompt"))
+    warn_of_unknown_words(tokenizer, [text for each in given for text in _listed(each)], reported)
+    return encode(*args, **kwargs)
+
+
+def warn_of_unknown_words(tokenizer: Any, texts: Iterable[str], reported: set[str]) -> None:
+    """Of those that are not yet in `reported`, to which they are added."""
+    if not _has_word_list(tokenizer):
         return
-    wrap(pipeline, "encode_prompt", functools.partial(_with_hint, backend, set()))
-
-
-def _with_hint(backend: Any, reported: set[str], encode: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    backend = tokenizer.backend_tokenizer
     numbers = backend.get_vocab()
-    texts = [
-        text
-        for each in (*args[:1], *(kwargs.get(name) for name in ("prompt", "negative_prompt")))
-        for text in _listed(each)
-    ]
-    words = [word for word, _ in backend.pre_tokenizer.pre_tokenize_str(" ".join(texts).lower())]
-    if new := [
-        word for word in dict.fromkeys(words) if word.isalnum() and word not in numbers and word not in reported
-    ]:
+    words = dict.fromkeys(word for word, _ in backend.pre_tokenizer.pre_tokenize_str(" ".join(texts).lower()))
+    if new := [word for word in words if word.isalnum() and word not in numbers and word not in reported]:
         known = sorted(filter(str.isalpha, numbers), key=numbers.get)
         listing = "" if reported else f" It knows: {', '.join(known)}."
         log.warning("this model ignores %s.%s", some_of([_with_guess(word, known) for word in new], 10), listing)
         reported.update(new)
-    return encode(*args, **kwargs)
 
 
 def _listed(argument: Any) -> list[str]:

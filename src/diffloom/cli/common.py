@@ -52,7 +52,10 @@ model_options = together(
     click.option("--base", metavar="MODEL", help="The configs for a single-file checkpoint.  [default: recognised]"),
 )
 lora_option = click.option(
-    "--lora", multiple=True, metavar="FILE[:SCALE]", help="An adapter, or its Hub id; repeatable."
+    "--lora",
+    multiple=True,
+    metavar="FILE[:SCALE]",
+    help="An adapter, its Hub id, or a run, also as RUN@200 or RUN@best; repeatable.",
 )
 cuts_option = click.option(
     "--cuts", metavar="LAYER,...", help="The first layer of each stage after the first.  [default: balanced]"
@@ -88,11 +91,11 @@ input_options = together(
     ),
 )
 split_options = together(
-    click.option("--split", metavar="AXIS=N,...", help="Axes: tensor, stages, sequence, cfg, data."),
+    click.option("--split", metavar="AXIS=N,...", help="Axes: tensor, stages, sequence, cfg, data. Or none."),
     click.option(
         "--devices",
         type=click.IntRange(1, MAX_RANKS),
-        help="The number of ranks; without --split, the planner chooses.",
+        help="How many to use, with a process (rank) for each. Without --split, the planner divides the work.",
     ),
 )
 device_options = together(
@@ -202,8 +205,10 @@ def _fail(error: Exception, debug: bool) -> NoReturn:
         traceback.print_exception(error)
     hint = "" if debug or isinstance(error, DiffloomError) else " (--debug shows the traceback)"
     rank = f"rank {os.environ['RANK']}: " if os.environ.get("WORLD_SIZE", "1") != "1" and "RANK" in os.environ else ""
-    click.echo(logs.printable(f"error: {rank}{describe(error)}{hint}"), err=True)
-    sys.exit(error.exit_code if isinstance(error, DiffloomError) else 1)
+    code = error.exit_code if isinstance(error, DiffloomError) else 1
+    was_stopped = code > 128  # By a signal, as the user asked.
+    click.echo(logs.printable(f"{'error: ' * (not was_stopped)}{rank}{describe(error)}{hint}"), err=True)
+    sys.exit(code)
 
 
 @contextmanager

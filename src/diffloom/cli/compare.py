@@ -9,25 +9,27 @@ _DINO = "facebook/dinov2-small"
 
 
 @click.command()
-@click.argument("first", metavar="A")
-@click.argument("second", metavar="B")
+@click.argument("folders", metavar="FOLDER...", nargs=-1, required=True)
 @click.option("--worst", type=click.IntRange(1, 100), default=5, show_default=True, help="How many pairs to show.")
-@click.option("-o", "--sheet", metavar="FILE.png", help="Draw the worst pairs side by side.")
+@click.option("-o", "--sheet", metavar="FILE.png", help="Draw the worst side by side, labelled by what differs.")
 @click.option("--dino", is_flag=True, help="Also report DINOv2 similarity.")
 @click.option("--dino-model", metavar="MODEL", help=f"A Hub id or folder; implies --dino.  [default: {_DINO}]")
 @reporting
-def compare(first: str, second: str, worst: int, sheet: str | None, dino: bool, dino_model: str | None) -> Any:
-    """Pair the pictures of two folders by prompt and seed, and measure how far B's are from A's."""
-    from diffloom.evaluation.comparison import Comparison, as_text, draw_pairs
+def compare(folders: tuple[str, ...], worst: int, sheet: str | None, dino: bool, dino_model: str | None) -> Any:
+    """Pair pictures by prompt and seed, and measure how far they are from those of the first FOLDER.
+
+    A run's samples and the cells of a --vary grid count as several folders, one for each step or setting.
+    """
+    from diffloom.evaluation.comparison import Comparison, as_text
 
     if sheet:
         require_new_sheet(sheet)
-    comparison, similarity = Comparison(Path(first), Path(second)), None
+    comparison, similarity = Comparison(list(map(Path, folders))), None
     if dino or dino_model:
         from diffloom.evaluation.dino import load_dino
 
         similarity = load_dino(dino_model or _DINO)
     report = comparison.report(similarity)
     if sheet:
-        draw_pairs(report["pairs"][:worst], Path(sheet))
+        comparison.draw(report, worst, Path(sheet))
     return report, as_text(report, worst)

@@ -35,14 +35,18 @@ def lora(file: str, layout: str, output: str, **rest: Any) -> Any:
 
     from diffloom.assembly.model import Model
     from diffloom.weights.adapter_export import write_diffusers, write_kohya
-    from diffloom.weights.adapters import read_adapter
+    from diffloom.weights.adapters import adapter_file, read_adapter
+    from diffloom.weights.files import read_header
 
     target = Model.open(model_choice(rest), weights=False).adapter_target()
     adapter = read_adapter(choice, target)
-    if layout == "kohya":
-        write_kohya(Path(output), adapter, target)
-    else:
-        write_diffusers(Path(output), adapter, target)
+    # Other keys describe the old layout, or hold a trainer's paths.
+    stored = read_header(adapter_file(choice.path)).metadata
+    header = (
+        stored if "diffloom" in stored else {key: each for key, each in stored.items() if key.startswith("modelspec.")}
+    )
+    header.pop("modelspec.hash_sha256", None)
+    (write_kohya if layout == "kohya" else write_diffusers)(Path(output), adapter, target, header)
     return {"file": output, "format": layout, "layers": sum(map(len, adapter.values()))}, output
 
 

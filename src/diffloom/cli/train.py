@@ -6,29 +6,45 @@ import click
 from diffloom.cli.common import model_choice, model_options, reporting, timeout_option
 from diffloom.core.importing import import_name
 from diffloom.core.options import DTYPES
-from diffloom.training.settings import Settings
+from diffloom.training.other_trainers import translations
+from diffloom.training.settings import Settings, described_settings
 
 
-def _listing() -> str:
-    shown = {None: "null", True: "true", False: "false"}
-    words = [
-        f"{key}={shown[value] if isinstance(value, bool | None) else value}"
-        for key, value in Settings().flat().items()
-        if key != "version"
-    ]
-    return f"Settings, with their defaults (null: off, or the model's own): {'  '.join(words)}"
+class _TrainCommand(click.Command):
+    def format_epilog(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        formatter.write_paragraph()
+        formatter.write_text(
+            "Settings are KEY=VALUE. Defaults are in brackets, and • cannot change when a run resumes."
+        )
+        for section, rows in described_settings().items():
+            with formatter.section(section or "general"):
+                formatter.write_dl(
+                    [(key + " •" * fixed, f"{meaning}.  [{usual}]") for key, fixed, usual, meaning in rows]
+                )
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        try:
+            return super().parse_args(ctx, args)
+        except click.NoSuchOption as error:
+            name = error.option_name.lstrip("-")
+            own = name in Settings().flat() and f"write {name}=VALUE, without dashes"
+            if answer := own or translations({name: None}):
+                raise click.UsageError(f"there is no option {error.option_name}; {answer}", ctx) from None
+            raise
 
 
-@click.command(epilog=_listing())
+@click.command(cls=_TrainCommand)
 @click.argument("model")
 @click.argument("data")
 @click.argument("overrides", metavar="[KEY=VALUE]...", nargs=-1)
 @click.option("-o", "--output", required=True, metavar="RUN", help="The run's folder. An existing run resumes.")
 @click.option("--config", metavar="FILE", help="A YAML file of settings, which KEY=VALUE overrides.")
-@click.option("--devices", type=int, help="The number of ranks.")
+@click.option("--devices", type=int, help="How many devices to train on, with a process for each.")
 @click.option("--device", help="auto, cpu, cuda, xpu, mps, npu, ...")
 @click.option("--dtype", metavar="|".join(DTYPES))
-@click.option("--max-memory", metavar="AMOUNT", help="What each rank may use, such as 12GiB.  [default: what is free]")
+@click.option(
+    "--max-memory", metavar="AMOUNT", help="What each process may use, such as 12GiB.  [default: what is free]"
+)
 @timeout_option
 @model_options
 @reporting

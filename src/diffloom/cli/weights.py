@@ -28,8 +28,9 @@ def shard(output: str, **rest: Any) -> Any:
     from diffloom.assembly import export
     from diffloom.assembly.model import Model
 
+    assert options.split
     positions = export.shard(Model.open(choice), options, Path(output))
-    return {"folder": output, "split": str(options.split), "ranks": positions}, output
+    return {"folder": output, "split": options.split.recorded, "ranks": positions}, output
 
 
 @click.command()

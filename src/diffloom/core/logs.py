@@ -46,6 +46,7 @@ def configure(level: int) -> None:
     if level > logging.DEBUG:
         warnings.simplefilter("ignore", FutureWarning)
         warnings.filterwarnings("ignore", module="PIL")  # About large pictures and odd tags, which are handled.
+        warnings.filterwarnings("ignore", "Adapter .* was active")  # Each call names its own.
         # transformers warns at import that torchvision is absent, which is as intended.
         os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     if level > logging.WARNING:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from diffloom.core.errors import InputError, require_choice
+from diffloom.core.saved_adapters import adapter_at
 
 DTYPES = ("auto", "fp32", "bf16", "fp16")
 ENGINES = ("auto", "eager", "compile", "onnx")
@@ -51,7 +52,7 @@ class Split:
         if isinstance(value, Mapping):
             value = ",".join(f"{axis}={degree}" for axis, degree in value.items())
         degrees: dict[str, int] = {}
-        for part in filter(str.strip, str(value or "").split(",")):
+        for part in filter(str.strip, ("" if value == "none" else str(value or "")).split(",")):
             axis, _, degree = (text.strip() for text in part.partition("="))
             require_choice("split axis", axis, cls().degrees)
             if not degree.isdecimal() or int(degree) < 1:
@@ -84,7 +85,12 @@ class Split:
         return min(asked or default, math.ceil(pictures / self.data))
 
     def __str__(self) -> str:
-        return ",".join(f"{axis}={degree}" for axis, degree in self.degrees.items() if degree > 1) or "tensor=1"
+        return ",".join(f"{axis}={degree}" for axis, degree in self.degrees.items() if degree > 1) or "none"
+
+    @property
+    def recorded(self) -> str:
+        """As the first release wrote it in files and results."""
+        return str(self) if self.ranks > 1 else "tensor=1"
 
 
 @dataclass(frozen=True)
@@ -94,7 +100,7 @@ class AdapterChoice:
 
     @classmethod
     def parse(cls, value: Any) -> "AdapterChoice":
-        """From FILE, FILE:SCALE or a pair. A colon that no number follows belongs to the path."""
+        """From FILE, FILE:SCALE or a pair. FILE may be RUN@STEP. A colon that no number follows is the path's."""
         if _is_pair(value):
             path, scale = os.fspath(value[0]), float(value[1])
         elif isinstance(value, str | os.PathLike):
@@ -104,6 +110,9 @@ class AdapterChoice:
         if not math.isfinite(scale):
             raise InputError(f"the scale of the adapter {path} is {scale}; give a finite number")
         path = os.path.expanduser(path)  # noqa: PTH111 - Path.expanduser raises on an unknown ~name
+        run, _, step = path.rpartition("@")
+        if run and not Path(path).exists() and Path(run).is_dir():
+            return cls(str(adapter_at(Path(run), step)), scale)
         if not Path(path).exists():
             if not re.fullmatch(_HUB_ADAPTER, path) or Path(path.partition("/")[0]).exists():
                 raise InputError(f"the adapter {path} does not exist; give FILE, FILE:SCALE or a Hub id")
@@ -196,6 +205,7 @@ class Prompt:
     adapters: tuple[AdapterChoice, ...] = ()
     inputs: InputFiles = InputFiles()
     strength: float | None = None
+    scheduler: str | None = None
 
     def __post_init__(self) -> None:
         if self.strength is not None and not 0 < self.strength <= 1:

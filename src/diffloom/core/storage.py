@@ -17,6 +17,7 @@ import platformdirs
 from diffloom.core.errors import DiffloomError, InputError
 
 _PARTIAL = ".partial"
+_PIECES, _PIECE = 256, 16 << 10
 
 
 def cache_folder() -> Path:
@@ -150,6 +151,11 @@ def write_text(path: Path, text: str) -> None:
         partial.write_text(text, encoding="utf-8")
 
 
+def copy_file(source: Path, path: Path) -> None:
+    with atomically(path) as partial:
+        shutil.copyfile(source, partial)
+
+
 def write_json(path: Path, value: Any) -> None:
     write_text(path, json.dumps(value, indent=2) + "\n")
 
@@ -196,6 +202,17 @@ def key_of(*parts: Any) -> str:
 def sha256_of(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def sampled_sha256(path: Path) -> str:
+    """Of a file's size and of pieces from all over it, which takes no time even for a whole model."""
+    size = path.stat().st_size
+    digest = hashlib.sha256(str(size).encode())
+    with path.open("rb", buffering=0) as file:
+        for start in range(0, size, max(_PIECE, size // _PIECES)):
+            file.seek(start)
+            digest.update(file.read(_PIECE))
+    return digest.hexdigest()
 
 
 def remembered_sha256(path: Path) -> str:

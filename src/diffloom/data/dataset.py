@@ -40,6 +40,8 @@ class Sample:
     reference: "Sample | None" = None
     """The picture from which an edit makes this one."""
     mask: "Sample | None" = None
+    lines: tuple[str, ...] = ()
+    """Those of the caption, if it had several."""
 
     @property
     def name(self) -> str:
@@ -99,6 +101,8 @@ def read_dataset(name: str, reading: Reading, *, skip_bad: bool = False) -> list
         )
     if problems:
         log.warning("skipping what cannot be used in %s:%s", name, _listing(problems))
+    if strays := findings.stray_captions:
+        log.warning("%s: %d caption(s) have no image: %s", name, len(strays), some_of(strays))
     for note in findings.notes:
         log.warning("%s: %s", name, note)
     return samples
@@ -139,7 +143,8 @@ def _batches(entries: Iterator[Entry], findings: Findings) -> Iterator[list[tupl
 def _check(entry: Entry, contents: list[bytes], reading: Reading) -> Sample | str:
     """A sample, or what is wrong with it."""
     name, caption = (entry.image.name, entry.caption if reading.shared_caption is None else reading.shared_caption)
-    caption = unicodedata.normalize("NFC", " ".join(caption.replace("\ufeff", "").split()))
+    written = entry.lines if entry.lines and reading.shared_caption is None else caption.split("\n")
+    caption, lines = _tidied(caption), tuple(filter(None, map(_tidied, written)))
     try:
         if len(caption.encode()) > MAX_CAPTION_BYTES:
             return f"{name} has a caption of more than {MAX_CAPTION_BYTES:,} bytes"
@@ -154,7 +159,13 @@ def _check(entry: Entry, contents: list[bytes], reading: Reading) -> Sample | st
         return str(error)
     if mask and not have_one_shape(mask.size, sample.size):
         return "{} is {}x{}, but its mask is {}x{}".format(name, *sample.size, *mask.size)
-    return replace(sample, caption=caption, repeats=entry.repeats, reference=reference, mask=mask)
+    return replace(
+        sample, caption=caption, repeats=entry.repeats, reference=reference, mask=mask, lines=lines * (len(lines) > 1)
+    )
+
+
+def _tidied(caption: str) -> str:
+    return unicodedata.normalize("NFC", " ".join(caption.replace("\ufeff", "").split()))
 
 
 def _checked(stored: Stored, content: bytes) -> Sample:

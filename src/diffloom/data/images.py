@@ -83,8 +83,9 @@ def checked_size(content: bytes) -> tuple[int, int]:
         return (height, width) if _orientation(image) in (5, 6, 7, 8) else (width, height)
 
 
-def decode_image(content: bytes) -> Image.Image:
-    colours, opacity = _decode(content)
+def decode_image(content: bytes, *, roughly: bool = False) -> Image.Image:
+    """`roughly`, a JPEG may come at a fraction of its size, which is much faster."""
+    colours, opacity = _decode(content, roughly=roughly)
     canvas = Image.new("RGB", colours.size, "white")
     canvas.paste(colours, mask=opacity)
     return canvas
@@ -119,9 +120,11 @@ def have_one_shape(first: tuple[int, int], second: tuple[int, int]) -> bool:
     return abs(first[0] * second[1] / (first[1] * second[0]) - 1) <= 0.02
 
 
-def _decode(content: bytes, *, is_mask: bool = False) -> tuple[Image.Image, Image.Image | None]:
+def _decode(content: bytes, *, is_mask: bool = False, roughly: bool = False) -> tuple[Image.Image, Image.Image | None]:
     """The colours, and the opacity if there is any. A mask's values are no colours, so its profile is ignored."""
     image = _open(content)
+    if roughly:
+        image.draft(None, (128, 128))
     _load(image)
     profile = None if is_mask else image.info.get("icc_profile")
     with suppress(Exception):  # It turns the picture first, and may then fail to rewrite tags that cameras got wrong.

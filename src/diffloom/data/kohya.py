@@ -111,13 +111,13 @@ def _entries_of(subset: dict[str, Any], path: Path, reading: Reading, findings: 
         except InputError as error:
             findings.problems.append(str(error))
             continue
-        words = (
-            subset.get("caption_prefix", ""),
-            caption or subset.get("class_tokens", ""),
-            subset.get("caption_suffix", ""),
+        caption = caption or subset.get("class_tokens", "")
+        whole, *lines = (
+            f"{subset.get('caption_prefix', '')} {text} {subset.get('caption_suffix', '')}"
+            for text in (caption, *(list(filter(str.strip, caption.split("\n"))) or [""]))
         )
         image = replace(image, name=f"{folder.resolve().name}/{image.name}")
-        yield Entry(image, " ".join(words), subset.get("num_repeats", 1), mask=mask)
+        yield Entry(image, whole, subset.get("num_repeats", 1), mask=mask, lines=tuple(lines))
 
 
 def _listed_captions(listed: dict[str, Any], images: list[File], findings: Findings) -> dict[File, str]:

@@ -20,6 +20,7 @@ from diffloom.data.text import decode
 
 MAX_CAPTION_BYTES = 64 << 10
 _CAPTION_SUFFIXES = (".txt", ".caption")
+_NO_CAPTION = re.compile(r"readme|licen[cs]e|notice|credits", re.IGNORECASE)
 # No leading zero and under 1000, so that `01_intro` and `2024_holiday` are ordinary names.
 _KOHYA_FOLDER = re.compile(r"([1-9]\d{0,2})_(\D.*|\d+[^\W\d_].*)")
 # These start as a TIFF does, but Pillow would find only a thumbnail in them.
@@ -47,6 +48,8 @@ class Entry:
     repeats: int = 1
     reference: File | parquet.Cell | None = None
     mask: File | parquet.Cell | None = None
+    lines: tuple[str, ...] = ()
+    """If they are not just the caption's."""
 
 
 @dataclass
@@ -55,6 +58,11 @@ class Findings:
     """What cannot be used."""
     notes: list[str] = field(default_factory=list)
     """What was left out on purpose, or assumed."""
+    stray_captions: list[str] = field(default_factory=list)
+
+
+def _in_one_line(caption: str) -> str:
+    return unicodedata.normalize("NFC", " ".join(caption.split()))
 
 
 def _suffix(file: File) -> str:
@@ -161,8 +169,8 @@ def find_images(files: Sequence[File], sheets: Sequence[File], findings: Finding
 def _caption(image: File, listed: str, sidecars: "Sidecars", reading: Reading) -> str:
     if reading.shared_caption is not None or (listed and reading.caption_column):
         return listed
-    beside = " ".join(sidecars.caption(image).split())
-    if listed and beside and unicodedata.normalize("NFC", listed) != unicodedata.normalize("NFC", beside):
+    beside = sidecars.caption(image).strip()
+    if listed and beside and _in_one_line(listed) != _in_one_line(beside):
         raise InputError(
             f"{image.name} has one caption in the metadata and another in {sidecars.of(image)[0].name}; "
             "keep one, or choose the metadata's with data.caption_column"
@@ -175,6 +183,7 @@ def _loose_entries(
 ) -> Iterator[Entry]:
     images = find_images(files, sheets, findings)
     sidecars = Sidecars(files, images, reading.caption_column)
+    findings.stray_captions += sidecars.strays(images)
     # Beside caption files, a column such as `license` is not the caption.
     guess = not any(_suffix(file) != ".json" for image in images for file in sidecars.of(image))
     listed = metadata.read_metadata(
@@ -198,7 +207,7 @@ def _loose_entries(
         folders = reversed([root_name, *image.name.split("/")[:-1]])
         kohya = next(filter(None, map(_KOHYA_FOLDER.fullmatch, folders)), None)
         try:
-            caption = _caption(image, " ".join(listed.captions.get(image, "").split()), sidecars, reading)
+            caption = _caption(image, listed.captions.get(image, "").strip(), sidecars, reading)
             mask = listed.masks.get(image) or masks.of(image.name) if reading.masks else None
         except InputError as error:
             findings.problems.append(str(error))
@@ -226,17 +235,24 @@ class Sidecars:
 
         return named(unicodedata.normalize("NFC", image.name)) or named(_stem(image))
 
+    def strays(self, images: Sequence[File]) -> list[str]:
+        """The caption files that belong to no image."""
+        files = {file for group in self._by_stem.values() for file in group if _suffix(file) in _CAPTION_SUFFIXES}
+        names = (file.name for file in files.difference(*map(self.of, images)))
+        return sorted(name for name in names if not _NO_CAPTION.match(posixpath.basename(name)))
+
     def caption(self, image: File) -> str:
         plain = [file for file in self.of(image) if _suffix(file) != ".json"]
         records = [file for file in self.of(image) if _suffix(file) == ".json"]
-        texts = {" ".join(decode(file.read(MAX_CAPTION_BYTES), file.name).split()) for file in plain} - {""}
+        written = (decode(file.read(MAX_CAPTION_BYTES), file.name).strip() for file in plain)
+        texts = {_in_one_line(text): text for text in written if text}
         if records and (self._json_key or not texts):
             return self._json_caption(records[0])
         if len(texts) > 1:
             raise InputError(
                 f"{image.name} has different captions in {some_of([file.name for file in plain])}; keep one"
             )
-        return next(iter(texts), "")
+        return next(iter(texts.values()), "")
 
     def _json_caption(self, file: File) -> str:
         try:

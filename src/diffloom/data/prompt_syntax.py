@@ -6,6 +6,7 @@ from pathlib import Path
 
 from diffloom.core.errors import InputError, nearest
 from diffloom.core.options import AdapterChoice
+from diffloom.core.parameters import escaped
 
 BREAK = None
 _STEP = 1.1
@@ -34,7 +35,7 @@ def weighted_parts(prompt: str) -> list[tuple[str, float] | None]:
         weights[start:] = [weight * factor for weight in weights[start:]]
 
     for match in _MARK.finditer(_ADAPTER.sub("", prompt)):
-        escaped, opening, number, closing, is_break, _ = match.groups()
+        literal, opening, number, closing, is_break, _ = match.groups()
         if opening:
             opened[opening].append(len(texts))
         elif (number or closing == ")") and opened["("]:
@@ -42,7 +43,7 @@ def weighted_parts(prompt: str) -> list[tuple[str, float] | None]:
         elif closing == "]" and opened["["]:
             close("[", 1 / _STEP)
         else:
-            texts.append(BREAK if is_break else escaped or match[0])
+            texts.append(BREAK if is_break else literal or match[0])
             weights.append(1.0)
     for bracket, factor in (("(", _STEP), ("[", 1 / _STEP)):
         while opened[bracket]:
@@ -58,7 +59,7 @@ def weighted_parts(prompt: str) -> list[tuple[str, float] | None]:
 
 def without_weights(prompt: str) -> str:
     """The same words and adapters, still in this syntax."""
-    words = "".join(re.sub(r"[\\()\[\]]", r"\\\g<0>", part[0]) if part else " " for part in weighted_parts(prompt))
+    words = "".join(escaped(part[0]) if part else " " for part in weighted_parts(prompt))
     return words + "".join(match[0] for match in _ADAPTER.finditer(prompt))
 
 

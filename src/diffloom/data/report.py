@@ -11,16 +11,19 @@ from diffloom.core.errors import some_of
 from diffloom.core.storage import filling
 from diffloom.data.buckets import Crop, bucket_of
 from diffloom.data.dataset import Sample
+from diffloom.data.duplicates import near_duplicates
 from diffloom.data.layouts import Findings
 
 MOST_ON_SHEET = 96
-_CELL = 224
+_CELL, _MOST_LINES = 224, 30
 
 
 def describe_dataset(
     samples: Sequence[Sample], findings: Findings, resolution: int, stride: int, cut_off: dict[str, list[str]]
 ) -> dict[str, Any]:
     buckets = [bucket_of(*sample.size, resolution, stride) for sample in samples]
+    sizes = zip(samples, buckets, strict=True)
+    enlarged = [each.name for each, (width, height) in sizes if each.size[0] < width or each.size[1] < height]
     twins = defaultdict(list)
     for sample in samples:
         twins[sample.digest].append(sample.name)
@@ -41,16 +44,18 @@ def describe_dataset(
         "cut_off_captions": cut_off,
         "resolution": resolution,
         "buckets": {f"{width}x{height}": count for (width, height), count in sorted(Counter(buckets).items())},
-        "enlarged": sum(
-            s.size[0] < width or s.size[1] < height for s, (width, height) in zip(samples, buckets, strict=True)
-        ),
+        "enlarged": len(enlarged),
+        "enlarged_images": enlarged,
+        "stray_captions": findings.stray_captions,
         "duplicates": [names for names in twins.values() if len(names) > 1],
+        "near_duplicates": near_duplicates(samples),
     }
 
 
 def as_text(report: dict[str, Any]) -> str:
     samples = report["samples"]
     distinct = {sample["caption"] for sample in samples} - {""}
+    sizes = {sample["image"]: "{width}x{height}".format(**sample) for sample in samples}
     lines = [
         f"images: {len(samples)} ({sum(sample['repeats'] for sample in samples)} an epoch, with repeats)",
         f"captions: {len(samples) - report['missing_captions']}, of which {len(distinct)} distinct",
@@ -59,14 +64,25 @@ def as_text(report: dict[str, Any]) -> str:
             for name, images in report["cut_off_captions"].items()
             if images
         ),
-        f"buckets at resolution {report['resolution']} ({report['enlarged']} image(s) are enlarged to fill theirs):",
+        f"buckets at resolution {report['resolution']}:",
         *(f"  {size}: {count}" for size, count in report["buckets"].items()),
+        f"enlarged to fill their bucket: {report['enlarged']}",
+        *_some_lines([f"{name} ({sizes[name]})" for name in report["enlarged_images"]]),
+        f"captions without an image: {len(report['stray_captions'])}",
+        *_some_lines(report["stray_captions"]),
         f"duplicates: {len(report['duplicates'])}",
         *(f"  {' = '.join(names)}" for names in report["duplicates"]),
+        f"near-duplicates: {len(report['near_duplicates'])}",
+        *_some_lines([" ≈ ".join(names) for names in report["near_duplicates"]]),
         f"problems: {len(report['problems'])}",
         *(f"  {problem}" for problem in report["problems"]),
     ]
     return "\n".join(lines)
+
+
+def _some_lines(items: Sequence[str]) -> list[str]:
+    more = [f"and {len(items) - _MOST_LINES} more, which --json lists"] * (len(items) > _MOST_LINES)
+    return [f"  {item}" for item in (*items[:_MOST_LINES], *more)]
 
 
 def export_samples(samples: Sequence[Sample], folder: Path) -> None:

@@ -1,8 +1,8 @@
-"""How far the pictures of one folder are from those of another, pair by pair."""
+"""How far the pictures of one folder are from those of others, pair by pair."""
 
 import math
 import statistics
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,67 +12,85 @@ from skimage.metrics import mean_squared_error, structural_similarity
 
 from diffloom.core.errors import InputError, some_of
 from diffloom.core.logs import progress_bar
-from diffloom.core.pictures import read_record
-from diffloom.evaluation.sheet import draw_sheet
+from diffloom.core.pictures import changed_files
+from diffloom.evaluation.columns import Picture, labels_of, read_columns, settings_in
+from diffloom.evaluation.sheet import Cell, draw_sheet
 
 Similarity = Callable[[Image.Image, Image.Image], float]
-Pictures = dict[tuple[str, int], tuple[Path, dict[str, Any]]]
-"""Each file and its record, by prompt and seed."""
 
 
 class Comparison:
-    """The pictures of two folders, paired by their records. Pixels are read only for the report."""
+    """Each further column's pictures, paired with the first's by their records. Pixels are read only for the report."""
 
-    def __init__(self, first: Path, second: Path) -> None:
+    def __init__(self, folders: Sequence[Path]) -> None:
         self._unpaired: list[Path] = []
-        ours, theirs = self._read_folder(first), self._read_folder(second)
-        self._pairs = [(ours[key], theirs[key]) for key in ours if key in theirs]
-        if not self._pairs:
+        self._columns = first, *others = [each for folder in folders for each in read_columns(folder, self._unpaired)]
+        if not others:
+            raise InputError(f"{folders[0]} has each prompt and seed only once; give a second folder")
+        for other in (each for each in others if first.pictures.keys().isdisjoint(each.pictures)):
             raise InputError(
-                f"no picture in {first} has the prompt and seed of one in {second}; draw both with the same --seed"
+                f"no picture in {first.folder} has the prompt and seed of one in {other.folder}; "
+                "draw both with the same --seed"
             )
-        self._unpaired += [path for key, (path, _) in (ours | theirs).items() if key not in ours or key not in theirs]
+        self._pairs = [
+            (number, key) for number, each in enumerate(others, 1) for key in first.pictures if key in each.pictures
+        ]
+        paired = {self._columns[index].pictures[key][0] for number, key in self._pairs for index in (0, number)}
+        self._unpaired += [path for each in self._columns for path, _ in each.pictures.values() if path not in paired]
 
-    def _read_folder(self, folder: Path) -> Pictures:
-        if not folder.is_dir():
-            raise InputError(f"{folder} is not a folder; give one that `diffloom generate` wrote")
-        found: Pictures = {}
-        for path in sorted(folder.glob("[!.]*.[pP][nN][gG]")):
-            if (record := read_record(path)) is None:
-                self._unpaired.append(path)
-            elif (twin := found.setdefault((record["prompt"], record["seed"]), (path, record))[0]) != path:
-                raise InputError(f"{twin} and {path} have the same prompt and seed; give each setting its own folder")
-        if not found:
-            raise InputError(f"{folder} has no PNG that records its prompt and seed; give one that diffloom wrote")
-        return found
+    def _pictures(self, number: int, key: tuple[str, int]) -> tuple[Picture, Picture]:
+        return self._columns[0].pictures[key], self._columns[number].pictures[key]
 
     def report(self, dino: Similarity | None = None) -> dict[str, Any]:
         """The pairs come worst first. A PSNR of None means identical pictures."""
-        pairs = []
+        pairs, changed, files = [], dict[str, Any](), dict[str, None]()
         with progress_bar("comparing", len(self._pairs), unit="pair") as bar:
-            for (first, record), (second, _) in self._pairs:
-                pair = {"prompt": record["prompt"], "seed": record["seed"], "a": str(first), "b": str(second)}
+            for number, key in self._pairs:
+                (first, ours), (second, theirs) = self._pictures(number, key)
+                pair = {"prompt": key[0], "seed": key[1], "a": str(first), "b": str(second), "column": number}
                 pairs.append(pair | measure(first, second, dino))
+                both = {name: [ours.get(name), theirs.get(name)] for name in settings_in(ours | theirs)}
+                changed |= {name: values for name, values in both.items() if values[0] != values[1]}
+                files |= dict.fromkeys(changed_files(ours, theirs))
                 bar.update()
-        means = {
-            name: statistics.fmean(pair[name] for pair in pairs) for name in ("mse", "ssim", "dino")[: 2 + bool(dino)]
-        }
+        columns = [
+            {"label": label, "folder": str(column.folder)}
+            | (_means([each for each in pairs if each["column"] == number]) if number else {})
+            for number, (column, label) in enumerate(zip(self._columns, labels_of(self._columns), strict=True))
+        ]
         return {
-            **means,
-            "psnr": _psnr(means["mse"]),
-            "largest_difference": max(pair["largest_difference"] for pair in pairs),
-            "changed_settings": self._changed_settings(),
+            **_means(pairs),
+            "columns": columns,
+            "changed_settings": changed,
+            "changed_files": list(files),
             "pairs": sorted(pairs, key=lambda pair: -pair["mse"]),
             "unpaired": [str(path) for path in self._unpaired],
         }
 
-    def _changed_settings(self) -> dict[str, list[Any]]:
-        return {
-            name: [ours.get(name), theirs.get(name)]
-            for (_, ours), (_, theirs) in self._pairs
-            for name in ours | theirs
-            if ours.get(name) != theirs.get(name)
-        }
+    def draw(self, report: dict[str, Any], worst: int, path: Path) -> None:
+        """A row for each of the prompts and seeds that differ most."""
+        pairs = {(pair["prompt"], pair["seed"], pair["column"]): pair for pair in report["pairs"]}
+        rows = []
+        for key in list(dict.fromkeys(each[:2] for each in pairs))[:worst]:
+            cells: list[Cell] = []
+            for number, (column, about) in enumerate(zip(self._columns, report["columns"], strict=True)):
+                psnr = pairs.get((*key, number), {}).get("psnr", "")
+                figure = "" if psnr == "" else "\nidentical" if psnr is None else f"\n{psnr:.1f} dB"
+                cells.append(
+                    (column.pictures[key][0], about["label"] + figure) if key in column.pictures else (None, "")
+                )
+            rows.append((f"{key[0]} (seed {key[1]})", cells))
+        draw_sheet(rows, path)
+
+
+def _means(pairs: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    means = {
+        name: statistics.fmean(pair[name] for pair in pairs) for name in ("mse", "ssim", "dino") if name in pairs[0]
+    }
+    return means | {
+        "psnr": _psnr(means["mse"]),
+        "largest_difference": max(pair["largest_difference"] for pair in pairs),
+    }
 
 
 def measure(first: Path, second: Path, dino: Similarity | None = None) -> dict[str, Any]:
@@ -110,18 +128,15 @@ def _figures(scores: dict[str, Any]) -> str:
 
 def as_text(report: dict[str, Any], worst: int) -> str:
     lines = [f"{len(report['pairs'])} pair(s): {_figures(report)}"]
-    lines += [f"changed {name}: {ours} to {theirs}" for name, (ours, theirs) in report["changed_settings"].items()]
+    first, *others = report["columns"]
+    if len(others) > 1:
+        lines += [f"against {first['label']}:", *(f"  {each['label']}: {_figures(each)}" for each in others)]
+    else:
+        lines += [f"changed {name}: {ours} to {theirs}" for name, (ours, theirs) in report["changed_settings"].items()]
+    lines += [f"{name} has changed between them" for name in report["changed_files"]]
     if shown := [pair for pair in report["pairs"][:worst] if pair["mse"]]:
         lines.append("worst:")
         lines += [f"  {pair['b']} (seed {pair['seed']}, {pair['prompt'][:60]!r}): {_figures(pair)}" for pair in shown]
     if unpaired := report["unpaired"]:
         lines.append(f"{len(unpaired)} picture(s) have no partner: {some_of(unpaired)}")
     return "\n".join(lines)
-
-
-def draw_pairs(pairs: Iterable[dict[str, Any]], path: Path) -> None:
-    rows = [
-        (pair["prompt"], [(Path(pair["a"]), f"A, seed {pair['seed']}"), (Path(pair["b"]), f"B: {_figures(pair)}")])
-        for pair in pairs
-    ]
-    draw_sheet(rows, path)

@@ -344,6 +344,10 @@ class Family(ABC):
 
     # Training
 
+    def architecture(self, source: Source) -> str:
+        """Its name in an adapter's `modelspec.architecture`, as other trainers write it."""
+        return self.title.replace(" ", "-")
+
     @abstractmethod
     def encode_image(self, vae: Any, pixels: Tensor) -> tuple[Tensor, Tensor]:
         """The posterior's mean and deviation, in the denoiser's scale."""

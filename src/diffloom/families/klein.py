@@ -129,6 +129,9 @@ class Klein(JointFamily):
             return None
         return f"black-forest-labs/FLUX.2-klein-{'base-' * ('base' in name.lower())}{size}"
 
+    def architecture(self, source: Source) -> str:
+        return "Flux.2-klein-" + ("9b" if source.config_of(self.denoiser)["num_attention_heads"] == 32 else "4b")
+
     def recognises_adapter(self, shapes: Mapping[str, tuple[int, ...]]) -> bool:
         """Under the original names it differs from FLUX.1 in its gated MLP, which is six times as wide as a block."""
         is_gated = (

@@ -12,6 +12,7 @@ from diffloom.families import seeded
 from diffloom.families.base import Condition
 from diffloom.families.encoders import FIRST_PREFIXES, clip_encoder, posterior, run_clip, skip_clip_layers
 from diffloom.families.unet import SCHEDULE, UNetFamily, context_width, is_unet_adapter, pipelines_named, tiny_unet
+from diffloom.weights.source import Source
 
 
 def _encode(network: Any, tokenizer: Any, captions: Sequence[str], index: Mapping[str, Any]) -> Condition:
@@ -43,6 +44,12 @@ class StableDiffusion(UNetFamily):
     # diffusers' copy of SD 2's text encoder lacks the last layer, which that model never reads.
     adapter_extras = rf"{UNetFamily.adapter_extras}|encoder_layers_23_"
     kohya_uses_original_names = False
+
+    def architecture(self, source: Source) -> str:
+        if source.config_of("unet")["cross_attention_dim"] != 1024:
+            return "stable-diffusion-v1"
+        is_v = source.config_of("scheduler").get("prediction_type") == "v_prediction"
+        return "stable-diffusion-v2-" + ("768-v" if is_v else "512")
 
     def recognises_adapter(self, shapes: Mapping[str, tuple[int, ...]]) -> bool:
         return is_unet_adapter(shapes) and context_width(shapes) in (768, 1024)

@@ -22,6 +22,7 @@ from diffloom.families.encoders import (
     tokenize,
 )
 from diffloom.families.unet import SCHEDULE, UNetFamily, context_width, is_unet_adapter, pipelines_named, tiny_unet
+from diffloom.weights.source import Source
 
 
 def _first(network: Any, tokens: Tensor) -> Condition:
@@ -82,6 +83,9 @@ class StableDiffusionXL(UNetFamily):
         if "strength" in inspect.signature(pipeline.__call__).parameters:
             for method in filter(functools.partial(hasattr, pipeline), ("prepare_latents", "prepare_mask_latents")):
                 wrap(pipeline, method, functools.partial(_in_own_dtype, pipeline))
+
+    def architecture(self, source: Source) -> str:
+        return "stable-diffusion-xl-v1-base"
 
     def recognises_adapter(self, shapes: Mapping[str, tuple[int, ...]]) -> bool:
         is_deep = any("transformer_blocks_1_" in key for key in shapes)

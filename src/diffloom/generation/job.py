@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from diffloom.assembly.pipeline import Assembly
+from diffloom.assembly.schedulers import make_scheduler
 from diffloom.assembly.switching import load_by_prompt
 from diffloom.core.device import dtype_name
 from diffloom.core.logs import log, progress_bar, quiet_libraries
@@ -17,34 +18,45 @@ from diffloom.core.storage import require_writable_folder
 from diffloom.families.base import Sampling
 from diffloom.generation.drawing import draw
 from diffloom.generation.encoding import EncodedAhead
+from diffloom.generation.grid import Grid
 from diffloom.generation.inputs import InputPictures
+from diffloom.generation.likeness import Likeness
 from diffloom.generation.loading import assemble
 from diffloom.generation.prompts import settle_adapters
-from diffloom.generation.records import record_of, settings_of
+from diffloom.generation.records import Identities, record_of, settings_of
 from diffloom.generation.request import Request
 from diffloom.generation.sampling import Kind, kind_of
 from diffloom.split.world import join
 
 
-def generate(choice: ModelChoice, options: LoadOptions, request: Request, output: str) -> dict[str, Any]:
+def generate(
+    choice: ModelChoice,
+    options: LoadOptions,
+    request: Request,
+    output: str,
+    grid: Grid | None = None,
+    like: Likeness | None = None,
+) -> dict[str, Any]:
     quiet_libraries()
     started, world = time.perf_counter(), join(options.torch_device, options.timeout)
-    options, request = settle_adapters(options, request)
-    pictures = request.pictures(
-        world.ranks.from_first(secrets.randbelow(2**32) if request.seed is None else request.seed)
-    )
+    seed = world.ranks.from_first(secrets.randbelow(2**32) if request.seed is None else request.seed)
+    options, request = settle_adapters(options, grid.expand(request, seed) if grid else request)
+    pictures = request.pictures(seed)
     with world.ranks.refusing_together():
         if world.is_main:
             require_writable_folder(Path(output))
     assembly, samplings, plans = assemble(choice, options, world, {}, request)
-    ranks = "one rank" if assembly.split.ranks == 1 else f"split {assembly.split}"
+    identities = Identities(assembly)
+    if like and world.is_main:
+        like.warn_of_changes(identities.with_names(pictures[0]))
+    ranks = "not split" if assembly.split.ranks == 1 else f"split {assembly.split}"
     log.info(
         "loading %s in %s on %s, %s", assembly.model.family.title, dtype_name(assembly.dtype), world.device.type, ranks
     )
     with plans.advising_on_memory(assembly):
         batches = _batches(pictures, request.batch_size, assembly)
         pipelines = {task: assembly.build(task) for task in dict.fromkeys(each.task for each in samplings.values())}
-        result = _draw_all(assembly, pipelines, batches, samplings, Path(output))
+        result = _draw_all(assembly, pipelines, batches, samplings, identities, Path(output))
     world.ranks.from_all(None)
     return result | {"seconds": round(time.perf_counter() - started, 2)}
 
@@ -65,6 +77,7 @@ def _draw_all(
     pipelines: dict[str, Any],
     batches: list[list[Prompt]],
     samplings: dict[Kind, Sampling],
+    identities: Identities,
     output: Path,
 ) -> dict[str, Any]:
     """Replicas take the batches in turn. One rank writes, so the files are in order and on one machine."""
@@ -85,6 +98,8 @@ def _draw_all(
                 sampling, runs, inputs = samplings[kind_of(batch[0])], compiled and compiled.runs, read(batch[0].inputs)
                 seeds, prompts = [each.seed or 0 for each in batch], [each.text for each in batch]
                 adapters = _switch_to(pipeline := pipelines[sampling.task], batch)
+                if name := batch[0].scheduler:
+                    pipeline.scheduler = make_scheduler(assembly.model, name, assembly.options.spacing)
                 with ahead.texts_of(pipeline, own, index):
                     images = draw(pipeline, family, sampling, seeds, advance, adapters, inputs, prompt=prompts)
                 was_compiled = any(assembly.mesh.replica.from_all(compiled and compiled.runs != runs))
@@ -92,7 +107,7 @@ def _draw_all(
                 for prompt, drawn in zip(batch, images, strict=True):
                     image = inputs.restore(drawn, at_own_size=prompt.size is None)
                     record = record_of(assembly, prompt, sampling, inputs, image.size)
-                    pngs.append((record, encode_png(image, settings | record)))
+                    pngs.append((record, encode_png(image, settings | record | {"identities": identities.of(prompt)})))
             if assembly.mesh.leads:
                 for record, png in itertools.chain.from_iterable(replicas.from_all(pngs)):
                     if is_main:

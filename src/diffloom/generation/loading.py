@@ -6,7 +6,7 @@ from typing import Any
 
 from diffloom.assembly.model import Model
 from diffloom.assembly.pipeline import Assembly
-from diffloom.assembly.schedulers import check_steps
+from diffloom.assembly.schedulers import check_steps, make_scheduler
 from diffloom.assembly.validation import check_sampling, for_device
 from diffloom.core.device import choose_dtype, dtype_name, quantized_products
 from diffloom.core.errors import InputError
@@ -62,8 +62,8 @@ def assemble(
         with world.ranks.refusing_together():
             check_prompts(model, options, request, assembly.ready)
             assembly.check_switchable(dict.fromkeys(each for prompt in request.prompts for each in prompt.adapters))
-    for steps in {sampling.steps for sampling in samplings.values()}:
-        check_steps(model, assembly.ready["scheduler"], steps)
+    for name, steps in dict.fromkeys((kind[-1], sampling.steps) for kind, sampling in samplings.items()):
+        check_steps(model, make_scheduler(model, name, options.spacing) if name else assembly.ready["scheduler"], steps)
     if planned or plans.are_needed_for(assembly):
         assembly.follow(*planned or plans.choose(split))
     return assembly, samplings, plans

@@ -18,7 +18,7 @@ def settle_adapters(options: LoadOptions, request: Request) -> tuple[LoadOptions
     prompts = request.prompts
     if options.prompt_syntax == "a1111":
         prompts = [replace(each, adapters=each.adapters + named_adapters(each.text, options.loras)) for each in prompts]
-    if len({each.adapters for each in prompts}) == 1:
+    if len({each.adapters for each in prompts}) == 1 and not request.keeps_switchable:
         options = replace(options, adapters=options.adapters + prompts[0].adapters)
         prompts = [replace(each, adapters=()) for each in prompts]
     return options, replace(request, prompts=prompts)

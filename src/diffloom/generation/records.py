@@ -1,14 +1,19 @@
 """What a PNG and a job's result say of how a picture was made."""
 
+import functools
 from dataclasses import asdict
 from typing import Any
 
 from diffloom.assembly.pipeline import Assembly
 from diffloom.core.device import dtype_name
-from diffloom.core.options import Prompt
+from diffloom.core.hub import local_model
+from diffloom.core.options import AdapterChoice, Prompt
+from diffloom.core.storage import key_of, remembered_sha256, sampled_sha256
 from diffloom.families.base import Sampling
 from diffloom.generation.inputs import InputPictures
+from diffloom.weights.adapters import adapter_file
 
+_IDENTITY_LENGTH = 16
 _RECORDED_OPTIONS = (
     "attention_slice",
     "vae_tiling",
@@ -31,10 +36,47 @@ def record_of(
     record: dict[str, Any] = {"prompt": prompt.text, "seed": prompt.seed, "negative": sampling.negative}
     record |= {"width": size[0], "height": size[1], "steps": sampling.steps, "guidance": sampling.guidance}
     record["adapters"] = [asdict(each) for each in (*assembly.options.adapters, *prompt.adapters)]
+    record |= {"switched_adapters": len(prompt.adapters)} if prompt.adapters else {}
+    record |= {"scheduler": prompt.scheduler} if prompt.scheduler else {}
     if inputs.records:
         record |= {name: getattr(sampling, name) for name in ("task", "strength", "control_scales", "control_modes")}
-        record["inputs"] = inputs.records
+        record |= {"inputs": inputs.records, "asked_size": prompt.size}
     return record
+
+
+class Identities:
+    """Keys of the content of the files that make a picture, so that a later change to one shows."""
+
+    def __init__(self, assembly: Assembly) -> None:
+        self._assembly, self._of_model = assembly, _model_identities(assembly)
+        self._digest = functools.cache(lambda path: remembered_sha256(adapter_file(path)))
+        self.of(Prompt(""))  # Now, as a server's files may be replaced while it runs.
+
+    def _adapters(self, prompt: Prompt) -> list[AdapterChoice]:
+        return [*self._assembly.options.adapters, *prompt.adapters]
+
+    def of(self, prompt: Prompt) -> dict[str, Any]:
+        return self._of_model | {"adapters": [self._digest(each.path) for each in self._adapters(prompt)]}
+
+    def with_names(self, prompt: Prompt) -> dict[str, Any]:
+        """The part of a picture's record that is about files, before it is drawn."""
+        choice, inputs = self._assembly.model.source.choice, InputPictures.read(prompt.inputs).records
+        names = {"model": choice.name, "vae": choice.vae, "parts": dict(choice.parts), "inputs": inputs}
+        return names | {"adapters": list(map(asdict, self._adapters(prompt))), "identities": self.of(prompt)}
+
+
+def _model_identities(assembly: Assembly) -> dict[str, Any]:
+    model, source = assembly.model, assembly.model.source
+    file, choice = local_model(source.choice.name), source.choice
+    found: dict[str, Any] = {"checkpoint": remembered_sha256(file)} if file and file.is_file() else {}
+    replaced = {*dict(choice.parts), *["vae"] * bool(choice.vae), *source.controlnets}
+    networks = {}
+    for name in source.networks:
+        if name not in replaced and (whole := found.get("checkpoint") or (source.shards and source.shards.identity)):
+            networks[name] = whole[:_IDENTITY_LENGTH]
+        elif not (assembly.graphs and name == model.family.denoiser):
+            networks[name] = key_of(list(map(sampled_sha256, model.files_of(name).paths)))[:_IDENTITY_LENGTH]
+    return found | {"model": networks}
 
 
 def settings_of(assembly: Assembly, sampling: Sampling, *, was_compiled: bool) -> dict[str, Any]:
@@ -47,7 +89,7 @@ def settings_of(assembly: Assembly, sampling: Sampling, *, was_compiled: bool) -
         "scheduler": assembly.options.scheduler or type(assembly.ready["scheduler"]).__name__,
         "dtype": dtype_name(assembly.dtype),
         "device": assembly.world.device.type,
-        "split": str(assembly.split),
+        "split": assembly.split.recorded,
         "engine": "onnx" if assembly.graphs else "compile" if was_compiled else "eager",
         **{name: getattr(assembly.options, name) for name in _RECORDED_OPTIONS},
     }

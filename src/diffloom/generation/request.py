@@ -27,6 +27,8 @@ class Request:
     strength: float | None = None
     control_scales: tuple[float, ...] = ()
     control_modes: tuple[int, ...] = ()
+    keeps_switchable: bool = False
+    """Whether the prompts' adapters stay beside the layers, even if all have the same."""
 
     def __post_init__(self) -> None:
         if not self.prompts:

@@ -15,12 +15,20 @@ from diffloom.generation.request import Request
 
 _SMALLEST_REFERENCE, _LONGEST_REFERENCE = 64, 8
 
-Kind = tuple[str | None, str | None, int | None, float | None, float | None, InputFiles]
-"""The size, negative prompt, steps, guidance, strength and inputs, which the pictures of one batch share."""
+Kind = tuple[str | None, str | None, int | None, float | None, float | None, InputFiles, str | None]
+"""The size, negative prompt, steps, guidance, strength, inputs and scheduler, which the pictures of one batch share."""
 
 
 def kind_of(picture: Prompt) -> Kind:
-    return picture.size, picture.negative, picture.steps, picture.guidance, picture.strength, picture.inputs
+    return (
+        picture.size,
+        picture.negative,
+        picture.steps,
+        picture.guidance,
+        picture.strength,
+        picture.inputs,
+        picture.scheduler,
+    )
 
 
 def samplings_of(model: Model, request: Request) -> dict[Kind, Sampling]:

@@ -14,6 +14,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from diffloom.core.errors import InputError
 from diffloom.core.options import MAX_SEED, MAX_SIDE, MAX_STEPS
+from diffloom.core.parameters import SAMPLERS
 from diffloom.data.images import decode_mask
 from diffloom.data.prompt_syntax import has_weights, without_weights
 from diffloom.generation.inputs import InputPictures
@@ -23,20 +24,6 @@ from diffloom.serving.intake import Intake, Wish, from_base64
 from diffloom.serving.service import Encoding, Picture, Service, as_base64
 from diffloom.serving.settings import MAX_PICTURES, MAX_PROMPT, MAX_SCALE
 
-_SAMPLERS = {
-    "DPM++ 2M": "dpmpp-2m",
-    "DPM++ 2M Karras": "dpmpp-2m-karras",
-    "DPM++ 2M SDE": "dpmpp-2m-sde",
-    "Euler a": "euler-a",
-    "Euler": "euler",
-    "LMS": "lms",
-    "Heun": "heun",
-    "LCM": "lcm",
-    "DDIM": "ddim",
-    "DDPM": "ddpm",
-    "PLMS": "pndm",
-    "UniPC": "unipc",
-}
 _USUAL_SCHEDULES = "automatic", "normal", "uniform", "simple"
 # Clients send these in every request. diffloom can do only what they mean when they are off.
 _MUST_BE_OFF = (
@@ -103,7 +90,7 @@ def _client_of(request: Request) -> str | None:
 def routes(service: Service) -> APIRouter:
     router, intake = APIRouter(prefix="/sdapi/v1", tags=["A1111"]), service.intake
     watched: list[_Watched] = []
-    samplers = {name: own for name, own in _SAMPLERS.items() if own in intake.schedulers}
+    samplers = {name: own for name, own in SAMPLERS.items() if own in intake.schedulers}
 
     async def draw(body: Txt2Img, request: Request) -> Answer:
         wish, notes = await asyncio.to_thread(_wish_of, body, intake, samplers)

@@ -9,7 +9,7 @@ from safetensors import SafetensorError
 from diffloom.assembly.switching import AdapterLoader
 from diffloom.core.errors import InputError
 from diffloom.core.options import AdapterChoice
-from diffloom.core.storage import key_of
+from diffloom.core.storage import key_of, remembered_sha256
 from diffloom.data.prompt_syntax import adapters_in
 from diffloom.serving.messages import AdapterFile
 from diffloom.split.group import Group
@@ -36,6 +36,8 @@ class ResidentAdapters:
     def __init__(self, loader: AdapterLoader, replica: Group, most: int) -> None:
         self._loader, self._replica, self._most = loader, replica, most
         self._names: dict[AdapterFile, str] = {}
+        self.digests: dict[str, str] = {}
+        """By what the layers call each."""
         self.rescaling: set[str] = set()
         """The DoRAs, whose order in a stack matters."""
 
@@ -64,6 +66,7 @@ class ResidentAdapters:
             raise InputError("its file is gone, or is not on every machine")
         try:
             adapter = read_adapter(AdapterChoice(file.path), self._loader.target)
+            self.digests[name] = remembered_sha256(Path(file.path))
             self._loader.add(name, adapter)
         except (OSError, RuntimeError, ValueError, MemoryError, SafetensorError) as error:
             raise InputError(str(error)) from None  # So that the other ranks learn of it.
@@ -72,4 +75,5 @@ class ResidentAdapters:
 
     def _delete(self, name: str) -> None:
         self.rescaling.discard(name)
+        self.digests.pop(name, None)
         self._loader.remove(name)

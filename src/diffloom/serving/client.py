@@ -15,9 +15,10 @@ import httpx
 from PIL import Image
 
 from diffloom.core.errors import DiffloomError, InputError
-from diffloom.core.options import LoadOptions, Prompt, split_scale
+from diffloom.core.options import LoadOptions, Prompt
 from diffloom.core.pictures import RECORD_KEY, PictureFolder, encode_png
 from diffloom.core.storage import require_writable_folder
+from diffloom.generation.grid import Grid
 from diffloom.generation.request import Request
 from diffloom.serving.settings import KEY_VARIABLE, is_loopback
 
@@ -33,24 +34,27 @@ _PER_PICTURE = (
     "control_scales",
     "control_modes",
     "inputs",
+    "asked_size",
+    "switched_adapters",
 )
 
 
-def generate(address: str, options: LoadOptions, loras: list[str], request: Request, output: str) -> dict[str, Any]:
+def generate(address: str, options: LoadOptions, request: Request, output: str, grid: Grid | None) -> dict[str, Any]:
     started = time.perf_counter()
     require_writable_folder(Path(output))
-    pictures = request.pictures(secrets.randbelow(2**32) if request.seed is None else request.seed)
-    shared = {"scheduler": options.scheduler, "true_cfg_scale": request.true_cfg}
+    seed = secrets.randbelow(2**32) if request.seed is None else request.seed
+    pictures = (grid.expand(request, seed) if grid else request).pictures(seed)
+    shared: dict[str, Any] = {"true_cfg_scale": request.true_cfg}
     shared |= {"guidance_rescale": request.guidance_rescale, "prompt_syntax": options.prompt_syntax}
-    shared |= {"control_scale": list(request.control_scales), "control_mode": list(request.control_modes)}  # type: ignore[dict-item]
+    shared |= {"control_scale": list(request.control_scales), "control_mode": list(request.control_modes)}
     folder, written, settings, at_once = PictureFolder(Path(output)), [], {}, request.batch_size or _AT_ONCE
     pool = ThreadPoolExecutor(at_once)
     with _connect(address, options.timeout) as client:
 
         def draw(prompt: Prompt) -> tuple[Image.Image, dict[str, Any]]:
-            adapters = [*map(split_scale, loras), *((each.path, each.scale) for each in prompt.adapters)]
+            adapters = [{"name": each.path, "scale": each.scale} for each in (*options.adapters, *prompt.adapters)]
             return _draw(
-                client, prompt, shared | {"lora": [{"name": name, "scale": scale} for name, scale in adapters]}
+                client, prompt, shared | {"lora": adapters, "scheduler": prompt.scheduler or options.scheduler}
             )
 
         try:
@@ -61,7 +65,7 @@ def generate(address: str, options: LoadOptions, loras: list[str], request: Requ
                     written.append(
                         {"path": str(path), **own, **{name: record[name] for name in ("steps", "guidance", "adapters")}}
                     )
-                    settings = record
+                    settings = {name: value for name, value in record.items() if name != "identities"}
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
     return {"images": written, "settings": settings, "seconds": round(time.perf_counter() - started, 2)}
@@ -103,6 +107,7 @@ def _draw(client: httpx.Client, prompt: Prompt, shared: dict[str, Any]) -> tuple
     image = Image.open(io.BytesIO(base64.b64decode(answer["data"][0]["b64_json"])))
     record = json.loads(image.info[RECORD_KEY])
     if files:
+        record["asked_size"] = prompt.size
         record["inputs"] = [
             {"role": role, "path": path, "sha256": hashlib.sha256(content).hexdigest()} for role, path, content in files
         ]

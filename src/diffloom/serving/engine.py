@@ -19,9 +19,10 @@ from diffloom.assembly.schedulers import make_scheduler
 from diffloom.core.errors import DiffloomError, InputError, describe
 from diffloom.core.logs import log
 from diffloom.core.memory import is_out_of_memory, release_memory
+from diffloom.core.options import Prompt
 from diffloom.core.wrapping import wrap
 from diffloom.generation.drawing import draw
-from diffloom.generation.records import settings_of
+from diffloom.generation.records import Identities, settings_of
 from diffloom.serving.adapters import ResidentAdapters
 from diffloom.serving.batching import Batcher, Turn, meet
 from diffloom.serving.messages import Cancel, Drawn, Failed, Job, Order, Progress, Report
@@ -47,7 +48,7 @@ class Engine:
 
     def __init__(self, assembly: Assembly, max_loras: int) -> None:
         self._assembly, self._replica, self._family = assembly, assembly.mesh.replica, assembly.model.family
-        assembly.meeting = meet
+        assembly.meeting, self._identities = meet, Identities(assembly).of(Prompt(""))
         self._idle: dict[tuple[str, str], list[Any]] = defaultdict(list)
         """Pipelines over the shared networks, by task and prompt syntax. Each draws one picture at a time."""
         for task in assembly.model.tasks:
@@ -147,8 +148,9 @@ class Engine:
             pipeline.scheduler = self._schedulers[None]  # The picture's own holds its latents and inputs.
             idle.append(pipeline)
         was_compiled = bool(assembly.compiled and assembly.compiled.runs != runs)
-        settings = settings_of(assembly, job.sampling, was_compiled=was_compiled)
-        return Drawn(job.number, image, settings, sum(drawing.batches) / max(1, len(drawing.batches)))
+        settings = settings_of(assembly, job.sampling, was_compiled=was_compiled) | {"identities": self._identities}
+        batch = sum(drawing.batches) / max(1, len(drawing.batches))
+        return Drawn(job.number, image, settings, batch, tuple(map(self._adapters.digests.__getitem__, scales)))
 
     def _kind_of(self, job: Job, adapters: list[str]) -> Hashable:
         assembly, sampling = self._assembly, job.sampling

@@ -22,6 +22,7 @@ from diffloom.assembly.schedulers import check_steps, make_scheduler, scheduler_
 from diffloom.assembly.validation import check_sampling
 from diffloom.core.errors import InputError, nearest
 from diffloom.core.options import AdapterChoice, InputFiles, Prompt
+from diffloom.core.pictures import with_paths
 from diffloom.data.images import BadImageError, count_pixels, decode_mask
 from diffloom.data.prompt_syntax import adapter_marks, weighted_parts
 from diffloom.families.base import Sampling
@@ -199,18 +200,17 @@ class Intake:
         """The picture, and its record with names in place of paths."""
         image = job.inputs.restore(drawn.image, at_own_size=job.at_own_size)
         adapters = tuple(AdapterChoice(file.name, scale) for file, scale in job.adapters)
-        prompt = Prompt(job.prompt, seed=job.seed, adapters=adapters)
+        prompt = Prompt(
+            job.prompt, seed=job.seed, adapters=adapters, size=None if job.at_own_size else "{}x{}".format(*image.size)
+        )
+        digests = [*drawn.settings["identities"]["adapters"], *drawn.adapter_digests]
         record = drawn.settings | record_of(self.assembly, prompt, job.sampling, job.inputs, image.size)
         record |= {"scheduler": job.scheduler or record["scheduler"], "prompt_syntax": job.prompt_syntax}
-        texts = {name: record[name] for name in ("prompt", "negative")}
-        return image, self.without_paths(record) | texts
+        record["identities"] = record["identities"] | {"adapters": digests}
+        return image, self.without_paths(record)
 
-    def without_paths(self, value: Any) -> Any:
-        if isinstance(value, Mapping):
-            return {key: self.without_paths(each) for key, each in value.items()}
-        if isinstance(value, list | tuple):
-            return list(map(self.without_paths, value))
-        return self._public.get(value, value) if isinstance(value, str) else value
+    def without_paths(self, record: Mapping[str, Any]) -> dict[str, Any]:
+        return with_paths(record, lambda value: self._public.get(value, value))
 
 
 def _named_uploads(wish: Wish) -> tuple[InputFiles, dict[str, bytes]]:

@@ -58,6 +58,7 @@ class Drawn:
     settings: dict[str, Any]
     batch: float
     """The mean number of pictures in its runs of the denoiser."""
+    adapter_digests: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

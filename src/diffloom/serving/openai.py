@@ -129,7 +129,7 @@ def routes(service: Service) -> APIRouter:
         usual = intake.usual
         defaults = {"size": f"{usual.width}x{usual.height}", "num_inference_steps": usual.steps}
         defaults |= {"guidance_scale": usual.guidance, "true_cfg_scale": usual.true_cfg}
-        entry["folded"] = intake.without_paths([asdict(each) for each in intake.assembly.options.adapters])
+        entry |= intake.without_paths({"folded": [asdict(each) for each in intake.assembly.options.adapters]})
         return entry | {"tasks": list(intake.model.tasks), "schedulers": intake.schedulers, "defaults": defaults}
 
     @router.get("/models")

@@ -21,6 +21,7 @@ from diffloom.core.storage import (
     sha256_of,
     write_manifest,
 )
+from diffloom.training.settings import CountOrAll
 from diffloom.weights.files import WeightFiles, write_weights
 
 VERSION = 1
@@ -79,7 +80,6 @@ class Checkpoints:
         state: dict[str, Any],
         sections: dict[str, Iterable[tuple[str, Tensor]]],
         add_files: Callable[[Checkpoint], None],
-        keep: int,
     ) -> Checkpoint:
         """`state` is written last, so reading `sections` may add to it."""
         folder = self._folder / f"step-{state['step']:06}"
@@ -88,11 +88,10 @@ class Checkpoints:
                 write_weights(partial / section, "transformers", tensors)
             add_files(Checkpoint(partial, state))
             write_manifest(partial / _STATE_NAME, VERSION, state | {"files": checksums_in(partial)})
-        self.prune(keep)
         return Checkpoint(folder, state)
 
-    def prune(self, keep: int) -> None:
-        for old in self._oldest_first()[:-keep]:
+    def prune(self, keep: CountOrAll) -> None:
+        for old in () if keep == "all" else self._oldest_first()[:-keep]:
             # Renamed first, a half-deleted folder is never mistaken for a damaged checkpoint.
             remove(old.rename(partial_name(old)))
 

@@ -3,8 +3,10 @@
 import dataclasses
 import functools
 import re
+import tomllib
 import typing
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +17,8 @@ from omegaconf.errors import OmegaConfBaseException
 from diffloom.core.errors import InputError, nearest
 from diffloom.core.options import plain_name
 from diffloom.data.text import read_text
-from diffloom.training.settings import Settings, entries
+from diffloom.training.other_trainers import translations
+from diffloom.training.settings import CountOrAll, Settings, entries
 
 MAX_FILE_BYTES = 1 << 20
 _TYPES = {key: described.type for key, described, _ in entries(Settings())}
@@ -36,9 +39,11 @@ _Loader.add_implicit_resolver(
 
 def read_settings(file: Path | None, overrides: Mapping[str, Any]) -> Settings:
     settings = dataclasses.asdict(Settings())
+    given = set()
     for origin, values in ((f" in {file}", _read_file(file) if file else {}), ("", overrides)):
         for key, value in _flatten(values):
-            _require_known(key, origin)
+            _require_known(key, origin, values)
+            given.add(key)
             *sections, leaf = key.split(".")
             try:
                 section = functools.reduce(lambda outer, name: outer.setdefault(name, {}), sections, settings)
@@ -48,6 +53,8 @@ def read_settings(file: Path | None, overrides: Mapping[str, Any]) -> Settings:
             except (OmegaConfBaseException, ValueError, TypeError, AttributeError):
                 raise InputError(f"{key}{origin} is {value!r}; give {_describe(_TYPES.get(key))}") from None
     result = Settings.from_dict(settings)
+    if result.optimizer.name.lower() == "prodigy" and "lr" not in given:
+        result.lr = 1.0  # It finds the step size itself, and this only multiplies it.
     result.check()
     return result
 
@@ -70,7 +77,11 @@ def to_yaml(settings: Settings) -> str:
 
 
 def _read_file(file: Path) -> dict[str, Any]:
-    values = _parse_yaml(read_text(file, MAX_FILE_BYTES), str(file))
+    text = read_text(file, MAX_FILE_BYTES)
+    if file.suffix.lower() == ".toml":  # It is kohya's, whose names get an answer.
+        with suppress(tomllib.TOMLDecodeError, RecursionError):
+            return tomllib.loads(text)
+    values = _parse_yaml(text, str(file))
     if not isinstance(values, dict | None):
         raise InputError(f"{file} should hold lines of the form `key: value`")
     return values or {}
@@ -113,13 +124,15 @@ def _flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str,
             yield key, value
 
 
-def _require_known(key: str, origin: str) -> None:
+def _require_known(key: str, origin: str, neighbours: Mapping[str, Any]) -> None:
     if key in _TYPES or key.startswith(_FREE_FORM):
         return
     same_leaf = [known for known in _TYPES if known.rpartition(".")[2] == key.rpartition(".")[2]]
     suggestion = nearest(key, same_leaf if "." not in key and same_leaf else _TYPES)
     if key in _SECTIONS:
         raise InputError(f"{key}{origin} is a section; set one of its keys, such as {suggestion}")
+    if answer := translations(dict(neighbours)):
+        raise InputError(f"unknown setting {key}{origin}; {answer}")
     raise InputError(f"unknown setting {key}{origin}; the nearest known one is {suggestion}")
 
 
@@ -134,6 +147,10 @@ def _coerce(key: str, value: Any) -> Any:
     kind = _base_type(_TYPES.get(key))
     if key.startswith(_FREE_FORM) or (value is None and type(None) in typing.get_args(_TYPES[key])):
         return list(value) if isinstance(value, tuple) else value
+    if _TYPES[key] == CountOrAll:
+        if value == "all" or value is True:
+            return "all"
+        kind, value = int, 0 if value is False else value
     if kind is dict:
         return {name: _coerce(f"{key}.{name}", each) for name, each in value.items()}
     if kind is list and isinstance(value, str):
@@ -157,4 +174,6 @@ def _text(value: Any) -> str:
 
 def _describe(annotation: Any) -> str:
     names = {int: "a whole number", float: "a number", bool: "true or false", str: "text", dict: "a mapping"}
+    if annotation == CountOrAll:
+        return "a whole number, or all"
     return names.get(_base_type(annotation), 'a list of texts, as in ["one, two", "three"]')

@@ -17,6 +17,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from diffloom.assembly.model import Model
 from diffloom.assembly.networks import load_alone
+from diffloom.core.device import TORCH_DTYPES
 from diffloom.core.errors import DiffloomError, InputError
 from diffloom.core.logs import log, progress_bar
 from diffloom.core.memory import release_memory
@@ -28,6 +29,8 @@ from diffloom.families.base import Condition, TextEncoder
 from diffloom.optimize.offload import Schedule
 from diffloom.split.world import World
 from diffloom.training.examples import Picture, Text, reference_of
+from diffloom.training.settings import Settings
+from diffloom.training.windows import in_windows, same_length, stacked
 from diffloom.weights.files import read_header, save_tensors
 
 # Raise this when decoding, cropping or a family's encoding changes its result.
@@ -41,12 +44,12 @@ class Encodings:
         self,
         model: Model,
         encoders: Sequence[TextEncoder],
-        dtype: torch.dtype,
+        settings: Settings,
         world: World,
-        clip_skip: int | None,
         schedule: Schedule,
     ) -> None:
         """`encoders` are the text encoders that stay frozen."""
+        dtype, clip_skip, self._max_tokens = TORCH_DTYPES[settings.dtype], settings.clip_skip, settings.data.max_tokens
         self._model, self._encoders, self._dtype, self._world = model, encoders, dtype, world
         self._folder, self._clip_skip, self._schedule = cache_folder() / _FOLDER, clip_skip, schedule
         options = {key: value for key, value in model.source.index.items() if isinstance(value, bool)}
@@ -58,6 +61,8 @@ class Encodings:
             for name, used in parts.items()
         }
         self._keys |= {encoder.name: key_of(self._keys[encoder.name], clip_skip) for encoder in encoders if clip_skip}
+        for encoder in encoders if self._max_tokens else ():
+            self._keys[encoder.name] = key_of(self._keys[encoder.name], "max_tokens", self._max_tokens)
 
     def _path(self, component: str, *content: Any) -> Path:
         key = key_of(self._keys[component], content)
@@ -85,9 +90,11 @@ class Encodings:
     def text(self, texts: Sequence[Text]) -> Condition:
         """The frozen encoders' outputs for a batch. Shorter ones are padded with zeros, masks included."""
         condition: Condition = {}
+        stack: Any = stacked if self._max_tokens else functools.partial(pad_sequence, batch_first=True)
         for encoder in self._encoders:
             stored = [load_file(self._text_path(encoder, text)) for text in texts]
-            condition |= {name: pad_sequence([each[name] for each in stored], batch_first=True) for name in stored[0]}
+            condition |= {name: stack([each[name] for each in stored]) for name in stored[0]}
+        condition = same_length(condition) if self._max_tokens else condition
         return {name: tensor.to(self._world.device) for name, tensor in condition.items()}
 
     @torch.no_grad()
@@ -157,7 +164,9 @@ class Encodings:
                 return encoder.encode_with_picture(
                     network, processor(), caption, picture[1].of(picture[0].image()), source.index
                 )
-            return encoder.encode(network, tokenizer, [caption], source.index)
+            return in_windows(self._model.family, encoder, self._max_tokens)(
+                network, tokenizer, [caption], source.index
+            )
 
         return encode
 

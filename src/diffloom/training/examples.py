@@ -19,6 +19,7 @@ from diffloom.data.buckets import Crop, bucket_of
 from diffloom.data.dataset import Sample
 from diffloom.data.images import have_one_shape
 from diffloom.split.group import shares
+from diffloom.training.captions import lines_of, shuffled
 from diffloom.training.settings import Settings
 
 # Independent streams of random numbers. Stored runs depend on these values.
@@ -56,6 +57,9 @@ class Examples:
     def __init__(self, samples: Sequence[Sample], priors: Sequence[Sample], settings: Settings, stride: int) -> None:
         self._settings, self._stride, self._priors = settings, stride, priors
         self.fingerprint = key_of([list(map(_identity, part)) for part in (samples, priors)])
+        if settings.data.captions == "lines":
+            self.fingerprint = key_of(self.fingerprint, [each.lines for each in (*samples, *priors)])
+        self._prior_ids = set(map(id, priors))
         count = settings.validation.count
         if count >= len(samples):
             raise InputError(f"validation.count is {count}, but there are {len(samples)} images; hold out fewer")
@@ -107,8 +111,19 @@ class Examples:
     def _draw(self, sample: Sample, step: int, place: int, weight: float) -> Example:
         random, crops = self._random(_DRAWS, step, place), self._crops(sample)
         seed, (which, dropout) = _seed_from(random), random.random_sample(2)
-        caption = "" if dropout < self._settings.data.caption_dropout else sample.caption
+        (line, order), lines, data = random.random_sample(2), self.lines(sample), self._settings.data
+        caption = self._shuffled(sample, lines[int(line * len(lines))], int(order * data.tag_orders))
+        caption = "" if dropout < data.caption_dropout else caption
         return Example(sample, crops[int(which * len(crops))], caption, seed, weight)
+
+    def _trigger(self, sample: Sample) -> str | None:
+        return None if id(sample) in self._prior_ids else self._settings.data.trigger
+
+    def lines(self, sample: Sample) -> list[str]:
+        return lines_of(sample, self._settings.data, self._trigger(sample))
+
+    def _shuffled(self, sample: Sample, line: str, order: int) -> str:
+        return shuffled(line, order, self._settings, self._trigger(sample))
 
     def _crops(self, sample: Sample) -> list[Crop]:
         """A random crop is one of a few, because each is encoded ahead of training."""
@@ -122,7 +137,7 @@ class Examples:
             Example(
                 sample,
                 Crop.at(sample.size, self.bucket(sample), 0.5, flip=False),
-                sample.caption,
+                self.lines(sample)[0],
                 _seed_from(self._random(_VALIDATION, place)),
                 1 / len(self._held_out),
             )
@@ -135,11 +150,13 @@ class Examples:
         yield from ((example.sample, example.crop) for example in self.for_validation())
 
     def every_text(self) -> Iterator[Text]:
-        for sample, crop in self.every_crop():
-            reference = reference_of(sample, crop)
-            yield from (
-                (caption, reference) for caption in (sample.caption, *[""] * bool(self._settings.data.caption_dropout))
-            )
+        data = self._settings.data
+        orders = range(data.tag_orders if data.shuffle_tags else 1)
+        for sample in (*self.samples, *self._priors):
+            captions = [self._shuffled(sample, line, order) for line in self.lines(sample) for order in orders]
+            references = dict.fromkeys(reference_of(sample, crop) for crop in self._crops(sample))
+            yield from itertools.product(captions + [""] * bool(data.caption_dropout), references)
+        yield from (example.text for example in self.for_validation())
 
     def references_to_show(self) -> list[Picture]:
         """For the samples of an edit. Held-out ones come first."""

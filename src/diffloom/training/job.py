@@ -1,21 +1,22 @@
 """The `train` job, as each rank runs it: check, resume, encode, step, and export."""
 
-import shutil
 import time
 from contextlib import ExitStack, nullcontext
-from dataclasses import asdict
+from dataclasses import asdict, replace
+from logging.handlers import MemoryHandler
 from pathlib import Path
 from typing import Any
 
 from diffloom.assembly.export import write_stock_folder
 from diffloom.assembly.model import Model
-from diffloom.core.device import TORCH_DTYPES, choose_dtype, deterministic_kernels, dtype_name
-from diffloom.core.errors import DiffloomError, InputError, StoppedError, describe, some_of
+from diffloom.core.device import choose_dtype, deterministic_kernels, dtype_name
+from diffloom.core.errors import DiffloomError, InputError, StoppedError, describe
 from diffloom.core.hub import local_model, local_path
 from diffloom.core.logs import log, progress_bar, quiet_libraries
 from diffloom.core.memory import is_out_of_memory, keeping_freed_memory
 from diffloom.core.options import AdapterChoice, ModelChoice
 from diffloom.core.pictures import encode_png
+from diffloom.core.saved_adapters import ADAPTER_NAME, KEPT_FOLDER, best_step, validation_losses
 from diffloom.core.signals import catching_signals
 from diffloom.core.storage import atomically, key_of, remembered_sha256
 from diffloom.data.dataset import read_dataset
@@ -23,21 +24,25 @@ from diffloom.data.kohya import has_regularisation
 from diffloom.data.layouts import Reading
 from diffloom.optimize.offload import Schedule
 from diffloom.split.world import World, join
-from diffloom.training import process, report
+from diffloom.training import process
+from diffloom.training.captions import check_captions, trigger_of
+from diffloom.training.card import write_card
 from diffloom.training.checkpoints import Checkpoint
 from diffloom.training.encodings import Encodings
 from diffloom.training.examples import Examples
 from diffloom.training.objective import Objective
 from diffloom.training.plans import follow_plan
+from diffloom.training.publishing import Publication
 from diffloom.training.resolution import memory_remedies, resolve
-from diffloom.training.run_folder import RunFolder, changes_on_resuming
+from diffloom.training.run_folder import RunFolder, changes_on_resuming, holding_messages
 from diffloom.training.samples import Sampler
 from diffloom.training.settings import Settings
 from diffloom.training.state import TrainingState
 from diffloom.training.steps import Stepper
+from diffloom.training.summary import write_summary
 from diffloom.training.tracking import Pictures, Trackers
 from diffloom.training.trainee import Trainee
-from diffloom.weights.adapters import ADAPTER_NAME, adapter_file
+from diffloom.weights.adapters import adapter_file
 
 
 def train(model: ModelChoice, data: str, output: str, settings: Settings) -> dict[str, Any]:
@@ -46,6 +51,13 @@ def train(model: ModelChoice, data: str, output: str, settings: Settings) -> dic
 
 
 def train_in(world: World, model: ModelChoice, data: str, folder: RunFolder, asked: Settings) -> dict[str, Any]:
+    with holding_messages() as messages:
+        return _train(world, model, data, folder, asked, messages)
+
+
+def _train(
+    world: World, model: ModelChoice, data: str, folder: RunFolder, asked: Settings, messages: MemoryHandler
+) -> dict[str, Any]:
     with world.ranks.refusing_together():  # A run that cannot fit is refused before its weights are downloaded.
         described = Model.open(model, weights=local_model(model.name) is not None)
         described.require_complete()
@@ -59,7 +71,7 @@ def train_in(world: World, model: ModelChoice, data: str, folder: RunFolder, ask
         with ExitStack() as stack:
             if settings.deterministic:
                 stack.enter_context(deterministic_kernels())
-            return job.run(stack)
+            return job.run(stack, messages)
     except Exception as error:
         if not is_out_of_memory(error):
             raise
@@ -97,15 +109,17 @@ class _Job:
                 raise InputError(f"the regularisation images of {data} have no references; leave them out")
             reading = Reading(settings.prior.prompt, regularisation=has_regularisation(prior))
             priors = read_dataset(prior, reading, skip_bad=settings.data.skip_bad)
-        for tokenizer, names in model.cut_off(samples).items():
-            if names:
-                log.warning("%s cuts off the captions of %d image(s): %s", tokenizer, len(names), some_of(names))
+        check_captions(model, samples, settings)
         self.examples = Examples(samples, priors, settings, model.latent_space.stride)
         self.objective = Objective(model, settings)
         self.sampler = Sampler(model, settings, world, self.examples.references_to_show())
         self.trainee = Trainee(model, planned, world.device, schedule, must_compile=settings.engine == "compile")
         frozen = [encoder for encoder in model.family.text_encoders if encoder not in self.trainee.encoders]
-        self.encodings = Encodings(model, frozen, TORCH_DTYPES[settings.dtype], world, settings.clip_skip, schedule)
+        self.encodings = Encodings(model, frozen, settings, world, schedule)
+        trigger = trigger_of(samples, settings.data)
+        self.about = Publication(model, settings, folder.path, trigger, len(self.examples.samples))
+        self.history: list[dict[str, Any]] = []
+        """How the settings changed at each resumption."""
         self.identity = {
             "settings": asdict(settings),
             "model": self._model_identity(),
@@ -124,12 +138,12 @@ class _Job:
         identity[family.denoiser] = self.model.fingerprint(family.denoiser, weights=uses_weights)
         return identity
 
-    def run(self, stack: ExitStack) -> dict[str, Any]:
+    def run(self, stack: ExitStack, messages: MemoryHandler) -> dict[str, Any]:
         world, settings = self.world, self.settings
         if len(set(world.ranks.from_all(key_of(self.identity)))) > 1:
             raise InputError("the ranks have different settings, models or data; give every machine the same")
         with world.ranks.refusing_together():
-            checkpoint = self._open_folder(stack) if world.is_main else None
+            checkpoint = self._open_folder(stack, messages) if world.is_main else None
         self.encodings.prepare([*self.examples.every_crop()], [*self.examples.every_text(), *self.sampler.texts])
         state = TrainingState(self.trainee, settings, world, checkpoint)
         log.info(
@@ -138,12 +152,16 @@ class _Job:
             *(self.model.family.title, len(self.examples.samples), settings.dtype),
             *(world.ranks.size, world.device.type, state.strategy.name),
         )
-        if state.step and self._samples_are_due(state.step):
-            last = report.sample_path(self.folder, state.step, len(self.sampler.prompts) - 1)
-            if not world.ranks.from_first(last.exists()):  # The run ended between its save and its pictures.
-                self._sample(state)
+        pictures: Pictures = []
+        if self._samples_are_due(state.step):
+            last = self.folder.sample_path(state.step, len(self.sampler.prompts) - 1)
+            # Beside the baseline, these are drawn if the run ended between its save and its pictures.
+            if not state.step or not world.ranks.from_first(last.exists()):
+                pictures = self._sample(state)
         if state.step < settings.steps:
-            self._run_steps(state, stack)
+            self._run_steps(state, stack, pictures)
+        elif world.is_main:
+            write_summary(self.folder, state.step)
         weights = self.folder.path / (ADAPTER_NAME if settings.trains_adapter else "model")
         if world.is_main:
             self._export(state, weights)
@@ -154,33 +172,40 @@ class _Job:
             "weights": str(weights),
             "steps": state.step,
             "loss": losses[-1] if losses else None,
+            "best_step": best_step(self.folder.path) if world.is_main else None,
         }
 
-    def _open_folder(self, stack: ExitStack) -> Checkpoint | None:
+    def _open_folder(self, stack: ExitStack, messages: MemoryHandler) -> Checkpoint | None:
         folder = self.folder
         stack.enter_context(folder.locked())
-        stack.enter_context(folder.logging())
+        stack.enter_context(folder.logging(messages))
         checkpoint = folder.checkpoints.newest()
         if checkpoint:
             changes = changes_on_resuming(folder.path, checkpoint.state, self.identity)
             log.info("resuming %s from step %d of %d", folder.path, checkpoint.state["step"], self.settings.steps)
-            for change in changes:
-                log.info("changed %s", change)
-            folder.checkpoints.prune(self.settings.checkpoint.keep)
-        elif results := [name for name in (ADAPTER_NAME, "model") if (folder.path / name).exists()]:
+            for key, (before, after) in changes.items():
+                log.info("changed %s from %s to %s", key, before, after)
+            now = {"step": checkpoint.state["step"]}  # The first release kept no history.
+            self.history = checkpoint.state.get("history", [now]) + [now | {"changes": changes}] * bool(changes)
+        elif results := [name for name in (ADAPTER_NAME, "model", KEPT_FOLDER) if (folder.path / name).exists()]:
             raise InputError(
                 f"{folder.path} has no checkpoint to resume from, and starting again would overwrite its "
                 f"{results[0]}; give another folder"
             )
         folder.begin(self.settings, checkpoint.state["step"] if checkpoint else 0)
+        if checkpoint:
+            folder.tidy(self.settings, checkpoint.state["step"])
         return checkpoint
 
-    def _run_steps(self, state: TrainingState, stack: ExitStack) -> None:
+    def _run_steps(self, state: TrainingState, stack: ExitStack, pictures: Pictures) -> None:
         settings, world = self.settings, self.world
         stepper = Stepper(self.trainee, state, self.objective, self.encodings, settings, world)
         trackers = Trackers(self.folder, settings, state.step) if world.is_main else None
         if trackers:
             stack.callback(trackers.close)
+            if pictures and not state.step:
+                trackers.write({"step": 0}, pictures)
+        scores = world.ranks.from_first(validation_losses(self.folder.path) if world.is_main else None)
 
         with (
             catching_signals(process.interrupt_at_second_ctrl_c) as (signals, _),
@@ -198,51 +223,81 @@ class _Job:
                     "parallel": state.strategy.name,
                     "ranks": world.ranks.size,
                 }
-                if settings.validation.count and self._is_due(state.step, settings.validation.every):
-                    row["validation_loss"] = stepper.validate(self.examples.for_validation())
-                saves = bool(stop) or self._is_due(state.step, settings.checkpoint.every)
+                is_scored = settings.validation.count and self._is_due(state.step, settings.validation.every)
+                if is_scored:
+                    with state.for_evaluation():
+                        row["validation_loss"] = scores[state.step] = stepper.validate(self.examples.for_validation())
+                # An adapter is small, and the best one must not be missed for want of a save.
+                is_best = settings.trains_adapter and _best(scores) == state.step
+                saves = bool(stop) or is_best or self._is_due(state.step, settings.checkpoint.every)
                 if world.is_main:
                     self.folder.record(row, sync=saves)
-                bar.set_postfix_str(
-                    f"loss {row['loss']:.4g}, {len(batch) / row['seconds']:.3g} images/s", refresh=False
-                )
+                news = f"loss {row['loss']:.4g}" + _validation_news(scores)
+                bar.set_postfix_str(f"{news}, {len(batch) / row['seconds']:.3g} images/s", refresh=False)
                 bar.update()
                 if saves:
-                    state.save(self.folder.checkpoints, self.identity)
-                    log.info("step %d: loss %.4g, checkpoint saved", state.step, row["loss"])
+                    self._save(state)
+                if saves or is_scored:
+                    log.info("step %d: %s%s", state.step, news, ", checkpoint saved" * saves)
                 stops = stop and state.step < settings.steps
                 # Drawing needs memory that a step does not, so it comes after the save.
                 pictures = self._sample(state) if self._samples_are_due(state.step) and not stops else []
                 if trackers:
                     trackers.write(row, pictures)
+                if world.is_main and (saves or pictures):
+                    write_summary(self.folder, state.step)
                 if stops:
                     raise StoppedError(stop, f"step {state.step} is saved, and the same command resumes")
 
     def _is_due(self, step: int, every: int) -> bool:
         return step == self.settings.steps or (every > 0 and step % every == 0)
 
+    def _save(self, state: TrainingState) -> None:
+        state.save(self.folder.checkpoints, self.identity | {"history": self.history}, self.about.header(state.step))
+        if self.world.is_main:
+            self.folder.tidy(self.settings, state.step)
+
     def _samples_are_due(self, step: int) -> bool:
-        return bool(self.sampler.prompts) and self._is_due(step, self.settings.sample.every)
+        return bool(self.sampler.prompts) and (not step or self._is_due(step, self.settings.sample.every))
 
     def _sample(self, state: TrainingState) -> Pictures:
-        pictures = self.sampler.draw(self.trainee, state.strategy, self.encodings)
+        with state.for_evaluation():
+            pictures = self.sampler.draw(self.trainee, state.strategy, self.encodings)
+        settings, sampling = self.settings, self.sampler.sampling
+        shared = {"model": self.about.base, "steps": sampling.steps, "guidance": sampling.guidance}
+        shared |= {"clip_skip": settings.clip_skip, "dtype": settings.dtype, "training_step": state.step}
         for index, (prompt, image) in enumerate(pictures if self.world.is_main else ()):
-            record = {"prompt": prompt, "seed": self.settings.seed + index, "training_step": state.step}
-            with atomically(report.sample_path(self.folder, state.step, index)) as partial:
-                partial.write_bytes(encode_png(image, record))
+            record = {"prompt": prompt, "seed": settings.seed + index, "width": image.width, "height": image.height}
+            with atomically(self.folder.sample_path(state.step, index)) as partial:
+                partial.write_bytes(encode_png(image, record | shared))
         return pictures
 
     def _export(self, state: TrainingState, weights: Path) -> None:
         """Results come from the last checkpoint, so a run that is killed here finishes when started again."""
         assert state.checkpoint
+        # A finished run may be started again for another title. What it has learnt stays as it was.
+        trained = Settings.from_dict(state.checkpoint.state["settings"])
+        about = replace(
+            self.about, settings=replace(trained, publish=self.settings.publish, sample=self.settings.sample)
+        )
         if self.settings.trains_adapter:
-            with atomically(weights) as partial:
-                shutil.copyfile(state.checkpoint.folder / ADAPTER_NAME, partial)
+            state.write_adapter(state.checkpoint, self.folder.path, about.header(state.step))
         else:
             denoiser, files = self.model.family.denoiser, state.result_in(state.checkpoint)
-            trained = ((key.removeprefix(f"{denoiser}."), files.read(key)) for key in files.shapes)
+            tensors = ((key.removeprefix(f"{denoiser}."), files.read(key)) for key in files.shapes)
             with atomically(weights) as partial:
-                write_stock_folder(self.model, partial, {denoiser: trained})
-        report.write_summary(self.folder, self.settings)
-        report.write_model_card(self.folder, self.model, self.settings, len(self.examples.samples))
+                write_stock_folder(self.model, partial, {denoiser: tensors})
+        write_card(self.folder, about, self.sampler.sampling, state.checkpoint.state)
         log.info("finished: %s", weights)
+        if best := best_step(self.folder.path):
+            log.info("the best by validation is step %d: --lora %s@best", best, self.folder.path)
+
+
+def _best(scores: dict[int, float]) -> int | None:
+    return min(scores, key=scores.__getitem__, default=None)
+
+
+def _validation_news(scores: dict[int, float]) -> str:
+    if (best := _best(scores)) is None:
+        return ""
+    return f", validation loss {scores[max(scores)]:.4g} (best {scores[best]:.4g} at step {best})"

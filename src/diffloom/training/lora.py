@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import torch
 from peft import LoraConfig, inject_adapter_in_model
@@ -11,9 +10,10 @@ from torch import Tensor, nn
 
 from diffloom.assembly.model import Model
 from diffloom.core.errors import InputError, nearest
+from diffloom.core.options import AdapterChoice
 from diffloom.training.settings import Settings
 from diffloom.weights.adapter_export import low_rank
-from diffloom.weights.adapters import Adapter
+from diffloom.weights.adapters import Adapter, read_adapter
 from diffloom.weights.files import WeightFiles
 from diffloom.weights.folding import LowRank
 
@@ -33,11 +33,10 @@ def stored_name(name: str) -> str:
     return name
 
 
-class Adapters:
-    def __init__(
-        self, networks: Mapping[str, nn.Module], model: Model, settings: Settings, given: Adapter | None
-    ) -> None:
-        start = None if given is None else low_rank(given)
+class LowRankAdapters:
+    def __init__(self, networks: Mapping[str, nn.Module], model: Model, settings: Settings) -> None:
+        init = settings.lora.init
+        start = low_rank(read_adapter(AdapterChoice.parse(init), model.adapter_target())) if init else None
         self._start, self.target = start, model.adapter_target(dict(networks))
         self._scales: dict[str, float] = {}
         if start is not None:
@@ -45,8 +44,7 @@ class Adapters:
         lora = settings.lora
         for component, network in networks.items():
             if start is None:
-                targets = encoder.lora_targets if (encoder := model.family.text_encoder(component)) else lora.targets
-                ranks = dict.fromkeys(_matching_layers(network, targets or ()), lora.rank or 0)
+                ranks = dict.fromkeys(adapted_layers(model, component, network, settings), lora.rank or 0)
             else:
                 ranks = {
                     name.removesuffix(".weight"): len(each.down) for name, each in start.get(component, {}).items()
@@ -93,7 +91,9 @@ class Adapters:
         return adapter
 
 
-def _matching_layers(network: nn.Module, targets: Any) -> list[str]:
+def adapted_layers(model: Model, component: str, network: nn.Module, settings: Settings) -> list[str]:
+    encoder = model.family.text_encoder(component)
+    targets = encoder.lora_targets if encoder else settings.lora.targets or ()
     layers = [
         name
         for name, module in network.named_modules()

@@ -51,6 +51,8 @@ class Objective:
         level = self._noise_level(generator, mean.shape)
         clean = mean + std * torch.randn(mean.shape, generator=generator)
         noise = torch.randn(mean.shape, generator=generator)
+        if offset := self._settings.noise_offset:  # Guttenberg 2023. One value for each channel.
+            noise += offset * torch.randn(len(mean), *[1] * (mean.ndim - 1), generator=generator)
         if self._family.is_flow:
             return Problem((1 - level) * clean + level * noise, level, noise - clean)
         timestep = min(int(level * len(self._signal_powers)), len(self._signal_powers) - 1)

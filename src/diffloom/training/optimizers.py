@@ -2,7 +2,7 @@
 
 import math
 import pkgutil
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from diffloom.core.errors import InputError, describe
+from diffloom.core.logs import log
 from diffloom.training.settings import Settings
 
 # These treat each number alone, so dividing a tensor among ranks cannot change their result.
@@ -17,29 +18,40 @@ _ELEMENTWISE = {
     name.lower(): getattr(torch.optim, name)
     for name in ("AdamW", "Adam", "Adamax", "Adadelta", "Adagrad", "NAdam", "RAdam", "RMSprop", "SGD")
 }
+# Mishchenko and Defazio 2023, and Defazio et al. 2024.
+_FROM_LIBRARIES = {"prodigy": "prodigyopt.Prodigy", "adamw-schedulefree": "schedulefree.AdamWScheduleFree"}
 
 
 def _optimizer_class(name: str) -> Any:
     try:
-        cls = _ELEMENTWISE.get(name.lower()) or pkgutil.resolve_name(name)
+        cls = _ELEMENTWISE.get(name.lower()) or pkgutil.resolve_name(_FROM_LIBRARIES.get(name.lower(), name))
     except (ImportError, AttributeError, ValueError) as error:
         raise InputError(
-            f"optimizer.name {name!r} cannot be imported ({error}); give one of {', '.join(_ELEMENTWISE)}, "
-            "or the full name of an installed class"
+            f"optimizer.name {name!r} cannot be imported ({error}); "
+            f"give one of {', '.join([*_ELEMENTWISE, *_FROM_LIBRARIES])}, or the full name of an installed class"
         ) from None
     if not (isinstance(cls, type) and issubclass(cls, torch.optim.Optimizer)):
         raise InputError(f"optimizer.name {name!r} is not a torch optimizer; give one such as torch.optim.Adafactor")
     return cls
 
 
-def make_optimizer(parameters: Iterable[Tensor], settings: Settings) -> torch.optim.Optimizer:
-    cls, parameters = _optimizer_class(settings.optimizer.name), list(parameters)
+def is_schedule_free(settings: Settings) -> bool:
+    """Such an optimizer trains one set of weights, and its result is another."""
+    return hasattr(_optimizer_class(settings.optimizer.name), "eval")
+
+
+def make_optimizer(groups: Sequence[Sequence[Tensor]], settings: Settings) -> torch.optim.Optimizer:
+    """The `groups` of weights are those of `learning_rates`."""
+    cls = _optimizer_class(settings.optimizer.name)
     arguments = {
         key: tuple(value) if isinstance(value, list) else value for key, value in settings.optimizer.args.items()
     }
-    if cls is torch.optim.AdamW and "foreach" not in arguments and parameters[0].device.type in ("cpu", "cuda"):
+    if cls is torch.optim.AdamW and "foreach" not in arguments and groups[0][0].device.type in ("cpu", "cuda"):
         arguments.setdefault("fused", True)
-    return cls(parameters, lr=settings.lr, **arguments)
+    optimizer = cls([{"params": list(group)} for group in groups], lr=settings.lr, **arguments)
+    if is_schedule_free(settings):
+        optimizer.train()
+    return optimizer
 
 
 def check_optimizer(settings: Settings) -> None:
@@ -49,8 +61,15 @@ def check_optimizer(settings: Settings) -> None:
             f"parallel={settings.parallel} divides tensors, which could change what {name} computes; "
             f"use parallel=ddp, or one of {', '.join(_ELEMENTWISE)}"
         )
+    if is_schedule_free(settings) and (settings.schedule.name != "constant" or settings.ema.decay is not None):
+        raise InputError(f"{name} averages the weights in place of a schedule; leave out schedule.name and ema.decay")
+    if _optimizer_class(name).__name__ == "Prodigy":
+        if settings.lora.text_encoder_lr not in (None, settings.lr):
+            raise InputError(f"{name} finds one step size for all weights; leave out lora.text_encoder_lr")
+        if settings.lr < 0.1:
+            log.warning("%s finds its own step size, and lr=%g only shrinks that; lr=1 is usual", name, settings.lr)
     try:
-        make_optimizer([torch.nn.Parameter(torch.zeros(2, 2))], settings)
+        make_optimizer([[torch.nn.Parameter(torch.zeros(2, 2))]], settings)
     except (TypeError, ValueError, IndexError) as error:
         raise InputError(f"optimizer.args do not suit {name}: {describe(error)}") from None
 
@@ -58,7 +77,7 @@ def check_optimizer(settings: Settings) -> None:
 def state_per_weight(settings: Settings) -> float:
     """How many numbers the optimizer keeps for each weight, in units of fp32."""
     weight = torch.nn.Parameter(torch.ones(128, 128))
-    weight.grad, optimizer = torch.ones_like(weight), make_optimizer([weight], settings)
+    weight.grad, optimizer = torch.ones_like(weight), make_optimizer([[weight]], settings)
     try:
         optimizer.step()
     except Exception:  # One that runs only on an accelerator is counted as Adam.
@@ -66,14 +85,20 @@ def state_per_weight(settings: Settings) -> float:
     return sum(each.nbytes for each in optimizer.state[weight].values() if isinstance(each, Tensor)) / weight.nbytes
 
 
-def learning_rate(settings: Settings, step: int) -> float:
-    """The rate for a step counted from 1. It has no state, so a resumed run cannot get it wrong."""
-    warmup = settings.schedule.warmup
+def learning_rates(settings: Settings, step: int) -> list[float]:
+    """For a step counted from 1: the rate, and any that text encoders have of their own.
+
+    They have no state, so a resumed run cannot get them wrong.
+    """
+    warmup, rates = (
+        settings.schedule.warmup,
+        [each for each in (settings.lr, settings.lora.text_encoder_lr) if each is not None],
+    )
     if step <= warmup:
-        return settings.lr * step / warmup
+        return [rate * step / warmup for rate in rates]
     done = (step - 1 - warmup) / (settings.steps - warmup)
     factors = {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
-    return settings.lr * factors[settings.schedule.name]
+    return [rate * factors[settings.schedule.name] for rate in rates]
 
 
 @dataclass

@@ -70,7 +70,7 @@ def _remedies(settings: Settings) -> dict[str, dict[str, Any]]:
     half, sample = (settings.resolution or 2) // 2, settings.sample
     remedies: dict[str, tuple[Any, dict[str, Any]]] = {
         f"resolution={half}": (half, {"resolution": half}),
-        "quantize=int8": (settings.method == "lora" and settings.parallel == "ddp", {"quantize": "int8"}),
+        "quantize=int8": (settings.method in ("lora", "lokr") and settings.parallel == "ddp", {"quantize": "int8"}),
         "dtype=bf16": (settings.dtype == "fp32", {"dtype": "bf16"}),
         "no sample.prompts": (sample.prompts, {"sample": replace(sample, prompts=[])}),
         "parallel=fsdp": (not settings.quantize and not settings.offload, {"parallel": "fsdp"}),

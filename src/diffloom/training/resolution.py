@@ -48,6 +48,8 @@ def _refuse_unsuitable(settings: Settings, model: Model) -> None:
         )
     if settings.lora.text_encoder and not any(encoder.lora_targets for encoder in family.text_encoders):
         raise InputError(f"{family.title} has no text encoder that can be trained; set lora.text_encoder=false")
+    if settings.data.max_tokens and not all(encoder.joins_chunks for encoder in family.text_encoders):
+        raise InputError(f"{family.title} reads a long caption in one piece; leave out data.max_tokens")
     if settings.min_snr_gamma and family.is_flow:
         raise InputError(f"min_snr_gamma is not defined for {family.title}'s flow; use timesteps.* instead")
     check_clip_skip(model, settings.clip_skip)
@@ -68,7 +70,7 @@ def memory_remedies(settings: Settings) -> list[str]:
         "offload=true": settings.trains_adapter and settings.parallel == "ddp",
         "parallel=fsdp on more devices": not settings.quantize,
         "dtype=bf16": settings.dtype == "fp32",
-        "quantize=int8 in a new run": settings.method == "lora" and not settings.quantize,
+        "quantize=int8 in a new run": settings.method in ("lora", "lokr") and not settings.quantize,
         "a lower resolution in a new run": True,
     }
     return [remedy for remedy, applies in remedies.items() if applies]

@@ -1,5 +1,6 @@
 """The folder of a run: its lock, its record of settings and metrics, and what may change on resuming."""
 
+import filecmp
 import json
 import logging
 import os
@@ -7,18 +8,27 @@ import time
 import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from logging.handlers import MemoryHandler
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
-from diffloom.core.errors import InputError
+from diffloom.core.errors import InputError, StoppedError
 from diffloom.core.logs import PrintableFormatter, log
-from diffloom.core.storage import naming, read_json, remove_partials, require_writable_folder, write_json, write_text
+from diffloom.core.saved_adapters import ADAPTER_NAME, KEPT_FOLDER, best_step, kept_path, read_metrics, saved_adapters
+from diffloom.core.storage import (
+    copy_file,
+    naming,
+    read_json,
+    remove_partials,
+    require_writable_folder,
+    write_json,
+    write_text,
+)
 from diffloom.training.checkpoints import Checkpoints
 from diffloom.training.config import to_yaml
 from diffloom.training.settings import Settings, entries
-from diffloom.weights.adapters import ADAPTER_NAME
 
 VERSION = 1
 _OUTPUTS = (ADAPTER_NAME, "model", "config.yaml", "metrics.jsonl", "checkpoints", "samples", "README.md", "summary.png")
@@ -61,10 +71,31 @@ class RunFolder:
         write_text(self._metrics, "".join(json.dumps(row) + "\n" for row in self.metrics() if row["step"] <= step))
 
     def metrics(self) -> Iterator[dict[str, Any]]:
-        with suppress(FileNotFoundError), self._metrics.open("rb") as lines:
-            for line in lines:
-                with suppress(ValueError):  # A kill can cut the last line short.
-                    yield json.loads(line)
+        return read_metrics(self.path)
+
+    def sample_path(self, step: int, index: int) -> Path:
+        return self.samples / f"step-{step:06}-{index}.png"
+
+    def tidy(self, settings: Settings, step: int) -> None:
+        """Move the adapters up to `step` to safety, mark the best, and only then prune. A kill may interrupt this."""
+        saved, marked = saved_adapters(self.path), self.path / KEPT_FOLDER / "best.safetensors"
+        remove_partials(marked.parent)
+        best, count, steps = (
+            best_step(self.path),
+            settings.checkpoint.keep_adapters,
+            [each for each in saved if each <= step],
+        )
+        wanted = {best, *(steps if count == "all" else steps[::-1][:count])}
+        for each, source in saved.items():
+            if each not in wanted:
+                kept_path(self.path, each).unlink(missing_ok=True)
+            elif source != kept_path(self.path, each):
+                copy_file(source, kept_path(self.path, each))
+        if best is None:
+            marked.unlink(missing_ok=True)
+        elif not (marked.exists() and filecmp.cmp(marked, kept_path(self.path, best), shallow=False)):
+            copy_file(kept_path(self.path, best), marked)
+        self.checkpoints.prune(settings.checkpoint.keep)
 
     def record(self, row: Mapping[str, Any], *, sync: bool) -> None:
         with naming(self._metrics), self._metrics.open("a") as file:
@@ -74,27 +105,44 @@ class RunFolder:
                 os.fsync(file.fileno())
 
     @contextmanager
-    def logging(self) -> Iterator[None]:
+    def logging(self, earlier: MemoryHandler) -> Iterator[None]:
+        """The file starts with what was said before the folder was ours."""
         (self.path / "logs").mkdir(exist_ok=True)
         handler = logging.FileHandler(self.path / "logs" / time.strftime("%Y%m%d-%H%M%S.log"), encoding="utf-8")
         handler.setFormatter(PrintableFormatter("%(asctime)s %(levelname)s %(message)s"))
-        level = log.level
-        log.setLevel(min(log.getEffectiveLevel(), logging.INFO))
-        log.addHandler(handler)
+        earlier.setTarget(handler)
+        earlier.flush()
         try:
             yield
         except Exception as error:
-            handler.handle(log.makeRecord(log.name, logging.ERROR, "", 0, "%s", (error,), None))
+            level = logging.INFO if isinstance(error, StoppedError) else logging.ERROR
+            handler.handle(log.makeRecord(log.name, level, "", 0, "%s", (error,), None))
             raise
         finally:
-            log.removeHandler(handler)
-            log.setLevel(level)
+            earlier.setTarget(None)
             with suppress(OSError):
                 handler.close()
 
 
-def changes_on_resuming(run: Path, stored: Mapping[str, Any], identity: Mapping[str, Any]) -> list[str]:
-    """Describe the settings that differ from a checkpoint's, and refuse those that cannot."""
+@contextmanager
+def holding_messages() -> Iterator[MemoryHandler]:
+    """It keeps them until it has a file, and then passes each on at once."""
+    level, handler = log.level, MemoryHandler(capacity=1)
+    # Python prints warnings by itself only while a logger has no handler.
+    handlers = [handler] if log.hasHandlers() or not logging.lastResort else [handler, logging.lastResort]
+    log.setLevel(min(log.getEffectiveLevel(), logging.INFO))
+    log.handlers = [*log.handlers, *handlers]
+    try:
+        yield handler
+    finally:
+        log.handlers = [each for each in log.handlers if each not in handlers]
+        log.setLevel(level)
+
+
+def changes_on_resuming(
+    run: Path, stored: Mapping[str, Any], identity: Mapping[str, Any]
+) -> dict[str, tuple[Any, Any]]:
+    """The settings that differ from a checkpoint's, with both values. Those that cannot are refused."""
     before, now = Settings.from_dict(stored["settings"]).flat(), Settings.from_dict(identity["settings"])
     changed = {key: f"{key} from {before[key]} to {value}" for key, value in now.flat().items() if before[key] != value}
     if now.gradient_checkpointing is None:  # The first release stored false for what is now left to the planner.
@@ -115,4 +163,4 @@ def changes_on_resuming(run: Path, stored: Mapping[str, Any], identity: Mapping[
         )
     if now.steps < stored["step"]:
         raise InputError(f"steps is {now.steps}, but {run} is already at step {stored['step']}; give that many or more")
-    return list(changed.values())
+    return {key: (before[key], now.flat()[key]) for key in changed}

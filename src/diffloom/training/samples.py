@@ -37,7 +37,7 @@ class Sampler:
         size = sample.size or str(max(1, round((settings.resolution or 0) / multiple)) * multiple)
         try:
             request = Request([Prompt("")], size=size, steps=sample.steps, guidance=sample.guidance)
-            self._sampling = replace(next(iter(samplings_of(model, request).values())), negative=None)
+            self.sampling = replace(next(iter(samplings_of(model, request).values())), negative=None)
         except InputError as error:
             raise InputError(f"sample: {error}") from None
         if self.prompts:
@@ -56,7 +56,7 @@ class Sampler:
         ranks, pipeline, family = self._world.ranks, self._pipeline(trainee), self._model.family
 
         def draw_one(index: int) -> Image.Image:
-            pair, sampling, inputs = self._texts_of(index), self._sampling, None
+            pair, sampling, inputs = self._texts_of(index), self.sampling, None
             embeds = family.pipeline_embeds(encodings.text(pair) | trainee.encode([caption for caption, _ in pair]))
             arguments: dict[str, Any] = {name: value[:1] for name, value in embeds.items()}
             arguments |= {f"negative_{name}": value[1:] for name, value in embeds.items()}

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_map_only
 
 from diffloom.assembly.model import Model
 from diffloom.core.device import TORCH_DTYPES
-from diffloom.core.options import AdapterChoice, parse_size
+from diffloom.core.options import parse_size
 from diffloom.optimize.offload import Schedule
 from diffloom.planning.estimates import DECODING_SLACK, STEP_SLACK
 from diffloom.planning.hardware import Hardware
@@ -20,10 +20,10 @@ from diffloom.planning.profile import ModelProfile
 from diffloom.planning.residency import Footprint, layers_in
 from diffloom.planning.speeds import COMPILING_SECONDS, rates_of, seconds_by_block
 from diffloom.planning.tracing import Trace, trace
-from diffloom.training.lora import Adapters
 from diffloom.training.optimizers import state_per_weight
 from diffloom.training.settings import Settings
-from diffloom.weights.adapters import read_adapter
+from diffloom.training.trainee import add_adapters
+from diffloom.weights.adapters import is_adapters
 from diffloom.weights.networks import empty_network
 
 # What the backward pass reads leaves holes between the activations that are freed. These were fitted on a CPU.
@@ -57,22 +57,16 @@ class Sizer:
         self._side = max(1, round((settings.resolution or 0) / stride)) * stride
         self._height = self._side * (1 + bool(settings.data.references))
         """A reference brings as many tokens again."""
+        self._windows = -(-(settings.data.max_tokens or 1) // 75)
         self._samples = settings.batch_size * (1 + has_priors)
         self._trained = [each.name for each in family.text_encoders if each.lora_targets and settings.lora.text_encoder]
         networks = {name: empty_network(model.source, name) for name in (family.denoiser, *self._trained)}
         self._blocks = family.streamed_blocks(family.denoiser, networks[family.denoiser])
-        if settings.trains_adapter:
-            init = settings.lora.init
-            Adapters(
-                networks,
-                model,
-                settings,
-                read_adapter(AdapterChoice.parse(init), model.adapter_target()) if init else None,
-            )
+        add_adapters(networks, model, settings)
         self._trainable = 0
         for name, weight in nn.ModuleDict(networks).named_parameters():
             self._trainable += (
-                weight.requires_grad_(not settings.trains_adapter or ".lora_" in name).requires_grad * weight.numel()
+                weight.requires_grad_(not settings.trains_adapter or is_adapters(name)).requires_grad * weight.numel()
             )
         self._kept = {name: self._trace(name, network) for name, network in networks.items()}
         self._step = self._profile.denoising(self._side, self._height)
@@ -84,6 +78,8 @@ class Sizer:
             return trace(network, lambda: network(tokens), with_gradients=True)
         call = family.blank_call(network.config, 1, *self._model.latent_space.shape(self._side, self._height)[-2:])
         call = tree_map_only(Tensor, lambda tensor: tensor.to("meta"), call)
+        if self._windows > 1:
+            call[family.interface.text] = call[family.interface.text].repeat(1, self._windows, 1)
         if self._trained:
             call[family.interface.text].requires_grad_()
         return trace(network, lambda: network(**call), with_gradients=True)

@@ -3,25 +3,27 @@
 import json
 from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from diffloom.core.errors import DiffloomError
+from diffloom.core.saved_adapters import ADAPTER_NAME
 from diffloom.split.world import World
 from diffloom.training.checkpoints import Checkpoint, Checkpoints
-from diffloom.training.optimizers import LossScale
+from diffloom.training.optimizers import LossScale, is_schedule_free
 from diffloom.training.settings import Settings
 from diffloom.training.strategies import make_strategy
 from diffloom.training.trainee import Trainee
 from diffloom.weights.adapter_export import write_diffusers
-from diffloom.weights.adapters import ADAPTER_NAME
 from diffloom.weights.files import WeightFiles
 
 _ONE_MESSAGE_BYTES = 128 << 20
-_GROUP = "param_group"
+_GROUPS = "param_group", "text_encoder_group"
 # The loop sets the rate, and the rest say how this process computes, not what.
 _NOT_STATE = ("params", "lr", "fused", "foreach", "capturable")
 
@@ -77,13 +79,15 @@ class TrainingState:
             return {key.partition("/")[2]: numbers[key] if key in numbers else section.read(key) for key in keys[name]}
 
         self.strategy.restore_optimizer(read)
-        for key, value in read(_GROUP).items():  # Some optimizers adapt a step size, and keep it here.
-            self.strategy.optimizer.param_groups[0][key] = tuple(value) if isinstance(value, list) else value
+        values: dict[str, Any] = {}  # Some optimizers adapt a step size, and keep it here.
+        for group, name in zip(self.strategy.optimizer.param_groups, _GROUPS, strict=False):
+            values = read(name) or values
+            group |= {key: tuple(value) if isinstance(value, list) else value for key, value in values.items()}
 
     def _optimizer_tensors(self, numbers: dict[str, Any]) -> Iterator[tuple[str, Tensor]]:
         """Entries that are no tensors go into `numbers`."""
-        group = self.strategy.optimizer.param_groups[0]
-        shared = [(_GROUP, key, value) for key, value in group.items() if key not in _NOT_STATE]
+        groups = zip(_GROUPS, self.strategy.optimizer.param_groups, strict=False)
+        shared = [(name, key, value) for name, group in groups for key, value in group.items() if key not in _NOT_STATE]
         for entries in (self.strategy.optimizer_state(), shared):
             for name, key, value in entries:
                 if isinstance(value, Tensor):
@@ -100,28 +104,47 @@ class TrainingState:
     def _gathered(self, tensors: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
         return ((name, self.strategy.whole(name, local)) for name, local in tensors.items())
 
+    @contextmanager
+    def for_evaluation(self) -> Iterator[None]:
+        """Within this, the networks hold a schedule-free optimizer's result."""
+        if not is_schedule_free(self._settings):
+            yield
+            return
+        optimizer: Any = self.strategy.optimizer
+        weights = self.strategy.local_weights()
+        trained = {name: weight.clone() for name, weight in weights.items()}
+        optimizer.eval()
+        try:
+            yield
+        finally:
+            optimizer.train()
+            for name, weight in weights.items():  # Its own way back rounds, and looking must not change a run.
+                weight.copy_(trained[name])
+
     @torch.no_grad()
-    def save(self, checkpoints: Checkpoints, identity: Mapping[str, Any]) -> None:
+    def save(self, checkpoints: Checkpoints, identity: Mapping[str, Any], header: dict[str, str]) -> None:
+        """`header` is for the adapter's file."""
         numbers: dict[str, Any] = {}
         sections: dict[str, Any] = {"weights": self._gathered(self.strategy.local_weights())}
         sections["optimizer"] = self._optimizer_tensors(numbers)
         if self.average:
             sections["ema"] = self._gathered(self.average)
+        elif is_schedule_free(self._settings):
+            with self.for_evaluation():
+                result = {name: weight.clone() for name, weight in self.strategy.local_weights().items()}
+            sections["ema"] = self._gathered(result)
         if self._world.is_main:
             scale = asdict(self.loss_scale) if self.loss_scale else None
             state = {"step": self.step, **identity, "loss_scale": scale, "optimizer": numbers}
-            self.checkpoint = checkpoints.save(state, sections, self._add_adapter, self._settings.checkpoint.keep)
+            self.checkpoint = checkpoints.save(state, sections, lambda new: self.write_adapter(new, new.folder, header))
         else:
             for tensors in sections.values():
                 deque(tensors, maxlen=0)  # Take part in the gathering.
         self._world.ranks.from_all(None)
 
     def result_in(self, checkpoint: Checkpoint) -> WeightFiles:
-        return checkpoint.tensors("ema" if self.average else "weights")
+        return checkpoint.tensors("ema" if self.average or is_schedule_free(self._settings) else "weights")
 
-    def _add_adapter(self, checkpoint: Checkpoint) -> None:
-        """Let users try any checkpoint as they would the finished adapter."""
+    def write_adapter(self, checkpoint: Checkpoint, folder: Path, header: dict[str, str]) -> None:
         if adapters := self._trainee.adapters:
-            write_diffusers(
-                checkpoint.folder / ADAPTER_NAME, adapters.export(self.result_in(checkpoint)), adapters.target
-            )
+            write_diffusers(folder / ADAPTER_NAME, adapters.export(self.result_in(checkpoint)), adapters.target, header)

@@ -13,7 +13,7 @@ from diffloom.split.world import World
 from diffloom.training.encodings import Encodings
 from diffloom.training.examples import Example, micro_batches
 from diffloom.training.objective import Objective
-from diffloom.training.optimizers import learning_rate, update_average
+from diffloom.training.optimizers import learning_rates, update_average
 from diffloom.training.settings import Settings
 from diffloom.training.state import TrainingState
 from diffloom.training.trainee import Trainee
@@ -96,13 +96,12 @@ class Stepper:
             loss = functools.partial(self._loss, examples, losses)
             # Engines average over ranks, while the examples' weights ask for a sum.
             state.strategy.accumulate(loss, scale * self._world.ranks.size, is_last=number == len(passes))
-        row: dict[str, Any] = {
-            "step": step,
-            "loss": self._total(losses, step),
-            "lr": learning_rate(self._settings, step),
-        }
-        for group in state.strategy.optimizer.param_groups:
-            group["lr"] = row["lr"]
+        rates, groups = learning_rates(self._settings, step), state.strategy.optimizer.param_groups
+        row: dict[str, Any] = {"step": step, "loss": self._total(losses, step)}
+        for group, name, rate in zip(groups, ("lr", "text_encoder_lr"), rates, strict=False):
+            group["lr"] = row[name] = rate
+        if "d" in groups[0]:  # Prodigy's own estimate.
+            row["step_size"] = float(groups[0]["d"]) * rates[0]
         norm = state.strategy.step(scale)
         overflowed = not math.isfinite(norm)
         row["grad_norm"] = None if overflowed else norm

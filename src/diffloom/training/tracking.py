@@ -25,7 +25,9 @@ class _TensorBoard:
         from torch.utils.tensorboard import SummaryWriter
 
         # Purging hides the steps that a killed run had logged after its last checkpoint.
-        self._writer = SummaryWriter(str(run.path / "logs" / "tensorboard"), purge_step=step + 1, flush_secs=10)
+        self._writer = SummaryWriter(
+            str(run.path / "logs" / "tensorboard"), purge_step=step and step + 1, flush_secs=10
+        )
 
     def write(self, step: int, numbers: Mapping[str, float], pictures: Pictures) -> None:
         for name, value in numbers.items():

@@ -1,7 +1,7 @@
 """The networks that a run trains, as one module that a strategy can wrap and fill block by block."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -11,7 +11,6 @@ from torch.utils.checkpoint import checkpoint
 
 from diffloom.assembly.model import Model
 from diffloom.core.device import TORCH_DTYPES
-from diffloom.core.options import AdapterChoice
 from diffloom.core.storage import key_of
 from diffloom.core.wrapping import wrap
 from diffloom.families.base import Condition
@@ -24,10 +23,19 @@ from diffloom.optimize.storing import store
 from diffloom.optimize.whole_blocks import WholeBlocks
 from diffloom.split.group import Group
 from diffloom.training.helper import Helper
-from diffloom.training.lora import Adapters, stored_name
+from diffloom.training.lokr import KroneckerAdapters
+from diffloom.training.lora import LowRankAdapters, stored_name
 from diffloom.training.settings import Settings
-from diffloom.weights.adapters import read_adapter
+from diffloom.training.windows import in_windows, same_length
+from diffloom.weights.adapters import is_adapters
 from diffloom.weights.networks import NetworkReader, assign, empty_network
+
+
+def add_adapters(
+    networks: Mapping[str, nn.Module], model: Model, settings: Settings
+) -> LowRankAdapters | KroneckerAdapters | None:
+    kind = KroneckerAdapters if settings.method == "lokr" else LowRankAdapters
+    return kind(networks, model, settings) if settings.trains_adapter else None
 
 
 class Trainee(nn.Module):
@@ -57,15 +65,11 @@ class Trainee(nn.Module):
             self.denoiser.get_submodule(path): path for path in schedule.offloaded.get(family.denoiser, ())
         }
         self._slots: dict[str, Slot] = {}
-        self.adapters = None
-        if settings.trains_adapter:
-            init = settings.lora.init
-            start = read_adapter(AdapterChoice.parse(init), model.adapter_target()) if init else None
-            self.adapters = Adapters(networks, model, settings, start)
+        self.adapters = add_adapters(networks, model, settings)
         helper = settings.helper_adapter
         self._helper = Helper(helper, model, self.denoiser, self._dtype) if helper else None
         for name, parameter in self.named_parameters():
-            parameter.requires_grad_(self.adapters is None or ".lora_" in name)
+            parameter.requires_grad_(self.adapters is None or is_adapters(name))
         self.shapes = {name: parameter.shape for name, parameter in self.trainable().items()}
         self._prepare_networks()
 
@@ -100,6 +104,12 @@ class Trainee(nn.Module):
     def trainable(self) -> dict[str, nn.Parameter]:
         return {stored_name(name): each for name, each in self.named_parameters() if each.requires_grad}
 
+    def groups(self) -> list[list[nn.Parameter]]:
+        """The trainable weights in their order, with the text encoders' apart if they have their own rate."""
+        weights, own = self.trainable(), f"{self.model.family.denoiser}."
+        count = sum(name.startswith(own) or self._settings.lora.text_encoder_lr is None for name in weights)
+        return list(filter(None, (list(weights.values())[:count], list(weights.values())[count:])))
+
     def forward(self, work: Callable[[], Any]) -> Any:
         """Engines gather weights around this call, so every use of the networks goes through it."""
         return work()
@@ -109,8 +119,9 @@ class Trainee(nn.Module):
         condition: Condition = {}
         for encoder in self.encoders:
             network, tokenizer = self.get_submodule(encoder.name), self._tokenizers[encoder.name]
-            condition |= encoder.encode(network, tokenizer, captions, self.model.source.index)
-        return condition
+            encode = in_windows(self.model.family, encoder, self._settings.data.max_tokens)
+            condition |= encode(network, tokenizer, captions, self.model.source.index)
+        return same_length(condition) if self._settings.data.max_tokens else condition
 
     def fill_blocks(self, restored: Callable[[str], Tensor] | None) -> Iterator[nn.Module]:
         """Give each block its weights and yield it, so that it can be sharded before the next is read.

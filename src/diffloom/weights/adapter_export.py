@@ -1,6 +1,6 @@
 """Writing adapters. Alpha goes inside the matrices, since some readers ignore it elsewhere."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import torch
@@ -10,7 +10,7 @@ from diffloom.core.errors import InputError
 from diffloom.core.storage import atomically
 from diffloom.weights.adapters import AdaptedNetwork, Adapter, AdapterTarget, Piece
 from diffloom.weights.files import save_tensors
-from diffloom.weights.folding import LowRank
+from diffloom.weights.folding import FullRank, LowRank, kronecker
 
 
 def _written_name(network: AdaptedNetwork, weight: str) -> str:
@@ -29,16 +29,41 @@ def _kernel(update: LowRank) -> tuple[int, ...]:
     return (1,) * (update.down.ndim - 2)
 
 
-def _save(tensors: dict[str, Tensor], path: Path) -> None:
-    with atomically(path) as partial:
-        save_tensors({key: tensor.clone() for key, tensor in tensors.items()}, partial)  # Fused layers share theirs.
+def _save(tensors: dict[str, Tensor], path: Path, header: dict[str, str]) -> None:
+    with atomically(path) as partial:  # Fused layers share their tensors.
+        save_tensors({key: tensor.clone() for key, tensor in tensors.items()}, partial, header)
 
 
-def write_diffusers(path: Path, adapter: Adapter, target: AdapterTarget) -> None:
-    tensors = {}
+def _kronecker_tensors(adapter: Adapter, name_of: Callable[[str, str], str], *, has_alpha: bool) -> dict[str, Tensor]:
+    """Empty unless the adapter is a plain LoKr throughout."""
+    tensors: dict[str, Tensor] = {}
+    for component, updates in adapter.items():
+        for weight, update in updates.items():
+            is_lokr = isinstance(update, FullRank) and update.product is kronecker and not update.selections
+            if not is_lokr or update.magnitude is not None:
+                return {}
+            assert isinstance(update, FullRank)
+            first, *second = update.factors
+            if len(second) == 1:
+                parts = {"lokr_w2": second[0].reshape(len(second[0]), -1, *update.shape[2:])}
+            else:
+                parts = {"lokr_w2_a": second[0], "lokr_w2_b": second[1]}
+                parts |= {"alpha": torch.tensor(float(len(second[1])))} if has_alpha else {}
+            tensors |= {
+                f"{name_of(component, weight)}.{role}": each for role, each in ({"lokr_w1": first} | parts).items()
+            }
+    return tensors
+
+
+def write_diffusers(path: Path, adapter: Adapter, target: AdapterTarget, header: dict[str, str]) -> None:
+    def name_of(component: str, weight: str) -> str:
+        return f"{component}.{_written_name(target.networks[component], weight)}"
+
+    if tensors := _kronecker_tensors(adapter, name_of, has_alpha=False):
+        return _save(tensors, path, header)
     for component, updates in low_rank(adapter).items():
         for weight, update in updates.items():
-            layer, kernel = f"{component}.{_written_name(target.networks[component], weight)}", _kernel(update)
+            layer, kernel = name_of(component, weight), _kernel(update)
             tensors[f"{layer}.lora_A.weight"] = update.down
             tensors[f"{layer}.lora_B.weight"] = update.up.reshape(*update.up.shape, *kernel)
             if update.magnitude is not None:
@@ -48,11 +73,20 @@ def write_diffusers(path: Path, adapter: Adapter, target: AdapterTarget) -> None
                 # Without the suffix, stock diffusers drops a text encoder's magnitudes.
                 suffix = ".weight" * (component != target.denoiser)
                 tensors[f"{layer}.lora_magnitude_vector{suffix}"] = magnitude
-    _save(tensors, path)
+    return _save(tensors, path, header)
 
 
-def write_kohya(path: Path, adapter: Adapter, target: AdapterTarget) -> None:
-    tensors = {}
+def write_kohya(path: Path, adapter: Adapter, target: AdapterTarget, header: dict[str, str]) -> None:
+    def name_of(component: str, weight: str) -> str:
+        """A LoKr cannot be fused, so it keeps diffusers' layers, as LyCORIS writes them for such models."""
+        network = target.networks[component]
+        prefix = (
+            "lycoris_" if target.kohya_uses_original_names and component == target.denoiser else network.prefixes[0]
+        )
+        return (prefix + _written_name(network, weight)).replace(".", "_")
+
+    if tensors := _kronecker_tensors(adapter, name_of, has_alpha=True):
+        return _save(tensors, path, header)
     for layer, update in _kohya_layers(adapter, target):
         layer, kernel = layer.replace(".", "_"), _kernel(update)
         tensors[f"{layer}.lora_down.weight"] = update.down
@@ -61,7 +95,7 @@ def write_kohya(path: Path, adapter: Adapter, target: AdapterTarget) -> None:
         if update.magnitude is not None:
             shape = (1, -1) if update.magnitude_dim else (-1, 1)
             tensors[f"{layer}.dora_scale"] = update.magnitude.reshape(*shape, *kernel)
-    _save(tensors, path)
+    return _save(tensors, path, header)
 
 
 def _kohya_layers(adapter: Adapter, target: AdapterTarget) -> Iterator[tuple[str, LowRank]]:

@@ -1,5 +1,6 @@
 """From the tensors that an adapter holds for one layer to the change that they mean."""
 
+import functools
 import math
 import re
 from collections.abc import Mapping
@@ -8,7 +9,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from diffloom.weights.folding import FullRank, LowRank, Update, hadamard
+from diffloom.weights.folding import FullRank, LowRank, Update, hadamard, kronecker
 
 _ENDINGS = {
     "down": r"(?:\.lora_A(?:\.\w+)?|[._]lora(?:_linear_layer)?[._]down|(?<=_lora\d)\.down)\.weight",
@@ -51,13 +52,12 @@ def _of_weight(parts: Parts, shape: torch.Size, alpha_scale: float, strength: fl
     scale = alpha_scale * strength
     if "diff" in parts:
         return _whole(parts["diff"] * strength, shape)
-    if any(role.startswith("lokr") for role in parts):  # Yeh et al. 2023, LyCORIS
-        first, second = (
-            parts[f"lokr_w{n}"].flatten(1) if f"lokr_w{n}" in parts else torch.mm(*_pair(parts, "lokr", n))
-            for n in "12"
-        )
-        _require((len(first) * len(second), first.shape[1] * second.shape[1]), shape)
-        return FullRank(torch.kron, ((first * scale).contiguous(), second.contiguous()), shape)
+    if any(role.startswith("lokr") for role in parts):
+        first = parts["lokr_w1"].flatten(1) if "lokr_w1" in parts else torch.mm(*_pair(parts, "lokr", "1"))
+        second = (parts["lokr_w2"].flatten(1),) if "lokr_w2" in parts else _pair(parts, "lokr", "2")
+        rows, columns = functools.reduce(torch.mm, second).shape
+        _require((len(first) * rows, first.shape[1] * columns), shape)
+        return FullRank(kronecker, tuple(each.contiguous() for each in (first * scale, *second)), shape)
     if any(role.startswith("hada") for role in parts):
         (up, down), other = (_pair(parts, "hada", n) for n in "12")
         for each in ((up, down), other):

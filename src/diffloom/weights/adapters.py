@@ -17,12 +17,11 @@ from diffloom.core import hub
 from diffloom.core.errors import InputError, some_of
 from diffloom.core.logs import log
 from diffloom.core.options import AdapterChoice
+from diffloom.core.saved_adapters import ADAPTER_NAME, is_run, saved_adapters
 from diffloom.core.storage import read_json
 from diffloom.weights.adapter_kinds import KEY, rank_of, updates_of
 from diffloom.weights.files import Header, read_header
 from diffloom.weights.folding import Update
-
-ADAPTER_NAME = "pytorch_lora_weights.safetensors"
 
 Adapter = dict[str, dict[str, Update]]
 """Updates by component, then by the name of the parameter that they change."""
@@ -82,9 +81,13 @@ class AdapterTarget:
     """Whether the model has taken the whole norms that a control LoRA brings."""
 
 
+def is_adapters(parameter: str) -> bool:
+    return ".lora_" in parameter or ".lokr_" in parameter
+
+
 def parameter_shapes(network: nn.Module) -> dict[str, torch.Size]:
     parameters = network.named_parameters(remove_duplicate=False)
-    return {name.replace(".base_layer.", "."): each.shape for name, each in parameters if ".lora_" not in name}
+    return {name.replace(".base_layer.", "."): each.shape for name, each in parameters if not is_adapters(name)}
 
 
 def adapter_file(name: str) -> Path:
@@ -95,6 +98,8 @@ def adapter_file(name: str) -> Path:
     for candidate in (ADAPTER_NAME, "adapter_model.safetensors"):
         if (path / candidate).is_file():
             return path / candidate
+    if is_run(path) and (steps := list(saved_adapters(path))):
+        raise InputError(f"the run {path} has not finished; name a saved step, as in {path}@{steps[-1]}")
     raise InputError(f"the folder {path} holds no {ADAPTER_NAME}; give the adapter's file")
 
 

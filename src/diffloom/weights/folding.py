@@ -1,5 +1,6 @@
 """The changes that adapters make to a weight, and adding them to it in fp32."""
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -94,6 +95,11 @@ class FullRank(Update):
 def hadamard(first_up: Tensor, first_down: Tensor, second_up: Tensor, second_down: Tensor) -> Tensor:
     """LoHa (Hyeon-Woo et al. 2021, FedPara)."""
     return (first_up @ first_down) * (second_up @ second_down)
+
+
+def kronecker(first: Tensor, *second: Tensor) -> Tensor:
+    """LoKr (Yeh et al. 2023, LyCORIS). The second factor may itself be a product of two."""
+    return torch.kron(first, functools.reduce(torch.mm, second))
 
 
 def fold(weight: Tensor, updates: Sequence[Update]) -> Tensor:

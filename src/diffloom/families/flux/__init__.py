@@ -183,6 +183,9 @@ class Flux(JointFamily):
         is_flux = any("vector_in" in key for key in shapes)
         return "black-forest-labs/FLUX.1-Kontext-dev" if is_flux and re.search("kontext", name, re.IGNORECASE) else None
 
+    def architecture(self, source: Source) -> str:
+        return "flux-1-dev" if source.config_of(self.denoiser).get("guidance_embeds") else "flux-1-schnell"
+
     def recognises_adapter(self, shapes: Mapping[str, tuple[int, ...]]) -> bool:
         signs = "single_transformer_blocks", "double_blocks", "single_blocks", "transformer_blocks_0_attn_"
         return any(sign in key for key in shapes for sign in signs)

@@ -32,7 +32,7 @@ class _TorchStrategy(Strategy):
     def __init__(self, trainee: Trainee, settings: Settings, world: World) -> None:
         self._trainee, self._world, self._max_norm = trainee, world, settings.max_grad_norm
         self._parameters = trainee.trainable()
-        self.optimizer = make_optimizer(self._parameters.values(), settings)
+        self.optimizer = make_optimizer(trainee.groups(), settings)
 
     @property
     def name(self) -> str:

@@ -104,7 +104,7 @@ class Zero(Strategy):
                 deepspeed.zero.Init(module=block, config_dict_or_path=config)
                 divided = next(block.parameters())  # It can divide others, without a new `Init` for each.
         self._parameters = trainee.trainable()
-        self.optimizer = make_optimizer(self._parameters.values(), settings)
+        self.optimizer = make_optimizer(trainee.groups(), settings)
         self._engine = deepspeed.initialize(model=trainee, optimizer=self.optimizer, config=config)[0]
 
     @property

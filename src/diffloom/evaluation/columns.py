@@ -1,0 +1,85 @@
+"""Sorting the pictures of some folders into columns that differ in a setting, and labelling those."""
+
+import json
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from diffloom.core.errors import InputError
+from diffloom.core.pictures import changed_files, read_record
+from diffloom.core.saved_adapters import adapter_name, is_run
+
+Picture = tuple[Path, dict[str, Any]]
+"""A file and its record."""
+_NO_SETTINGS = "prompt", "seed", "version", "identities", "switched_adapters"
+
+
+@dataclass(frozen=True)
+class Column:
+    folder: Path
+    pictures: dict[tuple[str, int], Picture]
+    """By prompt and seed."""
+
+
+def settings_in(record: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in record.items() if name not in _NO_SETTINGS}
+
+
+def read_columns(given: Path, unpaired: list[Path]) -> list[Column]:
+    """One, unless the folder has a prompt and seed several times, as a run's samples and a grid's cells do."""
+    if not (folder := given / "samples" if is_run(given) else given).is_dir():
+        remedy = "train with sample.prompts" if is_run(given) else "give one that `diffloom generate` wrote"
+        raise InputError(f"{folder} is not a folder; {remedy}")
+    twins: dict[tuple[str, int], list[Picture]] = defaultdict(list)
+    for path in sorted(folder.glob("[!.]*.[pP][nN][gG]")):
+        if record := read_record(path):
+            twins[record["prompt"], record["seed"]].append((path, record))
+        elif not path.match("grid*.png"):
+            unpaired.append(path)
+    if not twins:
+        raise InputError(f"{folder} has no PNG that records its prompt and seed; give one that diffloom wrote")
+    names = sorted({name for group in twins.values() for name in _differing([record for _, record in group])})
+    columns: dict[str, Column] = {}
+    for key, (path, record) in sorted(
+        ((key, each) for key, group in twins.items() for each in group), key=lambda pair: pair[1][0]
+    ):
+        column = columns.setdefault(json.dumps([record.get(name) for name in names]), Column(given, {}))
+        if (twin := column.pictures.setdefault(key, (path, record))[0]) != path:
+            raise InputError(f"{twin} and {path} have the same prompt, seed and settings; give each its own folder")
+    return list(columns.values())
+
+
+def _differing(records: Sequence[Mapping[str, Any]]) -> list[str]:
+    names = dict.fromkeys(name for record in records for name in settings_in(record))
+    return [name for name in names if any(each.get(name) != records[0].get(name) for each in records)]
+
+
+def labels_of(columns: Sequence[Column]) -> list[str]:
+    """By the settings in which they differ, and by their folders where those do not tell them apart."""
+    rows = [[each.pictures[key][1] for each in columns if key in each.pictures] for key in columns[0].pictures]
+    # A sample's record is shorter than a picture's, and what it leaves out is no difference.
+    names = dict.fromkeys(name for row in rows for name in _differing(row) if all(name in each for each in row))
+    names |= dict.fromkeys(name for row in rows for name in _differing(row) if name in ("training_step", "adapters"))
+    records = [next(iter(each.pictures.values()))[1] for each in columns]
+    names = {
+        name: None
+        for name in names
+        if len({_described(name, each[name]) if name in each else "" for each in records}) > 1
+    }
+    labels = [", ".join(_described(name, record[name]) for name in names if name in record) for record in records]
+    for index, record in enumerate(records):
+        labels[index] = ", ".join(
+            filter(None, (labels[index], "changed files" * bool(changed_files(records[0], record))))
+        )
+    return [
+        label if label and labels.count(label) == 1 else f"{column.folder}: {label}".removesuffix(": ")
+        for column, label in zip(columns, labels, strict=True)
+    ]
+
+
+def _described(name: str, value: Any) -> str:
+    if name == "adapters":
+        return " + ".join(f"{adapter_name(each['path'])}:{each['scale']:g}" for each in value) or "no adapter"
+    return f"{'step' if name == 'training_step' else name} {Path(value).name if name == 'model' else value}"

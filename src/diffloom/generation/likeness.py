@@ -1,0 +1,91 @@
+"""`--like`: the options that draw a picture again, from its record. This imports no torch."""
+
+import os
+import re
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from diffloom.core.errors import InputError
+from diffloom.core.logs import log
+from diffloom.core.pictures import RECORD_VERSION, changed_files, read_record
+from diffloom.core.saved_adapters import adapter_name
+from diffloom.data.prompt_syntax import adapter_marks
+
+# The device, split and engine belong to a machine, and change a picture by rounding only.
+_SAME_NAMES = (
+    *("model", "revision", "variant", "base", "vae", "dtype", "quantize", "quantize_text", "step_cache", "vae_tiling"),
+    *("seed", "negative", "steps", "guidance", "true_cfg", "guidance_rescale", "strength"),
+    *("scheduler", "spacing", "clip_skip", "prompt_syntax"),
+)
+_OF_ONE_MODEL = "revision", "variant", "base"
+_INPUTS = "image", "mask", "reference", "control"
+
+
+@dataclass(frozen=True)
+class Likeness:
+    path: str
+    record: dict[str, Any]
+
+    @classmethod
+    def read(cls, path: str) -> "Likeness":
+        if not Path(path).is_file():
+            raise InputError(f"the picture {path} does not exist; give a PNG that diffloom drew")
+        if (record := read_record(Path(path))) is None:
+            raise InputError(f"{path} has no record of diffloom's; editors and websites drop it, so give the original")
+        if record.get("version") != RECORD_VERSION:
+            raise InputError(f"{path} has a record of version {record.get('version')}; upgrade diffloom")
+        return cls(path, record)
+
+    def options(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        """By the names of the command's parameters, for those that are not `given` on the command line."""
+        try:
+            found = self._options(given)
+        except (TypeError, KeyError, ValueError, AttributeError):
+            raise InputError(f"the record in {self.path} is damaged; give the picture's settings as options") from None
+        if "model" not in given and not re.fullmatch(r"(?!https?://).+", str(found.get("model", ""))):
+            raise InputError(f"{self.path} does not name a model; give MODEL")
+        return {name: value for name, value in found.items() if name not in given}
+
+    def _options(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        record = self.record
+        found = {name: record.get(name) for name in _SAME_NAMES}
+        found["size"] = record.get("asked_size", "{width}x{height}".format(**record) if "width" in record else None)
+        found["part"] = [f"{name}={file}" for name, file in record.get("parts", {}).items()]
+        found["embedding"] = [f"{file}:{word}" if word else file for file, word in record.get("embeddings", ())]
+        found |= {name: record.get(f"{name}s") for name in ("controlnet", "control_scale", "control_mode")}
+        for role in _INPUTS:
+            paths = [each["path"] for each in record.get("inputs", ()) if each["role"] == role]
+            found[role] = paths if role in ("reference", "control") else next(iter(paths), None)
+        found |= self._adapters() | ({} if "prompt_file" in given else {"prompts": [record["prompt"]]})
+        if given.get("model", found["model"]) != found["model"]:
+            found |= dict.fromkeys(_OF_ONE_MODEL)
+        if given.keys() & _INPUTS:  # Another task's pipeline may lack these, and they were off.
+            found |= {name: None for name, off in (("guidance_rescale", 0), ("true_cfg", 1)) if found[name] == off}
+        return {
+            name: value for name, value in found.items() if value is not None and value is not False and value != []
+        }
+
+    def _adapters(self) -> dict[str, Any]:
+        record = self.record
+        if step := record.get("training_step"):
+            return {"lora": [f"{Path(self.path).resolve().parents[1]}@{step}"]}
+        # Those that the prompt names would otherwise count twice.
+        marked = dict(adapter_marks(record["prompt"])) if record.get("prompt_syntax") == "a1111" else {}
+        adapters = record.get("adapters", ())
+        named = [each for each in adapters if {adapter_name(each["path"]), Path(each["path"]).stem} & marked.keys()]
+        folders = [Path(os.path.expanduser(each["path"])).absolute().parent for each in named]  # noqa: PTH111
+        return {
+            "lora": [f"{each['path']}:{each['scale']}" for each in adapters if each not in named],
+            "loras": os.path.commonpath(folders) if folders else None,
+        }
+
+    def switched_adapters(self, given: Collection[str]) -> int | None:
+        """How many of the last `--lora`s were beside the layers, which rounds otherwise than folding them in."""
+        count = self.record.get("switched_adapters")
+        return count if isinstance(count, int) and not {"lora", "vary"} & {*given} else None
+
+    def warn_of_changes(self, record: Mapping[str, Any]) -> None:
+        for change in changed_files(self.record, record):
+            log.warning("%s has changed since %s was drawn, so this picture will differ", change, self.path)
