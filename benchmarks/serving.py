@@ -43,7 +43,7 @@ PROMPTS = [f"a {name} on a blue background" for name in ("fox", "tiger", "panda"
 
 def write_adapters(model, folder):
     """Of rank 16, on the attention layers, as `diffloom train` makes them."""
-    pipeline = DiffusionPipeline.from_pretrained(model)
+    pipeline, _ = DiffusionPipeline.from_pretrained(model), torch.manual_seed(0)
     denoiser, part = published.denoiser_of(pipeline), "unet" if hasattr(pipeline, "unet") else "transformer"
     for name in ADAPTERS:
         config = peft.LoraConfig(r=16, lora_alpha=16, target_modules=["to_q", "to_k", "to_v", "to_out.0"])
@@ -206,7 +206,9 @@ def main():
         if options.soak:
             Path(folder, "damaged.safetensors").write_text("{")
             ours = stack.enter_context(started(*words, "--dtype=fp32", "--max-loras=3"))
-            return soak(ours, with_adapters(DiffusionPipeline.from_pretrained(model), folder), options.soak)
+            return soak(
+                ours, with_adapters(DiffusionPipeline.from_pretrained(model, dtype=torch.float32), folder), options.soak
+            )
         ours = stack.enter_context(started(*words))
         with started(__file__, options.model, "--peer", folder) as peer:
             compare({"diffloom": ours, "peer": peer}, options)

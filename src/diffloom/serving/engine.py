@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import itertools
 import traceback
 from collections import defaultdict
 from collections.abc import Callable, Hashable
@@ -18,7 +19,7 @@ from diffloom.assembly.pipeline import Assembly
 from diffloom.assembly.schedulers import make_scheduler
 from diffloom.core.errors import DiffloomError, InputError, describe
 from diffloom.core.logs import log
-from diffloom.core.memory import is_out_of_memory, release_memory
+from diffloom.core.memory import HOST, is_out_of_memory, release_memory
 from diffloom.core.options import Prompt
 from diffloom.core.wrapping import wrap
 from diffloom.generation.drawing import draw
@@ -29,6 +30,7 @@ from diffloom.serving.messages import Cancel, Drawn, Failed, Job, Order, Progres
 from diffloom.serving.previews import Previewer
 
 _AGREEING = timedelta(seconds=5)
+_TIDY_EVERY = 32
 
 
 @dataclass(eq=False)
@@ -61,7 +63,7 @@ class Engine:
         by_branch = self._family.interface.branches == "batch" and assembly.mesh.cfg.size > 1
         self._batcher = Batcher(self._family.interface, self._replica, by_branch=by_branch, after_failure=self._recover)
         self._drawings: dict[int, _Drawing] = {}
-        self._side_group = None
+        self._side_group, self._finished = None, itertools.count(1)
         if self._replica.size > 1:
             teams = [list(team) for team in dict.fromkeys(assembly.world.ranks.from_all(self._replica.members))]
             self._side_group = dist.new_subgroups_by_enumeration(teams, assembly.world.timeout, "gloo")[0]
@@ -117,6 +119,8 @@ class Engine:
         else:
             del self._drawings[job.number]
             self._report(outcome)
+            if next(self._finished) % _TIDY_EVERY == 0:  # Batches of ever new shapes leave holes in the heap.
+                release_memory(HOST)
 
     def _recover(self, error: Exception) -> None:
         """Ranks can go on only if all have failed alike. Any other is still waiting in a collective."""

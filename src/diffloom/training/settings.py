@@ -46,7 +46,7 @@ _ZERO_OR_MORE = (0, 1e30)
 class Lora:
     rank: int | None = _setting(None, "The adapter's size", unset="16", within=(1, 4096), fixed=True)
     alpha: float | None = _setting(
-        None, "Its change is multiplied by alpha / lora.rank", unset="lora.rank", within=_POSITIVE, fixed=True
+        None, "The adapter's effect is multiplied by alpha / lora.rank", unset="lora.rank", within=_POSITIVE, fixed=True
     )
     targets: list[str] | None = _setting(
         None, "Endings of layer names, such as [to_q,ff.net.2]", unset="the family's", fixed=True
@@ -55,7 +55,7 @@ class Lora:
         None, "The side of LoKr's small matrix; lower learns more", unset="the square root", within=_COUNT, fixed=True
     )
     text_encoder: bool = _setting(False, "Also adapt the attention of the text encoders that allow it", fixed=True)
-    text_encoder_lr: float | None = _setting(None, "Their own learning rate", unset="lr", within=_ZERO_OR_MORE)
+    text_encoder_lr: float | None = _setting(None, "The text encoders' learning rate", unset="lr", within=_ZERO_OR_MORE)
     init: str | None = _setting(None, "An adapter to start from, with its layers and size", fixed=True, is_path=True)
 
 
@@ -75,11 +75,13 @@ class Data:
     caption_dropout: float = _setting(0.0, "The share of samples that get no caption", within=(0, 1))
     repeats: int = _setting(1, "Uses of each image in an epoch", within=(1, 10**4), fixed=True)
     crop: str = _setting("center", "random draws one of several evenly spaced crops", choices=("center", "random"))
-    crop_positions: int = _setting(5, "How many; each is encoded ahead", within=(2, 64))
+    crop_positions: int = _setting(5, "How many such crops; each is encoded ahead", within=(2, 64))
     flip: bool = _setting(False, "Mirror half of the samples")
     skip_bad: bool = _setting(False, "Warn of bad files, and go on without them")
-    caption_column: str | None = _setting(None, "For a table with several likely columns", unset="guessed")
-    image_column: str | None = _setting(None, "The same, for the images", unset="guessed")
+    caption_column: str | None = _setting(
+        None, "The captions' column, if a table has several likely ones", unset="guessed"
+    )
+    image_column: str | None = _setting(None, "The images' column, likewise", unset="guessed")
     references: str | None = _setting(None, "The folder or column of source pictures, to learn an edit", is_path=True)
     masks: bool = _setting(False, "Weight the loss by the dataset's masks", fixed=True)
 
@@ -87,20 +89,22 @@ class Data:
 @dataclass
 class Prior:
     data: str | None = _setting(None, "DreamBooth's class images; each batch gets as many again", is_path=True)
-    prompt: str | None = _setting(None, "One caption for all of them", unset="their own", fixed=True)
-    weight: float = _setting(1.0, "Of their loss", within=_ZERO_OR_MORE)
+    prompt: str | None = _setting(None, "One caption for all class images", unset="their own", fixed=True)
+    weight: float = _setting(1.0, "The weight of their loss", within=_ZERO_OR_MORE)
 
 
 @dataclass
 class Optimizer:
-    name: str = _setting("adamw", "Or prodigy, adamw-schedulefree, another of torch's, or a class", fixed=True)
+    name: str = _setting("adamw", "One of torch's, prodigy, adamw-schedulefree, or a class", fixed=True)
     args: dict[str, Any] = _setting({}, "Its arguments, as in optimizer.args.weight_decay=0", fixed=True)
 
 
 @dataclass
 class Schedule:
     name: str = _setting(
-        "constant", "Or linear or cosine, which fall to 0 at the last step", choices=("constant", "linear", "cosine")
+        "constant",
+        "constant, or linear or cosine, which fall to 0 at the end",
+        choices=("constant", "linear", "cosine"),
     )
     warmup: int = _setting(0, "Steps over which the learning rate rises", within=_OFF_OR_COUNT)
 
@@ -110,8 +114,8 @@ class Timesteps:
     sampling: str | None = _setting(
         None, "uniform, or logit_normal as for flows", unset="the family's", choices=("uniform", "logit_normal")
     )
-    mean: float = _setting(0.0, "Of logit_normal", within=(-10, 10))
-    std: float = _setting(1.0, "Of logit_normal", within=(0, 10))
+    mean: float = _setting(0.0, "The mean of logit_normal", within=(-10, 10))
+    std: float = _setting(1.0, "The deviation of logit_normal", within=(0, 10))
     shift: float | None = _setting(None, "Above 1 favours high noise", unset="as in drawing", within=(0.01, 100))
 
 
@@ -127,7 +131,7 @@ class Checkpoint:
     every: int = _setting(100, "Steps between saves; the last step is always saved", within=_OFF_OR_COUNT)
     keep: CountOrAll = _setting(2, "How many checkpoints stay to resume from, or all", within=_COUNT)
     keep_adapters: CountOrAll = _setting(
-        "all", "Or how many of the newest adapters stay, with the best", within=_OFF_OR_COUNT
+        "all", "How many of the newest adapters stay beside the best, or all", within=_OFF_OR_COUNT
     )
 
 
@@ -140,17 +144,17 @@ class Validation:
 @dataclass
 class Sampling:
     every: int = _setting(0, "Steps between samples, besides step 0 and the last", within=_OFF_OR_COUNT)
-    prompts: list[str] = _setting([], "Prompt i is drawn with seed + i")
-    steps: int = _setting(20, "Of each sample", within=(1, 1000))
-    guidance: float | None = _setting(None, "Of each sample", unset="the pipeline's", within=_ZERO_OR_MORE)
-    size: str | None = _setting(None, "Of each sample, such as 512x768", unset="resolution")
+    prompts: list[str] = _setting([], "What to draw while training; prompt i has seed + i")
+    steps: int = _setting(20, "Denoising steps for a sample", within=(1, 1000))
+    guidance: float | None = _setting(None, "The guidance for a sample", unset="the pipeline's", within=_ZERO_OR_MORE)
+    size: str | None = _setting(None, "A sample's size, such as 512x768", unset="resolution")
 
 
 @dataclass
 class Tracking:
     to: list[str] = _setting([], "tensorboard, wandb or both", choices=("tensorboard", "wandb"))
-    project: str = _setting("diffloom", "For wandb")
-    name: str | None = _setting(None, "For wandb", unset="the folder's")
+    project: str = _setting("diffloom", "The project in wandb")
+    name: str | None = _setting(None, "The run's name in wandb", unset="the folder's")
 
 
 @dataclass
@@ -164,15 +168,15 @@ class Settings:
     version: int = _setting(VERSION, "Of the file's format", within=(1, VERSION))
     method: str = _setting(
         "lora",
-        "Or dora, lokr, full, or scratch for fresh weights",
+        "lora, dora, lokr, full, or scratch for fresh weights",
         choices=("lora", "dora", "lokr", "full", "scratch"),
         fixed=True,
     )
     steps: int = _setting(1000, "Optimizer steps in all", within=_COUNT)
     lr: float = _setting(1e-4, "The learning rate; for prodigy it is 1 unless given", within=_ZERO_OR_MORE)
     seed: int = _setting(0, "Decides the first weights, the order and all noise", within=(0, 2**63 - 1), fixed=True)
-    dtype: str = _setting("auto", "Or fp32, bf16 or fp16; trained weights stay fp32", choices=DTYPES)
-    device: str = _setting("auto", "Or cpu, cuda, xpu, mps, npu, ...")
+    dtype: str = _setting("auto", "auto, fp32, bf16 or fp16; trained weights stay fp32", choices=DTYPES)
+    device: str = _setting("auto", "auto, or such as cpu, cuda, xpu, mps or npu")
     resolution: int | None = _setting(
         None,
         "Images are scaled to about this many pixels squared",
@@ -185,7 +189,9 @@ class Settings:
         None, "Samples in one forward pass", unset="a device's share", within=_COUNT
     )
     parallel: str = _setting(
-        "ddp", "Or fsdp, zero1, zero2 or zero3", choices=("ddp", "fsdp", "zero1", "zero2", "zero3")
+        "ddp",
+        "How devices share the work: ddp, fsdp, zero1, zero2 or zero3",
+        choices=("ddp", "fsdp", "zero1", "zero2", "zero3"),
     )
     timeout: float = _setting(
         DEFAULT_TIMEOUT, "Seconds for which one process waits for another", within=(0.001, MAX_TIMEOUT)
@@ -195,7 +201,7 @@ class Settings:
     gradient_checkpointing: bool | None = _setting(None, "Less memory, for a second forward pass", unset="if needed")
     offload: bool | None = _setting(None, "Frozen blocks wait on the host, or on disk for a CPU", unset="if needed")
     engine: str = _setting(
-        "auto", "Or eager or compile; auto compiles a long run on an accelerator", choices=("auto", "eager", "compile")
+        "auto", "eager or compile; auto compiles a long run on an accelerator", choices=("auto", "eager", "compile")
     )
     deterministic: bool = _setting(False, "Resume bit for bit on an accelerator, with slower kernels")
     quantize: str | None = _setting(None, "int8 stores the frozen blocks in 8 bits", choices=("int8",), fixed=True)
@@ -307,7 +313,12 @@ def described_settings() -> dict[str, list[tuple[str, bool, str, str]]]:
     for key, described, value in entries(Settings()):
         if key != "version":
             about = described.metadata
-            row = key, about["fixed"], about["unset"] if value is None else as_typed(value), about["meaning"]
+            row = (
+                key,
+                about["fixed"],
+                about["unset"] if value is None else "none" if value in ([], {}) else as_typed(value),
+                about["meaning"],
+            )
             sections.setdefault(key.rpartition(".")[0], []).append(row)
     return sections
 
