@@ -24,8 +24,10 @@ def pytest_collection_finish():
 
 
 @pytest.fixture(autouse=True)
-def _isolated(tmp_path, monkeypatch):
+def _isolated(tmp_path, monkeypatch, pytestconfig):
     monkeypatch.setenv("DIFFLOOM_CACHE", str(tmp_path / "cache"))
+    (tmp_path / "cache").mkdir()  # Only the compiled kernels are shared, since every new process would build them.
+    (tmp_path / "cache" / "native-v1").symlink_to(pytestconfig.cache.mkdir("native"))
     yield
     log = logging.getLogger("diffloom")
     log.handlers, log.propagate = [], True

@@ -42,7 +42,7 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "benchmarks"))
 import published
 
 LATER_BLOCKS = re.compile(
-    r"(?:(?:double|single|transformer)_blocks|encoder[._]block)[._][1-9]|(?:\b|_unet_)(?:blocks|layers|noise_refiner|context_refiner)[._][1-9]"
+    r"(?:(?:double|single|transformer)_blocks|encoder[._]block)[._][1-9]|(?:\b(?<!encoder\.)|_unet_)(?:blocks|layers|noise_refiner|context_refiner)[._][1-9]"
 )
 ADAPTERS = {"sd": "sd15-lo*", "sdxl": "sdxl-lo*", "flux": "flux1-[ld]o[rk]*"}
 ADAPTERS |= {
@@ -81,11 +81,13 @@ def seeded(shapes, dtype=torch.float16):
         if key.endswith("position_ids"):
             tensors[key] = torch.arange(shape[-1]).view(shape)
         elif key.endswith(("alpha", "_scale", "scale_weight", "scale_input", "running_var")):
-            tensors[key] = (0.6 + 0.1 * values).to(torch.float32)
+            tensors[key] = (0.6 + 0.1 * values).to(torch.float32) * (16 if key.endswith("alpha") else 1)
         elif key.endswith(("scaled_fp8", "num_batches_tracked", "__")):
             tensors[key] = torch.zeros(shape)
         elif len(shape) > 1:
-            tensors[key] = values.mul_(values[0].numel() ** -0.5).to(dtype)
+            tensors[key] = values.mul_(
+                values[0].numel() ** -0.5 * (3 if "cond_embedding" in key or "hint" in key else 1)
+            ).to(dtype)
         else:
             tensors[key] = (0.02 * values + key.endswith(("weight", "scale"))).to(dtype)
     return tensors

@@ -119,6 +119,15 @@ def test_like_draws_the_very_same_pixels(tiny, adapter, run, tmp_path, monkeypat
         (again,) = paths_of(succeed("generate", "--like", first, "-o", tmp_path))
         assert (difference(first, again), read_record(first)) == (0, read_record(again))
         assert b"somebody" not in first.read_bytes()
+    bare = succeed(
+        "generate",
+        "--like",
+        paths_of(succeed("generate", model, "a", *SMALL, "--lora", run, "-o", tmp_path))[0],
+        "--vary=lora=none",
+        "-o",
+        tmp_path,
+    )
+    assert bare["images"][0]["adapters"] == []
     (varied,) = paths_of(succeed("generate", model, "an owl", "--like", first, "--seed=5", "-o", tmp_path))
     assert read_record(varied) == read_record(first) | {"prompt": "an owl", "seed": 5}
 

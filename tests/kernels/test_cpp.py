@@ -1,8 +1,12 @@
 """The C++ kernels against torch in fp64, at sizes that leave every kind of remainder."""
 
+import contextlib
 import copy
+import functools
 import logging
-import os
+import platform
+import subprocess
+from unittest import mock
 
 import peft
 import pytest
@@ -15,52 +19,65 @@ from diffusers.models.resnet import ResnetBlock2D
 from diffusers.models.upsampling import Upsample2D
 
 import diffloom
-from diffloom.core.device import suits_cpp_kernels
+from diffloom.core.device import instruction_sets
 from diffloom.families.joint_attention import normalise_and_rotate, rope_of_tables
 from diffloom.families.sana import Sana
 from diffloom.families.sana.layers import LinearAttention
-from diffloom.kernels.cpu import attention, library
+from diffloom.kernels.cpu import arguments, attention, library
+from diffloom.kernels.cpu import products as cpp
 from diffloom.optimize import activations, layers
 from diffloom.optimize import fused_lora as lora
 from diffloom.optimize import quantize as int8
 from diffloom.split.group import Group
+from support.marks import sampled
 from support.stock import draw
 
-pytestmark = pytest.mark.skipif(
-    not suits_cpp_kernels() or os.environ.get("DIFFLOOM_NATIVE") == "0", reason="the C++ kernels do not run here"
-)
 CPU = torch.device("cpu")
+# The bounds below are for bf16. fp32 must be this much closer.
+FINER = 400
 
 
-@pytest.fixture(autouse=True)
-def ran(monkeypatch):
-    """The names of the kernels that have run."""
+@pytest.fixture(params=list(library.BUILDS))
+def ran(request, monkeypatch):
+    """The names of the kernels that have run. It also chooses their instruction set, and so the dtype."""
+    if request.param not in instruction_sets():
+        pytest.skip(f"this CPU lacks {request.param}")
     torch.manual_seed(0)
     names, run = [], library.run
-    monkeypatch.setattr(library, "run", lambda kernel, *fields: names.append(kernel) or run(kernel, *fields))
+    monkeypatch.setenv(library.SWITCH, request.param)
+    monkeypatch.setattr(library, "_library", functools.cache(library._library.__wrapped__))
+    monkeypatch.setattr(library, "replaces_mkl", library.replaces_mkl.__wrapped__)
+    monkeypatch.setattr(library, "run", lambda kernel, *rest: names.append(kernel) or run(kernel, *rest))
+    monkeypatch.setitem(globals(), "DTYPE", library.BUILDS[request.param][0])
     return names
 
 
-def halves(*shape):
-    return torch.randn(shape).bfloat16()
+DTYPE = None
+only_bf16 = pytest.mark.parametrize("ran", ["avx512_bf16"], indirect=True)
+only_fp32 = pytest.mark.parametrize("ran", ["avx2", "avx512"], indirect=True)
+
+
+def values(*shape):
+    return torch.randn(shape).to(DTYPE)
 
 
 def assert_near(ours, truth, share=0.006):
+    share /= FINER if torch.float32 == DTYPE else 1
     for own, true in zip(ours, truth, strict=True):
         assert own.shape == true.shape
         assert (own - true).norm() <= share * true.norm()
         assert (own - true).abs().max() <= 4 * share * true.abs().max()
 
 
-def with_gradients(function, *inputs, dtype=torch.bfloat16, also=()):
-    inputs = [each.detach().to(dtype).requires_grad_() for each in inputs]
+def with_gradients(function, *inputs, dtype=None, also=()):
+    inputs = [each.detach().to(dtype or DTYPE).requires_grad_() for each in inputs]
     output = function(*inputs)
     gradient = torch.randn(output.shape, generator=torch.Generator().manual_seed(1)).bfloat16().to(output.dtype)
     return output, *torch.autograd.grad(output, [*inputs, *also], gradient)
 
 
 def tuned_and_exact(module):
-    module = module.eval().bfloat16().requires_grad_(False)
+    module = module.eval().to(DTYPE).requires_grad_(False)
     exact = copy.deepcopy(module).double()
     layers.tune_layers(module, CPU, Sana.tuned_layers)
     return module, exact
@@ -68,8 +85,8 @@ def tuned_and_exact(module):
 
 @pytest.mark.parametrize(("queries", "keys", "width"), [(70, 77, 40), (130, 301, 72), (5, 9, 4), (64, 128, 160)])
 @pytest.mark.parametrize("masked", [False, True])
-def test_attention(queries, keys, width, masked):
-    operands = halves(2, queries, 3, width) * 3, *halves(2, keys, 2, 3, width).unbind(2)
+def test_attention(queries, keys, width, masked, ran):
+    operands = values(2, queries, 3, width) * 3, *values(2, keys, 2, 3, width).unbind(2)
     mask = torch.zeros(2, 1, 1, keys)
     mask[0, ..., : keys // 2], mask[1, ..., -2:] = -torch.inf, -10000
 
@@ -83,23 +100,31 @@ def test_attention(queries, keys, width, masked):
     assert_near(ours, truth, 0.01)
 
 
+@contextlib.contextmanager
+def by_torch():
+    with mock.patch.object(library, "_library", lambda dtype: None):
+        yield
+
+
 def test_linear_attention(ran):
     stock = Attention(96, heads=3, dim_head=32, processor=SanaLinearAttnProcessor2_0())
     ours, exact = tuned_and_exact(stock)
     ours.set_processor(LinearAttention(Group().sum))
     for each in (ours, exact):  # Rounding would flip some of the ReLUs.
         each.to_q, each.to_k = torch.nn.Identity(), torch.nn.CircularPad1d((1, -1))
-    states = halves(2, 75, 96)
+    states = values(2, 75, 96)
     assert_near(with_gradients(ours, states), with_gradients(exact.float(), states, dtype=torch.float32), 0.01)
     assert {"summarise_backward_state", "read_backward_state"} <= set(ran)
 
 
 @torch.no_grad()
-def test_ranks_with_and_without_the_kernels_sum_the_same_state():
-    states, tokens = [], halves(2, 75, 96)
-    for layer in tuned_and_exact(Attention(96, heads=3, dim_head=32)):
-        layer.set_processor(LinearAttention(lambda state: states.append(state) or state))
-        layer(tokens) if layer.to_q.weight.dtype == tokens.dtype else layer.float()(tokens.float())
+def test_ranks_with_and_without_the_kernels_sum_the_same_state(ran):
+    states, tokens = [], values(2, 75, 96)
+    layer = tuned_and_exact(Attention(96, heads=3, dim_head=32))[0]
+    layer.set_processor(LinearAttention(lambda state: states.append(state) or state))
+    layer(tokens)
+    with by_torch():
+        layer(tokens)
     assert_near(states[:1], states[1:])
 
 
@@ -116,22 +141,44 @@ LAYERS = {
 
 @pytest.mark.parametrize("name", LAYERS)
 def test_products(name, ran):
-    (ours, exact), states = tuned_and_exact(LAYERS[name][0]()), halves(*LAYERS[name][1])
+    (ours, exact), states = tuned_and_exact(LAYERS[name][0]()), values(*LAYERS[name][1])
     assert_near(with_gradients(ours, states), with_gradients(exact, states, dtype=torch.float64), 0.0025)
     assert ran == ["multiply"] * (1 if name == "strided" else 2)
 
 
+@only_fp32
+@pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(
+    ("channels", "outputs", "height", "width"), [(69, 70, 9, 13), (300, 65, 8, 8), (64, 64, 50, 61)]
+)
+def test_winograd_in_fp32_and_weights_in_half_types(stored, channels, outputs, height, width, ran):
+    weight = values(outputs, channels, 3, 3).to(stored, memory_format=torch.channels_last)
+    pictures, bias, exact = values(2, channels, height, width), values(outputs), weight.double()
+    gradient, doubled = values(2, outputs, height, width), F.interpolate(pictures, scale_factor=2)
+    ours = [cpp.convolve(pictures, weight, bias, doubles=each) for each in (False, True)]
+    truth = [F.conv2d(each.double(), exact, bias.double(), padding=1) for each in (pictures, doubled)]
+    ours.append(cpp.convolve_backward(gradient, weight))
+    truth.append(F.conv_transpose2d(gradient.double(), exact, padding=1))
+    assert_near(ours, truth)
+    assert ran == ["convolve_by_winograd"] * 3
+    rows, matrix = values(height, channels), weight[:, :, 0, 0]
+    for each in (matrix.contiguous(), matrix.T.contiguous().T):
+        assert_near([cpp.linear(rows, each, bias)], [F.linear(rows.double(), matrix.double(), bias.double())], 0.0005)
+
+
+@only_bf16
 @torch.no_grad()
 def test_winograd(ran):
-    (ours, exact), pictures = tuned_and_exact(torch.nn.Conv2d(96, 128, 3, padding=1)), halves(2, 96, 31, 35)
+    (ours, exact), pictures = tuned_and_exact(torch.nn.Conv2d(96, 128, 3, padding=1)), values(2, 96, 31, 35)
     assert_near([ours(pictures)], [exact(pictures.double())], 0.005)
     assert ran == ["convolve_by_winograd"]
 
 
+@only_bf16
 @pytest.mark.parametrize("name", LAYERS)
 @torch.no_grad()
 def test_int8_products(name, ran):
-    (ours, exact), states = tuned_and_exact(LAYERS[name][0]()), F.silu(halves(*LAYERS[name][1]))
+    (ours, exact), states = tuned_and_exact(LAYERS[name][0]()), F.silu(values(*LAYERS[name][1]))
     states[0] *= 100  # Others must not suffer from its range.
     int8.quantize(ours, ours.weight, CPU)
     assert_near([ours(states)[1:]], [exact(states.double())[1:]], 0.02)
@@ -142,10 +189,10 @@ def test_int8_products(name, ran):
 
 
 @torch.no_grad()
-def test_a_result_depends_on_neither_threads_nor_batch():
+def test_a_result_depends_on_neither_threads_nor_batch(ran):
     both = torch.nn.Sequential(torch.nn.Conv2d(64, 192, 3, padding=1), torch.nn.Conv2d(192, 130, 3, padding=1))
-    layer, pictures = tuned_and_exact(both)[0], halves(3, 64, 32, 33)
-    operands = halves(3, 2, 200, 3, 8)
+    layer, pictures = tuned_and_exact(both)[0], values(3, 64, 32, 33)
+    operands = values(3, 2, 200, 3, 8)
     alone, attended = layer(pictures[1:2]), attention.attend(*operands[:, 1:], None)
     try:
         torch.set_num_threads(16)
@@ -157,7 +204,7 @@ def test_a_result_depends_on_neither_threads_nor_batch():
 
 @pytest.mark.parametrize("kind", ["silu", "gelu", "gelu_tanh"])
 def test_activations(kind, ran):
-    states = halves(5, 7, 42) * 2
+    states = values(5, 7, 42) * 2
     states[0, 0, -2:] = torch.tensor([-300, 300])
     for function in (
         lambda each: activations.gated(each, kind),
@@ -168,10 +215,10 @@ def test_activations(kind, ran):
 
 
 def test_normalising_and_rotating(ran):
-    norms = [torch.nn.RMSNorm(24, 1e-6).bfloat16().requires_grad_(False) for _ in range(2)]
+    norms = [torch.nn.RMSNorm(24, 1e-6).to(DTYPE).requires_grad_(False) for _ in range(2)]
     for norm in norms:
         norm.weight.normal_()
-    angles, parts = torch.randn(12, 12).repeat_interleave(2, 1), (halves(2, 5, 3, 24), halves(2, 7, 3, 24))
+    angles, parts = torch.randn(12, 12).repeat_interleave(2, 1), (values(2, 5, 3, 24), values(2, 7, 3, 24))
     rope = angles.cos(), angles.sin()
 
     def exact(*tensors):
@@ -203,8 +250,9 @@ def test_blocks(block, kernels, ran, monkeypatch):
     for parameter in block.parameters():
         parameter += (parameter.ndim == 1) * torch.randn_like(parameter) / 4
     ours, exact = tuned_and_exact(block)
-    inputs = [halves(2, 24, 19, 15) + 3, *[halves(2, 8)] * isinstance(block, ResnetBlock2D)]
-    truth = exact.float()(*(each.float() for each in inputs))
+    inputs = [values(2, 24, 19, 15) + 3, *[values(2, 8)] * isinstance(block, ResnetBlock2D)]
+    with by_torch():
+        truth = exact.float()(*(each.float() for each in inputs))
     monkeypatch.delattr(F, "interpolate")
     assert_near([ours(*inputs)], [truth], 0.01)
     assert kernels | {"multiply"} <= set(ran)
@@ -213,42 +261,75 @@ def test_blocks(block, kernels, ran, monkeypatch):
 @pytest.mark.parametrize("tokens", [40, 7])
 def test_a_fused_adapter_has_pefts_gradients(tokens, ran):
     config = peft.LoraConfig(r=4, lora_alpha=12, target_modules=["0"], init_lora_weights=False)
-    ours = peft.inject_adapter_in_model(config, torch.nn.Sequential(torch.nn.Linear(38, 70))).bfloat16()
+    ours = peft.inject_adapter_in_model(config, torch.nn.Sequential(torch.nn.Linear(38, 70))).to(DTYPE)
     exact = copy.deepcopy(ours).double()
     ours[0].lora_A.float(), ours[0].lora_B.float(), lora.fuse_adapters(ours)
-    states = halves(tokens, 38)
+    states = values(tokens, 38)
     results = [
         with_gradients(each, states, dtype=dtype, also=[p for p in each.parameters() if p.requires_grad])
-        for each, dtype in ((ours, torch.bfloat16), (exact, torch.float64))
+        for each, dtype in ((ours, DTYPE), (exact, torch.float64))
     ]
     assert_near(*results)
     assert ran
 
 
-def test_torchs_kernels_draw_as_well(family, tiny, ran, monkeypatch):
+@sampled("sd", "sana", "flux")
+def test_torchs_kernels_draw_as_well(family, tiny, ran):
     def latents(dtype):
         return draw(diffloom.load(tiny(family), dtype=dtype), output_type="latent")
 
-    truth, native = latents("fp32"), latents("bf16")
+    native = latents(DTYPE)
     assert "multiply" in ran
     ran.clear()
-    monkeypatch.setattr(library, "_library", lambda: "switched off")
-    assert (native - truth).norm() <= 1.5 * (latents("bf16") - truth).norm()
+    with by_torch():
+        truth, theirs = latents("fp32"), latents(DTYPE)
+    assert (native - truth).norm() <= max(1.5 * (theirs - truth).norm(), 1e-4 * truth.norm())
     assert not ran
 
 
-def test_without_a_compiler_it_says_so(monkeypatch, caplog):
+def test_the_switch_caps_the_instruction_set(monkeypatch):
+    monkeypatch.setattr(library, "instruction_sets", lambda: list(library.BUILDS))
+    monkeypatch.setattr(library, "prefers_torchs_kernels", lambda: False)
+    for cap, expected in {
+        "": ["avx512", "avx512_bf16"],
+        "avx512": ["avx512", None],
+        "avx2": ["avx2", None],
+        "0": [None, None],
+    }.items():
+        monkeypatch.setenv(library.SWITCH, cap)
+        assert [library.instruction_set(each) for each in (torch.float32, torch.bfloat16)] == expected
+    monkeypatch.setenv(library.SWITCH, "sse")
+    with pytest.raises(diffloom.InputError, match="avx2, avx512"):
+        library.instruction_set(torch.float32)
+
+
+def test_without_a_compiler_it_says_so(ran, monkeypatch, caplog, tmp_path):
     monkeypatch.setenv("PATH", "")
+    monkeypatch.setenv("DIFFLOOM_CACHE", str(tmp_path))
     with caplog.at_level(logging.WARNING):
-        assert library._library.__wrapped__() == "g++ 10 or later is missing"
-    assert "torch's slower CPU kernels run" in caplog.text
+        assert library.in_use(DTYPE, CPU) == "torch"
+    assert "torch's slower CPU kernels run, not diffloom's: g++ 10 or later is missing" in caplog.text
 
 
 @pytest.mark.slow
-def test_a_damaged_library_is_built_again(tmp_path):
-    library._load(tmp_path)
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the compiler is for another architecture")
+@pytest.mark.parametrize("name", library.BUILDS)
+def test_every_set_compiles_even_where_it_cannot_run(name, tmp_path):
+    library.build(name, tmp_path / "kernels.so")
+    assert b"convolve_by_winograd" in (tmp_path / "kernels.so").read_bytes()
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("ran", ["avx2"], indirect=True)
+def test_a_damaged_library_is_built_again_and_a_wrong_struct_is_not(ran, tmp_path, monkeypatch):
+    library.load("avx2", tmp_path)
     (built,) = tmp_path.glob("*/*.so")
     whole = built.read_bytes()
     built.write_bytes(whole[:1000])
-    assert library._load(tmp_path).attend
+    assert library.load("avx2", tmp_path).attend
     assert built.read_bytes() == whole
+    monkeypatch.setattr(
+        arguments.Groups, "__dataclass_fields__", dict(reversed(arguments.Groups.__dataclass_fields__.items()))
+    )
+    with pytest.raises(subprocess.CalledProcessError):
+        library.load("avx2", tmp_path)

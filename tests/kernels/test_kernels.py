@@ -1,45 +1,11 @@
 import pytest
 import torch
-import torch.nn.functional as F
 
 import diffloom
 from diffloom.families.sana import Sana
 from diffloom.kernels import attention, dispatch, products, winograd
 from diffloom.optimize import layers
 from support.stock import difference, draw, load_stock
-
-
-@pytest.mark.parametrize("deviation", [1, 3])
-def test_attention_in_blocks_is_as_exact_as_torchs_kernel(deviation):
-    query, key, value = torch.randn(3, 2, 700, 3, 40, generator=torch.manual_seed(0))
-    operands = [query * deviation, key, value]
-
-    def fused(tensors):
-        return F.scaled_dot_product_attention(*(each.transpose(1, 2) for each in tensors)).transpose(1, 2)
-
-    # Against the rounded inputs, so that only the kernels' own error is compared.
-    halves = [each.bfloat16() for each in operands]
-    truth = fused([each.double() for each in halves])
-    assert (attention.attend_in_blocks(*halves, 256) - truth).norm() <= 1.5 * (fused(halves) - truth).norm()
-    torch.testing.assert_close(attention.attend_in_blocks(*operands, 256), fused(operands), atol=1e-5, rtol=1e-4)
-
-
-@pytest.mark.parametrize("name", ["sd", "flux"])
-def test_pipelines_with_attention_in_blocks(name, tiny, monkeypatch):
-    """This machine's own verdict may be the fused kernel, so blocks are forced."""
-    asked = []
-    monkeypatch.setattr(attention, "_fastest_block", lambda *shape: asked.append(shape) or 128)
-    ours, stock = diffloom.load(tiny(name), dtype="fp32"), load_stock(tiny(name))
-    assert difference(draw(ours, size=(96, 96)), draw(stock, size=(96, 96))) <= 1
-    assert asked
-
-
-def test_the_faster_kernel_is_chosen_once(monkeypatch):
-    monkeypatch.setattr(attention, "_seconds", lambda trial: 0.5 if trial.args[3:] == (256,) else 1.0)
-    assert attention._fastest_block.__wrapped__(512, 8, torch.float32) == 256
-    monkeypatch.setattr(attention, "_seconds", lambda trial: 1.0)
-    assert attention._fastest_block.__wrapped__(512, 8, torch.float32) == 256
-    assert attention._fastest_block.__wrapped__(512, 16, torch.float32) == 0
 
 
 @pytest.mark.parametrize("has_fast_products", [False, True])

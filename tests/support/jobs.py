@@ -194,3 +194,8 @@ def count_exchanges(model, size, **options):
     with mock.patch.object(Group, "exchange", autospec=True, side_effect=Group.exchange) as exchange:
         picture = draw(pipeline, size=size, steps=1)
     return picture, sum(call.args[1][0].ndim == 4 for call in exchange.call_args_list)
+
+
+def draw_from_halves(folder, **options):
+    with mock.patch("diffloom.assembly.model._FEWEST_KEPT_HALF", 1):
+        return draw(diffloom.load(folder, dtype="fp32", split="tensor=2", **options))

@@ -62,9 +62,24 @@ def test_adapters_outlive_checkpoints_and_the_best_is_saved_and_marked(tiny, pho
         tiny("sd"), photos, run, steps=8, **settings | {"checkpoint": {"every": 1, "keep": "all", "keep_adapters": 1}}
     )
     assert (names_in(run / "adapters"), names_in(run / "checkpoints")) == (["3", "8", "best"], ["6", "7", "8"])
+    train(tiny("sd"), photos, run, steps=8, publish={"step": "best", "title": "New"}, **settings)
+    assert {header_of(path)["modelspec.title"] for path in (run / ADAPTER, *run.glob("adapters/*"))} == {"New"}
+    assert (header_of(run / ADAPTER)["ss_steps"], "weights of step 3" in (run / "README.md").read_text()) == ("3", True)
     shutil.rmtree(run / "checkpoints")
     (run / ADAPTER).unlink()
     assert "overwrite its adapters" in refusal("train", tiny("sd"), photos, "-o", run, *WORDS)
+
+
+def test_falling_back_loses_no_adapter_and_samples_show_the_average(tiny, photos, tmp_path):
+    settings = {"ema": {"decay": 0.9}, "lr": 0.1, "sample": {"prompts": ["a fox"], "every": 2, "steps": 2}}
+    train(tiny("sd"), photos, tmp_path, **settings)
+    (again,) = succeed(
+        "generate", tiny("sd"), "--like", sample := tmp_path / "samples/step-000004-0.png", "-o", tmp_path / "again"
+    )["images"]
+    assert difference(again["path"], sample) <= 1
+    shutil.rmtree(tmp_path / "checkpoints/step-000004")
+    train(tiny("sd"), photos, tmp_path, steps=3, **settings)
+    assert names_in(tmp_path / "adapters") == ["2", "3", "abandoned-step-000004"]
 
 
 def test_a_stop_is_no_error_and_leaves_a_summary_and_a_whole_log(tmp_path, monkeypatch):
@@ -139,12 +154,13 @@ def test_the_header_and_the_card_tell_the_history_and_no_path(tiny, adapter, pho
 
 
 def test_other_trainers_names_are_answered_with_ours(tiny, photos, tmp_path):
-    (tmp_path / "kohya.toml").write_text("[network]\nnetwork_dim = 8\nshuffle_caption = true\n")
+    (tmp_path / "kohya.toml").write_text("resolution = '512,512'\n[network]\nnetwork_dim = 8\nshuffle_caption = true\n")
     job = {"job": "extension", "config": {"process": [{"trigger_word": "x", "network": {"linear": 16}}]}}
     (tmp_path / "toolkit.yaml").write_text(yaml.safe_dump(job))
     for word, answer in {
         "network_dim=8": "for network_dim use lora.rank",
         "--max_train_steps=9": "for max_train_steps use steps",
+        "resolution=512,512": "give a whole number",
         "--steps=9": "write steps=VALUE",
         f"--config={tmp_path}/kohya.toml": "use lora.rank; for shuffle_caption use data.shuffle_tags",
         f"--config={tmp_path}/toolkit.yaml": "for trigger_word use data.trigger; for linear use lora.rank",
@@ -177,10 +193,10 @@ def test_data_names_what_needs_a_look(tmp_path):
 @pytest.mark.exhaustive
 def test_the_walk_through_runs_as_written(tmp_path):
     (tmp_path / "src").symlink_to(DOCS.parent / "src")
-    *commands, serve = "\n".join(
+    *commands, serve, publish = "\n".join(
         re.findall(r"```sh\n(.*?)\n```", (DOCS / "first-lora.md").read_text(), re.DOTALL)
     ).split("\n")
-    script = f'set -e\ndiffloom() {{ {shlex.join(COMMAND)} "$@"; }}\n' + "\n".join(commands)
+    script = f'set -e\ndiffloom() {{ {shlex.join(COMMAND)} "$@"; }}\n' + "\n".join([*commands, publish])
     finish(
         spawn(script, launcher=["bash", "-c"], cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(DOCS.parent / "src")})
     )

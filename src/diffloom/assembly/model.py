@@ -4,6 +4,7 @@ import functools
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -32,8 +33,11 @@ from diffloom.weights.files import WeightFiles, read_header
 from diffloom.weights.folding import Update
 from diffloom.weights.loose import LooseFile, LooseWeights
 from diffloom.weights.networks import empty_network
+from diffloom.weights.shards import position_name
 from diffloom.weights.single_file import is_component
 from diffloom.weights.source import CONTROLNET, Source
+
+_FEWEST_KEPT_HALF = 10**9
 
 Updates = dict[str, dict[str, list[Update]]]
 """By component and weight, in the order in which the adapters were given."""
@@ -167,9 +171,24 @@ class Model:
         file = LooseFile(self.source.parts[name])
         return LooseWeights(file, self.family.places(name, empty_network(self.source, name), file.shapes))
 
-    def bytes_per_weight(self, name: str, dtype: torch.dtype) -> float:
-        """In memory, where a quantized file's weights stay as small as they are."""
-        return self._packed_widths.get(name) or self.dtype_of(name, dtype).itemsize
+    def bytes_per_weight(self, name: str, dtype: torch.dtype, device_kind: str) -> float:
+        """In memory, where a quantized file's weights stay as small as they are, and some half types too."""
+        dtype = self.dtype_of(name, dtype)
+        return self._packed_widths.get(name) or (2 if self.keeps_halves(name, dtype, device_kind) else dtype.itemsize)
+
+    def keeps_halves(self, name: str, dtype: torch.dtype, device_kind: str) -> bool:
+        """Whether a CPU computes in fp32 from the matrices as they are stored. Small networks keep plain weights."""
+        return device_kind == "cpu" and dtype == torch.float32 and name in self._large_and_half
+
+    @functools.cached_property
+    def _large_and_half(self) -> set[str]:
+        found, shards = set(), self.source.shards
+        for name in self.adaptable:
+            with suppress(InputError):  # The planner may have only the configs.
+                files = self.files_of(name, position_name(0, 0) if shards else None)
+                held = sum(math.prod(files.shapes[key]) for key in files.halves)
+                found |= {name} if held * (shards.split.ranks if shards else 1) >= _FEWEST_KEPT_HALF else set()
+        return found
 
     @functools.cached_property
     def _packed_widths(self) -> dict[str, float]:

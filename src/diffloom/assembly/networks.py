@@ -50,6 +50,7 @@ def load_network(
     elif source is None:
         fill(network, None, dtype, device)
     else:
+        source.halves = source.files.halves if model.keeps_halves(name, dtype, device.type) else {}
         quantized = family.quantized_layers(name, network) if method else {}
         prefixes, offloaded = family.unread(name, network, model.source.index), schedule.offloaded.get(name, ())
         unread = {path for path in offloadable(network) if f"{path}.".startswith(prefixes)}

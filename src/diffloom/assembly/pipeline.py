@@ -116,7 +116,7 @@ class Assembly:
     def weight_bytes(self) -> int:
         """About what this rank will read."""
         sizes = (
-            count_weights(self._networks[name]) * self.model.bytes_per_weight(name, self.dtype)
+            count_weights(self._networks[name]) * self.model.bytes_per_weight(name, self.dtype, self.world.device.type)
             for name in self._sources
         )
         return round(sum(sizes) / self.split.stages)
@@ -293,5 +293,8 @@ class Assembly:
             self._streamers,
             option=next(filter(changes.get, changes), None),
             is_split=self.mesh.replica.size > 1,
-            is_packed=any(isinstance(each, NetworkReader) and each.files.packed for each in self._sources.values()),
+            is_packed=any(
+                isinstance(each, NetworkReader) and (each.files.packed or each.halves)
+                for each in self._sources.values()
+            ),
         )

@@ -92,11 +92,17 @@ def prefers_onednn() -> bool:
     return torch.backends.mkldnn.is_available() and "AMD" in device_name(torch.device("cpu"))
 
 
-def suits_cpp_kernels() -> bool:
-    """With AMX, torch's own kernels have faster units than ours use."""
-    capabilities = torch.cpu.get_capabilities()
-    has_instructions = capabilities.get("avx512_bf16") and capabilities.get("avx512_vnni")
-    return sys.platform == "linux" and bool(has_instructions) and not capabilities.get("amx_bf16")
+def instruction_sets() -> list[str]:
+    """Those of diffloom's C++ kernels that this machine can run."""
+    has = torch.cpu.get_capabilities().get
+    needs = {"avx2": ["avx2", "fma3", "f16c"], "avx512": ["avx512_f", "avx512_bw", "avx512_dq", "avx512_vl"]}
+    needs["avx512_bf16"] = [*needs["avx512"], "avx512_bf16", "avx512_vnni"]
+    return [name for name, flags in needs.items() if sys.platform == "linux" and all(map(has, flags))]
+
+
+def prefers_torchs_kernels() -> bool:
+    """With AMX, they have faster units than ours use."""
+    return bool(torch.cpu.get_capabilities().get("amx_bf16"))
 
 
 def quantized_products(device: torch.device) -> tuple[str, ...]:

@@ -13,12 +13,13 @@ from typing import Any
 
 import torch
 
-from diffloom.core.device import describe_devices, synchronize
+from diffloom.core.device import TORCH_DTYPES, describe_devices, synchronize
 from diffloom.core.errors import InputError
 from diffloom.core.logs import log, quiet_libraries
+from diffloom.core.memory import HOST
 from diffloom.doctor.trials import Trials
 from diffloom.families import FAMILIES
-from diffloom.kernels.cpu.library import why_missing
+from diffloom.kernels.cpu.library import in_use
 from diffloom.split.world import World, join
 
 _PACKAGES = "diffloom", "torch", "diffusers", "transformers", "peft", "accelerate"
@@ -34,7 +35,7 @@ def examine(device: str) -> dict[str, Any]:
         raise InputError("doctor examines one machine at a time; run it on each with --devices")
     trials = []
     with _shared_scratch(world) as scratch:
-        no_kernels = why_missing()
+        kernels = {name: in_use(TORCH_DTYPES[name], HOST) for name in ("fp32", "bf16")}
         for name in FAMILIES:
             log.info("trying %s", name)
             trials += Trials(name, world, scratch / name).run()
@@ -44,7 +45,7 @@ def examine(device: str) -> dict[str, Any]:
         "packages": _versions(_PACKAGES),
         "extras": _versions(_EXTRAS),
         "devices": describe_devices(),
-        "cpu_kernels": f"torch's, since {no_kernels}" if no_kernels else "diffloom's own",
+        "cpu_kernels": ", ".join(f"{own} for {name}" for name, own in kernels.items()),
         "device": world.device.type,
         "ranks": world.ranks.size,
         "link": _time_link(world) if world.ranks.size > 1 else None,

@@ -68,7 +68,14 @@ def labels_of(columns: Sequence[Column]) -> list[str]:
         for name in names
         if len({_described(name, each[name]) if name in each else "" for each in records}) > 1
     }
-    labels = [", ".join(_described(name, record[name]) for name in names if name in record) for record in records]
+    labels = [
+        ", ".join(
+            _described(name, record[name])
+            for name in names
+            if name in record and not (name == "adapters" and "training_step" in record)
+        )
+        for record in records
+    ]
     for index, record in enumerate(records):
         labels[index] = ", ".join(
             filter(None, (labels[index], "changed files" * bool(changed_files(records[0], record))))

@@ -119,6 +119,7 @@ def _axis(name: str, text: str, adapter: AdapterChoice | None, parse_adapter: Ca
             for word in words
             for step in (map(str, saved_adapters(run) or [0]) if word == "all" else [word])
         ]
+        files = list(dict.fromkeys(files))
         steps, best = {path: step for step, path in saved_adapters(run).items()}, best_step(run)
         labels = (f"step {steps[file]}" + ", best" * (steps[file] == best) for file in files)
         return Axis(name, tuple(AdapterChoice(str(file), adapter.scale) for file in files), tuple(labels))

@@ -44,8 +44,10 @@ class Likeness:
             found = self._options(given)
         except (TypeError, KeyError, ValueError, AttributeError):
             raise InputError(f"the record in {self.path} is damaged; give the picture's settings as options") from None
-        if "model" not in given and not re.fullmatch(r"(?!https?://).+", str(found.get("model", ""))):
-            raise InputError(f"{self.path} does not name a model; give MODEL")
+        model = str(found.get("model", ""))
+        is_local = model and os.path.exists(os.path.expanduser(model))  # noqa: PTH110, PTH111
+        if "model" not in given and not (is_local or re.fullmatch(r"starter|[\w.-]+/[\w.-]+", model)):
+            raise InputError(f"{self.path} does not name a model that is here ({model!r}); give MODEL")
         return {name: value for name, value in found.items() if name not in given}
 
     def _options(self, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -58,7 +60,9 @@ class Likeness:
         for role in _INPUTS:
             paths = [each["path"] for each in record.get("inputs", ()) if each["role"] == role]
             found[role] = paths if role in ("reference", "control") else next(iter(paths), None)
-        found |= self._adapters() | ({} if "prompt_file" in given else {"prompts": [record["prompt"]]})
+        varies_adapter = any(word.partition("=")[0].strip() == "lora" for word in given.get("vary", ()))
+        found |= self._adapters() | ({"lora": []} if varies_adapter else {})
+        found |= {} if "prompt_file" in given else {"prompts": [record["prompt"]]}
         if given.get("model", found["model"]) != found["model"]:
             found |= dict.fromkeys(_OF_ONE_MODEL)
         if given.keys() & _INPUTS:  # Another task's pipeline may lack these, and they were off.
@@ -70,15 +74,17 @@ class Likeness:
     def _adapters(self) -> dict[str, Any]:
         record = self.record
         if step := record.get("training_step"):
-            return {"lora": [f"{Path(self.path).resolve().parents[1]}@{step}"]}
+            return {
+                "lora": [f"{os.path.normpath(Path(self.path, '..', '..'))}@{step}"] * bool(record.get("adapters", True))
+            }
         # Those that the prompt names would otherwise count twice.
         marked = dict(adapter_marks(record["prompt"])) if record.get("prompt_syntax") == "a1111" else {}
         adapters = record.get("adapters", ())
         named = [each for each in adapters if {adapter_name(each["path"]), Path(each["path"]).stem} & marked.keys()]
-        folders = [Path(os.path.expanduser(each["path"])).absolute().parent for each in named]  # noqa: PTH111
+        folders = [Path(os.path.expanduser(each["path"])).parent for each in named]  # noqa: PTH111
         return {
             "lora": [f"{each['path']}:{each['scale']}" for each in adapters if each not in named],
-            "loras": os.path.commonpath(folders) if folders else None,
+            "loras": os.path.commonpath(folders) or "." if folders else None,
         }
 
     def switched_adapters(self, given: Collection[str]) -> int | None:

@@ -11,6 +11,7 @@ from diffloom.core.options import AdapterChoice, Prompt
 from diffloom.core.storage import key_of, remembered_sha256, sampled_sha256
 from diffloom.families.base import Sampling
 from diffloom.generation.inputs import InputPictures
+from diffloom.kernels.cpu.library import in_use
 from diffloom.weights.adapters import adapter_file
 
 _IDENTITY_LENGTH = 16
@@ -89,6 +90,7 @@ def settings_of(assembly: Assembly, sampling: Sampling, *, was_compiled: bool) -
         "scheduler": assembly.options.scheduler or type(assembly.ready["scheduler"]).__name__,
         "dtype": dtype_name(assembly.dtype),
         "device": assembly.world.device.type,
+        "kernels": in_use(assembly.dtype, assembly.world.device),
         "split": assembly.split.recorded,
         "engine": "onnx" if assembly.graphs else "compile" if was_compiled else "eager",
         **{name: getattr(assembly.options, name) for name in _RECORDED_OPTIONS},

@@ -21,10 +21,6 @@ TABLE: dict[str, list[tuple[Any, Any]]] = {
     ],
     "attention": [
         (cpp_attention.takes, cpp_attention.attend),
-        (
-            attention.block_size,
-            lambda *call: attention.attend_in_blocks(call[0], call[1], call[2], attention.block_size(*call)),
-        ),
         (None, attention.attend_fused),
     ],
 }

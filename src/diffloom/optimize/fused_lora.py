@@ -36,7 +36,7 @@ class _Adapted(torch.autograd.Function):
         narrow = cpp.linear(states, down, None)
         ctx.save_for_backward(states, narrow, weight, down, up)
         ctx.scale = scale
-        return cpp.add_linear(cpp.linear(states, weight, bias), narrow, up)
+        return cpp.linear(narrow, up, None, cpp.linear(states, weight, bias))
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
@@ -44,7 +44,7 @@ class _Adapted(torch.autograd.Function):
         gradient, of_states = gradient.contiguous(), None
         of_narrow = cpp.linear(gradient, up.T, None)
         if ctx.needs_input_grad[0]:
-            of_states = cpp.add_linear(cpp.linear(gradient, weight.T, None), of_narrow, down.T)
+            of_states = cpp.linear(of_narrow, down.T, None, cpp.linear(gradient, weight.T, None))
         of_up = _weight_gradient(narrow, gradient).T.to(torch.float32, memory_format=torch.contiguous_format)
         return of_states, None, None, _weight_gradient(of_narrow, states).float(), of_up.mul_(ctx.scale), None
 

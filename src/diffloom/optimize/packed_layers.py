@@ -1,4 +1,4 @@
-"""Layers whose weights stay in their file's 8-bit or block form, and are unpacked a few rows at a time."""
+"""Layers whose weights stay in their file's half, 8-bit or block form, and are unpacked a few rows at a time."""
 
 import functools
 from collections.abc import Callable, Collection, Iterable, Sequence
@@ -12,10 +12,11 @@ from torch import Tensor, nn
 from diffloom.core.logs import log
 from diffloom.core.wrapping import wrap
 from diffloom.kernels import dispatch
+from diffloom.kernels.cpu import products as cpp
 from diffloom.optimize.offload import Slot
-from diffloom.weights.folding import FullRank, Update, fold
+from diffloom.weights.folding import FullRank, LowRank, Update, fold
 from diffloom.weights.networks import NetworkReader
-from diffloom.weights.packed import Packed
+from diffloom.weights.packed import HALVES, Packed
 
 
 def piece_size(device_kind: str) -> int:
@@ -25,7 +26,7 @@ def piece_size(device_kind: str) -> int:
 
 def packed_layers(network: nn.Module, reader: NetworkReader) -> dict[str, nn.Module]:
     """By name. Small tables are read directly by other modules, and so are unpacked."""
-    packed = set(reader.files.packed) - reader.replaced.keys()
+    packed = {*reader.files.packed, *reader.halves} - reader.replaced.keys()
     return {
         name: layer
         for name, layer in network.named_modules()
@@ -63,7 +64,7 @@ def unpack_before(owner: Any, methods: Iterable[str], networks: Sequence[nn.Modu
 def _unpack_and_call(networks: Sequence[nn.Module], method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     layers: Any = [each for network in networks for each in network.modules() if "packed" in each._modules]
     if layers:
-        log.warning("this call needs plain weights, so those of the quantized file are unpacked, and take more memory")
+        log.warning("this call needs plain weights, so the stored form is unpacked, and takes more memory")
     plain: WeakKeyDictionary[PackedWeight, nn.Parameter] = WeakKeyDictionary()
     for layer in layers:
         if layer.packed not in plain:
@@ -105,6 +106,8 @@ class PackedWeight(nn.Module):
             return rows(states.flatten()).view(*states.shape, -1)
         if torch.compiler.is_compiling():  # The compiler unpacks in one pass.
             return nn.functional.linear(states, rows(slice(None)), layer.bias)
+        if (output := self._widened_in_product(states, layer.bias)) is not None:
+            return output
         step = piece_size(states.device.type) // layer.in_features // 64 * 64 or 64
         if any(isinstance(update, FullRank) for update in self._updates):  # Each piece would make the whole change.
             step = len(self.data)
@@ -114,4 +117,17 @@ class PackedWeight(nn.Module):
             output[..., piece] = (
                 nn.functional.linear(*operands) if torch.is_grad_enabled() else dispatch.run("linear", *operands)
             )
+        return output
+
+    def _widened_in_product(self, states: Tensor, bias: Tensor | None) -> Tensor | None:
+        """The C++ kernel reads a half type as it is. Plain LoRAs then run beside the layer."""
+        updates: Any = self._updates
+        is_plain = all(isinstance(each, LowRank) and each.magnitude is None for each in updates)
+        if self._form.kind not in HALVES or not is_plain or torch.is_grad_enabled():
+            return None
+        if not cpp.takes(states, weight := self.data.view(HALVES[self._form.kind]), bias) or states.itemsize < 4:
+            return None
+        output = cpp.linear(states, weight, bias)
+        for update in updates:
+            cpp.linear(cpp.linear(states, update.down.contiguous(), None), update.up.contiguous(), None, output)
         return output

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from diffloom.core.device import int8_weight_limit
+from diffloom.core.memory import HOST
 from diffloom.core.wrapping import wrap
 from diffloom.kernels import fp8, int8
 from diffloom.kernels.cpu import library
@@ -87,7 +88,7 @@ class QuantizedWeight(nn.Module):
         form: Any = fp8.Fp8ByToken if self._method == "fp8" else int8.ByToken
         if self._method == "int8" and self._device.type == "cpu":
             in_torch = int8.OneDnnByToken if self._is_pointwise else int8.OneDnnConvolution
-            form = int8.InCpp if self._suits_cpp and not library.why_missing() else in_torch
+            form = int8.InCpp if self._suits_cpp and library.in_use(torch.bfloat16, HOST) != "torch" else in_torch
         elif self._method == "stored" or not self._is_pointwise:
             form = int8.Dequantizing
         self.form = form(self._layer, codes, scales.to(self._device))

@@ -83,13 +83,15 @@ class ModelProfile:
         model, share = self.model, self.share(name, tensor)
         network, dtype = share.network, model.dtype_of(name, TORCH_DTYPES[hardware.dtype])
         quantized = self.family.quantized_layers(name, network) if method else {}
-        width, layers = model.bytes_per_weight(name, TORCH_DTYPES[hardware.dtype]), offloadable(network)
+        width, layers = model.bytes_per_weight(name, TORCH_DTYPES[hardware.dtype], hardware.kind), offloadable(network)
         sizes, unpacking = {}, 0
         for key, count in share.sizes.items():
             if key.startswith(elsewhere):
                 continue
             path, plain = key.removesuffix(".weight"), dtype_of_weight(network, key, dtype).itemsize
-            is_packed = width != dtype.itemsize and path in layers and not is_unpacked
+            is_packed = (
+                width != dtype.itemsize and isinstance(layers.get(path), nn.Linear | nn.Embedding) and not is_unpacked
+            )
             sizes[key] = round(count * (width if is_packed else plain))
             if method and path in quantized:
                 sizes[key], sizes[f"{path}.scales"] = (

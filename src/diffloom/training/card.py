@@ -21,9 +21,9 @@ _ALWAYS_SHOWN = "method", "steps", "lr", "batch_size", "seed", "optimizer.name"
 _VARIABLE = "BASE_MODEL"
 
 
-def write_card(run: RunFolder, about: Publication, sampling: Sampling, state: Mapping[str, Any]) -> None:
-    """`state` is the last checkpoint's, and `sampling` that of the samples."""
-    settings, step = about.settings, state["step"]
+def write_card(run: RunFolder, about: Publication, sampling: Sampling, state: Mapping[str, Any], step: int) -> None:
+    """For the weights of `step`. `state` is the last checkpoint's, and `sampling` that of the samples."""
+    settings = about.settings
     samples = {run.sample_path(step, index): prompt for index, prompt in enumerate(settings.sample.prompts)}
     gallery = {f"samples/{path.name}": printable(prompt) for path, prompt in samples.items() if path.exists()}
     origin = f"[{about.hub_id}](https://huggingface.co/{about.hub_id})" if about.hub_id else _code(about.base)
@@ -38,7 +38,7 @@ def write_card(run: RunFolder, about: Publication, sampling: Sampling, state: Ma
         *_usage(about, sampling),
         "## Training",
         "![The losses, and samples by step](summary.png)",
-        *_training(run, state),
+        *_training(run, state, step),
     ]
     write_text(run.path / "README.md", "\n\n".join(parts) + "\n")
 
@@ -115,14 +115,13 @@ def _keywords(values: Mapping[str, Any]) -> list[str]:
     ]
 
 
-def _training(run: RunFolder, state: Mapping[str, Any]) -> list[str]:
+def _training(run: RunFolder, state: Mapping[str, Any], step: int) -> list[str]:
     usual, values = Settings().flat(), shared_settings(Settings.from_dict(state["settings"]).flat())
     shown = {key: value for key, value in values.items() if key in _ALWAYS_SHOWN or value != usual[key]}
-    parts = []
+    parts = [f"These are the weights of step {step}."]
     if losses := validation_losses(run.path):
         best = min(losses, key=losses.__getitem__)
-        lowest = f"The validation loss was lowest at step {best}, with {losses[best]:.4g}."
-        parts.append(f"These are the weights of step {state['step']}. {lowest}")
+        parts[0] += f" The validation loss was lowest at step {best}, with {losses[best]:.4g}."
     parts.append(_block("text", "\n".join(printable(f"{key}={as_typed(value)}") for key, value in shown.items())))
     if lines := [line for entry in state.get("history", [{"step": state["step"]}]) for line in _changes_in(entry)]:
         parts += ["Those are the settings at the end. Before that:", "\n".join(f"- {line}" for line in lines)]

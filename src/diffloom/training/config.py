@@ -8,7 +8,7 @@ import typing
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import yaml
 from omegaconf import BooleanNode, FloatNode, IntegerNode
@@ -41,8 +41,11 @@ def read_settings(file: Path | None, overrides: Mapping[str, Any]) -> Settings:
     settings = dataclasses.asdict(Settings())
     given = set()
     for origin, values in ((f" in {file}", _read_file(file) if file else {}), ("", overrides)):
-        for key, value in _flatten(values):
-            _require_known(key, origin, values)
+        flat = dict(_flatten(values))
+        unknown = {key: value for key, value in flat.items() if key not in _TYPES and not key.startswith(_FREE_FORM)}
+        for key in unknown:
+            _refuse(key, origin, unknown)
+        for key, value in flat.items():
             given.add(key)
             *sections, leaf = key.split(".")
             try:
@@ -124,14 +127,12 @@ def _flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str,
             yield key, value
 
 
-def _require_known(key: str, origin: str, neighbours: Mapping[str, Any]) -> None:
-    if key in _TYPES or key.startswith(_FREE_FORM):
-        return
+def _refuse(key: str, origin: str, unknown: dict[str, Any]) -> NoReturn:
     same_leaf = [known for known in _TYPES if known.rpartition(".")[2] == key.rpartition(".")[2]]
     suggestion = nearest(key, same_leaf if "." not in key and same_leaf else _TYPES)
     if key in _SECTIONS:
         raise InputError(f"{key}{origin} is a section; set one of its keys, such as {suggestion}")
-    if answer := translations(dict(neighbours)):
+    if answer := translations(unknown):
         raise InputError(f"unknown setting {key}{origin}; {answer}")
     raise InputError(f"unknown setting {key}{origin}; the nearest known one is {suggestion}")
 

@@ -2,14 +2,14 @@
 
 import time
 from contextlib import ExitStack, nullcontext
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from logging.handlers import MemoryHandler
 from pathlib import Path
 from typing import Any
 
-from diffloom.assembly.export import write_stock_folder
 from diffloom.assembly.model import Model
-from diffloom.core.device import choose_dtype, deterministic_kernels, dtype_name
+from diffloom.assembly.schedulers import make_scheduler
+from diffloom.core.device import TORCH_DTYPES, choose_dtype, deterministic_kernels, dtype_name
 from diffloom.core.errors import DiffloomError, InputError, StoppedError, describe
 from diffloom.core.hub import local_model, local_path
 from diffloom.core.logs import log, progress_bar, quiet_libraries
@@ -22,11 +22,11 @@ from diffloom.core.storage import atomically, key_of, remembered_sha256
 from diffloom.data.dataset import read_dataset
 from diffloom.data.kohya import has_regularisation
 from diffloom.data.layouts import Reading
+from diffloom.kernels.cpu.library import in_use
 from diffloom.optimize.offload import Schedule
 from diffloom.split.world import World, join
 from diffloom.training import process
 from diffloom.training.captions import check_captions, trigger_of
-from diffloom.training.card import write_card
 from diffloom.training.checkpoints import Checkpoint
 from diffloom.training.encodings import Encodings
 from diffloom.training.examples import Examples
@@ -34,6 +34,7 @@ from diffloom.training.objective import Objective
 from diffloom.training.plans import follow_plan
 from diffloom.training.publishing import Publication
 from diffloom.training.resolution import memory_remedies, resolve
+from diffloom.training.results import write_results
 from diffloom.training.run_folder import RunFolder, changes_on_resuming, holding_messages
 from diffloom.training.samples import Sampler
 from diffloom.training.settings import Settings
@@ -164,7 +165,7 @@ class _Job:
             write_summary(self.folder, state.step)
         weights = self.folder.path / (ADAPTER_NAME if settings.trains_adapter else "model")
         if world.is_main:
-            self._export(state, weights)
+            write_results(self.folder, state, self.about, self.sampler.sampling, weights)
         world.ranks.from_all(None)
         losses = [row["loss"] for row in self.folder.metrics()] if world.is_main else []
         return {
@@ -222,14 +223,15 @@ class _Job:
                     "seconds": time.perf_counter() - started,
                     "parallel": state.strategy.name,
                     "ranks": world.ranks.size,
+                    "kernels": in_use(TORCH_DTYPES[settings.dtype], world.device),
                 }
                 is_scored = settings.validation.count and self._is_due(state.step, settings.validation.every)
                 if is_scored:
                     with state.for_evaluation():
                         row["validation_loss"] = scores[state.step] = stepper.validate(self.examples.for_validation())
-                # An adapter is small, and the best one must not be missed for want of a save.
-                is_best = settings.trains_adapter and _best(scores) == state.step
-                saves = bool(stop) or is_best or self._is_due(state.step, settings.checkpoint.every)
+                # An adapter is small, and one that looks good must not be missed for want of a save.
+                is_seen = settings.trains_adapter and (_best(scores) == state.step or self._samples_are_due(state.step))
+                saves = bool(stop) or is_seen or self._is_due(state.step, settings.checkpoint.every)
                 if world.is_main:
                     self.folder.record(row, sync=saves)
                 news = f"loss {row['loss']:.4g}" + _validation_news(scores)
@@ -264,33 +266,22 @@ class _Job:
         with state.for_evaluation():
             pictures = self.sampler.draw(self.trainee, state.strategy, self.encodings)
         settings, sampling = self.settings, self.sampler.sampling
-        shared = {"model": self.about.base, "steps": sampling.steps, "guidance": sampling.guidance}
+        name, is_adapted = self.model.source.choice.name, settings.trains_adapter and state.step
+        shared = {
+            "model": self.about.own_name if local_model(name) else name,
+            "steps": sampling.steps,
+            "guidance": sampling.guidance,
+        }
+        shared["adapters"] = (
+            [{"path": f"{self.folder.path.resolve().name}-{state.step}", "scale": 1.0}] if is_adapted else []
+        )
+        shared["scheduler"] = type(make_scheduler(self.model)).__name__
         shared |= {"clip_skip": settings.clip_skip, "dtype": settings.dtype, "training_step": state.step}
         for index, (prompt, image) in enumerate(pictures if self.world.is_main else ()):
             record = {"prompt": prompt, "seed": settings.seed + index, "width": image.width, "height": image.height}
             with atomically(self.folder.sample_path(state.step, index)) as partial:
                 partial.write_bytes(encode_png(image, record | shared))
         return pictures
-
-    def _export(self, state: TrainingState, weights: Path) -> None:
-        """Results come from the last checkpoint, so a run that is killed here finishes when started again."""
-        assert state.checkpoint
-        # A finished run may be started again for another title. What it has learnt stays as it was.
-        trained = Settings.from_dict(state.checkpoint.state["settings"])
-        about = replace(
-            self.about, settings=replace(trained, publish=self.settings.publish, sample=self.settings.sample)
-        )
-        if self.settings.trains_adapter:
-            state.write_adapter(state.checkpoint, self.folder.path, about.header(state.step))
-        else:
-            denoiser, files = self.model.family.denoiser, state.result_in(state.checkpoint)
-            tensors = ((key.removeprefix(f"{denoiser}."), files.read(key)) for key in files.shapes)
-            with atomically(weights) as partial:
-                write_stock_folder(self.model, partial, {denoiser: tensors})
-        write_card(self.folder, about, self.sampler.sampling, state.checkpoint.state)
-        log.info("finished: %s", weights)
-        if best := best_step(self.folder.path):
-            log.info("the best by validation is step %d: --lora %s@best", best, self.folder.path)
 
 
 def _best(scores: dict[int, float]) -> int | None:

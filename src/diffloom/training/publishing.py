@@ -56,9 +56,20 @@ class Publication:
         return self.model.source.folder.resolve() == (STARTER / "model").resolve()
 
     @property
-    def base(self) -> str:
+    def own_name(self) -> str:
+        """Of a model on the disk."""
         own = Path(self.model.source.choice.name)
-        return self.hub_id or ("starter" if self.is_starter else printable(own.name or own.resolve().name))
+        return "starter" if self.is_starter else printable(own.name or own.resolve().name)
+
+    @property
+    def base(self) -> str:
+        return self.hub_id or self.own_name
+
+    def renamed(self, header: Mapping[str, str]) -> dict[str, str]:
+        """An earlier adapter's header, with the present title and base model."""
+        about = json.loads(header["diffloom"]) | {"base_model": self.base}
+        names = "modelspec.title", "modelspec.description", "ss_sd_model_name"
+        return {**header, "diffloom": json.dumps(about)} | {name: self.header(about["step"])[name] for name in names}
 
     def header(self, step: int) -> dict[str, str]:
         """For an adapter's file: Stability AI's model specification, and the keys of kohya's that tools show."""

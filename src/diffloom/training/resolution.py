@@ -22,6 +22,8 @@ def resolve(asked: Settings, model: Model, dtype: str, ranks: int) -> Settings:
         raise InputError(f"resolution is {settings.resolution}; this model needs {model.latent_space.stride} or more")
     settings.micro_batch_size = settings.micro_batch_size or -(-settings.batch_size // ranks)
     settings.timesteps.sampling = settings.timesteps.sampling or ("logit_normal" if family.is_flow else "uniform")
+    if trigger := settings.data.trigger:
+        settings.sample.prompts = [each.replace("[trigger]", trigger) for each in settings.sample.prompts]
     lora = settings.lora
     if settings.trains_adapter and not lora.init:
         lora.rank = lora.rank or DEFAULT_RANK

@@ -78,12 +78,14 @@ class RunFolder:
 
     def tidy(self, settings: Settings, step: int) -> None:
         """Move the adapters up to `step` to safety, mark the best, and only then prune. A kill may interrupt this."""
+        for later in (path for each, path in saved_adapters(self.path).items() if each > step):
+            later.replace(later.with_name(f"abandoned-{later.name}"))  # The run has fallen back to an earlier step.
         saved, marked = saved_adapters(self.path), self.path / KEPT_FOLDER / "best.safetensors"
         remove_partials(marked.parent)
         best, count, steps = (
             best_step(self.path),
             settings.checkpoint.keep_adapters,
-            [each for each in saved if each <= step],
+            list(saved),
         )
         wanted = {best, *(steps if count == "all" else steps[::-1][:count])}
         for each, source in saved.items():

@@ -64,7 +64,7 @@ class Data:
     prompt: str | None = _setting(None, "One caption for all images, in place of their own", fixed=True)
     trigger: str | None = _setting(None, "A word to put before each caption that lacks it", fixed=True)
     captions: str = _setting(
-        "joined", "lines draws one line of a caption at each use", choices=("joined", "lines"), fixed=True
+        "joined", "joined, or lines to draw one line of a caption at each use", choices=("joined", "lines"), fixed=True
     )
     shuffle_tags: bool = _setting(False, "Shuffle what stands between a caption's commas")
     keep_tags: int = _setting(0, "How many tags stay in front, besides the trigger", within=_OFF_OR_COUNT)
@@ -131,7 +131,7 @@ class Checkpoint:
     every: int = _setting(100, "Steps between saves; the last step is always saved", within=_OFF_OR_COUNT)
     keep: CountOrAll = _setting(2, "How many checkpoints stay to resume from, or all", within=_COUNT)
     keep_adapters: CountOrAll = _setting(
-        "all", "How many of the newest adapters stay beside the best, or all", within=_OFF_OR_COUNT
+        "all", "How many recent adapters to keep, or all; the best always stays", within=_OFF_OR_COUNT
     )
 
 
@@ -160,6 +160,7 @@ class Tracking:
 @dataclass
 class Publish:
     title: str | None = _setting(None, "For the model card and the adapter's header", unset="the folder's name")
+    step: str = _setting("last", "The step whose adapter is the result: last, best or a number")
     base_model: str | None = _setting(None, "The Hub id of a MODEL that is on your disk", unset="MODEL")
 
 
@@ -275,6 +276,15 @@ class Settings:
                 self.quantize and self.method not in ("lora", "lokr"),
                 "quantize keeps the base fixed, and so needs method=lora or lokr",
             ),
+            (
+                not re.fullmatch(r"last|best|\d{1,10}", self.publish.step),
+                "publish.step should be last, best or a number",
+            ),
+            (
+                self.publish.step != "last" and not self.trains_adapter,
+                "publish.step chooses among adapters; leave it out",
+            ),
+            (self.publish.step == "best" and not self.validation.count, "publish.step=best needs validation.count"),
             (self.lora.factor and self.method != "lokr", "lora.factor is for method=lokr"),
             (self.lora.init and self.method == "lokr", "method=lokr cannot start from lora.init; leave it out"),
             (

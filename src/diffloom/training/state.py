@@ -106,10 +106,26 @@ class TrainingState:
 
     @contextmanager
     def for_evaluation(self) -> Iterator[None]:
-        """Within this, the networks hold a schedule-free optimizer's result."""
-        if not is_schedule_free(self._settings):
+        """Within this, the networks hold the weights that would be the result."""
+        with self._schedule_free() if is_schedule_free(self._settings) else self._averaged():
             yield
-            return
+
+    @contextmanager
+    def _averaged(self) -> Iterator[None]:
+        def exchange() -> None:
+            for name, weight in self.strategy.weights_in_use().items() if self.average else ():
+                live = weight.clone()
+                weight.copy_(self.average[name])
+                self.average[name] = live
+
+        exchange()
+        try:
+            yield
+        finally:
+            exchange()
+
+    @contextmanager
+    def _schedule_free(self) -> Iterator[None]:
         optimizer: Any = self.strategy.optimizer
         weights = self.strategy.local_weights()
         trained = {name: weight.clone() for name, weight in weights.items()}

@@ -4,7 +4,7 @@ import errno
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
@@ -15,6 +15,7 @@ from torch import Tensor
 from diffloom.core.errors import InputError
 from diffloom.core.slicing import Slice
 from diffloom.core.storage import read_json, write_json
+from diffloom.weights.packed import HALVES
 
 WEIGHT_STEMS = {"diffusers": "diffusion_pytorch_model", "transformers": "model"}
 
@@ -29,6 +30,8 @@ _PIECE_BYTES = 512 << 20
 class Header:
     shapes: dict[str, tuple[int, ...]]
     metadata: dict[str, str]
+    types: dict[str, str] = field(default_factory=dict)
+    """As safetensors names them."""
 
 
 def read_header(path: Path) -> Header:
@@ -37,8 +40,9 @@ def read_header(path: Path) -> Header:
         raise InputError(f"{path} is missing; restore it or download it again")
     try:
         with safe_open(path, framework="pt") as file:
-            shapes = {key: tuple(file.get_slice(key).get_shape()) for key in file.offset_keys()}
-            return Header(shapes, file.metadata() or {})
+            slices = {key: file.get_slice(key) for key in file.offset_keys()}
+            shapes = {key: tuple(each.get_shape()) for key, each in slices.items()}
+            return Header(shapes, file.metadata() or {}, {key: each.get_dtype() for key, each in slices.items()})
     except SafetensorError as error:
         raise InputError(f"{path} {_diagnose(path, error)}") from None
     except OSError as error:
@@ -91,6 +95,12 @@ class WeightFiles:
     def packed(self) -> Sequence[str]:
         """The matrices that are stored in 8 bits or in blocks, which `read_packed` gives as they are."""
         return ()
+
+    @property
+    def halves(self) -> dict[str, str]:
+        """The matrices that are stored in a half type, with its name."""
+        types = (pair for header in self.headers.values() for pair in header.types.items())
+        return {key: kind for key, kind in types if kind in HALVES and len(self.shapes[key]) == 2}
 
     def require_shape(self, key: str, stored: tuple[int, ...], needed: tuple[int, ...]) -> None:
         if stored != needed:

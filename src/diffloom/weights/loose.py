@@ -13,7 +13,7 @@ from torch import Tensor
 from diffloom.core.errors import InputError, some_of
 from diffloom.core.slicing import Slice
 from diffloom.weights.files import Header, WeightFiles, read_header, read_tensor
-from diffloom.weights.packed import FP8, Packed
+from diffloom.weights.packed import FP8, HALVES, Packed
 
 _PLAIN = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _OTHER_QUANTIZERS = (".absmax", ".quant_map", ".qweight", ".weight_scale_2")
@@ -135,6 +135,11 @@ class LooseWeights(WeightFiles):
             for name, (key, _) in places
             if file.entries[key].is_packed and len(self.shapes[name]) == 2 and file.has_rows(key)
         ]
+
+    @property
+    def halves(self) -> dict[str, str]:
+        kinds = {name: self._file.entries[key].kind for name, (key, _) in self._places.items()}
+        return {name: kind for name, kind in kinds.items() if kind in HALVES and len(self.shapes[name]) == 2}
 
     @property
     def packed_width(self) -> float:

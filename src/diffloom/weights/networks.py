@@ -122,6 +122,8 @@ class NetworkReader:
         self.keys = stored_keys(network, held, files.shapes, files.folder, optional)
         self.held = {name: held[name] for name in self.keys}
         self._already_cut = recorded_slices(files)
+        self.halves: Mapping[str, str] = {}
+        """The keys whose matrices are to stay in their half type, with its name."""
         self.rounding = Rounding(files.folder.name)
         for name, key in self.keys.items():
             part, shape = self._already_cut.get(key, (None, files.shapes[key]))
@@ -160,17 +162,22 @@ class NetworkReader:
         return (part.of(tensor) if part and cut_last else tensor).to(dtype)
 
     def read_packed(self, name: str) -> tuple[Packed, list[Update]]:
-        """A weight that its file has quantized, as it is stored, with the adapters' changes beside it."""
+        """A weight as its file stores it, with the adapters' changes beside it."""
         key, part, updates = self.keys[name], self.held[name], self._updates.get(name, ())
         if any(update.magnitude is not None for update in updates):
             whole = self.files.read(key, dtype=torch.float32)
             updates = [update.normalised(whole) for update in updates]
-        assert isinstance(self.files, LooseWeights)
-        return self.files.read_packed(key, part), [update.of_part(part) for update in updates]
+        return self._as_stored(key, part), [update.of_part(part) for update in updates]
 
     def read_packed_data(self, name: str) -> Tensor:
+        return self._as_stored(self.keys[name], self.held[name]).data
+
+    def _as_stored(self, key: str, part: Slice | None) -> Packed:
+        if kind := self.halves.get(key):
+            matrix = self.files.read(key, None if key in self._already_cut else part)
+            return Packed(matrix.contiguous().view(torch.uint8), kind)
         assert isinstance(self.files, LooseWeights)
-        return self.files.read_packed(self.keys[name], self.held[name]).data
+        return self.files.read_packed(key, part)
 
 
 def dtype_of_weight(network: nn.Module, name: str, dtype: torch.dtype) -> torch.dtype:

@@ -1,4 +1,4 @@
-"""Weights in the 8-bit or block-quantized form in which a file has them."""
+"""Weights in the half, 8-bit or block-quantized form in which a file has them."""
 
 from dataclasses import dataclass, replace
 
@@ -8,6 +8,7 @@ from torch import Tensor
 from diffloom.core.slicing import Slice
 
 FP8 = "F8_E4M3", "F8_E5M2"
+HALVES = {"F16": torch.float16, "BF16": torch.bfloat16}
 
 
 @dataclass(frozen=True)
@@ -15,7 +16,7 @@ class Packed:
     data: Tensor
     """Bytes, with a row for each row of the weight."""
     kind: str
-    """safetensors' name for an fp8 type, or GGUF's for a kind of block."""
+    """safetensors' name for a half or fp8 type, or GGUF's for a kind of block."""
     scale: float | Tensor = 1.0
     columns: Slice | None = None
     """Those that count, where a rank's share begins or ends within a block."""
@@ -35,6 +36,8 @@ class Packed:
     def unpack(self, rows: slice | Tensor = slice(None)) -> Tensor:
         """In fp32."""
         data = self.data[rows]
+        if self.kind in HALVES:
+            return data.view(HALVES[self.kind]).float()
         if self.kind in FP8:
             # Either is an fp16 with fewer bits. Shifting is several times as fast as torch's cast, and runs anywhere.
             bits = data.view(torch.int8).to(torch.int16)

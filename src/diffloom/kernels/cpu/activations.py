@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 
 from diffloom.kernels.cpu import library
+from diffloom.kernels.cpu.arguments import Activation
 
 # a, b and c of x · sigmoid(a x + b x³ + c x⁵). Those of the exact GELU are a fit, whose sigmoid is within 4e-5.
+# That is for bf16 only.
 _COEFFICIENTS = {
     "silu": (1.0, 0.0, 0.0),
     "gelu": (1.5952552, 0.0738511, -0.00068235),
@@ -29,7 +31,11 @@ def _blank_output(states: Tensor, is_gated: bool) -> Tensor:
 
 def _run(kind: str, is_gated: bool, states: Tensor, gradient: Tensor | None, result: Tensor) -> Tensor:
     sizes = states.shape[:-1].numel(), states.shape[-1] // (1 + is_gated)
-    library.run("activate", *sizes, is_gated, *_COEFFICIENTS[kind], states, gradient, result)
+    library.run(
+        "activate",
+        states.dtype,
+        Activation(*sizes, is_gated, *_COEFFICIENTS[kind], kind == "gelu", states, gradient, result),
+    )
     return result
 
 

@@ -1,15 +1,13 @@
-// Softmax attention in bf16 with fp32 scores, in blocks that stay in the cache (Dao 2023, FlashAttention-2).
+// Softmax attention with fp32 scores, in blocks that stay in the cache (Dao 2023, FlashAttention-2).
 // Each lane is a query. So a softmax needs no sum across lanes, and a head's width needs no padding.
-#include <omp.h>
-
 #include "vectors.h"
 
 namespace attention {
 
-constexpr int QUERIES = 64, VECTORS = QUERIES / 16, KEYS = 64, ROWS = 4;
+constexpr int VECTORS = REGISTERS == 32 ? 4 : 3, QUERIES = VECTORS * LANES, KEYS = 64, ROWS = 4;
 
 struct Operand {
-  bf16* data;
+  Value* data;
   Index batch_step, token_step, head_step;
 };
 
@@ -19,21 +17,21 @@ struct Problem {
   float* log_sums;    // [batch, heads, queries rounded up to blocks], to base 2.
   Operand query, key, value, output, output_gradient, query_gradient, key_gradient, value_gradient;
 
-  bf16* at(const Operand& of, Index head, Index token) const {
+  Value* at(const Operand& of, Index head, Index token) const {
     return of.data + head / heads * of.batch_step + head % heads * of.head_step + token * of.token_step;
   }
   float scale() const { return 1 / std::sqrt((float)width); }
 };
 
-// sums[row][lane] += left[row, step] · right[step][lane], for words of two values.
+// sums[row][lane] += left[row, step] · right[step][lane], by words.
 template <int N>
 INLINE void multiply(Floats (&sums)[ROWS][N], const Word* left, Index row_step, Index step_step, const Word* right,
                      Index right_step, Index steps) {
   for (Index step = 0; step < steps; step++, left += step_step, right += right_step) {
     Words lanes[N];
-    UNROLLED for (int v = 0; v < N; v++) lanes[v] = _mm512_load_si512(right + 16 * v);
+    UNROLLED for (int v = 0; v < N; v++) lanes[v] = load_words(right + LANES * v);
     UNROLLED for (int row = 0; row < ROWS; row++) {
-      Words factor = _mm512_set1_epi32(left[row * row_step]);
+      Words factor = broadcast(left + row * row_step);
       UNROLLED for (int v = 0; v < N; v++) sums[row][v] = dot(sums[row][v], lanes[v], factor);
     }
   }
@@ -43,47 +41,48 @@ INLINE void multiply(Floats (&sums)[ROWS][N], const Word* left, Index row_step, 
 #define EACH_VECTOR UNROLLED for (int v = 0; v < VECTORS; v++)
 
 // [tokens, width], with zeros up to `padded` tokens.
-void copy_rows(const bf16* from, Index step, Index tokens, Index padded, Index width, Word* to) {
+void copy_rows(const Value* from, Index step, Index tokens, Index padded, Index width, Word* to) {
   for (Index token = 0; token < padded; token++)
-    for (Index word = 0; word < width / 2; word += 16) {
-      Mask mask = first(width / 2 - word);
-      Words words = _mm512_maskz_loadu_epi32(token < tokens ? mask : 0, from + token * step + 2 * word);
-      _mm512_mask_storeu_epi32(to + token * width / 2 + word, mask, words);
+    for (Index word = 0; word < width / PER_WORD; word += LANES) {
+      Mask mask = first(width / PER_WORD - word);
+      Words words = load_words(from + token * step + PER_WORD * word, token < tokens ? mask : 0);
+      store_words(to + token * width / PER_WORD + word, words, mask);
     }
 }
 
-// [pairs of tokens, columns], with zeros beyond the tokens and the width.
-void pair_rows(const bf16* from, Index step, Index tokens, Index padded, Index width, Index columns, Word* to) {
-  for (Index token = 0; token < padded; token += 2)
-    for (Index column = 0; column < columns; column += 16) {
-      auto row = [&](Index at) { return load(from + at * step + column, at < tokens ? first(width - column) : 0); };
-      _mm512_mask_storeu_epi32(to + token / 2 * columns + column, first(columns - column),
-                               paired(row(token), row(token + 1)));
+// [words of tokens, columns], with zeros beyond the tokens and the width.
+void pack_rows(const Value* from, Index step, Index tokens, Index padded, Index width, Index columns, Word* to) {
+  for (Index token = 0; token < padded; token += PER_WORD)
+    for (Index column = 0; column < columns; column += LANES) {
+      auto row = [&](int part) {
+        return load(from + (token + part) * step + column, token + part < tokens ? first(width - column) : 0);
+      };
+      store_words(to + token / PER_WORD * columns + column, packed_from(row), first(columns - column));
     }
 }
 
-// [pairs of channels, QUERIES].
-void to_lanes(const bf16* from, Index step, Index tokens, Index width, Word* to) {
-  for (Index token = 0; token < QUERIES; token += 16)
-    for (Index word = 0; word < width / 2; word += 16) {
-      Words rows[16];
-      UNROLLED for (int i = 0; i < 16; i++) rows[i] = _mm512_maskz_loadu_epi32(
-          token + i < tokens ? first(width / 2 - word) : 0, from + (token + i) * step + 2 * word);
+// [words of channels, QUERIES].
+void to_lanes(const Value* from, Index step, Index tokens, Index width, Word* to) {
+  for (Index token = 0; token < QUERIES; token += LANES)
+    for (Index word = 0; word < width / PER_WORD; word += LANES) {
+      Words rows[LANES];
+      UNROLLED for (int i = 0; i < LANES; i++) rows[i] =
+          load_words(from + (token + i) * step + PER_WORD * word, token + i < tokens ? first(width / PER_WORD - word) : 0);
       transpose(rows);
-      UNROLLED for (int i = 0; i < 16; i++)
-        if (word + i < width / 2) _mm512_store_si512(to + (word + i) * QUERIES + token, rows[i]);
+      UNROLLED for (int i = 0; i < LANES; i++)
+        if (word + i < width / PER_WORD) store_words(to + (word + i) * QUERIES + token, rows[i]);
     }
 }
 
 // From [width, QUERIES], with a factor for each query.
-void from_lanes(const float* from, const Floats* factors, Index tokens, Index width, bf16* to, Index step) {
-  for (Index token = 0; token < tokens; token += 16)
-    for (Index column = 0; column < width; column += 16) {
-      Words rows[16];
-      UNROLLED for (int i = 0; i < 16; i++) rows[i] =
-          (Words)(load(from + (column + i) * QUERIES + token, column + i < width ? 0xffff : 0) * factors[token / 16]);
+void from_lanes(const float* from, const Floats* factors, Index tokens, Index width, Value* to, Index step) {
+  for (Index token = 0; token < tokens; token += LANES)
+    for (Index column = 0; column < width; column += LANES) {
+      Words rows[LANES];
+      UNROLLED for (int i = 0; i < LANES; i++) rows[i] =
+          (Words)(load(from + (column + i) * QUERIES + token, column + i < width ? WHOLE : 0) * factors[token / LANES]);
       transpose(rows);
-      UNROLLED for (int i = 0; i < 16; i++)
+      UNROLLED for (int i = 0; i < LANES; i++)
         store(to + (token + i) * step + column, (Floats)rows[i], token + i < tokens ? first(width - column) : 0);
     }
 }
@@ -94,13 +93,13 @@ void start_scores(const Problem& p, Index head, float* to) {
     to[key] = key >= p.keys ? -INFINITY : p.bias ? p.bias[head / p.heads * p.keys + key] / p.scale() : 0;
 }
 
-// totals[width, QUERIES] = totals · kept + rowsᵀ · weights, over pairs of keys.
+// totals[width, QUERIES] = totals · kept + rowsᵀ · weights, over words of keys.
 INLINE void mix(float* totals, const Floats* kept, const Word* rows, const Word* weights, Index keys, Index width) {
   for (Index column = 0; column < width; column += ROWS) {
     Floats sums[ROWS][VECTORS];
-    EACH_SUM(VECTORS) sums[row][v] = load(totals + (column + row) * QUERIES + 16 * v) * kept[v];
-    multiply(sums, rows + column, 1, width, weights, QUERIES, keys / 2);
-    EACH_SUM(VECTORS) store(totals + (column + row) * QUERIES + 16 * v, sums[row][v]);
+    EACH_SUM(VECTORS) sums[row][v] = load(totals + (column + row) * QUERIES + LANES * v) * kept[v];
+    multiply(sums, rows + column, 1, width, weights, QUERIES, keys / PER_WORD);
+    EACH_SUM(VECTORS) store(totals + (column + row) * QUERIES + LANES * v, sums[row][v]);
   }
 }
 
@@ -111,9 +110,9 @@ struct Forward {
   float *starts, *scores, *totals;
 
   Forward(const Problem& p, Arena& arena) : p(p) {
-    keys = arena.take<Word>(padded * p.width / 2), values = arena.take<Word>(padded * p.width / 2);
-    queries = arena.take<Word>(QUERIES * p.width / 2), weights = arena.take<Word>(QUERIES * KEYS / 2);
-    starts = arena.take<float>(padded), scores = arena.take<float>(QUERIES * KEYS);
+    keys = arena.take<Word>(padded * p.width / PER_WORD), values = arena.take<Word>(padded * p.width / PER_WORD);
+    queries = arena.take<Word>(QUERIES * p.width / PER_WORD), starts = arena.take<float>(padded);
+    weights = (Word*)(scores = arena.take<float>(QUERIES * KEYS));  // Each is written behind what has been read.
     totals = arena.take<float>(QUERIES * p.width);
   }
 
@@ -121,7 +120,7 @@ struct Forward {
     const Index width = p.width, count = std::min<Index>(QUERIES, p.queries - query);
     if (head != packed_head) {
       copy_rows(p.at(p.key, head, 0), p.key.token_step, p.keys, padded, width, keys);
-      pair_rows(p.at(p.value, head, 0), p.value.token_step, p.keys, padded, width, width, values);
+      pack_rows(p.at(p.value, head, 0), p.value.token_step, p.keys, padded, width, width, values);
       start_scores(p, packed_head = head, starts);
     }
     to_lanes(p.at(p.query, head, query), p.query.token_step, count, width, queries);
@@ -136,26 +135,26 @@ struct Forward {
       for (Index key = 0; key < block; key += ROWS) {
         Floats sums[ROWS][VECTORS];
         EACH_SUM(VECTORS) sums[row][v] = all(starts[start + key + row]);
-        multiply(sums, keys + (start + key) * width / 2, width / 2, 1, queries, QUERIES, width / 2);
+        multiply(sums, keys + (start + key) * width / PER_WORD, width / PER_WORD, 1, queries, QUERIES, width / PER_WORD);
         EACH_SUM(VECTORS) {
           highest[v] = larger(highest[v], sums[row][v]);
-          store(scores + (key + row) * QUERIES + 16 * v, sums[row][v]);
+          store(scores + (key + row) * QUERIES + LANES * v, sums[row][v]);
         }
       }
       EACH_VECTOR kept[v] = power_of_two((peak[v] - highest[v]) * scale), peak[v] = highest[v];
       // The polynomial is not quite 1 at 0, and that would add up over the blocks.
-      EACH_VECTOR kept[v] /= power_of_two(all(0)), mass[v] *= kept[v], highest[v] *= scale;
-      for (Index key = 0; key < block; key += 2) EACH_VECTOR {
-          Floats even = power_of_two(load(scores + key * QUERIES + 16 * v) * scale - highest[v]);
-          Floats odd = power_of_two(load(scores + (key + 1) * QUERIES + 16 * v) * scale - highest[v]);
-          mass[v] += even + odd;
-          _mm512_store_si512(weights + key / 2 * QUERIES + 16 * v, paired(even, odd));
+      EACH_VECTOR kept[v] /= power_of_two(all(0)), mass[v] *= kept[v];
+      for (Index key = 0; key < block; key += PER_WORD) EACH_VECTOR {
+          Floats parts[PER_WORD];
+          EACH_PART parts[part] = power_of_two((load(scores + (key + part) * QUERIES + LANES * v) - peak[v]) * scale);
+          mass[v] += PER_WORD > 1 ? parts[0] + parts[PER_WORD - 1] : parts[0];
+          store_words(weights + key / PER_WORD * QUERIES + LANES * v, packed(parts));
         }
-      mix(totals, kept, values + start / 2 * width, weights, block, width);
+      mix(totals, kept, values + start / PER_WORD * width, weights, block, width);
     }
     float* log_sums = p.log_sums ? p.log_sums + head * round_up(p.queries, QUERIES) + query : nullptr;
     for (int i = 0; log_sums && i < QUERIES; i++)
-      log_sums[i] = peak[i / 16][i % 16] * scale + std::log2(std::max(mass[i / 16][i % 16], 1e-30f));
+      log_sums[i] = peak[i / LANES][i % LANES] * scale + std::log2(std::max(mass[i / LANES][i % LANES], 1e-30f));
     EACH_VECTOR mass[v] = 1.0f / larger(all(1e-30f), mass[v]);  // A query that sees no key gets zeros.
     from_lanes(totals, mass, count, width, p.at(p.output, head, query), p.output.token_step);
   }
@@ -164,55 +163,56 @@ struct Forward {
 // One thread takes a whole head, so the order of its sums never varies.
 struct Backward {
   const Problem& p;
-  Index padded = round_up(p.keys, ROWS), columns = round_up(p.width, 16);
-  Word *keys, *values, *key_pairs, *queries, *gradients, *query_pairs, *gradient_pairs, *slope_pairs;
-  bf16 *weights, *slopes;
+  Index padded = round_up(p.keys, ROWS), columns = round_up(p.width, LANES);
+  Word *keys, *values, *key_words, *queries, *gradients, *query_words, *gradient_words, *slope_words;
+  Value *weights, *slopes;
   float *starts, *chances, *query_totals, *key_totals, *value_totals;
 
   Backward(const Problem& p, Arena& arena) : p(p) {
-    for (Word** each : {&keys, &values, &key_pairs}) *each = arena.take<Word>(padded * p.width / 2);
-    for (Word** each : {&queries, &gradients, &query_pairs, &gradient_pairs})
-      *each = arena.take<Word>(QUERIES * columns / 2);
-    for (bf16** each : {&weights, &slopes}) *each = arena.take<bf16>(KEYS * QUERIES);
+    for (Word** each : {&keys, &values, &key_words}) *each = arena.take<Word>(padded * p.width / PER_WORD);
+    for (Word** each : {&queries, &gradients, &query_words, &gradient_words})
+      *each = arena.take<Word>(QUERIES * columns / PER_WORD);
+    for (Value** each : {&weights, &slopes}) *each = arena.take<Value>(KEYS * QUERIES);
     for (float** each : {&key_totals, &value_totals}) *each = arena.take<float>(padded * columns);
-    slope_pairs = arena.take<Word>(KEYS * QUERIES / 2), query_totals = arena.take<float>(QUERIES * p.width);
+    slope_words = arena.take<Word>(KEYS * QUERIES / PER_WORD), query_totals = arena.take<float>(QUERIES * p.width);
     starts = arena.take<float>(padded), chances = arena.take<float>(ROWS * QUERIES);
   }
 
   template <int N>
-  void add_columns(float* totals, const bf16* factors, const Word* rows, Index block) {
+  void add_columns(float* totals, const Value* factors, const Word* rows, Index block) {
     for (Index key = 0; key < block; key += ROWS) {
       Floats sums[ROWS][N];
-      EACH_SUM(N) sums[row][v] = load(totals + (key + row) * columns + 16 * v);
-      multiply(sums, (const Word*)(factors + key * QUERIES), QUERIES / 2, 1, rows, columns, QUERIES / 2);
-      EACH_SUM(N) store(totals + (key + row) * columns + 16 * v, sums[row][v]);
+      EACH_SUM(N) sums[row][v] = load(totals + (key + row) * columns + LANES * v);
+      multiply(sums, (const Word*)(factors + key * QUERIES), QUERIES / PER_WORD, 1, rows, columns, QUERIES / PER_WORD);
+      EACH_SUM(N) store(totals + (key + row) * columns + LANES * v, sums[row][v]);
     }
   }
 
-  // totals[keys, columns] += factors[keys, QUERIES] · rows, over pairs of queries.
-  void add(float* totals, const bf16* factors, const Word* rows, Index block) {
+  // totals[keys, columns] += factors[keys, QUERIES] · rows, over words of queries.
+  void add(float* totals, const Value* factors, const Word* rows, Index block) {
+    constexpr int MOST = REGISTERS == 32 ? 5 : 3;
     constexpr decltype(&Backward::add_columns<1>) ways[] = {
         &Backward::add_columns<1>, &Backward::add_columns<2>, &Backward::add_columns<3>, &Backward::add_columns<4>,
         &Backward::add_columns<5>};
-    for (Index column = 0, vectors; column < columns; column += 16 * vectors) {
-      vectors = columns - column > 80 ? 4 : (columns - column) / 16;
+    for (Index column = 0, vectors; column < columns; column += LANES * vectors) {
+      vectors = columns - column > MOST * LANES ? VECTORS : (columns - column) / LANES;
       (this->*ways[vectors - 1])(totals + column, factors, rows + column, block);
     }
   }
 
   void run_queries(Index head, Index query) {
     const Index width = p.width, count = std::min<Index>(QUERIES, p.queries - query);
-    const bf16 *own = p.at(p.query, head, query), *gradient = p.at(p.output_gradient, head, query);
+    const Value *own = p.at(p.query, head, query), *gradient = p.at(p.output_gradient, head, query);
     to_lanes(p.at(p.output, head, query), p.output.token_step, count, width, queries);
     to_lanes(gradient, p.output_gradient.token_step, count, width, gradients);
     Floats expected[VECTORS] = {}, log_sums[VECTORS], factors[VECTORS];
-    for (Index word = 0; word < width / 2; word++) EACH_VECTOR expected[v] =
+    for (Index word = 0; word < width / PER_WORD; word++) EACH_VECTOR expected[v] =
         dot(expected[v], ((Words*)queries)[word * VECTORS + v], ((Words*)gradients)[word * VECTORS + v]);
-    EACH_VECTOR log_sums[v] = load(p.log_sums + head * round_up(p.queries, QUERIES) + query + 16 * v);
+    EACH_VECTOR log_sums[v] = load(p.log_sums + head * round_up(p.queries, QUERIES) + query + LANES * v);
     EACH_VECTOR factors[v] = all(1);
     to_lanes(own, p.query.token_step, count, width, queries);
-    pair_rows(own, p.query.token_step, count, QUERIES, width, columns, query_pairs);
-    pair_rows(gradient, p.output_gradient.token_step, count, QUERIES, width, columns, gradient_pairs);
+    pack_rows(own, p.query.token_step, count, QUERIES, width, columns, query_words);
+    pack_rows(gradient, p.output_gradient.token_step, count, QUERIES, width, columns, gradient_words);
     std::fill_n(query_totals, QUERIES * width, 0.0f);
     const float scale = p.scale() * LOG2_E;
     for (Index start = 0; start < padded; start += KEYS) {
@@ -220,22 +220,24 @@ struct Backward {
       for (Index key = 0; key < block; key += ROWS) {
         Floats sums[ROWS][VECTORS];
         EACH_SUM(VECTORS) sums[row][v] = all(starts[start + key + row]);
-        multiply(sums, keys + (start + key) * width / 2, width / 2, 1, queries, QUERIES, width / 2);
+        multiply(sums, keys + (start + key) * width / PER_WORD, width / PER_WORD, 1, queries, QUERIES, width / PER_WORD);
         EACH_SUM(VECTORS) {
           Floats chance = power_of_two(sums[row][v] * scale - log_sums[v]);
-          store(chances + row * QUERIES + 16 * v, chance), store(weights + (key + row) * QUERIES + 16 * v, chance);
+          store(chances + row * QUERIES + LANES * v, chance), store(weights + (key + row) * QUERIES + LANES * v, chance);
           sums[row][v] = -expected[v];
         }
-        multiply(sums, values + (start + key) * width / 2, width / 2, 1, gradients, QUERIES, width / 2);
+        multiply(sums, values + (start + key) * width / PER_WORD, width / PER_WORD, 1, gradients, QUERIES, width / PER_WORD);
         EACH_SUM(VECTORS) {
-          sums[row][v] *= load(chances + row * QUERIES + 16 * v);
-          store(slopes + (key + row) * QUERIES + 16 * v, sums[row][v]);
-          if (row % 2) ((Words*)slope_pairs)[(key + row) / 2 * VECTORS + v] = paired(sums[row - 1][v], sums[row][v]);
+          sums[row][v] *= load(chances + row * QUERIES + LANES * v);
+          store(slopes + (key + row) * QUERIES + LANES * v, sums[row][v]);
+          if ((row + 1) % PER_WORD == 0)
+            ((Words*)slope_words)[(key + row) / PER_WORD * VECTORS + v] =
+                packed_from([&](int part) { return sums[row + 1 - PER_WORD + part][v]; });
         }
       }
-      mix(query_totals, factors, key_pairs + start / 2 * width, slope_pairs, block, width);
-      add(key_totals + start * columns, slopes, query_pairs, block);
-      add(value_totals + start * columns, weights, gradient_pairs, block);
+      mix(query_totals, factors, key_words + start / PER_WORD * width, slope_words, block, width);
+      add(key_totals + start * columns, slopes, query_words, block);
+      add(value_totals + start * columns, weights, gradient_words, block);
     }
     EACH_VECTOR factors[v] = all(p.scale());
     from_lanes(query_totals, factors, count, width, p.at(p.query_gradient, head, query), p.query_gradient.token_step);
@@ -244,12 +246,12 @@ struct Backward {
   void run(Index head) {
     copy_rows(p.at(p.key, head, 0), p.key.token_step, p.keys, padded, p.width, keys);
     copy_rows(p.at(p.value, head, 0), p.value.token_step, p.keys, padded, p.width, values);
-    pair_rows(p.at(p.key, head, 0), p.key.token_step, p.keys, padded, p.width, p.width, key_pairs);
+    pack_rows(p.at(p.key, head, 0), p.key.token_step, p.keys, padded, p.width, p.width, key_words);
     start_scores(p, head, starts);
     std::fill_n(key_totals, padded * columns, 0.0f), std::fill_n(value_totals, padded * columns, 0.0f);
     for (Index query = 0; query < p.queries; query += QUERIES) run_queries(head, query);
     for (Index key = 0; key < p.keys; key++)
-      for (Index column = 0; column < columns; column += 16) {
+      for (Index column = 0; column < columns; column += LANES) {
         Index at = key * columns + column;
         store(p.at(p.key_gradient, head, key) + column, load(key_totals + at) * p.scale(), first(p.width - column));
         store(p.at(p.value_gradient, head, key) + column, load(value_totals + at), first(p.width - column));

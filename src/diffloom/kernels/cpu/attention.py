@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from diffloom.kernels.cpu import library
+from diffloom.kernels.cpu.arguments import Attention, Operand
 
-_QUERIES_AT_ONCE = 64
+_MOST_PADDING = 64
 
 
 def takes(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> bool:
@@ -29,8 +30,8 @@ def _dense_rows(tensor: Tensor) -> Tensor:
 
 def _run(kernel: str, bias: Tensor | None, log_sums: Tensor, *operands: Tensor) -> None:
     (batch, queries, heads, width), keys = operands[0].shape, operands[1].shape[1]
-    described = [field for each in operands for field in (each, *each.stride()[:3])]
-    library.run(kernel, batch, heads, queries, keys, width, bias, log_sums, *described)
+    described = (Operand(each, *each.stride()[:3]) for each in operands)
+    library.run(kernel, operands[0].dtype, Attention(batch, heads, queries, keys, width, bias, log_sums, *described))
 
 
 class _Attention(torch.autograd.Function):
@@ -38,7 +39,7 @@ class _Attention(torch.autograd.Function):
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None) -> Tensor:
         batch, queries, heads, _ = query.shape
         output = query.new_empty(query.shape)
-        log_sums = query.new_empty(batch, heads, queries + -queries % _QUERIES_AT_ONCE, dtype=torch.float32)
+        log_sums = query.new_empty(batch, heads, queries + _MOST_PADDING, dtype=torch.float32)
         _run("attend", bias, log_sums, query, key, value, output)
         ctx.save_for_backward(bias, log_sums, query, key, value, output)
         return output

@@ -6,17 +6,30 @@ namespace linear_attention {
 constexpr int WIDTH = 32, TOKENS = 32;
 constexpr float EPS = 1e-15f;
 
-struct Row {
-  __m512_u low, high;  // Unaligned, since torch hands over states.
+constexpr int VECTORS = WIDTH / LANES, AT_ONCE = REGISTERS / 2 / VECTORS;  // So many rows fill half of the registers.
+using Unaligned = float __attribute__((vector_size(4 * LANES), aligned(4)));  // As torch hands over states.
 
-  static INLINE Row at(const bf16* from) { return {load(from), load(from + 16)}; }
-  INLINE void put(bf16* to) const { store(to, low), store(to + 16, high); }
+struct Row {
+  Unaligned parts[VECTORS];
+
+  template <class Part>
+  static INLINE Row of(Part part) {
+    Row row;
+    UNROLLED for (int v = 0; v < VECTORS; v++) row.parts[v] = part(v);
+    return row;
+  }
+  static INLINE Row at(const Value* from) { return of([&](int v) { return load(from + LANES * v); }); }
+  INLINE void put(Value* to) const { UNROLLED for (int v = 0; v < VECTORS; v++) store(to + LANES * v, parts[v]); }
   INLINE float operator[](int i) const { return ((const float*)this)[i]; }
-  INLINE Row operator*(float factor) const { return {low * factor, high * factor}; }
-  INLINE Row operator+(const Row& other) const { return {low + other.low, high + other.high}; }
-  INLINE float dot(const Row& other) const { return sum(low * other.low + high * other.high); }
-  INLINE Row relu() const { return {larger(all(0), low), larger(all(0), high)}; }
-  INLINE Row where_positive(const Row& other) const { return {other.low > 0 ? low : 0, other.high > 0 ? high : 0}; }
+  INLINE Row operator*(float factor) const { return of([&](int v) { return parts[v] * factor; }); }
+  INLINE Row operator+(const Row& other) const { return of([&](int v) { return parts[v] + other.parts[v]; }); }
+  INLINE Row relu() const { return of([&](int v) { return larger(all(0), parts[v]); }); }
+  INLINE Row where_positive(const Row& other) const { return of([&](int v) { return other.parts[v] > 0 ? parts[v] : 0; }); }
+  INLINE float dot(const Row& other) const {
+    Floats total = all(0);
+    UNROLLED for (int v = 0; v < VECTORS; v++) total += parts[v] * other.parts[v];
+    return sum(total);
+  }
 };
 
 struct State {
@@ -24,16 +37,18 @@ struct State {
   Row keys;
 
   INLINE Row mix(const Row& weights) const {
-    Row sums[4] = {};
-    UNROLLED for (int i = 0; i < WIDTH; i++) sums[i % 4] = sums[i % 4] + values[i] * weights[i];
-    return sums[0] + sums[1] + (sums[2] + sums[3]);
+    Row sums[AT_ONCE] = {};
+    UNROLLED for (int i = 0; i < WIDTH; i++) sums[i % AT_ONCE] = sums[i % AT_ONCE] + values[i] * weights[i];
+    UNROLLED for (int i = 1; i < AT_ONCE; i++) sums[0] = sums[0] + sums[i];
+    return sums[0];
   }
 
   void add(const Row* left, const Row* right, Index count) {
-    for (int start = 0; start < WIDTH; start += 8) {
-      Row sums[8] = {};
-      for (Index t = 0; t < count; t++) UNROLLED for (int i = 0; i < 8; i++) sums[i] = sums[i] + right[t] * left[t][start + i];
-      UNROLLED for (int i = 0; i < 8; i++) values[start + i] = values[start + i] + sums[i];
+    for (int start = 0; start < WIDTH; start += AT_ONCE) {
+      Row sums[AT_ONCE] = {};
+      for (Index t = 0; t < count; t++)
+        UNROLLED for (int i = 0; i < AT_ONCE; i++) sums[i] = sums[i] + right[t] * left[t][start + i];
+      UNROLLED for (int i = 0; i < AT_ONCE; i++) values[start + i] = values[start + i] + sums[i];
     }
   }
 
@@ -48,10 +63,10 @@ struct State {
 // Tokens are dense [batch, tokens, heads, WIDTH], and states [batch, heads, WIDTH + 1, WIDTH].
 struct Problem {
   Index batch, tokens, heads;
-  const bf16 *first, *second;
+  const Value *first, *second;
   const State* state;
   State* state_result;
-  bf16 *first_result, *second_result;
+  Value *first_result, *second_result;
 
   Index at(Index head, Index token) const { return ((head / heads * tokens + token) * heads + head % heads) * WIDTH; }
 };

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from diffloom.kernels.cpu import library
+from diffloom.kernels.cpu.arguments import LinearAttention
 
 _WIDTH = 32
 
@@ -20,28 +21,40 @@ def attend(query: Tensor, key: Tensor, value: Tensor, total: Callable[[Tensor], 
     return _Reading.apply(query.contiguous(), state.contiguous())
 
 
+def _run(kernel: str, first: Tensor, **others: Tensor) -> None:
+    batch, tokens, heads, _ = first.shape
+    library.run(f"{kernel}_state", first.dtype, LinearAttention(batch, tokens, heads, first, **others))
+
+
 class _Summary(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, key: Tensor, value: Tensor) -> Tensor:
         ctx.save_for_backward(key, value)
         state = key.new_empty(len(key), key.shape[2], _WIDTH + 1, _WIDTH, dtype=torch.float32)
-        library.run("summarise_state", *key.shape[:3], key, value, None, state)
+        _run("summarise", key, second=value, state_result=state)
         return state
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, ...]:
         key, value = ctx.saved_tensors
-        gradients = torch.empty_like(key), torch.empty_like(value)
-        library.run("summarise_backward_state", *key.shape[:3], key, value, gradient.contiguous(), None, *gradients)
-        return gradients
+        of_key, of_value = torch.empty_like(key), torch.empty_like(value)
+        _run(
+            "summarise_backward",
+            key,
+            second=value,
+            state=gradient.contiguous(),
+            first_result=of_key,
+            second_result=of_value,
+        )
+        return of_key, of_value
 
 
 class _Reading(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, query: Tensor, state: Tensor) -> Tensor:
         ctx.save_for_backward(query, state)
-        library.run("read_state", *query.shape[:3], query, None, state, None, output := torch.empty_like(query))
+        _run("read", query, state=state, first_result=(output := torch.empty_like(query)))
         return output
 
     @staticmethod
@@ -49,5 +62,12 @@ class _Reading(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, ...]:
         query, state = ctx.saved_tensors
         of_query, of_state = torch.empty_like(query), torch.empty_like(state)
-        library.run("read_backward_state", *query.shape[:3], query, gradient.contiguous(), state, of_state, of_query)
+        _run(
+            "read_backward",
+            query,
+            second=gradient.contiguous(),
+            state=state,
+            state_result=of_state,
+            first_result=of_query,
+        )
         return of_query, of_state

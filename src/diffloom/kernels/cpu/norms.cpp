@@ -9,27 +9,22 @@ constexpr Index PIXELS_AT_ONCE = 256;
 struct RootMeanSquare {
   Index rows, tokens, heads, width;
   double eps;
-  const bf16 *input, *weight, *bias;  // The last two may be null.
+  const Value *input, *weight, *bias;  // The last two may be null.
   const float* turns;                 // For each token and pair of channels, a cosine and a sine; or null.
-  const bf16* gradient;               // With the output's gradient, the result is the input's.
-  bf16* result;
+  const Value* gradient;               // With the output's gradient, the result is the input's.
+  Value* result;
 };
 
 // Over [batch, pixels, channels], followed by a SiLU.
 struct Groups {
   Index batch, pixels, channels, groups;
   double eps;
-  const bf16 *input, *weight, *bias;
-  bf16* result;
+  const Value *input, *weight, *bias;
+  Value* result;
 };
 
-INLINE Floats rotated(Floats pairs, Floats turns, float direction) {
-  const Floats crossed = _mm512_permute_ps(pairs, 0xb1) * _mm512_movehdup_ps(turns) * direction;
-  return _mm512_fmaddsub_ps(pairs, _mm512_moveldup_ps(turns), crossed);
-}
-
 #define EACH_PIECE(width) \
-  for (Index i = 0; i < (width); i += 16) \
+  for (Index i = 0; i < (width); i += LANES) \
     if (const Mask mask = first((width) - i); true)
 
 void normalise_row(const RootMeanSquare p, Index row) {
@@ -57,7 +52,7 @@ void normalise_row(const RootMeanSquare p, Index row) {
 }
 
 // For some pixels, each channel's mean and then its summed squared deviation, which a large mean cannot swamp.
-void measure(const bf16* input, Index pixels, Index channels, float* moments) {
+void measure(const Value* input, Index pixels, Index channels, float* moments) {
   float* squares = moments + channels;
   std::fill_n(moments, 2 * channels, 0.0f);
   for (Index pixel = 0; pixel < pixels; pixel++) EACH_PIECE(channels) {
@@ -71,7 +66,7 @@ void measure(const bf16* input, Index pixels, Index channels, float* moments) {
   }
 }
 
-INLINE float widened(bf16 value) { return load(&value, 1)[0]; }
+INLINE float widened(Value value) { return load(&value, 1)[0]; }
 
 }  // namespace norms
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from diffloom.kernels.cpu import library
+from diffloom.kernels.cpu.arguments import Groups, RootMeanSquare
 
 
 def takes(states: Tensor, width: int, *weights: Tensor | None) -> bool:
@@ -24,9 +25,10 @@ def rms_norm(states: Tensor, weight: Tensor | None, bias: Tensor | None, eps: fl
 
 
 def _run(states: Tensor, weight: Any, bias: Any, rope: Any, gradient: Tensor | None, eps: float) -> Tensor:
-    sizes = states.shape[:-1].numel(), *((1, 1) if rope is None else states.shape[1:3]), states.shape[-1]
+    tokens, heads = (1, 1) if rope is None else states.shape[1:3]
+    sizes = states.shape[:-1].numel(), tokens, heads, states.shape[-1]
     result = states.new_empty(states.shape)
-    library.run("rms_norm", *sizes, float(eps), states, weight, bias, rope, gradient, result)
+    library.run("rms_norm", states.dtype, RootMeanSquare(*sizes, eps, states, weight, bias, rope, gradient, result))
     return result
 
 
@@ -48,5 +50,6 @@ def group_norm_and_silu(picture: Tensor, norm: nn.GroupNorm) -> Tensor:
     """It records no gradient."""
     pixels = picture.movedim(1, -1).contiguous()
     sizes, result = (len(picture), picture.shape[2:].numel(), picture.shape[1]), torch.empty_like(pixels)
-    library.run("group_norm_and_silu", *sizes, norm.num_groups, float(norm.eps), pixels, norm.weight, norm.bias, result)
+    arguments = Groups(*sizes, norm.num_groups, norm.eps, pixels, norm.weight, norm.bias, result)
+    library.run("group_norm_and_silu", picture.dtype, arguments)
     return result.movedim(-1, 1)

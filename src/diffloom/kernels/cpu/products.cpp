@@ -1,56 +1,28 @@
-// Linear layers and convolutions on channels-last pictures, in bf16 or int8.
-// Each lane is an output channel. bf16 weights are laid out for that piece by piece, and so stay as stock has them.
+// Linear layers and convolutions on channels-last pictures, in fp32, bf16 or int8.
+// Each lane is an output channel. Plain weights are laid out for that piece by piece, and so stay as stock has them.
 // The order of each sum is fixed, so a result depends on neither the batch nor the threads.
-#include <omp.h>
-
 #include <atomic>
 
+#include "integers.h"
 #include "panels.h"
 
 namespace products {
 
 using namespace panels;
 
-constexpr Index MOST_STEPS = 1024, MOST_ROWS = 1536, FEWEST_ROWS = 192;  // A panel and its sums fit the L2 cache.
+constexpr Index MOST_STEPS = 64 * LANES, MOST_ROWS = 1536, FEWEST_ROWS = 192;  // A panel and its sums fit the L2 cache.
 
 struct Problem {
   Index batch, height, width, channels, outputs;
-  Index side, stride;  // Of the square kernel, which is padded by side / 2.
-  Index doubles;       // Whether each pixel is first repeated 2×2.
-  Index adds;          // Whether the output is added to.
-  const bf16* input;
-  const bf16* bias;  // Or null.
-  bf16* output;
-  const void* weight;
-  Index output_step, tap_step, channel_step;  // Of bf16 weights. The first or the last is 1.
-  const float* scales;                        // Of int8 weights, which are [panels, taps, words, PANEL].
+  const Value *input, *bias;  // The bias may be null.
+  Value* output;
+  Weights weights;
+  Index side, stride;   // Of the square kernel, which is padded by side / 2.
+  Index doubles;        // Whether each pixel is first repeated 2×2.
+  Index adds;           // Whether the output is added to.
+  const float* scales;  // Of int8 weights, which are [panels, taps, words, PANEL].
   const int32_t* weight_sums;
 };
-
-struct Range {
-  float step;
-  int32_t zero;
-};
-
-void quantize(const bf16* from, Index channels, Range range, uint8_t* to) {
-  const float factor = 1 / range.step, middle = range.zero + 0.5f;
-  for (Index c = 0; c < channels; c += 16) {
-    Words codes = _mm512_cvttps_epi32(load(from + c, first(channels - c)) * factor + middle);
-    _mm_mask_storeu_epi8(to + c, first(round_up(channels, 4) - c), _mm512_cvtusepi32_epi8(codes));
-  }
-}
-
-// The lowest and the highest of zero and some values. A NaN among them makes the first one NaN.
-std::pair<float, float> extremes(const bf16* from, Index count) {
-  Floats low = all(0), high = all(1e-12f);
-  Mask is_nan = 0;
-  for (Index i = 0; i < count; i += 16) {
-    Floats values = load(from + i, first(count - i));
-    low = _mm512_min_ps(low, values), high = larger(high, values);
-    is_nan |= _mm512_cmp_ps_mask(values, values, _CMP_UNORD_Q);
-  }
-  return {is_nan ? NAN : _mm512_reduce_min_ps(low), _mm512_reduce_max_ps(high)};
-}
 
 template <bool INT8>
 struct Product {
@@ -59,7 +31,7 @@ struct Product {
   const Index side = p.doubles ? 2 : p.side, phases = p.doubles ? 4 : 1;
   const Index height = (p.height - 1) / p.stride + 1, width = (p.width - 1) / p.stride + 1;
   const Index rows = p.batch * height * width, pixels = p.batch * p.height * p.width;
-  const Index words = INT8 ? round_up(p.channels, 4) / 4 : p.channels / 2, steps = side * side * words;
+  const Index words = INT8 ? round_up(p.channels, 4) / 4 : p.channels / PER_WORD, steps = side * side * words;
   const Index steps_at_once = (steps - 1) / ((steps - 1) / MOST_STEPS + 1) + 1;
   Word *input, *blanks, *laid_out;
   Words* partial_sums;
@@ -71,7 +43,7 @@ struct Product {
     blanks = arena.take<Word>(p.batch * side * words), ranges = arena.take<Range>(INT8 * (side == 1 ? pixels : p.batch));
     line_extremes = arena.take<std::pair<float, float>>(p.batch * p.height);
     laid_out = arena.take<Word>(!INT8 * threads * MOST_STEPS * PANEL);
-    partial_sums = arena.take<Words>(threads * MOST_ROWS * PANEL / 16);
+    partial_sums = arena.take<Words>(threads * MOST_ROWS * PANEL / LANES);
   }
 
   void quantize_by_token() {
@@ -105,42 +77,48 @@ struct Product {
                (uint8_t*)(input + pixel * words));
   }
 
-  // Up to 16 words of one output channel at one tap.
-  INLINE Words weight_words(const bf16* from, Index tap, Index phase, Mask mask) const {
-    if (!p.doubles) return _mm512_maskz_loadu_epi32(mask, from + tap * p.tap_step);
-    Floats even = all(0), odd = all(0);
+  // A vector's words of one output channel at one tap.
+  template <class T>
+  INLINE Words weight_words(const T* from, Index tap, Index phase, Mask mask) const {
+    auto at = [&](Index own) { return PER_WORD > 1 ? load_words(from + own * p.weights.tap_step, mask) : (Words)load(from + own * p.weights.tap_step, mask); };
+    if (!p.doubles) return at(tap);
+    Floats parts[PER_WORD] = {};
     for (Index y = 0; y < 3; y++)
       for (Index x = 0; x < 3; x++)
         if ((y + 1 - phase / 2) / 2 == tap / 2 && (x + 1 - phase % 2) / 2 == tap % 2) {
-          Words pairs = _mm512_maskz_loadu_epi32(mask, from + (3 * y + x) * p.tap_step);
-          even += (Floats)_mm512_slli_epi32(pairs, 16), odd += (Floats)(pairs & _mm512_set1_epi32(0xffff0000));
+          const Words own = at(3 * y + x);
+          EACH_PART parts[part] += part_of(own, part);
         }
-    return paired(even, odd);
+    return packed(parts);
   }
 
-  void lay_out(Index output, Index columns, Index phase, Index tap, Index word, Index count, Word* to) const {
-    const bf16* from = (const bf16*)p.weight + output * p.output_step + 2 * word * p.channel_step;
-    if (p.channel_step != 1) {
-      from += tap * p.tap_step;
-      for (Index i = 0; i < count; i++, from += 2 * p.channel_step)
-        for (Index c = 0; c < columns; c += 16) {
-          __builtin_prefetch(from + (16 + c / 16 % 2) * p.channel_step + c / 32 * 32);
-          Mask mask = first(columns - c);
-          _mm512_store_si512(to + i * PANEL + c, paired(load(from + c, mask), load(from + p.channel_step + c, mask)));
+  template <class T>
+  __attribute__((flatten)) void lay_out(const T* weight, Index output, Index columns, Index phase, Index tap, Index word,
+                                        Index count, Word* to) const {
+    constexpr Index LINE = 64 / sizeof(T);
+    const T* from = weight + output * p.weights.output_step + PER_WORD * word * p.weights.channel_step;
+    if (p.weights.channel_step != 1) {
+      from += tap * p.weights.tap_step;
+      for (Index i = 0; i < count; i++, from += PER_WORD * p.weights.channel_step)
+        for (Index c = 0; c < round_up(columns, 16); c += LANES) {
+          __builtin_prefetch(from + (16 + c / 16 % PER_WORD) * p.weights.channel_step + c / LINE * LINE);
+          const Mask mask = first(columns - c);
+          store_words(to + place_in_panel(MOST_STEPS, i, c),
+                      packed_from([&](int part) { return load(from + part * p.weights.channel_step + c, mask); }));
         }
       return;
     }
-    for (Index c = 0; c < columns; c += 16)
-      for (Index start = 0; start < count; start += 16) {
-        Words square[16];
-        UNROLLED for (int i = 0; i < 16; i++) {
-          const bf16* own = from + (c + i) * p.output_step + 2 * start;
-          __builtin_prefetch(own + tap * p.tap_step + 128);
+    for (Index c = 0; c < round_up(columns, 16); c += LANES)
+      for (Index start = 0; start < count; start += LANES) {
+        Words square[LANES];
+        UNROLLED for (int i = 0; i < LANES; i++) {
+          const T* own = from + (c + i) * p.weights.output_step + PER_WORD * start;
+          __builtin_prefetch(own + tap * p.weights.tap_step + 4 * LINE);
           square[i] = weight_words(own, tap, phase, c + i < columns ? first(count - start) : 0);
         }
         transpose(square);
-        UNROLLED for (int i = 0; i < 16; i++)
-          if (start + i < count) _mm512_store_si512(to + (start + i) * PANEL + c, square[i]);
+        UNROLLED for (int i = 0; i < LANES; i++)
+          if (start + i < count) store_words(to + place_in_panel(MOST_STEPS, start + i, c), square[i]);
       }
   }
 
@@ -156,9 +134,10 @@ struct Product {
     Index picture, y, x;
   };
 
-  template <int N>
+  template <int COLUMNS>
   void multiply(Index top, Index bottom, Index output, Index phase, Index start, Index stop, const Word* panel,
                 Words* partial, Lookahead coming) const {
+    constexpr int N = COLUMNS / LANES;
     const Index reach_up = p.doubles ? 1 - phase / 2 : side / 2, reach_left = p.doubles ? 1 - phase % 2 : side / 2;
     Place next = {top / width / height, top / width % height, top % width}, places[ROWS];
     for (Index row = top; row < bottom; row += ROWS) {
@@ -180,7 +159,8 @@ struct Product {
           from[r] = word + (is_inside ? input + ((places[r].picture * p.height + y) * p.width + x) * words
                                       : blanks + places[r].picture * side * words);
         }
-        accumulate<INT8, N>(sums, step == 0, from, panel + (step - start) * PANEL, count, ROWS * p.stride * words, coming);
+        accumulate<INT8, COLUMNS>(sums, step == 0, from, panel + (step - start) * STRIP, MOST_STEPS, count,
+                                  ROWS * p.stride * words, coming);
       });
       if (stop == steps) finish<N>(sums, places, row, std::min<Index>(ROWS, bottom - row), output, phase);
     }
@@ -188,51 +168,54 @@ struct Product {
 
   template <int N>
   INLINE void finish(const Words* sums, const Place* places, Index row, Index count, Index output, Index phase) const {
-    bf16* to[ROWS];
+    Value* to[ROWS];
     for (Index r = 0; r < count; r++) {
       auto [picture, y, x] = places[r];
       Index pixel = p.doubles ? ((picture * height + y) * 2 + phase / 2) * 2 * width + 2 * x + phase % 2 : row + r;
       to[r] = p.output + pixel * p.outputs + output;
-      UNROLLED for (int v = 0; v < N; v += 2) __builtin_prefetch(to[r] + ROWS * p.outputs * (1 + p.doubles) + 16 * v, 1);
+      UNROLLED for (int v = 0; v < N; v += 16 * PER_WORD / LANES)
+        __builtin_prefetch(to[r] + ROWS * p.outputs * (1 + p.doubles) + LANES * v, 1);
     }
     UNROLLED for (int v = 0; v < N; v++) {
-      const Index own = output + 16 * v;
+      const Index own = output + LANES * v;
       const Mask mask = first(p.outputs - own);
       const Floats bias = p.bias ? load(p.bias + own, mask) : all(0);
       for (Index r = 0; r < count; r++) {
         Floats values = (Floats)sums[r * N + v];
-        if (INT8) {
+        if constexpr (INT8) {
           const Range range = ranges[side == 1 ? row + r : places[r].picture];
-          Words shift = _mm512_mullo_epi32(_mm512_maskz_loadu_epi32(mask, p.weight_sums + own),
-                                           _mm512_set1_epi32(range.zero));
-          values = _mm512_cvtepi32_ps(_mm512_sub_epi32((Words)values, shift)) * load(p.scales + own, mask) * range.step;
+          const Integers total = (Integers)values - (Integers)load_words(p.weight_sums + own, mask) * range.zero;
+          values = __builtin_convertvector(total, Floats) * load(p.scales + own, mask) * range.step;
         }
-        store(to[r] + 16 * v, values + (p.adds ? load(to[r] + 16 * v, mask) : bias), mask);
+        store(to[r] + LANES * v, values + (p.adds ? load(to[r] + LANES * v, mask) : bias), mask);
       }
     }
   }
 
   Lookahead weights_of(Index output, Index start) const {
     const Index count = std::min(steps_at_once, steps - start);
-    if (INT8) return {(char*)((Word*)p.weight + output * steps + start * PANEL), 1, 4 * count * PANEL};
-    const char* from = (char*)((bf16*)p.weight + output * p.output_step + 2 * start * p.channel_step);
-    if (p.channel_step == 1) return {from, PANEL * !p.doubles, 4 * count, 2 * p.output_step};
-    return {from, 2 * count * (side == 1), 2 * PANEL, 2 * p.channel_step};
+    if (INT8) return {(char*)((Word*)p.weights.data + output * steps + start * PANEL), 1, 4 * count * PANEL};
+    const Index size = p.weights.stored == Weights::AS_VALUES ? sizeof(Value) : 2;
+    const char* from = (char*)p.weights.data + size * (output * p.weights.output_step + PER_WORD * start * p.weights.channel_step);
+    if (p.weights.channel_step == 1) return {from, PANEL * !p.doubles, size * PER_WORD * count, size * p.weights.output_step};
+    return {from, PER_WORD * count * (side == 1), size * PANEL, size * p.weights.channel_step};
   }
 
   void run_panel(Index top, Index bottom, Index output, Index phase, Index next_output) const {
-    constexpr decltype(&Product::multiply<1>) ways[] = {&Product::multiply<1>, &Product::multiply<2>,
-                                                        &Product::multiply<3>, &Product::multiply<4>};
+    constexpr decltype(&Product::multiply<16>) ways[] = {&Product::multiply<16>, &Product::multiply<32>,
+                                                         &Product::multiply<48>, &Product::multiply<64>};
     const Index columns = std::min<Index>(PANEL, p.outputs - output), thread = omp_get_thread_num();
     for (Index start = 0; start < steps; start += steps_at_once) {
       const Index stop = std::min(steps, start + steps_at_once);
-      Word* panel = INT8 ? (Word*)p.weight + output * steps + start * PANEL : laid_out + thread * MOST_STEPS * PANEL;
+      Word* panel = INT8 ? (Word*)p.weights.data + output * steps + start * PANEL : laid_out + thread * MOST_STEPS * PANEL;
       if (!INT8)
         by_taps(1, start, stop, [&](Index tap, Index word, Index count, Index step) {
-          lay_out(output, columns, phase, tap, word, count, panel + (step - start) * PANEL);
+          p.weights.with_type([&](auto* weight) {
+            lay_out(weight, output, columns, phase, tap, word, count, panel + (step - start) * STRIP);
+          });
         });
       (this->*ways[(columns - 1) / 16])(top, bottom, output, phase, start, stop, panel,
-                                        partial_sums + thread * MOST_ROWS * PANEL / 16,
+                                        partial_sums + thread * MOST_ROWS * PANEL / LANES,
                                         stop < steps ? weights_of(output, stop) : weights_of(next_output, 0));
     }
   }
@@ -248,7 +231,7 @@ struct Product {
     std::atomic<Index> taken = 0;
 #pragma omp parallel num_threads(threads)
     {
-      if (INT8) side == 1 ? quantize_by_token() : quantize_by_picture();
+      if constexpr (INT8) side == 1 ? quantize_by_token() : quantize_by_picture();
       for (Index task = omp_get_thread_num(), next; task < round_up(rows, block) / block * per_block; task = next) {
         const Index top = task / per_block * block;
         next = omp_get_num_threads() + taken++;
@@ -269,5 +252,8 @@ Index run(const Problem& p, char* scratch, Index threads) {
 }  // namespace products
 
 extern "C" Index multiply(const products::Problem& p, char* scratch, Index threads) {
-  return (p.scales ? products::run<true> : products::run<false>)(p, scratch, threads);
+#ifdef __AVX512VNNI__
+  if (p.scales) return products::run<true>(p, scratch, threads);
+#endif
+  return products::run<false>(p, scratch, threads);
 }

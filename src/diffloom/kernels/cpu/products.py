@@ -1,63 +1,74 @@
 """Linear layers and 3×3 convolutions with a padding of 1. Results have their channels last."""
 
-from typing import Any
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from diffloom.kernels.cpu import library
+from diffloom.kernels.cpu.arguments import Product, Weights, Winograd
 
 # With fewer rows, laying the weights out costs more than torch's product.
 _FEWEST_ROWS = 32
 _PANEL, _BYTES_IN_A_WORD = 64, 4
-# Winograd's method must repay transforming the weights, which then take 32 bytes for each pair of channels.
-_FEWEST_PIXELS, _MOST_CHANNEL_PAIRS = 1024, 5 << 18
+_HALVES = {torch.bfloat16: 1, torch.float16: 2}
+"""The types that are widened within an fp32 product, as the kernels number them."""
+# Winograd's method must repay transforming the weights. In bf16 those then take 32 bytes for each pair of channels.
+_FEWEST_PIXELS, _FEWEST_CHANNELS, _MOST_CHANNEL_PAIRS = {torch.bfloat16: 1024, torch.float32: 64}, 64, 5 << 18
 
 
 def takes(states: Tensor, weight: Tensor, bias: Tensor | None, *, fewest_rows: int = _FEWEST_ROWS) -> bool:
     """`weight` is [outputs, channels] or [outputs, channels, 3, 3], with one of the first two dense."""
-    if not library.takes(states, weight, *(() if bias is None else (bias,))):
+    is_widened = states.dtype == torch.float32 and weight.dtype in _HALVES
+    if not (library.takes(states, *(() if bias is None else (bias,))) and library.can_read(weight)):
         return False
     channels = weight.shape[1]
     is_laid_out = 1 in weight.stride()[:2] and (weight.ndim == 2 or weight.stride(2) == 3 * weight.stride(3))
     fits = states.shape[-1] == channels if weight.ndim == 2 else states.ndim == 4 and states.shape[1] == channels
-    return is_laid_out and fits and channels % 2 == 0 and states.numel() >= fewest_rows * channels
+    is_readable = is_laid_out and fits and channels * states.itemsize % _BYTES_IN_A_WORD == 0
+    is_faster = states.numel() >= fewest_rows * channels and (
+        weight.ndim == 4 or states.dtype != torch.float32 or library.replaces_mkl()
+    )
+    return is_readable and (is_widened or (weight.dtype == states.dtype and is_faster))
 
 
-def linear(states: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return _linear(states, len(weight), bias, weight, weight.stride(0), 0, weight.stride(1), None, None)
+def _described(weight: Tensor, states: Tensor, output_step: int, tap_step: int, channel_step: int) -> Weights:
+    return Weights(
+        weight, _HALVES[weight.dtype] if weight.dtype != states.dtype else 0, output_step, tap_step, channel_step
+    )
 
 
-def add_linear(total: Tensor, states: Tensor, weight: Tensor) -> Tensor:
-    """In place, on a dense `total`."""
-    return _linear(states, len(weight), None, weight, weight.stride(0), 0, weight.stride(1), None, None, total=total)
+def linear(states: Tensor, weight: Tensor, bias: Tensor | None, total: Tensor | None = None) -> Tensor:
+    """With a dense `total`, it is added to that in place of a bias."""
+    return _linear(states, len(weight), bias, _described(weight, states, weight.stride(0), 0, weight.stride(1)), total)
 
 
 def convolve(picture: Tensor, weight: Tensor, bias: Tensor | None, stride: int = 1, *, doubles: bool = False) -> Tensor:
-    """If it `doubles`, each pixel is first repeated 2×2, which takes 4 products for each 9."""
-    if stride == 1 and not doubles and _suits_winograd(picture, weight):
-        pixels, output = (
-            picture.movedim(1, -1).contiguous(),
-            picture.new_empty(len(picture), *picture.shape[2:], len(weight)),
-        )
-        library.run("convolve_by_winograd", *pixels.shape, len(weight), pixels, _dense(bias), weight, output)
-        return output.movedim(-1, 1)
-    steps = weight.stride(0), weight.stride(3), weight.stride(1)
-    return _convolve(picture, len(weight), bias, stride, doubles, weight, *steps, None, None)
+    """If it `doubles`, each pixel is first repeated 2×2, without that picture being made."""
+    weights = _described(weight, picture, weight.stride(0), weight.stride(3), weight.stride(1))
+    by_winograd = stride == 1 and _suits_winograd(picture, weight, doubles)
+    return _convolve(picture, len(weight), bias, weights, stride, doubles=doubles, by_winograd=by_winograd)
 
 
-def _suits_winograd(picture: Tensor, weight: Tensor) -> bool:
+def _suits_winograd(picture: Tensor, weight: Tensor, doubles: bool) -> bool:
     """The batch has no say, since a picture must not depend on it."""
-    pays = picture.shape[2:].numel() >= _FEWEST_PIXELS and weight.shape[:2].numel() <= _MOST_CHANNEL_PAIRS
+    if picture.shape[2:].numel() < _FEWEST_PIXELS[picture.dtype] or min(weight.shape[:2]) < _FEWEST_CHANNELS:
+        return False
     is_even = len(weight) % _PANEL == weight.shape[1] % 32 == 0
-    return pays and is_even and weight.is_contiguous(memory_format=torch.channels_last)
+    is_usual = is_even and not doubles and weight.is_contiguous(memory_format=torch.channels_last)
+    return picture.dtype == torch.float32 or (is_usual and weight.shape[:2].numel() <= _MOST_CHANNEL_PAIRS)
 
 
 def convolve_backward(gradient: Tensor, weight: Tensor) -> Tensor:
     """The input's gradient at stride 1: a convolution with the channels swapped and the taps reversed."""
-    steps = weight.stride(1), -weight.stride(3), weight.stride(0)
-    return _convolve(gradient, weight.shape[1], None, 1, False, weight[:, :, -1, -1], *steps, None, None)
+    weights = _described(weight[:, :, -1, -1], gradient, weight.stride(1), -weight.stride(3), weight.stride(0))
+    return _convolve(
+        gradient,
+        weight.shape[1],
+        None,
+        weights,
+        1,
+        by_winograd=_suits_winograd(gradient, weight.transpose(0, 1), False),
+    )
 
 
 def pack_integers(codes: Tensor) -> Tensor:
@@ -78,26 +89,54 @@ def integer_product(states: Tensor, shape: torch.Size, bias: Tensor | None, stri
         raise RuntimeError(f"a layer with {shape[1]} input channels was given {states.shape} on {states.device}")
     given, bias = states.bfloat16(), None if bias is None else bias.bfloat16()
     if is_linear:
-        return _linear(given, shape[0], bias, panels, 0, 0, 0, scales, sums).to(states.dtype)
-    return _convolve(given, shape[0], bias, stride, False, panels, 0, 0, 0, scales, sums).to(states.dtype)
+        return _linear(given, shape[0], bias, Weights(panels), None, scales, sums).to(states.dtype)
+    return _convolve(given, shape[0], bias, Weights(panels), stride, scales, sums).to(states.dtype)
 
 
-def _linear(states: Tensor, outputs: int, bias: Tensor | None, *weights: Any, total: Tensor | None = None) -> Tensor:
+def _linear(
+    states: Tensor,
+    outputs: int,
+    bias: Tensor | None,
+    weights: Weights,
+    total: Tensor | None,
+    scales: Tensor | None = None,
+    sums: Tensor | None = None,
+) -> Tensor:
     output = states.new_empty(*states.shape[:-1], outputs) if total is None else total
-    sizes = 1, 1, states.shape[:-1].numel(), states.shape[-1], outputs, 1, 1
+    sizes, operands = (
+        (1, 1, states.shape[:-1].numel(), states.shape[-1], outputs),
+        (states.contiguous(), _dense(bias), output, weights),
+    )
     if output.numel():
-        library.run("multiply", *sizes, False, total is not None, states.contiguous(), _dense(bias), output, *weights)
+        library.run(
+            "multiply",
+            states.dtype,
+            Product(*sizes, *operands, adds=total is not None, scales=scales, weight_sums=sums),
+        )
     return output
 
 
-def _convolve(picture: Tensor, outputs: int, bias: Tensor | None, stride: int, doubles: bool, *weights: Any) -> Tensor:
-    pixels = picture.movedim(1, -1).contiguous()
-    sides = (((side - 1) // stride + 1) * (1 + doubles) for side in picture.shape[2:])
-    output = picture.new_empty(len(picture), *sides, outputs)
-    if output.numel():
-        library.run(
-            "multiply", *pixels.shape, outputs, 3, stride, doubles, False, pixels, _dense(bias), output, *weights
-        )
+def _convolve(
+    picture: Tensor,
+    outputs: int,
+    bias: Tensor | None,
+    weights: Weights,
+    stride: int,
+    scales: Tensor | None = None,
+    sums: Tensor | None = None,
+    *,
+    doubles: bool = False,
+    by_winograd: bool = False,
+) -> Tensor:
+    batch, channels, height, width = picture.shape
+    rows, columns = (((side - 1) // stride + 1) * (1 + doubles) for side in (height, width))
+    output = picture.new_empty(batch, rows, columns, outputs)
+    operands = channels, outputs, picture.movedim(1, -1).contiguous(), _dense(bias), output, weights
+    if by_winograd:
+        library.run("convolve_by_winograd", picture.dtype, Winograd(batch, rows, columns, *operands, doubles))
+    elif output.numel():
+        arguments = Product(batch, height, width, *operands, 3, stride, doubles, scales=scales, weight_sums=sums)
+        library.run("multiply", picture.dtype, arguments)
     return output.movedim(-1, 1)
 
 

@@ -1,80 +1,109 @@
-// Sixteen lanes at a time, with AVX-512 and its bf16 and VNNI extensions.
+// What the kernels are written in. They are built once for each instruction set: in bf16 where the set has it, or else
+// in fp32.
 #pragma once
 #include <immintrin.h>
+#include <omp.h>
 #include <sys/mman.h>
 
 #include <algorithm>
 #include <cmath>
+#include <cstddef>
 #include <cstdint>
 #include <cstring>
+#include <type_traits>
 
 #define INLINE inline __attribute__((always_inline))
-#define UNROLLED _Pragma("GCC unroll 32")
+#define UNROLLED _Pragma("GCC unroll 36")
 
 using Index = int64_t;
 using bf16 = uint16_t;
-using Word = uint32_t;  // Two bf16 values, or four bytes: what one lane multiplies at once.
-using Floats = __m512;
-using Words = __m512i;
-using Mask = __mmask16;
+enum class fp16 : uint16_t {};
+using Word = uint32_t;  // What one lane multiplies at once: a float, two bf16 values, or four bytes.
+
+#ifdef __AVX512F__
+#include "avx512.h"
+#else
+#include "avx2.h"
+#endif
 
 constexpr Index FEWEST_FOR_THREADS = 1 << 15;
 constexpr float LOG2_E = 1.44269504089f;
 
 INLINE Index round_up(Index count, Index multiple) { return (count + multiple - 1) / multiple * multiple; }
-INLINE Mask first(Index count) { return count >= 16 ? 0xffff : count <= 0 ? 0 : (1 << count) - 1; }
-INLINE Floats all(float value) { return _mm512_set1_ps(value); }
-INLINE Floats larger(Floats a, Floats b) { return _mm512_max_ps(a, b); }
-INLINE float sum(Floats values) { return _mm512_reduce_add_ps(values); }
+INLINE Words load_words(const void* from, Mask mask = WHOLE) { return (Words)load((const float*)from, mask); }
+INLINE Words broadcast(const Word* from) { return (Words)all(*(const float*)from); }
+INLINE void store_words(void* to, Words words, Mask mask = WHOLE) { store((float*)to, (Floats)words, mask); }
 
-INLINE Floats load(const float* from, Mask mask = 0xffff) { return _mm512_maskz_loadu_ps(mask, from); }
-INLINE Floats load(const bf16* from, Mask mask = 0xffff) {
-  return (Floats)_mm512_slli_epi32(_mm512_cvtepu16_epi32(_mm256_maskz_loadu_epi16(mask, from)), 16);
-}
-INLINE void store(float* to, Floats values, Mask mask = 0xffff) { _mm512_mask_storeu_ps(to, mask, values); }
-INLINE void store(bf16* to, Floats values, Mask mask = 0xffff) {
+#ifdef __AVX512BF16__
+using Value = bf16;
+
+INLINE void store(bf16* to, Floats values, Mask mask = WHOLE) {
   _mm256_mask_storeu_epi16(to, mask, (__m256i)_mm512_cvtneps_pbh(values));
 }
 
-// Rounded to bf16, with `even` in the low half of each word.
-INLINE Words paired(Floats even, Floats odd) {
+// Rounded, with the first part in the low half of each word.
+INLINE Words packed(const Floats (&parts)[2]) {
   const Words order = _mm512_set_epi16(31, 15, 30, 14, 29, 13, 28, 12, 27, 11, 26, 10, 25, 9, 24, 8, 23, 7, 22, 6, 21,
                                        5, 20, 4, 19, 3, 18, 2, 17, 1, 16, 0);
-  return _mm512_permutexvar_epi16(order, (Words)_mm512_cvtne2ps_pbh(odd, even));
+  return _mm512_permutexvar_epi16(order, (Words)_mm512_cvtne2ps_pbh(parts[1], parts[0]));
 }
-
+INLINE Floats part_of(Words words, int part) {
+  return (Floats)(part ? words & _mm512_set1_epi32(0xffff0000) : _mm512_slli_epi32(words, 16));
+}
 INLINE Floats dot(Floats sums, Words a, Words b) { return _mm512_dpbf16_ps(sums, (__m512bh)a, (__m512bh)b); }
 
-// 2^x within 1e-4, a fortieth of bf16's rounding. It is 0 for minus infinity.
+// Within 1e-4, a fortieth of bf16's rounding.
 INLINE Floats power_of_two(Floats x) {
-  Floats rest = _mm512_reduce_ps(x, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
-  return _mm512_scalef_ps(((0.0780245f * rest + 0.2260672f) * rest + 0.6958335f) * rest + 0.9999252f, x);
+  return scaled_by_whole_part(x, [](Floats r) { return ((0.0780245f * r + 0.2260672f) * r + 0.6958335f) * r + 0.9999252f; });
+}
+INLINE Floats reciprocal(Floats x) { return _mm512_rcp14_ps(x); }
+#else
+using Value = float;
+
+INLINE Words packed(const Floats (&parts)[1]) { return (Words)parts[0]; }
+INLINE Floats part_of(Words words, int) { return (Floats)words; }
+INLINE Floats dot(Floats sums, Words a, Words b) { return multiply_add((Floats)a, (Floats)b, sums); }
+
+// Within 1e-7.
+INLINE Floats power_of_two(Floats x) {
+  return scaled_by_whole_part(x, [](Floats r) {
+    return ((((0.00186713057f * r + 0.00901702925f) * r + 0.0557999139f) * r + 0.24016445f) * r + 0.693151312f) * r + 1.0f;
+  });
+}
+INLINE Floats reciprocal(Floats x) { return 1.0f / x; }
+#endif
+
+constexpr int PER_WORD = sizeof(Word) / sizeof(Value);
+#define EACH_PART UNROLLED for (int part = 0; part < PER_WORD; part++)
+
+template <class Part>
+INLINE Words packed_from(Part part_at) {
+  Floats parts[PER_WORD];
+  EACH_PART parts[part] = part_at(part);
+  return packed(parts);
 }
 
-INLINE Floats sigmoid(Floats x) { return _mm512_rcp14_ps(1.0f + power_of_two(x * -LOG2_E)); }
+INLINE Floats sigmoid(Floats x) { return reciprocal(1.0f + power_of_two(x * -LOG2_E)); }
 
-INLINE void transpose(Words (&rows)[16]) {
-  Words mixed[16];
-  UNROLLED for (int i = 0; i < 16; i += 2) {
-    mixed[i] = _mm512_unpacklo_epi32(rows[i], rows[i + 1]);
-    mixed[i + 1] = _mm512_unpackhi_epi32(rows[i], rows[i + 1]);
+// Weights may be stored in a narrower type than they are multiplied in.
+struct Weights {
+  const void* data;
+  enum : Index { AS_VALUES, AS_BF16, AS_FP16 } stored;
+  Index output_step, tap_step, channel_step;  // The first or the last is 1.
+
+  // Calls `work` with a pointer of their own type.
+  template <class Work>
+  INLINE void with_type(Work work) const {
+    if constexpr (PER_WORD == 1) {
+      if (stored == AS_BF16) return work((const bf16*)data);
+      if (stored == AS_FP16) return work((const fp16*)data);
+    }
+    work((const Value*)data);
   }
-  UNROLLED for (int i = 0; i < 16; i += 4) UNROLLED for (int j = 0; j < 2; j++) {
-    rows[i + 2 * j] = _mm512_unpacklo_epi64(mixed[i + j], mixed[i + j + 2]);
-    rows[i + 2 * j + 1] = _mm512_unpackhi_epi64(mixed[i + j], mixed[i + j + 2]);
-  }
-  UNROLLED for (int i = 0; i < 16; i += 8) UNROLLED for (int j = i; j < i + 4; j++) {
-    mixed[j] = _mm512_shuffle_i32x4(rows[j], rows[j + 4], 0x88);
-    mixed[j + 4] = _mm512_shuffle_i32x4(rows[j], rows[j + 4], 0xdd);
-  }
-  UNROLLED for (int j = 0; j < 8; j++) {
-    rows[j] = _mm512_shuffle_i32x4(mixed[j], mixed[j + 8], 0x88);
-    rows[j + 8] = _mm512_shuffle_i32x4(mixed[j], mixed[j + 8], 0xdd);
-  }
-}
+};
 
 // The first touch of a fresh result costs several times less in huge pages. It is only advice, and may fail.
-INLINE void prefer_huge_pages(bf16* start, Index count) {
+INLINE void prefer_huge_pages(Value* start, Index count) {
   constexpr Index HUGE_PAGE = 2 << 20;
   const Index from = round_up((Index)start, HUGE_PAGE), to = (Index)(start + count) / HUGE_PAGE * HUGE_PAGE;
   if (to > from) madvise((void*)from, to - from, MADV_HUGEPAGE);

@@ -36,6 +36,10 @@ class Strategy(ABC):
     def local_weights(self) -> dict[str, Tensor]:
         """This rank's part of each trainable weight."""
 
+    def weights_in_use(self) -> dict[str, Tensor]:
+        """The same, as the tensors that a forward pass reads."""
+        return self.local_weights()
+
     def whole(self, name: str, local: Tensor) -> Tensor:
         """Gather a tensor that is divided as the named weight is."""
         return local

@@ -144,6 +144,13 @@ class Zero(Strategy):
             }
         return {name: parameter.detach() for name, parameter in self._parameters.items()}
 
+    def weights_in_use(self) -> dict[str, Tensor]:
+        if not self._divides_weights:
+            return self.local_weights()
+        self._engine.empty_partition_cache()
+        parameters: Any = self._parameters
+        return {name: each.ds_tensor.detach() for name, each in parameters.items()}
+
     def whole(self, name: str, local: Tensor) -> Tensor:
         if not self._divides_weights:
             return local

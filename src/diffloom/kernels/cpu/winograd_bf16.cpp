@@ -1,25 +1,12 @@
 // 3×3 convolutions in bf16 with 4 products for each 9 (Lavin and Gray 2016, F(2×2, 3×3)).
 // Rounding the transformed inputs and weights gives 2.5 times the error of rounding the output alone.
-#include <omp.h>
-
-#include "panels.h"
+// 32 divides the channels, and PANEL the outputs. The weights have their channels last, and nothing is doubled.
+#ifdef __AVX512BF16__
+#include "winograd.h"
 
 namespace winograd {
 
-using namespace panels;
-
 constexpr Index TILES = 48, POINTS = 16;
-
-// Stride and padding are 1, and everything has its channels last. 32 divides the channels, and PANEL the outputs.
-struct Problem {
-  Index batch, height, width, channels, outputs;
-  const bf16 *input, *bias, *weight;
-  bf16* output;
-};
-
-INLINE Floats half_of(Words pairs, bool is_odd) {
-  return (Floats)(is_odd ? pairs & _mm512_set1_epi32(0xffff0000) : _mm512_slli_epi32(pairs, 16));
-}
 
 INLINE void of_pixels(Floats (&to)[4], const Floats (&x)[4]) {
   to[0] = x[0] - x[2], to[1] = x[1] + x[2], to[2] = x[2] - x[1], to[3] = x[1] - x[3];
@@ -31,30 +18,14 @@ INLINE void of_weights(Floats (&to)[4], const Floats (&w)[3]) {
 
 INLINE void of_products(Floats (&to)[2], const Floats (&m)[4]) { to[0] = m[0] + m[1] + m[2], to[1] = m[1] - m[2] - m[3]; }
 
-// Applies a transform along both sides of a square.
-template <int TO, int FROM, void transform(Floats (&)[TO], const Floats (&)[FROM]), class Read>
-INLINE void both_ways(Floats (&to)[TO][TO], Read read) {
-  Floats rows[FROM][TO], line[FROM];
-  UNROLLED for (int y = 0; y < FROM; y++) {
-    UNROLLED for (int x = 0; x < FROM; x++) line[x] = read(y * FROM + x);
-    transform(rows[y], line);
-  }
-  UNROLLED for (int x = 0; x < TO; x++) {
-    Floats column[TO];
-    UNROLLED for (int y = 0; y < FROM; y++) line[y] = rows[y][x];
-    transform(column, line);
-    UNROLLED for (int y = 0; y < TO; y++) to[y][x] = column[y];
-  }
-}
-
 // Transforms 32 channels of a square, and stores its points `step` words apart.
 template <int FROM, void transform(Floats (&)[4], const Floats (&)[FROM]), class Read>
 INLINE void to_points(Word* to, Index step, Read read) {
   Floats even[4][4], odd[4][4];
-  both_ways<4, FROM, transform>(even, [&](int at) { return half_of(read(at), false); });
-  both_ways<4, FROM, transform>(odd, [&](int at) { return half_of(read(at), true); });
+  both_ways<4, FROM, transform>(even, [&](int at) { return part_of(read(at), 0); });
+  both_ways<4, FROM, transform>(odd, [&](int at) { return part_of(read(at), 1); });
   UNROLLED for (int at = 0; at < POINTS; at++)
-    _mm512_store_si512(to + at * step, paired(even[at / 4][at % 4], odd[at / 4][at % 4]));
+    _mm512_store_si512(to + at * step, packed({even[at / 4][at % 4], odd[at / 4][at % 4]}));
 }
 
 struct Convolution {
@@ -73,16 +44,11 @@ struct Convolution {
     products = arena.take<float>(threads * POINTS * product_step);
   }
 
-  // The index of a pixel near a tile's corner, or -1 outside the picture.
-  Index pixel(Index picture, uint64_t y, uint64_t x) const {
-    return y < (uint64_t)p.height && x < (uint64_t)p.width ? (picture * p.height + y) * p.width + x : -1;
-  }
-
   __attribute__((flatten)) void transform_weights(Index output) const {
     for (Index word = 0; word < words; word += 16) {
       Words squares[POINTS][16];
       for (int i = 0; i < 16; i++) {
-        const bf16* from = p.weight + (output + i) * 9 * p.channels + 2 * word;
+        const bf16* from = (const bf16*)p.weights.data + (output + i) * 9 * p.channels + 2 * word;
         for (int tap = 0; tap < 9; tap++) __builtin_prefetch(from + tap * p.channels + 32, 0, 2);
         to_points<3, of_weights>((Word*)&squares[0][i], 256, [&](int at) { return _mm512_loadu_si512(from + at * p.channels); });
       }
@@ -98,7 +64,7 @@ struct Convolution {
     const Index picture = tile / columns / rows, top = tile / columns % rows * 2, left = tile % columns * 2;
     const bf16* from[POINTS];
     for (int at = 0; at < POINTS; at++) {
-      const Index index = pixel(picture, top + at / 4 - 1, left + at % 4 - 1);
+      const Index index = p.pixel(picture, top + at / 4 - 1, left + at % 4 - 1);
       from[at] = index < 0 ? blank : p.input + index * p.channels;
     }
     for (Index word = 0; word < words; word += 16) {
@@ -114,7 +80,7 @@ struct Convolution {
       both_ways<2, 4, of_products>(square, [&](int at) { return load(from + at * product_step + c); });
       const Floats bias = p.bias ? load(p.bias + output + c) : all(0);
       UNROLLED for (int at = 0; at < 4; at++)
-        if (const Index index = pixel(picture, top + at / 2, left + at % 2); index >= 0)
+        if (const Index index = p.pixel(picture, top + at / 2, left + at % 2); index >= 0)
           store(p.output + index * p.outputs + output + c, square[at / 2][at % 2] + bias);
     }
   }
@@ -131,8 +97,8 @@ struct Convolution {
         for (Index i = 0; i < count; i += ROWS) {
           const Word* from[ROWS];
           for (int r = 0; r < ROWS; r++) from[r] = own + point * spectrum_step + (i + r) * words;
-          accumulate<false, 4>((Words*)(sums + point * product_step + i * PANEL), true, from, panel, words, ROWS * words,
-                               coming);
+          accumulate<false, PANEL>((Words*)(sums + point * product_step + i * PANEL), true, from, panel, words, words,
+                                   ROWS * words, coming);
         }
       }
       for (Index i = 0; i < count; i++) finish_tile(start + i, output, sums + i * PANEL);
@@ -160,3 +126,4 @@ extern "C" Index convolve_by_winograd(const winograd::Problem& p, char* scratch,
   }
   return arena.used;
 }
+#endif

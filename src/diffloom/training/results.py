@@ -1,0 +1,44 @@
+"""What a finished run leaves: its adapter or model, and its card."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from safetensors.torch import load_file
+
+from diffloom.assembly.export import write_stock_folder
+from diffloom.core.logs import log
+from diffloom.core.saved_adapters import KEPT_FOLDER, adapter_at, best_step, run_and_step
+from diffloom.core.storage import atomically, copy_file
+from diffloom.families.base import Sampling
+from diffloom.training.card import write_card
+from diffloom.training.publishing import Publication
+from diffloom.training.run_folder import RunFolder
+from diffloom.training.settings import Settings
+from diffloom.training.state import TrainingState
+from diffloom.weights.files import read_header, save_tensors
+
+
+def write_results(run: RunFolder, state: TrainingState, about: Publication, sampling: Sampling, weights: Path) -> None:
+    """They come from what has been saved, so a run that is killed here finishes when started again."""
+    assert state.checkpoint
+    # A finished run may be started again for another title. What it has learnt stays as it was.
+    trained, step, asked = Settings.from_dict(state.checkpoint.state["settings"]), state.step, about.settings
+    about = replace(about, settings=replace(trained, publish=asked.publish, sample=asked.sample))
+    for path in run.path.glob(f"{KEPT_FOLDER}/*.safetensors"):
+        if "diffloom" in (header := read_header(path).metadata) and about.renamed(header) != header:
+            with atomically(path) as partial:
+                save_tensors(load_file(path), partial, about.renamed(header))
+    if asked.publish.step != "last":
+        copy_file(chosen := adapter_at(run.path, asked.publish.step), weights)
+        _, step = run_and_step(chosen) or (None, step)
+    elif trained.trains_adapter:
+        state.write_adapter(state.checkpoint, run.path, about.header(step))
+    else:
+        denoiser, files = about.model.family.denoiser, state.result_in(state.checkpoint)
+        tensors = ((key.removeprefix(f"{denoiser}."), files.read(key)) for key in files.shapes)
+        with atomically(weights) as partial:
+            write_stock_folder(about.model, partial, {denoiser: tensors})
+    write_card(run, about, sampling, state.checkpoint.state, step)
+    log.info("finished: %s", weights)
+    if best := best_step(run.path):
+        log.info("the best by validation is step %d: --lora %s@best", best, run.path)
