@@ -68,17 +68,6 @@ def step_seconds(folder):
     return [json.loads(line)["seconds"] for line in (folder / "metrics.jsonl").read_text().splitlines()]
 
 
-def whole_job(scratch):
-    model, data = folder_of("sana-full"), photos(scratch / "photos", 4)
-    seconds, (peak,) = run(
-        "train", model, data, "-o", scratch / "run", "steps=4", "resolution=512", DIFFLOOM_CACHE=scratch
-    )
-    step = statistics.median(step_seconds(scratch / "run"))
-    print(f"train, 4 photos, 4 steps, empty cache: {seconds:.0f} s ({step:.1f} s a step), peak {peak:.1f} GB")
-    seconds, (peak,) = run("generate", model, PROMPT, "-o", scratch / "out", "--lora", scratch / "run")
-    print(f"generate with the adapter, 20 steps: {seconds:.0f} s, peak {peak:.1f} GB")
-
-
 def _share_of_checkpoint(scratch, option):
     model = folder_of("flux-thin-vae")
     save_tiny_pipeline(FAMILIES["flux"], scratch / "tiny")
@@ -251,7 +240,6 @@ def collector(scratch):
 CASES = {
     each.__name__.replace("_", "-"): each
     for each in (
-        whole_job,
         tensor_memory,
         offload_memory,
         quantized_memory,

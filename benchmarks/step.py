@@ -124,6 +124,9 @@ def compare(name, others, dtype, device, size, rounds, error):
     if "openvino" in others:
         converted, precision = in_openvino(sides["stock"], call, dtype)
         sides[f"OpenVINO ({precision})"] = converted
+    if "torch.compile" in others:
+        sides["torch.compile"] = torch.compile(sides["stock"], options={"freezing": True})
+    peers = list(sides)
     sides["diffloom"] = ours(engine="eager" if "compile" in others else "auto")
     sides |= {other: ours(**OPTIONS[other]) for other in others if other in OPTIONS}
     for other in filter(ADAPTED.__contains__, others):
@@ -144,6 +147,9 @@ def compare(name, others, dtype, device, size, rounds, error):
             f"output {distance:.1e} from stock's",
             flush=True,
         )
+    medians = {side: statistics.median(each[side] for each in times) for side in sides}
+    fastest = min(peers, key=medians.get)
+    print(f"  diffloom is {medians[fastest] / medians['diffloom']:.2f}x the fastest peer, {fastest}")
     for side in filter(ADAPTED.__contains__, sides):
         print(f"  {side} adds {statistics.median(each[side] / each['diffloom'] for each in times) - 1:.1%} to a step")
     if error:
@@ -154,7 +160,11 @@ def compare(name, others, dtype, device, size, rounds, error):
 @click.command(help=__doc__)
 @click.argument("models", nargs=-1, type=click.Choice(list(TITLES)))
 @click.option(
-    "--also", "others", multiple=True, type=click.Choice(["openvino", *OPTIONS, *ADAPTED]), help="Repeatable."
+    "--also",
+    "others",
+    multiple=True,
+    type=click.Choice(["openvino", "torch.compile", *OPTIONS, *ADAPTED]),
+    help="Repeatable.",
 )
 @click.option("--dtype", "dtype_choice", default="auto")
 @click.option("--device", "device_choice", default="auto")

@@ -138,6 +138,7 @@ def test_the_header_and_the_card_tell_the_history_and_no_path(tiny, adapter, pho
         train(model, photos, run, steps=count, lr=lr, publish={"title": f"Ink {count}"}, **settings)
     succeed("export", "lora", f"{run}@2", "--model", model, "--format=kohya", "-o", run / "kohya.safetensors")
     header, card = header_of(run / ADAPTER), (run / "README.md").read_text()
+    assert (run / ADAPTER).read_bytes() == (run / "adapters/step-000002.safetensors").read_bytes()
     assert header == header_of(run / "kohya.safetensors")
     shown = [header[f"modelspec.{key}"] for key in ("architecture", "title", "trigger_phrase", "resolution")]
     assert shown == ["stable-diffusion-xl-v1-base/lora", "Ink 2", "sks", "32x32"]

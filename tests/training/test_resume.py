@@ -128,7 +128,7 @@ def test_a_result_without_checkpoints_is_not_overwritten(finished):
 def test_a_failure_in_sampling_loses_no_step(tiny, photos, tmp_path, monkeypatch):
     resume = functools.partial(train, tiny("sd"), photos, tmp_path / "run", sample={"prompts": ["a fox"], "steps": 1})
     with monkeypatch.context() as patch:
-        patch.setattr(samples.Sampler, "draw", lambda *arguments: 1 / 0)
+        patch.setattr(samples.Sampler, "draw", lambda *arguments: 1 / 0 if metrics(tmp_path / "run") else [])
         with pytest.raises(ZeroDivisionError):
             resume()
     before = metrics(tmp_path / "run")
@@ -164,10 +164,10 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(finished, tiny, photos, tm
 
 def test_changed_settings_are_applied_and_logged(finished):
     run, resume = finished
-    before = (run / ADAPTER).read_bytes()
+    before = load_file(run / ADAPTER)
     resume(steps=6, lr=0.0)
     assert [row["lr"] for row in metrics(run)] == [1e-2] * 4 + [0.0] * 2
-    assert (run / ADAPTER).read_bytes() == before
+    assert all(each.equal(before[key]) for key, each in load_file(run / ADAPTER).items())
     log = "".join(path.read_text() for path in run.glob("logs/*.log"))
     assert "changed lr from 0.01 to 0.0" in log
     assert "changed steps from 4 to 6" in log

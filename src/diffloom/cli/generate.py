@@ -18,6 +18,7 @@ from diffloom.cli.common import (
 from diffloom.core.errors import InputError
 from diffloom.core.importing import import_name
 from diffloom.core.options import OPTION_NAMES, AdapterChoice, ModelChoice, Prompt, split_scale
+from diffloom.core.reading_ahead import read_ahead
 from diffloom.data.prompts import read_prompts
 from diffloom.generation.grid import NAMES, Grid
 from diffloom.generation.likeness import Likeness
@@ -80,6 +81,7 @@ def generate(like: str | None, **rest: Any) -> Any:
     if is_remote:
         result = import_name("diffloom.serving.client:generate")(model.name, options, request, output, grid)
     else:
+        read_ahead(model)
         start, job = import_name("diffloom.generation.start:start"), "diffloom.generation.job:generate"
         result = start(job, model, options, devices, request=request, output=output, grid=grid, like=likeness)
     paths = [image["path"] for image in result["images"]]

@@ -6,6 +6,7 @@ import click
 from diffloom.cli.common import model_choice, model_options, reporting, timeout_option
 from diffloom.core.importing import import_name
 from diffloom.core.options import DTYPES
+from diffloom.core.reading_ahead import read_ahead
 from diffloom.training.other_trainers import translations
 from diffloom.training.settings import Settings, described_settings
 
@@ -58,6 +59,7 @@ def train(
     flags = {name: value for name, value in rest.items() if value is not None}
     settings = read_settings(None if config is None else Path(config), flags | parse_overrides(overrides))
 
+    read_ahead(model)
     start = import_name("diffloom.training.start:start")
     result = start(model, data, output, settings, devices)
     return result, result["weights"]

@@ -51,7 +51,7 @@ def _front_matter(about: Publication, gallery: Mapping[str, str]) -> dict[str, A
         "pipeline_tag": task,
         "tags": ["diffloom", task, *["lora", "template:diffusion-lora"] * settings.trains_adapter],
         "base_model": has_base and about.hub_id,
-        "instance_prompt": about.trigger,
+        "instance_prompt": about.trigger and printable(about.trigger),
         "widget": [{"text": prompt, "output": {"url": url}} for url, prompt in gallery.items()],
     }
     return {key: value for key, value in values.items() if value}

@@ -1,6 +1,7 @@
 """Safetensors files: finding a component's, reading one tensor at a time, and writing in pieces."""
 
 import errno
+import json
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -173,3 +174,16 @@ def save_tensors(tensors: dict[str, Tensor], path: Path, metadata: dict[str, str
         number = int(match[1]) if (match := re.search(r"os error (\d+)", str(error))) else errno.EIO
         raise OSError(number, os.strerror(number) if match else str(error), str(path)) from None
     path.chmod(usual_mode)
+    if metadata:
+        _sort_metadata(path)
+
+
+def _sort_metadata(path: Path) -> None:
+    """safetensors writes it in a random order, and the same content must have the same hash."""
+    with path.open("r+b") as file:
+        header = json.loads(file.read(length := int.from_bytes(file.read(8), "little")))
+        header["__metadata__"] = dict(sorted(header["__metadata__"].items()))
+        text = json.dumps(header, ensure_ascii=False, separators=(",", ":")).encode()
+        assert len(text) <= length
+        file.seek(8)
+        file.write(text.ljust(length))
