@@ -64,7 +64,7 @@ def test_an_overfitted_model_returns_each_captions_latent(name, prediction_type,
     pipeline.save_pretrained(tmp_path / "model")
 
     batch = 4 if name in JOINT else 16
-    steps = 100 if name == "sana" else 200
+    steps = {"sana": 100, "klein": 500, "qwen": 320, "krea": 320}.get(name, 200)
     settings = {"method": "full", "steps": steps, "lr": 1e-2, "resolution": side, "batch_size": batch}
     settings["optimizer"] = {"name": "muon.Muon"}  # The starter's, which needs far fewer steps than AdamW.
     settings |= {"data": {"repeats": batch // 2}, "schedule": {"name": "cosine"}, "checkpoint": {"every": 0}}

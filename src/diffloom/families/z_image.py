@@ -216,7 +216,12 @@ class ZImage(JointFamily):
         costs = dict(zip(_LISTS, (1, 0.03, 1), strict=True))
         layers = [(name, index) for name in _LISTS for index in range(len(getattr(denoiser, name)))]
         starts = {layers[0], *(("layers", index) for index in range(1, len(denoiser.layers)))}
-        return [Layer(f"{name}.{i}", costs[name], unchanged, may_start_stage=(name, i) in starts) for name, i in layers]
+        # The step cache adds to the refined tokens, so the last stage needs them too.
+        skips = {("noise_refiner", len(denoiser.noise_refiner) - 1): "{}.{}".format(*layers[-1])}
+        return [
+            Layer(f"{name}.{i}", costs[name], unchanged, skips.get((name, i)), (name, i) in starts)
+            for name, i in layers
+        ]
 
     def deep_layers(self, denoiser: Any) -> list[Layer]:
         return self.layers(denoiser)[-len(denoiser.layers) :]

@@ -28,7 +28,8 @@ class Replay:
         if call is None or call.loop is None or call.has_callback or (call.loop.total or 0) < _FEWEST_STEPS:
             return forward(inputs)
         leaves, packaging = tree_flatten(inputs)
-        key = self, call.turn, repr([(each.shape, each.dtype) if isinstance(each, Tensor) else each for each in leaves])
+        form = repr([(each.shape, each.dtype) if isinstance(each, Tensor) else each for each in leaves])
+        key = self, call.turn, call.rows, form  # Rows that run apart have adapters of their own.
         if key not in call.caches:  # The first step compiles, and fills the caches.
             call.caches[key] = None
             return forward(inputs)
