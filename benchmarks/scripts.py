@@ -5,6 +5,7 @@ python benchmarks/scripts.py draw_in_cpp FILE.safetensors DTYPE SIDE STEPS FILE.
 python benchmarks/scripts.py train_sana MODEL DTYPE SIDE STEPS PHOTOS
 """
 
+import inspect
 import os
 import sys
 from pathlib import Path
@@ -30,18 +31,20 @@ def draw_in_cpp(checkpoint, dtype, side, steps, file):
 
 
 def train_sana(model, dtype, side, steps, photos):
-    """As diffusers' example trainer does, with latents and text states computed once."""
+    """As diffusers' example trainer does, with latents and text states computed once, as drawing encodes them."""
     import peft
     import torch
     from diffusers import DiffusionPipeline, training_utils
     from PIL import Image, ImageOps
 
     pipeline, examples = DiffusionPipeline.from_pretrained(model, dtype=getattr(torch, dtype)), []
+    usual = inspect.signature(pipeline.__call__).parameters["complex_human_instruction"].default
     with torch.no_grad():
         for path in sorted(Path(photos).glob("*.jpg")):
             pixels = pipeline.image_processor.preprocess(ImageOps.fit(Image.open(path), (side, side)))
             latents = pipeline.vae.encode(pixels.to(pipeline.dtype)).latent * pipeline.vae.config.scaling_factor
-            examples.append((latents, *pipeline.encode_prompt(path.with_suffix(".txt").read_text(), False)[:2]))
+            caption = path.with_suffix(".txt").read_text()
+            examples.append((latents, *pipeline.encode_prompt(caption, False, complex_human_instruction=usual)[:2]))
     denoiser = pipeline.transformer.requires_grad_(False)
     denoiser.add_adapter(peft.LoraConfig(r=16, lora_alpha=16, target_modules=["to_q", "to_k", "to_v", "to_out.0"]))
     training_utils.cast_training_params(denoiser)

@@ -72,7 +72,7 @@ def run_peer(model, folder, port):
     device = choose_device("auto")
     pipeline = DiffusionPipeline.from_pretrained(model, dtype=choose_dtype("auto", device)).to(device)
     app, lock, pipeline = FastAPI(), threading.Lock(), with_adapters(pipeline, folder)
-    app.get("/health")(dict)
+    app.get("/health")(lambda: "ok")
 
     @app.post(ROUTE)
     def generate(fields: dict):

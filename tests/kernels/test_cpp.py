@@ -16,6 +16,7 @@ from diffusers.models.attention_processor import Attention, SanaLinearAttnProces
 from diffusers.models.autoencoders.autoencoder_dc import DCUpBlock2d, EfficientViTBlock, ResBlock
 from diffusers.models.embeddings import apply_rotary_emb
 from diffusers.models.resnet import ResnetBlock2D
+from diffusers.models.transformers.sana_transformer import GLUMBConv
 from diffusers.models.upsampling import Upsample2D
 
 import diffloom
@@ -241,7 +242,8 @@ def test_normalising_and_rotating(ran):
         (lambda: DCUpBlock2d(24, 24, interpolate=True), set()),
         (lambda: DCUpBlock2d(24, 18, interpolate=True), set()),
         (lambda: ResBlock(24, 24, "rms_norm", "silu"), {"rms_norm", "activate"}),
-        (lambda: EfficientViTBlock(24, attention_head_dim=8, norm_type="rms_norm"), {"rms_norm", "activate"}),
+        (lambda: EfficientViTBlock(24, attention_head_dim=8, norm_type="rms_norm"), {"rms_norm", "mix_and_gate"}),
+        (lambda: GLUMBConv(24, 24, 6.5, residual_connection=False), {"mix_and_gate"}),
     ],
 )
 @torch.no_grad()

@@ -4,6 +4,7 @@ import functools
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -267,4 +268,5 @@ class Model:
             paths = [folder / "config.json", *(self.files_of(name).paths if weights else ())]
         else:
             paths = sorted(path for path in folder.glob("[!.]*") if path.is_file())
-        return key_of([remembered_sha256(path) for path in paths])
+        with ThreadPoolExecutor(4) as pool:  # Hashing takes a core for each file.
+            return key_of(list(pool.map(remembered_sha256, paths)))

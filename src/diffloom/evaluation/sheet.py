@@ -3,6 +3,7 @@
 import textwrap
 from collections.abc import Sequence
 from contextlib import nullcontext
+from importlib import metadata
 from pathlib import Path
 
 from PIL import Image, ImageDraw, ImageFont, ImageOps
@@ -26,9 +27,7 @@ def sheet_of(
     rows: Sequence[tuple[str, Sequence[Cell]]], largest: int = _LARGEST_CELL, least_width: int = 0
 ) -> Image.Image:
     """Each row has a title above its cells."""
-    from matplotlib.font_manager import findfont
-
-    plain, bold = (ImageFont.truetype(findfont(f"DejaVu Sans:weight={weight}"), 13) for weight in ("normal", "bold"))
+    plain, bold = (ImageFont.truetype(_fonts() / f"DejaVuSans{ending}.ttf", 13) for ending in ("", "-Bold"))
     pictures = [[_fitted(file, largest) for file, _ in cells] for _, cells in rows]
     width = max(picture.width for row in pictures for picture in row)
     whole_width = max(least_width, max(map(len, pictures)) * (width + _GAP) + _GAP)
@@ -50,6 +49,11 @@ def sheet_of(
             pen.multiline_text((left, start + picture.height + 2), "\n".join(lines), "#444444", plain, spacing=3)
         top += height
     return sheet
+
+
+def _fonts() -> Path:
+    """Those that come with matplotlib, which takes as long to import as a small grid takes to draw."""
+    return Path(str(metadata.distribution("matplotlib").locate_file("matplotlib/mpl-data/fonts/ttf")))
 
 
 def _fitted(picture: Path | Image.Image | None, largest: int) -> Image.Image:

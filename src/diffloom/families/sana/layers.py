@@ -8,14 +8,14 @@ import torch
 import torch.nn.functional as F
 from diffusers.models.autoencoders.autoencoder_dc import DCUpBlock2d
 from diffusers.models.transformers.sana_transformer import GLUMBConv
-from torch import Tensor
+from torch import Tensor, nn
 
 from diffloom.core.wrapping import wrap
 from diffloom.families.attention import project, project_out
-from diffloom.kernels.cpu import linear_attention
+from diffloom.kernels.cpu import depthwise, library, linear_attention
 from diffloom.kernels.cpu import products as cpp
 from diffloom.optimize.activations import gated
-from diffloom.optimize.blocks import may_fold
+from diffloom.optimize.blocks import may_bypass, may_fold
 from diffloom.split.group import Group
 from diffloom.split.sequence import add_border_rows, drop_border_rows, require_enough
 
@@ -59,8 +59,12 @@ class TunedGLUMBConv(GLUMBConv):
     """Gated with channels last. Its gradient otherwise changes layout, which is slow."""
 
     def forward(self, picture: Tensor) -> Tensor:
-        mixed = self.conv_depth(self.nonlinearity(self.conv_inverted(picture)))
-        output = self.conv_point(gated(mixed.movedim(1, -1), "silu").movedim(-1, 1))
+        wide, depth = self.conv_inverted(picture), self.conv_depth
+        is_fusable = may_bypass(depth, nn.Conv2d) and may_bypass(self.nonlinearity, nn.SiLU)
+        if is_fusable and library.takes(wide, depth.weight, depth.bias):
+            output = self.conv_point(depthwise.mix_and_gate(wide, depth.weight, depth.bias))
+        else:
+            output = self.conv_point(gated(depth(self.nonlinearity(wide)).movedim(1, -1), "silu").movedim(-1, 1))
         if self.norm_type == "rms_norm":
             output = self.norm(output.movedim(1, -1)).movedim(-1, 1)
         return output + picture if self.residual_connection else output

@@ -173,3 +173,15 @@ class Groups(Arguments, cpp_name="norms::Groups"):
     weight: Tensor
     bias: Tensor
     result: Tensor
+
+
+@dataclass
+class Depthwise(Arguments, cpp_name="depthwise::Problem"):
+    batch: int
+    height: int
+    width: int
+    channels: int
+    input: Tensor
+    weight: Tensor
+    bias: Tensor
+    result: Tensor
