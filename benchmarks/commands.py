@@ -15,6 +15,7 @@ from pathlib import Path
 
 import click
 import torch
+from click.testing import CliRunner
 from jobs import photos
 from peers import load_stock
 from published import folder_of
@@ -22,6 +23,7 @@ from safetensors.torch import save_file
 from scripts import PROMPT
 from serving import started
 
+from diffloom.cli import main as command
 from diffloom.core.device import choose_dtype
 from diffloom.core.hub import STARTER
 from diffloom.core.memory import HOST
@@ -129,18 +131,19 @@ def first_run(scratch, options):
 
 
 def grid(scratch, options):
-    """Twenty cells, against twenty pictures with one adapter folded in, which is one start and their warm time."""
-    training = "train", "starter", STARTER / "style", "-o", scratch / "run", "steps=5", "checkpoint.every=1"
-    subprocess.run([sys.executable, *OURS, *map(str, training)], capture_output=True, check=True)
-    words = *OURS, "generate", "starter", PROMPT, "--lora", scratch / "run", "-o", scratch
-    sides = {
-        "grid": (*words, "--vary=checkpoint=all", "--vary=lora-scale=0.25,0.5,0.75,1"),
-        "20 pictures": (*words, "--count=20"),
-    }
-    cells, twenty = race("starter", sides, options).values()
-    two = race("starter", {"2 pictures": (*words, "--count=2"), "1 picture": words}, options)["2 pictures"]
-    warm = (twenty - two) / 18 * 20
-    print(f"beyond one start, the grid takes {(cells - twenty + warm) / warm:.2f}x the warm time of its pictures")
+    """Twenty cells, against twenty pictures with one adapter folded in. It runs here, as imports vary by more than that."""
+
+    def seconds(*words):
+        start = time.perf_counter()
+        CliRunner().invoke(command, list(map(str, words)), catch_exceptions=False, standalone_mode=False)
+        return time.perf_counter() - start
+
+    seconds("train", "starter", STARTER / "style", "-o", scratch / "run", "steps=5", "checkpoint.every=1")
+    words = "generate", "starter", PROMPT, "--lora", scratch / "run", "-o", scratch
+    sides = ("--vary=checkpoint=all", "--vary=lora-scale=0.25,0.5,0.75,1"), ("--count=20",)
+    rounds = [[seconds(*words, *side) for side in sides] for _ in range(options["rounds"])]
+    cells, plain = map(statistics.median, zip(*rounds, strict=True))
+    print(f"starter: a grid of 20 takes {cells:.1f} s, and 20 pictures {plain:.1f} s: {cells / plain:.2f}x")
 
 
 def remote(scratch, options):
