@@ -16,14 +16,12 @@ def ratio(cell):
 def main():
     table = re.search(r"(^\|.*\n)+", (DOCS / "performance.md").read_text(), re.MULTILINE)[0]
     header, _, *rows = ([cell.strip() for cell in line.strip("|").split("|")] for line in table.splitlines())
-    figure = Figure((8, 4.6), layout="constrained")
+    figure = Figure((8, 3.2), layout="constrained")
     axes = figure.subplots()
-    for index, model in enumerate(header[3:]):
-        bars = [(place + (index - 1) * 0.27, ratio(row[3 + index])) for place, row in enumerate(rows)]
+    for index, model in enumerate(header[2:]):
+        bars = [(place + (index - 1) * 0.27, ratio(row[2 + index])) for place, row in enumerate(rows)]
         drawn = axes.barh(*zip(*(bar for bar in bars if bar[1]), strict=True), height=0.25, label=model)
         axes.bar_label(drawn, fmt="%.2f×", label_type="center", color="white", fontsize=8)
-    for place, row in enumerate(rows):
-        axes.vlines(ratio(row[2]), place - 0.45, place + 0.45, "black", label=None if place else "Target")
     axes.set_yticks(range(len(rows)), [f"{row[0]}\nagainst {row[1]}".replace("`", "") for row in rows])
     axes.invert_yaxis()
     axes.set_xlabel("Times as fast")
