@@ -131,7 +131,7 @@ def first_run(scratch, options):
 
 
 def grid(scratch, options):
-    """Twenty cells, against twenty pictures with one adapter folded in. It runs here, as imports vary by more than that."""
+    """Twenty cells, against twenty pictures with one adapter folded in, without the imports."""
 
     def seconds(*words):
         start = time.perf_counter()

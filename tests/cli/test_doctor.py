@@ -23,7 +23,7 @@ def test_a_wrong_kernel_fails_its_trial_alone(monkeypatch, tmp_path):
     assert (result.exit_code, report["ok"]) == (1, False)
     assert all(trial["ok"] == trial["work"].startswith("training") for trial in report["trials"])
     assert report["packages"]["torch"].startswith(torch.__version__.partition("+")[0])
-    assert not (tmp_path / "cache").exists()
+    assert [each.name for each in (tmp_path / "cache").iterdir()] == ["native-v1"]
 
 
 def test_a_missing_device_is_an_error():

@@ -35,9 +35,9 @@ def test_numbering_goes_on_and_prompts_come_from_a_file(tiny, tmp_path):
 
 
 def test_two_jobs_in_one_folder_overwrite_nothing(tmp_path):
-    first, second = PictureFolder(tmp_path), PictureFolder(tmp_path)
+    first, second = PictureFolder(tmp_path / "out"), PictureFolder(tmp_path / "out")
     paths = [first.add(b"a"), second.add(b"b"), first.add(b"c")]
-    assert [path.read_bytes() for path in sorted(tmp_path.iterdir())] == [b"a", b"b", b"c"]
+    assert [path.read_bytes() for path in sorted((tmp_path / "out").iterdir())] == [b"a", b"b", b"c"]
     assert paths == sorted(paths)
 
 

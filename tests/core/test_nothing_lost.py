@@ -2,6 +2,7 @@
 
 import errno
 import os
+import shutil
 import zipfile
 
 import pytest
@@ -90,6 +91,7 @@ def test_a_full_disk_names_the_path(command, tiny, tmp_path, monkeypatch):
 
 
 def test_a_cache_that_cannot_be_written_is_named(tiny, photos, tmp_path):
+    shutil.rmtree(tmp_path / "cache")
     (tmp_path / "cache").touch()
     assert f"the cache {tmp_path / 'cache'}" in refusal(
         "train", tiny("sd"), photos, "-o", tmp_path / "run", "resolution=32"

@@ -60,7 +60,7 @@ def test_it_draws_as_stock_and_stays_small(case, base, tmp_path):
             for one in (pipeline, stock)
         )
         assert sum(ours.values()) < 0.4 * sum(theirs.values())
-    assert not [each for each in (tmp_path / "cache").rglob("*") if each.suffix == ".safetensors" or each.is_symlink()]
+    assert not [each for each in tmp_path.glob("cache/*/**/*") if each.suffix == ".safetensors" or each.is_symlink()]
 
 
 def test_stock_methods_unpack_it(case, tmp_path):
