@@ -7,9 +7,11 @@ import pytest
 import torch
 from PIL import Image
 from safetensors.torch import save_file
+from torch.utils._pytree import tree_map_only
 
 import diffloom
 from diffloom.core.options import InputFiles, Split
+from diffloom.families import FAMILIES
 from diffloom.families.unet_names import unet_blocks
 from support import files, fitting
 from support.commands import refusal
@@ -153,6 +155,18 @@ def test_a_controlnet_under_its_original_names(case, tiny, tmp_path):
     save_file({f"control_model.{key}": each for key, each in tensors.items()}, file := tmp_path / "canny.safetensors")
     ours = diffloom.load(tiny("sd"), controlnet=file, dtype="fp32")
     assert difference(draw(ours, size=SIZE, **inputs), draw(stock, size=SIZE, **inputs)) <= 1
+
+
+def test_a_controlnet_that_reads_pixels(tiny, tmp_path):
+    """As XLabs' do. It shrinks them eightfold, and the tiny autoencoder does not, so it is called by itself."""
+    config = load_stock(tiny("flux")).transformer.config
+    kind = {"conditioning_embedding_channels": config.in_channels // 4, "patch_size": 2}
+    stock = write_controlnet("flux", tiny("flux"), tmp_path, **kind)
+    ours = diffloom.load(tiny("flux"), controlnet=tmp_path / "diffusion_pytorch_model.safetensors", dtype="fp32")
+    call = tree_map_only(torch.Tensor, torch.rand_like, FAMILIES["flux"].blank_call(config, 1, 4, 4))
+    call |= {"controlnet_cond": torch.rand(1, 3, 32, 32), "return_dict": False}
+    with torch.no_grad():
+        torch.testing.assert_close(ours.controlnet(**call), stock(**call), atol=1e-4, rtol=1e-4)
 
 
 def test_a_control_lora_widens_the_model(tiny, adapter, tmp_path):

@@ -113,7 +113,6 @@ class Klein(JointFamily):
     text_encoders = (language_model(_encode, _states_of, reads_padding=True),)
     lora_targets = (*ATTENTION_LAYERS, "to_qkv_mlp_proj", "to_out")
     reads_originals_in_place = True
-    why_no_onnx = "its blocks share their modulation, which the stages' graphs do not pass on"
 
     def original_names(self, denoiser: Any) -> OriginalNames:
         lists = {

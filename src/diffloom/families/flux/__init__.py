@@ -162,6 +162,8 @@ class Flux(JointFamily):
             re.search("vector_in|text_embedder", key) for key in shapes
         ):
             return None
+        # XLabs' read the control picture's pixels, and pack them 2×2 themselves.
+        from_pixels = {"conditioning_embedding_channels": denoiser["in_channels"] // 4, "patch_size": 2}
         return config_like(
             "FluxControlNetModel",
             denoiser,
@@ -169,7 +171,7 @@ class Flux(JointFamily):
             num_single_layers=count_blocks(shapes, "controlnet_single_blocks"),
             guidance_embeds=any("guidance" in key for key in shapes),
             num_mode=shapes.get("controlnet_mode_embedder.weight", [None])[0],
-            conditioning_embedding_channels=16 if count_blocks(shapes, "input_hint_block") else None,
+            **(from_pixels if count_blocks(shapes, "input_hint_block") else {}),
         )
 
     def widened_by(self, denoiser: Mapping[str, Any], shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Any]:
