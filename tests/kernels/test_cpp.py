@@ -148,6 +148,19 @@ def test_products(name, ran):
 
 
 @only_fp32
+@pytest.mark.parametrize(("stored", "is_turned"), [(torch.float32, False), (torch.float16, False), (torch.float32, True)])
+def test_strassen(stored, is_turned, ran):
+    states, weight, bias = values(3, 262, 1184), values(2304 + 128 + 70, 1184).to(stored), values(2304 + 128 + 70)
+    weight = weight.T.contiguous().T if is_turned else weight
+    truth = F.linear(states.double(), weight.double(), bias.double())
+    states[0] = torch.nan
+    ours = cpp.linear(states, weight, bias)
+    assert_near([ours[1:]], [truth[1:]], 0.001)
+    assert torch.equal(ours[1:2], cpp.linear(states[1:2], weight, bias))
+    assert ran == ["multiply_by_strassen"] * 2
+
+
+@only_fp32
 @pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize(
     ("channels", "outputs", "height", "width"), [(69, 70, 9, 13), (300, 65, 8, 8), (64, 64, 50, 61)]

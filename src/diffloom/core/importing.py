@@ -1,6 +1,7 @@
 """Importing torch and the model libraries without the garbage collector, which takes a fifth of that time."""
 
 import gc
+import os
 import pkgutil
 from typing import Any
 
@@ -8,9 +9,11 @@ _process_is_ours = False
 
 
 def claim_process() -> None:
-    """For the command and its ranks. A program that calls diffloom keeps its collector as it is."""
+    """For the command and its ranks. A program that calls diffloom keeps its collector and allocator as they are."""
     global _process_is_ours
     _process_is_ours = True
+    # torch then asks Linux for huge pages, whose first touch costs several times less.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 
 def import_name(name: str) -> Any:

@@ -14,6 +14,8 @@ _HALVES = {torch.bfloat16: 1, torch.float16: 2}
 """The types that are widened within an fp32 product, as the kernels number them."""
 # Winograd's method must repay transforming the weights. In bf16 those then take 32 bytes for each pair of channels.
 _FEWEST_PIXELS, _FEWEST_CHANNELS, _MOST_CHANNEL_PAIRS = {torch.bfloat16: 1024, torch.float32: 64}, 64, 5 << 18
+# Strassen's must repay adding up inputs and weights, and leave a panel of outputs for each of many threads.
+_STRASSEN_TOKENS, _STRASSEN_CHANNELS, _STRASSEN_OUTPUTS = 256, 1152, 2304
 
 
 def takes(states: Tensor, weight: Tensor, bias: Tensor | None, *, fewest_rows: int = _FEWEST_ROWS) -> bool:
@@ -109,11 +111,19 @@ def _linear(
     )
     if output.numel():
         library.run(
-            "multiply",
+            "multiply_by_strassen" if total is None and _suits_strassen(states, outputs) else "multiply",
             states.dtype,
             Product(*sizes, *operands, adds=total is not None, scales=scales, weight_sums=sums),
         )
     return output
+
+
+def _suits_strassen(states: Tensor, outputs: int) -> bool:
+    """It mixes neighbouring tokens, which must be of one picture. The batch has no say."""
+    if outputs < _STRASSEN_OUTPUTS or states.dtype != torch.float32:
+        return False
+    tokens, channels = states.shape[1:-1].numel(), states.shape[-1]
+    return tokens >= _STRASSEN_TOKENS and channels >= _STRASSEN_CHANNELS and tokens % 2 == channels % 32 == 0
 
 
 def _convolve(

@@ -5,11 +5,7 @@
 
 namespace winograd {
 
-#ifndef WT
-#define WT 132
-#define WC 128
-#endif
-constexpr Index MOST_TILES = WT, CHANNELS_AT_ONCE = WC, POINTS = 36;
+constexpr Index MOST_TILES = 132, CHANNELS_AT_ONCE = 128, POINTS = 36;
 
 INLINE void of_pixels(Floats (&to)[6], const Floats (&x)[6]) {
   const Floats a = x[4] - 4.0f * x[2], b = x[3] - 4.0f * x[1], c = x[4] - x[2], d = x[3] - x[1];
