@@ -8,6 +8,7 @@ so that it fits an ordinary machine, and the later families likewise; their `-fu
 """
 
 import json
+import re
 import sys
 from pathlib import Path
 
@@ -19,6 +20,7 @@ from accelerate import init_empty_weights
 from diffloom.core.device import choose_device
 from diffloom.core.storage import atomically, cache_folder
 from diffloom.families import FAMILIES, seeded
+from diffloom.families.sana.instruction import usual_instruction
 from diffloom.weights.files import write_weights
 from diffloom.weights.networks import tied_keys
 
@@ -237,12 +239,21 @@ def _seeded_tensors(network):
         yield name, values.bfloat16().cpu()
 
 
+def _teach_instruction(folder):
+    """With a token for each of its words, Sana's instruction is about as long as it really is."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    tokenizer.add_tokens(sorted({*re.findall(r" ?[A-Za-z]+", usual_instruction())}))
+    tokenizer.save_pretrained(folder)
+
+
 def save(name: str, folder: Path, *, weights: bool = True, networks: dict | None = None) -> None:
     """Tokenizers and the scheduler are the tiny pipeline's. Weights are stored in bf16."""
     seeded.save_tiny_pipeline(FAMILIES[name.partition("-")[0]], folder)
     index = json.loads((folder / "model_index.json").read_text())
     if index.pop("text_encoder_select_layers", None):  # The pipeline's default is the published choice.
         (folder / "model_index.json").write_text(json.dumps(index))
+    if name.startswith("sana"):
+        _teach_instruction(folder / "tokenizer")
     with init_empty_weights():
         networks = networks or ARCHITECTURES[name]()
     for component, network in networks.items():

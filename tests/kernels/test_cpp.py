@@ -13,7 +13,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from diffusers.models.attention_processor import Attention, SanaLinearAttnProcessor2_0
-from diffusers.models.autoencoders.autoencoder_dc import DCUpBlock2d, EfficientViTBlock, ResBlock
+from diffusers.models.autoencoders.autoencoder_dc import DCDownBlock2d, DCUpBlock2d, EfficientViTBlock, ResBlock
 from diffusers.models.embeddings import apply_rotary_emb
 from diffusers.models.resnet import ResnetBlock2D
 from diffusers.models.transformers.sana_transformer import GLUMBConv
@@ -148,7 +148,9 @@ def test_products(name, ran):
 
 
 @only_fp32
-@pytest.mark.parametrize(("stored", "is_turned"), [(torch.float32, False), (torch.float16, False), (torch.float32, True)])
+@pytest.mark.parametrize(
+    ("stored", "is_turned"), [(torch.float32, False), (torch.float16, False), (torch.float32, True)]
+)
 def test_strassen(stored, is_turned, ran):
     states, weight, bias = values(3, 262, 1184), values(2304 + 128 + 70, 1184).to(stored), values(2304 + 128 + 70)
     weight = weight.T.contiguous().T if is_turned else weight
@@ -271,6 +273,12 @@ def test_blocks(block, kernels, ran, monkeypatch):
     monkeypatch.delattr(F, "interpolate")
     assert_near([ours(*inputs)], [truth], 0.01)
     assert kernels | {"multiply"} <= set(ran)
+
+
+@pytest.mark.parametrize("outputs", [12, 24, 48])
+def test_a_down_blocks_shortcut(outputs, ran):
+    (ours, exact), pictures = tuned_and_exact(DCDownBlock2d(24, outputs)), values(2, 24, 10, 14)
+    assert_near(with_gradients(ours, pictures), with_gradients(exact, pictures, dtype=torch.float64))
 
 
 @pytest.mark.parametrize("tokens", [40, 7])

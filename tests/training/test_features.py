@@ -1,3 +1,4 @@
+import copy
 import gc
 import json
 import logging
@@ -16,6 +17,8 @@ from safetensors.torch import load_file, save_file
 import diffloom
 from diffloom.assembly.model import Model
 from diffloom.core.options import ModelChoice
+from diffloom.families import FAMILIES
+from diffloom.families.sana.instruction import usual_instruction
 from diffloom.training import optimizers, process, steps, tracking
 from diffloom.training.config import read_settings
 from diffloom.training.objective import Objective
@@ -232,3 +235,18 @@ def test_a_trackers_failure_does_not_end_training(tiny, photos, tmp_path, monkey
     train(tiny("sd"), photos, tmp_path, tracking={"to": "tensorboard"})
     assert len(metrics(tmp_path)) == 4
     assert caplog.text.count("tensorboard failed") == 1
+
+
+@torch.no_grad()
+def test_sanas_instruction_is_encoded_once(tiny):
+    stock, (encoder,) = load_stock(tiny("sana")), FAMILIES["sana"].text_encoders
+    network, lengths = copy.deepcopy(stock.text_encoder), []
+    network.embed_tokens.register_forward_pre_hook(lambda module, args: lengths.append(args[0].shape[1]))
+    encoder.tune(network, {})
+    encoder.keep_preamble(network, stock.tokenizer)
+    for caption in ("a red fox", "snow " * 400, "", "the fox"):
+        instruction = usual_instruction().split("\n") if caption else None
+        states, mask = stock.encode_prompt(caption, False, complex_human_instruction=instruction)[:2]
+        ours = encoder.encode(network, stock.tokenizer, [caption], {})
+        torch.testing.assert_close(ours["states"][ours["mask"].bool()], states[mask.bool()], atol=1e-4, rtol=1e-4)
+    assert lengths[0] > 200 > 10 > lengths[-1]

@@ -157,3 +157,10 @@ def test_a_hub_id(hub, tiny, adapter, photos, tmp_path):
     generate("owner/tiny", 0, "--lora=owner/tiny/pytorch_lora_weights.safetensors:0.5", HF_HUB_OFFLINE="1")
     expected = draw(load_stock(tiny("sd"), [(adapter("sd"), 0.5)]))
     assert [difference(tmp_path / "out" / f"0000{index}.png", expected) <= 1 for index in (1, 2)] == [True, True]
+
+
+def test_a_loaded_pipeline_outlives_its_files(tiny, tmp_path):
+    pipeline = diffloom.load(shutil.copytree(tiny("sana"), tmp_path / "model"), dtype="fp32")
+    for path in (tmp_path / "model").glob("*/*.safetensors"):
+        path.write_bytes(bytes(path.stat().st_size))
+    assert difference(draw(pipeline), draw(load_stock(tiny("sana")))) <= 1

@@ -42,8 +42,13 @@ def load_network(
     device: torch.device,
     method: Method | None,
     schedule: Schedule,
+    *,
+    is_brief: bool,
 ) -> tuple[Any, Streamer | None]:
-    """The network with its weights, and the streamer that has yet to be installed if some are offloaded."""
+    """The network with its weights, and the streamer that has yet to be installed if some are offloaded.
+
+    If its life `is_brief`, a CPU computes from the files' own pages. Any other must survive a save over its files.
+    """
     family, streamer = model.family, None
     if isinstance(source, WeightFiles):
         network = load_by_library(model.source, name, source, dtype, device)
@@ -54,6 +59,7 @@ def load_network(
         quantized = family.quantized_layers(name, network) if method else {}
         prefixes, offloaded = family.unread(name, network, model.source.index), schedule.offloaded.get(name, ())
         unread = {path for path in offloadable(network) if f"{path}.".startswith(prefixes)}
+        source.maps = is_brief and device.type == "cpu" and not offloaded
         slots = _fill_and_store(network, source, dtype, device, method, quantized, offloaded, unread)
         if on_disk := {path: slots.pop(path) for path in unread & slots.keys()}:
             Streamer(network, on_disk, (), (), device, expected=False).install()
@@ -102,7 +108,8 @@ def load_alone(model: Model, name: str, dtype: torch.dtype, device: torch.device
     """The autoencoder or a text encoder, whole and without a pipeline."""
     shapes = shapes_of(network := empty_network(model.source, name))
     source = source_of(model, name, network, model.files_of(name), shapes, dict.fromkeys(shapes))
-    network, streamer = load_network(model, name, network, source, model.dtype_of(name, dtype), device, None, schedule)
+    dtype = model.dtype_of(name, dtype)
+    network, streamer = load_network(model, name, network, source, dtype, device, None, schedule, is_brief=True)
     if streamer:
         streamer.install()
     return network

@@ -58,6 +58,8 @@ class Assembly:
         self.graphs: Graphs | None = None
         self.meeting: Wrapper | None = None
         """Set before `build`, it lets several pipeline calls share the denoiser's runs."""
+        self.is_brief = False
+        """Set before `build`, it says that the pipelines end with one job."""
         self.compiled: CompiledBlocks | WholeBlocks | None = None
         self._asked, self._schedule = options, Schedule()
         self._streamers: dict[str, Streamer] = {}
@@ -218,7 +220,9 @@ class Assembly:
         dtype = torch.float32 if is_beside_graphs else self.model.dtype_of(name, self.dtype)
         method = quantizing_method(self.options, family, name, quantized_products(device), device.type)
         source = self._sources.get(name)
-        network, streamer = load_network(self.model, name, network, source, dtype, device, method, self._schedule)
+        network, streamer = load_network(
+            self.model, name, network, source, dtype, device, method, self._schedule, is_brief=self.is_brief
+        )
         if streamer:
             self._streamers[name] = streamer
             if name != family.denoiser:

@@ -6,7 +6,7 @@ import click
 from diffloom.cli.common import model_choice, model_options, reporting, timeout_option
 from diffloom.core.importing import import_name
 from diffloom.core.options import DTYPES
-from diffloom.core.reading_ahead import read_ahead
+from diffloom.core.reading_ahead import hash_ahead, read_ahead
 from diffloom.training.other_trainers import translations
 from diffloom.training.settings import Settings, described_settings
 
@@ -60,6 +60,7 @@ def train(
     settings = read_settings(None if config is None else Path(config), flags | parse_overrides(overrides))
 
     read_ahead(model)
+    hash_ahead(model)
     start = import_name("diffloom.training.start:start")
     result = start(model, data, output, settings, devices)
     return result, result["weights"]

@@ -1,4 +1,4 @@
-"""Bringing a model's files into the system's cache while the libraries are imported, which leaves the disk idle."""
+"""Reading a model's files while the libraries are imported, which leaves the disk idle."""
 
 import os
 import threading
@@ -9,6 +9,7 @@ import psutil
 
 from diffloom.core.hub import local_model
 from diffloom.core.options import ModelChoice
+from diffloom.core.storage import remembered_sha256
 
 _PIECE = 2 << 20
 
@@ -17,6 +18,17 @@ def read_ahead(choice: ModelChoice) -> None:
     """Only for files on the disk. It is advice to the system, and whatever fails is found again by the loader."""
     if hasattr(os, "posix_fadvise"):
         threading.Thread(target=_advise, args=(choice,), daemon=True).start()
+
+
+def hash_ahead(choice: ModelChoice) -> None:
+    """For training, which names its encodings and runs by the weights. Importing leaves all cores but one idle."""
+    threading.Thread(target=_hash, args=(choice,), daemon=True).start()
+
+
+def _hash(choice: ModelChoice) -> None:
+    with suppress(Exception):
+        for path in _files_of(choice):
+            remembered_sha256(path)
 
 
 def _advise(choice: ModelChoice) -> None:

@@ -6,6 +6,7 @@ import json
 import os
 import shutil
 import tempfile
+import threading
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -18,6 +19,7 @@ from diffloom.core.errors import DiffloomError, InputError
 
 _PARTIAL = ".partial"
 _PIECES, _PIECE = 256, 16 << 10
+_HASHING: dict[str, threading.Lock] = {}
 
 
 def cache_folder() -> Path:
@@ -222,10 +224,11 @@ def remembered_sha256(path: Path) -> str:
         return sha256_of(path)
     identity = key_of(str(path.resolve()), stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
     note = cache_folder() / "digests-v1" / identity
-    with suppress(OSError):
-        if len(digest := note.read_text()) == 64:
-            return digest
-    digest = sha256_of(path)
-    with suppress(OSError):  # A read-only cache costs time only.
-        write_text(note, digest)
+    with _HASHING.setdefault(identity, threading.Lock()):  # Another thread may have started on it.
+        with suppress(OSError):
+            if len(digest := note.read_text()) == 64:
+                return digest
+        digest = sha256_of(path)
+        with suppress(OSError):  # A read-only cache costs time only.
+            write_text(note, digest)
     return digest

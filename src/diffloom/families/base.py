@@ -92,6 +92,8 @@ class TextEncoder:
     """Where captions are cut off, if not at the tokenizer's own limit."""
     preamble_tokens: int = 0
     """About how many more the pipeline puts before a caption."""
+    keep_preamble: Callable[[Any, Any], None] | None = None
+    """Makes a network whose weights never change compute those tokens once. It gets the tokenizer too."""
     overflows_fp16: bool = False
     divide: Callable[[Any, TensorSharder], None] | None = None
     tune: Callable[[Any, Mapping[str, Any]], None] | None = None

@@ -36,7 +36,7 @@ def t5_tokenizer() -> Any:
 
 
 def gemma_tokenizer() -> Any:
-    """It joins pairs of letters and more, so that Sana's instruction is about as long as it really is."""
+    """It joins pairs of letters and more, so that Sana's instruction takes fewer tokens."""
     letters = string.ascii_lowercase
     merges = [(first, second) for first in ("▁", *letters) for second in letters]
     merges += [(first + second, third) for first in "▁et" for second in letters for third in letters]

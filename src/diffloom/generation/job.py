@@ -46,7 +46,7 @@ def generate(
         if world.is_main:
             require_writable_folder(Path(output))
     assembly, samplings, plans = assemble(choice, options, world, {}, request)
-    identities = Identities(assembly)
+    assembly.is_brief, identities = True, Identities(assembly)
     if like and world.is_main:
         like.warn_of_changes(identities.with_names(pictures[0]))
     ranks = "not split" if assembly.split.ranks == 1 else f"split {assembly.split}"

@@ -43,6 +43,13 @@ class TunedGELU(nn.GELU):
         return _activate(input, _BY_APPROXIMATION[self.approximate], is_disposable=False)
 
 
+class InPlaceGELU(nn.GELU):
+    """For a block whose own wide states it takes, which nothing else reads."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return _activate(input, _BY_APPROXIMATION[self.approximate], is_disposable=True)
+
+
 class TunedProjectedGELU(GELU):
     def gelu(self, gate: Tensor) -> Tensor:
         return _activate(gate, _BY_APPROXIMATION[self.approximate], is_disposable=True)

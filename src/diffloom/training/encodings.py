@@ -156,6 +156,8 @@ class Encodings:
         if self._clip_skip and encoder.skip_layers:
             encoder.skip_layers(network, self._clip_skip)
         tokenizer = source.load_helper(encoder.tokenizer)
+        if encoder.keep_preamble:
+            encoder.keep_preamble(network, tokenizer)
         processor = functools.cache(functools.partial(self._model.load_helper, "processor"))
 
         def encode(text: Text) -> Condition:

@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -91,6 +92,7 @@ class WeightFiles:
         self.headers = {path: read_header(path) for path in self.paths}
         self.shapes = {key: shape for header in self.headers.values() for key, shape in header.shapes.items()}
         self._homes = {key: path for path, header in self.headers.items() for key in header.shapes}
+        self._mappings: dict[Path, Any] = {}
 
     @property
     def packed(self) -> Sequence[str]:
@@ -117,6 +119,12 @@ class WeightFiles:
 
     def read(self, key: str, part: Slice | None = None, dtype: torch.dtype | None = None) -> Tensor:
         return read_tensor(self._homes[key], key, part, dtype)
+
+    def mapped(self, key: str) -> Tensor | None:
+        """A view of the file, which costs no copy. Nobody may write over the file while it lives."""
+        if (path := self._homes[key]) not in self._mappings:
+            self._mappings[path] = safe_open(path, framework="pt")
+        return self._mappings[path].get_tensor(key)
 
 
 def stored_variants(folder: Path) -> dict[str | None, Path]:

@@ -155,6 +155,9 @@ class LooseWeights(WeightFiles):
         tensor = part.of(tensor) if part else tensor
         return tensor.to(dtype) if dtype and tensor.is_floating_point() else tensor
 
+    def mapped(self, key: str) -> None:
+        """Its tensors may need scaling or cutting."""
+
     def read_packed(self, key: str, part: Slice | None) -> Packed:
         packed = self._file.read_packed(*self._places[key])
         return packed.of_part(part) if part else packed

@@ -1,5 +1,6 @@
 """Building a network without weights, and filling it tensor by tensor."""
 
+import math
 import re
 import threading
 from collections import Counter
@@ -124,6 +125,8 @@ class NetworkReader:
         self._already_cut = recorded_slices(files)
         self.halves: Mapping[str, str] = {}
         """The keys whose matrices are to stay in their half type, with its name."""
+        self.maps = False
+        """Whether matrices that need no change stay views of their file."""
         self.rounding = Rounding(files.folder.name)
         for name, key in self.keys.items():
             part, shape = self._already_cut.get(key, (None, files.shapes[key]))
@@ -161,6 +164,17 @@ class NetworkReader:
             tensor = self.rounding.cast(tensor, folded, dtype)
         return (part.of(tensor) if part and cut_last else tensor).to(dtype)
 
+    def read_to_keep(self, name: str, dtype: torch.dtype) -> Tensor:
+        """Mapped pages count as resident memory, so a weight that will be converted or laid out anew is not mapped."""
+        shape, is_changed = self.files.shapes[self.keys[name]], name in self._updates or name in self.replaced
+        view = None if is_changed or math.prod(shape[2:]) > 1 else self._view(self.keys[name], self.held[name])
+        if view is None or view.dtype != dtype:
+            return self.read(name, dtype)
+        return view if view.ndim > 1 else view.clone()
+
+    def _view(self, key: str, part: Slice | None) -> Tensor | None:
+        return self.files.mapped(key) if self.maps and (part is None or key in self._already_cut) else None
+
     def read_packed(self, name: str) -> tuple[Packed, list[Update]]:
         """A weight as its file stores it, with the adapters' changes beside it."""
         key, part, updates = self.keys[name], self.held[name], self._updates.get(name, ())
@@ -174,7 +188,8 @@ class NetworkReader:
 
     def _as_stored(self, key: str, part: Slice | None) -> Packed:
         if kind := self.halves.get(key):
-            matrix = self.files.read(key, None if key in self._already_cut else part)
+            if (matrix := self._view(key, part)) is None:
+                matrix = self.files.read(key, None if key in self._already_cut else part)
             return Packed(matrix.contiguous().view(torch.uint8), kind)
         assert isinstance(self.files, LooseWeights)
         return self.files.read_packed(key, part)
@@ -202,7 +217,7 @@ def fill(
         if reader is None or name not in reader.held or name in elsewhere:
             continue
         if (key := reader.keys[name]) not in by_key:
-            by_key[key] = reader.read(name, own_dtype).to(device)
+            by_key[key] = reader.read_to_keep(name, own_dtype).to(device)
         state[name] = by_key[key]
     for name, tensor in state.items():
         assign(network, name, tensor)

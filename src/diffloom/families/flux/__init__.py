@@ -41,6 +41,7 @@ from diffloom.families.joint import (
 )
 from diffloom.families.joint_attention import JointAttention
 from diffloom.kernels.attention import Kernel
+from diffloom.optimize.activations import InPlaceGELU
 from diffloom.split.group import Group
 from diffloom.split.sequence import DividedTokens
 from diffloom.split.tensor import TensorSharder, divide_feed_forward, scaled, shifted
@@ -107,6 +108,7 @@ class Flux(JointFamily):
         "fill": {"inpaint": "FluxFillPipeline"},
     }
     several_controlnets = ("FluxControlNetModel",)
+    tuned_layers: ClassVar = {torch.nn.GELU: InPlaceGELU}
     interface = TOKEN_INTERFACE(
         embeddings=("pooled_projections",),
         exact=("guidance", "joint_attention_kwargs"),

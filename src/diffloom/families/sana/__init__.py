@@ -1,6 +1,5 @@
 """Sana (Xie et al. 2024) and Sana 1.5."""
 
-import inspect
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
@@ -18,6 +17,7 @@ from diffloom.families.attention import SoftmaxAttention, divide_attention
 from diffloom.families.base import Condition, Family, TextEncoder
 from diffloom.families.encoders import FIRST_PREFIXES, tokenize
 from diffloom.families.language_models import divide_language_model
+from diffloom.families.sana.instruction import keep_instruction, usual_instruction
 from diffloom.families.sana.layers import TUNED, Bands, LinearAttention
 from diffloom.families.sana.padding import skip_padding_in_denoiser, skip_padding_in_encoder
 from diffloom.kernels.attention import Kernel
@@ -31,9 +31,8 @@ _KEPT_TOKENS = 300
 
 def _encode(network: Any, tokenizer: Any, captions: Sequence[str], index: Mapping[str, Any]) -> Condition:
     """The pipeline puts an instruction before the prompt, then keeps the first token and the last ones."""
-    defaults = inspect.signature(diffusers.SanaPipeline.__call__).parameters
     # An empty caption stands for the unconditional branch, which gets no instruction.
-    instruction = "\n".join(defaults["complex_human_instruction"].default) if any(captions) else ""
+    instruction = usual_instruction() if any(captions) else ""
     kept = _KEPT_TOKENS
     tokenizer.padding_side = "right"
     texts = [instruction + caption.lower().strip() for caption in captions]
@@ -82,6 +81,7 @@ class Sana(Family):
             file_keys=r"(model\.)?embed_tokens\.",
             most_tokens=_KEPT_TOKENS,
             preamble_tokens=210,
+            keep_preamble=keep_instruction,
             overflows_fp16=True,
             divide=divide_language_model,
             tune=skip_padding_in_encoder,

@@ -6,13 +6,14 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from diffusers.models.autoencoders.autoencoder_dc import DCUpBlock2d
+from diffusers.models.autoencoders.autoencoder_dc import DCDownBlock2d, DCUpBlock2d, ResBlock
+from diffusers.models.normalization import RMSNorm
 from diffusers.models.transformers.sana_transformer import GLUMBConv
 from torch import Tensor, nn
 
 from diffloom.core.wrapping import wrap
 from diffloom.families.attention import project, project_out
-from diffloom.kernels.cpu import depthwise, library, linear_attention
+from diffloom.kernels.cpu import depthwise, library, linear_attention, norms
 from diffloom.kernels.cpu import products as cpp
 from diffloom.optimize.activations import gated
 from diffloom.optimize.blocks import may_bypass, may_fold
@@ -84,7 +85,33 @@ class FoldedDCUpBlock2d(DCUpBlock2d):
         return output
 
 
-TUNED: dict[type, type] = {GLUMBConv: TunedGLUMBConv, DCUpBlock2d: FoldedDCUpBlock2d}
+class PooledDCDownBlock2d(DCDownBlock2d):
+    """The shortcut's mean of unshuffled pixels is a pooling, which keeps the channels last."""
+
+    def forward(self, picture: Tensor) -> Tensor:
+        if self.downsample or not self.shortcut or self.group_size not in (2, 4):
+            return super().forward(picture)
+        pooled = F.avg_pool2d(picture, (self.group_size // 2, 2)).movedim(1, -1)
+        rows = pooled.unflatten(1, (-1, 4 // self.group_size)).movedim(2, -1)
+        return self.conv(picture) + rows.flatten(3).movedim(-1, 1)
+
+
+class InPlaceResBlock(ResBlock):
+    def forward(self, picture: Tensor) -> Tensor:
+        norm: Any = self.norm
+        is_fusable = may_bypass(norm, RMSNorm) and not torch.is_autocast_enabled("cpu")
+        if not is_fusable or not norms.takes(picture, norm.dim[0], norm.weight, norm.bias):
+            return super().forward(picture)
+        pixels = self.conv2(self.nonlinearity(self.conv1(picture))).movedim(1, -1)
+        return norms.rms_norm_in_place(pixels, norm.weight, norm.bias, norm.eps).movedim(-1, 1).add_(picture)
+
+
+TUNED: dict[type, type] = {
+    GLUMBConv: TunedGLUMBConv,
+    DCUpBlock2d: FoldedDCUpBlock2d,
+    DCDownBlock2d: PooledDCDownBlock2d,
+    ResBlock: InPlaceResBlock,
+}
 
 
 class Bands:

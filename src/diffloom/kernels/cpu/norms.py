@@ -18,16 +18,23 @@ def takes(states: Tensor, width: int, *weights: Tensor | None) -> bool:
 
 
 def rms_norm(states: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, rope: Tensor | None) -> Tensor:
-    """`turns` is complex, [tokens, width / 2], and rotates pairs of channels in [batch, tokens, heads, width]."""
+    """`rope` is complex, [tokens, width / 2], and rotates pairs of channels in [batch, tokens, heads, width]."""
     if rope is not None and (rope.shape != (states.shape[1], states.shape[3] / 2) or rope.dtype != torch.complex64):
         raise RuntimeError(f"positions of the shape {rope.shape} do not fit tokens of the shape {states.shape}")
     return _RootMeanSquare.apply(states.contiguous(), weight, bias, None if rope is None else rope.contiguous(), eps)
 
 
-def _run(states: Tensor, weight: Any, bias: Any, rope: Any, gradient: Tensor | None, eps: float) -> Tensor:
+def rms_norm_in_place(states: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
+    """It records no gradient."""
+    return _run(dense := states.contiguous(), weight, bias, None, None, eps, dense)
+
+
+def _run(
+    states: Tensor, weight: Any, bias: Any, rope: Any, gradient: Tensor | None, eps: float, result: Tensor | None = None
+) -> Tensor:
     tokens, heads = (1, 1) if rope is None else states.shape[1:3]
     sizes = states.shape[:-1].numel(), tokens, heads, states.shape[-1]
-    result = states.new_empty(states.shape)
+    result = states.new_empty(states.shape) if result is None else result
     library.run("rms_norm", states.dtype, RootMeanSquare(*sizes, eps, states, weight, bias, rope, gradient, result))
     return result
 
