@@ -28,6 +28,8 @@ from diffloom.weights.folding import LowRank, Update
 Scale = float | Tensor
 """A tensor has one number for each row, and is shaped to multiply the layer's input."""
 
+_MOST_FOLDED_FOR_A_CALL = 1 << 17
+
 
 class Magnitudes(nn.Module):
     """DoRA's factors, m / ‖W + sΔ‖. The square of that norm is a polynomial in s, so no step reads a weight."""
@@ -121,6 +123,11 @@ class Switchable(lora.LoraLayer):
         if self.disable_adapters or self.merged or args or kwargs:
             return super().forward(states, *args, **kwargs)
         base: Any = self.base_layer
+        if (call := calls.current()) and _is_steady(call):
+            if self not in call.caches:
+                call.caches[self] = self._folded_for_call(states, call)
+            if (weight := call.caches[self]) is not None:
+                return dispatch.apply(base, states, weight, base.bias)
         adapted = functools.partial(self._apply_adapters, base.forward, chosen=self._chosen(states))
         if not base._forward_hooks and not base._forward_pre_hooks:
             return adapted(states)
@@ -158,7 +165,7 @@ class Switchable(lora.LoraLayer):
         if not chosen:
             return base(states)
         if self._folding_is_faster(states, chosen):
-            return self._fold_for_one_product(states, chosen)
+            return dispatch.apply(self.base_layer, states, self._folded(chosen), self.base_layer.bias)
         *earlier, (name, scale, is_on) = chosen
         if not isinstance(variant := self.lora_variant.get(name), Magnitudes):
             output = self._apply_adapters(base, states, earlier)
@@ -190,23 +197,39 @@ class Switchable(lora.LoraLayer):
         wide.view(-1, wide.shape[-1]).addmm_(narrow.reshape(-1, len(matrix)), up.weight.flatten(1).T, alpha=alpha)
         return wide if is_linear else wide.movedim(-1, 1)
 
+    def _folded_for_call(self, states: Tensor, call: calls.Call) -> Tensor | None:
+        """Beside a small layer, an adapter would cost as much as the layer. This rounds as `--lora` does."""
+        is_small = self.in_features * self.out_features <= _MOST_FOLDED_FOR_A_CALL
+        is_alike = call.adapters is not None and all(len(set(each)) == 1 for each in call.adapters.values())
+        if not (is_small and is_alike and states.is_cpu and self._may_fold(chosen := self._chosen(states))):
+            return None
+        return self._folded(chosen) if is_pointwise(self.base_layer) else None
+
     def _folding_is_faster(self, states: Tensor, chosen: list[Any]) -> bool:
         """A narrow layer has far fewer weights than activations. A half type would round small updates away."""
         if not states.is_cpu or states.dtype != torch.float32 or torch.compiler.is_compiling():
             return False
+        is_narrow = states.numel() > 2 * self.in_features * min(self.in_features, self.out_features)
+        return is_narrow and self._may_fold(chosen)
+
+    def _may_fold(self, chosen: list[Any]) -> bool:
         return (
-            states.numel() > 2 * self.in_features * min(self.in_features, self.out_features)
-            and may_bypass(self.base_layer, nn.Linear | nn.Conv2d)
+            may_bypass(self.base_layer, nn.Linear | nn.Conv2d)
             and all(is_on is None and not self.lora_bias[name] for name, _, is_on in chosen)
             and not any(name in self.lora_variant or isinstance(self.lora_A[name], FullChange) for name, _, _ in chosen)
         )
 
-    def _fold_for_one_product(self, states: Tensor, chosen: list[Any]) -> Tensor:
-        weight = self.base_layer.weight.movedim(1, -1)
+    def _folded(self, chosen: list[Any]) -> Tensor:
+        weight = self.base_layer.weight.movedim(1, -1).float()
         for name, scale, _ in chosen:
             down, up = self.lora_A[name].weight.movedim(1, -1).flatten(1), self.lora_B[name].weight.flatten(1)
-            weight = torch.addmm(weight.flatten(1), up, down, alpha=scale).view(weight.shape)
-        return dispatch.apply(self.base_layer, states, weight.movedim(-1, 1), self.base_layer.bias)
+            weight = torch.addmm(weight.flatten(1), up.float(), down.float(), alpha=scale).view(weight.shape)
+        return weight.movedim(-1, 1).to(self.base_layer.weight.dtype)
+
+
+def _is_steady(call: calls.Call) -> bool:
+    """Whether its rows and the weights stay the same over its steps."""
+    return call.loop is not None and not call.has_callback and not call.owners
 
 
 class SwitchableLinear(Switchable, lora.Linear):
