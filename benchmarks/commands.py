@@ -75,8 +75,8 @@ def sana(scratch, options):
 
 
 def write_single_file(path):
-    """SD 1.5 in fp16, under its original names."""
-    pipeline = load_stock(folder_of("sd"), torch.float16, HOST)
+    """SD 1.5 in fp16, under its original names. stable-diffusion.cpp needs all of CLIP's layers."""
+    pipeline = load_stock(folder_of("sd-full"), torch.float16, HOST)
     unet = under_ldm_names(pipeline.unet, unet_blocks(pipeline.unet))
     tensors = {f"model.diffusion_model.{key}": each for key, each in unet.items()}
     for key, each in pipeline.text_encoder.state_dict().items():
@@ -104,7 +104,7 @@ def write_single_file(path):
 def sd_cpp(scratch, options):
     """It needs `stable-diffusion-cpp-python`. Our first round also converts the file into the cache."""
     write_single_file(file := scratch / "sd.safetensors")
-    ours = *drawing(file, 512, 4, scratch)["diffloom"], "--base", folder_of("sd"), "--scheduler=euler"
+    ours = *drawing(file, 512, 4, scratch)["diffloom"], "--base", folder_of("sd-full"), "--scheduler=euler"
     theirs = SCRIPTS, "draw_in_cpp", file, DTYPE, 512, 4, scratch / "cpp.png"
     race("SD 1.5 from a single file, 4 steps", {"diffloom": ours, "stable-diffusion.cpp": theirs}, options)
 

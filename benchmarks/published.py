@@ -3,7 +3,7 @@
     python benchmarks/published.py sana-full     # prints the folder
 
 Speed and memory depend on shapes only. Text encoders have their published width but one layer, except
-for the Gemma of `sana-full` and the T5 of `flux-full`. `flux` has 2 + 4 of the 19 + 38 blocks
+for the CLIP of `sd-full`, the Gemma of `sana-full` and the T5 of `flux-full`. `flux` has 2 + 4 of the 19 + 38 blocks
 so that it fits an ordinary machine, and the later families likewise; their `-full` forms have everything.
 """
 
@@ -41,16 +41,16 @@ def _kl_autoencoder(widths=(128, 256, 512, 512), **config):
     )
 
 
-def _clip(cls=transformers.CLIPTextModel, width=768):
+def _clip(cls=transformers.CLIPTextModel, width=768, layers=1):
     sizes = {"hidden_size": width, "projection_dim": width, "intermediate_size": 4 * width}
-    return cls(transformers.CLIPTextConfig(**sizes, num_attention_heads=width // 64, num_hidden_layers=1))
+    return cls(transformers.CLIPTextConfig(**sizes, num_attention_heads=width // 64, num_hidden_layers=layers))
 
 
-def _sd():
+def _sd(layers=1):
     return {
         "unet": diffusers.UNet2DConditionModel(sample_size=64, cross_attention_dim=768),
         "vae": _kl_autoencoder(),
-        "text_encoder": _clip(),
+        "text_encoder": _clip(layers=layers),
     }
 
 
@@ -202,6 +202,7 @@ def _krea(is_whole=False):
 
 ARCHITECTURES = {
     "sd": _sd,
+    "sd-full": lambda: _sd(12),
     "sdxl": _sdxl,
     "sana": _sana,
     "sana-full": lambda: _sana(26, 256000),

@@ -23,10 +23,10 @@ def draw(model, dtype, side, steps, file):
 
 
 def draw_in_cpp(checkpoint, dtype, side, steps, file):
+    """Its flash attention and its direct convolutions were no faster on a CPU."""
     from stable_diffusion_cpp import StableDiffusion
 
-    options = {"diffusion_flash_attn": True, "n_threads": len(os.sched_getaffinity(0)), "verbose": False}
-    model = StableDiffusion(model_path=checkpoint, **options)
+    model = StableDiffusion(model_path=checkpoint, n_threads=len(os.sched_getaffinity(0)), verbose=False)
     model.generate_image(PROMPT, width=side, height=side, sample_steps=steps, sample_method="euler")[0].save(file)
 
 
