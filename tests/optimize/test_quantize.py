@@ -1,3 +1,7 @@
+import os
+import subprocess
+import sys
+
 import pytest
 import torch
 from torch import nn
@@ -42,6 +46,16 @@ def test_the_largest_products_do_not_overflow():
     layer = nn.Linear(64, 8, bias=False)
     int8.quantize(layer, torch.ones(8, 64), CPU)
     torch.testing.assert_close(layer(torch.ones(3, 64)), torch.full((3, 8), 64.0))
+
+
+@pytest.mark.exhaustive
+def test_they_do_not_overflow_when_onednn_is_kept_from_vnni():
+    program = (
+        "import torch; from diffloom.optimize.quantize import quantize; layer = torch.nn.Linear(64, 8, bias=False);"
+        "quantize(layer, torch.ones(8, 64), torch.device('cpu')); print(layer(torch.ones(3, 64)).mean().item())"
+    )
+    printed = subprocess.check_output([sys.executable, "-c", program], env=os.environ | {"ONEDNN_MAX_CPU_ISA": "AVX2"})
+    assert float(printed) == pytest.approx(64)
 
 
 def test_an_accelerators_product_equals_the_cpus():

@@ -152,8 +152,11 @@ def deterministic_kernels() -> Iterator[None]:
 
 def int8_weight_limit(device: torch.device) -> int:
     """Without VNNI, a CPU adds pairs of products in 16 bits, which 8-bit weights would overflow."""
-    capabilities = torch.cpu.get_capabilities()
-    return 63 if device.type == "cpu" and not any(map(capabilities.get, ("avx512_vnni", "avx_vnni"))) else 127
+    has_vnni = any(map(torch.cpu.get_capabilities().get, ("avx512_vnni", "avx_vnni")))
+    # These variables can keep oneDNN from a CPU's VNNI.
+    highest = os.environ.get("ONEDNN_MAX_CPU_ISA") or os.environ.get("DNNL_MAX_CPU_ISA", "")
+    is_hidden = highest.upper() in ("SSE41", "AVX", "AVX2", "AVX512_CORE")
+    return 63 if device.type == "cpu" and (is_hidden or not has_vnni) else 127
 
 
 def hardware_identity(device: torch.device) -> list[Any]:
