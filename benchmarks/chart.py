@@ -16,7 +16,7 @@ def ratio(cell):
 def main():
     table = re.search(r"(^\|.*\n)+", (DOCS / "performance.md").read_text(), re.MULTILINE)[0]
     header, _, *rows = ([cell.strip() for cell in line.strip("|").split("|")] for line in table.splitlines())
-    figure = Figure((8, 3.2), layout="constrained")
+    figure = Figure((8, 4), layout="constrained")
     axes = figure.subplots()
     for index, model in enumerate(header[2:]):
         bars = [(place + (index - 1) * 0.27, ratio(row[2 + index])) for place, row in enumerate(rows)]
