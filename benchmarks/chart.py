@@ -25,7 +25,7 @@ def main():
     axes.set_yticks(range(len(rows)), [f"{row[0]}\nagainst {row[1]}".replace("`", "") for row in rows])
     axes.invert_yaxis()
     axes.set_xlabel("Times as fast")
-    axes.legend(loc="upper right")
+    figure.legend(loc="outside upper center", ncols=3)
     figure.savefig(DOCS / "speed.png", dpi=100)
 
 
