@@ -41,8 +41,7 @@ def in_openvino(denoiser, call, dtype):
             args, kwargs = tree_unflatten(
                 [next(given) if torch.is_tensor(each) else each for each in leaves], packaging
             )
-            output = self.denoiser(*args, **kwargs)[0]
-            return (torch.stack(output) if isinstance(output, list) else output).float()
+            return self.denoiser(*args, **kwargs)[0].float()
 
     flat = Flat()
     flat.denoiser = denoiser
