@@ -2,9 +2,8 @@
 
     python benchmarks/published.py sana-full     # prints the folder
 
-Speed and memory depend on shapes only. Text encoders have their published width but one layer, except
-for the CLIP of `sd-full`, the Gemma of `sana-full` and the T5 of `flux-full`. `flux` has 2 + 4 of the 19 + 38 blocks
-so that it fits an ordinary machine, and the later families likewise; their `-full` forms have everything.
+Speed and memory depend on shapes only. Text encoders have their published width but one layer. `flux` has 2 + 4 of the
+19 + 38 blocks so that it fits an ordinary machine, and the later families likewise. The `-full` forms have everything.
 """
 
 import json
@@ -21,7 +20,7 @@ from diffloom.core.device import choose_device
 from diffloom.core.storage import atomically, cache_folder
 from diffloom.families import FAMILIES, seeded
 from diffloom.families.sana.instruction import usual_instruction
-from diffloom.weights.files import write_weights
+from diffloom.weights.files import WEIGHT_STEMS, write_weights
 from diffloom.weights.networks import tied_keys
 
 TITLES = {"sd": "SD 1.5", "sdxl": "SDXL", "sana": "Sana 600M", "flux": "FLUX, 2 + 4 blocks"}
@@ -54,7 +53,7 @@ def _sd(layers=1):
     }
 
 
-def _sdxl():
+def _sdxl(layers=(1, 1)):
     unet = diffusers.UNet2DConditionModel(
         sample_size=128,
         block_out_channels=(320, 640, 1280),
@@ -68,8 +67,8 @@ def _sdxl():
         addition_time_embed_dim=256,
         projection_class_embeddings_input_dim=2816,
     )
-    second = _clip(transformers.CLIPTextModelWithProjection, 1280)
-    return {"unet": unet, "vae": _kl_autoencoder(), "text_encoder": _clip(), "text_encoder_2": second}
+    first, second = _clip(layers=layers[0]), _clip(transformers.CLIPTextModelWithProjection, 1280, layers[1])
+    return {"unet": unet, "vae": _kl_autoencoder(), "text_encoder": first, "text_encoder_2": second}
 
 
 def _sana(layers=1, vocabulary=4096):
@@ -113,7 +112,7 @@ def _flux(double=2, single=4, text=_THIN_T5, **vae):
             num_layers=double, num_single_layers=single, guidance_embeds=True
         ),
         "vae": _flux_autoencoder(**vae),
-        "text_encoder": _clip(),
+        "text_encoder": _clip(layers=12 if text is _T5_XXL else 1),
         "text_encoder_2": transformers.T5EncoderModel(t5),
     }
 
@@ -204,6 +203,7 @@ ARCHITECTURES = {
     "sd": _sd,
     "sd-full": lambda: _sd(12),
     "sdxl": _sdxl,
+    "sdxl-full": lambda: _sdxl((12, 32)),
     "sana": _sana,
     "sana-full": lambda: _sana(26, 256000),
     "flux": _flux,
@@ -240,6 +240,21 @@ def _seeded_tensors(network):
         yield name, values.bfloat16().cpu()
 
 
+def _write_holes(folder, library, network):
+    """A sparse file, which takes no disk and reads as zeros."""
+    header, end = {"__metadata__": {"format": "pt"}}, 0
+    for name, empty in network.state_dict().items():
+        if name not in tied_keys(network):
+            kind, width = ("BF16", 2) if empty.is_floating_point() else ("I64", 8)
+            start, end = end, end + empty.numel() * width
+            header[name] = {"dtype": kind, "shape": list(empty.shape), "data_offsets": [start, end]}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    with (folder / f"{WEIGHT_STEMS[library]}.safetensors").open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        file.truncate(8 + len(text) + end)
+
+
 def _teach_instruction(folder):
     """With a token for each of its words, Sana's instruction is about as long as it really is."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
@@ -247,8 +262,8 @@ def _teach_instruction(folder):
     tokenizer.save_pretrained(folder)
 
 
-def save(name: str, folder: Path, *, weights: bool = True, networks: dict | None = None) -> None:
-    """Tokenizers and the scheduler are the tiny pipeline's. Weights are stored in bf16."""
+def save(name: str, folder: Path, *, weights: bool = True, hollow: bool = False, networks: dict | None = None) -> None:
+    """Tokenizers and the scheduler are the tiny pipeline's. Weights are stored in bf16, or are `hollow`."""
     seeded.save_tiny_pipeline(FAMILIES[name.partition("-")[0]], folder)
     index = json.loads((folder / "model_index.json").read_text())
     if index.pop("text_encoder_select_layers", None):  # The pipeline's default is the published choice.
@@ -263,15 +278,17 @@ def save(name: str, folder: Path, *, weights: bool = True, networks: dict | None
             path.unlink()
         save_config = network.save_config if library == "diffusers" else network.config.save_pretrained
         save_config(folder / component)
-        if weights:
+        if hollow:
+            _write_holes(folder / component, library, network)
+        elif weights:
             write_weights(folder / component, library, _seeded_tensors(network))
 
 
-def folder_of(name: str) -> Path:
-    folder = cache_folder() / "benchmark-models-v1" / name
+def folder_of(name: str, *, hollow: bool = False) -> Path:
+    folder = cache_folder() / "benchmark-models-v1" / (f"{name}-hollow" if hollow else name)
     if not folder.exists():
         with atomically(folder) as partial:
-            save(name, partial)
+            save(name, partial, hollow=hollow)
     return folder
 
 

@@ -219,7 +219,7 @@ def _pin(size):
     return tensor
 
 
-def _record_graph(work):
+def _record_graph(work, device, sibling):
     steps = state.recording = []
     try:
         output = work()
@@ -232,7 +232,7 @@ def _record_graph(work):
             for result, anew in zip(tree_leaves(results), tree_leaves(kernel()), strict=True):
                 result.copy_(anew)
 
-    return replay, output
+    return types.SimpleNamespace(replay=replay), output
 
 
 class _Module(_DummyBackendModule):
@@ -312,7 +312,8 @@ def _describe_to_diffloom():
     ddp = pytorch.DistributedDataParallel
     pytorch.DistributedDataParallel = lambda *args, **kwargs: ddp(*args, **kwargs | {"find_unused_parameters": False})
 
-    streams._pinned, streams.record_graph, pipeline.has_graphs = _pin, _record_graph, lambda device: True
+    streams._pinned, streams.record_graph = _pin, _record_graph
+    pipeline.has_graphs = hardware.has_graphs = lambda device: True
     hardware.nominal_figures = lambda *kind: dataclasses.replace(device.nominal_figures(*kind), idle_bytes=0)
     for module in (pipeline, loading, hardware):
         module.quantized_products = lambda place: state.products or device.quantized_products(place)

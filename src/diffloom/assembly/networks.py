@@ -59,6 +59,7 @@ def load_network(
         quantized = family.quantized_layers(name, network) if method else {}
         prefixes, offloaded = family.unread(name, network, model.source.index), schedule.offloaded.get(name, ())
         unread = {path for path in offloadable(network) if f"{path}.".startswith(prefixes)}
+        source.device = device
         source.maps = is_brief and device.type == "cpu" and not offloaded
         slots = _fill_and_store(network, source, dtype, device, method, quantized, offloaded, unread)
         if on_disk := {path: slots.pop(path) for path in unread & slots.keys()}:

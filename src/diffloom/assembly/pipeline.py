@@ -20,7 +20,7 @@ from diffloom.assembly.vocabulary import hint_at_unknown_words
 from diffloom.core.device import choose_dtype, quantized_products
 from diffloom.core.errors import InputError
 from diffloom.core.interface import Wrapper
-from diffloom.core.memory import release_memory
+from diffloom.core.memory import as_own_phase, release_memory
 from diffloom.core.options import AdapterChoice, LoadOptions, Split
 from diffloom.core.streams import has_graphs
 from diffloom.core.wrapping import forbid, in_turn, is_wrapped, wrap
@@ -30,7 +30,7 @@ from diffloom.onnx.runtime import OnnxDenoiser, choose_provider
 from diffloom.optimize.compile import CompiledBlocks, any_are_cached
 from diffloom.optimize.offload import Schedule, Streamer, offloadable
 from diffloom.optimize.precision import Cast, cast_at_autoencoder, cast_at_controlnet, draw_noise_in_fp32
-from diffloom.optimize.replay import Replay
+from diffloom.optimize.replay import LastingReplay, Replay
 from diffloom.optimize.step_cache import StepCache
 from diffloom.optimize.switchable import RowsApart
 from diffloom.optimize.text_cache import TextCache
@@ -185,6 +185,9 @@ class Assembly:
             cast_at_autoencoder(vae)
             if self.options.vae_tiling:
                 vae.enable_tiling()
+        for name, network in components.items() if self._schedule.releases_cache else ():
+            for method in family.role_of(name).on_lead if network is not None else ():
+                wrap(network, method, functools.partial(as_own_phase, device))
         for name, network in components.items() if self._schedule.visiting else ():
             for method in family.role_of(name).on_lead if network is not None else ():
                 wrap(network, method, self._streamers[family.denoiser].make_way)
@@ -250,7 +253,8 @@ class Assembly:
         rows = mesh.data if in_calls else mesh.batch
         if not self.graphs:
             family.tune(denoiser, mesh.sequence, sliced(self._attend, options.attention_slice))
-        if not self.graphs and not options.compiles_whole_blocks(device.type):
+        replay = self._replay(denoiser)
+        if not (self.graphs or replay or options.compiles_whole_blocks(device.type)):
             shortcuts.append(TextCache(interface, family.text_projections(denoiser)))
             shortcuts += family.skip_needless_work(denoiser) if device.type == "cpu" else []
         for layer in (
@@ -260,7 +264,6 @@ class Assembly:
         self._compile(denoiser)
         if streamer := self._streamers.get(family.denoiser):
             streamer.install()
-        is_fixed = mesh.replica.size == 1 and not (streamer or options.step_cache or self.meeting)
         # A layer's wrappers nest in the order in which they are made, so the step cache also skips transfers.
         stages = self._cuts and Stages(denoiser, interface, self._layers, self._cuts, mesh.stages)
         wrappers = [
@@ -273,10 +276,19 @@ class Assembly:
             rows.size > 1 and DivideRows(interface, rows),
             stages,
             (mixing := family.modules_without_rows(denoiser)) and RowsApart(interface, mixing),
-            self.compiled and is_fixed and has_graphs(device) and Replay(denoiser),
+            replay,
             self.graphs and OnnxDenoiser(interface, self.graphs, mesh.stages, self._provider),
         ]
         return list(filter(None, wrappers))  # type: ignore[arg-type]
+
+    def _replay(self, denoiser: Any) -> Replay | None:
+        """Graphs need every step to be the same kernels. A program may change its model, so it must compile too."""
+        options, family = self.options, self.model.family
+        if self.meeting:
+            return LastingReplay(denoiser, family.interface) if self._schedule.keeps_graphs else None
+        is_fixed = self.mesh.replica.size == 1 and not (family.denoiser in self._streamers or options.step_cache)
+        is_wanted = options.engine == "compile" or (options.engine == "auto" and self.is_brief)
+        return Replay(denoiser) if is_fixed and is_wanted and has_graphs(self.world.device) else None
 
     def _step_cache(self, denoiser: Any, threshold: float) -> StepCache:
         family = self.model.family

@@ -24,6 +24,8 @@ class Call:
     """Each switchable adapter's scale for each prompt. None leaves the choice to `set_adapters`."""
     on_step: Callable[[float], object] | None = None
     """Told after each step what share of the call that was."""
+    device_scales: Mapping[str, torch.Tensor] | None = None
+    """In place of `adapters`, each one's scale for each row where a replayed graph can read it."""
 
     loop: tqdm | None = None
     """The progress bar of the denoising loop, while that runs."""

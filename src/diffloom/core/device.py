@@ -20,6 +20,9 @@ from diffloom.core.vendors import unusable_accelerator, warn_of_unusable_acceler
 
 TORCH_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
+AMPERE = 8, 0
+"""The compute capability from which NVIDIA's cards have bf16, and Triton supports them."""
+
 _HALF_PRECISION_FLAGS = {
     torch.bfloat16: ("avx512_bf16", "amx_bf16", "bf16", "sve_bf16"),
     torch.float16: ("avx512_fp16", "amx_fp16", "fp16_arith"),
@@ -116,13 +119,16 @@ def quantized_products(device: torch.device) -> tuple[str, ...]:
     if torch.version.hip:  # MI300 has another kind of fp8.
         chip = torch.cuda.get_device_properties(device).gcnArchName
         return ("int8",) + ("fp8",) * chip.startswith(("gfx950", "gfx120"))
-    capability = torch.cuda.get_device_capability(device)
-    return ("int8",) * (capability >= (8, 0)) + ("fp8",) * (capability >= (8, 9))
+    return nvidia_products(torch.cuda.get_device_capability(device))
+
+
+def nvidia_products(capability: tuple[int, int]) -> tuple[str, ...]:
+    return ("int8",) * (capability >= AMPERE) + ("fp8",) * (capability >= (8, 9))
 
 
 def has_compiler(device: torch.device) -> bool:
     """Whether `torch.compile` is known to make fast code for an accelerator. It needs Triton, but no toolkit."""
-    if device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device) < (8, 0):
+    if device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device) < AMPERE:
         return False
     return device.type in ("cuda", "xpu") and find_spec("triton") is not None
 
@@ -176,6 +182,8 @@ class Figures:
     """What a process takes before it loads a model."""
     offload_rate: float
     """From the disk to a CPU, or from the host's memory to an accelerator."""
+    bandwidth: float = 800e9
+    """Of an accelerator's own memory."""
 
 
 ACCELERATOR_KINDS = {"cuda": (("int8", "fp8"), True), "xpu": (("int8",), True), "npu": ((), False), "mps": ((), False)}
@@ -189,7 +197,8 @@ def nominal_figures(kind: str, dtype: torch.dtype) -> Figures:
         core = 300e9 if is_half and has_fast_products(dtype, torch.device("cpu")) else 80e9 if is_wide else 60e9
         return Figures(core * (psutil.cpu_count(logical=False) or 1), 1e9, 3e-4, 530 << 20, 1.5e9)
     half, offload_rate = (10e12, 3e9) if kind == "mps" else (120e12, 10e9)
-    return Figures(half if dtype != torch.float32 else max(10e12, half / 4), 20e9, 3e-5, 1 << 30, offload_rate)
+    idle_bytes = 64 << 20 if kind == "cuda" else 1 << 30  # CUDA's context is not among the free memory to begin with.
+    return Figures(half if dtype != torch.float32 else max(10e12, half / 4), 20e9, 3e-5, idle_bytes, offload_rate)
 
 
 def device_name(device: torch.device) -> str:

@@ -16,6 +16,10 @@ def claim_process() -> None:
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 
+def is_own_process() -> bool:
+    return _process_is_ours
+
+
 def import_name(name: str) -> Any:
     """The object that `module:name` names."""
     if not _process_is_ours:

@@ -1,18 +1,24 @@
 """How much memory a device has, and giving some back."""
 
 import ctypes
+import math
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import psutil
 import torch
 
+from diffloom.core.importing import is_own_process
+
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _LARGEST_FROM_HEAP = -1, -3, 32 << 20
 HOST = torch.device("cpu")
+CUDA_MARGIN = 0.05
+"""This share of a card stays free. Windows would spill a full card's memory to RAM, which is many times slower."""
 
 
 def has_own_memory(kind: str) -> bool:
@@ -38,7 +44,16 @@ def free_memory(device: torch.device, sharing: int = 1) -> int:
     if device.type == "mps":
         return total_memory(device) - torch.mps.current_allocated_memory()
     module = torch.get_device_module(device)
-    return module.mem_get_info(device)[0] + module.memory_reserved(device) - module.memory_allocated(device)
+    free, total = module.mem_get_info(device)
+    margin = math.ceil(CUDA_MARGIN * total) if device.type == "cuda" else 0
+    return max(1, free - margin + module.memory_reserved(device) - module.memory_allocated(device))
+
+
+def limit_cache(device: torch.device) -> None:
+    """Make torch give back its cached blocks rather than take a card's margin. A program's allocator stays as it is."""
+    if device.type == "cuda" and is_own_process():
+        allowed = free_memory(device) + torch.cuda.memory_allocated(device)
+        torch.cuda.set_per_process_memory_fraction(allowed / total_memory(device), device)
 
 
 def spare_host_memory() -> int:
@@ -58,6 +73,22 @@ def release_memory(device: torch.device) -> None:
         torch.get_device_module(device).empty_cache()  # A plug-in's allocator may be unknown to `torch.accelerator`.
     elif sys.platform == "linux" and (trim := getattr(_c_library(), "malloc_trim", None)):
         trim(0)
+
+
+@contextmanager
+def between_phases(device: torch.device) -> Iterator[None]:
+    """Give CUDA's cached blocks back before and after work of other sizes, which would reserve its own beside them."""
+    if device.type == "cuda":
+        release_memory(device)
+    yield
+    if device.type == "cuda":
+        release_memory(device)
+
+
+def as_own_phase(device: torch.device, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """A wrapper for a method that runs `between_phases`."""
+    with between_phases(device):
+        return method(*args, **kwargs)
 
 
 @contextmanager

@@ -174,6 +174,15 @@ def format_amount(amount: float) -> str:
     return f"{math.ceil(amount / 2**20)}MiB"
 
 
+def exact_amount(amount: int) -> str:
+    """Return the shortest text that `parse_amount` reads as exactly this amount."""
+    units = {"GiB": 1 << 30, "GB": 10**9, "MiB": 1 << 20, "MB": 10**6, "KiB": 1 << 10}
+    texts = (
+        f"{amount / size:.{digits}f}{unit}" for unit, size in units.items() for digits in range(4) if amount >= size
+    )
+    return min((text for text in texts if parse_amount(text) == amount), key=len, default=f"{amount / 1024:.3f}KiB")
+
+
 @dataclass(frozen=True)
 class InputFiles:
     """The pictures that one call takes."""

@@ -169,6 +169,8 @@ class Family(ABC):
     """Whether `original_names` covers all weights of a single file, so that none needs converting."""
     call_names: ClassVar[Mapping[str, str]] = {"steps": "num_inference_steps", "guidance": "guidance_scale"}
     """The pipeline's name for each number of a `Sampling`."""
+    conditions_on_host: ClassVar[tuple[str, ...]] = ()
+    """Those of the encoders' results that only the host reads in training, which would otherwise wait for them."""
     fixed_arguments: ClassVar[Mapping[str, Any]] = {}
 
     @property

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from diffloom.core import calls
 from diffloom.core.interface import DenoiserInterface, Inputs
+from diffloom.core.streams import upload
 from diffloom.families.attention import QKV
 from diffloom.families.base import Condition, Family
 from diffloom.families.joint_attention import TEXT_QKV
@@ -99,7 +100,7 @@ def from_tokens(tokens: Tensor, like: Tensor, patch: int = PATCH) -> Tensor:
 def positions(frame: int, latents: Tensor, patch: int = PATCH) -> Tensor:
     """Each token's frame, row and column."""
     grid = (torch.arange(side // patch) for side in latents.shape[2:])
-    return torch.cartesian_prod(torch.tensor([frame]), *grid).to(latents.device, torch.float32)
+    return upload(torch.cartesian_prod(torch.tensor([frame]), *grid).float(), latents.device)
 
 
 def divide_joint_attention(sharder: TensorSharder, attention: Any) -> None:
@@ -130,4 +131,4 @@ def _unpadded(mask: Tensor) -> Sequence[Any]:
     is_token = mask.cpu().bool()
     order = is_token.logical_not().argsort(dim=1, stable=True)[:, : max(1, int(is_token.sum(1).max()))]
     left, places = is_token.gather(1, order), order + mask.shape[1] * torch.arange(len(mask))[:, None]
-    return places.flatten().to(mask.device), None if left.all() else left.to(mask.device)
+    return upload(places.flatten(), mask.device), None if left.all() else upload(left, mask.device)

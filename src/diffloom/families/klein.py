@@ -177,7 +177,7 @@ class Klein(JointFamily):
 
     def predict(self, denoiser: Any, noisy: Tensor, time: Tensor, condition: Condition) -> Tensor:
         """A position is a frame, row, column and word. References are ten frames apart."""
-        pictures, words = with_reference(noisy, condition), torch.arange(self.text_tokens).to(time)
+        pictures, words = with_reference(noisy, condition), torch.arange(self.text_tokens, device=time.device).to(time)
         prediction = denoiser(
             hidden_states=as_tokens(pictures),
             timestep=time,

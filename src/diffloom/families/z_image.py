@@ -111,6 +111,7 @@ class ZImage(JointFamily):
     text_tokens = 128
     lora_targets = (*QKV, "to_out.0", "w1", "w2", "w3")
     gives_sigmas = True
+    conditions_on_host = ("mask",)
     text_in_deep_layers = "after"
     guidance_is_off_at = 0
     varying_block_arguments = _BY_TOKEN

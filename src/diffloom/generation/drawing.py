@@ -1,5 +1,6 @@
 """Calling a stock pipeline with every setting resolved and each picture's own noise."""
 
+import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -11,7 +12,7 @@ from PIL import Image
 from diffloom.core import calls
 from diffloom.core.errors import DiffloomError
 from diffloom.core.logs import log
-from diffloom.core.wrapping import wrap
+from diffloom.core.wrapping import is_wrapped, wrap
 from diffloom.families.base import Family, Sampling
 from diffloom.generation.inputs import InputPictures
 
@@ -20,6 +21,13 @@ def _step_with_calls_noise(step: Callable[..., Any], *args: Any, **kwargs: Any) 
     """Some pipelines leave the noise of each step to torch's global generator."""
     call = calls.current()
     return step(*args, **{"generator": (call and call.generators) or None, **kwargs})
+
+
+def _set_timesteps_on_host(scheduler: Any, set_timesteps: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
+    """Most schedulers look a timestep up in tables on the host, and would wait for the device at each step."""
+    set_timesteps(*args, **kwargs)
+    if scheduler.timesteps.is_cuda and not getattr(getattr(scheduler, "sigmas", None), "is_cuda", False):
+        scheduler.timesteps = scheduler.timesteps.cpu()
 
 
 def draw(
@@ -40,6 +48,8 @@ def draw(
         and "generator" in inspect.signature(step).parameters
     ):
         wrap(pipeline.scheduler, "step", _step_with_calls_noise)
+    if not is_wrapped(pipeline.scheduler, "set_timesteps") and getattr(pipeline, family.denoiser).device.type == "cuda":
+        wrap(pipeline.scheduler, "set_timesteps", functools.partial(_set_timesteps_on_host, pipeline.scheduler))
     generators = [torch.Generator("cpu").manual_seed(seed) for seed in seeds]
     pictures = inputs.arguments(pipeline, family, sampling, len(seeds)) if inputs else {}
     text = {name: list(each) if isinstance(each, list) else each for name, each in text.items()}  # Some change theirs.

@@ -16,6 +16,7 @@ from diffloom.generation.prompts import check_prompts
 from diffloom.generation.request import Request
 from diffloom.generation.sampling import samplings_of
 from diffloom.generation.start import settle_split
+from diffloom.planning.hardware import common_dtype
 from diffloom.split.mesh import Mesh
 from diffloom.split.world import World, join, launched_ranks
 from diffloom.weights.networks import LOADING
@@ -28,23 +29,25 @@ def assemble(
     components: Mapping[str, Any],
     request: Request | None = None,
     *,
-    is_sample: bool = False,
+    is_server: bool = False,
 ) -> tuple[Assembly, dict[Any, Any], Plans]:
     """Check all input, and plan if need be. Given a request, also its settings by kind of picture.
 
     Replicas then draw a request's batches apart. Without one, every rank makes every pipeline call.
-    A request that `is_sample` only tells the planner what to expect.
+    A server's request only tells the planner what to expect.
     """
+    if (dtype := common_dtype(world, options.dtype)) != dtype_name(choose_dtype(options.dtype, world.device)):
+        options = replace(options, dtype=dtype)
     with world.ranks.refusing_together():
         options = for_device(options, world.device.type, quantized_products(world.device))
-        dtype = dtype_name(choose_dtype(options.dtype, world.device))
         # Half-precision files are half the download. ONNX stages are tied to the weights that they were exported from.
         variants = () if dtype == "fp32" or options.engine == "onnx" else tuple(dict.fromkeys((dtype, "fp16", "bf16")))
         model = Model.open(choice, components, variants=variants, adapters=options.adapters)
         if request:
             model.require_complete()
-        samplings = samplings_of(model, request) if request and not is_sample else {}
-    plans, planned = Plans(model, options, world, components, request, list(samplings.values())), None
+        samplings = samplings_of(model, request) if request and not is_server else {}
+    plans = Plans(model, options, world, components, request, list(samplings.values()), is_server=is_server)
+    planned = None
     if options.max_memory or (world.ranks.size > 1 and options.split is None):
         planned = plans.choose(options.split)
         options = replace(options, split=planned[0].split)

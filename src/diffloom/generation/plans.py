@@ -12,7 +12,7 @@ from diffloom.assembly.pipeline import Assembly
 from diffloom.assembly.validation import for_device
 from diffloom.core.errors import DiffloomError, describe
 from diffloom.core.logs import log, quiet_libraries
-from diffloom.core.memory import is_out_of_memory
+from diffloom.core.memory import is_out_of_memory, limit_cache
 from diffloom.core.options import InputFiles, LoadOptions, ModelChoice, Prompt, Split, format_amount, parse_size
 from diffloom.families.base import Sampling
 from diffloom.generation.request import Request
@@ -21,7 +21,7 @@ from diffloom.generation.start import settle_split
 from diffloom.optimize.offload import Schedule
 from diffloom.planning.capacity import Capacity
 from diffloom.planning.estimates import Estimate, Job
-from diffloom.planning.hardware import Hardware
+from diffloom.planning.hardware import Hardware, whole_mib
 from diffloom.planning.planner import Planner
 from diffloom.planning.profile import ModelProfile
 from diffloom.split.world import World
@@ -41,6 +41,8 @@ def _planner(
     hardware: Hardware,
     samplings: Sequence[Sampling],
     request: Request | None,
+    *,
+    is_server: bool = False,
 ) -> Planner:
     """Without a request, for one picture of the native size."""
     model, is_known, request = profile.model, request is not None, request or Request([Prompt("")])
@@ -66,12 +68,13 @@ def _planner(
         largest.references,
         any(each.task != "text" for each in samplings)
         or (family.encodes_control and family.control_pictures(model.source) > 0),
+        is_server,
     )
     return Planner(profile, options, job, hardware, samplings, may_compile=is_known)
 
 
 def plan(
-    choice: ModelChoice, options: LoadOptions, request: Request, devices: int | None, **figures: float | None
+    choice: ModelChoice, options: LoadOptions, request: Request, devices: int | None, **figures: Any
 ) -> dict[str, Any]:
     quiet_libraries()
     options, model = settle_split(choice, options), Model.open(choice, weights=False, adapters=options.adapters)
@@ -79,7 +82,7 @@ def plan(
     if split := options.split:
         split.require_ranks(devices)
     ranks = split.ranks if split else devices or 1
-    hardware = Hardware.describe(options.device, options.dtype, ranks, options.max_memory, **figures)  # type: ignore[arg-type]
+    hardware = Hardware.describe(options.device, options.dtype, ranks, options.max_memory, **figures)
     samplings = list(samplings_of(model, request).values()) if request.inputs != InputFiles() else []
     options = for_device(options, hardware.kind, hardware.products)
     planner = _planner(ModelProfile(model), options, hardware, samplings, request)
@@ -117,17 +120,22 @@ class Plans:
         given: Mapping[str, Any],
         request: Request | None,
         samplings: Sequence[Sampling],
+        *,
+        is_server: bool,
     ) -> None:
         self._model, self._options, self._world, self._given = model, options, world, given
-        self._request, self._samplings = request, samplings
+        self._request, self._samplings, self._is_server = request, samplings, is_server
         self.hardware = Hardware.of_ranks(world, options.dtype, options.max_memory)
+        limit_cache(world.device)
 
     @functools.cached_property
     def _profile(self) -> ModelProfile:
         return ModelProfile(self._model, self._given)
 
     def _planner(self, options: LoadOptions) -> Planner:
-        return _planner(self._profile, options, self.hardware, self._samplings, self._request)
+        return _planner(
+            self._profile, options, self.hardware, self._samplings, self._request, is_server=self._is_server
+        )
 
     def are_needed_for(self, assembly: Assembly) -> bool:
         """Planning takes seconds, which a CPU with ample memory can save."""
@@ -183,7 +191,7 @@ class Plans:
             needed = planner.estimates()[0].peak
             # Whatever the estimate, this did not fit, so a remedy must need clearly less.
             smaller = replace(
-                planner, hardware=replace(self.hardware, memory=round(0.8 * min(self.hardware.memory, needed)))
+                planner, hardware=replace(self.hardware, memory=whole_mib(0.8 * min(self.hardware.memory, needed)))
             )
             best = next(filter(smaller.fits, smaller.estimates()), None)
             remedy = f"try {smaller.options_of(best)}" if best else smaller.advice()

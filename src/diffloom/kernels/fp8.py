@@ -1,10 +1,11 @@
 """Products in 8-bit floating point."""
 
+from typing import Any
+
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from diffloom.kernels.int8 import MULTIPLE, ByToken
+from diffloom.kernels.int8 import MULTIPLE, ByToken, multiplied, padded
 
 DTYPE, LARGEST = torch.float8_e4m3fn, 448
 
@@ -14,8 +15,17 @@ class Fp8ByToken(ByToken):
 
     largest_code = LARGEST
 
-    def multiply(self, rows: Tensor, factors: Tensor) -> Tensor:
-        codes = F.pad((rows * factors).clamp_(-LARGEST, LARGEST), (0, -self.shape[1] % MULTIPLE)).to(DTYPE)
-        one = self.scales.new_ones(())
+    def __init__(self, layer: Any, codes: Tensor, scales: Tensor) -> None:
+        super().__init__(layer, codes, scales)
+        self._one = scales.new_ones(())
+
+    def multiply(self, rows: Tensor, scales: Tensor) -> Tensor:
+        rows = padded(rows, (0, -self.shape[1] % MULTIPLE))
+        if torch.compiler.is_compiling():
+            codes = (rows / scales).to(DTYPE)
+        else:
+            codes = torch.div(rows, scales, out=rows.new_empty(rows.shape, dtype=DTYPE))
+        one = self._one.to(rows.device)
         product = torch._scaled_mm(codes, self.packed.T, one, one, out_dtype=torch.bfloat16, use_fast_accum=True)
-        return product[:, : self.shape[0]] * self.scales
+        wide = torch.bfloat16 if rows.dtype == torch.bfloat16 else torch.float32
+        return multiplied(product[:, : self.shape[0]], self.scales, wide)

@@ -11,10 +11,10 @@ from diffloom.kernels.cpu import products as cpp
 from diffloom.kernels.dispatch import apply, run
 from diffloom.kernels.products import Layer, by_position, is_emulated, is_plain, is_pointwise, suits_winograd
 
+Unpack = Callable[[Tensor, torch.dtype], Tensor]
 
-def apply_frozen(
-    layer: Layer, states: Tensor, stored: Tensor, unpack: Callable[[Tensor], Tensor] = lambda stored: stored
-) -> Tensor:
+
+def apply_frozen(layer: Layer, states: Tensor, stored: Tensor, unpack: Unpack = Tensor.to) -> Tensor:
     """As `apply`, for weights that do not learn. The backward pass keeps only `stored`, and not the input."""
     kind = states.device.type
     if torch.is_autocast_enabled(kind):
@@ -25,16 +25,16 @@ def apply_frozen(
 
 class _Frozen(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, states: Tensor, stored: Tensor, unpack: Callable[[Tensor], Tensor], layer: Layer) -> Tensor:
+    def forward(ctx: Any, states: Tensor, stored: Tensor, unpack: Unpack, layer: Layer) -> Tensor:
         ctx.save_for_backward(stored)
         ctx.unpack, ctx.layer, ctx.shape = unpack, layer, states.shape
         bias = None if layer.bias is None else layer.bias.to(states.dtype)
         # Autograd forbids changing a view that a custom function returns, and some blocks do so.
-        return apply(layer, states, unpack(stored).to(states.dtype), bias).detach()
+        return apply(layer, states, unpack(stored, states.dtype), bias).detach()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        weight = ctx.unpack(*ctx.saved_tensors).to(gradient.dtype)
+        weight = ctx.unpack(*ctx.saved_tensors, gradient.dtype)
         return _input_gradient(ctx.layer, gradient, weight, ctx.shape), None, None, None
 
 

@@ -24,8 +24,20 @@ def encode(weight: Tensor, limit: int, dtype: torch.dtype = torch.int8) -> tuple
     return (codes if dtype.is_floating_point else codes.round_()).to(dtype).view(weight.shape), scales.flatten()
 
 
+def multiplied(left: Tensor, right: Tensor, dtype: torch.dtype) -> Tensor:
+    """Return the product in `dtype`. An accelerator rounds as it writes, which saves a pass over a wider result."""
+    if torch.compiler.is_compiling():
+        return (left * right).to(dtype)
+    return torch.mul(left, right, out=torch.empty_like(left, dtype=dtype, memory_format=torch.contiguous_format))
+
+
 def _largest(rows: Tensor) -> Tensor:
     return torch.maximum(rows.amax(-1, keepdim=True), -rows.amin(-1, keepdim=True)).float().clamp_(min=_TINY)
+
+
+def padded(tensor: Tensor, padding: tuple[int, ...]) -> Tensor:
+    """torch would copy a tensor that needs no padding."""
+    return F.pad(tensor, padding) if any(padding) else tensor
 
 
 def _output(states: Tensor) -> tuple[Any, ...]:
@@ -49,7 +61,7 @@ class Dequantizing:
     def __call__(self, layer: Any, states: Tensor) -> Tensor:
         scales = self.scales.view(-1, *[1] * (len(self.shape) - 1))
         if not torch.compiler.is_compiling():
-            return apply_frozen(layer, states, self.packed, lambda codes: codes * scales)
+            return apply_frozen(layer, states, self.packed, lambda codes, dtype: multiplied(codes, scales, dtype))
         weight = (self.packed * scales).to(states.dtype)
         return (
             F.linear(states, weight, layer.bias)
@@ -89,21 +101,27 @@ class ByToken(Dequantizing):
 
     def _pack(self, layer: Any, codes: Tensor) -> Tensor:
         padding = 0, -codes.shape[1] % MULTIPLE, 0, -len(codes) % MULTIPLE
-        return F.pad(codes.flatten(1).view(torch.int8), padding).view(codes.dtype)
+        return padded(codes.flatten(1).view(torch.int8), padding).view(codes.dtype)
 
     def codes(self) -> Tensor:
         return self.packed[: self.shape[0], : self.shape[1]].reshape(self.shape)
 
-    def multiply(self, rows: Tensor, factors: Tensor) -> Tensor:
-        signed = (rows * factors).round_().to(torch.int8)
-        signed = F.pad(signed, (0, -self.shape[1] % MULTIPLE, 0, max(_FEWEST_ROWS - len(rows), -len(rows) % 8)))
-        return torch._int_mm(signed, self.packed.T)[: len(rows), : self.shape[0]] * self.scales
+    def token_scales(self, rows: Tensor) -> Tensor:
+        largest = torch.linalg.vector_norm(rows, torch.inf, -1, keepdim=True, dtype=torch.float32)
+        return torch.add(torch.tensor(_TINY), largest, alpha=1 / self.largest_code)
+
+    def multiply(self, rows: Tensor, scales: Tensor) -> Tensor:
+        """Return the product with the weights' scales applied, but not yet the tokens'."""
+        signed = (rows / scales).round_().to(torch.int8)
+        padding = 0, -self.shape[1] % MULTIPLE, 0, max(_FEWEST_ROWS - len(rows), -len(rows) % 8)
+        signed = F.pad(signed, padding) if torch.compiler.is_compiling() else padded(signed, padding)
+        product = torch._int_mm(signed, self.packed.T)[: len(rows), : self.shape[0]]
+        return multiplied(product, self.scales, torch.bfloat16 if rows.dtype == torch.bfloat16 else torch.float32)
 
     def __call__(self, layer: Any, states: Tensor) -> Tensor:
         def product(tokens: Tensor) -> Tensor:
             rows = tokens.reshape(-1, tokens.shape[-1])
-            scales = _largest(rows) / self.largest_code
-            output = self.multiply(rows, scales.reciprocal())
+            output = self.multiply(rows, scales := self.token_scales(rows))
             if layer.bias is None:
                 output *= scales
             else:
@@ -122,9 +140,12 @@ class OneDnnByToken(ByToken, _Unsigned):
     def codes(self) -> Tensor:
         return self.packed.to_dense().T.contiguous().view(self.shape)
 
-    def multiply(self, rows: Tensor, factors: Tensor) -> Tensor:
+    def token_scales(self, rows: Tensor) -> Tensor:
+        return _largest(rows) / self.largest_code
+
+    def multiply(self, rows: Tensor, scales: Tensor) -> Tensor:
         # oneDNN takes unsigned inputs, and the cast rounds down. Undoing the shift in the bias beats its zero point.
-        unsigned = torch.addcmul(torch.tensor(128.5), rows, factors).to(torch.uint8)
+        unsigned = torch.addcmul(torch.tensor(128.5), rows, scales.reciprocal()).to(torch.uint8)
         weights = self.packed, self.scales, torch.zeros(len(self.scales), dtype=torch.int64)
         offsets = -128 * (self._sums * self.scales)
         return torch.ops.onednn.qlinear_pointwise(unsigned, 1.0, 0, *weights, offsets, *_output(rows))

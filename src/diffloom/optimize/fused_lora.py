@@ -1,8 +1,9 @@
-"""A LoRA layer as one step of the backward pass. peft's takes six, most of them over tensors of the full width."""
+"""LoRA layers for training. peft's take six steps of the backward pass, most over tensors of the full width."""
 
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from peft.tuners import lora
 from torch import Tensor, nn
 
@@ -19,6 +20,19 @@ class _FusedLinear(lora.Linear):
         if name in self.lora_variant or not is_even or not cpp.takes(given, base.weight, base.bias, fewest_rows=1):
             return super().forward(states)
         return _Adapted.apply(given.contiguous(), base.weight, base.bias, down, up, self.scaling[name])
+
+
+class _LeanLinear(lora.Linear):
+    """For an accelerator. peft would copy the input to fp32 and back, and scale and add in further passes."""
+
+    def forward(self, states: Tensor) -> Tensor:
+        (name,) = self.active_adapters
+        if name in self.lora_variant:
+            return super().forward(states)
+        output = self.base_layer(states)
+        down, up = (each[name].weight.to(output.dtype) for each in (self.lora_A, self.lora_B))
+        narrow = F.linear(states.to(output.dtype), down).flatten(0, -2)
+        return torch.addmm(output.flatten(0, -2), narrow, up.T, alpha=self.scaling[name]).view(output.shape)
 
 
 def _weight_gradient(gradient: Tensor, states: Tensor) -> Tensor:
@@ -49,8 +63,8 @@ class _Adapted(torch.autograd.Function):
         return of_states, None, None, _weight_gradient(of_narrow, states).float(), of_up.mul_(ctx.scale), None
 
 
-def fuse_adapters(network: nn.Module) -> None:
+def fuse_adapters(network: nn.Module, device: torch.device) -> None:
     """Their inner layers are then not called, so this is not for engines that gather weights in hooks."""
     for module in network.modules():
         if type(module) is lora.Linear:
-            module.__class__ = _FusedLinear
+            module.__class__ = _FusedLinear if device.type == "cpu" else _LeanLinear

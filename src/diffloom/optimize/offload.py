@@ -1,6 +1,6 @@
 """Weights that are on the device only while they are needed.
 
-For a device with memory of its own they wait in pinned memory, and a block's are copied together, ahead of need.
+For a device with memory of its own they wait on the host, and a block's are copied together, ahead of need.
 For any other they are read from disk.
 """
 
@@ -16,8 +16,9 @@ import torch
 from torch import Tensor, nn
 
 from diffloom.core.logs import log
-from diffloom.core.memory import has_own_memory, spare_host_memory
-from diffloom.core.streams import Transfer, pin
+from diffloom.core.memory import has_own_memory, release_memory, spare_host_memory
+from diffloom.core.options import format_amount
+from diffloom.core.streams import Transfer, host_buffers
 from diffloom.core.wrapping import Lock, wrap
 
 WINDOW = 2
@@ -37,6 +38,10 @@ class Schedule:
     """Whether the layers of a block come together, or each by itself."""
     prompts_together: int = 8
     """How many an offloaded text encoder takes in one pass."""
+    keeps_graphs: bool = False
+    """Whether there is room for a server's recorded graphs beside everything else."""
+    releases_cache: bool = False
+    """Whether the allocator gives back its free blocks around decoding, which needs other sizes than a step."""
 
 
 def offloadable(network: nn.Module) -> dict[str, Any]:
@@ -75,31 +80,40 @@ class Slot:
         setattr(self.owner, self.name, tensor)
 
 
-class _Unit:
-    """Weights that come and go together."""
+def _write(pieces: Sequence[Tensor], start: int, tensor: Tensor) -> None:
+    """Copy a dense tensor's bytes to a position in the pieces, as if those were one."""
+    content = tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+    for piece in pieces:
+        if (first := max(start, 0)) < (last := min(start + len(content), len(piece))):
+            piece[first:last].copy_(content[first - start : last - start])
+        start -= len(piece)
 
-    def __init__(self, slots: Sequence[Slot], device: torch.device, *, is_pinned: bool, is_visiting: bool) -> None:
-        self.is_visiting = is_visiting
+
+class _Unit:
+    """Weights that come and go together. They are read from disk at each use, unless they are kept on the host."""
+
+    def __init__(self, slots: Sequence[Slot], device: torch.device, *, is_visiting: bool) -> None:
+        self.is_visiting, self.is_pinned = is_visiting, False
         self._slots, self._device, self.is_present = slots, device, False
         self._transfer: Transfer | None = None
         self.pieces: list[Tensor] = []
-        if is_pinned:
-            tensors = [slot.read() for slot in slots]
-            *starts, size = itertools.accumulate((aligned(each.nbytes) for each in tensors), initial=0)
-            self._layout = [
-                (slice(start, start + each.nbytes), each.dtype, each.shape, each.stride())
-                for start, each in zip(starts, tensors, strict=True)
-            ]
-            content = torch.empty(size, dtype=torch.uint8)
-            for view, tensor in zip(self._views(content), tensors, strict=True):
-                view.copy_(tensor)
-            self.pieces = pin(content)
+
+    def keep_on_host(self, *, may_pin: bool) -> None:
+        tensors = [slot.read() for slot in self._slots]
+        *starts, size = itertools.accumulate((aligned(each.nbytes) for each in tensors), initial=0)
+        self._layout = [
+            (slice(start, start + each.nbytes), each.dtype, each.shape, each.stride())
+            for start, each in zip(starts, tensors, strict=True)
+        ]
+        self.pieces, self.is_pinned = host_buffers(size, may_pin=may_pin)
+        for start, tensor in zip(starts, tensors, strict=True):
+            _write(self.pieces, start, tensor)
 
     def _views(self, content: Tensor) -> list[Tensor]:
         return [content[span].view(dtype).as_strided(shape, strides) for span, dtype, shape, strides in self._layout]
 
     def start(self) -> Transfer:
-        self._transfer = self._transfer or Transfer(self.pieces, self._device)
+        self._transfer = self._transfer or Transfer(self.pieces, self._device, is_pinned=self.is_pinned)
         return self._transfer
 
     def cancel(self) -> None:
@@ -118,7 +132,7 @@ class _Unit:
 
     @contextmanager
     def shown_on_host(self) -> Iterator[None]:
-        tensors = self._views(torch.cat(self.pieces)) if self.pieces else [slot.read() for slot in self._slots]
+        tensors = self._views(torch.cat(self.pieces)) if self.pieces else [slot.read().cpu() for slot in self._slots]
         with ExitStack() as afterwards:
             for slot, tensor in zip(self._slots, tensors, strict=True):
                 afterwards.callback(setattr, slot.owner, slot.name, getattr(slot.owner, slot.name))
@@ -147,19 +161,34 @@ class Streamer:
         *,
         expected: bool = True,
     ) -> None:
-        self._network, self._lock, may_pin = network, Lock(), expected and has_own_memory(device.type)
-        self._blocks = list(blocks) if may_pin else []
+        self._network, self._lock, uses_host = network, Lock(), expected and has_own_memory(device.type)
+        self._blocks = list(blocks) if uses_host else []
         together = defaultdict(list)
         for path, slot in slots.items():
             together[enclosing(path, blocks) or path, path in visiting].append(slot)
         self._units: dict[str, list[_Unit]] = {}
         """By the block or layer that uses them."""
         for (path, is_visiting), own in together.items():
-            is_pinned = may_pin and spare_host_memory() > _HOST_RESERVE
-            self._units.setdefault(path, []).append(_Unit(own, device, is_pinned=is_pinned, is_visiting=is_visiting))
-        if may_pin and not all(unit.pieces for unit in self._all_units()):
-            name = type(network).__name__
-            log.warning("the host's memory is full too, so some of the %s is read from disk at each use", name)
+            self._units.setdefault(path, []).append(_Unit(own, device, is_visiting=is_visiting))
+        if uses_host:
+            self._keep_on_host(device)
+
+    def _keep_on_host(self, device: torch.device) -> None:
+        name, may_pin = type(self._network).__name__, True
+        for unit in self._all_units():
+            if spare_host_memory() <= _HOST_RESERVE:
+                log.warning("the host's memory is full too, so some of the %s is read from disk at each use", name)
+                break
+            unit.keep_on_host(may_pin=may_pin)
+            may_pin = unit.is_pinned
+            release_memory(device)  # Folding and quantizing pass through the device.
+        if not may_pin:
+            unpinned = sum(len(unit.pieces[0]) for unit in self._all_units() if unit.pieces and not unit.is_pinned)
+            log.warning(
+                "the system refuses to pin more memory, as Windows and WSL2 do; %s of the %s waits in ordinary "
+                "memory, from which copies are slower",
+                *(format_amount(unpinned), name),
+            )
 
     def _all_units(self) -> Iterator[_Unit]:
         return itertools.chain.from_iterable(self._units.values())

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from diffloom.core import calls
 from diffloom.core.interface import DenoiserInterface, Forward, Inputs, map_inputs
+from diffloom.core.streams import upload
 from diffloom.core.wrapping import wrap
 
 
@@ -34,8 +35,14 @@ class Cast:
     dtype: torch.dtype | None = None
 
     def __call__(self, forward: Forward, inputs: Inputs) -> Tensor:
-        dtype = self.dtype or next(self.denoiser.parameters()).dtype
+        weight = next(self.denoiser.parameters())
+        dtype, inputs = self.dtype or weight.dtype, _with_time_beside(weight, self.interface, inputs)
         return forward(map_inputs(lambda tensor: tensor.to(dtype), inputs, self.interface.activations)).float()
+
+
+def _with_time_beside(weight: Tensor, interface: DenoiserInterface, inputs: Inputs) -> Inputs:
+    """The commands keep timesteps on the host, and a stock network would wait for its card as it moved them."""
+    return map_inputs(lambda time: upload(time, weight.device), inputs, [interface.time] * weight.is_cuda)
 
 
 def cast_at_autoencoder(vae: Any) -> None:
@@ -59,5 +66,6 @@ def _run_controlnet(
 ) -> Any:
     cast = *interface.activations, "controlnet_cond", "control_context"
     inputs = map_inputs(lambda tensor: tensor.to(network.dtype), dict(zip(names, args, strict=False)) | kwargs, cast)
+    inputs = _with_time_beside(next(network.parameters()), interface, inputs)
     with calls.denoising(interface.rows(inputs), stacks_branches=interface.branches == "batch", takes_a_turn=False):
         return forward(**inputs)

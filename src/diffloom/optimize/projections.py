@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from diffloom.kernels.int8 import MULTIPLE
 from diffloom.kernels.products import by_position
-from diffloom.optimize.switchable import as_tensor
+from diffloom.optimize.switchable import as_tensor, scaled
 
 _RANK_MULTIPLE = 8
 
@@ -36,7 +36,7 @@ class Stack(NamedTuple):
     """[rows, rank]"""
 
 
-Chosen = Sequence[tuple[Any, Any, tuple[float, ...]]]
+Chosen = Sequence[tuple[Any, Any, tuple[float, ...] | Tensor]]
 """For each adapter on one layer: its two layers, and each row's scale."""
 
 
@@ -67,8 +67,14 @@ class Projection(nn.Module):
     def _change(self, states: Tensor) -> Tensor:
         assert self.stack is not None
         down, up, scales = self.stack
-        narrow = F.linear(states, down) * scales.view(len(scales), *[1] * (states.ndim - 2), -1)
+        narrow = scaled(F.linear(states, down), scales.view(len(scales), *[1] * (states.ndim - 2), -1))
         return F.linear(narrow.to(up.dtype), up)
+
+    @property
+    def is_resident(self) -> bool:
+        """Whether its layers hold their weights between steps."""
+        held = (layer.quantized.packed if hasattr(layer, "quantized") else layer.weight for layer in self.layers)
+        return all(each is not None and each.numel() for each in held)
 
     def join(self) -> None:
         """Call it while the layers hold their weights."""

@@ -45,7 +45,7 @@ def quantize(layer: Any, weight: Tensor | None, device: torch.device, method: Me
     layer.quantized = quantized = QuantizedWeight(layer, device, method)
     wrap(layer, "forward", quantized)
     if weight is not None:
-        quantized.packed = quantized.encode(weight).to(device)
+        quantized.packed = quantized.encode(weight)
     return quantized
 
 
@@ -77,10 +77,12 @@ class QuantizedWeight(nn.Module):
         self.form.packed = packed
 
     def encode(self, weight: Tensor) -> Tensor:
-        """Take a weight's scales, and return its codes on the host, as `packed` takes them."""
+        """Take a weight's scales, and return its codes on the device, as `packed` takes them."""
         self._suits_cpp = weight.dtype == torch.bfloat16 and (self._is_pointwise or self._is_3x3)
         limit = 127 if self._method == "stored" else int8_weight_limit(self._device)
-        self._pack(*int8.encode(weight, *((fp8.LARGEST, fp8.DTYPE) if self._method == "fp8" else (limit,))))
+        self._pack(
+            *int8.encode(weight.to(self._device), *((fp8.LARGEST, fp8.DTYPE) if self._method == "fp8" else (limit,)))
+        )
         packed, self.packed = self.form.packed, None
         return packed
 

@@ -1,20 +1,41 @@
-"""CUDA graphs: a pipeline call's second step is recorded, and later steps replay its kernels without the host."""
+"""CUDA graphs: a step of the denoiser is recorded once, and later steps replay its kernels without the host."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_flatten, tree_unflatten
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only
 
 from diffloom.core import calls, streams
 from diffloom.core.errors import describe
-from diffloom.core.interface import Forward, Inputs
+from diffloom.core.interface import DenoiserInterface, Forward, Inputs
 from diffloom.core.logs import log
+from diffloom.core.memory import is_out_of_memory, release_memory
 from diffloom.core.wrapping import in_turn
+from diffloom.optimize.switchable import as_tensor, row_scales_of
 
-_FEWEST_STEPS = 4
+_FEWEST_STEPS, _MOST_GRAPHS = 4, 32
+
+
+@dataclass
+class _Step:
+    """One form of the denoiser's inputs. Its first run compiles and fills caches, and its second is recorded."""
+
+    inputs: Inputs
+    """The graph's own copies."""
+    call: calls.Call
+    """It keeps the cached tensors alive that the graph reads."""
+    has_run: bool = False
+    graph: Any = None
+    output: Any = None
+
+
+def _form_of(inputs: Inputs) -> str:
+    leaves, _ = tree_flatten(inputs)
+    return repr([*inputs, *((each.shape, each.dtype) if isinstance(each, Tensor) else each for each in leaves)])
 
 
 class Replay:
@@ -27,39 +48,72 @@ class Replay:
         call = calls.current()
         if call is None or call.loop is None or call.has_callback or (call.loop.total or 0) < _FEWEST_STEPS:
             return forward(inputs)
-        leaves, packaging = tree_flatten(inputs)
-        form = repr([(each.shape, each.dtype) if isinstance(each, Tensor) else each for each in leaves])
-        key = self, call.turn, call.rows, form  # Rows that run apart have adapters of their own.
-        if key not in call.caches:  # The first step compiles, and fills the caches.
-            call.caches[key] = None
-            return forward(inputs)
-        if call.caches[key] is None:
-            own = [each.clone() if isinstance(each, Tensor) else each for each in leaves]
-            call.caches[key] = self._record(functools.partial(forward, tree_unflatten(own, packaging)), own)
-        if not call.caches[key]:
-            return forward(inputs)
-        own, replay, output = call.caches[key]
-        for target, given in zip(own, leaves, strict=True):
+        steps = call.caches.setdefault(self, {})
+        if (key := (call.turn, call.rows, _form_of(inputs))) not in steps:  # Rows apart have adapters of their own.
+            steps[key] = _Step(tree_map_only(Tensor, Tensor.clone, inputs), call)
+        return self._run(steps[key], steps, forward, inputs)
+
+    def _run(self, step: _Step, steps: Mapping[Hashable, _Step], forward: Forward, inputs: Inputs) -> Tensor:
+        with calls.continuing(step.call):
+            if step.has_run and step.graph is None:
+                step.graph = self._record(step, steps, forward)
+            if not step.graph:
+                prediction, step.has_run = forward(inputs), True
+                return prediction
+        for target, given in zip(tree_leaves(step.inputs), tree_leaves(inputs), strict=True):
             if isinstance(target, Tensor):
                 target.copy_(given)
-        replay()
-        return output.clone()
+        step.graph.replay()
+        return step.output.clone()
 
-    def _record(self, work: Callable[[], Tensor], leaves: list[Any]) -> tuple[Any, ...]:
-        """Empty if the step does more than run kernels."""
+    def _record(self, step: _Step, steps: Mapping[Hashable, _Step], forward: Forward) -> Any:
+        """Return the graph, or False if the step does more than run kernels."""
         device, modules = next(self._denoiser.parameters()).device, list(self._denoiser.modules())
         is_watched = any(each._forward_hooks or each._forward_pre_hooks for each in modules[1:])
         # Some stock pipelines leave an empty registry of diffusers' hooks on their denoiser.
-        is_watched |= any(each._diffusers_hook.hooks for each in modules if hasattr(each, "_diffusers_hook"))  # type: ignore[union-attr]
-        is_watched |= any(hasattr(each, "_hf_hook") for each in modules)
-        is_elsewhere = any(isinstance(each, Tensor) and each.device != device for each in leaves)
+        is_watched |= any(each._diffusers_hook.hooks for each in modules if "_diffusers_hook" in vars(each))  # type: ignore[union-attr]
+        is_watched |= any("_hf_hook" in vars(each) for each in modules)
+        is_elsewhere = any(isinstance(each, Tensor) and each.device != device for each in tree_leaves(step.inputs))
         if self._has_failed or is_watched or is_elsewhere or torch.is_grad_enabled():
-            return ()
+            return False
+        sibling = next((each.graph for each in steps.values() if each.graph), None)
         try:
-            return leaves, *in_turn(streams.record_graph, work)
+            graph, step.output = in_turn(streams.record_graph, functools.partial(forward, step.inputs), device, sibling)
         except RuntimeError as error:
-            log.warning(
-                "a step could not be recorded as a graph, and runs without (%s)", describe(error).splitlines()[0]
-            )
-            self._has_failed = True
-            return ()
+            reason = describe(error).splitlines()[0]
+            log.warning("a step could not be recorded as a graph, and runs without (%s)", reason)
+            self._has_failed = not is_out_of_memory(error)
+            return False
+        return graph
+
+
+class LastingReplay(Replay):
+    """For a server, whose weights never move and whose adapters never reuse a name.
+
+    A graph serves every batch with the same shapes and the same adapters. It reads their scales from the device.
+    """
+
+    def __init__(self, denoiser: nn.Module, interface: DenoiserInterface) -> None:
+        super().__init__(denoiser)
+        self._interface, self._largest = interface, 0
+        self._steps: dict[Hashable, _Step] = {}
+        """The one that was used longest ago comes first."""
+
+    def __call__(self, forward: Forward, inputs: Inputs) -> Tensor:
+        call, latents = calls.current(), inputs[self._interface.latents]
+        assert call is not None
+        device, scales = latents[0].device, row_scales_of(call, len(latents))
+        if (size := len(latents) * latents[0].numel()) > self._largest:
+            # The graphs' memory is in pieces too small for this batch, and would lie idle beside the new ones.
+            self._largest, self._steps = size, {}
+            release_memory(device)
+        if (step := self._steps.pop(key := (_form_of(inputs), *scales), None)) is None:
+            on_device = {name: torch.empty(len(latents), device=device) for name in scales}
+            own = replace(call, generators=(), on_step=None, prompt=None, owners=(), device_scales=on_device)
+            step = _Step(tree_map_only(Tensor, Tensor.clone, inputs), own)
+        self._steps[key] = step
+        if len(self._steps) > _MOST_GRAPHS:
+            del self._steps[next(iter(self._steps))]
+        for name, target in (step.call.device_scales or {}).items():
+            target.copy_(as_tensor(scales[name], device, torch.float32))
+        return self._run(step, self._steps, forward, inputs)

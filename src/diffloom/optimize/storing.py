@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from diffloom.core.device import prefers_channels_last
-from diffloom.core.memory import HOST, release_memory
+from diffloom.core.memory import release_memory
 from diffloom.optimize.offload import Slot
 from diffloom.optimize.quantize import Method, QuantizedWeight, quantize
 
@@ -22,7 +22,7 @@ def store(
     quantized = quantize(layer, None if is_offloaded else read(), device, method)
     if is_offloaded:
         return Slot(quantized, "packed", functools.partial(_encoded, quantized, read))
-    release_memory(HOST)  # The holes that its steps leave would add up to the plain weights.
+    release_memory(device)  # The holes that its steps leave would add up to the plain weights.
     return None
 
 

@@ -19,6 +19,7 @@ from diffloom.core import calls
 from diffloom.core.errors import InputError
 from diffloom.core.interface import DenoiserInterface, Forward, Inputs
 from diffloom.core.slicing import Slice
+from diffloom.core.streams import upload
 from diffloom.kernels import dispatch
 from diffloom.kernels.products import is_emulated, is_pointwise
 from diffloom.optimize.blocks import may_bypass
@@ -136,9 +137,14 @@ class Switchable(lora.LoraLayer):
         twin.forward = adapted
         return twin(states)
 
-    def scales_by_row(self, rows: int) -> Iterator[tuple[str, float, Sequence[float]]]:
+    def scales_by_row(self, rows: int) -> Iterator[tuple[str, float, Sequence[float] | Tensor]]:
         """Each adapter that is on, with its own scale and the rows' factors. One factor stands for all rows."""
         call = calls.current()
+        if call is not None and call.device_scales is not None:
+            for name, on_device in call.device_scales.items():
+                if name in self.lora_A:  # A layer that sees other rows than the call's has one scale for all.
+                    yield name, self.lora_alpha[name] / self.r[name], on_device[: rows if rows == len(on_device) else 1]
+            return
         by_call = None if call is None else call.adapters
         for name in self.active_adapters if by_call is None else by_call:
             if name not in self.lora_A:
@@ -153,8 +159,8 @@ class Switchable(lora.LoraLayer):
         """Each adapter with its scale, and which rows it is on for."""
         chosen: list[tuple[str, Scale, Any]] = []
         for name, scale, by_row in self.scales_by_row(len(states)):
-            if len(by_row) > 1:
-                rows = as_tensor(tuple(by_row), states.device, states.dtype).view(-1, *[1] * (states.ndim - 1))
+            if isinstance(by_row, Tensor) or len(by_row) > 1:
+                rows = as_tensor(by_row, states.device, states.dtype).view(-1, *[1] * (states.ndim - 1))
                 chosen.append((name, scale * rows, rows != 0))
             else:
                 chosen.append((name, scale * by_row[0], None))
@@ -185,7 +191,7 @@ class Switchable(lora.LoraLayer):
         is_plain = not isinstance(down, FullChange) and not self.lora_bias[name] and not torch.is_grad_enabled()
         if not is_plain or (matrix := down.weight).dtype != output.dtype or is_emulated(output):
             given = self.lora_dropout[name](states).to(next(down.parameters(), states).dtype)
-            return output + (up(down(given)) * scale).to(output.dtype)
+            return output + scaled(up(down(given)), scale).to(output.dtype)
         # Without the inner layers' calls, and in place, which saves two passes over the wide result.
         is_linear = matrix.ndim == 2
         wide = (output if is_linear else output.movedim(1, -1)).contiguous()
@@ -193,7 +199,7 @@ class Switchable(lora.LoraLayer):
             narrow = F.linear(states if is_linear else states.movedim(1, -1), matrix.flatten(1))
         else:
             narrow = down(states).movedim(1, -1)
-        narrow, alpha = (narrow * scale, 1) if isinstance(scale, Tensor) else (narrow, scale)
+        narrow, alpha = (scaled(narrow, scale), 1) if isinstance(scale, Tensor) else (narrow, scale)
         wide.view(-1, wide.shape[-1]).addmm_(narrow.reshape(-1, len(matrix)), up.weight.flatten(1).T, alpha=alpha)
         return wide if is_linear else wide.movedim(-1, 1)
 
@@ -265,10 +271,25 @@ class RowsApart:
         return forward(inputs)
 
 
+def scaled(change: Tensor, scale: Scale) -> Tensor:
+    """An adapter that overflows must not reach the rows that it is off for, as zero times infinity would."""
+    return (change * scale).masked_fill(scale == 0, 0) if isinstance(scale, Tensor) else change * scale
+
+
+def row_scales_of(call: calls.Call, rows: int) -> dict[str, tuple[float, ...]]:
+    """Return each row's scale for those of a call's adapters that are on for any row."""
+    by_row = {name: tuple(_by_row(name, each, rows, call)) for name, each in (call.adapters or {}).items()}
+    return {name: each for name, each in by_row.items() if any(each)}
+
+
+def as_tensor(values: Sequence[float] | Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
+    return values.to(dtype) if isinstance(values, Tensor) else _uploaded(tuple(values), device, dtype)
+
+
 @functools.lru_cache(64)  # Each new one is a transfer to the device.
-def as_tensor(values: tuple[float, ...], device: torch.device, dtype: torch.dtype) -> Tensor:
+def _uploaded(values: tuple[float, ...], device: torch.device, dtype: torch.dtype) -> Tensor:
     with torch.inference_mode(False):
-        return torch.tensor(values, dtype=dtype).to(device)
+        return upload(torch.tensor(values, dtype=dtype), device)
 
 
 def add_adapter(
@@ -316,5 +337,6 @@ def _like(base: Any, weight: Tensor, *, pointwise: bool = False) -> Any:
     else:
         geometry: Any = (1,) if pointwise else (base.kernel_size, base.stride, base.padding, base.dilation)
         layer = nn.Conv2d(*sizes, *geometry, bias=False, device="meta")  # type: ignore[misc]
-    layer.weight = nn.Parameter(weight.clone(), requires_grad=False)
+    largest = torch.finfo(base.weight.dtype).max  # An infinite weight would reach the rows that it is off for.
+    layer.weight = nn.Parameter(weight.clamp(-largest, largest), requires_grad=False)
     return layer

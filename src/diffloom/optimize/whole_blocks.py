@@ -18,6 +18,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from diffloom.core import calls
 from diffloom.core.errors import DiffloomError, describe
 from diffloom.core.logs import log
+from diffloom.core.memory import release_memory
 from diffloom.core.storage import key_of
 from diffloom.core.wrapping import Lock, wrap
 from diffloom.kernels.products import is_pointwise
@@ -57,6 +58,11 @@ class _Twin:
         self._places: dict[Projection, list[tuple[nn.Module, str]]] = {}
         self._others: list[tuple[nn.Module, str]] = []
         self.block = self._copy(block)
+        for projection in self._places:  # Joining moves the weights, which must be before any graph is recorded.
+            if projection.joined is not None and projection.is_resident:
+                projection.join()
+                projection.release()
+                release_memory(projection.layers[0].weight.device)
 
     def _copy(self, module: Any) -> nn.Module:
         twin = copy.copy(module)
@@ -96,9 +102,10 @@ class _Twin:
     def prepared(self, adapters: list[list[Chosen]], rows: int) -> Iterator[nn.Module]:
         call, stacks = calls.current() or calls.Call(), [None] * len(adapters)
         if any(map(any, adapters)):
-            if (key := (self, rows, tuple(map(tuple, adapters)))) not in call.caches:
-                call.caches[key] = [each.stack_of(own, rows) for each, own in zip(self._places, adapters, strict=True)]
-            stacks = call.caches[key]
+            kept = call.caches if call.device_scales is None else {}  # Scales on the device change between steps.
+            if (key := (self, rows, tuple(map(tuple, adapters)))) not in kept:
+                kept[key] = [each.stack_of(own, rows) for each, own in zip(self._places, adapters, strict=True)]
+            stacks = kept[key]
         try:
             for projection, stack in zip(self._places, stacks, strict=True):
                 projection.join()
@@ -118,7 +125,8 @@ def _chosen(layer: Any, rows: int) -> Chosen | None:
     for name, scale, by_row in layer.scales_by_row(rows):
         if name in layer.lora_variant or layer.lora_bias[name] or isinstance(layer.lora_A[name], FullChange):
             return None
-        chosen.append((layer.lora_A[name], layer.lora_B[name], tuple(scale * each for each in by_row)))
+        scales = scale * by_row if isinstance(by_row, Tensor) else tuple(scale * each for each in by_row)
+        chosen.append((layer.lora_A[name], layer.lora_B[name], scales))
     return tuple(chosen)
 
 

@@ -11,15 +11,14 @@ from diffloom.core.device import TORCH_DTYPES
 from diffloom.core.options import LoadOptions, Split
 from diffloom.optimize.offload import Schedule
 from diffloom.optimize.quantize import Method
+from diffloom.planning.allowances import allowances_of
 from diffloom.planning.hardware import Hardware
 from diffloom.planning.profile import ModelProfile
 from diffloom.planning.residency import Footprint, Part, layers_in
-from diffloom.planning.speeds import COMPILING_SECONDS, rates_of, seconds_by_block
+from diffloom.planning.speeds import COMPILING_SECONDS, Speeds
 from diffloom.split.mesh import Mesh
 from diffloom.split.stages import reading_stages, stage_of_layers
 
-# Allocators keep freed blocks, and kernels need room of their own. These were fitted on a CPU.
-STEP_SLACK, DECODING_SLACK = 2.0, 1.5
 # Cutting slices leaves holes in the host's heap: this share of the weights, up to so many bytes.
 _HOLES, _MOST_HOLES = 0.1, 300 << 20
 
@@ -37,6 +36,8 @@ class Job:
     """2 if the text encoders also read a negative prompt."""
     references: tuple[tuple[int, int], ...] = ()
     encodes_pictures: bool = False
+    is_server: bool = False
+    """Whether it goes on drawing, so that compiling is repaid and graphs are kept."""
 
 
 @dataclass(frozen=True)
@@ -96,6 +97,7 @@ class Estimator:
         self._passes = self._rows if cuts else 1
         """Stages take a call's rows one by one."""
         self._encoders = [name for name in profile.networks if family.text_encoder(name)]
+        self._slack = allowances_of(hardware.kind)
         self._batches = math.ceil(math.ceil(job.pictures / self._batch) / split.data)
 
     def estimate(self) -> Estimate:
@@ -120,7 +122,7 @@ class Estimator:
             round(sent * self._calls),
             streamed,
             self._batches * (job.steps * streamed + lead.visiting + lead.once_a_batch) + for_prompts,
-            seconds + COMPILING_SECONDS * (self._options.engine == "compile"),
+            seconds + COMPILING_SECONDS * (self._options.engine == "compile" and not job.is_server),
         )
 
     def working_bytes(self) -> tuple[float, float]:
@@ -172,19 +174,19 @@ class Estimator:
         width = profile.model.dtype_of(name, self._dtype).itemsize
         if name == "vae":
             size = max([(job.width, job.height), *job.references], key=math.prod)
-            return DECODING_SLACK * profile.decoding(*size, self._options.vae_tiling).peak * width * self._batch
+            return self._slack.decoding * profile.decoding(*size, self._options.vae_tiling).peak * width * self._batch
         if name in self._controlnets:
-            return STEP_SLACK * self._step.peak * self._control_rows * width
+            return self._slack.step * self._step.peak * self._control_rows * width
         if name in self._encoders:
             texts = self._batch * (min(self._batches, self._batches_together()) if is_offloaded else 1)
-            return STEP_SLACK * profile.encoding(name).peak * width * texts
+            return self._slack.step * profile.encoding(name).peak * width * texts
         if name != profile.family.denoiser:
             return 0
         # Only the parts between a pair of divided layers shrink on the tensor axis.
         portion = self._rows / self._passes * (0.5 + 0.5 / split.tensor) / split.sequence
         paths = {module: path for path, module in profile.denoiser.named_modules()}
         text = sum(self._step.outputs[paths[layer]] for layer in profile.family.text_projections(profile.denoiser))
-        return (STEP_SLACK * self._step.peak * portion + text * self._rows / split.tensor) * width
+        return (self._slack.step * self._step.peak * portion + text * self._rows / split.tensor) * width
 
     def _place(self, mesh: Mesh) -> Placement:
         """The other networks leave first, since they run once. Then as little of the denoiser as must."""
@@ -203,7 +205,7 @@ class Estimator:
         for streamed in ({}, encoders, others)[options.offload :]:
             if (placement := self._placement(mesh, held, streamed)).peak <= hardware.memory:
                 return placement
-        own, needs = held[denoiser], self._needs(held, others)
+        own, needs = held[denoiser], self._needs(held, others | {denoiser: set()})
         room = hardware.memory - self._always(held, others) + own.size_of(own.parts)
         each_step = own.to_stream(room - needs.pop(denoiser), hardware)
         excess, visiting = own.size_of(own.parts.keys() - each_step) + max(needs.values(), default=0) - room, set()
@@ -216,6 +218,7 @@ class Estimator:
     def _always(self, held: Mapping[str, Footprint], offloaded: Mapping[str, set[Part]]) -> float:
         resident = sum(each.total - each.size_of(offloaded.get(name, ())) for name, each in held.items())
         holes = min(_HOLES * resident, _MOST_HOLES) if self._split.tensor > 1 and self._hardware.kind == "cpu" else 0
+        holes += self._slack.weights * resident
         return self._hardware.idle_bytes + self._profile.given_bytes[self._hardware.kind] + resident + holes
 
     def _needs(self, held: Mapping[str, Footprint], streamed: Mapping[str, set[Part]]) -> dict[str, float]:
@@ -231,7 +234,15 @@ class Estimator:
             states = sum(self._step.outputs[layer.name] for layer in family.layers(denoiser)) * self._dtype.itemsize
             results = 3 * states * self._control_rows * max(map(self._share_of, self._controlnets))
             needs[family.denoiser] = results + max(needs[family.denoiser], *map(needs.pop, self._controlnets))
+        if self._keeps_graphs(streamed):  # Their memory serves nothing else, not even a step that is not yet recorded.
+            graphs = self._activations(self._profile.family.denoiser, is_offloaded=False)
+            needs = {name: each + graphs for name, each in needs.items()}
         return needs
+
+    def _keeps_graphs(self, streamed: Collection[str]) -> bool:
+        options, is_alone = self._options, self._split.ranks == self._split.data
+        is_wanted = self._job.is_server and self._hardware.has_graphs and options.engine != "eager"
+        return is_wanted and is_alone and not options.step_cache and self._profile.family.denoiser not in streamed
 
     def _placement(
         self,
@@ -253,9 +264,12 @@ class Estimator:
             moved["vae"] = held["vae"].size_of(part for part in streamed["vae"] if part[0] in ran)
         for_prompts, computing = sum(moved.pop(name, 0) for name in self._encoders), self._computing(own, mesh)
         layers = {name: layers_in(parts) for name, parts in offloaded.items() if parts}
+        peak = round(self._always(held, offloaded) + max(needs.values()))
+        by_block, is_roomy = self._options.streams_blocks(hardware.kind), job.is_server and 2 * peak < hardware.memory
+        habits = self._keeps_graphs(streamed), hardware.kind == "cuda" and not is_roomy
         return Placement(
-            Schedule(layers, layers_in(visiting), self._options.streams_blocks(hardware.kind), self._prompts_together),
-            round(self._always(held, offloaded) + max(needs.values())),
+            Schedule(layers, layers_in(visiting), by_block, self._prompts_together, *habits),
+            peak,
             (own.seconds(offloaded[denoiser], computing, hardware), own.seconds(each_step, computing, hardware)),
             own.size_of(each_step),
             own.size_of(visiting),
@@ -272,8 +286,9 @@ class Estimator:
         units = profile.family.sequence_units(-(-self._job.height // stride), -(-self._job.width // stride))
         rows = self._rows / self._passes * math.ceil(units / split.sequence) / units
         products = {key: each * sizes[f"{key}.weight"] / whole[f"{key}.weight"] for key, each in step.work.items()}
-        rates = rates_of(self._hardware, self._method(name), is_compiled=self._options.engine == "compile")
-        seconds = seconds_by_block(step, products, math.ceil(heads / split.tensor) / heads, own.blocks, rates, rows)
+        quantized = profile.family.quantized_layers(name, profile.share(name, split.tensor).network)
+        speeds = Speeds(self._hardware, self._method(name), quantized, self._options.engine == "compile")
+        seconds = speeds.by_block(step, products, math.ceil(heads / split.tensor) / heads, own.blocks, rows)
         if self._layers:  # What is outside this stage's blocks is mostly the other stages'.
             others = sum(layer.cost for layer in self._layers if self._stage_of[layer.name] != mesh.stages.index)
             seconds[""] = max(

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from diffloom.assembly.validation import check_options, check_sampling
 from diffloom.core.errors import InputError
-from diffloom.core.options import LoadOptions, Split, format_amount
+from diffloom.core.options import LoadOptions, Split, exact_amount, format_amount
 from diffloom.families.base import Sampling
 from diffloom.planning.estimates import Estimate, Estimator, Job
 from diffloom.planning.hardware import Hardware
@@ -63,9 +63,11 @@ class Planner:
         return "fp8" if "fp8" in self.hardware.products else "int8"
 
     def lossy_gain(self, chosen: Estimate) -> str | None:
-        """What quantizing would gain, if that is worth saying."""
-        if chosen.options.quantize or self.options.engine == "onnx":
+        """What quantizing would gain, or what it costs where it was asked for, if that is worth saying."""
+        if self.options.engine == "onnx":
             return None
+        if chosen.options.quantize:
+            return self._lossy_cost(chosen)
         lossy = replace(self, options=replace(self.options, split=chosen.options.split, quantize=self._best_8_bits))
         best = lossy.estimates()[0]
         if not self.fits(best) or best.seconds > 0.9 * chosen.seconds or chosen.seconds < 1:
@@ -73,6 +75,16 @@ class Planner:
         return (
             f"--quantize {self._best_8_bits}, which is lossy, would take about {best.seconds:.0f} s "
             f"instead of {chosen.seconds:.0f} s"
+        )
+
+    def _lossy_cost(self, chosen: Estimate) -> str | None:
+        plain = replace(self, options=replace(self.options, split=chosen.options.split, quantize=None, fast=False))
+        best = plain.estimates()[0]
+        if not self.fits(best) or best.seconds > 0.98 * chosen.seconds:
+            return None
+        return (
+            f"--quantize {chosen.options.quantize} saves memory here, but no time: without it, the job fits too, "
+            f"and would take about {best.seconds:.1f} s instead of {chosen.seconds:.1f} s"
         )
 
     def fits(self, estimate: Estimate) -> bool:
@@ -133,9 +145,10 @@ class Planner:
     def options_of(self, estimate: Estimate) -> str:
         """The command's options that give this estimate."""
         chosen, words = estimate.options, [f"--split {estimate.options.split}"]
-        if estimate.offloads:
-            is_least = not self.fits(estimate) or (chosen.offload and not chosen.max_memory)
-            words += ["--offload", *[f"--max-memory {format_amount(estimate.peak)}"] * (not is_least)]
+        is_least = estimate.offloads and (not self.fits(estimate) or (chosen.offload and not chosen.max_memory))
+        words += ["--offload"] * estimate.offloads
+        if (estimate.offloads or chosen.max_memory) and self.fits(estimate) and not is_least:
+            words.append(f"--max-memory {exact_amount(self.hardware.memory)}")
         words += [
             f"--{name} {value}"
             for name in ("engine", "quantize")

@@ -1,7 +1,10 @@
 """From counted work to seconds. docs/planning.md says where the factors come from."""
 
 from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
 
+from diffloom.kernels.products import is_pointwise
 from diffloom.optimize.offload import enclosing
 from diffloom.optimize.quantize import Method
 from diffloom.planning.hardware import Hardware
@@ -9,30 +12,42 @@ from diffloom.planning.tracing import Trace
 
 COMPILING_SECONDS = 60
 _COMPILED = 1.25
-_CPU_INT8, _STORED = 1.6, 0.9
-# An accelerator's 8-bit products gain only when the compiler fuses their scaling.
-_FUSED_8_BIT, _UNFUSED_8_BIT = 1.4, 0.7
+_CPU_INT8, _CPU_STORED = 1.6, 0.9
+_FUSED_8_BIT, _PRODUCT_8_BIT = 1.4, 2
+# The bytes that an eager layer moves beside its product: for each input and output as it scales them, or for each
+# weight as it restores it.
+_SCALING_BYTES, _RESTORING_BYTES = {"fp8": (5, 8), "int8": (21, 12)}, 3
 
 
-def rates_of(hardware: Hardware, method: Method | None, *, is_compiled: bool) -> tuple[float, float]:
-    """Operations a second, in matrix products and in attention."""
-    rate = hardware.speed * (_COMPILED if is_compiled and hardware.kind != "cpu" else 1)
-    if method in (None, "stored"):
-        return rate * (_STORED if method else 1), rate
-    return rate * (_CPU_INT8 if hardware.kind == "cpu" else _FUSED_8_BIT if is_compiled else _UNFUSED_8_BIT), rate
+@dataclass(frozen=True)
+class Speeds:
+    """How fast one network runs. `quantized` has the layers that use `method`, as this rank holds them."""
 
+    hardware: Hardware
+    method: Method | None
+    quantized: Mapping[str, Any]
+    is_compiled: bool
 
-def seconds_by_block(
-    step: Trace,
-    products: Mapping[str, float],
-    heads: float,
-    blocks: Collection[str],
-    rates: tuple[float, float],
-    rows: float,
-) -> dict[str, float]:
-    """Each block's seconds, and under "" all others. `products` is each layer's work, and `heads` a share of all."""
-    seconds = {block: step.attention_by[block] * heads / rates[1] for block in blocks}
-    seconds[""] = step.attention_work * heads / rates[1] - sum(seconds.values())
-    for path, work in products.items():
-        seconds[enclosing(path, blocks) or ""] += work / rates[0]
-    return {block: each * rows for block, each in seconds.items()}
+    def by_block(
+        self, step: Trace, products: Mapping[str, float], heads: float, blocks: Collection[str], rows: float
+    ) -> dict[str, float]:
+        """Each block's seconds, and under "" all others. `products` is each layer's work, and `heads` a share."""
+        rate = self.hardware.speed * (_COMPILED if self.is_compiled and self.hardware.kind != "cpu" else 1)
+        seconds = {block: rows * step.attention_by[block] * heads / rate for block in blocks}
+        seconds[""] = rows * step.attention_work * heads / rate - sum(seconds.values())
+        for path, work in products.items():
+            seconds[enclosing(path, blocks) or ""] += self._of_layer(self.quantized.get(path), rows * work, rate)
+        return seconds
+
+    def _of_layer(self, layer: Any, work: float, rate: float) -> float:
+        if layer is None or self.method is None or not work:
+            return work / rate
+        if self.hardware.kind == "cpu":
+            return work / rate / (_CPU_STORED if self.method == "stored" else _CPU_INT8)
+        if self.method == "stored" or not is_pointwise(layer):
+            return work / rate + _RESTORING_BYTES * layer.weight.numel() / self.hardware.bandwidth
+        if self.is_compiled:
+            return work / rate / _FUSED_8_BIT
+        (outputs, inputs), (by_input, by_output) = layer.weight.shape[:2], _SCALING_BYTES[self.method]
+        moved = work / 2 * (by_input / outputs + by_output / inputs)
+        return work / rate / _PRODUCT_8_BIT + moved / self.hardware.bandwidth

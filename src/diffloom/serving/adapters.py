@@ -1,5 +1,6 @@
 """The adapters that requests can name, and those of them that are on the device."""
 
+import itertools
 from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
@@ -9,7 +10,7 @@ from safetensors import SafetensorError
 from diffloom.assembly.switching import AdapterLoader
 from diffloom.core.errors import InputError
 from diffloom.core.options import AdapterChoice
-from diffloom.core.storage import key_of, remembered_sha256
+from diffloom.core.storage import remembered_sha256
 from diffloom.data.prompt_syntax import adapters_in
 from diffloom.serving.messages import AdapterFile
 from diffloom.split.group import Group
@@ -35,6 +36,7 @@ class ResidentAdapters:
 
     def __init__(self, loader: AdapterLoader, replica: Group, most: int) -> None:
         self._loader, self._replica, self._most = loader, replica, most
+        self._loads = itertools.count()
         self._names: dict[AdapterFile, str] = {}
         self.digests: dict[str, str] = {}
         """By what the layers call each."""
@@ -47,7 +49,7 @@ class ResidentAdapters:
         return self._names[file]
 
     def _load(self, file: AdapterFile, in_use: Collection[AdapterFile]) -> str:
-        name = f"file_{key_of(file.path, file.version)[:12]}"
+        name = f"file_{next(self._loads)}"  # A recorded graph knows an adapter's weights by this name.
         try:
             with self._replica.refusing_together():
                 self._add(name, file, in_use)

@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_flatten, tree_map
 from diffloom.core import calls
 from diffloom.core.interface import DenoiserInterface, Forward, Inputs
 from diffloom.core.logs import log
-from diffloom.split.group import Group
+from diffloom.core.streams import upload
 
 
 @dataclass(eq=False)
@@ -54,7 +54,6 @@ class _Batch:
         owners = [(turns[index].call, row) for index, part in self._parts for row in part]
         names = dict.fromkeys(name for call, _ in owners for name in call.adapters or ())
         scales = {name: [(call.adapters or {}).get(name, [0.0])[0] for call, _ in owners] for name in names}
-        self.mixes_adapters = any(len(set(each)) > 1 for each in scales.values())
         self._call = calls.Call(
             adapters=scales, loop=turns[0].call.loop, rows=range(len(owners)), all_rows=len(owners), owners=owners
         )
@@ -90,7 +89,9 @@ class _Batch:
             if not isinstance(leaves[0], Tensor):
                 return leaves[0]
             # A time or condition may be one value for all rows.
-            whole = [each.to(device).expand(count, *each.shape[1:]) for each, count in zip(leaves, counts, strict=True)]
+            whole = [
+                upload(each, device).expand(count, *each.shape[1:]) for each, count in zip(leaves, counts, strict=True)
+            ]
             return torch.cat([whole[index][part.start : part.stop] for index, part in self._parts])
 
         for name in (name for name in {*names, interface.text_mask if interface.text in names else None} if name):
@@ -136,15 +137,9 @@ class Batcher:
     """
 
     def __init__(
-        self,
-        interface: DenoiserInterface,
-        replica: Group,
-        *,
-        by_branch: bool,
-        after_failure: Callable[[Exception], None],
+        self, interface: DenoiserInterface, *, by_branch: bool, after_failure: Callable[[Exception], None]
     ) -> None:
         self._interface, self._by_branch, self._after_failure = interface, by_branch, after_failure
-        self._replica = replica
         self._batches: dict[Hashable, _Batch] = {}
 
     def run(self, turns: Sequence[Turn]) -> None:
@@ -169,10 +164,6 @@ class Batcher:
         except Exception as error:
             log.warning("%d pictures could not share a step, and take it one by one: %r", len(turns), error)
             self._after_failure(error)
-            return False
-        # An adapter that overflows would reach the rows that it is off for, as zero times infinity.
-        # Ranks that compute different guidance branches may see that differently, and must act alike.
-        if batch.mixes_adapters and not all(self._replica.from_all(bool(torch.cat(results).isfinite().all()))):
             return False
         for turn, result in zip(turns, results, strict=True):
             turn.result, turn.batch = result, len(turns)

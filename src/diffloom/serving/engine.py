@@ -61,7 +61,7 @@ class Engine:
         with torch.no_grad():
             self._previewer = Previewer(assembly.model, pipeline.vae, assembly.world.device)
         by_branch = self._family.interface.branches == "batch" and assembly.mesh.cfg.size > 1
-        self._batcher = Batcher(self._family.interface, self._replica, by_branch=by_branch, after_failure=self._recover)
+        self._batcher = Batcher(self._family.interface, by_branch=by_branch, after_failure=self._recover)
         self._drawings: dict[int, _Drawing] = {}
         self._side_group, self._finished = None, itertools.count(1)
         if self._replica.size > 1:

@@ -35,7 +35,7 @@ def serve(choice: ModelChoice, options: LoadOptions, settings: ServerSettings, d
     with ExitStack() as stack:
         with world.ranks.refusing_together():
             listener = stack.enter_context(_bind(settings)) if world.is_main else None
-        assembly, _, plans = assemble(choice, options, world, {}, defaults, is_sample=True)
+        assembly, _, plans = assemble(choice, options, world, {}, defaults, is_server=True)
         log.info("loading %s on %s", assembly.model.family.title, world.device.type)
         with world.ranks.refusing_together():
             intake = Intake(assembly, plans.capacity(assembly.split), settings, defaults) if listener else None

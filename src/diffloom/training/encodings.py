@@ -22,6 +22,7 @@ from diffloom.core.errors import DiffloomError, InputError
 from diffloom.core.logs import log, progress_bar
 from diffloom.core.memory import release_memory
 from diffloom.core.storage import atomically, cache_folder, key_of, require_cache
+from diffloom.core.streams import upload
 from diffloom.data.buckets import Crop
 from diffloom.data.dataset import Sample
 from diffloom.data.images import decode_weights
@@ -95,7 +96,8 @@ class Encodings:
             stored = [load_file(self._text_path(encoder, text)) for text in texts]
             condition |= {name: stack([each[name] for each in stored]) for name in stored[0]}
         condition = same_length(condition) if self._max_tokens else condition
-        return {name: tensor.to(self._world.device) for name, tensor in condition.items()}
+        on_host = self._model.family.conditions_on_host
+        return {name: each if name in on_host else upload(each, self._world.device) for name, each in condition.items()}
 
     @torch.no_grad()
     def prepare(self, crops: Sequence[Picture], texts: Sequence[Text]) -> None:

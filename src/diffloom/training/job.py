@@ -9,11 +9,11 @@ from typing import Any
 
 from diffloom.assembly.model import Model
 from diffloom.assembly.schedulers import make_scheduler
-from diffloom.core.device import TORCH_DTYPES, choose_dtype, deterministic_kernels, dtype_name
+from diffloom.core.device import TORCH_DTYPES, deterministic_kernels
 from diffloom.core.errors import DiffloomError, InputError, StoppedError, describe
 from diffloom.core.hub import local_model, local_path
 from diffloom.core.logs import log, progress_bar, quiet_libraries
-from diffloom.core.memory import is_out_of_memory, keeping_freed_memory
+from diffloom.core.memory import between_phases, is_out_of_memory, keeping_freed_memory
 from diffloom.core.options import AdapterChoice, ModelChoice
 from diffloom.core.pictures import encode_png
 from diffloom.core.saved_adapters import ADAPTER_NAME, KEPT_FOLDER, best_step, validation_losses
@@ -24,6 +24,7 @@ from diffloom.data.kohya import has_regularisation
 from diffloom.data.layouts import Reading
 from diffloom.kernels.cpu.library import in_use
 from diffloom.optimize.offload import Schedule
+from diffloom.planning.hardware import common_dtype
 from diffloom.split.world import World, join
 from diffloom.training import process
 from diffloom.training.captions import check_captions, trigger_of
@@ -59,10 +60,11 @@ def train_in(world: World, model: ModelChoice, data: str, folder: RunFolder, ask
 def _train(
     world: World, model: ModelChoice, data: str, folder: RunFolder, asked: Settings, messages: MemoryHandler
 ) -> dict[str, Any]:
+    dtype = common_dtype(world, asked.dtype)
     with world.ranks.refusing_together():  # A run that cannot fit is refused before its weights are downloaded.
         described = Model.open(model, weights=local_model(model.name) is not None)
         described.require_complete()
-        settings = resolve(asked, described, dtype_name(choose_dtype(asked.dtype, world.device)), world.ranks.size)
+        settings = resolve(asked, described, dtype, world.ranks.size)
         has_priors = bool(settings.prior.data or (local_path(data) and has_regularisation(data)))
     planned, schedule = follow_plan(described, settings, world, has_priors=has_priors)
     with world.ranks.refusing_together():
@@ -263,7 +265,7 @@ class _Job:
         return bool(self.sampler.prompts) and (not step or self._is_due(step, self.settings.sample.every))
 
     def _sample(self, state: TrainingState) -> Pictures:
-        with state.for_evaluation():
+        with state.for_evaluation(), between_phases(self.world.device):
             pictures = self.sampler.draw(self.trainee, state.strategy, self.encodings)
         settings, sampling = self.settings, self.sampler.sampling
         name, is_adapted = self.model.source.choice.name, settings.trains_adapter and state.step

@@ -8,7 +8,8 @@ from diffloom.assembly.model import Model
 from diffloom.core.device import TORCH_DTYPES
 from diffloom.core.errors import InputError
 from diffloom.core.logs import log, quiet_libraries
-from diffloom.core.options import ModelChoice, Split, format_amount, parse_amount
+from diffloom.core.memory import limit_cache
+from diffloom.core.options import ModelChoice, Split, exact_amount, format_amount, parse_amount
 from diffloom.optimize.offload import Schedule
 from diffloom.planning.hardware import Hardware
 from diffloom.split.stages import count_weights
@@ -32,7 +33,7 @@ def _variants(settings: Settings, hardware: Hardware) -> Iterator[Settings]:
             and may_offload >= offloads
         ):
             # Offloading that nobody asked for goes no further than it must.
-            budget = settings.max_memory if settings.offload else str(hardware.memory)
+            budget = settings.max_memory if settings.offload else exact_amount(hardware.memory)
             yield replace(settings, gradient_checkpointing=checkpoints, offload=offloads, max_memory=budget)
 
 
@@ -82,6 +83,8 @@ def _remedies(settings: Settings) -> dict[str, dict[str, Any]]:
 
 def _options_of(settings: Settings) -> str:
     words = [f"{name}={str(getattr(settings, name)).lower()}" for name in ("gradient_checkpointing", "offload")]
+    if settings.offload and (budget := _budget(settings)):  # Without one, every block would be offloaded.
+        words.append(f"max_memory={exact_amount(budget)}")
     return " ".join(words + ["engine=compile"] * (settings.engine == "compile"))
 
 
@@ -98,6 +101,7 @@ def _is_ample(model: Model, settings: Settings, hardware: Hardware) -> bool:
 def follow_plan(model: Model, settings: Settings, world: World, *, has_priors: bool) -> tuple[Settings, Schedule]:
     """The settings with all that the first rank's planner chooses, and what it offloads."""
     hardware, chosen = Hardware.of_ranks(world, settings.dtype, _budget(settings)), None
+    limit_cache(world.device)
     with world.ranks.refusing_together():
         if world.is_main and _is_ample(model, settings, hardware):
             chosen = next(_variants(settings, hardware)), Schedule()
@@ -116,11 +120,11 @@ def _budget(settings: Settings) -> int | None:
     return parse_amount(settings.max_memory) if settings.max_memory else None
 
 
-def plan(choice: ModelChoice, asked: Settings, devices: int | None, **figures: float | None) -> dict[str, Any]:
+def plan(choice: ModelChoice, asked: Settings, devices: int | None, **figures: Any) -> dict[str, Any]:
     quiet_libraries()
     model, ranks = Model.open(choice, weights=False), devices or 1
     model.require_complete()
-    hardware = Hardware.describe(asked.device, asked.dtype, ranks, _budget(asked), **figures)  # type: ignore[arg-type]
+    hardware = Hardware.describe(asked.device, asked.dtype, ranks, _budget(asked), **figures)
     settings = resolve(asked, model, hardware.dtype, ranks)
     best = _choose(model, settings, hardware, has_priors=bool(settings.prior.data))
     return {

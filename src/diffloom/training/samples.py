@@ -12,7 +12,9 @@ from diffloom.assembly.networks import load_alone
 from diffloom.assembly.schedulers import check_steps, make_scheduler
 from diffloom.core.device import TORCH_DTYPES
 from diffloom.core.errors import InputError
+from diffloom.core.memory import as_own_phase
 from diffloom.core.options import Prompt
+from diffloom.core.wrapping import wrap
 from diffloom.generation.drawing import draw
 from diffloom.generation.inputs import InputPictures
 from diffloom.generation.request import Request
@@ -77,6 +79,7 @@ class Sampler:
         family = self._model.family
         vae = load_alone(self._model, "vae", TORCH_DTYPES[self._settings.dtype], self._world.device, Schedule())
         cast_at_autoencoder(vae)
+        wrap(vae, "decode", functools.partial(as_own_phase, self._world.device))
         components = {"vae": vae, family.denoiser: trainee.denoiser, "scheduler": make_scheduler(self._model)}
         pipeline = self._model.pipeline_of(
             components | dict(family.without_checkers), "edit" if self._references else "text"

@@ -14,11 +14,11 @@ from diffloom.assembly.model import Model
 from diffloom.core.device import TORCH_DTYPES
 from diffloom.core.options import parse_size
 from diffloom.optimize.offload import Schedule
-from diffloom.planning.estimates import DECODING_SLACK, STEP_SLACK
+from diffloom.planning.allowances import allowances_of
 from diffloom.planning.hardware import Hardware
 from diffloom.planning.profile import ModelProfile
 from diffloom.planning.residency import Footprint, layers_in
-from diffloom.planning.speeds import COMPILING_SECONDS, rates_of, seconds_by_block
+from diffloom.planning.speeds import COMPILING_SECONDS, Speeds
 from diffloom.planning.tracing import Trace, trace
 from diffloom.training.optimizers import state_per_weight
 from diffloom.training.settings import Settings
@@ -26,8 +26,6 @@ from diffloom.training.trainee import add_adapters
 from diffloom.weights.adapters import is_adapters
 from diffloom.weights.networks import empty_network
 
-# What the backward pass reads leaves holes between the activations that are freed. These were fitted on a CPU.
-_KEPT_SLACK, _BACKWARD_SLACK = 1.25, 2.0
 # An accelerator's autocast computes norms in fp32, and keeps that.
 _AUTOCAST = 1.3
 
@@ -54,6 +52,7 @@ class Sizer:
     def __init__(self, model: Model, settings: Settings, hardware: Hardware, *, has_priors: bool = False) -> None:
         self._model, self._hardware, self._profile = model, hardware, ModelProfile(model)
         self._dtype, family, stride = TORCH_DTYPES[hardware.dtype], model.family, model.latent_space.stride
+        self._slack = allowances_of(hardware.kind)
         self._side = max(1, round((settings.resolution or 0) / stride)) * stride
         self._height = self._side * (1 + bool(settings.data.references))
         """A reference brings as many tokens again."""
@@ -95,8 +94,9 @@ class Sizer:
         hardware, name = self._hardware, self._model.family.denoiser
         own, mine = self._footprint(name, settings), math.ceil(self._samples / hardware.devices)
         rows = min(settings.micro_batch_size or mine, mine)
-        rates = rates_of(hardware, "stored" if settings.quantize else None, is_compiled=settings.engine == "compile")
-        forward = seconds_by_block(self._step, self._step.work, 1, own.blocks, rates, rows)
+        quantized = self._model.family.quantized_layers(name, self._profile.denoiser)
+        speeds = Speeds(hardware, "stored" if settings.quantize else None, quantized, settings.engine == "compile")
+        forward = speeds.by_block(self._step, self._step.work, 1, own.blocks, rows)
         held = hardware.idle_bytes + self._weights_and_state(settings, own) + own.unpacking
         needs = {"steps": self._activations(settings, rows)} | (
             {"samples": self._sampling(settings)} if settings.sample.prompts else {}
@@ -144,7 +144,7 @@ class Sizer:
             kept += max(within) - sum(within) + sum(denoiser.outputs[block] for block in self._blocks)
         is_mixed = self._hardware.kind != "cpu" and self._dtype != torch.float32
         return (
-            (_KEPT_SLACK * kept + _BACKWARD_SLACK * self._step.peak)
+            (self._slack.kept * kept + self._slack.backward * self._step.peak)
             * rows
             * self._dtype.itemsize
             * (_AUTOCAST if is_mixed else 1)
@@ -152,9 +152,9 @@ class Sizer:
 
     def _sampling(self, settings: Settings) -> float:
         size = parse_size(settings.sample.size) if settings.sample.size else (self._side, self._side)
-        decoding = DECODING_SLACK * self._profile.decoding(*size, False).peak * self._width("vae")
+        decoding = self._slack.decoding * self._profile.decoding(*size, False).peak * self._width("vae")
         references = (self._model.family.reference_size(self._model.source, size),) if settings.data.references else ()
-        denoising = STEP_SLACK * 2 * self._profile.denoising(*size, references).peak * self._dtype.itemsize
+        denoising = self._slack.step * 2 * self._profile.denoising(*size, references).peak * self._dtype.itemsize
         return self._footprint("vae").total + max(decoding, denoising)
 
     def _width(self, name: str) -> int:
@@ -171,7 +171,7 @@ class Sizer:
         """One encoder is loaded at a time. What does not fit of a text encoder is streamed."""
         hardware, offloaded, peak = self._hardware, {}, 0.0
         for name, traced in self._encoders.items():
-            own, slack = self._footprint(name), DECODING_SLACK if name == "vae" else STEP_SLACK
+            own, slack = self._footprint(name), self._slack.decoding if name == "vae" else self._slack.step
             need = hardware.idle_bytes + own.fixed + own.unpacking + slack * traced.peak * self._width(name)
             streamed = set() if name == "vae" else own.to_stream(hardware.memory - need, hardware)
             offloaded[name] = layers_in(streamed)

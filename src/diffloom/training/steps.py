@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from diffloom.core.errors import DiffloomError, some_of
+from diffloom.core.streams import start_download, upload
 from diffloom.split.world import World
 from diffloom.training.encodings import Encodings
 from diffloom.training.examples import Example, micro_batches
@@ -37,20 +38,22 @@ class Stepper:
     def _loss(self, examples: Sequence[Example], losses: Losses) -> Tensor:
         """These examples' share of the step's loss. Each one's is also added to `losses`."""
 
+        device = self._world.device
+
         def as_tensor(values: Any) -> Tensor:
-            return torch.tensor(values, dtype=torch.float32, device=self._world.device)
+            return upload(torch.tensor(values, dtype=torch.float32), device)
 
         problems = [
             self._objective.pose(*self._encodings.posterior(each.sample, each.crop), each.seed) for each in examples
         ]
-        noisy = torch.stack([problem.noisy for problem in problems]).to(self._world.device)
-        target = torch.stack([problem.target for problem in problems]).to(self._world.device)
+        noisy = upload(torch.stack([problem.noisy for problem in problems]), device)
+        target = upload(torch.stack([problem.target for problem in problems]), device)
         captions = [example.caption for example in examples]
         condition = self._encodings.text([example.text for example in examples]) | self._trainee.encode(captions)
         if references := [picture for example in examples if (picture := example.text[1])]:
             # The pipelines take a reference's mean, too.
             means = [self._encodings.posterior(*picture)[0] for picture in references]
-            condition["reference"] = torch.stack(means).to(self._world.device)
+            condition["reference"] = upload(torch.stack(means), device)
         condition["frame"] = as_tensor([example.crop.frame for example in examples])
         time = as_tensor([problem.time for problem in problems])
         prediction = self._trainee.model.family.predict(self._trainee.denoiser, noisy, time, condition)
@@ -61,9 +64,7 @@ class Stepper:
         if any(example.sample.mask for example in examples):
             masks = (self._encodings.mask(example.sample, example.crop) for example in examples)
             whole = torch.ones(errors.shape[2:])
-            errors = errors * torch.stack([whole if each is None else each for each in masks])[:, None].to(
-                errors.device
-            )
+            errors = errors * upload(torch.stack([whole if each is None else each for each in masks])[:, None], device)
         weighted = errors.flatten(1).mean(1) * weights
         losses.append((examples, weighted.detach()))
         return weighted.sum()
@@ -97,12 +98,15 @@ class Stepper:
             # Engines average over ranks, while the examples' weights ask for a sum.
             state.strategy.accumulate(loss, scale * self._world.ranks.size, is_last=number == len(passes))
         rates, groups = learning_rates(self._settings, step), state.strategy.optimizer.param_groups
-        row: dict[str, Any] = {"step": step, "loss": self._total(losses, step)}
+        # A step waits for the device once, for the gradient's norm. The losses are on the host by then.
+        losses = [(examples, start_download(values)) for examples, values in losses]
+        row: dict[str, Any] = {"step": step, "loss": None}
         for group, name, rate in zip(groups, ("lr", "text_encoder_lr"), rates, strict=False):
             group["lr"] = row[name] = rate
         if "d" in groups[0]:  # Prodigy's own estimate.
             row["step_size"] = float(groups[0]["d"]) * rates[0]
         norm = state.strategy.step(scale)
+        row["loss"] = self._total(losses, step)
         overflowed = not math.isfinite(norm)
         row["grad_norm"] = None if overflowed else norm
         if overflowed and scale <= 1:

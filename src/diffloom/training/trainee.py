@@ -79,11 +79,11 @@ class Trainee(nn.Module):
         for encoder in self.encoders:
             if self._settings.clip_skip and encoder.skip_layers:
                 encoder.skip_layers(self.get_submodule(encoder.name), self._settings.clip_skip)
-        if self._dtype != torch.float32:
+        if self._dtype != torch.float32 or self._device.type == "cuda":
             interface = self.model.family.interface
             interface.wrap(self.denoiser, [Cast(interface, self.denoiser, self._dtype)])
-            for network in self.children():
-                wrap(network, "forward", self._in_autocast)
+        for network in self.children() if self._dtype != torch.float32 else ():
+            wrap(network, "forward", self._in_autocast)
 
     def _in_autocast(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         with torch.autocast(self._device.type, self._dtype):
@@ -147,8 +147,8 @@ class Trainee(nn.Module):
             yield block
         # Sharded strategies flatten their tensors, which channels-last ones do not allow.
         tune_layers(self, self._device, self.model.family.tuned_layers, channels_last=self._settings.parallel == "ddp")
-        if self._settings.parallel == "ddp" and self._device.type == "cpu":
-            fuse_adapters(self)
+        if self._settings.parallel == "ddp":
+            fuse_adapters(self, self._device)
         self._wrap_blocks()
 
     def _value(self, name: str, empty: Tensor, restored: Callable[[str], Tensor] | None) -> Tensor:

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from diffloom.core import hub
@@ -20,7 +19,7 @@ from diffloom.core.options import AdapterChoice
 from diffloom.core.saved_adapters import ADAPTER_NAME, is_run, saved_adapters
 from diffloom.core.storage import read_json
 from diffloom.weights.adapter_kinds import KEY, rank_of, updates_of
-from diffloom.weights.files import Header, read_header
+from diffloom.weights.files import Header, read_header, read_tensors
 from diffloom.weights.folding import Update
 
 Adapter = dict[str, dict[str, Update]]
@@ -106,7 +105,7 @@ def adapter_file(name: str) -> Path:
 def read_adapter(choice: AdapterChoice, target: AdapterTarget) -> Adapter:
     path = adapter_file(choice.path)
     settings = _peft_settings(path, read_header(path))
-    return parse_adapter(str(path), load_file(path), settings, target, choice.scale)
+    return parse_adapter(str(path), read_tensors(path), settings, target, choice.scale)
 
 
 def parse_adapter(

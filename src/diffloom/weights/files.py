@@ -4,6 +4,7 @@ import errno
 import json
 import os
 import re
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -36,12 +37,26 @@ class Header:
     """As safetensors names them."""
 
 
+def _may_map() -> bool:
+    """Windows charges a whole mapped file against its memory. For Apple's GPUs, mapping doubles the memory."""
+    return sys.platform != "win32" and not torch.backends.mps.is_available()
+
+
+def open_tensors(path: Path) -> Any:
+    return safe_open(path, framework="pt", backend="mmap" if _may_map() else "pread")
+
+
+def read_tensors(path: Path) -> dict[str, Tensor]:
+    with open_tensors(path) as file:
+        return {key: file.get_tensor(key) for key in file.offset_keys()}
+
+
 def read_header(path: Path) -> Header:
     """What a file holds. This also proves that the file is as long as it claims."""
     if not path.is_file():
         raise InputError(f"{path} is missing; restore it or download it again")
     try:
-        with safe_open(path, framework="pt") as file:
+        with open_tensors(path) as file:
             slices = {key: file.get_slice(key) for key in file.offset_keys()}
             shapes = {key: tuple(each.get_shape()) for key, each in slices.items()}
             return Header(shapes, file.metadata() or {}, {key: each.get_dtype() for key, each in slices.items()})
@@ -65,7 +80,7 @@ def _diagnose(path: Path, error: Exception) -> str:
 
 def read_tensor(path: Path, key: str, part: Slice | None = None, dtype: torch.dtype | None = None) -> Tensor:
     # Mapped pages count as resident memory, so the mapping lasts only until the copy is made.
-    with safe_open(path, framework="pt") as file:
+    with open_tensors(path) as file:
         mapped = file.get_tensor(key)
         dtype = dtype if dtype and mapped.is_floating_point() else mapped.dtype
         return mapped.to(dtype, copy=True) if part is None else part.of(mapped).to(dtype)
@@ -121,9 +136,9 @@ class WeightFiles:
         return read_tensor(self._homes[key], key, part, dtype)
 
     def mapped(self, key: str) -> Tensor | None:
-        """A view of the file, which costs no copy. Nobody may write over the file while it lives."""
+        """A view of the file where that is mapped, which costs no copy. Nobody may write over it while that lives."""
         if (path := self._homes[key]) not in self._mappings:
-            self._mappings[path] = safe_open(path, framework="pt")
+            self._mappings[path] = open_tensors(path)
         return self._mappings[path].get_tensor(key)
 
 

@@ -7,12 +7,11 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from safetensors import safe_open
 from torch import Tensor
 
 from diffloom.core.errors import InputError, some_of
 from diffloom.core.slicing import Slice
-from diffloom.weights.files import Header, WeightFiles, read_header, read_tensor
+from diffloom.weights.files import Header, WeightFiles, open_tensors, read_header, read_tensor
 from diffloom.weights.packed import FP8, HALVES, Packed
 
 _PLAIN = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
@@ -48,7 +47,7 @@ class LooseFile:
         if self.is_gguf:
             data = torch.from_numpy(np.memmap(self.path, np.uint8, "c", entry.offset, entry.data_shape))
         elif entry.is_packed:
-            with safe_open(self.path, framework="pt") as file:
+            with open_tensors(self.path) as file:
                 data = file.get_tensor(key).view(torch.uint8).reshape(entry.shape[0], -1)
         else:
             return read_tensor(self.path, key, rows)
@@ -76,7 +75,7 @@ class LooseFile:
 
 def _safetensors_entries(path: Path) -> dict[str, Entry]:
     shapes = read_header(path).shapes
-    with safe_open(path, framework="pt") as file:
+    with open_tensors(path) as file:
         entries = {key: Entry(shape, file.get_slice(key).get_dtype()) for key, shape in shapes.items()}
     if strange := [
         key

@@ -14,8 +14,10 @@ from torch.overrides import TorchFunctionMode
 
 from diffloom.core.errors import InputError, some_of
 from diffloom.core.logs import log
+from diffloom.core.memory import HOST, release_memory
 from diffloom.core.slicing import Slice
 from diffloom.core.storage import read_json
+from diffloom.core.streams import upload
 from diffloom.weights.files import WeightFiles
 from diffloom.weights.folding import Rounding, Update, fold
 from diffloom.weights.loose import LooseWeights
@@ -127,6 +129,8 @@ class NetworkReader:
         """The keys whose matrices are to stay in their half type, with its name."""
         self.maps = False
         """Whether matrices that need no change stay views of their file."""
+        self.device = HOST
+        """Where adapters are folded in. A weight that has any comes back on that device."""
         self.rounding = Rounding(files.folder.name)
         for name, key in self.keys.items():
             part, shape = self._already_cut.get(key, (None, files.shapes[key]))
@@ -157,10 +161,12 @@ class NetworkReader:
         if name in self.replaced:
             tensor = stored_part.of(self.replaced[name]) if stored_part else self.replaced[name]
         else:
-            tensor = self.files.read(key, stored_part, torch.float32 if updates and dtype else dtype)
+            is_widened = updates and dtype and self.device == HOST  # A device gets it as stored, in half the bytes.
+            tensor = self.files.read(key, stored_part, torch.float32 if is_widened else None if updates else dtype)
         dtype = (dtype or tensor.dtype) if tensor.is_floating_point() else tensor.dtype
         if updates:
-            folded = fold(tensor, [update.of_part(None if cut_last else part) for update in updates])
+            tensor = upload(tensor, self.device)
+            folded = fold(tensor, [update.of_part(None if cut_last else part).to(self.device) for update in updates])
             tensor = self.rounding.cast(tensor, folded, dtype)
         return (part.of(tensor) if part and cut_last else tensor).to(dtype)
 
@@ -217,11 +223,17 @@ def fill(
         if reader is None or name not in reader.held or name in elsewhere:
             continue
         if (key := reader.keys[name]) not in by_key:
-            by_key[key] = reader.read_to_keep(name, own_dtype).to(device)
+            by_key[key] = _placed(reader, name, own_dtype, device)
         state[name] = by_key[key]
     for name, tensor in state.items():
         assign(network, name, tensor)
     nn.Module.to(network, device)
+
+
+def _placed(reader: NetworkReader, name: str, dtype: torch.dtype, device: torch.device) -> Tensor:
+    if not (tensor := reader.read_to_keep(name, dtype)).is_cpu:
+        release_memory(device)  # The next weight would settle in a block that folding has freed, and keep all of it.
+    return tensor.to(device)
 
 
 def assign(network: nn.Module, name: str, tensor: Tensor) -> None:

@@ -12,14 +12,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import load_file
 
 from diffloom.core import hub
 from diffloom.core.cache import cached
 from diffloom.core.errors import InputError, describe, some_of
 from diffloom.core.logs import log
 from diffloom.core.storage import cache_folder, key_of, read_json, remembered_sha256, write_json
-from diffloom.weights.files import stored_variants, write_weights
+from diffloom.weights.files import read_tensors, stored_variants, write_weights
 from diffloom.weights.loose import LooseFile
 
 INDEX_NAME = "model_index.json"
@@ -147,7 +146,7 @@ def _convert(
     log.info("converting the %s of %s, once", name, path)
     try:
         network = load_single_file_sub_model(
-            library, class_name, name, load_file(path), pipelines, False, str(configs), torch_dtype=dtype
+            library, class_name, name, read_tensors(path), pipelines, False, str(configs), torch_dtype=dtype
         )
     except SingleFileComponentError as error:
         raise LookupError from error

@@ -33,6 +33,7 @@ from diffloom.families.joint_attention import JointAttention, as_real, bias_by_k
 from diffloom.families.qwen_image.autoencoder import WithQwenAutoencoder, tiny_autoencoder
 from diffloom.families.qwen_image.text import ENCODER, FIRST_EDIT, LATER_EDITS, processor_of
 from diffloom.kernels.attention import Kernel
+from diffloom.optimize.constants import keep_constants
 from diffloom.split.group import Group
 from diffloom.split.sequence import DividedTokens
 from diffloom.split.tensor import TensorSharder, divide_feed_forward
@@ -58,11 +59,14 @@ class _Attention(JointAttention):
         return self.attend(attn, hidden_states, encoder_hidden_states, mask, rope_of_complex(*image_rotary_emb[::-1]))
 
 
-def _rope_without_complex(forward: Callable[..., Any], /, shapes: Any, *, device: torch.device, **length: int) -> Any:
-    if has_complex_numbers(device):
+def _rope_of_call(forward: Callable[..., Any], /, shapes: Any, *, device: torch.device, **length: int) -> Any:
+    """The call keeps the tables, since a recorded graph reads them, and the stock cache may drop them."""
+    if torch.compiler.is_compiling():
         return forward(shapes, device=device, **length)
-    kept, key = (calls.current() or calls.Call()).caches, (_rope_without_complex, repr((shapes[0], length)))
-    if key not in kept:
+    kept, key = (calls.current() or calls.Call()).caches, (_rope_of_call, repr((shapes[0], length)))
+    if key not in kept and has_complex_numbers(device):
+        kept[key] = forward(shapes, device=device, **length)
+    elif key not in kept:
         kept[key] = tuple(as_real(each).to(device) for each in forward(shapes, device=torch.device("cpu"), **length))
     return kept[key]
 
@@ -172,9 +176,10 @@ class QwenImage(WithQwenAutoencoder):
             divided.divide_at(denoiser.transformer_blocks, dims, _STREAMS)
             divided.gather_after(denoiser.proj_out)
         self.tune_controlnet(denoiser, kernel)
+        keep_constants(denoiser, until=denoiser.pos_embed)
 
     def tune_controlnet(self, controlnet: Any, kernel: Kernel) -> None:
-        wrap(controlnet.pos_embed, "forward", _rope_without_complex)
+        wrap(controlnet.pos_embed, "forward", _rope_of_call)
         for block in controlnet.transformer_blocks:
             block.attn.set_processor(_Attention(kernel))
 

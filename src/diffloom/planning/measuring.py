@@ -1,0 +1,50 @@
+"""Timing the card that is in this machine, with a few large products and copies."""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+from diffloom.core.memory import release_memory
+from diffloom.core.streams import host_buffers
+
+_SIDE, _RUNS = 4096, 10
+
+
+class Rates(NamedTuple):
+    products: float
+    """Floating-point operations a second."""
+    memory: float
+    """Bytes a second, read or written."""
+    upload: float
+
+
+@functools.cache
+def measure(device: torch.device, dtype: torch.dtype) -> Rates | None:
+    """Return the rates to two digits, so that noise seldom changes a plan. None if the card's clock does not run."""
+    left = torch.empty(_SIDE, _SIDE, dtype=dtype, device=device).fill_(1 / _SIDE)
+    result = torch.empty_like(left)
+    (source,), _ = host_buffers(size := left.nbytes // 4)
+    seconds = (
+        _seconds(lambda: torch.mm(left, left, out=result), device),
+        _seconds(lambda: result.copy_(left), device),
+        _seconds(lambda: result.view(-1).view(torch.uint8)[:size].copy_(source, non_blocking=True), device),
+    )
+    amounts = 2 * _SIDE**3, 2 * left.nbytes, size
+    left.set_(), result.set_()
+    release_memory(device)
+    if min(seconds) <= 0:
+        return None
+    return Rates(*(float(f"{amount / each:.2g}") for amount, each in zip(amounts, seconds, strict=True)))
+
+
+def _seconds(work: Callable[[], object], device: torch.device) -> float:
+    """The first half of the runs wakes the card up, and is not timed."""
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    for event in (start, end):
+        for _ in range(_RUNS):
+            work()
+        event.record(torch.cuda.current_stream(device))
+    end.synchronize()
+    return start.elapsed_time(end) / 1000 / _RUNS
