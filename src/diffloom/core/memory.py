@@ -49,10 +49,13 @@ def free_memory(device: torch.device, sharing: int = 1) -> int:
     return max(1, free - margin + module.memory_reserved(device) - module.memory_allocated(device))
 
 
-def limit_cache(device: torch.device) -> None:
-    """Make torch give back its cached blocks rather than take a card's margin. A program's allocator stays as it is."""
-    if device.type == "cuda" and is_own_process():
-        allowed = free_memory(device) + torch.cuda.memory_allocated(device)
+def limit_cache(device: torch.device, budget: int | None) -> None:
+    """Make torch give back its cached blocks rather than take a card's margin, unless the user's budget includes that.
+
+    The allocator of a program that calls diffloom stays as it is.
+    """
+    if device.type == "cuda" and is_own_process() and (budget or 0) <= (free := free_memory(device)):
+        allowed = free + torch.cuda.memory_allocated(device)
         torch.cuda.set_per_process_memory_fraction(allowed / total_memory(device), device)
 
 

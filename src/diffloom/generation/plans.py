@@ -126,7 +126,7 @@ class Plans:
         self._model, self._options, self._world, self._given = model, options, world, given
         self._request, self._samplings, self._is_server = request, samplings, is_server
         self.hardware = Hardware.of_ranks(world, options.dtype, options.max_memory)
-        limit_cache(world.device)
+        limit_cache(world.device, options.max_memory)
 
     @functools.cached_property
     def _profile(self) -> ModelProfile:

@@ -27,5 +27,6 @@ class Fp8ByToken(ByToken):
             codes = torch.div(rows, scales, out=rows.new_empty(rows.shape, dtype=DTYPE))
         one = self._one.to(rows.device)
         product = torch._scaled_mm(codes, self.packed.T, one, one, out_dtype=torch.bfloat16, use_fast_accum=True)
-        wide = torch.bfloat16 if rows.dtype == torch.bfloat16 else torch.float32
-        return multiplied(product[:, : self.shape[0]], self.scales, wide)
+        if rows.dtype == product.dtype and product.shape[1] == self.shape[0]:
+            return product.mul_(self.scales)
+        return multiplied(product[:, : self.shape[0]], self.scales, torch.float32)

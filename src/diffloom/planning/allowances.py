@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+_MOST_HOLES = 300 << 20
+
 
 @dataclass(frozen=True)
 class Allowances:
@@ -12,12 +14,18 @@ class Allowances:
     kept: float
     """On what the backward pass reads, which leaves holes between the activations that are freed."""
     backward: float
-    weights: float = 0
+    encoding: float = 2.0
+    holes: float = 0
     """The share of the weights that is lost between them."""
 
+    def beside(self, weights: float) -> float:
+        """Return the bytes of those holes. Large weights get blocks of their own, so that they do not grow for ever."""
+        return min(self.holes * weights, _MOST_HOLES)
 
-def allowances_of(kind: str) -> Allowances:
+
+def allowances_of(kind: str, *, is_sliced: bool = False) -> Allowances:
     """CUDA's were fitted to what torch's allocator reserves, and the others to a CPU's resident memory."""
     if kind == "cuda":
-        return Allowances(step=2.0, decoding=1.5, kept=1.25, backward=2.0, weights=0.02)
-    return Allowances(step=2.0, decoding=1.5, kept=1.25, backward=2.0)
+        return Allowances(step=2.6, decoding=1.9, kept=1.07, backward=2.0, holes=0.05)
+    # Cutting slices for the tensor axis leaves holes in the host's heap.
+    return Allowances(step=2.0, decoding=1.5, kept=1.25, backward=2.0, holes=0.1 * (is_sliced and kind == "cpu"))

@@ -19,8 +19,9 @@ from diffloom.planning.speeds import COMPILING_SECONDS, Speeds
 from diffloom.split.mesh import Mesh
 from diffloom.split.stages import reading_stages, stage_of_layers
 
-# Cutting slices leaves holes in the host's heap: this share of the weights, up to so many bytes.
-_HOLES, _MOST_HOLES = 0.1, 300 << 20
+
+# What an eager 8-bit layer holds on an accelerator for each element of its input or output, as it scales them.
+_SCALING_BYTES = {"int8": 5, "fp8": 1}
 
 
 @dataclass(frozen=True)
@@ -97,7 +98,7 @@ class Estimator:
         self._passes = self._rows if cuts else 1
         """Stages take a call's rows one by one."""
         self._encoders = [name for name in profile.networks if family.text_encoder(name)]
-        self._slack = allowances_of(hardware.kind)
+        self._slack = allowances_of(hardware.kind, is_sliced=split.tensor > 1)
         self._batches = math.ceil(math.ceil(job.pictures / self._batch) / split.data)
 
     def estimate(self) -> Estimate:
@@ -179,14 +180,19 @@ class Estimator:
             return self._slack.step * self._step.peak * self._control_rows * width
         if name in self._encoders:
             texts = self._batch * (min(self._batches, self._batches_together()) if is_offloaded else 1)
-            return self._slack.step * profile.encoding(name).peak * width * texts
+            return self._slack.encoding * profile.encoding(name).peak * width * texts
         if name != profile.family.denoiser:
             return 0
         # Only the parts between a pair of divided layers shrink on the tensor axis.
         portion = self._rows / self._passes * (0.5 + 0.5 / split.tensor) / split.sequence
         paths = {module: path for path, module in profile.denoiser.named_modules()}
         text = sum(self._step.outputs[paths[layer]] for layer in profile.family.text_projections(profile.denoiser))
-        return (self._slack.step * self._step.peak * portion + text * self._rows / split.tensor) * width
+        widest = max(self._step.outputs[path] for path in self._step.work)
+        is_fused = self._options.engine == "compile" or self._hardware.kind == "cpu"
+        scaling = 0 if is_fused else widest * _SCALING_BYTES.get(self._method(name) or "", 0)
+        return (
+            self._slack.step * (self._step.peak * width + scaling) * portion + text * self._rows / split.tensor * width
+        )
 
     def _place(self, mesh: Mesh) -> Placement:
         """The other networks leave first, since they run once. Then as little of the denoiser as must."""
@@ -217,8 +223,7 @@ class Estimator:
 
     def _always(self, held: Mapping[str, Footprint], offloaded: Mapping[str, set[Part]]) -> float:
         resident = sum(each.total - each.size_of(offloaded.get(name, ())) for name, each in held.items())
-        holes = min(_HOLES * resident, _MOST_HOLES) if self._split.tensor > 1 and self._hardware.kind == "cpu" else 0
-        holes += self._slack.weights * resident
+        holes = self._slack.beside(resident)
         return self._hardware.idle_bytes + self._profile.given_bytes[self._hardware.kind] + resident + holes
 
     def _needs(self, held: Mapping[str, Footprint], streamed: Mapping[str, set[Part]]) -> dict[str, float]:

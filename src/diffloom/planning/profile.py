@@ -122,7 +122,8 @@ class ModelProfile:
             if block := enclosing(part[0], blocks):
                 blocks[block].append(part)
         fixed = sum(sizes.values()) + sum(each.nbytes for each in network.buffers())
-        return Footprint(fixed, parts, {block: own for block, own in blocks.items() if own}, unpacking)
+        blocks = {block: own for block, own in blocks.items() if own}
+        return Footprint(fixed, parts, blocks, unpacking, bool(self.family.text_encoder(name)))
 
     def _encoding(self, name: str) -> Trace:
         """For one text of the greatest length."""

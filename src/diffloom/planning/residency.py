@@ -26,6 +26,8 @@ class Footprint:
     """Those that come together, in the order in which they run. Any other part comes when it is needed."""
     unpacking: int = 0
     """The most that a layer needs beside its stored weight while it runs."""
+    is_sequential: bool = False
+    """Whether the parts outside the blocks all run before or after those, as in a text encoder."""
 
     @property
     def total(self) -> int:
@@ -47,9 +49,8 @@ class Footprint:
         sizes, alone = [*self._by_block(streamed).values()], [self.parts[part] for part in {*streamed} - self.in_blocks]
         if not hardware.has_own_memory:  # It holds a weight's mapped file beside the copy that it makes.
             return max(sizes + alone, default=0) + max(map(self.parts.__getitem__, streamed), default=0)
-        return max((sum(sizes[start : start + WINDOW]) for start in range(len(sizes))), default=0) + max(
-            alone, default=0
-        )
+        ahead = max((sum(sizes[start : start + WINDOW]) for start in range(len(sizes))), default=0)
+        return max([ahead, *alone]) if self.is_sequential else ahead + max(alone, default=0)
 
     def seconds(self, streamed: Collection[Part], computing: Mapping[str, float], hardware: Hardware) -> float:
         """Of one pass, by the streamer's rule. `computing` has each block's seconds, and under "" all others."""

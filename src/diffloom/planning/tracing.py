@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from diffloom.optimize.portable import use_plain_layers
 
@@ -62,22 +62,56 @@ class _Counting(TorchFunctionMode):
 
     def note(self, result: Any) -> Any:
         if isinstance(result, Tensor) and id(storage := result.untyped_storage()) not in self._known:
-            size = storage.nbytes() // result.element_size()
+            size = self.size_of(result)
             self._known.add(id(storage))
             self.alive += size
             self._found.peak = max(self._found.peak, self.alive)
             weakref.finalize(storage, self._forget, id(storage), size)
         return result
 
+    def size_of(self, tensor: Tensor) -> int:
+        return tensor.untyped_storage().nbytes() // tensor.element_size()
+
     def _forget(self, storage: int, size: int) -> None:
         self._known.remove(storage)
         self.alive -= size
 
 
-def trace(network: nn.Module, run: Callable[[], object], *, with_gradients: bool = False) -> Trace:
+class _Norm(torch.autograd.Function):
+    """A fused kernel keeps only its input."""
+
+    @staticmethod
+    def forward(ctx: Any, states: Tensor) -> Tensor:
+        ctx.save_for_backward(states)
+        return torch.empty_like(states)
+
+
+class _CountingInAutocast(_Counting):
+    """CUDA's autocast, which the meta device lacks. An element in fp32 counts as two."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function in (F.layer_norm, F.group_norm, F.rms_norm):
+            return self.note(_Norm.apply(self.note(args[0].float())))
+        if function in (F.linear, F.conv2d, F.scaled_dot_product_attention, torch.matmul):
+            args, kwargs = tree_map_only(Tensor, self._halved, (args, kwargs))
+        return super().__torch_function__(function, types, args, kwargs)
+
+    def _halved(self, tensor: Tensor) -> Tensor:
+        return self.note(tensor.bfloat16()) if tensor.dtype == torch.float32 else tensor
+
+    def size_of(self, tensor: Tensor) -> int:
+        return tensor.untyped_storage().nbytes() // 2
+
+
+def trace(
+    network: nn.Module, run: Callable[[], object], *, with_gradients: bool = False, in_autocast: bool = False
+) -> Trace:
+    """`in_autocast`, the network and its inputs must be in bf16."""
     found, names = Trace(), {module: name for name, module in network.named_modules()}
     use_plain_layers(nn.Module.to(network, "meta"))
-    counting = _Counting(found, {id(each.untyped_storage()) for each in network.parameters()})
+    counting = (_CountingInAutocast if in_autocast else _Counting)(
+        found, {id(each.untyped_storage()) for each in network.parameters()}
+    )
 
     def enter(module: Any, args: Any) -> None:
         found.kept_by[names[module]] -= counting.alive

@@ -101,7 +101,7 @@ def _is_ample(model: Model, settings: Settings, hardware: Hardware) -> bool:
 def follow_plan(model: Model, settings: Settings, world: World, *, has_priors: bool) -> tuple[Settings, Schedule]:
     """The settings with all that the first rank's planner chooses, and what it offloads."""
     hardware, chosen = Hardware.of_ranks(world, settings.dtype, _budget(settings)), None
-    limit_cache(world.device)
+    limit_cache(world.device, _budget(settings))
     with world.ranks.refusing_together():
         if world.is_main and _is_ample(model, settings, hardware):
             chosen = next(_variants(settings, hardware)), Schedule()

@@ -12,7 +12,9 @@ from torch.utils._pytree import tree_map_only
 
 from diffloom.assembly.model import Model
 from diffloom.core.device import TORCH_DTYPES
+from diffloom.core.interface import map_inputs
 from diffloom.core.options import parse_size
+from diffloom.optimize.fused_lora import fuse_adapters
 from diffloom.optimize.offload import Schedule
 from diffloom.planning.allowances import allowances_of
 from diffloom.planning.hardware import Hardware
@@ -26,7 +28,7 @@ from diffloom.training.trainee import add_adapters
 from diffloom.weights.adapters import is_adapters
 from diffloom.weights.networks import empty_network
 
-# An accelerator's autocast computes norms in fp32, and keeps that.
+# An accelerator's autocast computes norms in fp32, and keeps that. For CUDA, the trace counts it.
 _AUTOCAST = 1.3
 
 
@@ -53,6 +55,7 @@ class Sizer:
         self._model, self._hardware, self._profile = model, hardware, ModelProfile(model)
         self._dtype, family, stride = TORCH_DTYPES[hardware.dtype], model.family, model.latent_space.stride
         self._slack = allowances_of(hardware.kind)
+        self._is_cuda_autocast = hardware.kind == "cuda" and self._dtype != torch.float32
         self._side = max(1, round((settings.resolution or 0) / stride)) * stride
         self._height = self._side * (1 + bool(settings.data.references))
         """A reference brings as many tokens again."""
@@ -77,11 +80,14 @@ class Sizer:
             return trace(network, lambda: network(tokens), with_gradients=True)
         call = family.blank_call(network.config, 1, *self._model.latent_space.shape(self._side, self._height)[-2:])
         call = tree_map_only(Tensor, lambda tensor: tensor.to("meta"), call)
+        if self._is_cuda_autocast:
+            call = map_inputs(Tensor.bfloat16, call, family.interface.activations)
+            fuse_adapters(nn.Module.to(network, torch.bfloat16), torch.device("cuda"))
         if self._windows > 1:
             call[family.interface.text] = call[family.interface.text].repeat(1, self._windows, 1)
         if self._trained:
             call[family.interface.text].requires_grad_()
-        return trace(network, lambda: network(**call), with_gradients=True)
+        return trace(network, lambda: network(**call), with_gradients=True, in_autocast=self._is_cuda_autocast)
 
     def _footprint(self, name: str, settings: Settings | None = None) -> Footprint:
         """Training reads a quantized file's weights into plain ones."""
@@ -98,6 +104,7 @@ class Sizer:
         speeds = Speeds(hardware, "stored" if settings.quantize else None, quantized, settings.engine == "compile")
         forward = speeds.by_block(self._step, self._step.work, 1, own.blocks, rows)
         held = hardware.idle_bytes + self._weights_and_state(settings, own) + own.unpacking
+        held += self._slack.beside(own.total)
         needs = {"steps": self._activations(settings, rows)} | (
             {"samples": self._sampling(settings)} if settings.sample.prompts else {}
         )
@@ -142,7 +149,7 @@ class Sizer:
         if settings.gradient_checkpointing:
             within = [denoiser.kept_by[block] for block in self._blocks]
             kept += max(within) - sum(within) + sum(denoiser.outputs[block] for block in self._blocks)
-        is_mixed = self._hardware.kind != "cpu" and self._dtype != torch.float32
+        is_mixed = self._hardware.kind not in ("cpu", "cuda") and self._dtype != torch.float32
         return (
             (self._slack.kept * kept + self._slack.backward * self._step.peak)
             * rows
@@ -171,7 +178,7 @@ class Sizer:
         """One encoder is loaded at a time. What does not fit of a text encoder is streamed."""
         hardware, offloaded, peak = self._hardware, {}, 0.0
         for name, traced in self._encoders.items():
-            own, slack = self._footprint(name), self._slack.decoding if name == "vae" else self._slack.step
+            own, slack = self._footprint(name), self._slack.decoding if name == "vae" else self._slack.encoding
             need = hardware.idle_bytes + own.fixed + own.unpacking + slack * traced.peak * self._width(name)
             streamed = set() if name == "vae" else own.to_stream(hardware.memory - need, hardware)
             offloaded[name] = layers_in(streamed)

@@ -1,6 +1,7 @@
 """Safetensors files: finding a component's, reading one tensor at a time, and writing in pieces."""
 
 import errno
+import functools
 import json
 import os
 import re
@@ -16,6 +17,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from diffloom.core.errors import InputError
+from diffloom.core.memory import HOST, total_memory
 from diffloom.core.slicing import Slice
 from diffloom.core.storage import read_json, write_json
 from diffloom.weights.packed import HALVES
@@ -37,13 +39,19 @@ class Header:
     """As safetensors names them."""
 
 
-def _may_map() -> bool:
-    """Windows charges a whole mapped file against its memory. For Apple's GPUs, mapping doubles the memory."""
-    return sys.platform != "win32" and not torch.backends.mps.is_available()
-
-
 def open_tensors(path: Path) -> Any:
-    return safe_open(path, framework="pt", backend="mmap" if _may_map() else "pread")
+    """Open a file by mapping it where that is safe, and else for plain reads.
+
+    Windows charges a whole mapped file against its memory, and Linux refuses one that is larger than its memory.
+    For Apple's GPUs, mapping doubles what a tensor takes.
+    """
+    may_map = sys.platform != "win32" and not torch.backends.mps.is_available() and path.stat().st_size < _host_bytes()
+    return safe_open(path, framework="pt", backend="mmap" if may_map else "pread")
+
+
+@functools.cache
+def _host_bytes() -> int:
+    return total_memory(HOST)
 
 
 def read_tensors(path: Path) -> dict[str, Tensor]:
