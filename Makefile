@@ -1,12 +1,14 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest -n 2 --dist worksteal
+CUDA := .venv-cuda
+ON_NULL_CARD := tests/null_cuda/run $(CUDA)
 OLDEST := .venv-oldest-$(notdir $(PYTHON))
 # pip would compile every file on one core, the libraries' own tests included.
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile
 COMPILE := $(BIN)/python -m compileall -qq -j 0 -x '/tests?/' .venv/lib src || true
 
-.PHONY: demo serve test quick oldest exhaustive lint soak benchmark
+.PHONY: demo serve test quick oldest exhaustive cuda cuda-quick cuda-benchmark lint soak benchmark
 
 demo: .venv/.installed
 	$(BIN)/diffloom demo
@@ -22,6 +24,16 @@ exhaustive: .venv/.installed-dev
 
 quick: .venv/.installed-dev
 	$(PYTEST) -m "not slow"
+
+# torch's CUDA build, on cards that compute nothing. It needs Linux on x86-64, gcc and 7 GB of disk, but no GPU.
+cuda: $(CUDA)/.installed
+	$(ON_NULL_CARD) python -m pytest -n 2 --dist worksteal tests/cuda
+
+cuda-quick: $(CUDA)/.installed
+	$(ON_NULL_CARD) python -m pytest -n 2 --dist worksteal tests/cuda -m "not exhaustive"
+
+cuda-benchmark: $(CUDA)/.installed
+	$(ON_NULL_CARD) python benchmarks/null_cards.py
 
 # From the source tree, as on an accelerator's own stack. Choose the interpreter with PYTHON=python3.12.
 oldest: $(OLDEST)/.installed
@@ -53,6 +65,13 @@ $(BIN)/python:
 	$(INSTALL) --requirement requirements-dev.txt --editable '.[all]'
 	$(COMPILE)
 	touch $@ .venv/.installed
+
+$(CUDA)/.installed: pyproject.toml requirements-dev.txt requirements-cuda.txt
+	$(PYTHON) -m venv $(CUDA)
+	grep -v '^torch==' requirements-dev.txt > $(CUDA)/constraints.txt
+	$(CUDA)/bin/python -m pip install --quiet --no-compile --constraint $(CUDA)/constraints.txt \
+		--requirement requirements-cuda.txt --editable .
+	touch $@
 
 # The package is installed only to get its dependencies, and to check that its ranges admit these versions.
 $(OLDEST)/.installed: pyproject.toml requirements-oldest.txt

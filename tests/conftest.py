@@ -18,6 +18,8 @@ from support.datasets import write_photos
 from support.stock import write_stock_adapter
 from support.tasks import small_references, write_editor
 
+collect_ignore = ["cuda"]  # `make cuda` names that folder, in an environment of its own.
+
 
 def pytest_collection_finish():
     gc.freeze()  # Training collects garbage, and would walk all that has been imported each time.

@@ -24,7 +24,11 @@ def environment_of(name):
 
 
 def insert(name, **settings):
-    """Before the process first uses CUDA. The settings are those that `run` lists, such as `pin_gib`."""
+    """Before the process first uses CUDA. The settings are those that `run` lists, such as `pin_gib`.
+
+    Several names with commas give each rank its own.
+    """
+    name = (names := name.split(","))[int(os.environ.get("RANK", 0)) % len(names)]
     os.environ.update(environment_of(name) | {f"NULL_CUDA_{key.upper()}": str(each) for key, each in settings.items()})
 
 

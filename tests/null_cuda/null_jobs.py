@@ -26,8 +26,10 @@ from diffloom.cli import main
 from diffloom.core import calls
 from diffloom.core.importing import claim_process
 from diffloom.core.options import parse_amount
+from diffloom.core.streams import Transfer
 from diffloom.serving.engine import Engine
 from diffloom.training.steps import Stepper
+from diffloom.weights.files import WeightFiles
 
 
 @dataclass
@@ -94,9 +96,12 @@ def _run(job, words):
     logging.getLogger("diffloom").addFilter(lambda record: lines.append(record.getMessage()) or True)
     claim_process()
     with tempfile.TemporaryFile("w+") as printed, contextlib.redirect_stdout(printed):
-        main([*map(str, words), "--json", "--debug"], standalone_mode=False)
+        try:
+            main([*map(str, words), "--json", "--debug"], standalone_mode=False)
+        except SystemExit as ending:
+            raise ending.__context__ or ending from None
         printed.seek(0)
-        job.result, job.said = json.load(printed), "\n".join(lines)
+        job.result, job.said = json.loads(printed.read() or "null"), "\n".join(lines)
     return job.finish()
 
 
@@ -114,6 +119,35 @@ def command(card, *words, **settings):
         mock.patch.object(Stepper, "train", watch.around(Stepper.train)),
     ):
         return _run(job, words)
+
+
+def sanitized(*args, **settings):
+    """A command under torch's stream sanitizer, which raises at a race between streams."""
+    from torch.cuda._sanitizer import enable_cuda_sanitizer  # Importing it already slows every allocation.
+
+    enable_cuda_sanitizer()
+    return command(*args, **settings)
+
+
+def sanitized_without_waiting(*args, **settings):
+    with mock.patch.object(Transfer, "wait", lambda transfer: transfer._buffer):
+        return sanitized(*args, **settings)
+
+
+def without_reading(*args, **settings):
+    """A command on a hollow model, without the minutes that reading, hashing and staging its zeros would take."""
+
+    def read(files, key, part=None, dtype=None):
+        header = files.headers[files._homes[key]]
+        blank = torch.empty(header.shapes[key], dtype=dtype or torch.bfloat16)
+        return blank.long().zero_() if header.types[key] == "I64" else blank
+
+    with (
+        mock.patch.object(WeightFiles, "read", read),
+        mock.patch("diffloom.optimize.offload._write", lambda *copy: None),
+        mock.patch("diffloom.assembly.model.remembered_sha256", str),
+    ):
+        return command(*args, **settings)
 
 
 def serve(card, words, rounds, **settings):
@@ -182,7 +216,7 @@ def peft_training(card, model, family, size, rows, steps, *, checkpoints):
     pipeline, watch = _stock_pipeline(model), _Stopwatch(job := Job())
     denoiser, dtype = getattr(pipeline, family.denoiser).requires_grad_(False), pipeline.dtype
     del pipeline
-    denoiser.add_adapter(peft.LoraConfig(r=16, lora_alpha=16, target_modules=list(_layers(denoiser, family))))
+    denoiser.add_adapter(peft.LoraConfig(r=16, lora_alpha=16, target_modules=list(adapted_layers(denoiser, family))))
     weights = [each for each in denoiser.parameters() if each.requires_grad]
     for each in weights:
         each.data = each.data.float()
@@ -206,7 +240,7 @@ def peft_training(card, model, family, size, rows, steps, *, checkpoints):
     return job.finish()
 
 
-def _layers(denoiser, family):
+def adapted_layers(denoiser, family):
     endings = tuple(f".{each}" for each in family.lora_targets)
     return (
         name for name, each in denoiser.named_modules() if isinstance(each, torch.nn.Linear) and name.endswith(endings)

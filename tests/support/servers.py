@@ -115,8 +115,8 @@ def draw_together(model, options, wishes, controlnets=(), max_loras=8):
     """
     options, defaults = LoadOptions.parse(dtype="fp32", **options), Request([Prompt("")])
     choice, world = ModelChoice(str(model), controlnets=controlnets), join(options.torch_device, 120)
-    assembly = assemble(choice, options, world, {}, defaults, is_sample=True)[0]
-    intake = Intake(assembly, Capacity(1e9, 1, 1), ServerSettings(loras=options.loras), defaults)
+    assembly = assemble(choice, options, world, {}, defaults, is_server=True)[0]
+    intake = Intake(assembly, Capacity(1e9, 1, 1, False), ServerSettings(loras=options.loras), defaults)
     engine, inbox, reports = Engine(assembly, max_loras), SimpleQueue(), {}
     *jobs, late = (job for wish in wishes for job in intake.jobs(wish))
     step, steps = engine._step, []

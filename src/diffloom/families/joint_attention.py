@@ -28,7 +28,8 @@ def as_real(table: Tensor) -> Tensor:
 
 def rope_of_complex(*streams: Tensor) -> Rope:
     """Or from those of `as_real`."""
-    turns = torch.cat([as_real(each).unflatten(-1, (-1, 2)) for each in streams], -3)
+    tables = [as_real(each).unflatten(-1, (-1, 2)) for each in streams]
+    turns = torch.cat(tables, -3) if len(tables) > 1 else tables[0]
     return turns[..., 0], turns[..., 1]
 
 
@@ -85,18 +86,18 @@ def normalise_and_rotate(parts: Sequence[tuple[Tensor, Any]], rope: Rope | None)
     first = parts[0][0]
     # The faster ways do not call the norms, and DeepSpeed gathers their weights in hooks.
     is_watched = torch.jit.is_tracing() or torch.compiler.is_compiling() or any(n._forward_pre_hooks for _, n in parts)
-    if rope is None or not first.is_cpu or is_watched:
-        joined = torch.cat([norm(tensor) for tensor, norm in parts], 1)
-        return joined if rope is None else _rotate(joined, rope)
-    angles = torch.complex(*(table.float() for table in rope))
+    if rope is None or not (first.is_cpu or first.is_cuda) or is_watched:
+        return _normalised(parts) if rope is None else _rotate(_normalised(parts), rope)
+    angles = _as_complex(*rope)
+    if first.is_cuda:  # As complex numbers, rotating takes three kernels and not nine.
+        return _rotate_as_complex(_normalised(parts), angles).to(first.dtype)
     lengths, gains = [tensor.shape[1] for tensor, _ in parts], [getattr(norm, "gain", norm.weight) for _, norm in parts]
     if all(lengths) and all(norms.takes(first, first.shape[-1], gain) for gain in gains):
         streams = zip(parts, gains, angles.split(lengths, -2), strict=True)
         rotated = [_in_cpp(tensor, gain, norm.eps, own) for (tensor, norm), gain, own in streams]
         return torch.cat(rotated, 1) if len(rotated) > 1 else rotated[0]
     if torch.is_grad_enabled():
-        pairs = torch.cat([norm(tensor) for tensor, norm in parts], 1).float().unflatten(-1, (-1, 2))
-        return torch.view_as_real(torch.view_as_complex(pairs) * angles.unsqueeze(-2)).flatten(3)
+        return _rotate_as_complex(_normalised(parts), angles)
     # In place on one fp32 buffer: the stock steps allocate and pass over it about ten times.
     joined = torch.empty(first.shape[0], sum(lengths), *first.shape[2:], dtype=torch.float32)
     for slot, (tensor, norm), gain in zip(joined.split(lengths, 1), parts, gains, strict=True):
@@ -104,6 +105,24 @@ def normalise_and_rotate(parts: Sequence[tuple[Tensor, Any]], rope: Rope | None)
         slot.mul_(length.square_().div_(slot.shape[-1]).add_(norm.eps).rsqrt_()).mul_(gain.float())
     torch.view_as_complex(joined.unflatten(-1, (-1, 2))).mul_(angles.unsqueeze(-2))
     return joined
+
+
+def _as_complex(cos: Tensor, sin: Tensor) -> Tensor:
+    """Tables that came from a complex one are still that in memory."""
+    are_pairs = sin.data_ptr() == cos.data_ptr() + 4 and cos.stride(-1) == 2
+    if are_pairs and cos.dtype == torch.float32:
+        return torch.view_as_complex(cos.as_strided((*cos.shape, 2), (*cos.stride(), 1)))
+    return torch.complex(cos.float(), sin.float())
+
+
+def _normalised(parts: Sequence[tuple[Tensor, Any]]) -> Tensor:
+    streams = [norm(tensor) for tensor, norm in parts]
+    return torch.cat(streams, 1) if len(streams) > 1 else streams[0]
+
+
+def _rotate_as_complex(states: Tensor, angles: Tensor) -> Tensor:
+    pairs = torch.view_as_complex(states.float().contiguous().unflatten(-1, (-1, 2)))
+    return torch.view_as_real(pairs * angles.unsqueeze(-2)).flatten(3)
 
 
 def _rotate(states: Tensor, rope: Rope) -> Tensor:

@@ -1,8 +1,9 @@
-"""Convolutional blocks whose steps the C++ kernels take together. Any other form of a block runs as stock."""
+"""Convolutional blocks whose steps are taken together. Any other form of a block runs as stock."""
 
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from diffusers.models.resnet import ResnetBlock2D
 from diffusers.models.upsampling import Upsample2D
 from torch import Tensor, nn
@@ -38,6 +39,28 @@ class FusedResnetBlock2D(ResnetBlock2D):
         if is_fusable and norms.takes(picture, picture.shape[1], norm.weight, norm.bias):
             return norms.group_norm_and_silu(picture, norm)
         return self.nonlinearity(norm(picture))
+
+
+class TransposingResnetBlock2D(FusedResnetBlock2D):
+    """On CUDA, convolutions want channels last and group norms want them first.
+
+    The steps between the two write their results in the next one's layout, which saves a copy each.
+    """
+
+    def forward(self, input_tensor: Tensor, temb: Tensor | None) -> Tensor:
+        is_bare = may_bypass(self.nonlinearity, nn.SiLU) and not torch.compiler.is_compiling()
+        if not is_bare or not self._is_usual():
+            return ResnetBlock2D.forward(self, input_tensor, temb)
+        hidden = self.conv1(_silu_to_channels_last(self.norm1(input_tensor)))
+        if self.time_emb_proj is not None and temb is not None:
+            time = self.time_emb_proj(F.silu(temb))[:, :, None, None]
+            hidden = torch.add(hidden, time, out=torch.empty_like(hidden, memory_format=torch.contiguous_format))
+        hidden = self.conv2(_silu_to_channels_last(self.norm2(hidden)))
+        return hidden.add_(input_tensor if self.conv_shortcut is None else self.conv_shortcut(input_tensor))
+
+
+def _silu_to_channels_last(picture: Tensor) -> Tensor:
+    return torch.ops.aten.silu.out(picture, out=torch.empty_like(picture, memory_format=torch.channels_last))
 
 
 def may_fold(layer: Any, picture: Tensor) -> bool:

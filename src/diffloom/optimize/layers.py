@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from diffusers.models.attention import FeedForward
+from diffusers.models.resnet import ResnetBlock2D
 from torch import Tensor, nn
 
 from diffloom.core.device import prefers_channels_last
@@ -66,6 +67,8 @@ def tune_layers(
             module.weight.data = module.weight.data.contiguous(memory_format=torch.channels_last)
         if device.type == "cpu":
             module.__class__ = own.get(type(module)) or _ON_A_CPU.get(type(module), type(module))
+        elif device.type == "cuda" and channels_last and type(module) is ResnetBlock2D:
+            module.__class__ = blocks.TransposingResnetBlock2D
         if type(activation := getattr(module, "nonlinearity", None)) is nn.SiLU:
             activation.__class__ = activations.InPlaceSiLU
     if device.type == "cpu":

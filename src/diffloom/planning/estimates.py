@@ -19,7 +19,6 @@ from diffloom.planning.speeds import COMPILING_SECONDS, Speeds
 from diffloom.split.mesh import Mesh
 from diffloom.split.stages import reading_stages, stage_of_layers
 
-
 # What an eager 8-bit layer holds on an accelerator for each element of its input or output, as it scales them.
 _SCALING_BYTES = {"int8": 5, "fp8": 1}
 

@@ -80,7 +80,7 @@ class Planner:
     def _lossy_cost(self, chosen: Estimate) -> str | None:
         plain = replace(self, options=replace(self.options, split=chosen.options.split, quantize=None, fast=False))
         best = plain.estimates()[0]
-        if not self.fits(best) or best.seconds > 0.98 * chosen.seconds:
+        if not self.fits(best) or best.seconds > 0.98 * chosen.seconds or chosen.seconds < 1:
             return None
         return (
             f"--quantize {chosen.options.quantize} saves memory here, but no time: without it, the job fits too, "

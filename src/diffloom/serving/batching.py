@@ -57,8 +57,8 @@ class _Batch:
         self._call = calls.Call(
             adapters=scales, loop=turns[0].call.loop, rows=range(len(owners)), all_rows=len(owners), owners=owners
         )
-        self._sources: list[Any] = []
-        self._text: Inputs = {}
+        self._texts: list[tuple[list[Any], Inputs]] = []
+        """The joined texts with the tensors that they came from. Guidance branches that take turns have one each."""
 
     def run(self, turns: Sequence[Turn]) -> list[Tensor]:
         with calls.continuing(self._call):
@@ -74,12 +74,15 @@ class _Batch:
         interface = self._interface
         constant = [name for name in (interface.text, *interface.exact) if any(name in each for each in given)]
         sources = [each.get(name) for each in given for name in constant]
-        if len(sources) != len(self._sources) or any(a is not b for a, b in zip(sources, self._sources, strict=True)):
-            self._sources, self._text = sources, self._rows_of(_padded(interface, given), constant)
+        known = [[*map(id, earlier)] for earlier, _ in self._texts]
+        if (identity := [*map(id, sources)]) not in known:
+            self._texts = [*self._texts[-1:], (sources, self._rows_of(_padded(interface, given), constant))]
+            known = [*known[-1:], identity]
+        self._call.turn = known.index(identity)
         changing = [
             name for name in (*interface.activations, interface.time, *interface.listed) if name not in constant
         ]
-        return given[0] | self._text | self._rows_of(given, changing)
+        return given[0] | self._texts[self._call.turn][1] | self._rows_of(given, changing)
 
     def _rows_of(self, given: Sequence[Inputs], names: Sequence[str]) -> Inputs:
         interface, joined = self._interface, {}

@@ -148,7 +148,7 @@ class Sizer:
         kept, denoiser = sum(each.kept for each in self._kept.values()), self._kept[self._model.family.denoiser]
         if settings.gradient_checkpointing:
             within = [denoiser.kept_by[block] for block in self._blocks]
-            kept += max(within) - sum(within) + sum(denoiser.outputs[block] for block in self._blocks)
+            kept = max(0, kept - sum(within)) + max(within) + sum(denoiser.outputs[block] for block in self._blocks)
         is_mixed = self._hardware.kind not in ("cpu", "cuda") and self._dtype != torch.float32
         return (
             (self._slack.kept * kept + self._slack.backward * self._step.peak)

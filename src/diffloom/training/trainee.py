@@ -1,6 +1,7 @@
 """The networks that a run trains, as one module that a strategy can wrap and fill block by block."""
 
 import functools
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -199,7 +200,9 @@ class Trainee(nn.Module):
 def _recomputed(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
-    return checkpoint(forward, *args, use_reentrant=False, preserve_rng_state=False, **kwargs)
+    # Recomputing stops early by an exception, which the callbacks of torch's stream sanitizer would swallow.
+    early_stop = "torch.cuda._sanitizer" not in sys.modules
+    return checkpoint(forward, *args, use_reentrant=False, preserve_rng_state=False, early_stop=early_stop, **kwargs)
 
 
 def _fresh_value(module: nn.Module, name: str, shape: torch.Size, generator: torch.Generator) -> Tensor:
