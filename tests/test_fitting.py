@@ -6,12 +6,14 @@ import pytest
 import torch
 
 from diffloom.core.options import Split
+from diffloom.serving.intake import Wish
 from support import fitting, jobs
 from support.datasets import blotches
 from support.marks import exhaustive, sampled
 from support.npu import on_npus
 from support.ranks import RankFailure
 from support.runs import SMALL, assert_identical, losses, train, weights
+from support.servers import adapter_folder
 from support.stock import (
     GUIDED_IN_TWO_CALLS,
     PROMPTS,
@@ -107,6 +109,26 @@ def test_replayed_and_streamed_blocks_with_adapters_by_row(name, tiny, adapter):
     for row, scale in enumerate((1, 0.5)):
         expected = draw_all(load_stock(tiny(name), [(adapter(name), scale)]), 2, steps=4)[row]
         assert max(difference(each[row], expected) for each in (replayed, streamed)) <= 1
+
+
+@sampled("sd", "qwen")
+def test_a_server_replays_with_mixed_adapters_and_changing_batches(family, tiny, adapter, tmp_path):
+    folder = adapter_folder(tmp_path / "loras", ink=adapter(family), oil=adapter(family, seed=1, dora=family == "sd"))
+    # The last two draw alone in turn, with one graph and two scales.
+    cases = [(4, [("ink", 0.7)]), (6, []), (8, [("oil", 0.5)]), (14, [("ink", -0.4)]), (20, [("ink", 1)])]
+    settings = [{"seed": seed, "steps": steps, "size": "32x32"} for seed, (steps, _) in enumerate(cases)]
+    wishes = [Wish("a red fox", 1, own, adapters) for own, (_, adapters) in zip(settings, cases, strict=True)]
+    for pictures, replays in on_npus(1, fitting.serve_with_graphs, tiny(family), str(folder), wishes)[0]:
+        assert replays >= 10
+        for seed, (picture, (steps, adapters)) in enumerate(zip(pictures, cases, strict=True)):
+            stock = load_stock(tiny(family), [(folder / f"{name}.safetensors", scale) for name, scale in adapters])
+            assert difference(picture, draw(stock, seed=seed, steps=steps)) <= 1
+
+
+def test_a_host_that_refuses_to_pin_gives_the_same_picture(tiny, tmp_path):
+    path, said = on_npus(1, fitting.generate_with_little_pinning, tiny("flux"), tmp_path, REQUEST)[0]
+    assert any("refuses to pin" in line for line in said)
+    assert difference(path, draw(load_stock(tiny("flux")), steps=2)) <= 1
 
 
 def test_offloading_that_nobody_asked_for_breaks_no_method(wide, tmp_path):

@@ -1,10 +1,12 @@
 import pytest
 import torch
+from diffusers.models.resnet import ResnetBlock2D
 
 import diffloom
 from diffloom.families.sana import Sana
 from diffloom.kernels import attention, dispatch, products, winograd
 from diffloom.optimize import layers
+from diffloom.optimize.blocks import TransposingResnetBlock2D
 from support.stock import difference, draw, load_stock
 
 
@@ -55,3 +57,13 @@ def test_masked_text_is_never_computed(tiny):
     _, negative, denoised = lengths
     assert negative == 1
     assert denoised < 10
+
+
+@pytest.mark.parametrize(("outputs", "time_channels"), [(8, 6), (12, None)])
+@torch.no_grad()
+def test_the_residual_block_for_cuda_computes_as_stock(outputs, time_channels):
+    block = ResnetBlock2D(in_channels=8, out_channels=outputs, temb_channels=time_channels, groups=4).eval()
+    picture, time = torch.randn(2, 8, 5, 7), time_channels and torch.randn(2, time_channels)
+    expected = block(picture, time)
+    block.__class__ = TransposingResnetBlock2D
+    torch.testing.assert_close(block(picture, time), expected)

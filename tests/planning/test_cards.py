@@ -1,6 +1,8 @@
 """Published models on the cards that people own, by the planner."""
 
 import functools
+import re
+import shlex
 from pathlib import Path
 
 import published
@@ -20,9 +22,12 @@ def plan(tmp_path_factory):
         published.save(name, folder := tmp_path_factory.mktemp(name), weights=False)
         return folder
 
-    return lambda name, memory, *words, run=succeed: run(
-        "plan", configs(name), "--device=cuda", f"--max-memory={memory}", *words
-    )
+    def planned(name, hardware, *words, run=succeed):
+        """The hardware is a card's name, or the memory of a typical one."""
+        own = ["--device=cuda", f"--max-memory={hardware}"] if hardware[0].isdigit() else [f"--card={hardware}"]
+        return run("plan", configs(name), *own, *words)
+
+    return planned
 
 
 def test_flux_streams_at_little_cost(plan):
@@ -36,8 +41,19 @@ def test_flux_streams_at_little_cost(plan):
 
 
 def test_fast_quantizes_only_where_that_gains(plan):
-    assert "--quantize" not in plan("flux-full", "80GiB", "--fast", "--engine=eager")["options"]
+    assert "--quantize" not in plan("sdxl", "h100", "--fast", "--engine=eager")["options"]
     assert "--engine compile --quantize fp8" in plan("flux-full", "80GiB", "--fast", "--count=50")["options"]
+
+
+@pytest.mark.parametrize(("card", "bits"), [("h100", "fp8"), *exhaustive(("rtx4090", "fp8"), ("rtx3060", "int8"))])
+def test_flux_in_8_bits_is_no_slower_by_default(card, bits, plan):
+    plain = plan("flux-full", card)
+    assert plan("flux-full", card, "--quantize", bits)["seconds"] <= plain["seconds"]
+    assert card != "rtx3060" or "fp8" not in plain["lossy"]
+
+
+def test_8_bits_that_gain_no_time_are_named(plan):
+    assert "saves memory here, but no time" in plan("sdxl", "rtx4090", "--quantize=fp8")["lossy"]
 
 
 @pytest.mark.parametrize(
@@ -59,9 +75,11 @@ def test_loras_fit(name, memory, settings, offloads, plan):
         *exhaustive(("sdxl",), *((f"{name}-full",) for name in ("sana", "flux", "zimage", "klein", "qwen", "krea"))),
     ],
 )
-def test_the_examples_fit(name, plan):
+def test_the_examples_fit_as_they_say(name, plan):
     config = EXAMPLES / f"{name.removesuffix('-full')}.yaml"
-    assert plan(name, "24GB", "--train", "--config", config)["peak_bytes"][0] <= 24e9
+    result = plan(name, "rtx4090", "--train", "--config", config)
+    assert result["offload"] == bool(re.search(r"On a 24 GB card .* offloaded", config.read_text()))
+    assert plan(name, "rtx4090", "--train", *shlex.split(result["options"])) == result
 
 
 def test_what_cannot_fit_is_told_what_would(plan):

@@ -18,6 +18,7 @@ from diffloom.training import plans
 from diffloom.training.config import read_settings
 from support import jobs
 from support.npu import state
+from support.servers import draw_together
 from support.stock import denoiser_of, draw, draw_all
 
 # So that weights outweigh activations, as they do in real models.
@@ -83,6 +84,22 @@ def generate_with_a_full_host(model, output, request):
     offload.spare_host_memory, said = lambda: 0, _Said()
     result = jobs.generate(model, output, {"dtype": "fp32", "offload": True}, request)
     return result["images"][0]["path"], state.streamed, said.lines
+
+
+def generate_with_little_pinning(model, output, request):
+    state.may_pin, said = 100_000, _Said()
+    result = jobs.generate(model, output, {"dtype": "fp32", "offload": True}, request)
+    return result["images"][0]["path"], said.lines
+
+
+def serve_with_graphs(model, loras, wishes):
+    """With blocks as they are, and in the form in which they are compiled."""
+    whole_blocks._compiled = lambda *kind: whole_blocks._forward
+    found = []
+    for engine in ("auto", "compile"):
+        state.replays = 0
+        found.append((draw_together(model, {"loras": loras, "engine": engine}, wishes)[0], state.replays))
+    return found
 
 
 def count_by_step(model, **options):

@@ -34,6 +34,7 @@ _libraries, _counted, _pinned = [], set(), weakref.WeakSet()
 @dataclasses.dataclass
 class State:
     limit: int = 1 << 40
+    may_pin: int = 1 << 40
     products: tuple = ()
     """The 8-bit products, of which an Ascend has none."""
     is_erratic: bool = False
@@ -196,7 +197,7 @@ class _Stream:
         self._copies = []
 
     def copy_later(self, target, source):
-        assert source.untyped_storage() in _pinned, "a copy from memory that is not pinned would overlap nothing"
+        assert source.untyped_storage() in _pinned or state.may_pin < 0, "a copy that is not pinned overlaps nothing"
         state.streamed += source.nbytes
         self._copies.append(functools.partial(target.host.fill_(255).copy_, source))
         return target
@@ -214,6 +215,9 @@ class _Stream:
 
 
 def _pin(size):
+    state.may_pin -= size
+    if state.may_pin < 0:
+        raise RuntimeError("NPU error: out of memory")
     tensor = torch.empty(size, dtype=torch.uint8)
     _pinned.add(tensor.untyped_storage())
     return tensor

@@ -9,6 +9,7 @@ import os
 import shutil
 import signal
 import socket
+from dataclasses import replace
 from queue import SimpleQueue
 
 import httpx
@@ -115,7 +116,7 @@ def draw_together(model, options, wishes, controlnets=(), max_loras=8):
     """
     options, defaults = LoadOptions.parse(dtype="fp32", **options), Request([Prompt("")])
     choice, world = ModelChoice(str(model), controlnets=controlnets), join(options.torch_device, 120)
-    assembly = assemble(choice, options, world, {}, defaults, is_server=True)[0]
+    assembly = assemble(choice, replace(options, loras=None), world, {}, defaults, is_server=True)[0]
     intake = Intake(assembly, Capacity(1e9, 1, 1, False), ServerSettings(loras=options.loras), defaults)
     engine, inbox, reports = Engine(assembly, max_loras), SimpleQueue(), {}
     *jobs, late = (job for wish in wishes for job in intake.jobs(wish))

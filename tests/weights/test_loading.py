@@ -7,6 +7,7 @@ import logging
 import os
 import shutil
 import threading
+from types import SimpleNamespace
 from urllib.parse import unquote, urlparse
 
 import pytest
@@ -16,6 +17,7 @@ from diffusers.pipelines.stable_diffusion import StableDiffusionSafetyChecker
 from safetensors.torch import load_file, save_file
 
 import diffloom
+from diffloom.weights import files
 from support.commands import finish, invoke, spawn, succeed
 from support.stock import difference, draw, load_stock
 
@@ -164,3 +166,17 @@ def test_a_loaded_pipeline_outlives_its_files(tiny, tmp_path):
     for path in (tmp_path / "model").glob("*/*.safetensors"):
         path.write_bytes(bytes(path.stat().st_size))
     assert difference(draw(pipeline), draw(load_stock(tiny("sana")))) <= 1
+
+
+@pytest.mark.parametrize("host", ["Windows", "Apple", "smaller than the file"])
+def test_files_are_read_and_not_mapped_where_mapping_does_harm(host, tiny, adapter, monkeypatch):
+    backends, safe_open = set(), files.safe_open
+    monkeypatch.setattr(
+        files, "safe_open", lambda *args, **own: backends.add(own["backend"]) or safe_open(*args, **own)
+    )
+    monkeypatch.setattr(files, "sys", SimpleNamespace(platform="win32" if host == "Windows" else "other"))
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: host == "Apple")
+    monkeypatch.setattr(files, "_host_bytes", lambda: 100 if host.startswith("smaller") else 1 << 40)
+    picture = draw(diffloom.load(tiny("sd"), dtype="fp32", device="cpu", lora=adapter("sd")))
+    assert backends == {"pread"}
+    assert difference(picture, draw(load_stock(tiny("sd"), [(adapter("sd"), 1)]))) <= 1

@@ -69,6 +69,7 @@ def _planner(
         any(each.task != "text" for each in samplings)
         or (family.encodes_control and family.control_pictures(model.source) > 0),
         is_server,
+        is_known and not is_server,
     )
     return Planner(profile, options, job, hardware, samplings, may_compile=is_known)
 

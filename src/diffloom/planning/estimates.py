@@ -38,6 +38,8 @@ class Job:
     encodes_pictures: bool = False
     is_server: bool = False
     """Whether it goes on drawing, so that compiling is repaid and graphs are kept."""
+    is_brief: bool = False
+    """Whether the model ends with the job, so that a CPU computes from the files' own pages."""
 
 
 @dataclass(frozen=True)
@@ -222,7 +224,10 @@ class Estimator:
 
     def _always(self, held: Mapping[str, Footprint], offloaded: Mapping[str, set[Part]]) -> float:
         resident = sum(each.total - each.size_of(offloaded.get(name, ())) for name, each in held.items())
-        holes = self._slack.beside(resident)
+        holes, job = self._slack.beside(resident), self._job
+        is_mapped = self._hardware.kind == "cpu" and job.is_brief and "vae" in held and not offloaded.get("vae")
+        if is_mapped and not job.encodes_pictures:
+            resident -= self._profile.never_paged_in(self._dtype, job.width, job.height)
         return self._hardware.idle_bytes + self._profile.given_bytes[self._hardware.kind] + resident + holes
 
     def _needs(self, held: Mapping[str, Footprint], streamed: Mapping[str, set[Part]]) -> dict[str, float]:

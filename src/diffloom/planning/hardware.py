@@ -163,5 +163,5 @@ def _figures_of(device: torch.device, dtype: torch.dtype) -> tuple[Figures, str]
     if (rates := measure(device, dtype)) is None:
         log.info("the card could not be timed, so the planner assumes a typical one")
         return typical, "typical"
-    speeds = {"speed": rates.products * _OF_PRODUCT, "offload_rate": rates.upload, "bandwidth": rates.memory}
-    return replace(typical, link=rates.upload / 2, **speeds), "measured"
+    speed, link = rates.products * _OF_PRODUCT, rates.upload / 2
+    return replace(typical, speed=speed, link=link, offload_rate=rates.upload, bandwidth=rates.memory), "measured"

@@ -23,7 +23,15 @@ class Rates(NamedTuple):
 @functools.cache
 def measure(device: torch.device, dtype: torch.dtype) -> Rates | None:
     """Return the rates to two digits, so that noise seldom changes a plan. None if the card's clock does not run."""
-    left = torch.empty(_SIDE, _SIDE, dtype=dtype, device=device).fill_(1 / _SIDE)
+    amounts, seconds = _time_work(device, dtype)
+    release_memory(device)
+    if min(seconds) <= 0:
+        return None
+    return Rates(*(float(f"{amount / each:.2g}") for amount, each in zip(amounts, seconds, strict=True)))
+
+
+def _time_work(device: torch.device, dtype: torch.dtype) -> tuple[tuple[int, ...], tuple[float, ...]]:
+    left = torch.full((_SIDE, _SIDE), 1 / _SIDE, dtype=dtype, device=device)
     result = torch.empty_like(left)
     (source,), _ = host_buffers(size := left.nbytes // 4)
     seconds = (
@@ -31,12 +39,7 @@ def measure(device: torch.device, dtype: torch.dtype) -> Rates | None:
         _seconds(lambda: result.copy_(left), device),
         _seconds(lambda: result.view(-1).view(torch.uint8)[:size].copy_(source, non_blocking=True), device),
     )
-    amounts = 2 * _SIDE**3, 2 * left.nbytes, size
-    left.set_(), result.set_()
-    release_memory(device)
-    if min(seconds) <= 0:
-        return None
-    return Rates(*(float(f"{amount / each:.2g}") for amount, each in zip(amounts, seconds, strict=True)))
+    return (2 * _SIDE**3, 2 * left.nbytes, size), seconds
 
 
 def _seconds(work: Callable[[], object], device: torch.device) -> float:

@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_map_only
 from diffloom.assembly.model import Model
 from diffloom.assembly.sharding import shard_network
 from diffloom.core.device import ACCELERATOR_KINDS, TORCH_DTYPES
+from diffloom.core.errors import InputError
 from diffloom.core.options import Split
 from diffloom.kernels.products import is_pointwise
 from diffloom.optimize.offload import aligned, enclosing, offloadable
@@ -124,6 +125,17 @@ class ModelProfile:
         fixed = sum(sizes.values()) + sum(each.nbytes for each in network.buffers())
         blocks = {block: own for block, own in blocks.items() if own}
         return Footprint(fixed, parts, blocks, unpacking, bool(self.family.text_encoder(name)))
+
+    def never_paged_in(self, dtype: torch.dtype, width: int, height: int) -> int:
+        """The bytes of the autoencoder that decoding does not read, and that a CPU's job leaves as views of the file."""
+        try:
+            stored = self.model.files_of("vae").dtypes
+        except InputError:  # The planner may have only the configs.
+            return 0
+        dtype, ran = self.model.dtype_of("vae", dtype), self.decoding(width, height, False).outputs
+        layers = offloadable(self.share("vae", 1).network).items()
+        unused = {f"{path}.weight": each.weight for path, each in layers if path not in ran and is_pointwise(each)}
+        return sum(each.numel() * dtype.itemsize for key, each in unused.items() if stored.get(key) == dtype)
 
     def _encoding(self, name: str) -> Trace:
         """For one text of the greatest length."""

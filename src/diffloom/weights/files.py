@@ -128,6 +128,12 @@ class WeightFiles:
         types = (pair for header in self.headers.values() for pair in header.types.items())
         return {key: kind for key, kind in types if kind in HALVES and len(self.shapes[key]) == 2}
 
+    @property
+    def dtypes(self) -> dict[str, torch.dtype]:
+        """Those of the tensors that are stored in a type that torch computes in."""
+        known = {"F32": torch.float32, **HALVES}
+        return {key: known[kind] for each in self.headers.values() for key, kind in each.types.items() if kind in known}
+
     def require_shape(self, key: str, stored: tuple[int, ...], needed: tuple[int, ...]) -> None:
         if stored != needed:
             raise InputError(
