@@ -124,6 +124,7 @@ PARTS = {
 @click.option("--model", "names", multiple=True, type=click.Choice(FAMILIES), default=["sdxl", "zimage", "flux"])
 @click.option("--card", "cards", multiple=True, type=click.Choice(null_card.CARDS))
 def main(parts, names, cards):
+    torch.set_num_threads(1)  # A forked process would wait for ever for its parent's threads.
     titles = "allocated", "reserved", "planned", "pinned", "copied", "retries", "launches", "waits", "host ms"
     print(f"{'Sizes in GiB':<34}" + "".join(f"{each:>10}" for each in titles))
     for part in parts or ("drawing", "training", "serving"):
