@@ -70,6 +70,7 @@ def _planner(
         or (family.encodes_control and family.control_pictures(model.source) > 0),
         is_server,
         is_known and not is_server,
+        is_server or any(each.adapters for each in request.prompts),
     )
     return Planner(profile, options, job, hardware, samplings, may_compile=is_known)
 

@@ -15,6 +15,8 @@ class Allowances:
     """On what the backward pass reads, which leaves holes between the activations that are freed."""
     backward: float
     encoding: float = 2.0
+    adapters: float = 0
+    """The share of the denoiser's weights that is kept free for switchable adapters, whose files are not yet known."""
     holes: float = 0
     """The share of the weights that is lost between them."""
 
@@ -26,6 +28,6 @@ class Allowances:
 def allowances_of(kind: str, *, is_sliced: bool = False) -> Allowances:
     """CUDA's were fitted to what torch's allocator reserves, and the others to a CPU's resident memory."""
     if kind == "cuda":
-        return Allowances(step=2.6, decoding=1.9, kept=1.07, backward=2.0, holes=0.05)
+        return Allowances(step=2.6, decoding=1.9, kept=1.07, backward=2.0, holes=0.05, adapters=0.05)
     # Cutting slices for the tensor axis leaves holes in the host's heap.
     return Allowances(step=2.0, decoding=1.5, kept=1.25, backward=2.0, holes=0.1 * (is_sliced and kind == "cpu"))

@@ -40,6 +40,7 @@ class Job:
     """Whether it goes on drawing, so that compiling is repaid and graphs are kept."""
     is_brief: bool = False
     """Whether the model ends with the job, so that a CPU computes from the files' own pages."""
+    switches_adapters: bool = False
 
 
 @dataclass(frozen=True)
@@ -225,6 +226,7 @@ class Estimator:
     def _always(self, held: Mapping[str, Footprint], offloaded: Mapping[str, set[Part]]) -> float:
         resident = sum(each.total - each.size_of(offloaded.get(name, ())) for name, each in held.items())
         holes, job = self._slack.beside(resident), self._job
+        holes += self._slack.adapters * job.switches_adapters * held[self._profile.family.denoiser].total
         is_mapped = self._hardware.kind == "cpu" and job.is_brief and "vae" in held and not offloaded.get("vae")
         if is_mapped and not job.encodes_pictures:
             resident -= self._profile.never_paged_in(self._dtype, job.width, job.height)
