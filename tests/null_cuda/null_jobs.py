@@ -24,8 +24,8 @@ from diffusers import DiffusionPipeline
 
 from diffloom.cli import main
 from diffloom.core import calls
+from diffloom.core.amounts import parse_amount
 from diffloom.core.importing import claim_process
-from diffloom.core.options import parse_amount
 from diffloom.core.streams import Transfer
 from diffloom.serving.engine import Engine
 from diffloom.training.steps import Stepper

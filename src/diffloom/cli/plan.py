@@ -19,9 +19,10 @@ from diffloom.cli.common import (
     split_options,
     take_load_options,
 )
+from diffloom.core.amounts import format_amount
 from diffloom.core.errors import InputError
 from diffloom.core.importing import import_name
-from diffloom.core.options import Prompt, format_amount
+from diffloom.core.options import Prompt
 from diffloom.planning.cards import CARDS, cards_named
 
 _ALSO_SETTINGS = {"device", "dtype", "max_memory", "offload", "quantize", "engine", "batch_size", "steps"}

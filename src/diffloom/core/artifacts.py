@@ -10,9 +10,9 @@ import diffusers
 import torch
 from filelock import Timeout
 
+from diffloom.core.amounts import parse_amount
 from diffloom.core.cache import lock_of, rebuild_unless_intact
 from diffloom.core.errors import InputError
-from diffloom.core.options import parse_amount
 from diffloom.core.storage import cache_folder, key_of, remove, sha256_of
 
 _LIMIT_VARIABLE, _DEFAULT_LIMIT = "DIFFLOOM_COMPILED_LIMIT", "64GiB"

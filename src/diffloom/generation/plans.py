@@ -10,10 +10,11 @@ from typing import Any
 from diffloom.assembly.model import Model
 from diffloom.assembly.pipeline import Assembly
 from diffloom.assembly.validation import for_device
+from diffloom.core.amounts import format_amount
 from diffloom.core.errors import DiffloomError, describe
 from diffloom.core.logs import log, quiet_libraries
 from diffloom.core.memory import is_out_of_memory, limit_cache
-from diffloom.core.options import InputFiles, LoadOptions, ModelChoice, Prompt, Split, format_amount, parse_size
+from diffloom.core.options import InputFiles, LoadOptions, ModelChoice, Prompt, Split, parse_size
 from diffloom.families.base import Sampling
 from diffloom.generation.request import Request
 from diffloom.generation.sampling import samplings_of

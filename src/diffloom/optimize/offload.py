@@ -15,9 +15,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from diffloom.core.amounts import format_amount
 from diffloom.core.logs import log
 from diffloom.core.memory import has_own_memory, release_memory, spare_host_memory
-from diffloom.core.options import format_amount
 from diffloom.core.streams import Transfer, host_buffers
 from diffloom.core.wrapping import Lock, wrap
 

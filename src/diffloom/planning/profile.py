@@ -127,7 +127,7 @@ class ModelProfile:
         return Footprint(fixed, parts, blocks, unpacking, bool(self.family.text_encoder(name)))
 
     def never_paged_in(self, dtype: torch.dtype, width: int, height: int) -> int:
-        """The bytes of the autoencoder that decoding does not read, and that a CPU's job leaves as views of the file."""
+        """The bytes of the autoencoder that decoding does not read, which a CPU's job leaves in the file."""
         try:
             stored = self.model.files_of("vae").dtypes
         except InputError:  # The planner may have only the configs.

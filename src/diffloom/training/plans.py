@@ -5,11 +5,12 @@ from dataclasses import replace
 from typing import Any
 
 from diffloom.assembly.model import Model
+from diffloom.core.amounts import exact_amount, format_amount, parse_amount
 from diffloom.core.device import TORCH_DTYPES
 from diffloom.core.errors import InputError
 from diffloom.core.logs import log, quiet_libraries
 from diffloom.core.memory import limit_cache
-from diffloom.core.options import ModelChoice, Split, exact_amount, format_amount, parse_amount
+from diffloom.core.options import ModelChoice, Split
 from diffloom.optimize.offload import Schedule
 from diffloom.planning.hardware import Hardware
 from diffloom.split.stages import count_weights

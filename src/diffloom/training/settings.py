@@ -8,8 +8,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from diffloom.core.amounts import parse_amount
 from diffloom.core.errors import InputError, require_choice
-from diffloom.core.options import DEFAULT_TIMEOUT, DTYPES, MAX_SIDE, MAX_TIMEOUT, parse_amount
+from diffloom.core.options import DEFAULT_TIMEOUT, DTYPES, MAX_SIDE, MAX_TIMEOUT
 
 VERSION = 1
 
