@@ -286,7 +286,7 @@ def test_a_fused_adapter_has_pefts_gradients(tokens, ran):
     config = peft.LoraConfig(r=4, lora_alpha=12, target_modules=["0"], init_lora_weights=False)
     ours = peft.inject_adapter_in_model(config, torch.nn.Sequential(torch.nn.Linear(38, 70))).to(DTYPE)
     exact = copy.deepcopy(ours).double()
-    ours[0].lora_A.float(), ours[0].lora_B.float(), lora.fuse_adapters(ours)
+    ours[0].lora_A.float(), ours[0].lora_B.float(), lora.fuse_adapters(ours, CPU)
     states = values(tokens, 38)
     results = [
         with_gradients(each, states, dtype=dtype, also=[p for p in each.parameters() if p.requires_grad])
