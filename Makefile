@@ -71,6 +71,7 @@ $(CUDA)/.installed: pyproject.toml requirements-dev.txt requirements-cuda.txt
 	grep -v '^torch==' requirements-dev.txt > $(CUDA)/constraints.txt
 	$(CUDA)/bin/python -m pip install --quiet --no-compile --constraint $(CUDA)/constraints.txt \
 		--requirement requirements-cuda.txt --editable .
+	$(CUDA)/bin/python -m compileall -qq -j 0 -x '/tests?/' $(CUDA)/lib src || true
 	touch $@
 
 # The package is installed only to get its dependencies, and to check that its ranges admit these versions.

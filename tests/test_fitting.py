@@ -111,7 +111,7 @@ def test_replayed_and_streamed_blocks_with_adapters_by_row(name, tiny, adapter):
         assert max(difference(each[row], expected) for each in (replayed, streamed)) <= 1
 
 
-@sampled("sd", "qwen")
+@sampled("sd", among=("sd", "qwen", "zimage", "krea"))
 def test_a_server_replays_with_mixed_adapters_and_changing_batches(family, tiny, adapter, tmp_path):
     folder = adapter_folder(tmp_path / "loras", ink=adapter(family), oil=adapter(family, seed=1, dora=family == "sd"))
     # The last two draw alone in turn, with one graph and two scales.

@@ -23,6 +23,7 @@ NOISY_SAMPLERS = {
     for name, family in FAMILIES.items()
 } | {"sana": ("dpmpp-2m-sde", "DPMSolverMultistepScheduler", {"algorithm_type": "sde-dpmsolver++"})}
 DEGREES = {"tensor": (2, 3), "stages": (2, 3, 4), "sequence": (2, 3), "cfg": (2,), "data": (2, 3)}
+_LATER = "sdxl", "klein", "qwen", "krea"
 
 
 def splits():
@@ -31,12 +32,14 @@ def splits():
             *lower, highest = ((name, f"{axis}={degree}") for degree in DEGREES[axis])
             if axis == "data" and name != "sd":
                 yield from exhaustive(*lower)
-            elif name in ("sdxl", "klein", "qwen", "krea") and axis != "tensor":
+            elif name in _LATER and axis != "tensor":
                 yield from exhaustive(highest)
             else:
                 yield from (highest, *exhaustive(*lower))
         pairs = [(name, f"{first}=2,{second}=2") for first, second in itertools.combinations(family.axes, 2)]
-        yield from pairs if name == "sana" else (pairs[-1], *exhaustive(*pairs[:-1]))
+        # Families that share their splitting code with an earlier one take its further pairs in turn.
+        further = pairs[_LATER.index(name) % 3 : -1 : 3] if name in _LATER else pairs[:-1]
+        yield from pairs if name == "sana" else (pairs[-1], *exhaustive(*further))
 
 
 @pytest.fixture(scope="module")
