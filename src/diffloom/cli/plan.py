@@ -26,7 +26,8 @@ from diffloom.core.options import Prompt
 from diffloom.planning.cards import CARDS, cards_named
 
 _ALSO_SETTINGS = {"device", "dtype", "max_memory", "offload", "quantize", "engine", "batch_size", "steps"}
-_NOT_FOR_THE_JOB = {"model", "train", "card", "tflops", "link", "as_json", "log_level", "debug"}
+# The recommended line leaves out what only `plan` takes, and what the planner's own choices say anyway.
+_NOT_REPEATED = {"model", "train", "card", "tflops", "link", "as_json", "log_level", "debug", "devices", "offload"}
 
 
 def _list_cards(context: click.Context, parameter: click.Parameter, value: str | None) -> str | None:
@@ -94,7 +95,7 @@ def plan(
     result = import_name("diffloom.generation.plans:plan")(
         model, options, request_of([Prompt("")], rest), devices, **figures
     )
-    result["options"] = _line(result, _given_flags({"devices", "offload", "max_memory"}), "--dtype {}" * is_mixed)
+    result["options"] = _line(result, _given_flags(), "--dtype {}" * is_mixed)
     return result, _as_text(result)
 
 
@@ -111,14 +112,11 @@ def _line(result: dict[str, Any], given: Iterator[tuple[str, str]], dtype: str) 
     return " ".join(filter(None, words))
 
 
-def _given_flags(without: set[str]) -> Iterator[tuple[str, str]]:
+def _given_flags() -> Iterator[tuple[str, str]]:
     context = click.get_current_context()
     for parameter in context.command.params:
         name, flag = parameter.name or "", parameter.opts[0]
-        if (
-            name in _NOT_FOR_THE_JOB | without
-            or context.get_parameter_source(name) is click.core.ParameterSource.DEFAULT
-        ):
+        if name in _NOT_REPEATED or context.get_parameter_source(name) is click.core.ParameterSource.DEFAULT:
             continue
         for value in context.params[name] if parameter.multiple else [context.params[name]]:
             if isinstance(parameter, click.Option):
@@ -128,7 +126,7 @@ def _given_flags(without: set[str]) -> Iterator[tuple[str, str]]:
 def _given_settings(overrides: tuple[str, ...], devices: int | None) -> Iterator[tuple[str, str]]:
     """`train` takes as KEY=VALUE some of what `plan` also takes as flags."""
     context, keys = click.get_current_context(), [each.partition("=")[0] for each in overrides]
-    for flag, words in _given_flags({"devices", "offload"}):
+    for flag, words in _given_flags():
         if (name := flag.lstrip("-").replace("-", "_")) not in _ALSO_SETTINGS:
             yield flag, words
         elif name not in keys:

@@ -146,10 +146,9 @@ class Planner:
     def options_of(self, estimate: Estimate) -> str:
         """The command's options that give this estimate."""
         chosen, words = estimate.options, [f"--split {estimate.options.split}"]
-        is_least = estimate.offloads and (not self.fits(estimate) or (chosen.offload and not chosen.max_memory))
-        words += ["--offload"] * estimate.offloads
-        if (estimate.offloads or chosen.max_memory) and self.fits(estimate) and not is_least:
-            words.append(f"--max-memory {exact_amount(self.hardware.memory)}")
+        if estimate.offloads:
+            is_least = not self.fits(estimate) or (chosen.offload and not chosen.max_memory)
+            words += ["--offload", *[f"--max-memory {exact_amount(self.hardware.memory)}"] * (not is_least)]
         words += [
             f"--{name} {value}"
             for name in ("engine", "quantize")
