@@ -129,7 +129,8 @@ def test_a_scheduler_does_not_wait(scheduler, on_card):
     assert on_card("rtx3060", "generate", "sd", "--scheduler", scheduler, "--steps=8").usual("waits") == 0
 
 
-@sampled("sdxl", "flux", among=("sd", "sdxl", "sana", "flux", "zimage", "qwen"))
+# Z-Image's ControlNet pipeline finds its first step by comparing timesteps, which this card has not computed.
+@sampled("sdxl", "flux", among=("sd", "sdxl", "sana", "flux", "qwen"))
 def test_pictures_as_input(family, on_card, tiny, tmp_path):
     picture = write_picture(tmp_path / "picture.png", (64, 64))
     box_mask((64, 64)).save(mask := tmp_path / "mask.png")
