@@ -1,5 +1,6 @@
 """Many calls on one model: copies, threads, other pipelines, callbacks and interruptions."""
 
+import contextlib
 import copy
 import pickle
 import subprocess
@@ -225,3 +226,21 @@ def test_a_users_own_loop_is_not_taken_for_a_pipeline(tiny):
             assert torch.allclose(ours(latents, 5, text).sample, stock(latents, 5, text).sample, atol=1e-4)
             progress_bar.update()
             text.neg_()
+
+
+def test_a_call_from_its_own_callback_is_refused_and_a_second_pipeline_is_not(tiny):
+    pipeline = diffloom.load(tiny("sd"), dtype="fp32", scheduler="euler")
+    expected, second = draw(pipeline), type(pipeline).from_pipe(pipeline, scheduler=copy.deepcopy(pipeline.scheduler))
+
+    def drawing_with(inner):
+        def callback(owner, step, time, tensors):
+            with contextlib.suppress(diffloom.DiffloomError):
+                draw(inner, "an owl", steps=5, generator=torch.Generator())
+            return tensors
+
+        return callback
+
+    assert difference(draw(pipeline, callback_on_step_end=drawing_with(second)), expected) == 0
+    with pytest.raises(diffloom.DiffloomError, match="its own callback"):
+        draw(pipeline, callback_on_step_end=drawing_with(pipeline))
+    assert difference(draw(pipeline), expected) == 0

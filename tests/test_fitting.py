@@ -5,6 +5,7 @@ import functools
 import pytest
 import torch
 
+from diffloom.core.adapter_choice import AdapterChoice
 from diffloom.core.options import Split
 from diffloom.serving.intake import Wish
 from support import fitting, jobs
@@ -117,7 +118,10 @@ def test_a_server_replays_with_mixed_adapters_and_changing_batches(family, tiny,
     # The last two draw alone in turn, with one graph and two scales.
     cases = [(4, [("ink", 0.7)]), (6, []), (8, [("oil", 0.5)]), (14, [("ink", -0.4)]), (20, [("ink", 1)])]
     settings = [{"seed": seed, "steps": steps, "size": "32x32"} for seed, (steps, _) in enumerate(cases)]
-    wishes = [Wish("a red fox", 1, own, adapters) for own, (_, adapters) in zip(settings, cases, strict=True)]
+    wishes = [
+        Wish("a red fox", 1, own, [AdapterChoice(*each) for each in adapters])
+        for own, (_, adapters) in zip(settings, cases, strict=True)
+    ]
     for pictures, replays in on_npus(1, fitting.serve_with_graphs, tiny(family), str(folder), wishes)[0]:
         assert replays >= 10
         for seed, (picture, (steps, adapters)) in enumerate(zip(pictures, cases, strict=True)):

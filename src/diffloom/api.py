@@ -40,6 +40,7 @@ def load(
     step_cache: float | None = None,
     fast: bool = False,
     spacing: str | None = None,
+    shift: float | None = None,
     embedding: Any = None,
     clip_skip: int | None = None,
     prompt_syntax: str = "plain",
@@ -78,6 +79,7 @@ def load(
         step_cache: The threshold below which features are reused between steps, which changes the picture.
         fast: The recommended `quantize` and `step_cache`.
         spacing: `leading`, `trailing` or `linspace`, for the steps of SD and SDXL.
+        shift: A fixed shift for the schedule of a flow model, in place of its own.
         embedding: One textual inversion or a list, each `FILE`, `FILE:WORD` or `(file, word)`.
         clip_skip: Which layer of the text encoder to read; 2 is the last but one.
         prompt_syntax: `plain`, or `a1111` for weights, BREAK, any length and `<lora:name:scale>`.
@@ -128,6 +130,6 @@ def train(
     from diffloom.training.config import read_settings
     from diffloom.training.start import start
 
-    chosen = read_settings(None if config is None else Path(config), settings)
+    chosen = read_settings(None if config is None else Path(config), settings, os.fspath(dataset), Path(output))
     choice = ModelChoice(os.fspath(model), revision, variant, _text(vae), _text(base), parse_parts(part))
     return Path(start(choice, os.fspath(dataset), os.fspath(output), chosen, devices)["weights"])

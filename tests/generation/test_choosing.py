@@ -42,7 +42,7 @@ def test_each_cell_is_the_picture_drawn_alone_and_is_in_its_place(tiny, adapter,
                 each["path"] for each in result["images"] if each["adapters"][1] == {"path": str(file), "scale": scale}
             )
             assert difference(path, expected) <= 1
-            left, top = 12 + 140 * column, 48 + 176 * row
+            left, top = 12 + 140 * column, 48 + 194 * row
             assert (
                 difference(
                     grid.crop((left, top, left + 128, top + 128)), Image.open(path).resize((128, 128), Image.LANCZOS)

@@ -110,8 +110,8 @@ def test_adapters_named_in_prompts(tiny, adapter, tmp_path):
         True
     ] * 2
     for prompt, message in (
-        ("<lora:ink:1>", "try ink v2"),
-        ("<lora:ink v2:a>", "one scale"),
+        ("<lora:ink:1>", "try 'ink v2'"),
+        ("<lora:ink v2:a>", "should have numbers"),
         ("[a:b:0.5]", "between steps"),
     ):
         assert message in refusal("generate", tiny("sdxl"), prompt, *words, "-o", tmp_path / "out")

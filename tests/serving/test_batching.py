@@ -8,8 +8,10 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 import diffloom
+from diffloom.core.adapter_choice import AdapterChoice
 from diffloom.core.options import Split
 from diffloom.serving.intake import Wish
+from diffloom.serving.uploads import Uploads
 from support import jobs
 from support.datasets import blotches, encoded
 from support.marks import exhaustive, sampled
@@ -30,7 +32,7 @@ MIXED = [
 
 def wish(name, seed, prompt="a red fox", steps=3, guidance=3, adapters=(), size=None, true_cfg=None, **rest):
     settings = {"seed": seed, "steps": steps, "guidance": guidance, "size": "{}x{}".format(*size or SIZES[name])}
-    return Wish(prompt, 1, settings | {"true_cfg": true_cfg}, adapters, **rest)
+    return Wish(prompt, 1, settings | {"true_cfg": true_cfg}, [AdapterChoice(*each) for each in adapters], **rest)
 
 
 @pytest.fixture
@@ -116,8 +118,8 @@ def test_tasks_schedulers_and_long_prompts_share_steps(tiny):
     wishes = [
         wish("sd", 0, size=SIZE, scheduler="euler-a"),
         wish("sd", 1, weighted, size=SIZE, prompt_syntax="a1111"),
-        wish("sd", 2, size=SIZE, image=encoded(photo), mask=encoded(box_mask())),
-        wish("sd", 3, size=SIZE, image=encoded(photo), scheduler="heun"),
+        wish("sd", 2, size=SIZE, uploads=Uploads(encoded(photo), encoded(box_mask()))),
+        wish("sd", 3, size=SIZE, uploads=Uploads(encoded(photo)), scheduler="heun"),
     ]
     pictures, batches = draw_together(tiny("sd"), {}, wishes)
 
@@ -141,7 +143,9 @@ def test_tasks_schedulers_and_long_prompts_share_steps(tiny):
 )
 def test_controlled_pictures_share_steps(name, class_name, tiny, tmp_path):
     stock = as_task(load_stock(tiny(name)), class_name, controlnet=write_controlnet(name, tiny(name), tmp_path / "net"))
-    wishes = [wish(name, seed, size=SIZE, controls=[encoded(blotches(SIZE, seed))]) for seed in range(3)]
+    wishes = [
+        wish(name, seed, size=SIZE, uploads=Uploads(controls=[encoded(blotches(SIZE, seed))])) for seed in range(3)
+    ]
     pictures, batches = draw_together(tiny(name), {}, wishes, (str(tmp_path / "net"),))
     for seed, picture in enumerate(pictures):
         assert (
@@ -154,21 +158,20 @@ def test_controlled_pictures_share_steps(name, class_name, tiny, tmp_path):
 def test_bad_adapters_fail_only_their_own_pictures(tiny, adapter, loras, tmp_path):
     folder = tmp_path / "loras"
     loras("sana")
-    adapter_folder(folder, other=adapter("sd"))
-    (folder / "cut.safetensors").write_bytes(adapter("sana").read_bytes()[:-99])
+    save_file({key: each * torch.nan for key, each in load_file(adapter("sana")).items()}, folder / "nan.safetensors")
     huge = {
         key: torch.full_like(each, 3e38) if "lora_A" in key else each
         for key, each in load_file(adapter("sana")).items()
     }
     save_file(huge, folder / "huge.safetensors")
-    names = "ink", "other", "cut", "huge", "oil"
+    names = "ink", "nan", "huge", "oil"
     wishes = [wish("sana", 1, adapters=[(name, 1)]) for name in names]
     results = dict(zip(names, draw_together(tiny("sana"), {"loras": str(folder)}, wishes, max_loras=3)[0], strict=True))
     for name in ("ink", "oil"):
         assert difference(results[name], as_stock(tiny("sana"), folder, "sana", 1, "a red fox", 3, 3, [(name, 1)])) <= 1
-    assert [results[name].status for name in ("other", "cut", "huge")] == [400, 400, 422]
-    assert "does not fit this Sana model" in results["other"].message
-    assert str(folder) not in results["other"].message + results["cut"].message
+    assert [results[name].status for name in ("nan", "huge")] == [400, 422]
+    assert "its training diverged" in results["nan"].message
+    assert str(folder) not in results["nan"].message
 
 
 def test_a_batch_that_runs_out_of_memory_goes_on_one_by_one(tiny, monkeypatch):

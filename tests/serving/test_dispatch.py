@@ -6,7 +6,8 @@ from diffloom.families.base import Sampling
 from diffloom.serving.dispatch import Dispatcher
 from diffloom.serving.errors import RefusedError
 from diffloom.serving.messages import AdapterFile, Cancel, Drawn, Job
-from diffloom.serving.settings import ServerSettings
+from diffloom.serving.settings import MAX_INPUT_PIXELS, ServerSettings
+from diffloom.serving.uploads import PackedInputs
 
 
 class Queue(ExitStack):
@@ -15,9 +16,23 @@ class Queue(ExitStack):
         self.sent, self.count = [], 0
         self.dispatcher = Dispatcher(replicas, lambda *order: self.sent.append(order), ServerSettings(**settings))
 
-    def add(self, steps=20, adapters="", max_batch=8):
+    def add(self, steps=20, adapters="", max_batch=8, pixels=0):
         files = tuple((AdapterFile(name, name, (0, 0)), 1.0) for name in adapters)
-        job = Job(self.count, "", 0, Sampling(64, 64, steps), None, files, None, "plain", max_batch, 0, False, False)
+        job = Job(
+            self.count,
+            "",
+            0,
+            Sampling(64, 64, steps),
+            PackedInputs(reference_pixels=pixels),
+            files,
+            None,
+            None,
+            "plain",
+            max_batch,
+            0,
+            False,
+            False,
+        )
         self.count += 1
         return self.enter_context(self.dispatcher.queued([job]))
 
@@ -72,3 +87,12 @@ def test_all_ranks_of_the_least_busy_replica_get_a_job():
         for steps in (100, 4, 4):
             queue.add(steps)
         assert [(rank, job.number) for rank, job in queue.sent] == [(0, 0), (1, 0), (2, 1), (3, 1), (2, 2), (3, 2)]
+
+
+def test_large_references_are_drawn_in_turn_and_hold_up_no_other():
+    with Queue() as queue:
+        for pixels in (MAX_INPUT_PIXELS - 10, 20, 5, 0):
+            queue.add(pixels=pixels)
+        assert queue.started == [0, 3]
+        queue.finish(0)
+        assert queue.started == [0, 3, 1, 2]

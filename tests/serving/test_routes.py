@@ -14,6 +14,7 @@ import webuiapi
 from PIL import Image, ImageOps
 
 import diffloom
+from diffloom.core.adapter_choice import AdapterChoice
 from diffloom.core.pictures import read_record
 from diffloom.data.prompt_syntax import adapter_marks, weighted_parts, without_weights
 from diffloom.serving.settings import MAX_BODY
@@ -211,7 +212,7 @@ def test_a1111_draws(webui, tiny, adapter):
     inpainted = draw(stock, size=SIZE, image=PHOTO, mask_image=box_mask(), strength=0.75, guidance_scale=7)
     result = webui.img2img(mask_image=ImageOps.invert(box_mask()), inpainting_mask_invert=1, mask_blur=0, **settings)
     assert difference(result.image, Image.composite(inpainted, PHOTO, box_mask())) <= 1
-    assert "inpaint_full_res" in result.info["notes"][0]
+    assert "inpaint_full_res" in str(result.info["notes"])
     assert webui.img2img(**settings | {"height": 24, "resize_mode": 1}).image.size == (40, 24)
     for wrong in ({"enable_hr": True}, {"sampler_name": "Restart"}, {"prompt": "[a:b:0.5]"}):
         with pytest.raises(RuntimeError, match="400"):
@@ -286,4 +287,7 @@ def test_the_schema_holds_for_generated_requests(tiny, tmp_path):
 
 def test_weights_can_be_dropped_for_a_model_that_takes_none():
     plain = without_weights(r"a ((red)) \(fox:1.2\) BREAK [snow]<lora:ink:0.5>")
-    assert (weighted_parts(plain), adapter_marks(plain)) == ([("a red (fox:1.2) snow", 1)], [("ink", 0.5)])
+    assert (weighted_parts(plain), adapter_marks(plain)) == (
+        [("a red (fox:1.2) snow", 1)],
+        [AdapterChoice("ink", 0.5, in_prompt=True)],
+    )

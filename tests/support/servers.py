@@ -119,7 +119,8 @@ def draw_together(model, options, wishes, controlnets=(), max_loras=8):
     assembly = assemble(choice, replace(options, loras=None), world, {}, defaults, is_server=True)[0]
     intake = Intake(assembly, Capacity(1e9, 1, 1, False), ServerSettings(loras=options.loras), defaults)
     engine, inbox, reports = Engine(assembly, max_loras), SimpleQueue(), {}
-    *jobs, late = (job for wish in wishes for job in intake.jobs(wish))
+    owners = [(wish, job) for wish in wishes for job in intake.jobs(wish)]
+    *jobs, late = (job for _, job in owners)
     step, steps = engine._step, []
 
     def step_and_order():
@@ -132,6 +133,6 @@ def draw_together(model, options, wishes, controlnets=(), max_loras=8):
     for job in jobs:
         inbox.put(job)
     engine.run(inbox, lambda report: isinstance(report, Progress) or reports.update({report.number: report}))
-    done = [(job, reports[job.number]) for job in (*jobs, late) if job.number in reports]
-    results = [intake.finish(job, each)[0] if isinstance(each, Drawn) else each for job, each in done]
+    done = [((wish, job), reports[job.number]) for wish, job in owners if job.number in reports]
+    results = [intake.finish(*owner, each)[0] if isinstance(each, Drawn) else each for owner, each in done]
     return results, [getattr(each, "batch", 0) for _, each in done]

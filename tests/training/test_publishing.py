@@ -16,7 +16,7 @@ from PIL import Image
 from safetensors import safe_open
 from safetensors.torch import load_file
 
-from diffloom.core.options import AdapterChoice
+from diffloom.core.adapter_choice import AdapterChoice
 from diffloom.training import steps
 from diffloom.training.settings import described_settings
 from support.commands import COMMAND, finish, invoke, refusal, spawn, succeed

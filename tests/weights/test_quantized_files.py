@@ -146,3 +146,13 @@ def test_other_quantizers_are_named(base, tmp_path):
     assert "use an fp8, GGUF or unquantized file" in refusal(
         "generate", path, "a fox", "--base", base, "-o", tmp_path / "o"
     )
+
+
+def test_z_images_pad_tokens_may_have_lost_a_dimension(tiny, tmp_path):
+    stock = load_stock(tiny("zimage"))
+    state = {
+        key: each.flatten() if "pad_token" in key else each for key, each in stock.transformer.state_dict().items()
+    }
+    tensors = {key: (each.numpy(), gguf.GGMLQuantizationType.F32) for key, each in state.items()}
+    path = files.write_gguf(tmp_path / "z.gguf", "lumina2", tensors)
+    assert difference(draw(diffloom.load(path, base=tiny("zimage"), dtype="fp32")), draw(stock)) <= 1

@@ -19,7 +19,8 @@ from diffloom.core import calls
 from diffloom.core.errors import InputError
 from diffloom.core.logs import log
 from diffloom.core.wrapping import wrap
-from diffloom.data.prompt_syntax import BREAK, LOOKS_MARKED, has_adapters, has_weights, named_adapters, weighted_parts
+from diffloom.data.adapter_folder import named_adapters
+from diffloom.data.prompt_syntax import BREAK, LOOKS_MARKED, has_adapters, has_weights, weighted_parts
 from diffloom.families.base import Condition, TextEncoder
 
 # A full window ends at a comma if there is one this near, so that a phrase stays whole.

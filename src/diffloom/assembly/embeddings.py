@@ -21,10 +21,11 @@ class AddedVectors(nn.Module):
 
     vectors: Tensor
 
-    def __init__(self, first_id: int, end_id: int, vectors: Tensor) -> None:
+    def __init__(self, first_id: int, end_id: int, vectors: Sequence[tuple[str, Tensor]]) -> None:
         super().__init__()
         self._first_id, self._end_id = first_id, end_id
-        self.register_buffer("vectors", vectors, persistent=False)
+        self.words = {word: len(each) for word, each in vectors}
+        self.register_buffer("vectors", torch.cat([each for _, each in vectors]), persistent=False)
 
     def add_to(self, network: Any) -> None:
         table = network.get_input_embeddings()
@@ -58,9 +59,7 @@ def read_embeddings(
                 if tokenizer.get_vocab().keys() & tokens:
                     raise InputError(f"the word {word!r} is taken; give the embedding another, as FILE:WORD")
                 tokenizer.add_tokens([AddedToken(token, single_word=True, normalized=False) for token in tokens])
-            found.append(
-                (encoder.name, AddedVectors(first_id, tokenizer.eos_token_id, torch.cat([each for _, each in own])))
-            )
+            found.append((encoder.name, AddedVectors(first_id, tokenizer.eos_token_id, own)))
     return found
 
 

@@ -14,9 +14,10 @@ import torch
 from torch import Tensor
 
 from diffloom.assembly.controlnets import with_controlnets
+from diffloom.core.adapter_choice import AdapterChoice
 from diffloom.core.errors import InputError, require_choice
 from diffloom.core.interface import LatentSpace
-from diffloom.core.options import TASKS, AdapterChoice, ModelChoice
+from diffloom.core.options import TASKS, ModelChoice
 from diffloom.core.storage import key_of, remembered_sha256
 from diffloom.data.dataset import Sample
 from diffloom.families import family_of
@@ -258,8 +259,11 @@ class Model:
                     updates[component][weight].append(update)
         return {component: dict(changes) for component, changes in updates.items()}
 
-    def adapters_identity(self, choices: Sequence[AdapterChoice]) -> list[tuple[str, float]]:
-        return [(remembered_sha256(adapter_file(each.path)), each.scale) for each in choices]
+    def adapters_identity(self, choices: Sequence[AdapterChoice]) -> list[tuple[Any, ...]]:
+        return [
+            (remembered_sha256(adapter_file(each.path)), each.scale, *filter(None, vars(each.portion).values()))
+            for each in choices
+        ]
 
     def fingerprint(self, name: str, *, weights: bool = True) -> str:
         """A key of a component's content, wherever it is stored."""

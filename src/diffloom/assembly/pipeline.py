@@ -1,5 +1,6 @@
 """Assembling a stock pipeline from prepared components. This module alone owns the order of the steps."""
 
+import copy
 import functools
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -17,11 +18,12 @@ from diffloom.assembly.sharding import shard_network
 from diffloom.assembly.switching import AdapterLoader, require_switchable
 from diffloom.assembly.validation import check_components, check_split, quantizing_method
 from diffloom.assembly.vocabulary import hint_at_unknown_words
+from diffloom.core.adapter_choice import AdapterChoice
 from diffloom.core.device import choose_dtype, quantized_products
 from diffloom.core.errors import InputError
 from diffloom.core.interface import Wrapper
 from diffloom.core.memory import as_own_phase, release_memory
-from diffloom.core.options import AdapterChoice, LoadOptions, Split
+from diffloom.core.options import LoadOptions, Split
 from diffloom.core.streams import has_graphs
 from diffloom.core.wrapping import forbid, in_turn, is_wrapped, wrap
 from diffloom.kernels.attention import sliced
@@ -76,8 +78,8 @@ class Assembly:
 
     def _prepare(self) -> None:
         model, source, options, denoiser = self.model, self.model.source, self.options, self.model.family.denoiser
-        if options.scheduler or options.spacing or "scheduler" not in self.ready:
-            self.ready["scheduler"] = make_scheduler(model, options.scheduler, options.spacing)
+        if options.scheduler or options.spacing or options.shift or "scheduler" not in self.ready:
+            self.ready["scheduler"] = make_scheduler(model, options.scheduler, options.spacing, options.shift)
         self._networks = {name: empty_network(source, name) for name in source.networks if name not in self.ready}
         if options.engine == "onnx":
             self.graphs = Graphs(model, options)
@@ -88,8 +90,8 @@ class Assembly:
         if denoiser in self._networks and (self._cuts or options.step_cache):
             self._layers = model.family.layers(self._networks[denoiser])
         present = {name: each for name in model.adaptable if (each := (self._networks | self.ready)[name]) is not None}
-        self._target = model.adapter_target(present)
-        updates = model.read_adapters(options.adapters, self._target)
+        self.adapter_target = model.adapter_target(present)
+        updates = model.read_adapters(options.adapters, self.adapter_target)
         for name in updates.keys() & self.ready.keys():
             raise InputError(f"an adapter would change the ready {name}; call load_lora_weights on the result")
         position = position_name(self.mesh.stages.index, self.mesh.tensor.index)
@@ -106,13 +108,25 @@ class Assembly:
                 self.ready[name] = model.load_helper(name)
         self._embeddings = read_embeddings(model, options.embeddings, self.ready, present)
 
+    @property
+    def words(self) -> dict[str, int]:
+        """The words of the textual inversions, each with its number of vectors."""
+        return {word: count for _, embedding in self._embeddings for word, count in embedding.words.items()}
+
+    def scheduler(self, name: str | None, shift: float | None) -> Any:
+        """Return a new scheduler for a picture that may have chosen its own name or shift."""
+        if name is None and shift is None:
+            return copy.deepcopy(self.ready["scheduler"])
+        options = self.options
+        return make_scheduler(self.model, name or options.scheduler, options.spacing, shift or options.shift)
+
     def check_switchable(self, choices: Collection[AdapterChoice]) -> None:
         if choices and self.graphs:
             raise InputError(
                 "ONNX stages cannot switch adapters; give every prompt the same ones, or use --engine eager"
             )
         for path in {choice.path for choice in choices}:
-            require_switchable(read_adapter(AdapterChoice(path), self._target), self._networks | self.ready)
+            require_switchable(read_adapter(AdapterChoice(path), self.adapter_target), self._networks | self.ready)
 
     @property
     def weight_bytes(self) -> int:
@@ -154,9 +168,9 @@ class Assembly:
         return pipeline
 
     def adapter_loader(self, pipeline: Any) -> AdapterLoader:
-        adapted = () if self._guards.has_plain_layers else self._networks.keys() & self._target.networks.keys()
+        adapted = () if self._guards.has_plain_layers else self._networks.keys() & self.adapter_target.networks.keys()
         readers: Any = {name: self._sources.get(name) for name in adapted}
-        return AdapterLoader(pipeline, self._target, readers, self._sources)
+        return AdapterLoader(pipeline, self.adapter_target, readers, self._sources)
 
     @functools.cached_property
     def _components(self) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import itertools
 import math
 from contextlib import suppress
 from typing import Any
@@ -10,37 +11,51 @@ import diffusers
 import torch
 
 from diffloom.assembly.model import Model
+from diffloom.assembly.noise_levels import borrow_noise_levels, complete_flow_scheduler
 from diffloom.core.errors import InputError
 from diffloom.core.logs import log
+from diffloom.core.samplers import SCHEDULES, parse_scheduler
 
 _FEW_STEPS = 8
-_DPM = "DPMSolverMultistepScheduler"
+_DPM, _SDE = "DPMSolverMultistepScheduler", {"algorithm_type": "sde-dpmsolver++"}
 _FLOW_EULER = "FlowMatchEulerDiscreteScheduler"
 
 Choices = dict[str, tuple[str, dict[str, Any]]]
 
 _SHARED: Choices = {
     "dpmpp-2m": (_DPM, {"algorithm_type": "dpmsolver++"}),
-    "dpmpp-2m-sde": (_DPM, {"algorithm_type": "sde-dpmsolver++"}),
+    "dpmpp-2m-sde": (_DPM, _SDE),
     "unipc": ("UniPCMultistepScheduler", {}),
 }
 _FOR_DIFFUSION: Choices = _SHARED | {
     "ddim": ("DDIMScheduler", {}),
     "ddpm": ("DDPMScheduler", {}),
-    "dpmpp-2m-karras": (_DPM, {"algorithm_type": "dpmsolver++", "use_karras_sigmas": True}),
+    "deis": ("DEISMultistepScheduler", {}),
+    "dpm2": ("KDPM2DiscreteScheduler", {}),
+    "dpm2-a": ("KDPM2AncestralDiscreteScheduler", {}),
+    "dpmpp-2m-sde-heun": (_DPM, _SDE | {"solver_type": "heun"}),
+    "dpmpp-3m-sde": (_DPM, _SDE | {"solver_order": 3}),
+    "dpmpp-sde": ("DPMSolverSinglestepScheduler", _SDE | {"lower_order_final": True}),
     "euler": ("EulerDiscreteScheduler", {}),
     "euler-a": ("EulerAncestralDiscreteScheduler", {}),
     "heun": ("HeunDiscreteScheduler", {}),
     "lcm": ("LCMScheduler", {}),
     "lms": ("LMSDiscreteScheduler", {}),
     "pndm": ("PNDMScheduler", {}),
+    "tcd": ("TCDScheduler", {}),
 }
 _FOR_FLOW: Choices = _SHARED | {"euler": (_FLOW_EULER, {}), "euler-a": (_FLOW_EULER, {"stochastic_sampling": True})}
-_OTHER_SPELLINGS = {"euler-ancestral": "euler-a", "dpm++": "dpmpp-2m", "dpmpp": "dpmpp-2m", "dpm++2m": "dpmpp-2m"}
+# Their steps are those that their models were distilled for.
+_OWN_STEPS = "LCMScheduler", "TCDScheduler"
 
 
-def make_scheduler(model: Model, name: str | None = None, spacing: str | None = None) -> Any:
-    """The model's own scheduler, or one from a short name or the name of a diffusers class."""
+def make_scheduler(
+    model: Model, name: str | None = None, spacing: str | None = None, shift: float | None = None
+) -> Any:
+    """Return the model's own scheduler, or one from a short name or the name of a diffusers class."""
+    schedule = parse_scheduler(name)[1] if name else None
+    if shift is not None and not model.family.is_flow:
+        raise InputError(f"{model.family.title} is no flow model, so its schedule has no shift; leave out --shift")
     stored = model.source.config_of("scheduler")
     has_zero_snr = stored.get("rescale_betas_zero_snr", False)
     if has_zero_snr and not name and not _takes(model.source.class_of("scheduler"), "rescale_betas_zero_snr"):
@@ -59,22 +74,64 @@ def make_scheduler(model: Model, name: str | None = None, spacing: str | None = 
         )
         changes = {"rescale_betas_zero_snr": True, **({"timestep_spacing": "trailing"} if is_leading or name else {})}
     if spacing:
-        if (
-            model.family.is_flow
-            or type(scheduler).__name__ == "LCMScheduler"
-            or not _takes(type(scheduler), "timestep_spacing")
-        ):
+        if model.family.is_flow or not _takes_spacing(scheduler):
             raise InputError(
                 f"{type(scheduler).__name__} spaces this model's steps in its own way; leave out --spacing"
             )
         changes["timestep_spacing"] = spacing
-    return type(scheduler).from_config(scheduler.config, **changes) if changes else scheduler
+    if model.family.is_flow:
+        return _for_flow(model, scheduler, str(name), schedule, shift)
+    if schedule == "sgm-uniform" and _takes_spacing(scheduler):
+        changes["timestep_spacing"] = spacing or "trailing"
+    elif schedule and _takes(type(scheduler), f"use_{schedule}_sigmas"):
+        changes |= {f"use_{each}_sigmas": each == schedule for each in ("karras", "exponential", "beta")}
+    elif schedule and isinstance(scheduler, diffusers.EulerAncestralDiscreteScheduler):
+        scheduler = _changed(scheduler, **changes)
+        lender = _built(diffusers.EulerDiscreteScheduler, scheduler.config, **{f"use_{schedule}_sigmas": True})
+        return borrow_noise_levels(scheduler, lender)
+    elif schedule:
+        raise InputError(
+            f"{type(scheduler).__name__} cannot follow the {schedule} schedule; leave that out of {name!r}"
+        )
+    return _changed(scheduler, **changes)
+
+
+def _for_flow(model: Model, scheduler: Any, name: str, schedule: str | None, shift: float | None) -> Any:
+    if schedule not in (None, "beta", "sgm-uniform"):  # A flow's own steps are uniform already.
+        raise InputError(f"the {schedule} schedule does not suit {model.family.title}'s flow; leave it out of {name!r}")
+    if shift is not None:
+        fixed = {"shift": shift, "flow_shift": shift, "use_dynamic_shifting": False, "shift_terminal": None}
+        scheduler = _changed(scheduler, **{key: each for key, each in fixed.items() if _takes(type(scheduler), key)})
+    if not hasattr(scheduler, "scale_noise"):
+        complete_flow_scheduler(scheduler, make_scheduler(model, "euler", shift=shift))
+    if schedule == "beta":
+        lender = make_scheduler(model, "euler", shift=shift)
+        return borrow_noise_levels(scheduler, lender, is_beta=True)
+    return scheduler
+
+
+def _changed(scheduler: Any, **changes: Any) -> Any:
+    return _built(type(scheduler), scheduler.config, **changes) if changes else scheduler
+
+
+def _built(cls: Any, config: Any, **changes: Any) -> Any:
+    try:
+        return cls.from_config(config, **changes)
+    except ImportError as error:
+        raise InputError(
+            f"{cls.__name__} needs a package that is not installed: {' '.join(str(error).split())}"
+        ) from None
+
+
+def _takes_spacing(scheduler: Any) -> bool:
+    return type(scheduler).__name__ not in _OWN_STEPS and _takes(type(scheduler), "timestep_spacing")
 
 
 def scheduler_names(model: Model) -> list[str]:
-    """The short ones that this model takes."""
-    found = []
-    for name in sorted(_FOR_FLOW if model.family.is_flow else _FOR_DIFFUSION):
+    """List the short names that this model takes: each sampler alone, and with each schedule that it can follow."""
+    found, is_flow = [], model.family.is_flow
+    endings = ["", *(f"-{each}" for each in (["beta"] if is_flow else SCHEDULES))]
+    for name in map("".join, itertools.product(sorted(_FOR_FLOW if is_flow else _FOR_DIFFUSION), endings)):
         with suppress(InputError):
             make_scheduler(model, name)
             found.append(name)
@@ -90,19 +147,15 @@ def _by_name(model: Model, name: str) -> Any:
     choices = _FOR_FLOW if is_flow else _FOR_DIFFUSION
     classes = {class_name for class_name, _ in choices.values()} | {own.__name__}
     classes |= set() if is_flow else set(own._compatibles) - {"EDMEulerScheduler"}
-    short = name.lower().replace("_", "-")
-    short = _OTHER_SPELLINGS.get(short, short)
+    short = name if name.endswith("Scheduler") else parse_scheduler(name)[0]
     if short not in choices and name not in classes:
         raise InputError(
             f"{model.family.title} has no scheduler {name!r}; choose from {', '.join(sorted(choices))}, "
+            f"which may end in {'-beta' if is_flow else ', '.join(f'-{each}' for each in SCHEDULES)}, "
             "or give the name of a diffusers class that suits the model"
         )
     class_name, changes = choices.get(short, (name, {}))
     cls, config = getattr(diffusers, class_name), dict(model.source.load_helper("scheduler").config)
-    if model.family.gives_sigmas and "sigmas" not in inspect.signature(cls.set_timesteps).parameters:
-        raise InputError(
-            f"{model.family.title}'s pipeline chooses the noise levels, which {name} cannot take; use euler"
-        )
     level: dict[str, float] = {}
     if is_flow and cls is not own:
         # The two kinds of flow scheduler store the same shift under different names.
@@ -113,16 +166,17 @@ def _by_name(model: Model, name: str) -> Any:
             carried["use_dynamic_shifting"] = True
             level = {"base_shift": math.log(shift), "max_shift": math.log(shift)}
         changes = {key: value for key, value in carried.items() if _takes(cls, key)} | changes
-    try:
-        scheduler = cls.from_config(config, **changes)
-    except ImportError as error:
-        raise InputError(f"the scheduler {name} is not installed: {' '.join(str(error).split())}") from None
+    scheduler = _built(cls, config, **changes)
     scheduler.register_to_config(**level)
     return scheduler
 
 
 def check_steps(model: Model, scheduler: Any, steps: int) -> None:
     """Diffusion schedulers have limits of their own, some of which show only in a step. So try them all."""
+    if steps == 1 and scheduler.config.get("shift_terminal"):
+        raise InputError(
+            f"{model.family.title}'s schedule fixes both its first and its last step; use --steps 2 or more, or --shift"
+        )
     if model.family.is_flow:
         return
     trial, sample = copy.deepcopy(scheduler), torch.ones(1, 1, 1, 1)

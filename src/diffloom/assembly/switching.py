@@ -11,16 +11,17 @@ import torch
 from peft import LoraConfig
 from peft.tuners.tuners_utils import BaseTunerLayer
 
+from diffloom.core.adapter_choice import AdapterChoice, Portion
 from diffloom.core.errors import DiffloomError, InputError
 from diffloom.core.logs import log
-from diffloom.core.options import AdapterChoice
 from diffloom.core.storage import key_of
 from diffloom.core.wrapping import wrap
 from diffloom.optimize.switchable import Magnitudes, add_adapter
-from diffloom.weights.adapters import Adapter, AdapterTarget, adapter_file, parse_adapter, read_adapter
+from diffloom.weights.adapters import Adapter, AdapterTarget, adapter_file, parse_adapter, portion_of, read_adapter
 from diffloom.weights.folding import LowRank
 from diffloom.weights.networks import NetworkReader
 
+_WHOLE = Portion()
 _HUB_OPTIONS = "local_files_only", "cache_dir", "force_download", "proxies", "token", "revision", "subfolder"
 
 
@@ -33,8 +34,8 @@ def load_by_prompt(pipeline: Any, chosen: Sequence[Sequence[AdapterChoice]]) -> 
     scales: dict[str, list[float]] = {}
     for row, choices in enumerate(chosen):
         for choice in choices:
-            if (name := f"file_{key_of(choice.path)[:12]}") not in _loaded(pipeline):
-                pipeline.load_lora_weights(adapter_file(choice.path), adapter_name=name)
+            if (name := f"file_{key_of(choice.path, vars(choice.portion))[:12]}") not in _loaded(pipeline):
+                pipeline.load_lora_weights(adapter_file(choice.path), adapter_name=name, portion=choice.portion)
             scales.setdefault(name, [0.0] * len(chosen))[row] += choice.scale
     return scales
 
@@ -79,11 +80,13 @@ class AdapterLoader:
         pretrained_model_name_or_path_or_dict: Any,
         adapter_name: str | None = None,
         hotswap: bool = False,
+        portion: Portion = _WHOLE,
         **options: Any,
     ) -> None:
         source, before = pretrained_model_name_or_path_or_dict, _loaded(self.pipeline)
         by_stock = functools.partial(stock, source, adapter_name=adapter_name, hotswap=hotswap, **options)
-        if not self.readers and (hotswap or self._is_prepared_for_stock()):
+        may_use_stock = not self.readers and portion == _WHOLE
+        if may_use_stock and (hotswap or self._is_prepared_for_stock()):
             return by_stock()
         name = adapter_name or next(
             each for each in map("default_{}".format, range(len(before), 2 * len(before) + 1)) if each not in before
@@ -93,13 +96,13 @@ class AdapterLoader:
         try:
             adapter = self._read(source, options)
         except InputError:
-            if self.readers:
+            if not may_use_stock:
                 raise
             by_stock()  # On plain layers, diffusers reads further kinds of file.
             if _loaded(self.pipeline) == before:
                 raise
         else:
-            self.add(name, adapter)
+            self.add(name, portion_of(adapter, portion, self.target))
 
     def _is_prepared_for_stock(self) -> bool:
         """diffusers' own offloading and its padding for hot swaps each need its loader."""

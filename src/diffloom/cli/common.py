@@ -63,6 +63,7 @@ cuts_option = click.option(
 timeout_option = click.option(
     "--timeout", type=float, help=f"Seconds for which a rank waits for another.  [default: {DEFAULT_TIMEOUT:.0f}]"
 )
+shift_option = click.option("--shift", type=float, metavar="S", help="A flow model's schedule gets this fixed shift.")
 slice_option = click.option("--attention-slice", type=int, metavar="N", help="Compute N attention heads at a time.")
 sampling_options = together(
     click.option("--size", metavar="WxH", help="[default: the model's native size]"),
@@ -81,7 +82,7 @@ controlnet_option = click.option(
 input_options = together(
     click.option("--image", metavar="FILE", help="A picture to redraw."),
     click.option("--strength", type=float, metavar="S", help="How much of it, up to 1.  [default: the pipeline's]"),
-    click.option("--mask", metavar="FILE", help="Redraw only where this is white, or erased."),
+    click.option("--mask", metavar="FILE", help="Redraw only where this is white, painted or erased."),
     click.option("--reference", multiple=True, metavar="FILE", help="A picture to edit by instruction; repeatable."),
     controlnet_option,
     click.option("--control", multiple=True, metavar="FILE", help="The edges, depth or pose for each ControlNet."),
@@ -129,8 +130,9 @@ speed_options = together(
     ),
 )
 loading_options = together(
-    click.option("--scheduler", metavar="NAME", help="euler, euler-a, dpmpp-2m, unipc, ..., or a diffusers class."),
+    click.option("--scheduler", metavar="NAME", help="euler, euler-a, dpmpp-2m-karras, ..., or a diffusers class."),
     click.option("--spacing", metavar="|".join(SPACINGS), help="Of the steps; Turbo and Lightning need trailing."),
+    shift_option,
     click.option(
         "--guidance-rescale", type=float, metavar="R", help="Against overexposure in v-prediction models; try 0.7."
     ),

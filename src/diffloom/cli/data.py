@@ -1,3 +1,4 @@
+import functools
 from pathlib import Path
 from typing import Any
 
@@ -25,8 +26,11 @@ _RESOLUTION, _STRIDE, _COLUMNS = 512, 64, 6
 def data(dataset: str, resolution: int | None, export: str | None, sheet: str | None, **rest: Any) -> Any:
     """Check DATA and report what training would make of it."""
     from diffloom.data import report
+    from diffloom.data.buckets import bucket_of
     from diffloom.data.dataset import scan_dataset
     from diffloom.data.layouts import Reading
+    from diffloom.data.subsets import ImpliedSettings, implied_settings
+    from diffloom.data.trainer_files import is_dataset_file
     from diffloom.evaluation.sheet import draw_sheet
 
     choice = model_choice(rest)
@@ -34,17 +38,29 @@ def data(dataset: str, resolution: int | None, export: str | None, sheet: str | 
         require_new_folder(Path(export))
     if sheet:
         require_new_sheet(sheet)
+    implied = implied_settings(dataset) if is_dataset_file(dataset) else ImpliedSettings()
+    asked = implied.values
+    rest["references"], rest["masks"] = (
+        rest["references"] or asked.get("data.references"),
+        rest["masks"] or "data.masks" in asked,
+    )
     samples, findings = scan_dataset(dataset, Reading(**rest))
+    findings.notes += [
+        f"`train` will refuse this: {each}" for each in (implied.unsupported, *implied.conflicts.values()) if each
+    ]
+    resolution = resolution or asked.get("resolution")
     native, stride, cut_off = _RESOLUTION, _STRIDE, {}
     if choice.name:
         from diffloom.assembly.model import Model
 
         model = Model.open(choice, weights=False)
         native, stride, cut_off = model.latent_space.native_side, model.latent_space.stride, model.cut_off(samples)
-    result = report.describe_dataset(samples, findings, resolution or native, stride, cut_off)
+    shape = {"keeps_shape": asked.get("data.buckets", True), "enlarges": asked.get("data.enlarge", True)}
+    bucket = functools.partial(bucket_of, resolution=resolution or native, stride=stride, **shape)
+    result = report.describe_dataset(samples, findings, resolution or native, bucket, cut_off)
     if export:
         report.export_samples(samples, Path(export))
     if sheet:
-        cells = list(report.crops_with_captions(samples, resolution or native, stride))
+        cells = list(report.crops_with_captions(samples, bucket))
         draw_sheet([("", cells[start : start + _COLUMNS]) for start in range(0, len(cells), _COLUMNS)], Path(sheet))
     return result, report.as_text(result)

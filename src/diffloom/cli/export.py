@@ -12,7 +12,9 @@ from diffloom.cli.common import (
     slice_option,
     take_load_options,
 )
-from diffloom.core.options import AdapterChoice, parse_size
+from diffloom.core.adapter_choice import AdapterChoice
+from diffloom.core.logs import log
+from diffloom.core.options import parse_size
 from diffloom.core.storage import require_new_file, require_new_folder
 
 
@@ -34,11 +36,12 @@ def lora(file: str, layout: str, output: str, **rest: Any) -> Any:
     require_new_file(Path(output))
 
     from diffloom.assembly.model import Model
-    from diffloom.weights.adapter_export import write_diffusers, write_kohya
+    from diffloom.weights.adapter_export import misread_by_a1111, write_diffusers, write_kohya
     from diffloom.weights.adapters import adapter_file, read_adapter
     from diffloom.weights.files import read_header
 
-    target = Model.open(model_choice(rest), weights=False).adapter_target()
+    model = Model.open(model_choice(rest), weights=False)
+    target = model.adapter_target()
     adapter = read_adapter(choice, target)
     # Other keys describe the old layout, or hold a trainer's paths.
     stored = read_header(adapter_file(choice.path)).metadata
@@ -46,6 +49,12 @@ def lora(file: str, layout: str, output: str, **rest: Any) -> Any:
         stored if "diffloom" in stored else {key: each for key, each in stored.items() if key.startswith("modelspec.")}
     )
     header.pop("modelspec.hash_sha256", None)
+    header |= model.family.kohya_header(model.source)
+    if layout == "kohya" and misread_by_a1111(adapter):
+        log.warning(
+            "ComfyUI and Forge can load this DoRA, but A1111 itself scales it along the wrong axis, and no small "
+            "file can mend that; for A1111, train with method=lora"
+        )
     (write_kohya if layout == "kohya" else write_diffusers)(Path(output), adapter, target, header)
     return {"file": output, "format": layout, "layers": sum(map(len, adapter.values()))}, output
 

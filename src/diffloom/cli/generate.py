@@ -15,15 +15,16 @@ from diffloom.cli.common import (
     request_of,
     take_load_options,
 )
+from diffloom.core.adapter_choice import AdapterChoice, split_scale
 from diffloom.core.errors import InputError
 from diffloom.core.importing import import_name
-from diffloom.core.options import OPTION_NAMES, AdapterChoice, ModelChoice, Prompt, split_scale
+from diffloom.core.options import OPTION_NAMES, ModelChoice, Prompt
 from diffloom.core.reading_ahead import read_ahead
 from diffloom.data.prompts import read_prompts
 from diffloom.generation.grid import NAMES, Grid
 from diffloom.generation.likeness import Likeness
 
-_CHOSEN_BY_REQUEST = {"lora", "scheduler", "prompt_syntax", "timeout"}
+_CHOSEN_BY_REQUEST = {"lora", "scheduler", "shift", "prompt_syntax", "timeout"}
 _FIXED = {*OPTION_NAMES, *vars(ModelChoice("")), "part", "controlnet", "devices"} - _CHOSEN_BY_REQUEST
 
 
@@ -61,6 +62,8 @@ def generate(like: str | None, **rest: Any) -> Any:
             {name: each for name, each in likeness.options(given).items() if not (is_remote and name in _FIXED)},
             likeness.path,
         )
+        if rest["prompt_syntax"] != "a1111" and likeness.record.get("adapters"):
+            rest["loras"] = None  # It has served to find the record's adapters.
     if rest["model"] is None:
         raise click.MissingParameter(param_hint="'MODEL'", param_type="argument")
     output, prompts, prompt_file, devices, varied = map(

@@ -15,6 +15,7 @@ from diffloom.cli.common import (
     picture_options,
     reporting,
     request_of,
+    shift_option,
     speed_options,
     split_options,
     take_load_options,
@@ -55,6 +56,7 @@ def _print_cards() -> None:
 @device_options
 @memory_options
 @speed_options
+@shift_option
 @click.option(
     "--card",
     metavar="NAME[,NAME...]",

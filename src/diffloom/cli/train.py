@@ -57,7 +57,9 @@ def train(
 
     model = model_choice(rest)
     flags = {name: value for name, value in rest.items() if value is not None}
-    settings = read_settings(None if config is None else Path(config), flags | parse_overrides(overrides))
+    settings = read_settings(
+        None if config is None else Path(config), flags | parse_overrides(overrides), data, Path(output)
+    )
 
     read_ahead(model)
     hash_ahead(model)

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import torch
 from tqdm import tqdm
 
+from diffloom.core.errors import DiffloomError
 from diffloom.core.wrapping import wrap
 
 T = TypeVar("T")
@@ -29,6 +30,8 @@ class Call:
 
     loop: tqdm | None = None
     """The progress bar of the denoising loop, while that runs."""
+    scheduler: Any = None
+    """The loop's scheduler, or None once another call has reset it."""
     has_callback: bool = False
     """Whether the caller's code runs between steps, where it may change any weight."""
     prompt: Any = None
@@ -118,10 +121,19 @@ def _variables_of_calling_pipeline() -> dict[str, Any]:
 
 def _join_loop(variables: dict[str, Any]) -> Call:
     call, bar = current(), variables["progress_bar"]
+    scheduler = getattr(variables["self"], "scheduler", variables["self"])
+    if call and call.loop is not None and call.scheduler is (None if call.loop is bar else scheduler):
+        call.scheduler = None  # The outer call must fail too, even if its callback catches this.
+        raise DiffloomError(
+            "a pipeline was called from its own callback, which resets the scheduler that the outer call is using; "
+            "call a second one, made with from_pipe(pipeline, scheduler=copy.deepcopy(pipeline.scheduler))"
+        )
     if call is None or call.loop is not bar:
         has_callback = any(variables.get(name) is not None for name in ("callback", "callback_on_step_end"))
         scope = ExitStack()
-        call = scope.enter_context(running(replace(call or Call(), loop=bar, has_callback=has_callback, turn=0)))
+        call = scope.enter_context(
+            running(replace(call or Call(), loop=bar, scheduler=scheduler, has_callback=has_callback, turn=0))
+        )
         wrap(bar, "update", functools.partial(_end_step, call))
         scope.callback(bar.close)
         bar.close = scope.close  # The `with` calls it, however the loop ends.

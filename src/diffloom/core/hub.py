@@ -6,10 +6,12 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
+import httpx
 import huggingface_hub as hub
 from huggingface_hub import errors as hub_errors
 
 from diffloom.core.errors import DiffloomError, InputError, some_of
+from diffloom.core.logs import log
 
 STARTER = Path(__file__).parents[1] / "starter"
 
@@ -117,11 +119,15 @@ def fetch_adapter(name: str, usual_name: str) -> Path:
     owner, repository, *file = name.split("/", 2)
     repository = f"{owner}/{repository}"
     with explaining_failures(repository):
-        if hub.constants.HF_HUB_OFFLINE:
-            folder = Path(hub.snapshot_download(repository, allow_patterns=[]))
-            names = [path.relative_to(folder).as_posix() for path in folder.rglob("*")]
-        else:
-            names = hub.list_repo_files(repository)
+        try:
+            names, is_offline = hub.list_repo_files(repository), False
+        except (httpx.TransportError, OSError) as error:
+            if isinstance(error, hub_errors.HfHubHTTPError) and error.response.status_code < 500:
+                raise
+            folder = Path(hub.snapshot_download(repository, allow_patterns=[], local_files_only=True))
+            names, is_offline = [path.relative_to(folder).as_posix() for path in folder.rglob("*")], True
+            if not hub.constants.HF_HUB_OFFLINE:
+                log.warning("the Hub cannot be reached, so the cached copy of %s is used", repository)
         found = [each for each in names if each.endswith(".safetensors")]
         chosen = file or ([usual_name] if usual_name in found else found)
         if len(chosen) != 1 or chosen[0] not in found:
@@ -129,8 +135,8 @@ def fetch_adapter(name: str, usual_name: str) -> Path:
                 f"{repository} holds {some_of(found, 9) or 'no adapter'}; name one, as in {repository}/FILE"
             )
         if "adapter_config.json" in names:
-            hub.hf_hub_download(repository, "adapter_config.json")
-        return Path(hub.hf_hub_download(repository, chosen[0]))
+            hub.hf_hub_download(repository, "adapter_config.json", local_files_only=is_offline)
+        return Path(hub.hf_hub_download(repository, chosen[0], local_files_only=is_offline))
 
 
 def fetch_dataset(repository: str) -> Path:

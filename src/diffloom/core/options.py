@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from diffloom.core.adapter_choice import AdapterChoice, is_pair
 from diffloom.core.amounts import parse_amount
 from diffloom.core.errors import InputError, require_choice
-from diffloom.core.saved_adapters import adapter_at
 
 DTYPES = ("auto", "fp32", "bf16", "fp16")
 ENGINES = ("auto", "eager", "compile", "onnx")
@@ -30,10 +30,10 @@ FAST_STEP_CACHE = 0.4
 MAX_TIMEOUT = 1e8
 MAX_SIDE = 16384
 MAX_STEPS = 1000
+MAX_SHIFT = 100
 MAX_RANKS = 4096
 MAX_SEED = 2**63 - 1
 MAX_PROMPT_LENGTH = 1 << 16
-_HUB_ADAPTER = r"\w[\w.-]*/(?:[\w.-]+/.+\.safetensors|[\w.-]+(?<!\.safetensors))"
 # With fewer in a call, stages mostly wait for each other.
 _PICTURES_PER_STAGE = 4
 
@@ -94,47 +94,6 @@ class Split:
         return str(self) if self.ranks > 1 else "tensor=1"
 
 
-@dataclass(frozen=True)
-class AdapterChoice:
-    path: str
-    scale: float = 1.0
-
-    @classmethod
-    def parse(cls, value: Any) -> "AdapterChoice":
-        """From FILE, FILE:SCALE or a pair. FILE may be RUN@STEP. A colon that no number follows is the path's."""
-        if _is_pair(value):
-            path, scale = os.fspath(value[0]), float(value[1])
-        elif isinstance(value, str | os.PathLike):
-            path, scale = split_scale(os.fspath(value))
-        else:
-            raise InputError(f"the adapter {value!r} should be a path or a (path, scale) pair")
-        if not math.isfinite(scale):
-            raise InputError(f"the scale of the adapter {path} is {scale}; give a finite number")
-        path = os.path.expanduser(path)  # noqa: PTH111 - Path.expanduser raises on an unknown ~name
-        run, _, step = path.rpartition("@")
-        if run and not Path(path).exists() and Path(run).is_dir():
-            return cls(str(adapter_at(Path(run), step)), scale)
-        if not Path(path).exists():
-            if not re.fullmatch(_HUB_ADAPTER, path) or Path(path.partition("/")[0]).exists():
-                raise InputError(f"the adapter {path} does not exist; give FILE, FILE:SCALE or a Hub id")
-            return cls(path, scale)
-        return cls(str(Path(path)), scale)
-
-
-def _is_pair(value: Any) -> bool:
-    return isinstance(value, tuple | list) and len(value) == 2 and isinstance(value[1], int | float)
-
-
-def split_scale(text: str) -> tuple[str, float]:
-    path, colon, scale = text.rpartition(":")
-    if colon and not Path(text).exists():
-        try:
-            return path, float(scale)
-        except ValueError:
-            pass
-    return text, 1.0
-
-
 def _parse_embedding(value: Any) -> tuple[str, str]:
     """From FILE, FILE:WORD or a pair. The word is the file's name unless it is given, or the file holds one."""
     path, word = map(os.fspath, value) if isinstance(value, tuple | list) else (os.fspath(value), "")
@@ -188,6 +147,7 @@ class Prompt:
     inputs: InputFiles = InputFiles()
     strength: float | None = None
     scheduler: str | None = None
+    shift: float | None = None
 
     def __post_init__(self) -> None:
         if self.strength is not None and not 0 < self.strength <= 1:
@@ -255,6 +215,7 @@ class LoadOptions:
     step_cache: float | None = None
     fast: bool = False
     spacing: str | None = None
+    shift: float | None = None
     embeddings: tuple[tuple[str, str], ...] = ()
     """Each file, with its word."""
     clip_skip: int | None = None
@@ -274,7 +235,7 @@ class LoadOptions:
     ) -> "LoadOptions":
         if isinstance(lora, Mapping):
             lora = list(lora.items())
-        elif lora is not None and (_is_pair(lora) or not isinstance(lora, list | tuple)):
+        elif lora is not None and (is_pair(lora) or not isinstance(lora, list | tuple)):
             lora = [lora]
         if isinstance(cuts, str):
             cuts = [name.strip() for name in cuts.split(",")]
@@ -299,6 +260,8 @@ class LoadOptions:
         require_choice("prompt syntax", self.prompt_syntax, PROMPT_SYNTAXES)
         if self.spacing is not None:
             require_choice("spacing", self.spacing, SPACINGS)
+        if self.shift is not None and (type(self.shift) not in (int, float) or not 0.01 <= self.shift <= MAX_SHIFT):
+            raise InputError(f"--shift is {self.shift!r}; give a number from 0.01 to {MAX_SHIFT}, such as 3")
         if self.clip_skip is not None and (type(self.clip_skip) is not int or self.clip_skip < 1):
             raise InputError(
                 f"--clip-skip is {self.clip_skip!r}; give 1 for the last layer, 2 for the one before, and so on"

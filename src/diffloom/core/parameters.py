@@ -3,33 +3,14 @@
 import json
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import PurePath
 from typing import Any
 
+from diffloom.core.samplers import A1111_AUTOMATIC, SAMPLERS, SCHEDULES, parse_scheduler
 from diffloom.core.saved_adapters import adapter_name
 
-SAMPLERS = {
-    "DPM++ 2M": "dpmpp-2m",
-    "DPM++ 2M Karras": "dpmpp-2m-karras",
-    "DPM++ 2M SDE": "dpmpp-2m-sde",
-    "Euler a": "euler-a",
-    "Euler": "euler",
-    "LMS": "lms",
-    "Heun": "heun",
-    "LCM": "lcm",
-    "DDIM": "ddim",
-    "DDPM": "ddpm",
-    "PLMS": "pndm",
-    "UniPC": "unipc",
-}
-"""From A1111's names, our schedulers'."""
-_TITLES = {own: title for title, own in SAMPLERS.items()} | {
-    "DPMSolverMultistepScheduler": "DPM++ 2M",
-    "EulerAncestralDiscreteScheduler": "Euler a",
-    "EulerDiscreteScheduler": "Euler",
-    "FlowMatchEulerDiscreteScheduler": "Euler",
-    "PNDMScheduler": "PLMS",
-}
+_SETTING = re.compile(r'\s*(\w[\w /-]{1,100}):\s*("(?:\\.|[^\\"])*"|[^,]*)(?:,|$)')
 _HASH_LENGTH = 10  # What Civitai calls AutoV2.
 
 
@@ -45,19 +26,29 @@ def parameters_of(record: Mapping[str, Any]) -> str:
     )
     names = [re.sub(r'[<>:,"\s]', "_", adapter_name(each["path"])) for each in record.get("adapters", ())]
     for name, adapter in zip(names, record.get("adapters", ()), strict=True):
-        if not (is_marked and re.search(rf"<(lora|lyco):{re.escape(adapter_name(adapter['path']))}[:>]", prompt)):
-            prompt += f" <lora:{name}:{adapter['scale']:g}>"
+        if not (is_marked and adapter.get("in_prompt")):
+            scales = {"text": "{:g}:0", "denoiser": "0:{:g}"}.get(adapter.get("networks"), "{:g}").format(
+                adapter["scale"]
+            )
+            prompt += f" <lora:{name}:{scales}{':dyn={rank}'.format(**adapter) if 'rank' in adapter else ''}>"
     hashes = [
         f"{name}: {digest[:_HASH_LENGTH]}" for name, digest in zip(names, identities.get("adapters", ()), strict=False)
     ]
-    scheduler, has_two = record.get("scheduler") or "", record.get("true_cfg") is not None
-    sampler = _TITLES.get(scheduler) or re.sub("(Discrete|Multistep)?Scheduler$", "", scheduler)
+    scheduler, guidance = record.get("scheduler") or "", record.get("a1111", {"cfg_scale": record.get("guidance")})
+    sampler, schedule = parse_scheduler(scheduler)
+    # Without a schedule type, A1111 would give some samplers another than the model's.
+    plain = "Uniform" if sampler in A1111_AUTOMATIC else None
     values = {
         "Steps": record["steps"],
-        "Sampler": sampler.removesuffix(" Karras"),
-        "Schedule type": "Karras" * sampler.endswith(" Karras"),
-        "CFG scale": record.get("true_cfg" if has_two else "guidance"),
-        "Distilled CFG Scale": record.get("guidance") if has_two else None,
+        "Sampler": SAMPLERS.get(sampler) or re.sub("(Discrete|Multistep)?Scheduler$", "", scheduler),
+        "Schedule type": SCHEDULES[schedule]
+        if schedule
+        else "SGM Uniform"
+        if record.get("spacing") == "trailing"
+        else plain,
+        "CFG scale": guidance["cfg_scale"],
+        "Distilled CFG Scale": guidance.get("distilled_cfg_scale"),
+        "Shift": record.get("shift"),
         "Seed": record["seed"],
         "Size": f"{record['width']}x{record['height']}",
         "Model hash": identities.get("checkpoint", "")[:_HASH_LENGTH],
@@ -70,6 +61,23 @@ def parameters_of(record: Mapping[str, Any]) -> str:
     }
     last = ", ".join(f"{name}: {_quoted(str(value))}" for name, value in values.items() if value not in (None, ""))
     return "\n".join([prompt, *[f"Negative prompt: {negative}"] * bool(negative.strip()), last])
+
+
+def parse_parameters(text: str) -> dict[str, str]:
+    """Read such a text, whoever wrote it, into the keys that A1111's `png-info` answers with."""
+    prompts, _, last = text.strip().rpartition("\n")
+    if len(settings := _SETTING.findall(last)) < 3:
+        prompts, settings = text.strip(), []
+    prompt, _, negative = f"\n{prompts}".partition("\nNegative prompt:")
+    found = {"Prompt": prompt.strip(), "Negative prompt": negative.strip()}
+    for name, value in settings:
+        if sides := re.fullmatch(r"(\d+)x(\d+)", value):
+            found |= {f"{name}-1": sides[1], f"{name}-2": sides[2]}
+        else:
+            found[name] = value
+            with suppress(ValueError):
+                found[name] = json.loads(value) if value.startswith('"') else value
+    return found
 
 
 def _quoted(text: str) -> str:

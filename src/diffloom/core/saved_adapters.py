@@ -10,6 +10,7 @@ from typing import Any
 from diffloom.core.errors import InputError, some_of
 
 ADAPTER_NAME = "pytorch_lora_weights.safetensors"
+COMFYUI_NAME = "comfyui_lora_weights.safetensors"
 KEPT_FOLDER = "adapters"
 _SAVED = re.compile(rf"(.*/|)(?:{KEPT_FOLDER}/step-(\d+)\.safetensors|checkpoints/step-(\d+)/{ADAPTER_NAME})")
 
@@ -67,6 +68,6 @@ def adapter_name(place: str) -> str:
     path = Path(place)
     if saved := run_and_step(path):
         return f"{saved[0].resolve().name}-{saved[1]}"
-    if path.name in (ADAPTER_NAME, "adapter_model.safetensors"):
+    if path.name in (ADAPTER_NAME, COMFYUI_NAME, "adapter_model.safetensors"):
         path = path.parent
     return (path.resolve().name if path.name in ("", "..") else path.name).removesuffix(".safetensors")

@@ -8,8 +8,14 @@ from PIL import Image
 MAX_ASPECT = 4.0
 
 
-def bucket_of(width: int, height: int, resolution: int, stride: int) -> tuple[int, int]:
+def bucket_of(
+    width: int, height: int, resolution: int, stride: int, *, keeps_shape: bool = True, enlarges: bool = True
+) -> tuple[int, int]:
     """A width and height of about `resolution` squared pixels, in the picture's shape."""
+    if not keeps_shape:
+        width = height = min(width, height)
+    elif not enlarges and width * height <= resolution**2:
+        return max(1, width // stride) * stride, max(1, height // stride) * stride
     aspect = min(max(width, height) / min(width, height), MAX_ASPECT)
     short = max(1, round(resolution / math.sqrt(aspect) / stride))
     long = short if aspect == 1 else max(short, round((resolution / stride) ** 2 / short))

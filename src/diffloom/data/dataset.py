@@ -12,11 +12,12 @@ from PIL import Image
 
 from diffloom.core.errors import DiffloomError, InputError, some_of
 from diffloom.core.logs import log
-from diffloom.data import kohya
+from diffloom.data import subsets
 from diffloom.data.files import find_dataset, list_files
 from diffloom.data.images import BadImageError, checked_size, decode_image, have_one_shape
 from diffloom.data.layouts import MAX_CAPTION_BYTES, Entry, Findings, Reading, find_entries, find_images
 from diffloom.data.pairs import Partners, reference_folder
+from diffloom.data.trainer_files import is_dataset_file
 
 _IMAGES_AT_ONCE, _BYTES_AT_ONCE = 16, 64 << 20
 
@@ -42,6 +43,8 @@ class Sample:
     mask: "Sample | None" = None
     lines: tuple[str, ...] = ()
     """Those of the caption, if it had several."""
+    channel: str = "any"
+    """Of a mask, where its weights are: `red`, `alpha`, or `any` that it has."""
 
     @property
     def name(self) -> str:
@@ -60,7 +63,7 @@ class Sample:
 def scan_dataset(name: str, reading: Reading) -> tuple[list[Sample], Findings]:
     """Decode every image, and collect all that is wrong. A dataset without a usable image is refused."""
     findings, samples = Findings(), []
-    entries = (kohya.find_entries if kohya.is_dataset_file(name) else find_entries)(name, reading, findings)
+    entries = (subsets.find_entries if is_dataset_file(name) else find_entries)(name, reading, findings)
     if reading.references:
         entries = _with_references(entries, name, reading.references, findings)
     with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
@@ -159,6 +162,7 @@ def _check(entry: Entry, contents: list[bytes], reading: Reading) -> Sample | st
         return str(error)
     if mask and not have_one_shape(mask.size, sample.size):
         return "{} is {}x{}, but its mask is {}x{}".format(name, *sample.size, *mask.size)
+    mask = mask and replace(mask, channel=entry.mask_channel)
     return replace(
         sample, caption=caption, repeats=entry.repeats, reference=reference, mask=mask, lines=lines * (len(lines) > 1)
     )

@@ -21,7 +21,6 @@ FORMATS = {
 }
 # Pillow cannot read JPEG XL. Listing it gets such pictures reported, not passed over.
 SUFFIXES = frozenset([*(suffix for suffixes in FORMATS.values() for suffix in suffixes), ".jxl"])
-_WHITE = 250
 _LARGE_PIXELS = 32_000_000
 _ONE_LARGE_AT_A_TIME = threading.Lock()
 
@@ -59,6 +58,18 @@ def count_pixels(content: bytes) -> int:
         return image.width * image.height
 
 
+def text_in(content: bytes) -> dict[str, str]:
+    """Return the texts in a picture's header. A1111 keeps a JPEG's or WebP's `parameters` in the EXIF comment."""
+    with closing(_open(content)) as image:
+        texts = {str(key): value for key, value in image.info.items() if isinstance(value, str)}
+        with suppress(Exception):  # A damaged EXIF block holds no comment.
+            (exif := Image.Exif()).load(image.info["exif"])
+            comment = exif.get_ifd(ExifTags.IFD.Exif)[ExifTags.Base.UserComment]
+            encoding = "utf-16-be" if comment.startswith(b"UNICODE") else "utf-8"
+            texts.setdefault("parameters", comment[8:].decode(encoding))
+        return texts
+
+
 def _load(image: Image.Image) -> None:
     try:
         image.load()
@@ -85,34 +96,13 @@ def checked_size(content: bytes) -> tuple[int, int]:
 
 def decode_image(content: bytes, *, roughly: bool = False) -> Image.Image:
     """`roughly`, a JPEG may come at a fraction of its size, which is much faster."""
-    colours, opacity = _decode(content, roughly=roughly)
+    return on_white(*decode_layers(content, roughly=roughly))
+
+
+def on_white(colours: Image.Image, opacity: Image.Image | None) -> Image.Image:
     canvas = Image.new("RGB", colours.size, "white")
     canvas.paste(colours, mask=opacity)
     return canvas
-
-
-def decode_mask(content: bytes, *, finds_strokes: bool = True) -> Image.Image:
-    """White where it marks a picture: by brightness, or by transparency if it has any.
-
-    A hole that was erased is marked, as in ComfyUI. So are white strokes on nothing, as in A1111.
-    """
-    colours, opacity = _decode(content, is_mask=True)
-    grey = colours.convert("L")
-    if opacity is None or opacity.getextrema() == (255, 255):
-        return grey
-    visible = np.asarray(grey)[np.asarray(opacity) > 127]
-    return opacity if finds_strokes and visible.size and visible.min() >= _WHITE else ImageOps.invert(opacity)
-
-
-def has_hole(content: bytes) -> bool:
-    opacity = _decode(content, is_mask=True)[1]
-    return opacity is not None and any(opacity.histogram()[:128])
-
-
-def decode_weights(content: bytes) -> Image.Image:
-    """A dataset's mask. What is white counts, or of a cut-out, what is left."""
-    colours, opacity = _decode(content, is_mask=True)
-    return colours.convert("L") if opacity is None or opacity.getextrema() == (255, 255) else opacity
 
 
 def have_one_shape(first: tuple[int, int], second: tuple[int, int]) -> bool:
@@ -120,8 +110,10 @@ def have_one_shape(first: tuple[int, int], second: tuple[int, int]) -> bool:
     return abs(first[0] * second[1] / (first[1] * second[0]) - 1) <= 0.02
 
 
-def _decode(content: bytes, *, is_mask: bool = False, roughly: bool = False) -> tuple[Image.Image, Image.Image | None]:
-    """The colours, and the opacity if there is any. A mask's values are no colours, so its profile is ignored."""
+def decode_layers(
+    content: bytes, *, is_mask: bool = False, roughly: bool = False
+) -> tuple[Image.Image, Image.Image | None]:
+    """Return the colours, and the opacity unless every pixel is opaque. A mask's colour profile is ignored."""
     image = _open(content)
     if roughly:
         image.draft(None, (128, 128))
@@ -131,7 +123,7 @@ def _decode(content: bytes, *, is_mask: bool = False, roughly: bool = False) -> 
         ImageOps.exif_transpose(image, in_place=True)
     image = _to_eight_bits(image)
     opacity = image.convert("RGBA").getchannel("A") if image.has_transparency_data else None
-    return _to_srgb(image, profile), opacity
+    return _to_srgb(image, profile), opacity if opacity and opacity.getextrema() != (255, 255) else None
 
 
 def _to_eight_bits(image: Image.Image) -> Image.Image:

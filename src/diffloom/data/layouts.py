@@ -14,7 +14,7 @@ from diffloom.data import metadata, parquet
 from diffloom.data.columns import caption_column, caption_of
 from diffloom.data.files import File, find_dataset, list_files
 from diffloom.data.images import SUFFIXES, looks_like_image
-from diffloom.data.pairs import MASK_FOLDERS, MASK_NAME, Partners, reference_folder
+from diffloom.data.pairs import CONTROL_FOLDER, MASK_FOLDER, MASK_NAME, Partners, is_helper, reference_folder
 from diffloom.data.tables import column_name
 from diffloom.data.text import decode
 
@@ -35,10 +35,12 @@ class Reading:
     caption_column: str | None = None
     image_column: str | None = None
     regularisation: bool = False
-    """Of one of kohya's dataset files, read the regularisation images instead of the others."""
+    """Of another trainer's dataset file, read the regularisation images instead of the others."""
     references: str | None = None
     """A folder or a column."""
     masks: bool = False
+    ignored: tuple[str, ...] = ()
+    """Options in another trainer's dataset file."""
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,7 @@ class Entry:
     mask: File | parquet.Cell | None = None
     lines: tuple[str, ...] = ()
     """If they are not just the caption's."""
+    mask_channel: str = "any"
 
 
 @dataclass
@@ -85,7 +88,7 @@ def find_entries(dataset: str, reading: Reading, findings: Findings) -> Iterator
         stores = [file for file in files if _suffix(file) == ".parquet" and _holds_images(file, findings)]
         sheets = [file for file in files if metadata.is_metadata(file) and file not in stores]
         if configs := [file.name for file in files if _suffix(file) == ".toml" and "/" not in file.name]:
-            findings.notes.append(f"{some_of(configs)} is not read; if it is kohya's dataset file, give it as the data")
+            findings.notes.append(f"{some_of(configs)} is not read; give a trainer's dataset file as DATA")
     if folder := reference_folder(root, reading.references):  # Its pictures are paired later, by name.
         files = [file for file in files if not Path(file.path).resolve().is_relative_to(folder)]
         reading = replace(reading, references=None)
@@ -190,6 +193,10 @@ def _loose_entries(
         sheets, images, reading.caption_column, findings.problems, guess=guess, references=reading.references
     )
     named = find_masks(images, sidecars) - listed.captions.keys()
+    if helpers := _find_helpers(images, sidecars) - named - listed.captions.keys() - listed.companions:
+        names = some_of(sorted(file.name for file in helpers))
+        findings.notes.append(f"left out {len(helpers)} control picture(s), which are no training images: {names}")
+        images = [image for image in images if image not in helpers]
     others, masks = (named | listed.companions) - listed.captions.keys(), Partners(named, are_masks=True)
     if (
         unused := others
@@ -264,17 +271,31 @@ class Sidecars:
         return caption_of(values.get(caption_column(list(values), [], self._json_key, file.name) or ""))
 
 
+def _find_helpers(images: Sequence[File], sidecars: Sidecars) -> set[File]:
+    """Return the pictures that a trainer made, and those in a folder such as `control` that have an image's name."""
+    apart = {each for each in images if any(map(CONTROL_FOLDER.fullmatch, each.name.casefold().split("/")[:-1]))}
+    names = {posixpath.basename(_stem(each)).casefold() for each in images if each not in apart}
+
+    def is_named_after_one(image: File) -> bool:
+        name = posixpath.basename(_stem(image)).casefold()
+        return not sidecars.of(image) and bool({name, re.sub(r"_\d+$", "", name)} & names)
+
+    return {each for each in images if is_helper(each.name)} | set(filter(is_named_after_one, apart))
+
+
 def find_masks(images: Sequence[File], sidecars: Sidecars) -> set[File]:
     """Images that are named after another and have no caption. `gas_mask.jpg` alone is a photo."""
     stems = {_stem(image).casefold() for image in images}
 
     def in_mask_folder(stem: str) -> bool:
-        return any(folder in MASK_FOLDERS for folder in stem.split("/")[:-1])
+        return any(map(MASK_FOLDER.fullmatch, stem.split("/")[:-1]))
 
     names = {posixpath.basename(stem) for stem in stems if not in_mask_folder(stem)}
 
     def is_mask(stem: str) -> bool:
         base = match[1] if (match := MASK_NAME.fullmatch(stem)) else None
+        if is_helper(f"{stem}.png"):  # ai-toolkit keeps a.mask.webp beside a.depth.jpg.
+            return base is not None
         if in_mask_folder(stem):
             return posixpath.splitext(posixpath.basename(base or stem))[0] in names or posixpath.basename(stem) in names
         return base is not None and (

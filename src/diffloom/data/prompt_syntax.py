@@ -2,10 +2,9 @@
 
 import math
 import re
-from pathlib import Path
 
-from diffloom.core.errors import InputError, nearest
-from diffloom.core.options import AdapterChoice
+from diffloom.core.adapter_choice import AdapterChoice, Portion
+from diffloom.core.errors import InputError
 from diffloom.core.parameters import escaped
 
 BREAK = None
@@ -14,7 +13,8 @@ _MARK = re.compile(
     r"\\([\\()\[\]])|([(\[])|:\s*([+-]?(?:\d+\.?\d*|\.\d+))\s*\)|([)\]])|(\s*\bBREAK\b\s*)|([^\\()\[\]:B\s]+|.)",
     re.DOTALL,
 )
-_ADAPTER = re.compile(r"<(?:lora|lyco):([^:<>]+)(?::([^<>]*))?>")
+_ADAPTER = re.compile(r"<(lora|lyco|hypernet):([^<>]+)>")
+_ARGUMENTS = "te", "unet", "dyn"
 LOOKS_MARKED = re.compile(rf"\([^()]+:\s*[\d.]+\s*\)|\(\([^()]+\)\)|\bBREAK\b|{_ADAPTER.pattern}")
 """What is hardly ever meant as plain text."""
 _UNSUPPORTED = re.compile(r"(?<!\\)\[[^\[\]]*(?::\s*[\d.]+\s*|\|[^\[\]]*)\]")
@@ -67,36 +67,43 @@ def has_weights(prompt: str) -> bool:
     return any(part and part[1] != 1 for part in weighted_parts(prompt))
 
 
-def adapters_in(folder: str) -> dict[str, Path]:
-    """A name is that of a file, without its extension, or of a run, anywhere in the folder."""
-    files = sorted(Path(folder).rglob("*.safetensors"), key=lambda path: (len(path.parts), path), reverse=True)
-    runs = {path.parent.name: path.parent for path in Path(folder).glob("*/run.json")}
-    return runs | {path.stem: path for path in files}
+def adapter_marks(prompt: str) -> list[AdapterChoice]:
+    """List what the `<lora:…>` marks ask for, with names for paths. A mark with two scales gives two choices."""
+    return [choice for match in _ADAPTER.finditer(prompt) for choice in _choices_of(match)]
 
 
-def adapter_marks(prompt: str) -> list[tuple[str, float]]:
-    """The name and scale in each."""
-    found = []
-    for match in _ADAPTER.finditer(prompt):
-        try:
-            name, scale = match[1].strip(), float(match[2] or 1)
-        except ValueError:
-            scale = math.nan
-        if not math.isfinite(scale):
-            raise InputError(f"{match[0]} should have one scale, as in <lora:{match[1].strip()}:0.8>")
-        found.append((name, scale))
-    return found
+def _choices_of(mark: re.Match[str]) -> list[AdapterChoice]:
+    """A1111 takes the text encoders' scale, the denoiser's and a rank, in order or as `te=`, `unet=` and `dyn=`."""
+    if mark[1] not in ("lora", "lyco"):
+        raise InputError(f"{mark[0][:100]} names a hypernetwork, which diffloom cannot load; take it out of the prompt")
+    name, *words = map(str.strip, mark[2].split(":"))
+    positional = [word for word in words if "=" not in word]
+    given = dict(zip(_ARGUMENTS, positional, strict=False)) | {
+        key.strip(): value for key, equals, value in (word.partition("=") for word in words) if equals
+    }
+    if unknown := [f"{key}=" for key in given if key not in _ARGUMENTS] + positional[len(_ARGUMENTS) :]:
+        raise InputError(
+            f"{mark[0][:100]} has {unknown[0][:30]}, which only an extension of A1111 reads; use te, unet and dyn"
+        )
+    try:
+        text = float(given.get("te") or 1)
+        denoiser, rank = float(given.get("unet") or text), int(given["dyn"]) if given.get("dyn") else None
+        if not math.isfinite(text + denoiser) or (rank is not None and rank < 1):
+            raise ValueError
+    except ValueError:
+        raise InputError(
+            f"{mark[0][:100]} should have numbers after its name, as in <lora:ink:0.8> or <lora:ink:te=0.5:unet=1>"
+        ) from None
+    if text == denoiser:
+        return [AdapterChoice(name, text, Portion(None, rank), in_prompt=True)]
+    return [
+        AdapterChoice(name, text, Portion("text", rank), in_prompt=True),
+        AdapterChoice(name, denoiser, Portion("denoiser", rank), in_prompt=True),
+    ]
 
 
-def named_adapters(prompt: str, folder: str | None) -> tuple[AdapterChoice, ...]:
-    if not (marks := adapter_marks(prompt)):
-        return ()
-    if folder is None:
-        raise InputError(f"the prompt has <lora:{marks[0][0]}>; give the folder of adapters with --loras")
-    known = adapters_in(folder)
-    for name in (name for name, _ in marks if name not in known):
-        raise InputError(f"{folder} has no adapter {name!r}" + (f"; try {nearest(name, known)}" if known else ""))
-    return tuple(AdapterChoice(str(known[name]), scale) for name, scale in marks)
+def without_adapters(prompt: str) -> str:
+    return _ADAPTER.sub("", prompt).strip()
 
 
 def has_adapters(prompt: str) -> bool:

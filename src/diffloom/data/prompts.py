@@ -6,9 +6,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from diffloom.core.adapter_choice import AdapterChoice, split_scale
 from diffloom.core.errors import InputError, some_of
 from diffloom.core.logs import log
-from diffloom.core.options import AdapterChoice, InputFiles, Prompt, split_scale
+from diffloom.core.options import InputFiles, Prompt
 from diffloom.data import tables
 from diffloom.data.text import read_text
 

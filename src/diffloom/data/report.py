@@ -1,7 +1,7 @@
 """Showing a dataset as the trainer will see it."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,19 +9,20 @@ from PIL import Image, ImageOps
 
 from diffloom.core.errors import some_of
 from diffloom.core.storage import filling
-from diffloom.data.buckets import Crop, bucket_of
+from diffloom.data.buckets import Crop
 from diffloom.data.dataset import Sample
 from diffloom.data.duplicates import near_duplicates
 from diffloom.data.layouts import Findings
 
+Bucket = Callable[[int, int], tuple[int, int]]
 MOST_ON_SHEET = 96
 _CELL, _MOST_LINES = 224, 30
 
 
 def describe_dataset(
-    samples: Sequence[Sample], findings: Findings, resolution: int, stride: int, cut_off: dict[str, list[str]]
+    samples: Sequence[Sample], findings: Findings, resolution: int, bucket: Bucket, cut_off: dict[str, list[str]]
 ) -> dict[str, Any]:
-    buckets = [bucket_of(*sample.size, resolution, stride) for sample in samples]
+    buckets = [bucket(*sample.size) for sample in samples]
     sizes = zip(samples, buckets, strict=True)
     enlarged = [each.name for each, (width, height) in sizes if each.size[0] < width or each.size[1] < height]
     twins = defaultdict(list)
@@ -92,10 +93,10 @@ def export_samples(samples: Sequence[Sample], folder: Path) -> None:
             (partial / f"{number:05}.txt").write_text(sample.caption, encoding="utf-8")
 
 
-def crops_with_captions(samples: Sequence[Sample], resolution: int, stride: int) -> Iterator[tuple[Image.Image, str]]:
+def crops_with_captions(samples: Sequence[Sample], bucket: Bucket) -> Iterator[tuple[Image.Image, str]]:
     """Centre crops for a sheet. Of a large set, samples from all over it."""
     for sample in samples[:: -(-len(samples) // MOST_ON_SHEET)]:
-        size = bucket_of(*sample.size, resolution, stride)
+        size = bucket(*sample.size)
         crop = Crop.at(sample.size, size, 0.5, flip=False).of(sample.image())
         label = f"{sample.name[-20:]} {size[0]}x{size[1]}\n{sample.caption or '(no caption)'}"
         yield ImageOps.contain(crop, (_CELL, _CELL), Image.Resampling.LANCZOS), label

@@ -13,7 +13,7 @@ from diffloom.core.saved_adapters import adapter_name, is_run
 
 Picture = tuple[Path, dict[str, Any]]
 """A file and its record."""
-_NO_SETTINGS = "prompt", "seed", "version", "identities", "switched_adapters"
+_NO_SETTINGS = "prompt", "seed", "version", "identities", "switched_adapters", "a1111"
 
 
 @dataclass(frozen=True)

@@ -145,8 +145,6 @@ class Family(ABC):
     is_flow: ClassVar[bool] = False
     shifts_by_size: ClassVar[bool] = False
     """Whether the pipeline always hands its scheduler a shift, computed from the picture's size."""
-    gives_sigmas: ClassVar[bool] = False
-    """Whether it always hands it the noise levels too."""
     axes: ClassVar[tuple[str, ...]] = ("data", "cfg", "stages", "tensor")
     deep_layers_are_residual: ClassVar[bool] = True
     text_in_deep_layers: ClassVar[Literal["before", "after"] | None] = None
@@ -334,6 +332,17 @@ class Family(ABC):
         """The options that a model was made for, if it was distilled to a few steps."""
         return None
 
+    def adapter_settings(self, name: str) -> dict[str, Any]:
+        """Return the `Prompt` settings that a well-known few-step adapter needs, going by its file's name."""
+        return {}
+
+    def a1111_guidance(self, source: Source, sampling: Sampling) -> dict[str, float]:
+        """Return the guidance as A1111 counts it: `cfg_scale` is the second branch's, and 1 turns that off."""
+        if "true_cfg" in self.call_names:
+            return {"cfg_scale": max(1.0, sampling.true_cfg or 1), "distilled_cfg_scale": sampling.guidance}
+        is_on = self.runs_both_branches(source, sampling)
+        return {"cfg_scale": round(sampling.guidance + 1 - self.guidance_is_off_at, 6) if is_on else 1.0}
+
     def as_latents(self, sample: Tensor, rows: int, columns: int) -> Tensor:
         """What the pipeline hands its scheduler, laid out as `encode_image` returns it."""
         return sample
@@ -351,6 +360,10 @@ class Family(ABC):
     def architecture(self, source: Source) -> str:
         """Its name in an adapter's `modelspec.architecture`, as other trainers write it."""
         return self.title.replace(" ", "-")
+
+    def kohya_header(self, source: Source) -> dict[str, str]:
+        """Return the keys by which A1111 tells an adapter's family. It hides the adapters of any other."""
+        return {}
 
     @abstractmethod
     def encode_image(self, vae: Any, pixels: Tensor) -> tuple[Tensor, Tensor]:

@@ -51,6 +51,10 @@ class StableDiffusion(UNetFamily):
         is_v = source.config_of("scheduler").get("prediction_type") == "v_prediction"
         return "stable-diffusion-v2-" + ("768-v" if is_v else "512")
 
+    def kohya_header(self, source: Source) -> dict[str, str]:
+        version = {"v1": "sd_v1", "512": "sd_v2", "v": "sd_v2_v"}[self.architecture(source).rpartition("-")[2]]
+        return {"ss_base_model_version": version, "ss_v2": str(version != "sd_v1")}
+
     def recognises_adapter(self, shapes: Mapping[str, tuple[int, ...]]) -> bool:
         return is_unet_adapter(shapes) and context_width(shapes) in (768, 1024)
 

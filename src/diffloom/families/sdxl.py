@@ -87,6 +87,9 @@ class StableDiffusionXL(UNetFamily):
     def architecture(self, source: Source) -> str:
         return "stable-diffusion-xl-v1-base"
 
+    def kohya_header(self, source: Source) -> dict[str, str]:
+        return {"ss_base_model_version": "sdxl_base_v1-0", "ss_v2": "False"}
+
     def recognises_adapter(self, shapes: Mapping[str, tuple[int, ...]]) -> bool:
         is_deep = any("transformer_blocks_1_" in key for key in shapes)
         return is_unet_adapter(shapes) and (is_deep or context_width(shapes) == 2048)

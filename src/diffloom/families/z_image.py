@@ -1,7 +1,7 @@
 """Z-Image, base and Turbo."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, ClassVar
 
 import diffusers
@@ -22,14 +22,14 @@ from diffloom.families.encoders import posterior
 from diffloom.families.joint import PATCH, JointFamily, divide_joint_attention, unchanged
 from diffloom.families.joint_attention import JointAttention, as_real, bias_by_key, rope_of_complex
 from diffloom.families.language_models import chat_tokens, language_model
-from diffloom.families.original_layout import renamed_layers
+from diffloom.families.original_layout import denoiser_places, renamed_layers
 from diffloom.kernels.attention import Kernel
 from diffloom.split.group import Group
 from diffloom.split.sequence import DividedTokens
 from diffloom.split.stages import Layer
 from diffloom.split.tensor import TensorSharder, divide_feed_forward
 from diffloom.weights.adapters import OriginalNames
-from diffloom.weights.loose import LooseFile
+from diffloom.weights.loose import LooseFile, Place
 from diffloom.weights.source import Source
 
 _TOKEN_MULTIPLE = 32
@@ -110,7 +110,6 @@ class ZImage(JointFamily):
     text_encoders = (language_model(_encode, _states_of),)
     text_tokens = 128
     lora_targets = (*QKV, "to_out.0", "w1", "w2", "w3")
-    gives_sigmas = True
     conditions_on_host = ("mask",)
     text_in_deep_layers = "after"
     guidance_is_off_at = 0
@@ -120,6 +119,13 @@ class ZImage(JointFamily):
 
     def original_names(self, denoiser: Any) -> OriginalNames:
         return renamed_layers(denoiser, _ORIGINAL_ENDS, {name: (name, _ORIGINAL_BLOCK) for name in _LISTS})
+
+    def places(self, name: str, network: Any, keys: Collection[str]) -> dict[str, Place]:
+        if name != self.denoiser:
+            return super().places(name, network, keys)
+        # GGUF's converters drop the leading dimension of these.
+        reshaped = {each: each for each in ("x_pad_token", "cap_pad_token")}
+        return denoiser_places(network, self.original_names(network), keys, reshaped)
 
     def controlnet_config(self, denoiser: Mapping[str, Any], file: LooseFile) -> dict[str, Any] | None:
         """Its blocks are spread evenly. From version 2.1, it also controls the refiner with blocks of their own."""

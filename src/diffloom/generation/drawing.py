@@ -12,7 +12,7 @@ from PIL import Image
 from diffloom.core import calls
 from diffloom.core.errors import DiffloomError
 from diffloom.core.logs import log
-from diffloom.core.wrapping import is_wrapped, wrap
+from diffloom.core.wrapping import wrap
 from diffloom.families.base import Family, Sampling
 from diffloom.generation.inputs import InputPictures
 
@@ -48,7 +48,9 @@ def draw(
         and "generator" in inspect.signature(step).parameters
     ):
         wrap(pipeline.scheduler, "step", _step_with_calls_noise)
-    if not is_wrapped(pipeline.scheduler, "set_timesteps") and getattr(pipeline, family.denoiser).device.type == "cuda":
+    wrappers = getattr(pipeline.scheduler.set_timesteps, "wrappers", ())
+    is_on_host = any(getattr(each, "func", None) is _set_timesteps_on_host for each in wrappers)
+    if not is_on_host and getattr(pipeline, family.denoiser).device.type == "cuda":
         wrap(pipeline.scheduler, "set_timesteps", functools.partial(_set_timesteps_on_host, pipeline.scheduler))
     generators = [torch.Generator("cpu").manual_seed(seed) for seed in seeds]
     pictures = inputs.arguments(pipeline, family, sampling, len(seeds)) if inputs else {}

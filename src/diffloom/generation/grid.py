@@ -7,8 +7,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from diffloom.core.adapter_choice import AdapterChoice
 from diffloom.core.errors import InputError, require_choice
-from diffloom.core.options import AdapterChoice, LoadOptions, Prompt
+from diffloom.core.options import LoadOptions, Prompt
 from diffloom.core.saved_adapters import adapter_at, adapter_name, best_step, is_run, run_and_step, saved_adapters
 from diffloom.generation.request import Request
 
@@ -91,10 +92,11 @@ class Grid:
             ]
             seed = f" (seed {own[0]['seed']})" * all(axis.name != "seed" for axis in self.axes)
             title = [*[own[0]["prompt"] + seed] * (not row), *([] if row is None else [down[0].labels[row]])]
+            paths = [Path(each["path"]) for each in own]
             rows.append(
                 (
                     "\n".join(title),
-                    [(Path(each["path"]), label) for each, label in zip(own, across.labels, strict=True)],
+                    [(path, f"{label}\n{path.name}") for path, label in zip(paths, across.labels, strict=True)],
                 )
             )
         names = (folder / f"grid{f'-{number}' * (number > 1)}.png" for number in itertools.count(1))

@@ -3,17 +3,21 @@
 import hashlib
 import inspect
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from PIL import Image
 
 from diffloom.core.errors import InputError
 from diffloom.core.options import InputFiles
-from diffloom.data.images import BadImageError, decode_image, decode_mask, have_one_shape
+from diffloom.data.images import BadImageError, decode_image, decode_layers, have_one_shape, on_white
+from diffloom.data.masks import Mask, seen_mask
 from diffloom.families.base import Family, Sampling
 
+T = TypeVar("T")
+MaskReader = Callable[[bytes, Image.Image], Mask]
+"""Takes a mask's file and the picture that it is for."""
 _MOST_BYTES = 512 << 20
 
 
@@ -25,18 +29,22 @@ class InputPictures:
     controls: tuple[Image.Image, ...] = ()
     records: tuple[dict[str, str], ...] = field(default=(), compare=False)
     """Each file's role, path and hash."""
+    cutout: Image.Image | None = None
+    """The picture to inpaint with its transparency, if it has any. `image` shows it on white."""
+    mask_reading: str | None = None
+    """How a mask with transparency was understood, to tell the user."""
 
     @classmethod
     def read(
         cls,
         files: InputFiles,
         uploads: Mapping[str, bytes] | None = None,
-        read_mask: Callable[[bytes], Image.Image] = decode_mask,
+        read_mask: MaskReader = seen_mask,
     ) -> "InputPictures":
         """With `uploads`, the files' names are keys of that, and no file is opened."""
         records = []
 
-        def read(role: str, path: str, decode: Callable[[bytes], Image.Image] = decode_image) -> Image.Image:
+        def read(role: str, path: str, decode: Callable[[bytes], T]) -> T:
             content = _content_of(role, Path(path)) if uploads is None else uploads[path]
             records.append({"role": role, "path": path, "sha256": hashlib.sha256(content).hexdigest()})
             try:
@@ -44,36 +52,35 @@ class InputPictures:
             except BadImageError as error:
                 raise InputError(f"the {path if uploads else f'{role} {path}'} {error}") from None
 
-        image = read("image", files.image) if files.image else None
-        mask = read("mask", files.mask, read_mask) if files.mask else None
-        if image and mask:
-            check_mask(mask, image, str(files.mask))
-        references = tuple(read("reference", path) for path in files.references)
-        controls = tuple(read("control", path) for path in files.controls)
-        return cls(image, mask, references, controls, tuple(records))
+        image = mask = cutout = reading = None
+        if files.image:
+            colours, opacity = read("image", files.image, decode_layers)
+            image = picture = on_white(colours, opacity) if opacity else colours
+        if image and files.mask:
+            marked = read("mask", files.mask, lambda content: read_mask(content, picture))
+            check_mask(mask := marked.image, image, files.mask)
+            cutout = opacity and Image.merge("RGBA", (*colours.split(), opacity))
+            reading = marked.reading and f"the {files.mask if uploads else f'mask {files.mask}'} {marked.reading}"
+        references = tuple(read("reference", path, decode_image) for path in files.references)
+        controls = tuple(read("control", path, decode_image) for path in files.controls)
+        return cls(image, mask, references, controls, tuple(records), cutout, reading)
 
     @property
     def task(self) -> str:
         return "edit" if self.references else "inpaint" if self.mask else "redraw" if self.image else "text"
-
-    def fitted(self, sampling: Sampling) -> "InputPictures":
-        """Without the pixels that will not be used, for a picture that has to wait."""
-        size = sampling.width, sampling.height
-        image = _resized(self.image, size) if self.image and not self.mask else self.image
-        return replace(self, image=image, controls=tuple(_resized(each, size) for each in self.controls))
 
     def arguments(self, pipeline: Any, family: Family, sampling: Sampling, rows: int) -> dict[str, Any]:
         """Each row gets its own copy where encoding a picture draws from the row's generator."""
         size, taken = (sampling.width, sampling.height), inspect.signature(pipeline.__call__).parameters
         found: dict[str, Any] = {}
         if self.image:
-            found["image"] = [_resized(self.image, size)] * rows
+            found["image"] = [resized(self.image, size)] * rows
         if self.mask:
-            found["mask_image"] = [_resized(self.mask, size)] * rows
+            found["mask_image"] = [resized(self.mask, size)] * rows
         if self.references:
             found["image"] = list(self.references) * (rows if family.most_references == 1 else 1)
         by_network: dict[str, Any] = {
-            "control_image" if "control_image" in taken else "image": [_resized(each, size) for each in self.controls],
+            "control_image" if "control_image" in taken else "image": [resized(each, size) for each in self.controls],
             "controlnet_conditioning_scale": sampling.control_scales,
             "control_mode": sampling.control_modes,
         }
@@ -86,7 +93,12 @@ class InputPictures:
         size = self.image.size if at_own_size else drawn.size
         # Unlike Lanczos, this does not ring, which would reach beyond the mask.
         mask = self.mask.resize(size, Image.Resampling.BOX)
-        return Image.composite(_resized(drawn, size), _resized(self.image, size), mask)
+        original = resized(self.cutout or self.image, size)
+        drawn = resized(drawn, size).convert(original.mode)
+        if self.cutout:  # Where the mask is grey, the hidden colours of transparent pixels must not show.
+            blended = Image.composite(drawn.convert("RGBa"), original.convert("RGBa"), mask).convert("RGBA")
+            return Image.composite(blended, original, mask.point(lambda value: 255 * (value > 0)))
+        return Image.composite(drawn, original, mask)
 
 
 def check_mask(mask: Image.Image, image: Image.Image, name: str) -> None:
@@ -111,5 +123,5 @@ def _content_of(role: str, path: Path) -> bytes:
     return content
 
 
-def _resized(picture: Image.Image, size: tuple[int, int]) -> Image.Image:
+def resized(picture: Image.Image, size: tuple[int, int]) -> Image.Image:
     return picture.resize(size, Image.Resampling.LANCZOS)

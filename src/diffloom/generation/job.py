@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from diffloom.assembly.pipeline import Assembly
-from diffloom.assembly.schedulers import make_scheduler
 from diffloom.assembly.switching import load_by_prompt
 from diffloom.core.device import dtype_name
 from diffloom.core.logs import log, progress_bar, quiet_libraries
@@ -41,12 +40,11 @@ def generate(
     started, world = time.perf_counter(), join(options.torch_device, options.timeout)
     seed = world.ranks.from_first(secrets.randbelow(2**32) if request.seed is None else request.seed)
     options, request = settle_adapters(options, grid.expand(request, seed) if grid else request)
-    pictures = request.pictures(seed)
     with world.ranks.refusing_together():
         if world.is_main:
             require_writable_folder(Path(output))
     assembly, samplings, plans = assemble(choice, options, world, {}, request)
-    assembly.is_brief, identities = True, Identities(assembly)
+    assembly.is_brief, identities, pictures = True, Identities(assembly), plans.request.pictures(seed)
     if like and world.is_main:
         like.warn_of_changes(identities.with_names(pictures[0]))
     ranks = "not split" if assembly.split.ranks == 1 else f"split {assembly.split}"
@@ -98,15 +96,14 @@ def _draw_all(
                 sampling, runs, inputs = samplings[kind_of(batch[0])], compiled and compiled.runs, read(batch[0].inputs)
                 seeds, prompts = [each.seed or 0 for each in batch], [each.text for each in batch]
                 adapters = _switch_to(pipeline := pipelines[sampling.task], batch)
-                if name := batch[0].scheduler:
-                    pipeline.scheduler = make_scheduler(assembly.model, name, assembly.options.spacing)
+                pipeline.scheduler = assembly.scheduler(batch[0].scheduler, batch[0].shift)
                 with ahead.texts_of(pipeline, own, index):
                     images = draw(pipeline, family, sampling, seeds, advance, adapters, inputs, prompt=prompts)
                 was_compiled = any(assembly.mesh.replica.from_all(compiled and compiled.runs != runs))
                 settings = settings_of(assembly, sampling, was_compiled=was_compiled)
                 for prompt, drawn in zip(batch, images, strict=True):
                     image = inputs.restore(drawn, at_own_size=prompt.size is None)
-                    record = record_of(assembly, prompt, sampling, inputs, image.size)
+                    record = record_of(assembly, prompt, sampling, inputs.records, image.size)
                     pngs.append((record, encode_png(image, settings | record | {"identities": identities.of(prompt)})))
             if assembly.mesh.leads:
                 for record, png in itertools.chain.from_iterable(replicas.from_all(pngs)):

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,14 +11,16 @@ from typing import Any
 from diffloom.core.errors import InputError
 from diffloom.core.logs import log
 from diffloom.core.pictures import RECORD_VERSION, changed_files, read_record
-from diffloom.core.saved_adapters import adapter_name
+from diffloom.core.saved_adapters import ADAPTER_NAME, adapter_name, is_run, saved_adapters
+from diffloom.core.storage import remembered_sha256
+from diffloom.data.adapter_folder import AdapterFolder, UnknownAdapterError
 from diffloom.data.prompt_syntax import adapter_marks
 
 # The device, split and engine belong to a machine, and change a picture by rounding only.
 _SAME_NAMES = (
     *("model", "revision", "variant", "base", "vae", "dtype", "quantize", "quantize_text", "step_cache", "vae_tiling"),
     *("seed", "negative", "steps", "guidance", "true_cfg", "guidance_rescale", "strength"),
-    *("scheduler", "spacing", "clip_skip", "prompt_syntax"),
+    *("scheduler", "spacing", "shift", "clip_skip", "prompt_syntax"),
 )
 _OF_ONE_MODEL = "revision", "variant", "base"
 _INPUTS = "image", "mask", "reference", "control"
@@ -61,7 +64,7 @@ class Likeness:
             paths = [each["path"] for each in record.get("inputs", ()) if each["role"] == role]
             found[role] = paths if role in ("reference", "control") else next(iter(paths), None)
         varies_adapter = any(word.partition("=")[0].strip() == "lora" for word in given.get("vary", ()))
-        found |= self._adapters() | ({"lora": []} if varies_adapter else {})
+        found |= self._adapters(given) | ({"lora": []} if varies_adapter else {})
         found |= {} if "prompt_file" in given else {"prompts": [record["prompt"]]}
         if given.get("model", found["model"]) != found["model"]:
             found |= dict.fromkeys(_OF_ONE_MODEL)
@@ -71,21 +74,51 @@ class Likeness:
             name: value for name, value in found.items() if value is not None and value is not False and value != []
         }
 
-    def _adapters(self) -> dict[str, Any]:
+    def _adapters(self, given: Mapping[str, Any]) -> dict[str, Any]:
         record = self.record
         if step := record.get("training_step"):
             return {
                 "lora": [f"{os.path.normpath(Path(self.path, '..', '..'))}@{step}"] * bool(record.get("adapters", True))
             }
-        # Those that the prompt names would otherwise count twice.
-        marked = dict(adapter_marks(record["prompt"])) if record.get("prompt_syntax") == "a1111" else {}
-        adapters = record.get("adapters", ())
-        named = [each for each in adapters if {adapter_name(each["path"]), Path(each["path"]).stem} & marked.keys()]
-        folders = [Path(os.path.expanduser(each["path"])).parent for each in named]  # noqa: PTH111
-        return {
-            "lora": [f"{each['path']}:{each['scale']}" for each in adapters if each not in named],
-            "loras": os.path.commonpath(folders) or "." if folders else None,
-        }
+        marks = adapter_marks(record["prompt"]) if record.get("prompt_syntax") == "a1111" else ()
+        marked, adapters = {mark.path for mark in marks}, record.get("adapters", ())
+        # Those that the prompt names would otherwise count twice. Older records do not say which they are.
+        named = [
+            each
+            for each in adapters
+            if each.get("in_prompt") or (marked & {adapter_name(each["path"]), Path(each["path"]).stem})
+        ]
+        named = named if marks else []
+        if any(each.keys() & {"networks", "rank"} for each in adapters if each not in named):
+            raise InputError(f"{self.path} used only part of an adapter; give its mark in an a1111 prompt")
+        digests = dict(enumerate(record.get("identities", {}).get("adapters", ())))
+        chosen = [
+            f"{self._file_of(each['path'], digests.get(index), given)}:{each['scale']}"
+            for index, each in enumerate(adapters)
+            if each not in named and "lora" not in given
+        ]
+        paths = [Path(os.path.expanduser(each["path"])) for each in named]  # noqa: PTH111
+        folders = [path.parents[_depth(path, marked)] for path in paths if path.exists()]
+        return {"lora": chosen, "loras": os.path.commonpath(folders) or "." if folders else None}
+
+    def _file_of(self, recorded: str, digest: str | None, given: Mapping[str, Any]) -> str:
+        """Find the adapter that a record names. A server records only its name, and a run may have gone on since."""
+        if given.get("model", "").startswith(("http://", "https://")):
+            return recorded
+        path = Path(os.path.expanduser(recorded))  # noqa: PTH111
+        if not path.exists() and given.get("loras"):
+            with suppress(UnknownAdapterError):  # It may be a Hub id.
+                path = AdapterFolder(given["loras"]).find(recorded)[1]
+        if not path.exists() and "/" not in recorded:
+            raise InputError(
+                f"{self.path} was drawn with the adapter {recorded!r}; give a folder that has it with --loras"
+            )
+        if run := next(filter(is_run, (path, path.parent, path.parent.parent)), None):
+            saved = [path / ADAPTER_NAME if path.is_dir() else path, *reversed(saved_adapters(run).values())]
+            same = (each for each in saved if each.is_file() and remembered_sha256(each) == digest)
+            if (found := next(same, saved[0])) != saved[0]:
+                return str(found)
+        return str(path) if path.exists() else recorded
 
     def switched_adapters(self, given: Collection[str]) -> int | None:
         """How many of the last `--lora`s were beside the layers, which rounds otherwise than folding them in."""
@@ -95,3 +128,9 @@ class Likeness:
     def warn_of_changes(self, record: Mapping[str, Any]) -> None:
         for change in changed_files(self.record, record):
             log.warning("%s has changed since %s was drawn, so this picture will differ", change, self.path)
+
+
+def _depth(path: Path, marked: Collection[str]) -> int:
+    """Count the folders in the name by which a prompt chose this file, such as one in `faces/ink`."""
+    place = path.as_posix().removesuffix(".safetensors")
+    return max((name.count("/") for name in marked if place.endswith(f"/{name}")), default=0)

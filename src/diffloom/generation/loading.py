@@ -6,13 +6,13 @@ from typing import Any
 
 from diffloom.assembly.model import Model
 from diffloom.assembly.pipeline import Assembly
-from diffloom.assembly.schedulers import check_steps, make_scheduler
+from diffloom.assembly.schedulers import check_steps
 from diffloom.assembly.validation import check_sampling, for_device
 from diffloom.core.device import choose_dtype, dtype_name, quantized_products
 from diffloom.core.errors import InputError
 from diffloom.core.options import LoadOptions, ModelChoice, Split
 from diffloom.generation.plans import Plans
-from diffloom.generation.prompts import check_prompts
+from diffloom.generation.prompts import check_prompts, follow_adapters
 from diffloom.generation.request import Request
 from diffloom.generation.sampling import samplings_of
 from diffloom.generation.start import settle_split
@@ -45,6 +45,8 @@ def assemble(
         model = Model.open(choice, components, variants=variants, adapters=options.adapters)
         if request:
             model.require_complete()
+        if "scheduler" not in components:
+            options, request = follow_adapters(model, options, request)
         samplings = samplings_of(model, request) if request and not is_server else {}
     plans = Plans(model, options, world, components, request, list(samplings.values()), is_server=is_server)
     planned = None
@@ -65,8 +67,8 @@ def assemble(
         with world.ranks.refusing_together():
             check_prompts(model, options, request, assembly.ready)
             assembly.check_switchable(dict.fromkeys(each for prompt in request.prompts for each in prompt.adapters))
-    for name, steps in dict.fromkeys((kind[-1], sampling.steps) for kind, sampling in samplings.items()):
-        check_steps(model, make_scheduler(model, name, options.spacing) if name else assembly.ready["scheduler"], steps)
+    for name, shift, steps in dict.fromkeys((*kind[-2:], sampling.steps) for kind, sampling in samplings.items()):
+        check_steps(model, assembly.scheduler(name, shift), steps)
     if planned or plans.are_needed_for(assembly):
         assembly.follow(*planned or plans.choose(split))
     return assembly, samplings, plans

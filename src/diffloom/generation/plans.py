@@ -127,9 +127,15 @@ class Plans:
         is_server: bool,
     ) -> None:
         self._model, self._options, self._world, self._given = model, options, world, given
-        self._request, self._samplings, self._is_server = request, samplings, is_server
+        self._samplings, self._is_server, self._request = samplings, is_server, request
         self.hardware = Hardware.of_ranks(world, options.dtype, options.max_memory)
         limit_cache(world.device, options.max_memory)
+
+    @property
+    def request(self) -> Request:
+        """The job's request, with the settings that its adapters need."""
+        assert self._request
+        return self._request
 
     @functools.cached_property
     def _profile(self) -> ModelProfile:

@@ -1,16 +1,21 @@
 """Checking a request's prompts against the model, before any weight is read."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 from diffloom.assembly.a1111 import windows_of
 from diffloom.assembly.model import Model
+from diffloom.core.adapter_choice import AdapterChoice
 from diffloom.core.errors import some_of
 from diffloom.core.logs import log
-from diffloom.core.options import LoadOptions
-from diffloom.data.prompt_syntax import LOOKS_MARKED, named_adapters, weighted_parts
+from diffloom.core.options import LoadOptions, Prompt
+from diffloom.core.saved_adapters import adapter_name
+from diffloom.data.adapter_folder import named_adapters
+from diffloom.data.prompt_syntax import LOOKS_MARKED, weighted_parts
 from diffloom.generation.request import Request
+
+T = TypeVar("T", Prompt, Request, LoadOptions)
 
 
 def settle_adapters(options: LoadOptions, request: Request) -> tuple[LoadOptions, Request]:
@@ -22,6 +27,35 @@ def settle_adapters(options: LoadOptions, request: Request) -> tuple[LoadOptions
         options = replace(options, adapters=options.adapters + prompts[0].adapters)
         prompts = [replace(each, adapters=()) for each in prompts]
     return options, replace(request, prompts=prompts)
+
+
+def needed_settings(model: Model, adapters: Iterable[str]) -> dict[str, Any]:
+    """Return the settings that the adapters at these paths are known to need."""
+    return {key: each for path in adapters for key, each in model.family.adapter_settings(adapter_name(path)).items()}
+
+
+def follow_adapters(model: Model, options: LoadOptions, request: Request | None) -> tuple[LoadOptions, Request | None]:
+    """Fill in what few-step adapters need, wherever the user has not chosen."""
+    used: dict[str, Any] = {}
+
+    def filled(owner: T, adapters: Iterable[AdapterChoice], *others: Any) -> T:
+        needed = needed_settings(model, (each.path for each in adapters if each.scale))
+        unset = {
+            key: value
+            for key, value in needed.items()
+            if hasattr(owner, key) and all(getattr(each, key, None) is None for each in (owner, *others))
+        }
+        used.update(unset)
+        return replace(owner, **unset)
+
+    if request:
+        prompts = [filled(each, each.adapters, request, options) if each.adapters else each for each in request.prompts]
+        request = filled(replace(request, prompts=prompts), options.adapters)
+    options = filled(options, options.adapters)
+    if used:
+        flags = " ".join(f"--{key} {value:g}" for key, value in used.items())
+        log.info("going by its name, an adapter was made for %s, so that is used", flags)
+    return options, request
 
 
 def check_prompts(model: Model, options: LoadOptions, request: Request, tokenizers: Mapping[str, Any]) -> None:

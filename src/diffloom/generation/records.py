@@ -1,13 +1,15 @@
 """What a PNG and a job's result say of how a picture was made."""
 
 import functools
+from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
 from diffloom.assembly.pipeline import Assembly
+from diffloom.core.adapter_choice import AdapterChoice
 from diffloom.core.device import dtype_name
 from diffloom.core.hub import local_model
-from diffloom.core.options import AdapterChoice, Prompt
+from diffloom.core.options import Prompt
 from diffloom.core.storage import key_of, remembered_sha256, sampled_sha256
 from diffloom.families.base import Sampling
 from diffloom.generation.inputs import InputPictures
@@ -24,6 +26,7 @@ _RECORDED_OPTIONS = (
     "attention_backend",
     "step_cache",
     "spacing",
+    "shift",
     "clip_skip",
     "prompt_syntax",
     "embeddings",
@@ -31,17 +34,18 @@ _RECORDED_OPTIONS = (
 
 
 def record_of(
-    assembly: Assembly, prompt: Prompt, sampling: Sampling, inputs: InputPictures, size: tuple[int, int]
+    assembly: Assembly, prompt: Prompt, sampling: Sampling, inputs: Sequence[dict[str, str]], size: tuple[int, int]
 ) -> dict[str, Any]:
     """What may differ between the pictures of a job."""
     record: dict[str, Any] = {"prompt": prompt.text, "seed": prompt.seed, "negative": sampling.negative}
     record |= {"width": size[0], "height": size[1], "steps": sampling.steps, "guidance": sampling.guidance}
-    record["adapters"] = [asdict(each) for each in (*assembly.options.adapters, *prompt.adapters)]
+    record["adapters"] = [each.recorded for each in (*assembly.options.adapters, *prompt.adapters)]
     record |= {"switched_adapters": len(prompt.adapters)} if prompt.adapters else {}
     record |= {"scheduler": prompt.scheduler} if prompt.scheduler else {}
-    if inputs.records:
+    record |= {"shift": prompt.shift} if prompt.shift else {}
+    if inputs:
         record |= {name: getattr(sampling, name) for name in ("task", "strength", "control_scales", "control_modes")}
-        record |= {"inputs": inputs.records, "asked_size": prompt.size}
+        record |= {"inputs": inputs, "asked_size": prompt.size}
     return record
 
 
@@ -63,7 +67,7 @@ class Identities:
         """The part of a picture's record that is about files, before it is drawn."""
         choice, inputs = self._assembly.model.source.choice, InputPictures.read(prompt.inputs).records
         names = {"model": choice.name, "vae": choice.vae, "parts": dict(choice.parts), "inputs": inputs}
-        return names | {"adapters": list(map(asdict, self._adapters(prompt))), "identities": self.of(prompt)}
+        return names | {"adapters": [each.recorded for each in self._adapters(prompt)], "identities": self.of(prompt)}
 
 
 def _model_identities(assembly: Assembly) -> dict[str, Any]:
@@ -85,8 +89,9 @@ def settings_of(assembly: Assembly, sampling: Sampling, *, was_compiled: bool) -
     return {
         "model": choice.pop("name"),
         **choice | {"parts": dict(choice["parts"])},
-        "adapters": [asdict(adapter) for adapter in assembly.options.adapters],
+        "adapters": [adapter.recorded for adapter in assembly.options.adapters],
         **{name: getattr(sampling, name) for name in ("steps", "guidance", "true_cfg", "guidance_rescale")},
+        "a1111": assembly.model.family.a1111_guidance(assembly.model.source, sampling),
         "scheduler": assembly.options.scheduler or type(assembly.ready["scheduler"]).__name__,
         "dtype": dtype_name(assembly.dtype),
         "device": assembly.world.device.type,

@@ -15,8 +15,8 @@ from diffloom.generation.request import Request
 
 _SMALLEST_REFERENCE, _LONGEST_REFERENCE = 64, 8
 
-Kind = tuple[str | None, str | None, int | None, float | None, float | None, InputFiles, str | None]
-"""The size, negative prompt, steps, guidance, strength, inputs and scheduler, which the pictures of one batch share."""
+Kind = tuple[str | None, str | None, int | None, float | None, float | None, InputFiles, str | None, float | None]
+"""What the pictures of one batch share: size, negative prompt, steps, guidance, strength, inputs, scheduler, shift."""
 
 
 def kind_of(picture: Prompt) -> Kind:
@@ -28,13 +28,19 @@ def kind_of(picture: Prompt) -> Kind:
         picture.strength,
         picture.inputs,
         picture.scheduler,
+        picture.shift,
     )
 
 
 def samplings_of(model: Model, request: Request) -> dict[Kind, Sampling]:
     """The settings for each kind of picture, with the pipeline's defaults where the request is silent."""
     family, prompts = model.family, {kind_of(each): each for each in map(request.complete, request.prompts)}
-    found = {kind: sampling_of(model, request, each, InputPictures.read(each.inputs)) for kind, each in prompts.items()}
+    found, readings = {}, []
+    for kind, prompt in prompts.items():
+        found[kind] = sampling_of(model, request, prompt, pictures := InputPictures.read(prompt.inputs))
+        readings.append(pictures.mask_reading)
+    for reading in filter(None, dict.fromkeys(readings)):
+        log.info("%s", reading)
     if any(each.negative and not family.runs_both_branches(model.source, each) for each in found.values()):
         log.warning(
             "the negative prompt has no effect without guidance; use --guidance above %g, on an undistilled model",

@@ -1,34 +1,70 @@
 """The adapters that requests can name, and those of them that are on the device."""
 
+import functools
 import itertools
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from safetensors import SafetensorError
 
 from diffloom.assembly.switching import AdapterLoader
+from diffloom.core.adapter_choice import AdapterChoice
 from diffloom.core.errors import InputError
-from diffloom.core.options import AdapterChoice
+from diffloom.core.logs import log
 from diffloom.core.storage import remembered_sha256
-from diffloom.data.prompt_syntax import adapters_in
+from diffloom.data.adapter_folder import AdapterFolder, UnknownAdapterError
 from diffloom.serving.messages import AdapterFile
 from diffloom.split.group import Group
-from diffloom.weights.adapters import adapter_file, read_adapter
+from diffloom.weights.adapters import AdapterTarget, adapter_file, check_header, read_adapter
 
 
-def list_adapters(folder: str | None) -> dict[str, AdapterFile]:
-    """What the folder holds now: files, and runs that have finished, without their checkpoints."""
-    found, known = {}, adapters_in(folder) if folder else {}
-    runs = {path for path in known.values() if path.is_dir()}
-    for name, path in sorted(known.items()):
-        parts = path.relative_to(folder or "").parts
-        # A name with bytes that are no text could not be sent as JSON.
-        if runs.isdisjoint(path.parents) and name.isprintable() and not any(each.startswith(".") for each in parts):
-            with suppress(InputError, OSError):
-                status = (file := adapter_file(str(path))).stat()
-                found[name] = AdapterFile(name, str(file), (status.st_size, status.st_mtime_ns))
-    return found
+class AdapterCatalogue:
+    """The adapters in `--loras` that this model can use, judged by their headers."""
+
+    def __init__(self, folder: str | None, target: AdapterTarget) -> None:
+        self._folder, self._target = folder, target
+        self._objection = functools.lru_cache(1 << 16)(self._find_objection)
+
+    def names(self) -> list[str]:
+        found = []
+        for name, path in AdapterFolder(self._folder).listed().items() if self._folder else ():
+            with suppress(InputError):
+                found.append(self._usable(name, path).name)
+        return found
+
+    def find(self, names: Sequence[str]) -> list[AdapterFile]:
+        if not names:
+            return []
+        if not self._folder:
+            raise UnknownAdapterError(f"there is no adapter {names[0][:100]!r}; the server was started without --loras")
+        folder = AdapterFolder(self._folder)
+        found = {name: self._usable(*folder.find(name)) for name in dict.fromkeys(names)}
+        return [found[name] for name in names]
+
+    def _usable(self, name: str, path: Path) -> AdapterFile:
+        try:
+            status = (file := adapter_file(str(path))).stat()
+        except (InputError, OSError):
+            reason = "its run has not finished" if path.is_dir() else "its file is gone"
+            raise UnknownAdapterError(f"there is no adapter {name!r}: {reason}") from None
+        found = AdapterFile(name, str(file), (status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino))
+        if objection := self._objection(found):
+            raise InputError(objection)
+        return found
+
+    def _find_objection(self, file: AdapterFile) -> str | None:
+        try:
+            check_header(Path(file.path), self._target)
+        except (InputError, OSError) as error:
+            log.warning("an adapter is not offered: %s", error)
+            return _for_client(error, file)
+        return None
+
+
+def _for_client(error: Exception, file: AdapterFile) -> str:
+    message = str(error).replace(file.path, repr(file.name)).replace(str(Path(file.path).parent), "")
+    return message if file.name in message else f"the adapter {file.name!r} cannot be used: {message}"
 
 
 class ResidentAdapters:
@@ -55,10 +91,7 @@ class ResidentAdapters:
                 self._add(name, file, in_use)
         except InputError as error:
             self._delete(name)
-            message = str(error).replace(file.path, repr(file.name)).replace(str(Path(file.path).parent), "")
-            raise InputError(
-                message if file.name in message else f"the adapter {file.name!r} cannot be used: {message}"
-            ) from None
+            raise InputError(_for_client(error, file)) from None
         return name
 
     def _add(self, name: str, file: AdapterFile, in_use: Collection[AdapterFile]) -> None:
@@ -67,7 +100,7 @@ class ResidentAdapters:
         if not Path(file.path).is_file():
             raise InputError("its file is gone, or is not on every machine")
         try:
-            adapter = read_adapter(AdapterChoice(file.path), self._loader.target)
+            adapter = read_adapter(AdapterChoice(file.path, portion=file.portion), self._loader.target)
             self.digests[name] = remembered_sha256(Path(file.path))
             self._loader.add(name, adapter)
         except (OSError, RuntimeError, ValueError, MemoryError, SafetensorError) as error:

@@ -15,7 +15,8 @@ import httpx
 from PIL import Image
 
 from diffloom.core.errors import DiffloomError, InputError
-from diffloom.core.options import LoadOptions, Prompt
+from diffloom.core.logs import log
+from diffloom.core.options import InputFiles, LoadOptions, Prompt
 from diffloom.core.pictures import RECORD_KEY, PictureFolder, encode_png
 from diffloom.core.storage import require_writable_folder
 from diffloom.generation.grid import Grid
@@ -44,7 +45,7 @@ def generate(address: str, options: LoadOptions, request: Request, output: str, 
     require_writable_folder(Path(output))
     seed = secrets.randbelow(2**32) if request.seed is None else request.seed
     pictures = (grid.expand(request, seed) if grid else request).pictures(seed)
-    shared: dict[str, Any] = {"true_cfg_scale": request.true_cfg}
+    shared: dict[str, Any] = {"true_cfg_scale": request.true_cfg, "shift": options.shift}
     shared |= {"guidance_rescale": request.guidance_rescale, "prompt_syntax": options.prompt_syntax}
     shared |= {"control_scale": list(request.control_scales), "control_mode": list(request.control_modes)}
     folder, written, settings, at_once = PictureFolder(Path(output)), [], {}, request.batch_size or _AT_ONCE
@@ -97,8 +98,8 @@ def _draw(client: httpx.Client, prompt: Prompt, shared: dict[str, Any]) -> tuple
     if inputs.image or inputs.references:
         fields |= {"lora": json.dumps(fields["lora"]), "task": "edit" if inputs.references else "redraw"}
         uploads = [
-            ("mask", _plain_mask(path, content)) if role == "mask" else ("image", content)
-            for role, path, content in files
+            ("mask", _plain_mask(inputs)) if role == "mask" else ("image", content)
+            for role, _, content in files
             if role != "control"
         ]
         answer = _post(client, "/v1/images/edits", data=fields, files=uploads)
@@ -121,14 +122,20 @@ def _read(role: str, path: str) -> bytes:
         raise InputError(f"the {role} {path} cannot be read ({getattr(error, 'strerror', error)})") from None
 
 
-def _plain_mask(path: str, content: bytes) -> bytes:
-    """The route would take white strokes on transparency for the part to keep."""
-    from diffloom.data.images import BadImageError, decode_mask
+def _plain_mask(inputs: InputFiles) -> bytes:
+    """Return the mask in black and white, since the route reads transparency as OpenAI does, and not as people do."""
+    from diffloom.data.images import BadImageError, decode_image
+    from diffloom.data.masks import seen_mask
 
+    subject = f"the image {inputs.image}"
     try:
-        decode_mask(content).save(buffer := io.BytesIO(), "PNG")
+        picture, subject = decode_image(_read("image", str(inputs.image))), f"the mask {inputs.mask}"
+        mask = seen_mask(_read("mask", str(inputs.mask)), picture)
     except BadImageError as error:
-        raise InputError(f"the mask {path} {error}") from None
+        raise InputError(f"{subject} {error}") from None
+    if mask.reading:
+        log.info("%s %s", subject, mask.reading)
+    mask.image.save(buffer := io.BytesIO(), "PNG")
     return buffer.getvalue()
 
 

@@ -1,16 +1,15 @@
 """The one queue before all replicas. It runs in the web server's event loop."""
 
 import asyncio
-import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from diffloom.serving.errors import RefusedError
+from diffloom.serving.errors import queue_full
 from diffloom.serving.messages import AdapterFile, Cancel, Drawn, Job, Order, Progress, Report
 from diffloom.serving.metrics import Metrics
-from diffloom.serving.settings import ServerSettings
+from diffloom.serving.settings import MAX_INPUT_PIXELS, ServerSettings
 
 
 @dataclass(eq=False)
@@ -65,8 +64,7 @@ class Dispatcher:
         self._admit()
         if len({each.ticket for each in self._waiting if not each.ticket.has_started}) > self._settings.queue:
             del self._waiting[-len(jobs) :]
-            wait = {"Retry-After": str(math.ceil(self._last_seconds))}
-            raise RefusedError(429, "the queue is full; try again shortly", code="queue_full", headers=wait)
+            raise queue_full(self._last_seconds)
         try:
             yield ticket
         finally:
@@ -109,9 +107,10 @@ class Dispatcher:
                 index
                 for index in free
                 if len(entry.adapters.union(*(each.adapters for each in loads[index]))) <= self._settings.max_loras
+                and sum(each.job.inputs.reference_pixels for each in (entry, *loads[index])) <= MAX_INPUT_PIXELS
             ]
-            # While one waits for room for its adapters, later ones must not keep that room filled.
-            if roomy and not (needs_room and entry.adapters):
+            # While one waits for room for its adapters or references, later ones must not keep that room filled.
+            if roomy and not (needs_room and (entry.adapters or entry.job.inputs.reference_pixels)):
                 self._start(entry, min(roomy, key=lambda index: sum(2**each.length for each in loads[index])))
             else:
                 needs_room |= bool(free)

@@ -16,7 +16,6 @@ import torch
 import torch.distributed as dist
 
 from diffloom.assembly.pipeline import Assembly
-from diffloom.assembly.schedulers import make_scheduler
 from diffloom.core.errors import DiffloomError, InputError, describe
 from diffloom.core.logs import log
 from diffloom.core.memory import HOST, is_out_of_memory, release_memory
@@ -56,7 +55,7 @@ class Engine:
         for task in assembly.model.tasks:
             syntax = assembly.options.prompt_syntax
             self._idle[task, syntax].append(pipeline := assembly.build(task, syntax))
-        self._schedulers = {None: copy.deepcopy(assembly.ready["scheduler"])}
+        self._scheduler = functools.lru_cache(64)(assembly.scheduler)
         self._adapters = ResidentAdapters(assembly.adapter_loader(pipeline), self._replica, max_loras)
         with torch.no_grad():
             self._previewer = Previewer(assembly.model, pipeline.vae, assembly.world.device)
@@ -76,10 +75,13 @@ class Engine:
             # An idle rank waits here, and not in a collective, which would time out.
             while not (orders or self._drawings) or not inbox.empty():
                 orders.append(inbox.get())
-            for _ in range(self._count_for_all(len(orders))):
+            count = self._count_for_all(len(orders))
+            cancelled = {order.number for order in orders[:count] if isinstance(order, Cancel)}
+            for _ in range(count):
                 match orders.pop(0):
                     case Job() as job:
-                        self._start(job)
+                        if job.number not in cancelled:
+                            self._start(job)
                     case Cancel(number):
                         if drawing := self._drawings.pop(number, None):
                             drawing.task.throw()
@@ -141,15 +143,22 @@ class Engine:
         idle, runs = self._idle[job.sampling.task, job.prompt_syntax], assembly.compiled and assembly.compiled.runs
         pipeline = idle.pop() if idle else assembly.build(job.sampling.task, job.prompt_syntax)
         try:
-            pipeline.scheduler = self._scheduler(job.scheduler)
+            pipeline.scheduler = copy.deepcopy(self._scheduler(job.scheduler, job.shift))
             if job.previews:
                 wrap(pipeline.scheduler, "step", functools.partial(_note_step, drawing))
             on_step = functools.partial(self._on_step, drawing, pipeline.scheduler) if job.reports_steps else None
             (image,) = draw(
-                pipeline, self._family, job.sampling, [job.seed], on_step, scales, job.inputs, prompt=[job.prompt]
+                pipeline,
+                self._family,
+                job.sampling,
+                [job.seed],
+                on_step,
+                scales,
+                job.inputs.unpacked(),
+                prompt=[job.prompt],
             )
         finally:
-            pipeline.scheduler = self._schedulers[None]  # The picture's own holds its latents and inputs.
+            pipeline.scheduler = assembly.ready["scheduler"]  # The picture's own holds its latents and inputs.
             idle.append(pipeline)
         was_compiled = bool(assembly.compiled and assembly.compiled.runs != runs)
         settings = settings_of(assembly, job.sampling, was_compiled=was_compiled) | {"identities": self._identities}
@@ -163,11 +172,6 @@ class Engine:
             return job.number
         is_ordered = len(adapters) > 1 and not self._adapters.rescaling.isdisjoint(adapters)
         return sampling.width, sampling.height, sampling.references, tuple(adapters) * is_ordered
-
-    def _scheduler(self, name: Any) -> Any:
-        if name not in self._schedulers:
-            self._schedulers[name] = make_scheduler(self._assembly.model, name, self._assembly.options.spacing)
-        return copy.deepcopy(self._schedulers[name])
 
     def _on_step(self, drawing: _Drawing, scheduler: Any, share: float) -> None:
         job, preview = drawing.job, None

@@ -1,5 +1,6 @@
 """Refusing a request, in the shape that OpenAI's clients read. A1111's read `detail`."""
 
+import math
 from typing import Any
 
 from fastapi.responses import JSONResponse
@@ -42,6 +43,11 @@ class RefusedError(Exception):
         # OpenAI's SDK would otherwise draw a picture that fails two more times.
         retry = {"x-should-retry": "true" if self.status == 429 else "false"}
         return JSONResponse(self.body, self.status, retry | self.headers)
+
+
+def queue_full(seconds: float = 1) -> RefusedError:
+    wait = {"Retry-After": str(math.ceil(seconds))}
+    return RefusedError(429, "the queue is full; try again shortly", code="queue_full", headers=wait)
 
 
 def invalid(errors: Any) -> RefusedError:

@@ -13,10 +13,11 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from diffloom.serving.errors import RefusedError
 from diffloom.serving.metrics import Metrics
-from diffloom.serving.settings import MAX_BODY, ServerSettings
+from diffloom.serving.settings import MAX_BODIES, MAX_BODY, MAX_JSON_VALUES, ServerSettings
 
 _OPEN_PATHS, _OPEN_FOLDERS = ("/", "/health", "/openapi.json"), ("/page/", "/v1/images/files/")
 _TOO_LARGE = f"the body has over {MAX_BODY >> 20} MiB"
+_SMALL_BODY = 64 << 10  # Uploads must not shut out requests that have none.
 _HEADERS = {
     "Content-Security-Policy": "default-src 'self'; img-src 'self' blob: data:; frame-ancestors 'none'",
     "X-Content-Type-Options": "nosniff",
@@ -26,19 +27,29 @@ _HEADERS = {
 class Guard:
     def __init__(self, app: ASGIApp, settings: ServerSettings, metrics: Metrics) -> None:
         self._app, self._key, self._metrics = app, settings.api_key, metrics
+        self._held = 0
         names = "localhost", settings.host, socket.gethostname(), *settings.allow_host
         self._names = {name.lower() for name in names}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        received = 0
+        received = values = 0
+        is_form = Headers(scope=scope).get("content-type", "").startswith("multipart/form-data")
 
         async def limited() -> Message:
-            nonlocal received
+            nonlocal received, values
             message = await receive()
-            if (received := received + len(message.get("body", b""))) > MAX_BODY:
+            body = message.get("body", b"")
+            received, self._held = received + len(body), self._held + len(body)
+            # Parsed and checked, each value of a JSON body takes a hundred times its bytes.
+            values += 0 if is_form else sum(map(body.count, b",[{"))
+            if received > MAX_BODY:
                 raise HTTPException(413, _TOO_LARGE)
+            if values > MAX_JSON_VALUES:
+                raise HTTPException(400, f"the body has over {MAX_JSON_VALUES:,} values")
+            if body and self._held > MAX_BODIES and received > _SMALL_BODY:
+                raise HTTPException(429, "the server holds too many uploads; try again shortly", {"Retry-After": "1"})
             return message
 
         async def counted(message: Message) -> None:
@@ -52,7 +63,10 @@ class Guard:
             self._check(Headers(scope=scope), scope["path"])
         except RefusedError as error:
             return await error.response()(scope, receive, counted)
-        return await self._app(scope, limited, counted)
+        try:
+            return await self._app(scope, limited, counted)
+        finally:
+            self._held -= received
 
     def _check(self, headers: Headers, path: str) -> None:
         host, origin = headers.get("host", "").lower(), headers.get("origin")

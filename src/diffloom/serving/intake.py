@@ -9,8 +9,8 @@ import re
 import secrets
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,24 +18,27 @@ from PIL.Image import Image
 
 from diffloom.assembly.a1111 import windows_of
 from diffloom.assembly.pipeline import Assembly
-from diffloom.assembly.schedulers import check_steps, make_scheduler, scheduler_names
+from diffloom.assembly.schedulers import check_steps, scheduler_names
 from diffloom.assembly.validation import check_sampling
-from diffloom.core.errors import InputError, nearest
-from diffloom.core.options import AdapterChoice, InputFiles, Prompt
+from diffloom.core.adapter_choice import AdapterChoice
+from diffloom.core.errors import InputError
+from diffloom.core.options import Prompt
 from diffloom.core.pictures import with_paths
-from diffloom.data.images import BadImageError, count_pixels, decode_mask
+from diffloom.core.samplers import parse_scheduler
+from diffloom.data.adapter_folder import UnknownAdapterError
 from diffloom.data.prompt_syntax import adapter_marks, weighted_parts
 from diffloom.families.base import Sampling
-from diffloom.generation.inputs import InputPictures
 from diffloom.generation.plans import usual_sampling
+from diffloom.generation.prompts import needed_settings
 from diffloom.generation.records import record_of
 from diffloom.generation.request import Request
 from diffloom.generation.sampling import sampling_of
 from diffloom.planning.capacity import Capacity
-from diffloom.serving.adapters import list_adapters
+from diffloom.serving.adapters import AdapterCatalogue
 from diffloom.serving.errors import RefusedError
 from diffloom.serving.messages import AdapterFile, Drawn, Job
 from diffloom.serving.settings import MAX_INPUT_PIXELS, MAX_SCALE, MAX_WINDOWS, ServerSettings
+from diffloom.serving.uploads import PackedInputs, Uploads
 
 _FIELDS = {
     "--steps": "num_inference_steps",
@@ -43,7 +46,10 @@ _FIELDS = {
     "--true-cfg": "true_cfg_scale",
     "--negative": "negative_prompt",
     "--reference": "image",
-    **{f"--{name}": name.replace("-", "_") for name in ("size", "strength", "image", "mask", "guidance-rescale")},
+    **{
+        f"--{name}": name.replace("-", "_")
+        for name in ("size", "strength", "image", "mask", "guidance-rescale", "shift")
+    },
     **{f"--{name}": name.replace("-", "_") for name in ("control", "control-scale", "control-mode")},
 }
 
@@ -55,19 +61,18 @@ class Wish:
     prompt: str
     count: int
     settings: dict[str, Any]
-    adapters: Sequence[tuple[str, float]] = ()
+    adapters: Sequence[AdapterChoice] = ()
+    """With names for paths."""
     scheduler: str | None = None
     prompt_syntax: str | None = None
-    image: bytes | None = None
-    mask: bytes | None = None
-    references: Sequence[bytes] = ()
-    controls: Sequence[bytes] = ()
-    read_mask: Callable[[bytes], Image] = decode_mask
-    adjust: Callable[[InputPictures], InputPictures] | None = None
+    shift: float | None = None
+    uploads: Uploads = field(default_factory=Uploads)
     previews: int = 0
     reports_steps: bool = False
     longest_side: int | None = None
     """What the output format can hold."""
+    notes: list[str] = field(default_factory=list)
+    """For the client: what is done otherwise than it may expect."""
 
 
 def from_base64(text: str, name: str) -> bytes:
@@ -87,8 +92,12 @@ class Intake:
     def __init__(self, assembly: Assembly, capacity: Capacity, settings: ServerSettings, defaults: Request) -> None:
         self.assembly, self.model, self.settings = assembly, assembly.model, settings
         self._capacity, self._defaults, self._numbers = capacity, defaults, itertools.count()
+        self._catalogue = AdapterCatalogue(settings.loras, assembly.adapter_target)
         self.usual = usual_sampling(self.model, defaults)
         self.schedulers = scheduler_names(self.model)
+        own = type(assembly.ready["scheduler"]).__name__
+        self.sampler = parse_scheduler(assembly.options.scheduler or own)[0]
+        """The server's own, for a request that names only a schedule."""
         choice, options = self.model.source.choice, assembly.options
         places = choice.name, choice.vae, choice.base, *dict(choice.parts).values(), *choice.controlnets
         places += (*(each.path for each in options.adapters), *dict(options.embeddings))
@@ -99,8 +108,14 @@ class Intake:
         self._tokenizing = threading.Lock()
         self._check_scheduler = functools.lru_cache(1024)(self._try_scheduler)
 
-    def adapters(self) -> dict[str, AdapterFile]:
-        return list_adapters(self.settings.loras)
+    def adapters(self) -> list[str]:
+        return [] if self.assembly.graphs else self._catalogue.names()
+
+    def has_adapter(self, name: str) -> bool:
+        try:
+            return bool(self._catalogue.find([name]))
+        except InputError as error:  # One that is there but unusable gets its own message later.
+            return not isinstance(error, UnknownAdapterError)
 
     def for_client(self, message: str) -> str:
         """With the request's words for the command's options, and without the server's paths."""
@@ -111,38 +126,54 @@ class Intake:
     def jobs(self, wish: Wish) -> list[Job]:
         try:
             return self._jobs(wish)
+        except UnknownAdapterError as error:
+            raise RefusedError(404, str(error), "lora", "lora_not_found") from None
         except InputError as error:
             raise RefusedError(400, self.for_client(str(error))) from None
 
     def _jobs(self, wish: Wish) -> list[Job]:
-        syntax, named = wish.prompt_syntax or self.assembly.options.prompt_syntax, list(wish.adapters)
-        files, uploads = _named_uploads(wish)
-        given = {name: value for name, value in wish.settings.items() if value is not None}
-        defaults = self._defaults_for(files.task) if uploads else self._defaults
+        syntax, named, uploads = (
+            wish.prompt_syntax or self.assembly.options.prompt_syntax,
+            [*wish.adapters],
+            wish.uploads,
+        )
+        if syntax == "a1111":
+            named += adapter_marks(wish.prompt)
+        adapters = self._find(named)
+        needed = needed_settings(self.model, (file.name for file, _ in adapters))
+        shift, files = needed.pop("shift", None), uploads.files
+        given = needed | {name: value for name, value in wish.settings.items() if value is not None}
+        defaults = replace(self._defaults, size=None, **self.lacking(files.task)) if uploads else self._defaults
         request = replace(defaults, prompts=[Prompt(wish.prompt)], count=wish.count, inputs=files, **given)
         prompts = request.pictures(secrets.randbelow(2**32) if request.seed is None else request.seed)
         if syntax == "a1111":
             self._check_windows(wish.prompt, request.negative or "")
-            named += adapter_marks(wish.prompt)
-        adapters, inputs = self._find(named), InputPictures.read(files, uploads, wish.read_mask)
-        inputs = wish.adjust(inputs) if wish.adjust else inputs
+        inputs = uploads.read()
+        wish.notes += filter(None, [inputs.mask_reading])
         sampling = sampling_of(self.model, request, prompts[0], inputs)
         if uploads and request.size is None and sampling.width * sampling.height > self.settings.max_pixels:
             sampling = sampling_of(self.model, request, replace(prompts[0], size=self._scaled_down(sampling)), inputs)
-        sides = sampling.width, sampling.height, *(inputs.image.size if inputs.image and inputs.mask else ())
-        if wish.longest_side and max(sides) > wish.longest_side:
+        keeps_size = inputs.image and inputs.mask and request.size is None
+        size = inputs.image.size if inputs.image and keeps_size else (sampling.width, sampling.height)
+        if wish.longest_side and max(size) > wish.longest_side:
             raise RefusedError(400, f"this format ends at sides of {wish.longest_side}; use png", "output_format")
-        max_batch, inputs = self._batch_within_limits(sampling), inputs.fitted(sampling)
-        check_sampling(self.model, self.assembly.split, sampling)
-        self._check_scheduler(wish.scheduler, sampling.steps)
-        rest = sampling, inputs, adapters, wish.scheduler, syntax, max_batch, wish.previews, wish.reports_steps
+        if keeps_size and math.prod(size) * wish.count > max(MAX_INPUT_PIXELS, self.settings.max_pixels * wish.count):
+            raise InputError(
+                f"{wish.count} pictures of the input's size have over {MAX_INPUT_PIXELS:,} pixels; "
+                "ask for fewer, or give a size"
+            )
+        max_batch, shift = self._batch_within_limits(sampling), wish.shift or shift
+        # Under the cfg axis, a request without guidance only leaves a rank idle.
+        check_sampling(self.model, replace(self.assembly.split, cfg=1), sampling)
+        self._check_scheduler(wish.scheduler, shift, sampling.steps)
+        packed = PackedInputs.of(uploads, inputs, sampling)
+        rest = sampling, packed, adapters, wish.scheduler, shift, syntax, max_batch, wish.previews, wish.reports_steps
         return [Job(next(self._numbers), each.text, each.seed or 0, *rest, request.size is None) for each in prompts]
 
-    def _defaults_for(self, task: str) -> Request:
-        """An input picture has a size of its own, and its pipeline may lack a setting that the text one has."""
+    def lacking(self, task: str) -> dict[str, Any]:
+        """Return None for each setting that the family's text pipeline has, and this task's has not."""
         taken = inspect.signature(self.model.pipeline_class(task).__call__).parameters
-        lacking = {ours for ours, theirs in self.model.family.call_names.items() if theirs not in taken}
-        return replace(self._defaults, size=None, **dict.fromkeys(lacking))  # type: ignore[arg-type]
+        return dict.fromkeys(ours for ours, theirs in self.model.family.call_names.items() if theirs not in taken)
 
     def _scaled_down(self, sampling: Sampling) -> str:
         multiple = self.model.latent_space.multiple
@@ -165,15 +196,12 @@ class Intake:
                     f"limit for their least common multiple is {MAX_WINDOWS}; shorten them, or use fewer BREAKs"
                 )
 
-    def _find(self, named: Sequence[tuple[str, float]]) -> tuple[tuple[AdapterFile, float], ...]:
-        known, scales = self.adapters() if named else {}, defaultdict[AdapterFile, float](float)
-        for name, scale in named:
-            if name not in known:
-                hint = f"try {nearest(name[:100], known)!r}" if known else "the server's --loras has none"
-                raise RefusedError(404, f"there is no adapter {name[:100]!r}; {hint}", "lora", "lora_not_found")
-            if abs(scale) > MAX_SCALE:
-                raise InputError(f"the adapter {name!r} has the scale {scale}; the limit is {MAX_SCALE}")
-            scales[known[name]] += scale
+    def _find(self, named: Sequence[AdapterChoice]) -> tuple[tuple[AdapterFile, float], ...]:
+        scales = defaultdict[AdapterFile, float](float)
+        for choice, file in zip(named, self._catalogue.find([each.path for each in named]), strict=True):
+            if abs(choice.scale) > MAX_SCALE:
+                raise InputError(f"the adapter {file.name!r} has the scale {choice.scale}; the limit is {MAX_SCALE}")
+            scales[replace(file, portion=choice.portion, in_prompt=choice.in_prompt)] += choice.scale
         if len(scales) > self.settings.max_loras:
             raise InputError(f"{len(scales)} adapters were named; the limit is {self.settings.max_loras}")
         if scales and self.assembly.graphs:
@@ -192,44 +220,22 @@ class Intake:
             raise RefusedError(400, f"{size} would not fit in the server's memory; give a smaller size", "size")
         return min(fitting, limits.max_batch) if self.model.family.takes_batches(sampling.task) else 1
 
-    def _try_scheduler(self, name: str | None, steps: int) -> None:
-        options = self.assembly.options
-        check_steps(self.model, make_scheduler(self.model, name or options.scheduler, options.spacing), steps)
+    def _try_scheduler(self, name: str | None, shift: float | None, steps: int) -> None:
+        check_steps(self.model, self.assembly.scheduler(name, shift), steps)
 
-    def finish(self, job: Job, drawn: Drawn) -> tuple[Image, dict[str, Any]]:
+    def finish(self, wish: Wish, job: Job, drawn: Drawn) -> tuple[Image, dict[str, Any]]:
         """The picture, and its record with names in place of paths."""
-        image = job.inputs.restore(drawn.image, at_own_size=job.at_own_size)
-        adapters = tuple(AdapterChoice(file.name, scale) for file, scale in job.adapters)
+        image = wish.uploads.restore(drawn.image, at_own_size=job.at_own_size)
+        adapters = tuple(AdapterChoice(file.name, scale, file.portion, file.in_prompt) for file, scale in job.adapters)
         prompt = Prompt(
             job.prompt, seed=job.seed, adapters=adapters, size=None if job.at_own_size else "{}x{}".format(*image.size)
         )
         digests = [*drawn.settings["identities"]["adapters"], *drawn.adapter_digests]
-        record = drawn.settings | record_of(self.assembly, prompt, job.sampling, job.inputs, image.size)
+        record = drawn.settings | record_of(self.assembly, prompt, job.sampling, job.inputs.records, image.size)
         record |= {"scheduler": job.scheduler or record["scheduler"], "prompt_syntax": job.prompt_syntax}
+        record["shift"] = job.shift or record["shift"]
         record["identities"] = record["identities"] | {"adapters": digests}
         return image, self.without_paths(record)
 
     def without_paths(self, record: Mapping[str, Any]) -> dict[str, Any]:
         return with_paths(record, lambda value: self._public.get(value, value))
-
-
-def _named_uploads(wish: Wish) -> tuple[InputFiles, dict[str, bytes]]:
-    uploads, pixels = {}, 0
-
-    def named(name: str, content: bytes | None) -> Any:
-        nonlocal pixels
-        if content is None:
-            return None
-        try:
-            uploads[name], pixels = content, pixels + count_pixels(content)
-        except BadImageError as error:
-            raise InputError(f"the {name} {error}") from None
-        if pixels > MAX_INPUT_PIXELS:
-            raise InputError(f"the input pictures have over {MAX_INPUT_PIXELS:,} pixels; scale them down")
-        return name
-
-    several = (
-        tuple(named(f"{role} {number}", each) for number, each in enumerate(contents, 1))
-        for role, contents in (("image", wish.references), ("control", wish.controls))
-    )
-    return InputFiles(named("image", wish.image), named("mask", wish.mask), *several), uploads

@@ -38,7 +38,7 @@ def serve(choice: ModelChoice, options: LoadOptions, settings: ServerSettings, d
         assembly, _, plans = assemble(choice, options, world, {}, defaults, is_server=True)
         log.info("loading %s on %s", assembly.model.family.title, world.device.type)
         with world.ranks.refusing_together():
-            intake = Intake(assembly, plans.capacity(assembly.split), settings, defaults) if listener else None
+            intake = Intake(assembly, plans.capacity(assembly.split), settings, plans.request) if listener else None
         with plans.advising_on_memory(assembly):
             engine = Engine(assembly, settings.max_loras)
         replicas = list(dict.fromkeys(world.ranks.from_all(assembly.mesh.replica.members)))

@@ -1,20 +1,23 @@
 """What the queue and the ranks tell each other. A job is one picture."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from PIL.Image import Image
 
+from diffloom.core.adapter_choice import Portion
 from diffloom.families.base import Sampling
-from diffloom.generation.inputs import InputPictures
+from diffloom.serving.uploads import PackedInputs
 
 
 @dataclass(frozen=True)
 class AdapterFile:
     name: str
     path: str
-    version: tuple[int, int]
-    """Its size and time, so that a file which is replaced is read again."""
+    version: tuple[int, ...]
+    """It changes when the file is replaced, even by a copy that keeps its size and time."""
+    portion: Portion = Portion()
+    in_prompt: bool = field(default=False, compare=False)
 
 
 @dataclass(frozen=True)
@@ -23,9 +26,10 @@ class Job:
     prompt: str
     seed: int
     sampling: Sampling
-    inputs: InputPictures
+    inputs: PackedInputs
     adapters: tuple[tuple[AdapterFile, float], ...]
     scheduler: str | None
+    shift: float | None
     prompt_syntax: str
     max_batch: int
     """How many of its size can share a step."""

@@ -8,7 +8,6 @@ import time
 from collections import OrderedDict, defaultdict
 from collections.abc import AsyncIterator
 from contextlib import suppress
-from dataclasses import asdict
 from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Request, Response
@@ -16,8 +15,12 @@ from fastapi.responses import JSONResponse, StreamingResponse
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from starlette.datastructures import FormData, UploadFile
 
-from diffloom.core.options import MAX_SEED, MAX_STEPS
-from diffloom.data.images import BadImageError, count_pixels, decode_mask, has_hole
+from diffloom.core.adapter_choice import AdapterChoice
+from diffloom.core.errors import InputError
+from diffloom.core.options import MAX_SEED, MAX_SHIFT, MAX_STEPS
+from diffloom.data.images import BadImageError, count_pixels
+from diffloom.data.masks import openai_mask, outline_mask, transparent_part
+from diffloom.data.prompt_syntax import adapter_marks, has_adapters, without_adapters
 from diffloom.serving.errors import RefusedError, invalid
 from diffloom.serving.intake import Wish, from_base64
 from diffloom.serving.service import Encoding, Picture, Service, as_base64
@@ -28,7 +31,7 @@ _OPENAIS_MODELS = "dall-e", "gpt-image", "chatgpt-image"
 _KEPT_BYTES, _KEPT_SECONDS = 256 << 20, 3600
 _LISTS = "image", "control", "control_scale", "control_mode"
 _LONGEST_SIDES: dict[str | None, int] = {"webp": 16383, "jpeg": 65500}
-_ERASED = functools.partial(decode_mask, finds_strokes=False)
+_LONGEST_LORA_FIELD = 64 << 10
 
 Guidance = Annotated[float | None, Field(ge=0, le=MAX_SCALE)]
 Scale = Annotated[float, Field(ge=-MAX_SCALE, le=MAX_SCALE)]
@@ -52,7 +55,9 @@ class Generation(BaseModel):
     output_compression: int | None = Field(None, ge=0, le=100, description="The quality of a JPEG or WebP.")
     stream: bool | None = None
     partial_images: int | None = Field(None, ge=0, le=32)
-    background: Literal["opaque", "auto"] | None = None
+    background: Literal["opaque", "transparent", "auto"] | None = Field(
+        None, description="Only an edit can be transparent."
+    )
     quality: Name | None = Field(None, description="Has no effect; use num_inference_steps.")
     style: Name | None = Field(None, description="Has no effect.")
     moderation: Name | None = Field(None, description="Has no effect.")
@@ -66,6 +71,7 @@ class Generation(BaseModel):
     guidance_rescale: float | None = Field(None, ge=0, le=1)
     strength: float | None = Field(None, gt=0, le=1)
     scheduler: Name | None = None
+    shift: float | None = Field(None, ge=0.01, le=MAX_SHIFT, description="A fixed shift for a flow model's schedule.")
     prompt_syntax: Literal["plain", "a1111"] | None = None
     lora: list[Lora] = Field([], max_length=64)
     control: list[str] = Field([], max_length=MAX_INPUTS, description="In base64, one for each ControlNet.")
@@ -75,7 +81,7 @@ class Generation(BaseModel):
 
 class Edit(Generation):
     image: list[bytes] = Field(min_length=1, max_length=MAX_INPUTS)
-    mask: bytes | None = Field(None, description="Redrawn where it is transparent, or without alpha, white.")
+    mask: bytes | None = Field(None, description="Redrawn where it is fully transparent, or else white.")
     task: Literal["redraw", "edit"] | None = Field(None, description="Without a mask, for a model that does both.")
     input_fidelity: Name | None = Field(None, description="Has no effect; use strength.")
 
@@ -91,6 +97,7 @@ class Results(BaseModel):
     data: list[Result]
     output_format: str
     size: str
+    notes: list[str] = Field(description="What was done otherwise than the client may expect.")
 
 
 class _Files:
@@ -129,7 +136,7 @@ def routes(service: Service) -> APIRouter:
         usual = intake.usual
         defaults = {"size": f"{usual.width}x{usual.height}", "num_inference_steps": usual.steps}
         defaults |= {"guidance_scale": usual.guidance, "true_cfg_scale": usual.true_cfg}
-        entry |= intake.without_paths({"folded": [asdict(each) for each in intake.assembly.options.adapters]})
+        entry |= intake.without_paths({"folded": [each.recorded for each in intake.assembly.options.adapters]})
         return entry | {"tasks": list(intake.model.tasks), "schedulers": intake.schedulers, "defaults": defaults}
 
     @router.get("/models")
@@ -160,7 +167,8 @@ def routes(service: Service) -> APIRouter:
         return await answer(body, request)
 
     async def answer(body: Generation, request: Request) -> Response:
-        wish = await asyncio.to_thread(_wish_of, body, service)
+        read = functools.partial(_wish_of, body, service)
+        wish = await (service.decoding(request, read) if isinstance(body, Edit) else asyncio.to_thread(read))
         encoding = Encoding(
             body.output_format or "png", 100 if body.output_compression is None else body.output_compression
         )
@@ -171,7 +179,9 @@ def routes(service: Service) -> APIRouter:
             await anext(events)  # Up to here, a refusal can still have its status.
             return StreamingResponse(events, media_type="text/event-stream", headers={"X-Accel-Buffering": "no"})
         async with service.queued(wish, request) as ticket:
-            found = {index: each async for index, each in service.follow(ticket, encoding) if isinstance(each, Picture)}
+            found = {
+                index: each async for index, each in service.follow(wish, ticket, encoding) if isinstance(each, Picture)
+            }
         if len(found) < wish.count:
             raise RefusedError(499, "the client has left")
         data = []
@@ -181,9 +191,8 @@ def routes(service: Service) -> APIRouter:
             else:
                 place = {"b64_json": as_base64(picture.content)}
             data.append(place | {"seed": picture.job.seed})
-        return JSONResponse(
-            {"created": int(time.time()), "data": data, "output_format": encoding.format, "size": _size_of(found[0])}
-        )
+        about = {"output_format": encoding.format, "size": _size_of(found[0]), "notes": wish.notes}
+        return JSONResponse({"created": int(time.time()), "data": data, **about})
 
     return router
 
@@ -197,10 +206,10 @@ def _size_of(picture: Picture) -> str:
 
 
 def _wish_of(body: Generation, service: Service) -> Wish:
-    intake, adapters = service.intake, [(each.name, each.scale) for each in body.lora]
+    intake, adapters = service.intake, [AdapterChoice(each.name, each.scale) for each in body.lora]
     if body.model and body.model != intake.name:
-        if body.model in intake.adapters():
-            adapters = [(body.model, 1.0)] * (body.model not in dict(adapters)) + adapters
+        if intake.has_adapter(body.model):
+            adapters = [AdapterChoice(body.model)] * all(each.path != body.model for each in adapters) + adapters
         elif not body.model.startswith(_OPENAIS_MODELS):
             raise _no_model(body.model)
     settings = {"seed": body.seed, "negative": body.negative_prompt, "size": None if body.size == "auto" else body.size}
@@ -213,28 +222,55 @@ def _wish_of(body: Generation, service: Service) -> Wish:
         numbers |= {"guidance": body.true_cfg_scale, "true_cfg": None}
     numbers |= {"guidance_rescale": body.guidance_rescale, "strength": body.strength}
     numbers |= {"control_scales": tuple(body.control_scale), "control_modes": tuple(body.control_mode)}
-    wish = Wish(body.prompt, body.n or 1, settings | numbers, adapters, body.scheduler, body.prompt_syntax)
-    wish.controls = [from_base64(each, "control") for each in body.control]
+    wish = Wish(body.prompt, body.n or 1, settings | numbers, adapters, body.scheduler, body.prompt_syntax, body.shift)
+    if has_adapters(body.prompt) and (body.prompt_syntax or intake.assembly.options.prompt_syntax) == "plain":
+        _take_marks(wish, is_literal=body.prompt_syntax == "plain")
+    wish.uploads.controls = [from_base64(each, "control") for each in body.control]
     wish.previews, wish.reports_steps = (body.partial_images or 0) * bool(body.stream), bool(body.stream)
     wish.longest_side = _LONGEST_SIDES.get(body.output_format)
     if isinstance(body, Edit):
         _add_pictures(wish, body, service)
+    if body.background == "transparent" and (wish.uploads.mask is None or wish.uploads.transparency == "nowhere"):
+        message = "the model draws no transparency; it can only keep that of an inpainted picture, as png or webp"
+        raise RefusedError(400, message, "background")
     return wish
 
 
-def _add_pictures(wish: Wish, body: Edit, service: Service) -> None:
-    """A model that follows instructions does so. Any other redraws the picture, or only its transparent part."""
-    model, (first, *others) = service.intake.model, body.image
-    follows = "edit" in model.tasks and (model.own_task == "edit" or "redraw" not in model.tasks)
-    if body.mask is None and (body.task == "edit" or (body.task is None and follows and body.strength is None)):
-        wish.references = body.image
+def _take_marks(wish: Wish, *, is_literal: bool) -> None:
+    """A chat app has only the prompt to name an adapter in, so `<lora:name>` counts even in plain text."""
+    if is_literal:
+        wish.notes.append("prompt_syntax is plain, so <lora:…> was read as text and chose no adapter")
         return
-    if others:
-        raise RefusedError(400, f"redrawing and inpainting take one image, not {len(body.image)}", "image")
-    wish.image, wish.mask, wish.read_mask = first, body.mask, _ERASED
+    try:
+        wish.adapters = [*wish.adapters, *adapter_marks(wish.prompt)]
+    except InputError as error:
+        raise RefusedError(400, str(error), "prompt") from None
+    wish.prompt = without_adapters(wish.prompt)
+
+
+def _add_pictures(wish: Wish, body: Edit, service: Service) -> None:
+    """A model that follows instructions does so. Any other redraws the picture, or the part that is marked."""
+    model, first, uploads = service.intake.model, body.image[0], wish.uploads
+    follows = "edit" in model.tasks and (model.own_task == "edit" or "redraw" not in model.tasks)
+    is_edit = body.mask is None and (body.task == "edit" or (body.task is None and follows and body.strength is None))
+    # Open WebUI sends a chat's earlier pictures after the latest, and OpenAI's mask is for the first.
+    taken = (model.family.most_references or MAX_INPUTS) if is_edit else 1
+    if len(body.image) > taken:
+        wish.notes.append(f"this task takes one picture, so only the first of the {len(body.image)} was used")
+    if is_edit:
+        uploads.references = body.image[:taken]
+        return
+    uploads.image, uploads.mask, uploads.read_mask = first, body.mask, openai_mask
+    if body.background == "opaque" or body.output_format == "jpeg":
+        uploads.transparency = "nowhere"
     with suppress(BadImageError):  # Reading it as the image says what is wrong.
-        if body.mask is None and body.task is None and count_pixels(first) <= MAX_INPUT_PIXELS and has_hole(first):
-            wish.mask = first
+        if body.mask is None and body.task is None and count_pixels(first) <= MAX_INPUT_PIXELS:
+            part = transparent_part(first)
+            uploads.mask = first if part else None
+            is_cutout = body.background == "transparent" or (part == "background" and body.background != "opaque")
+            if part and is_cutout:
+                uploads.read_mask = outline_mask
+                uploads.transparency = "nowhere" if body.output_format == "jpeg" else "everywhere"
 
 
 async def _from_form(form: FormData) -> Edit:
@@ -248,7 +284,7 @@ async def _from_form(form: FormData) -> Edit:
             by_key[name.removeprefix("lora[][").removesuffix("]")].append(content)
         elif name == "lora":
             try:
-                parsed = json.loads(content)
+                parsed = json.loads(content[:_LONGEST_LORA_FIELD])
             except (ValueError, RecursionError):
                 raise RefusedError(400, 'lora must be JSON, such as [{"name": "ink", "scale": 0.8}]', name) from None
             lists[name] += parsed if isinstance(parsed, list) else [parsed]
@@ -289,9 +325,9 @@ async def _stream(service: Service, wish: Wish, request: Request, encoding: Enco
     async with service.queued(wish, request) as ticket:
         yield ""
         try:
-            async for index, news in service.follow(ticket, encoding):
+            async for index, news in service.follow(wish, ticket, encoding):
                 if isinstance(news, Picture):
-                    yield event("completed", index, news.content, _size_of(news), seed=news.job.seed)
+                    yield event("completed", index, news.content, _size_of(news), seed=news.job.seed, notes=wish.notes)
                     continue
                 yield f": progress {index} {news.share:.3f}\n\n"
                 if news.preview:

@@ -2,20 +2,24 @@
 
 import asyncio
 import base64
+import functools
 import io
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from fastapi import Request
 from PIL import Image
 
 from diffloom.core.pictures import encode_png
 from diffloom.serving.dispatch import Dispatcher, Ticket
-from diffloom.serving.errors import RefusedError
+from diffloom.serving.errors import RefusedError, queue_full
 from diffloom.serving.intake import Intake, Wish
 from diffloom.serving.messages import Drawn, Failed, Job, Progress
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -44,15 +48,29 @@ class Picture:
     record: dict[str, Any]
 
 
-@dataclass(frozen=True)
 class Service:
-    intake: Intake
-    dispatcher: Dispatcher
+    def __init__(self, intake: Intake, dispatcher: Dispatcher) -> None:
+        self.intake, self.dispatcher = intake, dispatcher
+        self._decoder, self._decoder_is_free, self._to_decode = ThreadPoolExecutor(1), asyncio.Lock(), 0
+
+    async def decoding(self, request: Request, work: Callable[[], T]) -> T:
+        """Do work that decodes uploads for one request at a time, so that memory does not grow with their number."""
+        if self._to_decode > self.intake.settings.queue + self.intake.settings.max_batch:
+            raise queue_full()
+        self._to_decode += 1
+        try:
+            async with self._decoder_is_free:
+                await _require_client(request)
+                return await asyncio.wrap_future(self._decoder.submit(work))
+        finally:
+            self._to_decode -= 1
 
     @asynccontextmanager
     async def queued(self, wish: Wish, request: Request) -> AsyncIterator[Ticket]:
         """The ticket is cancelled when the client leaves. The request's body must have been read."""
-        jobs = await asyncio.to_thread(self.intake.jobs, wish)
+        make_jobs = functools.partial(self.intake.jobs, wish)
+        jobs = await (self.decoding(request, make_jobs) if wish.uploads else asyncio.to_thread(make_jobs))
+        await _require_client(request)
         with self.dispatcher.queued(jobs) as ticket:
 
             async def watch() -> None:
@@ -66,7 +84,9 @@ class Service:
             finally:
                 watcher.cancel()
 
-    async def follow(self, ticket: Ticket, encoding: Encoding) -> AsyncIterator[tuple[int, Progress | Picture]]:
+    async def follow(
+        self, wish: Wish, ticket: Ticket, encoding: Encoding
+    ) -> AsyncIterator[tuple[int, Progress | Picture]]:
         """What happens to each picture, by its index. One failure ends the request."""
         indices, left = {job.number: index for index, job in enumerate(ticket.jobs)}, len(ticket.jobs)
         while left and (report := await ticket.reports.get()):
@@ -77,8 +97,14 @@ class Service:
                 yield index, report
             else:
                 left -= 1
-                yield index, await asyncio.to_thread(self._finish, ticket.jobs[index], report, encoding)
+                pool, work = self._decoder if wish.uploads.mask else None, (wish, ticket.jobs[index], report, encoding)
+                yield index, await asyncio.get_running_loop().run_in_executor(pool, self._finish, *work)
 
-    def _finish(self, job: Job, drawn: Drawn, encoding: Encoding) -> Picture:
-        image, record = self.intake.finish(job, drawn)
+    def _finish(self, wish: Wish, job: Job, drawn: Drawn, encoding: Encoding) -> Picture:
+        image, record = self.intake.finish(wish, job, drawn)
         return Picture(job, encoding.of(image, record), record)
+
+
+async def _require_client(request: Request) -> None:
+    if await request.is_disconnected():
+        raise RefusedError(499, "the client has left")

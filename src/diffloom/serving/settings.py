@@ -8,6 +8,9 @@ from diffloom.core.errors import InputError
 
 KEY_VARIABLE = "DIFFLOOM_API_KEY"
 MAX_BODY = 64 << 20
+MAX_BODIES = 256 << 20
+"""The bytes of all requests that have not been answered yet."""
+MAX_JSON_VALUES = 40_000
 MAX_PICTURES = 16
 MAX_PROMPT = 8000
 MAX_WINDOWS = 60

@@ -58,5 +58,7 @@ def check_captions(model: Model, samples: Sequence[Sample], settings: Settings) 
     for tokenizer, names in model.cut_off(texts, data.max_tokens).items():
         if names:
             log.warning("%s cuts off the captions of %d image(s): %s%s", tokenizer, len(names), some_of(names), remedy)
+    if marked := [each.name for each in texts if "[trigger]" in each.caption]:
+        log.warning("the captions of %s have [trigger]; set data.trigger to the word that replaces it", some_of(marked))
     words = [*(each.caption for each in texts), *settings.sample.prompts]
     warn_of_unknown_words(model.source.load_helper(encoders[0].tokenizer), words, set())

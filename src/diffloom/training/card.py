@@ -9,7 +9,7 @@ from typing import Any
 import yaml
 
 from diffloom.core.logs import printable
-from diffloom.core.saved_adapters import ADAPTER_NAME, validation_losses
+from diffloom.core.saved_adapters import ADAPTER_NAME, COMFYUI_NAME, validation_losses
 from diffloom.core.storage import write_text
 from diffloom.families.base import Sampling
 from diffloom.training.publishing import Publication, shared_settings
@@ -35,6 +35,7 @@ def write_card(run: RunFolder, about: Publication, sampling: Sampling, state: Ma
         *["<Gallery />"] * bool(gallery),
         *([f"## Trigger words\n\nPut {_code(about.trigger)} in the prompt."] if about.trigger else ()),
         "## Use",
+        *_files(run, about),
         *_usage(about, sampling),
         "## Training",
         "![The losses, and samples by step](summary.png)",
@@ -57,16 +58,34 @@ def _front_matter(about: Publication, gallery: Mapping[str, str]) -> dict[str, A
     return {key: value for key, value in values.items() if value}
 
 
+def _files(run: RunFolder, about: Publication) -> list[str]:
+    if not (run.path / COMFYUI_NAME).exists():
+        return []
+    is_dora = about.settings.method == "dora"
+    text = f"Use `{ADAPTER_NAME}` with diffusers and diffloom, and `{COMFYUI_NAME}` with "
+    return [text + ("ComfyUI and Forge. A1111 misreads this kind of DoRA." if is_dora else "ComfyUI, Forge and A1111.")]
+
+
+def _example(about: Publication) -> tuple[str, int]:
+    """Return the prompt and seed of the first sample that has the trigger words, or else a prompt that has them."""
+    prompts, trigger = about.settings.sample.prompts, about.trigger or ""
+    for index, prompt in enumerate(prompts):
+        if trigger.casefold() in prompt.casefold():
+            return prompt, about.settings.seed + index
+    return ", ".join(filter(None, [trigger, *prompts[:1]])) or "your prompt", about.settings.seed
+
+
 def _usage(about: Publication, sampling: Sampling) -> list[str]:
-    """Both draw the first sample again."""
+    """Return a command and a program that draw the same picture."""
     settings, family, choice = about.settings, about.model.family, about.model.source.choice
-    prompt = printable(next(iter(settings.sample.prompts), None) or about.trigger or "your prompt")
+    prompt, seed = _example(about)
+    prompt = printable(prompt)
     is_adapter, is_edit = settings.trains_adapter, bool(settings.data.references)
     model = (about.hub_id or (about.is_starter and "starter")) if is_adapter else "model"
     options = {"clip_skip": settings.clip_skip, "prompt_syntax": settings.data.max_tokens and "a1111"}
     options = {name: value for name, value in options.items() if value}
 
-    flags = {"seed": settings.seed, "steps": sampling.steps, "guidance": sampling.guidance, **options}
+    flags = {"seed": seed, "steps": sampling.steps, "guidance": sampling.guidance, **options}
     flags |= {"size": f"{sampling.width}x{sampling.height}"} | ({"reference": "photo.png"} if is_edit else {})
     words = [
         prompt,
@@ -92,9 +111,7 @@ def _usage(about: Publication, sampling: Sampling) -> list[str]:
     arguments = _keywords(
         {"prompt": prompt, "width": sampling.width, "height": sampling.height, **numbers, **family.fixed_arguments}
     )
-    arguments += ['image=PIL.Image.open("photo.png")'] * is_edit + [
-        f"generator=torch.Generator().manual_seed({settings.seed})"
-    ]
+    arguments += ['image=PIL.Image.open("photo.png")'] * is_edit + [f"generator=torch.Generator().manual_seed({seed})"]
     call = "".join(f"    {each},\n" for each in arguments)
     program = [*(f"import {name}" for name in (*imports, "torch")), "", *loading]
     program += [f"picture = pipeline(\n{call}).images[0]", 'picture.save("picture.png")']

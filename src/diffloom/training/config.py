@@ -15,10 +15,14 @@ from omegaconf import BooleanNode, FloatNode, IntegerNode
 from omegaconf.errors import OmegaConfBaseException
 
 from diffloom.core.errors import InputError, nearest
+from diffloom.core.logs import log
 from diffloom.core.options import plain_name
+from diffloom.core.saved_adapters import is_run
+from diffloom.data.subsets import implied_settings
 from diffloom.data.text import read_text
+from diffloom.data.trainer_files import ALL, is_dataset_file
 from diffloom.training.other_trainers import translations
-from diffloom.training.settings import CountOrAll, Settings, entries
+from diffloom.training.settings import CountOrAll, Settings, as_typed, entries
 
 MAX_FILE_BYTES = 1 << 20
 _TYPES = {key: described.type for key, described, _ in entries(Settings())}
@@ -37,10 +41,45 @@ _Loader.add_implicit_resolver(
 )
 
 
-def read_settings(file: Path | None, overrides: Mapping[str, Any]) -> Settings:
+def read_settings(
+    file: Path | None, overrides: Mapping[str, Any], dataset: str | None = None, run: Path | None = None
+) -> Settings:
+    """The overrides beat the file, and both beat the options in `dataset`, if that is another trainer's file."""
+    layers = [(f" in {file}", _read_file(file) if file else {}), ("", overrides)]
+    settings, given = _merged(layers)
+    files = [each for each in (dataset, settings.prior.data) if each and is_dataset_file(each)]
+    if files and "data.ignore" not in given and run and _ignores_dataset_options(run):
+        layers.append(("", {"data.ignore": [ALL]}))
+        settings, given = _merged(layers)
+    for name in files:
+        implied = implied_settings(name, settings.data.ignore)
+        if implied.unsupported:
+            raise InputError(implied.unsupported)
+        if name == dataset:
+            if conflicts := [message for key, message in implied.conflicts.items() if key not in given]:
+                raise InputError("; ".join(conflicts))
+            taken = {key: value for key, value in implied.values.items() if key not in given}
+            if "data.shuffle_tags" in given and not settings.data.shuffle_tags:
+                taken.pop("data.keep_tags", None)
+            if taken:
+                log.info("%s sets %s", name, " ".join(f"{key}={as_typed(value)}" for key, value in taken.items()))
+            settings = _merged([(f" from {name}", taken), *layers])[0]
+    settings.check()
+    return settings
+
+
+def _ignores_dataset_options(run: Path) -> bool:
+    """A run that was begun before diffloom followed them must resume without them."""
+    if not (is_run(run) and (stored := run / "config.yaml").is_file()):
+        return False
+    return ALL in dict(_flatten(_read_file(stored))).get("data.ignore", [ALL])
+
+
+def _merged(layers: Sequence[tuple[str, Mapping[str, Any]]]) -> tuple[Settings, set[str]]:
+    """Return the settings, and the keys that any layer gave. Each layer has its origin for messages."""
     settings = dataclasses.asdict(Settings())
     given = set()
-    for origin, values in ((f" in {file}", _read_file(file) if file else {}), ("", overrides)):
+    for origin, values in layers:
         flat = dict(_flatten(values))
         unknown = {key: value for key, value in flat.items() if key not in _TYPES and not key.startswith(_FREE_FORM)}
         for key in unknown:
@@ -58,8 +97,7 @@ def read_settings(file: Path | None, overrides: Mapping[str, Any]) -> Settings:
     result = Settings.from_dict(settings)
     if result.optimizer.name.lower() == "prodigy" and "lr" not in given:
         result.lr = 1.0  # It finds the step size itself, and this only multiplies it.
-    result.check()
-    return result
+    return result, given
 
 
 def parse_overrides(words: Sequence[str]) -> dict[str, Any]:

@@ -25,7 +25,7 @@ from diffloom.core.storage import atomically, cache_folder, key_of, require_cach
 from diffloom.core.streams import upload
 from diffloom.data.buckets import Crop
 from diffloom.data.dataset import Sample
-from diffloom.data.images import decode_weights
+from diffloom.data.masks import loss_weights
 from diffloom.families.base import Condition, TextEncoder
 from diffloom.optimize.offload import Schedule
 from diffloom.split.world import World
@@ -77,7 +77,7 @@ class Encodings:
         return stored["mean"], stored["std"]
 
     def _mask_path(self, item: Picture) -> Path:
-        return self._path("vae", "mask", item[0].digest, astuple(item[1]))
+        return self._path("vae", "mask", item[0].channel, item[0].digest, astuple(item[1]))
 
     def mask(self, sample: Sample, crop: Crop) -> Tensor | None:
         """The loss's weight at each position of the latents."""
@@ -149,7 +149,11 @@ class Encodings:
         return encode
 
     def _encode_mask(self, item: Picture) -> Condition:
-        weights = item[1].of(item[0].image(decode_weights)).reduce(self._model.latent_space.factor)
+        weights = (
+            item[1]
+            .of(item[0].image(functools.partial(loss_weights, channel=item[0].channel)))
+            .reduce(self._model.latent_space.factor)
+        )
         return {"weights": torch.from_numpy(np.array(weights))[None] / 255}
 
     def _text_encoder(self, encoder: TextEncoder) -> Encode:

@@ -80,8 +80,9 @@ class Examples:
         return np.random.RandomState([*divmod(self._settings.seed, 2**32), stream, first, second])
 
     def bucket(self, sample: Sample) -> tuple[int, int]:
-        assert self._settings.resolution
-        return bucket_of(*sample.size, self._settings.resolution, self._stride)
+        data, resolution = self._settings.data, self._settings.resolution
+        assert resolution
+        return bucket_of(*sample.size, resolution, self._stride, keeps_shape=data.buckets, enlarges=data.enlarge)
 
     def _shuffle_epoch(self, epoch: int) -> list[list[int]]:
         """Full batches of one bucket each, then mixed ones of what is left, so that every image is used."""

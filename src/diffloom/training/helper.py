@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from diffloom.assembly.model import Model
+from diffloom.core.adapter_choice import AdapterChoice
 from diffloom.core.errors import InputError
-from diffloom.core.options import AdapterChoice
 from diffloom.weights.adapters import read_adapter
 from diffloom.weights.folding import LowRank
 

@@ -9,19 +9,20 @@ from typing import Any
 
 from diffloom.assembly.model import Model
 from diffloom.assembly.schedulers import make_scheduler
+from diffloom.core.adapter_choice import AdapterChoice
 from diffloom.core.device import TORCH_DTYPES, deterministic_kernels
 from diffloom.core.errors import DiffloomError, InputError, StoppedError, describe
 from diffloom.core.hub import local_model, local_path
 from diffloom.core.logs import log, progress_bar, quiet_libraries
 from diffloom.core.memory import between_phases, is_out_of_memory, keeping_freed_memory
-from diffloom.core.options import AdapterChoice, ModelChoice
+from diffloom.core.options import ModelChoice
 from diffloom.core.pictures import encode_png
 from diffloom.core.saved_adapters import ADAPTER_NAME, KEPT_FOLDER, best_step, validation_losses
 from diffloom.core.signals import catching_signals
 from diffloom.core.storage import atomically, key_of, remembered_sha256
 from diffloom.data.dataset import read_dataset
-from diffloom.data.kohya import has_regularisation
 from diffloom.data.layouts import Reading
+from diffloom.data.subsets import has_regularisation
 from diffloom.kernels.cpu.library import in_use
 from diffloom.optimize.offload import Schedule
 from diffloom.planning.hardware import common_dtype
@@ -105,12 +106,13 @@ class _Job:
             *(settings.data.prompt, settings.data.caption_column, settings.data.image_column),
             references=settings.data.references,
             masks=settings.data.masks,
+            ignored=tuple(settings.data.ignore),
         )
         samples, priors = read_dataset(data, reading, skip_bad=settings.data.skip_bad), []
         if prior := settings.prior.data or (has_regularisation(data) and data):
             if settings.data.references:
                 raise InputError(f"the regularisation images of {data} have no references; leave them out")
-            reading = Reading(settings.prior.prompt, regularisation=has_regularisation(prior))
+            reading = Reading(settings.prior.prompt, regularisation=has_regularisation(prior), ignored=reading.ignored)
             priors = read_dataset(prior, reading, skip_bad=settings.data.skip_bad)
         check_captions(model, samples, settings)
         self.examples = Examples(samples, priors, settings, model.latent_space.stride)
@@ -277,6 +279,7 @@ class _Job:
         shared["adapters"] = (
             [{"path": f"{self.folder.path.resolve().name}-{state.step}", "scale": 1.0}] if is_adapted else []
         )
+        shared["a1111"] = self.model.family.a1111_guidance(self.model.source, sampling)
         shared["scheduler"] = type(make_scheduler(self.model)).__name__
         shared |= {"clip_skip": settings.clip_skip, "dtype": settings.dtype, "training_step": state.step}
         for index, (prompt, image) in enumerate(pictures if self.world.is_main else ()):

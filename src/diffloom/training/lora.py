@@ -9,8 +9,8 @@ from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 
 from diffloom.assembly.model import Model
+from diffloom.core.adapter_choice import AdapterChoice
 from diffloom.core.errors import InputError, nearest
-from diffloom.core.options import AdapterChoice
 from diffloom.training.settings import Settings
 from diffloom.weights.adapter_export import low_rank
 from diffloom.weights.adapters import Adapter, read_adapter

@@ -35,6 +35,7 @@ _THEIR_NAMES = {
     "data.caption_dropout": "caption_dropout_rate",
     "data.repeats": "num_repeats dataset_repeats",
     "data.crop=random": "random_crop",
+    "data.enlarge=false": "bucket_no_upscale",
     "data.flip": "flip_aug flip_x",
     "data.masks": "masked_loss mask_path",
     "data.references": "control_path",

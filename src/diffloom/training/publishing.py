@@ -16,7 +16,7 @@ HEADER_VERSION = 1
 # These say where and how a run was computed and watched, not what it learnt.
 _INCIDENTAL = re.compile(
     r"(checkpoint|sample|tracking|publish)\..*|version|device|parallel|timeout|max_memory|offload|engine"
-    r"|gradient_checkpointing|micro_batch_size|deterministic|validation\.every|data\.(skip_bad|\w+_column)"
+    r"|gradient_checkpointing|micro_batch_size|deterministic|validation\.every|data\.(skip_bad|ignore|\w+_column)"
 )
 _PATHS = {key for key, described, _ in entries(Settings()) if described.metadata["is_path"]}
 
@@ -90,4 +90,4 @@ class Publication:
         header = {"diffloom": json.dumps(about | {"settings": shared_settings(settings.flat())})}
         for prefix, values in (("modelspec.", specified), ("ss_", kohyas)):
             header |= {prefix + key: printable(str(value)) for key, value in values.items() if value is not None}
-        return header
+        return header | family.kohya_header(self.model.source)

@@ -6,8 +6,10 @@ from pathlib import Path
 from safetensors.torch import load_file
 
 from diffloom.assembly.export import write_stock_folder
+from diffloom.core.adapter_choice import AdapterChoice
+from diffloom.core.errors import InputError
 from diffloom.core.logs import log
-from diffloom.core.saved_adapters import KEPT_FOLDER, adapter_at, best_step, run_and_step
+from diffloom.core.saved_adapters import COMFYUI_NAME, KEPT_FOLDER, adapter_at, best_step, run_and_step
 from diffloom.core.storage import atomically, copy_file
 from diffloom.families.base import Sampling
 from diffloom.training.card import write_card
@@ -15,6 +17,8 @@ from diffloom.training.publishing import Publication
 from diffloom.training.run_folder import RunFolder
 from diffloom.training.settings import Settings
 from diffloom.training.state import TrainingState
+from diffloom.weights.adapter_export import write_kohya
+from diffloom.weights.adapters import read_adapter
 from diffloom.weights.files import read_header, save_tensors
 
 
@@ -38,7 +42,19 @@ def write_results(run: RunFolder, state: TrainingState, about: Publication, samp
         tensors = ((key.removeprefix(f"{denoiser}."), files.read(key)) for key in files.shapes)
         with atomically(weights) as partial:
             write_stock_folder(about.model, partial, {denoiser: tensors})
+    if trained.trains_adapter:
+        _write_for_other_programs(about, weights)
     write_card(run, about, sampling, state.checkpoint.state, step)
     log.info("finished: %s", weights)
     if best := best_step(run.path):
         log.info("the best by validation is step %d: --lora %s@best", best, run.path)
+
+
+def _write_for_other_programs(about: Publication, weights: Path) -> None:
+    """ComfyUI loads no UNet layer from diffusers' format, and A1111 none at all."""
+    target, path = about.model.adapter_target(), weights.with_name(COMFYUI_NAME)
+    try:
+        write_kohya(path, read_adapter(AdapterChoice(str(weights)), target), target, read_header(weights).metadata)
+    except InputError as error:
+        path.unlink(missing_ok=True)
+        log.warning("%s was not written: %s", COMFYUI_NAME, error)

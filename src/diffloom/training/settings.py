@@ -75,6 +75,8 @@ class Data:
     )
     caption_dropout: float = _setting(0.0, "The share of samples that get no caption", within=(0, 1))
     repeats: int = _setting(1, "Uses of each image in an epoch", within=(1, 10**4), fixed=True)
+    buckets: bool = _setting(True, "Keep each image's shape; false crops it to a square", fixed=True)
+    enlarge: bool = _setting(True, "Scale small images up to the resolution; false keeps their size", fixed=True)
     crop: str = _setting("center", "random draws one of several evenly spaced crops", choices=("center", "random"))
     crop_positions: int = _setting(5, "How many such crops; each is encoded ahead", within=(2, 64))
     flip: bool = _setting(False, "Mirror half of the samples")
@@ -85,6 +87,7 @@ class Data:
     image_column: str | None = _setting(None, "The images' column, likewise", unset="guessed")
     references: str | None = _setting(None, "The folder or column of source pictures, to learn an edit", is_path=True)
     masks: bool = _setting(False, "Weight the loss by the dataset's masks", fixed=True)
+    ignore: list[str] = _setting([], "Options to pass over in another trainer's dataset file, or all")
 
 
 @dataclass

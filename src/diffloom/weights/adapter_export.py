@@ -78,12 +78,16 @@ def write_diffusers(path: Path, adapter: Adapter, target: AdapterTarget, header:
 
 def write_kohya(path: Path, adapter: Adapter, target: AdapterTarget, header: dict[str, str]) -> None:
     def name_of(component: str, weight: str) -> str:
-        """A LoKr cannot be fused, so it keeps diffusers' layers, as LyCORIS writes them for such models."""
-        network = target.networks[component]
-        prefix = (
-            "lycoris_" if target.kohya_uses_original_names and component == target.denoiser else network.prefixes[0]
-        )
-        return (prefix + _written_name(network, weight)).replace(".", "_")
+        """A LoKr cannot be fused, so where the original fuses layers it keeps diffusers', as LyCORIS does."""
+        network, layer = target.networks[component], weight.removesuffix(".weight")
+        if not (target.kohya_uses_original_names and component == target.denoiser):
+            return (network.prefixes[0] + _written_name(network, weight)).replace(".", "_")
+        name = network.prefixes[0] + originals[layer] if layer in originals else f"lycoris_{layer}"
+        return name.replace(".", "_")
+
+    names = target.networks[target.denoiser].original_names
+    is_fused = any(len(pieces) > 1 for pieces in names.values())
+    originals = {} if is_fused else {pieces[0].layer: name for name, pieces in names.items()}
 
     if tensors := _kronecker_tensors(adapter, name_of, has_alpha=True):
         return _save(tensors, path, header)
@@ -96,6 +100,13 @@ def write_kohya(path: Path, adapter: Adapter, target: AdapterTarget, header: dic
             shape = (1, -1) if update.magnitude_dim else (-1, 1)
             tensors[f"{layer}.dora_scale"] = update.magnitude.reshape(*shape, *kernel)
     return _save(tensors, path, header)
+
+
+def misread_by_a1111(adapter: Adapter) -> bool:
+    """Return whether it is a DoRA with a magnitude for each output. A1111 only knows one for each input."""
+    return any(
+        each.magnitude is not None and not each.magnitude_dim for own in adapter.values() for each in own.values()
+    )
 
 
 def _kohya_layers(adapter: Adapter, target: AdapterTarget) -> Iterator[tuple[str, LowRank]]:

@@ -1,11 +1,12 @@
 """Reading adapter files into updates for named layers."""
 
+import functools
 import itertools
 import json
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,14 +14,14 @@ import torch
 from torch import Tensor, nn
 
 from diffloom.core import hub
+from diffloom.core.adapter_choice import AdapterChoice, Portion
 from diffloom.core.errors import InputError, some_of
 from diffloom.core.logs import log
-from diffloom.core.options import AdapterChoice
 from diffloom.core.saved_adapters import ADAPTER_NAME, is_run, saved_adapters
 from diffloom.core.storage import read_json
 from diffloom.weights.adapter_kinds import KEY, rank_of, updates_of
 from diffloom.weights.files import Header, read_header, read_tensors
-from diffloom.weights.folding import Update
+from diffloom.weights.folding import LowRank, Update
 
 Adapter = dict[str, dict[str, Update]]
 """Updates by component, then by the name of the parameter that they change."""
@@ -56,6 +57,7 @@ class AdaptedNetwork:
     """The names of a layer in adapters. The first is the one to write."""
     original_names: OriginalNames = field(default_factory=dict)
 
+    @functools.cached_property
     def pieces_by_name(self) -> OriginalNames:
         """With underscores for dots, as kohya writes them."""
         layers = (key.removesuffix(".weight") for key in self.shapes if key.endswith(".weight"))
@@ -105,37 +107,84 @@ def adapter_file(name: str) -> Path:
 def read_adapter(choice: AdapterChoice, target: AdapterTarget) -> Adapter:
     path = adapter_file(choice.path)
     settings = _peft_settings(path, read_header(path))
-    return parse_adapter(str(path), read_tensors(path), settings, target, choice.scale)
+    adapter = parse_adapter(str(path), read_tensors(path), settings, target, choice.scale)
+    return portion_of(adapter, choice.portion, target)
+
+
+def portion_of(adapter: Adapter, portion: Portion, target: AdapterTarget) -> Adapter:
+    def cut(update: Update) -> Update:
+        if portion.rank is None or not isinstance(update, LowRank):
+            return update
+        return replace(update, down=update.down[: portion.rank], up=update.up[:, : portion.rank].contiguous())
+
+    return {
+        component: {key: cut(update) for key, update in updates.items()}
+        for component, updates in adapter.items()
+        if portion.networks in (None, "denoiser" if component == target.denoiser else "text")
+    }
+
+
+def check_header(path: Path, target: AdapterTarget) -> None:
+    """Refuse a file whose names or sizes show that it cannot be switched on in this model. No tensor is read."""
+    shapes = read_header(path).shapes
+    layout = _Layout(str(path), shapes, target)
+    for layer, (component, pieces) in layout.places.items():
+        weights, keys = target.networks[component].shapes, layout.layers[layer]
+        rows = sum(weights[f"{piece.layer}.weight"][0] for piece in pieces)
+        if not (rest := weights[f"{pieces[0].layer}.weight"][1:]):
+            raise InputError(f"the adapter {path} changes {layer}, a norm, which cannot be switched; give it as --lora")
+        if keys.keys() >= {"down", "up"}:
+            has_columns = shapes[keys["down"]][1:2] == rest[:1] or pieces[0].layer == target.input_layer
+            if shapes[keys["up"]][:1] != (rows,) or not has_columns:
+                raise layout.mismatch(f"{layer} has other sizes than the layer's {(rows, *rest)}")
+
+
+class _Layout:
+    """Which of an adapter's keys belong to each of its layers, and where those layers are in the model."""
+
+    def __init__(self, path: str, shapes: Mapping[str, tuple[int, ...]], target: AdapterTarget) -> None:
+        shapes = {key: each for key, each in shapes.items() if not (target.takes_norms and WHOLE_NORM.search(key))}
+        self._path, self._title, self._kind = path, target.title, target.describe_file(shapes)
+        bundled = [key for key in shapes if key.startswith(_BUNDLED_EMBEDDINGS)]
+        self.layers = _group_by_layer(path, shapes.keys() - bundled or shapes, self._kind)
+        places = {layer: _locate(layer, target) for layer in self.layers}
+        strays = [layer for layer, (_, pieces) in places.items() if not pieces]
+        extras = [layer for layer in strays if re.search(target.extras, layer.replace(".", "_"))]
+        if strays != extras or len(strays) == len(self.layers):
+            missing = [layer for layer in strays if layer not in extras] or strays
+            raise self.mismatch(f"there is no layer for {some_of(missing)}")
+        self.left_out = bundled + extras
+        # Some trainers write a layer under the original name and under diffusers'. Stock takes the latter.
+        own = {
+            (component, pieces[0].layer)
+            for layer, (component, pieces) in places.items()
+            if len(pieces) == 1 and _has_own_name(layer, pieces[0])
+        }
+        self.places = {
+            layer: (component, pieces)
+            for layer, (component, pieces) in places.items()
+            if pieces and (_has_own_name(layer, pieces[0]) or not {(component, piece.layer) for piece in pieces} <= own)
+        }
+
+    def mismatch(self, detail: str) -> InputError:
+        is_other_kind = self._kind and not self._kind.endswith((self._title, "adapter"))
+        origin = f"it seems to be {self._kind}" if is_other_kind else "it is for another model"
+        return InputError(f"the adapter {self._path} does not fit this {self._title} model: {detail}; {origin}")
+
+
+def _has_own_name(layer: str, piece: Piece) -> bool:
+    return layer.replace(".", "_").endswith(piece.layer.replace(".", "_"))
 
 
 def parse_adapter(
     path: str, tensors: Mapping[str, Tensor], settings: Mapping[str, Any], target: AdapterTarget, strength: float = 1.0
 ) -> Adapter:
     """`settings` is peft's config, in which diffusers puts a component's name before each key."""
-    tensors = {key: each for key, each in tensors.items() if not (target.takes_norms and WHOLE_NORM.search(key))}
-    kind = target.describe_file({key: tuple(tensor.shape) for key, tensor in tensors.items()})
-    left_out = [key for key in tensors if key.startswith(_BUNDLED_EMBEDDINGS)]
-    layers = _group_by_layer(path, tensors.keys() - left_out or tensors, kind)
-    known = {name: network.pieces_by_name() for name, network in target.networks.items()}
+    layout = _Layout(path, {key: tuple(tensor.shape) for key, tensor in tensors.items()}, target)
+    layers, mismatch = layout.layers, layout.mismatch
     settings = {key if "." in key else f"{target.denoiser}.{key}": value for key, value in settings.items()}
-
-    def mismatch(detail: str) -> InputError:
-        origin = (
-            f"it seems to be {kind}"
-            if kind and not kind.endswith((target.title, "adapter"))
-            else "it is for another model"
-        )
-        return InputError(f"the adapter {path} does not fit this {target.title} model: {detail}; {origin}")
-
-    places = {layer: _locate(layer, target, known) for layer in layers}
-    strays = [layer for layer, (_, pieces) in places.items() if not pieces]
-    extras = [layer for layer in strays if re.search(target.extras, layer.replace(".", "_"))]
-    if strays != extras or len(strays) == len(layers):
-        raise mismatch(f"there is no layer for {some_of([layer for layer in strays if layer not in extras] or strays)}")
     adapter: Adapter = defaultdict(dict)
-    for layer, (component, pieces) in places.items():
-        if not pieces:
-            continue
+    for layer, (component, pieces) in layout.places.items():
         parts = {role: tensors[key].detach().to("cpu", torch.float32) for role, key in layers[layer].items()}
         if not all(tensor.isfinite().all() for role, tensor in parts.items() if role != "alpha" or rank_of(parts)):
             raise InputError(f"the adapter {path} has values that are not finite in {layer}; its training diverged")
@@ -168,8 +217,8 @@ def parse_adapter(
             adapter[component][key] = (
                 update if is_whole else update.select(0, piece.rows(counts[index]) + sum(counts[:index]))
             )
-    if left_out or extras:
-        log.warning("left out what this model has no place for in the adapter %s: %s", path, some_of(left_out + extras))
+    if layout.left_out:
+        log.warning("left out what this model has no place for in the adapter %s: %s", path, some_of(layout.left_out))
     return dict(adapter)
 
 
@@ -186,12 +235,13 @@ def _group_by_layer(path: str, keys: Iterable[str], kind: str | None) -> dict[st
     return layers
 
 
-def _locate(layer: str, target: AdapterTarget, known: Mapping[str, OriginalNames]) -> tuple[str, tuple[Piece, ...]]:
+def _locate(layer: str, target: AdapterTarget) -> tuple[str, tuple[Piece, ...]]:
     rest = _WRAPPERS.sub("", layer, count=1)
     for component, network in target.networks.items():
         for prefix in filter(rest.startswith, (f"{component}.", *network.prefixes)):
-            return component, known[component].get(rest.removeprefix(prefix).replace(".", "_"), ())
-    return target.denoiser, known.get(target.denoiser, {}).get(rest.replace(".", "_"), ())
+            return component, network.pieces_by_name.get(rest.removeprefix(prefix).replace(".", "_"), ())
+    denoiser = target.networks.get(target.denoiser)
+    return target.denoiser, denoiser.pieces_by_name.get(rest.replace(".", "_"), ()) if denoiser else ()
 
 
 def _peft_settings(path: Path, header: Header) -> dict[str, Any]:

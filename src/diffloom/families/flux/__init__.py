@@ -190,6 +190,9 @@ class Flux(JointFamily):
     def architecture(self, source: Source) -> str:
         return "flux-1-dev" if source.config_of(self.denoiser).get("guidance_embeds") else "flux-1-schnell"
 
+    def kohya_header(self, source: Source) -> dict[str, str]:
+        return {"ss_base_model_version": "flux1"}
+
     def recognises_adapter(self, shapes: Mapping[str, tuple[int, ...]]) -> bool:
         signs = "single_transformer_blocks", "double_blocks", "single_blocks", "transformer_blocks_0_attn_"
         return any(sign in key for key in shapes for sign in signs)

@@ -141,10 +141,15 @@ class QwenImage(WithQwenAutoencoder):
         """Without a negative prompt, the pipeline would turn guidance off."""
         if len(sampling.references) > 1 and source.index["_class_name"] == FIRST_EDIT:
             raise InputError("the first Qwen-Image-Edit takes one reference; for several, use Edit-2509 or Edit-2511")
-        if sampling.steps == 1 and source.config_of("scheduler").get("shift_terminal"):
-            raise InputError("Qwen-Image's schedule fixes both its first and its last step; use --steps 2 or more")
         sampling = super().complete(source, sampling)
         return replace(sampling, negative=sampling.negative or ("" if sampling.guidance > 1 else None))
+
+    def adapter_settings(self, name: str) -> dict[str, Any]:
+        """The Lightning adapters of ModelTC were distilled with a fixed shift of 3, and without guidance."""
+        steps = re.search(r"(\d{1,2})[-_ ]?steps?", name, re.IGNORECASE)
+        if not re.search("lightning" if steps else r"qwen.?image.*lightning(.?v\d.*)?$", name, re.IGNORECASE):
+            return {}
+        return {"shift": 3.0, "guidance": 1.0} | ({"steps": max(1, int(steps[1]))} if steps else {})
 
     def reference_size(self, source: Source, size: tuple[int, int]) -> tuple[int, int]:
         from diffusers.pipelines.qwenimage import pipeline_qwenimage_edit_plus as stock

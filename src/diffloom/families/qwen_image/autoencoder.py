@@ -41,7 +41,6 @@ def _without_cache(forward: Callable[..., Any], /, frame: Tensor, **cache: Any) 
 
 class WithQwenAutoencoder(JointFamily):
     reads_originals_in_place = True
-    gives_sigmas = True
 
     def latent_space(self, source: Source) -> LatentSpace:
         factor = 2 ** len(source.config_of("vae")["temperal_downsample"])

@@ -1,0 +1,257 @@
+"""The images, captions and settings of another trainer's dataset file, each as that trainer means it."""
+
+import itertools
+import math
+import posixpath
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from diffloom.core.errors import InputError, some_of
+from diffloom.data.files import MAX_FILE_BYTES, File, list_files
+from diffloom.data.layouts import MAX_CAPTION_BYTES, Entry, Findings, Reading, Sidecars, find_images, find_masks
+from diffloom.data.pairs import Partners, is_helper
+from diffloom.data.tables import read_table
+from diffloom.data.text import decode, read_text
+from diffloom.data.trainer_files import Subset, is_dataset_file, lists_captions, parse_file, read_subsets
+
+_MOST_WILDCARD_TEXTS = 256
+_WILDCARD = re.compile(r"(\{\{|\}\}|\{[^{}]+\})")
+
+
+@dataclass
+class ImpliedSettings:
+    """What a dataset file asks of the run, by the names of diffloom's settings."""
+
+    values: dict[str, Any] = field(default_factory=dict)
+    conflicts: dict[str, str] = field(default_factory=dict)
+    """For each setting of which the file asks several values, a sentence that says so."""
+    unsupported: str | None = None
+    """A sentence on the options that change what is learnt, and that diffloom lacks."""
+
+
+def implied_settings(name: str, ignored: Collection[str] = ()) -> ImpliedSettings:
+    found, subsets = ImpliedSettings(), read_subsets(name, ignored)
+    asked: dict[str, list[tuple[str, list[Any]]]] = defaultdict(list)
+    for subset in subsets:
+        for key, pair in subset.settings.items():
+            asked[key].append(pair)
+        if source := subset.references or (
+            "control_path" if _lists_references(subset, Path(name).expanduser()) else None
+        ):
+            found.values["data.references"] = source
+    for key, pairs in asked.items():
+        theirs = next((their_name for their_name, _ in pairs if their_name), None)
+        values = list(dict.fromkeys(value for _, each in pairs for value in each))
+        if len(values) > 1:
+            found.conflicts[key] = (
+                f"{name} has several values for {theirs} ({some_of(values, 5)}), but a run has one; "
+                f"choose it, as in {key}={str(values[-1]).lower() if isinstance(values[-1], bool) else values[-1]}"
+            )
+        elif theirs:
+            found.values[key] = values[0]
+    if lacking := list(dict.fromkeys(key for subset in subsets for key in subset.unsupported)):
+        found.unsupported = (
+            f"{name} uses {some_of(lacking, 20)}, which would change what is learnt, and which diffloom cannot do; "
+            f"to train without, take that out of the file or set data.ignore={','.join([*ignored, *lacking[:20]])}"
+        )
+    return found
+
+
+def has_regularisation(name: str) -> bool:
+    return is_dataset_file(name) and any(subset.is_reg for subset in read_subsets(name))
+
+
+def find_entries(name: str, reading: Reading, findings: Findings) -> Iterator[Entry]:
+    subsets, path = read_subsets(name, reading.ignored), Path(name).expanduser()
+    if not reading.regularisation and (idle := sorted({key for each in subsets for key in each.without_effect})):
+        findings.notes.append(f"these of its options have no effect in diffloom: {some_of(idle, 12)}")
+    if not reading.regularisation and (count := sum(subset.is_reg for subset in subsets)):
+        findings.notes.append(f"its {count} regularisation folder(s) serve as prior.data")
+    for subset in subsets:
+        if subset.is_reg == reading.regularisation:
+            is_jsonl = subset.listing and subset.listing.lower().endswith(".jsonl")
+            yield from (_entries_of_lines if is_jsonl else _entries_of_folder)(subset, path, reading, findings)
+
+
+def _locate(written: str | None, origin: Path, *others: Path) -> Path:
+    """Find a path from the file that names it, or from the working folder, as the trainers do.
+
+    One from another machine, such as `C:\\data\\img`, is found by its end. Windows ignores letter case.
+    """
+    if not written:
+        raise InputError(f"{origin} has a dataset without a folder of images; give it an image_dir")
+    text = written.strip().replace("\\", "/")
+    parts, is_absolute = [each for each in text.split("/") if each not in ("", ".")], re.match("/|~|[A-Za-z]:", text)
+    endings = [parts[start:] for start in range(1, len(parts))] if is_absolute else [parts]
+    exact = [Path(text).expanduser()] if text.startswith(("/", "~/")) or Path(text).is_absolute() else []
+    starts = origin.parent, *others, *(() if is_absolute else (Path(),))
+    loose = (_in_any_case(start, each) for each in endings for start in starts)
+    if found := next((each for each in itertools.chain(exact, loose) if each and each.exists()), None):
+        return found
+    raise InputError(f"{written!r} in {origin} does not exist; give it relative to that file")
+
+
+def _in_any_case(folder: Path, parts: Sequence[str]) -> Path | None:
+    for part in parts:
+        if (folder / part).exists():
+            folder /= part
+        elif folder.is_dir() and (
+            alike := [each for each in folder.iterdir() if each.name.casefold() == part.casefold()]
+        ):
+            folder = alike[0]
+        else:
+            return None
+    return folder
+
+
+def _entries_of_folder(subset: Subset, path: Path, reading: Reading, findings: Findings) -> Iterator[Entry]:
+    listing = _locate(subset.listing, path) if subset.listing else None
+    folder = listing.parent if listing and not subset.folder else _locate(subset.folder, path)
+    if folder.is_file():  # ai-toolkit's dataset_path may be the list itself.
+        listing, folder = folder, folder.parent
+    if (listed := listing and parse_file(listing)) is not None and not lists_captions(listed):
+        raise InputError(f"{listing} should map each image to its caption or tags")
+    files = [
+        each
+        for each in list_files(folder, findings.problems)
+        if listed or subset.has_subfolders or "/" not in each.name
+    ]
+    images = find_images(files, (), findings)
+    sidecars, by_name = Sidecars(files, images, None), {file.name.casefold(): file for file in files}
+    captions = _listed_captions(listed, images, findings) if listed else dict.fromkeys(images, "")
+    named = find_masks(images, sidecars)
+    masks, references = (
+        find_images(list_files(_locate(each, path), findings.problems), (), findings) if each else None
+        for each in (reading.masks and subset.masks, subset.references)
+    )
+    partners = Partners(named if masks is None else masks, are_masks=True)
+    sources = Partners(references or (), numbered_after=images)
+    uncaptioned = []
+    for image, caption in captions.items():
+        if image in named or (not listed and is_helper(image.name)):
+            continue
+        try:
+            if not listed and reading.shared_caption is None:
+                own = _own_caption(image, subset, path, sidecars, by_name)
+                if own is None and subset.trainer == "musubi" and subset.extension:
+                    uncaptioned.append(image.name)
+                    continue
+                caption = own or ""
+            entry = _entry(replace(image, name=f"{folder.resolve().name}/{image.name}"), caption, subset)
+            if reading.masks and subset.has_alpha_masks and masks is None:
+                entry = replace(entry, mask=entry.image, mask_channel="alpha")
+            elif reading.masks:
+                channel = (
+                    "any"
+                    if masks is None
+                    else "red"
+                    if subset.trainer == "kohya"
+                    else "alpha"
+                    if subset.has_alpha_masks
+                    else "any"
+                )
+                entry = replace(entry, mask=partners.of(image.name), mask_channel=channel)
+                if masks is not None and subset.trainer == "kohya" and not entry.mask:
+                    raise InputError(f"{image.name} has no mask in {subset.masks}")
+            if references is not None and not (entry := replace(entry, reference=sources.of(image.name))).reference:
+                raise InputError(f"{image.name} has no source picture in {subset.references}")
+            yield entry
+        except InputError as error:
+            findings.problems.append(str(error))
+    if uncaptioned:
+        findings.notes.append(f"as in musubi-tuner, images without a caption are left out: {some_of(uncaptioned)}")
+
+
+def _own_caption(image: File, subset: Subset, path: Path, sidecars: Sidecars, files: Mapping[str, File]) -> str | None:
+    stem = posixpath.splitext(image.name)[0]
+    if subset.caption_source == "filename":
+        return posixpath.basename(stem)
+    if subset.caption_source == "concept":
+        return read_text(_locate(subset.caption_file, path), MAX_CAPTION_BYTES).strip()
+    if not subset.extension:
+        return sidecars.caption(image)
+    if own := files.get(f"{stem}.{subset.extension.lstrip('.')}".casefold()):
+        return decode(own.read(MAX_CAPTION_BYTES), own.name).strip()
+    return None if subset.trainer else sidecars.caption(image)
+
+
+def _entry(image: File, caption: str, subset: Subset) -> Entry:
+    caption = caption or subset.default_caption
+    lines = list(filter(str.strip, caption.split("\n"))) or [""]
+    if subset.trainer == "kohya" and not subset.has_wildcards:
+        caption = lines[0]
+    if subset.has_wildcards:
+        lines = _expanded(lines, image.name)
+        caption = lines[0]
+    whole, *lines = (f"{subset.prefix} {text} {subset.suffix}" for text in (caption, *lines))
+    return Entry(image, whole, subset.repeats, lines=tuple(lines))
+
+
+def _expanded(lines: Sequence[str], name: str) -> list[str]:
+    """List the texts that kohya's `{red|grey}` wildcards give, so that each line is as likely as any other."""
+
+    def options(piece: str) -> list[str]:
+        return (
+            [piece[0]] if piece in ("{{", "}}") else piece[1:-1].split("|") if _WILDCARD.fullmatch(piece) else [piece]
+        )
+
+    choices = [list(map(options, _WILDCARD.split(line))) for line in lines]
+    counts = [math.prod(map(len, each)) for each in choices]
+    if (each_line := math.lcm(*counts)) * len(lines) > max(_MOST_WILDCARD_TEXTS, len(lines)):
+        raise InputError(f"the wildcards in the caption of {name} give over {_MOST_WILDCARD_TEXTS} texts; use fewer")
+    return [
+        "".join(pieces)
+        for own, count in zip(choices, counts, strict=True)
+        for pieces in [*itertools.product(*own)] * (each_line // count)
+    ]
+
+
+def _listed_captions(listed: dict[str, Any], images: list[File], findings: Findings) -> dict[File, str]:
+    """A key is an image's name, with or without its extension, or its path on the machine that wrote it."""
+    known = {name: image for image in images for name in (posixpath.splitext(image.name)[0], image.name)}
+    captions = {}
+    for key, record in listed.items():
+        parts = key.replace("\\", "/").split("/")
+        if image := next(filter(None, (known.get("/".join(parts[start:])) for start in range(len(parts)))), None):
+            captions[image] = ", ".join(str(record[name]) for name in ("caption", "tags") if record.get(name))
+        else:
+            findings.problems.append(f"{key} is in the metadata, but not among the images")
+    return captions
+
+
+def _rows(subset: Subset, path: Path) -> tuple[Path, list[tuple[int, dict[str, Any]]]]:
+    listing = _locate(subset.listing, path)
+    return listing, read_table(read_text(listing, MAX_FILE_BYTES), str(listing), ("image_path", "image_path_0"))
+
+
+def _lists_references(subset: Subset, path: Path) -> bool:
+    is_jsonl = subset.listing and subset.listing.lower().endswith(".jsonl")
+    return bool(is_jsonl) and any(key.startswith("control_path") for _, row in _rows(subset, path)[1] for key in row)
+
+
+def _entries_of_lines(subset: Subset, path: Path, reading: Reading, findings: Findings) -> Iterator[Entry]:
+    """From JSON Lines with `image_path`, `caption`, and for an edit `control_path`."""
+    listing, rows = _rows(subset, path)
+    folders = path.parent, *([_locate(subset.folder, path)] if subset.folder else ())
+
+    def file_at(written: Any) -> File:
+        found = _locate(str(written), listing, *folders)
+        return File(f"{found.resolve().parent.name}/{found.name}", str(found))
+
+    for number, row in rows:
+        try:
+            sources = [value for key, value in row.items() if key.startswith("control_path") and value]
+            if not (written := row.get("image_path") or row.get("image_path_0")):
+                raise InputError("it has no image_path")
+            if len(sources) > 1:
+                raise InputError(f"it has {len(sources)} source pictures, and diffloom trains an edit with one")
+            entry = _entry(file_at(written), str(row.get("caption") or ""), subset)
+            if reading.masks and subset.has_alpha_masks:
+                entry = replace(entry, mask=entry.image, mask_channel="alpha")
+            yield replace(entry, reference=file_at(sources[0]) if sources else None)
+        except InputError as error:
+            findings.problems.append(f"{listing.name}, line {number}: {error}")

@@ -1,0 +1,241 @@
+"""The dataset files of kohya's sd-scripts, musubi-tuner, ai-toolkit and OneTrainer, as folders with options."""
+
+import json
+import math
+import tomllib
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from diffloom.core.errors import InputError
+from diffloom.data.files import MAX_FILE_BYTES
+from diffloom.data.text import read_text
+
+ALL = "all"
+"""Among the options to ignore, this reads a file as diffloom did before it followed other trainers' options."""
+
+# Each table has the names of all four trainers, which do not clash.
+_FIELDS: dict[str, tuple[type, str]] = {
+    "folder": (str, "image_dir image_directory folder_path dataset_path path"),
+    "listing": (str, "metadata_file image_jsonl_file"),
+    "repeats": (int, "num_repeats balancing"),
+    "is_reg": (bool, "is_reg"),
+    "extension": (str, "caption_extension caption_ext"),
+    "default_caption": (str, "class_tokens default_caption"),
+    "prefix": (str, "caption_prefix"),
+    "suffix": (str, "caption_suffix"),
+    "has_wildcards": (bool, "enable_wildcard"),
+    "caption_source": (str, "prompt_source"),
+    "caption_file": (str, "prompt_path"),
+    "has_subfolders": (bool, "include_subdirectories"),
+    "references": (str, "control_directory control_path control_path_1"),
+    "masks": (str, "conditioning_data_dir mask_path"),
+    "has_alpha_masks": (bool, "alpha_mask"),
+}
+_SETTINGS: dict[str, tuple[Any, str]] = {
+    "resolution": (None, "resolution"),
+    "batch_size": (None, "batch_size"),
+    "data.trigger": (None, "trigger_word"),
+    "data.buckets": (True, "enable_bucket buckets"),
+    "data.enlarge": (True, "bucket_no_upscale"),
+    "data.flip": (False, "flip_aug flip_x enable_random_flip"),
+    "data.crop": ("center", "random_crop enable_crop_jitter"),
+    "data.shuffle_tags": (False, "shuffle_caption shuffle_tokens enable_tag_shuffling"),
+    "data.keep_tags": (0, "keep_tokens keep_tags_count"),
+    "data.caption_dropout": (0, "caption_dropout_rate"),
+}
+"""Each setting with its usual value. It has one value for a whole run."""
+# These concern caches, video, rounding, or an option that is refused when it is on.
+_WITHOUT_EFFECT = """
+    cache_info cache_directory debug_dataset validation_seed resize_interpolation token_warmup_min
+    min_bucket_reso max_bucket_reso bucket_reso_steps bucket_tolerance fp_latent_window_size
+    cache_latents cache_latents_to_disk cache_tensors_to_disk cache_clip_vision_to_disk cache_text_embeddings
+    load_image_when_caching_latents cache_latents_num_workers num_workers prefetch_factor fast_image_size debug
+    fps shrink_video_to_frames do_i2v do_audio audio_normalize audio_preserve_pitch trim_auto_frame_count_tail
+    random_triggers_max num_controls_from_same_folder replay_transforms guidance_type full_size_control_images
+    control_transparent_color diff_output_preservation_class
+    __version name seed enabled concept_stats image_variations text_variations resolution_override
+    random_rotate_max_angle random_brightness_max_strength random_contrast_max_strength random_hue_max_strength
+    random_saturation_max_strength tag_dropout_mode tag_dropout_probability tag_dropout_special_tags_mode
+    tag_dropout_special_tags tag_dropout_special_tags_regex caps_randomize_mode caps_randomize_probability
+"""
+# Any other option is refused unless it is off. These are off at another value than nothing.
+_OFF: dict[str, tuple[Any, ...]] = {
+    **dict.fromkeys(
+        ("network_multiplier", "network_weight", "loss_multiplier", "loss_weight", "scale", "num_frames"), (1,)
+    ),
+    **dict.fromkeys(("caption_separator", "tag_delimiter"), (",",)),
+    "type": ("image", "STANDARD"),
+    "balancing_strategy": ("REPEATS",),
+}
+_FIRST_READ = (
+    *("image_dir", "image_directory", "metadata_file", "class_tokens", "num_repeats", "is_reg"),
+    *("caption_extension", "caption_prefix", "caption_suffix"),
+)
+_FIELD_OF = {name: field for field, (_, names) in _FIELDS.items() for name in names.split()}
+_SETTING_OF = {name: setting for setting, (_, names) in _SETTINGS.items() for name in names.split()}
+
+
+@dataclass
+class Subset:
+    """One folder of a dataset file."""
+
+    trainer: str | None
+    """Whose conventions apply: `kohya`, `musubi`, `ai-toolkit`, `onetrainer`, or None for diffloom's own."""
+    folder: str | None = None
+    listing: str | None = None
+    """A file that lists the images with their captions."""
+    repeats: int = 1
+    is_reg: bool = False
+    extension: str | None = None
+    default_caption: str = ""
+    prefix: str = ""
+    suffix: str = ""
+    has_wildcards: bool = False
+    caption_source: str = "sample"
+    caption_file: str | None = None
+    has_subfolders: bool = False
+    references: str | None = None
+    masks: str | None = None
+    has_alpha_masks: bool = False
+    settings: dict[str, tuple[str, list[Any]]] = field(default_factory=dict)
+    """By diffloom's name: the trainer's name, and the values that it asks for."""
+    unsupported: list[str] = field(default_factory=list)
+    without_effect: list[str] = field(default_factory=list)
+
+
+def parse_file(path: Path) -> Any:
+    text, kind = read_text(path, MAX_FILE_BYTES), path.suffix.lower()
+    try:
+        return tomllib.loads(text) if kind == ".toml" else json.loads(text) if kind == ".json" else yaml.safe_load(text)
+    except (ValueError, yaml.YAMLError, RecursionError) as error:
+        hint = "; write a Windows path in single quotes" * (kind != ".json" and ":\\" in text)
+        raise InputError(f"{path} is not valid {kind[1:].upper()} ({' '.join(str(error).split())}){hint}") from None
+
+
+def lists_captions(content: Any) -> bool:
+    records = content.values() if isinstance(content, dict) else ()
+    return bool(records) and all(isinstance(each, dict) and each.keys() & {"caption", "tags"} for each in records)
+
+
+def _concepts_in(content: Any) -> list[dict[str, Any]] | None:
+    concepts = content.get("concepts") if isinstance(content, dict) else content
+    if not (isinstance(concepts, list) and concepts):
+        return None
+    return concepts if all(isinstance(each, dict) and {"path", "enabled"} <= each.keys() for each in concepts) else None
+
+
+def is_dataset_file(name: str) -> bool:
+    path = Path(name).expanduser() if name.startswith("~/") else Path(name)
+    if path.suffix.lower() == ".json" and path.is_file():
+        with suppress(InputError):  # Other JSON is a table of captions.
+            content = parse_file(path)
+            is_config = isinstance(content, dict) and ("datasets" in content or {"job", "config"} <= content.keys())
+            return is_config or lists_captions(content) or _concepts_in(content) is not None
+    return path.suffix.lower() in (".toml", ".yaml", ".yml") and path.is_file()
+
+
+def read_subsets(name: str, ignored: Collection[str] = ()) -> list[Subset]:
+    path = Path(name).expanduser()
+    try:
+        records = _records(parse_file(path), path)
+    except (KeyError, IndexError, TypeError, AttributeError):
+        raise InputError(
+            f"{path} is no dataset file of kohya, musubi-tuner, ai-toolkit or OneTrainer; it lists no datasets"
+        ) from None
+    if ALL in ignored:
+        records = [(None, {key: each[key] for key in _FIRST_READ if key in each}) for _, each in records]
+    return [
+        _subset(trainer, {key: value for key, value in record.items() if key not in ignored}, path)
+        for trainer, record in records
+    ]
+
+
+def _records(content: Any, path: Path) -> list[tuple[str | None, dict[str, Any]]]:
+    """Return each folder's trainer, and its options with those that it inherits."""
+    if lists_captions(content):
+        return [(None, {"image_dir": ".", "metadata_file": path.name})]
+    if concepts := _concepts_in(content):
+        return [
+            ("onetrainer", _without(each, "image", "text") | each.get("image", {}) | each.get("text", {}))
+            for each in concepts
+            if each["enabled"] and each.get("type") != "VALIDATION" and not each.get("validation_concept")
+        ]
+    if "datasets" not in content:
+        process = content["config"]["process"][0]
+        shared = {"include_subdirectories": True, "trigger_word": process.get("trigger_word")}
+        return [("ai-toolkit", shared | each) for each in process["datasets"]]
+    return [
+        (
+            "kohya" if "subsets" in dataset else "musubi",
+            _without(content.get("general", {}) | dataset | subset, "subsets"),
+        )
+        for dataset in content["datasets"]
+        for subset in dataset.get("subsets", [{}])
+    ]
+
+
+def _without(record: Mapping[str, Any], *keys: str) -> dict[str, Any]:
+    return {key: value for key, value in record.items() if key not in keys}
+
+
+def _subset(trainer: str | None, record: Mapping[str, Any], path: Path) -> Subset:
+    subset = Subset(
+        trainer, settings={key: ("", [usual]) for key, (usual, _) in _SETTINGS.items() if usual is not None}
+    )
+    for key, value in ((str(key), value) for key, value in record.items() if value is not None and value != ""):
+        if key in _FIELD_OF:
+            setattr(subset, _FIELD_OF[key], _checked(key, value, path))
+        elif key in _SETTING_OF:
+            subset.settings[_SETTING_OF[key]] = key, _setting_values(key, value, trainer, path)
+        elif key in _WITHOUT_EFFECT.split() or (
+            key == "mask_min_value" and not (record.get("mask_path") or record.get("alpha_mask"))
+        ):
+            subset.without_effect.append(key)
+        elif (value not in _OFF[key]) if key in _OFF else value:
+            subset.unsupported.append(key)
+    settings, sides = subset.settings, record.get("resolution")
+    if settings["data.shuffle_tags"][1] != [True]:
+        del settings["data.keep_tags"]
+    if (
+        settings["data.buckets"][1] == [False]
+        and trainer != "ai-toolkit"
+        and isinstance(sides, list)
+        and sides[0] != sides[-1]
+    ):
+        subset.unsupported.append(settings["data.buckets"][0])  # Without buckets, diffloom crops to a square.
+    if subset.has_wildcards or trainer == "onetrainer":
+        settings["data.captions"] = "enable_wildcard" if subset.has_wildcards else "prompt_source", ["lines"]
+    if subset.masks or subset.has_alpha_masks:
+        settings["data.masks"] = (
+            next(key for key in record if record[key] and _FIELD_OF.get(key) in ("masks", "has_alpha_masks")),
+            [True],
+        )
+    return subset
+
+
+def _checked(key: str, value: Any, path: Path) -> Any:
+    kind = _FIELDS[_FIELD_OF[key]][0]
+    value = int(value) if kind is int and isinstance(value, float) and value.is_integer() else value
+    value = value[0] if key == "control_path" and isinstance(value, list) and len(value) == 1 else value
+    if type(value) is not kind or (type(value) is int and not 1 <= value <= 10**4):
+        wanted = {int: "a whole number from 1 to 10000", str: "one text", bool: "true or false"}[kind]
+        raise InputError(f"{key} in {path} is {repr(value)[:100]}; give {wanted}")
+    return value
+
+
+def _setting_values(key: str, value: Any, trainer: str | None, path: Path) -> list[Any]:
+    values = value if key == "resolution" and isinstance(value, list) else [value]
+    if key == "resolution" and not (values and all(type(each) is int and each > 0 for each in values)):
+        raise InputError(f"resolution in {path} is {repr(value)[:100]}; give whole numbers above 0")
+    if key == "resolution" and trainer != "ai-toolkit":  # There a list has several resolutions, and here two sides.
+        return [round(math.sqrt(values[0] * values[-1]))]
+    if isinstance(values[0], list | dict):
+        raise InputError(f"{key} in {path} should have a single value")
+    if _SETTING_OF[key] == "data.crop":
+        return ["random" if value else "center"]
+    return [not value] if key == "bucket_no_upscale" else values

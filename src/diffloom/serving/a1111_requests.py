@@ -1,0 +1,225 @@
+"""What a request to A1111's `txt2img` or `img2img` means. Forge's additions are included."""
+
+import functools
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageChops, ImageFilter, ImageOps
+from pydantic import BaseModel, ConfigDict, Field
+
+from diffloom.core.errors import InputError
+from diffloom.core.options import MAX_SEED, MAX_SIDE, MAX_STEPS
+from diffloom.core.samplers import A1111_AUTOMATIC, SAMPLERS, SCHEDULES, parse_scheduler
+from diffloom.data.masks import Mask, a1111_mask
+from diffloom.data.prompt_syntax import has_weights, without_weights
+from diffloom.generation.inputs import InputPictures, resized
+from diffloom.serving.errors import RefusedError
+from diffloom.serving.intake import Intake, Wish, from_base64
+from diffloom.serving.settings import MAX_PICTURES, MAX_PROMPT, MAX_SCALE
+
+# Clients send these in every request. diffloom can do only what they mean when they are off.
+_MUST_BE_OFF = (
+    "enable_hr",
+    "restore_faces",
+    "tiling",
+    "subseed_strength",
+    "script_name",
+    "alwayson_scripts",
+    "refiner_checkpoint",
+    "styles",
+    "infotext",
+    "latent_mask",
+    "disable_extra_networks",
+)
+# These fine-tune a picture, and clients send them unasked. Any other value than these gets a note.
+_USUAL_VALUES: dict[str, tuple[Any, ...]] = {
+    "eta": (0, 1),
+    "s_churn": (0,),
+    "s_noise": (1,),
+    "s_min_uncond": (0,),
+    "initial_noise_multiplier": (1,),
+    "token_merging_ratio": (0,),
+    "mask_blur_x": (4,),
+    "mask_blur_y": (4,),
+    "seed_resize_from_w": (-1, 0),
+    "seed_resize_from_h": (-1, 0),
+}
+_PREVIEWS = 8
+
+
+class Txt2Img(BaseModel):
+    model_config = ConfigDict(extra="allow")
+    prompt: str = Field("", max_length=MAX_PROMPT)
+    negative_prompt: str | None = Field(None, max_length=MAX_PROMPT)
+    seed: int | None = Field(-1, ge=-1, le=MAX_SEED)
+    steps: int | None = Field(None, ge=1, le=MAX_STEPS)
+    cfg_scale: float | None = Field(None, ge=0, le=MAX_SCALE)
+    distilled_cfg_scale: float | None = Field(None, ge=0, le=MAX_SCALE)
+    width: int | None = Field(None, ge=1, le=MAX_SIDE)
+    height: int | None = Field(None, ge=1, le=MAX_SIDE)
+    batch_size: int = Field(1, ge=1, le=MAX_PICTURES)
+    n_iter: int = Field(1, ge=1, le=MAX_PICTURES)
+    sampler_name: str | None = Field(None, max_length=100)
+    sampler_index: str | None = Field(None, max_length=100)
+    scheduler: str | None = Field(None, max_length=100)
+    override_settings: dict[str, Any] | None = None
+
+
+class Img2Img(Txt2Img):
+    init_images: list[str] = Field(min_length=1, max_length=1)
+    mask: str | None = None
+    denoising_strength: float = Field(0.75, gt=0, le=1)
+    mask_blur: int | None = Field(4, ge=0, le=256)
+    mask_round: bool = True
+    inpainting_mask_invert: bool = False
+    resize_mode: int = Field(0, ge=0, le=3, description="0 stretches, 1 crops, 2 pads, and 3 is taken for 0.")
+
+
+def samplers_of(intake: Intake) -> dict[str, str]:
+    """Map the samplers that suit the model from diffloom's names to A1111's."""
+    return {own: title for own, title in SAMPLERS.items() if own in intake.schedulers}
+
+
+def schedules_of(intake: Intake) -> dict[str, str]:
+    """Map the schedules that suit the model from A1111's names to its labels."""
+    own = {name: label for name, label in SCHEDULES.items() if f"euler-{name}" in intake.schedulers}
+    usual = {name: name.title() for name in ("automatic", "uniform", "normal", "simple")}
+    return usual | {name.replace("-", "_"): label for name, label in (own | {"sgm-uniform": "SGM Uniform"}).items()}
+
+
+def notes_on_settings(settings: dict[str, Any], intake: Intake) -> list[str]:
+    """On those that are fixed while the server runs. Another model would be no picture of what was asked for."""
+    if settings.get("sd_model_checkpoint") not in (None, "", intake.name):
+        raise RefusedError(400, f"this server has only the model {intake.name!r}", "sd_model_checkpoint")
+    fixed = {"CLIP_stop_at_last_layers": (intake.assembly.options.clip_skip or 1,), "sd_vae": ("Automatic", "None", "")}
+    return [
+        f"{name} is fixed when the server starts, and stays {usual[0]}"
+        for name, usual in fixed.items()
+        if settings.get(name) not in (None, *usual)
+    ]
+
+
+def wish_of(body: Txt2Img, intake: Intake) -> Wish:
+    extra, count = body.model_extra or {}, body.batch_size * body.n_iter
+    for name in (name for name in _MUST_BE_OFF if extra.get(name)):
+        raise RefusedError(400, f"diffloom has no {name}; turn it off", name)
+    if count > MAX_PICTURES:
+        raise RefusedError(400, f"batch_size × n_iter is {count}; the limit is {MAX_PICTURES}", "batch_size")
+    usual = intake.usual
+    size = (body.width or usual.width, body.height or usual.height) if body.width or body.height else None
+    settings = {"seed": None if body.seed == -1 else body.seed, "negative": body.negative_prompt or None}
+    settings |= {"steps": body.steps, "size": size and "{}x{}".format(*size)}
+    wish = Wish(body.prompt, count, settings, prompt_syntax="a1111", previews=_PREVIEWS, reports_steps=True)
+    if isinstance(body, Img2Img):
+        _add_picture(wish, body, size if size and size[0] * size[1] <= intake.settings.max_pixels else None)
+    wish.notes += notes_on_settings(body.override_settings or {}, intake)
+    wish.notes += [
+        f"{name} is ignored" for name, values in _USUAL_VALUES.items() if extra.get(name) not in (None, *values)
+    ]
+    _set_scheduler(wish, body, intake)
+    _set_guidance(wish, body, intake)
+    if not all(encoder.from_tokens for encoder in intake.model.family.text_encoders):
+        wish.notes += _drop_weights(wish)
+    return wish
+
+
+def _set_guidance(wish: Wish, body: Txt2Img, intake: Intake) -> None:
+    """For A1111, `cfg_scale` is always the second branch, and 1 turns that off."""
+    family, scale = intake.model.family, None if body.cfg_scale is None else max(1, body.cfg_scale)
+    if "true_cfg" in family.call_names:
+        # Some of FLUX.1's pipelines have no second branch, and refuse even a scale of 1.
+        has_branch = "true_cfg" not in intake.lacking(wish.uploads.files.task)
+        wish.settings |= {"guidance": body.distilled_cfg_scale, "true_cfg": scale if has_branch or scale != 1 else None}
+        is_on = (scale or (has_branch and intake.usual.true_cfg) or 1) > 1
+    else:
+        wish.settings["guidance"] = scale and round(scale - 1 + family.guidance_is_off_at, 6)
+        guidance = intake.usual.guidance if scale is None else wish.settings["guidance"]
+        is_on = family.runs_both_branches(intake.model.source, replace(intake.usual, guidance=guidance))
+    if not is_on:
+        if (scale or 1) > 1:
+            wish.notes.append("this model was distilled to run one guidance branch, so the negative prompt is unused")
+        elif body.negative_prompt:
+            wish.notes.append("the negative prompt has no effect unless cfg_scale is above 1")
+        wish.settings["negative"] = ""
+
+
+def _set_scheduler(wish: Wish, body: Txt2Img, intake: Intake) -> None:
+    name, samplers, schedules = body.sampler_name or body.sampler_index, samplers_of(intake), schedules_of(intake)
+    spelt = (body.scheduler or "automatic").lower().replace(" ", "_").replace("sgmuniform", "sgm_uniform")
+    if spelt not in schedules:
+        message = f"this model has no schedule {body.scheduler!r}; choose from {', '.join(schedules.values())}"
+        raise RefusedError(400, message, "scheduler")
+    if not name and spelt == "automatic":
+        return
+    sampler, schedule = parse_scheduler(name or intake.sampler)
+    if sampler not in samplers:
+        message = f"this model has no sampler {name or sampler!r}; choose from {', '.join(samplers.values())}"
+        raise RefusedError(400, message, "sampler_name")
+    is_flow = intake.model.family.is_flow
+    if schedule and schedule.replace("-", "_") not in schedules:
+        raise RefusedError(
+            400, f"this model has no schedule {SCHEDULES[schedule]}; use {samplers[sampler]}", "sampler_name"
+        )
+    if not schedule and spelt == "automatic":
+        schedule = None if is_flow or name in (None, sampler) else A1111_AUTOMATIC.get(sampler)
+    elif not schedule and spelt not in ("uniform", "normal"):
+        # Simple, like SGM Uniform, starts at pure noise and leaves out the last timestep.
+        schedule = "sgm-uniform" if spelt == "simple" else spelt.replace("_", "-")
+    wish.scheduler = f"{sampler}-{schedule}" if f"{sampler}-{schedule}" in intake.schedulers else sampler
+    if schedule and wish.scheduler == sampler and not (is_flow and schedule == "sgm-uniform"):
+        wish.notes.append(f"{samplers[sampler]} chooses its own steps, so the schedule is ignored")
+
+
+def _drop_weights(wish: Wish) -> list[str]:
+    """These clients put brackets around words unasked, so a model that takes no weights could never serve them."""
+    texts = wish.prompt, wish.settings["negative"] or ""
+    try:
+        if not any(map(has_weights, texts)):
+            return []
+    except InputError as error:
+        raise RefusedError(400, str(error), "prompt") from None
+    wish.prompt, wish.settings["negative"] = without_weights(texts[0]), without_weights(texts[1]) or None
+    return ["this model takes no weights in a prompt, so they were left out"]
+
+
+def _add_picture(wish: Wish, body: Img2Img, size: tuple[int, int] | None) -> None:
+    uploads, extra = wish.uploads, body.model_extra or {}
+    uploads.image, uploads.transparency = from_base64(body.init_images[0], "init_images"), "nowhere"
+    wish.settings["strength"] = body.denoising_strength
+    if body.mask:
+        uploads.mask = from_base64(body.mask, "mask")
+        # Not the body itself, whose base64 would wait in the queue too.
+        uploads.read_mask = functools.partial(_read_mask, body.mask_round, body.inpainting_mask_invert, body.mask_blur)
+        wish.notes += ["inpaint_full_res is ignored: the whole picture is drawn"] * bool(extra.get("inpaint_full_res"))
+        wish.notes += ["inpainting_fill is always 1, the original"] * (extra.get("inpainting_fill") not in (None, 1))
+    if body.resize_mode == 3:
+        wish.notes.append("resize_mode is 3, but the picture is stretched as pixels, and not as latents")
+    elif body.resize_mode and size:
+        uploads.adjust = functools.partial(_fitted, _cropped if body.resize_mode == 1 else _padded, size)
+
+
+def _read_mask(rounds: bool, inverts: bool, blur: int | None, content: bytes, picture: Image.Image) -> Mask:
+    mask = a1111_mask(content, picture, rounds=rounds)
+    marked = ImageOps.invert(mask.image) if inverts else mask.image
+    # The blur only reaches outwards, so that a thin stroke is still redrawn whole.
+    blurred = marked.filter(ImageFilter.GaussianBlur(4 if blur is None else blur))
+    return replace(mask, image=ImageChops.lighter(marked, blurred))
+
+
+def _fitted(fit: Any, size: tuple[int, int], pictures: InputPictures) -> InputPictures:
+    image, mask = (each and fit(each, size) for each in (pictures.image, pictures.mask))
+    return replace(pictures, image=image, mask=mask)
+
+
+def _cropped(picture: Image.Image, size: tuple[int, int]) -> Image.Image:
+    return ImageOps.fit(picture, size, Image.Resampling.LANCZOS)
+
+
+def _padded(picture: Image.Image, size: tuple[int, int]) -> Image.Image:
+    """Fit the picture within the size, and fill the rest by repeating its edges."""
+    scale = min(size[0] / picture.width, size[1] / picture.height)
+    width, height = (max(1, round(side * scale)) for side in picture.size)
+    pixels, spare = np.asarray(resized(picture, (width, height))), (size[1] - height, size[0] - width)
+    margins = [(each // 2, each - each // 2) for each in spare] + [(0, 0)] * (pixels.ndim - 2)
+    return Image.fromarray(np.pad(pixels, margins, mode="edge"))

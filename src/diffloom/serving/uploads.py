@@ -1,0 +1,100 @@
+"""A request's input pictures. They wait as files, since a decoded one can be ten thousand times as large."""
+
+import io
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from PIL import Image
+
+from diffloom.core.errors import InputError
+from diffloom.core.options import InputFiles
+from diffloom.data.images import BadImageError, count_pixels, decode_image
+from diffloom.data.masks import seen_mask
+from diffloom.families.base import Sampling
+from diffloom.generation.inputs import InputPictures, MaskReader, resized
+from diffloom.serving.settings import MAX_INPUT_PIXELS
+
+
+@dataclass
+class Uploads:
+    """The files as the client sent them, and how its protocol reads them."""
+
+    image: bytes | None = None
+    mask: bytes | None = None
+    references: Sequence[bytes] = ()
+    controls: Sequence[bytes] = ()
+    read_mask: MaskReader = seen_mask
+    adjust: Callable[[InputPictures], InputPictures] | None = None
+    transparency: str = "outside mask"
+    """Where an inpainted picture keeps its alpha: `outside mask`, `everywhere` or `nowhere`."""
+
+    def __bool__(self) -> bool:
+        return bool(self._named()[1])
+
+    def _named(self) -> tuple[InputFiles, Mapping[str, bytes]]:
+        single = {name: each for name, each in (("image", self.image), ("mask", self.mask)) if each is not None}
+        references, controls = (
+            {f"{role} {number}": each for number, each in enumerate(contents, 1)}
+            for role, contents in (("image", self.references), ("control", self.controls))
+        )
+        image, mask = (name if name in single else None for name in ("image", "mask"))
+        return InputFiles(image, mask, tuple(references), tuple(controls)), single | references | controls
+
+    @property
+    def files(self) -> InputFiles:
+        """The names by which messages and records call them."""
+        return self._named()[0]
+
+    def read(self) -> InputPictures:
+        files, contents = self._named()
+        pixels = 0
+        for name, content in contents.items():
+            try:
+                pixels += count_pixels(content)
+            except BadImageError as error:
+                raise InputError(f"the {name} {error}") from None
+        if pixels > MAX_INPUT_PIXELS:
+            raise InputError(f"the input pictures have over {MAX_INPUT_PIXELS:,} pixels; scale them down")
+        pictures = InputPictures.read(files, contents, self.read_mask)
+        pictures = replace(pictures, cutout=None) if self.transparency == "nowhere" else pictures
+        return self.adjust(pictures) if self.adjust else pictures
+
+    def restore(self, drawn: Image.Image, *, at_own_size: bool) -> Image.Image:
+        """Put back what lies outside the mask."""
+        if self.mask is None:
+            return drawn
+        pictures = replace(self, controls=()).read()
+        image = pictures.restore(drawn, at_own_size=at_own_size)
+        if pictures.cutout and self.transparency == "everywhere":
+            image.putalpha(resized(pictures.cutout.getchannel("A"), image.size))
+        return image
+
+
+@dataclass(frozen=True)
+class PackedInputs:
+    """What a rank needs of the uploads: each as a PNG of the size that is drawn, and references as they came."""
+
+    image: bytes | None = None
+    mask: bytes | None = None
+    references: Sequence[bytes] = ()
+    controls: Sequence[bytes] = ()
+    reference_pixels: int = 0
+    records: tuple[dict[str, str], ...] = field(default=(), compare=False)
+
+    @classmethod
+    def of(cls, uploads: Uploads, pictures: InputPictures, sampling: Sampling) -> "PackedInputs":
+        def packed(picture: Image.Image) -> bytes:
+            fitted = resized(picture, (sampling.width, sampling.height))
+            fitted.save(buffer := io.BytesIO(), "PNG", compress_level=1)
+            return buffer.getvalue()
+
+        image, mask = (packed(each) if each else None for each in (pictures.image, pictures.mask))
+        pixels = sum(each.width * each.height for each in pictures.references)
+        return cls(image, mask, uploads.references, tuple(map(packed, pictures.controls)), pixels, pictures.records)
+
+    def unpacked(self) -> InputPictures:
+        def opened(content: bytes) -> Image.Image:
+            return Image.open(io.BytesIO(content), formats=["PNG"]).copy()
+
+        image, mask = (opened(each) if each else None for each in (self.image, self.mask))
+        return InputPictures(image, mask, tuple(map(decode_image, self.references)), tuple(map(opened, self.controls)))
