@@ -8,7 +8,7 @@ OLDEST := .venv-oldest-$(notdir $(PYTHON))
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile
 COMPILE := $(BIN)/python -m compileall -qq -j 0 -x '/tests?/' .venv/lib src || true
 
-.PHONY: demo serve test quick oldest exhaustive cuda cuda-quick cuda-benchmark lint soak benchmark
+.PHONY: demo serve test quick oldest exhaustive matrix cuda cuda-quick cuda-benchmark lint soak benchmark
 
 demo: .venv/.installed
 	$(BIN)/diffloom demo
@@ -17,20 +17,23 @@ serve: .venv/.installed
 	$(BIN)/diffloom serve starter $(addprefix --loras ,$(wildcard demo-output))
 
 test: .venv/.installed-dev
-	$(PYTEST) -m "not exhaustive"
+	$(PYTEST) -m "not exhaustive and not matrix"
 
 exhaustive: .venv/.installed-dev
-	$(PYTEST) -m exhaustive
+	$(PYTEST) -m "exhaustive and not matrix"
+
+matrix: .venv/.installed-dev
+	$(PYTEST) -m matrix
 
 quick: .venv/.installed-dev
-	$(PYTEST) -m "not slow"
+	$(PYTEST) -m "not slow and not exhaustive and not matrix"
 
 # torch's CUDA build, on cards that compute nothing. It needs Linux on x86-64, gcc and 7 GB of disk, but no GPU.
 cuda: $(CUDA)/.installed
 	$(ON_NULL_CARD) python -m pytest -n 2 --dist worksteal tests/cuda
 
 cuda-quick: $(CUDA)/.installed
-	$(ON_NULL_CARD) python -m pytest -n 2 --dist worksteal tests/cuda -m "not exhaustive"
+	$(ON_NULL_CARD) python -m pytest -n 2 --dist worksteal tests/cuda -m "not exhaustive and not matrix"
 
 cuda-benchmark: $(CUDA)/.installed
 	$(ON_NULL_CARD) python benchmarks/null_cards.py

@@ -22,9 +22,16 @@ from peers import LORA_RANK, load_stock, peft_steps
 from published import PROMPT, folder_of
 
 import diffloom
-from diffloom.core import logs
-from diffloom.core.device import choose_device, choose_dtype, device_name, dtype_name, quantized_products, synchronize
-from diffloom.core.memory import free_memory, has_own_memory, release_memory
+from diffloom.device.capabilities import (
+    choose_device,
+    choose_dtype,
+    device_name,
+    dtype_name,
+    quantized_products,
+    synchronize,
+)
+from diffloom.device.memory import free_memory, has_own_memory, release_memory
+from diffloom.io import logs
 
 ROUNDS = 3
 

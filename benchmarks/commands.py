@@ -24,10 +24,10 @@ from scripts import PROMPT
 from serving import started
 
 from diffloom.cli import main as command
-from diffloom.core.device import choose_dtype
-from diffloom.core.hub import STARTER
-from diffloom.core.memory import HOST
+from diffloom.device.capabilities import choose_dtype
+from diffloom.device.memory import HOST
 from diffloom.families.unet_names import unet_blocks
+from diffloom.io.hub import STARTER
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from support.files import under_ldm_names

@@ -23,7 +23,7 @@ from peers import LORA_RANK
 from PIL import Image
 from published import PROMPT, TARGETED, TITLES, folder_of
 
-from diffloom.core.device import choose_dtype, dtype_name
+from diffloom.device.capabilities import choose_dtype, dtype_name
 from diffloom.families import FAMILIES
 from diffloom.families.seeded import save_tiny_pipeline
 
@@ -83,7 +83,7 @@ def tensor_memory(scratch):
     _share_of_checkpoint(scratch, "--split=tensor=2")
 
 
-def quantized_memory(scratch):
+def _write_quantized(scratch):
     """Every matrix of the denoiser is quantized. The other networks come from the base."""
     import gguf
     import torch
@@ -99,12 +99,33 @@ def quantized_memory(scratch):
             kind = gguf.GGMLQuantizationType[name if each.ndim == 2 else "F32"]
             writer.add_tensor(key, gguf.quantize(each.float().numpy(), kind), raw_dtype=kind)
         writer.write_header_to_file(), writer.write_kv_data_to_file(), writer.write_tensors_to_file(), writer.close()
-    del tensors, writer
+    return base, [scratch / name for name in ("fp8.safetensors", "Q8_0.gguf", "Q4_0.gguf")]
+
+
+def quantized_training_memory(scratch):
+    """The same run on the plain bf16 file shows what the adapter's state and the activations take."""
+    base, paths = _write_quantized(scratch)
+    photos, plain = write_photos(scratch / "photos"), sum(each.stat().st_size for each in base.glob("transformer/*"))
+    options = "steps=2", "resolution=256", "dtype=bf16", "gradient_checkpointing=true", "offload=false"
+
+    def peak_of(model, *more):
+        return max(run("train", model, photos, *options, *more, "-o", scratch / f"run-{model.name}")[1])
+
+    baseline = peak_of(scratch / "tiny")
+    rest = peak_of(base) - baseline - plain / 1e9
+    print(f"bf16: weights {plain / 1e9:.2f} GB, state and activations {rest:.2f} GB, tiny {baseline:.2f} GB")
+    for path in paths:
+        peak, stored = peak_of(path, "--base", base), path.stat().st_size / 1e9
+        print(f"{path.stem}: peak {peak:.2f} GB, file {stored:.2f} GB: {(peak - baseline) / (stored + rest):.2f}")
+
+
+def quantized_memory(scratch):
+    base, paths = _write_quantized(scratch)
     others = sum(path.stat().st_size for path in base.glob("[tv][ea]*/*.safetensors")) / 1e9
     for dtype in ("bf16", "fp32"):
         options = PROMPT, "-o", scratch / "out", f"--dtype={dtype}", "--steps=1"
         baseline = max(run("generate", scratch / "tiny", *options, "--size=32")[1])
-        for path in (scratch / name for name in ("fp8.safetensors", "Q8_0.gguf", "Q4_0.gguf")):
+        for path in paths:
             seconds, (peak,) = run("generate", path, "--base", base, *options, "--size=256")
             stored = path.stat().st_size / 1e9 + others
             figures = f"peak {peak:.2f} GB, tiny {baseline:.2f} GB, files {stored:.2f} GB"
@@ -225,7 +246,7 @@ def dataset_memory(scratch):
 
 
 def collector(scratch):
-    from diffloom.training import job, process  # noqa: F401 - the objects that a run has imported
+    from diffloom.training import process
 
     def pause():
         started = time.perf_counter()
@@ -243,6 +264,7 @@ CASES = {
         tensor_memory,
         offload_memory,
         quantized_memory,
+        quantized_training_memory,
         picture_memory,
         compiled_start,
         lora_speed,

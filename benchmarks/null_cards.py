@@ -28,8 +28,8 @@ from published import PROMPT, folder_of
 from safetensors.torch import save_file
 
 from diffloom.assembly.model import Model
-from diffloom.core.options import ModelChoice
 from diffloom.families import FAMILIES
+from diffloom.options import ModelChoice
 from diffloom.weights.networks import empty_network
 
 GIB = 2**30

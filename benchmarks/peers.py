@@ -15,9 +15,9 @@ from published import folder_of
 from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
 from diffloom.assembly.model import Model
-from diffloom.core.device import TORCH_DTYPES, synchronize
-from diffloom.core.memory import HOST
-from diffloom.core.options import ModelChoice
+from diffloom.device.capabilities import TORCH_DTYPES, synchronize
+from diffloom.device.memory import HOST
+from diffloom.options import ModelChoice
 
 LORA_RANK = 16
 

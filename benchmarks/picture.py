@@ -18,8 +18,8 @@ from published import PROMPT, TARGETED, TITLES, denoiser_of, folder_of
 from step import timed
 
 import diffloom
-from diffloom.core import logs
-from diffloom.core.device import choose_device, choose_dtype, device_name, dtype_name, synchronize
+from diffloom.device.capabilities import choose_device, choose_dtype, device_name, dtype_name, synchronize
+from diffloom.io import logs
 from diffloom.optimize.step_cache import StepCache
 
 STEPS = 20

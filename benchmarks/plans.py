@@ -16,11 +16,12 @@ import click
 import jobs
 from published import PROMPT, TARGETED, TITLES, folder_of
 
-from diffloom.core import calls, logs
-from diffloom.core.options import LoadOptions, ModelChoice, Prompt, Split
 from diffloom.generation import job, plans
 from diffloom.generation.request import Request
+from diffloom.io import logs
 from diffloom.launch.supervisor import run_on_ranks
+from diffloom.options import LoadOptions, ModelChoice, Prompt, Split
+from diffloom.runtime import loops
 from diffloom.split.world import join
 from diffloom.training import plans as training_plans
 from diffloom.training.config import parse_overrides, read_settings
@@ -28,14 +29,14 @@ from diffloom.training.config import parse_overrides, read_settings
 
 def measured(folder, options, size):
     """Run `generate` for two steps, of which the second is timed."""
-    marks, end_step = [], calls._end_step
-    calls._end_step = lambda *call: marks.append(time.perf_counter()) or end_step(*call)
+    marks, end_step = [], loops._end_step
+    loops._end_step = lambda *call: marks.append(time.perf_counter()) or end_step(*call)
     with tempfile.TemporaryDirectory() as output:
         job.generate(
             ModelChoice(folder), LoadOptions.parse(**options), Request([Prompt(PROMPT)], size=size, steps=2), output
         )
     peak = int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
-    return join("cpu", 1800).ranks.from_all(peak), marks[-1] - marks[0]
+    return join("cpu", 1800).ranks.all_gather_object(peak), marks[-1] - marks[0]
 
 
 def in_new_processes(folder, options, size):

@@ -16,10 +16,10 @@ import torch
 import transformers
 from accelerate import init_empty_weights
 
-from diffloom.core.device import choose_device
-from diffloom.core.storage import atomically, cache_folder
+from diffloom.device.capabilities import choose_device
 from diffloom.families import FAMILIES, seeded
 from diffloom.families.sana.instruction import usual_instruction
+from diffloom.io.storage import atomically, cache_folder
 from diffloom.weights.files import WEIGHT_STEMS, write_weights
 from diffloom.weights.networks import tied_keys
 

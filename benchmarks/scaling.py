@@ -15,9 +15,9 @@ from step import timed
 import diffloom
 from diffloom.assembly.model import Model
 from diffloom.assembly.pipeline import Assembly
-from diffloom.core import logs
-from diffloom.core.options import LoadOptions, ModelChoice
+from diffloom.io import logs
 from diffloom.launch.supervisor import run_on_ranks
+from diffloom.options import LoadOptions, ModelChoice
 from diffloom.split.mesh import Mesh
 from diffloom.split.world import join
 
@@ -29,11 +29,11 @@ def ceiling(world):
     matrix = torch.randn(1536, 1536, device=world.device)
 
     def seconds(works):
-        world.ranks.from_all(None)
+        world.ranks.all_gather_object(None)
         started = time.perf_counter()
         for _ in range(6 * works):
             (matrix @ matrix).sum().item()
-        return max(world.ranks.from_all(time.perf_counter() - started))
+        return max(world.ranks.all_gather_object(time.perf_counter() - started))
 
     return statistics.median(2 * seconds(world.is_main) / seconds(True) for _ in range(3))
 
@@ -52,9 +52,9 @@ def compare(name, split, pictures, device, dtype, rounds):
     times, before = [], mesh.sent_bytes
     for _ in range(rounds):
         alone = timed(whole, call, world.device)[0] if whole else None
-        world.ranks.from_all(None)
+        world.ranks.all_gather_object(None)
         times.append((alone, timed(divided, call, world.device)[0]))
-    sent = sum(world.ranks.from_all(mesh.sent_bytes - before)) / rounds
+    sent = sum(world.ranks.all_gather_object(mesh.sent_bytes - before)) / rounds
     return {"times": times, "bytes": sent, "ceiling": ceiling(world)}
 
 

@@ -34,8 +34,8 @@ from fastapi import FastAPI
 from PIL import Image
 
 import diffloom
-from diffloom.core.device import choose_device, choose_dtype
-from diffloom.core.hub import STARTER
+from diffloom.device.capabilities import choose_device, choose_dtype
+from diffloom.io.hub import STARTER
 
 CLIENTS, ADAPTERS, ROUTE = 8, ("a", "b", "c", "d"), "/v1/images/generations"
 PROMPTS = [f"a {name} on a blue background" for name in ("fox", "tiger", "panda", "cactus", "snowman")]

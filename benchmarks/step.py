@@ -17,10 +17,17 @@ from torch.utils._pytree import tree_map_only
 
 import diffloom
 from diffloom.assembly.model import Model
-from diffloom.core import logs
-from diffloom.core.device import choose_device, choose_dtype, device_name, dtype_name, has_fast_products, synchronize
-from diffloom.core.options import ModelChoice
+from diffloom.device.capabilities import (
+    choose_device,
+    choose_dtype,
+    device_name,
+    dtype_name,
+    has_fast_products,
+    synchronize,
+)
+from diffloom.io import logs
 from diffloom.kernels import products
+from diffloom.options import ModelChoice
 from diffloom.planning.profile import ModelProfile
 from diffloom.planning.tracing import trace
 

@@ -11,7 +11,7 @@ os.environ.update(TRANSFORMERS_VERBOSITY="error", DIFFUSERS_VERBOSITY="error")
 
 import pytest
 
-from diffloom.core import device
+from diffloom.device import capabilities
 from diffloom.families import FAMILIES
 from diffloom.families.seeded import save_tiny_pipeline
 from support.datasets import write_photos
@@ -40,7 +40,7 @@ def _same_host_for_the_planner(monkeypatch):
     """It would otherwise plan with this machine's memory, cores and instruction set."""
 
     def figures(kind, dtype):
-        usual = device.nominal_figures(kind, dtype)
+        usual = capabilities.nominal_figures(kind, dtype)
         return dataclasses.replace(usual, speed=120e9) if kind == "cpu" else usual
 
     monkeypatch.setattr("diffloom.planning.hardware.free_memory", lambda device, sharing: 16 << 30)

@@ -5,7 +5,7 @@ import os
 import pytest
 import torch
 
-from diffloom.core.options import Split
+from diffloom.options import Split
 from support import jobs
 from support.commands import finish, spawn
 from support.datasets import blotches

@@ -11,11 +11,11 @@ from torch.utils._pytree import tree_map_only
 
 import diffloom
 from diffloom.assembly.model import Model
-from diffloom.core.options import ModelChoice
 from diffloom.families import FAMILIES
 from diffloom.kernels import dispatch
+from diffloom.options import ModelChoice
 from support.commands import succeed
-from support.marks import sampled
+from support.marks import exhaustive, sampled
 from support.runs import ADAPTER, metrics, train, weights
 from support.stock import SIZES, denoiser_of, difference, draw, load_stock
 
@@ -78,7 +78,7 @@ def test_tiled_decoding_equals_stock_tiling(family, tiny):
 
 
 @pytest.mark.parametrize("dora", [False, True])
-@sampled("sd", "sana", "flux", "qwen")
+@sampled("sd", "sana", "flux", "qwen", others=exhaustive)
 def test_adapters_stack_with_their_scales(family, dora, tiny, adapter):
     chosen = [(adapter(family), 0.7), (adapter(family, seed=1, dora=dora), -0.4)]
     picture = draw(diffloom.load(tiny(family), dtype="fp32", lora=[f"{path}:{scale}" for path, scale in chosen]))
@@ -168,7 +168,7 @@ def test_training_conditions_the_denoiser_as_the_pipeline_does(family, prompt, t
 
 
 @pytest.mark.parametrize("method", ["lora", "dora", "full"])
-@sampled("sd", "sana", "flux", "zimage")
+@sampled("sd", "sana", "flux", "zimage", others=exhaustive)
 def test_stock_diffusers_draws_what_training_drew(family, method, tiny, photos, tmp_path):
     """The run's last sample comes from the live networks, before anything is exported."""
     lora = {} if method == "full" else {"rank": 4, "alpha": 10, "text_encoder": family in WITH_CLIP}
@@ -187,7 +187,7 @@ def test_stock_diffusers_draws_what_training_drew(family, method, tiny, photos, 
 
 
 @pytest.mark.parametrize("dtype", ["bf16", "fp16"])
-@sampled("sd", "sana", "krea")
+@sampled("sd", "sana", "krea", others=exhaustive)
 def test_half_types_train_fp32_weights(family, dtype, tiny, photos, tmp_path):
     settings = {"lora": {"text_encoder": family in WITH_CLIP}, "gradient_checkpointing": True, "steps": 3, "lr": 1e-3}
     train(tiny(family), photos, tmp_path / "exact", **settings)

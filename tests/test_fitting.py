@@ -5,12 +5,12 @@ import functools
 import pytest
 import torch
 
-from diffloom.core.adapter_choice import AdapterChoice
-from diffloom.core.options import Split
-from diffloom.serving.intake import Wish
+from diffloom.io.adapter_choice import AdapterChoice
+from diffloom.options import Split
+from diffloom.serving.intake import ImageRequest
 from support import fitting, jobs
 from support.datasets import blotches
-from support.marks import exhaustive, sampled
+from support.marks import matrix, sampled
 from support.npu import on_npus
 from support.ranks import RankFailure
 from support.runs import SMALL, assert_identical, losses, train, weights
@@ -69,7 +69,7 @@ def test_a_job_stays_within_the_memory_that_it_finds(family, wide, tmp_path):
     ("name", "options"),
     [
         *(("flux", {"quantize": "fp8", "quantize_text": True}), ("sd", {"split": "tensor=2"})),
-        *exhaustive(("sana", {"split": "stages=2"}), ("flux", {"split": "sequence=2"}), ("sdxl", {"quantize": "int8"})),
+        *matrix(("sana", {"split": "stages=2"}), ("flux", {"split": "sequence=2"}), ("sdxl", {"quantize": "int8"})),
     ],
     ids=str,
 )
@@ -86,7 +86,7 @@ def test_streaming_combines(name, options, wide, tmp_path):
     assert difference(tight["result"]["images"][0]["path"], expected) <= (24 if "quantize" in options else 1)
 
 
-@pytest.mark.parametrize("options", [{}, *exhaustive(({"offload": True, "quantize": "int8"},))], ids=str)
+@pytest.mark.parametrize("options", [{}, *matrix(({"offload": True, "quantize": "int8"},))], ids=str)
 def test_no_step_waits_for_the_host(family, options, tiny, adapter):
     """The first may send tables of positions. In it, Krea 2 reads each branch's mask, to leave out the padding."""
     runs = 2 if family in GUIDED_IN_TWO_CALLS else 1
@@ -100,7 +100,7 @@ def test_the_device_notices_a_step_that_does(tiny):
 
 
 @pytest.mark.parametrize(
-    "name", ["flux", *exhaustive(("sd",), ("sdxl",), ("sana",), ("zimage",), ("klein",), ("qwen",), ("krea",))]
+    "name", ["flux", *matrix(("sd",), ("sdxl",), ("sana",), ("zimage",), ("klein",), ("qwen",), ("krea",))]
 )
 def test_replayed_and_streamed_blocks_with_adapters_by_row(name, tiny, adapter):
     variants = [{"engine": "compile"}, {"engine": "compile", "offload": True}]
@@ -119,7 +119,7 @@ def test_a_server_replays_with_mixed_adapters_and_changing_batches(family, tiny,
     cases = [(4, [("ink", 0.7)]), (6, []), (8, [("oil", 0.5)]), (14, [("ink", -0.4)]), (20, [("ink", 1)])]
     settings = [{"seed": seed, "steps": steps, "size": "32x32"} for seed, (steps, _) in enumerate(cases)]
     wishes = [
-        Wish("a red fox", 1, own, [AdapterChoice(*each) for each in adapters])
+        ImageRequest("a red fox", 1, own, [AdapterChoice(*each) for each in adapters])
         for own, (_, adapters) in zip(settings, cases, strict=True)
     ]
     for pictures, replays in on_npus(1, fitting.serve_with_graphs, tiny(family), str(folder), wishes)[0]:
@@ -160,7 +160,7 @@ def test_a_decoder_that_runs_out_of_memory_is_explained(tiny, tmp_path):
         on_npus(1, fitting.decode_without_room, tiny("sana"), tmp_path)
 
 
-@pytest.mark.parametrize("more", [{}, *exhaustive(({"quantize": "int8"},), ({"method": "dora"},))], ids=str)
+@pytest.mark.parametrize("more", [{}, *matrix(({"quantize": "int8"},), ({"method": "dora"},))], ids=str)
 @sampled("sana", "flux", "qwen")
 def test_a_run_stays_within_the_memory_that_it_finds(family, more, wide, photo, tmp_path):
     settings = SMALL | {"steps": 2, "batch_size": 1, "lora": {"rank": 2}, **more}

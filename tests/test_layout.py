@@ -24,7 +24,10 @@ LEVELS = [
     {"optimize"},
     {"launch"},
     {"kernels", "split", "weights", "data"},
-    {"core"},
+    {"device", "options"},
+    {"runtime"},
+    {"io"},
+    {"errors"},
 ]
 
 
@@ -75,11 +78,13 @@ def test_only_families_know_a_model():
         declared |= {name for encoder in family.text_encoders for name in (encoder.name, encoder.tokenizer)}
     # Our own settings and sizes have these names too. The last is an attribute of torch's convolution.
     declared -= {"sample", "guidance", "x", "t", "in_channels"}
-    found, others = set(), ("other_trainers", "trainer_files", "prompt_syntax")  # They read other programs' words.
+    found = set()
     for path in PACKAGE.rglob("*.py"):
         place = path.relative_to(PACKAGE)
         for kind, word in words_in_code(path) if place.parts[0] != "families" else ():
-            is_help = (place.parts[0] == "cli" and " " in word) or place.stem in others
+            if place.stem in ("other_trainers", "trainer_files", "prompt_syntax"):  # They read other programs' words.
+                continue
+            is_help = place.parts[0] == "cli" and " " in word
             is_ours = word == "clip" or re.search("clip.skip|CLIP_stop", word)  # NumPy's function, and an option.
             if (
                 (models.search(word) and not (is_help or is_ours))

@@ -10,7 +10,7 @@ from pictures import BACKGROUNDS, SUBJECTS, prompt_of
 from PIL import Image, ImageFilter
 
 import diffloom
-from diffloom.core.hub import STARTER
+from diffloom.io.hub import STARTER
 from support.commands import finish, invoke, spawn, succeed
 from support.stock import difference, draw, load_stock
 

@@ -32,9 +32,9 @@ from safetensors.torch import load_file, save_file
 
 import diffloom
 from diffloom.assembly.model import Model
-from diffloom.core import logs
-from diffloom.core.options import ModelChoice
 from diffloom.families.file_kinds import base_of
+from diffloom.io import logs
+from diffloom.options import ModelChoice
 from diffloom.weights.adapters import parse_adapter
 from diffloom.weights.networks import empty_network, shapes_of
 

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from diffloom.core.options import DEFAULT_TIMEOUT, OPTION_NAMES, LoadOptions, ModelChoice, parse_parts, plain_name
-from diffloom.core.plugins import explaining_broken_plugins
+from diffloom.device.plugins import explaining_broken_plugins
+from diffloom.options import DEFAULT_TIMEOUT, OPTION_NAMES, LoadOptions, ModelChoice, parse_parts, plain_name
 
 PathLike = str | os.PathLike[str]
 

@@ -9,8 +9,8 @@ import torch
 import diffloom
 from diffloom.assembly.model import Model
 from diffloom.assembly.validation import check_sampling, check_split
-from diffloom.core.options import ModelChoice, Split
 from diffloom.families.base import Sampling
+from diffloom.options import ModelChoice, Split
 from diffloom.weights import files
 from diffloom.weights.networks import empty_network
 from support.commands import invoke, refusal

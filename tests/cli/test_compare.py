@@ -5,7 +5,7 @@ import pytest
 import transformers
 from PIL import Image
 
-from diffloom.core.pictures import encode_png
+from diffloom.io.pictures import encode_png
 from support.commands import invoke, refusal, succeed
 from support.datasets import blotches
 

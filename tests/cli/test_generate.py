@@ -6,7 +6,7 @@ import pytest
 from PIL import Image
 
 import diffloom
-from diffloom.core.pictures import PictureFolder
+from diffloom.io.pictures import PictureFolder
 from support.commands import invoke, succeed
 from support.stock import difference, draw, load_stock
 

@@ -7,7 +7,7 @@ import pytest
 from null_card import CARDS
 
 from diffloom.families import FAMILIES
-from support.marks import exhaustive, sampled
+from support.marks import matrix, sampled
 from support.ranks import on_ranks
 from support.servers import adapter_folder
 from support.tasks import box_mask, write_controlnet, write_picture, write_variant
@@ -16,7 +16,7 @@ from support.tasks import box_mask, write_controlnet, write_picture, write_varia
 _IN_TURN = list(zip(FAMILIES, [*CARDS] * 2, strict=False))
 everywhere = pytest.mark.parametrize(
     ("family", "card"),
-    [*_IN_TURN, *exhaustive(*((name, card) for name in FAMILIES for card in CARDS if (name, card) not in _IN_TURN))],
+    [*_IN_TURN, *matrix(*((name, card) for name in FAMILIES for card in CARDS if (name, card) not in _IN_TURN))],
 )
 
 

@@ -8,7 +8,7 @@ import pytest
 from null_card import CARDS, CONTEXT_BYTES
 
 from diffloom.families import FAMILIES
-from support.marks import exhaustive
+from support.marks import matrix
 from support.ranks import on_ranks
 
 _IN_THE_CUT = [("generate", "sdxl", "rtx3070"), ("generate", "zimage", "rtx3060"), ("train", "zimage", "rtx3060")]
@@ -30,7 +30,7 @@ def hollow(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    ("verb", "name", "card"), [*_IN_THE_CUT, *exhaustive(*(each for each in _ALL if each not in _IN_THE_CUT))]
+    ("verb", "name", "card"), [*_IN_THE_CUT, *matrix(*(each for each in _ALL if each not in _IN_THE_CUT))]
 )
 def test_a_job_leaves_the_margin_and_meets_its_plan(verb, name, card, hollow, photos, tmp_path):
     own = ["a fox", "--steps=4"] if verb == "generate" else [photos, "steps=2"]

@@ -7,9 +7,9 @@ import pytest
 import yaml
 from PIL import Image
 
-from diffloom.core.errors import InputError
 from diffloom.data.dataset import read_dataset
 from diffloom.data.layouts import Reading
+from diffloom.errors import InputError
 from diffloom.training.config import read_settings
 from support.commands import refusal, succeed
 from support.datasets import blotches

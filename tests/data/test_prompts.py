@@ -3,8 +3,8 @@ import shutil
 import pytest
 
 from diffloom import InputError
-from diffloom.core.options import Prompt
 from diffloom.data.prompts import read_prompts
+from diffloom.options import Prompt
 from support.commands import invoke, succeed
 from support.stock import difference, draw, load_stock
 

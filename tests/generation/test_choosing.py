@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
-from diffloom.core.pictures import encode_png, read_record
+from diffloom.io.pictures import encode_png, read_record
 from support.commands import invoke, refusal, succeed
 from support.runs import train
 from support.stock import difference, draw, load_stock

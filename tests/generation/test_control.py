@@ -10,12 +10,12 @@ from safetensors.torch import save_file
 from torch.utils._pytree import tree_map_only
 
 import diffloom
-from diffloom.core.options import InputFiles, Split
 from diffloom.families import FAMILIES
 from diffloom.families.unet_names import unet_blocks
+from diffloom.options import InputFiles, Split
 from support import files, fitting
 from support.commands import refusal
-from support.marks import exhaustive
+from support.marks import matrix
 from support.npu import on_npus
 from support.ranks import on_ranks
 from support.stock import difference, draw, load_stock
@@ -114,8 +114,8 @@ def test_with_other_tasks_and_unions(name, task, count, config, case, tiny, tmp_
     ("name", "split"),
     [
         *(("flux", "sequence=2,stages=2"), ("zimage", "cfg=2,sequence=2")),
-        *exhaustive(("zimage", "tensor=2,stages=2"), ("qwen", "cfg=2,sequence=2"), ("sdxl", "cfg=2,stages=2")),
-        *exhaustive(("sd", "tensor=2"), ("sana", "sequence=2,cfg=2")),
+        *matrix(("zimage", "tensor=2,stages=2"), ("qwen", "cfg=2,sequence=2"), ("sdxl", "cfg=2,stages=2")),
+        *matrix(("sd", "tensor=2"), ("sana", "sequence=2,cfg=2")),
     ],
 )
 def test_on_a_split(name, split, case, tiny, tmp_path):
@@ -222,7 +222,7 @@ def test_refusals(case, tiny, adapter, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["flux", *exhaustive(("sd",), ("zimage",))])
+@pytest.mark.parametrize("name", ["flux", *matrix(("sd",), ("zimage",))])
 def test_a_controlled_job_stays_within_the_memory_that_it_finds(name, tmp_path):
     fitting.save_wide_pipeline(name, model := tmp_path / "model")
     write_controlnet(name, model, tmp_path / "net")

@@ -11,11 +11,11 @@ import torch
 from PIL import Image, ImageOps
 
 import diffloom
-from diffloom.core.options import InputFiles, Split
-from diffloom.core.pictures import read_record
+from diffloom.io.pictures import read_record
+from diffloom.options import InputFiles, Split
 from support.commands import invoke, refusal, succeed
 from support.datasets import blotches
-from support.marks import exhaustive
+from support.marks import matrix
 from support.ranks import on_ranks
 from support.stock import difference, draw, load_stock
 from support.tasks import (
@@ -103,7 +103,7 @@ def test_editing(name, count, editor, adapter, tmp_path):
     ("name", "split"),
     [
         *(("qwen", "cfg=2,sequence=2"), ("klein", "tensor=2")),
-        *exhaustive(("flux", "stages=2,sequence=2"), ("qwen", "tensor=2,stages=2"), ("klein", "cfg=2,sequence=2")),
+        *matrix(("flux", "stages=2,sequence=2"), ("qwen", "tensor=2,stages=2"), ("klein", "cfg=2,sequence=2")),
     ],
 )
 def test_editing_on_a_split(name, split, editor, tmp_path):
@@ -117,7 +117,7 @@ def test_editing_on_a_split(name, split, editor, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "split"),
-    [("sdxl", "cfg=2,stages=2"), *exhaustive(("zimage", "tensor=2,sequence=2"), ("qwen", "data=2,cfg=2"))],
+    [("sdxl", "cfg=2,stages=2"), *matrix(("zimage", "tensor=2,sequence=2"), ("qwen", "data=2,cfg=2"))],
 )
 def test_inpainting_on_a_split(name, split, tiny, photo, mask, tmp_path):
     request = {"inputs": InputFiles(str(photo), str(mask))}

@@ -9,8 +9,8 @@ from compel.embeddings_provider import SplitLongTextMode
 from safetensors.torch import save_file
 
 import diffloom
-from diffloom.core.pictures import read_record
 from diffloom.data.prompt_syntax import weighted_parts
+from diffloom.io.pictures import read_record
 from support.commands import invoke, refusal, succeed
 from support.runs import losses, train
 from support.stock import difference, draw, load_stock

@@ -20,7 +20,7 @@ from diffusers.models.transformers.sana_transformer import GLUMBConv
 from diffusers.models.upsampling import Upsample2D
 
 import diffloom
-from diffloom.core.device import instruction_sets
+from diffloom.device.capabilities import instruction_sets
 from diffloom.families.joint_attention import normalise_and_rotate, rope_of_tables
 from diffloom.families.sana import Sana
 from diffloom.families.sana.layers import LinearAttention

@@ -23,10 +23,10 @@ import torch
 from diffusers import DiffusionPipeline
 
 from diffloom.cli import main
-from diffloom.core import calls
-from diffloom.core.amounts import parse_amount
-from diffloom.core.importing import claim_process
-from diffloom.core.streams import Transfer
+from diffloom.device.streams import Transfer
+from diffloom.io.amounts import parse_amount
+from diffloom.runtime import loops
+from diffloom.runtime.importing import claim_process
 from diffloom.serving.engine import Engine
 from diffloom.training.steps import Stepper
 from diffloom.weights.files import WeightFiles
@@ -108,14 +108,14 @@ def _run(job, words):
 def command(card, *words, **settings):
     """Any but `serve`. A picture's first step is not among the job's, since it cannot be told from the encoding."""
     null_card.insert(card, **settings)
-    watch, end_step, done = _Stopwatch(job := Job()), calls._end_step, itertools.count(1)
+    watch, end_step, done = _Stopwatch(job := Job()), loops._end_step, itertools.count(1)
 
     def end_and_mark(call, *rest):
         watch.mark(is_last=next(done) % call.loop.total == 0)
         return end_step(call, *rest)
 
     with (
-        mock.patch.object(calls, "_end_step", end_and_mark),
+        mock.patch.object(loops, "_end_step", end_and_mark),
         mock.patch.object(Stepper, "train", watch.around(Stepper.train)),
     ):
         return _run(job, words)

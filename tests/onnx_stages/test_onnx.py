@@ -6,11 +6,11 @@ import onnx
 import pytest
 
 import diffloom
-from diffloom.core import artifacts
 from diffloom.families import FAMILIES
+from diffloom.io import artifacts
 from support import jobs
 from support.commands import refusal, succeed
-from support.marks import exhaustive
+from support.marks import matrix
 from support.ranks import on_ranks
 from support.stock import SIZES, difference, draw, load_stock
 
@@ -95,7 +95,7 @@ def test_the_oldest_and_newest_opsets(name, opset, tiny, tmp_path):
     assert difference(draw(pipeline), draw(load_stock(tiny(name)))) <= 1
 
 
-@pytest.mark.parametrize("name", ["sana", *exhaustive(("sd",), ("sdxl",), ("flux",))])
+@pytest.mark.parametrize("name", ["sana", *matrix(("sd",), ("sdxl",), ("flux",))])
 def test_fp16_graphs_are_cast_at_the_boundary(name, tiny):
     pipeline, stock = diffloom.load(tiny(name), engine="onnx", dtype="fp16"), load_stock(tiny(name))
     assert difference(draw(pipeline), draw(stock)) <= 4

@@ -5,9 +5,9 @@ import pytest
 import torch
 
 import diffloom
-from diffloom.core import artifacts
-from diffloom.core.pictures import read_record
-from diffloom.core.storage import sha256_of, write_json
+from diffloom.io import artifacts
+from diffloom.io.pictures import read_record
+from diffloom.io.storage import sha256_of, write_json
 from diffloom.optimize import compile as compiled
 from support import jobs
 from support.commands import succeed

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import diffloom
-from diffloom.core.device import int8_weight_limit
+from diffloom.device.capabilities import int8_weight_limit
 from diffloom.families import FAMILIES
 from diffloom.kernels import int8 as kernels
 from diffloom.optimize import quantize as int8

@@ -6,10 +6,10 @@ import pytest
 from PIL import Image
 
 import diffloom
-from diffloom.core.options import FAST_STEP_CACHE, Split
+from diffloom.options import FAST_STEP_CACHE, Split
 from support import jobs
 from support.commands import succeed
-from support.marks import exhaustive
+from support.marks import matrix
 from support.ranks import on_ranks
 from support.stock import GUIDED_IN_TWO_CALLS, SIZES, denoiser_of, difference, draw, load_stock
 
@@ -78,7 +78,7 @@ def alone(model, threshold, size, steps):
     ("name", "split"),
     [
         *(("starter", "tensor=1"), ("starter", "cfg=2,stages=2"), ("sd", "stages=3")),
-        *exhaustive(("flux", "sequence=2,stages=2"), ("sdxl", "tensor=2,cfg=2"), ("sana", "sequence=2")),
+        *matrix(("flux", "sequence=2,stages=2"), ("sdxl", "tensor=2,cfg=2"), ("sana", "sequence=2")),
     ],
 )
 def test_a_picture_depends_on_neither_its_batch_nor_the_split(name, split, tiny, tmp_path):

@@ -7,12 +7,12 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import diffloom
-from diffloom.core import calls
-from diffloom.core.options import Split
 from diffloom.families import FAMILIES
+from diffloom.options import Split
+from diffloom.runtime import calls
 from support import jobs
 from support.commands import succeed
-from support.marks import exhaustive, sampled
+from support.marks import matrix, sampled
 from support.ranks import on_ranks
 from support.stock import PROMPTS, SIZES, difference, draw, draw_all, load_stock
 
@@ -48,7 +48,7 @@ def test_each_prompt_has_its_own_adapters_and_unloading_restores(family, options
     ("name", "split", "options"),
     [
         *(("flux", "tensor=2,sequence=2", {}), ("sd", "stages=2,cfg=2", {}), ("sana", "tensor=3", {"offload": True})),
-        *exhaustive(*((name, f"{axis}=2", {}) for name, family in FAMILIES.items() for axis in family.axes)),
+        *matrix(*((name, f"{axis}=2", {}) for name, family in FAMILIES.items() for axis in family.axes)),
     ],
 )
 def test_on_a_split(name, split, options, case):
@@ -95,9 +95,7 @@ def test_every_file_that_folds_also_switches(family, tiny, adapter, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("name", "split"), [("sana", "tensor=2,sequence=2"), *exhaustive(("flux", "tensor=2,stages=2"))]
-)
+@pytest.mark.parametrize(("name", "split"), [("sana", "tensor=2,sequence=2"), *matrix(("flux", "tensor=2,stages=2"))])
 def test_every_layer_switches_on_a_split(name, split, tiny, tmp_path):
     odd = everything_else(tiny(name), tmp_path / "odd.safetensors")
     expected = draw(diffloom.load(tiny(name), dtype="fp32", lora=(odd, 0.8)), PROMPTS[0], 0, SIZES[name])

@@ -8,10 +8,10 @@ from safetensors.torch import load_file, save_file
 from torch._inductor.compile_fx import compile_fx
 
 import diffloom
-from diffloom.core.options import Split
+from diffloom.options import Split
 from support.commands import succeed
 from support.compiling import counting_graphs, draw_prompts, draw_with_adapters, train_counting
-from support.marks import exhaustive
+from support.marks import matrix
 from support.ranks import on_ranks
 from support.runs import SMALL, losses, train
 from support.stock import SIZES, denoiser_of, difference, draw, load_stock
@@ -33,9 +33,9 @@ def another_adapter(path, folder):
     ("name", "split"),
     [
         *(("sd", None), ("qwen", None), ("flux", "sequence=2")),
-        *exhaustive(("flux", "tensor=2"), ("sana", "sequence=2"), ("sd", "tensor=2"), ("sdxl", "tensor=2")),
-        *exhaustive(("sana", "tensor=2"), *((name, None) for name in ("sdxl", "sana", "flux", "klein", "krea"))),
-        *exhaustive(("klein", "tensor=2"), ("qwen", "sequence=2"), ("krea", "sequence=2")),
+        *matrix(("flux", "tensor=2"), ("sana", "sequence=2"), ("sd", "tensor=2"), ("sdxl", "tensor=2")),
+        *matrix(("sana", "tensor=2"), *((name, None) for name in ("sdxl", "sana", "flux", "klein", "krea"))),
+        *matrix(("klein", "tensor=2"), ("qwen", "sequence=2"), ("krea", "sequence=2")),
     ],
 )
 def test_each_kind_of_block_compiles_once_and_once_for_all_adapters(name, split, tiny, adapter, tmp_path):
@@ -51,7 +51,7 @@ def test_each_kind_of_block_compiles_once_and_once_for_all_adapters(name, split,
     assert max(map(difference, (pictures[0], *pictures[2:]), expected)) <= 1 < difference(*expected[1:])
 
 
-@pytest.mark.parametrize("split", [None, *exhaustive(("tensor=2",), ("sequence=2",))])
+@pytest.mark.parametrize("split", [None, *matrix(("tensor=2",), ("sequence=2",))])
 def test_z_image_compiles_once_with_a_mask_and_once_without(split, tiny):
     """It needs a mask when the branches' prompts differ by 32 tokens or more."""
     prompts = "a fox", "a small grey owl " * 3, "snow", "a small grey owl " * 9
@@ -126,9 +126,9 @@ def test_a_compiler_that_fails_ends_only_a_job_that_asked_for_it(tiny, tmp_path,
     ("name", "ranks", "more"),
     [
         ("flux", 1, {"offload": True}),
-        *exhaustive(("sd", 1, {"quantize": "int8", "gradient_checkpointing": True}), ("sdxl", 2, {})),
-        *exhaustive(("sana", 2, {"parallel": "fsdp", "method": "full", "lr": 1e-4, "gradient_checkpointing": True})),
-        *exhaustive(*((name, 1, {"offload": True}) for name in ("zimage", "klein", "qwen", "krea"))),
+        *matrix(("sd", 1, {"quantize": "int8", "gradient_checkpointing": True}), ("sdxl", 2, {})),
+        *matrix(("sana", 2, {"parallel": "fsdp", "method": "full", "lr": 1e-4, "gradient_checkpointing": True})),
+        *matrix(*((name, 1, {"offload": True}) for name in ("zimage", "klein", "qwen", "krea"))),
     ],
     ids=str,
 )

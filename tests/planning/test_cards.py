@@ -9,7 +9,7 @@ import published
 import pytest
 
 from support.commands import refusal, succeed
-from support.marks import exhaustive
+from support.marks import matrix
 
 pytestmark = pytest.mark.slow
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -45,7 +45,7 @@ def test_fast_quantizes_only_where_that_gains(plan):
     assert "--engine compile --quantize fp8" in plan("flux-full", "80GiB", "--fast", "--count=50")["options"]
 
 
-@pytest.mark.parametrize(("card", "bits"), [("h100", "fp8"), *exhaustive(("rtx4090", "fp8"), ("rtx3060", "int8"))])
+@pytest.mark.parametrize(("card", "bits"), [("h100", "fp8"), *matrix(("rtx4090", "fp8"), ("rtx3060", "int8"))])
 def test_flux_in_8_bits_is_no_slower_by_default(card, bits, plan):
     plain = plan("flux-full", card)
     assert plan("flux-full", card, "--quantize", bits)["seconds"] <= plain["seconds"]
@@ -60,7 +60,7 @@ def test_8_bits_that_gain_no_time_are_named(plan):
     ("name", "memory", "settings", "offloads"),
     [
         ("flux-full", "8GiB", ["resolution=512", "quantize=int8"], True),
-        *exhaustive(("flux-full", "23GiB", ["resolution=1024"], True), ("sdxl", "8GiB", ["resolution=1024"], False)),
+        *matrix(("flux-full", "23GiB", ["resolution=1024"], True), ("sdxl", "8GiB", ["resolution=1024"], False)),
     ],
 )
 def test_loras_fit(name, memory, settings, offloads, plan):
@@ -72,7 +72,7 @@ def test_loras_fit(name, memory, settings, offloads, plan):
     "name",
     [
         "sd",
-        *exhaustive(("sdxl",), *((f"{name}-full",) for name in ("sana", "flux", "zimage", "klein", "qwen", "krea"))),
+        *matrix(("sdxl",), *((f"{name}-full",) for name in ("sana", "flux", "zimage", "klein", "qwen", "krea"))),
     ],
 )
 def test_the_examples_fit_as_they_say(name, plan):

@@ -8,8 +8,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import diffloom
 from diffloom.assembly.model import Model
-from diffloom.core.amounts import parse_amount
-from diffloom.core.options import ModelChoice
+from diffloom.io.amounts import parse_amount
+from diffloom.options import ModelChoice
 from diffloom.planning.profile import ModelProfile
 from support import jobs
 from support.commands import invoke, refusal, succeed

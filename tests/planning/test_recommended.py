@@ -5,7 +5,7 @@ import shlex
 
 import pytest
 
-from diffloom.core.amounts import exact_amount, parse_amount
+from diffloom.io.amounts import exact_amount, parse_amount
 from diffloom.planning.cards import CARDS
 from support.commands import invoke, refusal, succeed
 from support.fitting import save_wide_pipeline

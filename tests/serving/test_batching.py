@@ -8,13 +8,13 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 import diffloom
-from diffloom.core.adapter_choice import AdapterChoice
-from diffloom.core.options import Split
-from diffloom.serving.intake import Wish
+from diffloom.io.adapter_choice import AdapterChoice
+from diffloom.options import Split
+from diffloom.serving.intake import ImageRequest
 from diffloom.serving.uploads import Uploads
 from support import jobs
 from support.datasets import blotches, encoded
-from support.marks import exhaustive, sampled
+from support.marks import matrix, sampled
 from support.ranks import on_ranks
 from support.servers import adapter_folder, draw_together
 from support.stock import SIZES, difference, draw, load_stock
@@ -32,7 +32,9 @@ MIXED = [
 
 def wish(name, seed, prompt="a red fox", steps=3, guidance=3, adapters=(), size=None, true_cfg=None, **rest):
     settings = {"seed": seed, "steps": steps, "guidance": guidance, "size": "{}x{}".format(*size or SIZES[name])}
-    return Wish(prompt, 1, settings | {"true_cfg": true_cfg}, [AdapterChoice(*each) for each in adapters], **rest)
+    return ImageRequest(
+        prompt, 1, settings | {"true_cfg": true_cfg}, [AdapterChoice(*each) for each in adapters], **rest
+    )
 
 
 @pytest.fixture
@@ -97,8 +99,8 @@ def test_the_step_cache_does_not_depend_on_the_neighbours(family, tiny, loras, t
     [
         ("sana", "cfg=2,sequence=2"),
         ("qwen", "cfg=2,stages=2"),
-        *exhaustive(("sdxl", "tensor=2,stages=2"), ("sd", "cfg=2"), ("flux", "sequence=2,tensor=2")),
-        *exhaustive(("zimage", "cfg=2,sequence=2"), ("zimage", "stages=2"), ("krea", "tensor=2"), ("klein", "cfg=2")),
+        *matrix(("sdxl", "tensor=2,stages=2"), ("sd", "cfg=2"), ("flux", "sequence=2,tensor=2")),
+        *matrix(("zimage", "cfg=2,sequence=2"), ("zimage", "stages=2"), ("krea", "tensor=2"), ("klein", "cfg=2")),
     ],
 )
 def test_on_a_split_with_the_step_cache(name, split, tiny, loras, tmp_path):

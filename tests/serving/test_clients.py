@@ -150,7 +150,7 @@ def test_a_body_of_many_values_is_refused_unparsed(server):
         assert (response.status_code, "values" in response.text) == (400, True)
 
 
-@pytest.mark.parametrize("name", ["sd", pytest.param("qwen", marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("name", ["sd", pytest.param("qwen", marks=pytest.mark.matrix)])
 def test_a_server_split_by_branch_draws_without_guidance(name, tiny):
     with serving(tiny(name), "--split=cfg=2", "--size=32", ranks=2) as split:
         assert difference(a1111(split, cfg_scale=1)[0], draw(load_stock(tiny(name)), guidance_scale=1)) <= 1

@@ -10,7 +10,7 @@ import pytest
 from PIL import Image
 from playwright.sync_api import expect, sync_playwright
 
-from diffloom.core.hub import STARTER
+from diffloom.io.hub import STARTER
 from support.commands import wait_until
 from support.servers import adapter_folder, decoded, record_of, serving
 from support.stock import difference, write_stock_adapter

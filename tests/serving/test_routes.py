@@ -14,9 +14,9 @@ import webuiapi
 from PIL import Image, ImageOps
 
 import diffloom
-from diffloom.core.adapter_choice import AdapterChoice
-from diffloom.core.pictures import read_record
 from diffloom.data.prompt_syntax import adapter_marks, weighted_parts, without_weights
+from diffloom.io.adapter_choice import AdapterChoice
+from diffloom.io.pictures import read_record
 from diffloom.serving.settings import MAX_BODY
 from support.commands import invoke, refusal, succeed, wait_until
 from support.datasets import blotches, encoded

@@ -8,10 +8,10 @@ import diffusers
 import pytest
 import torch
 
-from diffloom.core.options import Split
 from diffloom.families import FAMILIES
+from diffloom.options import Split
 from support import jobs
-from support.marks import exhaustive, sampled
+from support.marks import exhaustive, matrix, sampled
 from support.ranks import on_ranks
 from support.stock import PROMPTS, SIZES, difference, draw, load_stock
 
@@ -23,23 +23,20 @@ NOISY_SAMPLERS = {
     for name, family in FAMILIES.items()
 } | {"sana": ("dpmpp-2m-sde", "DPMSolverMultistepScheduler", {"algorithm_type": "sde-dpmsolver++"})}
 DEGREES = {"tensor": (2, 3), "stages": (2, 3, 4), "sequence": (2, 3), "cfg": (2,), "data": (2, 3)}
-_LATER = "sdxl", "klein", "qwen", "krea"
+# One family of each architecture has every pair of axes in CI. The others share their splitting code with one.
+_ARCHITECTURES = "sd", "sana", "flux", "zimage"
 
 
 def splits():
     for name, family in FAMILIES.items():
-        for axis in family.axes:
-            *lower, highest = ((name, f"{axis}={degree}") for degree in DEGREES[axis])
-            if axis == "data" and name != "sd":
-                yield from exhaustive(*lower)
-            elif name in _LATER and axis != "tensor":
-                yield from exhaustive(highest)
-            else:
-                yield from (highest, *exhaustive(*lower))
-        pairs = [(name, f"{first}=2,{second}=2") for first, second in itertools.combinations(family.axes, 2)]
-        # Families that share their splitting code with an earlier one take its further pairs in turn.
-        further = pairs[_LATER.index(name) % 3 : -1 : 3] if name in _LATER else pairs[:-1]
-        yield from pairs if name == "sana" else (pairs[-1], *exhaustive(*further))
+        singles = [(name, f"{axis}={degree}") for axis in family.axes for degree in DEGREES[axis]]
+        uneven = [(name, "tensor=3"), *([(name, "sequence=3")] if "sequence" in family.axes else [])]
+        *pairs, last = [(name, f"{first}=2,{second}=2") for first, second in itertools.combinations(family.axes, 2)]
+        yield from matrix(*(each for each in singles if each not in uneven))
+        if name in _ARCHITECTURES:
+            yield from (*uneven, *exhaustive(*pairs, last))
+        else:
+            yield from (*exhaustive(*uneven, last), *matrix(*pairs))
 
 
 @pytest.fixture(scope="module")

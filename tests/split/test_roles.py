@@ -9,7 +9,7 @@ import transformers
 
 from support import jobs, npu
 from support.commands import succeed
-from support.marks import exhaustive
+from support.marks import matrix
 from support.ranks import on_ranks
 from support.stock import SIZES, difference, draw, load_stock
 
@@ -65,9 +65,7 @@ def test_no_tensor_travels_with_its_device():
     assert (received.mean.device.type, received.std.device.type) == ("meta", "cpu")
 
 
-@pytest.mark.parametrize(
-    ("name", "split"), [("flux", "sequence=2,tensor=2"), *exhaustive(("sana", "sequence=2,stages=2"))]
-)
+@pytest.mark.parametrize(("name", "split"), [("flux", "sequence=2,tensor=2"), *matrix(("sana", "sequence=2,stages=2"))])
 def test_a_split_model_can_be_copied_but_not_pickled(name, split, tiny):
     for picture, message in on_ranks(4, functools.partial(jobs.copy_and_pickle, tiny(name), SIZES[name], split)):
         assert difference(picture, draw(load_stock(tiny(name)), size=SIZES[name])) <= 1

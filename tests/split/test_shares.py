@@ -5,7 +5,7 @@ import pytest
 
 from diffloom.assembly.model import Model
 from diffloom.assembly.sharding import shard_network
-from diffloom.core.options import ModelChoice, Split
+from diffloom.options import ModelChoice, Split
 from diffloom.split.mesh import Mesh
 from diffloom.split.stages import Layer, balanced_cuts, count_weights
 from diffloom.weights.networks import empty_network

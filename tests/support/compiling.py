@@ -7,8 +7,8 @@ import torch
 from torch._dynamo.backends.debugging import aot_eager
 
 import diffloom
-from diffloom.core.options import LoadOptions
 from diffloom.optimize import whole_blocks
+from diffloom.options import LoadOptions
 from support.stock import draw
 
 

@@ -8,4 +8,4 @@ def raise_on_the_second_rank(error):
     world = join("cpu", 60)
     if world.ranks.index == 1:
         raise {"memory": MemoryError("out of memory"), "input": InputError("bad file")}[error]
-    world.ranks.from_all(None)
+    world.ranks.all_gather_object(None)

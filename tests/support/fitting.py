@@ -8,12 +8,12 @@ import torch
 from diffusers import DiffusionPipeline
 
 import diffloom
-from diffloom.core.options import LoadOptions, ModelChoice, Prompt
 from diffloom.families import FAMILIES
 from diffloom.families.seeded import save_tiny_pipeline
 from diffloom.generation.plans import plan
 from diffloom.generation.request import Request
 from diffloom.optimize import offload, whole_blocks
+from diffloom.options import LoadOptions, ModelChoice, Prompt
 from diffloom.training import plans
 from diffloom.training.config import read_settings
 from support import jobs

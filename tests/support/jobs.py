@@ -8,10 +8,10 @@ import torch
 from diffusers.models.modeling_outputs import Transformer2DModelOutput
 
 import diffloom
-from diffloom.core.interface import DenoiserInterface
-from diffloom.core.options import LoadOptions, ModelChoice, Prompt
 from diffloom.generation.request import Request
 from diffloom.generation.start import start
+from diffloom.options import LoadOptions, ModelChoice, Prompt
+from diffloom.runtime.interface import DenoiserInterface
 from support.stock import draw, draw_all
 
 LISTS = DenoiserInterface("x", "t", "cap_feats", Transformer2DModelOutput, rows_are_lists=True)

@@ -19,7 +19,7 @@ from torch.utils._python_dispatch import return_and_correct_aliasing
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 from torch.utils.backend_registration import _DummyBackendModule, _setup_privateuseone_for_python_backend
 
-from diffloom.core import device, streams
+from diffloom.device import capabilities, streams
 from support.ranks import on_ranks
 
 aten = torch.ops.aten
@@ -318,9 +318,9 @@ def _describe_to_diffloom():
 
     streams._pinned, streams.record_graph = _pin, _record_graph
     pipeline.has_graphs = hardware.has_graphs = lambda device: True
-    hardware.nominal_figures = lambda *kind: dataclasses.replace(device.nominal_figures(*kind), idle_bytes=0)
+    hardware.nominal_figures = lambda *kind: dataclasses.replace(capabilities.nominal_figures(*kind), idle_bytes=0)
     for module in (pipeline, loading, hardware):
-        module.quantized_products = lambda place: state.products or device.quantized_products(place)
+        module.quantized_products = lambda place: state.products or capabilities.quantized_products(place)
 
 
 def run(work, **traits):

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 
-from diffloom.core.device import loopback_environment
+from diffloom.device.capabilities import loopback_environment
 from diffloom.split.world import RENDEZVOUS_VARIABLE
 
 _CONTEXT = multiprocessing.get_context("forkserver")

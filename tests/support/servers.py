@@ -17,9 +17,9 @@ from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
 
 from diffloom.cli import main
-from diffloom.core.options import LoadOptions, ModelChoice, Prompt
 from diffloom.generation.loading import assemble
 from diffloom.generation.request import Request
+from diffloom.options import LoadOptions, ModelChoice, Prompt
 from diffloom.planning.capacity import Capacity
 from diffloom.serving.engine import Engine
 from diffloom.serving.intake import Intake

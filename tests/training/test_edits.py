@@ -11,11 +11,11 @@ from PIL import Image, ImageOps
 
 import diffloom
 from diffloom.assembly.model import Model
-from diffloom.core.options import ModelChoice
 from diffloom.data.dataset import scan_dataset
 from diffloom.data.layouts import Reading
 from diffloom.families import FAMILIES
-from diffloom.training.objective import Objective
+from diffloom.options import ModelChoice
+from diffloom.training.objectives.denoising import Denoising
 from support.datasets import blotches, encoded, write_photos
 from support.runs import ADAPTER, EVERYTHING, assert_identical, losses, train, train_on, weights
 from support.stock import denoiser_of, difference, draw, load_stock
@@ -90,8 +90,10 @@ def test_an_edit_resumes_exactly_and_loads_in_stock(name, editor, tmp_path):
 
 
 def test_pairs_are_cropped_and_flipped_alike(tiny, tmp_path, monkeypatch):
-    calls, means, pose = record_predictions(monkeypatch, "klein"), [], Objective.pose
-    monkeypatch.setattr(Objective, "pose", lambda self, mean, *rest: means.append(mean) or pose(self, mean, *rest))
+    calls, means, add_noise = record_predictions(monkeypatch, "klein"), [], Denoising.add_noise
+    monkeypatch.setattr(
+        Denoising, "add_noise", lambda self, mean, *rest: means.append(mean) or add_noise(self, mean, *rest)
+    )
     data = {"flip": True, "crop": "random", "crop_positions": 2, "references": "before"}
     train(tiny("klein"), write_pairs(tmp_path / "data", SIZES[1:2]), tmp_path / "run", data=data, batch_size=1, steps=8)
     assert all(mean.equal(condition["reference"][0]) for mean, (_, _, condition, _) in zip(means, calls, strict=True))
@@ -134,8 +136,8 @@ def test_pairs_that_cannot_be_used(tiny, tmp_path):
 
 
 def test_masks_weight_the_loss(tiny, tmp_path, monkeypatch):
-    calls, problems, pose = record_predictions(monkeypatch, "sd"), [], Objective.pose
-    monkeypatch.setattr(Objective, "pose", lambda *args: problems.append(pose(*args)) or problems[-1])
+    calls, problems, add_noise = record_predictions(monkeypatch, "sd"), [], Denoising.add_noise
+    monkeypatch.setattr(Denoising, "add_noise", lambda *args: problems.append(add_noise(*args)) or problems[-1])
     data, mask = write_photos(tmp_path / "data", [(64, 64)]), Image.new("L", (128, 128))
     mask.paste(255, (0, 0, 64, 128))
     mask.save(data / "0-masklabel.png")

@@ -5,7 +5,7 @@ import pytest
 from diffloom.data.dataset import Sample
 from diffloom.data.files import File
 from diffloom.training.config import read_settings
-from diffloom.training.examples import Examples, micro_batches
+from diffloom.training.inputs.examples import Examples, micro_batches
 
 
 def samples(prefix, count):

@@ -16,12 +16,13 @@ from safetensors.torch import load_file, save_file
 
 import diffloom
 from diffloom.assembly.model import Model
-from diffloom.core.options import ModelChoice
 from diffloom.families import FAMILIES
 from diffloom.families.sana.instruction import usual_instruction
-from diffloom.training import optimizers, process, steps, tracking
+from diffloom.options import ModelChoice
+from diffloom.training import optimizers, process, steps
 from diffloom.training.config import read_settings
-from diffloom.training.objective import Objective
+from diffloom.training.objectives.denoising import Denoising
+from diffloom.training.run import tracking
 from support.datasets import blotches, write_photos
 from support.runs import assert_identical, losses, metrics, train, weights
 from support.stock import difference, draw, load_stock
@@ -32,11 +33,11 @@ def test_steps_equal_a_plain_peft_loop(tiny, photos, tmp_path, monkeypatch):
     from diffloom.families.sd import StableDiffusion
 
     start = load_file(train(tiny("sd"), photos, tmp_path / "start", steps=1, lr=0, lora={"rank": 4}))
-    inputs, targets, predict, pose = [], [], StableDiffusion.predict, Objective.pose
+    inputs, targets, predict, add_noise = [], [], StableDiffusion.predict, Denoising.add_noise
     monkeypatch.setattr(
         StableDiffusion, "predict", lambda self, unet, *rest: inputs.append(rest) or predict(self, unet, *rest)
     )
-    monkeypatch.setattr(Objective, "pose", lambda *arguments: targets.append(pose(*arguments)) or targets[-1])
+    monkeypatch.setattr(Denoising, "add_noise", lambda *arguments: targets.append(add_noise(*arguments)) or targets[-1])
     train(tiny("sd"), photos, tmp_path / "run", batch_size=1, max_grad_norm=0.01, lora={"rank": 4})
 
     unet = load_stock(tiny("sd")).unet.requires_grad_(False)
@@ -186,9 +187,9 @@ def test_min_snr_follows_diffusers(prediction_type, tiny, tmp_path):
     scheduler = DDPMScheduler.from_pretrained(folder / "scheduler", prediction_type=prediction_type)
     scheduler.save_pretrained(folder / "scheduler")
     settings = read_settings(None, {"min_snr_gamma": 5, "timesteps.sampling": "uniform"})
-    objective = Objective(Model.open(ModelChoice(str(folder))), settings)
+    objective = Denoising(Model.open(ModelChoice(str(folder))), settings)
     for seed in range(20):
-        problem = objective.pose(torch.zeros(4, 2, 2), torch.ones(4, 2, 2), seed)
+        problem = objective.add_noise(torch.zeros(4, 2, 2), torch.ones(4, 2, 2), seed)
         snr = compute_snr(scheduler, torch.tensor([problem.time])).item()
         assert problem.weight == pytest.approx(min(snr, 5) / (snr + (prediction_type != "epsilon")), rel=1e-3)
 
@@ -200,7 +201,7 @@ def test_flow_timesteps_are_shifted_as_in_sampling(name, tiny):
     draw(pipeline, size=(64, 96), steps=2)
     settings = read_settings(None, {"timesteps": {"sampling": "logit_normal", "std": 0}})
     latent = torch.zeros(4, 96 // pipeline.vae_scale_factor, 64 // pipeline.vae_scale_factor)
-    problem = Objective(Model.open(ModelChoice(str(tiny(name)))), settings).pose(latent, latent, 0)
+    problem = Denoising(Model.open(ModelChoice(str(tiny(name)))), settings).add_noise(latent, latent, 0)
     assert problem.time == pytest.approx(pipeline.scheduler.sigmas[1].item(), abs=2e-3)
 
 

@@ -11,14 +11,14 @@ from safetensors.torch import load_file
 
 import diffloom
 from diffloom.assembly.model import Model
-from diffloom.core.errors import InputError
-from diffloom.core.options import ModelChoice
 from diffloom.data.dataset import read_dataset
 from diffloom.data.layouts import Reading
+from diffloom.errors import InputError
 from diffloom.families import FAMILIES
+from diffloom.options import ModelChoice
 from diffloom.training.config import read_settings
-from diffloom.training.examples import Examples
-from diffloom.training.objective import Objective
+from diffloom.training.inputs.examples import Examples
+from diffloom.training.objectives.denoising import Denoising
 from diffloom.training.strategies.pytorch import Ddp
 from support.commands import succeed
 from support.datasets import write_photos
@@ -78,7 +78,7 @@ def test_long_captions_are_read_as_long_prompts_are(name, trains_text, tiny, tmp
 def test_noise_offset_adds_one_value_to_each_channel(tiny):
     model, zeros = Model.open(ModelChoice(str(tiny("sd")))), torch.zeros(400, 3, 3)
     plain, offset = (
-        Objective(model, read_settings(None, {"noise_offset": each, "timesteps.sampling": "uniform"})).pose(
+        Denoising(model, read_settings(None, {"noise_offset": each, "timesteps.sampling": "uniform"})).add_noise(
             zeros, zeros, 1
         )
         for each in (0, 0.1)

@@ -16,7 +16,7 @@ from PIL import Image
 from safetensors import safe_open
 from safetensors.torch import load_file
 
-from diffloom.core.adapter_choice import AdapterChoice
+from diffloom.io.adapter_choice import AdapterChoice
 from diffloom.training import steps
 from diffloom.training.settings import described_settings
 from support.commands import COMMAND, finish, invoke, refusal, spawn, succeed
@@ -121,7 +121,9 @@ def test_the_cards_command_and_snippet_draw_the_first_sample(kind, tiny, photos,
     )
     monkeypatch.chdir(run)
     monkeypatch.setenv("BASE_MODEL", str(model))
-    monkeypatch.setattr("diffloom.core.device.has_fast_products", lambda dtype, device: False)  # So that auto is fp32.
+    monkeypatch.setattr(
+        "diffloom.device.capabilities.has_fast_products", lambda dtype, device: False
+    )  # So that auto is fp32.
     succeed(*shlex.split(command.replace('"$BASE_MODEL"', str(model)))[1:])
     exec(program, {})
     for path in ("pictures/00000.png", "picture.png"):

@@ -7,7 +7,7 @@ from diffusers import DDPMScheduler
 from PIL import Image
 
 from support.datasets import blotches
-from support.marks import exhaustive
+from support.marks import matrix
 from support.runs import train
 from support.stock import difference, draw, load_stock
 
@@ -49,7 +49,7 @@ def make_learnable(pipeline, images, prediction_type):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "prediction_type"),
-    [("sd", "epsilon"), ("sana", None), *exhaustive(("sd", "v_prediction"), *((name, None) for name in JOINT))],
+    [("sd", "epsilon"), ("sana", None), *matrix(("sd", "v_prediction"), *((name, None) for name in JOINT))],
 )
 def test_an_overfitted_model_returns_each_captions_latent(name, prediction_type, tiny, tmp_path):
     side = 32 if name == "sana" else 16

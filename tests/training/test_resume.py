@@ -11,7 +11,8 @@ import pytest
 from safetensors.torch import load_file
 
 import diffloom
-from diffloom.training import checkpoints, samples
+from diffloom.training import samples
+from diffloom.training.run import checkpoints
 from support.commands import wait_until
 from support.datasets import write_photos
 from support.marks import exhaustive

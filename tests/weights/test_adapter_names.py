@@ -13,12 +13,12 @@ from safetensors.torch import load_file, save_file
 
 import diffloom
 from diffloom.assembly.model import Model
-from diffloom.core.adapter_choice import AdapterChoice
-from diffloom.core.errors import InputError
-from diffloom.core.options import ModelChoice
-from diffloom.core.pictures import encode_png, read_record
 from diffloom.data.adapter_folder import AdapterFolder
 from diffloom.data.prompt_syntax import adapter_marks
+from diffloom.errors import InputError
+from diffloom.io.adapter_choice import AdapterChoice
+from diffloom.io.pictures import encode_png, read_record
+from diffloom.options import ModelChoice
 from diffloom.serving.adapters import AdapterCatalogue
 from diffloom.weights.adapters import adapter_file, read_adapter
 from support.commands import invoke, refusal, succeed

@@ -8,8 +8,8 @@ from safetensors.torch import load_file, save_file
 
 import diffloom
 from diffloom.assembly.model import Model
-from diffloom.core.adapter_choice import AdapterChoice
-from diffloom.core.options import ModelChoice
+from diffloom.io.adapter_choice import AdapterChoice
+from diffloom.options import ModelChoice
 from support.commands import refusal, succeed
 from support.marks import sampled
 from support.stock import difference, draw, load_stock

@@ -9,7 +9,8 @@ import torch
 from diffusers.quantizers.gguf.utils import SUPPORTED_GGUF_QUANT_TYPES
 
 import diffloom
-from diffloom.core.slicing import Slice
+from diffloom.io.slicing import Slice
+from diffloom.training.steps import Stepper
 from diffloom.weights.packed import Packed
 from support import files, fitting, jobs
 from support.commands import refusal, succeed
@@ -156,3 +157,23 @@ def test_z_images_pad_tokens_may_have_lost_a_dimension(tiny, tmp_path):
     tensors = {key: (each.numpy(), gguf.GGMLQuantizationType.F32) for key, each in state.items()}
     path = files.write_gguf(tmp_path / "z.gguf", "lumina2", tensors)
     assert difference(draw(diffloom.load(path, base=tiny("zimage"), dtype="fp32")), draw(stock)) <= 1
+
+
+def test_training_keeps_it_packed(case, photos, tmp_path, monkeypatch):
+    path, options, plain, _ = case
+    held, step = [], Stepper.train
+
+    def measuring(stepper, batch):
+        held.append(sum(each.nbytes for each in stepper._trainee.state_dict().values()))
+        return step(stepper, batch)
+
+    settings = {"steps": 2, "lora": {"rank": 1}}
+    train(path, photos, tmp_path / "offloaded", offload=True, **settings, **options)
+    monkeypatch.setattr(Stepper, "train", measuring)
+    (
+        train(path, photos, tmp_path / "packed", **settings, **options),
+        train(plain, photos, tmp_path / "plain", **settings),
+    )
+    assert held[0] < 0.4 * held[-1]
+    for name in ("packed", "offloaded"):
+        assert losses(tmp_path / name) == pytest.approx(losses(tmp_path / "plain"), rel=1e-4)

@@ -20,8 +20,8 @@ import text
 from autoencoder import train_autoencoder
 from safetensors.torch import load_file
 
-from diffloom.core.hub import STARTER
-from diffloom.core.storage import atomically
+from diffloom.io.hub import STARTER
+from diffloom.io.storage import atomically
 from diffloom.weights.files import save_tensors
 
 HERE = Path(__file__).resolve().parent

@@ -15,13 +15,13 @@ from torch import Tensor
 
 from diffloom.assembly.model import Model
 from diffloom.assembly.switching import load_by_prompt
-from diffloom.core import calls
-from diffloom.core.errors import InputError
-from diffloom.core.logs import log
-from diffloom.core.wrapping import wrap
 from diffloom.data.adapter_folder import named_adapters
 from diffloom.data.prompt_syntax import BREAK, LOOKS_MARKED, has_adapters, has_weights, weighted_parts
+from diffloom.errors import InputError
 from diffloom.families.base import Condition, TextEncoder
+from diffloom.io.logs import log
+from diffloom.runtime import calls
+from diffloom.runtime.wrapping import wrap
 
 # A full window ends at a comma if there is one this near, so that a phrase stays whole.
 _COMMA_REACH = 20

@@ -6,12 +6,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from diffloom.core import hub
-from diffloom.core.cache import cached
-from diffloom.core.errors import InputError
-from diffloom.core.storage import cache_folder, key_of, read_json, write_json
+from diffloom.errors import InputError
 from diffloom.families.base import Family
 from diffloom.families.file_kinds import describe_file
+from diffloom.io import hub
+from diffloom.io.cache import cached
+from diffloom.io.storage import cache_folder, key_of, read_json, write_json
 from diffloom.weights.loose import LooseFile
 from diffloom.weights.source import CONTROLNET, Source
 

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from transformers import AddedToken
 
 from diffloom.assembly.model import Model
-from diffloom.core.errors import InputError
-from diffloom.core.wrapping import wrap
+from diffloom.errors import InputError
 from diffloom.families.file_kinds import describe_file
+from diffloom.runtime.wrapping import wrap
 from diffloom.weights.files import read_header
 
 

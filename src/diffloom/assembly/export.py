@@ -11,11 +11,11 @@ from torch import Tensor
 from diffloom.assembly.model import Model
 from diffloom.assembly.sharding import shard_network
 from diffloom.assembly.validation import check_split, refuse_split
-from diffloom.core.device import TORCH_DTYPES
-from diffloom.core.errors import InputError
-from diffloom.core.logs import progress_bar
-from diffloom.core.options import LoadOptions, Split
-from diffloom.core.storage import filling, key_of, require_new_folder
+from diffloom.device.capabilities import TORCH_DTYPES
+from diffloom.errors import InputError
+from diffloom.io.logs import progress_bar
+from diffloom.io.storage import filling, key_of, require_new_folder
+from diffloom.options import LoadOptions, Split
 from diffloom.split.mesh import Mesh
 from diffloom.weights.files import WeightFiles, write_weights
 from diffloom.weights.folding import Rounding, fold

@@ -11,13 +11,11 @@ from torch import Tensor
 
 from diffloom.assembly.model import Model
 from diffloom.assembly.validation import check_options, check_split, refuse_split
-from diffloom.core import artifacts
-from diffloom.core.device import dtype_name
-from diffloom.core.errors import InputError
-from diffloom.core.interface import map_inputs
-from diffloom.core.logs import log, progress_bar
-from diffloom.core.options import LoadOptions, Split
-from diffloom.core.storage import (
+from diffloom.device.capabilities import dtype_name
+from diffloom.errors import InputError
+from diffloom.io import artifacts
+from diffloom.io.logs import log, progress_bar
+from diffloom.io.storage import (
     checksums_in,
     filling,
     key_of,
@@ -29,6 +27,8 @@ from diffloom.core.storage import (
     write_manifest,
 )
 from diffloom.onnx.export import DEFAULT_OPSET, OPSETS, Exporter, flatten_call, require_onnx
+from diffloom.options import LoadOptions, Split
+from diffloom.runtime.interface import map_inputs
 from diffloom.weights.networks import NetworkReader, empty_network, shapes_of
 
 MANIFEST_NAME = "diffloom_onnx.json"

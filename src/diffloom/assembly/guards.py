@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from diffloom.core.wrapping import forbid, wrap
 from diffloom.optimize.offload import Streamer
 from diffloom.optimize.packed_layers import unpack_before
+from diffloom.runtime.wrapping import forbid, wrap
 
 _NEED_WHOLE_WEIGHTS = "save_pretrained", "load_ip_adapter", "load_textual_inversion", "fuse_qkv_projections"
 _NEED_PLAIN_WEIGHTS = *_NEED_WHOLE_WEIGHTS, "fuse_lora", "enable_sequential_cpu_offload"

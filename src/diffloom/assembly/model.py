@@ -14,15 +14,15 @@ import torch
 from torch import Tensor
 
 from diffloom.assembly.controlnets import with_controlnets
-from diffloom.core.adapter_choice import AdapterChoice
-from diffloom.core.errors import InputError, require_choice
-from diffloom.core.interface import LatentSpace
-from diffloom.core.options import TASKS, ModelChoice
-from diffloom.core.storage import key_of, remembered_sha256
 from diffloom.data.dataset import Sample
+from diffloom.errors import InputError, require_choice
 from diffloom.families import family_of
 from diffloom.families.base import Family, spellings_of
 from diffloom.families.file_kinds import base_of, describe_file
+from diffloom.io.adapter_choice import AdapterChoice
+from diffloom.io.storage import key_of, remembered_sha256
+from diffloom.options import TASKS, ModelChoice
+from diffloom.runtime.interface import LatentSpace
 from diffloom.weights.adapters import (
     WHOLE_NORM,
     AdaptedNetwork,
@@ -177,6 +177,10 @@ class Model:
         """In memory, where a quantized file's weights stay as small as they are, and some half types too."""
         dtype = self.dtype_of(name, dtype)
         return self._packed_widths.get(name) or (2 if self.keeps_halves(name, dtype, device_kind) else dtype.itemsize)
+
+    def is_packed(self, name: str) -> bool:
+        """Return whether a component's file holds fp8 or GGUF weights."""
+        return bool(self._packed_widths.get(name))
 
     def keeps_halves(self, name: str, dtype: torch.dtype, device_kind: str) -> bool:
         """Whether a CPU computes in fp32 from the matrices as they are stored. Small networks keep plain weights."""

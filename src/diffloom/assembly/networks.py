@@ -43,11 +43,11 @@ def load_network(
     method: Method | None,
     schedule: Schedule,
     *,
-    is_brief: bool,
+    is_single_job: bool,
 ) -> tuple[Any, Streamer | None]:
     """The network with its weights, and the streamer that has yet to be installed if some are offloaded.
 
-    If its life `is_brief`, a CPU computes from the files' own pages. Any other must survive a save over its files.
+    With `is_single_job`, a CPU computes from the files' own pages. Any other must survive a save over its files.
     """
     family, streamer = model.family, None
     if isinstance(source, WeightFiles):
@@ -60,7 +60,7 @@ def load_network(
         prefixes, offloaded = family.unread(name, network, model.source.index), schedule.offloaded.get(name, ())
         unread = {path for path in offloadable(network) if f"{path}.".startswith(prefixes)}
         source.device = device
-        source.maps = is_brief and device.type == "cpu" and not offloaded
+        source.maps = is_single_job and device.type == "cpu" and not offloaded
         slots = _fill_and_store(network, source, dtype, device, method, quantized, offloaded, unread)
         if on_disk := {path: slots.pop(path) for path in unread & slots.keys()}:
             Streamer(network, on_disk, (), (), device, expected=False).install()
@@ -110,7 +110,7 @@ def load_alone(model: Model, name: str, dtype: torch.dtype, device: torch.device
     shapes = shapes_of(network := empty_network(model.source, name))
     source = source_of(model, name, network, model.files_of(name), shapes, dict.fromkeys(shapes))
     dtype = model.dtype_of(name, dtype)
-    network, streamer = load_network(model, name, network, source, dtype, device, None, schedule, is_brief=True)
+    network, streamer = load_network(model, name, network, source, dtype, device, None, schedule, is_single_job=True)
     if streamer:
         streamer.install()
     return network

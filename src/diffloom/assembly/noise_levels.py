@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from diffloom.core.wrapping import wrap
+from diffloom.runtime.wrapping import wrap
 
 # Lee et al. 2024, "Beta Sampling is All You Need".
 _BETA = 0.6

@@ -18,14 +18,11 @@ from diffloom.assembly.sharding import shard_network
 from diffloom.assembly.switching import AdapterLoader, require_switchable
 from diffloom.assembly.validation import check_components, check_split, quantizing_method
 from diffloom.assembly.vocabulary import hint_at_unknown_words
-from diffloom.core.adapter_choice import AdapterChoice
-from diffloom.core.device import choose_dtype, quantized_products
-from diffloom.core.errors import InputError
-from diffloom.core.interface import Wrapper
-from diffloom.core.memory import as_own_phase, release_memory
-from diffloom.core.options import LoadOptions, Split
-from diffloom.core.streams import has_graphs
-from diffloom.core.wrapping import forbid, in_turn, is_wrapped, wrap
+from diffloom.device.capabilities import choose_dtype, quantized_products
+from diffloom.device.memory import as_own_phase, release_memory
+from diffloom.device.streams import has_graphs
+from diffloom.errors import InputError
+from diffloom.io.adapter_choice import AdapterChoice
 from diffloom.kernels.attention import sliced
 from diffloom.kernels.backends import choose_attention
 from diffloom.onnx.runtime import OnnxDenoiser, choose_provider
@@ -37,6 +34,9 @@ from diffloom.optimize.step_cache import StepCache
 from diffloom.optimize.switchable import RowsApart
 from diffloom.optimize.text_cache import TextCache
 from diffloom.optimize.whole_blocks import WholeBlocks
+from diffloom.options import LoadOptions, Split
+from diffloom.runtime.interface import Wrapper
+from diffloom.runtime.wrapping import forbid, in_turn, is_wrapped, wrap
 from diffloom.split.batch import DivideBranches, DivideRows
 from diffloom.split.lead import FollowLead, ResultFromLead
 from diffloom.split.mesh import Mesh
@@ -58,9 +58,9 @@ class Assembly:
         self.model, self.options, self.world, self.mesh = model, options, world, mesh
         self.split, self.dtype = options.split or Split(), choose_dtype(options.dtype, world.device)
         self.graphs: Graphs | None = None
-        self.meeting: Wrapper | None = None
+        self.batching_hook: Wrapper | None = None
         """Set before `build`, it lets several pipeline calls share the denoiser's runs."""
-        self.is_brief = False
+        self.is_single_job = False
         """Set before `build`, it says that the pipelines end with one job."""
         self.compiled: CompiledBlocks | WholeBlocks | None = None
         self._asked, self._schedule = options, Schedule()
@@ -69,11 +69,11 @@ class Assembly:
         """The components that need no loading: the caller's, tokenizers and the scheduler."""
         self._sources: dict[str, NetworkReader | WeightFiles] = {}
         self._cuts: tuple[str, ...] = ()
-        with world.ranks.refusing_together():
+        with world.ranks.sync_input_errors():
             check_components(model, options, self.ready)
             self._prepare()
         shards = model.source.shards
-        if len(set(world.ranks.from_all(shards and shards.identity))) > 1:
+        if len(set(world.ranks.all_gather_object(shards and shards.identity))) > 1:
             raise InputError("the ranks have shards of different models; copy one shard folder to every machine")
 
     def _prepare(self) -> None:
@@ -140,7 +140,9 @@ class Assembly:
     @property
     def prompts_together(self) -> int:
         """How many to encode in one pass, or 0 if no rank of the replica fetches a text encoder for it."""
-        is_offloaded = any(self.mesh.replica.from_all(any(map(self.model.family.text_encoder, self._streamers))))
+        is_offloaded = any(
+            self.mesh.replica.all_gather_object(any(map(self.model.family.text_encoder, self._streamers)))
+        )
         return self._schedule.prompts_together * is_offloaded
 
     def follow(self, options: LoadOptions, schedule: Schedule) -> None:
@@ -178,7 +180,7 @@ class Assembly:
         if self._asked.offload and not self._schedule.offloaded and not self._asked.max_memory:
             everything = {name: {*offloadable(network)} for name, network in self._networks.items()}
             self._schedule = Schedule(everything, by_block=self.options.streams_blocks(device.type))
-        with self.world.ranks.refusing_together():
+        with self.world.ranks.sync_input_errors():
             # The denoiser runs most often, so it has the first claim on the host's memory.
             order = sorted(self._networks, key=family.denoiser.__ne__)
             networks = {name: self._load(name, self._networks[name]) for name in order}
@@ -219,7 +221,7 @@ class Assembly:
                 wrap(network, method, ResultFromLead(replica, device, runs=name in self._sources))
         # A pipeline may itself read the autoencoder's statistics, on every rank.
         if (vae := networks.get("vae")) is not None:
-            for key, buffer in replica.from_first(dict(vae.named_buffers()), device).items():
+            for key, buffer in replica.broadcast_object(dict(vae.named_buffers()), device).items():
                 assign(vae, key, buffer)
 
     def _prepare_text(self, components: Mapping[str, Any]) -> None:
@@ -238,7 +240,7 @@ class Assembly:
         method = quantizing_method(self.options, family, name, quantized_products(device), device.type)
         source = self._sources.get(name)
         network, streamer = load_network(
-            self.model, name, network, source, dtype, device, method, self._schedule, is_brief=self.is_brief
+            self.model, name, network, source, dtype, device, method, self._schedule, is_single_job=self.is_single_job
         )
         if streamer:
             self._streamers[name] = streamer
@@ -249,7 +251,7 @@ class Assembly:
     def _compile(self, denoiser: Any) -> None:
         family, options, device = self.model.family, self.options, self.world.device
         blocks, text = family.transformer_blocks(denoiser), family.block_text_arguments
-        varying = family.varying_block_arguments
+        varying = family.dynamic_dims
         is_whole = self.split.tensor * self.split.sequence == 1
         if options.compiles_whole_blocks(device.type):
             is_asked = self._asked.engine == "compile"
@@ -262,7 +264,7 @@ class Assembly:
     def _tune_denoiser(self, denoiser: Any) -> list[Wrapper]:
         """Tune its blocks, and list all that wraps it, outermost first."""
         family, options, mesh, device = self.model.family, self.options, self.mesh, self.world.device
-        interface, shortcuts = family.interface, family.shortcuts(denoiser)
+        interface, shortcuts = family.interface, family.denoiser_optimizations(denoiser)
         in_calls = interface.branches == "calls"
         rows = mesh.data if in_calls else mesh.batch
         if not self.graphs:
@@ -283,7 +285,7 @@ class Assembly:
         wrappers = [
             in_calls and mesh.cfg.size > 1 and DivideBranches(interface, mesh.cfg, family.prediction_width(denoiser)),
             options.step_cache and self._step_cache(denoiser, options.step_cache),
-            self.meeting,
+            self.batching_hook,
             *shortcuts,
             Cast(interface, denoiser),
             mesh.replica.size > 1 and FollowLead(interface, mesh.replica),
@@ -298,17 +300,17 @@ class Assembly:
     def _replay(self, denoiser: Any) -> Replay | None:
         """Graphs need every step to be the same kernels. A program may change its model, so it must compile too."""
         options, family = self.options, self.model.family
-        if self.meeting:
+        if self.batching_hook:
             return LastingReplay(denoiser, family.interface) if self._schedule.keeps_graphs else None
         is_fixed = self.mesh.replica.size == 1 and not (family.denoiser in self._streamers or options.step_cache)
-        is_wanted = options.engine == "compile" or (options.engine == "auto" and self.is_brief)
+        is_wanted = options.engine == "compile" or (options.engine == "auto" and self.is_single_job)
         return Replay(denoiser) if is_fixed and is_wanted and has_graphs(self.world.device) else None
 
     def _step_cache(self, denoiser: Any, threshold: float) -> StepCache:
         family = self.model.family
         layers = [(denoiser.get_submodule(layer.name), layer.stand_in) for layer in family.deep_layers(denoiser)]
         traits = {"is_residual": family.deep_layers_are_residual, "text_is_last": family.text_in_deep_layers == "after"}
-        return StepCache(family.interface, layers, threshold, agree=self.mesh.replica.from_first, **traits)
+        return StepCache(family.interface, layers, threshold, agree=self.mesh.replica.broadcast_object, **traits)
 
     def _guards_of(self, networks: Mapping[str, Any]) -> Guards:
         changes: dict[str, Any] = {

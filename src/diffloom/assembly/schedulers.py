@@ -12,9 +12,9 @@ import torch
 
 from diffloom.assembly.model import Model
 from diffloom.assembly.noise_levels import borrow_noise_levels, complete_flow_scheduler
-from diffloom.core.errors import InputError
-from diffloom.core.logs import log
-from diffloom.core.samplers import SCHEDULES, parse_scheduler
+from diffloom.errors import InputError
+from diffloom.io.logs import log
+from diffloom.io.sampler_names import SCHEDULES, parse_scheduler
 
 _FEW_STEPS = 8
 _DPM, _SDE = "DPMSolverMultistepScheduler", {"algorithm_type": "sde-dpmsolver++"}

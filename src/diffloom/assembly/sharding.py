@@ -3,7 +3,7 @@
 from typing import Any
 
 from diffloom.assembly.model import Model
-from diffloom.core.slicing import Slice
+from diffloom.io.slicing import Slice
 from diffloom.split.mesh import Mesh
 from diffloom.split.stages import stage_of_layers
 from diffloom.split.tensor import TensorSharder

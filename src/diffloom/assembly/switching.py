@@ -11,12 +11,12 @@ import torch
 from peft import LoraConfig
 from peft.tuners.tuners_utils import BaseTunerLayer
 
-from diffloom.core.adapter_choice import AdapterChoice, Portion
-from diffloom.core.errors import DiffloomError, InputError
-from diffloom.core.logs import log
-from diffloom.core.storage import key_of
-from diffloom.core.wrapping import wrap
+from diffloom.errors import DiffloomError, InputError
+from diffloom.io.adapter_choice import AdapterChoice, Portion
+from diffloom.io.logs import log
+from diffloom.io.storage import key_of
 from diffloom.optimize.switchable import Magnitudes, add_adapter
+from diffloom.runtime.wrapping import wrap
 from diffloom.weights.adapters import Adapter, AdapterTarget, adapter_file, parse_adapter, portion_of, read_adapter
 from diffloom.weights.folding import LowRank
 from diffloom.weights.networks import NetworkReader

@@ -4,9 +4,9 @@ import dataclasses
 from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Any
 
-from diffloom.core.errors import InputError, nearest
-from diffloom.core.logs import log
-from diffloom.core.options import FAST_STEP_CACHE, OPTION_NAMES, LoadOptions, Split
+from diffloom.errors import InputError, nearest
+from diffloom.io.logs import log
+from diffloom.options import FAST_STEP_CACHE, OPTION_NAMES, LoadOptions, Split
 from diffloom.split.stages import balanced_cuts, check_cuts
 
 if TYPE_CHECKING:  # The launcher checks options too, and imports no model code.

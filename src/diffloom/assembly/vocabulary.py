@@ -5,9 +5,9 @@ import functools
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from diffloom.core.errors import some_of
-from diffloom.core.logs import log
-from diffloom.core.wrapping import wrap
+from diffloom.errors import some_of
+from diffloom.io.logs import log
+from diffloom.runtime.wrapping import wrap
 
 
 def _has_word_list(tokenizer: Any) -> bool:

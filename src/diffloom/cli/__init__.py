@@ -13,7 +13,7 @@ from diffloom.cli.plan import plan
 from diffloom.cli.serve import serve
 from diffloom.cli.train import train
 from diffloom.cli.weights import merge, shard
-from diffloom.core.importing import claim_process
+from diffloom.runtime.importing import claim_process
 
 
 @click.group(

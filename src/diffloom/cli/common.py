@@ -14,9 +14,12 @@ from typing import Any, NoReturn
 
 import click
 
-from diffloom.core import logs
-from diffloom.core.errors import DiffloomError, InputError, StoppedError, describe
-from diffloom.core.options import (
+from diffloom.device.plugins import explaining_broken_plugins
+from diffloom.errors import DiffloomError, InputError, StoppedError, describe
+from diffloom.generation.request import Request
+from diffloom.io import logs
+from diffloom.io.storage import require_new_file
+from diffloom.options import (
     DEFAULT_TIMEOUT,
     DTYPES,
     ENGINES,
@@ -32,10 +35,7 @@ from diffloom.core.options import (
     Prompt,
     parse_parts,
 )
-from diffloom.core.plugins import explaining_broken_plugins
-from diffloom.core.signals import catching_signals
-from diffloom.core.storage import require_new_file
-from diffloom.generation.request import Request
+from diffloom.runtime.signals import catching_signals
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 

@@ -5,8 +5,8 @@ from typing import Any
 import click
 
 from diffloom.cli.common import model_choice, model_options, reporting, require_new_sheet
-from diffloom.core.options import MAX_SIDE
-from diffloom.core.storage import require_new_folder
+from diffloom.io.storage import require_new_folder
+from diffloom.options import MAX_SIDE
 
 _RESOLUTION, _STRIDE, _COLUMNS = 512, 64, 6
 

@@ -9,9 +9,9 @@ from typing import Any
 import click
 
 from diffloom.cli.common import reporting
-from diffloom.core.errors import DiffloomError
-from diffloom.core.logs import log
-from diffloom.core.storage import atomically, require_writable_folder
+from diffloom.errors import DiffloomError
+from diffloom.io.logs import log
+from diffloom.io.storage import atomically, require_writable_folder
 
 # None of these is among the style's pictures.
 _PROMPTS = (
@@ -33,9 +33,9 @@ _DRAWING = ("--seed=1", "--guidance=2.5", "--batch-size=6", "--dtype=fp32")
 @reporting
 def demo(output: str) -> Any:
     """Draw with the bundled model, teach it a style, split it, and change pictures. Works offline."""
-    from diffloom.core.hub import STARTER
     from diffloom.evaluation.comparison import measure
     from diffloom.evaluation.sheet import draw_sheet
+    from diffloom.io.hub import STARTER
 
     folder = Path(output)
     require_writable_folder(folder)

@@ -3,8 +3,8 @@ from typing import Any
 import click
 
 from diffloom.cli.common import reporting
-from diffloom.core.importing import import_name
-from diffloom.core.options import MAX_RANKS
+from diffloom.options import MAX_RANKS
+from diffloom.runtime.importing import import_name
 
 
 @click.command()

@@ -12,10 +12,10 @@ from diffloom.cli.common import (
     slice_option,
     take_load_options,
 )
-from diffloom.core.adapter_choice import AdapterChoice
-from diffloom.core.logs import log
-from diffloom.core.options import parse_size
-from diffloom.core.storage import require_new_file, require_new_folder
+from diffloom.io.adapter_choice import AdapterChoice
+from diffloom.io.logs import log
+from diffloom.io.storage import require_new_file, require_new_folder
+from diffloom.options import parse_size
 
 
 @click.group()

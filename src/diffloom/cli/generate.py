@@ -15,14 +15,14 @@ from diffloom.cli.common import (
     request_of,
     take_load_options,
 )
-from diffloom.core.adapter_choice import AdapterChoice, split_scale
-from diffloom.core.errors import InputError
-from diffloom.core.importing import import_name
-from diffloom.core.options import OPTION_NAMES, ModelChoice, Prompt
-from diffloom.core.reading_ahead import read_ahead
+from diffloom.cli.reading_ahead import read_ahead
 from diffloom.data.prompts import read_prompts
+from diffloom.errors import InputError
 from diffloom.generation.grid import NAMES, Grid
 from diffloom.generation.likeness import Likeness
+from diffloom.io.adapter_choice import AdapterChoice, split_scale
+from diffloom.options import OPTION_NAMES, ModelChoice, Prompt
+from diffloom.runtime.importing import import_name
 
 _CHOSEN_BY_REQUEST = {"lora", "scheduler", "shift", "prompt_syntax", "timeout"}
 _FIXED = {*OPTION_NAMES, *vars(ModelChoice("")), "part", "controlnet", "devices"} - _CHOSEN_BY_REQUEST

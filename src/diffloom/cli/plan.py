@@ -20,11 +20,11 @@ from diffloom.cli.common import (
     split_options,
     take_load_options,
 )
-from diffloom.core.amounts import format_amount
-from diffloom.core.errors import InputError
-from diffloom.core.importing import import_name
-from diffloom.core.options import Prompt
+from diffloom.errors import InputError
+from diffloom.io.amounts import format_amount
+from diffloom.options import Prompt
 from diffloom.planning.cards import CARDS, cards_named
+from diffloom.runtime.importing import import_name
 
 _ALSO_SETTINGS = {"device", "dtype", "max_memory", "offload", "quantize", "engine", "batch_size", "steps"}
 # The recommended line leaves out what only `plan` takes, and what the planner's own choices say anyway.

@@ -11,9 +11,9 @@ from diffloom.cli.common import (
     take_load_options,
     together,
 )
-from diffloom.core.importing import import_name
-from diffloom.core.options import MAX_SIDE, MAX_STEPS, Prompt
 from diffloom.generation.request import Request
+from diffloom.options import MAX_SIDE, MAX_STEPS, Prompt
+from diffloom.runtime.importing import import_name
 from diffloom.serving.settings import KEY_VARIABLE, ServerSettings
 
 _limit_options = together(

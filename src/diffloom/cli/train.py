@@ -4,9 +4,9 @@ from typing import Any
 import click
 
 from diffloom.cli.common import model_choice, model_options, reporting, timeout_option
-from diffloom.core.importing import import_name
-from diffloom.core.options import DTYPES
-from diffloom.core.reading_ahead import hash_ahead, read_ahead
+from diffloom.cli.reading_ahead import hash_ahead, read_ahead
+from diffloom.options import DTYPES
+from diffloom.runtime.importing import import_name
 from diffloom.training.other_trainers import translations
 from diffloom.training.settings import Settings, described_settings
 

@@ -4,7 +4,7 @@ from typing import Any
 import click
 
 from diffloom.cli.common import cuts_option, lora_option, model_choice, model_options, reporting, together
-from diffloom.core.options import LoadOptions
+from diffloom.options import LoadOptions
 
 _rewriting_options = together(
     click.argument("model"),

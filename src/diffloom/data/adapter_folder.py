@@ -10,10 +10,10 @@ from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
-from diffloom.core.adapter_choice import AdapterChoice
-from diffloom.core.errors import InputError, nearest, some_of
-from diffloom.core.saved_adapters import is_run
 from diffloom.data.prompt_syntax import adapter_marks
+from diffloom.errors import InputError, nearest, some_of
+from diffloom.io.adapter_choice import AdapterChoice
+from diffloom.io.saved_adapters import is_run
 
 _SUFFIX, _PICKLES = ".safetensors", (".pt", ".ckpt", ".bin")
 

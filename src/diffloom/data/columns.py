@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from diffloom.core.errors import InputError
 from diffloom.data.tables import column_name
+from diffloom.errors import InputError
 
 FILE_COLUMNS = ("file_name", "filename", "file", "image", "image_path", "file_path", "path")
 _CAPTION_COLUMNS = ("caption", "captions", "text", "txt", "prompt", "description")

@@ -10,14 +10,14 @@ from typing import Protocol
 
 from PIL import Image
 
-from diffloom.core.errors import DiffloomError, InputError, some_of
-from diffloom.core.logs import log
 from diffloom.data import subsets
 from diffloom.data.files import find_dataset, list_files
 from diffloom.data.images import BadImageError, checked_size, decode_image, have_one_shape
 from diffloom.data.layouts import MAX_CAPTION_BYTES, Entry, Findings, Reading, find_entries, find_images
 from diffloom.data.pairs import Partners, reference_folder
 from diffloom.data.trainer_files import is_dataset_file
+from diffloom.errors import DiffloomError, InputError, some_of
+from diffloom.io.logs import log
 
 _IMAGES_AT_ONCE, _BYTES_AT_ONCE = 16, 64 << 20
 

@@ -8,9 +8,9 @@ import imagehash
 import numpy as np
 from scipy.cluster.hierarchy import DisjointSet
 
-from diffloom.core.logs import progress_bar
 from diffloom.data.dataset import Sample
 from diffloom.data.images import decode_image
+from diffloom.io.logs import progress_bar
 
 # Of a perceptual hash's 64 bits, and of 255 levels. The hash is blind to colour, so the mean colours must agree too.
 _MOST_BITS, _MOST_LEVELS = 6, 16

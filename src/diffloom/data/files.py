@@ -14,10 +14,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO
 
-from diffloom.core import hub
-from diffloom.core.cache import cached
-from diffloom.core.errors import InputError
-from diffloom.core.storage import cache_folder, remembered_sha256
+from diffloom.errors import InputError
+from diffloom.io import hub
+from diffloom.io.cache import cached
+from diffloom.io.storage import cache_folder, remembered_sha256
 
 MAX_FILE_BYTES = 1 << 30
 MAX_MEMBERS = 5_000_000

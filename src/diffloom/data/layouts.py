@@ -9,7 +9,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from diffloom.core.errors import InputError, some_of
 from diffloom.data import metadata, parquet
 from diffloom.data.columns import caption_column, caption_of
 from diffloom.data.files import File, find_dataset, list_files
@@ -17,6 +16,7 @@ from diffloom.data.images import SUFFIXES, looks_like_image
 from diffloom.data.pairs import CONTROL_FOLDER, MASK_FOLDER, MASK_NAME, Partners, is_helper, reference_folder
 from diffloom.data.tables import column_name
 from diffloom.data.text import decode
+from diffloom.errors import InputError, some_of
 
 MAX_CAPTION_BYTES = 64 << 10
 _CAPTION_SUFFIXES = (".txt", ".caption")

@@ -8,11 +8,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from urllib.parse import unquote
 
-from diffloom.core.errors import InputError
 from diffloom.data import parquet, tables
 from diffloom.data.columns import FILE_COLUMNS, caption_column, caption_of, is_named_like_a_caption, text_columns
 from diffloom.data.files import File
 from diffloom.data.text import decode
+from diffloom.errors import InputError
 
 SUFFIXES = (*tables.SUFFIXES, ".parquet")
 

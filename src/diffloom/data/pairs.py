@@ -7,9 +7,9 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
-from diffloom.core.errors import InputError, some_of
 from diffloom.data.files import File
 from diffloom.data.images import SUFFIXES
+from diffloom.errors import InputError, some_of
 
 MASK_NAME = re.compile(r"(.+)[-_. ](?:mask|masklabel)")
 MASK_FOLDER = re.compile(r"(?:(?:img|images?)[-_ ])?masks?(?:[-_ ](?:img|images?))?|_controls")

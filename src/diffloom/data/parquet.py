@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from diffloom.core.errors import InputError
 from diffloom.data.columns import caption_column, caption_of
 from diffloom.data.files import File
 from diffloom.data.tables import Row, column_name
+from diffloom.errors import InputError
 
 _BATCH_ROWS = 32
 

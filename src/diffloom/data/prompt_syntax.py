@@ -3,9 +3,9 @@
 import math
 import re
 
-from diffloom.core.adapter_choice import AdapterChoice, Portion
-from diffloom.core.errors import InputError
-from diffloom.core.parameters import escaped
+from diffloom.errors import InputError
+from diffloom.io.a1111_text import escaped
+from diffloom.io.adapter_choice import AdapterChoice, Portion
 
 BREAK = None
 _STEP = 1.1

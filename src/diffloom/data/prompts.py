@@ -6,12 +6,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from diffloom.core.adapter_choice import AdapterChoice, split_scale
-from diffloom.core.errors import InputError, some_of
-from diffloom.core.logs import log
-from diffloom.core.options import InputFiles, Prompt
 from diffloom.data import tables
 from diffloom.data.text import read_text
+from diffloom.errors import InputError, some_of
+from diffloom.io.adapter_choice import AdapterChoice, split_scale
+from diffloom.io.logs import log
+from diffloom.options import InputFiles, Prompt
 
 MAX_FILE_BYTES, MAX_LINES = 64 << 20, 1_000_000
 _COLUMNS = {

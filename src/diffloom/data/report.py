@@ -7,12 +7,12 @@ from typing import Any
 
 from PIL import Image, ImageOps
 
-from diffloom.core.errors import some_of
-from diffloom.core.storage import filling
 from diffloom.data.buckets import Crop
 from diffloom.data.dataset import Sample
 from diffloom.data.duplicates import near_duplicates
 from diffloom.data.layouts import Findings
+from diffloom.errors import some_of
+from diffloom.io.storage import filling
 
 Bucket = Callable[[int, int], tuple[int, int]]
 MOST_ON_SHEET = 96

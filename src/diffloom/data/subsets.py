@@ -10,13 +10,13 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from diffloom.core.errors import InputError, some_of
 from diffloom.data.files import MAX_FILE_BYTES, File, list_files
 from diffloom.data.layouts import MAX_CAPTION_BYTES, Entry, Findings, Reading, Sidecars, find_images, find_masks
 from diffloom.data.pairs import Partners, is_helper
 from diffloom.data.tables import read_table
 from diffloom.data.text import decode, read_text
 from diffloom.data.trainer_files import Subset, is_dataset_file, lists_captions, parse_file, read_subsets
+from diffloom.errors import InputError, some_of
 
 _MOST_WILDCARD_TEXTS = 256
 _WILDCARD = re.compile(r"(\{\{|\}\}|\{[^{}]+\})")

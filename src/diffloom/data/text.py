@@ -6,7 +6,7 @@ from pathlib import Path
 
 import charset_normalizer
 
-from diffloom.core.errors import InputError
+from diffloom.errors import InputError
 
 # With more choices, other code pages would be misread and not refused.
 _OLDER_ENCODINGS = ["utf_16", "utf_32", "cp1252"]

@@ -11,9 +11,9 @@ from typing import Any
 
 import yaml
 
-from diffloom.core.errors import InputError
 from diffloom.data.files import MAX_FILE_BYTES
 from diffloom.data.text import read_text
+from diffloom.errors import InputError
 
 ALL = "all"
 """Among the options to ignore, this reads a file as diffloom did before it followed other trainers' options."""

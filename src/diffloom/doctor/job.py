@@ -13,12 +13,12 @@ from typing import Any
 
 import torch
 
-from diffloom.core.device import TORCH_DTYPES, describe_devices, synchronize
-from diffloom.core.errors import InputError
-from diffloom.core.logs import log, quiet_libraries
-from diffloom.core.memory import HOST
+from diffloom.device.capabilities import TORCH_DTYPES, describe_devices, synchronize
+from diffloom.device.memory import HOST
 from diffloom.doctor.trials import Trials
+from diffloom.errors import InputError
 from diffloom.families import FAMILIES
+from diffloom.io.logs import log, quiet_libraries
 from diffloom.kernels.cpu.library import in_use
 from diffloom.split.world import World, join
 
@@ -58,10 +58,10 @@ def _shared_scratch(world: World) -> Iterator[Path]:
     """One temporary folder for all ranks. It also stands in for the user's cache, which should not fill up."""
     before = os.environ.get("DIFFLOOM_CACHE")
     with tempfile.TemporaryDirectory(prefix="diffloom-") as own:
-        os.environ["DIFFLOOM_CACHE"] = shared = world.ranks.from_first(own)
+        os.environ["DIFFLOOM_CACHE"] = shared = world.ranks.broadcast_object(own)
         try:
             yield Path(shared)
-            world.ranks.from_all(None)
+            world.ranks.all_gather_object(None)
         finally:
             del os.environ["DIFFLOOM_CACHE"]
             os.environ.update({} if before is None else {"DIFFLOOM_CACHE": before})

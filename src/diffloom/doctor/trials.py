@@ -13,20 +13,20 @@ from PIL import Image
 from diffloom.assembly.model import Model
 from diffloom.assembly.pipeline import Assembly
 from diffloom.assembly.validation import check_sampling
-from diffloom.core.device import choose_dtype, dtype_name
-from diffloom.core.errors import InputError, describe
-from diffloom.core.logs import hushed
-from diffloom.core.options import LoadOptions, ModelChoice, Split
+from diffloom.device.capabilities import choose_dtype, dtype_name
+from diffloom.errors import InputError, describe
 from diffloom.families import FAMILIES
 from diffloom.families.base import Sampling
 from diffloom.families.seeded import save_tiny_pipeline
+from diffloom.io.logs import hushed
 from diffloom.optimize.portable import use_plain_layers
+from diffloom.options import LoadOptions, ModelChoice, Split
 from diffloom.split.group import Group
 from diffloom.split.mesh import Mesh
 from diffloom.split.world import World
 from diffloom.training.config import read_settings
 from diffloom.training.job import train_in
-from diffloom.training.run_folder import RunFolder
+from diffloom.training.run.folder import RunFolder
 
 _PROMPTS = ("a red fox", "a small grey owl")
 _SIZE = 32, 128
@@ -45,7 +45,7 @@ class Trials:
         if world.is_main:
             save_tiny_pipeline(FAMILIES[family], folder / "model")
             _write_dataset(folder / "data")
-        world.ranks.from_all(None)
+        world.ranks.all_gather_object(None)
         self._model = Model.open(ModelChoice(str(folder / "model")))
         self._sampling = self._model.family.complete(self._model.source, Sampling(*_SIZE, steps=2))
 
@@ -54,7 +54,7 @@ class Trials:
         for work, trial in self._trials():
             try:
                 with hushed():
-                    verdicts = self._world.ranks.from_all(trial())
+                    verdicts = self._world.ranks.all_gather_object(trial())
             except Exception as error:
                 if self._world.ranks.size > 1:  # The others would wait for this rank, so the job must end.
                     raise

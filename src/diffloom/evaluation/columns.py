@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from diffloom.core.errors import InputError
-from diffloom.core.pictures import changed_files, read_record
-from diffloom.core.saved_adapters import adapter_name, is_run
+from diffloom.errors import InputError
+from diffloom.io.pictures import changed_files, read_record
+from diffloom.io.saved_adapters import adapter_name, is_run
 
 Picture = tuple[Path, dict[str, Any]]
 """A file and its record."""

@@ -10,11 +10,11 @@ import numpy as np
 from PIL import Image
 from skimage.metrics import mean_squared_error, structural_similarity
 
-from diffloom.core.errors import InputError, some_of
-from diffloom.core.logs import progress_bar
-from diffloom.core.pictures import changed_files
+from diffloom.errors import InputError, some_of
 from diffloom.evaluation.columns import Picture, labels_of, read_columns, settings_in
 from diffloom.evaluation.sheet import Cell, draw_sheet
+from diffloom.io.logs import progress_bar
+from diffloom.io.pictures import changed_files
 
 Similarity = Callable[[Image.Image, Image.Image], float]
 

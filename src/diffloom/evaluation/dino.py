@@ -4,10 +4,10 @@ import torch
 import transformers
 from PIL import Image
 
-from diffloom.core import hub
-from diffloom.core.errors import InputError, describe
-from diffloom.core.logs import quiet_libraries
+from diffloom.errors import InputError, describe
 from diffloom.evaluation.comparison import Similarity
+from diffloom.io import hub
+from diffloom.io.logs import quiet_libraries
 
 
 def load_dino(name: str) -> Similarity:

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 
-from diffloom.core.logs import printable
-from diffloom.core.storage import atomically
+from diffloom.io.logs import printable
+from diffloom.io.storage import atomically
 
 _GAP, _LINE, _CHARACTER_WIDTH, _CAPTION_LINES, _TITLE_LINES = 12, 18, 7.6, 4, 16
 _SMALLEST_CELL, _LARGEST_CELL = 128, 384

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from diffloom.core.errors import InputError
+from diffloom.errors import InputError
 from diffloom.families.base import Family
 from diffloom.families.flux import Flux
 from diffloom.families.klein import Klein

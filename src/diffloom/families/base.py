@@ -12,12 +12,12 @@ import torch
 from PIL.Image import Image
 from torch import Tensor, nn
 
-from diffloom.core.errors import InputError
-from diffloom.core.interface import DenoiserInterface, LatentSpace, Wrapper
+from diffloom.errors import InputError
 from diffloom.families.attention import KV, QKV
 from diffloom.families.original_layout import denoiser_places, encoder_places
 from diffloom.kernels.attention import Kernel
 from diffloom.optimize.quantize import quantizable
+from diffloom.runtime.interface import DenoiserInterface, LatentSpace, Wrapper
 from diffloom.split.group import Group
 from diffloom.split.stages import Layer, count_weights
 from diffloom.split.tensor import TensorSharder
@@ -155,7 +155,7 @@ class Family(ABC):
         "encoder_attention_mask": "attention_mask",
     }
     """From a block's name for each argument that only its cross-attention reads, that one's name."""
-    varying_block_arguments: ClassVar[Mapping[str, int]] = {"encoder_hidden_states": 1, "encoder_attention_mask": -1}
+    dynamic_dims: ClassVar[Mapping[str, int]] = {"encoder_hidden_states": 1, "encoder_attention_mask": -1}
     """Those whose length follows the prompt, each with that dimension."""
     zero_centred_norms: ClassVar[tuple[type, ...]] = ()
     """They multiply by 1 plus their weight."""
@@ -399,7 +399,7 @@ class Family(ABC):
         """
         return []
 
-    def shortcuts(self, denoiser: Any) -> list[Wrapper]:
+    def denoiser_optimizations(self, denoiser: Any) -> list[Wrapper]:
         """Those that pay on any device."""
         return []
 

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from diffloom.core.errors import InputError
-from diffloom.core.wrapping import wrap
+from diffloom.errors import InputError
 from diffloom.families.base import TextEncoder
+from diffloom.runtime.wrapping import wrap
 from diffloom.split.tensor import TensorSharder, divide_feed_forward, scaled
 
 FIRST_PREFIXES = "lora_te1_", "lora_te_", "text_encoders.clip_l.transformer."

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import torch
 
-from diffloom.core.errors import InputError
-from diffloom.core.logs import log
+from diffloom.errors import InputError
 from diffloom.families import FAMILIES
+from diffloom.io.logs import log
 from diffloom.weights.adapter_kinds import KEY
 from diffloom.weights.loose import LooseFile
 

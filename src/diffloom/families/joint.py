@@ -10,12 +10,12 @@ import torch.nn.functional as F
 from diffusers.models.modeling_outputs import Transformer2DModelOutput
 from torch import Tensor
 
-from diffloom.core import calls
-from diffloom.core.interface import DenoiserInterface, Inputs
-from diffloom.core.streams import upload
+from diffloom.device.streams import upload
 from diffloom.families.attention import QKV
 from diffloom.families.base import Condition, Family
 from diffloom.families.joint_attention import TEXT_QKV
+from diffloom.runtime import calls
+from diffloom.runtime.interface import DenoiserInterface, Inputs
 from diffloom.split.stages import Layer
 from diffloom.split.tensor import TensorSharder, scaled
 
@@ -32,7 +32,7 @@ class JointFamily(Family):
     shifts_by_size = True
     axes = ("data", "cfg", "stages", "sequence", "tensor")
     block_text_arguments: ClassVar = {}
-    varying_block_arguments: ClassVar = {}
+    dynamic_dims: ClassVar = {}
     text_tokens: ClassVar[int] = 512
     """How many the denoiser gets. Where that follows the prompt, those of a long one."""
 
@@ -122,7 +122,7 @@ def without_padding(inputs: Inputs, mask_name: str) -> Inputs:
     if (mask := inputs.get(mask_name)) is None or torch.compiler.is_compiling():
         return inputs
     call, text = calls.current() or calls.Call(), inputs["encoder_hidden_states"]
-    places, new_mask = call.kept(without_padding, mask, functools.partial(_unpadded, mask))
+    places, new_mask = call.get_or_compute(without_padding, mask, functools.partial(_unpadded, mask))
     kept = text.flatten(0, 1).index_select(0, places).unflatten(0, (len(text), -1))
     return inputs | {"encoder_hidden_states": kept, mask_name: new_mask}
 

@@ -12,8 +12,6 @@ import torch.nn.functional as F
 import transformers
 from torch import Tensor
 
-from diffloom.core.interface import LatentSpace
-from diffloom.core.wrapping import wrap
 from diffloom.families import seeded
 from diffloom.families.base import Condition, Sampling
 from diffloom.families.flux import divide_tokens
@@ -33,6 +31,8 @@ from diffloom.families.joint_attention import JointAttention, in_heads, normalis
 from diffloom.families.language_models import asked_states, chat_tokens, language_model
 from diffloom.families.original_layout import renamed_layers
 from diffloom.kernels.attention import Kernel
+from diffloom.runtime.interface import LatentSpace
+from diffloom.runtime.wrapping import wrap
 from diffloom.split.group import Group
 from diffloom.split.tensor import TensorSharder, divide_feed_forward, scaled, shifted
 from diffloom.weights.adapters import OriginalNames

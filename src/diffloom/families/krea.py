@@ -12,7 +12,6 @@ from diffusers.models.transformers.transformer_krea2 import Krea2Attention, Krea
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from diffloom.core.interface import Forward, Inputs, Wrapper
 from diffloom.families import seeded
 from diffloom.families.attention import QKV, project_out
 from diffloom.families.base import Condition
@@ -23,6 +22,7 @@ from diffloom.families.original_layout import denoiser_places, renamed_layers
 from diffloom.families.qwen_image.autoencoder import WithQwenAutoencoder, tiny_autoencoder
 from diffloom.kernels.attention import Kernel
 from diffloom.optimize.projections import project_together
+from diffloom.runtime.interface import Forward, Inputs, Wrapper
 from diffloom.split.group import Group
 from diffloom.split.sequence import DividedTokens
 from diffloom.split.tensor import TensorSharder, divide_feed_forward, divide_grouped_heads
@@ -115,7 +115,7 @@ class Krea(WithQwenAutoencoder):
     lora_targets = (*_PROJECTIONS, "to_out.0")
     guidance_is_off_at = 0
     text_in_deep_layers = "before"
-    varying_block_arguments = _BY_TOKEN
+    dynamic_dims = _BY_TOKEN
     zero_centred_norms = (Krea2RMSNorm,)
     why_no_onnx = "its text is cut to the prompt's length, while a graph has one"
 
@@ -168,7 +168,7 @@ class Krea(WithQwenAutoencoder):
             for block in denoiser.transformer_blocks:
                 block.attn.set_processor(_GatedAttention(divided))
 
-    def shortcuts(self, denoiser: Any) -> list[Wrapper]:
+    def denoiser_optimizations(self, denoiser: Any) -> list[Wrapper]:
         return [_skip_padding]
 
     def modules_without_rows(self, denoiser: Any) -> list[Any]:

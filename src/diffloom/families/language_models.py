@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from transformers.modeling_outputs import BaseModelOutput
 
-from diffloom.core.wrapping import wrap
 from diffloom.families.base import TextEncoder
+from diffloom.runtime.wrapping import wrap
 from diffloom.split.tensor import TensorSharder, divide_feed_forward, divide_grouped_heads
 
 _IN_GGUF = {

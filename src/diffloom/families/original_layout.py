@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from diffloom.core.slicing import Slice
+from diffloom.io.slicing import Slice
 from diffloom.weights.adapters import OriginalNames, Piece
 from diffloom.weights.loose import Place
 

@@ -10,7 +10,6 @@ import torch
 import transformers
 from torch import Tensor
 
-from diffloom.core.wrapping import wrap
 from diffloom.families import seeded
 from diffloom.families.base import Condition, TextEncoder
 from diffloom.families.encoders import (
@@ -22,6 +21,7 @@ from diffloom.families.encoders import (
     tokenize,
 )
 from diffloom.families.unet import SCHEDULE, UNetFamily, context_width, is_unet_adapter, pipelines_named, tiny_unet
+from diffloom.runtime.wrapping import wrap
 from diffloom.weights.source import Source
 
 

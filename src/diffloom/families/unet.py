@@ -14,12 +14,12 @@ from diffusers.models.resnet import ResnetBlock2D
 from diffusers.models.unets.unet_2d_condition import UNet2DConditionOutput
 from torch import Tensor, nn
 
-from diffloom.core.errors import InputError
-from diffloom.core.interface import DenoiserInterface, LatentSpace, Wrapper
+from diffloom.errors import InputError
 from diffloom.families.attention import SoftmaxAttention, divide_attention
 from diffloom.families.base import CONTROL, Family, Sampling, config_like
 from diffloom.families.unet_names import of_unet
 from diffloom.kernels.attention import Kernel, once_for_both_branches
+from diffloom.runtime.interface import DenoiserInterface, LatentSpace, Wrapper
 from diffloom.split.group import Group
 from diffloom.split.stages import Layer, count_weights
 from diffloom.split.tensor import TensorSharder, divide_feed_forward, scaled

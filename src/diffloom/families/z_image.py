@@ -12,9 +12,7 @@ from diffusers.models.transformers.transformer_z_image import RopeEmbedder
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from diffloom.core.device import has_complex_numbers
-from diffloom.core.interface import DenoiserInterface, LatentSpace
-from diffloom.core.wrapping import wrap
+from diffloom.device.capabilities import has_complex_numbers
 from diffloom.families import seeded
 from diffloom.families.attention import QKV, project_out
 from diffloom.families.base import Condition, config_like, count_blocks
@@ -24,6 +22,8 @@ from diffloom.families.joint_attention import JointAttention, as_real, bias_by_k
 from diffloom.families.language_models import chat_tokens, language_model
 from diffloom.families.original_layout import denoiser_places, renamed_layers
 from diffloom.kernels.attention import Kernel
+from diffloom.runtime.interface import DenoiserInterface, LatentSpace
+from diffloom.runtime.wrapping import wrap
 from diffloom.split.group import Group
 from diffloom.split.sequence import DividedTokens
 from diffloom.split.stages import Layer
@@ -113,7 +113,7 @@ class ZImage(JointFamily):
     conditions_on_host = ("mask",)
     text_in_deep_layers = "after"
     guidance_is_off_at = 0
-    varying_block_arguments = _BY_TOKEN
+    dynamic_dims = _BY_TOKEN
     reads_originals_in_place = True
     why_no_onnx = "its denoiser takes lists whose lengths follow the prompt, and rotates with complex numbers"
 

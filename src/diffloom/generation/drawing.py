@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from PIL import Image
 
-from diffloom.core import calls
-from diffloom.core.errors import DiffloomError
-from diffloom.core.logs import log
-from diffloom.core.wrapping import wrap
+from diffloom.errors import DiffloomError
 from diffloom.families.base import Family, Sampling
 from diffloom.generation.inputs import InputPictures
+from diffloom.io.logs import log
+from diffloom.runtime import calls
+from diffloom.runtime.wrapping import wrap
 
 
 def _step_with_calls_noise(step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -11,11 +11,11 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from diffloom.assembly.pipeline import Assembly
-from diffloom.core.options import InputFiles, Prompt
-from diffloom.core.wrapping import wrapped
 from diffloom.families.base import Sampling
 from diffloom.generation.drawing import draw
 from diffloom.generation.sampling import Kind, kind_of
+from diffloom.options import InputFiles, Prompt
+from diffloom.runtime.wrapping import wrapped
 
 
 class _EncodedError(Exception):

@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from diffloom.core.adapter_choice import AdapterChoice
-from diffloom.core.errors import InputError, require_choice
-from diffloom.core.options import LoadOptions, Prompt
-from diffloom.core.saved_adapters import adapter_at, adapter_name, best_step, is_run, run_and_step, saved_adapters
+from diffloom.errors import InputError, require_choice
 from diffloom.generation.request import Request
+from diffloom.io.adapter_choice import AdapterChoice
+from diffloom.io.saved_adapters import adapter_at, adapter_name, best_step, is_run, run_and_step, saved_adapters
+from diffloom.options import LoadOptions, Prompt
 
 _FIELDS: dict[str, type] = {"seed": int, "steps": int, "guidance": float, "scheduler": str, "strength": float}
 NAMES = *_FIELDS, "lora", "lora-scale", "checkpoint"
@@ -79,8 +79,8 @@ class Grid:
 
     def draw(self, images: Sequence[dict[str, Any]], folder: Path) -> Path:
         """From a job's result for the expanded request."""
-        from diffloom.core.storage import atomically
         from diffloom.evaluation.sheet import sheet_of
+        from diffloom.io.storage import atomically
 
         *down, across = self.axes
         count, places = len(images) // len(self._cells()), {cell: place for place, cell in enumerate(self._cells())}

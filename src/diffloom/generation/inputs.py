@@ -9,11 +9,11 @@ from typing import Any, TypeVar
 
 from PIL import Image
 
-from diffloom.core.errors import InputError
-from diffloom.core.options import InputFiles
 from diffloom.data.images import BadImageError, decode_image, decode_layers, have_one_shape, on_white
 from diffloom.data.masks import Mask, seen_mask
+from diffloom.errors import InputError
 from diffloom.families.base import Family, Sampling
+from diffloom.options import InputFiles
 
 T = TypeVar("T")
 MaskReader = Callable[[bytes, Image.Image], Mask]

@@ -9,11 +9,7 @@ from typing import Any
 
 from diffloom.assembly.pipeline import Assembly
 from diffloom.assembly.switching import load_by_prompt
-from diffloom.core.device import dtype_name
-from diffloom.core.logs import log, progress_bar, quiet_libraries
-from diffloom.core.options import LoadOptions, ModelChoice, Prompt
-from diffloom.core.pictures import PictureFolder, encode_png
-from diffloom.core.storage import require_writable_folder
+from diffloom.device.capabilities import dtype_name
 from diffloom.families.base import Sampling
 from diffloom.generation.drawing import draw
 from diffloom.generation.encoding import EncodedAhead
@@ -25,6 +21,10 @@ from diffloom.generation.prompts import settle_adapters
 from diffloom.generation.records import Identities, record_of, settings_of
 from diffloom.generation.request import Request
 from diffloom.generation.sampling import Kind, kind_of
+from diffloom.io.logs import log, progress_bar, quiet_libraries
+from diffloom.io.pictures import PictureFolder, encode_png
+from diffloom.io.storage import require_writable_folder
+from diffloom.options import LoadOptions, ModelChoice, Prompt
 from diffloom.split.world import join
 
 
@@ -38,13 +38,13 @@ def generate(
 ) -> dict[str, Any]:
     quiet_libraries()
     started, world = time.perf_counter(), join(options.torch_device, options.timeout)
-    seed = world.ranks.from_first(secrets.randbelow(2**32) if request.seed is None else request.seed)
+    seed = world.ranks.broadcast_object(secrets.randbelow(2**32) if request.seed is None else request.seed)
     options, request = settle_adapters(options, grid.expand(request, seed) if grid else request)
-    with world.ranks.refusing_together():
+    with world.ranks.sync_input_errors():
         if world.is_main:
             require_writable_folder(Path(output))
     assembly, samplings, plans = assemble(choice, options, world, {}, request)
-    assembly.is_brief, identities, pictures = True, Identities(assembly), plans.request.pictures(seed)
+    assembly.is_single_job, identities, pictures = True, Identities(assembly), plans.request.pictures(seed)
     if like and world.is_main:
         like.warn_of_changes(identities.with_names(pictures[0]))
     ranks = "not split" if assembly.split.ranks == 1 else f"split {assembly.split}"
@@ -55,7 +55,7 @@ def generate(
         batches = _batches(pictures, request.batch_size, assembly)
         pipelines = {task: assembly.build(task) for task in dict.fromkeys(each.task for each in samplings.values())}
         result = _draw_all(assembly, pipelines, batches, samplings, identities, Path(output))
-    world.ranks.from_all(None)
+    world.ranks.all_gather_object(None)
     return result | {"seconds": round(time.perf_counter() - started, 2)}
 
 
@@ -99,14 +99,14 @@ def _draw_all(
                 pipeline.scheduler = assembly.scheduler(batch[0].scheduler, batch[0].shift)
                 with ahead.texts_of(pipeline, own, index):
                     images = draw(pipeline, family, sampling, seeds, advance, adapters, inputs, prompt=prompts)
-                was_compiled = any(assembly.mesh.replica.from_all(compiled and compiled.runs != runs))
+                was_compiled = any(assembly.mesh.replica.all_gather_object(compiled and compiled.runs != runs))
                 settings = settings_of(assembly, sampling, was_compiled=was_compiled)
                 for prompt, drawn in zip(batch, images, strict=True):
                     image = inputs.restore(drawn, at_own_size=prompt.size is None)
                     record = record_of(assembly, prompt, sampling, inputs.records, image.size)
                     pngs.append((record, encode_png(image, settings | record | {"identities": identities.of(prompt)})))
             if assembly.mesh.leads:
-                for record, png in itertools.chain.from_iterable(replicas.from_all(pngs)):
+                for record, png in itertools.chain.from_iterable(replicas.all_gather_object(pngs)):
                     if is_main:
                         written.append({"path": str(folder.add(png)), **record})
     return {"images": written, "settings": settings}

@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from diffloom.core.errors import InputError
-from diffloom.core.logs import log
-from diffloom.core.pictures import RECORD_VERSION, changed_files, read_record
-from diffloom.core.saved_adapters import ADAPTER_NAME, adapter_name, is_run, saved_adapters
-from diffloom.core.storage import remembered_sha256
 from diffloom.data.adapter_folder import AdapterFolder, UnknownAdapterError
 from diffloom.data.prompt_syntax import adapter_marks
+from diffloom.errors import InputError
+from diffloom.io.logs import log
+from diffloom.io.pictures import RECORD_VERSION, changed_files, read_record
+from diffloom.io.saved_adapters import ADAPTER_NAME, adapter_name, is_run, saved_adapters
+from diffloom.io.storage import remembered_sha256
 
 # The device, split and engine belong to a machine, and change a picture by rounding only.
 _SAME_NAMES = (

@@ -8,14 +8,14 @@ from diffloom.assembly.model import Model
 from diffloom.assembly.pipeline import Assembly
 from diffloom.assembly.schedulers import check_steps
 from diffloom.assembly.validation import check_sampling, for_device
-from diffloom.core.device import choose_dtype, dtype_name, quantized_products
-from diffloom.core.errors import InputError
-from diffloom.core.options import LoadOptions, ModelChoice, Split
+from diffloom.device.capabilities import choose_dtype, dtype_name, quantized_products
+from diffloom.errors import InputError
 from diffloom.generation.plans import Plans
 from diffloom.generation.prompts import check_prompts, follow_adapters
 from diffloom.generation.request import Request
 from diffloom.generation.sampling import samplings_of
 from diffloom.generation.start import settle_split
+from diffloom.options import LoadOptions, ModelChoice, Split
 from diffloom.planning.hardware import common_dtype
 from diffloom.split.mesh import Mesh
 from diffloom.split.world import World, join, launched_ranks
@@ -38,7 +38,7 @@ def assemble(
     """
     if (dtype := common_dtype(world, options.dtype)) != dtype_name(choose_dtype(options.dtype, world.device)):
         options = replace(options, dtype=dtype)
-    with world.ranks.refusing_together():
+    with world.ranks.sync_input_errors():
         options = for_device(options, world.device.type, quantized_products(world.device))
         # Half-precision files are half the download. ONNX stages are tied to the weights that they were exported from.
         variants = () if dtype == "fp32" or options.engine == "onnx" else tuple(dict.fromkeys((dtype, "fp16", "bf16")))
@@ -64,7 +64,7 @@ def assemble(
             raise InputError("ONNX stages have no room for a reference's tokens; use --engine eager or compile")
         assembly.graphs.require_shapes(assembly.graphs.blank_inputs((sampling.width, sampling.height)))
     if request:
-        with world.ranks.refusing_together():
+        with world.ranks.sync_input_errors():
             check_prompts(model, options, request, assembly.ready)
             assembly.check_switchable(dict.fromkeys(each for prompt in request.prompts for each in prompt.adapters))
     for name, shift, steps in dict.fromkeys((*kind[-2:], sampling.steps) for kind, sampling in samplings.items()):

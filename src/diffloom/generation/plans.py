@@ -10,16 +10,16 @@ from typing import Any
 from diffloom.assembly.model import Model
 from diffloom.assembly.pipeline import Assembly
 from diffloom.assembly.validation import for_device
-from diffloom.core.amounts import format_amount
-from diffloom.core.errors import DiffloomError, describe
-from diffloom.core.logs import log, quiet_libraries
-from diffloom.core.memory import is_out_of_memory, limit_cache
-from diffloom.core.options import InputFiles, LoadOptions, ModelChoice, Prompt, Split, parse_size
+from diffloom.device.memory import is_out_of_memory, limit_cache
+from diffloom.errors import DiffloomError, describe
 from diffloom.families.base import Sampling
 from diffloom.generation.request import Request
 from diffloom.generation.sampling import samplings_of
 from diffloom.generation.start import settle_split
+from diffloom.io.amounts import format_amount
+from diffloom.io.logs import log, quiet_libraries
 from diffloom.optimize.offload import Schedule
+from diffloom.options import InputFiles, LoadOptions, ModelChoice, Prompt, Split, parse_size
 from diffloom.planning.capacity import Capacity
 from diffloom.planning.estimates import Estimate, Job
 from diffloom.planning.hardware import Hardware, whole_mib
@@ -153,16 +153,16 @@ class Plans:
             return False
         if not (source.folder_of("vae") / "config.json").is_file():  # The program brings its own, or needs none.
             return False
-        is_large = any(self._world.ranks.from_all(assembly.weight_bytes > self.hardware.memory / 2))
+        is_large = any(self._world.ranks.all_gather_object(assembly.weight_bytes > self.hardware.memory / 2))
         return self.hardware.kind != "cpu" or is_large
 
     def choose(self, split: Split | None) -> tuple[LoadOptions, Schedule]:
         """The options as the planner completes them, and this rank's schedule."""
         world, chosen = self._world, None
-        with world.ranks.refusing_together():
+        with world.ranks.sync_input_errors():
             if world.is_main:
                 chosen = self._choose(self._planner(replace(self._options, split=split)))
-        best: Estimate = world.ranks.from_first(chosen)
+        best: Estimate = world.ranks.broadcast_object(chosen)
         added = {name: getattr(best.options, name) for name in ("split", "engine", "quantize")}
         return replace(self._options, **added, offload=best.offloads), best.placements[world.ranks.index].schedule
 

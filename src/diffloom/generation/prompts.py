@@ -6,14 +6,14 @@ from typing import Any, TypeVar
 
 from diffloom.assembly.a1111 import windows_of
 from diffloom.assembly.model import Model
-from diffloom.core.adapter_choice import AdapterChoice
-from diffloom.core.errors import some_of
-from diffloom.core.logs import log
-from diffloom.core.options import LoadOptions, Prompt
-from diffloom.core.saved_adapters import adapter_name
 from diffloom.data.adapter_folder import named_adapters
 from diffloom.data.prompt_syntax import LOOKS_MARKED, weighted_parts
+from diffloom.errors import some_of
 from diffloom.generation.request import Request
+from diffloom.io.adapter_choice import AdapterChoice
+from diffloom.io.logs import log
+from diffloom.io.saved_adapters import adapter_name
+from diffloom.options import LoadOptions, Prompt
 
 T = TypeVar("T", Prompt, Request, LoadOptions)
 

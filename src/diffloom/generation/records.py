@@ -6,14 +6,14 @@ from dataclasses import asdict
 from typing import Any
 
 from diffloom.assembly.pipeline import Assembly
-from diffloom.core.adapter_choice import AdapterChoice
-from diffloom.core.device import dtype_name
-from diffloom.core.hub import local_model
-from diffloom.core.options import Prompt
-from diffloom.core.storage import key_of, remembered_sha256, sampled_sha256
+from diffloom.device.capabilities import dtype_name
 from diffloom.families.base import Sampling
 from diffloom.generation.inputs import InputPictures
+from diffloom.io.adapter_choice import AdapterChoice
+from diffloom.io.hub import local_model
+from diffloom.io.storage import key_of, remembered_sha256, sampled_sha256
 from diffloom.kernels.cpu.library import in_use
+from diffloom.options import Prompt
 from diffloom.weights.adapters import adapter_file
 
 _IDENTITY_LENGTH = 16

@@ -3,8 +3,8 @@
 import math
 from dataclasses import dataclass, field, replace
 
-from diffloom.core.errors import InputError
-from diffloom.core.options import MAX_STEPS, InputFiles, Prompt
+from diffloom.errors import InputError
+from diffloom.options import MAX_STEPS, InputFiles, Prompt
 
 MAX_PICTURES = 1_000_000
 

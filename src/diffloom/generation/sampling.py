@@ -6,12 +6,12 @@ from dataclasses import replace
 from typing import Any
 
 from diffloom.assembly.model import Model
-from diffloom.core.errors import InputError
-from diffloom.core.logs import log
-from diffloom.core.options import MAX_SIDE, InputFiles, Prompt, parse_size
+from diffloom.errors import InputError
 from diffloom.families.base import Sampling
 from diffloom.generation.inputs import InputPictures
 from diffloom.generation.request import Request
+from diffloom.io.logs import log
+from diffloom.options import MAX_SIDE, InputFiles, Prompt, parse_size
 
 _SMALLEST_REFERENCE, _LONGEST_REFERENCE = 64, 8
 

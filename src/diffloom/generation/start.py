@@ -4,9 +4,9 @@ from dataclasses import replace
 from typing import Any
 
 from diffloom.assembly.validation import check_options
-from diffloom.core.hub import local_model
-from diffloom.core.options import LoadOptions, ModelChoice
+from diffloom.io.hub import local_model
 from diffloom.launch.supervisor import run_on_ranks
+from diffloom.options import LoadOptions, ModelChoice
 from diffloom.split.world import launched_ranks
 from diffloom.weights.shards import Shards, chosen_split
 

@@ -7,9 +7,9 @@ import torch
 from diffusers.models.attention_dispatch import AttentionBackendName, attention_backend, dispatch_attention_fn
 from torch import Tensor
 
-from diffloom.core.device import best_attention_backend
-from diffloom.core.errors import InputError, describe, require_choice
-from diffloom.core.logs import log
+from diffloom.device.capabilities import best_attention_backend
+from diffloom.errors import InputError, describe, require_choice
+from diffloom.io.logs import log
 from diffloom.kernels import dispatch
 from diffloom.kernels.attention import Kernel
 

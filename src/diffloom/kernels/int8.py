@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from diffloom.core.device import has_fast_products
+from diffloom.device.capabilities import has_fast_products
 from diffloom.kernels.cpu import products as cpp
 from diffloom.kernels.frozen import apply_frozen
 from diffloom.kernels.products import by_position

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from diffloom.core.device import has_fast_products, prefers_onednn
+from diffloom.device.capabilities import has_fast_products, prefers_onednn
 from diffloom.kernels import winograd
 
 # With fewer rows, converting the weights costs more than emulating the product.

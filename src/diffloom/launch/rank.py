@@ -13,11 +13,11 @@ from typing import Any
 
 import psutil
 
-from diffloom.core import logs
-from diffloom.core.errors import DiffloomError, StoppedError, describe
-from diffloom.core.importing import claim_process, import_name
-from diffloom.core.plugins import explaining_broken_plugins
-from diffloom.core.storage import write_json
+from diffloom.device.plugins import explaining_broken_plugins
+from diffloom.errors import DiffloomError, StoppedError, describe
+from diffloom.io import logs
+from diffloom.io.storage import write_json
+from diffloom.runtime.importing import claim_process, import_name
 
 
 def _die_with(launcher: int) -> None:

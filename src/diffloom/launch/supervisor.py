@@ -16,11 +16,11 @@ from typing import Any
 import torch
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, start_processes
 
-from diffloom.core import logs
-from diffloom.core.device import choose_device, loopback_environment
-from diffloom.core.errors import DiffloomError, InputError, StoppedError
-from diffloom.core.importing import import_name
-from diffloom.core.signals import catching_signals
+from diffloom.device.capabilities import choose_device, loopback_environment
+from diffloom.errors import DiffloomError, InputError, StoppedError
+from diffloom.io import logs
+from diffloom.runtime.importing import import_name
+from diffloom.runtime.signals import catching_signals
 from diffloom.split.world import RENDEZVOUS_VARIABLE, launched_ranks
 
 _POLL_SECONDS = 0.05

@@ -16,11 +16,11 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from diffloom.core.errors import DiffloomError, InputError, missing_extra
-from diffloom.core.wrapping import wrap
+from diffloom.errors import DiffloomError, InputError, missing_extra
 from diffloom.families.base import Family
 from diffloom.kernels.attention import sliced
 from diffloom.onnx.operators import WithoutFloat64, attend, hollow_out
+from diffloom.runtime.wrapping import wrap
 from diffloom.split.group import Group
 from diffloom.split.stages import Layer, reading_stages, stage_of_layers
 

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from diffloom.core.errors import DiffloomError, InputError, some_of
-from diffloom.core.interface import DenoiserInterface, Forward, Inputs
+from diffloom.errors import DiffloomError, InputError, some_of
 from diffloom.onnx.export import PREDICTION, flatten_call, graph_name
+from diffloom.runtime.interface import DenoiserInterface, Forward, Inputs
 from diffloom.split.group import Group
 
 _CPU = "CPUExecutionProvider"
@@ -51,7 +51,7 @@ class OnnxDenoiser:
             self._in_flight.pop().wait()
         if self._group.size > 1:  # Only the last stage knows the shape.
             last = self._group.size - 1
-            like = self._group.from_all((prediction.shape, prediction.dtype))[last]
+            like = self._group.all_gather_object((prediction.shape, prediction.dtype))[last]
             blank = torch.empty(like[0], dtype=like[1])
             prediction = self._group.broadcast(prediction if self._group.index == last else blank, last)
         return prediction

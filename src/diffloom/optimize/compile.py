@@ -17,13 +17,13 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
-from diffloom.core import artifacts
-from diffloom.core.cache import is_intact
-from diffloom.core.device import hardware_identity
-from diffloom.core.errors import DiffloomError, describe
-from diffloom.core.logs import log
-from diffloom.core.storage import key_of, read_json, write_json
-from diffloom.core.wrapping import wrap
+from diffloom.device.capabilities import hardware_identity
+from diffloom.errors import DiffloomError, describe
+from diffloom.io import artifacts
+from diffloom.io.cache import is_intact
+from diffloom.io.logs import log
+from diffloom.io.storage import key_of, read_json, write_json
+from diffloom.runtime.wrapping import wrap
 
 _PACKAGE, _TIMING = "block.pt2", "timing.json"
 _REQUIRED_GAIN = 1.03

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from diffloom.core import calls
-from diffloom.core.streams import upload
-from diffloom.core.wrapping import wrap
+from diffloom.device.streams import upload
+from diffloom.runtime import calls
+from diffloom.runtime.wrapping import wrap
 
 _scope: ContextVar[ExitStack | None] = ContextVar("scope", default=None)
 

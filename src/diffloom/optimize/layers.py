@@ -9,7 +9,7 @@ from diffusers.models.attention import FeedForward
 from diffusers.models.resnet import ResnetBlock2D
 from torch import Tensor, nn
 
-from diffloom.core.device import prefers_channels_last
+from diffloom.device.capabilities import prefers_channels_last
 from diffloom.kernels import dispatch, products
 from diffloom.kernels.frozen import apply_frozen
 from diffloom.optimize import activations, blocks

@@ -15,11 +15,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from diffloom.core.amounts import format_amount
-from diffloom.core.logs import log
-from diffloom.core.memory import has_own_memory, release_memory, spare_host_memory
-from diffloom.core.streams import Transfer, host_buffers
-from diffloom.core.wrapping import Lock, wrap
+from diffloom.device.memory import has_own_memory, release_memory, spare_host_memory
+from diffloom.device.streams import Transfer, host_buffers
+from diffloom.io.amounts import format_amount
+from diffloom.io.logs import log
+from diffloom.runtime.wrapping import Lock, wrap
 
 WINDOW = 2
 """How many streamed blocks are on the device at once: the one at work, and the next."""

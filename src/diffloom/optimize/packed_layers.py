@@ -9,11 +9,12 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
-from diffloom.core.logs import log
-from diffloom.core.wrapping import wrap
+from diffloom.io.logs import log
 from diffloom.kernels import dispatch
 from diffloom.kernels.cpu import products as cpp
+from diffloom.kernels.frozen import apply_frozen
 from diffloom.optimize.offload import Slot
+from diffloom.runtime.wrapping import wrap
 from diffloom.weights.folding import FullRank, LowRank, Update, fold
 from diffloom.weights.networks import NetworkReader
 from diffloom.weights.packed import HALVES, Packed
@@ -106,6 +107,8 @@ class PackedWeight(nn.Module):
             return rows(states.flatten()).view(*states.shape, -1)
         if torch.compiler.is_compiling():  # The compiler unpacks in one pass.
             return nn.functional.linear(states, rows(slice(None)), layer.bias)
+        if torch.is_grad_enabled() and not self._updates:  # Autograd would otherwise keep every unpacked piece.
+            return apply_frozen(layer, states, self.data, functools.partial(self._unpacked, layer.in_features))
         if (output := self._widened_in_product(states, layer.bias)) is not None:
             return output
         step = piece_size(states.device.type) // layer.in_features // 64 * 64 or 64
@@ -118,6 +121,14 @@ class PackedWeight(nn.Module):
                 nn.functional.linear(*operands) if torch.is_grad_enabled() else dispatch.run("linear", *operands)
             )
         return output
+
+    def _unpacked(self, columns: int, data: Tensor, dtype: torch.dtype) -> Tensor:
+        """Return the whole weight. It is unpacked in pieces, since each passes through fp32."""
+        packed, step = replace(self._form, data=data), piece_size(data.device.type) // columns or 1
+        weight = data.new_empty(len(data), columns, dtype=dtype)
+        for piece in (slice(start, start + step) for start in range(0, len(data), step)):
+            weight[piece] = packed.unpack(piece)
+        return weight
 
     def _widened_in_product(self, states: Tensor, bias: Tensor | None) -> Tensor | None:
         """The C++ kernel reads a half type as it is. Plain LoRAs then run beside the layer."""

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from diffloom.core import calls
-from diffloom.core.interface import DenoiserInterface, Forward, Inputs, map_inputs
-from diffloom.core.streams import upload
-from diffloom.core.wrapping import wrap
+from diffloom.device.streams import upload
+from diffloom.runtime.interface import DenoiserInterface, Forward, Inputs, map_inputs
+from diffloom.runtime.loops import denoising
+from diffloom.runtime.wrapping import wrap
 
 
 def draw_noise_in_fp32(pipeline: Any) -> None:
@@ -67,5 +67,5 @@ def _run_controlnet(
     cast = *interface.activations, "controlnet_cond", "control_context"
     inputs = map_inputs(lambda tensor: tensor.to(network.dtype), dict(zip(names, args, strict=False)) | kwargs, cast)
     inputs = _with_time_beside(next(network.parameters()), interface, inputs)
-    with calls.denoising(interface.rows(inputs), stacks_branches=interface.branches == "batch", takes_a_turn=False):
+    with denoising(inputs[interface.latents], stacks_branches=interface.branches == "batch", takes_a_turn=False):
         return forward(**inputs)

@@ -10,12 +10,12 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from diffloom.core.device import int8_weight_limit
-from diffloom.core.memory import HOST
-from diffloom.core.wrapping import wrap
+from diffloom.device.capabilities import int8_weight_limit
+from diffloom.device.memory import HOST
 from diffloom.kernels import fp8, int8
 from diffloom.kernels.cpu import library
 from diffloom.kernels.products import Layer, is_3x3, is_pointwise
+from diffloom.runtime.wrapping import wrap
 
 Method = Literal["int8", "traceable int8", "fp8", "stored"]
 """The type of the products. `stored` only keeps int8 weights, and lets gradients pass. A compiler cannot trace

@@ -9,13 +9,14 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only
 
-from diffloom.core import calls, streams
-from diffloom.core.errors import describe
-from diffloom.core.interface import DenoiserInterface, Forward, Inputs
-from diffloom.core.logs import log
-from diffloom.core.memory import is_out_of_memory, release_memory
-from diffloom.core.wrapping import in_turn
+from diffloom.device import streams
+from diffloom.device.memory import is_out_of_memory, release_memory
+from diffloom.errors import describe
+from diffloom.io.logs import log
 from diffloom.optimize.switchable import as_tensor, row_scales_of
+from diffloom.runtime import calls
+from diffloom.runtime.interface import DenoiserInterface, Forward, Inputs
+from diffloom.runtime.wrapping import in_turn
 
 _FEWEST_STEPS, _MOST_GRAPHS = 4, 32
 

@@ -15,9 +15,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
-from diffloom.core import calls
-from diffloom.core.interface import DenoiserInterface, Forward, Inputs
-from diffloom.core.wrapping import wrap
+from diffloom.runtime import calls
+from diffloom.runtime.interface import DenoiserInterface, Forward, Inputs
+from diffloom.runtime.wrapping import wrap
 
 _MOST_REUSES_IN_A_ROW = 2
 
@@ -101,7 +101,7 @@ class StepCache:
         if state.branch not in state.features:
             state.features[state.branch], state.reused = {}, torch.zeros_like(state.reused)
         elif state.branch == 0:
-            state.reused = self._agree(self._verdict(state, latents, call.stacked_branches))
+            state.reused = self._agree(self._verdict(state, latents, call.count_branches() or 1))
         call.is_reusing = bool(state.reused.all())
         prediction = forward(inputs)
         if state.branch == 0 and state.drift is None:

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from diffloom.core.device import prefers_channels_last
-from diffloom.core.memory import release_memory
+from diffloom.device.capabilities import prefers_channels_last
+from diffloom.device.memory import release_memory
 from diffloom.optimize.offload import Slot
 from diffloom.optimize.quantize import Method, QuantizedWeight, quantize
 

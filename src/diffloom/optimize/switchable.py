@@ -15,15 +15,15 @@ import torch.nn.functional as F
 from peft.tuners import lora
 from torch import Tensor, nn
 
-from diffloom.core import calls
-from diffloom.core.errors import InputError
-from diffloom.core.interface import DenoiserInterface, Forward, Inputs
-from diffloom.core.slicing import Slice
-from diffloom.core.streams import upload
+from diffloom.device.streams import upload
+from diffloom.errors import InputError
+from diffloom.io.slicing import Slice
 from diffloom.kernels import dispatch
 from diffloom.kernels.products import is_emulated, is_pointwise
 from diffloom.optimize.blocks import may_bypass
 from diffloom.optimize.layers import tune_layers
+from diffloom.runtime import calls
+from diffloom.runtime.interface import DenoiserInterface, Forward, Inputs
 from diffloom.weights.folding import LowRank, Update
 
 Scale = float | Tensor
@@ -249,7 +249,13 @@ class SwitchableConv2d(Switchable, lora.Conv2d):
 def _by_row(name: str, by_prompt: Sequence[float], rows: int, call: calls.Call | None) -> list[float]:
     own, pictures = range(rows), rows
     if call and call.rows is not None:
-        own, pictures = call.rows, call.all_rows // call.stacked_branches
+        is_clear = len(set(by_prompt)) == 1 or len(by_prompt) == call.all_rows
+        if (branches := 1 if is_clear else call.count_branches()) is None:
+            raise InputError(
+                f"the adapter {name} has a scale for each prompt, but this pipeline's loop does not show which rows "
+                f"belong to which prompt; give one scale, or one for each of the denoiser's {call.all_rows} rows"
+            )
+        own, pictures = call.rows, call.all_rows // branches
     scales = [by_prompt[row % pictures * len(by_prompt) // pictures] for row in own]
     if pictures % len(by_prompt) or (len(own) != rows and len(set(scales)) > 1):
         raise InputError(f"the adapter {name} has {len(by_prompt)} scales; give one, or one for each prompt")

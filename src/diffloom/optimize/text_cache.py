@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterable
 import torch
 from torch import Tensor, nn
 
-from diffloom.core import calls
-from diffloom.core.interface import DenoiserInterface, Forward, Inputs
-from diffloom.core.wrapping import wrap
+from diffloom.runtime import calls
+from diffloom.runtime.interface import DenoiserInterface, Forward, Inputs
+from diffloom.runtime.wrapping import wrap
 
 
 class TextCache:
@@ -21,7 +21,7 @@ class TextCache:
 
     def __call__(self, forward: Forward, inputs: Inputs) -> Tensor:
         if (call := calls.current()) and call.loop is not None and not call.has_callback:
-            call.caches[self] = call.kept(self, inputs[self._interface.text], dict)
+            call.caches[self] = call.get_or_compute(self, inputs[self._interface.text], dict)
         return forward(inputs)
 
     def _project(self, index: int, forward: Callable[[Tensor], Tensor], text: Tensor) -> Tensor:

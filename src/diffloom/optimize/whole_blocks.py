@@ -15,16 +15,16 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from diffloom.core import calls
-from diffloom.core.errors import DiffloomError, describe
-from diffloom.core.logs import log
-from diffloom.core.memory import release_memory
-from diffloom.core.storage import key_of
-from diffloom.core.wrapping import Lock, wrap
+from diffloom.device.memory import release_memory
+from diffloom.errors import DiffloomError, describe
+from diffloom.io.logs import log
+from diffloom.io.storage import key_of
 from diffloom.kernels.products import is_pointwise
 from diffloom.optimize.compile import REFUSAL, attachments
 from diffloom.optimize.projections import Chosen, Projection, may_fuse
 from diffloom.optimize.switchable import FullChange, Switchable
+from diffloom.runtime import calls
+from diffloom.runtime.wrapping import Lock, wrap
 
 BACKEND: Any = "inductor"
 _DYNAMO = {

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from diffloom.core.errors import InputError, nearest
+from diffloom.errors import InputError, nearest
 
 
 @dataclass(frozen=True)

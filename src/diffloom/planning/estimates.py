@@ -7,10 +7,10 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from diffloom.assembly.validation import check_split, quantizing_method
-from diffloom.core.device import TORCH_DTYPES
-from diffloom.core.options import LoadOptions, Split
+from diffloom.device.capabilities import TORCH_DTYPES
 from diffloom.optimize.offload import Schedule
 from diffloom.optimize.quantize import Method
+from diffloom.options import LoadOptions, Split
 from diffloom.planning.allowances import allowances_of
 from diffloom.planning.hardware import Hardware
 from diffloom.planning.profile import ModelProfile
@@ -38,7 +38,7 @@ class Job:
     encodes_pictures: bool = False
     is_server: bool = False
     """Whether it goes on drawing, so that compiling is repaid and graphs are kept."""
-    is_brief: bool = False
+    is_single_job: bool = False
     """Whether the model ends with the job, so that a CPU computes from the files' own pages."""
     switches_adapters: bool = False
 
@@ -227,7 +227,7 @@ class Estimator:
         resident = sum(each.total - each.size_of(offloaded.get(name, ())) for name, each in held.items())
         holes, job = self._slack.beside(resident), self._job
         holes += self._slack.adapters * job.switches_adapters * held[self._profile.family.denoiser].total
-        is_mapped = self._hardware.kind == "cpu" and job.is_brief and "vae" in held and not offloaded.get("vae")
+        is_mapped = self._hardware.kind == "cpu" and job.is_single_job and "vae" in held and not offloaded.get("vae")
         if is_mapped and not job.encodes_pictures:
             resident -= self._profile.never_paged_in(self._dtype, job.width, job.height)
         return self._hardware.idle_bytes + self._profile.given_bytes[self._hardware.kind] + resident + holes

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from diffloom.core.device import (
+from diffloom.device.capabilities import (
     ACCELERATOR_KINDS,
     AMPERE,
     TORCH_DTYPES,
@@ -20,10 +20,10 @@ from diffloom.core.device import (
     nvidia_products,
     quantized_products,
 )
-from diffloom.core.errors import InputError
-from diffloom.core.logs import log
-from diffloom.core.memory import CUDA_MARGIN, free_memory, has_own_memory
-from diffloom.core.streams import has_graphs
+from diffloom.device.memory import CUDA_MARGIN, free_memory, has_own_memory
+from diffloom.device.streams import has_graphs
+from diffloom.errors import InputError
+from diffloom.io.logs import log
 from diffloom.planning.cards import Card, cards_named, weakest
 from diffloom.planning.measuring import measure
 from diffloom.split.world import World
@@ -108,14 +108,14 @@ class Hardware:
         own = cls.describe(str(world.device), dtype, world.ranks.size, memory, sharing=world.local_ranks)
         if own.kind == "cuda":  # A budget cannot give a job the card's margin.
             own = replace(own, memory=min(own.memory, whole_mib(free_memory(world.device))))
-        every = world.ranks.from_all(own)
+        every = world.ranks.all_gather_object(own)
         names = "memory", "speed", "link", "offload_rate", "bandwidth", "products", "compiles"
         return replace(every[0], **{name: min(getattr(each, name) for each in every) for name in names})
 
 
 def common_dtype(world: World, dtype: str) -> str:
     """Return the dtype for all ranks. Where only some cards have bf16, `auto` is fp16."""
-    chosen = set(world.ranks.from_all(dtype_name(choose_dtype(dtype, world.device))))
+    chosen = set(world.ranks.all_gather_object(dtype_name(choose_dtype(dtype, world.device))))
     return chosen.pop() if len(chosen) == 1 else "fp32" if "fp32" in chosen else "fp16"
 
 

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import torch
 
-from diffloom.core.memory import release_memory
-from diffloom.core.streams import host_buffers
+from diffloom.device.memory import release_memory
+from diffloom.device.streams import host_buffers
 
 _SIDE, _RUNS = 4096, 10
 

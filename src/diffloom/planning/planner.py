@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from diffloom.assembly.validation import check_options, check_sampling
-from diffloom.core.amounts import exact_amount, format_amount
-from diffloom.core.errors import InputError
-from diffloom.core.options import LoadOptions, Split
+from diffloom.errors import InputError
 from diffloom.families.base import Sampling
+from diffloom.io.amounts import exact_amount, format_amount
+from diffloom.options import LoadOptions, Split
 from diffloom.planning.estimates import Estimate, Estimator, Job
 from diffloom.planning.hardware import Hardware
 from diffloom.planning.profile import ModelProfile

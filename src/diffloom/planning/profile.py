@@ -12,13 +12,13 @@ from torch.utils._pytree import tree_map_only
 
 from diffloom.assembly.model import Model
 from diffloom.assembly.sharding import shard_network
-from diffloom.core.device import ACCELERATOR_KINDS, TORCH_DTYPES
-from diffloom.core.errors import InputError
-from diffloom.core.options import Split
+from diffloom.device.capabilities import ACCELERATOR_KINDS, TORCH_DTYPES
+from diffloom.errors import InputError
 from diffloom.kernels.products import is_pointwise
 from diffloom.optimize.offload import aligned, enclosing, offloadable
 from diffloom.optimize.packed_layers import piece_size
 from diffloom.optimize.quantize import Method, stored_bytes
+from diffloom.options import Split
 from diffloom.planning.hardware import Hardware
 from diffloom.planning.residency import Footprint, Part
 from diffloom.planning.tracing import Trace, trace

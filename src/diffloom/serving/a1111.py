@@ -10,13 +10,20 @@ from fastapi import APIRouter, Request
 from PIL.Image import Image
 from pydantic import BaseModel
 
-from diffloom.core.parameters import parameters_of, parse_parameters
-from diffloom.core.samplers import SAMPLERS
 from diffloom.data.images import BadImageError, text_in
-from diffloom.serving.a1111_requests import Img2Img, Txt2Img, notes_on_settings, samplers_of, schedules_of, wish_of
+from diffloom.io.a1111_text import parameters_of, parse_parameters
+from diffloom.io.sampler_names import SAMPLERS
+from diffloom.serving.a1111_requests import (
+    Img2Img,
+    Txt2Img,
+    image_request_of,
+    notes_on_settings,
+    samplers_of,
+    schedules_of,
+)
 from diffloom.serving.dispatch import Ticket
 from diffloom.serving.errors import RefusedError
-from diffloom.serving.intake import Intake, Wish, from_base64
+from diffloom.serving.intake import ImageRequest, Intake, from_base64
 from diffloom.serving.messages import Job
 from diffloom.serving.service import Encoding, Picture, Service, as_base64
 
@@ -54,12 +61,12 @@ def routes(service: Service) -> APIRouter:
     watched: list[_Watched] = []
 
     async def draw(body: Txt2Img, request: Request) -> Answer:
-        wish = await asyncio.to_thread(wish_of, body, intake)
+        asked = await asyncio.to_thread(image_request_of, body, intake)
         found: dict[int, Picture] = {}
-        async with service.queued(wish, request) as ticket:
+        async with service.queued(asked, request) as ticket:
             watched.append(own := _Watched(_client_of(request), ticket))
             try:
-                async for index, news in service.follow(wish, ticket, Encoding()):
+                async for index, news in service.follow(asked, ticket, Encoding()):
                     if isinstance(news, Picture):
                         found[index] = news
                     else:
@@ -67,7 +74,7 @@ def routes(service: Service) -> APIRouter:
             finally:
                 watched.remove(own)
         pictures = [found[index] for index in sorted(found)]
-        info = _info(body, wish, ticket.jobs[0], pictures, intake)
+        info = _info(body, asked, ticket.jobs[0], pictures, intake)
         parameters = body.model_dump(include={*Txt2Img.model_fields} - {"override_settings"})
         return Answer(
             images=[as_base64(each.content) for each in pictures], parameters=parameters, info=json.dumps(info)
@@ -159,7 +166,7 @@ def _answering(content: Any) -> Any:
     return listing
 
 
-def _info(body: Txt2Img, wish: Wish, job: Job, pictures: list[Picture], intake: Intake) -> dict[str, Any]:
+def _info(body: Txt2Img, asked: ImageRequest, job: Job, pictures: list[Picture], intake: Intake) -> dict[str, Any]:
     """Return the keys of A1111's `info` that clients read, and diffloom's `notes`."""
     sampling, count = job.sampling, len(pictures)
     return {
@@ -185,8 +192,8 @@ def _info(body: Txt2Img, wish: Wish, job: Job, pictures: list[Picture], intake: 
         "sd_model_name": intake.name,
         "index_of_first_image": 0,
         "infotexts": [parameters_of(each.record) for each in pictures],
-        "interrupted": count < wish.count,
-        "notes": wish.notes,
+        "interrupted": count < asked.count,
+        "notes": asked.notes,
     }
 
 

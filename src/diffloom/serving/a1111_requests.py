@@ -8,14 +8,14 @@ import numpy as np
 from PIL import Image, ImageChops, ImageFilter, ImageOps
 from pydantic import BaseModel, ConfigDict, Field
 
-from diffloom.core.errors import InputError
-from diffloom.core.options import MAX_SEED, MAX_SIDE, MAX_STEPS
-from diffloom.core.samplers import A1111_AUTOMATIC, SAMPLERS, SCHEDULES, parse_scheduler
 from diffloom.data.masks import Mask, a1111_mask
 from diffloom.data.prompt_syntax import has_weights, without_weights
+from diffloom.errors import InputError
 from diffloom.generation.inputs import InputPictures, resized
+from diffloom.io.sampler_names import A1111_AUTOMATIC, SAMPLERS, SCHEDULES, parse_scheduler
+from diffloom.options import MAX_SEED, MAX_SIDE, MAX_STEPS
 from diffloom.serving.errors import RefusedError
-from diffloom.serving.intake import Intake, Wish, from_base64
+from diffloom.serving.intake import ImageRequest, Intake, from_base64
 from diffloom.serving.settings import MAX_PICTURES, MAX_PROMPT, MAX_SCALE
 
 # Clients send these in every request. diffloom can do only what they mean when they are off.
@@ -100,7 +100,7 @@ def notes_on_settings(settings: dict[str, Any], intake: Intake) -> list[str]:
     ]
 
 
-def wish_of(body: Txt2Img, intake: Intake) -> Wish:
+def image_request_of(body: Txt2Img, intake: Intake) -> ImageRequest:
     extra, count = body.model_extra or {}, body.batch_size * body.n_iter
     for name in (name for name in _MUST_BE_OFF if extra.get(name)):
         raise RefusedError(400, f"diffloom has no {name}; turn it off", name)
@@ -110,41 +110,44 @@ def wish_of(body: Txt2Img, intake: Intake) -> Wish:
     size = (body.width or usual.width, body.height or usual.height) if body.width or body.height else None
     settings = {"seed": None if body.seed == -1 else body.seed, "negative": body.negative_prompt or None}
     settings |= {"steps": body.steps, "size": size and "{}x{}".format(*size)}
-    wish = Wish(body.prompt, count, settings, prompt_syntax="a1111", previews=_PREVIEWS, reports_steps=True)
+    asked = ImageRequest(body.prompt, count, settings, prompt_syntax="a1111", previews=_PREVIEWS, reports_steps=True)
     if isinstance(body, Img2Img):
-        _add_picture(wish, body, size if size and size[0] * size[1] <= intake.settings.max_pixels else None)
-    wish.notes += notes_on_settings(body.override_settings or {}, intake)
-    wish.notes += [
+        _add_picture(asked, body, size if size and size[0] * size[1] <= intake.settings.max_pixels else None)
+    asked.notes += notes_on_settings(body.override_settings or {}, intake)
+    asked.notes += [
         f"{name} is ignored" for name, values in _USUAL_VALUES.items() if extra.get(name) not in (None, *values)
     ]
-    _set_scheduler(wish, body, intake)
-    _set_guidance(wish, body, intake)
+    _set_scheduler(asked, body, intake)
+    _set_guidance(asked, body, intake)
     if not all(encoder.from_tokens for encoder in intake.model.family.text_encoders):
-        wish.notes += _drop_weights(wish)
-    return wish
+        asked.notes += _drop_weights(asked)
+    return asked
 
 
-def _set_guidance(wish: Wish, body: Txt2Img, intake: Intake) -> None:
+def _set_guidance(asked: ImageRequest, body: Txt2Img, intake: Intake) -> None:
     """For A1111, `cfg_scale` is always the second branch, and 1 turns that off."""
     family, scale = intake.model.family, None if body.cfg_scale is None else max(1, body.cfg_scale)
     if "true_cfg" in family.call_names:
         # Some of FLUX.1's pipelines have no second branch, and refuse even a scale of 1.
-        has_branch = "true_cfg" not in intake.lacking(wish.uploads.files.task)
-        wish.settings |= {"guidance": body.distilled_cfg_scale, "true_cfg": scale if has_branch or scale != 1 else None}
+        has_branch = "true_cfg" not in intake.lacking(asked.uploads.files.task)
+        asked.settings |= {
+            "guidance": body.distilled_cfg_scale,
+            "true_cfg": scale if has_branch or scale != 1 else None,
+        }
         is_on = (scale or (has_branch and intake.usual.true_cfg) or 1) > 1
     else:
-        wish.settings["guidance"] = scale and round(scale - 1 + family.guidance_is_off_at, 6)
-        guidance = intake.usual.guidance if scale is None else wish.settings["guidance"]
+        asked.settings["guidance"] = scale and round(scale - 1 + family.guidance_is_off_at, 6)
+        guidance = intake.usual.guidance if scale is None else asked.settings["guidance"]
         is_on = family.runs_both_branches(intake.model.source, replace(intake.usual, guidance=guidance))
     if not is_on:
         if (scale or 1) > 1:
-            wish.notes.append("this model was distilled to run one guidance branch, so the negative prompt is unused")
+            asked.notes.append("this model was distilled to run one guidance branch, so the negative prompt is unused")
         elif body.negative_prompt:
-            wish.notes.append("the negative prompt has no effect unless cfg_scale is above 1")
-        wish.settings["negative"] = ""
+            asked.notes.append("the negative prompt has no effect unless cfg_scale is above 1")
+        asked.settings["negative"] = ""
 
 
-def _set_scheduler(wish: Wish, body: Txt2Img, intake: Intake) -> None:
+def _set_scheduler(asked: ImageRequest, body: Txt2Img, intake: Intake) -> None:
     name, samplers, schedules = body.sampler_name or body.sampler_index, samplers_of(intake), schedules_of(intake)
     spelt = (body.scheduler or "automatic").lower().replace(" ", "_").replace("sgmuniform", "sgm_uniform")
     if spelt not in schedules:
@@ -166,35 +169,35 @@ def _set_scheduler(wish: Wish, body: Txt2Img, intake: Intake) -> None:
     elif not schedule and spelt not in ("uniform", "normal"):
         # Simple, like SGM Uniform, starts at pure noise and leaves out the last timestep.
         schedule = "sgm-uniform" if spelt == "simple" else spelt.replace("_", "-")
-    wish.scheduler = f"{sampler}-{schedule}" if f"{sampler}-{schedule}" in intake.schedulers else sampler
-    if schedule and wish.scheduler == sampler and not (is_flow and schedule == "sgm-uniform"):
-        wish.notes.append(f"{samplers[sampler]} chooses its own steps, so the schedule is ignored")
+    asked.scheduler = f"{sampler}-{schedule}" if f"{sampler}-{schedule}" in intake.schedulers else sampler
+    if schedule and asked.scheduler == sampler and not (is_flow and schedule == "sgm-uniform"):
+        asked.notes.append(f"{samplers[sampler]} chooses its own steps, so the schedule is ignored")
 
 
-def _drop_weights(wish: Wish) -> list[str]:
+def _drop_weights(asked: ImageRequest) -> list[str]:
     """These clients put brackets around words unasked, so a model that takes no weights could never serve them."""
-    texts = wish.prompt, wish.settings["negative"] or ""
+    texts = asked.prompt, asked.settings["negative"] or ""
     try:
         if not any(map(has_weights, texts)):
             return []
     except InputError as error:
         raise RefusedError(400, str(error), "prompt") from None
-    wish.prompt, wish.settings["negative"] = without_weights(texts[0]), without_weights(texts[1]) or None
+    asked.prompt, asked.settings["negative"] = without_weights(texts[0]), without_weights(texts[1]) or None
     return ["this model takes no weights in a prompt, so they were left out"]
 
 
-def _add_picture(wish: Wish, body: Img2Img, size: tuple[int, int] | None) -> None:
-    uploads, extra = wish.uploads, body.model_extra or {}
+def _add_picture(asked: ImageRequest, body: Img2Img, size: tuple[int, int] | None) -> None:
+    uploads, extra = asked.uploads, body.model_extra or {}
     uploads.image, uploads.transparency = from_base64(body.init_images[0], "init_images"), "nowhere"
-    wish.settings["strength"] = body.denoising_strength
+    asked.settings["strength"] = body.denoising_strength
     if body.mask:
         uploads.mask = from_base64(body.mask, "mask")
         # Not the body itself, whose base64 would wait in the queue too.
         uploads.read_mask = functools.partial(_read_mask, body.mask_round, body.inpainting_mask_invert, body.mask_blur)
-        wish.notes += ["inpaint_full_res is ignored: the whole picture is drawn"] * bool(extra.get("inpaint_full_res"))
-        wish.notes += ["inpainting_fill is always 1, the original"] * (extra.get("inpainting_fill") not in (None, 1))
+        asked.notes += ["inpaint_full_res is ignored: the whole picture is drawn"] * bool(extra.get("inpaint_full_res"))
+        asked.notes += ["inpainting_fill is always 1, the original"] * (extra.get("inpainting_fill") not in (None, 1))
     if body.resize_mode == 3:
-        wish.notes.append("resize_mode is 3, but the picture is stretched as pixels, and not as latents")
+        asked.notes.append("resize_mode is 3, but the picture is stretched as pixels, and not as latents")
     elif body.resize_mode and size:
         uploads.adjust = functools.partial(_fitted, _cropped if body.resize_mode == 1 else _padded, size)
 

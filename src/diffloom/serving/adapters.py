@@ -9,11 +9,11 @@ from pathlib import Path
 from safetensors import SafetensorError
 
 from diffloom.assembly.switching import AdapterLoader
-from diffloom.core.adapter_choice import AdapterChoice
-from diffloom.core.errors import InputError
-from diffloom.core.logs import log
-from diffloom.core.storage import remembered_sha256
 from diffloom.data.adapter_folder import AdapterFolder, UnknownAdapterError
+from diffloom.errors import InputError
+from diffloom.io.adapter_choice import AdapterChoice
+from diffloom.io.logs import log
+from diffloom.io.storage import remembered_sha256
 from diffloom.serving.messages import AdapterFile
 from diffloom.split.group import Group
 from diffloom.weights.adapters import AdapterTarget, adapter_file, check_header, read_adapter
@@ -87,7 +87,7 @@ class ResidentAdapters:
     def _load(self, file: AdapterFile, in_use: Collection[AdapterFile]) -> str:
         name = f"file_{next(self._loads)}"  # A recorded graph knows an adapter's weights by this name.
         try:
-            with self._replica.refusing_together():
+            with self._replica.sync_input_errors():
                 self._add(name, file, in_use)
         except InputError as error:
             self._delete(name)

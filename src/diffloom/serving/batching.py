@@ -15,15 +15,15 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_map
 
-from diffloom.core import calls
-from diffloom.core.interface import DenoiserInterface, Forward, Inputs
-from diffloom.core.logs import log
-from diffloom.core.streams import upload
+from diffloom.device.streams import upload
+from diffloom.io.logs import log
+from diffloom.runtime import calls
+from diffloom.runtime.interface import DenoiserInterface, Forward, Inputs
 
 
 @dataclass(eq=False)
 class Turn:
-    """One pipeline's wish to run the denoiser."""
+    """One pipeline's request to run the denoiser."""
 
     forward: Forward
     inputs: Inputs

@@ -14,13 +14,13 @@ from typing import Any
 import httpx
 from PIL import Image
 
-from diffloom.core.errors import DiffloomError, InputError
-from diffloom.core.logs import log
-from diffloom.core.options import InputFiles, LoadOptions, Prompt
-from diffloom.core.pictures import RECORD_KEY, PictureFolder, encode_png
-from diffloom.core.storage import require_writable_folder
+from diffloom.errors import DiffloomError, InputError
 from diffloom.generation.grid import Grid
 from diffloom.generation.request import Request
+from diffloom.io.logs import log
+from diffloom.io.pictures import RECORD_KEY, PictureFolder, encode_png
+from diffloom.io.storage import require_writable_folder
+from diffloom.options import InputFiles, LoadOptions, Prompt
 from diffloom.serving.settings import KEY_VARIABLE, is_loopback
 
 _AT_ONCE = 8

@@ -16,13 +16,13 @@ import torch
 import torch.distributed as dist
 
 from diffloom.assembly.pipeline import Assembly
-from diffloom.core.errors import DiffloomError, InputError, describe
-from diffloom.core.logs import log
-from diffloom.core.memory import HOST, is_out_of_memory, release_memory
-from diffloom.core.options import Prompt
-from diffloom.core.wrapping import wrap
+from diffloom.device.memory import HOST, is_out_of_memory, release_memory
+from diffloom.errors import DiffloomError, InputError, describe
 from diffloom.generation.drawing import draw
 from diffloom.generation.records import Identities, settings_of
+from diffloom.io.logs import log
+from diffloom.options import Prompt
+from diffloom.runtime.wrapping import wrap
 from diffloom.serving.adapters import ResidentAdapters
 from diffloom.serving.batching import Batcher, Turn, meet
 from diffloom.serving.messages import Cancel, Drawn, Failed, Job, Order, Progress, Report
@@ -49,7 +49,7 @@ class Engine:
 
     def __init__(self, assembly: Assembly, max_loras: int) -> None:
         self._assembly, self._replica, self._family = assembly, assembly.mesh.replica, assembly.model.family
-        assembly.meeting, self._identities = meet, Identities(assembly).of(Prompt(""))
+        assembly.batching_hook, self._identities = meet, Identities(assembly).of(Prompt(""))
         self._idle: dict[tuple[str, str], list[Any]] = defaultdict(list)
         """Pipelines over the shared networks, by task and prompt syntax. Each draws one picture at a time."""
         for task in assembly.model.tasks:
@@ -64,7 +64,9 @@ class Engine:
         self._drawings: dict[int, _Drawing] = {}
         self._side_group, self._finished = None, itertools.count(1)
         if self._replica.size > 1:
-            teams = [list(team) for team in dict.fromkeys(assembly.world.ranks.from_all(self._replica.members))]
+            teams = [
+                list(team) for team in dict.fromkeys(assembly.world.ranks.all_gather_object(self._replica.members))
+            ]
             self._side_group = dist.new_subgroups_by_enumeration(teams, assembly.world.timeout, "gloo")[0]
 
     @torch.no_grad()
@@ -91,7 +93,7 @@ class Engine:
 
     def _count_for_all(self, count: int) -> int:
         """How many orders have reached every rank."""
-        counts, drawings = zip(*self._replica.from_all((count, tuple(self._drawings))), strict=True)
+        counts, drawings = zip(*self._replica.all_gather_object((count, tuple(self._drawings))), strict=True)
         if len(set(drawings)) > 1:
             raise DiffloomError("a picture failed on only some of the ranks, which can no longer work together")
         return min(counts)

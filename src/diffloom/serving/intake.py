@@ -20,19 +20,19 @@ from diffloom.assembly.a1111 import windows_of
 from diffloom.assembly.pipeline import Assembly
 from diffloom.assembly.schedulers import check_steps, scheduler_names
 from diffloom.assembly.validation import check_sampling
-from diffloom.core.adapter_choice import AdapterChoice
-from diffloom.core.errors import InputError
-from diffloom.core.options import Prompt
-from diffloom.core.pictures import with_paths
-from diffloom.core.samplers import parse_scheduler
 from diffloom.data.adapter_folder import UnknownAdapterError
 from diffloom.data.prompt_syntax import adapter_marks, weighted_parts
+from diffloom.errors import InputError
 from diffloom.families.base import Sampling
 from diffloom.generation.plans import usual_sampling
 from diffloom.generation.prompts import needed_settings
 from diffloom.generation.records import record_of
 from diffloom.generation.request import Request
 from diffloom.generation.sampling import sampling_of
+from diffloom.io.adapter_choice import AdapterChoice
+from diffloom.io.pictures import with_paths
+from diffloom.io.sampler_names import parse_scheduler
+from diffloom.options import Prompt
 from diffloom.planning.capacity import Capacity
 from diffloom.serving.adapters import AdapterCatalogue
 from diffloom.serving.errors import RefusedError
@@ -55,7 +55,7 @@ _FIELDS = {
 
 
 @dataclass
-class Wish:
+class ImageRequest:
     """`settings` are those of a `Request`; None leaves one to the server."""
 
     prompt: str
@@ -123,51 +123,61 @@ class Intake:
             message = message.replace(place, self._public[place]) if "/" in place or "\\" in place else message
         return re.sub(r"--[a-z-]+", lambda match: _FIELDS.get(match[0], match[0]), message)
 
-    def jobs(self, wish: Wish) -> list[Job]:
+    def jobs(self, asked: ImageRequest) -> list[Job]:
         try:
-            return self._jobs(wish)
+            return self._jobs(asked)
         except UnknownAdapterError as error:
             raise RefusedError(404, str(error), "lora", "lora_not_found") from None
         except InputError as error:
             raise RefusedError(400, self.for_client(str(error))) from None
 
-    def _jobs(self, wish: Wish) -> list[Job]:
+    def _jobs(self, asked: ImageRequest) -> list[Job]:
         syntax, named, uploads = (
-            wish.prompt_syntax or self.assembly.options.prompt_syntax,
-            [*wish.adapters],
-            wish.uploads,
+            asked.prompt_syntax or self.assembly.options.prompt_syntax,
+            [*asked.adapters],
+            asked.uploads,
         )
         if syntax == "a1111":
-            named += adapter_marks(wish.prompt)
+            named += adapter_marks(asked.prompt)
         adapters = self._find(named)
         needed = needed_settings(self.model, (file.name for file, _ in adapters))
         shift, files = needed.pop("shift", None), uploads.files
-        given = needed | {name: value for name, value in wish.settings.items() if value is not None}
+        given = needed | {name: value for name, value in asked.settings.items() if value is not None}
         defaults = replace(self._defaults, size=None, **self.lacking(files.task)) if uploads else self._defaults
-        request = replace(defaults, prompts=[Prompt(wish.prompt)], count=wish.count, inputs=files, **given)
+        request = replace(defaults, prompts=[Prompt(asked.prompt)], count=asked.count, inputs=files, **given)
         prompts = request.pictures(secrets.randbelow(2**32) if request.seed is None else request.seed)
         if syntax == "a1111":
-            self._check_windows(wish.prompt, request.negative or "")
+            self._check_windows(asked.prompt, request.negative or "")
         inputs = uploads.read()
-        wish.notes += filter(None, [inputs.mask_reading])
+        asked.notes += filter(None, [inputs.mask_reading])
         sampling = sampling_of(self.model, request, prompts[0], inputs)
         if uploads and request.size is None and sampling.width * sampling.height > self.settings.max_pixels:
             sampling = sampling_of(self.model, request, replace(prompts[0], size=self._scaled_down(sampling)), inputs)
         keeps_size = inputs.image and inputs.mask and request.size is None
         size = inputs.image.size if inputs.image and keeps_size else (sampling.width, sampling.height)
-        if wish.longest_side and max(size) > wish.longest_side:
-            raise RefusedError(400, f"this format ends at sides of {wish.longest_side}; use png", "output_format")
-        if keeps_size and math.prod(size) * wish.count > max(MAX_INPUT_PIXELS, self.settings.max_pixels * wish.count):
+        if asked.longest_side and max(size) > asked.longest_side:
+            raise RefusedError(400, f"this format ends at sides of {asked.longest_side}; use png", "output_format")
+        if keeps_size and math.prod(size) * asked.count > max(MAX_INPUT_PIXELS, self.settings.max_pixels * asked.count):
             raise InputError(
-                f"{wish.count} pictures of the input's size have over {MAX_INPUT_PIXELS:,} pixels; "
+                f"{asked.count} pictures of the input's size have over {MAX_INPUT_PIXELS:,} pixels; "
                 "ask for fewer, or give a size"
             )
-        max_batch, shift = self._batch_within_limits(sampling), wish.shift or shift
+        max_batch, shift = self._batch_within_limits(sampling), asked.shift or shift
         # Under the cfg axis, a request without guidance only leaves a rank idle.
         check_sampling(self.model, replace(self.assembly.split, cfg=1), sampling)
-        self._check_scheduler(wish.scheduler, shift, sampling.steps)
+        self._check_scheduler(asked.scheduler, shift, sampling.steps)
         packed = PackedInputs.of(uploads, inputs, sampling)
-        rest = sampling, packed, adapters, wish.scheduler, shift, syntax, max_batch, wish.previews, wish.reports_steps
+        rest = (
+            sampling,
+            packed,
+            adapters,
+            asked.scheduler,
+            shift,
+            syntax,
+            max_batch,
+            asked.previews,
+            asked.reports_steps,
+        )
         return [Job(next(self._numbers), each.text, each.seed or 0, *rest, request.size is None) for each in prompts]
 
     def lacking(self, task: str) -> dict[str, Any]:
@@ -223,9 +233,9 @@ class Intake:
     def _try_scheduler(self, name: str | None, shift: float | None, steps: int) -> None:
         check_steps(self.model, self.assembly.scheduler(name, shift), steps)
 
-    def finish(self, wish: Wish, job: Job, drawn: Drawn) -> tuple[Image, dict[str, Any]]:
+    def finish(self, asked: ImageRequest, job: Job, drawn: Drawn) -> tuple[Image, dict[str, Any]]:
         """The picture, and its record with names in place of paths."""
-        image = wish.uploads.restore(drawn.image, at_own_size=job.at_own_size)
+        image = asked.uploads.restore(drawn.image, at_own_size=job.at_own_size)
         adapters = tuple(AdapterChoice(file.name, scale, file.portion, file.in_prompt) for file, scale in job.adapters)
         prompt = Prompt(
             job.prompt, seed=job.seed, adapters=adapters, size=None if job.at_own_size else "{}x{}".format(*image.size)

@@ -11,12 +11,12 @@ from typing import Any
 
 import uvicorn
 
-from diffloom.core.errors import DiffloomError, InputError
-from diffloom.core.logs import log, quiet_libraries
-from diffloom.core.options import LoadOptions, ModelChoice
-from diffloom.core.signals import catching_signals
+from diffloom.errors import DiffloomError, InputError
 from diffloom.generation.loading import assemble
 from diffloom.generation.request import Request
+from diffloom.io.logs import log, quiet_libraries
+from diffloom.options import LoadOptions, ModelChoice
+from diffloom.runtime.signals import catching_signals
 from diffloom.serving.app import make_app
 from diffloom.serving.dispatch import Dispatcher
 from diffloom.serving.engine import Engine
@@ -33,15 +33,15 @@ def serve(choice: ModelChoice, options: LoadOptions, settings: ServerSettings, d
     quiet_libraries()
     world = join(options.torch_device, options.timeout)
     with ExitStack() as stack:
-        with world.ranks.refusing_together():
+        with world.ranks.sync_input_errors():
             listener = stack.enter_context(_bind(settings)) if world.is_main else None
         assembly, _, plans = assemble(choice, options, world, {}, defaults, is_server=True)
         log.info("loading %s on %s", assembly.model.family.title, world.device.type)
-        with world.ranks.refusing_together():
+        with world.ranks.sync_input_errors():
             intake = Intake(assembly, plans.capacity(assembly.split), settings, plans.request) if listener else None
         with plans.advising_on_memory(assembly):
             engine = Engine(assembly, settings.max_loras)
-        replicas = list(dict.fromkeys(world.ranks.from_all(assembly.mesh.replica.members)))
+        replicas = list(dict.fromkeys(world.ranks.all_gather_object(assembly.mesh.replica.members)))
         links = Links(world)
         dispatcher = Dispatcher(replicas, links.order, settings)
         web = _WebServer(Service(intake, dispatcher), links, listener) if intake and listener else None
@@ -58,7 +58,7 @@ def serve(choice: ModelChoice, options: LoadOptions, settings: ServerSettings, d
             if web:
                 web.thread.start()
             engine.run(links.inbox, links.report)
-            world.ranks.from_all(None)
+            world.ranks.all_gather_object(None)
     if web and not web.should_exit:
         raise DiffloomError("the web server has failed; its message is above")
     return {"pictures": dispatcher.drawn}

@@ -13,7 +13,7 @@ from multiprocessing.connection import Client, Connection, Listener
 from queue import SimpleQueue
 from typing import Any
 
-from diffloom.core.logs import log
+from diffloom.io.logs import log
 from diffloom.serving.messages import Order, Report, Stop
 from diffloom.serving.settings import is_loopback
 from diffloom.split.world import World
@@ -71,12 +71,12 @@ def _connect(world: World) -> dict[int, Connection]:
     is_one_machine = world.local_ranks == world.ranks.size
     host = "127.0.0.1" if is_one_machine else os.environ["MASTER_ADDR"]
     if not world.is_main:
-        port, key = world.ranks.from_first(None)
+        port, key = world.ranks.broadcast_object(None)
         connection = Client((host, port), authkey=key)
         connection.send(world.ranks.index)
         return {0: connection}
     key = secrets.token_bytes(32)
     with Listener((host if is_loopback(host) else "", 0), backlog=world.ranks.size, authkey=key) as listener:
-        world.ranks.from_first((listener.address[1], key))
+        world.ranks.broadcast_object((listener.address[1], key))
         accepted = [listener.accept() for _ in range(1, world.ranks.size)]
     return {connection.recv(): connection for connection in accepted}

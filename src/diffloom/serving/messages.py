@@ -5,8 +5,8 @@ from typing import Any
 
 from PIL.Image import Image
 
-from diffloom.core.adapter_choice import Portion
 from diffloom.families.base import Sampling
+from diffloom.io.adapter_choice import Portion
 from diffloom.serving.uploads import PackedInputs
 
 

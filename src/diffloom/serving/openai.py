@@ -15,14 +15,14 @@ from fastapi.responses import JSONResponse, StreamingResponse
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from starlette.datastructures import FormData, UploadFile
 
-from diffloom.core.adapter_choice import AdapterChoice
-from diffloom.core.errors import InputError
-from diffloom.core.options import MAX_SEED, MAX_SHIFT, MAX_STEPS
 from diffloom.data.images import BadImageError, count_pixels
 from diffloom.data.masks import openai_mask, outline_mask, transparent_part
 from diffloom.data.prompt_syntax import adapter_marks, has_adapters, without_adapters
+from diffloom.errors import InputError
+from diffloom.io.adapter_choice import AdapterChoice
+from diffloom.options import MAX_SEED, MAX_SHIFT, MAX_STEPS
 from diffloom.serving.errors import RefusedError, invalid
-from diffloom.serving.intake import Wish, from_base64
+from diffloom.serving.intake import ImageRequest, from_base64
 from diffloom.serving.service import Encoding, Picture, Service, as_base64
 from diffloom.serving.settings import MAX_BODY, MAX_INPUT_PIXELS, MAX_INPUTS, MAX_PICTURES, MAX_PROMPT, MAX_SCALE
 
@@ -167,31 +167,33 @@ def routes(service: Service) -> APIRouter:
         return await answer(body, request)
 
     async def answer(body: Generation, request: Request) -> Response:
-        read = functools.partial(_wish_of, body, service)
-        wish = await (service.decoding(request, read) if isinstance(body, Edit) else asyncio.to_thread(read))
+        read = functools.partial(_image_request_of, body, service)
+        asked = await (service.decoding(request, read) if isinstance(body, Edit) else asyncio.to_thread(read))
         encoding = Encoding(
             body.output_format or "png", 100 if body.output_compression is None else body.output_compression
         )
         if body.stream:
             events = _stream(
-                service, wish, request, encoding, "image_edit" if isinstance(body, Edit) else "image_generation"
+                service, asked, request, encoding, "image_edit" if isinstance(body, Edit) else "image_generation"
             )
             await anext(events)  # Up to here, a refusal can still have its status.
             return StreamingResponse(events, media_type="text/event-stream", headers={"X-Accel-Buffering": "no"})
-        async with service.queued(wish, request) as ticket:
+        async with service.queued(asked, request) as ticket:
             found = {
-                index: each async for index, each in service.follow(wish, ticket, encoding) if isinstance(each, Picture)
+                index: each
+                async for index, each in service.follow(asked, ticket, encoding)
+                if isinstance(each, Picture)
             }
-        if len(found) < wish.count:
+        if len(found) < asked.count:
             raise RefusedError(499, "the client has left")
         data = []
-        for picture in map(found.__getitem__, range(wish.count)):
+        for picture in map(found.__getitem__, range(asked.count)):
             if body.response_format == "url":
                 place = {"url": str(request.url_for("get_file", name=files.add(picture.content, encoding.format)))}
             else:
                 place = {"b64_json": as_base64(picture.content)}
             data.append(place | {"seed": picture.job.seed})
-        about = {"output_format": encoding.format, "size": _size_of(found[0]), "notes": wish.notes}
+        about = {"output_format": encoding.format, "size": _size_of(found[0]), "notes": asked.notes}
         return JSONResponse({"created": int(time.time()), "data": data, **about})
 
     return router
@@ -205,7 +207,7 @@ def _size_of(picture: Picture) -> str:
     return "{width}x{height}".format(**picture.record)
 
 
-def _wish_of(body: Generation, service: Service) -> Wish:
+def _image_request_of(body: Generation, service: Service) -> ImageRequest:
     intake, adapters = service.intake, [AdapterChoice(each.name, each.scale) for each in body.lora]
     if body.model and body.model != intake.name:
         if intake.has_adapter(body.model):
@@ -222,41 +224,43 @@ def _wish_of(body: Generation, service: Service) -> Wish:
         numbers |= {"guidance": body.true_cfg_scale, "true_cfg": None}
     numbers |= {"guidance_rescale": body.guidance_rescale, "strength": body.strength}
     numbers |= {"control_scales": tuple(body.control_scale), "control_modes": tuple(body.control_mode)}
-    wish = Wish(body.prompt, body.n or 1, settings | numbers, adapters, body.scheduler, body.prompt_syntax, body.shift)
+    asked = ImageRequest(
+        body.prompt, body.n or 1, settings | numbers, adapters, body.scheduler, body.prompt_syntax, body.shift
+    )
     if has_adapters(body.prompt) and (body.prompt_syntax or intake.assembly.options.prompt_syntax) == "plain":
-        _take_marks(wish, is_literal=body.prompt_syntax == "plain")
-    wish.uploads.controls = [from_base64(each, "control") for each in body.control]
-    wish.previews, wish.reports_steps = (body.partial_images or 0) * bool(body.stream), bool(body.stream)
-    wish.longest_side = _LONGEST_SIDES.get(body.output_format)
+        _take_marks(asked, is_literal=body.prompt_syntax == "plain")
+    asked.uploads.controls = [from_base64(each, "control") for each in body.control]
+    asked.previews, asked.reports_steps = (body.partial_images or 0) * bool(body.stream), bool(body.stream)
+    asked.longest_side = _LONGEST_SIDES.get(body.output_format)
     if isinstance(body, Edit):
-        _add_pictures(wish, body, service)
-    if body.background == "transparent" and (wish.uploads.mask is None or wish.uploads.transparency == "nowhere"):
+        _add_pictures(asked, body, service)
+    if body.background == "transparent" and (asked.uploads.mask is None or asked.uploads.transparency == "nowhere"):
         message = "the model draws no transparency; it can only keep that of an inpainted picture, as png or webp"
         raise RefusedError(400, message, "background")
-    return wish
+    return asked
 
 
-def _take_marks(wish: Wish, *, is_literal: bool) -> None:
+def _take_marks(asked: ImageRequest, *, is_literal: bool) -> None:
     """A chat app has only the prompt to name an adapter in, so `<lora:name>` counts even in plain text."""
     if is_literal:
-        wish.notes.append("prompt_syntax is plain, so <lora:…> was read as text and chose no adapter")
+        asked.notes.append("prompt_syntax is plain, so <lora:…> was read as text and chose no adapter")
         return
     try:
-        wish.adapters = [*wish.adapters, *adapter_marks(wish.prompt)]
+        asked.adapters = [*asked.adapters, *adapter_marks(asked.prompt)]
     except InputError as error:
         raise RefusedError(400, str(error), "prompt") from None
-    wish.prompt = without_adapters(wish.prompt)
+    asked.prompt = without_adapters(asked.prompt)
 
 
-def _add_pictures(wish: Wish, body: Edit, service: Service) -> None:
+def _add_pictures(asked: ImageRequest, body: Edit, service: Service) -> None:
     """A model that follows instructions does so. Any other redraws the picture, or the part that is marked."""
-    model, first, uploads = service.intake.model, body.image[0], wish.uploads
+    model, first, uploads = service.intake.model, body.image[0], asked.uploads
     follows = "edit" in model.tasks and (model.own_task == "edit" or "redraw" not in model.tasks)
     is_edit = body.mask is None and (body.task == "edit" or (body.task is None and follows and body.strength is None))
     # Open WebUI sends a chat's earlier pictures after the latest, and OpenAI's mask is for the first.
     taken = (model.family.most_references or MAX_INPUTS) if is_edit else 1
     if len(body.image) > taken:
-        wish.notes.append(f"this task takes one picture, so only the first of the {len(body.image)} was used")
+        asked.notes.append(f"this task takes one picture, so only the first of the {len(body.image)} was used")
     if is_edit:
         uploads.references = body.image[:taken]
         return
@@ -308,9 +312,11 @@ def _form_schema() -> dict[str, Any]:
     return {"required": True, "content": {"multipart/form-data": {"schema": schema}}}
 
 
-async def _stream(service: Service, wish: Wish, request: Request, encoding: Encoding, kind: str) -> AsyncIterator[str]:
+async def _stream(
+    service: Service, asked: ImageRequest, request: Request, encoding: Encoding, kind: str
+) -> AsyncIterator[str]:
     """Server-sent events. Progress goes in comments, which OpenAI's clients pass over."""
-    previews = [0] * wish.count
+    previews = [0] * asked.count
 
     def event(name: str, index: int, content: bytes, size: str, **more: Any) -> str:
         fields = {
@@ -322,12 +328,12 @@ async def _stream(service: Service, wish: Wish, request: Request, encoding: Enco
         fields |= {"output_format": encoding.format, "background": "opaque", "quality": "auto", "index": index, **more}
         return f"event: {fields['type']}\ndata: {json.dumps(fields)}\n\n"
 
-    async with service.queued(wish, request) as ticket:
+    async with service.queued(asked, request) as ticket:
         yield ""
         try:
-            async for index, news in service.follow(wish, ticket, encoding):
+            async for index, news in service.follow(asked, ticket, encoding):
                 if isinstance(news, Picture):
-                    yield event("completed", index, news.content, _size_of(news), seed=news.job.seed, notes=wish.notes)
+                    yield event("completed", index, news.content, _size_of(news), seed=news.job.seed, notes=asked.notes)
                     continue
                 yield f": progress {index} {news.share:.3f}\n\n"
                 if news.preview:

@@ -1,4 +1,4 @@
-"""What the routes of both APIs share: queueing a wish, following its pictures, and encoding them."""
+"""What the routes of both APIs share: queueing a request, following its pictures, and encoding them."""
 
 import asyncio
 import base64
@@ -13,10 +13,10 @@ from typing import Any, TypeVar
 from fastapi import Request
 from PIL import Image
 
-from diffloom.core.pictures import encode_png
+from diffloom.io.pictures import encode_png
 from diffloom.serving.dispatch import Dispatcher, Ticket
 from diffloom.serving.errors import RefusedError, queue_full
-from diffloom.serving.intake import Intake, Wish
+from diffloom.serving.intake import ImageRequest, Intake
 from diffloom.serving.messages import Drawn, Failed, Job, Progress
 
 T = TypeVar("T")
@@ -66,10 +66,10 @@ class Service:
             self._to_decode -= 1
 
     @asynccontextmanager
-    async def queued(self, wish: Wish, request: Request) -> AsyncIterator[Ticket]:
+    async def queued(self, asked: ImageRequest, request: Request) -> AsyncIterator[Ticket]:
         """The ticket is cancelled when the client leaves. The request's body must have been read."""
-        make_jobs = functools.partial(self.intake.jobs, wish)
-        jobs = await (self.decoding(request, make_jobs) if wish.uploads else asyncio.to_thread(make_jobs))
+        make_jobs = functools.partial(self.intake.jobs, asked)
+        jobs = await (self.decoding(request, make_jobs) if asked.uploads else asyncio.to_thread(make_jobs))
         await _require_client(request)
         with self.dispatcher.queued(jobs) as ticket:
 
@@ -85,7 +85,7 @@ class Service:
                 watcher.cancel()
 
     async def follow(
-        self, wish: Wish, ticket: Ticket, encoding: Encoding
+        self, asked: ImageRequest, ticket: Ticket, encoding: Encoding
     ) -> AsyncIterator[tuple[int, Progress | Picture]]:
         """What happens to each picture, by its index. One failure ends the request."""
         indices, left = {job.number: index for index, job in enumerate(ticket.jobs)}, len(ticket.jobs)
@@ -97,11 +97,14 @@ class Service:
                 yield index, report
             else:
                 left -= 1
-                pool, work = self._decoder if wish.uploads.mask else None, (wish, ticket.jobs[index], report, encoding)
+                pool, work = (
+                    self._decoder if asked.uploads.mask else None,
+                    (asked, ticket.jobs[index], report, encoding),
+                )
                 yield index, await asyncio.get_running_loop().run_in_executor(pool, self._finish, *work)
 
-    def _finish(self, wish: Wish, job: Job, drawn: Drawn, encoding: Encoding) -> Picture:
-        image, record = self.intake.finish(wish, job, drawn)
+    def _finish(self, asked: ImageRequest, job: Job, drawn: Drawn, encoding: Encoding) -> Picture:
+        image, record = self.intake.finish(asked, job, drawn)
         return Picture(job, encoding.of(image, record), record)
 
 

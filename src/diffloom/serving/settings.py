@@ -4,7 +4,7 @@ import ipaddress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from diffloom.core.errors import InputError
+from diffloom.errors import InputError
 
 KEY_VARIABLE = "DIFFLOOM_API_KEY"
 MAX_BODY = 64 << 20

@@ -6,12 +6,12 @@ from dataclasses import dataclass, field, replace
 
 from PIL import Image
 
-from diffloom.core.errors import InputError
-from diffloom.core.options import InputFiles
 from diffloom.data.images import BadImageError, count_pixels, decode_image
 from diffloom.data.masks import seen_mask
+from diffloom.errors import InputError
 from diffloom.families.base import Sampling
 from diffloom.generation.inputs import InputPictures, MaskReader, resized
+from diffloom.options import InputFiles
 from diffloom.serving.settings import MAX_INPUT_PIXELS
 
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from diffloom.core import calls
-from diffloom.core.interface import DenoiserInterface, Forward, Inputs
+from diffloom.runtime import calls
+from diffloom.runtime.interface import DenoiserInterface, Forward, Inputs
 from diffloom.split.group import Group
 
 

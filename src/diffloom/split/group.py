@@ -14,7 +14,7 @@ import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 from torch import Tensor
 
-from diffloom.core.errors import DiffloomError, InputError
+from diffloom.errors import DiffloomError, InputError
 
 
 def shares(units: int, parts: int) -> list[range]:
@@ -134,7 +134,7 @@ class Group:
         dist.recv(tensor, self.members[source], group=self.handle)
         return tensor
 
-    def from_first(self, value: Any, device: torch.device | None = None) -> Any:
+    def broadcast_object(self, value: Any, device: torch.device | None = None) -> Any:
         """The first member's value, on every member. Tensors that were on its device come to `device`."""
         if self.size == 1:
             return value
@@ -142,7 +142,7 @@ class Group:
         dist.broadcast_object_list(box, self.members[0], group=self.handle)
         return value if self.index == 0 else _unpack(*box[0], device)  # type: ignore[misc, call-arg]
 
-    def from_all(self, value: Any) -> list[Any]:
+    def all_gather_object(self, value: Any) -> list[Any]:
         """Every member's value. This is also the barrier."""
         values = [value] * self.size
         if self.size > 1:
@@ -150,7 +150,7 @@ class Group:
         return values
 
     @contextmanager
-    def refusing_together(self) -> Iterator[None]:
+    def sync_input_errors(self) -> Iterator[None]:
         """Let bad input that one member finds stop all of them, with that member's message."""
         refusal = None
         try:
@@ -159,6 +159,6 @@ class Group:
             if self.size == 1:
                 raise
             refusal = str(error)
-        for message in self.from_all(refusal):
+        for message in self.all_gather_object(refusal):
             if message is not None:
                 raise InputError(message)

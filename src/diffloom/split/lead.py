@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from diffloom.core.interface import DenoiserInterface, Forward, Inputs, map_inputs
+from diffloom.runtime.interface import DenoiserInterface, Forward, Inputs, map_inputs
 from diffloom.split.group import Group
 
 
@@ -25,9 +25,9 @@ class ResultFromLead:
             result = method(*args, **kwargs) if self.runs else None
         except Exception as error:
             with suppress(RuntimeError):  # The error may be that another rank is gone.
-                self.replica.from_first(error)
+                self.replica.broadcast_object(error)
             raise
-        result = self.replica.from_first(result, self.device)
+        result = self.replica.broadcast_object(result, self.device)
         if isinstance(result, Exception):
             result.relayed = True  # type: ignore[attr-defined]
             raise result

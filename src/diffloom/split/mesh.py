@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch.distributed as dist
 
-from diffloom.core.options import Split
+from diffloom.options import Split
 from diffloom.split.group import Group
 from diffloom.split.world import World
 

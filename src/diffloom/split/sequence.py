@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from diffloom.core.errors import DiffloomError, InputError
-from diffloom.core.wrapping import wrap
+from diffloom.errors import DiffloomError, InputError
+from diffloom.runtime.wrapping import wrap
 from diffloom.split.group import Group
 
 

@@ -15,9 +15,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from diffloom.core.errors import InputError, nearest
-from diffloom.core.interface import DenoiserInterface, Forward, Inputs
-from diffloom.core.wrapping import wrap
+from diffloom.errors import InputError, nearest
+from diffloom.runtime.interface import DenoiserInterface, Forward, Inputs
+from diffloom.runtime.wrapping import wrap
 from diffloom.split.group import Group
 
 

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from diffloom.core.slicing import Slice
-from diffloom.core.wrapping import wrap
+from diffloom.io.slicing import Slice
+from diffloom.runtime.wrapping import wrap
 from diffloom.split.group import Group
 
 _HEADROOM = 256

@@ -8,7 +8,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from diffloom.core.device import choose_device, collective_backend, loopback_environment
+from diffloom.device.capabilities import choose_device, collective_backend, loopback_environment
 from diffloom.split.group import Group
 
 RENDEZVOUS_VARIABLE = "DIFFLOOM_RENDEZVOUS"

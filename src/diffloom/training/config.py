@@ -11,16 +11,15 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import yaml
-from omegaconf import BooleanNode, FloatNode, IntegerNode
-from omegaconf.errors import OmegaConfBaseException
+from pydantic import ConfigDict, TypeAdapter
 
-from diffloom.core.errors import InputError, nearest
-from diffloom.core.logs import log
-from diffloom.core.options import plain_name
-from diffloom.core.saved_adapters import is_run
 from diffloom.data.subsets import implied_settings
 from diffloom.data.text import read_text
 from diffloom.data.trainer_files import ALL, is_dataset_file
+from diffloom.errors import InputError, nearest
+from diffloom.io.logs import log
+from diffloom.io.saved_adapters import is_run
+from diffloom.options import plain_name
 from diffloom.training.other_trainers import translations
 from diffloom.training.settings import CountOrAll, Settings, as_typed, entries
 
@@ -28,7 +27,6 @@ MAX_FILE_BYTES = 1 << 20
 _TYPES = {key: described.type for key, described, _ in entries(Settings())}
 _SECTIONS = {key.partition(".")[0] for key in _TYPES if "." in key}
 _FREE_FORM = "optimizer.args."
-_NUMBERS: dict[type, Any] = {int: IntegerNode, float: FloatNode, bool: BooleanNode}
 _NULL = "tag:yaml.org,2002:null"
 
 
@@ -92,7 +90,7 @@ def _merged(layers: Sequence[tuple[str, Mapping[str, Any]]]) -> tuple[Settings, 
                 section[leaf] = (
                     section[leaf] | _coerce(key, value) if _base_type(_TYPES.get(key)) is dict else _coerce(key, value)
                 )
-            except (OmegaConfBaseException, ValueError, TypeError, AttributeError):
+            except (ValueError, TypeError, AttributeError):
                 raise InputError(f"{key}{origin} is {value!r}; give {_describe(_TYPES.get(key))}") from None
     result = Settings.from_dict(settings)
     if result.optimizer.name.lower() == "prodigy" and "lr" not in given:
@@ -183,32 +181,26 @@ def _base_type(annotation: Any) -> Any:
 
 
 def _coerce(key: str, value: Any) -> Any:
-    kind = _base_type(_TYPES.get(key))
-    if key.startswith(_FREE_FORM) or (value is None and type(None) in typing.get_args(_TYPES[key])):
+    """Convert a value to its setting's type. pydantic does that, after diffloom's own shorthands are spelt out."""
+    if key.startswith(_FREE_FORM):
         return list(value) if isinstance(value, tuple) else value
-    if _TYPES[key] == CountOrAll:
-        if value == "all" or value is True:
-            return "all"
-        kind, value = int, 0 if value is False else value
+    kind = _base_type(_TYPES[key])
+    if _TYPES[key] == CountOrAll and isinstance(value, bool):
+        return "all" if value else 0
+    if kind in (int, float) and isinstance(value, bool):
+        raise ValueError
     if kind is dict:
         return {name: _coerce(f"{key}.{name}", each) for name, each in value.items()}
     if kind is list and isinstance(value, str):
         return [value] if key == "sample.prompts" else [part.strip() for part in value.split(",") if part.strip()]
-    if kind is list and isinstance(value, list | tuple):
-        return [_text(each) for each in value]
-    if kind is str:
-        return plain_name(value) if key == "dtype" else _text(value)
-    if kind is int and isinstance(value, float) and value.is_integer():
-        return int(value)
-    if kind is list or type(number := _NUMBERS[kind](value)._value()) is not kind:
-        raise ValueError
-    return number
+    if kind is str and not isinstance(value, dict | list | tuple | None):  # Such as a path, or a dtype of torch's.
+        return plain_name(value)
+    return _validator(key).validate_python(value)
 
 
-def _text(value: Any) -> str:
-    if isinstance(value, dict | list | tuple | None):
-        raise ValueError
-    return str(value)
+@functools.cache
+def _validator(key: str) -> TypeAdapter[Any]:
+    return TypeAdapter(_TYPES[key], config=ConfigDict(coerce_numbers_to_str=True))
 
 
 def _describe(annotation: Any) -> str:

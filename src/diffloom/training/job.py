@@ -9,41 +9,41 @@ from typing import Any
 
 from diffloom.assembly.model import Model
 from diffloom.assembly.schedulers import make_scheduler
-from diffloom.core.adapter_choice import AdapterChoice
-from diffloom.core.device import TORCH_DTYPES, deterministic_kernels
-from diffloom.core.errors import DiffloomError, InputError, StoppedError, describe
-from diffloom.core.hub import local_model, local_path
-from diffloom.core.logs import log, progress_bar, quiet_libraries
-from diffloom.core.memory import between_phases, is_out_of_memory, keeping_freed_memory
-from diffloom.core.options import ModelChoice
-from diffloom.core.pictures import encode_png
-from diffloom.core.saved_adapters import ADAPTER_NAME, KEPT_FOLDER, best_step, validation_losses
-from diffloom.core.signals import catching_signals
-from diffloom.core.storage import atomically, key_of, remembered_sha256
 from diffloom.data.dataset import read_dataset
 from diffloom.data.layouts import Reading
 from diffloom.data.subsets import has_regularisation
+from diffloom.device.capabilities import TORCH_DTYPES, deterministic_kernels
+from diffloom.device.memory import between_phases, is_out_of_memory, keeping_freed_memory
+from diffloom.errors import DiffloomError, InputError, StoppedError, describe
+from diffloom.io.adapter_choice import AdapterChoice
+from diffloom.io.hub import local_model, local_path
+from diffloom.io.logs import log, progress_bar, quiet_libraries
+from diffloom.io.pictures import encode_png
+from diffloom.io.saved_adapters import ADAPTER_NAME, KEPT_FOLDER, best_step, validation_losses
+from diffloom.io.storage import atomically, key_of, remembered_sha256
 from diffloom.kernels.cpu.library import in_use
 from diffloom.optimize.offload import Schedule
+from diffloom.options import ModelChoice
 from diffloom.planning.hardware import common_dtype
+from diffloom.runtime.signals import catching_signals
 from diffloom.split.world import World, join
 from diffloom.training import process
-from diffloom.training.captions import check_captions, trigger_of
-from diffloom.training.checkpoints import Checkpoint
-from diffloom.training.encodings import Encodings
-from diffloom.training.examples import Examples
-from diffloom.training.objective import Objective
+from diffloom.training.inputs.captions import check_captions, trigger_of
+from diffloom.training.inputs.encodings import Encodings
+from diffloom.training.inputs.examples import Examples
+from diffloom.training.objectives.denoising import Denoising
 from diffloom.training.plans import follow_plan
-from diffloom.training.publishing import Publication
 from diffloom.training.resolution import memory_remedies, resolve
-from diffloom.training.results import write_results
-from diffloom.training.run_folder import RunFolder, changes_on_resuming, holding_messages
+from diffloom.training.run.checkpoints import Checkpoint
+from diffloom.training.run.folder import RunFolder, changes_on_resuming, holding_messages
+from diffloom.training.run.publishing import Publication
+from diffloom.training.run.results import write_results
+from diffloom.training.run.summary import write_summary
+from diffloom.training.run.tracking import Pictures, Trackers
 from diffloom.training.samples import Sampler
 from diffloom.training.settings import Settings
 from diffloom.training.state import TrainingState
 from diffloom.training.steps import Stepper
-from diffloom.training.summary import write_summary
-from diffloom.training.tracking import Pictures, Trackers
 from diffloom.training.trainee import Trainee
 from diffloom.weights.adapters import adapter_file
 
@@ -62,13 +62,13 @@ def _train(
     world: World, model: ModelChoice, data: str, folder: RunFolder, asked: Settings, messages: MemoryHandler
 ) -> dict[str, Any]:
     dtype = common_dtype(world, asked.dtype)
-    with world.ranks.refusing_together():  # A run that cannot fit is refused before its weights are downloaded.
+    with world.ranks.sync_input_errors():  # A run that cannot fit is refused before its weights are downloaded.
         described = Model.open(model, weights=local_model(model.name) is not None)
         described.require_complete()
         settings = resolve(asked, described, dtype, world.ranks.size)
         has_priors = bool(settings.prior.data or (local_path(data) and has_regularisation(data)))
     planned, schedule = follow_plan(described, settings, world, has_priors=has_priors)
-    with world.ranks.refusing_together():
+    with world.ranks.sync_input_errors():
         loadable = described if local_model(model.name) else Model.open(model)
         job = _Job(loadable, data, folder, settings, planned, schedule, world)
     try:
@@ -116,7 +116,7 @@ class _Job:
             priors = read_dataset(prior, reading, skip_bad=settings.data.skip_bad)
         check_captions(model, samples, settings)
         self.examples = Examples(samples, priors, settings, model.latent_space.stride)
-        self.objective = Objective(model, settings)
+        self.objective = Denoising(model, settings)
         self.sampler = Sampler(model, settings, world, self.examples.references_to_show())
         self.trainee = Trainee(model, planned, world.device, schedule, must_compile=settings.engine == "compile")
         frozen = [encoder for encoder in model.family.text_encoders if encoder not in self.trainee.encoders]
@@ -145,9 +145,9 @@ class _Job:
 
     def run(self, stack: ExitStack, messages: MemoryHandler) -> dict[str, Any]:
         world, settings = self.world, self.settings
-        if len(set(world.ranks.from_all(key_of(self.identity)))) > 1:
+        if len(set(world.ranks.all_gather_object(key_of(self.identity)))) > 1:
             raise InputError("the ranks have different settings, models or data; give every machine the same")
-        with world.ranks.refusing_together():
+        with world.ranks.sync_input_errors():
             checkpoint = self._open_folder(stack, messages) if world.is_main else None
         self.encodings.prepare([*self.examples.every_crop()], [*self.examples.every_text(), *self.sampler.texts])
         state = TrainingState(self.trainee, settings, world, checkpoint)
@@ -161,7 +161,7 @@ class _Job:
         if self._samples_are_due(state.step):
             last = self.folder.sample_path(state.step, len(self.sampler.prompts) - 1)
             # Beside the baseline, these are drawn if the run ended between its save and its pictures.
-            if not state.step or not world.ranks.from_first(last.exists()):
+            if not state.step or not world.ranks.broadcast_object(last.exists()):
                 pictures = self._sample(state)
         if state.step < settings.steps:
             self._run_steps(state, stack, pictures)
@@ -170,7 +170,7 @@ class _Job:
         weights = self.folder.path / (ADAPTER_NAME if settings.trains_adapter else "model")
         if world.is_main:
             write_results(self.folder, state, self.about, self.sampler.sampling, weights)
-        world.ranks.from_all(None)
+        world.ranks.all_gather_object(None)
         losses = [row["loss"] for row in self.folder.metrics()] if world.is_main else []
         return {
             "run": str(self.folder.path),
@@ -210,7 +210,7 @@ class _Job:
             stack.callback(trackers.close)
             if pictures and not state.step:
                 trackers.write({"step": 0}, pictures)
-        scores = world.ranks.from_first(validation_losses(self.folder.path) if world.is_main else None)
+        scores = world.ranks.broadcast_object(validation_losses(self.folder.path) if world.is_main else None)
 
         with (
             catching_signals(process.interrupt_at_second_ctrl_c) as (signals, _),
@@ -222,7 +222,7 @@ class _Job:
                 started, batch = time.perf_counter(), self.examples.of_step(state.step + 1)
                 row = stepper.train(batch)
                 process.collect_on_schedule(state.step)
-                stop = max(world.ranks.from_all(signals[0] if signals else 0))
+                stop = max(world.ranks.all_gather_object(signals[0] if signals else 0))
                 row |= {
                     "seconds": time.perf_counter() - started,
                     "parallel": state.strategy.name,

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from diffloom.core.errors import InputError, describe
-from diffloom.core.logs import log
+from diffloom.errors import InputError, describe
+from diffloom.io.logs import log
 from diffloom.training.settings import Settings
 
 # These treat each number alone, so dividing a tensor among ranks cannot change their result.

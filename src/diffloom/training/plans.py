@@ -5,13 +5,13 @@ from dataclasses import replace
 from typing import Any
 
 from diffloom.assembly.model import Model
-from diffloom.core.amounts import exact_amount, format_amount, parse_amount
-from diffloom.core.device import TORCH_DTYPES
-from diffloom.core.errors import InputError
-from diffloom.core.logs import log, quiet_libraries
-from diffloom.core.memory import limit_cache
-from diffloom.core.options import ModelChoice, Split
+from diffloom.device.capabilities import TORCH_DTYPES
+from diffloom.device.memory import limit_cache
+from diffloom.errors import InputError
+from diffloom.io.amounts import exact_amount, format_amount, parse_amount
+from diffloom.io.logs import log, quiet_libraries
 from diffloom.optimize.offload import Schedule
+from diffloom.options import ModelChoice, Split
 from diffloom.planning.hardware import Hardware
 from diffloom.split.stages import count_weights
 from diffloom.split.world import World
@@ -103,7 +103,7 @@ def follow_plan(model: Model, settings: Settings, world: World, *, has_priors: b
     """The settings with all that the first rank's planner chooses, and what it offloads."""
     hardware, chosen = Hardware.of_ranks(world, settings.dtype, _budget(settings)), None
     limit_cache(world.device, _budget(settings))
-    with world.ranks.refusing_together():
+    with world.ranks.sync_input_errors():
         if world.is_main and _is_ample(model, settings, hardware):
             chosen = next(_variants(settings, hardware)), Schedule()
         elif world.is_main:
@@ -111,7 +111,7 @@ def follow_plan(model: Model, settings: Settings, world: World, *, has_priors: b
             amounts = map(format_amount, (best.peak, hardware.memory))
             log.info("the planner chose %s, which needs about %s of a rank's %s", _options_of(best.settings), *amounts)
             chosen = best.settings, best.schedule
-    planned, schedule = world.ranks.from_first(chosen)
+    planned, schedule = world.ranks.broadcast_object(chosen)
     return replace(
         settings, **{name: getattr(planned, name) for name in ("gradient_checkpointing", "offload", "engine")}
     ), schedule

@@ -5,8 +5,8 @@ import importlib.util
 
 from diffloom.assembly.model import Model
 from diffloom.assembly.validation import check_clip_skip
-from diffloom.core.errors import InputError, missing_extra
-from diffloom.core.logs import log
+from diffloom.errors import InputError, missing_extra
+from diffloom.io.logs import log
 from diffloom.training.optimizers import check_optimizer
 from diffloom.training.settings import Settings
 

@@ -10,20 +10,20 @@ from PIL import Image
 from diffloom.assembly.model import Model
 from diffloom.assembly.networks import load_alone
 from diffloom.assembly.schedulers import check_steps, make_scheduler
-from diffloom.core.device import TORCH_DTYPES
-from diffloom.core.errors import InputError
-from diffloom.core.memory import as_own_phase
-from diffloom.core.options import Prompt
-from diffloom.core.wrapping import wrap
+from diffloom.device.capabilities import TORCH_DTYPES
+from diffloom.device.memory import as_own_phase
+from diffloom.errors import InputError
 from diffloom.generation.drawing import draw
 from diffloom.generation.inputs import InputPictures
 from diffloom.generation.request import Request
 from diffloom.generation.sampling import samplings_of
 from diffloom.optimize.offload import Schedule
 from diffloom.optimize.precision import cast_at_autoencoder, draw_noise_in_fp32
+from diffloom.options import Prompt
+from diffloom.runtime.wrapping import wrap
 from diffloom.split.world import World
-from diffloom.training.encodings import Encodings
-from diffloom.training.examples import Picture, Text
+from diffloom.training.inputs.encodings import Encodings
+from diffloom.training.inputs.examples import Picture, Text
 from diffloom.training.settings import Settings
 from diffloom.training.strategies.base import Strategy
 from diffloom.training.trainee import Trainee
@@ -72,7 +72,7 @@ class Sampler:
         images = []
         for start in range(0, len(self.prompts), ranks.size):
             index = min(start + ranks.index, len(self.prompts) - 1)
-            images += ranks.from_all(strategy.evaluate(functools.partial(draw_one, index)))
+            images += ranks.all_gather_object(strategy.evaluate(functools.partial(draw_one, index)))
         return list(zip(self.prompts, images, strict=False))
 
     def _pipeline(self, trainee: Trainee) -> Any:

@@ -8,9 +8,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from diffloom.core.amounts import parse_amount
-from diffloom.core.errors import InputError, require_choice
-from diffloom.core.options import DEFAULT_TIMEOUT, DTYPES, MAX_SIDE, MAX_TIMEOUT
+from diffloom.errors import InputError, require_choice
+from diffloom.io.amounts import parse_amount
+from diffloom.options import DEFAULT_TIMEOUT, DTYPES, MAX_SIDE, MAX_TIMEOUT
 
 VERSION = 1
 
@@ -242,6 +242,11 @@ class Settings:
     @property
     def trains_adapter(self) -> bool:
         return self.method in ("lora", "dora", "lokr")
+
+    @property
+    def keeps_packed(self) -> bool:
+        """Whether the weights of an fp8 or GGUF file stay in that form. DoRA and sharding need plain ones."""
+        return self.method in ("lora", "lokr") and self.parallel == "ddp" and not self.quantize
 
     def flat(self) -> dict[str, Any]:
         return {key: value for key, _, value in entries(self)}

@@ -11,17 +11,17 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from diffloom.assembly.model import Model
-from diffloom.core.device import TORCH_DTYPES
-from diffloom.core.interface import map_inputs
-from diffloom.core.options import parse_size
+from diffloom.device.capabilities import TORCH_DTYPES
 from diffloom.optimize.fused_lora import fuse_adapters
 from diffloom.optimize.offload import Schedule
+from diffloom.options import parse_size
 from diffloom.planning.allowances import allowances_of
 from diffloom.planning.hardware import Hardware
 from diffloom.planning.profile import ModelProfile
 from diffloom.planning.residency import Footprint, layers_in
 from diffloom.planning.speeds import COMPILING_SECONDS, Speeds
 from diffloom.planning.tracing import Trace, trace
+from diffloom.runtime.interface import map_inputs
 from diffloom.training.optimizers import state_per_weight
 from diffloom.training.settings import Settings
 from diffloom.training.trainee import add_adapters
@@ -89,11 +89,14 @@ class Sizer:
             call[family.interface.text].requires_grad_()
         return trace(network, lambda: network(**call), with_gradients=True, in_autocast=self._is_cuda_autocast)
 
+    def _stays_packed(self, settings: Settings) -> bool:
+        return settings.keeps_packed and self._model.is_packed(self._model.family.denoiser)
+
     def _footprint(self, name: str, settings: Settings | None = None) -> Footprint:
-        """Training reads a quantized file's weights into plain ones."""
         method: Any = "stored" if settings and settings.quantize else None
         by_block = settings is not None or self._hardware.kind != "cpu"
-        return self._profile.footprint(name, 1, self._hardware, method, by_block, (), is_unpacked=settings is not None)
+        is_unpacked = settings is not None and not self._stays_packed(settings)
+        return self._profile.footprint(name, 1, self._hardware, method, by_block, (), is_unpacked=is_unpacked)
 
     def estimate(self, settings: Settings) -> RunEstimate:
         """For settings that leave nothing open. With `offload` and a budget, as many blocks stay as fit."""
@@ -105,6 +108,8 @@ class Sizer:
         forward = speeds.by_block(self._step, self._step.work, 1, own.blocks, rows)
         held = hardware.idle_bytes + self._weights_and_state(settings, own) + own.unpacking
         held += self._slack.beside(own.total)
+        if self._stays_packed(settings):  # A product with gradients unpacks its whole layer.
+            held += max(each.numel() for each in self._profile.denoiser.parameters()) * self._dtype.itemsize
         needs = {"steps": self._activations(settings, rows)} | (
             {"samples": self._sampling(settings)} if settings.sample.prompts else {}
         )

@@ -3,10 +3,10 @@
 from pathlib import Path
 from typing import Any
 
-from diffloom.core.errors import InputError
-from diffloom.core.hub import local_model, local_path
-from diffloom.core.options import MAX_RANKS, ModelChoice
+from diffloom.errors import InputError
+from diffloom.io.hub import local_model, local_path
 from diffloom.launch.supervisor import run_on_ranks
+from diffloom.options import MAX_RANKS, ModelChoice
 from diffloom.training.settings import Settings
 
 

@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from diffloom.core.errors import DiffloomError
-from diffloom.core.saved_adapters import ADAPTER_NAME
+from diffloom.errors import DiffloomError
+from diffloom.io.saved_adapters import ADAPTER_NAME
 from diffloom.split.world import World
-from diffloom.training.checkpoints import Checkpoint, Checkpoints
 from diffloom.training.optimizers import LossScale, is_schedule_free
+from diffloom.training.run.checkpoints import Checkpoint, Checkpoints
 from diffloom.training.settings import Settings
 from diffloom.training.strategies import make_strategy
 from diffloom.training.trainee import Trainee
@@ -37,13 +37,13 @@ class _Section:
         # An adapter's many small tensors go in one message. A model's go one at a time, to bound memory.
         is_small = files and sum(path.stat().st_size for path in files.paths) <= _ONE_MESSAGE_BYTES
         first = files and {key: files.read(key) if is_small else None for key in files.shapes}
-        self._received: dict[str, Tensor | None] = world.ranks.from_first(first)
+        self._received: dict[str, Tensor | None] = world.ranks.broadcast_object(first)
         self.keys = list(self._received)
 
     def read(self, key: str) -> Tensor:
         if (tensor := self._received.pop(key)) is not None:
             return tensor
-        return self._world.ranks.from_first(self._files.read(key) if self._files else None)
+        return self._world.ranks.broadcast_object(self._files.read(key) if self._files else None)
 
 
 class TrainingState:
@@ -51,7 +51,7 @@ class TrainingState:
         """Start afresh, or from the checkpoint that the main rank has."""
         self._trainee, self._settings, self._world = trainee, settings, world
         self.checkpoint = checkpoint
-        stored = world.ranks.from_first(checkpoint and checkpoint.state)
+        stored = world.ranks.broadcast_object(checkpoint and checkpoint.state)
         self.step: int = stored["step"] if stored else 0
         self.strategy = make_strategy(
             trainee, settings, world, _Section(checkpoint, "weights", world).read if stored else None
@@ -156,7 +156,7 @@ class TrainingState:
         else:
             for tensors in sections.values():
                 deque(tensors, maxlen=0)  # Take part in the gathering.
-        self._world.ranks.from_all(None)
+        self._world.ranks.all_gather_object(None)
 
     def result_in(self, checkpoint: Checkpoint) -> WeightFiles:
         return checkpoint.tensors("ema" if self.average or is_schedule_free(self._settings) else "weights")

@@ -5,15 +5,14 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from diffloom.core.errors import DiffloomError, some_of
-from diffloom.core.streams import start_download, upload
+from diffloom.device.streams import start_download
+from diffloom.errors import DiffloomError, some_of
 from diffloom.split.world import World
-from diffloom.training.encodings import Encodings
-from diffloom.training.examples import Example, micro_batches
-from diffloom.training.objective import Objective
+from diffloom.training.inputs.encodings import Encodings
+from diffloom.training.inputs.examples import Example, micro_batches
+from diffloom.training.objectives import Objective
 from diffloom.training.optimizers import learning_rates, update_average
 from diffloom.training.settings import Settings
 from diffloom.training.state import TrainingState
@@ -36,36 +35,8 @@ class Stepper:
         self._encodings, self._settings, self._world = encodings, settings, world
 
     def _loss(self, examples: Sequence[Example], losses: Losses) -> Tensor:
-        """These examples' share of the step's loss. Each one's is also added to `losses`."""
-
-        device = self._world.device
-
-        def as_tensor(values: Any) -> Tensor:
-            return upload(torch.tensor(values, dtype=torch.float32), device)
-
-        problems = [
-            self._objective.pose(*self._encodings.posterior(each.sample, each.crop), each.seed) for each in examples
-        ]
-        noisy = upload(torch.stack([problem.noisy for problem in problems]), device)
-        target = upload(torch.stack([problem.target for problem in problems]), device)
-        captions = [example.caption for example in examples]
-        condition = self._encodings.text([example.text for example in examples]) | self._trainee.encode(captions)
-        if references := [picture for example in examples if (picture := example.text[1])]:
-            # The pipelines take a reference's mean, too.
-            means = [self._encodings.posterior(*picture)[0] for picture in references]
-            condition["reference"] = upload(torch.stack(means), device)
-        condition["frame"] = as_tensor([example.crop.frame for example in examples])
-        time = as_tensor([problem.time for problem in problems])
-        prediction = self._trainee.model.family.predict(self._trainee.denoiser, noisy, time, condition)
-        weights = as_tensor(
-            [example.weight * problem.weight for example, problem in zip(examples, problems, strict=True)]
-        )
-        errors = (prediction.float() - target).square()
-        if any(example.sample.mask for example in examples):
-            masks = (self._encodings.mask(example.sample, example.crop) for example in examples)
-            whole = torch.ones(errors.shape[2:])
-            errors = errors * upload(torch.stack([whole if each is None else each for each in masks])[:, None], device)
-        weighted = errors.flatten(1).mean(1) * weights
+        """Return these examples' share of the step's loss, and add each one's to `losses`."""
+        weighted = self._objective.losses(examples, self._trainee, self._encodings)
         losses.append((examples, weighted.detach()))
         return weighted.sum()
 
@@ -79,7 +50,7 @@ class Stepper:
             for examples, values in losses
             for each, loss in zip(examples, values.tolist(), strict=True)
         ]
-        everyones = [entry for entries in self._world.ranks.from_all(own) for entry in entries]
+        everyones = [entry for entries in self._world.ranks.all_gather_object(own) for entry in entries]
         if bad := sorted({path for path, loss in everyones if not math.isfinite(loss)}):
             raise self._diverged(f"the loss at step {step} is not finite for {some_of(bad, 10)}")
         return math.fsum(loss for _, loss in everyones)

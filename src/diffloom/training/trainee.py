@@ -11,23 +11,24 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from diffloom.assembly.model import Model
-from diffloom.core.device import TORCH_DTYPES
-from diffloom.core.storage import key_of
-from diffloom.core.wrapping import wrap
+from diffloom.device.capabilities import TORCH_DTYPES
 from diffloom.families.base import Condition
+from diffloom.io.storage import key_of
 from diffloom.kernels.backends import choose_attention
 from diffloom.optimize.fused_lora import fuse_adapters
 from diffloom.optimize.layers import tune_layers
 from diffloom.optimize.offload import Schedule, Slot, Streamer
+from diffloom.optimize.packed_layers import keep_packed, packed_layers
 from diffloom.optimize.precision import Cast
 from diffloom.optimize.storing import store
 from diffloom.optimize.whole_blocks import WholeBlocks
+from diffloom.runtime.wrapping import wrap
 from diffloom.split.group import Group
-from diffloom.training.helper import Helper
-from diffloom.training.lokr import KroneckerAdapters
-from diffloom.training.lora import LowRankAdapters, stored_name
+from diffloom.training.adapters.helper import Helper
+from diffloom.training.adapters.lokr import KroneckerAdapters
+from diffloom.training.adapters.lora import LowRankAdapters, stored_name
+from diffloom.training.inputs.windows import in_windows, same_length
 from diffloom.training.settings import Settings
-from diffloom.training.windows import in_windows, same_length
 from diffloom.weights.adapters import is_adapters
 from diffloom.weights.networks import NetworkReader, assign, empty_network
 
@@ -47,7 +48,7 @@ class Trainee(nn.Module):
     ) -> None:
         super().__init__()
         self._must_compile = must_compile
-        self.model, self._settings, self._device = model, settings, device
+        self.model, self._settings, self.device = model, settings, device
         self._dtype = TORCH_DTYPES[settings.dtype]
         family, source = model.family, model.source
         self.encoders = [each for each in family.text_encoders if each.lora_targets and settings.lora.text_encoder]
@@ -61,6 +62,8 @@ class Trainee(nn.Module):
         self._quantized = set(
             family.quantized_layers(family.denoiser, self.denoiser).values() if settings.quantize else ()
         )
+        packed = packed_layers(self.denoiser, self._readers[family.denoiser]) if settings.keeps_packed else {}
+        self._packed = {layer: path for path, layer in packed.items()}
         self._blocks = family.streamed_blocks(family.denoiser, self.denoiser)
         self._offloaded = {
             self.denoiser.get_submodule(path): path for path in schedule.offloaded.get(family.denoiser, ())
@@ -76,18 +79,18 @@ class Trainee(nn.Module):
 
     def _prepare_networks(self) -> None:
         self.eval()
-        self.model.family.tune(self.denoiser, Group(), choose_attention(None, self._device, self._dtype, trains=True))
+        self.model.family.tune(self.denoiser, Group(), choose_attention(None, self.device, self._dtype, trains=True))
         for encoder in self.encoders:
             if self._settings.clip_skip and encoder.skip_layers:
                 encoder.skip_layers(self.get_submodule(encoder.name), self._settings.clip_skip)
-        if self._dtype != torch.float32 or self._device.type == "cuda":
+        if self._dtype != torch.float32 or self.device.type == "cuda":
             interface = self.model.family.interface
             interface.wrap(self.denoiser, [Cast(interface, self.denoiser, self._dtype)])
         for network in self.children() if self._dtype != torch.float32 else ():
             wrap(network, "forward", self._in_autocast)
 
     def _in_autocast(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        with torch.autocast(self._device.type, self._dtype):
+        with torch.autocast(self.device.type, self._dtype):
             return forward(*args, **kwargs)
 
     @property
@@ -142,29 +145,33 @@ class Trainee(nn.Module):
         for prefix, block in (*innermost, ("", self)):
             for name, empty in list(block.named_parameters(prefix)):
                 if empty.is_meta:
-                    assign(self, name, self._value(name, empty, restored).to(self._device))
+                    assign(self, name, self._value(name, empty, restored).to(self.device))
             for name, buffer in list(block.named_buffers(prefix)):
-                assign(self, name, buffer.to(self._device))
+                assign(self, name, buffer.to(self.device))
             yield block
         # Sharded strategies flatten their tensors, which channels-last ones do not allow.
-        tune_layers(self, self._device, self.model.family.tuned_layers, channels_last=self._settings.parallel == "ddp")
+        tune_layers(self, self.device, self.model.family.tuned_layers, channels_last=self._settings.parallel == "ddp")
         if self._settings.parallel == "ddp":
-            fuse_adapters(self, self._device)
+            fuse_adapters(self, self.device)
         self._wrap_blocks()
 
     def _value(self, name: str, empty: Tensor, restored: Callable[[str], Tensor] | None) -> Tensor:
-        """It is empty for a weight that is quantized or offloaded."""
+        """It is empty for a weight that is packed, quantized or offloaded."""
         if restored and empty.requires_grad:
             return restored(stored_name(name))
         path, _, leaf = name.rpartition(".")
         layer = self.get_submodule(path)
+        if leaf == "weight" and layer in self._packed:
+            own, reader = self._packed[layer], self._readers[self.model.family.denoiser]
+            self._slots |= keep_packed({own: layer}, reader, self.device, [own] * (layer in self._offloaded))
+            return torch.empty((0,) * empty.ndim, dtype=self._dtype)
         if leaf != "weight" or not (layer in self._quantized or layer in self._offloaded):
             return self._first_value(name, empty)
         read, method = (
             functools.partial(self._read, stored_name(name), self._dtype),
             "stored" if layer in self._quantized else None,
         )
-        if slot := store(layer, read, self._device, method, is_offloaded=layer in self._offloaded):  # type: ignore[arg-type]
+        if slot := store(layer, read, self.device, method, is_offloaded=layer in self._offloaded):  # type: ignore[arg-type]
             self._slots[self._offloaded[layer]] = slot
         return torch.empty((0,) * empty.ndim, dtype=self._dtype)
 
@@ -176,7 +183,7 @@ class Trainee(nn.Module):
             blocks = family.transformer_blocks(self.denoiser)
             WholeBlocks(blocks, {}, is_required=self._must_compile, dynamic=True)
         if self._slots:
-            Streamer(self.denoiser, self._slots, self._blocks, (), self._device).install()
+            Streamer(self.denoiser, self._slots, self._blocks, (), self.device).install()
         for block in self._blocks if settings.gradient_checkpointing else ():
             wrap(self.denoiser.get_submodule(block), "forward", _recomputed)
 

@@ -6,8 +6,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from diffloom.core.errors import InputError
-from diffloom.core.storage import atomically
+from diffloom.errors import InputError
+from diffloom.io.storage import atomically
 from diffloom.weights.adapters import AdaptedNetwork, Adapter, AdapterTarget, Piece
 from diffloom.weights.files import save_tensors
 from diffloom.weights.folding import FullRank, LowRank, kronecker

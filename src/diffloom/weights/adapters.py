@@ -13,12 +13,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from diffloom.core import hub
-from diffloom.core.adapter_choice import AdapterChoice, Portion
-from diffloom.core.errors import InputError, some_of
-from diffloom.core.logs import log
-from diffloom.core.saved_adapters import ADAPTER_NAME, is_run, saved_adapters
-from diffloom.core.storage import read_json
+from diffloom.errors import InputError, some_of
+from diffloom.io import hub
+from diffloom.io.adapter_choice import AdapterChoice, Portion
+from diffloom.io.logs import log
+from diffloom.io.saved_adapters import ADAPTER_NAME, is_run, saved_adapters
+from diffloom.io.storage import read_json
 from diffloom.weights.adapter_kinds import KEY, rank_of, updates_of
 from diffloom.weights.files import Header, read_header, read_tensors
 from diffloom.weights.folding import LowRank, Update

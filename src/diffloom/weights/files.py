@@ -16,10 +16,10 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from diffloom.core.errors import InputError
-from diffloom.core.memory import HOST, total_memory
-from diffloom.core.slicing import Slice
-from diffloom.core.storage import read_json, write_json
+from diffloom.device.memory import HOST, total_memory
+from diffloom.errors import InputError
+from diffloom.io.slicing import Slice
+from diffloom.io.storage import read_json, write_json
 from diffloom.weights.packed import HALVES
 
 WEIGHT_STEMS = {"diffusers": "diffusion_pytorch_model", "transformers": "model"}

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from diffloom.core.logs import log
-from diffloom.core.slicing import Slice
+from diffloom.io.logs import log
+from diffloom.io.slicing import Slice
 
 _SAMPLED_ROWS = 64
 

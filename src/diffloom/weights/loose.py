@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from diffloom.core.errors import InputError, some_of
-from diffloom.core.slicing import Slice
+from diffloom.errors import InputError, some_of
+from diffloom.io.slicing import Slice
 from diffloom.weights.files import Header, WeightFiles, open_tensors, read_header, read_tensor
 from diffloom.weights.packed import FP8, HALVES, Packed
 

@@ -12,12 +12,12 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from diffloom.core.errors import InputError, some_of
-from diffloom.core.logs import log
-from diffloom.core.memory import HOST, release_memory
-from diffloom.core.slicing import Slice
-from diffloom.core.storage import read_json
-from diffloom.core.streams import upload
+from diffloom.device.memory import HOST, release_memory
+from diffloom.device.streams import upload
+from diffloom.errors import InputError, some_of
+from diffloom.io.logs import log
+from diffloom.io.slicing import Slice
+from diffloom.io.storage import read_json
 from diffloom.weights.files import WeightFiles
 from diffloom.weights.folding import Rounding, Update, fold
 from diffloom.weights.loose import LooseWeights

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from diffloom.core.slicing import Slice
+from diffloom.io.slicing import Slice
 
 FP8 = "F8_E4M3", "F8_E5M2"
 HALVES = {"F16": torch.float16, "BF16": torch.bfloat16}

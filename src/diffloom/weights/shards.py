@@ -5,10 +5,10 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from diffloom.core.errors import InputError
-from diffloom.core.options import LoadOptions, Split
-from diffloom.core.slicing import Slice
-from diffloom.core.storage import checksums_in, read_manifest, remembered_sha256, write_manifest
+from diffloom.errors import InputError
+from diffloom.io.slicing import Slice
+from diffloom.io.storage import checksums_in, read_manifest, remembered_sha256, write_manifest
+from diffloom.options import LoadOptions, Split
 from diffloom.weights.files import WeightFiles, read_header
 
 MANIFEST_NAME = "diffloom_shards.json"

@@ -13,11 +13,11 @@ from typing import Any
 
 import torch
 
-from diffloom.core import hub
-from diffloom.core.cache import cached
-from diffloom.core.errors import InputError, describe, some_of
-from diffloom.core.logs import log
-from diffloom.core.storage import cache_folder, key_of, read_json, remembered_sha256, write_json
+from diffloom.errors import InputError, describe, some_of
+from diffloom.io import hub
+from diffloom.io.cache import cached
+from diffloom.io.logs import log
+from diffloom.io.storage import cache_folder, key_of, read_json, remembered_sha256, write_json
 from diffloom.weights.files import read_tensors, stored_variants, write_weights
 from diffloom.weights.loose import LooseFile
 

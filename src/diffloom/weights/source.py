@@ -7,10 +7,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from diffloom.core import hub
-from diffloom.core.errors import InputError, require_choice
-from diffloom.core.options import ModelChoice
-from diffloom.core.storage import read_json
+from diffloom.errors import InputError, require_choice
+from diffloom.io import hub
+from diffloom.io.storage import read_json
+from diffloom.options import ModelChoice
 from diffloom.weights.files import WeightFiles, stored_variants
 from diffloom.weights.loose import LooseFile
 from diffloom.weights.shards import Shards

@@ -10,10 +10,7 @@ import torch
 import transformers
 from torch import Tensor
 
-from diffloom.core.errors import InputError
-from diffloom.core.interface import LatentSpace
-from diffloom.core.logs import log
-from diffloom.core.wrapping import wrap
+from diffloom.errors import InputError
 from diffloom.families import seeded
 from diffloom.families.base import Condition, Family, Sampling, TextEncoder, config_like, count_blocks
 from diffloom.families.encoders import (
@@ -40,8 +37,11 @@ from diffloom.families.joint import (
     with_reference,
 )
 from diffloom.families.joint_attention import JointAttention
+from diffloom.io.logs import log
 from diffloom.kernels.attention import Kernel
 from diffloom.optimize.activations import InPlaceGELU
+from diffloom.runtime.interface import LatentSpace
+from diffloom.runtime.wrapping import wrap
 from diffloom.split.group import Group
 from diffloom.split.sequence import DividedTokens
 from diffloom.split.tensor import TensorSharder, divide_feed_forward, scaled, shifted

@@ -12,11 +12,8 @@ import torch.nn.functional as F
 import transformers
 from torch import Tensor
 
-from diffloom.core import calls
-from diffloom.core.device import has_complex_numbers
-from diffloom.core.errors import InputError
-from diffloom.core.interface import Forward, Inputs, Wrapper
-from diffloom.core.wrapping import wrap
+from diffloom.device.capabilities import has_complex_numbers
+from diffloom.errors import InputError
 from diffloom.families import seeded
 from diffloom.families.base import Condition, Sampling, config_like, count_blocks
 from diffloom.families.joint import (
@@ -34,6 +31,9 @@ from diffloom.families.qwen_image.autoencoder import WithQwenAutoencoder, tiny_a
 from diffloom.families.qwen_image.text import ENCODER, FIRST_EDIT, LATER_EDITS, processor_of
 from diffloom.kernels.attention import Kernel
 from diffloom.optimize.constants import keep_constants
+from diffloom.runtime import calls
+from diffloom.runtime.interface import Forward, Inputs, Wrapper
+from diffloom.runtime.wrapping import wrap
 from diffloom.split.group import Group
 from diffloom.split.sequence import DividedTokens
 from diffloom.split.tensor import TensorSharder, divide_feed_forward
@@ -97,7 +97,7 @@ class QwenImage(WithQwenAutoencoder):
     text_tokens = 128
     lora_targets = ATTENTION_LAYERS
     call_names: ClassVar = {"steps": "num_inference_steps", "guidance": "true_cfg_scale"}
-    varying_block_arguments: ClassVar = {"encoder_hidden_states": 1, _MASK: 1, "image_rotary_emb": 0}
+    dynamic_dims: ClassVar = {"encoder_hidden_states": 1, _MASK: 1, "image_rotary_emb": 0}
     why_no_onnx = "its text has any length, and its denoiser rotates with complex numbers"
 
     def owns(self, pipeline: object) -> bool:
@@ -177,7 +177,7 @@ class QwenImage(WithQwenAutoencoder):
         if sequence.size > 1:
             kernel = divided = DividedTokens(sequence, kernel)
             divided.divide_inputs(denoiser, dict.fromkeys(self.interface.control, 1))
-            dims = {"hidden_states": 1, "modulate_index": 1, **self.varying_block_arguments}
+            dims = {"hidden_states": 1, "modulate_index": 1, **self.dynamic_dims}
             divided.divide_at(denoiser.transformer_blocks, dims, _STREAMS)
             divided.gather_after(denoiser.proj_out)
         self.tune_controlnet(denoiser, kernel)
@@ -188,7 +188,7 @@ class QwenImage(WithQwenAutoencoder):
         for block in controlnet.transformer_blocks:
             block.attn.set_processor(_Attention(kernel))
 
-    def shortcuts(self, denoiser: Any) -> list[Wrapper]:
+    def denoiser_optimizations(self, denoiser: Any) -> list[Wrapper]:
         return [_skip_padding]
 
     def modules_without_rows(self, denoiser: Any) -> list[Any]:

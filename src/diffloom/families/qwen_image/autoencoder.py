@@ -9,12 +9,12 @@ import torch.nn.functional as F
 from diffusers.models.autoencoders.autoencoder_kl_qwenimage import QwenImageCausalConv3d
 from torch import Tensor
 
-from diffloom.core.device import prefers_channels_last
-from diffloom.core.errors import DiffloomError
-from diffloom.core.interface import LatentSpace
-from diffloom.core.wrapping import wrap
+from diffloom.device.capabilities import prefers_channels_last
+from diffloom.errors import DiffloomError
 from diffloom.families.encoders import posterior
 from diffloom.families.joint import PATCH, JointFamily
+from diffloom.runtime.interface import LatentSpace
+from diffloom.runtime.wrapping import wrap
 from diffloom.weights.loose import Place
 from diffloom.weights.source import Source
 

@@ -10,8 +10,6 @@ import transformers
 from diffusers.models.modeling_outputs import Transformer2DModelOutput
 from torch import Tensor
 
-from diffloom.core.interface import DenoiserInterface, LatentSpace, Wrapper
-from diffloom.core.wrapping import wrap
 from diffloom.families import seeded
 from diffloom.families.attention import SoftmaxAttention, divide_attention
 from diffloom.families.base import Condition, Family, TextEncoder
@@ -21,6 +19,8 @@ from diffloom.families.sana.instruction import keep_instruction, usual_instructi
 from diffloom.families.sana.layers import TUNED, Bands, LinearAttention
 from diffloom.families.sana.padding import skip_padding_in_denoiser, skip_padding_in_encoder
 from diffloom.kernels.attention import Kernel
+from diffloom.runtime.interface import DenoiserInterface, LatentSpace, Wrapper
+from diffloom.runtime.wrapping import wrap
 from diffloom.split.group import Group
 from diffloom.split.stages import Layer
 from diffloom.split.tensor import TensorSharder, divide_feed_forward

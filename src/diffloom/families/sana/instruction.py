@@ -11,7 +11,7 @@ import torch
 import transformers
 from torch import Tensor
 
-from diffloom.core.wrapping import wrap
+from diffloom.runtime.wrapping import wrap
 
 # The last tokens can merge with the prompt's first.
 _UNSETTLED_TOKENS = 2

@@ -11,12 +11,12 @@ from diffusers.models.normalization import RMSNorm
 from diffusers.models.transformers.sana_transformer import GLUMBConv
 from torch import Tensor, nn
 
-from diffloom.core.wrapping import wrap
 from diffloom.families.attention import project, project_out
 from diffloom.kernels.cpu import depthwise, library, linear_attention, norms
 from diffloom.kernels.cpu import products as cpp
 from diffloom.optimize.activations import gated
 from diffloom.optimize.blocks import may_bypass, may_fold
+from diffloom.runtime.wrapping import wrap
 from diffloom.split.group import Group
 from diffloom.split.sequence import add_border_rows, drop_border_rows, require_enough
 

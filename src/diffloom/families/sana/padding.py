@@ -6,9 +6,9 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from diffloom.core import calls
-from diffloom.core.interface import Forward, Inputs, map_inputs
-from diffloom.core.wrapping import wrap
+from diffloom.runtime import calls
+from diffloom.runtime.interface import Forward, Inputs, map_inputs
+from diffloom.runtime.wrapping import wrap
 
 
 def _used_length(mask: Tensor | None) -> int | None:
@@ -21,7 +21,7 @@ def _used_length(mask: Tensor | None) -> int | None:
 
 def skip_padding_in_denoiser(forward: Forward, inputs: Inputs) -> Tensor:
     mask, call = inputs.get("encoder_attention_mask"), calls.current() or calls.Call()
-    length = call.kept(skip_padding_in_denoiser, mask, lambda: _used_length(mask))
+    length = call.get_or_compute(skip_padding_in_denoiser, mask, lambda: _used_length(mask))
     names = ("encoder_hidden_states", "encoder_attention_mask") if length else ()
     return forward(map_inputs(lambda text: text[:, :length], inputs, names))
 

@@ -15,8 +15,8 @@ from diffusers import SanaPipeline
 from diffusers.image_processor import VaeImageProcessor
 from diffusers.utils.torch_utils import randn_tensor
 
-from diffloom.core.errors import InputError
-from diffloom.core.wrapping import wrapped
+from diffloom.errors import InputError
+from diffloom.runtime.wrapping import wrapped
 
 
 def _taking(**defaults: Any) -> Callable[..., Any]:

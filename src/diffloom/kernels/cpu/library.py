@@ -17,10 +17,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from diffloom.core.device import instruction_sets, prefers_onednn, prefers_torchs_kernels
-from diffloom.core.errors import InputError
-from diffloom.core.logs import log
-from diffloom.core.storage import atomically, cache_folder, key_of, sha256_of
+from diffloom.device.capabilities import instruction_sets, prefers_onednn, prefers_torchs_kernels
+from diffloom.errors import InputError
+from diffloom.io.logs import log
+from diffloom.io.storage import atomically, cache_folder, key_of, sha256_of
 from diffloom.kernels.cpu.arguments import Arguments, layout_checks
 
 SWITCH = "DIFFLOOM_NATIVE"

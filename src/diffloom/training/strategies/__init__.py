@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from diffloom.core.errors import DiffloomError
+from diffloom.errors import DiffloomError
 from diffloom.split.world import World
 from diffloom.training.settings import Settings
 from diffloom.training.strategies.base import Strategy

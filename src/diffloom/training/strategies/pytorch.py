@@ -12,7 +12,7 @@ from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
-from diffloom.core.memory import release_memory
+from diffloom.device.memory import release_memory
 from diffloom.split.world import World, process_group
 from diffloom.training.optimizers import make_optimizer
 from diffloom.training.settings import Settings

@@ -1,0 +1,101 @@
+"""Work beside an accelerator's own queue: copies that overlap it, and graphs that replay it."""
+
+import functools
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from diffloom.device.memory import release_memory
+
+_SMALLEST_PIECE = 1 << 20
+
+
+def upload(tensor: Tensor, device: torch.device) -> Tensor:
+    """Copy a tensor to a device without waiting for the device's queue. Only CUDA is known to do that safely."""
+    return tensor.to(device, non_blocking=device.type == "cuda")
+
+
+def start_download(tensor: Tensor) -> Tensor:
+    """Return a copy on the host, which may be read once the host has next waited for the device."""
+    return tensor.to("cpu", non_blocking=tensor.is_cuda)
+
+
+def _pinned(size: int) -> Tensor:
+    return torch.empty(size, dtype=torch.uint8, pin_memory=True)
+
+
+@functools.cache
+def _keep_pinned_scraps() -> None:
+    """torch pins a few bytes to read any number from a device. Its cache keeps these, should weights take the rest."""
+    _ = [_pinned(1 << power) for power in range(10) for _ in range(4)]
+
+
+def host_buffers(size: int, *, may_pin: bool = True) -> tuple[list[Tensor], bool]:
+    """Return `size` bytes on the host, in pieces, and whether they are pinned. Windows and WSL2 limit that.
+
+    torch rounds each pinned allocation up to a power of two, so the pieces are those.
+    """
+    sizes, rest = [], size
+    while rest:
+        sizes.append(1 << rest.bit_length() - 1 if rest > _SMALLEST_PIECE else rest)
+        rest -= sizes[-1]
+    if may_pin:
+        with suppress(RuntimeError):
+            _keep_pinned_scraps()
+            return list(map(_pinned, sizes)), True
+    return [torch.empty(size, dtype=torch.uint8)], False
+
+
+@functools.cache
+def _side_stream(device: torch.device, purpose: str) -> Any:
+    return torch.get_device_module(device).Stream(device)
+
+
+class Transfer:
+    """A copy of pieces on the host into one buffer on the device. Call `wait` before using or dropping it.
+
+    Pinned pieces start at once. Any others hold up the host, and so start in `wait`, when the device has work queued.
+    """
+
+    def __init__(self, pieces: Sequence[Tensor], device: torch.device, *, is_pinned: bool) -> None:
+        self._pieces, self._module = pieces, torch.get_device_module(device)
+        # The buffer belongs to the computing stream, whose queued kernels may still be using that memory.
+        self._buffer = torch.empty(sum(map(len, pieces)), dtype=torch.uint8, device=device)
+        self._is_free = self._module.current_stream(device).record_event()
+        self._done = self._copy() if is_pinned else None
+
+    def _copy(self) -> Any:
+        stream = _side_stream(self._buffer.device, "copying")
+        stream.wait_event(self._is_free)
+        with self._module.stream(stream):
+            for target, piece in zip(self._buffer.split([*map(len, self._pieces)]), self._pieces, strict=True):
+                target.copy_(piece, non_blocking=True)
+        return stream.record_event()
+
+    def wait(self) -> Tensor:
+        """The device waits, and the host does not."""
+        self._module.current_stream(self._buffer.device).wait_event(self._done or self._copy())
+        return self._buffer
+
+
+def has_graphs(device: torch.device) -> bool:
+    return device.type == "cuda" and not torch.version.hip
+
+
+def record_graph(work: Callable[[], Tensor], device: torch.device, sibling: Any = None) -> tuple[Any, Tensor]:
+    """Return a graph whose `replay` runs the kernels of `work` on the same memory, and the tensor that they fill.
+
+    It shares that memory with a `sibling` graph, so each one's result must be read before the other runs.
+    """
+    graph = torch.cuda.CUDAGraph()
+    release_memory(device)  # A graph cannot use what the allocator has cached.
+    with torch.cuda.stream(_side_stream(device, "recording")):
+        graph.capture_begin(sibling and sibling.pool(), capture_error_mode="thread_local")
+        try:
+            output = work()
+        finally:
+            graph.capture_end()
+    return graph, output

@@ -1,0 +1,71 @@
+"""Naming an adapter and its scale, as `--lora` and `lora=` do."""
+
+import math
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from diffloom.errors import InputError
+from diffloom.io.saved_adapters import adapter_at
+
+_HUB_ADAPTER = r"\w[\w.-]*/(?:[\w.-]+/.+\.safetensors|[\w.-]+(?<!\.safetensors))"
+
+
+@dataclass(frozen=True)
+class Portion:
+    """The part of an adapter that is used, as A1111's `<lora:name:te=0.5:unet=1:dyn=8>` can ask. None means all."""
+
+    networks: Literal["text", "denoiser"] | None = None
+    rank: int | None = None
+
+
+@dataclass(frozen=True)
+class AdapterChoice:
+    path: str
+    scale: float = 1.0
+    portion: Portion = Portion()
+    in_prompt: bool = False
+    """Whether a `<lora:name>` mark chose it."""
+
+    @property
+    def recorded(self) -> dict[str, Any]:
+        """As a picture's record has it."""
+        optional = {**vars(self.portion), "in_prompt": self.in_prompt}
+        return {"path": self.path, "scale": self.scale} | {key: each for key, each in optional.items() if each}
+
+    @classmethod
+    def parse(cls, value: Any) -> "AdapterChoice":
+        """From FILE, FILE:SCALE or a pair. FILE may be RUN@STEP. A colon that no number follows is the path's."""
+        if is_pair(value):
+            path, scale = os.fspath(value[0]), float(value[1])
+        elif isinstance(value, str | os.PathLike):
+            path, scale = split_scale(os.fspath(value))
+        else:
+            raise InputError(f"the adapter {value!r} should be a path or a (path, scale) pair")
+        if not math.isfinite(scale):
+            raise InputError(f"the scale of the adapter {path} is {scale}; give a finite number")
+        path = os.path.expanduser(path)  # noqa: PTH111 - Path.expanduser raises on an unknown ~name
+        run, _, step = path.rpartition("@")
+        if run and not Path(path).exists() and Path(run).is_dir():
+            return cls(str(adapter_at(Path(run), step)), scale)
+        if not Path(path).exists():
+            if not re.fullmatch(_HUB_ADAPTER, path) or Path(path.partition("/")[0]).exists():
+                raise InputError(f"the adapter {path} does not exist; give FILE, FILE:SCALE or a Hub id")
+            return cls(path, scale)
+        return cls(str(Path(path)), scale)
+
+
+def is_pair(value: Any) -> bool:
+    return isinstance(value, tuple | list) and len(value) == 2 and isinstance(value[1], int | float)
+
+
+def split_scale(text: str) -> tuple[str, float]:
+    path, colon, scale = text.rpartition(":")
+    if colon and not Path(text).exists():
+        try:
+            return path, float(scale)
+        except ValueError:
+            pass
+    return text, 1.0

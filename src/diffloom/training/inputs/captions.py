@@ -1,0 +1,64 @@
+"""The texts that one image is trained with: its caption's lines, the trigger word, and orders of its tags."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from diffloom.assembly.model import Model
+from diffloom.assembly.vocabulary import warn_of_unknown_words
+from diffloom.data.dataset import Sample
+from diffloom.errors import some_of
+from diffloom.io.logs import log
+from diffloom.io.storage import key_of
+from diffloom.training.settings import Data, Settings
+
+
+def _tags_of(caption: str) -> list[str]:
+    return [tag for part in caption.split(",") if (tag := part.strip())]
+
+
+def lines_of(sample: Sample, data: Data, trigger: str | None) -> list[str]:
+    """The captions to draw from, before any shuffling."""
+    lines = sample.lines if data.captions == "lines" and sample.lines else (sample.caption,)
+    return [_with_trigger(line, trigger) if trigger else line for line in lines]
+
+
+def _with_trigger(caption: str, trigger: str) -> str:
+    caption = caption.replace("[trigger]", trigger)  # As ai-toolkit's datasets have it.
+    if re.search(rf"(?<!\w){re.escape(trigger)}(?!\w)", caption, re.IGNORECASE):
+        return caption
+    return f"{trigger}, {caption}" if caption else trigger
+
+
+def shuffled(caption: str, order: int, settings: Settings, trigger: str | None) -> str:
+    """One of a few orders, because each is encoded ahead of training. Stored runs depend on these numbers."""
+    tags = _tags_of(caption)
+    kept = settings.data.keep_tags + (tags[:1] == [trigger])
+    if not settings.data.shuffle_tags or len(tags) - kept < 2:
+        return caption
+    random = np.random.RandomState(int(key_of(settings.seed, caption, order)[:8], 16))
+    return ", ".join(tags[:kept] + [tags[kept + index] for index in random.permutation(len(tags) - kept)])
+
+
+def trigger_of(samples: Sequence[Sample], data: Data) -> str | None:
+    """What a prompt should contain: the word that was given, or else the tags that every caption has."""
+    if data.trigger or data.prompt:
+        return data.trigger or data.prompt
+    first, *others = (_tags_of(line) for sample in samples for line in lines_of(sample, data, None))
+    return ", ".join(tag for tag in first if others and all(tag in tags for tags in others)) or None
+
+
+def check_captions(model: Model, samples: Sequence[Sample], settings: Settings) -> None:
+    """Warn of what the tokenizers would pass over."""
+    data, encoders = settings.data, model.family.text_encoders
+    texts = [replace(each, caption=line) for each in samples for line in lines_of(each, data, data.trigger)]
+    remedy = "; data.max_tokens=225 reads more" * (not data.max_tokens and all(each.joins_chunks for each in encoders))
+    for tokenizer, names in model.cut_off(texts, data.max_tokens).items():
+        if names:
+            log.warning("%s cuts off the captions of %d image(s): %s%s", tokenizer, len(names), some_of(names), remedy)
+    if marked := [each.name for each in texts if "[trigger]" in each.caption]:
+        log.warning("the captions of %s have [trigger]; set data.trigger to the word that replaces it", some_of(marked))
+    words = [*(each.caption for each in texts), *settings.sample.prompts]
+    warn_of_unknown_words(model.source.load_helper(encoders[0].tokenizer), words, set())

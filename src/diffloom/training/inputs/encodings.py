@@ -1,0 +1,199 @@
+"""Latents and text states, computed once and stored under a key of all that they depend on."""
+
+import functools
+import gc
+import hashlib
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import astuple
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors.torch import load_file, save
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from diffloom.assembly.model import Model
+from diffloom.assembly.networks import load_alone
+from diffloom.data.buckets import Crop
+from diffloom.data.dataset import Sample
+from diffloom.data.masks import loss_weights
+from diffloom.device.capabilities import TORCH_DTYPES
+from diffloom.device.memory import release_memory
+from diffloom.device.streams import upload
+from diffloom.errors import DiffloomError, InputError
+from diffloom.families.base import Condition, TextEncoder
+from diffloom.io.logs import log, progress_bar
+from diffloom.io.storage import atomically, cache_folder, key_of, require_cache
+from diffloom.optimize.offload import Schedule
+from diffloom.split.world import World
+from diffloom.training.inputs.examples import Picture, Text, reference_of
+from diffloom.training.inputs.windows import in_windows, same_length, stacked
+from diffloom.training.settings import Settings
+from diffloom.weights.files import read_header, save_tensors
+
+# Raise this when decoding, cropping or a family's encoding changes its result.
+_FOLDER = "encodings-v1"
+
+Encode = Callable[[Any], Condition]
+
+
+class Encodings:
+    def __init__(
+        self,
+        model: Model,
+        encoders: Sequence[TextEncoder],
+        settings: Settings,
+        world: World,
+        schedule: Schedule,
+    ) -> None:
+        """`encoders` are the text encoders that stay frozen."""
+        dtype, clip_skip, self._max_tokens = TORCH_DTYPES[settings.dtype], settings.clip_skip, settings.data.max_tokens
+        self._model, self._encoders, self._dtype, self._world = model, encoders, dtype, world
+        self._folder, self._clip_skip, self._schedule = cache_folder() / _FOLDER, clip_skip, schedule
+        options = {key: value for key, value in model.source.index.items() if isinstance(value, bool)}
+        parts = {"vae": ["vae"]} | {encoder.name: [encoder.name, encoder.tokenizer] for encoder in encoders}
+        self._keys = {
+            name: key_of(
+                model.family.title, name, options, str(model.dtype_of(name, dtype)), [*map(model.fingerprint, used)]
+            )
+            for name, used in parts.items()
+        }
+        self._keys |= {encoder.name: key_of(self._keys[encoder.name], clip_skip) for encoder in encoders if clip_skip}
+        for encoder in encoders if self._max_tokens else ():
+            self._keys[encoder.name] = key_of(self._keys[encoder.name], "max_tokens", self._max_tokens)
+
+    def _path(self, component: str, *content: Any) -> Path:
+        key = key_of(self._keys[component], content)
+        return self._folder / key[:2] / f"{key}.safetensors"
+
+    def _latent_path(self, item: Picture) -> Path:
+        return self._path("vae", item[0].digest, astuple(item[1]))
+
+    def posterior(self, sample: Sample, crop: Crop) -> tuple[Tensor, Tensor]:
+        stored = load_file(self._latent_path((sample, crop)))
+        return stored["mean"], stored["std"]
+
+    def _mask_path(self, item: Picture) -> Path:
+        return self._path("vae", "mask", item[0].channel, item[0].digest, astuple(item[1]))
+
+    def mask(self, sample: Sample, crop: Crop) -> Tensor | None:
+        """The loss's weight at each position of the latents."""
+        return load_file(self._mask_path((sample.mask, crop)))["weights"] if sample.mask else None
+
+    def _text_path(self, encoder: TextEncoder, text: Text) -> Path:
+        caption, picture = text
+        seen = (picture[0].digest, astuple(picture[1])) if picture and encoder.encode_with_picture else ()
+        return self._path(encoder.name, caption, *seen)
+
+    def text(self, texts: Sequence[Text]) -> Condition:
+        """The frozen encoders' outputs for a batch. Shorter ones are padded with zeros, masks included."""
+        condition: Condition = {}
+        stack: Any = stacked if self._max_tokens else functools.partial(pad_sequence, batch_first=True)
+        for encoder in self._encoders:
+            stored = [load_file(self._text_path(encoder, text)) for text in texts]
+            condition |= {name: stack([each[name] for each in stored]) for name in stored[0]}
+        condition = same_length(condition) if self._max_tokens else condition
+        on_host = self._model.family.conditions_on_host
+        return {name: each if name in on_host else upload(each, self._world.device) for name, each in condition.items()}
+
+    @torch.no_grad()
+    def prepare(self, crops: Sequence[Picture], texts: Sequence[Text]) -> None:
+        """Encode what the cache lacks. One encoder is in memory at a time, and none afterwards."""
+        references = filter(None, itertools.starmap(reference_of, crops))
+        self._fill("images", [*crops, *references], self._latent_path, self._image_encoder)
+        if masks := [(sample.mask, crop) for sample, crop in crops if sample.mask]:
+            self._fill("masks", masks, self._mask_path, lambda: self._encode_mask)
+        for encoder in self._encoders:
+            path_of, start = (functools.partial(each, encoder) for each in (self._text_path, self._text_encoder))
+            self._fill(f"captions for {encoder.name}", texts, path_of, start)  # type: ignore[arg-type]
+
+    def _fill(
+        self, what: str, items: Sequence[Any], path_of: Callable[[Any], Path], start: Callable[[], Encode]
+    ) -> None:
+        items = list({path_of(item): item for item in items}.values())
+        world, encode, computed, total = self._world, None, 0, len(items)
+        # The second round finds work only on machines that do not share their cache.
+        for index, count in ((world.ranks.index, world.ranks.size), (world.local_rank, world.local_ranks)):
+            # Every rank needs the same list. The second round need not read again what the first found whole.
+            items = missing = [item for item in items if not _is_whole(path_of(item))]
+            world.ranks.all_gather_object(None)  # Every rank has its list before any of them writes.
+            with world.ranks.sync_input_errors():
+                if mine := missing[index::count]:
+                    require_cache(self._folder)
+                    encode = encode or start()
+                    with progress_bar(f"encoding {what}", len(mine), shown=world.is_main) as bar:
+                        for item in mine:
+                            # One at a time, so that an entry does not depend on its neighbours in a batch.
+                            _store(encode(item), path_of(item), item)
+                            bar.update()
+            computed += len(mine)
+        computed = min(total, sum(world.ranks.all_gather_object(computed)))
+        log.info("%s: %d encoded, %d from the cache", what, computed, total - computed)
+        if encode:
+            del encode
+            gc.collect()
+            release_memory(world.device)
+
+    def _image_encoder(self) -> Encode:
+        vae = load_alone(self._model, "vae", self._dtype, self._world.device, self._schedule)
+        decode = functools.lru_cache(1)(Sample.image)
+
+        def encode(item: Picture) -> Condition:
+            pixels = torch.from_numpy(np.array(item[1].of(decode(item[0])))).movedim(-1, 0)[None] / 127.5 - 1
+            mean, std = self._model.family.encode_image(vae, pixels.to(self._world.device, vae.dtype))
+            return {"mean": mean, "std": std}
+
+        return encode
+
+    def _encode_mask(self, item: Picture) -> Condition:
+        weights = (
+            item[1]
+            .of(item[0].image(functools.partial(loss_weights, channel=item[0].channel)))
+            .reduce(self._model.latent_space.factor)
+        )
+        return {"weights": torch.from_numpy(np.array(weights))[None] / 255}
+
+    def _text_encoder(self, encoder: TextEncoder) -> Encode:
+        source = self._model.source
+        network = load_alone(self._model, encoder.name, self._dtype, self._world.device, self._schedule)
+        if self._clip_skip and encoder.skip_layers:
+            encoder.skip_layers(network, self._clip_skip)
+        tokenizer = source.load_helper(encoder.tokenizer)
+        if encoder.keep_preamble:
+            encoder.keep_preamble(network, tokenizer)
+        processor = functools.cache(functools.partial(self._model.load_helper, "processor"))
+
+        def encode(text: Text) -> Condition:
+            caption, picture = text
+            if picture and encoder.encode_with_picture:
+                return encoder.encode_with_picture(
+                    network, processor(), caption, picture[1].of(picture[0].image()), source.index
+                )
+            return in_windows(self._model.family, encoder, self._max_tokens)(
+                network, tokenizer, [caption], source.index
+            )
+
+        return encode
+
+
+def _store(encoding: Condition, path: Path, item: Any) -> None:
+    if not all(tensor.isfinite().all() for tensor in encoding.values()):
+        name = f"the caption {item[0]!r}" if isinstance(item[0], str) else item[0].name
+        raise DiffloomError(f"the encoding of {name} is not finite; check the model's weights, or try dtype=fp32")
+    tensors = {name: tensor[0].cpu() for name, tensor in encoding.items()}
+    with atomically(path) as partial:
+        save_tensors(tensors, partial, {"sha256": _digest(tensors)})
+
+
+def _digest(tensors: Condition) -> str:
+    return hashlib.sha256(save({name: tensor.contiguous() for name, tensor in tensors.items()})).hexdigest()
+
+
+def _is_whole(path: Path) -> bool:
+    try:
+        return read_header(path).metadata.get("sha256") == _digest(load_file(path))
+    except InputError:
+        return False

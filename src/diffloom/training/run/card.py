@@ -1,0 +1,173 @@
+"""A finished run's `README.md`, as a model card for the Hugging Face Hub."""
+
+import json
+import re
+import shlex
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import yaml
+
+from diffloom.families.base import Sampling
+from diffloom.io.logs import printable
+from diffloom.io.saved_adapters import ADAPTER_NAME, COMFYUI_NAME, validation_losses
+from diffloom.io.storage import write_text
+from diffloom.training.run.folder import RunFolder
+from diffloom.training.run.publishing import Publication, shared_settings
+from diffloom.training.settings import Settings, as_typed
+
+_KINDS = {"lora": "LoRA", "dora": "DoRA", "lokr": "LoKr", "full": "fine-tune", "scratch": "model from scratch"}
+_ALWAYS_SHOWN = "method", "steps", "lr", "batch_size", "seed", "optimizer.name"
+_VARIABLE = "BASE_MODEL"
+
+
+def write_card(run: RunFolder, about: Publication, sampling: Sampling, state: Mapping[str, Any], step: int) -> None:
+    """For the weights of `step`. `state` is the last checkpoint's, and `sampling` that of the samples."""
+    settings = about.settings
+    samples = {run.sample_path(step, index): prompt for index, prompt in enumerate(settings.sample.prompts)}
+    gallery = {f"samples/{path.name}": printable(prompt) for path, prompt in samples.items() if path.exists()}
+    origin = f"[{about.hub_id}](https://huggingface.co/{about.hub_id})" if about.hub_id else _code(about.base)
+    parts = [
+        f"---\n{yaml.safe_dump(_front_matter(about, gallery), sort_keys=False, allow_unicode=True)}---",
+        f"# {_plain(about.title)}",
+        f"A {about.model.family.title} {_KINDS[settings.method]} of {origin}, trained with diffloom on "
+        f"{about.images} images. The base model's licence applies.",
+        *["<Gallery />"] * bool(gallery),
+        *([f"## Trigger words\n\nPut {_code(about.trigger)} in the prompt."] if about.trigger else ()),
+        "## Use",
+        *_files(run, about),
+        *_usage(about, sampling),
+        "## Training",
+        "![The losses, and samples by step](summary.png)",
+        *_training(run, state, step),
+    ]
+    write_text(run.path / "README.md", "\n\n".join(parts) + "\n")
+
+
+def _front_matter(about: Publication, gallery: Mapping[str, str]) -> dict[str, Any]:
+    settings = about.settings
+    task, has_base = "image-to-image" if settings.data.references else "text-to-image", settings.method != "scratch"
+    values = {
+        "library_name": "diffusers",
+        "pipeline_tag": task,
+        "tags": ["diffloom", task, *["lora", "template:diffusion-lora"] * settings.trains_adapter],
+        "base_model": has_base and about.hub_id,
+        "instance_prompt": about.trigger and printable(about.trigger),
+        "widget": [{"text": prompt, "output": {"url": url}} for url, prompt in gallery.items()],
+    }
+    return {key: value for key, value in values.items() if value}
+
+
+def _files(run: RunFolder, about: Publication) -> list[str]:
+    if not (run.path / COMFYUI_NAME).exists():
+        return []
+    is_dora = about.settings.method == "dora"
+    text = f"Use `{ADAPTER_NAME}` with diffusers and diffloom, and `{COMFYUI_NAME}` with "
+    return [text + ("ComfyUI and Forge. A1111 misreads this kind of DoRA." if is_dora else "ComfyUI, Forge and A1111.")]
+
+
+def _example(about: Publication) -> tuple[str, int]:
+    """Return the prompt and seed of the first sample that has the trigger words, or else a prompt that has them."""
+    prompts, trigger = about.settings.sample.prompts, about.trigger or ""
+    for index, prompt in enumerate(prompts):
+        if trigger.casefold() in prompt.casefold():
+            return prompt, about.settings.seed + index
+    return ", ".join(filter(None, [trigger, *prompts[:1]])) or "your prompt", about.settings.seed
+
+
+def _usage(about: Publication, sampling: Sampling) -> list[str]:
+    """Return a command and a program that draw the same picture."""
+    settings, family, choice = about.settings, about.model.family, about.model.source.choice
+    prompt, seed = _example(about)
+    prompt = printable(prompt)
+    is_adapter, is_edit = settings.trains_adapter, bool(settings.data.references)
+    model = (about.hub_id or (about.is_starter and "starter")) if is_adapter else "model"
+    options = {"clip_skip": settings.clip_skip, "prompt_syntax": settings.data.max_tokens and "a1111"}
+    options = {name: value for name, value in options.items() if value}
+
+    flags = {"seed": seed, "steps": sampling.steps, "guidance": sampling.guidance, **options}
+    flags |= {"size": f"{sampling.width}x{sampling.height}"} | ({"reference": "photo.png"} if is_edit else {})
+    words = [
+        prompt,
+        *["--lora", "."] * is_adapter,
+        *(f"--{name.replace('_', '-')}={each}" for name, each in flags.items()),
+    ]
+    in_shell = f'"${_VARIABLE}"'
+    command = f"diffloom generate {model or in_shell} {shlex.join(words)} -o pictures"
+
+    named = json.dumps(model) if model else f'os.environ["{_VARIABLE}"]'
+    is_stock = model == (about.hub_id or "model") and settings.method != "lokr" and not (options or is_edit)
+    if is_stock:
+        imports, loading = (
+            ["diffusers"],
+            [f'pipeline = diffusers.DiffusionPipeline.from_pretrained({named})  # add .to("cuda") for a GPU'],
+        )
+        loading += [f'pipeline.load_lora_weights(".", weight_name="{ADAPTER_NAME}")'] * is_adapter
+    else:
+        options |= ({"lora": "."} if is_adapter else {}) | ({"task": "edit"} if is_edit else {})
+        imports = [*["os"] * (not model), "diffloom", *["PIL.Image"] * is_edit]
+        loading = [f"pipeline = diffloom.load({', '.join([named, *_keywords(options)])})"]
+    numbers = {family.call_names[name]: getattr(sampling, name) for name in ("steps", "guidance")}
+    arguments = _keywords(
+        {"prompt": prompt, "width": sampling.width, "height": sampling.height, **numbers, **family.fixed_arguments}
+    )
+    arguments += ['image=PIL.Image.open("photo.png")'] * is_edit + [f"generator=torch.Generator().manual_seed({seed})"]
+    call = "".join(f"    {each},\n" for each in arguments)
+    program = [*(f"import {name}" for name in (*imports, "torch")), "", *loading]
+    program += [f"picture = pipeline(\n{call}).images[0]", 'picture.save("picture.png")']
+
+    where = "In the folder that holds these files"
+    where += f", with the path of your copy of {_code(about.base)} in `{_VARIABLE}`" * (not model)
+    replaced = [*["vae"] * bool(choice.vae), *dict(choice.parts)]
+    notes = [f"It was trained with other weights for the base model's {', '.join(replaced)}."] * bool(
+        replaced and is_adapter
+    )
+    return [f"{where}:", _block("sh", command), _block("python", "\n".join(program)), *notes]
+
+
+def _keywords(values: Mapping[str, Any]) -> list[str]:
+    return [
+        f"{name}={json.dumps(each, ensure_ascii=False) if isinstance(each, str) else each}"
+        for name, each in values.items()
+    ]
+
+
+def _training(run: RunFolder, state: Mapping[str, Any], step: int) -> list[str]:
+    usual, values = Settings().flat(), shared_settings(Settings.from_dict(state["settings"]).flat())
+    shown = {key: value for key, value in values.items() if key in _ALWAYS_SHOWN or value != usual[key]}
+    parts = [f"These are the weights of step {step}."]
+    if losses := validation_losses(run.path):
+        best = min(losses, key=losses.__getitem__)
+        parts[0] += f" The validation loss was lowest at step {best}, with {losses[best]:.4g}."
+    parts.append(_block("text", "\n".join(printable(f"{key}={as_typed(value)}") for key, value in shown.items())))
+    if lines := [line for entry in state.get("history", [{"step": state["step"]}]) for line in _changes_in(entry)]:
+        parts += ["Those are the settings at the end. Before that:", "\n".join(f"- {line}" for line in lines)]
+    return parts
+
+
+def _changes_in(entry: Mapping[str, Any]) -> Sequence[str]:
+    if "changes" not in entry:
+        return [f"Any changes before step {entry['step']} were not recorded."]
+    before, after = (shared_settings({key: pair[side] for key, pair in entry["changes"].items()}) for side in (0, 1))
+    return [
+        f"After step {entry['step']}, `{key}` changed from {_code(as_typed(before[key]))} to {_code(as_typed(value))}."
+        for key, value in after.items()
+    ]
+
+
+def _ticks(text: str, least: int) -> str:
+    """More than the text has in a row, so that it cannot end its own quoting."""
+    return "`" * max(least, 1 + max(map(len, re.findall("`+", text)), default=0))
+
+
+def _block(language: str, text: str) -> str:
+    return f"{_ticks(text, 3)}{language}\n{text}\n{_ticks(text, 3)}"
+
+
+def _code(text: str) -> str:
+    text = " ".join(printable(text).split())
+    return f"{_ticks(text, 1)} {text} {_ticks(text, 1)}" if "`" in text else f"`{text}`"
+
+
+def _plain(text: str) -> str:
+    return re.sub(r"[\\`*<>\[\]#]", r"\\\g<0>", " ".join(text.split()))

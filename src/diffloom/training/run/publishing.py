@@ -1,0 +1,93 @@
+"""What a run tells other people about itself. It has names in place of paths, which are private."""
+
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from diffloom.assembly.model import Model
+from diffloom.io.hub import STARTER, local_model
+from diffloom.io.logs import printable
+from diffloom.training.settings import Settings, entries
+
+HEADER_VERSION = 1
+# These say where and how a run was computed and watched, not what it learnt.
+_INCIDENTAL = re.compile(
+    r"(checkpoint|sample|tracking|publish)\..*|version|device|parallel|timeout|max_memory|offload|engine"
+    r"|gradient_checkpointing|micro_batch_size|deterministic|validation\.every|data\.(skip_bad|ignore|\w+_column)"
+)
+_PATHS = {key for key, described, _ in entries(Settings()) if described.metadata["is_path"]}
+
+
+def shared_settings(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Of flat settings, those that decide the result."""
+    return {
+        key: printable(Path(value).name) if value and key in _PATHS else value
+        for key, value in values.items()
+        if not _INCIDENTAL.fullmatch(key)
+    }
+
+
+@dataclass(frozen=True)
+class Publication:
+    model: Model
+    settings: Settings
+    run: Path
+    trigger: str | None
+    images: int
+
+    @property
+    def title(self) -> str:
+        return printable(self.settings.publish.title or self.run.resolve().name)
+
+    @property
+    def hub_id(self) -> str | None:
+        """The base model's, also if it was given as a folder in the Hub's cache."""
+        name = self.model.source.choice.name
+        if self.settings.publish.base_model or (folder := local_model(name)) is None:
+            return self.settings.publish.base_model or name
+        match = re.search(r"/models--([\w.-]+?)--([\w.-]+)/snapshots/\w+$", folder.absolute().as_posix())
+        return f"{match[1]}/{match[2]}" if match else None
+
+    @property
+    def is_starter(self) -> bool:
+        return self.model.source.folder.resolve() == (STARTER / "model").resolve()
+
+    @property
+    def own_name(self) -> str:
+        """Of a model on the disk."""
+        own = Path(self.model.source.choice.name)
+        return "starter" if self.is_starter else printable(own.name or own.resolve().name)
+
+    @property
+    def base(self) -> str:
+        return self.hub_id or self.own_name
+
+    def renamed(self, header: Mapping[str, str]) -> dict[str, str]:
+        """An earlier adapter's header, with the present title and base model."""
+        about = json.loads(header["diffloom"]) | {"base_model": self.base}
+        names = "modelspec.title", "modelspec.description", "ss_sd_model_name"
+        return {**header, "diffloom": json.dumps(about)} | {name: self.header(about["step"])[name] for name in names}
+
+    def header(self, step: int) -> dict[str, str]:
+        """For an adapter's file: Stability AI's model specification, and the keys of kohya's that tools show."""
+        settings, family = self.settings, self.model.family
+        about = {"version": HEADER_VERSION, "base_model": self.base, "step": step, "trigger": self.trigger}
+        specified = {
+            "sai_model_spec": "1.0.0",
+            "architecture": f"{family.architecture(self.model.source)}/lora",
+            "implementation": "diffusers",
+            "title": self.title,
+            "description": f"Trained with diffloom on {self.base}, for {step} steps",
+            "resolution": f"{settings.resolution}x{settings.resolution}",
+            "trigger_phrase": self.trigger,
+            "encoder_layer": settings.clip_skip,
+        }
+        kohyas = {"sd_model_name": self.base, "steps": step, "num_train_images": self.images, "seed": settings.seed}
+        kohyas |= {"network_dim": settings.lora.rank, "learning_rate": settings.lr, "clip_skip": settings.clip_skip}
+        header = {"diffloom": json.dumps(about | {"settings": shared_settings(settings.flat())})}
+        for prefix, values in (("modelspec.", specified), ("ss_", kohyas)):
+            header |= {prefix + key: printable(str(value)) for key, value in values.items() if value is not None}
+        return header | family.kohya_header(self.model.source)
