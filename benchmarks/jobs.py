@@ -105,11 +105,11 @@ def _write_quantized(scratch):
 def quantized_training_memory(scratch):
     """The same run on the plain bf16 file shows what the adapter's state and the activations take."""
     base, paths = _write_quantized(scratch)
-    photos, plain = write_photos(scratch / "photos"), sum(each.stat().st_size for each in base.glob("transformer/*"))
+    data, plain = photos(scratch / "photos", 2), sum(each.stat().st_size for each in base.glob("transformer/*"))
     options = "steps=2", "resolution=256", "dtype=bf16", "gradient_checkpointing=true", "offload=false"
 
     def peak_of(model, *more):
-        return max(run("train", model, photos, *options, *more, "-o", scratch / f"run-{model.name}")[1])
+        return max(run("train", model, data, *options, *more, "-o", scratch / f"run-{model.name}")[1])
 
     baseline = peak_of(scratch / "tiny")
     rest = peak_of(base) - baseline - plain / 1e9

@@ -87,7 +87,7 @@ def test_musubis_edits(write, tiny, tmp_path):
     train(tiny("klein"), file, tmp_path / "run", steps=1)
     assert "image-to-image" in (tmp_path / "run/README.md").read_text()
 
-    rows = [{"image_path": "D:\\old\\After\\a.png", "caption": "one", "control_path": "before/a_0.jpg"}]
+    rows = [{"image_path": "D:\\old\\After\\a.png", "tags": "one", "control_path": "before/a_0.jpg"}]
     rows += [{"image_path": "after/a_1.png", "control_path_0": "before/a_1.png", "control_path_1": "before/a_0.jpg"}]
     file = write(
         **{"a.jsonl": "\n".join(map(json.dumps, rows)), "b.toml": "[[datasets]]\nimage_jsonl_file = 'a.jsonl'"}
@@ -98,7 +98,8 @@ def test_musubis_edits(write, tiny, tmp_path):
 
 
 def test_options_become_settings_unless_the_user_gives_them(write):
-    options = "resolution = [768, 768]\nbatch_size = 3\nflip_aug = true\nshuffle_caption = true\nkeep_tokens = 2\n"
+    options = "enable_bucket = true\nresolution = [768, 768]\nbatch_size = 3\n"
+    options += "flip_aug = true\nshuffle_caption = true\nkeep_tokens = 2\n"
     options += (
         "caption_dropout_rate = 0.1\nrandom_crop = true\nbucket_no_upscale = true\ncolor_aug = false\ncache_info = true"
     )
@@ -117,6 +118,7 @@ def test_options_become_settings_unless_the_user_gives_them(write):
         "network_multiplier = -1.0",
         "keep_tokens_separator = '|||'",
         "new = 1",
+        "resolution = [96, 32]",
     ],
 )
 def test_an_option_that_changes_what_is_learnt_is_refused(option, write):
@@ -166,11 +168,16 @@ def test_ai_toolkit_and_onetrainer(write):
         read_settings(None, {}, str(file))
     data = read_settings(None, {"resolution": 512}, str(file)).data
     assert (data.trigger, data.caption_dropout) == ("zxq", 0.05)
+    config["config"]["process"] = [{"datasets": [dataset | {"trigger_word": "zxq"}, dataset]}]
+    with pytest.raises(InputError, match="several values for trigger_word"):
+        read_settings(None, {"resolution": 512}, str(write(**{"a.yaml": yaml.safe_dump(config)})))
 
     concept = {"path": "img", "enabled": True, "type": "STANDARD", "balancing": 2.0, "balancing_strategy": "REPEATS"}
     concept |= {"image": {"enable_random_flip": True}, "text": {"prompt_source": "filename", "tag_delimiter": ","}}
     file = write(**{"concepts.json": json.dumps([concept, concept | {"path": "gone", "enabled": False}])})
     assert (samples(file), read_settings(None, {}, str(file)).data.flip) == ([("a.png", "a")], True)
+    file = write(**{"whole.json": json.dumps({"concepts": [concept], "masked_training": True, "resolution": "768"})})
+    assert {"resolution": 768, "data.masks": True}.items() <= read_settings(None, {}, str(file)).flat().items()
 
 
 def test_a_run_that_began_without_the_files_options_resumes_without_them(write, tiny, tmp_path):
@@ -185,3 +192,14 @@ def test_a_run_that_began_without_the_files_options_resumes_without_them(write, 
     for steps in (3, 4):
         train(tiny("sd"), file, run, steps=steps)
     assert_identical(run, tmp_path / "unbroken")
+
+
+def test_without_buckets_images_are_cropped_to_a_square(write):
+    file = write("img/a.png", **{"a.toml": kohya("resolution = 128")})
+    blotches((400, 200), 0).save(file.parent / "img/a.png")
+    assert list(succeed("data", file)["buckets"]) == ["128x128"]
+
+
+def test_two_far_paths_that_end_alike_are_refused(write):
+    text = kohya("", "image_dir = 'C:/cats/img'") + kohya("", "image_dir = 'C:/dogs/img'")
+    assert "would both be" in refusal("data", write("img/a.png", **{"a.toml": text}))

@@ -27,8 +27,8 @@ def soft_rim():
     return with_alpha(grown, Image.fromarray(np.where(np.asarray(grown) > np.asarray(BLOB), 130, 255).astype("uint8")))
 
 
-def with_clear_edge():
-    return with_alpha(BLOB, ImageOps.expand(Image.new("L", (92, 60), 255), 2))
+def with_clear_edge(mask=BLOB):
+    return with_alpha(mask, ImageOps.expand(Image.new("L", (92, 60), 255), 2))
 
 
 def marks(mask):
@@ -52,6 +52,13 @@ CASES = {
     "a hole in the photo": (with_alpha(PHOTO, ImageOps.invert(BLOB)), BLOB_ONLY, AROUND, BLOB_ONLY),
     "the photo's background erased": (with_alpha(PHOTO, BLOB), AROUND, BLOB_ONLY, AROUND),
     "a hole in black": (with_alpha("black", ImageOps.invert(BLOB)), BLOB_ONLY, AROUND, BLOB_ONLY),
+    "a hole in red": (with_alpha("red", ImageOps.invert(BLOB)), None, AROUND, BLOB_ONLY),
+    "feathered, with a clear edge": (
+        with_clear_edge(BLOB.filter(ImageFilter.GaussianBlur(12))),
+        BLOB_ONLY,
+        EVERYTHING,
+        (False, False),
+    ),
     "a hole in white": (with_alpha("white", ImageOps.invert(BLOB)), None, AROUND, BLOB_ONLY),
 }
 

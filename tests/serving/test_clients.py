@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from PIL import Image, ImageDraw
+from PIL import Image, ImageDraw, PngImagePlugin
 
 from support.datasets import blotches, encoded
 from support.marks import sampled
@@ -96,6 +96,15 @@ def test_a_pngs_text_asks_for_the_same_picture_again(server):
         assert difference(a1111(server, **{ours: read[theirs] for ours, theirs in names.items()})[0], picture) <= 1
         assert read["Schedule type"] == schedule.replace("Automatic", "Karras")
     assert server.http.get("/sdapi/v1/embeddings").json() == {"loaded": {}, "skipped": {}}
+
+
+def test_png_info_refuses_texts_that_unpack_to_megabytes(server):
+    texts = PngImagePlugin.PngInfo()
+    for name in "ab":
+        texts.add_text(name, "x" * 10**6, zip=True)
+    PHOTO.save(buffer := io.BytesIO(), "PNG", pnginfo=texts)
+    response = server.http.post("/sdapi/v1/png-info", json={"image": base64.b64encode(buffer.getvalue()).decode()})
+    assert (response.status_code, "characters" in response.text) == (400, True)
 
 
 def comment(text):

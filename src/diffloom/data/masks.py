@@ -23,8 +23,12 @@ class Mask:
 def openai_mask(content: bytes, picture: Image.Image) -> Mask:
     """OpenAI redraws where alpha is 0. It refuses a mask without such pixels, which is read here by its brightness."""
     colours, opacity = decode_layers(content, is_mask=True)
-    if opacity is not None and opacity.histogram()[0]:
-        return Mask(opacity.point(lambda value: 255 * (value == 0)))
+    if opacity is not None and (counts := opacity.histogram())[0]:
+        is_surprising = counts[0] < max(sum(counts[1:128]), sum(counts) / 1000)
+        note = (
+            f"has only {counts[0]:,} fully transparent pixel(s), and no others are redrawn" if is_surprising else None
+        )
+        return Mask(opacity.point(lambda value: 255 * (value == 0)), note)
     reading = f"has no fully transparent pixel, so {_BY_BRIGHTNESS}" if opacity else None
     return Mask(_brightness(colours, opacity), reading)
 
@@ -59,9 +63,10 @@ def seen_mask(content: bytes, picture: Image.Image) -> Mask:
         return hole
     white_share, black_share = (visible.min(1) > _WHITE).mean(), (visible.max(1) < _BLACK).mean()
     edge = np.concatenate([is_visible[0], is_visible[-1], is_visible[:, 0], is_visible[:, -1]]).mean()
-    if white_share and black_share and white_share + black_share > 0.7 and np.ptp(visible, axis=1).mean() < 8:
-        margin = _SURVEY_SIDE // 10
-        if (alpha[margin:-margin, margin:-margin] < 16).mean() < 0.01:
+    is_grey, margin = np.ptp(visible, axis=1).mean() < 8, _SURVEY_SIDE // 10
+    has_hole = (alpha[margin:-margin, margin:-margin] < 16).mean() >= 0.01
+    if is_grey and black_share and visible.max() > 127 and (not has_hole or white_share + black_share > 0.7):
+        if not has_hole:
             return white
     elif np.sort(np.unique(visible // 32, axis=0, return_counts=True)[1])[-4:].sum() < 0.9 * len(visible):
         return hole  # It has too many colours for strokes, so it is a picture.
@@ -70,7 +75,7 @@ def seen_mask(content: bytes, picture: Image.Image) -> Mask:
             return strokes
     elif edge < 0.5 and is_visible.mean() < 0.5:
         return strokes
-    elif edge > 0.5 and is_visible.mean() > 0.5:
+    elif black_share > 0.9 and edge > 0.75:
         return hole
     raise BadImageError(
         "could mark its painted part or its transparent part; save it without transparency, "

@@ -15,7 +15,7 @@ from diffloom.data.layouts import MAX_CAPTION_BYTES, Entry, Findings, Reading, S
 from diffloom.data.pairs import Partners, is_helper
 from diffloom.data.tables import read_table
 from diffloom.data.text import decode, read_text
-from diffloom.data.trainer_files import Subset, is_dataset_file, lists_captions, parse_file, read_subsets
+from diffloom.data.trainer_files import ALL, Subset, is_dataset_file, lists_captions, parse_file, read_subsets
 from diffloom.errors import InputError, some_of
 
 _MOST_WILDCARD_TEXTS = 256
@@ -53,6 +53,8 @@ def implied_settings(name: str, ignored: Collection[str] = ()) -> ImpliedSetting
             )
         elif theirs:
             found.values[key] = values[0]
+    if "data.references" in found.values and not all(each.references or each.listing for each in subsets):
+        found.unsupported = f"only some datasets in {name} have source pictures, but an edit needs one for every image"
     if lacking := list(dict.fromkeys(key for subset in subsets for key in subset.unsupported)):
         found.unsupported = (
             f"{name} uses {some_of(lacking, 20)}, which would change what is learnt, and which diffloom cannot do; "
@@ -62,7 +64,7 @@ def implied_settings(name: str, ignored: Collection[str] = ()) -> ImpliedSetting
 
 
 def has_regularisation(name: str) -> bool:
-    return is_dataset_file(name) and any(subset.is_reg for subset in read_subsets(name))
+    return is_dataset_file(name) and any(subset.is_reg for subset in read_subsets(name, [ALL]))
 
 
 def find_entries(name: str, reading: Reading, findings: Findings) -> Iterator[Entry]:
@@ -71,10 +73,20 @@ def find_entries(name: str, reading: Reading, findings: Findings) -> Iterator[En
         findings.notes.append(f"these of its options have no effect in diffloom: {some_of(idle, 12)}")
     if not reading.regularisation and (count := sum(subset.is_reg for subset in subsets)):
         findings.notes.append(f"its {count} regularisation folder(s) serve as prior.data")
+    _require_distinct_folders(subsets, path)
     for subset in subsets:
         if subset.is_reg == reading.regularisation:
             is_jsonl = subset.listing and subset.listing.lower().endswith(".jsonl")
             yield from (_entries_of_lines if is_jsonl else _entries_of_folder)(subset, path, reading, findings)
+
+
+def _require_distinct_folders(subsets: Sequence[Subset], path: Path) -> None:
+    """Two paths from another machine may end alike."""
+    found: dict[Path, str] = {}
+    for written in (each.folder for each in subsets if each.folder and re.match("/|[A-Za-z]:", each.folder)):
+        place, name = _locate(written, path).resolve(), posixpath.normpath(written.replace("\\", "/")).casefold()
+        if found.setdefault(place, name) != name and not Path(written).exists():
+            raise InputError(f"{written!r} and another folder in {path} would both be {place}; give relative paths")
 
 
 def _locate(written: str | None, origin: Path, *others: Path) -> Path:
@@ -83,7 +95,7 @@ def _locate(written: str | None, origin: Path, *others: Path) -> Path:
     One from another machine, such as `C:\\data\\img`, is found by its end. Windows ignores letter case.
     """
     if not written:
-        raise InputError(f"{origin} has a dataset without a folder of images; give it an image_dir")
+        raise InputError(f"{origin} has a dataset that names no folder of images, and diffloom trains on no clips")
     text = written.strip().replace("\\", "/")
     parts, is_absolute = [each for each in text.split("/") if each not in ("", ".")], re.match("/|~|[A-Za-z]:", text)
     endings = [parts[start:] for start in range(1, len(parts))] if is_absolute else [parts]
@@ -130,9 +142,10 @@ def _entries_of_folder(subset: Subset, path: Path, reading: Reading, findings: F
     )
     partners = Partners(named if masks is None else masks, are_masks=True)
     sources = Partners(references or (), numbered_after=images)
-    uncaptioned = []
+    uncaptioned, helpers = [], []
     for image, caption in captions.items():
         if image in named or (not listed and is_helper(image.name)):
+            helpers += [image.name] * (image not in named or not reading.masks)
             continue
         try:
             if not listed and reading.shared_caption is None:
@@ -162,6 +175,8 @@ def _entries_of_folder(subset: Subset, path: Path, reading: Reading, findings: F
             yield entry
         except InputError as error:
             findings.problems.append(str(error))
+    if helpers:
+        findings.notes.append(f"left out {len(helpers)} mask(s) or control picture(s): {some_of(helpers)}")
     if uncaptioned:
         findings.notes.append(f"as in musubi-tuner, images without a caption are left out: {some_of(uncaptioned)}")
 
@@ -210,6 +225,10 @@ def _expanded(lines: Sequence[str], name: str) -> list[str]:
     ]
 
 
+def _caption_and_tags(record: Mapping[str, Any]) -> str:
+    return ", ".join(str(record[name]) for name in ("caption", "tags") if record.get(name))
+
+
 def _listed_captions(listed: dict[str, Any], images: list[File], findings: Findings) -> dict[File, str]:
     """A key is an image's name, with or without its extension, or its path on the machine that wrote it."""
     known = {name: image for image in images for name in (posixpath.splitext(image.name)[0], image.name)}
@@ -217,7 +236,7 @@ def _listed_captions(listed: dict[str, Any], images: list[File], findings: Findi
     for key, record in listed.items():
         parts = key.replace("\\", "/").split("/")
         if image := next(filter(None, (known.get("/".join(parts[start:])) for start in range(len(parts)))), None):
-            captions[image] = ", ".join(str(record[name]) for name in ("caption", "tags") if record.get(name))
+            captions[image] = _caption_and_tags(record)
         else:
             findings.problems.append(f"{key} is in the metadata, but not among the images")
     return captions
@@ -249,7 +268,7 @@ def _entries_of_lines(subset: Subset, path: Path, reading: Reading, findings: Fi
                 raise InputError("it has no image_path")
             if len(sources) > 1:
                 raise InputError(f"it has {len(sources)} source pictures, and diffloom trains an edit with one")
-            entry = _entry(file_at(written), str(row.get("caption") or ""), subset)
+            entry = _entry(file_at(written), _caption_and_tags(row), subset)
             if reading.masks and subset.has_alpha_masks:
                 entry = replace(entry, mask=entry.image, mask_channel="alpha")
             yield replace(entry, reference=file_at(sources[0]) if sources else None)

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import tomllib
 from collections.abc import Collection, Mapping
 from contextlib import suppress
@@ -35,6 +36,7 @@ _FIELDS: dict[str, tuple[type, str]] = {
     "references": (str, "control_directory control_path control_path_1"),
     "masks": (str, "conditioning_data_dir mask_path"),
     "has_alpha_masks": (bool, "alpha_mask"),
+    "has_named_masks": (bool, "masked_training"),
 }
 _SETTINGS: dict[str, tuple[Any, str]] = {
     "resolution": (None, "resolution"),
@@ -102,6 +104,7 @@ class Subset:
     references: str | None = None
     masks: str | None = None
     has_alpha_masks: bool = False
+    has_named_masks: bool = False
     settings: dict[str, tuple[str, list[Any]]] = field(default_factory=dict)
     """By diffloom's name: the trainer's name, and the values that it asks for."""
     unsupported: list[str] = field(default_factory=list)
@@ -160,15 +163,27 @@ def _records(content: Any, path: Path) -> list[tuple[str | None, dict[str, Any]]
     if lists_captions(content):
         return [(None, {"image_dir": ".", "metadata_file": path.name})]
     if concepts := _concepts_in(content):
+        config = content if isinstance(content, dict) else {}
+        sides = [int(each) for each in re.findall(r"\d{1,6}", str(config.get("resolution", "")))]
+        shared = {"masked_training": config.get("masked_training"), "resolution": sides or None}
         return [
-            ("onetrainer", _without(each, "image", "text") | each.get("image", {}) | each.get("text", {}))
+            ("onetrainer", shared | _without(each, "image", "text") | each.get("image", {}) | each.get("text", {}))
             for each in concepts
             if each["enabled"] and each.get("type") != "VALIDATION" and not each.get("validation_concept")
         ]
     if "datasets" not in content:
         process = content["config"]["process"][0]
-        shared = {"include_subdirectories": True, "trigger_word": process.get("trigger_word")}
-        return [("ai-toolkit", shared | each) for each in process["datasets"]]
+        return [
+            (
+                "ai-toolkit",
+                each
+                | {
+                    "include_subdirectories": True,
+                    "trigger_word": each.get("trigger_word") or process.get("trigger_word"),
+                },
+            )
+            for each in process["datasets"]
+        ]
     return [
         (
             "kohya" if "subsets" in dataset else "musubi",
@@ -201,20 +216,15 @@ def _subset(trainer: str | None, record: Mapping[str, Any], path: Path) -> Subse
     settings, sides = subset.settings, record.get("resolution")
     if settings["data.shuffle_tags"][1] != [True]:
         del settings["data.keep_tags"]
-    if (
-        settings["data.buckets"][1] == [False]
-        and trainer != "ai-toolkit"
-        and isinstance(sides, list)
-        and sides[0] != sides[-1]
-    ):
-        subset.unsupported.append(settings["data.buckets"][0])  # Without buckets, diffloom crops to a square.
+    if trainer in ("kohya", "musubi") and sides and not record.get("enable_bucket"):  # They crop to the resolution.
+        settings["data.buckets"] = "enable_bucket", [False]
+        subset.unsupported += ["resolution"] * (isinstance(sides, list) and sides[0] != sides[-1])
+    if trainer == "ai-toolkit" and not subset.is_reg:
+        settings.setdefault("data.trigger", ("", [None]))
     if subset.has_wildcards or trainer == "onetrainer":
         settings["data.captions"] = "enable_wildcard" if subset.has_wildcards else "prompt_source", ["lines"]
-    if subset.masks or subset.has_alpha_masks:
-        settings["data.masks"] = (
-            next(key for key in record if record[key] and _FIELD_OF.get(key) in ("masks", "has_alpha_masks")),
-            [True],
-        )
+    if masking := [key for key in record if record[key] and _FIELD_OF.get(key, "").endswith("masks")]:
+        settings["data.masks"] = masking[0], [True]
     return subset
 
 
@@ -232,7 +242,7 @@ def _setting_values(key: str, value: Any, trainer: str | None, path: Path) -> li
     values = value if key == "resolution" and isinstance(value, list) else [value]
     if key == "resolution" and not (values and all(type(each) is int and each > 0 for each in values)):
         raise InputError(f"resolution in {path} is {repr(value)[:100]}; give whole numbers above 0")
-    if key == "resolution" and trainer != "ai-toolkit":  # There a list has several resolutions, and here two sides.
+    if key == "resolution" and trainer in ("kohya", "musubi"):  # Elsewhere a list has several resolutions.
         return [round(math.sqrt(values[0] * values[-1]))]
     if isinstance(values[0], list | dict):
         raise InputError(f"{key} in {path} should have a single value")

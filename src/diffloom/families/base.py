@@ -156,9 +156,9 @@ class Family(ABC):
     }
     """From a block's name for each argument that only its cross-attention reads, that one's name."""
     dynamic_dims: ClassVar[Mapping[str, int]] = {"encoder_hidden_states": 1, "encoder_attention_mask": -1}
-    """Those whose length follows the prompt, each with that dimension."""
+    """Maps each argument of a block to its text-length dimension."""
     zero_centred_norms: ClassVar[tuple[type, ...]] = ()
-    """They multiply by 1 plus their weight."""
+    """The classes of norms that multiply by 1 plus their weight."""
     input_layer: ClassVar[str | None] = None
     """The layer that some variants widen, to take a mask or a control picture beside the latents."""
     why_no_onnx: ClassVar[str | None] = None
@@ -192,7 +192,7 @@ class Family(ABC):
         return self.pipelines[kind]
 
     def control_pictures(self, source: Source) -> int:
-        """How many a call needs."""
+        """Return how many control pictures a call needs."""
         return len(source.controlnets)
 
     def controlnet_config(self, denoiser: Mapping[str, Any], file: LooseFile) -> dict[str, Any] | None:
@@ -213,7 +213,7 @@ class Family(ABC):
 
     @property
     def components(self) -> list[str]:
-        """What it takes to draw from a prompt."""
+        """The names of the components that drawing from a prompt needs."""
         text = [name for encoder in self.text_encoders for name in (encoder.name, encoder.tokenizer)]
         return [self.denoiser, "vae", "scheduler", *text]
 
@@ -302,7 +302,7 @@ class Family(ABC):
         return replace(sampling, **{name: each for name, each in usual.items() if getattr(sampling, name) is None})
 
     def call_arguments(self, pipeline: Any, sampling: Sampling, pictures: int) -> dict[str, Any]:
-        """Apart from the prompts and any input pictures."""
+        """Return the pipeline's arguments, apart from the prompts and any input pictures."""
         numbers = {theirs: getattr(sampling, ours) for ours, theirs in self.call_names.items()}
         negative = None if sampling.negative is None else [sampling.negative] * pictures
         rest = {"width": sampling.width, "height": sampling.height, "strength": sampling.strength}
@@ -311,11 +311,11 @@ class Family(ABC):
         return {name: value for name, value in arguments.items() if name in taken}
 
     def reference_size(self, source: Source, size: tuple[int, int]) -> tuple[int, int]:
-        """At which the stock pipeline shows a reference of this size to the denoiser."""
+        """Return the size at which the stock pipeline shows a reference of this size to the denoiser."""
         return size
 
     def largest_area(self, task: str) -> int | None:
-        """In pixels, if the stock pipeline would shrink a larger picture."""
+        """Return the area in pixels above which the stock pipeline would shrink a picture, if there is one."""
         return None
 
     def takes_batches(self, task: str) -> bool:
@@ -325,7 +325,7 @@ class Family(ABC):
         return sampling.guidance > self.guidance_is_off_at
 
     def own_settings(self, source: Source) -> Mapping[str, Any]:
-        """Of a `Sampling`, where the model's index shows that the pipeline's defaults are wrong for it."""
+        """Return the `Sampling` settings for which the model's index shows that the pipeline's defaults are wrong."""
         return {}
 
     def few_step_settings(self, source: Source) -> str | None:
@@ -400,11 +400,11 @@ class Family(ABC):
         return []
 
     def denoiser_optimizations(self, denoiser: Any) -> list[Wrapper]:
-        """Those that pay on any device."""
+        """Return the wrappers that speed up the denoiser on any device."""
         return []
 
     def modules_without_rows(self, denoiser: Any) -> list[Any]:
-        """Those with layers whose input's first dimension is not the call's rows."""
+        """Return the modules whose layers see the tokens of all rows as one batch."""
         return []
 
     def tune_pipeline(self, pipeline: Any) -> None:
@@ -414,7 +414,7 @@ class Family(ABC):
         return
 
     def prediction_width(self, denoiser: Any) -> int:
-        """Of a token, if each guidance branch has a call of its own."""
+        """Return the output channels per token, for the cfg axis when each guidance branch has a call of its own."""
         raise NotImplementedError
 
     def tune_autoencoder(self, vae: Any) -> None:
@@ -477,7 +477,7 @@ class Family(ABC):
         )
 
     def deep_layers(self, denoiser: Any) -> list[Layer]:
-        """What the step cache may skip."""
+        """Return the layers that the step cache may skip."""
         return self.layers(denoiser)
 
     def sequence_traffic(self, denoiser: Any, rows: int, columns: int, ranks: int) -> tuple[float, int]:

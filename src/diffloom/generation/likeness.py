@@ -62,6 +62,12 @@ class Likeness:
         found |= {name: record.get(f"{name}s") for name in ("controlnet", "control_scale", "control_mode")}
         for role in _INPUTS:
             paths = [each["path"] for each in record.get("inputs", ()) if each["role"] == role]
+            if role not in given and any(
+                re.fullmatch(r"image|mask|(image|control) \d+", each) and not Path(each).exists() for each in paths
+            ):
+                raise InputError(
+                    f"{self.path} was drawn from a file that was sent to a server; give that file as --{role}"
+                )
             found[role] = paths if role in ("reference", "control") else next(iter(paths), None)
         varies_adapter = any(word.partition("=")[0].strip() == "lora" for word in given.get("vary", ()))
         found |= self._adapters(given) | ({"lora": []} if varies_adapter else {})

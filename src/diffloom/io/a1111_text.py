@@ -24,7 +24,13 @@ def parameters_of(record: Mapping[str, Any]) -> str:
     prompt, negative = (
         text if is_marked else escaped(text) for text in (record["prompt"], record.get("negative") or "")
     )
-    names = [re.sub(r'[<>:,"\s]', "_", adapter_name(each["path"])) for each in record.get("adapters", ())]
+    # A server's name for an adapter may need its folder.
+    names = [
+        each["path"]
+        if each.get("in_prompt") and not is_marked
+        else re.sub(r'[<>:,"\s]', "_", adapter_name(each["path"]))
+        for each in record.get("adapters", ())
+    ]
     for name, adapter in zip(names, record.get("adapters", ()), strict=True):
         if not (is_marked and adapter.get("in_prompt")):
             scales = {"text": "{:g}:0", "denoiser": "0:{:g}"}.get(adapter.get("networks"), "{:g}").format(
@@ -56,7 +62,7 @@ def parameters_of(record: Mapping[str, Any]) -> str:
         "Denoising strength": record.get("strength"),
         "Clip skip": record.get("clip_skip"),
         "RNG": "CPU",
-        "Lora hashes": ", ".join(hashes),
+        "Lora hashes": ", ".join(dict.fromkeys(hashes)),
         "Version": "diffloom",
     }
     last = ", ".join(f"{name}: {_quoted(str(value))}" for name, value in values.items() if value not in (None, ""))

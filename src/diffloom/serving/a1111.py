@@ -28,6 +28,7 @@ from diffloom.serving.messages import Job
 from diffloom.serving.service import Encoding, Picture, Service, as_base64
 
 _NO_LISTS = "sd-vae", "sd-modules", "latent-upscale-modes", "prompt-styles", "hypernetworks", "face-restorers"
+_LONGEST_PNG_TEXT = 1 << 20
 _REFRESHED = "checkpoints", "loras", "vae", "embeddings"
 
 
@@ -89,8 +90,8 @@ def routes(service: Service) -> APIRouter:
         return await draw(body, request)
 
     @router.post("/png-info")
-    def png_info(body: PngInfo) -> dict[str, Any]:
-        return _png_info(from_base64(body.image, "image"))
+    async def png_info(body: PngInfo, request: Request) -> dict[str, Any]:
+        return await service.decoding(request, lambda: _png_info(from_base64(body.image, "image")))
 
     @router.get("/progress")
     async def progress(request: Request, skip_current_image: bool = False) -> dict[str, Any]:
@@ -202,5 +203,7 @@ def _png_info(content: bytes) -> dict[str, Any]:
         items = text_in(content)
     except BadImageError as error:
         raise RefusedError(400, f"the image {error}", "image") from None
+    if sum(len(key) + len(text) for key, text in items.items()) > _LONGEST_PNG_TEXT:
+        raise RefusedError(400, f"the image's texts have over {_LONGEST_PNG_TEXT:,} characters", "image")
     text = items.pop("parameters", "")
     return {"info": text, "items": items, "parameters": parse_parameters(text)}

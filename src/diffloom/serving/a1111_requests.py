@@ -117,6 +117,7 @@ def image_request_of(body: Txt2Img, intake: Intake) -> ImageRequest:
     asked.notes += [
         f"{name} is ignored" for name, values in _USUAL_VALUES.items() if extra.get(name) not in (None, *values)
     ]
+    asked.notes += ["AND is read as a plain word, and does not combine prompts"] * (" AND " in body.prompt)
     _set_scheduler(asked, body, intake)
     _set_guidance(asked, body, intake)
     if not all(encoder.from_tokens for encoder in intake.model.family.text_encoders):

@@ -78,7 +78,8 @@ class ImageRequest:
 def from_base64(text: str, name: str) -> bytes:
     """Plain, or as a data URL. Nothing is ever fetched."""
     try:
-        return base64.b64decode("".join(re.sub(r"^data:[^,]*,", "", text).split()), validate=True)
+        content = re.sub(r"^data:[^,]*,", "", text).encode("ascii")
+        return base64.b64decode(content.translate(None, b" \t\r\n"), validate=True)
     except ValueError:
         raise RefusedError(400, f"{name} must be a picture in base64; paths and URLs are not read", name) from None
 
@@ -149,7 +150,8 @@ class Intake:
         if syntax == "a1111":
             self._check_windows(asked.prompt, request.negative or "")
         inputs = uploads.read()
-        asked.notes += filter(None, [inputs.mask_reading])
+        if reading := inputs.mask_reading:
+            asked.notes.append(reading.replace("the mask", "the image", uploads.mask is uploads.image))
         sampling = sampling_of(self.model, request, prompts[0], inputs)
         if uploads and request.size is None and sampling.width * sampling.height > self.settings.max_pixels:
             sampling = sampling_of(self.model, request, replace(prompts[0], size=self._scaled_down(sampling)), inputs)
