@@ -188,6 +188,7 @@ def test_stock_diffusers_draws_what_training_drew(family, method, tiny, photos, 
 
 @pytest.mark.parametrize("dtype", ["bf16", "fp16"])
 @sampled("sd", "sana", "krea", others=exhaustive)
+@pytest.mark.exhaustive
 def test_half_types_train_fp32_weights(family, dtype, tiny, photos, tmp_path):
     settings = {"lora": {"text_encoder": family in WITH_CLIP}, "gradient_checkpointing": True, "steps": 3, "lr": 1e-3}
     train(tiny(family), photos, tmp_path / "exact", **settings)

@@ -49,6 +49,7 @@ def photo(tmp_path):
 
 
 @sampled("sd", "flux", "zimage")
+@pytest.mark.exhaustive
 def test_a_job_stays_within_the_memory_that_it_finds(family, wide, tmp_path):
     jobs_run = on_npus(1, fitting.generate_within, wide(family), tmp_path, {"dtype": "fp32"}, REQUEST, (0.5, 1))[0]
     stock = load_stock(wide(family))
@@ -73,6 +74,7 @@ def test_a_job_stays_within_the_memory_that_it_finds(family, wide, tmp_path):
     ],
     ids=str,
 )
+@pytest.mark.exhaustive
 def test_streaming_combines(name, options, wide, tmp_path):
     options = options | {"dtype": "fp32", "lora": write_stock_adapter(wide(name), tmp_path / "adapter")}
     request, ranks = REQUEST | {"prompts": REQUEST["prompts"][:1]}, Split.parse(options.get("split")).ranks
@@ -87,6 +89,7 @@ def test_streaming_combines(name, options, wide, tmp_path):
 
 
 @pytest.mark.parametrize("options", [{}, *matrix(({"offload": True, "quantize": "int8"},))], ids=str)
+@pytest.mark.exhaustive
 def test_no_step_waits_for_the_host(family, options, tiny, adapter):
     """The first may send tables of positions. In it, Krea 2 reads each branch's mask, to leave out the padding."""
     runs = 2 if family in GUIDED_IN_TWO_CALLS else 1
@@ -113,6 +116,7 @@ def test_replayed_and_streamed_blocks_with_adapters_by_row(name, tiny, adapter):
 
 
 @sampled("sd", among=("sd", "qwen", "zimage", "krea"))
+@pytest.mark.exhaustive
 def test_a_server_replays_with_mixed_adapters_and_changing_batches(family, tiny, adapter, tmp_path):
     folder = adapter_folder(tmp_path / "loras", ink=adapter(family), oil=adapter(family, seed=1, dora=family == "sd"))
     # The last two draw alone in turn, with one graph and two scales.
@@ -162,6 +166,7 @@ def test_a_decoder_that_runs_out_of_memory_is_explained(tiny, tmp_path):
 
 @pytest.mark.parametrize("more", [{}, *matrix(({"quantize": "int8"},), ({"method": "dora"},))], ids=str)
 @sampled("sana", "flux", "qwen")
+@pytest.mark.exhaustive
 def test_a_run_stays_within_the_memory_that_it_finds(family, more, wide, photo, tmp_path):
     settings = SMALL | {"steps": 2, "batch_size": 1, "lora": {"rank": 2}, **more}
     train(wide(family), photo, tmp_path / "cpu", **settings)
@@ -173,6 +178,7 @@ def test_a_run_stays_within_the_memory_that_it_finds(family, more, wide, photo, 
 
 
 @pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
+@pytest.mark.exhaustive
 def test_two_ranks_train_and_resume(parallel, tiny, photos, tmp_path):
     settings = SMALL | {"steps": 2, "lora": {"targets": ["to_v"]}, "ema": {"decay": 0.5}, "lr": 1e-3}
     on_device = {"device": "npu", "parallel": parallel}

@@ -65,6 +65,7 @@ def test_a_local_path_of_that_name_wins(tiny, tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_demo_learns_the_style(tmp_path):
     stdout, stderr = finish(spawn("demo", "-o", tmp_path, "--json"))
     assert json.loads(stdout)["largest_difference"] <= 2

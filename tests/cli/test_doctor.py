@@ -11,6 +11,7 @@ from support.commands import invoke, refusal
 from support.ranks import on_ranks
 
 
+@pytest.mark.exhaustive
 def test_a_wrong_kernel_fails_its_trial_alone(monkeypatch, tmp_path):
     def wrong_when_drawing(kernel):
         return lambda *operands: kernel(*operands) * (1 if torch.is_grad_enabled() else -1)

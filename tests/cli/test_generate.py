@@ -75,6 +75,7 @@ def test_schedulers(name, scheduler, class_name, changes, tiny, tmp_path):
 
 
 @pytest.mark.parametrize("scheduler", ["dpmpp-2m", "unipc"])
+@pytest.mark.exhaustive
 def test_a_fixed_shift_carries_over_as_in_schnell(scheduler, tiny, tmp_path):
     model = shutil.copytree(tiny("flux"), tmp_path / "model")
     diffusers.FlowMatchEulerDiscreteScheduler(shift=2.0).save_pretrained(model / "scheduler")

@@ -7,9 +7,11 @@ import pytest
 from null_card import CARDS
 
 from diffloom.families import FAMILIES
+from support import files
 from support.marks import matrix, sampled
 from support.ranks import on_ranks
 from support.servers import adapter_folder
+from support.stock import load_stock
 from support.tasks import box_mask, write_controlnet, write_picture, write_variant
 
 # The short cut takes the cards in turn.
@@ -50,6 +52,20 @@ def test_training(family, card, on_card):
     for job in (plain, small):
         assert_sound(job, waits=1)
         assert job.result["steps"] == 4
+
+
+@pytest.mark.parametrize(
+    ("family", "words"), [("sd", ["--scheduler=euler-a-karras"]), ("qwen", ["--scheduler=dpmpp-2m-beta", "--shift=3"])]
+)
+def test_borrowed_schedules(family, words, on_card):
+    assert_sound(on_card("rtx3060", "generate", family, *words), waits=0)
+
+
+def test_training_on_a_gguf_file(on_card, tiny, tmp_path):
+    base = files.wide_flux(tiny("flux"), tmp_path / "base", 0)
+    tensors = files.stored_denoiser(load_stock(base).transformer, files.in_blocks)
+    path = files.write_gguf(tmp_path / "flux.gguf", "flux", tensors)
+    assert_sound(on_card("rtx3060", "train", path, "--base", base, "offload=true"), waits=1)
 
 
 def served(card, model, folder, *words):

@@ -93,6 +93,7 @@ def test_controlnets(name, count, case, tiny, adapter, tmp_path):
         *(("sdxl", "", 1, UNION), ("sdxl", "", 2, UNION)),
     ],
 )
+@pytest.mark.exhaustive
 def test_with_other_tasks_and_unions(name, task, count, config, case, tiny, tmp_path):
     words, stock, inputs = case(name, count, task, **config)
     photo, finish = Image.open(write_picture(tmp_path / "photo.png")), lambda picture: picture
@@ -132,6 +133,7 @@ def test_on_a_split(name, split, case, tiny, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["sdxl", "flux", "zimage", "qwen"])
+@pytest.mark.exhaustive
 def test_load_takes_a_single_file_or_a_ready_network(name, case, tiny, tmp_path):
     _, stock, inputs = case(name)
     expected, file = draw(stock, size=SIZE, **inputs), tmp_path / "net0" / "diffusion_pytorch_model.safetensors"
@@ -223,6 +225,7 @@ def test_refusals(case, tiny, adapter, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["flux", *matrix(("sd",), ("zimage",))])
+@pytest.mark.exhaustive
 def test_a_controlled_job_stays_within_the_memory_that_it_finds(name, tmp_path):
     fitting.save_wide_pipeline(name, model := tmp_path / "model")
     write_controlnet(name, model, tmp_path / "net")

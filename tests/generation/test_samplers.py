@@ -62,6 +62,7 @@ def test_a_flows_beta_schedule_keeps_its_shift(sampler, tiny):
 
 
 @pytest.mark.parametrize("name", ["flux", "klein", "zimage", "qwen", "krea", "sana"])
+@pytest.mark.exhaustive
 def test_a_fixed_shift(name, tiny):
     for sampler in (None, "unipc", "dpmpp-2m"):
         sigmas = []

@@ -297,6 +297,7 @@ def test_a_fused_adapter_has_pefts_gradients(tokens, ran):
 
 
 @sampled("sd", "sana", "flux")
+@pytest.mark.exhaustive
 def test_torchs_kernels_draw_as_well(family, tiny, ran):
     def latents(dtype):
         return draw(diffloom.load(tiny(family), dtype=dtype), output_type="latent")
@@ -337,6 +338,7 @@ def test_without_a_compiler_it_says_so(ran, monkeypatch, caplog, tmp_path):
 @pytest.mark.slow
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="the compiler is for another architecture")
 @pytest.mark.parametrize("name", library.BUILDS)
+@pytest.mark.exhaustive
 def test_every_set_compiles_even_where_it_cannot_run(name, tmp_path):
     library.build(name, tmp_path / "kernels.so")
     assert b"convolve_by_winograd" in (tmp_path / "kernels.so").read_bytes()

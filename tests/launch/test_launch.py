@@ -60,6 +60,7 @@ def assert_ends_cleanly(job, ranks, code, message):
     assert all(map(is_gone, ranks))
 
 
+@pytest.mark.exhaustive
 def test_a_killed_rank_ends_the_job_and_keeps_its_pictures(busy, tiny, tmp_path):
     job, ranks = busy("out", "--split=tensor=2")
     ranks[1].kill()
@@ -75,6 +76,7 @@ def test_a_hung_rank_ends_the_job_at_the_timeout(busy):
     assert all(map(is_gone, ranks))
 
 
+@pytest.mark.exhaustive
 def test_jobs_stay_on_loopback_side_by_side_and_end_with_their_launcher(busy):
     job, ranks = busy("first", "--split=tensor=2")
     processes = [psutil.Process(job.pid), *ranks]
@@ -106,6 +108,7 @@ def test_the_first_cause_is_reported(error, code, message):
     assert signal.getsignal(signal.SIGINT) == handler
 
 
+@pytest.mark.exhaustive
 def test_two_machines_each_with_only_its_own_shards(tiny, tmp_path):
     succeed("shard", tiny("flux"), "--split=tensor=2", "-o", tmp_path / "all")
     port, nodes = free_port(), []

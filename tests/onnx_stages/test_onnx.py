@@ -20,6 +20,7 @@ def generate(model, output, name, *options):
     return "generate", model, "a red fox", "-o", output, "--seed=1", "--steps=3", f"--size={size}", *options
 
 
+@pytest.mark.exhaustive
 def test_stages_draw_what_stock_draws(family, tiny, adapter, tmp_path):
     options = "--engine=onnx", "--split=stages=2", "--lora", adapter(family), "--attention-slice=3"
     if FAMILIES[family].why_no_onnx:

@@ -38,6 +38,7 @@ def another_adapter(path, folder):
         *matrix(("klein", "tensor=2"), ("qwen", "sequence=2"), ("krea", "sequence=2")),
     ],
 )
+@pytest.mark.exhaustive
 def test_each_kind_of_block_compiles_once_and_once_for_all_adapters(name, split, tiny, adapter, tmp_path):
     adapters = [(adapter(name), 0.7), (another_adapter(adapter(name, seed=1), tmp_path), -1.5)]
     work = functools.partial(draw_with_adapters, tiny(name), SIZES[name], adapters, split=split)

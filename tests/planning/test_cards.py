@@ -30,6 +30,7 @@ def plan(tmp_path_factory):
     return planned
 
 
+@pytest.mark.exhaustive
 def test_flux_streams_at_little_cost(plan):
     resident, large, small = (plan("flux-full", each, "--engine=eager") for each in ("80GiB", "23GiB", "11GiB"))
     assert not resident["offload"]

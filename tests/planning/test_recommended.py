@@ -77,6 +77,7 @@ def test_generate_follows_the_recommended_line(wide, tmp_path):
     assert "--quantize int8" in plan["options"]
 
 
+@pytest.mark.exhaustive
 def test_train_follows_the_recommended_line(wide, photos, tmp_path):
     (config := tmp_path / "my config.yaml").write_text("resolution: 32\n")
     given = "--train", "--config", config, "--quantize=int8", "--steps=1", "dtype=fp32", "device=cpu"

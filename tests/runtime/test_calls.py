@@ -40,6 +40,7 @@ def test_a_copy_is_independent(family, fused, tiny, adapter):
 
 @pytest.mark.parametrize("options", [*FORMS, {"engine": "onnx"}], ids=str)
 @pytest.mark.parametrize("name", ["sd", "sana"])
+@pytest.mark.exhaustive
 def test_copies_and_pickles_hold_their_own_weights(name, options, tiny):
     pipeline = diffloom.load(tiny(name), dtype="fp32", **options)
     expected = draw(pipeline, steps=4)
@@ -52,6 +53,7 @@ def test_copies_and_pickles_hold_their_own_weights(name, options, tiny):
 
 @pytest.mark.parametrize("options", FORMS[1:3], ids=str)
 @sampled("sd", "sana", "qwen", among=("sdxl", "flux", "zimage"))
+@pytest.mark.exhaustive
 def test_threads_that_share_the_networks(family, options, tiny):
     pipeline, meeting = diffloom.load(tiny(family), dtype="fp32", **options), threading.Barrier(3, timeout=120)
     jobs = [(PROMPTS[index], index, size) for index, size in enumerate([(32, 32), (32, 32), (64, 32)])]
@@ -78,6 +80,7 @@ def test_threads_that_share_the_networks(family, options, tiny):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_two_threads_load_at_once_from_a_cold_start(tiny):
     program = (
         "import sys, diffloom, concurrent.futures as futures\n"
@@ -209,6 +212,7 @@ def test_what_wraps_a_denoiser_is_listed_in_order(tiny):
 
 
 @pytest.mark.parametrize("name", ["sd", "flux"])
+@pytest.mark.exhaustive
 def test_a_users_own_torch_compile_sees_one_graph(name, tiny):
     pipeline, graphs = diffloom.load(tiny(name), dtype="fp32"), []
     expected = draw(pipeline, steps=2)

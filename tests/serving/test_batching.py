@@ -82,6 +82,7 @@ def alone(model, output, options, name, cases):
 
 
 @sampled("sd", "flux", "zimage", "krea")
+@pytest.mark.exhaustive
 def test_the_step_cache_does_not_depend_on_the_neighbours(family, tiny, loras, tmp_path):
     cases = [(prompt, steps + 4, *rest) for prompt, steps, *rest in MIXED]
     options = {"loras": loras(family), "step_cache": 100}

@@ -42,6 +42,7 @@ def test_a_key_and_a_budget(tiny, tmp_path, monkeypatch):
 
 
 @slow
+@pytest.mark.exhaustive
 def test_replicas_idle_survive_a_bad_adapter_and_finish_on_sigterm(tiny, adapter, tmp_path):
     folder = adapter_folder(tmp_path / "loras", ink=adapter("sd"), other=adapter("sana"))
     words = "--split=data=2,tensor=2", "--loras", folder, "--size=32", "--steps=3", "--timeout=25"

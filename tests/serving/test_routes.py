@@ -262,6 +262,7 @@ def test_generate_through_the_server_writes_the_same_files(server, tiny, tmp_pat
     assert "running?" in invoke("generate", f"http://127.0.0.1:{free_port()}", *output).stderr
 
 
+@pytest.mark.exhaustive
 def test_the_schema_holds_for_generated_requests(tiny, tmp_path):
     with serving(tiny("sd"), "--size=16", "--steps=2", "--max-steps=3", "--max-pixels=1024") as small:
         checks = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"

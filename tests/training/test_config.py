@@ -57,6 +57,7 @@ def test_bad_files_are_named(content, tmp_path):
         read_settings(tmp_path / "bad.yaml", {})
 
 
+@pytest.mark.exhaustive
 def test_each_familys_example_trains(family, tiny, photos, tmp_path):
     from support.runs import metrics, train
 

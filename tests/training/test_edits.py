@@ -72,6 +72,7 @@ def test_an_edit_is_conditioned_as_the_stock_pipeline_does_it(name, editor):
 
 
 @pytest.mark.parametrize("name", EDITORS)
+@pytest.mark.exhaustive
 def test_an_edit_resumes_exactly_and_loads_in_stock(name, editor, tmp_path):
     (model, load), data = editor(name), write_pairs(tmp_path / "data")
     settings = EVERYTHING | {"steps": 2, "resolution": 80, "batch_size": 2}

@@ -51,7 +51,7 @@ def test_lines_tags_and_the_trigger(tmp_path):
 def test_kohyas_prefix_goes_before_each_line(tmp_path):
     (write_photos(tmp_path / "photos", [(32, 32)]) / "0.txt").write_text("one\ntwo")
     (tmp_path / "set.toml").write_text('[[datasets]]\n[[datasets.subsets]]\nimage_dir="photos"\ncaption_prefix="ink,"')
-    assert captions_drawn(tmp_path / "set.toml").keys() == {"ink, one two"}
+    assert captions_drawn(tmp_path / "set.toml").keys() == {"ink, one"}  # kohya reads only the first line.
     assert captions_drawn(tmp_path / "set.toml", captions="lines").keys() == {"ink, one", "ink, two"}
 
 

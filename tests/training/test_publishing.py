@@ -16,9 +16,9 @@ from PIL import Image
 from safetensors import safe_open
 from safetensors.torch import load_file
 
+from diffloom.cli.settings_help import described_settings
 from diffloom.io.adapter_choice import AdapterChoice
 from diffloom.training import steps
-from diffloom.training.settings import described_settings
 from support.commands import COMMAND, finish, invoke, refusal, spawn, succeed
 from support.datasets import blotches, write_photos
 from support.runs import ADAPTER, train

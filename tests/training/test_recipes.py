@@ -51,6 +51,7 @@ def make_learnable(pipeline, images, prediction_type):
     ("name", "prediction_type"),
     [("sd", "epsilon"), ("sana", None), *matrix(("sd", "v_prediction"), *((name, None) for name in JOINT))],
 )
+@pytest.mark.exhaustive
 def test_an_overfitted_model_returns_each_captions_latent(name, prediction_type, tiny, tmp_path):
     side = 32 if name == "sana" else 16
     images = [Image.new("RGB", (side, side), colour) for colour in ("red", "blue")]

@@ -43,6 +43,7 @@ def unbroken(tiny, photos, tmp_path_factory):
         *exhaustive((3, "ddp", "fp32"), (2, "zero1", "fp32"), (2, "zero2", "fp16"), (2, "zero3", "fp32")),
     ],
 )
+@pytest.mark.exhaustive
 def test_kills_change_nothing(ranks, engine, dtype, unbroken, tiny, photos, tmp_path):
     expected, run = unbroken(ranks, engine, dtype), tmp_path / "run"
     start = functools.partial(
@@ -100,6 +101,7 @@ def flip_a_bit(path):
 
 
 @pytest.mark.parametrize("victim", ["weights/model.safetensors", "optimizer/model.safetensors", "state.json"])
+@pytest.mark.exhaustive
 def test_a_damaged_checkpoint_falls_back(victim, finished, tmp_path, caplog):
     run, resume = finished
     shutil.copytree(run, tmp_path / "before")
@@ -206,6 +208,7 @@ def test_a_non_finite_loss_names_the_samples(tiny, photos, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["torch.optim.Adafactor", "sgd"])
+@pytest.mark.exhaustive
 def test_other_optimizers_resume_exactly(name, tiny, photos, tmp_path):
     optimizer = {"name": name, "args": {"momentum": 0.9} if name == "sgd" else {}}
     for run, steps in [("broken", 2), ("broken", 4), ("unbroken", 4)]:

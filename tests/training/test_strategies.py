@@ -87,6 +87,7 @@ def test_a_lokr_with_two_rates_and_long_captions_goes_on_under_any_engine(single
     torch.testing.assert_close(weights(tmp_path), weights(single("sd-lokr")), atol=1e-3, rtol=0)
 
 
+@pytest.mark.exhaustive
 def test_a_run_goes_on_under_any_engine_and_rank_count(single, tiny, photos, tmp_path):
     name, settings = CASES[case := "sana-full"]
     legs = [("fsdp", 3), ("zero3", 3), ("ddp", 1), ("zero2", 2), ("zero1", 1), ("fsdp", 1)]
@@ -116,12 +117,14 @@ def test_engines_in_half_types(engine, dtype, tiny, photos, tmp_path):
 
 
 @pytest.mark.parametrize("engine", ["fsdp", "zero3"])
+@pytest.mark.exhaustive
 def test_no_rank_holds_the_whole_denoiser_while_loading(engine, tiny, photos, tmp_path):
     settings = SMALL | {"steps": 1, "lora": {"targets": ["attn1.to_q"]}, "parallel": engine}
     shares = on_ranks(3, functools.partial(jobs.train_counting_weights, tiny("sana"), photos, tmp_path, **settings))
     assert max(shares) < 0.55
 
 
+@pytest.mark.exhaustive
 def test_machines_need_not_share_a_disk(tiny, photos, tmp_path):
     train(tiny("sd"), photos, tmp_path / "one")
     for steps in (2, 4):

@@ -159,6 +159,7 @@ def test_z_images_pad_tokens_may_have_lost_a_dimension(tiny, tmp_path):
     assert difference(draw(diffloom.load(path, base=tiny("zimage"), dtype="fp32")), draw(stock)) <= 1
 
 
+@pytest.mark.exhaustive
 def test_training_keeps_it_packed(case, photos, tmp_path, monkeypatch):
     path, options, plain, _ = case
     held, step = [], Stepper.train

@@ -2,7 +2,6 @@
 
 import copy
 import inspect
-import itertools
 import math
 from contextlib import suppress
 from typing import Any
@@ -81,18 +80,18 @@ def make_scheduler(
         changes["timestep_spacing"] = spacing
     if model.family.is_flow:
         return _for_flow(model, scheduler, str(name), schedule, shift)
-    if schedule == "sgm-uniform" and _takes_spacing(scheduler):
-        changes["timestep_spacing"] = spacing or "trailing"
-    elif schedule and _takes(type(scheduler), f"use_{schedule}_sigmas"):
-        changes |= {f"use_{each}_sigmas": each == schedule for each in ("karras", "exponential", "beta")}
-    elif schedule and isinstance(scheduler, diffusers.EulerAncestralDiscreteScheduler):
-        scheduler = _changed(scheduler, **changes)
-        lender = _built(diffusers.EulerDiscreteScheduler, scheduler.config, **{f"use_{schedule}_sigmas": True})
-        return borrow_noise_levels(scheduler, lender)
-    elif schedule:
+    if schedule and not _follows(scheduler, schedule):
         raise InputError(
             f"{type(scheduler).__name__} cannot follow the {schedule} schedule; leave that out of {name!r}"
         )
+    if schedule == "sgm-uniform":
+        changes["timestep_spacing"] = spacing or "trailing"
+    elif schedule and _takes(type(scheduler), f"use_{schedule}_sigmas"):
+        changes |= {f"use_{each}_sigmas": each == schedule for each in ("karras", "exponential", "beta")}
+    elif schedule:
+        scheduler = _changed(scheduler, **changes)
+        lender = _built(diffusers.EulerDiscreteScheduler, scheduler.config, **{f"use_{schedule}_sigmas": True})
+        return borrow_noise_levels(scheduler, lender)
     return _changed(scheduler, **changes)
 
 
@@ -130,12 +129,19 @@ def _takes_spacing(scheduler: Any) -> bool:
 def scheduler_names(model: Model) -> list[str]:
     """List the short names that this model takes: each sampler alone, and with each schedule that it can follow."""
     found, is_flow = [], model.family.is_flow
-    endings = ["", *(f"-{each}" for each in (["beta"] if is_flow else SCHEDULES))]
-    for name in map("".join, itertools.product(sorted(_FOR_FLOW if is_flow else _FOR_DIFFUSION), endings)):
+    for name in sorted(_FOR_FLOW if is_flow else _FOR_DIFFUSION):
         with suppress(InputError):
-            make_scheduler(model, name)
-            found.append(name)
+            scheduler = make_scheduler(model, name)
+            schedules = ["beta"] if is_flow else [each for each in SCHEDULES if _follows(scheduler, each)]
+            found += [name, *(f"{name}-{each}" for each in schedules)]
     return found
+
+
+def _follows(scheduler: Any, schedule: str) -> bool:
+    if schedule == "sgm-uniform":
+        return _takes_spacing(scheduler)
+    is_ancestral = isinstance(scheduler, diffusers.EulerAncestralDiscreteScheduler)
+    return is_ancestral or _takes(type(scheduler), f"use_{schedule}_sigmas")
 
 
 def _takes(cls: Any, setting: str) -> bool:

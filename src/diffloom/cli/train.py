@@ -5,10 +5,11 @@ import click
 
 from diffloom.cli.common import model_choice, model_options, reporting, timeout_option
 from diffloom.cli.reading_ahead import hash_ahead, read_ahead
+from diffloom.cli.settings_help import described_settings
 from diffloom.options import DTYPES
 from diffloom.runtime.importing import import_name
 from diffloom.training.other_trainers import translations
-from diffloom.training.settings import Settings, described_settings
+from diffloom.training.settings import Settings
 
 
 class _TrainCommand(click.Command):

@@ -24,7 +24,7 @@ from diffloom.training.other_trainers import translations
 from diffloom.training.settings import CountOrAll, Settings, as_typed, entries
 
 MAX_FILE_BYTES = 1 << 20
-_TYPES = {key: described.type for key, described, _ in entries(Settings())}
+_TYPES: dict[str, Any] = {key: described.type for key, described, _ in entries(Settings())}
 _SECTIONS = {key.partition(".")[0] for key in _TYPES if "." in key}
 _FREE_FORM = "optimizer.args."
 _NULL = "tag:yaml.org,2002:null"

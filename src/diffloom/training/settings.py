@@ -326,22 +326,6 @@ def entries(section: Any, prefix: str = "") -> Iterator[tuple[str, dataclasses.F
             yield prefix + described.name, described, value
 
 
-def described_settings() -> dict[str, list[tuple[str, bool, str, str]]]:
-    """By section: each key, whether it is fixed, its default in words, and its meaning."""
-    sections: dict[str, list[tuple[str, bool, str, str]]] = {}
-    for key, described, value in entries(Settings()):
-        if key != "version":
-            about = described.metadata
-            row = (
-                key,
-                about["fixed"],
-                about["unset"] if value is None else "none" if value in ([], {}) else as_typed(value),
-                about["meaning"],
-            )
-            sections.setdefault(key.rpartition(".")[0], []).append(row)
-    return sections
-
-
 def as_typed(value: Any) -> str:
     """A value as `key=value` takes it."""
     if isinstance(value, float):
