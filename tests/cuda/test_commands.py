@@ -54,18 +54,18 @@ def test_training(family, card, on_card):
         assert job.result["steps"] == 4
 
 
-@pytest.mark.parametrize(
-    ("family", "words"), [("sd", ["--scheduler=euler-a-karras"]), ("qwen", ["--scheduler=dpmpp-2m-beta", "--shift=3"])]
-)
-def test_borrowed_schedules(family, words, on_card):
-    assert_sound(on_card("rtx3060", "generate", family, *words), waits=0)
+def test_borrowed_schedules_add_no_wait(on_card):
+    assert_sound(on_card("rtx3060", "generate", "qwen", "--scheduler=dpmpp-2m-beta", "--shift=3"), waits=0)
+    for name in ("euler-a", "euler-a-karras"):  # Each step's noise comes from the host.
+        assert_sound(on_card("rtx3060", "generate", "sd", f"--scheduler={name}"), waits=1)
 
 
-def test_training_on_a_gguf_file(on_card, tiny, tmp_path):
+def test_a_gguf_file(on_card, tiny, tmp_path):
     base = files.wide_flux(tiny("flux"), tmp_path / "base", 0)
     tensors = files.stored_denoiser(load_stock(base).transformer, files.in_blocks)
     path = files.write_gguf(tmp_path / "flux.gguf", "flux", tensors)
     assert_sound(on_card("rtx3060", "train", path, "--base", base, "offload=true"), waits=1)
+    assert_sound(on_card("rtx3060", "generate", path, "--base", base, "--engine=eager"), waits=0)
 
 
 def served(card, model, folder, *words):

@@ -11,7 +11,7 @@ from diffusers.quantizers.gguf.utils import SUPPORTED_GGUF_QUANT_TYPES
 import diffloom
 from diffloom.io.slicing import Slice
 from diffloom.training.steps import Stepper
-from diffloom.weights.packed import Packed
+from diffloom.weights.packed import Packed, _KeptConstants
 from support import files, fitting, jobs
 from support.commands import refusal, succeed
 from support.compiling import counting_graphs
@@ -133,6 +133,9 @@ def test_any_columns_of_any_kind_of_block(kind):
     part = Slice(1, ((8, 300), (300, 301), (400, 512)))
     ours = Packed(torch.from_numpy(data), kind.name).of_part(part).unpack()
     torch.testing.assert_close(ours, part.of(torch.from_numpy(gguf.dequantize(data, kind))))
+    with _KeptConstants():  # As on a card, where the second call reuses the first one's.
+        for _ in range(2):
+            torch.testing.assert_close(Packed(torch.from_numpy(data), kind.name).of_part(part).unpack(), ours)
 
 
 @pytest.mark.parametrize(("kind", "dtype"), [("F8_E4M3", torch.float8_e4m3fn), ("F8_E5M2", torch.float8_e5m2)])

@@ -1,9 +1,13 @@
 """Weights in the half, 8-bit or block-quantized form in which a file has them."""
 
+import functools
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from diffloom.io.slicing import Slice
 
@@ -48,8 +52,23 @@ class Packed:
 
         width, size = _block_sizes(self.kind)
         dequantize = dequantize_functions[gguf.GGMLQuantizationType[self.kind]]
-        values = dequantize(data.reshape(-1, size), width, size, torch.float32).reshape(len(data), -1)
+        with _KeptConstants() if data.is_cuda and not torch.compiler.is_compiling() else nullcontext():
+            values = dequantize(data.reshape(-1, size), width, size, torch.float32).reshape(len(data), -1)
         return self.columns.of(values) if self.columns else values
+
+
+class _KeptConstants(TorchFunctionMode):
+    """diffusers sends a few constants to the card each time that it unpacks, and each copy waits for the card."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is torch.tensor and isinstance(args[0], list):
+            return _constant(tuple(args[0]), **kwargs)
+        return function(*args, **kwargs or {})
+
+
+@functools.cache
+def _constant(values: tuple[float, ...], **placement: Any) -> Tensor:
+    return torch.tensor(values, **placement)
 
 
 def _block_sizes(kind: str) -> tuple[int, int]:
