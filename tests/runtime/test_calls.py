@@ -287,3 +287,11 @@ def test_a_loop_of_another_shape_draws_rightly_or_raises(style, tiny, adapter):
     for _ in range(2):
         torch.testing.assert_close(community(PROMPTS[:2], style, True), torch.stack(expected), atol=2e-2, rtol=1e-3)
     assert calls.current() is None
+
+
+def test_two_scales_are_not_taken_for_one_prompts_guidance_branches(tiny, adapter):
+    pipeline = diffloom.load(tiny("sana"), dtype="fp32")
+    pipeline.load_lora_weights(adapter("sana"), adapter_name="ink")
+    pipeline.set_adapters(["ink"], [[1, 0]])
+    with pytest.raises(diffloom.InputError, match="has 2 scales"):
+        draw(pipeline)

@@ -249,13 +249,13 @@ class SwitchableConv2d(Switchable, lora.Conv2d):
 def _by_row(name: str, by_prompt: Sequence[float], rows: int, call: calls.Call | None) -> list[float]:
     own, pictures = range(rows), rows
     if call and call.rows is not None:
-        is_clear = len(set(by_prompt)) == 1 or len(by_prompt) == call.all_rows
-        if (branches := 1 if is_clear else call.count_branches()) is None:
+        branches = call.count_branches() if len(by_prompt) > 1 else 1
+        if branches is None and len(by_prompt) != call.all_rows:
             raise InputError(
                 f"the adapter {name} has a scale for each prompt, but this pipeline's loop does not show which rows "
                 f"belong to which prompt; give one scale, or one for each of the denoiser's {call.all_rows} rows"
             )
-        own, pictures = call.rows, call.all_rows // branches
+        own, pictures = call.rows, call.all_rows // (branches or 1)
     scales = [by_prompt[row % pictures * len(by_prompt) // pictures] for row in own]
     if pictures % len(by_prompt) or (len(own) != rows and len(set(scales)) > 1):
         raise InputError(f"the adapter {name} has {len(by_prompt)} scales; give one, or one for each prompt")
