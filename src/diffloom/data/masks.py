@@ -62,7 +62,7 @@ def seen_mask(content: bytes, picture: Image.Image) -> Mask:
     if np.abs(visible - original[is_visible]).mean() < 8 and (visible.std(0).max() > 8 or is_visible.mean() > 0.5):
         return hole
     white_share, black_share = (visible.min(1) > _WHITE).mean(), (visible.max(1) < _BLACK).mean()
-    edge = np.concatenate([is_visible[0], is_visible[-1], is_visible[:, 0], is_visible[:, -1]]).mean()
+    edge = _share_of_border(is_visible)
     is_grey, margin = np.ptp(visible, axis=1).mean() < 8, _SURVEY_SIDE // 10
     has_hole = (alpha[margin:-margin, margin:-margin] < 16).mean() >= 0.01
     if is_grey and black_share and visible.max() > 127 and (not has_hole or white_share + black_share > 0.7):
@@ -96,7 +96,7 @@ def transparent_part(content: bytes) -> str | None:
     if opacity is None or not opacity.histogram()[0]:
         return None
     is_visible = np.asarray(opacity) > 0
-    edge = np.concatenate([is_visible[0], is_visible[-1], is_visible[:, 0], is_visible[:, -1]]).mean()
+    edge = _share_of_border(is_visible)
     # A rectangle on a larger canvas is how OpenAI's clients ask for outpainting.
     is_rectangle = is_visible.sum() == is_visible.any(0).sum() * is_visible.any(1).sum()
     return "background" if edge < 0.5 and not is_rectangle else "hole"
@@ -121,6 +121,10 @@ def loss_weights(content: bytes, channel: str) -> Image.Image:
 def _brightness(colours: Image.Image, opacity: Image.Image | None) -> Image.Image:
     """As seen on black."""
     return colours.convert("L") if opacity is None else ImageChops.multiply(colours.convert("L"), opacity)
+
+
+def _share_of_border(is_visible: np.ndarray) -> float:
+    return np.concatenate([is_visible[0], is_visible[-1], is_visible[:, 0], is_visible[:, -1]]).mean()
 
 
 def _surveyed(image: Image.Image) -> np.ndarray:

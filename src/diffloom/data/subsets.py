@@ -76,8 +76,8 @@ def find_entries(name: str, reading: Reading, findings: Findings) -> Iterator[En
     _require_distinct_folders(subsets, path)
     for subset in subsets:
         if subset.is_reg == reading.regularisation:
-            is_jsonl = subset.listing and subset.listing.lower().endswith(".jsonl")
-            yield from (_entries_of_lines if is_jsonl else _entries_of_folder)(subset, path, reading, findings)
+            read = _entries_of_lines if subset.is_json_lines else _entries_of_folder
+            yield from read(subset, path, reading, findings)
 
 
 def _require_distinct_folders(subsets: Sequence[Subset], path: Path) -> None:
@@ -158,16 +158,7 @@ def _entries_of_folder(subset: Subset, path: Path, reading: Reading, findings: F
             if reading.masks and subset.has_alpha_masks and masks is None:
                 entry = replace(entry, mask=entry.image, mask_channel="alpha")
             elif reading.masks:
-                channel = (
-                    "any"
-                    if masks is None
-                    else "red"
-                    if subset.trainer == "kohya"
-                    else "alpha"
-                    if subset.has_alpha_masks
-                    else "any"
-                )
-                entry = replace(entry, mask=partners.of(image.name), mask_channel=channel)
+                entry = replace(entry, mask=partners.of(image.name), mask_channel=_mask_channel(subset))
                 if masks is not None and subset.trainer == "kohya" and not entry.mask:
                     raise InputError(f"{image.name} has no mask in {subset.masks}")
             if references is not None and not (entry := replace(entry, reference=sources.of(image.name))).reference:
@@ -179,6 +170,13 @@ def _entries_of_folder(subset: Subset, path: Path, reading: Reading, findings: F
         findings.notes.append(f"left out {len(helpers)} mask(s) or control picture(s): {some_of(helpers)}")
     if uncaptioned:
         findings.notes.append(f"as in musubi-tuner, images without a caption are left out: {some_of(uncaptioned)}")
+
+
+def _mask_channel(subset: Subset) -> str:
+    """Return where the masks in a subset's own folder of masks have their weights."""
+    if subset.masks and subset.trainer == "kohya":
+        return "red"
+    return "alpha" if subset.masks and subset.has_alpha_masks else "any"
 
 
 def _own_caption(image: File, subset: Subset, path: Path, sidecars: Sidecars, files: Mapping[str, File]) -> str | None:
@@ -248,8 +246,9 @@ def _rows(subset: Subset, path: Path) -> tuple[Path, list[tuple[int, dict[str, A
 
 
 def _lists_references(subset: Subset, path: Path) -> bool:
-    is_jsonl = subset.listing and subset.listing.lower().endswith(".jsonl")
-    return bool(is_jsonl) and any(key.startswith("control_path") for _, row in _rows(subset, path)[1] for key in row)
+    return subset.is_json_lines and any(
+        key.startswith("control_path") for _, row in _rows(subset, path)[1] for key in row
+    )
 
 
 def _entries_of_lines(subset: Subset, path: Path, reading: Reading, findings: Findings) -> Iterator[Entry]:

@@ -110,6 +110,10 @@ class Subset:
     unsupported: list[str] = field(default_factory=list)
     without_effect: list[str] = field(default_factory=list)
 
+    @property
+    def is_json_lines(self) -> bool:
+        return (self.listing or "").lower().endswith(".jsonl")
+
 
 def parse_file(path: Path) -> Any:
     text, kind = read_text(path, MAX_FILE_BYTES), path.suffix.lower()
