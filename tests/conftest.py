@@ -13,10 +13,12 @@ import pytest
 
 from diffloom.device import capabilities
 from diffloom.families import FAMILIES
-from diffloom.families.seeded import save_tiny_pipeline
+from diffloom.families.shared.seeded import save_tiny_pipeline
 from support.datasets import write_photos
+from support.marks import PICTURE_FAMILIES, VARIANTS, matrix
 from support.stock import write_stock_adapter
 from support.tasks import small_references, write_editor
+from support.video import save_wan
 
 collect_ignore = ["cuda"]  # `make cuda` names that folder, in an environment of its own.
 
@@ -47,7 +49,7 @@ def _same_host_for_the_planner(monkeypatch):
     monkeypatch.setattr("diffloom.planning.hardware.nominal_figures", figures)
 
 
-@pytest.fixture(params=list(FAMILIES))
+@pytest.fixture(params=[*(name for name in PICTURE_FAMILIES if name not in VARIANTS), *matrix(*zip(VARIANTS))])
 def family(request):
     return request.param
 
@@ -63,6 +65,12 @@ def tiny(tmp_path_factory):
         return path
 
     return folder
+
+
+@pytest.fixture(scope="session")
+def wan(tmp_path_factory):
+    """From a kind of Wan, the folder of its tiny pipeline."""
+    return functools.cache(lambda kind="text": save_wan(kind, tmp_path_factory.mktemp("wan") / "model"))
 
 
 @pytest.fixture(scope="session")

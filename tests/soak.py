@@ -14,7 +14,7 @@ from pathlib import Path
 
 import click
 
-from diffloom.families.seeded import save_tiny_pipeline
+from diffloom.families.shared.seeded import save_tiny_pipeline
 from support.commands import wait_until
 from support.datasets import write_photos
 from support.runs import EVERYTHING, assert_identical, metrics, start_training

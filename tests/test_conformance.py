@@ -15,26 +15,34 @@ from diffloom.families import FAMILIES
 from diffloom.kernels import dispatch
 from diffloom.options import ModelChoice
 from support.commands import succeed
-from support.marks import exhaustive, sampled
+from support.marks import PICTURE_FAMILIES, exhaustive, sampled
 from support.runs import ADAPTER, metrics, train, weights
 from support.stock import SIZES, denoiser_of, difference, draw, load_stock
 
 WITH_CLIP = "sd", "sdxl", "flux"
 
 
+@sampled(*PICTURE_FAMILIES)
 def test_generate_equals_stock(family, tiny, tmp_path):
     prompts, (width, height) = ["A red fox", "a much longer prompt, about a small grey owl"], SIZES[family]
     true_cfg = {"true_cfg_scale": 2.0} if family == "flux" else {}
+    negative = {} if family == "flux2" else {"negative_prompt": "blurry"}
     result = succeed(
         *("generate", tiny(family), *prompts, "-o", tmp_path, "--count=2", "--batch-size=3", "--seed=7"),
-        *(f"--size={width}x{height}", "--steps=3", "--guidance=4", "--negative=blurry", "--dtype=fp32"),
+        *(
+            f"--size={width}x{height}",
+            "--steps=3",
+            "--guidance=4",
+            *["--negative=blurry"] * len(negative),
+            "--dtype=fp32",
+        ),
         *(["--true-cfg=2"] if true_cfg else []),
     )
     stock = load_stock(tiny(family))
     assert len(result["images"]) == 4
     for index in range(4):
         prompt, path = prompts[index // 2], tmp_path / f"{index:05}.png"
-        expected = draw(stock, prompt, 7 + index, SIZES[family], guidance_scale=4, negative_prompt="blurry", **true_cfg)
+        expected = draw(stock, prompt, 7 + index, SIZES[family], guidance_scale=4, **negative, **true_cfg)
         assert difference(path, expected) <= 1
         record = json.loads(Image.open(path).text["diffloom"])
         assert (record["prompt"], record["seed"], record["steps"], record["guidance"]) == (prompt, 7 + index, 3, 4)
@@ -54,6 +62,7 @@ def test_sliced_attention_draws_the_same(family, tiny, monkeypatch):
     assert heads == {2, 1}
 
 
+@sampled("sd", "sana", "qwen")
 def test_offloading_draws_the_same_and_keeps_no_weights(family, tiny, adapter):
     pipeline = diffloom.load(tiny(family), dtype="fp32", offload=True, lora=adapter(family))
     stock = load_stock(tiny(family), [(adapter(family), 1)])
@@ -64,10 +73,11 @@ def test_offloading_draws_the_same_and_keeps_no_weights(family, tiny, adapter):
         name.endswith(("scale_shift_table", "position_embedding.weight", "_token", "gamma", "pos_embed.weight"))
         for name in kept
     )
-    with pytest.raises(diffloom.DiffloomError, match="no plain weights"):
+    with pytest.raises(diffloom.DiffloomError, match="ordinary tensors"):
         pipeline.fuse_lora()
 
 
+@sampled("sdxl", "flux", "zimage")
 def test_tiled_decoding_equals_stock_tiling(family, tiny):
     pipeline, stock = diffloom.load(tiny(family), dtype="fp32", vae_tiling=True), load_stock(tiny(family))
     size = {"sana": (576, 32), "qwen": (288, 32), "krea": (288, 32)}.get(family, (80, 32))
@@ -86,6 +96,7 @@ def test_adapters_stack_with_their_scales(family, dora, tiny, adapter):
     assert difference(picture, draw(load_stock(tiny(family), chosen[:1]))) > 4
 
 
+@sampled("sdxl", "klein", "krea")
 def test_stock_methods_work_or_raise(family, tiny, adapter, tmp_path):
     pipeline = diffloom.load(tiny(family), dtype="fp32")
     pipeline.load_lora_weights(adapter(family), adapter_name="style")
@@ -107,7 +118,7 @@ def test_half_types_draw_the_same_picture(family, dtype, tiny):
     assert pipeline.vae.dtype == (torch.float32 if dtype == "fp16" else torch.bfloat16)
     assert (
         difference(draw(pipeline), draw(load_stock(tiny(family))))
-        <= {"bf16": 32 if family == "klein" else 12, "fp16": 2}[dtype]
+        <= {"bf16": 32 if family in ("klein", "flux2") else 12, "fp16": 2}[dtype]
     )
 
 
@@ -138,17 +149,19 @@ def test_bf16_error_is_near_stocks(family, tiny):
 
 
 @pytest.mark.parametrize("prompt", ["A Red Fox, asleep", ""])
+@sampled(*PICTURE_FAMILIES)
 def test_training_conditions_the_denoiser_as_the_pipeline_does(family, prompt, tiny):
     """An empty caption must match the unconditional branch, where there is one."""
     stock, (width, height) = load_stock(tiny(family)), SIZES[family]
-    calls, in_calls = calls_to(denoiser_of(stock)), FAMILIES[family].interface.branches == "calls"
+    calls, in_calls = calls_to(denoiser_of(stock)), FAMILIES[family].denoiser.interface.branches == "calls"
+    is_distilled = family in ("flux", "flux2")
     draw(
         stock,
-        prompt if prompt or family == "flux" else "x",
+        prompt if prompt or is_distilled else "x",
         size=(width, height),
-        guidance_scale=1 if family == "flux" else 3,
+        guidance_scale=1 if is_distilled else 3,
     )
-    args, kwargs, expected = calls[1] if family == "flux" or not in_calls else calls[2 if prompt else 3]
+    args, kwargs, expected = calls[1] if is_distilled or not in_calls else calls[2 if prompt else 3]
     row = slice(-1, None) if bool(prompt) != (family == "zimage") else slice(0, 1)
     if in_calls:  # All pack patches as FLUX.1 does.
         unpack = lambda packed: FluxPipeline._unpack_latents(packed, height, width, stock.vae_scale_factor)  # noqa: E731
@@ -163,7 +176,7 @@ def test_training_conditions_the_denoiser_as_the_pipeline_does(family, prompt, t
     for encoder in model.family.text_encoders:
         network, tokenizer = getattr(stock, encoder.name), getattr(stock, encoder.tokenizer)
         condition |= encoder.encode(network, tokenizer, [prompt], model.source.index)
-    prediction = model.family.predict(denoiser_of(stock), noisy, time, condition)
+    prediction = model.family.denoiser.predict(denoiser_of(stock), noisy, time, condition)
     torch.testing.assert_close(prediction, expected[row], atol=1e-5, rtol=1e-4)
 
 
@@ -174,7 +187,7 @@ def test_stock_diffusers_draws_what_training_drew(family, method, tiny, photos, 
     lora = {} if method == "full" else {"rank": 4, "alpha": 10, "text_encoder": family in WITH_CLIP}
     sample = {"prompts": ["a red fox"], "steps": 3}
     result = train(
-        tiny(family), photos, tmp_path, method=method, lora=lora, sample=sample, seed=1, lr=1e-2 if lora else 1e-3
+        tiny(family), photos, tmp_path, method=method, lora=lora, sample=sample, seed=1, lr=2e-2 if lora else 1e-3
     )
     trained = load_stock(tiny(family), [(result, 1.0)]) if lora else load_stock(result)
     drawn = tmp_path / "samples" / "step-000004-0.png"

@@ -91,11 +91,11 @@ def test_streaming_combines(name, options, wide, tmp_path):
 @pytest.mark.parametrize("options", [{}, *matrix(({"offload": True, "quantize": "int8"},))], ids=str)
 @pytest.mark.exhaustive
 def test_no_step_waits_for_the_host(family, options, tiny, adapter):
-    """The first may send tables of positions. In it, Krea 2 reads each branch's mask, to leave out the padding."""
+    """The first may send tables of positions. In it, Krea 2 and Chroma read each branch's mask."""
     runs = 2 if family in GUIDED_IN_TWO_CALLS else 1
     counts = on_npus(1, fitting.count_by_step, tiny(family), lora=adapter(family), **options)[0]
     assert counts[runs:] == [(0, 0)] * 2 * runs
-    assert [reads for reads, _ in counts[:runs]] == [family == "krea"] * runs
+    assert [reads for reads, _ in counts[:runs]] == [family in ("krea", "chroma")] * runs
 
 
 def test_the_device_notices_a_step_that_does(tiny):
@@ -155,12 +155,12 @@ def test_a_full_host_leaves_weights_on_disk(tiny, tmp_path):
 
 
 def test_fp8_needs_the_hardware(tiny, tmp_path):
-    with pytest.raises(RankFailure, match=r"no fp8 products.*--quantize int8"):
+    with pytest.raises(RankFailure, match=r"cannot multiply in fp8.*--quantize int8"):
         on_npus(1, jobs.generate, tiny("sd"), tmp_path, {"quantize": "fp8"}, REQUEST)
 
 
 def test_a_decoder_that_runs_out_of_memory_is_explained(tiny, tmp_path):
-    with pytest.raises(RankFailure, match=r"DiffloomError: memory ran out on npu.*in tiles"):
+    with pytest.raises(RankFailure, match=r"DiffloomError: memory ran out on npu.*--vae-tiling"):
         on_npus(1, fitting.decode_without_room, tiny("sana"), tmp_path)
 
 
@@ -170,11 +170,11 @@ def test_a_decoder_that_runs_out_of_memory_is_explained(tiny, tmp_path):
 def test_a_run_stays_within_the_memory_that_it_finds(family, more, wide, photo, tmp_path):
     settings = SMALL | {"steps": 2, "batch_size": 1, "lora": {"rank": 2}, **more}
     train(wide(family), photo, tmp_path / "cpu", **settings)
-    (run,) = on_npus(1, fitting.train_within, wide(family), photo, tmp_path, settings | {"device": "npu"}, [0.02])[0]
+    (run,) = on_npus(1, fitting.train_within, wide(family), photo, tmp_path, settings | {"device": "npu"}, [0.005])[0]
     assert (run["plan"]["gradient_checkpointing"], run["plan"]["offload"]) == (True, True)
     assert run["peak"] <= run["plan"]["peak_bytes"][0] <= run["budget"]
     assert run["streamed"] == pytest.approx(2 * run["plan"]["streamed_bytes"], rel=0.05)
-    assert losses(tmp_path / "0.02") == pytest.approx(losses(tmp_path / "cpu"), rel=1e-3)
+    assert losses(tmp_path / "0.005") == pytest.approx(losses(tmp_path / "cpu"), rel=1e-3)
 
 
 @pytest.mark.parametrize("parallel", ["ddp", "fsdp"])

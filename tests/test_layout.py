@@ -14,16 +14,20 @@ LEVELS = [
     {"cli"},
     {"__init__"},
     {"api", "doctor"},
-    {"training", "serving"},
+    {"commands", "results"},
+    {"training", "serving", "captioning"},
     {"generation"},
     {"evaluation"},
     {"planning"},
     {"assembly"},
     {"onnx"},
     {"families"},
+    {"spec"},
     {"optimize"},
     {"launch"},
-    {"kernels", "split", "weights", "data"},
+    {"split", "weights", "data"},
+    {"layers"},
+    {"kernels"},
     {"device", "options"},
     {"runtime"},
     {"io"},
@@ -68,24 +72,41 @@ def words_in_code(path):
 
 def test_only_families_know_a_model():
     models = re.compile(
-        r"flux|sana|sdxl|stable.?diffusion|unet|gemma|(^|_)(t5|clip)(_|$)|lora_te|text_model|safety_c", re.I
+        r"flux|sana|sdxl|stable.?diffusion|unet|gemma|(^|_)(t5|wan|clip_[lg]|clip_text)(_|$)|lora_te|text_model|safety_c",
+        re.I,
     )
     layers = {"to_q", "to_k", "to_v", "to_out", "q_proj", "attn1", "attn2", "x_embedder", "down_blocks"}
     declared = {"latent_channels", "in_channels"}
     for family in FAMILIES.values():
-        interface = family.interface
-        declared |= {*interface.activations, *interface.exact, interface.time, family.denoiser}
+        interface = family.denoiser.interface
+        declared |= {*interface.activations, *interface.exact, interface.time}
+        declared |= {each.name for each in family.components} - {"controlnet"}
         declared |= {name for encoder in family.text_encoders for name in (encoder.name, encoder.tokenizer)}
     # Our own settings and sizes have these names too. The last is an attribute of torch's convolution.
     declared -= {"sample", "guidance", "x", "t", "in_channels"}
+    takes_the_option = (
+        "options",
+        "api",
+        "likeness",
+        "records",
+        "pictures",
+        "a1111",
+        "order",
+        "config",
+    )  # `vae` is one too.
     found = set()
     for path in PACKAGE.rglob("*.py"):
         place = path.relative_to(PACKAGE)
-        for kind, word in words_in_code(path) if place.parts[0] != "families" else ():
-            if place.stem in ("other_trainers", "trainer_files", "prompt_syntax"):  # They read other programs' words.
+        for kind, word in words_in_code(path) if place.parts[0] not in ("families", "spec") else ():
+            # These read other programs' words.
+            if place.stem in ("other_trainers", "trainer_files", "prompt_syntax") or "trainers" in place.parts:
                 continue
-            is_help = place.parts[0] == "cli" and " " in word
-            is_ours = word == "clip" or re.search("clip.skip|CLIP_stop", word)  # NumPy's function, and an option.
+            if word == "vae" and (place.parts[0] in ("cli", "commands") or place.stem in takes_the_option):
+                continue
+            if word == "text_encoder" and place.stem in ("conflicts", "order"):  # The setting of that name.
+                continue
+            is_help = (place.parts[0] == "cli" or place.stem in ("sections", "settings", "config")) and " " in word
+            is_ours = word == "flux" and place.stem in ("sections", "noise")  # A value of timesteps.shift.
             if (
                 (models.search(word) and not (is_help or is_ours))
                 or word in layers

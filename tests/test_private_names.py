@@ -14,14 +14,14 @@ import diffloom
 LAYER = torch.nn.Conv2d(1, 1, 1)
 # Each with the object that has it, or the module whose source sets it on instances.
 OWNERS = {
-    **dict.fromkeys(("_conv_forward", "_forward_hooks", "_forward_pre_hooks", "_modules", "_parameters"), LAYER),
-    **dict.fromkeys(("_C", "_dynamo", "_inductor", "_foreach_mul_", "_int_mm", "_scaled_mm"), "torch"),
-    **dict.fromkeys(("_aoti", "_current_graph_task_id"), "torch._C"),
+    **dict.fromkeys(("_conv_forward", "_forward_hooks", "_forward_pre_hooks", "_modules"), LAYER),
+    **dict.fromkeys(("_C", "_dynamo", "_foreach_mul_", "_int_mm", "_scaled_mm"), "torch"),
+    "_current_graph_task_id": "torch._C",
     **dict.fromkeys(
         ("tree_flatten", "tree_leaves", "tree_map", "tree_map_only", "tree_unflatten"), "torch.utils._pytree"
     ),
     **dict.fromkeys(("_execution_device", "_get_signature_keys"), "diffusers.pipelines.pipeline_utils"),
-    **dict.fromkeys(("_keep_in_fp32_modules", "_no_split_modules"), "diffusers.models.modeling_utils"),
+    "_keep_in_fp32_modules": "diffusers.models.modeling_utils",
     **dict.fromkeys(("_fetch_state_dict", "_lora_loadable_modules"), "diffusers.loaders.lora_base"),
     **dict.fromkeys(("_hf_peft_config_loaded", "_prepare_lora_hotswap_kwargs"), "diffusers.loaders.peft"),
     "_compatibles": "diffusers.schedulers.scheduling_utils",

@@ -1,11 +1,7 @@
 """A published autoencoder on real photographs. Seeded weights have none of the large activations of trained ones."""
 
 import json
-import os
 import shutil
-import subprocess
-import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -17,6 +13,7 @@ from safetensors.torch import load_file
 
 import diffloom
 from support.commands import succeed
+from support.hub import download
 from support.marks import exhaustive
 from support.stock import draw, load_stock
 from support.tasks import as_task, box_mask
@@ -32,13 +29,7 @@ every_dtype = pytest.mark.parametrize("dtype", BOUNDS)
 @pytest.fixture(scope="module")
 def vae(tmp_path_factory):
     """A copy that allows fp16, which the published config does not."""
-    program = f"import huggingface_hub as hub\nfor each in {FILES}: print(hub.hf_hub_download({NAME!r}, each))"
-    online = {name: value for name, value in os.environ.items() if name != "HF_HUB_OFFLINE"}
-    done = subprocess.run([sys.executable, "-c", program], env=online, capture_output=True, text=True)
-    if done.returncode:
-        leave = pytest.fail if os.environ.get("DIFFLOOM_TESTS_NEED_HUB") else pytest.skip
-        leave(f"{NAME} (335 MB) could not be downloaded: {done.stderr.strip().splitlines()[-1][:200]}")
-    config, weights = map(Path, done.stdout.splitlines())
+    config, weights = map(download(NAME, FILES, "335 MB").joinpath, FILES)
     shutil.copy(weights, folder := tmp_path_factory.mktemp("vae"))
     (folder / config.name).write_text(json.dumps(json.loads(config.read_text()) | {"force_upcast": False}))
     return folder

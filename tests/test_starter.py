@@ -45,7 +45,7 @@ def test_the_judge_fails_damaged_pictures(pictures):
 
 
 def test_it_is_a_small_stock_pipeline():
-    assert sum(path.stat().st_size for path in STARTER.rglob("*") if path.is_file()) <= 10**7
+    assert sum(path.stat().st_size for path in (STARTER / "model").rglob("*") if path.is_file()) <= 10**7
     pipelines = load_stock(STARTER / "model"), diffloom.load("starter", dtype="fp32")
     assert difference(*(draw(each, "a fox on a blue background", size=(64, 64), steps=20) for each in pipelines)) <= 1
 

@@ -1,14 +1,32 @@
 """The Python API. Heavy imports wait until a function is called."""
 
+import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, Unpack
 
+from diffloom.commands.keywords import (
+    CaptionKeywords,
+    ExportKeywords,
+    GenerateKeywords,
+    PathLike,
+    PlanKeywords,
+    checked,
+)
 from diffloom.device.plugins import explaining_broken_plugins
-from diffloom.options import DEFAULT_TIMEOUT, OPTION_NAMES, LoadOptions, ModelChoice, parse_parts, plain_name
-
-PathLike = str | os.PathLike[str]
+from diffloom.errors import InputError, require_choice
+from diffloom.io.adapter_choice import AdapterChoice
+from diffloom.options import (
+    DEFAULT_TIMEOUT,
+    OPTION_NAMES,
+    LoadOptions,
+    ModelChoice,
+    listed_adapters,
+    parse_parts,
+    plain_name,
+)
+from diffloom.results import Captioned, Exported, Generated, Picture, Planned
 
 
 def _text(path: PathLike | None) -> str | None:
@@ -55,7 +73,7 @@ def load(
     """Return the model's stock diffusers pipeline, with tuned and possibly split components.
 
     Args:
-        model: A Hub id, a diffusers folder, a single-file checkpoint, a shard folder, or `starter`.
+        model: A Hub id, a diffusers folder, a single-file checkpoint, a shard folder, `starter` or `starter-video`.
         task: `text`, `redraw`, `inpaint` or `edit`; by default the one that the model was published for.
         controlnet: One or a list, each a file, diffusers folder or Hub id, or else each a ready network.
         device: `auto`, `cpu`, `cuda`, ..., or a `torch.device`. An index names this rank's own device.
@@ -73,7 +91,7 @@ def load(
         engine: `auto`, `eager`, `compile` or `onnx`.
         provider: onnxruntime's execution provider.
         graphs: A folder that `diffloom export onnx` wrote, for the `onnx` engine to run.
-        quantize: `int8` or `fp8` for the denoiser, which changes the picture.
+        quantize: `int8`, `fp8` or `nf4` for the denoiser, which changes the picture.
         quantize_text: Store the text encoders in 8 bits, which changes the picture.
         attention_backend: diffusers' name for one, such as `flash`; by default the best that is lossless.
         step_cache: The threshold below which features are reused between steps, which changes the picture.
@@ -106,13 +124,109 @@ def load(
 
 
 @explaining_broken_plugins()
-def train(
-    model: PathLike,
-    dataset: PathLike,
+def generate(
+    model: PathLike | None = None,
+    prompts: str | Sequence[str] = (),
+    *,
     output: PathLike,
+    **options: Unpack[GenerateKeywords],
+) -> Generated:
+    """Draw pictures into the folder `output`, as `diffloom generate` does.
+
+    Args:
+        model: What `load` takes, or the address of a `diffloom serve`. With `like` it may be left out.
+        prompts: One or several. `prompt_file` adds those of a text file or a table.
+        **options: The command's options, with underscores. A repeatable one takes a list.
+    """
+    from diffloom.commands.generate import generate as run
+
+    named = {"model": model, "prompts": prompts or None}
+    given = checked(named | dict(options), GenerateKeywords, {"model": str, "prompts": str | Sequence[str]})
+    result = run(given, os.fspath(output))
+    pictures = [
+        Picture(Path(each["path"]), each["prompt"], each["seed"], each["width"], each["height"])
+        for each in result["images"]
+    ]
+    return Generated(pictures, Path(result["grid"]) if "grid" in result else None, result["seconds"], result)
+
+
+@explaining_broken_plugins()
+def plan(
+    model: PathLike | None = None,
+    *,
+    train: bool = False,
+    config: PathLike | None = None,
+    settings: Mapping[str, Any] | None = None,
+    **options: Unpack[PlanKeywords],
+) -> Planned:
+    """Say how a model fits the devices and how long it would take, as `diffloom plan` does. Only configs are read.
+
+    Args:
+        train: Size a training run, which `config` and `settings` describe as they do for `train`.
+        **options: The command's options, with underscores, such as `card="rtx4090"`.
+    """
+    from diffloom.commands.plan import plan as run
+    from diffloom.training.config import flatten
+
+    given = checked({"model": model} | dict(options), PlanKeywords, {"model": str})
+    result = run(given, train=train, config=_text(config), overrides=dict(flatten(settings or {})))
+    result = json.loads(json.dumps(result))  # Tuples become lists, as in the command's output.
+    figures = (result[name] for name in ("options", "split", "peak_bytes", "host_bytes", "seconds"))
+    return Planned(*figures, details=result)  # type: ignore[misc]
+
+
+@explaining_broken_plugins()
+def export(
+    source: PathLike,
+    output: PathLike,
+    *,
+    format: Literal["diffusers", "kohya", "onnx"],
+    model: PathLike | None = None,
+    **options: Unpack[ExportKeywords],
+) -> Exported:
+    """Write an adapter or a denoiser for other programs, as `diffloom export` does.
+
+    Args:
+        source: An adapter's file or run, as `FILE[:SCALE]` or `RUN@STEP`. For `onnx`, it is a model.
+        output: A new file, or for `onnx` a new folder.
+        model: The model that the adapter is for. Only its configs are read.
+        **options: The command's options, with underscores, such as `dtype="fp16"`.
+    """
+    from diffloom.commands.export import export_lora, export_onnx
+
+    require_choice("format", format, ("diffusers", "kohya", "onnx"))
+    if (format == "onnx") != (model is None):
+        raise InputError("exporting an adapter needs the `model` that it is for, and exporting to ONNX takes none")
+    given = checked({"model": model or source} | dict(options), ExportKeywords, {"model": str})
+    if format == "onnx":
+        return Exported(Path(output), export_onnx(os.fspath(output), given))
+    return Exported(Path(output), export_lora(os.fspath(source), format, os.fspath(output), given))
+
+
+@explaining_broken_plugins()
+def caption(data: PathLike, **options: Unpack[CaptionKeywords]) -> Captioned:
+    """Write a `.txt` caption beside each picture and clip in the folder `data`, as `diffloom caption` does.
+
+    Args:
+        **options: `model`, `prompt`, `trigger`, `overwrite`, `batch_size`, `max_tokens`, `device` and `dtype`.
+    """
+    from diffloom.commands.caption import caption as run
+
+    result = run(os.fspath(data), **checked(options, CaptionKeywords))
+    return Captioned(
+        {Path(path): text for path, text in result["captions"].items()}, result["kept"], result["problems"]
+    )
+
+
+@explaining_broken_plugins()
+def train(
+    model: PathLike | None = None,
+    dataset: PathLike | None = None,
+    output: PathLike | None = None,
     *,
     config: PathLike | None = None,
     devices: int | None = None,
+    on_step: Callable[[dict[str, Any]], object] | None = None,
     revision: str | None = None,
     variant: str | None = None,
     base: PathLike | None = None,
@@ -123,13 +237,41 @@ def train(
     """Train on `dataset`, or go on with the run in `output`, and return the adapter's or model's path.
 
     Args:
-        config: A YAML file of settings.
-        devices: How many ranks to start. Under `torchrun`, the ranks that exist are joined.
+        config: A YAML file of settings, or a config of kohya, musubi-tuner or ai-toolkit. It may name the first three.
+        devices: How many processes to start, one for each device. Under `torchrun`, those that exist are joined.
+        on_step: Is called in this process with each step's line of `metrics.jsonl`. An exception from it ends the
+            run, which can be resumed. Under `torchrun`, only the first process calls it.
         **settings: They beat the file. Nested ones are `lora={"rank": 8}` or `**{"lora.rank": 8}`.
     """
-    from diffloom.training.config import read_settings
+    from diffloom.training.order import announce, read_order
     from diffloom.training.start import start
 
-    chosen = read_settings(None if config is None else Path(config), settings, os.fspath(dataset), Path(output))
-    choice = ModelChoice(os.fspath(model), revision, variant, _text(vae), _text(base), parse_parts(part))
-    return Path(start(choice, os.fspath(dataset), os.fspath(output), chosen, devices)["weights"])
+    choice = ModelChoice(_text(model) or "", revision, variant, _text(vae), _text(base), parse_parts(part))
+    order = read_order(None if config is None else Path(config), choice, _text(dataset), _text(output), settings)
+    order.require("model", "dataset", "output")
+    announce(order)
+    return Path(start(order.model, order.dataset, order.output, order.settings, devices, on_step)["weights"])
+
+
+def distill(
+    model: PathLike | None = None,
+    prompts: PathLike | None = None,
+    output: PathLike | None = None,
+    *,
+    lora: Any = None,
+    **options: Any,
+) -> Path:
+    """Train a LoRA with which the model draws in a few steps, as `diffloom distill` does, and return its path.
+
+    Args:
+        prompts: A file of prompts, or a dataset for its captions.
+        lora: One LoRA or a list, which the result includes. A mapping has the `lora.*` settings, as for `train`.
+        **options: What `train` takes, with `student={"steps": 4}` and `teacher={"guidance": 5}`.
+    """
+    if isinstance(lora, Mapping):
+        options["lora"] = lora
+    elif lora is not None:
+        choices = map(AdapterChoice.parse, listed_adapters(lora))
+        options["teacher.adapters"] = [each.path + f":{each.scale}" * (each.scale != 1) for each in choices]
+    options["objective"] = "distillation"
+    return train(model, prompts, output, **options)

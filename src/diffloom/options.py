@@ -15,7 +15,8 @@ from diffloom.io.amounts import parse_amount
 
 DTYPES = ("auto", "fp32", "bf16", "fp16")
 ENGINES = ("auto", "eager", "compile", "onnx")
-QUANTIZATIONS = ("int8", "fp8")
+QUANTIZATIONS = ("int8", "fp8", "nf4")
+"""Each is the name of a file in `layers/formats`."""
 SPACINGS = ("leading", "trailing", "linspace")
 PROMPT_SYNTAXES = ("plain", "a1111")
 TASKS = {
@@ -23,13 +24,17 @@ TASKS = {
     "redraw": "redrawing (--image)",
     "inpaint": "inpainting (--image and --mask)",
     "edit": "editing by instruction (--reference)",
+    "animate": "animating a first frame (--image)",
 }
+VAE = "vae"
+"""The part that the option of this name replaces."""
 DEFAULT_TIMEOUT = 1800.0
 # Chosen on the starter model; docs/performance.md has the method.
 FAST_STEP_CACHE = 0.4
 MAX_TIMEOUT = 1e8
 MAX_SIDE = 16384
 MAX_STEPS = 1000
+MAX_FRAMES, MAX_FPS = 1001, 240
 MAX_SHIFT = 100
 MAX_RANKS = 4096
 MAX_SEED = 2**63 - 1
@@ -63,7 +68,7 @@ class Split:
             degrees[axis] = int(degree)
         split = cls(**degrees)
         if split.ranks > MAX_RANKS:
-            raise InputError(f"the split {split} needs {split.ranks} ranks; the limit is {MAX_RANKS}")
+            raise InputError(f"the split {split} needs {split.ranks} devices; the limit is {MAX_RANKS}")
         return split
 
     @property
@@ -77,8 +82,8 @@ class Split:
     def require_ranks(self, ranks: int | None, origin: str = "") -> None:
         if ranks not in (None, self.ranks):
             raise InputError(
-                f"{origin}the split {self} needs {self.ranks} rank(s), but this job has {ranks}; "
-                f"start {self.ranks}, or give a split whose degrees multiply to {ranks}"
+                f"{origin}the split {self} needs {self.ranks} device(s), but this job has {ranks}; "
+                f"run it on {self.ranks}, or give a split whose degrees multiply to {ranks}"
             )
 
     def batch_size(self, pictures: int, asked: int | None) -> int:
@@ -90,12 +95,12 @@ class Split:
 
     @property
     def recorded(self) -> str:
-        """As the first release wrote it in files and results."""
+        """Return the split as the first release wrote it in files and results."""
         return str(self) if self.ranks > 1 else "tensor=1"
 
 
 def _parse_embedding(value: Any) -> tuple[str, str]:
-    """From FILE, FILE:WORD or a pair. The word is the file's name unless it is given, or the file holds one."""
+    """Parse FILE, FILE:WORD or a pair. The word is the file's name unless it is given, or the file holds one."""
     path, word = map(os.fspath, value) if isinstance(value, tuple | list) else (os.fspath(value), "")
     if not word and not Path(path).exists() and ":" in path:
         path, _, word = path.rpartition(":")
@@ -105,7 +110,7 @@ def _parse_embedding(value: Any) -> tuple[str, str]:
 
 
 def parse_size(text: str) -> tuple[int, int]:
-    """Width and height, from `512` or `512x768`."""
+    """Return the width and height of `512` or `512x768`."""
     match = re.fullmatch(r"\s*(\d{1,9})\s*(?:[xX×]\s*(\d{1,9})\s*)?", text)
     if not match:
         raise InputError(f"{text!r} is not a size; write 512 or 512x768 (width x height)")
@@ -123,13 +128,14 @@ class InputFiles:
     mask: str | None = None
     references: tuple[str, ...] = ()
     controls: tuple[str, ...] = ()
+    last_image: str | None = None
 
     @property
     def task(self) -> str:
         return "edit" if self.references else "inpaint" if self.mask else "redraw" if self.image else "text"
 
     def over(self, others: "InputFiles") -> "InputFiles":
-        """These, with the others where they are silent."""
+        """Return these files, with the others filling what these leave unset."""
         return InputFiles(**{name: own or getattr(others, name) for name, own in vars(self).items()})
 
 
@@ -148,6 +154,8 @@ class Prompt:
     strength: float | None = None
     scheduler: str | None = None
     shift: float | None = None
+    name: str | None = None
+    """Of its picture's file, without `.png`."""
 
     def __post_init__(self) -> None:
         if self.strength is not None and not 0 < self.strength <= 1:
@@ -156,7 +164,9 @@ class Prompt:
             if len(text) > MAX_PROMPT_LENGTH:
                 raise InputError(f"a prompt has {len(text):,} characters; the limit is {MAX_PROMPT_LENGTH:,}")
             if re.search("[\ud800-\udfff]", text):
-                raise InputError(f"the prompt {text[:60]!r} has a broken character; write it in UTF-8")
+                raise InputError(
+                    f"the prompt {text[:60]!r} has a character that is not valid Unicode; write it in UTF-8"
+                )
         if self.seed is not None and not 0 <= self.seed <= MAX_SEED:
             raise InputError(f"the seed is {self.seed}; give a number from 0 to {MAX_SEED}")
         if self.steps is not None and not 1 <= self.steps <= MAX_STEPS:
@@ -180,14 +190,26 @@ class ModelChoice:
     """Components by name, each with the file that replaces it."""
     controlnets: tuple[str, ...] = ()
 
+    @property
+    def replaced(self) -> dict[str, str]:
+        """The file or folder that replaces each component, whether it was given as a part or as the VAE."""
+        return dict(self.parts) | ({VAE: self.vae} if self.vae else {})
+
+
+def listed_adapters(lora: Any) -> list[Any]:
+    """Return a list for one adapter, several, or a mapping from adapters to their scales."""
+    if isinstance(lora, Mapping):
+        return list(lora.items())
+    return [] if lora is None else [lora] if is_pair(lora) or not isinstance(lora, list | tuple) else list(lora)
+
 
 def parse_parts(values: Any) -> tuple[tuple[str, str], ...]:
-    """From a mapping, or from `NAME=FILE` words."""
+    """Parse a mapping, or `NAME=FILE` words."""
     words = [values] if isinstance(values, str) else values or ()
     pairs = list(values.items()) if isinstance(values, Mapping) else [word.partition("=")[::2] for word in words]
     for name, file in pairs:
         if not file or [other for other, _ in pairs].count(name) > 1:
-            raise InputError(f"the part {name!r} needs exactly one file; write --part NAME=FILE")
+            raise InputError(f"the component {name!r} needs exactly one file; write --part NAME=FILE")
     return tuple((name, os.fspath(file)) for name, file in pairs)
 
 
@@ -233,16 +255,12 @@ class LoadOptions:
         embedding: Any = None,
         **plain: Any,
     ) -> "LoadOptions":
-        if isinstance(lora, Mapping):
-            lora = list(lora.items())
-        elif lora is not None and (is_pair(lora) or not isinstance(lora, list | tuple)):
-            lora = [lora]
         if isinstance(cuts, str):
             cuts = [name.strip() for name in cuts.split(",")]
         options = cls(
             split=None if split is None else Split.parse(split),
             cuts=tuple(cuts or ()),
-            adapters=tuple(map(AdapterChoice.parse, lora or ())),
+            adapters=tuple(map(AdapterChoice.parse, listed_adapters(lora))),
             embeddings=tuple(
                 map(_parse_embedding, [embedding] if isinstance(embedding, str | os.PathLike) else embedding or ())
             ),
@@ -267,7 +285,7 @@ class LoadOptions:
                 f"--clip-skip is {self.clip_skip!r}; give 1 for the last layer, 2 for the one before, and so on"
             )
         if self.loras is not None and not Path(self.loras).is_dir():
-            raise InputError(f"--loras {self.loras} is not a folder; give the one that holds the adapters")
+            raise InputError(f"--loras {self.loras} is not a folder; give the folder that holds the adapters")
         heads, threshold = self.attention_slice, self.step_cache
         if heads is not None and (type(heads) is not int or heads < 1):
             raise InputError(f"the attention slice is {heads!r}; give a number of heads, 1 or more")
@@ -286,15 +304,6 @@ class LoadOptions:
             return dataclasses.replace(split, stages=1)
         return split
 
-    def compiles_whole_blocks(self, device_kind: str) -> bool:
-        """Otherwise a compiled block calls the CPU's tuned kernels, in a graph within which ranks cannot talk."""
-        split = self.split or Split()
-        return self.engine == "compile" and (device_kind != "cpu" or split.tensor * split.sequence > 1)
-
-    def streams_blocks(self, device_kind: str) -> bool:
-        """A CPU gains nothing by fetching ahead, and needs least memory when it reads a layer at a time."""
-        return device_kind != "cpu" or self.compiles_whole_blocks(device_kind)
-
     @property
     def torch_device(self) -> str:
         return "cpu" if self.engine == "onnx" else self.device
@@ -304,7 +313,7 @@ OPTION_NAMES = frozenset({"lora", "embedding", *vars(LoadOptions())} - {"adapter
 """The keywords of `LoadOptions.parse`, which are also those of `load` and the command's flags."""
 
 
-def plain_name(dtype: Any) -> str:
+def plain_name(dtype: object) -> str:
     """Our name for a `torch.dtype`, found without importing torch."""
     names = {"torch.float32": "fp32", "torch.bfloat16": "bf16", "torch.float16": "fp16"}
     return names.get(str(dtype), str(dtype))

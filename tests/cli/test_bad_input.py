@@ -9,8 +9,8 @@ import torch
 import diffloom
 from diffloom.assembly.model import Model
 from diffloom.assembly.validation import check_sampling, check_split
-from diffloom.families.base import Sampling
 from diffloom.options import ModelChoice, Split
+from diffloom.spec import Sampling
 from diffloom.weights import files
 from diffloom.weights.networks import empty_network
 from support.commands import invoke, refusal
@@ -21,7 +21,7 @@ def refused(tmp_path, monkeypatch):
     def run(*words):
         with monkeypatch.context() as patch:
             patch.setattr(files, "read_tensor", None)
-            patch.setattr("diffloom.assembly.networks.load_by_library", None)
+            patch.setattr("diffloom.assembly.builder.load_by_library", None)
             message = refusal(*words, "-o", tmp_path / "out")
         assert not (tmp_path / "out").exists()
         return message
@@ -48,7 +48,7 @@ def refused(tmp_path, monkeypatch):
         ("sd", "--scheduler=pndm --steps=1000", "cannot run 1000 steps"),
         ("sd", "--lora=~nobody-at-all/a.safetensors", "does not exist"),
         ("sd", "--timeout=1e15", "the timeout is"),
-        ("flux", "--scheduler=ddim", "has no scheduler 'ddim'"),
+        ("flux", "--scheduler=pndm", "has no scheduler 'pndm'"),
         ("flux", "--negative=blurry", "only with --true-cfg"),
     ],
 )
@@ -140,7 +140,7 @@ def test_other_files_are_not_adapters_and_other_folders_not_runs(refused, tiny, 
 @pytest.mark.parametrize(
     ("name", "split", "reason", "nearest"),
     [
-        ("sd", "sequence=2", "has no sequence axis", "tensor=2"),
+        ("sd", "sequence=2", "cannot be split along the sequence axis", "tensor=2"),
         ("sd", "cfg=4", "two guidance branches", "cfg=2,tensor=2"),
         ("flux", "tensor=6", "at most 5 attention heads", "tensor=5"),
         ("flux", "tensor=2,sequence=3", "cannot exceed", "sequence=2,tensor=2"),
@@ -149,7 +149,7 @@ def test_other_files_are_not_adapters_and_other_folders_not_runs(refused, tiny, 
 )
 def test_impossible_splits_name_the_nearest_that_works(name, split, reason, nearest, tiny):
     model = Model.open(ModelChoice(str(tiny(name))))
-    denoiser = empty_network(model.source, model.family.denoiser)
+    denoiser = empty_network(model.source, model.family.denoiser.name)
     with pytest.raises(diffloom.InputError, match=f"{reason}.*nearest that can is {nearest}$"):
         check_split(model, denoiser, Split.parse(split), ())
     check_split(model, denoiser, Split.parse(nearest), ())
@@ -180,7 +180,7 @@ def test_the_python_api_refuses_too(tiny):
 
 
 def test_other_failures_exit_1_and_show_a_traceback_on_request(tiny, tmp_path, monkeypatch):
-    monkeypatch.setattr("diffloom.assembly.networks.fill", lambda *arguments: 1 / 0)
+    monkeypatch.setattr("diffloom.assembly.builder.NetworkBuilder.fill", lambda *arguments: 1 / 0)
     plain, debugged = (invoke("generate", tiny("sd"), "a fox", "-o", tmp_path, *flag) for flag in ([], ["--debug"]))
     assert (plain.exit_code, "ZeroDivisionError" in plain.stderr, "Traceback" in plain.stderr) == (1, True, False)
     assert "Traceback" in debugged.stderr

@@ -4,7 +4,6 @@ import json
 import pytest
 import torch
 
-from diffloom.doctor import job
 from diffloom.kernels import dispatch
 from support import jobs
 from support.commands import invoke, refusal
@@ -18,8 +17,7 @@ def test_a_wrong_kernel_fails_its_trial_alone(monkeypatch, tmp_path):
 
     wrong = [(takes, wrong_when_drawing(kernel)) for takes, kernel in dispatch.TABLE["attention"]]
     monkeypatch.setitem(dispatch.TABLE, "attention", wrong)
-    monkeypatch.setattr(job, "FAMILIES", ["sd"])
-    result = invoke("doctor", "--device=cpu", "--json")
+    result = invoke("doctor", "--device=cpu", "--family=sd", "--json")
     report = json.loads(result.stdout)
     assert (result.exit_code, report["ok"]) == (1, False)
     assert all(trial["ok"] == trial["work"].startswith("training") for trial in report["trials"])

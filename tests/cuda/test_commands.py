@@ -6,19 +6,22 @@ import null_jobs
 import pytest
 from null_card import CARDS
 
-from diffloom.families import FAMILIES
 from support import files
-from support.marks import matrix, sampled
+from support.four_bits import in_nf4
+from support.marks import PICTURE_FAMILIES, VARIANTS, matrix, sampled
 from support.ranks import on_ranks
 from support.servers import adapter_folder
 from support.stock import load_stock
 from support.tasks import box_mask, write_controlnet, write_picture, write_variant
 
 # The short cut takes the cards in turn.
-_IN_TURN = list(zip(FAMILIES, [*CARDS] * 2, strict=False))
+_IN_TURN = [each for each in zip(PICTURE_FAMILIES, [*CARDS] * 2, strict=False) if each[0] != "flux2"]
 everywhere = pytest.mark.parametrize(
     ("family", "card"),
-    [*_IN_TURN, *matrix(*((name, card) for name in FAMILIES for card in CARDS if (name, card) not in _IN_TURN))],
+    [
+        *_IN_TURN,
+        *matrix(*((name, card) for name in PICTURE_FAMILIES for card in CARDS if (name, card) not in _IN_TURN)),
+    ],
 )
 
 
@@ -68,6 +71,23 @@ def test_a_gguf_file(on_card, tiny, tmp_path):
     assert_sound(on_card("rtx3060", "generate", path, "--base", base, "--engine=eager"), waits=0)
 
 
+def test_four_bits(on_card, tiny, tmp_path):
+    base = files.wide_flux(tiny("flux"), tmp_path / "base", 0)
+    tensors = files.stored_denoiser(load_stock(base).transformer, in_nf4)
+    path = files.write_safetensors(tmp_path / "flux.safetensors", **{"": tensors})
+    assert_sound(on_card("rtx3060", "train", path, "--base", base, "offload=true"), waits=1)
+    drawn = on_card("rtx3060", "generate", "sdxl", "--quantize=nf4")
+    assert_sound(drawn, waits=0)
+    assert drawn.usual("replays") > 0
+
+
+@sampled("sdxl")
+def test_distilling(family, tiny, photos, tmp_path):
+    words = tiny(family), photos, "-o", tmp_path / "run", "steps=4", "resolution=64", "quantize=nf4", "offload=true"
+    (job,) = on_ranks(1, functools.partial(null_jobs.command, "rtx3060", "distill", *words))
+    assert_sound(job, waits=3)  # One for each update.
+
+
 def served(card, model, folder, *words):
     """Batches change as their pictures end, and the last round brings other scales than the first."""
 
@@ -88,7 +108,7 @@ def loras(adapter, tmp_path):
     return lambda family: adapter_folder(tmp_path / "loras", ink=adapter(family), oil=adapter(family, seed=1))
 
 
-@sampled(*FAMILIES)
+@sampled(*(name for name in PICTURE_FAMILIES if name not in VARIANTS))
 def test_serving_on_a_card_that_cannot_compile(family, tiny, loras):
     job = served("t4", tiny(family), loras(family))
     assert job.usual("replays") > 0
@@ -114,7 +134,13 @@ def test_a_server_compiles_and_replays(family, tiny, loras):
 @pytest.mark.exhaustive
 @pytest.mark.parametrize(("family", "card"), [("flux", "rtx3060"), ("zimage", "rtx5080"), ("sdxl", "h100")])
 def test_compiled_training(family, card, on_card):
-    assert_sound(on_card(card, "train", family, "engine=compile", "offload=true"), waits=1)
+    # A new bucket may compile again, and tuning its kernels waits for the card. So the second epoch is the one judged.
+    assert_sound(on_card(card, "train", family, "engine=compile", "offload=true", "steps=10"), waits=1)
+
+
+def test_eight_bit_adam_and_dropout_do_not_wait_for_the_card(on_card):
+    settings = "optimizer.name=adamw8bit", "lora.rank=128", "lora.dropout=0.1", "lora.max_norm=1", "loss.name=huber"
+    assert_sound(on_card("rtx3060", "train", "sdxl", *settings), waits=1)
 
 
 @sampled("sdxl", "flux")
@@ -129,7 +155,7 @@ def test_eager_steps_launch_no_more_than_stock(family, on_card, tiny):
 
 def test_a_training_step_launches_less_than_peft(on_card, tiny):
     ours = on_card("rtx4090", "train", "sdxl")
-    work = null_jobs.peft_training, "rtx4090", tiny("sdxl"), FAMILIES["sdxl"], 8, 1, 4
+    work = null_jobs.peft_training, "rtx4090", tiny("sdxl"), PICTURE_FAMILIES["sdxl"], 8, 1, 4
     assert ours.usual("launches") < on_ranks(1, functools.partial(*work, checkpoints=False))[0].usual("launches")
 
 

@@ -7,12 +7,17 @@ import published
 import pytest
 from null_card import CARDS, CONTEXT_BYTES
 
-from diffloom.families import FAMILIES
-from support.marks import matrix
+from support.marks import PICTURE_FAMILIES, VARIANTS, matrix
 from support.ranks import on_ranks
 
 _IN_THE_CUT = [("generate", "sdxl", "rtx3070"), ("generate", "zimage", "rtx3060"), ("train", "zimage", "rtx3060")]
-_ALL = [(verb, name, card) for verb in ("generate", "train") for name in FAMILIES for card in CARDS]
+_ALL = [
+    (verb, name, card)
+    for verb in ("generate", "train")
+    for name in PICTURE_FAMILIES
+    if name not in VARIANTS
+    for card in CARDS
+]
 _ALL.remove(("train", "krea", "rtx3070"))  # The planner refuses it, and advises quantize=int8.
 # Where these miss, they reserve less than was planned, or torch gives back its cache once to stay within the margin.
 _OVERESTIMATED = [("train", "klein", "rtx3070"), *(("generate", name, "rtx3070") for name in ("sana", "klein", "krea"))]
@@ -42,9 +47,54 @@ def test_a_job_leaves_the_margin_and_meets_its_plan(verb, name, card, hollow, ph
     assert job.planned == pytest.approx(job.counts.peak, rel=0.15 if (verb, name, card) in _OVERESTIMATED else 0.1)
 
 
+@pytest.mark.matrix
+@pytest.mark.parametrize(
+    ("verb", "name", "card", "words"),
+    [
+        ("generate", "flux", "rtx3060", ["--steps=4", "--quantize=nf4"]),
+        ("train", "qwen", "rtx5080", ["steps=2", "quantize=nf4"]),
+    ],
+)
+def test_in_four_bits_no_block_is_streamed(verb, name, card, words, hollow, photos, tmp_path):
+    words = hollow(name), "a fox" if verb == "generate" else photos, *words, "-o", tmp_path / "output"
+    (job,) = on_ranks(1, functools.partial(null_jobs.without_reading, card, verb, *words))
+    print(f"{name}: {job.counts.peak / 2**30:.2f} GiB of {job.planned / 2**30:.2f}, {job.usual('launches')} launches")
+    assert (job.counts.refused, job.usual("uploaded") < 1 << 26) == (0, True)
+    assert job.counts.peak + CONTEXT_BYTES <= 0.95 * CARDS[card][0] * 2**30
+    assert job.planned == pytest.approx(job.counts.peak, rel=0.1)
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize(("name", "card"), [("sdxl", "rtx3060"), ("flux", "rtx4090")])
+def test_distilling_needs_little_more_than_a_lora(name, card, hollow, photos, tmp_path):
+    def job_of(verb, *words):
+        words = hollow(name), photos, "steps=2", "gradient_checkpointing=true", *words, "-o", tmp_path / verb
+        return on_ranks(1, functools.partial(null_jobs.without_reading, card, verb, *words))[0]
+
+    distilling, training = job_of("distill", "student.steps=2", "critic.updates=1"), job_of("train")
+    print(
+        f"{name}:",
+        *(f"{each.counts.peak / 2**30:.2f} GiB of {each.planned / 2**30:.2f}" for each in (distilling, training)),
+    )
+    assert distilling.counts.refused == 0
+    assert distilling.counts.peak <= min(1.3 * training.counts.peak, 0.95 * CARDS[card][0] * 2**30 - CONTEXT_BYTES)
+    assert distilling.planned == pytest.approx(distilling.counts.peak, rel=0.1)
+
+
 def test_a_present_card_is_measured(tiny):
     speeds = {"tflops": 50, "memory_gbs": 400, "link_gbs": 6}
     (job,) = on_ranks(1, functools.partial(null_jobs.command, "rtx3060", "plan", tiny("sd"), **speeds))
     found = job.result["hardware"]
     assert (found["basis"], found["products"]) == ("measured", ["int8"])
     assert (found["speed"], found["bandwidth"], found["offload_rate"]) == pytest.approx((0.8 * 50e12, 400e9, 6e9))
+
+
+@pytest.mark.exhaustive
+def test_a_servers_models_leave_the_card_for_the_host_and_come_back(hollow):
+    """SDXL and SD 1.5 do not fit on 12 GB together."""
+    words = f"xl={hollow('sdxl')}", f"sd={hollow('sd')}", "--steps=4", "--engine=eager", "--max-ram=14GiB"
+    rounds = [[{"prompt": "a fox", "model": name}] for name in ("xl", "sd", "xl", "sd")]
+    (job,) = on_ranks(1, functools.partial(null_jobs.serve, "rtx3060", words, rounds))
+    assert job.said.count("back from the host") == 2
+    assert job.counts.refused == 0
+    assert job.counts.peak + CONTEXT_BYTES <= 0.95 * 12 * 2**30

@@ -74,7 +74,7 @@ def test_json_files(project):
         ("= 10\n", "= 0\n", "num_repeats"),
         ("'img", "'gone", "does not exist"),
         ("[general]", "[general", "not valid TOML"),
-        ("datasets", "sets", "no dataset file"),
+        ("datasets", "sets", "not a dataset file"),
     ],
 )
 def test_bad_files_are_named(old, new, message, project):

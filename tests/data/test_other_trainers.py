@@ -114,7 +114,6 @@ def test_options_become_settings_unless_the_user_gives_them(write):
     "option",
     [
         "color_aug = true",
-        "caption_tag_dropout_rate = 0.1",
         "network_multiplier = -1.0",
         "keep_tokens_separator = '|||'",
         "new = 1",
@@ -164,8 +163,7 @@ def test_ai_toolkit_and_onetrainer(write):
     pictures = "img/a.png", "img/deep/b.png", "img/_controls/a.depth.jpg", "img/a-condlabel.png"
     file = write(*pictures, **{"img/a.txt": "a fox\nan owl", "a.yaml": yaml.safe_dump(config)})
     assert samples(file) == [("a.png", "a fox an owl"), ("b.png", "a dog")]
-    with pytest.raises(InputError, match="several values for resolution"):
-        read_settings(None, {}, str(file))
+    assert read_settings(None, {}, str(file)).resolution == [512, 768]
     data = read_settings(None, {"resolution": 512}, str(file)).data
     assert (data.trigger, data.caption_dropout) == ("zxq", 0.05)
     config["config"]["process"] = [{"datasets": [dataset | {"trigger_word": "zxq"}, dataset]}]

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_map_only
 
 import diffloom
 from diffloom.families import FAMILIES
-from diffloom.families.unet_names import unet_blocks
+from diffloom.families.shared.unet_names import unet_blocks
 from diffloom.options import InputFiles, Split
 from support import files, fitting
 from support.commands import refusal
@@ -165,7 +165,7 @@ def test_a_controlnet_that_reads_pixels(tiny, tmp_path):
     kind = {"conditioning_embedding_channels": config.in_channels // 4, "patch_size": 2}
     stock = write_controlnet("flux", tiny("flux"), tmp_path, **kind)
     ours = diffloom.load(tiny("flux"), controlnet=tmp_path / "diffusion_pytorch_model.safetensors", dtype="fp32")
-    call = tree_map_only(torch.Tensor, torch.rand_like, FAMILIES["flux"].blank_call(config, 1, 4, 4))
+    call = tree_map_only(torch.Tensor, torch.rand_like, FAMILIES["flux"].denoiser.blank_call(config, 1, 4, 4))
     call |= {"controlnet_cond": torch.rand(1, 3, 32, 32), "return_dict": False}
     with torch.no_grad():
         torch.testing.assert_close(ours.controlnet(**call), stock(**call), atol=1e-4, rtol=1e-4)
@@ -214,7 +214,7 @@ def test_refusals(case, tiny, adapter, tmp_path):
     for name, words, message in (
         ("sdxl", [net, picture], "is for another model: its cross_attention_dim is 16"),
         ("flux", [net, picture], "which no FLUX.1 pipeline takes"),
-        ("sd", [net], "needs 1 control picture(s), and has 0"),
+        ("sd", [net], "needs 1 control picture(s), but got 0"),
         ("sd", [net, picture, "--control-scale=1", "--control-scale=1"], "for each of the 1 ControlNet(s)"),
         ("sd", [net, picture, "--control-mode=1"], "is for a union ControlNet"),
         ("sd", [net, picture, "--engine=onnx"], "no inputs for a control picture"),

@@ -85,7 +85,7 @@ def test_inpainting(name, class_name, changes, tiny, photo, mask, tmp_path):
     assert not is_changed[np.asarray(box_mask()) == 0].any()
     if changes:
         assert type(diffloom.load(model)).__name__ == class_name
-        assert "that is for inpainting" in refusal("generate", model, "a fox", "-o", tmp_path / "none")
+        assert "this model is for inpainting" in refusal("generate", model, "a fox", "-o", tmp_path / "none")
 
 
 @pytest.mark.parametrize(("name", "count"), [("flux", 1), ("klein", 2), ("qwen", 2)])
@@ -191,7 +191,7 @@ def test_a_table_mixes_tasks(tiny, photo, tmp_path):
     ("name", "words", "message"),
     [
         ("krea", "--image photo.png", "no pipeline for redrawing (--image) with"),
-        ("krea", "--image photo.png --mask mask.png", "(Krea 2); that is for drawing from a prompt alone"),
+        ("krea", "--image photo.png --mask mask.png", "(Krea 2); this model is for drawing from a prompt alone"),
         ("sd", "--reference large.png", "no pipeline for editing by instruction"),
         ("qwen", "--reference large.png", "no pipeline for editing by instruction"),
         ("flux", "--reference large.png --reference large.png", "takes 1 reference, not 2"),

@@ -12,6 +12,7 @@ import diffloom
 from diffloom.data.prompt_syntax import weighted_parts
 from diffloom.io.pictures import read_record
 from support.commands import invoke, refusal, succeed
+from support.marks import WITH_TWO_BRANCHES, sampled
 from support.runs import losses, train
 from support.stock import difference, draw, load_stock
 
@@ -36,6 +37,7 @@ def test_marks(prompt, parts):
     assert weighted_parts(prompt) == [part and (part[0], pytest.approx(part[1])) for part in parts]
 
 
+@sampled("sdxl", "flux", "zimage", among=WITH_TWO_BRANCHES)
 def test_a_prompt_without_marks_draws_as_stock(family, tiny):
     for options in ({}, {"negative_prompt": "blurry"} | ({"true_cfg_scale": 3} if family == "flux" else {})):
         assert (
@@ -182,7 +184,9 @@ def test_clip_skip_draws(shortened, tiny, tmp_path):
     stock = load_stock(tiny("sdxl"))
     assert difference(draw(diffloom.load(tiny("sdxl"), dtype="fp32", clip_skip=2)), draw(stock)) <= 1
     assert difference(draw(diffloom.load(tiny("sdxl"), dtype="fp32", clip_skip=1)), draw(stock, clip_skip=-1)) <= 1
-    assert "leave it out" in refusal("generate", tiny("flux"), "a fox", "--clip-skip=2", "-o", tmp_path / "out")
+    assert "leave out --clip-skip" in refusal(
+        "generate", tiny("flux"), "a fox", "--clip-skip=2", "-o", tmp_path / "out"
+    )
     assert "only 2 layers" in refusal("generate", tiny("sd"), "a fox", "--clip-skip=3", "-o", tmp_path / "out")
 
 

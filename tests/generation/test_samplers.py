@@ -98,7 +98,7 @@ def test_a_lightning_adapter_gets_its_schedule(tiny, adapter, tmp_path):
 
 def test_refusals(tiny, tmp_path):
     for name, option, message in (
-        ("sd", "--shift=3", "no flow model"),
+        ("sd", "--shift=3", "not a flow model"),
         ("flux", "--shift=0", "from 0.01"),
         ("sd", "--scheduler=ddim-karras", "cannot follow the karras schedule"),
         ("flux", "--scheduler=euler-karras", "does not suit"),

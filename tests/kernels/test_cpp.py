@@ -21,15 +21,14 @@ from diffusers.models.upsampling import Upsample2D
 
 import diffloom
 from diffloom.device.capabilities import instruction_sets
-from diffloom.families.joint_attention import normalise_and_rotate, rope_of_tables
-from diffloom.families.sana import Sana
+from diffloom.families import sana
 from diffloom.families.sana.layers import LinearAttention
+from diffloom.families.shared.joint_attention import normalise_and_rotate, rope_of_tables
 from diffloom.kernels.cpu import arguments, attention, library
 from diffloom.kernels.cpu import products as cpp
-from diffloom.optimize import activations, layers
-from diffloom.optimize import fused_lora as lora
-from diffloom.optimize import quantize as int8
+from diffloom.optimize import activations, tuning
 from diffloom.split.group import Group
+from support.layers import quantize, with_learned_adapter
 from support.marks import sampled
 from support.stock import draw
 
@@ -80,7 +79,7 @@ def with_gradients(function, *inputs, dtype=None, also=()):
 def tuned_and_exact(module):
     module = module.eval().to(DTYPE).requires_grad_(False)
     exact = copy.deepcopy(module).double()
-    layers.tune_layers(module, CPU, Sana.tuned_layers)
+    tuning.tune_layers(module, CPU, sana.SPEC.tuned_layers)
     return module, exact
 
 
@@ -196,7 +195,7 @@ def test_winograd(ran):
 def test_int8_products(name, ran):
     (ours, exact), states = tuned_and_exact(LAYERS[name][0]()), F.silu(values(*LAYERS[name][1]))
     states[0] *= 100  # Others must not suffer from its range.
-    int8.quantize(ours, ours.weight, CPU)
+    quantize(ours)
     assert_near([ours(states)[1:]], [exact(states.double())[1:]], 0.02)
     assert ran == ["multiply"]
     assert len(ours(states[:0])) == 0
@@ -284,9 +283,8 @@ def test_a_down_blocks_shortcut(outputs, ran):
 @pytest.mark.parametrize("tokens", [40, 7])
 def test_a_fused_adapter_has_pefts_gradients(tokens, ran):
     config = peft.LoraConfig(r=4, lora_alpha=12, target_modules=["0"], init_lora_weights=False)
-    ours = peft.inject_adapter_in_model(config, torch.nn.Sequential(torch.nn.Linear(38, 70))).to(DTYPE)
-    exact = copy.deepcopy(ours).double()
-    ours[0].lora_A.float(), ours[0].lora_B.float(), lora.fuse_adapters(ours, CPU)
+    stock = peft.inject_adapter_in_model(config, torch.nn.Sequential(torch.nn.Linear(38, 70))).to(DTYPE)
+    ours, exact = with_learned_adapter(stock[0], "lora"), stock.double()
     states = values(tokens, 38)
     results = [
         with_gradients(each, states, dtype=dtype, also=[p for p in each.parameters() if p.requires_grad])
@@ -332,7 +330,7 @@ def test_without_a_compiler_it_says_so(ran, monkeypatch, caplog, tmp_path):
     monkeypatch.setenv("DIFFLOOM_CACHE", str(tmp_path))
     with caplog.at_level(logging.WARNING):
         assert library.in_use(DTYPE, CPU) == "torch"
-    assert "torch's slower CPU kernels run, not diffloom's: g++ 10 or later is missing" in caplog.text
+    assert "torch's slower CPU kernels run in place of diffloom's, since g++ 10 or later is missing" in caplog.text
 
 
 @pytest.mark.slow

@@ -3,9 +3,9 @@ import torch
 from diffusers.models.resnet import ResnetBlock2D
 
 import diffloom
-from diffloom.families.sana import Sana
+from diffloom.families import sana
 from diffloom.kernels import attention, dispatch, products, winograd
-from diffloom.optimize import layers
+from diffloom.optimize import tuning
 from diffloom.optimize.blocks import TransposingResnetBlock2D
 from support.stock import difference, draw, load_stock
 
@@ -19,7 +19,7 @@ def test_tuned_layers_equal_stock_ones(has_fast_products, monkeypatch):
     model = torch.nn.Sequential(torch.nn.Conv2d(5, 7, 3, 2, 1), torch.nn.Conv2d(7, 6, 1), torch.nn.Linear(5, 600))
     model, pixels = model.bfloat16().requires_grad_(False), torch.randn(2, 5, 9, 9).bfloat16()
     expected = model(pixels)
-    layers.tune_layers(model, torch.device("cpu"), Sana.tuned_layers)
+    tuning.tune_layers(model, torch.device("cpu"), sana.SPEC.tuned_layers)
     torch.testing.assert_close(model(pixels), expected, atol=0.02, rtol=0.02)
 
 
@@ -36,12 +36,12 @@ def test_winograd_equals_the_direct_convolution(size, monkeypatch):
         return output, *torch.autograd.grad(output.square().sum(), picture)
 
     expected = output_and_gradient()
-    layers.tune_layers(layer, torch.device("cpu"), Sana.tuned_layers)
+    tuning.tune_layers(layer, torch.device("cpu"), sana.SPEC.tuned_layers)
     torch.testing.assert_close(output_and_gradient(), expected, atol=1e-4, rtol=1e-4)
 
 
 def test_a_large_picture_takes_the_feed_forward_in_pieces_and_shares_the_first_attention(tiny, monkeypatch):
-    monkeypatch.setattr(layers, "_TOKENS_AT_ONCE", 50)
+    monkeypatch.setattr(tuning, "_TOKENS_AT_ONCE", 50)
     rows, fused = [], attention.attend_fused
     counting = [(None, lambda query, *rest: rows.append(len(query)) or fused(query, *rest))]
     monkeypatch.setitem(dispatch.TABLE, "attention", counting)

@@ -64,7 +64,7 @@ def assert_ends_cleanly(job, ranks, code, message):
 def test_a_killed_rank_ends_the_job_and_keeps_its_pictures(busy, tiny, tmp_path):
     job, ranks = busy("out", "--split=tensor=2")
     ranks[1].kill()
-    assert_ends_cleanly(job, ranks, 1, "rank 1 was killed by SIGKILL")
+    assert_ends_cleanly(job, ranks, 1, "process 1 was killed by SIGKILL")
     assert difference(tmp_path / "out" / "00000.png", draw(load_stock(tiny("flux")), "a fox")) <= 1
 
 
@@ -72,7 +72,7 @@ def test_a_killed_rank_ends_the_job_and_keeps_its_pictures(busy, tiny, tmp_path)
 def test_a_hung_rank_ends_the_job_at_the_timeout(busy):
     job, ranks = busy("out", "--split=tensor=2", "--timeout=20")
     ranks[1].suspend()
-    assert "rank 1 did not answer rank 0 in time" in finish(job, 1)[1]
+    assert "process 1 did not answer process 0 in time" in finish(job, 1)[1]
     assert all(map(is_gone, ranks))
 
 
@@ -95,7 +95,8 @@ def test_jobs_stay_on_loopback_side_by_side_and_end_with_their_launcher(busy):
 
 
 @pytest.mark.parametrize(
-    ("error", "code", "message"), [("memory", 1, "rank 1 failed: MemoryError: out of memory"), ("input", 2, "bad file")]
+    ("error", "code", "message"),
+    [("memory", 1, "process 1 failed: MemoryError: out of memory"), ("input", 2, "bad file")],
 )
 def test_the_first_cause_is_reported(error, code, message):
     from diffloom import DiffloomError

@@ -214,7 +214,7 @@ def peft_training(card, model, family, size, rows, steps, *, checkpoints):
     """The loop of diffusers' LoRA scripts at its leanest: all inputs are on the device already."""
     null_card.insert(card)
     pipeline, watch = _stock_pipeline(model), _Stopwatch(job := Job())
-    denoiser, dtype = getattr(pipeline, family.denoiser).requires_grad_(False), pipeline.dtype
+    denoiser, dtype = getattr(pipeline, family.denoiser.name).requires_grad_(False), pipeline.dtype
     del pipeline
     denoiser.add_adapter(peft.LoraConfig(r=16, lora_alpha=16, target_modules=list(adapted_layers(denoiser, family))))
     weights = [each for each in denoiser.parameters() if each.requires_grad]
@@ -222,7 +222,10 @@ def peft_training(card, model, family, size, rows, steps, *, checkpoints):
         each.data = each.data.float()
     if checkpoints:
         denoiser.enable_gradient_checkpointing()
-    optimizer, call = torch.optim.AdamW(weights, fused=True), family.blank_call(denoiser.config, rows, size, size)
+    optimizer, call = (
+        torch.optim.AdamW(weights, fused=True),
+        family.denoiser.blank_call(denoiser.config, rows, size, size),
+    )
     call = torch.utils._pytree.tree_map_only(torch.Tensor, lambda each: each.to("cuda", dtype), call)
 
     def step():
@@ -241,7 +244,7 @@ def peft_training(card, model, family, size, rows, steps, *, checkpoints):
 
 
 def adapted_layers(denoiser, family):
-    endings = tuple(f".{each}" for each in family.lora_targets)
+    endings = tuple(f".{each}" for each in family.denoiser.lora_targets)
     return (
         name for name, each in denoiser.named_modules() if isinstance(each, torch.nn.Linear) and name.endswith(endings)
     )

@@ -6,6 +6,7 @@ torch calls `install` when it is imported, so import torch before this.
 """
 
 import ctypes
+import sys
 import warnings
 
 import torch
@@ -101,6 +102,8 @@ def resume() -> None:
 
 
 def install() -> None:
+    # diffusers would import it, and it would start CUDA before a job has inserted its card. Commands hide it too.
+    sys.modules.setdefault("bitsandbytes", None)
     resume()
     with warnings.catch_warnings(action="ignore"):
         _finite_item()

@@ -9,7 +9,7 @@ import diffloom
 from diffloom.options import FAST_STEP_CACHE, Split
 from support import jobs
 from support.commands import succeed
-from support.marks import matrix
+from support.marks import matrix, sampled
 from support.ranks import on_ranks
 from support.stock import GUIDED_IN_TWO_CALLS, SIZES, denoiser_of, difference, draw, load_stock
 
@@ -24,6 +24,7 @@ def count_deep_calls(pipeline):
     return calls
 
 
+@sampled("sdxl", "flux", "zimage")
 def test_steps_are_skipped_and_nothing_outlives_a_call(family, tiny):
     pipeline, stock = diffloom.load(tiny(family), dtype="fp32", step_cache=100), load_stock(tiny(family))
     calls, options = count_deep_calls(pipeline), {"steps": 7}

@@ -85,5 +85,5 @@ def test_the_examples_fit_as_they_say(name, plan):
 
 def test_what_cannot_fit_is_told_what_would(plan):
     message = plan("sd", "6GiB", "--train", "method=full", run=refusal)
-    least = message.split("max_memory=")[1].split(",")[0]
+    least = message.split("needs at least ")[1].split()[0].rstrip(".,")
     assert plan("sd", least, "--train", "method=full")["peak_bytes"][0] > 860e6 * 16  # Weights, gradients and AdamW.

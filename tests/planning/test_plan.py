@@ -1,4 +1,5 @@
 import functools
+import sys
 
 import published
 import pytest
@@ -48,9 +49,9 @@ def test_flux_on_two_cards_that_this_machine_lacks(flux_dev):
 def test_counted_work_is_torchs_count(family, tiny, monkeypatch):
     stock, profile = load_stock(tiny(family)), ModelProfile(Model.open(ModelChoice(str(tiny(family)))))
     call = published.first_denoiser_call(stock, denoiser_of(stock), 32, guided=family != "zimage")
-    if family in ("zimage", "qwen", "krea"):  # The planner cannot know the prompt's length.
+    if family in ("zimage", "qwen", "krea", "chroma"):  # The planner cannot know the prompt's length.
         text = call[0][2][0][None] if family == "zimage" else call[1]["encoder_hidden_states"]
-        monkeypatch.setattr(type(profile.family), "text_tokens", text.shape[1])
+        monkeypatch.setattr(sys.modules[profile.family.denoiser.blank_call.__module__], "_TEXT_TOKENS", text.shape[1])
     with torch.no_grad(), FlopCounterMode(display=False) as counter:
         rows = len(denoiser_of(stock)(*call[0], **call[1])[0])
     counted = counter.get_flop_counts()["Global"]
@@ -77,7 +78,7 @@ def test_a_budget_turns_offloading_on_but_never_tiling(tiny, tmp_path):
     message = refusal("generate", tiny("flux"), "a fox", "-o", tmp_path, *large, "--max-memory=800MiB")
     assert "nothing fits in 800MiB" in message
     assert "--vae-tiling" in message
-    least = message.split("would fit: ")[1].split()[0]
+    least = message.split("needs at least ")[1].split()[0]
     assert succeed("plan", tiny("flux"), *large, f"--max-memory={least}")["plans"]
 
 
@@ -123,14 +124,14 @@ def test_a_job_that_the_system_would_kill_is_warned_first(tiny, tmp_path, monkey
     monkeypatch.setattr("diffloom.planning.hardware.free_memory", lambda device, sharing: 1 << 20)
     result = invoke("generate", tiny("sana"), "a fox", "-o", tmp_path, "--steps=1")
     assert result.exit_code == 0
-    assert "memory may run out, as a rank has 1MiB" in result.stderr
+    assert "memory may run out, since the job has only 1MiB" in result.stderr
 
 
 def test_running_out_of_memory_says_what_would_fit(tiny, photos, tmp_path, monkeypatch):
     def allocate_too_much(*args, **kwargs):
         torch.empty(1 << 60, dtype=torch.uint8)
 
-    monkeypatch.setattr("diffloom.generation.job.draw", allocate_too_much)
+    monkeypatch.setattr("diffloom.generation.job.draw_passes", allocate_too_much)
     result = invoke("generate", tiny("sd"), "a fox", "-o", tmp_path / "out", "--size=4096", "--dtype=fp32")
     assert result.exit_code == 1
     assert "memory ran out on cpu" in result.stderr

@@ -44,7 +44,7 @@ def test_mixed_cards_count_as_the_weakest_of_each_figure(tiny):
         (["--card="], "is not known"),
         (["--card=t4,t4", "--devices=3"], "2 cards for 3 device"),
         (["--card=t4", "--device=cpu"], "leave out --device"),
-        (["--card=rtx3090", "--quantize=fp8"], "no fp8 products"),
+        (["--card=rtx3090", "--quantize=fp8"], "cannot multiply in fp8"),
     ],
 )
 def test_bad_cards_are_refused(words, message, tiny):

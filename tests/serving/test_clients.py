@@ -11,7 +11,7 @@ import pytest
 from PIL import Image, ImageDraw, PngImagePlugin
 
 from support.datasets import blotches, encoded
-from support.marks import sampled
+from support.marks import WITH_TWO_BRANCHES, sampled
 from support.servers import adapter_folder, decoded, record_of, serving
 from support.stock import difference, draw, load_stock
 
@@ -55,7 +55,7 @@ def check_the_product_of_lists(server):
         list(pool.map(redraw, itertools.product(distinct.values(), pictures.keys() & model["tasks"])))
 
 
-@sampled("flux", "zimage")
+@sampled("flux", "zimage", among=WITH_TWO_BRANCHES)
 def test_guidance_means_what_it_does_for_a1111_and_all_that_is_listed_works(family, tiny):
     stock, negative = load_stock(tiny(family)), {"negative_prompt": "blurry"}
     if family == "flux":

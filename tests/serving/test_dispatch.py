@@ -2,27 +2,32 @@ from contextlib import ExitStack
 
 import pytest
 
-from diffloom.families.base import Sampling
+from diffloom.planning.capacity import Capacity
 from diffloom.serving.dispatch import Dispatcher
 from diffloom.serving.errors import RefusedError
-from diffloom.serving.messages import AdapterFile, Cancel, Drawn, Job
+from diffloom.serving.messages import AdapterFile, Arrived, Cancel, Drawn, Job, Move
 from diffloom.serving.settings import MAX_INPUT_PIXELS, ServerSettings
 from diffloom.serving.uploads import PackedInputs
+from diffloom.spec import Sampling
 
 
 class Queue(ExitStack):
-    def __init__(self, replicas=((0,),), **settings):
+    def __init__(self, replicas=((0,),), models="a", budget=10, host_budget=0, **settings):
+        """Each model takes 4 of the budget, of which 1 is for a picture of the usual size."""
         super().__init__()
         self.sent, self.count = [], 0
-        self.dispatcher = Dispatcher(replicas, lambda *order: self.sent.append(order), ServerSettings(**settings))
+        capacities = dict.fromkeys(models, Capacity(budget - 4, 0, 1 / 64**2, False, budget, 4))
+        parts = ServerSettings(**settings), capacities, host_budget
+        self.dispatcher = Dispatcher(replicas, lambda *order: self.sent.append(order), *parts)
+        self.dispatcher.pool.note_arrival("a", has_failed=False)
 
-    def add(self, steps=20, adapters="", max_batch=8, pixels=0):
+    def add(self, steps=20, adapters="", max_batch=8, pixels=0, model="a", key="", side=64):
         files = tuple((AdapterFile(name, name, (0, 0)), 1.0) for name in adapters)
         job = Job(
             self.count,
             "",
             0,
-            Sampling(64, 64, steps),
+            Sampling(side, side, steps),
             PackedInputs(reference_pixels=pixels),
             files,
             None,
@@ -32,12 +37,27 @@ class Queue(ExitStack):
             0,
             False,
             False,
+            model,
+            key,
         )
         self.count += 1
         return self.enter_context(self.dispatcher.queued([job]))
 
     def finish(self, number):
         self.dispatcher.receive(Drawn(number, None, {}, 1))
+
+    def arrive(self, error=None):
+        self.dispatcher.receive(Arrived(self.dispatcher.pool.arriving, error))
+
+    def draw(self, model):
+        self.add(model=model)
+        if self.dispatcher.pool.arriving:
+            self.arrive()
+        self.finish(self.count - 1)
+
+    @property
+    def moves(self):
+        return [(order.model, order.place) for rank, order in self.sent if isinstance(order, Move) and not rank]
 
     @property
     def started(self):
@@ -96,3 +116,81 @@ def test_large_references_are_drawn_in_turn_and_hold_up_no_other():
         assert queue.started == [0, 3]
         queue.finish(0)
         assert queue.started == [0, 3, 1, 2]
+
+
+def test_a_key_with_sixty_requests_keeps_no_other_waiting():
+    with Queue(queue=52) as queue:
+        for _ in range(60):
+            queue.add(key="flood")
+        with pytest.raises(RefusedError):
+            queue.add(key="flood")
+        for _ in range(6):
+            queue.add(key="other")
+        assert queue.started == [*range(8), 61, 62, 63, 64]
+        for number in range(5):
+            queue.finish(number)
+        assert queue.started[12:] == [8]
+
+
+def test_the_least_recently_used_model_leaves_the_device_and_then_the_host():
+    with Queue(models="abcde", host_budget=8) as queue:
+        for model in "bacdeb":
+            queue.draw(model)
+        assert queue.moves == [
+            *(("b", "device"), ("b", "host"), ("c", "device"), ("a", "host"), ("d", "device")),
+            *(("b", "disk"), ("c", "host"), ("e", "device"), ("a", "disk"), ("d", "host"), ("b", "device")),
+        ]
+
+
+def test_a_model_is_never_taken_from_under_a_request_nor_kept_for_ever():
+    with Queue(models="ab", budget=5) as queue:
+        for model in "abab":
+            queue.add(model=model)
+        assert (queue.started, queue.moves) == ([0], [])
+        queue.finish(0)
+        assert queue.moves == [("a", "disk"), ("b", "device")]
+        queue.arrive()
+        assert queue.started == [0, 1, 3]
+        queue.finish(1)
+        assert len(queue.moves) == 2
+        queue.finish(3)
+        queue.arrive()
+        assert queue.started == [0, 1, 3, 2]
+
+
+def test_models_that_share_the_device_leave_room_for_a_large_picture():
+    with Queue(models="ab") as queue:
+        queue.draw("b")
+        queue.add()
+        assert queue.sent[-1][1].max_batch == 3
+        queue.add(side=128, max_batch=1)
+        assert (queue.moves[1:], queue.started) == ([("b", "disk")], [0, 1, 2])
+
+
+def test_a_model_that_fails_to_load_fails_only_its_own_requests():
+    with Queue(models="ab", budget=5) as queue:
+        failing, _ = queue.add(model="b"), queue.add()
+        queue.arrive("it is damaged")
+        assert failing.reports.get_nowait().status == 503
+        queue.arrive()
+        assert (queue.started, queue.dispatcher.pool.places) == ([1], {"a": "device", "b": "disk"})
+
+
+def test_a_flood_for_one_model_holds_up_another_keys_model_for_one_picture():
+    with Queue(models="ab", budget=6) as queue:
+        for _ in range(60):
+            queue.add(key="flood")
+        queue.add(key="other", model="b")
+        for number in queue.started:
+            queue.finish(number)
+        assert queue.moves == [("a", "disk"), ("b", "device")]
+
+
+def test_an_idle_model_leaves_if_it_shrinks_the_batches_of_a_backlog():
+    with Queue(models="ab", budget=9) as queue:
+        queue.draw("b")
+        for _ in range(20):
+            queue.add(max_batch=5)
+        assert (queue.sent[-1][1], queue.sent[-2][1].max_batch) == (Move("b", "disk"), 2)
+        queue.finish(1)
+        assert queue.sent[-1][1].max_batch == 5

@@ -112,7 +112,7 @@ def test_adapters_appear_change_and_go_without_a_restart(client, server, tiny, a
     hostile = "<img src=x> é"
     adapter_folder(server.loras, **{hostile: adapter("sd")})
     result = train(tiny("sd"), photos, server.loras / "run")
-    assert names() == {hostile, "run"}
+    assert names() == {hostile, "run", "run@4"}
     assert client.models.retrieve("run").id == "run"
     assert difference(server.picture(model="run", seed=1), draw(load_stock(tiny("sd"), [(result, 1)]), "a fox")) <= 1
     assert difference(server.picture(model=hostile, seed=1), server.picture(model="ink", seed=1)) <= 1
@@ -121,7 +121,7 @@ def test_adapters_appear_change_and_go_without_a_restart(client, server, tiny, a
     assert server.post(lora=[{"name": each} for each in ("ink", "oil", "run")]).status_code == 400
     result.unlink()
     (server.loras / f"{hostile}.safetensors").unlink()
-    assert not names()
+    assert names() == {"run@4"}
     shutil.rmtree(server.loras / "run")
 
 
@@ -133,7 +133,7 @@ def test_refusals(client, server, tiny, adapter):
         (400, "n: ", {"n": 17}),
         (400, "8000", {"prompt": "a" * 8001}),
         (400, "61 and 1 windows", {"prompt": "a BREAK " * 60 + "a", "prompt_syntax": "a1111"}),
-        (400, "sides of 16383", {"size": "16384x8", "output_format": "webp"}),
+        (400, "sides of at most 16383", {"size": "16384x8", "output_format": "webp"}),
         (400, "no parameter 'steps'", {"steps": 3}),
         (400, "no scheduler", {"scheduler": "os.system"}),
         (400, "add image", {"strength": 0.5}),
@@ -210,11 +210,12 @@ def test_a1111_draws(webui, tiny, adapter):
     settings = {"images": [PHOTO], "prompt": "a red fox", "seed": 1, "width": 40, "height": 56, "sampler_name": "DDIM"}
     stock = diffloom.load(tiny("sd"), task="inpaint", scheduler="ddim", dtype="fp32")
     inpainted = draw(stock, size=SIZE, image=PHOTO, mask_image=box_mask(), strength=0.75, guidance_scale=7)
-    result = webui.img2img(mask_image=ImageOps.invert(box_mask()), inpainting_mask_invert=1, mask_blur=0, **settings)
+    mask = {"mask_image": ImageOps.invert(box_mask()), "inpainting_mask_invert": 1, "mask_blur": 0}
+    result = webui.img2img(inpaint_full_res=False, **mask, **settings)
     assert difference(result.image, Image.composite(inpainted, PHOTO, box_mask())) <= 1
-    assert "inpaint_full_res" in str(result.info["notes"])
+    assert "inpainting_fill" in str(result.info["notes"])
     assert webui.img2img(**settings | {"height": 24, "resize_mode": 1}).image.size == (40, 24)
-    for wrong in ({"enable_hr": True}, {"sampler_name": "Restart"}, {"prompt": "[a:b:0.5]"}):
+    for wrong in ({"tiling": True}, {"sampler_name": "Restart"}, {"prompt": "[a:b:0.5]"}):
         with pytest.raises(RuntimeError, match="400"):
             webui.txt2img(width=32, height=32, **wrong)
 
@@ -254,7 +255,9 @@ def test_generate_through_the_server_writes_the_same_files(server, tiny, tmp_pat
     for ours, theirs in zip(remote["images"], local["images"], strict=True):
         assert (os.path.basename(ours["path"]), ours.keys()) == (os.path.basename(theirs["path"]), theirs.keys())  # noqa: PTH119
         assert difference(ours["path"], theirs["path"]) <= 1
-        records = [read_record(each["path"]) | {"model": "", "adapters": []} for each in (ours, theirs)]
+        records = [
+            read_record(each["path"]) | {"model": "", "adapters": [], "served_as": ""} for each in (ours, theirs)
+        ]
         assert records[0] == records[1]
     output = "a fox", "-o", tmp_path / "none"
     assert "no adapter 'pencil'" in refusal("generate", server.url, *output, "--lora=pencil")

@@ -8,19 +8,18 @@ import diffusers
 import pytest
 import torch
 
-from diffloom.families import FAMILIES
 from diffloom.options import Split
 from support import jobs
-from support.marks import exhaustive, matrix, sampled
+from support.marks import PICTURE_FAMILIES, VARIANTS, exhaustive, matrix, sampled
 from support.ranks import on_ranks
 from support.stock import PROMPTS, SIZES, difference, draw, load_stock
 
 pytestmark = pytest.mark.slow
 NOISY_SAMPLERS = {
     name: ("euler-a", "FlowMatchEulerDiscreteScheduler", {"stochastic_sampling": True})
-    if family.is_flow
+    if family.flow
     else ("euler-a", "EulerAncestralDiscreteScheduler", {})
-    for name, family in FAMILIES.items()
+    for name, family in PICTURE_FAMILIES.items()
 } | {"sana": ("dpmpp-2m-sde", "DPMSolverMultistepScheduler", {"algorithm_type": "sde-dpmsolver++"})}
 DEGREES = {"tensor": (2, 3), "stages": (2, 3, 4), "sequence": (2, 3), "cfg": (2,), "data": (2, 3)}
 # One family of each architecture has every pair of axes in CI. The others share their splitting code with one.
@@ -28,13 +27,19 @@ _ARCHITECTURES = "sd", "sana", "flux", "zimage"
 
 
 def splits():
-    for name, family in FAMILIES.items():
-        singles = [(name, f"{axis}={degree}") for axis in family.axes for degree in DEGREES[axis]]
-        uneven = [(name, "tensor=3"), *([(name, "sequence=3")] if "sequence" in family.axes else [])]
-        *pairs, last = [(name, f"{first}=2,{second}=2") for first, second in itertools.combinations(family.axes, 2)]
+    for name, family in PICTURE_FAMILIES.items():
+        axes = [axis for axis in family.denoiser.parallelism.axes if (name, axis) != ("flux2", "cfg")]
+        singles = [(name, f"{axis}={degree}") for axis in axes for degree in DEGREES[axis]]
+        uneven = [
+            (name, "tensor=3"),
+            *([(name, "sequence=3")] if "sequence" in family.denoiser.parallelism.axes else []),
+        ]
+        *pairs, last = [(name, f"{first}=2,{second}=2") for first, second in itertools.combinations(axes, 2)]
         yield from matrix(*(each for each in singles if each not in uneven))
         if name in _ARCHITECTURES:
             yield from (*uneven, *exhaustive(*pairs, last))
+        elif name in VARIANTS:
+            yield from (*exhaustive(last), *matrix(*uneven, *pairs))
         else:
             yield from (*exhaustive(*uneven, last), *matrix(*pairs))
 

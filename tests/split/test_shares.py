@@ -7,7 +7,7 @@ from diffloom.assembly.model import Model
 from diffloom.assembly.sharding import shard_network
 from diffloom.options import ModelChoice, Split
 from diffloom.split.mesh import Mesh
-from diffloom.split.stages import Layer, balanced_cuts, count_weights
+from diffloom.split.stages import Block, balanced_cuts, count_weights
 from diffloom.weights.networks import empty_network
 from support.marks import exhaustive
 
@@ -28,12 +28,12 @@ from support.marks import exhaustive
 def test_a_rank_holds_its_share_of_the_denoiser(name, billions, degrees, bound, tmp_path):
     published.save(name, tmp_path, weights=False)
     model = Model.open(ModelChoice(str(tmp_path)))
-    whole = count_weights(empty_network(model.source, model.family.denoiser))
+    whole = count_weights(empty_network(model.source, model.family.denoiser.name))
     assert whole / 1e9 == pytest.approx(billions, abs=0.01)
     for degree in degrees:
-        network = empty_network(model.source, model.family.denoiser)
+        network = empty_network(model.source, model.family.denoiser.name)
         # The first rank holds the most: it gets the longer shares and the biases.
-        shard_network(model, model.family.denoiser, network, Mesh.unconnected(Split(tensor=degree), 0), ())
+        shard_network(model, model.family.denoiser.name, network, Mesh.unconnected(Split(tensor=degree), 0), ())
         assert count_weights(network) <= bound / degree * whole
 
 
@@ -42,7 +42,7 @@ def test_cuts_balance_work_and_weights():
 
     def cuts(costs, widths):
         network = torch.nn.Sequential(*(torch.nn.Linear(width, 1, bias=False) for width in widths))
-        return balanced_cuts(network, [Layer(str(index), cost, None) for index, cost in enumerate(costs)], 2)
+        return balanced_cuts(network, [Block(str(index), cost, None) for index, cost in enumerate(costs)], 2)
 
     assert cuts([1, 1, 1, 1], [1, 1, 1, 1]) == ("2",)
     assert cuts([3, 1, 1, 1], [3, 1, 1, 1]) == ("1",)

@@ -1,4 +1,4 @@
-"""Whole-block compiling on a CPU, with a back end that counts the graphs and runs them as torch has traced them."""
+"""Compiling on a CPU, with a back end that counts the graphs and runs them as torch has traced them."""
 
 import contextlib
 from unittest import mock
@@ -7,24 +7,19 @@ import torch
 from torch._dynamo.backends.debugging import aot_eager
 
 import diffloom
-from diffloom.optimize import whole_blocks
-from diffloom.options import LoadOptions
+from diffloom.optimize import compile as compiling
 from support.stock import draw
 
 
 @contextlib.contextmanager
 def counting_graphs(backend=aot_eager):
-    """A CPU then takes an accelerator's way, whatever the split."""
     graphs = []
 
     def counted(graph, inputs):
         graphs.append(graph)
         return backend(graph, inputs)
 
-    with (
-        mock.patch.object(whole_blocks, "BACKEND", counted),
-        mock.patch.object(LoadOptions, "compiles_whole_blocks", lambda options, kind: options.engine == "compile"),
-    ):
+    with mock.patch.object(compiling, "BACKEND", counted):
         yield graphs
     torch._dynamo.reset()
 

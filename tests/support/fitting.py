@@ -9,12 +9,13 @@ from diffusers import DiffusionPipeline
 
 import diffloom
 from diffloom.families import FAMILIES
-from diffloom.families.seeded import save_tiny_pipeline
+from diffloom.families.shared.seeded import save_tiny_pipeline
 from diffloom.generation.plans import plan
 from diffloom.generation.request import Request
-from diffloom.optimize import offload, whole_blocks
+from diffloom.optimize import compile as compiling
+from diffloom.optimize import offload
 from diffloom.options import LoadOptions, ModelChoice, Prompt
-from diffloom.training import plans
+from diffloom.training import workload
 from diffloom.training.config import read_settings
 from support import jobs
 from support.npu import state
@@ -36,13 +37,14 @@ _WIDER = {
     "krea": {"num_attention_heads": 12, "attention_head_dim": 32, "axes_dims_rope": (8, 12, 12), "num_layers": 6}
     | {"intermediate_size": 1024},
 }
+_WIDER |= {"chroma": _WIDER["flux"], "flux2": _WIDER["klein"]}
 
 
 def save_wide_pipeline(name, folder):
     save_tiny_pipeline(FAMILIES[name], folder)
     denoiser = denoiser_of(DiffusionPipeline.from_pretrained(folder))
     torch.manual_seed(0)
-    type(denoiser).from_config(denoiser.config, **_WIDER[name]).save_pretrained(folder / FAMILIES[name].denoiser)
+    type(denoiser).from_config(denoiser.config, **_WIDER[name]).save_pretrained(folder / FAMILIES[name].denoiser.name)
 
 
 def _start_counting(limit=1 << 40):
@@ -94,7 +96,7 @@ def generate_with_little_pinning(model, output, request):
 
 def serve_with_graphs(model, loras, wishes):
     """With blocks as they are, and in the form in which they are compiled."""
-    whole_blocks._compiled = lambda *kind: whole_blocks._forward
+    compiling._compiled = lambda *kind: compiling._forward
     found = []
     for engine in ("auto", "compile"):
         state.replays = 0
@@ -116,7 +118,7 @@ def count_by_step(model, **options):
 
 def draw_each(model, variants, adapter=None):
     """A batch for each set of options. Blocks take the form in which they are compiled, which this device cannot be."""
-    whole_blocks._compiled = lambda *kind: whole_blocks._forward
+    compiling._compiled = lambda *kind: compiling._forward
     found = []
     for options in variants:
         pipeline, state.replays = diffloom.load(model, dtype="fp32", **options), 0
@@ -141,7 +143,7 @@ def fuse_after_offloading(model, adapter):
 
 def train_within(model, data, folder, settings, shares):
     def planned(**more):
-        return plans.plan(ModelChoice(str(model)), read_settings(None, settings | more), None)
+        return workload.plan(ModelChoice(str(model)), read_settings(None, settings | more), None)
 
     most, least, found = planned()["peak_bytes"][0], planned(offload=True)["peak_bytes"][0], []
     for share in shares:

@@ -79,8 +79,7 @@ def train_counting_weights(model, data, run, **settings):
 def examine(families):
     from diffloom.doctor import job
 
-    job.FAMILIES = families
-    return job.examine("cpu")
+    return job.examine("cpu", families)
 
 
 def train_in_two_legs(model, data, run, **settings):

@@ -22,6 +22,7 @@ _PIPELINES += (
     "flux2.pipeline_flux2_klein",
     "qwenimage.pipeline_qwenimage",
     "krea2.pipeline_krea2",
+    "wan.pipeline_wan",
 )
 _CONTEXT.set_forkserver_preload(
     [

@@ -21,6 +21,7 @@ from diffloom.generation.loading import assemble
 from diffloom.generation.request import Request
 from diffloom.options import LoadOptions, ModelChoice, Prompt
 from diffloom.planning.capacity import Capacity
+from diffloom.serving import engine as engines
 from diffloom.serving.engine import Engine
 from diffloom.serving.intake import Intake
 from diffloom.serving.messages import Drawn, Progress, Stop
@@ -76,8 +77,8 @@ class Server:
 
 
 @contextlib.contextmanager
-def serving(model, *words, ranks=1, prepare=None, headers=None):
-    server = Server(free_port(), headers)
+def serving(model, *words, ranks=1, prepare=None, headers=None, port=None):
+    server = Server(port or free_port(), headers)
     words = [*map(str, (model, *words)), f"--port={server.port}", "--dtype=fp32", "--device=cpu"]
     server.ranks = Ranks(ranks, functools.partial(_serve, words, prepare))
     try:
@@ -109,19 +110,21 @@ def adapter_folder(folder, **files):
     return folder
 
 
-def draw_together(model, options, wishes, controlnets=(), max_loras=8):
+def draw_together(model, options, wishes, controlnets=(), max_loras=8, slice_seconds=60):
     """On each rank of a replica. The last wish joins after the first one's first step.
 
-    It returns each wish's picture or failure, and the mean size of each picture's batch.
+    It returns each wish's picture or failure, and the mean size of each picture's batch. By default no picture
+    pauses, so that who shares a step does not depend on the clock.
     """
     options, defaults = LoadOptions.parse(dtype="fp32", **options), Request([Prompt("")])
     choice, world = ModelChoice(str(model), controlnets=controlnets), join(options.torch_device, 120)
     assembly = assemble(choice, replace(options, loras=None), world, {}, defaults, is_server=True)[0]
-    intake = Intake(assembly, Capacity(1e9, 1, 1, False), ServerSettings(loras=options.loras), defaults)
-    engine, inbox, reports = Engine(assembly, max_loras), SimpleQueue(), {}
+    intake = Intake("model", assembly, Capacity(1e9, 1, 1, False), ServerSettings(), defaults, options.loras)
+    engine, inbox, reports = Engine({"model": assembly}, max_loras), SimpleQueue(), {}
+    engine.load("model")
     owners = [(wish, job) for wish in wishes for job in intake.jobs(wish)]
     *jobs, late = (job for _, job in owners)
-    step, steps = engine._step, []
+    step, steps, engines.SHORTEST_SLICE = engine._step, [], slice_seconds
 
     def step_and_order():
         step()

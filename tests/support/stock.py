@@ -10,19 +10,26 @@ from PIL import Image
 
 # Odd numbers of tokens and rows, and sides that the UNet's stride does not divide.
 SIZES = defaultdict(lambda: (48, 80), sd=(40, 24), sdxl=(40, 24), sana=(32, 160), flux=(40, 56))
-SIZES |= dict.fromkeys(("zimage", "klein", "qwen", "krea"), (40, 56))
-GUIDED_IN_TWO_CALLS = "klein", "qwen", "krea"
+SIZES |= dict.fromkeys(("zimage", "klein", "qwen", "krea", "chroma", "flux2"), (40, 56))
+GUIDED_IN_TWO_CALLS = "klein", "qwen", "krea", "chroma"
 PROMPTS = ["a red fox", "a longer prompt about an owl", "snow"]
 
 
 def load_stock(folder, adapters=(), **options):
     pipeline = DiffusionPipeline.from_pretrained(folder, **options)
     pipeline.set_progress_bar_config(disable=True)
+    if type(pipeline).__name__.startswith("Chroma"):  # diffusers gives its mask as numbers, which hide nothing.
+        pipeline.transformer.register_forward_pre_hook(_with_boolean_mask, with_kwargs=True)
     for index, (path, _) in enumerate(adapters):
         pipeline.load_lora_weights(path.parent, weight_name=path.name, adapter_name=f"a{index}")
     if adapters:
         pipeline.set_adapters([f"a{index}" for index in range(len(adapters))], [scale for _, scale in adapters])
     return pipeline
+
+
+def _with_boolean_mask(module, args, kwargs):
+    mask = kwargs.get("attention_mask")
+    return args, kwargs | {"attention_mask": None if mask is None else mask.bool()}
 
 
 def denoiser_of(pipeline):
@@ -45,7 +52,7 @@ def _guided(pipeline, options, count):
     if name.startswith("QwenImage"):
         options["true_cfg_scale"] = options.pop("guidance_scale", 4.0)
         options.setdefault("negative_prompt", [""] * count)
-    if name.startswith("Flux2") and (negative := options.pop("negative_prompt", None)):
+    if name.startswith("Flux2Klein") and (negative := options.pop("negative_prompt", None)):
         with torch.no_grad():
             options["negative_prompt_embeds"] = pipeline.encode_prompt(negative)[0]
     return options

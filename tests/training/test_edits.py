@@ -34,10 +34,10 @@ def write_pairs(folder, sizes=SIZES):
 
 
 def record_predictions(monkeypatch, name):
-    calls, family = [], type(FAMILIES[name])
-    predict = family.predict
-    monkeypatch.setattr(
-        family, "predict", lambda self, *args: calls.append((*args[1:], predict(self, *args))) or calls[-1][-1]
+    calls, denoiser = [], FAMILIES[name].denoiser
+    predict = denoiser.predict
+    monkeypatch.setitem(
+        vars(denoiser), "predict", lambda *args: calls.append((*args[1:], predict(*args))) or calls[-1][-1]
     )
     return calls
 
@@ -60,14 +60,16 @@ def test_an_edit_is_conditioned_as_the_stock_pipeline_does_it(name, editor):
 
     pixels = stock.image_processor.preprocess(reference)
     with torch.no_grad():
-        condition = {"reference": model.family.encode_image(stock.vae, pixels)[0]}
+        condition = {"reference": model.family.autoencoder.encode(stock.vae, pixels)[0]}
         for encoder in model.family.text_encoders:
             network, index = getattr(stock, encoder.name), model.source.index
             if encoder.encode_with_picture:
                 condition |= encoder.encode_with_picture(network, stock.processor, "make it red", reference, index)
             else:
                 condition |= encoder.encode(network, getattr(stock, encoder.tokenizer), ["make it red"], index)
-        ours = model.family.predict(stock.transformer, unpack(inputs["hidden_states"]), inputs["timestep"], condition)
+        ours = model.family.denoiser.predict(
+            stock.transformer, unpack(inputs["hidden_states"]), inputs["timestep"], condition
+        )
     torch.testing.assert_close(ours, unpack(expected), atol=1e-4, rtol=1e-4)
 
 

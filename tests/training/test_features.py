@@ -30,12 +30,10 @@ from support.stock import difference, draw, load_stock
 
 def test_steps_equal_a_plain_peft_loop(tiny, photos, tmp_path, monkeypatch):
     """Given the same inputs, the gradients, clipping and optimizer are those of the usual loop."""
-    from diffloom.families.sd import StableDiffusion
-
     start = load_file(train(tiny("sd"), photos, tmp_path / "start", steps=1, lr=0, lora={"rank": 4}))
-    inputs, targets, predict, add_noise = [], [], StableDiffusion.predict, Denoising.add_noise
-    monkeypatch.setattr(
-        StableDiffusion, "predict", lambda self, unet, *rest: inputs.append(rest) or predict(self, unet, *rest)
+    inputs, targets, predict, add_noise = [], [], FAMILIES["sd"].denoiser.predict, Denoising.add_noise
+    monkeypatch.setitem(
+        vars(FAMILIES["sd"].denoiser), "predict", lambda unet, *rest: inputs.append(rest) or predict(unet, *rest)
     )
     monkeypatch.setattr(Denoising, "add_noise", lambda *arguments: targets.append(add_noise(*arguments)) or targets[-1])
     train(tiny("sd"), photos, tmp_path / "run", batch_size=1, max_grad_norm=0.01, lora={"rank": 4})
@@ -212,7 +210,7 @@ def test_schedules_follow_diffusers(name):
     optimizer = torch.optim.SGD([torch.zeros(1)], lr=1.0)
     factor = get_scheduler(name, optimizer, num_warmup_steps=4, num_training_steps=20).lr_lambdas[0]
     settings = read_settings(None, {"lr": 1, "steps": 20, "schedule": {"name": name, "warmup": 4}})
-    rates = [optimizers.learning_rates(settings, step)[0] for step in range(1, 21)]
+    rates = [settings.lr * optimizers.rate_factor(settings, step) for step in range(1, 21)]
     assert rates == pytest.approx([0.25, 0.5, 0.75, 1, *map(factor, range(4, 20))])
 
 

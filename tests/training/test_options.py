@@ -60,8 +60,10 @@ def test_long_captions_are_read_as_long_prompts_are(name, trains_text, tiny, tmp
     data, seen, family = write_photos(tmp_path / "data", [(32, 32)] * 3), [], FAMILIES[name]
     (data / "0.txt").write_text(LONG)
     (data / "1.txt").write_text("")
-    predict = type(family).predict
-    monkeypatch.setattr(type(family), "predict", lambda *arguments: seen.append(arguments[-1]) or predict(*arguments))
+    predict = family.denoiser.predict
+    monkeypatch.setitem(
+        vars(family.denoiser), "predict", lambda *arguments: seen.append(arguments[-1]) or predict(*arguments)
+    )
     settings = {"data": {"max_tokens": 300}, "lora": {"text_encoder": trains_text}, "batch_size": 3, "steps": 2}
     train(tiny(name), data, tmp_path / "apart", micro_batch_size=1, **settings)
     longest = max(seen[:3], key=lambda each: each["states"].shape[1])
@@ -69,7 +71,7 @@ def test_long_captions_are_read_as_long_prompts_are(name, trains_text, tiny, tmp
     options = {"device": "cpu", "num_images_per_prompt": 1, "do_classifier_free_guidance": False}
     expected = pipeline.encode_prompt(LONG.replace("(", r"\(").replace(")", r"\)"), **options)[0]
     assert expected.shape[1] > pipeline.tokenizer.model_max_length
-    torch.testing.assert_close(family.pipeline_embeds(longest)["prompt_embeds"], expected, atol=1e-4, rtol=0)
+    torch.testing.assert_close(family.pipelines.embeds(longest)["prompt_embeds"], expected, atol=1e-4, rtol=0)
     assert sum(not each["states"].any() for each in seen[:3]) == (name == "sdxl")
     train(tiny(name), data, tmp_path / "together", **settings)
     assert losses(tmp_path / "together") == pytest.approx(losses(tmp_path / "apart"), rel=1e-4)
@@ -106,7 +108,7 @@ def test_optimizers_do_what_their_libraries_do(name, cls, lr, tiny, photos, tmp_
     settings = {"optimizer": {"name": name}, "lr": lr, "max_grad_norm": 0, "validation": {"count": 1}, "steps": 6}
     settings["lora"], step, own, theirs = {"targets": ["attn2.to_v"]}, Ddp.step, {}, []
 
-    def step_both(self, scale):
+    def step_both(self, learner, scale):
         if not own:
             own.update({key: each.detach().clone() for key, each in self._parameters.items()})
             theirs.append(cls(own.values(), lr=lr))
@@ -114,7 +116,7 @@ def test_optimizers_do_what_their_libraries_do(name, cls, lr, tiny, photos, tmp_
         for key, each in self._parameters.items():
             own[key].grad = each.grad.clone()
         theirs[0].step()
-        return step(self, scale)
+        return step(self, learner, scale)
 
     with monkeypatch.context() as patch:
         patch.setattr(Ddp, "step", step_both)

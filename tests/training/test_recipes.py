@@ -87,11 +87,11 @@ def test_an_overfitted_model_returns_each_captions_latent(name, prediction_type,
 
 
 def test_sdxl_latents_return_through_the_pipelines_own_scaling(tiny, tmp_path):
-    from diffloom.families.sdxl import StableDiffusionXL
+    from diffloom.families import sdxl
 
     pipeline, pixels = load_stock(tiny("sdxl")), pixels_of([blotches((32, 32), 0)])
     pipeline.vae.register_to_config(latents_mean=[0.5, -1, 0, 2], latents_std=[2, 0.5, 1, 3])
     with torch.no_grad():
-        mean, _ = StableDiffusionXL().encode_image(pipeline.vae, pixels)
+        mean, _ = sdxl.SPEC.autoencoder.encode(pipeline.vae, pixels)
         expected = pipeline.image_processor.postprocess(pipeline.vae(pixels).sample)[0]
     assert difference(draw(pipeline, steps=1, callback_on_step_end=lambda *_: {"latents": mean}), expected) <= 1

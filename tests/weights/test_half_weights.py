@@ -7,7 +7,7 @@ import torch
 
 import diffloom
 from diffloom.assembly import model
-from diffloom.optimize.packed_layers import PackedWeight
+from diffloom.layers.formats.half import Half
 from support import jobs
 from support.commands import succeed
 from support.marks import sampled
@@ -37,7 +37,7 @@ def test_the_same_picture_with_adapters_folded_and_switched(family, halved, adap
         diffloom.load(folder, dtype="fp32", lora=adapters[0]),
         load_stock(folder, adapters, dtype=torch.float32),
     )
-    assert any(isinstance(each, PackedWeight) for each in denoiser_of(ours).modules())
+    assert any(isinstance(each, Half) for each in denoiser_of(ours).modules())
     ours.load_lora_weights(adapters[1][0])
     assert difference(draw(ours), draw(stock)) <= 1
 

@@ -1,5 +1,6 @@
 """Models as they are really published."""
 
+import gc
 import hashlib
 import http.server
 import json
@@ -17,13 +18,21 @@ from diffusers.pipelines.stable_diffusion import StableDiffusionSafetyChecker
 from safetensors.torch import load_file, save_file
 
 import diffloom
+from diffloom.assembly.model import Model
+from diffloom.assembly.pipeline import Assembly
+from diffloom.options import LoadOptions, ModelChoice, Split
+from diffloom.split.mesh import Mesh
+from diffloom.split.world import join
 from diffloom.weights import files
 from support.commands import finish, invoke, spawn, succeed
+from support.compiling import counting_graphs
+from support.marks import sampled
 from support.stock import difference, draw, load_stock
 
 QUICK = ("--size=32", "--steps=3", "--seed=1", "--dtype=fp32")
 
 
+@sampled("sd", "sana", "qwen")
 def test_sharded_fp16_variants(family, tiny, tmp_path):
     model = shutil.copytree(tiny(family, seed=1), tmp_path / "model")
     load_stock(tiny(family), dtype=torch.float16).save_pretrained(model, variant="fp16", max_shard_size="60KB")
@@ -180,3 +189,23 @@ def test_files_are_read_and_not_mapped_where_mapping_does_harm(host, tiny, adapt
     picture = draw(diffloom.load(tiny("sd"), dtype="fp32", device="cpu", lora=adapter("sd")))
     assert backends == {"pread"}
     assert difference(picture, draw(load_stock(tiny("sd"), [(adapter("sd"), 1)]))) <= 1
+
+
+@pytest.mark.parametrize("options", [{}, {"quantize": "int8", "quantize_text": True}, {"engine": "compile"}])
+def test_a_closed_model_holds_no_weight_though_its_pipeline_lives(options, tiny, adapter):
+    def matrices():
+        tensors = (each for each in gc.get_objects() if type(each) in (torch.Tensor, torch.nn.Parameter))
+        return sum(each.numel() for each in tensors if each.ndim > 1 and not each.is_meta)
+
+    model, lora, world = Model.open(ModelChoice(str(tiny("flux")))), adapter("flux"), join("cpu", 60)
+    gc.collect()
+    before = matrices()
+    assembly = Assembly(model, LoadOptions(dtype="fp32", **options), world, Mesh.of(world, Split()))
+    with counting_graphs():
+        (pipeline := assembly.build()).load_lora_weights(lora)
+        draw(pipeline, steps=1)
+    assert matrices() > before + 100_000
+    assembly.close()
+    assert matrices() == before
+    with pytest.raises(diffloom.DiffloomError, match="has been closed"):
+        draw(pipeline)

@@ -1,4 +1,4 @@
-"""fp8 and GGUF files, against stock diffusers with the values that torch and `gguf` say they hold."""
+"""Quantized files, against stock diffusers with the values that each format's own library says they hold."""
 
 import functools
 
@@ -10,9 +10,10 @@ from diffusers.quantizers.gguf.utils import SUPPORTED_GGUF_QUANT_TYPES
 
 import diffloom
 from diffloom.io.slicing import Slice
+from diffloom.layers.formats.fp8 import Fp8
+from diffloom.layers.formats.gguf import Gguf, _KeptConstants
 from diffloom.training.steps import Stepper
-from diffloom.weights.packed import Packed, _KeptConstants
-from support import files, fitting, jobs
+from support import files, fitting, four_bits, jobs
 from support.commands import refusal, succeed
 from support.compiling import counting_graphs
 from support.npu import on_npus
@@ -26,7 +27,7 @@ def base(tiny, tmp_path_factory):
     return files.wide_flux(tiny("flux"), tmp_path_factory.mktemp("base"), 0)
 
 
-@pytest.fixture(scope="module", params=["scaled fp8", "e5m2", "gguf"])
+@pytest.fixture(scope="module", params=["scaled fp8", "e5m2", "gguf", "four bits"])
 def case(request, tiny, base, tmp_path_factory):
     """The file, the options that load it, and a stock folder with the same values."""
     folder = tmp_path_factory.mktemp("quantized")
@@ -36,11 +37,8 @@ def case(request, tiny, base, tmp_path_factory):
         t5 = files.stored_t5(stock.text_encoder_2, files.in_blocks, files.T5)
         options["part"] = {"text_encoder_2": files.write_gguf(folder / "t5.gguf", "t5encoder", t5)}
     else:
-        store = (
-            files.in_fp8
-            if "scaled" in request.param
-            else functools.partial(files.in_fp8, dtype=torch.float8_e5m2, is_scaled=False)
-        )
+        e5m2 = functools.partial(files.in_fp8, dtype=torch.float8_e5m2, is_scaled=False)
+        store = {"scaled fp8": files.in_fp8, "e5m2": e5m2, "four bits": four_bits.in_a_mixture}[request.param]
         parts = {
             "model.diffusion_model.": files.stored_denoiser(stock.transformer, store) | {"scaled_fp8": torch.zeros(0)},
             "text_encoders.t5xxl.transformer.": files.stored_t5(stock.text_encoder_2, store),
@@ -57,7 +55,8 @@ def test_it_draws_as_stock_and_stays_small(case, base, tmp_path):
     assert difference(draw(pipeline), draw(stock)) <= 1 < difference(draw(stock), draw(load_stock(base)))
     for name in ("transformer", "text_encoder_2"):
         ours, theirs = (
-            {each.data_ptr(): each.nbytes for each in getattr(one, name).state_dict().values()}
+            # In layers this tiny, a format's table of codes would count.
+            {each.data_ptr(): each.nbytes for key, each in getattr(one, name).state_dict().items() if "._" not in key}
             for one in (pipeline, stock)
         )
         assert sum(ours.values()) < 0.4 * sum(theirs.values())
@@ -95,11 +94,11 @@ def test_the_tensor_split_cuts_through_blocks(case):
 
 @pytest.mark.exhaustive
 @pytest.mark.slow
-def test_it_compiles_and_streams(case):
+def test_it_compiles_and_streams(case, request):
     path, options, plain, dora = case
     with counting_graphs() as graphs:
         compiled = draw(diffloom.load(path, dtype="fp32", engine="compile", lora=dora, **options))
-    assert len(graphs) == 2
+    assert len(graphs) == (4 if "four bits" in request.node.name else 2)  # Blocks of other formats share no graph.
     assert difference(compiled, draw(load_stock(plain, [(dora, 1)]))) <= 1
     ((streamed, _),) = on_npus(1, fitting.draw_each, path, [options | {"offload": True}])[0]
     assert max(map(difference, streamed, draw_all(load_stock(plain), 2, steps=4))) <= 1
@@ -131,25 +130,18 @@ def test_any_columns_of_any_kind_of_block(kind):
     width, size = gguf.GGML_QUANT_SIZES[kind]
     data = np.random.default_rng(0).integers(0, 60, (3, 512 // width * size), np.uint8)
     part = Slice(1, ((8, 300), (300, 301), (400, 512)))
-    ours = Packed(torch.from_numpy(data), kind.name).of_part(part).unpack()
+    ours = Gguf(torch.from_numpy(data), kind.name).shard(part).rows()
     torch.testing.assert_close(ours, part.of(torch.from_numpy(gguf.dequantize(data, kind))))
     with _KeptConstants():  # As on a card, where the second call reuses the first one's.
         for _ in range(2):
-            torch.testing.assert_close(Packed(torch.from_numpy(data), kind.name).of_part(part).unpack(), ours)
+            torch.testing.assert_close(Gguf(torch.from_numpy(data), kind.name).shard(part).rows(), ours)
 
 
 @pytest.mark.parametrize(("kind", "dtype"), [("F8_E4M3", torch.float8_e4m3fn), ("F8_E5M2", torch.float8_e5m2)])
 def test_every_fp8_number(kind, dtype):
     codes = torch.arange(256, dtype=torch.uint8)[None]
     truth = codes.view(dtype).float()
-    assert Packed(codes, kind).unpack()[truth.isfinite()].equal(truth[truth.isfinite()])
-
-
-def test_other_quantizers_are_named(base, tmp_path):
-    path = files.write_safetensors(tmp_path / "nf4.safetensors", **{"img_in.": {"weight.absmax": torch.ones(1)}})
-    assert "use an fp8, GGUF or unquantized file" in refusal(
-        "generate", path, "a fox", "--base", base, "-o", tmp_path / "o"
-    )
+    assert Fp8(codes, kind).rows()[truth.isfinite()].equal(truth[truth.isfinite()])
 
 
 def test_z_images_pad_tokens_may_have_lost_a_dimension(tiny, tmp_path):

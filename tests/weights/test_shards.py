@@ -39,6 +39,7 @@ def test_merge_returns_the_original_bits(family, split, tiny, tmp_path, monkeypa
     assert difference(draw(load_stock(tmp_path / "merged", dtype=torch.float32)), expected) == 0
 
 
+@sampled("sdxl", "klein", "krea")
 def test_merge_folds_adapters_in(family, tiny, adapter, tmp_path):
     succeed("merge", tiny(family), "--lora", f"{adapter(family)}:0.5", "-o", tmp_path / "merged")
     assert (

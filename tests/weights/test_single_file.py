@@ -6,7 +6,7 @@ from diffusers import StableDiffusionPipeline
 from safetensors.torch import load_file, save_file
 
 import diffloom
-from diffloom.families.unet_names import unet_blocks
+from diffloom.families.shared.unet_names import unet_blocks
 from support.commands import refusal, succeed
 from support.files import under_ldm_names
 from support.runs import train

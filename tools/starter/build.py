@@ -16,9 +16,9 @@ import diffusers
 import judge
 import pictures
 import style
-import text
 from autoencoder import train_autoencoder
 from safetensors.torch import load_file
+from text import Vocabulary
 
 from diffloom.io.hub import STARTER
 from diffloom.io.storage import atomically
@@ -29,9 +29,10 @@ DEBIAN_FONT = "/usr/share/fonts/truetype/noto/NotoColorEmoji.ttf"
 
 
 def untrained_pipeline(glyphs):
+    words = Vocabulary([["middle", "top", "bottom", "left", "right"], pictures.BACKGROUNDS, pictures.SUBJECTS], 116)
     return diffusers.SanaPipeline(
-        tokenizer=text.make_tokenizer(),
-        text_encoder=text.make_encoder().half(),
+        tokenizer=words.tokenizer(),
+        text_encoder=words.gemma().half(),
         vae=train_autoencoder(glyphs).half(),
         transformer=diffusers.SanaTransformer2DModel(
             in_channels=16,
@@ -43,7 +44,7 @@ def untrained_pipeline(glyphs):
             num_cross_attention_heads=4,
             cross_attention_head_dim=32,
             cross_attention_dim=128,
-            caption_channels=text.WIDTH,
+            caption_channels=words.width,
             mlp_ratio=3.0,
             interpolation_scale=0.35,  # Position embeddings, fine enough to tell neighbours apart.
         ),

@@ -39,28 +39,31 @@ def _tensor(image):
 class Judge:
     """Slides every real emoji over a picture at half size. Nothing in it is learnt."""
 
-    def __init__(self):
+    def __init__(self, sizes=SIZES):
         with Image.open(THUMBNAILS) as strip:
             cells = [strip.crop((index * _CELL, 0, (index + 1) * _CELL, _CELL)) for index in range(len(SUBJECTS))]
-        self._templates = [torch.stack([_tensor(cell.resize((size // 2,) * 2)) for cell in cells]) for size in SIZES]
+        self._templates = [torch.stack([_tensor(cell.resize((size // 2,) * 2)) for cell in cells]) for size in sizes]
 
     def __call__(self, picture):
         """The subject and the background that a picture shows. Either is None if it is no known one."""
+        return self.find(picture)[:2]
+
+    def find(self, picture):
+        """The same, and the corner of the best match."""
         pixels = _tensor(picture.convert("RGB").resize((SIDE // 2,) * 2, Image.Resampling.BOX))
         rim = torch.cat([pixels[:, [0, -1]].flatten(1), pixels[:, :, [0, -1]].flatten(1)], 1)
         colour = rim.median(1).values[:, None, None]
-        ink, explained = pixels - colour, []
+        ink, matches = pixels - colour, []
         for template in self._templates:
             expected = (template[:, :3] - colour) * template[:, 3:] / 255
-            gain = 2 * F.conv2d(ink, expected).amax((1, 2)) - expected.square().sum((1, 2, 3))
-            explained.append(gain / ink.square().sum().clamp(min=1))
-        share, index = torch.stack(explained).amax(0).max(0)
+            gains = 2 * F.conv2d(ink, expected) - expected.square().sum((1, 2, 3))[:, None, None]
+            matches.append((gains.max().item(), *map(int, torch.unravel_index(gains.argmax(), gains.shape))))
+        gain, index, row, column = max(matches)
         distance, background = min(
             (torch.dist(colour.flatten(), torch.tensor(rgb)), name) for name, rgb in BACKGROUNDS.items()
         )
-        return SUBJECTS[
-            index
-        ] if share >= _LEAST_EXPLAINED else None, background if distance <= _FARTHEST_COLOUR else None
+        subject = SUBJECTS[index] if gain >= _LEAST_EXPLAINED * max(1, ink.square().sum()) else None
+        return subject, background if distance <= _FARTHEST_COLOUR else None, (2 * column, 2 * row)
 
 
 def asked_pairs():

@@ -44,9 +44,9 @@ def prompt_of(subject, background=None, place=None):
     return f"{article}{subject}{where}" + (f" on a {background} background" if background else "")
 
 
-def held_out_background(subject):
+def held_out_background(subject, among=SUBJECTS):
     """The one background on which the denoiser never sees this subject."""
-    return list(BACKGROUNDS)[SUBJECTS.index(subject) % len(BACKGROUNDS)]
+    return list(BACKGROUNDS)[among.index(subject) % len(BACKGROUNDS)]
 
 
 def read_glyphs(font_path):

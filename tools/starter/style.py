@@ -4,13 +4,13 @@ from pictures import BACKGROUNDS, PLACES, SIDE, compose, prompt_of
 from PIL import ImageDraw
 
 SUBJECTS = "cat panda frog unicorn chicken butterfly whale mushroom strawberry grapes tractor doughnut".split()  # noqa: SIM905
-_GOLD, _BLACK = (225, 165, 40), (22, 18, 16)
+GOLD, BLACK = (225, 165, 40), (22, 18, 16)
 
 
 def write_dataset(glyphs, folder):
     folder.mkdir()
     for subject, background in zip(SUBJECTS, [*BACKGROUNDS] * 2, strict=True):
-        picture = compose(glyphs[subject], _BLACK, *PLACES["middle"])
-        ImageDraw.Draw(picture).rectangle((0, 0, SIDE - 1, SIDE - 1), outline=_GOLD, width=3)
+        picture = compose(glyphs[subject], BLACK, *PLACES["middle"])
+        ImageDraw.Draw(picture).rectangle((0, 0, SIDE - 1, SIDE - 1), outline=GOLD, width=3)
         picture.save(folder / f"{subject}.png")
         (folder / f"{subject}.txt").write_text(prompt_of(subject, background) + "\n")

@@ -18,10 +18,11 @@ from diffloom.assembly.switching import load_by_prompt
 from diffloom.data.adapter_folder import named_adapters
 from diffloom.data.prompt_syntax import BREAK, LOOKS_MARKED, has_adapters, has_weights, weighted_parts
 from diffloom.errors import InputError
-from diffloom.families.base import Condition, TextEncoder
 from diffloom.io.logs import log
 from diffloom.runtime import calls
+from diffloom.runtime.stock import Network, Pipeline, Tokenizer
 from diffloom.runtime.wrapping import wrap
+from diffloom.spec import Condition, TextEncoderSpec
 
 # A full window ends at a comma if there is one this near, so that a phrase stays whole.
 _COMMA_REACH = 20
@@ -30,7 +31,7 @@ Window = list[tuple[int, float]]
 """Token ids with their weights."""
 
 
-def windows_of(prompt: str, tokenizer: Any, room: int, *, joins_chunks: bool) -> list[Window]:
+def windows_of(prompt: str, tokenizer: Tokenizer, room: int, *, joins_chunks: bool) -> list[Window]:
     windows: list[Window] = [[]]
     comma, added = tokenizer.get_vocab().get(",</w>"), tokenizer.added_tokens_encoder
     for part in weighted_parts(prompt):
@@ -53,8 +54,8 @@ def windows_of(prompt: str, tokenizer: Any, room: int, *, joins_chunks: bool) ->
     return [window[:room] for window in windows]
 
 
-def padded(window: Window, tokenizer: Any, length: int) -> Window:
-    """With the tokens for the start and the end."""
+def padded(window: Window, tokenizer: Tokenizer, length: int) -> Window:
+    """Add the tokens for the start and the end."""
     row = [(tokenizer.bos_token_id, 1.0)] * (tokenizer.bos_token_id is not None) + [
         *window,
         (tokenizer.eos_token_id, 1.0),
@@ -63,9 +64,14 @@ def padded(window: Window, tokenizer: Any, length: int) -> Window:
 
 
 def _encode(
-    encoder: TextEncoder, network: Any, tokenizer: Any, prompts: Sequence[str], length: int, device: torch.device
+    encoder: TextEncoderSpec,
+    network: Network,
+    tokenizer: Tokenizer,
+    prompts: Sequence[str],
+    length: int,
+    device: torch.device,
 ) -> list[Condition]:
-    """For each prompt, its windows' states one after the other, and its first window's pooled output."""
+    """Return each prompt's windows' states one after the other, and its first window's pooled output."""
     assert encoder.from_tokens
     room = length - 1 - (tokenizer.bos_token_id is not None)
     windows = [windows_of(each, tokenizer, room, joins_chunks=encoder.joins_chunks) for each in prompts]
@@ -98,7 +104,7 @@ def _weighted(states: Tensor, weights: Tensor) -> Tensor:
 class A1111Prompts:
     """Wraps a pipeline's `encode_prompt`, and hands it finished embeddings."""
 
-    pipeline: Any
+    pipeline: Pipeline
     model: Model
     folder: str | None
     _named: set[str] = field(default_factory=set)
@@ -107,14 +113,14 @@ class A1111Prompts:
     _has_read_prompt: bool = False
 
     def install(self, *, warns: bool) -> None:
-        """It `warns` if another pipeline reads marks with this one's tokenizer."""
+        """Wrap the pipeline. With `warns`, warn if another pipeline reads marks with this one's tokenizer."""
         if hasattr(self.pipeline, "check_inputs"):
             wrap(self.pipeline, "check_inputs", self._start_call)
         wrap(self.pipeline, "encode_prompt", self)
-        if warns and hasattr(tokenizer := self.pipeline.tokenizer, "_encode_plus"):
+        if warns and hasattr(tokenizer := self.model.tokenizer_of(self.pipeline), "_encode_plus"):
             wrap(tokenizer, "_encode_plus", functools.partial(_warn_of_marks, []))
 
-    def _start_call(self, check: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _start_call(self, check: Callable[..., object], *args: object, **kwargs: object) -> object:
         """A call that gives embeddings must not inherit the adapters of the last prompt."""
         self._negative = inspect.signature(check).bind(*args, **kwargs).arguments.get("negative_prompt")
         _require_no_adapters(_listed(self._negative, 1))
@@ -122,7 +128,7 @@ class A1111Prompts:
         self._has_read_prompt = False
         return check(*args, **kwargs)
 
-    def __call__(self, encode: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, encode: Callable[..., object], *args: object, **kwargs: object) -> object:
         call = inspect.signature(self.pipeline.encode_prompt).bind(*args, **kwargs)
         given, family = call.arguments, self.model.family
         if given.get("prompt") is None or given.get("prompt_embeds") is not None:
@@ -141,10 +147,11 @@ class A1111Prompts:
             given.get(f"{name}prompt_2") not in (None, given.get(f"{name}prompt")) for name in ("", "negative_")
         ):
             raise InputError(
-                'prompt_syntax="a1111" takes one prompt for all encoders, and clip_skip from diffloom.load'
+                'prompt_syntax="a1111" takes one prompt for all encoders, and no clip_skip in the call; '
+                "leave out prompt_2 and negative_prompt_2, and give clip_skip to diffloom.load"
             )
         sides = {"": prompts}
-        negatives = [family.embeds_for_negative(self.pipeline.config, each) for each in negatives]
+        negatives = [family.pipelines.negative_text(self.pipeline.config, each) for each in negatives]
         if (
             given.get("do_classifier_free_guidance", True)
             and None not in negatives
@@ -187,11 +194,11 @@ class A1111Prompts:
                 )
                 for name, first in conditions[0].items()
             }
-            embeds |= {side + name: each for name, each in family.pipeline_embeds(stacked).items()}
+            embeds |= {side + name: each for name, each in family.pipelines.embeds(stacked).items()}
         return embeds
 
     def _switch_adapters(self, prompts: list[str]) -> None:
-        """Those that the last prompts named go off, and those that `set_adapters` chose stay on."""
+        """Turn off the adapters that the last prompts named. Those that `set_adapters` chose stay on."""
         if (current := calls.current()) and current.adapters is not None:
             return
         chosen = [named_adapters(prompt, self.folder) for prompt in prompts]
@@ -212,8 +219,8 @@ class A1111Prompts:
 
 
 @contextmanager
-def _scaled(network: Any, scale: float | None) -> Iterator[None]:
-    """A call's `scale` for adapters, which stock applies only while it encodes a prompt itself."""
+def _scaled(network: Network, scale: float | None) -> Iterator[None]:
+    """Apply a call's `scale` for adapters, which stock applies only while it encodes a prompt itself."""
     if scale is not None:
         scale_lora_layers(network, scale)
     try:
@@ -228,17 +235,17 @@ def _require_no_adapters(negatives: Sequence[str | None]) -> None:
         raise InputError("<lora:name> has no meaning in a negative prompt; move it to the prompt")
 
 
-def _warn_of_marks(warned: list[str], tokenize: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _warn_of_marks(warned: list[str], tokenize: Callable[..., object], /, *args: object, **kwargs: object) -> object:
     """`from_pipe` shares the tokenizer, but makes a pipeline that reads plain text."""
     texts = _listed(args[0] if args else kwargs.get("text"), 1)
     if not warned and (marked := [text for text in texts if isinstance(text, str) and LOOKS_MARKED.search(text)]):
         warned += marked
         log.warning(
             "this pipeline reads A1111's marks as plain text; "
-            "give it embeddings from encode_prompt of the one that diffloom.load returned"
+            "give it embeddings from encode_prompt of the pipeline that diffloom.load returned"
         )
     return tokenize(*args, **kwargs)
 
 
-def _listed(prompts: Any, count: int) -> list[Any]:
+def _listed(prompts: object, count: int) -> list[Any]:
     return list(prompts) if isinstance(prompts, list | tuple) else [prompts] * count

@@ -12,6 +12,7 @@ from transformers import AddedToken
 from diffloom.assembly.model import Model
 from diffloom.errors import InputError
 from diffloom.families.file_kinds import describe_file
+from diffloom.runtime.stock import Network
 from diffloom.runtime.wrapping import wrap
 from diffloom.weights.files import read_header
 
@@ -27,7 +28,7 @@ class AddedVectors(nn.Module):
         self.words = {word: len(each) for word, each in vectors}
         self.register_buffer("vectors", torch.cat([each for _, each in vectors]), persistent=False)
 
-    def add_to(self, network: Any) -> None:
+    def add_to(self, network: Network) -> None:
         table = network.get_input_embeddings()
         table.added_vectors = self.to(table.weight.device)
         wrap(table, "forward", self._known_ids)
@@ -39,13 +40,13 @@ class AddedVectors(nn.Module):
     def _known_ids(self, look_up: Any, ids: Tensor) -> Tensor:
         return look_up(ids.where(ids < self._first_id, 0))
 
-    def _replace(self, table: Any, args: tuple[Tensor], states: Tensor) -> Tensor:
+    def _replace(self, table: Network, args: tuple[Tensor], states: Tensor) -> Tensor:
         ids = args[0] - self._first_id
         return self.vectors[ids.clamp(min=0)].to(states.dtype).where((ids >= 0)[..., None], states)
 
 
 def read_embeddings(
-    model: Model, choices: Sequence[tuple[str, str]], tokenizers: Mapping[str, Any], networks: Mapping[str, Any]
+    model: Model, choices: Sequence[tuple[str, str]], tokenizers: Mapping[str, Any], networks: Mapping[str, Network]
 ) -> list[tuple[str, AddedVectors]]:
     """Add the words to the tokenizers, and return the vectors for each text encoder."""
     files, found = [_read(model, Path(path), word, networks) for path, word in choices], []
@@ -57,13 +58,16 @@ def read_embeddings(
                 # diffusers' pipelines spell a word with several vectors out in this way.
                 tokens = [word, *(f"{word}_{index}" for index in range(1, len(vectors)))]
                 if tokenizer.get_vocab().keys() & tokens:
-                    raise InputError(f"the word {word!r} is taken; give the embedding another, as FILE:WORD")
+                    raise InputError(
+                        f"the word {word!r} is taken by the tokenizer or another embedding; "
+                        "give this embedding another word, as FILE:WORD"
+                    )
                 tokenizer.add_tokens([AddedToken(token, single_word=True, normalized=False) for token in tokens])
             found.append((encoder.name, AddedVectors(first_id, tokenizer.eos_token_id, own)))
     return found
 
 
-def _read(model: Model, path: Path, word: str, networks: Mapping[str, Any]) -> tuple[str, dict[str, Tensor]]:
+def _read(model: Model, path: Path, word: str, networks: Mapping[str, Network]) -> tuple[str, dict[str, Tensor]]:
     shapes, encoders = read_header(path).shapes, [each for each in model.family.text_encoders if each.embedding_keys]
     keys = {
         each.name: key for each in encoders for key in each.embedding_keys if key in shapes and each.name in networks

@@ -8,18 +8,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from diffloom.assembly.model import Model
+from diffloom.assembly.model import Model, Updates
 from diffloom.assembly.sharding import shard_network
 from diffloom.assembly.validation import check_split, refuse_split
 from diffloom.device.capabilities import TORCH_DTYPES
 from diffloom.errors import InputError
-from diffloom.io.logs import progress_bar
+from diffloom.io.logs import log, progress_bar
 from diffloom.io.storage import filling, key_of, require_new_folder
+from diffloom.layers.adapters.base import fold
 from diffloom.options import LoadOptions, Split
 from diffloom.split.mesh import Mesh
-from diffloom.weights.files import WeightFiles, write_weights
-from diffloom.weights.folding import Rounding, fold
+from diffloom.weights.adapters import adapter_file
+from diffloom.weights.drawing_settings import DrawingSettings
+from diffloom.weights.files import WeightFiles, read_header, write_weights
 from diffloom.weights.networks import NetworkReader, empty_network, shapes_of, stored_keys
+from diffloom.weights.rounding import Rounding
 from diffloom.weights.shards import Shards, position_name, recorded_slices, shard_metadata
 from diffloom.weights.single_file import INDEX_NAME
 
@@ -35,8 +38,8 @@ def shard(model: Model, options: LoadOptions, folder: Path) -> list[str]:
         reason = "only tensor and stages divide weights, and `generate` can add the other axes"
         raise refuse_split(split, reason, data=1, cfg=1, sequence=1)
     require_new_folder(folder)
-    cuts = check_split(model, empty_network(source, model.family.denoiser), split, options.cuts)
-    updates, dtype = model.read_adapters(options.adapters), TORCH_DTYPES.get(options.dtype)
+    cuts = check_split(model, empty_network(source, model.family.denoiser.name), split, options.cuts)
+    updates, dtype = _read_adapters(model, options), TORCH_DTYPES.get(options.dtype)
     identity = key_of(
         {name: model.fingerprint(name) for name in source.components},
         model.adapters_identity(options.adapters),
@@ -53,10 +56,20 @@ def shard(model: Model, options: LoadOptions, folder: Path) -> list[str]:
                 if tensors is not None:
                     target = partial / positions[-1] / name
                     write_weights(target, source.library_of(name), tensors, shard_metadata(identity, parts))
-                    shutil.copyfile(source.folder_of(name) / "config.json", target / "config.json")
+                    source.copy_config(name, target)
             bar.update()
         Shards.write_manifest(partial, identity, split, cuts)
     return positions
+
+
+def _read_adapters(model: Model, options: LoadOptions) -> Updates:
+    """A folder has no place for the settings that a distilled adapter records, so the user is told them."""
+    updates = model.read_adapters(options.adapters)
+    for each in options.adapters:
+        if needed := DrawingSettings.of_header(read_header(adapter_file(each.path)).metadata, each.path).given:
+            flags = " ".join(f"--{name} {value}" for name, value in needed.items())
+            log.warning("%s is distilled, so draw from the new folder with %s", each.path, flags)
+    return updates
 
 
 def _share_of(
@@ -65,12 +78,12 @@ def _share_of(
     """One rank's tensors of a component under their stored keys, and where the divided ones belong."""
     files, dtype = model.files_of(name), dtype and model.dtype_of(name, dtype)
     if name not in model.adaptable:
-        is_held = mesh.leads or not model.family.role_of(name).on_lead
+        is_held = mesh.leads or not model.family.component(name).on_lead
         return (((key, _cast(files.read(key), dtype)) for key in files.shapes) if is_held else None), {}
     network = empty_network(model.source, name)
     shapes = shapes_of(network)
     # The lead also keeps what the network has no use for, so that merging loses nothing.
-    unread = model.family.unread(name, network, model.source.index)
+    unread = model.family.component(name).unread_prefixes(network, model.source.index)
     used = stored_keys(network, shapes, files.shapes, files.folder, unread).values()
     spare = files.shapes.keys() - used if mesh.leads else set()
     held = shard_network(model, name, network, mesh, cuts)
@@ -97,7 +110,7 @@ def merge(model: Model, options: LoadOptions, folder: Path) -> None:
     for position in source.shards.positions if source.shards else ():
         assert source.shards
         source.shards.verify(position)
-    updates, dtype = model.read_adapters(options.adapters), TORCH_DTYPES.get(options.dtype)
+    updates, dtype = _read_adapters(model, options), TORCH_DTYPES.get(options.dtype)
     merged = {
         name: _merged(model, name, updates.get(name, {}), dtype and model.dtype_of(name, dtype))
         for name in source.networks
@@ -160,9 +173,11 @@ def _copy_all_but_weights(model: Model, folder: Path) -> None:
     shutil.copyfile(source.folder / INDEX_NAME, folder / INDEX_NAME)
     for name in source.components:
         (folder / name).mkdir()
-        for path in source.folder_of(name).glob("config.json" if name in source.networks else "[!.]*"):
-            if path.is_file():
-                shutil.copyfile(path, folder / name / path.name)
+        if name in source.networks:
+            source.copy_config(name, folder / name)
+            continue
+        for path in filter(Path.is_file, source.folder_of(name).glob("[!.]*")):
+            shutil.copyfile(path, folder / name / path.name)
 
 
 def _cast(tensor: Tensor, dtype: torch.dtype | None) -> Tensor:

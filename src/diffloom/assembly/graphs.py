@@ -42,7 +42,7 @@ class Graphs:
     def __init__(self, model: Model, options: LoadOptions, opset: int | None = None) -> None:
         require_onnx()
         opset = DEFAULT_OPSET if opset is None else opset
-        source, name, split = model.source, model.family.denoiser, options.split or Split()
+        source, name, split = model.source, model.family.denoiser.name, options.split or Split()
         if reason := model.family.why_no_onnx:
             raise InputError(f"{model.family.title} cannot be written as ONNX: {reason}; use --engine eager or compile")
         if source.controlnets or model.control_lora:
@@ -69,20 +69,28 @@ class Graphs:
     @functools.cached_property
     def _identity(self) -> str:
         adapters = self._model.adapters_identity(self._options.adapters)
-        return key_of(self._model.fingerprint(self._model.family.denoiser), adapters)
+        return key_of(self._model.fingerprint(self._model.family.denoiser.name), adapters)
 
     def blank_inputs(self, size: tuple[int, int] | None = None) -> dict[str, Tensor]:
-        """One row. Timesteps, sizes, masks and positions are fp32 in every graph."""
-        family, shape = self._model.family, self._model.latent_space.shape(*self._model.picture_size(size))
-        call = family.blank_call(self._denoiser.config, 1, *shape[-2:])
-        return flatten_call(map_inputs(lambda each: each.to(self.dtype), call, family.interface.activations))
+        """Return inputs for one row. Timesteps, sizes, masks and positions are fp32 in every graph."""
+        family, shape = self._model.family, self._model.latent_space.sides(*self._model.picture_size(size))
+        call = family.denoiser.blank_call(self._denoiser.config, 1, *shape)
+        return flatten_call(map_inputs(lambda each: each.to(self.dtype), call, family.denoiser.interface.activations))
 
     def export(self, size: tuple[int, int], folder: Path) -> dict[str, Any]:
         if (split := self._options.split or Split()).ranks != split.stages:
-            raise refuse_split(split, "only stages divide a graph, and `generate` can add the others", data=1, cfg=1)
+            raise refuse_split(
+                split,
+                "only stages can divide an ONNX graph, and `generate` can add the other axes later",
+                data=1,
+                cfg=1,
+            )
         require_new_folder(folder)
         if self._adapts_text:
-            log.warning("the adapters also change a text encoder, which is not exported; give them to the host too")
+            log.warning(
+                "the adapters also change a text encoder, which is not exported; "
+                "also give them to the program that encodes the prompts"
+            )
         inputs, stages = self.blank_inputs(size), []
         with (
             filling(folder, MANIFEST_NAME) as partial,
@@ -94,7 +102,7 @@ class Graphs:
             self._reader.rounding.warn_of_loss()
             content = {
                 "identity": self._identity,
-                "pipeline": self._model.family.pipeline,
+                "pipeline": self._model.family.pipelines.main_class,
                 "width": size[0],
                 "height": size[1],
                 "dtype": dtype_name(self.dtype),
@@ -109,7 +117,10 @@ class Graphs:
     def _read_manifest(self, folder: Path) -> dict[str, Any]:
         manifest, options = read_manifest(folder / MANIFEST_NAME, VERSION, "export"), self._options
         if manifest["identity"] != self._identity:
-            raise InputError(f"{folder} was exported from another model or other adapters; give the same ones")
+            raise InputError(
+                f"{folder} was exported from another model or other adapters; "
+                "give the model and adapters that it was exported from"
+            )
         cuts, heads = tuple(manifest["cuts"]), manifest["attention_slice"]
         if (
             options.dtype not in ("auto", manifest["dtype"])

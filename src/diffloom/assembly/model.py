@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,12 +17,15 @@ from diffloom.assembly.controlnets import with_controlnets
 from diffloom.data.dataset import Sample
 from diffloom.errors import InputError, require_choice
 from diffloom.families import family_of
-from diffloom.families.base import Family, spellings_of
 from diffloom.families.file_kinds import base_of, describe_file
 from diffloom.io.adapter_choice import AdapterChoice
-from diffloom.io.storage import key_of, remembered_sha256
+from diffloom.io.storage import key_of, read_json, remembered_sha256
+from diffloom.layers.adapters.base import Update
 from diffloom.options import TASKS, ModelChoice
 from diffloom.runtime.interface import LatentSpace
+from diffloom.runtime.stock import Network, Pipeline, Tokenizer
+from diffloom.spec import AdaptedSpec, DenoiserSpec, ModelSpec
+from diffloom.spec.pipelines import READS_CONTROL, Tasks
 from diffloom.weights.adapters import (
     WHOLE_NORM,
     AdaptedNetwork,
@@ -32,7 +35,6 @@ from diffloom.weights.adapters import (
     read_adapter,
 )
 from diffloom.weights.files import WeightFiles, read_header
-from diffloom.weights.folding import Update
 from diffloom.weights.loose import LooseFile, LooseWeights
 from diffloom.weights.networks import empty_network
 from diffloom.weights.shards import position_name
@@ -48,14 +50,15 @@ Updates = dict[str, dict[str, list[Update]]]
 @dataclass(frozen=True)
 class Model:
     source: Source
-    family: Family
+    family: ModelSpec
     control_lora: Path | None = None
+    _loose: dict[str, LooseWeights] = field(default_factory=dict, init=False, compare=False)
 
     @classmethod
     def open(
         cls,
         choice: ModelChoice,
-        without: Mapping[str, Any] | None = None,
+        without: Mapping[str, object] | None = None,
         *,
         weights: bool = True,
         variants: Sequence[str] = (),
@@ -76,37 +79,53 @@ class Model:
         )
         family = family_of(choice.name, source.index)
         model = cls(with_controlnets(source, family, without, weights=weights), family)
-        if not {"vae", family.denoiser} & without.keys():
+        if not {family.autoencoder.name, family.denoiser.name} & without.keys():
             model._check_autoencoder()
-        return model._widened_by(adapters) if family.input_layer and family.denoiser not in without else model
+        return (
+            model._widened_by(adapters)
+            if family.adapters.input_layer and family.denoiser.name not in without
+            else model
+        )
 
     def _widened_by(self, adapters: Sequence[AdapterChoice]) -> "Model":
-        name = self.family.denoiser
+        name = self.family.denoiser.name
         for path in (adapter_file(each.path) for each in adapters):
-            if changes := self.family.widened_by(self.source.config_of(name), read_header(path).shapes):
-                return Model(replace(self.source, changes={name: changes}), self.family, path)
+            if changes := self.family.adapters.widened_by(self.source.config_of(name), read_header(path).shapes):
+                return Model(replace(self.source, changes={name: dict(changes)}), self.family, path)
         return self
 
-    def replaced_weights(self, name: str, network: Any, files: WeightFiles) -> dict[str, Tensor]:
+    def replaced_weights(self, name: str, network: Network, files: WeightFiles) -> dict[str, Tensor]:
         """A control LoRA brings whole norms, and needs the input layer widened with zeros."""
-        if self.control_lora is None or name != self.family.denoiser:
+        if self.control_lora is None or name != self.family.denoiser.name:
             return {}
-        file, key = LooseFile(self.control_lora), f"{self.family.input_layer}.weight"
+        file, key = LooseFile(self.control_lora), f"{self.family.adapters.input_layer}.weight"
         norms = {each.removeprefix(f"{name}."): each for each in file.shapes if WHOLE_NORM.search(each)}
-        found = {own: file.read(norms[place[0]]) for own, place in self.family.places(name, network, norms).items()}
+        found = {own: file.read(norms[place[0]]) for own, place in self.family.denoiser.places(network, norms).items()}
         narrow = files.read(key, dtype=torch.float32)
         return found | {key: torch.cat([narrow, torch.zeros_like(narrow)], 1)}
 
     @functools.cached_property
-    def tasks(self) -> Mapping[str, str]:
-        """The stock pipeline of each."""
-        return self.family.tasks(self.source)
+    def tasks(self) -> Tasks:
+        """The stock pipeline of each task, for this model with its ControlNets."""
+        family, source = self.family, self.source
+        kinds = {source.index[name][1] for name in source.controlnets}
+        if len(kinds) > 1 or (len(source.controlnets) > 1 and not kinds <= {*family.controlnet.stackable}):
+            raise InputError(
+                f"{family.title}'s stock pipeline cannot take these ControlNets together; give only one ControlNet"
+            )
+        if (kind := next(iter(kinds), "")) not in family.pipelines.classes:
+            raise InputError(f"diffusers has no {family.title} pipeline for a {kind}; give a ControlNet for this model")
+        return family.pipelines.narrow_tasks(source, family.pipelines.classes[kind])
 
     @property
     def own_task(self) -> str:
-        """The one that the model was published for."""
+        """The task that the model was published for."""
         named = (task for task, cls in self.tasks.items() if cls == self.source.index["_class_name"])
         return next(named, next(iter(self.tasks)))
+
+    def task_for(self, inputs_task: str) -> str:
+        """A video model takes as its first frame the picture that another would redraw."""
+        return "animate" if inputs_task == "redraw" and self.latent_space.is_video else inputs_task
 
     def pipeline_class(self, task: str | None = None) -> Any:
         task = task or self.own_task
@@ -117,31 +136,36 @@ class Model:
             )
             raise InputError(
                 f"diffusers has no pipeline for {TASKS[task]} with {subject}; "
-                f"that is for {' or '.join(map(TASKS.__getitem__, self.tasks))}"
+                f"this model is for {' or '.join(map(TASKS.__getitem__, self.tasks))}"
             )
-        return self.family.pipeline_class(self.tasks[task])
+        return self.family.pipelines.find_class(self.tasks[task])
+
+    @property
+    def control_pictures(self) -> int:
+        """Return how many control pictures a call needs."""
+        return len(self.source.controlnets) or int(self.tasks == self.family.pipelines.classes.get(READS_CONTROL))
 
     def load_helper(self, name: str) -> Any:
-        return self.family.load_helper(self.source, name)
+        return self.family.helpers[name](self.source) if name in self.family.helpers else self.source.load_helper(name)
 
     def _check_autoencoder(self) -> None:
-        needed = self.latent_space.channels
-        if (given := self.family.autoencoder_channels(self.source.config_of("vae"))) != needed:
+        spec, needed = self.family.autoencoder, self.latent_space.channels
+        if (given := spec.channels(self.source.config_of(spec.name))) != needed:
             raise InputError(
-                f"{self.source.choice.name} takes {needed} latent channels, but {self.source.folder_of('vae')} "
+                f"{self.source.choice.name} takes {needed} latent channels, but {self.source.folder_of(spec.name)} "
                 f"gives {given}; use a VAE that was made for it"
             )
 
     def require_complete(self) -> None:
         """Commands need every part. A program may do without some, by bringing its own embeddings."""
-        for name in self.family.components:
+        for name in self.family.required:
             self.source.class_of(name)
 
     def picture_size(self, asked: tuple[int, int] | None) -> tuple[int, int]:
-        """Width and height, by default the native ones."""
+        """Return the width and the height, which are by default the native ones."""
         space = self.latent_space
         if asked is None:
-            return space.native_side, space.native_side
+            return space.native_size or (space.native_side, space.native_side)
         if any(side % space.multiple for side in asked):
             fitting = space.nearest(asked)
             raise InputError(
@@ -154,40 +178,42 @@ class Model:
     def latent_space(self) -> LatentSpace:
         return self.family.latent_space(self.source)
 
+    @functools.cached_property
+    def denoisers(self) -> tuple[str, ...]:
+        """The names of this model's denoisers, in the order in which they run."""
+        first, *others = (each.name for each in self.family.with_role(DenoiserSpec))
+        return first, *(name for name in others if name in self.source.components)
+
     @property
     def adaptable(self) -> list[str]:
-        """The denoiser, then the text encoders."""
-        return [
-            name
-            for name in self.family.components
-            if name in self.source.components and self.family.role_of(name).is_adapted
-        ]
+        """The names of the denoisers and the text encoders."""
+        return [each.name for each in self.family.with_role(AdaptedSpec) if each.name in self.source.components]
 
     def is_loose(self, name: str) -> bool:
-        """Whether a network is read in place, from a file in another tool's layout."""
+        """Return whether a network is read in place, from a file in another tool's layout."""
         return name in self.source.parts and self.source.parts[name].is_file()
 
-    def files_of(self, name: str, position: str | None = None) -> WeightFiles:
-        if not self.is_loose(name):
-            return self.source.files_of(name, position)
-        file = LooseFile(self.source.parts[name])
-        return LooseWeights(file, self.family.places(name, empty_network(self.source, name), file.shapes))
-
-    def bytes_per_weight(self, name: str, dtype: torch.dtype, device_kind: str) -> float:
-        """In memory, where a quantized file's weights stay as small as they are, and some half types too."""
-        dtype = self.dtype_of(name, dtype)
-        return self._packed_widths.get(name) or (2 if self.keeps_halves(name, dtype, device_kind) else dtype.itemsize)
-
     def is_packed(self, name: str) -> bool:
-        """Return whether a component's file holds fp8 or GGUF weights."""
-        return bool(self._packed_widths.get(name))
+        """Return whether a component's files hold quantized weights."""
+        return bool(self.files_of(name).packed) if self.is_loose(name) else self.source.is_four_bit(name)
 
-    def keeps_halves(self, name: str, dtype: torch.dtype, device_kind: str) -> bool:
-        """Whether a CPU computes in fp32 from the matrices as they are stored. Small networks keep plain weights."""
-        return device_kind == "cpu" and dtype == torch.float32 and name in self._large_and_half
+    def files_of(self, name: str, position: str | None = None) -> WeightFiles:
+        if name in self._loose:  # Reading a GGUF file's header takes a second.
+            return self._loose[name]
+        if self.is_loose(name):
+            file = LooseFile(self.source.parts[name])
+            places = self.family.component(name).places(empty_network(self.source, name), file.shapes)
+        elif self.source.is_four_bit(name):
+            file = LooseFile(self.source.folder_of(name), self.source.files_of(name).paths)
+            places = {key: (key, None) for key in file.shapes}
+        else:
+            return self.source.files_of(name, position)
+        self._loose[name] = LooseWeights(file, places)
+        return self._loose[name]
 
     @functools.cached_property
-    def _large_and_half(self) -> set[str]:
+    def large_and_half(self) -> set[str]:
+        """The networks whose files hold so many weights in a half type that a CPU does not widen them."""
         found, shards = set(), self.source.shards
         for name in self.adaptable:
             with suppress(InputError):  # The planner may have only the configs.
@@ -196,15 +222,12 @@ class Model:
                 found |= {name} if held * (shards.split.ranks if shards else 1) >= _FEWEST_KEPT_HALF else set()
         return found
 
-    @functools.cached_property
-    def _packed_widths(self) -> dict[str, float]:
-        files = {name: self.files_of(name) for name in self.source.parts if self.is_loose(name)}
-        return {
-            name: each.packed_width for name, each in files.items() if isinstance(each, LooseWeights) and each.packed
-        }
+    def tokenizer_of(self, pipeline: Pipeline) -> Tokenizer:
+        """Return the tokenizer of the first text encoder."""
+        return getattr(pipeline, self.family.text_encoders[0].tokenizer)
 
-    def pipeline_of(self, components: Mapping[str, Any], task: str | None = None) -> Any:
-        """`from_pretrained` would load any that are left out, and print each layer of a ready safety checker."""
+    def pipeline_of(self, components: Mapping[str, object], task: str | None = None) -> Any:
+        """Build the stock pipeline. `from_pretrained` would load what is left out, and print a safety checker."""
         cls, index = self.pipeline_class(task), self.source.index
         modules, settings = cls._get_signature_keys(cls)
         if len(several := [components[name] for name in self.source.controlnets]) > 1:
@@ -216,35 +239,38 @@ class Model:
         return pipeline
 
     def dtype_of(self, name: str, dtype: torch.dtype) -> torch.dtype:
-        """The dtype of one component. Those that overflow in fp16 run in fp32."""
-        if dtype != torch.float16:
+        """Return the dtype of one component. Those that overflow in fp16 run in fp32."""
+        config = self.source.folder_of(name) / "config.json"
+        if dtype != torch.float16 or not config.is_file():
             return dtype
-        encoder = self.family.text_encoder(name)
-        overflows = self.family.vae_overflows_fp16(self.source) if name == "vae" else encoder and encoder.overflows_fp16
-        return torch.float32 if overflows else dtype
+        return torch.float32 if self.family.component(name).overflows_fp16(read_json(config)) else dtype
 
-    def adapter_target(self, networks: dict[str, Any] | None = None) -> AdapterTarget:
+    def adapter_target(self, networks: Mapping[str, Network] | None = None) -> AdapterTarget:
         """`networks` are undivided, and may be without weights."""
-        family, adapted = self.family, {}
-        for name, network in (networks or {name: empty_network(self.source, name) for name in self.adaptable}).items():
-            if encoder := family.text_encoder(name):
-                adapted[name] = AdaptedNetwork(parameter_shapes(network), encoder.adapter_prefixes, encoder.spellings)
-            else:
-                names = family.adapter_prefixes, spellings_of, family.original_names(network)
-                adapted[name] = AdaptedNetwork(parameter_shapes(network), *names)
+        own, networks = (
+            self.family.adapters,
+            networks or {name: empty_network(self.source, name) for name in self.adaptable},
+        )
+        adapted = {
+            each.name: AdaptedNetwork(
+                parameter_shapes(network), each.adapter_prefixes, each.spellings, each.original_names(network)
+            )
+            for each in self.family.with_role(AdaptedSpec)
+            if (network := networks.get(each.name)) is not None
+        }
         return AdapterTarget(
-            family.title,
-            family.denoiser,
+            self.family.title,
+            self.denoisers,
             adapted,
-            family.kohya_uses_original_names,
-            family.adapter_extras,
+            own.kohya_uses_original_names,
+            own.extra_layers,
             describe_file,
-            family.input_layer,
+            own.input_layer,
             self.control_lora is not None,
         )
 
     def cut_off(self, samples: Sequence[Sample], max_tokens: int | None = None) -> dict[str, list[str]]:
-        """For each tokenizer, the images whose captions are longer than it takes."""
+        """Return, for each tokenizer, the images whose captions are longer than it takes."""
         found = {}
         for encoder in self.family.text_encoders:
             tokenizer = self.source.load_helper(encoder.tokenizer)

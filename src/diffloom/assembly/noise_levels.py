@@ -8,25 +8,26 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from diffloom.runtime.stock import Scheduler
 from diffloom.runtime.wrapping import wrap
 
 # Lee et al. 2024, "Beta Sampling is All You Need".
 _BETA = 0.6
 
 
-def complete_flow_scheduler(scheduler: Any, euler: Any) -> None:
+def complete_flow_scheduler(scheduler: Scheduler, euler: Scheduler) -> None:
     """Let a multistep solver stand in for `euler`, the scheduler that a flow model's pipelines were written for."""
     scheduler.scale_noise = functools.partial(_scale_noise, scheduler)
     scheduler.set_timesteps = functools.partial(_set_timesteps, scheduler, euler)
 
 
-def _scale_noise(scheduler: Any, sample: Tensor, timestep: Tensor, noise: Tensor) -> Tensor:
+def _scale_noise(scheduler: Scheduler, sample: Tensor, timestep: Tensor, noise: Tensor) -> Tensor:
     return scheduler.add_noise(sample, noise, timestep.reshape(-1))
 
 
 def _set_timesteps(
-    scheduler: Any,
-    euler: Any,
+    scheduler: Scheduler,
+    euler: Scheduler,
     /,
     num_inference_steps: int | None = None,
     device: Any = None,
@@ -47,7 +48,7 @@ def _set_timesteps(
         _take_noise_levels(scheduler, euler, is_flow=True)
 
 
-def borrow_noise_levels(scheduler: Any, lender: Any, *, is_beta: bool = False) -> Any:
+def borrow_noise_levels(scheduler: Scheduler, lender: Scheduler, *, is_beta: bool = False) -> Any:
     """Make a scheduler step through the noise levels of another, which can compute a schedule that it cannot.
 
     With `is_beta`, a flow's times follow the beta distribution and are then shifted, as in ComfyUI. diffusers' own
@@ -58,8 +59,8 @@ def borrow_noise_levels(scheduler: Any, lender: Any, *, is_beta: bool = False) -
 
 
 def _set_borrowed(
-    scheduler: Any,
-    lender: Any,
+    scheduler: Scheduler,
+    lender: Scheduler,
     is_beta: bool,
     set_timesteps: Callable[..., None],
     /,
@@ -78,7 +79,7 @@ def _set_borrowed(
     _take_noise_levels(scheduler, lender, is_flow=is_beta)
 
 
-def _take_noise_levels(scheduler: Any, lender: Any, *, is_flow: bool) -> None:
+def _take_noise_levels(scheduler: Scheduler, lender: Scheduler, *, is_flow: bool) -> None:
     sigmas = lender.sigmas.to(scheduler.sigmas.device)
     # For a flow, multistep solvers take the logarithm of 1 − σ.
     scheduler.sigmas, scheduler.timesteps = sigmas.clamp(max=1 - 1e-6) if is_flow else sigmas, lender.timesteps

@@ -3,6 +3,7 @@
 import copy
 import inspect
 import math
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -14,6 +15,7 @@ from diffloom.assembly.noise_levels import borrow_noise_levels, complete_flow_sc
 from diffloom.errors import InputError
 from diffloom.io.logs import log
 from diffloom.io.sampler_names import SCHEDULES, parse_scheduler
+from diffloom.runtime.stock import Scheduler
 
 _FEW_STEPS = 8
 _DPM, _SDE = "DPMSolverMultistepScheduler", {"algorithm_type": "sde-dpmsolver++"}
@@ -43,25 +45,36 @@ _FOR_DIFFUSION: Choices = _SHARED | {
     "pndm": ("PNDMScheduler", {}),
     "tcd": ("TCDScheduler", {}),
 }
-_FOR_FLOW: Choices = _SHARED | {"euler": (_FLOW_EULER, {}), "euler-a": (_FLOW_EULER, {"stochastic_sampling": True})}
+_FOR_FLOW: Choices = _SHARED | {
+    "ddim": (_DPM, {"algorithm_type": "dpmsolver++", "solver_order": 1}),
+    "euler": (_FLOW_EULER, {}),
+    "euler-a": (_FLOW_EULER, {"stochastic_sampling": True}),
+}
+_OWN_SIGMAS = "use_karras_sigmas", "use_exponential_sigmas", "use_beta_sigmas"
 # Their steps are those that their models were distilled for.
 _OWN_STEPS = "LCMScheduler", "TCDScheduler"
 
 
 def make_scheduler(
-    model: Model, name: str | None = None, spacing: str | None = None, shift: float | None = None
-) -> Any:
+    model: Model,
+    name: str | None = None,
+    spacing: str | None = None,
+    shift: float | None = None,
+    *,
+    stored_changes: Mapping[str, object] | None = None,
+) -> Scheduler:
     """Return the model's own scheduler, or one from a short name or the name of a diffusers class."""
     schedule = parse_scheduler(name)[1] if name else None
-    if shift is not None and not model.family.is_flow:
-        raise InputError(f"{model.family.title} is no flow model, so its schedule has no shift; leave out --shift")
-    stored = model.source.config_of("scheduler")
+    shift = shift or (model.family.flow.authors_shift(model.source) if model.family.flow else None)
+    if shift is not None and not model.family.flow:
+        raise InputError(f"{model.family.title} is not a flow model, so its schedule has no shift; leave out --shift")
+    stored = {**model.source.config_of("scheduler"), **(stored_changes or {})}
     has_zero_snr = stored.get("rescale_betas_zero_snr", False)
     if has_zero_snr and not name and not _takes(model.source.class_of("scheduler"), "rescale_betas_zero_snr"):
         log.info("using the scheduler euler, since the base model's cannot keep this model's zero terminal SNR")
         name = "euler"
     scheduler = _by_name(model, name) if name else model.source.load_helper("scheduler")
-    changes: dict[str, Any] = {}
+    changes: dict[str, Any] = {**(stored_changes or {})}
     if has_zero_snr:
         if not _takes(type(scheduler), "rescale_betas_zero_snr"):
             raise InputError(
@@ -71,21 +84,23 @@ def make_scheduler(
         is_leading = (
             scheduler.config.get("timestep_spacing") == "leading" or stored.get("timestep_spacing") == "leading"
         )
-        changes = {"rescale_betas_zero_snr": True, **({"timestep_spacing": "trailing"} if is_leading or name else {})}
+        changes |= {"rescale_betas_zero_snr": True, **({"timestep_spacing": "trailing"} if is_leading or name else {})}
     if spacing:
-        if model.family.is_flow or not _takes_spacing(scheduler):
+        if model.family.flow or not _takes_spacing(scheduler):
             raise InputError(
                 f"{type(scheduler).__name__} spaces this model's steps in its own way; leave out --spacing"
             )
         changes["timestep_spacing"] = spacing
-    if model.family.is_flow:
+    if model.family.flow:
         return _for_flow(model, scheduler, str(name), schedule, shift)
     if schedule and not _follows(scheduler, schedule):
         raise InputError(
-            f"{type(scheduler).__name__} cannot follow the {schedule} schedule; leave that out of {name!r}"
+            f"{type(scheduler).__name__} cannot follow the {schedule} schedule; "
+            f"remove the schedule from the name {name!r}"
         )
     if schedule == "sgm-uniform":
         changes["timestep_spacing"] = spacing or "trailing"
+        changes |= {key: False for key, is_on in scheduler.config.items() if is_on and key in _OWN_SIGMAS}
     elif schedule and _takes(type(scheduler), f"use_{schedule}_sigmas"):
         changes |= {f"use_{each}_sigmas": each == schedule for each in ("karras", "exponential", "beta")}
     elif schedule:
@@ -95,9 +110,12 @@ def make_scheduler(
     return _changed(scheduler, **changes)
 
 
-def _for_flow(model: Model, scheduler: Any, name: str, schedule: str | None, shift: float | None) -> Any:
+def _for_flow(model: Model, scheduler: Scheduler, name: str, schedule: str | None, shift: float | None) -> Scheduler:
     if schedule not in (None, "beta", "sgm-uniform"):  # A flow's own steps are uniform already.
-        raise InputError(f"the {schedule} schedule does not suit {model.family.title}'s flow; leave it out of {name!r}")
+        raise InputError(
+            f"the {schedule} schedule does not suit {model.family.title}'s flow; "
+            f"remove the schedule from the name {name!r}"
+        )
     if shift is not None:
         fixed = {"shift": shift, "flow_shift": shift, "use_dynamic_shifting": False, "shift_terminal": None}
         scheduler = _changed(scheduler, **{key: each for key, each in fixed.items() if _takes(type(scheduler), key)})
@@ -109,11 +127,18 @@ def _for_flow(model: Model, scheduler: Any, name: str, schedule: str | None, shi
     return scheduler
 
 
-def _changed(scheduler: Any, **changes: Any) -> Any:
-    return _built(type(scheduler), scheduler.config, **changes) if changes else scheduler
+def _changed(scheduler: Scheduler, **changes: object) -> Scheduler:
+    if not changes:
+        return scheduler
+    # A config keeps the keys of the class that it came from, and diffusers would now warn of each.
+    cls, config = type(scheduler), scheduler.config
+    foreign = {key: each for key, each in config.items() if not (key.startswith("_") or _takes(cls, key))}
+    changed = _built(cls, {key: each for key, each in config.items() if key not in foreign}, **changes)
+    changed.register_to_config(**foreign)
+    return changed
 
 
-def _built(cls: Any, config: Any, **changes: Any) -> Any:
+def _built(cls: Any, config: Any, **changes: object) -> Scheduler:
     try:
         return cls.from_config(config, **changes)
     except ImportError as error:
@@ -122,13 +147,13 @@ def _built(cls: Any, config: Any, **changes: Any) -> Any:
         ) from None
 
 
-def _takes_spacing(scheduler: Any) -> bool:
+def _takes_spacing(scheduler: Scheduler) -> bool:
     return type(scheduler).__name__ not in _OWN_STEPS and _takes(type(scheduler), "timestep_spacing")
 
 
 def scheduler_names(model: Model) -> list[str]:
     """List the short names that this model takes: each sampler alone, and with each schedule that it can follow."""
-    found, is_flow = [], model.family.is_flow
+    found, is_flow = [], model.family.flow is not None
     for name in sorted(_FOR_FLOW if is_flow else _FOR_DIFFUSION):
         with suppress(InputError):
             scheduler = make_scheduler(model, name)
@@ -137,7 +162,7 @@ def scheduler_names(model: Model) -> list[str]:
     return found
 
 
-def _follows(scheduler: Any, schedule: str) -> bool:
+def _follows(scheduler: Scheduler, schedule: str) -> bool:
     if schedule == "sgm-uniform":
         return _takes_spacing(scheduler)
     is_ancestral = isinstance(scheduler, diffusers.EulerAncestralDiscreteScheduler)
@@ -148,8 +173,8 @@ def _takes(cls: Any, setting: str) -> bool:
     return setting in inspect.signature(cls.__init__).parameters
 
 
-def _by_name(model: Model, name: str) -> Any:
-    is_flow, own = model.family.is_flow, model.source.class_of("scheduler")
+def _by_name(model: Model, name: str) -> Scheduler:
+    is_flow, own = model.family.flow is not None, model.source.class_of("scheduler")
     choices = _FOR_FLOW if is_flow else _FOR_DIFFUSION
     classes = {class_name for class_name, _ in choices.values()} | {own.__name__}
     classes |= set() if is_flow else set(own._compatibles) - {"EDMEulerScheduler"}
@@ -167,7 +192,7 @@ def _by_name(model: Model, name: str) -> Any:
         # The two kinds of flow scheduler store the same shift under different names.
         shift = config.get("flow_shift", config.get("shift", 1.0))
         carried = {"shift": shift, "flow_shift": shift, "use_flow_sigmas": True, "prediction_type": "flow_prediction"}
-        if model.family.shifts_by_size and not config.get("use_dynamic_shifting"):
+        if model.family.flow and model.family.flow.shifts_by_size and not config.get("use_dynamic_shifting"):
             # The others insist on using the pipeline's shift, so make that the same at every size.
             carried["use_dynamic_shifting"] = True
             level = {"base_shift": math.log(shift), "max_shift": math.log(shift)}
@@ -177,13 +202,13 @@ def _by_name(model: Model, name: str) -> Any:
     return scheduler
 
 
-def check_steps(model: Model, scheduler: Any, steps: int) -> None:
+def check_steps(model: Model, scheduler: Scheduler, steps: int) -> None:
     """Diffusion schedulers have limits of their own, some of which show only in a step. So try them all."""
     if steps == 1 and scheduler.config.get("shift_terminal"):
         raise InputError(
             f"{model.family.title}'s schedule fixes both its first and its last step; use --steps 2 or more, or --shift"
         )
-    if model.family.is_flow:
+    if model.family.flow:
         return
     trial, sample = copy.deepcopy(scheduler), torch.ones(1, 1, 1, 1)
     try:

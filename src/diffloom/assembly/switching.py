@@ -13,23 +13,26 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 
 from diffloom.errors import DiffloomError, InputError
 from diffloom.io.adapter_choice import AdapterChoice, Portion
+from diffloom.io.experts import EXPERTS
 from diffloom.io.logs import log
 from diffloom.io.storage import key_of
-from diffloom.optimize.switchable import Magnitudes, add_adapter
+from diffloom.layers.adapters.dora import Dora, low_rank_in
+from diffloom.layers.adapters.switchable import add_adapter, base_of
+from diffloom.layers.layer import is_layer
+from diffloom.runtime.stock import Network, Pipeline
 from diffloom.runtime.wrapping import wrap
-from diffloom.weights.adapters import Adapter, AdapterTarget, adapter_file, parse_adapter, portion_of, read_adapter
-from diffloom.weights.folding import LowRank
+from diffloom.weights.adapters import Adapter, AdapterTarget, adapter_file, parse_adapter, portion_of, read_as_stored
 from diffloom.weights.networks import NetworkReader
 
 _WHOLE = Portion()
 _HUB_OPTIONS = "local_files_only", "cache_dir", "force_download", "proxies", "token", "revision", "subfolder"
 
 
-def _loaded(pipeline: Any) -> set[str]:
+def _loaded(pipeline: Pipeline) -> set[str]:
     return {name for names in pipeline.get_list_adapters().values() for name in names}
 
 
-def load_by_prompt(pipeline: Any, chosen: Sequence[Sequence[AdapterChoice]]) -> dict[str, list[float]]:
+def load_by_prompt(pipeline: Pipeline, chosen: Sequence[Sequence[AdapterChoice]]) -> dict[str, list[float]]:
     """Load those of the prompts' adapters that are not there yet, and return each one's scale for each prompt."""
     scales: dict[str, list[float]] = {}
     for row, choices in enumerate(chosen):
@@ -40,17 +43,37 @@ def load_by_prompt(pipeline: Any, chosen: Sequence[Sequence[AdapterChoice]]) -> 
     return scales
 
 
-def require_switchable(adapter: Adapter, networks: Mapping[str, Any]) -> None:
+def require_switchable(adapter: Adapter, networks: Mapping[str, Network]) -> None:
     for component, updates in adapter.items():
         for path in (key.rpartition(".")[0] for key in updates):
-            layer = networks[component].get_submodule(path)
-            if not isinstance(getattr(layer, "base_layer", layer), torch.nn.Linear | torch.nn.Conv2d):
+            if not is_layer(base_of(networks[component].get_submodule(path))):
                 raise InputError(
-                    f"the adapter changes {path}, a norm or table, which cannot be switched; give it as --lora or lora="
+                    f"the adapter changes {path}, a norm or an embedding table, which cannot be switched; "
+                    "load the adapter with the model, as --lora or lora="
                 )
 
 
-def _only_on_switchable(pipeline: Any, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _lend_adapter_methods(pipeline: Pipeline, target: AdapterTarget) -> None:
+    """Give the usual methods to a pipeline, such as PixArt's, that diffusers has left without adapters."""
+    from diffusers.loaders import PeftAdapterMixin
+    from diffusers.loaders.lora_base import LoraBaseMixin
+
+    pipeline._lora_loadable_modules, pipeline.load_lora_weights = [], _without_stock_loader
+    for name in ("get_list_adapters", "get_active_adapters", "set_adapters", "delete_adapters"):
+        setattr(pipeline, name, functools.partial(getattr(LoraBaseMixin, name), pipeline))
+    for denoiser in (getattr(pipeline, name) for name in target.denoisers):
+        for name in ("set_adapters", "delete_adapters"):
+            if not hasattr(denoiser, name):
+                setattr(denoiser, name, functools.partial(getattr(PeftAdapterMixin, name), denoiser))
+
+
+def _without_stock_loader(*args: object, **kwargs: object) -> None:
+    """Load nothing, so that the error of diffloom's own reader stands."""
+
+
+def _only_on_switchable(
+    pipeline: Pipeline, method: Callable[..., object], /, *args: object, **kwargs: object
+) -> object:
     if not _loaded(pipeline):
         raise DiffloomError(
             "the adapters given to diffloom.load are part of the weights; to switch one, use load_lora_weights instead"
@@ -60,7 +83,7 @@ def _only_on_switchable(pipeline: Any, method: Callable[..., Any], /, *args: Any
 
 @dataclass(repr=False, eq=False)
 class AdapterLoader:
-    pipeline: Any
+    pipeline: Pipeline
     target: AdapterTarget
     readers: Mapping[str, NetworkReader | None]
     """For each network whose layers lack plain, whole weights. None if this rank holds nothing of it."""
@@ -69,6 +92,8 @@ class AdapterLoader:
 
     def install(self, *, has_folded: bool) -> None:
         pipeline = self.pipeline
+        if not hasattr(pipeline, "load_lora_weights"):
+            _lend_adapter_methods(pipeline, self.target)
         pipeline._lora_loadable_modules = list(dict.fromkeys([*pipeline._lora_loadable_modules, *self.target.networks]))
         wrap(pipeline, "load_lora_weights", self)
         for method in ("unload_lora_weights", "disable_lora", "unfuse_lora", "set_adapters") if has_folded else ():
@@ -80,19 +105,19 @@ class AdapterLoader:
         pretrained_model_name_or_path_or_dict: Any,
         adapter_name: str | None = None,
         hotswap: bool = False,
-        portion: Portion = _WHOLE,
-        **options: Any,
+        portion: Portion | None = None,
+        **options: object,
     ) -> None:
         source, before = pretrained_model_name_or_path_or_dict, _loaded(self.pipeline)
         by_stock = functools.partial(stock, source, adapter_name=adapter_name, hotswap=hotswap, **options)
-        may_use_stock = not self.readers and portion == _WHOLE
+        may_use_stock = not self.readers and portion in (None, _WHOLE)
         if may_use_stock and (hotswap or self._is_prepared_for_stock()):
             return by_stock()
         name = adapter_name or next(
             each for each in map("default_{}".format, range(len(before), 2 * len(before) + 1)) if each not in before
         )
         if (name in before) != hotswap:
-            raise ValueError(f"the adapter name {name} is {'not ' * hotswap}in use; give another")
+            raise ValueError(f"the adapter name {name} is {'not ' * hotswap}in use; give another adapter_name")
         try:
             adapter = self._read(source, options)
         except InputError:
@@ -102,7 +127,10 @@ class AdapterLoader:
             if _loaded(self.pipeline) == before:
                 raise
         else:
-            self.add(name, portion_of(adapter, portion, self.target))
+            if portion is None and len(experts := self.target.denoisers) > 1 and experts[1] not in adapter:
+                portion = Portion(expert=EXPERTS[bool(options.get(f"load_into_{experts[1]}"))])  # As in diffusers.
+            file = "the adapter" if isinstance(source, Mapping) else Path(source).name
+            self.add(name, portion_of(adapter, portion or _WHOLE, self.target, file))
 
     def _is_prepared_for_stock(self) -> bool:
         """diffusers' own offloading and its padding for hot swaps each need its loader."""
@@ -122,7 +150,7 @@ class AdapterLoader:
             return parse_adapter("given", source, {}, self.target)
         path = Path(os.path.expanduser(source), options.get("subfolder") or "", options.get("weight_name") or "")  # noqa: PTH111
         if path.is_file() or any(path.glob("adapter_model.safetensors")) or any(path.glob("run.json")):
-            return read_adapter(AdapterChoice(str(path)), self.target)
+            return read_as_stored(adapter_file(str(path)), self.target)
         try:
             hub = {key: options.get(key) for key in _HUB_OPTIONS} | {"user_agent": None, "allow_pickle": False}
             if not (options.get("weight_name") or ".safetensors").endswith(".safetensors"):
@@ -149,26 +177,25 @@ class AdapterLoader:
             network, reader = getattr(self.pipeline, component), self.readers.get(component)
             held = dict.fromkeys(updates) if component not in self.readers else reader.held if reader else {}
             for path in dict.fromkeys(key.rpartition(".")[0] for key in updates):
-                layer, keys, dora = network.get_submodule(path), (f"{path}.weight", f"{path}.bias"), None
-                weight, bias = (
-                    updates[key].of_part(held[key]) if key in updates and key in held else None for key in keys
-                )
-                if weight and weight.magnitude is not None:
+                layer, keys = network.get_submodule(path), (f"{path}.weight", f"{path}.bias")
+                weight, bias = (updates.get(key) if key in held else None for key in keys)
+                if weight and weight.needs_whole_weight:
                     source = reader or (None if layer.weight.numel() else self.sources[component])
                     whole = source.read(keys[0], torch.float32, whole=True) if source else layer.weight
-                    dora = Magnitudes(updates[keys[0]], whole.detach(), held[keys[0]])
+                    weight = weight.measured(whole.detach())
                 if weight or bias:
-                    additions.append((network, path, name, weight, bias, dora))
+                    own = weight and weight.of_part(held[keys[0]]), bias and bias.of_part(held[keys[1]])
+                    additions.append((network, path, name, *own))
         self.remove(name)
         for addition in additions:
             add_adapter(*addition)
         for component, updates in adapter.items():
             network = getattr(self.pipeline, component)
             ranks = {
-                key.rpartition(".")[0]: len(each.down) if isinstance(each, LowRank) else 1
+                key.rpartition(".")[0]: len(lora.down) if (lora := low_rank_in(each)) else 1
                 for key, each in reversed(updates.items())
             }
-            usual, is_dora = max(ranks.values()), any(update.magnitude is not None for update in updates.values())
+            usual, is_dora = max(ranks.values()), any(isinstance(update, Dora) for update in updates.values())
             others = {f"^{layer}": rank for layer, rank in ranks.items() if rank != usual}
             config = LoraConfig(
                 r=usual,

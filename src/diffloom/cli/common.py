@@ -1,22 +1,24 @@
 """What every command shares: logging, JSON output, exit codes and the options that name a model."""
 
 import functools
+import itertools
 import json
 import logging
 import os
+import re
 import signal
 import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NoReturn
 
 import click
+from click.core import ParameterSource
 
 from diffloom.device.plugins import explaining_broken_plugins
 from diffloom.errors import DiffloomError, InputError, StoppedError, describe
-from diffloom.generation.request import Request
 from diffloom.io import logs
 from diffloom.io.storage import require_new_file
 from diffloom.options import (
@@ -25,15 +27,9 @@ from diffloom.options import (
     ENGINES,
     FAST_STEP_CACHE,
     MAX_RANKS,
-    OPTION_NAMES,
     PROMPT_SYNTAXES,
     QUANTIZATIONS,
     SPACINGS,
-    InputFiles,
-    LoadOptions,
-    ModelChoice,
-    Prompt,
-    parse_parts,
 )
 from diffloom.runtime.signals import catching_signals
 
@@ -48,55 +44,92 @@ model_options = together(
     click.option("--revision", help="A branch, tag or commit on the Hub."),
     click.option("--variant", help="Which stored weights to read, such as fp16."),
     click.option("--vae", metavar="VAE", help="Another autoencoder: a file, a diffusers folder or a Hub id."),
-    click.option("--part", multiple=True, metavar="NAME=FILE", help="A loose file for one component; repeatable."),
-    click.option("--base", metavar="MODEL", help="The configs for a single-file checkpoint.  [default: recognised]"),
+    click.option(
+        "--part",
+        multiple=True,
+        metavar="NAME=FILE",
+        help="Replace one component, such as text_encoder, with a file; repeatable.",
+    ),
+    click.option(
+        "--base", metavar="MODEL", help="The model whose configs a single-file checkpoint uses.  [default: recognised]"
+    ),
 )
 lora_option = click.option(
     "--lora",
     multiple=True,
     metavar="FILE[:SCALE]",
-    help="An adapter, its Hub id, or a run, also as RUN@200 or RUN@best; repeatable.",
+    help="An adapter's file, its Hub id, or a training run (also RUN@200 or RUN@best); repeatable.",
 )
 cuts_option = click.option(
     "--cuts", metavar="LAYER,...", help="The first layer of each stage after the first.  [default: balanced]"
 )
 timeout_option = click.option(
-    "--timeout", type=float, help=f"Seconds for which a rank waits for another.  [default: {DEFAULT_TIMEOUT:.0f}]"
+    "--timeout", type=float, help=f"Seconds for which one process waits for another.  [default: {DEFAULT_TIMEOUT:.0f}]"
 )
-shift_option = click.option("--shift", type=float, metavar="S", help="A flow model's schedule gets this fixed shift.")
+shift_option = click.option(
+    "--shift", type=float, metavar="S", help="Fix the shift of a flow model's schedule at this value."
+)
 slice_option = click.option("--attention-slice", type=int, metavar="N", help="Compute N attention heads at a time.")
 sampling_options = together(
     click.option("--size", metavar="WxH", help="[default: the model's native size]"),
     click.option("--steps", type=int, help="[default: the pipeline's]"),
     click.option("--guidance", type=float, help="[default: the pipeline's]"),
-    click.option("--true-cfg", type=float, help="Two-branch guidance for FLUX.1, which --negative needs there."),
+    click.option(
+        "--true-cfg", type=float, help="FLUX.1's classifier-free guidance. It must be above 1 for --negative to work."
+    ),
 )
 picture_options = together(
     click.option("--count", type=int, default=1, show_default=True, help="Pictures for each prompt."),
-    click.option("--batch-size", type=int, help="Pictures drawn at once.  [default: 1, or 4 a stage]"),
+    click.option("--batch-size", type=int, help="Pictures drawn at once.  [default: 1, or 4 for each stage]"),
     sampling_options,
+    click.option(
+        "--hires", metavar="SCALE[:STRENGTH]", help="Enlarge each picture, and redraw it at that strength, or 0.5."
+    ),
+)
+frames_option = click.option(
+    "--frames", type=int, metavar="N", help="The length of a clip, such as 33.  [default: the model's]"
+)
+video_options = together(
+    frames_option,
+    click.option("--last-image", metavar="FILE", help="A clip's last frame. --image is its first."),
+    click.option("--guidance-2", type=float, metavar="G", help="The guidance of the second of two experts."),
 )
 controlnet_option = click.option(
-    "--controlnet", multiple=True, metavar="MODEL", help="A file, folder or Hub id; repeatable."
+    "--controlnet", multiple=True, metavar="MODEL", help="A ControlNet's file, folder or Hub id; repeatable."
 )
 input_options = together(
-    click.option("--image", metavar="FILE", help="A picture to redraw."),
-    click.option("--strength", type=float, metavar="S", help="How much of it, up to 1.  [default: the pipeline's]"),
-    click.option("--mask", metavar="FILE", help="Redraw only where this is white, painted or erased."),
+    click.option("--image", metavar="FILE", help="A picture to redraw, or a clip's first frame."),
+    click.option(
+        "--strength", type=float, metavar="S", help="How much of --image to redraw, up to 1.  [default: the pipeline's]"
+    ),
+    click.option("--mask", metavar="FILE", help="Redraw only where this picture is white, painted or erased."),
+    click.option(
+        "--only-masked", is_flag=True, help="Inpaint a crop around --mask, at the model's own size or --size."
+    ),
+    click.option("--padding", type=int, metavar="N", help="The pixels around the mask in that crop.  [default: 32]"),
     click.option("--reference", multiple=True, metavar="FILE", help="A picture to edit by instruction; repeatable."),
     controlnet_option,
     click.option("--control", multiple=True, metavar="FILE", help="The edges, depth or pose for each ControlNet."),
     click.option("--control-scale", multiple=True, type=float, metavar="S", help="[default: the pipeline's]"),
     click.option(
-        "--control-mode", multiple=True, type=click.IntRange(0), metavar="N", help="The picture's kind, for a union."
+        "--control-mode",
+        multiple=True,
+        type=click.IntRange(0),
+        metavar="N",
+        help="For a union ControlNet, the number of the control picture's kind.",
     ),
+    video_options,
 )
 split_options = together(
-    click.option("--split", metavar="AXIS=N,...", help="Axes: tensor, stages, sequence, cfg, data. Or none."),
+    click.option(
+        "--split",
+        metavar="AXIS=N,...",
+        help="How to divide the work: by the axes tensor, stages, sequence, cfg and data. `none` uses one device.",
+    ),
     click.option(
         "--devices",
         type=click.IntRange(1, MAX_RANKS),
-        help="How many to use, with a process (rank) for each. Without --split, the planner divides the work.",
+        help="How many devices to use, with a process for each. Without --split, the planner divides the work.",
     ),
 )
 device_options = together(
@@ -105,19 +138,27 @@ device_options = together(
 )
 memory_options = together(
     click.option(
-        "--max-memory", metavar="AMOUNT", help="What each rank may use, such as 12GiB.  [default: what is free]"
+        "--max-memory",
+        metavar="AMOUNT",
+        help="The memory to use on each device, such as 12GiB.  [default: what is free]",
     ),
-    click.option("--offload", is_flag=True, help="Use the least memory, or with --max-memory, no more than that."),
+    click.option(
+        "--offload", is_flag=True, help="Keep weights off the device: all of them, or only enough to fit --max-memory."
+    ),
     click.option("--vae-tiling", is_flag=True, help="Decode large pictures in tiles. Slightly lossy."),
     click.option(
-        "--quantize", metavar="|".join(QUANTIZATIONS), help="8-bit weights and products in the denoiser. Lossy."
+        "--quantize",
+        metavar="|".join(QUANTIZATIONS),
+        help="Store and multiply the denoiser's weights in 8 bits, or store them in 4. Lossy.",
     ),
-    click.option("--quantize-text", is_flag=True, help="8-bit weights in the text encoders. Lossy."),
+    click.option("--quantize-text", is_flag=True, help="Store the text encoders' weights in 8 bits. Lossy."),
 )
 speed_options = together(
     click.option("--engine", metavar="|".join(ENGINES), help="What runs the denoiser.  [default: auto]"),
     click.option(
-        "--attention-backend", metavar="NAME", help="As diffusers names it.  [default: the best lossless one]"
+        "--attention-backend",
+        metavar="NAME",
+        help="The attention back end, by diffusers' name.  [default: the best lossless one]",
     ),
     click.option(
         "--step-cache",
@@ -126,21 +167,27 @@ speed_options = together(
         help=f"Reuse features between steps; try {FAST_STEP_CACHE}. Lossy.",
     ),
     click.option(
-        "--fast", is_flag=True, help="The step cache, and the --quantize that is fastest on the device. Lossy."
+        "--fast", is_flag=True, help="Use the step cache, and the --quantize that is fastest on the device. Lossy."
     ),
 )
 loading_options = together(
     click.option("--scheduler", metavar="NAME", help="euler, euler-a, dpmpp-2m-karras, ..., or a diffusers class."),
-    click.option("--spacing", metavar="|".join(SPACINGS), help="Of the steps; Turbo and Lightning need trailing."),
+    click.option(
+        "--spacing", metavar="|".join(SPACINGS), help="How the timesteps are spaced; Turbo and Lightning need trailing."
+    ),
     shift_option,
     click.option(
-        "--guidance-rescale", type=float, metavar="R", help="Against overexposure in v-prediction models; try 0.7."
+        "--guidance-rescale", type=float, metavar="R", help="Reduce overexposure in v-prediction models; try 0.7."
     ),
     lora_option,
     click.option("--embedding", multiple=True, metavar="FILE[:WORD]", help="A textual inversion; repeatable."),
-    click.option("--clip-skip", type=int, metavar="N", help="2 reads the text encoder's last layer but one."),
     click.option(
-        "--prompt-syntax", metavar="|".join(PROMPT_SYNTAXES), help="a1111: (word:1.3), BREAK, any length, <lora:name>."
+        "--clip-skip", type=int, metavar="N", help="Which text encoder layer to read: 1 is the last, 2 the one before."
+    ),
+    click.option(
+        "--prompt-syntax",
+        metavar="|".join(PROMPT_SYNTAXES),
+        help="a1111 reads (word:1.3), BREAK, <lora:name> and prompts of any length.",
     ),
     click.option("--loras", metavar="DIR", help="A folder of adapters, to be chosen by name."),
     split_options,
@@ -156,22 +203,22 @@ loading_options = together(
 )
 
 
-def take_load_options(arguments: dict[str, Any]) -> LoadOptions:
-    """Remove the arguments that say how the model runs, and parse them."""
-    names = arguments.keys() & OPTION_NAMES
-    return LoadOptions.parse(**{name: value for name in names if (value := arguments.pop(name)) is not None})
+def given_on_command_line(arguments: dict[str, Any]) -> dict[str, Any]:
+    """Leave out the defaults, and keep the order of the command's options."""
+    context = click.get_current_context()
+    names = (each.name for each in context.command.params if each.name and each.name in arguments)
+    typed = (name for name in names if context.get_parameter_source(name) is ParameterSource.COMMANDLINE)
+    return {name: arguments[name] for name in typed if arguments[name] != ()}
 
 
-def model_choice(arguments: dict[str, Any]) -> ModelChoice:
-    named = {name: arguments.pop(name) for name in ("revision", "variant", "vae", "base")}
-    parts, controlnets = parse_parts(arguments.pop("part")), arguments.pop("controlnet", ())
-    return ModelChoice(arguments.pop("model"), parts=parts, controlnets=controlnets, **named)
+def take_names(words: Sequence[str], count: int, *, has_config: bool) -> tuple[list[str | None], Sequence[str]]:
+    """Divide words into `count` names, which a config makes optional, and the settings after them."""
 
+    def is_name(word: str) -> bool:  # A path may have an equals sign too.
+        return not (has_config and re.match(r"[a-z_.]+=", word)) or os.path.exists(word)  # noqa: PTH110
 
-def request_of(prompts: list[Prompt], arguments: dict[str, Any]) -> Request:
-    inputs = InputFiles(*(arguments.pop(name) for name in ("image", "mask", "reference", "control")))
-    controls = {f"{name}s": arguments.pop(name) for name in ("control_scale", "control_mode")}
-    return Request(prompts, inputs=inputs, **controls, **arguments)
+    names = list(itertools.takewhile(is_name, words[:count]))
+    return [*names, *[None] * (count - len(names))], words[len(names) :]
 
 
 def require_new_sheet(sheet: str) -> None:

@@ -11,9 +11,13 @@ _DINO = "facebook/dinov2-small"
 @click.command()
 @click.argument("folders", metavar="FOLDER...", nargs=-1, required=True)
 @click.option("--worst", type=click.IntRange(1, 100), default=5, show_default=True, help="How many pairs to show.")
-@click.option("-o", "--sheet", metavar="FILE.png", help="Draw the worst side by side, labelled by what differs.")
+@click.option(
+    "-o", "--sheet", metavar="FILE.png", help="Draw the most different pairs side by side, labelled by what differs."
+)
 @click.option("--dino", is_flag=True, help="Also report DINOv2 similarity.")
-@click.option("--dino-model", metavar="MODEL", help=f"A Hub id or folder; implies --dino.  [default: {_DINO}]")
+@click.option(
+    "--dino-model", metavar="MODEL", help=f"The DINOv2 model's Hub id or folder; implies --dino.  [default: {_DINO}]"
+)
 @reporting
 def compare(folders: tuple[str, ...], worst: int, sheet: str | None, dino: bool, dino_model: str | None) -> Any:
     """Pair pictures by prompt and seed, and measure how far they are from those of the first FOLDER.

@@ -1,23 +1,36 @@
 import functools
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
 import click
 
-from diffloom.cli.common import model_choice, model_options, reporting, require_new_sheet
+from diffloom.cli.common import model_options, reporting, require_new_sheet
+from diffloom.commands.keywords import model_choice
+from diffloom.errors import InputError
 from diffloom.io.storage import require_new_folder
-from diffloom.options import MAX_SIDE
+from diffloom.options import MAX_FRAMES, MAX_SIDE
+from diffloom.runtime.importing import import_name
 
 _RESOLUTION, _STRIDE, _COLUMNS = 512, 64, 6
 
 
 @click.command()
 @click.argument("dataset", metavar="DATA")
-@click.option("--model", metavar="MODEL", help="Use its resolution and stride, and find captions that it cuts off.")
+@click.option(
+    "--model", metavar="MODEL", help="Use this model's resolution and stride, and find captions that it cuts off."
+)
 @click.option("--resolution", type=click.IntRange(1, MAX_SIDE), help=f"[default: the model's, or {_RESOLUTION}]")
-@click.option("--caption-column", metavar="NAME", help="Where a table has several likely ones.")
-@click.option("--image-column", metavar="NAME", help="Where a Parquet file has several.")
+@click.option("--caption-column", metavar="NAME", help="The column of captions, if a table has several likely ones.")
+@click.option("--image-column", metavar="NAME", help="The column of images, if a Parquet file has several.")
 @click.option("--references", metavar="NAME", help="The folder or column of an edit's source pictures.")
+@click.option(
+    "--frames",
+    type=click.IntRange(1, MAX_FRAMES),
+    multiple=True,
+    metavar="N",
+    help="With a video model, one of the lengths in data.frames; repeatable.  [default: 1 and 33]",
+)
 @click.option("--masks", is_flag=True, help="Check the masks that data.masks would use.")
 @click.option("--export", metavar="DIR", help="Write each image as the trainer reads it, with its caption.")
 @click.option("--sheet", metavar="FILE.png", help="Draw a contact sheet of the crops with their captions.")
@@ -27,6 +40,7 @@ def data(dataset: str, resolution: int | None, export: str | None, sheet: str | 
     """Check DATA and report what training would make of it."""
     from diffloom.data import report
     from diffloom.data.buckets import bucket_of
+    from diffloom.data.clips import usual_frames
     from diffloom.data.dataset import scan_dataset
     from diffloom.data.layouts import Reading
     from diffloom.data.subsets import ImpliedSettings, implied_settings
@@ -44,16 +58,26 @@ def data(dataset: str, resolution: int | None, export: str | None, sheet: str | 
         rest["references"] or asked.get("data.references"),
         rest["masks"] or "data.masks" in asked,
     )
+    model = import_name("diffloom.assembly.model:Model").open(choice, weights=False) if choice.name else None
+    frames = rest.pop("frames")
+    if model and model.latent_space.is_video:
+        rest |= {
+            "frames": sorted(frames) or usual_frames(model.latent_space.native_frames),
+            "fps": model.latent_space.fps,
+        }
+    elif frames:
+        raise InputError("--frames is for clips; name a video model with --model, or leave it out")
     samples, findings = scan_dataset(dataset, Reading(**rest))
+    if lengths := Counter(each.frames for each in samples if each.fps):
+        findings.notes += [f"{count} clip(s) give {frames} frames each" for frames, count in lengths.items()]
     findings.notes += [
         f"`train` will refuse this: {each}" for each in (implied.unsupported, *implied.conflicts.values()) if each
     ]
-    resolution = resolution or asked.get("resolution")
+    if isinstance(sides := asked.get("resolution"), list) and not resolution:
+        findings.notes.append(f"it is trained at the resolutions {sides}, and this report is for the largest")
+    resolution = resolution or (sides[-1] if isinstance(sides, list) else sides)
     native, stride, cut_off = _RESOLUTION, _STRIDE, {}
-    if choice.name:
-        from diffloom.assembly.model import Model
-
-        model = Model.open(choice, weights=False)
+    if model:
         native, stride, cut_off = model.latent_space.native_side, model.latent_space.stride, model.cut_off(samples)
     shape = {"keeps_shape": asked.get("data.buckets", True), "enlarges": asked.get("data.enlarge", True)}
     bucket = functools.partial(bucket_of, resolution=resolution or native, stride=stride, **shape)

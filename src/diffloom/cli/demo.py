@@ -62,7 +62,7 @@ def demo(output: str) -> Any:
     )
     after = draw("3. Draw subjects that were not among them.", "after", "--lora", run)
     split = draw(
-        "4. Draw them again, split over two ranks.", "split", "--lora", run, "--split=tensor=2", "--device=cpu"
+        "4. Draw them again, split over two processes.", "split", "--lora", run, "--split=tensor=2", "--device=cpu"
     )
     table, mask = _write_changes(folder, before)
     title = "5. Redraw three of the first pictures, and inpaint half of two."
@@ -77,7 +77,9 @@ def demo(output: str) -> Any:
         "The first row redrawn, and inpainted where the mask is white": [*cells[:3], (mask, "the mask"), *cells[3:]],
     }
     draw_sheet([(title, list(cells)) for title, cells in rows.items()], sheet)
-    summary = f"\nThe largest difference between one rank's pictures and two ranks' is {difference}/255.\nSee {sheet}"
+    summary = (
+        f"\nThe largest difference between the pictures of one process and of two is {difference}/255.\nSee {sheet}"
+    )
     return {"run": str(run), "sheet": str(sheet), "largest_difference": difference}, summary
 
 

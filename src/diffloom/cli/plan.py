@@ -1,6 +1,3 @@
-import shlex
-from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import click
@@ -8,27 +5,20 @@ import click
 from diffloom.cli.common import (
     cuts_option,
     device_options,
+    given_on_command_line,
     input_options,
     memory_options,
-    model_choice,
     model_options,
     picture_options,
     reporting,
-    request_of,
     shift_option,
     speed_options,
     split_options,
-    take_load_options,
+    take_names,
 )
-from diffloom.errors import InputError
+from diffloom.commands import plan as command
 from diffloom.io.amounts import format_amount
-from diffloom.options import Prompt
-from diffloom.planning.cards import CARDS, cards_named
-from diffloom.runtime.importing import import_name
-
-_ALSO_SETTINGS = {"device", "dtype", "max_memory", "offload", "quantize", "engine", "batch_size", "steps"}
-# The recommended line leaves out what only `plan` takes, and what the planner's own choices say anyway.
-_NOT_REPEATED = {"model", "train", "card", "tflops", "link", "as_json", "log_level", "debug", "devices", "offload"}
+from diffloom.planning.cards import CARDS
 
 
 def _list_cards(context: click.Context, parameter: click.Parameter, value: str | None) -> str | None:
@@ -45,10 +35,9 @@ def _print_cards() -> None:
 
 
 @click.command()
-@click.argument("model")
-@click.argument("overrides", metavar="[KEY=VALUE]...", nargs=-1)
+@click.argument("words", metavar="MODEL [KEY=VALUE]...", nargs=-1)
 @click.option("--train", is_flag=True, help="Size a training run, whose settings are --config and KEY=VALUE.")
-@click.option("--config", metavar="FILE", help="A YAML file of training settings.")
+@click.option("--config", metavar="FILE", help="A run's config, as for `train`.")
 @picture_options
 @input_options
 @split_options
@@ -64,90 +53,23 @@ def _print_cards() -> None:
     is_eager=True,
     help="Plan for these NVIDIA cards, such as rtx4090, in place of this machine's. `help` lists them.",
 )
-@click.option("--tflops", type=float, help="What one device sustains.  [default: the card's, or typical of its kind]")
+@click.option(
+    "--tflops", type=float, help="The TFLOP/s that one device sustains.  [default: the card's, or typical of its kind]"
+)
 @click.option("--link", type=float, metavar="GB/S", help="The speed between devices.  [default: typical]")
 @model_options
 @reporting
-def plan(
-    overrides: tuple[str, ...],
-    train: bool,
-    config: str | None,
-    devices: int | None,
-    card: str | None,
-    tflops: float | None,
-    link: float | None,
-    **rest: Any,
-) -> Any:
+def plan(words: tuple[str, ...], train: bool, config: str | None, **rest: Any) -> Any:
     """Say how MODEL fits the devices, and how long it would take. Only configs are read.
 
     The recommended line has all the options that give `generate` or `train` this plan.
     """
-    model, figures = model_choice(rest), {"speed": tflops and tflops * 1e12, "link": link and link * 1e9, "cards": card}
-    cards = [] if card is None else cards_named(card)
-    devices = devices or (len(cards) if len(cards) > 1 else None)
-    is_mixed = len({each.capability for each in cards}) > 1
-    if train:
-        settings = _training_settings(config, overrides, rest)
-        result = import_name("diffloom.training.plans:plan")(model, settings, devices, **figures)
-        result["options"] = _line(result, _given_settings(overrides, devices), "dtype={}" * is_mixed)
-        return result, _run_as_text(result)
-    if overrides or config:
-        raise InputError(f"{config or overrides[0]} is for a training run; add --train")
-    options = take_load_options(rest)
-    result = import_name("diffloom.generation.plans:plan")(
-        model, options, request_of([Prompt("")], rest), devices, **figures
-    )
-    result["options"] = _line(result, _given_flags(), "--dtype {}" * is_mixed)
-    return result, _as_text(result)
+    from diffloom.training.config import parse_overrides
 
-
-def _line(result: dict[str, Any], given: Iterator[tuple[str, str]], dtype: str) -> str:
-    """Join the planner's choices and the options that it was given. Each of those comes with its name."""
-    chosen = {word.partition("=")[0] for word in result["options"].split()}
-    kept = [(name, words) for name, words in given if name not in chosen]
-    has_dtype = any(name.lstrip("-") == "dtype" for name, _ in kept)
-    words = [
-        result["options"],
-        *(words for _, words in kept),
-        dtype.format(result["hardware"]["dtype"]) * (not has_dtype),
-    ]
-    return " ".join(filter(None, words))
-
-
-def _given_flags() -> Iterator[tuple[str, str]]:
-    context = click.get_current_context()
-    for parameter in context.command.params:
-        name, flag = parameter.name or "", parameter.opts[0]
-        if name in _NOT_REPEATED or context.get_parameter_source(name) is click.core.ParameterSource.DEFAULT:
-            continue
-        for value in context.params[name] if parameter.multiple else [context.params[name]]:
-            if isinstance(parameter, click.Option):
-                yield flag, flag if value is True else f"{flag} {shlex.quote(str(value))}"
-
-
-def _given_settings(overrides: tuple[str, ...], devices: int | None) -> Iterator[tuple[str, str]]:
-    """`train` takes as KEY=VALUE some of what `plan` also takes as flags."""
-    context, keys = click.get_current_context(), [each.partition("=")[0] for each in overrides]
-    for flag, words in _given_flags():
-        if (name := flag.lstrip("-").replace("-", "_")) not in _ALSO_SETTINGS:
-            yield flag, words
-        elif name not in keys:
-            yield name, shlex.quote(f"{name}={context.params[name]}")
-    yield from zip(keys, map(shlex.quote, overrides), strict=True)
-    if devices:
-        yield "--devices", f"--devices {devices}"
-
-
-def _training_settings(config: str | None, overrides: tuple[str, ...], rest: dict[str, Any]) -> Any:
-    from diffloom.training.config import parse_overrides, read_settings
-
-    source = click.get_current_context().get_parameter_source
-    flags = {name: value for name, value in rest.items() if source(name) is not click.core.ParameterSource.DEFAULT}
-    for name in flags.keys() - _ALSO_SETTINGS:
-        raise InputError(
-            f"--{name.replace('_', '-')} is for pictures; give a run's settings as KEY=VALUE, such as resolution=512"
-        )
-    return read_settings(None if config is None else Path(config), flags | parse_overrides(overrides))
+    model, overrides = take_names(words, 1, has_config=config is not None)
+    given = given_on_command_line(rest) | {"model": model[0] or ""}
+    result = command.plan(given, train=train, config=config, overrides=parse_overrides(overrides))
+    return result, _run_as_text(result) if train else _as_text(result)
 
 
 def _basis(hardware: dict[str, Any]) -> str:
@@ -165,10 +87,10 @@ def _run_as_text(result: dict[str, Any]) -> str:
     rows["a step"] = f"{result['seconds'] / job['steps']:.2f} s"
     return "\n".join(
         [
-            f"{result['model']} in {hardware['dtype']}: method={job['method']} at {job['resolution']} px in batches of "
-            f"{job['batch_size']}, on {hardware['devices']} {hardware['kind']} rank(s) "
-            f"of {format_amount(hardware['memory'])}",
-            f"Estimates for a rank, at {hardware['speed'] / 1e12:.3g} TFLOP/s{_basis(hardware)}:",
+            f"{result['model']} in {hardware['dtype']}: method={job['method']} at {job['resolution']} px in batches "
+            f"of {job['batch_size']}, on {hardware['devices']} {hardware['kind']} device(s) of "
+            f"{format_amount(hardware['memory'])}",
+            f"Estimates for each device, at {hardware['speed'] / 1e12:.3g} TFLOP/s{_basis(hardware)}:",
             *(f"{name:<22}{value:>10}" for name, value in rows.items()),
             f"Recommended: {result['options']}",
         ]
@@ -179,15 +101,15 @@ def _as_text(result: dict[str, Any]) -> str:
     job, hardware = result["job"], result["hardware"]
     width = max(len(each["options"]) for each in result["plans"]) + 2
     lines = [
-        f"{result['model']} in {hardware['dtype']}: {job['pictures']} picture(s) of {job['width']}x{job['height']} "
-        f"in {job['steps']} steps, on {hardware['devices']} {hardware['kind']} rank(s) "
-        f"of {format_amount(hardware['memory'])}",
-        f"Estimates, for {hardware['speed'] / 1e12:.3g} TFLOP/s a rank{_basis(hardware)} "
-        f"and links of {hardware['link'] / 1e9:.3g} GB/s:",
-        f"{'':<{width}}{'memory a rank':>14}{'traffic a step':>16}{'fetched a step':>16}{'time':>11}",
+        f"{result['model']} in {hardware['dtype']}: {job['pictures']} picture(s) of {job['width']}x{job['height']} in "
+        f"{job['steps']} steps, on {hardware['devices']} {hardware['kind']} device(s) of "
+        f"{format_amount(hardware['memory'])}",
+        f"Estimates, for {hardware['speed'] / 1e12:.3g} TFLOP/s a device{_basis(hardware)} and links of "
+        f"{hardware['link'] / 1e9:.3g} GB/s:",
+        f"{'':<{width}}{'memory a device':>16}{'traffic a step':>16}{'fetched a step':>16}{'time':>11}",
     ]
     lines += [
-        f"{each['options']:<{width}}{format_amount(max(each['peak_bytes'])):>14}"
+        f"{each['options']:<{width}}{format_amount(max(each['peak_bytes'])):>16}"
         f"{format_amount(each['traffic_bytes']):>16}{format_amount(each['streamed_bytes']):>16}"
         f"{each['seconds']:>9.1f} s"
         for each in result["plans"]

@@ -15,13 +15,13 @@ _PIECE = 2 << 20
 
 
 def read_ahead(choice: ModelChoice) -> None:
-    """Only for files on the disk. It is advice to the system, and whatever fails is found again by the loader."""
+    """Advise the system to read a local model's files. Whatever fails is found again by the loader."""
     if hasattr(os, "posix_fadvise"):
         threading.Thread(target=_advise, args=(choice,), daemon=True).start()
 
 
 def hash_ahead(choice: ModelChoice) -> None:
-    """For training, which names its encodings and runs by the weights. Importing leaves all cores but one idle."""
+    """Hash the weights, by which training names its encodings and runs, while importing leaves cores idle."""
     threading.Thread(target=_hash, args=(choice,), daemon=True).start()
 
 
@@ -43,7 +43,7 @@ def _advise(choice: ModelChoice) -> None:
 
 
 def _files_of(choice: ModelChoice) -> list[Path]:
-    """The largest first. A single file may only stand for its converted copy, and is left alone."""
+    """List the files, largest first. A single file may only stand for its converted copy, and is left alone."""
     folder, ending = local_model(choice.name), f".{choice.variant}" if choice.variant else ""
     files = folder.glob("*/*.safetensors") if folder else ()
     wanted = (each for each in files if Path(each.stem).suffix.partition("-")[0] == ending)

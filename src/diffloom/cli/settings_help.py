@@ -3,11 +3,11 @@
 from diffloom.training.settings import Settings, as_typed, entries
 
 
-def described_settings() -> dict[str, list[tuple[str, bool, str, str]]]:
-    """By section: each key, whether it is fixed, its default in words, and its meaning."""
+def described_settings(objective: str = "denoising") -> dict[str, list[tuple[str, bool, str, str]]]:
+    """List by section each key, whether it is fixed, its default in words, and its meaning."""
     sections: dict[str, list[tuple[str, bool, str, str]]] = {}
     for key, described, value in entries(Settings()):
-        if key != "version":
+        if key != "version" and Settings(objective=objective).applies(key):
             about = described.metadata
             row = (
                 key,

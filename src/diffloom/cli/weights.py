@@ -3,7 +3,8 @@ from typing import Any
 
 import click
 
-from diffloom.cli.common import cuts_option, lora_option, model_choice, model_options, reporting, together
+from diffloom.cli.common import cuts_option, lora_option, model_options, reporting, together
+from diffloom.commands.keywords import model_choice
 from diffloom.options import LoadOptions
 
 _rewriting_options = together(
@@ -16,12 +17,14 @@ _rewriting_options = together(
 
 
 @click.command()
-@click.option("--split", required=True, metavar="AXIS=N,...", help="Axes: tensor, stages.")
+@click.option(
+    "--split", required=True, metavar="AXIS=N,...", help="How to divide the weights: by tensor, stages or both."
+)
 @cuts_option
 @_rewriting_options
 @reporting
 def shard(output: str, **rest: Any) -> Any:
-    """Write MODEL as one folder of weights for each rank."""
+    """Write MODEL as one folder of weights for each device of a split."""
     choice = model_choice(rest)
     options = LoadOptions.parse(**rest)
 

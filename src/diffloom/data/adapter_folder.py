@@ -13,7 +13,7 @@ from safetensors import SafetensorError, safe_open
 from diffloom.data.prompt_syntax import adapter_marks
 from diffloom.errors import InputError, nearest, some_of
 from diffloom.io.adapter_choice import AdapterChoice
-from diffloom.io.saved_adapters import is_run
+from diffloom.io.saved_adapters import KEPT_FOLDER, adapter_at, best_step, is_run, saved_adapters
 
 _SUFFIX, _PICKLES = ".safetensors", (".pt", ".ckpt", ".bin")
 
@@ -46,6 +46,16 @@ class AdapterFolder:
             if runs.isdisjoint(path.parents)
         }
 
+    def saved_steps(self) -> dict[str, Path]:
+        """Return the adapters that the runs have saved, by names such as `run@80` and `run@best`."""
+        found: dict[str, Path] = {}
+        for name, run in ((name, path) for name, path in self.listed().items() if path.is_dir()):
+            saved = saved_adapters(run)
+            best = best_step(run) if (run / KEPT_FOLDER / "best.safetensors").exists() else None
+            found |= {f"{name}@best": saved[best]} if best in saved else {}
+            found |= {f"{name}@{step}": path for step, path in saved.items()}
+        return found
+
     def _short_name(self, place: str) -> str:
         stem = place.rpartition("/")[2]
         return stem if len(self._by_stem[stem]) == 1 else place
@@ -58,11 +68,21 @@ class AdapterFolder:
             raise InputError(f"several adapters are called {name!r}; give one of {some_of(sorted(places), 9)}")
         if places:
             return self._short_name(places[0]), self._paths[places[0]]
+        run, _, step = wanted.rpartition("@")
+        if run and "@" not in run and (owner := self.find(run))[1].is_dir():
+            try:
+                return f"{owner[0]}@{step}", adapter_at(owner[1], step)
+            except InputError as error:
+                raise UnknownAdapterError(str(error).replace(str(owner[1]), f"the run {owner[0]!r}")[:300]) from None
         if wanted in self._pickles:
             raise InputError(
                 f"the adapter {self._pickles[wanted]} is a pickle, which can run code; convert it to safetensors"
             )
-        hint = f"try {nearest(name[:100], known)!r}" if (known := self.listed()) else "the --loras folder is empty"
+        hint = (
+            f"try {nearest(name[:100], known)!r}"
+            if (known := self.listed())
+            else "the --loras folder holds no adapters"
+        )
         raise UnknownAdapterError(f"there is no adapter {name[:100]!r}; {hint}")
 
     def _with_alias(self, alias: str) -> list[str]:

@@ -53,7 +53,7 @@ class Crop:
 
     @property
     def frame(self) -> tuple[int, ...]:
-        """Original height and width, top and left, final height and width."""
+        """Return the original height and width, the top and left, and the final height and width."""
         return (*self.original[::-1], self.top, self.left, *self.size[::-1])
 
 

@@ -1,7 +1,6 @@
 """Finding the caption in a record."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from diffloom.data.tables import column_name
 from diffloom.errors import InputError
@@ -34,18 +33,18 @@ def is_named_like_a_caption(column: str) -> bool:
     return any(word in column for word in _CAPTION_COLUMNS)
 
 
-def text_columns(rows: Sequence[Mapping[str, Any]]) -> list[str]:
+def text_columns(rows: Sequence[Mapping[str, object]]) -> list[str]:
     """The columns that hold words somewhere."""
     return list(dict.fromkeys(key for row in rows for key, value in row.items() if _has_words(value)))
 
 
-def _has_words(value: Any) -> bool:
+def _has_words(value: object) -> bool:
     if isinstance(value, list):
         return any(map(_has_words, value))
     return isinstance(value, str) and any(map(str.isalpha, value))
 
 
-def caption_of(value: Any) -> str:
+def caption_of(value: object) -> str:
     """A cell as a caption. Of a list of alternatives, the first is taken."""
     while isinstance(value, list):
         value = value[0] if value else None

@@ -6,18 +6,20 @@ import unicodedata
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from typing import Protocol
+from pathlib import Path
+from typing import Any, Protocol
 
 from PIL import Image
 
-from diffloom.data import subsets
-from diffloom.data.files import find_dataset, list_files
+from diffloom.data import clips, subsets
+from diffloom.data.files import File, find_dataset, list_files
 from diffloom.data.images import BadImageError, checked_size, decode_image, have_one_shape
 from diffloom.data.layouts import MAX_CAPTION_BYTES, Entry, Findings, Reading, find_entries, find_images
 from diffloom.data.pairs import Partners, reference_folder
 from diffloom.data.trainer_files import is_dataset_file
 from diffloom.errors import DiffloomError, InputError, some_of
 from diffloom.io.logs import log
+from diffloom.io.storage import remembered_sha256
 
 _IMAGES_AT_ONCE, _BYTES_AT_ONCE = 16, 64 << 20
 
@@ -45,12 +47,20 @@ class Sample:
     """Those of the caption, if it had several."""
     channel: str = "any"
     """Of a mask, where its weights are: `red`, `alpha`, or `any` that it has."""
+    resolutions: tuple[int, ...] = ()
+    """Those of the run's resolutions that are for this picture, if not all are."""
+    frames: int = 1
+    fps: int | None = None
+    """Of a clip, the rate at which its `frames` are taken."""
 
     @property
     def name(self) -> str:
         return self.stored.name
 
     def image(self, decode: Callable[[bytes], Image.Image] = decode_image) -> Image.Image:
+        """Return the picture, or a clip's first frame."""
+        if self.fps:
+            return next(self.images())
         content = self.stored.read()
         if hashlib.sha256(content).hexdigest() != self.digest:
             raise DiffloomError(f"{self.name} changed while it was being read; start again")
@@ -59,11 +69,21 @@ class Sample:
         except BadImageError as error:
             raise InputError(f"{self.name} {error}") from None
 
+    def images(self) -> Iterator[Image.Image]:
+        """Return a clip's frames, or the one picture."""
+        if not (self.fps and isinstance(self.stored, File)):
+            return iter([self.image()])
+        if remembered_sha256(Path(self.stored.path)) != self.digest:
+            raise DiffloomError(f"{self.name} changed while it was being read; start again")
+        return clips.first_frames(self.stored, self.fps, self.frames)
+
 
 def scan_dataset(name: str, reading: Reading) -> tuple[list[Sample], Findings]:
     """Decode every image, and collect all that is wrong. A dataset without a usable image is refused."""
     findings, samples = Findings(), []
-    entries = (subsets.find_entries if is_dataset_file(name) else find_entries)(name, reading, findings)
+    entries = (subsets.find_entries if reading.folders or is_dataset_file(name) else find_entries)(
+        name, reading, findings
+    )
     if reading.references:
         entries = _with_references(entries, name, reading.references, findings)
     with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
@@ -77,20 +97,26 @@ def scan_dataset(name: str, reading: Reading) -> tuple[list[Sample], Findings]:
     if not samples and findings.problems:
         raise InputError(f"the dataset {name} has no usable image:{_listing(findings.problems)}")
     if not samples:
-        raise InputError(f"the dataset {name} is empty: it holds no images; give a folder of JPEG or PNG files")
+        kinds = "MP4, JPEG or PNG" if reading.frames else "JPEG or PNG"
+        raise InputError(f"the dataset {name} is empty: it holds no images; give a folder of {kinds} files")
     if reading.masks and (whole := [sample.name for sample in samples if not sample.mask]):
         if len(whole) == len(samples):
             raise InputError(
                 f"data.masks is set, but {name} has no masks; name them as in fox_mask.png or masks/fox.png"
             )
-        findings.notes.append(f"{len(whole)} image(s) have no mask, and count whole: {some_of(whole)}")
+        findings.notes.append(
+            f"{len(whole)} image(s) have no mask, so all their pixels count in the loss: {some_of(whole)}"
+        )
     if unlike := [
         each.name for each in samples if each.reference and not have_one_shape(each.size, each.reference.size)
     ]:
-        findings.notes.append(f"the references of {some_of(unlike)} have another shape, and are cropped at the centre")
+        findings.notes.append(
+            f"the references of {some_of(unlike)} differ in shape from their images, and are cropped at the centre"
+        )
     if reading.shared_caption is None and (bare := [sample.name for sample in samples if not sample.caption]):
         findings.notes.append(
-            f"{len(bare)} of {len(samples)} images have no caption, or an empty one: {some_of(bare, 20)}"
+            f"{len(bare)} of {len(samples)} images have no caption, or an empty one: {some_of(bare, 20)}; "
+            "`diffloom caption` can write them"
         )
     return samples, findings
 
@@ -119,7 +145,7 @@ def _with_references(entries: Iterator[Entry], dataset: str, references: str, fi
             if reference := entry.reference or partners.of(entry.image.name):
                 yield replace(entry, reference=reference)
             else:
-                where = folder or f"{references!r}, which is no folder"
+                where = folder or f"{references!r}, which is not a folder"
                 raise InputError(f"{entry.image.name} has no reference in {where}")
         except InputError as error:
             findings.problems.append(str(error))
@@ -130,11 +156,12 @@ def _listing(problems: list[str]) -> str:
 
 
 def _batches(entries: Iterator[Entry], findings: Findings) -> Iterator[list[tuple[Entry, list[bytes]]]]:
-    """Each entry with the contents of its image, reference and mask."""
+    """Yield each entry with the contents of its image, reference and mask."""
     batch: list[tuple[Entry, list[bytes]]] = []
     for entry in entries:
         try:
-            batch.append((entry, [each.read() if each else b"" for each in (entry.image, entry.reference, entry.mask)]))
+            image = None if entry.image.name.lower().endswith(clips.SUFFIXES) else entry.image  # A clip is streamed.
+            batch.append((entry, [each.read() if each else b"" for each in (image, entry.reference, entry.mask)]))
         except InputError as error:
             findings.problems.append(str(error))
         if len(batch) == _IMAGES_AT_ONCE or sum(sum(map(len, contents)) for _, contents in batch) > _BYTES_AT_ONCE:
@@ -144,32 +171,37 @@ def _batches(entries: Iterator[Entry], findings: Findings) -> Iterator[list[tupl
 
 
 def _check(entry: Entry, contents: list[bytes], reading: Reading) -> Sample | str:
-    """A sample, or what is wrong with it."""
+    """Return a sample, or what is wrong with it."""
     name, caption = (entry.image.name, entry.caption if reading.shared_caption is None else reading.shared_caption)
     written = entry.lines if entry.lines and reading.shared_caption is None else caption.split("\n")
     caption, lines = _tidied(caption), tuple(filter(None, map(_tidied, written)))
     try:
         if len(caption.encode()) > MAX_CAPTION_BYTES:
             return f"{name} has a caption of more than {MAX_CAPTION_BYTES:,} bytes"
-        sample = _checked(entry.image, contents[0])
+        is_clip = reading.frames and clips.is_clip(entry.image)
+        sample = _checked_clip(entry.image, reading) if is_clip else _checked(entry.image, contents[0])
         reference, mask = (
             _checked(each, content) if each else None
             for each, content in zip((entry.reference, entry.mask), contents[1:], strict=True)
         )
     except UnicodeEncodeError:
-        return f"{name} has a caption with a broken character"
+        return f"{name} has a caption with a character that is not valid Unicode"
     except InputError as error:
         return str(error)
     if mask and not have_one_shape(mask.size, sample.size):
         return "{} is {}x{}, but its mask is {}x{}".format(name, *sample.size, *mask.size)
     mask = mask and replace(mask, channel=entry.mask_channel)
-    return replace(
-        sample, caption=caption, repeats=entry.repeats, reference=reference, mask=mask, lines=lines * (len(lines) > 1)
-    )
+    own = {"repeats": entry.repeats, "resolutions": entry.resolutions, "lines": lines * (len(lines) > 1)}
+    return replace(sample, caption=caption, reference=reference, mask=mask, **own)  # type: ignore[arg-type]
 
 
 def _tidied(caption: str) -> str:
     return unicodedata.normalize("NFC", " ".join(caption.replace("\ufeff", "").split()))
+
+
+def _checked_clip(file: Any, reading: Reading) -> Sample:
+    size, frames = clips.measure(file, reading.fps, reading.frames)
+    return Sample(file, "", size, remembered_sha256(Path(file.path)), frames=frames, fps=reading.fps)
 
 
 def _checked(stored: Stored, content: bytes) -> Sample:

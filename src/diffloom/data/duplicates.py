@@ -17,7 +17,7 @@ _MOST_BITS, _MOST_LEVELS = 6, 16
 
 
 def near_duplicates(samples: Sequence[Sample]) -> list[list[str]]:
-    """Groups of names. Of files that are identical, only the first is looked at."""
+    """Return groups of names of similar images. Of identical files, only the first is looked at."""
     distinct = sorted({each.digest: index for index, each in reversed(list(enumerate(samples)))}.values())
     hashes, colours = np.zeros(len(distinct), np.uint64), np.zeros((len(distinct), 3))
     sets = DisjointSet(range(len(distinct)))

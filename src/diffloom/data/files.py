@@ -67,7 +67,7 @@ def find_dataset(name: str) -> Path:
 
 
 def list_files(root: Path, problems: list[str]) -> list[File]:
-    """Everything but hidden and system files, in an order that is the same on every system."""
+    """List everything but hidden and system files, in an order that is the same on every system."""
     files = []
     for file in _walk(root) if root.is_dir() else [File(root.name, str(root))]:
         if file.name.lower().endswith((".tar", ".tar.gz", ".tgz")):

@@ -32,7 +32,7 @@ class BadImageError(Exception):
 
 
 def looks_like_image(start: bytes) -> bool:
-    """By Pillow's own signatures. BMP's is two letters, with which any text may start."""
+    """Check for Pillow's own signatures. BMP's is two letters, with which any text may start."""
     Image.init()
     return any(Image.OPEN[name][1](start) for name in FORMATS.keys() - {"BMP"})  # type: ignore[misc]
 
@@ -53,7 +53,7 @@ def _open(content: bytes) -> Image.Image:
 
 
 def count_pixels(content: bytes) -> int:
-    """From the header."""
+    """Count a picture's pixels from its header."""
     with closing(_open(content)) as image:
         return image.width * image.height
 
@@ -95,7 +95,7 @@ def checked_size(content: bytes) -> tuple[int, int]:
 
 
 def decode_image(content: bytes, *, roughly: bool = False) -> Image.Image:
-    """`roughly`, a JPEG may come at a fraction of its size, which is much faster."""
+    """Decode a picture. With `roughly`, a JPEG may come at a fraction of its size, which is much faster."""
     return on_white(*decode_layers(content, roughly=roughly))
 
 
@@ -106,7 +106,7 @@ def on_white(colours: Image.Image, opacity: Image.Image | None) -> Image.Image:
 
 
 def have_one_shape(first: tuple[int, int], second: tuple[int, int]) -> bool:
-    """Nearly, since a scaled copy's sides were rounded."""
+    """Return whether two sizes have nearly the same shape, since a scaled copy's sides were rounded."""
     return abs(first[0] * second[1] / (first[1] * second[0]) - 1) <= 0.02
 
 

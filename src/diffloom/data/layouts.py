@@ -8,8 +8,9 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
-from diffloom.data import metadata, parquet
+from diffloom.data import clips, metadata, parquet
 from diffloom.data.columns import caption_column, caption_of
 from diffloom.data.files import File, find_dataset, list_files
 from diffloom.data.images import SUFFIXES, looks_like_image
@@ -41,6 +42,11 @@ class Reading:
     masks: bool = False
     ignored: tuple[str, ...] = ()
     """Options in another trainer's dataset file."""
+    folders: tuple[dict[str, Any], ...] = ()
+    """Such a trainer's datasets, which are read in place of a file's."""
+    frames: tuple[int, ...] = ()
+    """The lengths to which clips are cut. Without any, clips are passed over."""
+    fps: int = 0
 
 
 @dataclass(frozen=True)
@@ -53,6 +59,9 @@ class Entry:
     lines: tuple[str, ...] = ()
     """If they are not just the caption's."""
     mask_channel: str = "any"
+    resolutions: tuple[int, ...] = ()
+    is_named_by_folder: bool = False
+    """Whether the caption is only the name of a folder such as `10_fox`."""
 
 
 @dataclass
@@ -88,7 +97,9 @@ def find_entries(dataset: str, reading: Reading, findings: Findings) -> Iterator
         stores = [file for file in files if _suffix(file) == ".parquet" and _holds_images(file, findings)]
         sheets = [file for file in files if metadata.is_metadata(file) and file not in stores]
         if configs := [file.name for file in files if _suffix(file) == ".toml" and "/" not in file.name]:
-            findings.notes.append(f"{some_of(configs)} is not read; give a trainer's dataset file as DATA")
+            findings.notes.append(
+                f"{some_of(configs)} is not read; to use another trainer's dataset file, give that file as DATA"
+            )
     if folder := reference_folder(root, reading.references):  # Its pictures are paired later, by name.
         files = [file for file in files if not Path(file.path).resolve().is_relative_to(folder)]
         reading = replace(reading, references=None)
@@ -149,13 +160,15 @@ def _without_kohyas_extras(files: list[File], root: Path, findings: Findings) ->
     return [file for file in files if file not in extras]
 
 
-def find_images(files: Sequence[File], sheets: Sequence[File], findings: Findings) -> list[File]:
-    """By their extension or else their content. What only looks like part of the dataset is noted."""
+def find_images(
+    files: Sequence[File], sheets: Sequence[File], findings: Findings, *, with_clips: bool = False
+) -> list[File]:
+    """Find images by their extension or else their content. What only looks like part of the dataset is noted."""
     images: list[File] = []
     passed_over: list[File] = []
     for file in files:
         suffix = _suffix(file)
-        if suffix in SUFFIXES:
+        if suffix in SUFFIXES or (with_clips and suffix in clips.SUFFIXES):
             images.append(file)
         elif suffix == ".zip" or (posixpath.basename(file.name).lower() == "metadata.json" and file not in sheets):
             findings.notes.append(f"did not read {file.name}; such a file is read only when it is given as DATA")
@@ -184,7 +197,7 @@ def _caption(image: File, listed: str, sidecars: "Sidecars", reading: Reading) -
 def _loose_entries(
     files: Sequence[File], sheets: Sequence[File], root_name: str, reading: Reading, findings: Findings
 ) -> Iterator[Entry]:
-    images = find_images(files, sheets, findings)
+    images = find_images(files, sheets, findings, with_clips=bool(reading.frames))
     sidecars = Sidecars(files, images, reading.caption_column)
     findings.stray_captions += sidecars.strays(images)
     # Beside caption files, a column such as `license` is not the caption.
@@ -195,7 +208,7 @@ def _loose_entries(
     named = find_masks(images, sidecars) - listed.captions.keys()
     if helpers := _find_helpers(images, sidecars) - named - listed.captions.keys() - listed.companions:
         names = some_of(sorted(file.name for file in helpers))
-        findings.notes.append(f"left out {len(helpers)} control picture(s), which are no training images: {names}")
+        findings.notes.append(f"left out {len(helpers)} control picture(s), which are not training images: {names}")
         images = [image for image in images if image not in helpers]
     others, masks = (named | listed.companions) - listed.captions.keys(), Partners(named, are_masks=True)
     if (
@@ -219,8 +232,9 @@ def _loose_entries(
         except InputError as error:
             findings.problems.append(str(error))
             continue
-        caption, repeats = (caption or kohya[2], int(kohya[1])) if kohya else (caption, 1)
-        yield Entry(image, caption, repeats, listed.references.get(image), mask)
+        name, repeats = (kohya[2], int(kohya[1])) if kohya else ("", 1)
+        reference = listed.references.get(image)
+        yield Entry(image, caption or name, repeats, reference, mask, is_named_by_folder=bool(name and not caption))
 
 
 class Sidecars:
@@ -284,7 +298,7 @@ def _find_helpers(images: Sequence[File], sidecars: Sidecars) -> set[File]:
 
 
 def find_masks(images: Sequence[File], sidecars: Sidecars) -> set[File]:
-    """Images that are named after another and have no caption. `gas_mask.jpg` alone is a photo."""
+    """Find images that are named after another and have no caption. `gas_mask.jpg` alone is a photo."""
     stems = {_stem(image).casefold() for image in images}
 
     def in_mask_folder(stem: str) -> bool:

@@ -78,8 +78,8 @@ def seen_mask(content: bytes, picture: Image.Image) -> Mask:
     elif black_share > 0.9 and edge > 0.75:
         return hole
     raise BadImageError(
-        "could mark its painted part or its transparent part; save it without transparency, "
-        "white where the picture is to be redrawn and black elsewhere"
+        "could mark its painted part or its transparent part for redrawing; "
+        "save it without transparency, white where the picture is to be redrawn and black elsewhere"
     )
 
 
@@ -119,7 +119,7 @@ def loss_weights(content: bytes, channel: str) -> Image.Image:
 
 
 def _brightness(colours: Image.Image, opacity: Image.Image | None) -> Image.Image:
-    """As seen on black."""
+    """Return a mask's brightness as seen on black."""
     return colours.convert("L") if opacity is None else ImageChops.multiply(colours.convert("L"), opacity)
 
 

@@ -114,6 +114,7 @@ def _reference_column(columns: Sequence[str], asked: str | None, name: str) -> s
     spellings = tables.column_name(asked), f"{tables.column_name(asked)}_file_name"
     if (found := next((each for each in spellings if each in columns), None)) is None:
         raise InputError(
-            f"data.references is {asked!r}, which is no folder, nor among the columns of {name}: {', '.join(columns)}"
+            f"data.references is {asked!r}, which is neither a folder nor among the columns of {name}: "
+            f"{', '.join(columns)}"
         )
     return found

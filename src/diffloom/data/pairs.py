@@ -22,7 +22,7 @@ def is_helper(name: str) -> bool:
 
 
 def reference_folder(dataset: Path, references: str | None) -> Path | None:
-    """Within the dataset, beside it, or anywhere. None if `references` can only be a column."""
+    """Find the folder in the dataset, beside it, or anywhere. Return None if `references` can only be a column."""
     places = (start / Path(references).expanduser() for start in (dataset, Path(), dataset.parent) if references)
     return next((place.resolve() for place in places if place.is_dir()), None)
 

@@ -81,7 +81,7 @@ class Cell:
 
 
 def _image_columns(schema: Any) -> list[str]:
-    def holds_bytes(kind: Any) -> bool:
+    def holds_bytes(kind: object) -> bool:
         return "binary" in str(kind) and not str(kind).startswith(("list", "large_list"))
 
     return [field.name for field in schema if holds_bytes(field.type)]
@@ -100,13 +100,13 @@ def read_rows(file: File) -> list[Row]:
 
 
 def paired_columns(file: File, references: str | None, *, masks: bool) -> tuple[str | None, str | None]:
-    """Those of the references and of the masks."""
+    """Return the columns of the references and of the masks."""
     with _explaining(file.name):
         images = {column_name(name): name for name in _image_columns(_open(file.path).schema_arrow)}
     if references is not None and column_name(references) not in images:
         raise InputError(
-            f"data.references is {references!r}, which is no folder, nor among the images of {file.name}: "
-            + ", ".join(images)
+            f"data.references is {references!r}, which is neither a folder nor among the image columns of "
+            f"{file.name}: " + ", ".join(images)
         )
     mask = next((name for key, name in images.items() if masks and "mask" in key), None)
     return images.get(column_name(references or "")), mask

@@ -21,7 +21,7 @@ _UNSUPPORTED = re.compile(r"(?<!\\)\[[^\[\]]*(?::\s*[\d.]+\s*|\|[^\[\]]*)\]")
 
 
 def weighted_parts(prompt: str) -> list[tuple[str, float] | None]:
-    """Runs of text with their weights, and BREAK. A bracket that is never closed holds to the end."""
+    """Return runs of text with their weights, and BREAK. A bracket that is never closed holds to the end."""
     if match := _UNSUPPORTED.search(prompt):
         raise InputError(
             f"{match[0]!r} changes the prompt between steps, which diffloom does not do; write one of its texts"
@@ -58,7 +58,7 @@ def weighted_parts(prompt: str) -> list[tuple[str, float] | None]:
 
 
 def without_weights(prompt: str) -> str:
-    """The same words and adapters, still in this syntax."""
+    """Remove a prompt's weights, and keep its words and adapters in this syntax."""
     words = "".join(escaped(part[0]) if part else " " for part in weighted_parts(prompt))
     return words + "".join(match[0] for match in _ADAPTER.finditer(prompt))
 

@@ -4,7 +4,6 @@ import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from diffloom.data import tables
 from diffloom.data.text import read_text
@@ -20,6 +19,7 @@ _COLUMNS = {
     "guidance": ("guidance", "guidance_scale", "cfg", "cfg_scale"),
     "steps": ("steps", "num_inference_steps"),
     "lora": ("lora", "loras"),
+    "output": ("output", "output_file", "filename"),
     "image": ("image", "init_image"),
     "mask": ("mask", "mask_image"),
     "reference": ("reference", "references"),
@@ -32,10 +32,10 @@ _OPTION = re.compile(r"\s--([a-z]{1,4})\s+")
 
 
 def read_prompts(path: Path, syntax: str = "plain", *, is_remote: bool = False) -> list[Prompt]:
-    """For a server, adapters are its names, and no files."""
+    """Read a file of prompts. For a server, adapters are its names, and not files."""
     text = read_text(path, MAX_FILE_BYTES).replace("\xa0", " ")
     if text.count("\n") > MAX_LINES:
-        raise InputError(f"{path} has more than {MAX_LINES:,} lines; draw it in several parts")
+        raise InputError(f"{path} has more than {MAX_LINES:,} lines; split it into several files")
     text = re.sub(r"(?m)^```\w*[ \t]*$", "", text)  # The fence around text that was copied from a chat.
     lines = ((number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip())
     if path.suffix.lower() in tables.SUFFIXES:
@@ -62,6 +62,11 @@ def read_prompts(path: Path, syntax: str = "plain", *, is_remote: bool = False) 
     return prompts
 
 
+def prompt_with_options(line: str) -> Prompt:
+    """Read one line of kohya's sample prompts."""
+    return _prompt_of(_with_options(line), Path(), is_remote=False)
+
+
 def _with_options(line: str) -> dict[str, str]:
     prompt, *rest = _OPTION.split(line)
     options = dict(zip(rest[::2], rest[1::2], strict=True))
@@ -70,7 +75,7 @@ def _with_options(line: str) -> dict[str, str]:
     return {"prompt": prompt} | {columns.get(name, f"--{name}"): value for name, value in options.items()}
 
 
-def _prompt_of(row: Mapping[str, Any], folder: Path, is_remote: bool) -> Prompt:
+def _prompt_of(row: Mapping[str, object], folder: Path, is_remote: bool) -> Prompt:
     def cell(name: str) -> str | None:
         value = next((row[column] for column in _COLUMNS[name] if column in row), None)
         if name in ("lora", "reference", "control") and isinstance(value, list):
@@ -89,11 +94,27 @@ def _prompt_of(row: Mapping[str, Any], folder: Path, is_remote: bool) -> Prompt:
         AdapterChoice(*split_scale(name)) if is_remote else _adapter(name, folder) for name in _names(cell("lora"))
     )
     image, mask = (name and _picture(name, folder) for name in (cell("image"), cell("mask")))
-    several = (tuple(_picture(name, folder) for name in _names(cell(column))) for column in ("reference", "control"))
-    guidance, strength = (_decimal(name, cell(name)) for name in ("guidance", "strength"))
-    return Prompt(
-        text, cell("negative"), seed, size, steps, guidance, adapters, InputFiles(image, mask, *several), strength
+    references, controls = (
+        tuple(_picture(name, folder) for name in _names(cell(column))) for column in ("reference", "control")
     )
+    guidance, strength = (_decimal(name, cell(name)) for name in ("guidance", "strength"))
+    inputs, name = InputFiles(image, mask, references, controls), _file_name(cell("output"))
+    return Prompt(text, cell("negative"), seed, size, steps, guidance, adapters, inputs, strength, name=name)
+
+
+def _file_name(text: str | None) -> str | None:
+    """Return the name without `.png`. It must stay inside the output folder, and suit every system."""
+    if text is None:
+        return None
+    name = re.sub(r"(?i)\.png$", "", text)
+    if re.search(r"(?i)\.(jpe?g|webp|gif|bmp|tiff?|avif)$", name):
+        raise InputError(f"its output is {text[:60]!r}, but pictures are written as PNG; end it in .png")
+    if (
+        not re.fullmatch(r'[^.\x00-\x1f<>:"/\\|?*][^\x00-\x1f<>:"/\\|?*]*', name)
+        or len(name.encode(errors="replace")) > 200
+    ):
+        raise InputError(f"its output is {text[:60]!r}; give a file's name of up to 200 bytes, without a folder")
+    return name
 
 
 def _names(cell: str | None) -> list[str]:
@@ -101,21 +122,21 @@ def _names(cell: str | None) -> list[str]:
 
 
 def _picture(name: str, folder: Path) -> str:
-    """Beside the table, or else from the working folder. A table from Windows has backslashes."""
+    """Find a picture beside the table, or else from the working folder. A table from Windows has backslashes."""
     places = (start / each for each in (name, name.replace("\\", "/")) for start in (folder, Path()))
     if (path := next(filter(os.path.isfile, places), None)) is None:
-        raise InputError(f"its picture {name} does not exist; give a path from the table's folder")
+        raise InputError(f"its picture {name} does not exist; give a path relative to the table's folder")
     return str(path)
 
 
 def _adapter(name: str, folder: Path) -> AdapterChoice:
-    """Beside the table, or else as `--lora` would find it."""
+    """Find an adapter beside the table, or else as `--lora` would."""
     is_beside = any((folder / each).exists() for each in (name, name.rpartition(":")[0] or name))
     return AdapterChoice.parse(folder / name if is_beside else name)
 
 
 def _decimal(name: str, text: str | None) -> float | None:
-    """No such setting is in the thousands, so a comma is a decimal one."""
+    """Parse a number. No such setting is in the thousands, so a comma is a decimal one."""
     try:
         return None if text is None else float(text.replace(",", "."))
     except ValueError:

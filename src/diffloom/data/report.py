@@ -11,7 +11,7 @@ from diffloom.data.buckets import Crop
 from diffloom.data.dataset import Sample
 from diffloom.data.duplicates import near_duplicates
 from diffloom.data.layouts import Findings
-from diffloom.errors import some_of
+from diffloom.errors import InputError, some_of
 from diffloom.io.storage import filling
 
 Bucket = Callable[[int, int], tuple[int, int]]
@@ -87,6 +87,8 @@ def _some_lines(items: Sequence[str]) -> list[str]:
 
 
 def export_samples(samples: Sequence[Sample], folder: Path) -> None:
+    if clip := next((each for each in samples if each.fps), None):
+        raise InputError(f"--export writes pictures, but {clip.name} is a clip; leave out --export")
     with filling(folder) as partial:
         for number, sample in enumerate(samples):
             sample.image().save(partial / f"{number:05}.png")
@@ -94,7 +96,7 @@ def export_samples(samples: Sequence[Sample], folder: Path) -> None:
 
 
 def crops_with_captions(samples: Sequence[Sample], bucket: Bucket) -> Iterator[tuple[Image.Image, str]]:
-    """Centre crops for a sheet. Of a large set, samples from all over it."""
+    """Yield centre crops for a sheet. A large set is sampled from all over."""
     for sample in samples[:: -(-len(samples) // MOST_ON_SHEET)]:
         size = bucket(*sample.size)
         crop = Crop.at(sample.size, size, 0.5, flip=False).of(sample.image())

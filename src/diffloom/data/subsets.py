@@ -13,9 +13,10 @@ from typing import Any
 from diffloom.data.files import MAX_FILE_BYTES, File, list_files
 from diffloom.data.layouts import MAX_CAPTION_BYTES, Entry, Findings, Reading, Sidecars, find_images, find_masks
 from diffloom.data.pairs import Partners, is_helper
+from diffloom.data.paths import locate
 from diffloom.data.tables import read_table
 from diffloom.data.text import decode, read_text
-from diffloom.data.trainer_files import ALL, Subset, is_dataset_file, lists_captions, parse_file, read_subsets
+from diffloom.data.trainer_files import ALL, Record, Subset, is_dataset_file, lists_captions, parse_file, read_subsets
 from diffloom.errors import InputError, some_of
 
 _MOST_WILDCARD_TEXTS = 256
@@ -29,50 +30,57 @@ class ImpliedSettings:
     values: dict[str, Any] = field(default_factory=dict)
     conflicts: dict[str, str] = field(default_factory=dict)
     """For each setting of which the file asks several values, a sentence that says so."""
+    notes: list[str] = field(default_factory=list)
     unsupported: str | None = None
     """A sentence on the options that change what is learnt, and that diffloom lacks."""
 
 
-def implied_settings(name: str, ignored: Collection[str] = ()) -> ImpliedSettings:
-    found, subsets = ImpliedSettings(), read_subsets(name, ignored)
+def implied_settings(name: str, ignored: Collection[str] = (), folders: Sequence[Record] = ()) -> ImpliedSettings:
+    found, subsets = ImpliedSettings(), read_subsets(name, ignored, folders)
     asked: dict[str, list[tuple[str, list[Any]]]] = defaultdict(list)
+    of_priors: dict[str, list[tuple[str, list[Any]]]] = defaultdict(list)
     for subset in subsets:
         for key, pair in subset.settings.items():
-            asked[key].append(pair)
+            (of_priors if subset.is_reg and key != "resolution" else asked)[key].append(pair)
         if source := subset.references or (
             "control_path" if _lists_references(subset, Path(name).expanduser()) else None
         ):
             found.values["data.references"] = source
-    for key, pairs in asked.items():
+    for key, pairs in (of_priors | asked).items():
         theirs = next((their_name for their_name, _ in pairs if their_name), None)
         values = list(dict.fromkeys(value for _, each in pairs for value in each))
-        if len(values) > 1:
+        if len(values) > 1 and key == "resolution":
+            found.values[key] = sorted(values)
+        elif len(values) > 1:
             found.conflicts[key] = (
                 f"{name} has several values for {theirs} ({some_of(values, 5)}), but a run has one; "
                 f"choose it, as in {key}={str(values[-1]).lower() if isinstance(values[-1], bool) else values[-1]}"
             )
         elif theirs:
             found.values[key] = values[0]
+        if len(values) == 1 and any(each != values for _, each in of_priors.get(key, ())):
+            found.notes.append(f"the regularisation images get the other images' {key}, since a run has one")
     if "data.references" in found.values and not all(each.references or each.listing for each in subsets):
         found.unsupported = f"only some datasets in {name} have source pictures, but an edit needs one for every image"
     if lacking := list(dict.fromkeys(key for subset in subsets for key in subset.unsupported)):
         found.unsupported = (
-            f"{name} uses {some_of(lacking, 20)}, which would change what is learnt, and which diffloom cannot do; "
-            f"to train without, take that out of the file or set data.ignore={','.join([*ignored, *lacking[:20]])}"
+            f"{name} uses {some_of(lacking, 20)}, which would change what is learnt, and which diffloom cannot do; to "
+            "train without such options, remove them from the file or set "
+            f"data.ignore={','.join([*ignored, *lacking[:20]])}"
         )
     return found
 
 
-def has_regularisation(name: str) -> bool:
-    return is_dataset_file(name) and any(subset.is_reg for subset in read_subsets(name, [ALL]))
+def has_regularisation(name: str, folders: Sequence[Record] = ()) -> bool:
+    return bool(folders or is_dataset_file(name)) and any(each.is_reg for each in read_subsets(name, [ALL], folders))
 
 
 def find_entries(name: str, reading: Reading, findings: Findings) -> Iterator[Entry]:
-    subsets, path = read_subsets(name, reading.ignored), Path(name).expanduser()
+    subsets, path = read_subsets(name, reading.ignored, reading.folders), Path(name).expanduser()
     if not reading.regularisation and (idle := sorted({key for each in subsets for key in each.without_effect})):
-        findings.notes.append(f"these of its options have no effect in diffloom: {some_of(idle, 12)}")
+        findings.notes.append(f"these options of the dataset file have no effect in diffloom: {some_of(idle, 12)}")
     if not reading.regularisation and (count := sum(subset.is_reg for subset in subsets)):
-        findings.notes.append(f"its {count} regularisation folder(s) serve as prior.data")
+        findings.notes.append(f"the dataset file's {count} regularisation folder(s) serve as prior.data")
     _require_distinct_folders(subsets, path)
     for subset in subsets:
         if subset.is_reg == reading.regularisation:
@@ -84,45 +92,14 @@ def _require_distinct_folders(subsets: Sequence[Subset], path: Path) -> None:
     """Two paths from another machine may end alike."""
     found: dict[Path, str] = {}
     for written in (each.folder for each in subsets if each.folder and re.match("/|[A-Za-z]:", each.folder)):
-        place, name = _locate(written, path).resolve(), posixpath.normpath(written.replace("\\", "/")).casefold()
+        place, name = locate(written, path).resolve(), posixpath.normpath(written.replace("\\", "/")).casefold()
         if found.setdefault(place, name) != name and not Path(written).exists():
             raise InputError(f"{written!r} and another folder in {path} would both be {place}; give relative paths")
 
 
-def _locate(written: str | None, origin: Path, *others: Path) -> Path:
-    """Find a path from the file that names it, or from the working folder, as the trainers do.
-
-    One from another machine, such as `C:\\data\\img`, is found by its end. Windows ignores letter case.
-    """
-    if not written:
-        raise InputError(f"{origin} has a dataset that names no folder of images, and diffloom trains on no clips")
-    text = written.strip().replace("\\", "/")
-    parts, is_absolute = [each for each in text.split("/") if each not in ("", ".")], re.match("/|~|[A-Za-z]:", text)
-    endings = [parts[start:] for start in range(1, len(parts))] if is_absolute else [parts]
-    exact = [Path(text).expanduser()] if text.startswith(("/", "~/")) or Path(text).is_absolute() else []
-    starts = origin.parent, *others, *(() if is_absolute else (Path(),))
-    loose = (_in_any_case(start, each) for each in endings for start in starts)
-    if found := next((each for each in itertools.chain(exact, loose) if each and each.exists()), None):
-        return found
-    raise InputError(f"{written!r} in {origin} does not exist; give it relative to that file")
-
-
-def _in_any_case(folder: Path, parts: Sequence[str]) -> Path | None:
-    for part in parts:
-        if (folder / part).exists():
-            folder /= part
-        elif folder.is_dir() and (
-            alike := [each for each in folder.iterdir() if each.name.casefold() == part.casefold()]
-        ):
-            folder = alike[0]
-        else:
-            return None
-    return folder
-
-
 def _entries_of_folder(subset: Subset, path: Path, reading: Reading, findings: Findings) -> Iterator[Entry]:
-    listing = _locate(subset.listing, path) if subset.listing else None
-    folder = listing.parent if listing and not subset.folder else _locate(subset.folder, path)
+    listing = locate(subset.listing, path) if subset.listing else None
+    folder = listing.parent if listing and not subset.folder else locate(subset.folder, path)
     if folder.is_file():  # ai-toolkit's dataset_path may be the list itself.
         listing, folder = folder, folder.parent
     if (listed := listing and parse_file(listing)) is not None and not lists_captions(listed):
@@ -132,17 +109,21 @@ def _entries_of_folder(subset: Subset, path: Path, reading: Reading, findings: F
         for each in list_files(folder, findings.problems)
         if listed or subset.has_subfolders or "/" not in each.name
     ]
-    images = find_images(files, (), findings)
+    images = find_images(files, (), findings, with_clips=bool(reading.frames))
     sidecars, by_name = Sidecars(files, images, None), {file.name.casefold(): file for file in files}
     captions = _listed_captions(listed, images, findings) if listed else dict.fromkeys(images, "")
     named = find_masks(images, sidecars)
     masks, references = (
-        find_images(list_files(_locate(each, path), findings.problems), (), findings) if each else None
+        find_images(list_files(locate(each, path), findings.problems), (), findings) if each else None
         for each in (reading.masks and subset.masks, subset.references)
     )
     partners = Partners(named if masks is None else masks, are_masks=True)
     sources = Partners(references or (), numbered_after=images)
-    uncaptioned, helpers = [], []
+    uncaptioned, helpers, suffixes = [], [], {Path(name).suffix for name in by_name}
+    if subset.trainer and subset.extension == ".caption" and suffixes & {".caption", ".txt"} == {".txt"}:
+        findings.notes.append(
+            f'as in kohya, the .txt files in {folder.name} are not read; for that, set caption_extension = ".txt"'
+        )
     for image, caption in captions.items():
         if image in named or (not listed and is_helper(image.name)):
             helpers += [image.name] * (image not in named or not reading.masks)
@@ -184,7 +165,7 @@ def _own_caption(image: File, subset: Subset, path: Path, sidecars: Sidecars, fi
     if subset.caption_source == "filename":
         return posixpath.basename(stem)
     if subset.caption_source == "concept":
-        return read_text(_locate(subset.caption_file, path), MAX_CAPTION_BYTES).strip()
+        return read_text(locate(subset.caption_file, path), MAX_CAPTION_BYTES).strip()
     if not subset.extension:
         return sidecars.caption(image)
     if own := files.get(f"{stem}.{subset.extension.lstrip('.')}".casefold()):
@@ -201,7 +182,8 @@ def _entry(image: File, caption: str, subset: Subset) -> Entry:
         lines = _expanded(lines, image.name)
         caption = lines[0]
     whole, *lines = (f"{subset.prefix} {text} {subset.suffix}" for text in (caption, *lines))
-    return Entry(image, whole, subset.repeats, lines=tuple(lines))
+    resolutions = subset.settings.get("resolution", ("", []))[1]
+    return Entry(image, whole, subset.repeats, lines=tuple(lines), resolutions=tuple(resolutions))
 
 
 def _expanded(lines: Sequence[str], name: str) -> list[str]:
@@ -223,7 +205,7 @@ def _expanded(lines: Sequence[str], name: str) -> list[str]:
     ]
 
 
-def _caption_and_tags(record: Mapping[str, Any]) -> str:
+def _caption_and_tags(record: Mapping[str, object]) -> str:
     return ", ".join(str(record[name]) for name in ("caption", "tags") if record.get(name))
 
 
@@ -241,7 +223,7 @@ def _listed_captions(listed: dict[str, Any], images: list[File], findings: Findi
 
 
 def _rows(subset: Subset, path: Path) -> tuple[Path, list[tuple[int, dict[str, Any]]]]:
-    listing = _locate(subset.listing, path)
+    listing = locate(subset.listing, path)
     return listing, read_table(read_text(listing, MAX_FILE_BYTES), str(listing), ("image_path", "image_path_0"))
 
 
@@ -252,12 +234,12 @@ def _lists_references(subset: Subset, path: Path) -> bool:
 
 
 def _entries_of_lines(subset: Subset, path: Path, reading: Reading, findings: Findings) -> Iterator[Entry]:
-    """From JSON Lines with `image_path`, `caption`, and for an edit `control_path`."""
+    """Read entries from JSON Lines with `image_path`, `caption`, and for an edit `control_path`."""
     listing, rows = _rows(subset, path)
-    folders = path.parent, *([_locate(subset.folder, path)] if subset.folder else ())
+    folders = path.parent, *([locate(subset.folder, path)] if subset.folder else ())
 
-    def file_at(written: Any) -> File:
-        found = _locate(str(written), listing, *folders)
+    def file_at(written: object) -> File:
+        found = locate(str(written), listing, *folders)
         return File(f"{found.resolve().parent.name}/{found.name}", str(found))
 
     for number, row in rows:

@@ -18,7 +18,7 @@ Row = tuple[int, dict[str, Any]]
 
 
 def column_name(header: object) -> str:
-    """One spelling for `File Name`, `file-name` and `file_name`."""
+    """Return one spelling for `File Name`, `file-name` and `file_name`."""
     return re.sub(r"[\s\-_]+", "_", str(header).strip(" \t\xa0\ufeff\u200b").casefold())
 
 
@@ -29,12 +29,12 @@ def read_table(text: str, name: str, required: Collection[str]) -> list[Row]:
     return [(line, row) for line, row in rows if any(as_text(value) for value in row.values())]
 
 
-def as_text(value: Any) -> str:
+def as_text(value: object) -> str:
     return "" if value is None else str(value).strip()
 
 
 def _json_rows(text: str, name: str) -> Iterator[Row]:
-    """One object after another, however they are laid out, or an array of them."""
+    """Read one object after another, however they are laid out, or an array of them."""
     decoder, separators, position, line = json.JSONDecoder(), re.compile(r"[\s,\ufeff]*"), 0, 1
     while (start := separators.match(text, position).end()) < len(text):  # type: ignore[union-attr]
         line += text.count("\n", position, start)
@@ -50,7 +50,7 @@ def _json_rows(text: str, name: str) -> Iterator[Row]:
 
 
 def _find_header(lines: list[str], name: str, required: Collection[str]) -> tuple[int, str, list[str]]:
-    """Of the lines near the top that could be the header, the one with the most columns; a title has one."""
+    """Find the header: the candidate line near the top with the most columns, since a title has only one."""
     found = []
     for number, line in enumerate(lines[:_MOST_TITLE_LINES]):
         for delimiter in sorted(_DELIMITERS, key=lambda each: (each == "\t") != name.lower().endswith(".tsv")):

@@ -27,7 +27,7 @@ def read_text(path: Path, limit: int) -> str:
 
 
 def decode(content: bytes, name: str) -> str:
-    """Text with `\\n` line ends and composed accents."""
+    """Return text with `\\n` line ends and composed accents."""
     try:
         text: str | None = content.decode("utf-8-sig")
     except UnicodeDecodeError:

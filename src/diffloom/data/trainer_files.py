@@ -4,7 +4,7 @@ import json
 import math
 import re
 import tomllib
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -18,6 +18,8 @@ from diffloom.errors import InputError
 
 ALL = "all"
 """Among the options to ignore, this reads a file as diffloom did before it followed other trainers' options."""
+Record = dict[str, Any]
+"""The options of one folder, by its trainer's names."""
 
 # Each table has the names of all four trainers, which do not clash.
 _FIELDS: dict[str, tuple[type, str]] = {
@@ -47,6 +49,7 @@ _SETTINGS: dict[str, tuple[Any, str]] = {
     "data.flip": (False, "flip_aug flip_x enable_random_flip"),
     "data.crop": ("center", "random_crop enable_crop_jitter"),
     "data.shuffle_tags": (False, "shuffle_caption shuffle_tokens enable_tag_shuffling"),
+    "data.tag_dropout": (0, "caption_tag_dropout_rate token_dropout_rate"),
     "data.keep_tags": (0, "keep_tokens keep_tags_count"),
     "data.caption_dropout": (0, "caption_dropout_rate"),
 }
@@ -79,6 +82,7 @@ _FIRST_READ = (
     *("caption_extension", "caption_prefix", "caption_suffix"),
 )
 _FIELD_OF = {name: field for field, (_, names) in _FIELDS.items() for name in names.split()}
+PATH_KEYS = [key for key, field in _FIELD_OF.items() if field in ("folder", "listing", "references", "masks")]
 _SETTING_OF = {name: setting for setting, (_, names) in _SETTINGS.items() for name in names.split()}
 
 
@@ -124,12 +128,12 @@ def parse_file(path: Path) -> Any:
         raise InputError(f"{path} is not valid {kind[1:].upper()} ({' '.join(str(error).split())}){hint}") from None
 
 
-def lists_captions(content: Any) -> bool:
+def lists_captions(content: object) -> bool:
     records = content.values() if isinstance(content, dict) else ()
     return bool(records) and all(isinstance(each, dict) and each.keys() & {"caption", "tags"} for each in records)
 
 
-def _concepts_in(content: Any) -> list[dict[str, Any]] | None:
+def _concepts_in(content: object) -> list[dict[str, Any]] | None:
     concepts = content.get("concepts") if isinstance(content, dict) else content
     if not (isinstance(concepts, list) and concepts):
         return None
@@ -146,20 +150,25 @@ def is_dataset_file(name: str) -> bool:
     return path.suffix.lower() in (".toml", ".yaml", ".yml") and path.is_file()
 
 
-def read_subsets(name: str, ignored: Collection[str] = ()) -> list[Subset]:
+def read_subsets(name: str, ignored: Collection[str] = (), folders: Sequence[Record] = ()) -> list[Subset]:
+    """Read a dataset file, or else `folders`, each of which names its trainer."""
     path = Path(name).expanduser()
-    try:
-        records = _records(parse_file(path), path)
-    except (KeyError, IndexError, TypeError, AttributeError):
-        raise InputError(
-            f"{path} is no dataset file of kohya, musubi-tuner, ai-toolkit or OneTrainer; it lists no datasets"
-        ) from None
+    records = [(each.get("trainer"), _without(each, "trainer")) for each in folders] or read_records(path)
     if ALL in ignored:
         records = [(None, {key: each[key] for key in _FIRST_READ if key in each}) for _, each in records]
     return [
-        _subset(trainer, {key: value for key, value in record.items() if key not in ignored}, path)
+        subset_of(trainer, {key: value for key, value in record.items() if key not in ignored}, path)
         for trainer, record in records
     ]
+
+
+def read_records(path: Path) -> list[tuple[str | None, Record]]:
+    try:
+        return _records(parse_file(path), path)
+    except (KeyError, IndexError, TypeError, AttributeError):
+        raise InputError(
+            f"{path} is not a dataset file of kohya, musubi-tuner, ai-toolkit or OneTrainer; it lists no datasets"
+        ) from None
 
 
 def _records(content: Any, path: Path) -> list[tuple[str | None, dict[str, Any]]]:
@@ -198,11 +207,11 @@ def _records(content: Any, path: Path) -> list[tuple[str | None, dict[str, Any]]
     ]
 
 
-def _without(record: Mapping[str, Any], *keys: str) -> dict[str, Any]:
+def _without(record: Mapping[str, object], *keys: str) -> dict[str, Any]:
     return {key: value for key, value in record.items() if key not in keys}
 
 
-def _subset(trainer: str | None, record: Mapping[str, Any], path: Path) -> Subset:
+def subset_of(trainer: str | None, record: Mapping[str, object], path: Path) -> Subset:
     subset = Subset(
         trainer, settings={key: ("", [usual]) for key, (usual, _) in _SETTINGS.items() if usual is not None}
     )
@@ -218,7 +227,7 @@ def _subset(trainer: str | None, record: Mapping[str, Any], path: Path) -> Subse
         elif (value not in _OFF[key]) if key in _OFF else value:
             subset.unsupported.append(key)
     settings, sides = subset.settings, record.get("resolution")
-    if settings["data.shuffle_tags"][1] != [True]:
+    if settings["data.shuffle_tags"][1] != [True] and settings["data.tag_dropout"][1] == [0]:
         del settings["data.keep_tags"]
     if trainer in ("kohya", "musubi") and sides and not record.get("enable_bucket"):  # They crop to the resolution.
         settings["data.buckets"] = "enable_bucket", [False]
@@ -232,10 +241,12 @@ def _subset(trainer: str | None, record: Mapping[str, Any], path: Path) -> Subse
     return subset
 
 
-def _checked(key: str, value: Any, path: Path) -> Any:
+def _checked(key: str, value: object, path: Path) -> Any:
     kind = _FIELDS[_FIELD_OF[key]][0]
     value = int(value) if kind is int and isinstance(value, float) and value.is_integer() else value
     value = value[0] if key == "control_path" and isinstance(value, list) and len(value) == 1 else value
+    if key == "control_path" and isinstance(value, list):
+        raise InputError(f"control_path in {path} has {len(value)} folders, and diffloom trains an edit with one")
     if type(value) is not kind or (type(value) is int and not 1 <= value <= 10**4):
         wanted = {int: "a whole number from 1 to 10000", str: "one text", bool: "true or false"}[kind]
         raise InputError(f"{key} in {path} is {repr(value)[:100]}; give {wanted}")

@@ -70,7 +70,7 @@ def choose_dtype(name: str, device: torch.device) -> torch.dtype:
 
 @cache
 def has_fast_products(dtype: torch.dtype, device: torch.device) -> bool:
-    """Whether matrix products in `dtype` run in hardware rather than by emulation."""
+    """Return whether matrix products in `dtype` run in hardware rather than by emulation."""
     if dtype == torch.float32:
         return True
     if device.type == "cpu":
@@ -91,12 +91,12 @@ def prefers_channels_last(device: torch.device) -> bool:
 
 @cache
 def prefers_onednn() -> bool:
-    """Whether oneDNN multiplies fp32 faster than MKL, which torch would use and which is tuned for Intel only."""
+    """Return whether oneDNN multiplies fp32 faster than torch's MKL, which is tuned for Intel only."""
     return torch.backends.mkldnn.is_available() and "AMD" in device_name(torch.device("cpu"))
 
 
 def instruction_sets() -> list[str]:
-    """Those of diffloom's C++ kernels that this machine can run."""
+    """Return the instruction sets of diffloom's C++ kernels that this machine can run."""
     has = torch.cpu.get_capabilities().get
     needs = {"avx2": ["avx2", "fma3", "f16c"], "avx512": ["avx512_f", "avx512_bw", "avx512_dq", "avx512_vl"]}
     needs["avx512_bf16"] = [*needs["avx512"], "avx512_bf16", "avx512_vnni"]
@@ -104,7 +104,7 @@ def instruction_sets() -> list[str]:
 
 
 def prefers_torchs_kernels() -> bool:
-    """With AMX, they have faster units than ours use."""
+    """Return whether torch's kernels are faster than ours, as they are with AMX."""
     return bool(torch.cpu.get_capabilities().get("amx_bf16"))
 
 
@@ -127,14 +127,14 @@ def nvidia_products(capability: tuple[int, int]) -> tuple[str, ...]:
 
 
 def has_compiler(device: torch.device) -> bool:
-    """Whether `torch.compile` is known to make fast code for an accelerator. It needs Triton, but no toolkit."""
+    """Return whether `torch.compile` makes fast code for an accelerator. It needs Triton, but no toolkit."""
     if device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device) < AMPERE:
         return False
     return device.type in ("cuda", "xpu") and find_spec("triton") is not None
 
 
 def best_attention_backend(device: torch.device) -> str | None:
-    """diffusers' name for a lossless one that beats torch's own choice, which is cuDNN's or FlashAttention 2."""
+    """Name diffusers' lossless back end that beats torch's own choice, which is cuDNN's or FlashAttention 2."""
     if device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device) == (9, 0):
         return "_flash_3" if find_spec("flash_attn_3") else None
     return "_native_npu" if device.type == "npu" and find_spec("torch_npu") else None
@@ -142,7 +142,7 @@ def best_attention_backend(device: torch.device) -> str | None:
 
 @contextmanager
 def deterministic_kernels() -> Iterator[None]:
-    """Kernels that add in a fixed order. cuBLAS reads its variable when it is first used."""
+    """Use kernels that add in a fixed order. cuBLAS reads its variable when it is first used."""
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     os.environ.setdefault("HCCL_DETERMINISTIC", "true")
     was_on, cudnn = torch.are_deterministic_algorithms_enabled(), torch.backends.cudnn
@@ -165,12 +165,6 @@ def int8_weight_limit(device: torch.device) -> int:
     return 63 if device.type == "cpu" and (is_hidden or not has_vnni) else 127
 
 
-def hardware_identity(device: torch.device) -> list[Any]:
-    """All that compiled code may depend on."""
-    capabilities = dict(torch.cpu.get_capabilities())
-    return [device.type, device_name(device), capabilities, torch.get_num_threads() if device.type == "cpu" else None]
-
-
 @dataclass(frozen=True)
 class Figures:
     """What a kind of device typically sustains, in bytes, seconds and floating-point operations."""
@@ -191,7 +185,7 @@ ACCELERATOR_KINDS = {"cuda": (("int8", "fp8"), True), "xpu": (("int8",), True), 
 
 
 def nominal_figures(kind: str, dtype: torch.dtype) -> Figures:
-    """Those of a CPU are this machine's, with all its cores. An accelerator has eight lanes of PCIe 4 to its host."""
+    """Return typical figures: a CPU has all of this machine's cores, and an accelerator eight lanes of PCIe 4."""
     if kind == "cpu":
         is_wide, is_half = torch.cpu.get_capabilities().get("avx512_f"), dtype != torch.float32
         core = 300e9 if is_half and has_fast_products(dtype, torch.device("cpu")) else 80e9 if is_wide else 60e9
@@ -224,7 +218,7 @@ def has_complex_numbers(device: torch.device) -> bool:
 def collective_backend(device: torch.device) -> str:
     """The device's own backend for its tensors, and gloo for control messages."""
     if (backend := _own_backend(device)) is None:
-        raise InputError(f"{device.type} devices cannot work together; use one rank, or --device cpu")
+        raise InputError(f"{device.type} devices cannot work together; use one device, or --device cpu")
     return "gloo" if device.type == "cpu" else f"cpu:gloo,{device.type}:{backend}"
 
 
@@ -236,7 +230,7 @@ def loopback_environment() -> dict[str, str]:
 
 
 def describe_devices() -> list[dict[str, Any]]:
-    """The CPU, then each accelerator, with what it offers."""
+    """Describe the CPU, then each accelerator, with what it offers."""
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     devices = [torch.device("cpu")]
     if accelerator:

@@ -22,7 +22,7 @@ CUDA_MARGIN = 0.05
 
 
 def has_own_memory(kind: str) -> bool:
-    """If not, a weight that waits in the host's memory frees nothing."""
+    """Return whether a device has its own memory. If not, a weight that waits on the host frees nothing."""
     return kind not in ("cpu", "mps")
 
 
@@ -38,7 +38,7 @@ def total_memory(device: torch.device) -> int:
 
 
 def free_memory(device: torch.device, sharing: int = 1) -> int:
-    """What a model may take. On a CPU that is the whole process, of which `sharing` divide the machine."""
+    """Return what a model may take. On a CPU that is the whole process, of which `sharing` divide the machine."""
     if device.type == "cpu":
         return min(total_memory(device) // sharing, spare_host_memory() // sharing + psutil.Process().memory_info().rss)
     if device.type == "mps":
@@ -88,7 +88,7 @@ def between_phases(device: torch.device) -> Iterator[None]:
         release_memory(device)
 
 
-def as_own_phase(device: torch.device, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def as_own_phase(device: torch.device, method: Callable[..., object], /, *args: object, **kwargs: object) -> Any:
     """A wrapper for a method that runs `between_phases`."""
     with between_phases(device):
         return method(*args, **kwargs)

@@ -33,6 +33,12 @@ def _keep_pinned_scraps() -> None:
     _ = [_pinned(1 << power) for power in range(10) for _ in range(4)]
 
 
+def release_pinned_memory(device: torch.device) -> None:
+    """torch keeps the pinned memory that was freed, for its own next use. Older versions cannot be told otherwise."""
+    if device.type == "cuda" and hasattr(torch.accelerator, "empty_host_cache"):
+        torch.accelerator.empty_host_cache()
+
+
 def host_buffers(size: int, *, may_pin: bool = True) -> tuple[list[Tensor], bool]:
     """Return `size` bytes on the host, in pieces, and whether they are pinned. Windows and WSL2 limit that.
 

@@ -23,7 +23,7 @@ _MAKERS = {
 
 
 def _gpu_makers() -> set[str]:
-    """Of the GPUs on Linux's PCI bus. Those inside a CPU are left out, as they are seldom worth using."""
+    """List the makers of the GPUs on Linux's PCI bus, without those inside a CPU, which are seldom worth using."""
     makers = set()
     for card in (_ROOT / "sys/bus/pci/devices").glob("*"):
         if (card / "class").read_text().startswith("0x03"):
@@ -35,7 +35,7 @@ def _gpu_makers() -> set[str]:
 
 
 def unusable_accelerator() -> str | None:
-    """The cause and the remedy, on a machine where torch has found none."""
+    """Return the cause and the remedy, if the machine has an accelerator that torch has not found."""
     if any(os.environ.get(name) in ("", "-1") for name in _HIDING):
         return None
     if sys.platform == "darwin" and "ARM64" in platform.version():
@@ -60,4 +60,4 @@ def unusable_accelerator() -> str | None:
 @functools.cache  # Once for a process.
 def warn_of_unusable_accelerator() -> None:
     if reason := unusable_accelerator():
-        log.warning("running on the CPU, since %s. --device cpu ends this warning", reason)
+        log.warning("running on the CPU, since %s; --device cpu silences this warning", reason)

@@ -5,7 +5,7 @@ import platform
 import statistics
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from importlib import metadata
 from pathlib import Path
@@ -16,8 +16,8 @@ import torch
 from diffloom.device.capabilities import TORCH_DTYPES, describe_devices, synchronize
 from diffloom.device.memory import HOST
 from diffloom.doctor.trials import Trials
-from diffloom.errors import InputError
-from diffloom.families import FAMILIES
+from diffloom.errors import InputError, require_choice
+from diffloom.families import BROKEN_PLUGINS, FAMILIES
 from diffloom.io.logs import log, quiet_libraries
 from diffloom.kernels.cpu.library import in_use
 from diffloom.split.world import World, join
@@ -28,15 +28,21 @@ _TIMEOUT = 600
 _LARGE_MESSAGE_BYTES = 1 << 24
 
 
-def examine(device: str) -> dict[str, Any]:
+def examine(device: str, families: Sequence[str] = ()) -> dict[str, Any]:
     quiet_libraries()
     world = join(device, _TIMEOUT)
     if world.local_ranks != world.ranks.size:
         raise InputError("doctor examines one machine at a time; run it on each with --devices")
-    trials = []
+    for name in families:
+        require_choice("family", name, [*FAMILIES, *BROKEN_PLUGINS])
+    trials = [
+        {"family": name, "work": "loading the plug-in", "ok": False, "result": reason}
+        for name, reason in BROKEN_PLUGINS.items()
+        if name in (families or BROKEN_PLUGINS)
+    ]
     with _shared_scratch(world) as scratch:
         kernels = {name: in_use(TORCH_DTYPES[name], HOST) for name in ("fp32", "bf16")}
-        for name in FAMILIES:
+        for name in (each for each in FAMILIES if each in (families or FAMILIES)):
             log.info("trying %s", name)
             trials += Trials(name, world, scratch / name).run()
     return {

@@ -19,12 +19,14 @@ def as_text(report: dict[str, Any]) -> str:
     lines.append(f"kernels   on the CPU, {report['cpu_kernels']}")
     if link := report["link"]:
         lines.append(
-            f"link      a sum over {report['ranks']} ranks takes {link['latency_seconds'] * 1000:.2f} ms, "
-            f"and a large one moves {link['bytes_per_second'] / 1e9:.2f} GB/s"
+            f"link      a sum over {report['ranks']} processes takes {link['latency_seconds'] * 1000:.2f} ms, and a "
+            f"large one moves {link['bytes_per_second'] / 1e9:.2f} GB/s"
         )
-    lines.append(f"\nTiny models on {report['ranks']} {report['device']} rank(s), against one CPU process in fp32:")
+    lines.append(
+        f"\nTiny models on {report['ranks']} {report['device']} device(s), compared with one CPU process in fp32:"
+    )
     lines += [
-        f"{_MARKS[trial['ok']]:<8}{trial['family']:<6}{trial['work']:<27}{trial['result']}"
+        f"{_MARKS[trial['ok']]:<8}{trial['family']:<7} {trial['work']:<27}{trial['result']}"
         for trial in report["trials"]
     ]
     failed = sum(trial["ok"] is False for trial in report["trials"])

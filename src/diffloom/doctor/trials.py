@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -10,17 +11,19 @@ import numpy as np
 import torch
 from PIL import Image
 
+from diffloom.assembly.arguments import call_arguments, with_defaults
 from diffloom.assembly.model import Model
 from diffloom.assembly.pipeline import Assembly
 from diffloom.assembly.validation import check_sampling
 from diffloom.device.capabilities import choose_dtype, dtype_name
 from diffloom.errors import InputError, describe
 from diffloom.families import FAMILIES
-from diffloom.families.base import Sampling
-from diffloom.families.seeded import save_tiny_pipeline
+from diffloom.families.shared.seeded import save_tiny_pipeline
 from diffloom.io.logs import hushed
 from diffloom.optimize.portable import use_plain_layers
 from diffloom.options import LoadOptions, ModelChoice, Split
+from diffloom.runtime.stock import Pipeline
+from diffloom.spec import Sampling
 from diffloom.split.group import Group
 from diffloom.split.mesh import Mesh
 from diffloom.split.world import World
@@ -42,14 +45,12 @@ Verdict = tuple[bool | None, str]
 class Trials:
     def __init__(self, family: str, world: World, folder: Path) -> None:
         self._family, self._world, self._folder = family, world, folder
-        if world.is_main:
-            save_tiny_pipeline(FAMILIES[family], folder / "model")
-            _write_dataset(folder / "data")
-        world.ranks.all_gather_object(None)
-        self._model = Model.open(ModelChoice(str(folder / "model")))
-        self._sampling = self._model.family.complete(self._model.source, Sampling(*_SIZE, steps=2))
 
     def run(self) -> list[dict[str, Any]]:
+        try:
+            self._prepare()
+        except InputError as error:
+            return [{"family": self._family, "work": "building the tiny model", "ok": False, "result": str(error)}]
         rows = []
         for work, trial in self._trials():
             try:
@@ -63,6 +64,17 @@ class Trials:
             rows.append({"family": self._family, "work": work, "ok": is_ok, "result": result})
         return rows
 
+    def _prepare(self) -> None:
+        """A plug-in's family may fail here, which must not stop the trials of the others."""
+        with self._world.ranks.sync_input_errors(), _as_input_error():
+            if self._world.is_main:
+                save_tiny_pipeline(FAMILIES[self._family], self._folder / "model")
+                _write_dataset(self._folder / "data")
+        with _as_input_error():
+            self._model = Model.open(ModelChoice(str(self._folder / "model")))
+            frames = 5 if self._model.latent_space.is_video else None
+            self._sampling = with_defaults(self._model, Sampling(*_SIZE, steps=2, frames=frames))
+
     def _trials(self) -> Iterator[tuple[str, Callable[[], Verdict]]]:
         ranks, best = self._world.ranks.size, dtype_name(choose_dtype("auto", self._world.device))
         for dtype in dict.fromkeys(("fp32", best)):
@@ -70,24 +82,25 @@ class Trials:
             yield f"training, {dtype}, ddp", functools.partial(self._try_training, dtype, "ddp")
         if ranks > 1:
             yield "training, fp32, fsdp", functools.partial(self._try_training, "fp32", "fsdp")
-            for split in (Split(**{axis: ranks}) for axis in self._model.family.axes):
+            for split in (Split(**{axis: ranks}) for axis in self._model.family.denoiser.parallelism.axes):
                 yield f"picture, fp32, {split}", functools.partial(self._try_drawing, "fp32", split)
 
     def _alone_on(self, device: torch.device) -> World:
         return World(Group(), device, self._world.timeout)
 
-    def _draw(self, pipeline: Any) -> np.ndarray:
+    def _draw(self, pipeline: Pipeline) -> np.ndarray:
         pipeline.set_progress_bar_config(disable=True)
-        arguments = self._model.family.call_arguments(pipeline, self._sampling, len(_PROMPTS))
-        return pipeline(
-            prompt=[*_PROMPTS], generator=torch.Generator().manual_seed(0), output_type="np", **arguments
-        ).images
+        arguments = call_arguments(self._model.family, pipeline, self._sampling, len(_PROMPTS))
+        return pipeline(prompt=[*_PROMPTS], generator=torch.Generator().manual_seed(0), output_type="np", **arguments)[
+            0
+        ]
 
     @functools.cached_property
     def _stock_pictures(self) -> np.ndarray:
         pipeline = diffusers.DiffusionPipeline.from_pretrained(self._model.source.folder)
+        self._model.family.pipelines.mend_stock(pipeline)
         if self._world.device.type != "cpu":  # With its plug-in installed, some stock layers fail on the CPU.
-            for name in ("vae", self._model.family.denoiser):
+            for name in (self._model.family.autoencoder.name, *self._model.denoisers):
                 use_plain_layers(getattr(pipeline, name))
         return self._draw(pipeline)
 
@@ -101,9 +114,10 @@ class Trials:
                 raise
             return None, str(error).partition(";")[0]
         difference = 255 * float(np.abs(self._draw(assembly.build()) - self._stock_pictures).max())
+        assembly.close()
         return difference <= _PICTURE_BOUNDS[dtype], f"differs by {difference:.2f}/255"
 
-    def _train(self, world: World, name: str, **settings: Any) -> np.ndarray:
+    def _train(self, world: World, name: str, **settings: object) -> np.ndarray:
         """The loss and the gradient's norm at each step. Only the first rank learns them."""
         settings |= {"steps": 2, "lr": 1e-3, "batch_size": max(2, self._world.ranks.size), "resolution": _SIZE[0]}
         settings["data.repeats"] = settings["batch_size"]
@@ -122,6 +136,14 @@ class Trials:
         # An fp16 step that overflowed has no gradient norm.
         difference = float(np.nanmax(np.abs(figures / self._cpu_figures - 1)))
         return difference <= _TRAINING_BOUNDS[dtype], f"loss and gradient differ by {difference:.1e}"
+
+
+@contextmanager
+def _as_input_error() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise InputError(describe(error)) from error
 
 
 def _write_dataset(folder: Path) -> None:

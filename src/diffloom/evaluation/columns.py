@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from diffloom.errors import InputError
+from diffloom.io.clips import is_clip
 from diffloom.io.pictures import changed_files, read_record
 from diffloom.io.saved_adapters import adapter_name, is_run
 
@@ -23,23 +24,31 @@ class Column:
     """By prompt and seed."""
 
 
-def settings_in(record: Mapping[str, Any]) -> dict[str, Any]:
+def settings_in(record: Mapping[str, object]) -> dict[str, Any]:
     return {name: value for name, value in record.items() if name not in _NO_SETTINGS}
 
 
 def read_columns(given: Path, unpaired: list[Path]) -> list[Column]:
-    """One, unless the folder has a prompt and seed several times, as a run's samples and a grid's cells do."""
+    """Return one column, or several if the folder repeats a prompt and seed, as a run's samples and a grid do."""
     if not (folder := given / "samples" if is_run(given) else given).is_dir():
-        remedy = "train with sample.prompts" if is_run(given) else "give one that `diffloom generate` wrote"
+        remedy = (
+            "train with sample.prompts, so that the run has samples"
+            if is_run(given)
+            else "give a folder that `diffloom generate` wrote"
+        )
         raise InputError(f"{folder} is not a folder; {remedy}")
     twins: dict[tuple[str, int], list[Picture]] = defaultdict(list)
-    for path in sorted(folder.glob("[!.]*.[pP][nN][gG]")):
+    for path in sorted(each for each in folder.glob("[!.]*") if each.suffix.lower() == ".png" or is_clip(each)):
+        if path.suffix == ".png" and path.with_suffix(".mp4").exists():  # It only shows some frames of a run's sample.
+            continue
         if record := read_record(path):
             twins[record["prompt"], record["seed"]].append((path, record))
         elif not path.match("grid*.png"):
             unpaired.append(path)
     if not twins:
-        raise InputError(f"{folder} has no PNG that records its prompt and seed; give one that diffloom wrote")
+        raise InputError(
+            f"{folder} has no picture or clip that records its prompt and seed; give a folder that diffloom wrote"
+        )
     names = sorted({name for group in twins.values() for name in _differing([record for _, record in group])})
     columns: dict[str, Column] = {}
     for key, (path, record) in sorted(
@@ -51,13 +60,13 @@ def read_columns(given: Path, unpaired: list[Path]) -> list[Column]:
     return list(columns.values())
 
 
-def _differing(records: Sequence[Mapping[str, Any]]) -> list[str]:
+def _differing(records: Sequence[Mapping[str, object]]) -> list[str]:
     names = dict.fromkeys(name for record in records for name in settings_in(record))
     return [name for name in names if any(each.get(name) != records[0].get(name) for each in records)]
 
 
 def labels_of(columns: Sequence[Column]) -> list[str]:
-    """By the settings in which they differ, and by their folders where those do not tell them apart."""
+    """Label columns by the settings in which they differ, and by their folders where those do not tell them apart."""
     rows = [[each.pictures[key][1] for each in columns if key in each.pictures] for key in columns[0].pictures]
     # A sample's record is shorter than a picture's, and what it leaves out is no difference.
     names = dict.fromkeys(name for row in rows for name in _differing(row) if all(name in each for each in row))

@@ -1,8 +1,9 @@
 """How far the pictures of one folder are from those of others, pair by pair."""
 
+import itertools
 import math
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from skimage.metrics import mean_squared_error, structural_similarity
 from diffloom.errors import InputError, some_of
 from diffloom.evaluation.columns import Picture, labels_of, read_columns, settings_in
 from diffloom.evaluation.sheet import Cell, draw_sheet
+from diffloom.io.clips import frames_in
 from diffloom.io.logs import progress_bar
 from diffloom.io.pictures import changed_files
 
@@ -94,24 +96,27 @@ def _means(pairs: Sequence[dict[str, Any]]) -> dict[str, Any]:
 
 
 def measure(first: Path, second: Path, dino: Similarity | None = None) -> dict[str, Any]:
-    images = _read_image(first), _read_image(second)
-    if images[0].size != images[1].size:
-        raise InputError(f"{first} and {second} have different sizes; draw both with the same --size")
-    ours, theirs = map(np.asarray, images)
-    mse = float(mean_squared_error(ours, theirs))
-    return {
-        "mse": mse,
-        "psnr": _psnr(mse),
-        "ssim": float(structural_similarity(ours, theirs, channel_axis=-1, data_range=255)),
-        "largest_difference": int(np.abs(ours.astype(np.int16) - theirs).max()),
-    } | ({"dino": dino(*images)} if dino else {})
+    """The figures of two clips are the means over their frames, and the largest difference of any."""
+    by_frame = []
+    for images in itertools.zip_longest(_read_frames(first), _read_frames(second)):
+        if None in images:
+            raise InputError(f"{first} and {second} have different lengths; draw both with the same --frames")
+        if images[0].size != images[1].size:
+            raise InputError(f"{first} and {second} have different sizes; draw both with the same --size")
+        ours, theirs = map(np.asarray, images)
+        figures = {
+            "mse": float(mean_squared_error(ours, theirs)),
+            "ssim": float(structural_similarity(ours, theirs, channel_axis=-1, data_range=255)),
+            "largest_difference": int(np.abs(ours.astype(np.int16) - theirs).max()),
+        }
+        by_frame.append(figures | ({"dino": dino(*images)} if dino else {}))
+    return _means(by_frame)
 
 
-def _read_image(path: Path) -> Image.Image:
+def _read_frames(path: Path) -> Iterator[Image.Image]:
     try:
-        with Image.open(path) as image:
-            return image.convert("RGB")
-    except (OSError, SyntaxError) as error:
+        yield from frames_in(path)
+    except (OSError, EOFError, ValueError, SyntaxError) as error:
         raise InputError(f"{path} is cut off or damaged ({error}); remove it or draw it again") from None
 
 

@@ -21,9 +21,11 @@ def load_dino(name: str) -> Similarity:
             folder, use_safetensors=True, output_loading_info=True
         )
     except (OSError, ValueError, RuntimeError) as error:
-        raise InputError(f"{name} is not a DINOv2 model ({describe(error)}); give one that is") from None
+        raise InputError(
+            f"{name} is not a DINOv2 model ({describe(error)}); give a DINOv2 model as --dino-model"
+        ) from None
     if report["missing_keys"]:
-        raise InputError(f"{name} is not a DINOv2 model; give one that is")
+        raise InputError(f"{name} is not a DINOv2 model; give a DINOv2 model as --dino-model")
 
     @torch.no_grad()
     def similarity(first: Image.Image, second: Image.Image) -> float:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 
+from diffloom.io.clips import frames_in, is_clip, overview
 from diffloom.io.logs import printable
 from diffloom.io.storage import atomically
 
@@ -52,13 +53,15 @@ def sheet_of(
 
 
 def _fonts() -> Path:
-    """Those that come with matplotlib, which takes as long to import as a small grid takes to draw."""
+    """Load the fonts that come with matplotlib, which takes as long to import as a small grid takes to draw."""
     return Path(str(metadata.distribution("matplotlib").locate_file("matplotlib/mpl-data/fonts/ttf")))
 
 
 def _fitted(picture: Path | Image.Image | None, largest: int) -> Image.Image:
     if picture is None:
         return Image.new("RGB", (_SMALLEST_CELL, 1), "white")
+    if isinstance(picture, Path) and is_clip(picture):
+        picture = overview([ImageOps.contain(each, (largest, largest)) for each in frames_in(picture)])
     with Image.open(picture) if isinstance(picture, Path) else nullcontext(picture) as image:
         side = min(max(*image.size, _SMALLEST_CELL), largest)
         return ImageOps.contain(image.convert("RGB"), (side, side), Image.Resampling.LANCZOS)

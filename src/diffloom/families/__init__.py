@@ -1,34 +1,30 @@
 """The model families. No other package names a model."""
 
-from collections.abc import Mapping
-from typing import Any
-
 from diffloom.errors import InputError
-from diffloom.families.base import Family
-from diffloom.families.flux import Flux
-from diffloom.families.klein import Klein
-from diffloom.families.krea import Krea
-from diffloom.families.qwen_image import QwenImage
-from diffloom.families.sana import Sana
-from diffloom.families.sd import StableDiffusion
-from diffloom.families.sdxl import StableDiffusionXL
-from diffloom.families.z_image import ZImage
+from diffloom.families import chroma, flux, flux2, klein, krea, qwen_image, sana, sd, sdxl, wan, z_image
+from diffloom.families.plugins import add_plugins
+from diffloom.runtime.stock import Config
+from diffloom.spec import ModelSpec
 
-FAMILIES: dict[str, Family] = {
-    "sd": StableDiffusion(),
-    "sdxl": StableDiffusionXL(),
-    "sana": Sana(),
-    "flux": Flux(),
-    "zimage": ZImage(),
-    "klein": Klein(),
-    "qwen": QwenImage(),
-    "krea": Krea(),
+FAMILIES: dict[str, ModelSpec] = {
+    "sd": sd.SPEC,
+    "sdxl": sdxl.SPEC,
+    "sana": sana.SPEC,
+    "flux": flux.SPEC,
+    "zimage": z_image.SPEC,
+    "klein": klein.SPEC,
+    "qwen": qwen_image.SPEC,
+    "krea": krea.SPEC,
+    "chroma": chroma.SPEC,
+    "flux2": flux2.SPEC,
+    "wan": wan.SPEC,
 }
+BROKEN_PLUGINS = add_plugins(FAMILIES)
 
 
-def family_of(model: str, index: Mapping[str, Any]) -> Family:
+def family_of(model: str, index: Config) -> ModelSpec:
     for family in FAMILIES.values():
-        if family.owns(index.get("_class_name")):
+        if str(index.get("_class_name")) in family.pipelines.names:
             return family
-    supported = ", ".join(family.pipeline for family in FAMILIES.values())
+    supported = ", ".join(family.pipelines.main_class for family in FAMILIES.values())
     raise InputError(f"{model} is a {index.get('_class_name')}, which is not supported; use a {supported}")

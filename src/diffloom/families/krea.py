@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any
 
 import diffusers
 import torch
@@ -12,25 +12,37 @@ from diffusers.models.transformers.transformer_krea2 import Krea2Attention, Krea
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from diffloom.families import seeded
-from diffloom.families.attention import QKV, project_out
-from diffloom.families.base import Condition
-from diffloom.families.joint import PATCH, TOKEN_INTERFACE, as_tokens, from_tokens, positions, without_padding
-from diffloom.families.joint_attention import bias_by_key, normalise_and_rotate, rope_of_tables
-from diffloom.families.language_models import language_model
-from diffloom.families.original_layout import denoiser_places, renamed_layers
-from diffloom.families.qwen_image.autoencoder import WithQwenAutoencoder, tiny_autoencoder
+from diffloom.families.shared import seeded
+from diffloom.families.shared.joint import (
+    FLOW,
+    PATCH,
+    TOKEN_INTERFACE,
+    as_latents,
+    as_tokens,
+    from_tokens,
+    joint_blocks,
+    joint_parallelism,
+    positions,
+    without_padding,
+)
+from diffloom.families.shared.joint_attention import bias_by_key, normalise_and_rotate, rope_of_tables
+from diffloom.families.shared.language_models import language_model
+from diffloom.families.shared.qwen_autoencoder import QWEN_VAE, latent_space, tiny_autoencoder
 from diffloom.kernels.attention import Kernel
 from diffloom.optimize.projections import project_together
-from diffloom.runtime.interface import Forward, Inputs, Wrapper
+from diffloom.runtime.interface import Forward, Inputs
+from diffloom.runtime.stock import Config, Network, Pipeline, Shapes, Tokenizer
+from diffloom.spec import AdapterSpec, Condition, DenoiserSpec, ModelSpec, PipelineSpec, Tuning
+from diffloom.spec.parts.attention import QKV, project_out
 from diffloom.split.group import Group
 from diffloom.split.sequence import DividedTokens
 from diffloom.split.tensor import TensorSharder, divide_feed_forward, divide_grouped_heads
 from diffloom.weights.adapters import OriginalNames
 from diffloom.weights.loose import Place
+from diffloom.weights.original_layout import original_places, renamed_layers
 from diffloom.weights.source import Source
 
-_MASK = "encoder_attention_mask"
+_MASK, _TEXT_TOKENS = "encoder_attention_mask", 128
 _PROJECTIONS = *QKV, "to_gate"
 _BY_TOKEN = {"hidden_states": 1, "image_rotary_emb": 0, "attention_mask": -1}
 _ORIGINAL_ENDS = {
@@ -56,12 +68,12 @@ _ORIGINAL_BLOCK = {
 }
 
 
-def _states_of(index: Mapping[str, Any]) -> Sequence[int]:
+def _states_of(index: Config) -> Sequence[int]:
     return index.get("text_encoder_select_layers") or range(2, 36, 3)
 
 
-def _encode(network: Any, tokenizer: Any, captions: Sequence[str], index: Mapping[str, Any]) -> Condition:
-    """Without the padding, which would take 30 MB for each caption."""
+def _encode(network: Network, tokenizer: Tokenizer, captions: Sequence[str], index: Config) -> Condition:
+    """Encode without the padding, which would take 30 MB for each caption."""
     pipeline = diffusers.Krea2Pipeline(None, None, network, tokenizer, None, _states_of(index))
     states, mask = pipeline.encode_prompt(list(captions), network.device)
     rows = [row[own] for row, own in zip(states, mask, strict=True)]
@@ -77,7 +89,7 @@ def _skip_padding(forward: Forward, inputs: Inputs) -> Tensor:
 
 
 class ZeroCentredRMSNorm(Krea2RMSNorm):
-    """It adds the 1 in fp32, so its weights need not be kept in that."""
+    """This norm adds the 1 in fp32, so its weights need not be kept in fp32."""
 
     @property
     def gain(self) -> Tensor:
@@ -93,7 +105,7 @@ class _GatedAttention:
 
     def __call__(
         self,
-        attn: Any,
+        attn: Network,
         hidden_states: Tensor,
         attention_mask: Tensor | None = None,
         image_rotary_emb: Sequence[Tensor] | None = None,
@@ -106,128 +118,152 @@ class _GatedAttention:
         return project_out(attn, self.kernel(query, key, value, bias_by_key(attention_mask, value)) * gate.sigmoid())
 
 
-class Krea(WithQwenAutoencoder):
-    title = "Krea 2"
-    pipelines: ClassVar = {"": {"text": "Krea2Pipeline"}}
-    interface = TOKEN_INTERFACE(exact=(_MASK,))
-    text_encoders = (language_model(_encode, _states_of, preamble_tokens=34),)
-    text_tokens = 128
-    lora_targets = (*_PROJECTIONS, "to_out.0")
-    guidance_is_off_at = 0
-    text_in_deep_layers = "before"
-    dynamic_dims = _BY_TOKEN
-    zero_centred_norms = (Krea2RMSNorm,)
-    why_no_onnx = "its text is cut to the prompt's length, while a graph has one"
+def _original_names(denoiser: Network) -> OriginalNames:
+    lists = {f"txtfusion.{name}": f"text_fusion.{name}" for name in ("layerwise_blocks", "refiner_blocks")}
+    lists["blocks"] = "transformer_blocks"
+    return renamed_layers(denoiser, _ORIGINAL_ENDS, {name: (own, _ORIGINAL_BLOCK) for name, own in lists.items()})
 
-    def original_names(self, denoiser: Any) -> OriginalNames:
-        lists = {f"txtfusion.{name}": f"text_fusion.{name}" for name in ("layerwise_blocks", "refiner_blocks")}
-        lists["blocks"] = "transformer_blocks"
-        return renamed_layers(denoiser, _ORIGINAL_ENDS, {name: (own, _ORIGINAL_BLOCK) for name, own in lists.items()})
 
-    def places(self, name: str, network: Any, keys: Collection[str]) -> dict[str, Place]:
-        if name != self.denoiser:
-            return super().places(name, network, keys)
-        tables = {f"blocks.{i}.mod.lin": f"transformer_blocks.{i}" for i in range(len(network.transformer_blocks))}
-        tables["last.modulation.lin"] = "final_layer"
-        renamed = {original: f"{own}.scale_shift_table" for original, own in tables.items()}
-        return denoiser_places(network, self.original_names(network), keys, renamed)
+def _places(network: Network, keys: Collection[str]) -> dict[str, Place]:
+    tables = {f"blocks.{i}.mod.lin": f"transformer_blocks.{i}" for i in range(len(network.transformer_blocks))}
+    tables["last.modulation.lin"] = "final_layer"
+    renamed = {original: f"{own}.scale_shift_table" for original, own in tables.items()}
+    return original_places(network, keys, _original_names, renamed)
 
-    def base_of(self, shapes: Mapping[str, tuple[int, ...]], name: str) -> str | None:
-        if not any(re.search(r"(txtfusion|text_fusion)\.projector", key) for key in shapes):
-            return None
-        return "krea/Krea-2-" + ("Turbo" if "turbo" in name.lower() else "Raw")
 
-    def recognises_adapter(self, shapes: Mapping[str, tuple[int, ...]]) -> bool:
-        return any(re.search(r"blocks_\d+_attn_(w[qkvo]|to_gate)|txtfusion|text_fusion", key) for key in shapes)
+def _base_of(shapes: Shapes, name: str) -> str | None:
+    if not any(re.search(r"(txtfusion|text_fusion)\.projector", key) for key in shapes):
+        return None
+    return "krea/Krea-2-" + ("Turbo" if "turbo" in name.lower() else "Raw")
 
-    def own_settings(self, source: Source) -> Mapping[str, Any]:
-        return {"steps": 8, "guidance": 0.0} if source.index.get("is_distilled") else {}
 
-    def pipeline_embeds(self, condition: Condition) -> Condition:
-        return {"prompt_embeds": condition["states"], "prompt_embeds_mask": condition["mask"]}
+def _recognises_adapter(shapes: Shapes) -> bool:
+    return any(re.search(r"blocks_\d+_attn_(w[qkvo]|to_gate)|txtfusion|text_fusion", key) for key in shapes)
 
-    def predict(self, denoiser: Any, noisy: Tensor, time: Tensor, condition: Condition) -> Tensor:
-        prediction = denoiser(
-            hidden_states=as_tokens([noisy]),
-            timestep=time,
-            encoder_hidden_states=condition["states"],
-            encoder_attention_mask=condition["mask"] if len(noisy) > 1 else None,
-            position_ids=F.pad(positions(0, noisy), (0, 0, condition["states"].shape[1], 0)),
-        ).sample
-        return from_tokens(prediction, noisy)
 
-    def tune(self, denoiser: Any, sequence: Group, kernel: Kernel) -> None:
-        for module in denoiser.modules():
-            if type(module) is Krea2RMSNorm:
-                module.__class__ = ZeroCentredRMSNorm
-        denoiser.set_attn_processor(_GatedAttention(kernel))
-        if sequence.size > 1:
-            divided = DividedTokens(sequence, kernel)
-            divided.divide_at(denoiser.transformer_blocks, _BY_TOKEN, ["hidden_states"])
-            divided.gather_after(denoiser.transformer_blocks[-1])
-            for block in denoiser.transformer_blocks:
-                block.attn.set_processor(_GatedAttention(divided))
+def _defaults(source: Source) -> Mapping[str, Any]:
+    return {"steps": 8, "guidance": 0.0} if source.index.get("is_distilled") else {}
 
-    def denoiser_optimizations(self, denoiser: Any) -> list[Wrapper]:
-        return [_skip_padding]
 
-    def modules_without_rows(self, denoiser: Any) -> list[Any]:
-        return [denoiser.text_fusion.layerwise_blocks]
+def _embeds(condition: Condition) -> Condition:
+    return {"prompt_embeds": condition["states"], "prompt_embeds_mask": condition["mask"]}
 
-    def read_together(self, module: Any) -> list[tuple[str, ...]]:
-        return [_PROJECTIONS] if isinstance(module, Krea2Attention) else []
 
-    def prediction_width(self, denoiser: Any) -> int:
-        return denoiser.out_channels
+def _predict(denoiser: Network, noisy: Tensor, time: Tensor, condition: Condition) -> Tensor:
+    prediction = denoiser(
+        hidden_states=as_tokens([noisy]),
+        timestep=time,
+        encoder_hidden_states=condition["states"],
+        encoder_attention_mask=condition["mask"] if len(noisy) > 1 else None,
+        position_ids=F.pad(positions(0, noisy), (0, 0, condition["states"].shape[1], 0)),
+    ).sample
+    return from_tokens(prediction, noisy)
 
-    def blank_call(self, config: Any, rows: int, height: int, width: int) -> dict[str, Any]:
-        tokens = height * width // PATCH**2
-        return {
-            "hidden_states": torch.zeros(rows, tokens, config.in_channels),
-            "encoder_hidden_states": torch.zeros(
-                rows, self.text_tokens, config.num_text_layers, config.text_hidden_dim
+
+def _set_attention(denoiser: Network, sequence: Group, kernel: Kernel) -> None:
+    for module in denoiser.modules():
+        if type(module) is Krea2RMSNorm:
+            module.__class__ = ZeroCentredRMSNorm
+    denoiser.set_attn_processor(_GatedAttention(kernel))
+    if sequence.size > 1:
+        divided = DividedTokens(sequence, kernel)
+        divided.divide_at(denoiser.transformer_blocks, _BY_TOKEN, ["hidden_states"])
+        divided.gather_after(denoiser.transformer_blocks[-1])
+        for block in denoiser.transformer_blocks:
+            block.attn.set_processor(_GatedAttention(divided))
+
+
+def _blank_call(config: Any, rows: int, height: int, width: int) -> Inputs:
+    tokens = height * width // PATCH**2
+    return {
+        "hidden_states": torch.zeros(rows, tokens, config.in_channels),
+        "encoder_hidden_states": torch.zeros(rows, _TEXT_TOKENS, config.num_text_layers, config.text_hidden_dim),
+        "timestep": torch.zeros(rows),
+        "position_ids": torch.zeros(_TEXT_TOKENS + tokens, 3),
+    }
+
+
+def _divide(denoiser: Network, sharder: TensorSharder) -> None:
+    fusion = denoiser.text_fusion
+    for block in (*fusion.layerwise_blocks, *fusion.refiner_blocks, *denoiser.transformer_blocks):
+        own = block.attn
+        layers = [own.to_q, own.to_gate], [own.to_k, own.to_v], own.to_out[0]
+        if counts := divide_grouped_heads(sharder, *layers, own.head_dim):
+            own.num_heads, own.num_kv_heads = counts
+        divide_feed_forward(sharder, [block.ff.gate, block.ff.up], block.ff.down)
+    sharder.gathered(denoiser.time_mod_proj)
+
+
+def _tiny_pipeline() -> Pipeline:
+    rope = {"rope_type": "default", "mrope_section": [2, 1, 1], "mrope_interleaved": True}
+    vision = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1, "out_hidden_size": 24}
+    qwen = transformers.Qwen3VLConfig(
+        text_config=seeded.qwen_sizes(4, head_dim=8, rope_parameters=rope),
+        vision_config=vision | {"deepstack_visual_indexes": [], "num_position_embeddings": 4, "patch_size": 2},
+    )
+    return diffusers.Krea2Pipeline(
+        transformer=diffusers.Krea2Transformer2DModel(
+            in_channels=16,
+            num_layers=4,
+            attention_head_dim=8,
+            num_attention_heads=6,
+            num_key_value_heads=3,
+            intermediate_size=53,
+            axes_dims_rope=(2, 2, 4),
+            text_hidden_dim=24,
+            num_text_layers=2,
+            text_num_attention_heads=3,
+            text_num_key_value_heads=3,
+            text_intermediate_size=37,
+            num_layerwise_text_blocks=1,
+            num_refiner_text_blocks=1,
+        ),
+        vae=tiny_autoencoder(),
+        text_encoder=transformers.Qwen3VLModel(qwen),
+        tokenizer=seeded.qwen_tokenizer(),
+        scheduler=diffusers.FlowMatchEulerDiscreteScheduler(use_dynamic_shifting=True, max_image_seq_len=6400),
+        text_encoder_select_layers=(1, 3),
+    )
+
+
+SPEC = ModelSpec(
+    title="Krea 2",
+    components=(
+        DenoiserSpec(
+            name="transformer",
+            interface=TOKEN_INTERFACE(exact=(_MASK,)),
+            predict=_predict,
+            blank_call=_blank_call,
+            blocks=joint_blocks,
+            text_in_blocks="before",
+            modules_without_rows=lambda denoiser: [denoiser.text_fusion.layerwise_blocks],
+            zero_centred_norms=(Krea2RMSNorm,),
+            lora_targets=(*_PROJECTIONS, "to_out.0"),
+            original_names=_original_names,
+            places=_places,
+            divide=_divide,
+            parallelism=joint_parallelism(_TEXT_TOKENS, prediction_width=lambda denoiser: denoiser.out_channels),
+            tuning=Tuning(
+                set_attention=_set_attention,
+                wrappers=(_skip_padding,),
+                read_together=lambda module: [_PROJECTIONS] if isinstance(module, Krea2Attention) else [],
+                dynamic_dims=_BY_TOKEN,
             ),
-            "timestep": torch.zeros(rows),
-            "position_ids": torch.zeros(self.text_tokens + tokens, 3),
-        }
-
-    def divide(self, denoiser: Any, sharder: TensorSharder) -> None:
-        fusion = denoiser.text_fusion
-        for block in (*fusion.layerwise_blocks, *fusion.refiner_blocks, *denoiser.transformer_blocks):
-            own = block.attn
-            layers = [own.to_q, own.to_gate], [own.to_k, own.to_v], own.to_out[0]
-            if counts := divide_grouped_heads(sharder, *layers, own.head_dim):
-                own.num_heads, own.num_kv_heads = counts
-            divide_feed_forward(sharder, [block.ff.gate, block.ff.up], block.ff.down)
-        sharder.gathered(denoiser.time_mod_proj)
-
-    def tiny_pipeline(self) -> Any:
-        rope = {"rope_type": "default", "mrope_section": [2, 1, 1], "mrope_interleaved": True}
-        vision = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1, "out_hidden_size": 24}
-        qwen = transformers.Qwen3VLConfig(
-            text_config=seeded.qwen_sizes(4, head_dim=8, rope_parameters=rope),
-            vision_config=vision | {"deepstack_visual_indexes": [], "num_position_embeddings": 4, "patch_size": 2},
-        )
-        return diffusers.Krea2Pipeline(
-            transformer=diffusers.Krea2Transformer2DModel(
-                in_channels=16,
-                num_layers=4,
-                attention_head_dim=8,
-                num_attention_heads=6,
-                num_key_value_heads=3,
-                intermediate_size=53,
-                axes_dims_rope=(2, 2, 4),
-                text_hidden_dim=24,
-                num_text_layers=2,
-                text_num_attention_heads=3,
-                text_num_key_value_heads=3,
-                text_intermediate_size=37,
-                num_layerwise_text_blocks=1,
-                num_refiner_text_blocks=1,
-            ),
-            vae=tiny_autoencoder(),
-            text_encoder=transformers.Qwen3VLModel(qwen),
-            tokenizer=seeded.qwen_tokenizer(),
-            scheduler=diffusers.FlowMatchEulerDiscreteScheduler(use_dynamic_shifting=True, max_image_seq_len=6400),
-            text_encoder_select_layers=(1, 3),
-        )
+        ),
+        language_model(_states_of, encode=_encode, preamble_tokens=34),
+        QWEN_VAE,
+    ),
+    pipelines=PipelineSpec(
+        classes={"": {"text": "Krea2Pipeline"}},
+        embeds=_embeds,
+        as_latents=as_latents,
+        defaults=_defaults,
+        guidance_is_off_at=0,
+    ),
+    adapters=AdapterSpec(recognises=_recognises_adapter),
+    latent_space=latent_space,
+    flow=FLOW,
+    base_of=_base_of,
+    why_no_onnx="its text is cut to the prompt's length, while a graph needs a fixed length",
+    tiny_pipeline=_tiny_pipeline,
+)

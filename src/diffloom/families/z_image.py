@@ -1,8 +1,11 @@
 """Z-Image, base and Turbo."""
 
+import dataclasses
+import functools
 import re
-from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, ClassVar
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
 
 import diffusers
 import torch
@@ -13,26 +16,45 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from diffloom.device.capabilities import has_complex_numbers
-from diffloom.families import seeded
-from diffloom.families.attention import QKV, project_out
-from diffloom.families.base import Condition, config_like, count_blocks
-from diffloom.families.encoders import posterior
-from diffloom.families.joint import PATCH, JointFamily, divide_joint_attention, unchanged
-from diffloom.families.joint_attention import JointAttention, as_real, bias_by_key, rope_of_complex
-from diffloom.families.language_models import chat_tokens, language_model
-from diffloom.families.original_layout import denoiser_places, renamed_layers
+from diffloom.families.shared import seeded
+from diffloom.families.shared.controlnets import config_like, count_blocks
+from diffloom.families.shared.joint import (
+    FLOW,
+    PATCH,
+    divide_joint_attention,
+    joint_parallelism,
+    patched_latents,
+    read_together,
+    unchanged,
+)
+from diffloom.families.shared.joint_attention import JointAttention, as_real, bias_by_key, rope_of_complex
+from diffloom.families.shared.language_models import chat_tokens, language_model
 from diffloom.kernels.attention import Kernel
-from diffloom.runtime.interface import DenoiserInterface, LatentSpace
+from diffloom.runtime.interface import DenoiserInterface, Inputs, LatentSpace
+from diffloom.runtime.stock import Config, Network, Pipeline, Shapes, Tokenizer
 from diffloom.runtime.wrapping import wrap
+from diffloom.spec import (
+    AdapterSpec,
+    Condition,
+    ControlNetSpec,
+    DenoiserSpec,
+    ModelSpec,
+    PipelineSpec,
+    Tuning,
+)
+from diffloom.spec.parts.attention import QKV, project_out
+from diffloom.spec.parts.autoencoders import DECODER_KEYS, SHIFTED_VAE, pixels_per_latent
 from diffloom.split.group import Group
 from diffloom.split.sequence import DividedTokens
-from diffloom.split.stages import Layer
+from diffloom.split.stages import Block
 from diffloom.split.tensor import TensorSharder, divide_feed_forward
 from diffloom.weights.adapters import OriginalNames
-from diffloom.weights.loose import LooseFile, Place
+from diffloom.weights.loose import LooseFile
+from diffloom.weights.original_layout import original_places, renamed_layers
 from diffloom.weights.source import Source
 
-_TOKEN_MULTIPLE = 32
+_TOKEN_MULTIPLE, _TEXT_TOKENS = 32, 128
+_CONTROL = "controlnet_block_samples"
 _LISTS = "noise_refiner", "context_refiner", "layers"
 _BY_TOKEN = {"x": 1, "attn_mask": 1, "freqs_cis": 1}
 _ORIGINAL_ENDS = {
@@ -47,14 +69,10 @@ _ORIGINAL_BLOCK = {
 }
 
 
-def _encode(network: Any, tokenizer: Any, captions: Sequence[str], index: Mapping[str, Any]) -> Condition:
+def _encode(network: Network, tokenizer: Tokenizer, captions: Sequence[str], index: Config) -> Condition:
     tokens = chat_tokens(tokenizer, captions, thinks=True, padding=True).to(network.device)
     output = network(input_ids=tokens.input_ids, attention_mask=tokens.attention_mask, output_hidden_states=True)
     return {"states": output.hidden_states[-2], "mask": tokens.attention_mask}
-
-
-def _states_of(index: Mapping[str, Any]) -> Sequence[int]:
-    return [-2]
 
 
 def _texts(condition: Condition) -> list[Tensor]:
@@ -74,7 +92,7 @@ class _Rope(RopeEmbedder):
 class _Attention(JointAttention):
     def __call__(  # type: ignore[override]
         self,
-        attn: Any,
+        attn: Network,
         hidden_states: Tensor,
         encoder_hidden_states: None = None,
         attention_mask: Tensor | None = None,
@@ -86,167 +104,180 @@ class _Attention(JointAttention):
 
 def _with_control_cut(forward: Callable[..., Any], /, *args: Any, **inputs: Any) -> Any:
     """A ControlNet pads its results for the longest text of the batch, which may be another rank's."""
-    if samples := inputs.get("controlnet_block_samples"):
+    if samples := inputs.get(_CONTROL):
         counts = inputs["x"][0].shape[1:].numel() // PATCH**2, max(map(len, inputs["cap_feats"]))
         length = sum(count + -count % _TOKEN_MULTIPLE for count in counts)
-        inputs["controlnet_block_samples"] = tree_map_only(Tensor, lambda each: each[:, :length], samples)
+        inputs[_CONTROL] = tree_map_only(Tensor, lambda each: each[:, :length], samples)
     return forward(*args, **inputs)
 
 
-class ZImage(JointFamily):
-    title = "Z-Image"
-    pipelines: ClassVar = {
-        "": {"text": "ZImagePipeline", "redraw": "ZImageImg2ImgPipeline", "inpaint": "ZImageInpaintPipeline"},
-        "ZImageControlNetModel": {"text": "ZImageControlNetPipeline", "inpaint": "ZImageControlNetInpaintPipeline"},
-    }
-    interface = DenoiserInterface(
-        latents="x",
-        time="t",
-        text="cap_feats",
-        output=Transformer2DModelOutput,
-        control=("controlnet_block_samples",),
-        rows_are_lists=True,
+def _original_names(denoiser: Network) -> OriginalNames:
+    return renamed_layers(denoiser, _ORIGINAL_ENDS, {name: (name, _ORIGINAL_BLOCK) for name in _LISTS})
+
+
+def _controlnet_config(denoiser: Config, file: LooseFile) -> Config | None:
+    """The ControlNet's blocks are spread evenly. From version 2.1, further blocks control the refiner."""
+    if (embedder := file.shapes.get("control_all_x_embedder.2-1.weight")) is None:
+        return None
+    layers, first = denoiser["n_layers"], "control_noise_refiner.0.before_proj.weight"
+    channels = embedder[1] // PATCH**2
+    has_own = first in file.shapes and bool(file.read(first).any())
+    refiner = "control_noise_refiner" if has_own else "control_layers" if channels > denoiser["in_channels"] else None
+    return config_like(
+        "ZImageControlNetModel",
+        denoiser,
+        control_in_dim=channels,
+        control_layers_places=list(range(0, layers, layers // count_blocks(file.shapes, "control_layers"))),
+        control_refiner_layers_places=list(range(denoiser["n_refiner_layers"])),
+        add_control_noise_refiner=refiner,
     )
-    text_encoders = (language_model(_encode, _states_of),)
-    text_tokens = 128
-    lora_targets = (*QKV, "to_out.0", "w1", "w2", "w3")
-    conditions_on_host = ("mask",)
-    text_in_deep_layers = "after"
-    guidance_is_off_at = 0
-    dynamic_dims = _BY_TOKEN
-    reads_originals_in_place = True
-    why_no_onnx = "its denoiser takes lists whose lengths follow the prompt, and rotates with complex numbers"
 
-    def original_names(self, denoiser: Any) -> OriginalNames:
-        return renamed_layers(denoiser, _ORIGINAL_ENDS, {name: (name, _ORIGINAL_BLOCK) for name in _LISTS})
 
-    def places(self, name: str, network: Any, keys: Collection[str]) -> dict[str, Place]:
-        if name != self.denoiser:
-            return super().places(name, network, keys)
-        # GGUF's converters drop the leading dimension of these.
-        reshaped = {each: each for each in ("x_pad_token", "cap_pad_token")}
-        return denoiser_places(network, self.original_names(network), keys, reshaped)
+def _base_of(shapes: Shapes, name: str) -> str | None:
+    """Most files descend from Turbo. The base model's own are called z_image_bf16 and the like."""
+    if not any(key.endswith("cap_pad_token") for key in shapes):
+        return None
+    is_base = re.search(r"base|z.?image.(bf16|fp|q\d)", name, re.IGNORECASE)
+    return "Tongyi-MAI/Z-Image" + "-Turbo" * (not is_base)
 
-    def controlnet_config(self, denoiser: Mapping[str, Any], file: LooseFile) -> dict[str, Any] | None:
-        """Its blocks are spread evenly. From version 2.1, it also controls the refiner with blocks of their own."""
-        if (embedder := file.shapes.get("control_all_x_embedder.2-1.weight")) is None:
-            return None
-        layers, first = denoiser["n_layers"], "control_noise_refiner.0.before_proj.weight"
-        channels = embedder[1] // PATCH**2
-        has_own = first in file.shapes and bool(file.read(first).any())
-        refiner = (
-            "control_noise_refiner" if has_own else "control_layers" if channels > denoiser["in_channels"] else None
-        )
-        return config_like(
-            "ZImageControlNetModel",
-            denoiser,
-            control_in_dim=channels,
-            control_layers_places=list(range(0, layers, layers // count_blocks(file.shapes, "control_layers"))),
-            control_refiner_layers_places=list(range(denoiser["n_refiner_layers"])),
-            add_control_noise_refiner=refiner,
-        )
 
-    def base_of(self, shapes: Mapping[str, tuple[int, ...]], name: str) -> str | None:
-        """Most files descend from Turbo. The base model's own are called z_image_bf16 and the like."""
-        if not any(key.endswith("cap_pad_token") for key in shapes):
-            return None
-        is_base = re.search(r"base|z.?image.(bf16|fp|q\d)", name, re.IGNORECASE)
-        return "Tongyi-MAI/Z-Image" + "-Turbo" * (not is_base)
+def _recognises_adapter(shapes: Shapes) -> bool:
+    signs = r"layers_\d+_(attention_(to_|qkv)|adaLN_modulation|feed_forward_w)|noise_refiner"
+    return any(re.search(signs, key) for key in shapes)
 
-    def recognises_adapter(self, shapes: Mapping[str, tuple[int, ...]]) -> bool:
-        signs = r"layers_\d+_(attention_(to_|qkv)|adaLN_modulation|feed_forward_w)|noise_refiner"
-        return any(re.search(signs, key) for key in shapes)
 
-    def latent_space(self, source: Source) -> LatentSpace:
-        factor = 2 ** (len(source.config_of("vae")["block_out_channels"]) - 1)
-        channels = source.config_of("transformer")["in_channels"]
-        return LatentSpace(channels, factor, PATCH * factor, PATCH * factor, 128 * factor)
+def _latent_space(source: Source) -> LatentSpace:
+    return patched_latents(source.config_of("transformer")["in_channels"], pixels_per_latent(source))
 
-    def few_step_settings(self, source: Source) -> str | None:
-        """Turbo shows only in its scheduler's shift, which is 6 for the base model."""
-        return "--steps 8 --guidance 0" if source.config_of("scheduler").get("shift") == 3 else None
 
-    def encode_image(self, vae: Any, pixels: Tensor) -> tuple[Tensor, Tensor]:
-        return posterior(vae, pixels, vae.config.shift_factor, vae.config.scaling_factor)
+def _few_step_settings(source: Source) -> str | None:
+    """Turbo shows only in its scheduler's shift, which is 6 for the base model."""
+    return "--steps 8 --guidance 0" if source.config_of("scheduler").get("shift") == 3 else None
 
-    def pipeline_embeds(self, condition: Condition) -> dict[str, Any]:
-        return {"prompt_embeds": _texts(condition)}
 
-    def predict(self, denoiser: Any, noisy: Tensor, time: Tensor, condition: Condition) -> Tensor:
-        """Its time rises from noise to the picture, so its flow points the other way."""
-        return -torch.stack(denoiser(list(noisy.unsqueeze(2)), 1 - time, _texts(condition)).sample).squeeze(2)
+def _predict(denoiser: Network, noisy: Tensor, time: Tensor, condition: Condition) -> Tensor:
+    """Z-Image's time rises from noise to the picture, so its flow points the other way."""
+    return -torch.stack(denoiser(list(noisy.unsqueeze(2)), 1 - time, _texts(condition)).sample).squeeze(2)
 
-    def tune(self, denoiser: Any, sequence: Group, kernel: Kernel) -> None:
-        self.tune_controlnet(denoiser, kernel)
-        denoiser.rope_embedder.__class__ = _Rope
-        if sequence.size > 1:
-            divided = DividedTokens(sequence, kernel)
-            divided.divide_inputs(denoiser, dict.fromkeys(self.interface.control, 1))
-            divided.divide_at(denoiser.layers, _BY_TOKEN, ["x"])
-            divided.gather_after(next(iter(denoiser.all_final_layer.values())))
-            for block in denoiser.noise_refiner:  # A ControlNet runs these too, and adds to all tokens in between.
-                divided.divide_at([block], _BY_TOKEN, ["x"])
-                divided.gather_after(block)
-            for block in (*denoiser.noise_refiner, *denoiser.layers):
-                block.attention.set_processor(_Attention(divided))
-        wrap(denoiser, "forward", _with_control_cut)
 
-    def tune_controlnet(self, controlnet: Any, kernel: Kernel) -> None:
-        for attention in (each for each in controlnet.modules() if hasattr(each, "processor")):
-            attention.set_processor(_Attention(kernel))
+def _set_attention(denoiser: Network, sequence: Group, kernel: Kernel) -> None:
+    _set_control_attention(denoiser, kernel)
+    denoiser.rope_embedder.__class__ = _Rope
+    if sequence.size > 1:
+        divided = DividedTokens(sequence, kernel)
+        divided.divide_inputs(denoiser, {_CONTROL: 1})
+        divided.divide_at(denoiser.layers, _BY_TOKEN, ["x"])
+        divided.gather_after(next(iter(denoiser.all_final_layer.values())))
+        for block in denoiser.noise_refiner:  # A ControlNet runs these too, and adds to all tokens in between.
+            divided.divide_at([block], _BY_TOKEN, ["x"])
+            divided.gather_after(block)
+        for block in (*denoiser.noise_refiner, *denoiser.layers):
+            block.attention.set_processor(_Attention(divided))
+    wrap(denoiser, "forward", _with_control_cut)
 
-    def modules_without_rows(self, denoiser: Any) -> list[Any]:
-        return [denoiser.all_x_embedder, denoiser.cap_embedder]
 
-    def blank_call(self, config: Any, rows: int, height: int, width: int) -> dict[str, Any]:
-        return {
-            "x": [torch.zeros(config.in_channels, 1, height, width)] * rows,
-            "t": torch.zeros(rows),
-            "cap_feats": [torch.zeros(self.text_tokens, config.cap_feat_dim)] * rows,
-        }
+def _set_control_attention(controlnet: Network, kernel: Kernel) -> None:
+    for attention in (each for each in controlnet.modules() if hasattr(each, "processor")):
+        attention.set_processor(_Attention(kernel))
 
-    def divide(self, denoiser: Any, sharder: TensorSharder) -> None:
-        for block in self.transformer_blocks(denoiser):
-            divide_joint_attention(sharder, block.attention)
-            divide_feed_forward(sharder, [block.feed_forward.w1, block.feed_forward.w3], block.feed_forward.w2)
-            if block.modulation:
-                sharder.gathered(block.adaLN_modulation[0])
 
-    def most_heads(self, denoiser: Any) -> int:
-        return denoiser.config.n_heads
+def _blank_call(config: Any, rows: int, height: int, width: int) -> Inputs:
+    return {
+        "x": [torch.zeros(config.in_channels, 1, height, width)] * rows,
+        "t": torch.zeros(rows),
+        "cap_feats": [torch.zeros(_TEXT_TOKENS, config.cap_feat_dim)] * rows,
+    }
 
-    def width(self, denoiser: Any) -> int:
-        return denoiser.config.dim
 
-    def layers(self, denoiser: Any) -> list[Layer]:
-        """The refiners stay on the first stage, where the block that joins their tokens is."""
-        costs = dict(zip(_LISTS, (1, 0.03, 1), strict=True))
-        layers = [(name, index) for name in _LISTS for index in range(len(getattr(denoiser, name)))]
-        starts = {layers[0], *(("layers", index) for index in range(1, len(denoiser.layers)))}
-        # The step cache adds to the refined tokens, so the last stage needs them too.
-        skips = {("noise_refiner", len(denoiser.noise_refiner) - 1): "{}.{}".format(*layers[-1])}
-        return [
-            Layer(f"{name}.{i}", costs[name], unchanged, skips.get((name, i)), (name, i) in starts)
-            for name, i in layers
-        ]
+def _divide(denoiser: Network, sharder: TensorSharder) -> None:
+    for block in (block for name in _LISTS for block in getattr(denoiser, name)):
+        divide_joint_attention(sharder, block.attention)
+        divide_feed_forward(sharder, [block.feed_forward.w1, block.feed_forward.w3], block.feed_forward.w2)
+        if block.modulation:
+            sharder.gathered(block.adaLN_modulation[0])
 
-    def deep_layers(self, denoiser: Any) -> list[Layer]:
-        return self.layers(denoiser)[-len(denoiser.layers) :]
 
-    def tiny_pipeline(self) -> Any:
-        return diffusers.ZImagePipeline(
-            transformer=diffusers.ZImageTransformer2DModel(
-                in_channels=4,
-                dim=40,
-                n_heads=5,
-                n_kv_heads=5,
-                axes_dims=[2, 2, 4],
-                n_layers=4,
-                n_refiner_layers=1,
-                cap_feat_dim=24,
+def _blocks(denoiser: Network) -> list[Block]:
+    """The refiners stay on the first stage, where the block that joins their tokens is."""
+    costs = dict(zip(_LISTS, (1, 0.03, 1), strict=True))
+    layers = [(name, index) for name in _LISTS for index in range(len(getattr(denoiser, name)))]
+    starts = {layers[0], *(("layers", index) for index in range(1, len(denoiser.layers)))}
+    # The step cache adds to the refined tokens, so the last stage needs them too.
+    skips = {("noise_refiner", len(denoiser.noise_refiner) - 1): "{}.{}".format(*layers[-1])}
+    return [
+        Block(f"{name}.{i}", costs[name], unchanged, skips.get((name, i)), (name, i) in starts, name == "layers")
+        for name, i in layers
+    ]
+
+
+def _tiny_pipeline() -> Pipeline:
+    return diffusers.ZImagePipeline(
+        transformer=diffusers.ZImageTransformer2DModel(
+            in_channels=4,
+            dim=40,
+            n_heads=5,
+            n_kv_heads=5,
+            axes_dims=[2, 2, 4],
+            n_layers=4,
+            n_refiner_layers=1,
+            cap_feat_dim=24,
+        ),
+        vae=seeded.vae(scaling_factor=0.3611, shift_factor=0.1159, use_quant_conv=False, use_post_quant_conv=False),
+        text_encoder=transformers.Qwen3Model(transformers.Qwen3Config(**seeded.qwen_sizes(3, head_dim=8))),
+        tokenizer=seeded.qwen_tokenizer(),
+        scheduler=diffusers.FlowMatchEulerDiscreteScheduler(shift=6.0),
+    )
+
+
+# GGUF's converters drop the leading dimension of these.
+_RESHAPED = {each: each for each in ("x_pad_token", "cap_pad_token")}
+SPEC = ModelSpec(
+    title="Z-Image",
+    components=(
+        DenoiserSpec(
+            name="transformer",
+            interface=DenoiserInterface(
+                latents="x",
+                time="t",
+                text="cap_feats",
+                output=Transformer2DModelOutput,
+                control=(_CONTROL,),
+                rows_are_lists=True,
             ),
-            vae=seeded.vae(scaling_factor=0.3611, shift_factor=0.1159, use_quant_conv=False, use_post_quant_conv=False),
-            text_encoder=transformers.Qwen3Model(transformers.Qwen3Config(**seeded.qwen_sizes(3, head_dim=8))),
-            tokenizer=seeded.qwen_tokenizer(),
-            scheduler=diffusers.FlowMatchEulerDiscreteScheduler(shift=6.0),
-        )
+            predict=_predict,
+            conditions_on_host=("mask",),
+            blank_call=_blank_call,
+            blocks=_blocks,
+            text_in_blocks="after",
+            modules_without_rows=lambda denoiser: [denoiser.all_x_embedder, denoiser.cap_embedder],
+            lora_targets=(*QKV, "to_out.0", "w1", "w2", "w3"),
+            original_names=_original_names,
+            places=functools.partial(original_places, names_of=_original_names, renamed=_RESHAPED),
+            divide=_divide,
+            parallelism=joint_parallelism(_TEXT_TOKENS, _blocks, most_heads=lambda denoiser: denoiser.config.n_heads),
+            tuning=Tuning(set_attention=_set_attention, read_together=read_together, dynamic_dims=_BY_TOKEN),
+        ),
+        language_model(lambda index: [-2], encode=_encode),
+        replace(SHIFTED_VAE, file_keys=DECODER_KEYS),
+        ControlNetSpec(
+            config_of_file=_controlnet_config,
+            places=functools.partial(original_places, names_of=_original_names),
+            set_attention=_set_control_attention,
+        ),
+    ),
+    pipelines=PipelineSpec(
+        classes={
+            "": {"text": "ZImagePipeline", "redraw": "ZImageImg2ImgPipeline", "inpaint": "ZImageInpaintPipeline"},
+            "ZImageControlNetModel": {"text": "ZImageControlNetPipeline", "inpaint": "ZImageControlNetInpaintPipeline"},
+        },
+        embeds=lambda condition: {"prompt_embeds": _texts(condition)},
+        few_step_settings=_few_step_settings,
+        guidance_is_off_at=0,
+    ),
+    adapters=AdapterSpec(recognises=_recognises_adapter),
+    latent_space=_latent_space,
+    flow=dataclasses.replace(FLOW, training_shift=2.0),
+    base_of=_base_of,
+    why_no_onnx="its denoiser takes lists whose lengths follow the prompt, and rotates with complex numbers",
+    tiny_pipeline=_tiny_pipeline,
+)

@@ -2,28 +2,38 @@
 
 import functools
 import inspect
+import itertools
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image
 
+from diffloom.assembly.arguments import call_arguments, runs_both_branches
+from diffloom.assembly.model import Model
 from diffloom.errors import DiffloomError
-from diffloom.families.base import Family, Sampling
-from diffloom.generation.inputs import InputPictures
+from diffloom.generation.inputs import InputPictures, resized
+from diffloom.generation.variation import Variation
+from diffloom.io.clips import Clip
 from diffloom.io.logs import log
 from diffloom.runtime import calls
-from diffloom.runtime.wrapping import wrap
+from diffloom.runtime.loops import declared
+from diffloom.runtime.stock import Pipeline, Scheduler
+from diffloom.runtime.wrapping import wrap, wrapped
+from diffloom.spec import CheckerSpec, Sampling
 
 
-def _step_with_calls_noise(step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _step_with_calls_noise(step: Callable[..., object], *args: object, **kwargs: object) -> object:
     """Some pipelines leave the noise of each step to torch's global generator."""
     call = calls.current()
     return step(*args, **{"generator": (call and call.generators) or None, **kwargs})
 
 
-def _set_timesteps_on_host(scheduler: Any, set_timesteps: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
+def _set_timesteps_on_host(
+    scheduler: Scheduler, set_timesteps: Callable[..., object], /, *args: object, **kwargs: object
+) -> None:
     """Most schedulers look a timestep up in tables on the host, and would wait for the device at each step."""
     set_timesteps(*args, **kwargs)
     if scheduler.timesteps.is_cuda and not getattr(getattr(scheduler, "sigmas", None), "is_cuda", False):
@@ -31,16 +41,20 @@ def _set_timesteps_on_host(scheduler: Any, set_timesteps: Callable[..., Any], /,
 
 
 def draw(
-    pipeline: Any,
-    family: Family,
+    pipeline: Pipeline,
+    model: Model,
     sampling: Sampling,
     seeds: Sequence[int],
     on_step: Callable[[float], object] | None = None,
     adapters: Mapping[str, Sequence[float]] | None = None,
     inputs: InputPictures | None = None,
-    **text: Any,
-) -> list[Image.Image]:
-    """`text` is the pipeline's `prompt`, or its embeddings. `on_step` is told each step's share of the call."""
+    **text: object,
+) -> list[Any]:
+    """Return a picture or a `Clip` for each seed.
+
+    `text` is the pipeline's `prompt`, or its embeddings. `on_step` is told each step's share of the call.
+    """
+    family = model.family
     pipeline.set_progress_bar_config(disable=True)
     step = pipeline.scheduler.step
     if (
@@ -50,17 +64,53 @@ def draw(
         wrap(pipeline.scheduler, "step", _step_with_calls_noise)
     wrappers = getattr(pipeline.scheduler.set_timesteps, "wrappers", ())
     is_on_host = any(getattr(each, "func", None) is _set_timesteps_on_host for each in wrappers)
-    if not is_on_host and getattr(pipeline, family.denoiser).device.type == "cuda":
+    if not is_on_host and getattr(pipeline, family.denoiser.name).device.type == "cuda":
         wrap(pipeline.scheduler, "set_timesteps", functools.partial(_set_timesteps_on_host, pipeline.scheduler))
     generators = [torch.Generator("cpu").manual_seed(seed) for seed in seeds]
     pictures = inputs.arguments(pipeline, family, sampling, len(seeds)) if inputs else {}
     text = {name: list(each) if isinstance(each, list) else each for name, each in text.items()}  # Some change theirs.
-    with calls.running(calls.Call(generators, adapters, on_step)), torch.no_grad():
-        arguments = family.call_arguments(pipeline, sampling, len(seeds)) | pictures | text
+    call = calls.Call(generators, adapters, on_step, is_guided=runs_both_branches(model, sampling))
+    variation = sampling.variation and Variation(generators, *sampling.variation)
+    with (
+        declared(pipeline, call),
+        torch.no_grad(),
+        wrapped(pipeline, "prepare_latents", variation) if variation else nullcontext(),
+    ):
+        arguments = call_arguments(family, pipeline, sampling, len(seeds)) | pictures | text
         output = pipeline(generator=generators, output_type="np", **arguments)
-    if not np.isfinite(output.images).all():
-        raise DiffloomError("the model produced values that are not finite; try --dtype fp32 or a lower scale")
-    for seed, is_flagged in zip(seeds, family.flagged(output), strict=False):
-        if is_flagged:
+    pixels = output.frames if sampling.frames else output.images
+    if not np.isfinite(pixels).all():
+        raise DiffloomError(
+            "the model produced values that are not finite; try --dtype fp32 or a lower guidance or adapter scale"
+        )
+    for checker in family.with_role(CheckerSpec):
+        for seed in itertools.compress(seeds, getattr(output, checker.verdicts, None) or ()):
             log.warning("the model's safety checker blacked out the picture with seed %d", seed)
-    return pipeline.numpy_to_pil(output.images)
+    if sampling.fps:
+        return [Clip(pipeline.numpy_to_pil(frames), sampling.fps) for frames in pixels]
+    return pipeline.numpy_to_pil(pixels)
+
+
+def draw_passes(
+    pipeline_for: Callable[[Sampling], AbstractContextManager[Pipeline]],
+    model: Model,
+    sampling: Sampling,
+    seeds: Sequence[int],
+    prompts: list[str],
+    on_step: Callable[[float], object] | None = None,
+    adapters: Mapping[str, Sequence[float]] | None = None,
+    inputs: InputPictures | None = None,
+) -> list[Any]:
+    """Draw, and for the high-resolution fix, enlarge and redraw with the same seeds."""
+    images: list[Image.Image] = []
+    for each in sampling.passes:
+        share = each.work / sum(other.work for other in sampling.passes)
+        advance = on_step and functools.partial(_advance, on_step, share)
+        enlarged = {"image": [resized(image, (each.width, each.height)) for image in images]} if images else {}
+        with pipeline_for(each) as pipeline:
+            images = draw(pipeline, model, each, seeds, advance, adapters, inputs, prompt=prompts, **enlarged)
+    return images
+
+
+def _advance(on_step: Callable[[float], object], of_picture: float, of_pass: float) -> None:
+    on_step(of_picture * of_pass)

@@ -11,24 +11,25 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from diffloom.assembly.pipeline import Assembly
-from diffloom.families.base import Sampling
 from diffloom.generation.drawing import draw
 from diffloom.generation.sampling import Kind, kind_of
 from diffloom.options import InputFiles, Prompt
+from diffloom.runtime.stock import Pipeline
 from diffloom.runtime.wrapping import wrapped
+from diffloom.spec import Sampling
 
 
 class _EncodedError(Exception):
     pass
 
 
-def _stop(*args: Any, **kwargs: Any) -> None:
+def _stop(*args: object, **kwargs: object) -> None:
     raise _EncodedError
 
 
 class EncodedAhead:
     def __init__(self, assembly: Assembly, samplings: Mapping[Kind, Sampling]) -> None:
-        self._family, self._samplings = assembly.model.family, samplings
+        self._model, self._samplings = assembly.model, samplings
         # With A1111's syntax, the length of a prompt's states depends on its neighbours.
         self._most = assembly.prompts_together if assembly.options.prompt_syntax == "plain" else 0
         self._device = assembly.world.device
@@ -37,8 +38,8 @@ class EncodedAhead:
         self._served = range(0)
 
     @contextmanager
-    def texts_of(self, pipeline: Any, batches: Sequence[Sequence[Prompt]], index: int) -> Iterator[None]:
-        """Within this, the pipeline's call for that batch encodes nothing."""
+    def texts_of(self, pipeline: Pipeline, batches: Sequence[Sequence[Prompt]], index: int) -> Iterator[None]:
+        """Within this context, the pipeline's call for that batch encodes nothing."""
         if self._most and index not in self._served:
             self._encode(pipeline, batches, index)
         if index not in self._served:
@@ -53,14 +54,14 @@ class EncodedAhead:
         def take(tensor: Tensor) -> Tensor:  # A table of positions has no row for each prompt.
             return (tensor[rows] if len(tensor) == len(self._texts) else tensor).to(self._device)
 
-        def of_one(each: Any) -> Any:
+        def of_one(each: object) -> Any:
             if isinstance(each, list):  # With a tensor of its own length for each prompt, or empty.
                 return [each[row].to(self._device) for row in rows] if each else each
             return tree_map_only(Tensor, take, each)
 
         return tuple(map(of_one, result))
 
-    def _encode(self, pipeline: Any, batches: Sequence[Sequence[Prompt]], first: int) -> None:
+    def _encode(self, pipeline: Pipeline, batches: Sequence[Sequence[Prompt]], first: int) -> None:
         kind, texts, stop = kind_of(batches[first][0]), dict[str, None](), first
         # Without input pictures, so that the pipeline does nothing else before it draws.
         most = self._most if batches[first][0].inputs == InputFiles() else 0
@@ -78,9 +79,9 @@ class EncodedAhead:
             wrapped(pipeline, "prepare_latents", _stop),
             suppress(_EncodedError),
         ):
-            draw(pipeline, self._family, self._samplings[kind], range(len(texts)), prompt=self._texts)
+            draw(pipeline, self._model, self._samplings[kind], range(len(texts)), prompt=self._texts)
 
-    def _record(self, encode: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def _record(self, encode: Callable[..., object], /, *args: object, **kwargs: object) -> object:
         result = encode(*args, **kwargs)
         self._results.append(tree_map_only(Tensor, lambda each: each.cpu(), result))
         return result

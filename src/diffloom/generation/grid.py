@@ -37,7 +37,7 @@ class Grid:
     def parse(
         cls, words: Sequence[str], options: LoadOptions, parse_adapter: Callable[[str], AdapterChoice]
     ) -> tuple["Grid", LoadOptions]:
-        """With the options that are left for all cells."""
+        """Return the grid, and the options that are left for all cells."""
         given = {name.strip().replace("_", "-"): text for name, _, text in (word.partition("=") for word in words)}
         for name in given:
             require_choice("setting for --vary", name, NAMES)
@@ -54,12 +54,12 @@ class Grid:
         return cls(axes, adapter), replace(options, adapters=tuple(adapters))
 
     def _cells(self) -> list[tuple[int, ...]]:
-        """In the order of drawing, in which each adapter is loaded once."""
+        """List the cells in the order of drawing, in which each adapter is loaded once."""
         cells = itertools.product(*(range(len(axis.values)) for axis in self.axes))
         return sorted(cells, key=lambda cell: cell[-1] if self.axes[-1].name in ("lora", "checkpoint") else 0)
 
     def expand(self, request: Request, first_seed: int) -> Request:
-        """With a complete prompt for each picture."""
+        """Return the request with a complete prompt for each picture."""
         pictures, cells = request.pictures(first_seed), self._cells()
         if (total := len(pictures) * len(cells)) > _MOST_PICTURES:
             raise InputError(f"the grid would have {total:,} pictures; the limit is {_MOST_PICTURES:,}")
@@ -78,7 +78,7 @@ class Grid:
         return replace(prompt, adapters=(*prompt.adapters, *filter(None, [adapter])), **values)
 
     def draw(self, images: Sequence[dict[str, Any]], folder: Path) -> Path:
-        """From a job's result for the expanded request."""
+        """Draw the grid from a job's result for the expanded request."""
         from diffloom.evaluation.sheet import sheet_of
         from diffloom.io.storage import atomically
 
@@ -124,7 +124,7 @@ def _axis(name: str, text: str, adapter: AdapterChoice | None, parse_adapter: Ca
         files = list(dict.fromkeys(files))
         steps, best = {path: step for step, path in saved_adapters(run).items()}, best_step(run)
         labels = (f"step {steps[file]}" + ", best" * (steps[file] == best) for file in files)
-        return Axis(name, tuple(AdapterChoice(str(file), adapter.scale) for file in files), tuple(labels))
+        return Axis(name, tuple(replace(adapter, path=str(file)) for file in files), tuple(labels))
     if name == "lora":
         choices = [None if word == "none" else parse_adapter(word) for word in words]
         labels = (

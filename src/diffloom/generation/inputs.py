@@ -3,17 +3,18 @@
 import hashlib
 import inspect
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from PIL import Image
+from PIL import Image, ImageOps
 
 from diffloom.data.images import BadImageError, decode_image, decode_layers, have_one_shape, on_white
 from diffloom.data.masks import Mask, seen_mask
 from diffloom.errors import InputError
-from diffloom.families.base import Family, Sampling
 from diffloom.options import InputFiles
+from diffloom.runtime.stock import Pipeline
+from diffloom.spec import ModelSpec, Sampling
 
 T = TypeVar("T")
 MaskReader = Callable[[bytes, Image.Image], Mask]
@@ -33,6 +34,7 @@ class InputPictures:
     """The picture to inpaint with its transparency, if it has any. `image` shows it on white."""
     mask_reading: str | None = None
     """How a mask with transparency was understood, to tell the user."""
+    last_image: Image.Image | None = None
 
     @classmethod
     def read(
@@ -63,22 +65,26 @@ class InputPictures:
             reading = marked.reading and f"the {files.mask if uploads else f'mask {files.mask}'} {marked.reading}"
         references = tuple(read("reference", path, decode_image) for path in files.references)
         controls = tuple(read("control", path, decode_image) for path in files.controls)
-        return cls(image, mask, references, controls, tuple(records), cutout, reading)
+        last = read("last_image", files.last_image, decode_image) if files.last_image else None
+        return cls(image, mask, references, controls, tuple(records), cutout, reading, last)
 
     @property
     def task(self) -> str:
         return "edit" if self.references else "inpaint" if self.mask else "redraw" if self.image else "text"
 
-    def arguments(self, pipeline: Any, family: Family, sampling: Sampling, rows: int) -> dict[str, Any]:
+    def arguments(self, pipeline: Pipeline, family: ModelSpec, sampling: Sampling, rows: int) -> dict[str, Any]:
         """Each row gets its own copy where encoding a picture draws from the row's generator."""
         size, taken = (sampling.width, sampling.height), inspect.signature(pipeline.__call__).parameters
         found: dict[str, Any] = {}
+        if sampling.task == "animate":  # A stretched first frame would stretch the whole clip, so it is cropped.
+            frames = {"image": self.image, "last_image": self.last_image}
+            return {name: cropped(each, size) for name, each in frames.items() if each}
         if self.image:
             found["image"] = [resized(self.image, size)] * rows
         if self.mask:
             found["mask_image"] = [resized(self.mask, size)] * rows
         if self.references:
-            found["image"] = list(self.references) * (rows if family.most_references == 1 else 1)
+            found["image"] = list(self.references) * (rows if family.pipelines.most_references == 1 else 1)
         by_network: dict[str, Any] = {
             "control_image" if "control_image" in taken else "image": [resized(each, size) for each in self.controls],
             "controlnet_conditioning_scale": sampling.control_scales,
@@ -86,10 +92,31 @@ class InputPictures:
         }
         return found | {name: list(each) if len(each) > 1 else each[0] for name, each in by_network.items() if each}
 
-    def restore(self, drawn: Image.Image, *, at_own_size: bool) -> Image.Image:
+    def _box(self, size: tuple[int, int], padding: int) -> tuple[int, int, int, int]:
+        """Return the mask's bounds with their margin, widened to the shape of `size` as far as the picture allows."""
+        from diffusers.image_processor import VaeImageProcessor
+
+        assert self.image
+        assert self.mask
+        mask = self.mask.resize(self.image.size, Image.Resampling.BOX)
+        return VaeImageProcessor.get_crop_region(mask, *size, pad=padding)
+
+    def to_draw(self, sampling: Sampling) -> "InputPictures":
+        """Return the pictures as the pipeline gets them, which may be a crop around the mask."""
+        if sampling.padding is None or not (self.image and self.mask):
+            return self
+        box, size = self._box((sampling.width, sampling.height), sampling.padding), self.image.size
+        controls = tuple(resized(each, size).crop(box) for each in self.controls)
+        mask = self.mask.resize(size, Image.Resampling.BOX).crop(box)
+        return replace(self, image=self.image.crop(box), mask=mask, controls=controls)
+
+    def restore(self, drawn: Image.Image, *, at_own_size: bool, padding: int | None = None) -> Image.Image:
         """The autoencoder changes every pixel a little, so those outside the mask are taken from the picture."""
         if not (self.image and self.mask):
             return drawn
+        if padding is not None:
+            (left, top, right, bottom), crop, drawn = self._box(drawn.size, padding), drawn, self.image.copy()
+            drawn.paste(resized(crop, (right - left, bottom - top)), (left, top))
         size = self.image.size if at_own_size else drawn.size
         # Unlike Lanczos, this does not ring, which would reach beyond the mask.
         mask = self.mask.resize(size, Image.Resampling.BOX)
@@ -102,13 +129,14 @@ class InputPictures:
 
 
 def check_mask(mask: Image.Image, image: Image.Image, name: str) -> None:
+    subject = "the mask" if name == "mask" else f"the mask {name}"  # A server's upload has no other name.
     if not have_one_shape(mask.size, image.size):
         raise InputError(
-            f"the mask {name} is {mask.width}x{mask.height}, but its picture is {image.width}x{image.height}; "
+            f"{subject} is {mask.width}x{mask.height}, but its picture is {image.width}x{image.height}; "
             "give a mask of the same shape"
         )
     if not any(mask.histogram()[128:]):
-        raise InputError(f"the mask {name} marks nothing; paint what is to be redrawn white, or erase it")
+        raise InputError(f"{subject} marks nothing; paint what is to be redrawn white, or erase it")
 
 
 def _content_of(role: str, path: Path) -> bytes:
@@ -121,6 +149,10 @@ def _content_of(role: str, path: Path) -> bytes:
     if len(content) > _MOST_BYTES:
         raise InputError(f"the {role} {path} has more than {_MOST_BYTES >> 20} MiB; scale it down")
     return content
+
+
+def cropped(picture: Image.Image, size: tuple[int, int]) -> Image.Image:
+    return ImageOps.fit(picture, size, Image.Resampling.LANCZOS)
 
 
 def resized(picture: Image.Image, size: tuple[int, int]) -> Image.Image:

@@ -4,14 +4,15 @@ import functools
 import itertools
 import secrets
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
 from diffloom.assembly.pipeline import Assembly
 from diffloom.assembly.switching import load_by_prompt
 from diffloom.device.capabilities import dtype_name
-from diffloom.families.base import Sampling
-from diffloom.generation.drawing import draw
+from diffloom.generation.drawing import draw_passes
 from diffloom.generation.encoding import EncodedAhead
 from diffloom.generation.grid import Grid
 from diffloom.generation.inputs import InputPictures
@@ -22,9 +23,11 @@ from diffloom.generation.records import Identities, record_of, settings_of
 from diffloom.generation.request import Request
 from diffloom.generation.sampling import Kind, kind_of
 from diffloom.io.logs import log, progress_bar, quiet_libraries
-from diffloom.io.pictures import PictureFolder, encode_png
+from diffloom.io.pictures import PictureFolder, encode_clip, encode_png
 from diffloom.io.storage import require_writable_folder
 from diffloom.options import LoadOptions, ModelChoice, Prompt
+from diffloom.runtime.stock import Pipeline
+from diffloom.spec import Sampling
 from diffloom.split.world import join
 
 
@@ -53,19 +56,35 @@ def generate(
     )
     with plans.advising_on_memory(assembly):
         batches = _batches(pictures, request.batch_size, assembly)
-        pipelines = {task: assembly.build(task) for task in dict.fromkeys(each.task for each in samplings.values())}
-        result = _draw_all(assembly, pipelines, batches, samplings, identities, Path(output))
+        tasks = dict.fromkeys(each.task for sampling in samplings.values() for each in sampling.passes)
+        pipelines = {task: assembly.build(task) for task in tasks}
+        result = _draw_all(
+            assembly, pipelines, batches, samplings, identities, _Output(Path(output), assembly, request)
+        )
     world.ranks.all_gather_object(None)
     return result | {"seconds": round(time.perf_counter() - started, 2)}
+
+
+class _Output:
+    """Encodes pictures or clips on any rank, and writes them on one."""
+
+    def __init__(self, folder: Path, assembly: Assembly, request: Request) -> None:
+        self._format = (request.format or "mp4") if assembly.model.latent_space.is_video else None
+        self.folder = PictureFolder(folder, {None: ".png", "png": ""}.get(self._format, f".{self._format}"))
+
+    def encode(self, drawn: Any, record: dict[str, Any]) -> bytes | list[bytes]:
+        if self._format == "png":
+            return [encode_png(frame, record) for frame in drawn.frames]
+        return encode_clip(drawn, record, self._format) if self._format else encode_png(drawn, record)
 
 
 def _batches(pictures: list[Prompt], batch_size: int | None, assembly: Assembly) -> list[list[Prompt]]:
     model, usual = assembly.model, assembly.split.batch_size(len(pictures), batch_size)
     batches: list[list[Prompt]] = []
     for run in (list(run) for _, run in itertools.groupby(pictures, kind_of)):
-        size = usual if model.family.takes_batches(run[0].inputs.task) else 1
+        size = 1 if model.task_for(run[0].inputs.task) in model.family.pipelines.unbatched_tasks else usual
         if size < min(batch_size or 1, len(run)) and not batches:
-            log.info("this model's stock pipeline edits one picture at a time")
+            log.info("this model's stock pipeline takes one input picture at a time")
         batches += [run[start : start + size] for start in range(0, len(run), size)]
     return batches
 
@@ -76,43 +95,54 @@ def _draw_all(
     batches: list[list[Prompt]],
     samplings: dict[Kind, Sampling],
     identities: Identities,
-    output: Path,
+    output: _Output,
 ) -> dict[str, Any]:
     """Replicas take the batches in turn. One rank writes, so the files are in order and on one machine."""
-    replicas, is_main, compiled = assembly.mesh.replicas, assembly.world.is_main, assembly.compiled
-    own, folder, written, settings = batches[replicas.index :: replicas.size], PictureFolder(output), [], {}
+    replicas, is_main = assembly.mesh.replicas, assembly.world.is_main
+    own, folder, written, settings = batches[replicas.index :: replicas.size], output.folder, [], {}
     own += [[]] * (-(-len(batches) // replicas.size) - len(own))
-    title, total = f"{sum(map(len, batches))} picture(s)", sum(map(len, own))
-    family, read = assembly.model.family, functools.lru_cache(1)(InputPictures.read)
+    title, total = (
+        f"{sum(map(len, batches))} {'clip' if assembly.model.latent_space.is_video else 'picture'}(s)",
+        sum(map(len, own)),
+    )
+    model, read = assembly.model, functools.lru_cache(1)(InputPictures.read)
     with progress_bar(title, total, shown=is_main, bar_format="{l_bar}{bar}| [{elapsed}<{remaining}]") as bar:
 
         def advance(share: float) -> None:
             bar.update(min(share * len(batch), total - bar.n))
 
         ahead = EncodedAhead(assembly, samplings)
+
+        @contextmanager
+        def prepared(index: int, sampling: Sampling) -> Iterator[Pipeline]:
+            pipeline, first = pipelines[sampling.task], own[index][0]
+            pipeline.scheduler = assembly.scheduler(first.scheduler, first.shift)
+            with ahead.texts_of(pipeline, own, index) if sampling.task == first.inputs.task else nullcontext():
+                yield pipeline
+
         for index, batch in enumerate(own):
             pngs = []
             if batch:
-                sampling, runs, inputs = samplings[kind_of(batch[0])], compiled and compiled.runs, read(batch[0].inputs)
+                sampling, runs, inputs = samplings[kind_of(batch[0])], assembly.compiled_runs, read(batch[0].inputs)
                 seeds, prompts = [each.seed or 0 for each in batch], [each.text for each in batch]
-                adapters = _switch_to(pipeline := pipelines[sampling.task], batch)
-                pipeline.scheduler = assembly.scheduler(batch[0].scheduler, batch[0].shift)
-                with ahead.texts_of(pipeline, own, index):
-                    images = draw(pipeline, family, sampling, seeds, advance, adapters, inputs, prompt=prompts)
-                was_compiled = any(assembly.mesh.replica.all_gather_object(compiled and compiled.runs != runs))
+                adapters = _switch_to(pipelines[sampling.task], batch)
+                pipeline_for, shown = functools.partial(prepared, index), inputs.to_draw(sampling)
+                images = draw_passes(pipeline_for, model, sampling, seeds, prompts, advance, adapters, shown)
+                was_compiled = any(assembly.mesh.replica.all_gather_object(assembly.compiled_runs != runs))
                 settings = settings_of(assembly, sampling, was_compiled=was_compiled)
                 for prompt, drawn in zip(batch, images, strict=True):
-                    image = inputs.restore(drawn, at_own_size=prompt.size is None)
+                    image = inputs.restore(drawn, at_own_size=prompt.size is None, padding=sampling.padding)
                     record = record_of(assembly, prompt, sampling, inputs.records, image.size)
-                    pngs.append((record, encode_png(image, settings | record | {"identities": identities.of(prompt)})))
+                    png = output.encode(image, settings | record | {"identities": identities.of(prompt)})
+                    pngs.append((record, png, prompt.name))
             if assembly.mesh.leads:
-                for record, png in itertools.chain.from_iterable(replicas.all_gather_object(pngs)):
+                for record, png, name in itertools.chain.from_iterable(replicas.all_gather_object(pngs)):
                     if is_main:
-                        written.append({"path": str(folder.add(png)), **record})
+                        written.append({"path": str(folder.add(png, name)), **record})
     return {"images": written, "settings": settings}
 
 
-def _switch_to(pipeline: Any, batch: list[Prompt]) -> dict[str, list[float]]:
+def _switch_to(pipeline: Pipeline, batch: list[Prompt]) -> dict[str, list[float]]:
     """Only a batch's own adapters stay in memory, however many a table names."""
     scales = load_by_prompt(pipeline, [each.adapters for each in batch])
     if unused := {name for names in pipeline.get_list_adapters().values() for name in names} - scales.keys():

@@ -6,8 +6,9 @@ from typing import Any
 
 from diffloom.assembly.model import Model
 from diffloom.assembly.pipeline import Assembly
+from diffloom.assembly.plan import for_device
 from diffloom.assembly.schedulers import check_steps
-from diffloom.assembly.validation import check_sampling, for_device
+from diffloom.assembly.validation import check_sampling
 from diffloom.device.capabilities import choose_dtype, dtype_name, quantized_products
 from diffloom.errors import InputError
 from diffloom.generation.plans import Plans
@@ -26,7 +27,7 @@ def assemble(
     choice: ModelChoice,
     options: LoadOptions,
     world: World,
-    components: Mapping[str, Any],
+    components: Mapping[str, object],
     request: Request | None = None,
     *,
     is_server: bool = False,
@@ -48,20 +49,21 @@ def assemble(
         if "scheduler" not in components:
             options, request = follow_adapters(model, options, request)
         samplings = samplings_of(model, request) if request and not is_server else {}
-    plans = Plans(model, options, world, components, request, list(samplings.values()), is_server=is_server)
+    passes = [each for sampling in samplings.values() for each in sampling.passes]
+    plans = Plans(model, options, world, components, request, passes, is_server=is_server)
     planned = None
     if options.max_memory or (world.ranks.size > 1 and options.split is None):
         planned = plans.choose(options.split)
         options = replace(options, split=planned[0].split)
     split = options.split or Split()
-    for sampling in samplings.values():
+    for sampling in passes:
         check_sampling(model, split, sampling)
     mesh = Mesh.of(world, options.ranks_of(split, world.ranks.size), separate_replicas=request is not None)
     assembly = Assembly(model, options, world, mesh, components)
-    for sampling in samplings.values() if assembly.graphs else ():
+    for sampling in passes if assembly.graphs else ():
         assert assembly.graphs
         if sampling.references:
-            raise InputError("ONNX stages have no room for a reference's tokens; use --engine eager or compile")
+            raise InputError("ONNX stages cannot take a reference picture; use --engine eager or compile")
         assembly.graphs.require_shapes(assembly.graphs.blank_inputs((sampling.width, sampling.height)))
     if request:
         with world.ranks.sync_input_errors():
@@ -74,13 +76,13 @@ def assemble(
     return assembly, samplings, plans
 
 
-def load_pipeline(choice: ModelChoice, options: LoadOptions, components: Mapping[str, Any], task: str | None) -> Any:
-    """On the ranks that the program's launcher started."""
+def load_pipeline(choice: ModelChoice, options: LoadOptions, components: Mapping[str, object], task: str | None) -> Any:
+    """Load a pipeline on the ranks that the program's launcher started."""
     options, ranks = settle_split(choice, options), launched_ranks()
     split = options.ranks_of(options.split or Split(), ranks)
     if split.ranks not in (1, ranks):
         raise InputError(
-            f"the split {split} needs {split.ranks} ranks, but this job has {ranks or 1}; "
+            f"the split {split} needs {split.ranks} processes, but this job has {ranks or 1}; "
             f"start the program with `torchrun --nproc-per-node {split.ranks}`"
         )
     alone = split.ranks == 1 and not (options.max_memory and options.split is None)

@@ -1,42 +1,43 @@
 """Asking the planner about a request: for `plan`, before `generate`, and after memory has run out."""
 
 import functools
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
+from diffloom.assembly.arguments import runs_both_branches, with_defaults
 from diffloom.assembly.model import Model
 from diffloom.assembly.pipeline import Assembly
-from diffloom.assembly.validation import for_device
+from diffloom.assembly.plan import Plan, for_device
 from diffloom.device.memory import is_out_of_memory, limit_cache
 from diffloom.errors import DiffloomError, describe
-from diffloom.families.base import Sampling
 from diffloom.generation.request import Request
-from diffloom.generation.sampling import samplings_of
+from diffloom.generation.sampling import samplings_of, with_video
 from diffloom.generation.start import settle_split
 from diffloom.io.amounts import format_amount
 from diffloom.io.logs import log, quiet_libraries
-from diffloom.optimize.offload import Schedule
 from diffloom.options import InputFiles, LoadOptions, ModelChoice, Prompt, Split, parse_size
 from diffloom.planning.capacity import Capacity
-from diffloom.planning.estimates import Estimate, Job
+from diffloom.planning.drawing import Drawing
+from diffloom.planning.drawing_costs import Job
 from diffloom.planning.hardware import Hardware, whole_mib
-from diffloom.planning.planner import Planner
+from diffloom.planning.planner import Estimate, advice, choose, fitting, require_fitting
 from diffloom.planning.profile import ModelProfile
+from diffloom.spec import Sampling
 from diffloom.split.world import World
 
 
 def usual_sampling(model: Model, request: Request) -> Sampling:
-    """For the model's own task, whose input pictures are not known."""
+    """Return the settings for the model's own task, whose input pictures are not known."""
     size = model.picture_size(parse_size(request.size) if request.size else None)
     sampling = Sampling(*size, request.steps, request.guidance, request.true_cfg, task=model.own_task)
-    references = (model.family.reference_size(model.source, size),) if sampling.task == "edit" else ()
-    return model.family.complete(model.source, replace(sampling, references=references))
+    sampling = with_video(model, request, sampling)
+    references = (model.family.pipelines.reference_size(model.source, size),) if sampling.task == "edit" else ()
+    return with_defaults(model, replace(sampling, references=references))
 
 
-def _planner(
+def _workload(
     profile: ModelProfile,
     options: LoadOptions,
     hardware: Hardware,
@@ -44,19 +45,19 @@ def _planner(
     request: Request | None,
     *,
     is_server: bool = False,
-) -> Planner:
-    """Without a request, for one picture of the native size."""
+) -> Drawing:
+    """Describe the job to the planner. Without a request, it is one picture of the native size."""
     model, is_known, request = profile.model, request is not None, request or Request([Prompt("")])
     samplings = samplings or [usual_sampling(model, request)]
-    largest = max(samplings, key=lambda each: each.width * each.height + sum(map(math.prod, each.references)))
+    largest = max(samplings, key=lambda each: each.width * each.height + each.further_pixels)
     branches, pictures = (
-        1 + model.family.runs_both_branches(model.source, largest),
+        1 + runs_both_branches(model, largest),
         len(request.prompts) * request.count,
     )
     family = model.family
     has_negative = (
-        family.interface.branches == "calls"
-        or family.embeds_for_negative(model.source.index, largest.negative) is not None
+        family.denoiser.interface.branches == "calls"
+        or family.pipelines.negative_text(model.source.index, largest.negative) is not None
     )
     job = Job(
         largest.width,
@@ -64,16 +65,17 @@ def _planner(
         largest.steps,
         branches,
         pictures,
-        request.batch_size if family.takes_batches(largest.task) else 1,
+        1 if largest.task in family.pipelines.unbatched_tasks else request.batch_size,
         branches if has_negative else 1,
         largest.references,
         any(each.task != "text" for each in samplings)
-        or (family.encodes_control and family.control_pictures(model.source) > 0),
+        or (family.controlnet.encodes_picture and model.control_pictures > 0),
         is_server,
         is_known and not is_server,
         is_server or any(each.adapters for each in request.prompts),
+        largest.frames,
     )
-    return Planner(profile, options, job, hardware, samplings, may_compile=is_known)
+    return Drawing(profile, options, job, hardware, samplings, may_compile=is_known)
 
 
 def plan(
@@ -86,29 +88,30 @@ def plan(
         split.require_ranks(devices)
     ranks = split.ranks if split else devices or 1
     hardware = Hardware.describe(options.device, options.dtype, ranks, options.max_memory, **figures)
-    samplings = list(samplings_of(model, request).values()) if request.inputs != InputFiles() else []
+    kinds = samplings_of(model, request).values() if request.hires or request.inputs != InputFiles() else ()
+    samplings = [each for sampling in kinds for each in sampling.passes]
     options = for_device(options, hardware.kind, hardware.products)
-    planner = _planner(ModelProfile(model), options, hardware, samplings, request)
-    fitting = planner.fitting()
-    plans = [_as_data(planner, each) for each in fitting]
+    drawing = _workload(ModelProfile(model), options, hardware, samplings, request)
+    estimates = require_fitting(drawing)
+    plans = [_as_data(drawing, each) for each in estimates]
     return {
         **plans[0],
         "plans": plans,
-        "lossy": planner.lossy_gain(fitting[0]),
+        "lossy": drawing.lossy_gain(estimates[0]),
         "model": model.family.title,
-        "job": vars(planner.job),
+        "job": vars(drawing.job),
         "hardware": vars(hardware),
     }
 
 
-def _as_data(planner: Planner, estimate: Estimate) -> dict[str, Any]:
+def _as_data(drawing: Drawing, estimate: Estimate[LoadOptions]) -> dict[str, Any]:
     return {
-        "split": (estimate.options.split or Split()).degrees,
+        "split": (estimate.choice.split or Split()).degrees,
         "offload": estimate.offloads,
-        "peak_bytes": [each.peak for each in estimate.placements],
-        "host_bytes": sum(each.host for each in estimate.placements),
+        "peak_bytes": estimate.peaks,
+        "host_bytes": estimate.host_bytes,
         **{name: getattr(estimate, name) for name in ("traffic_bytes", "streamed_bytes", "moved_bytes", "seconds")},
-        "options": planner.options_of(estimate),
+        "options": drawing.words_for(estimate),
     }
 
 
@@ -120,7 +123,7 @@ class Plans:
         model: Model,
         options: LoadOptions,
         world: World,
-        given: Mapping[str, Any],
+        given: Mapping[str, object],
         request: Request | None,
         samplings: Sequence[Sampling],
         *,
@@ -141,53 +144,48 @@ class Plans:
     def _profile(self) -> ModelProfile:
         return ModelProfile(self._model, self._given)
 
-    def _planner(self, options: LoadOptions) -> Planner:
-        return _planner(
+    def _workload(self, options: LoadOptions) -> Drawing:
+        return _workload(
             self._profile, options, self.hardware, self._samplings, self._request, is_server=self._is_server
         )
 
     def are_needed_for(self, assembly: Assembly) -> bool:
         """Planning takes seconds, which a CPU with ample memory can save."""
         options, source = self._options, self._model.source
-        if options.engine == "onnx" or self._model.family.denoiser in self._given:
+        if options.engine == "onnx" or self._given.keys() & self._model.denoisers:
             return False
-        if not (source.folder_of("vae") / "config.json").is_file():  # The program brings its own, or needs none.
+        if not (
+            source.folder_of(self._model.family.autoencoder.name) / "config.json"
+        ).is_file():  # The program brings its own, or needs none.
             return False
         is_large = any(self._world.ranks.all_gather_object(assembly.weight_bytes > self.hardware.memory / 2))
         return self.hardware.kind != "cpu" or is_large
 
-    def choose(self, split: Split | None) -> tuple[LoadOptions, Schedule]:
-        """The options as the planner completes them, and this rank's schedule."""
+    def choose(self, split: Split | None) -> tuple[LoadOptions, Plan]:
+        """Return the options as the planner completes them, and this rank's plan."""
         world, chosen = self._world, None
         with world.ranks.sync_input_errors():
             if world.is_main:
-                chosen = self._choose(self._planner(replace(self._options, split=split)))
-        best: Estimate = world.ranks.broadcast_object(chosen)
-        added = {name: getattr(best.options, name) for name in ("split", "engine", "quantize")}
-        return replace(self._options, **added, offload=best.offloads), best.placements[world.ranks.index].schedule
+                chosen = self._choose(self._workload(replace(self._options, split=split)))
+        best: Estimate[LoadOptions] = world.ranks.broadcast_object(chosen)
+        added = {name: getattr(best.choice, name) for name in ("split", "engine", "quantize")}
+        return replace(self._options, **added, offload=best.offloads), best.plans[world.ranks.index]
 
-    def _choose(self, planner: Planner) -> Estimate:
-        estimates, memory = planner.estimates(), format_amount(self.hardware.memory)
-        if planner.options.max_memory or any(map(planner.fits, estimates)):
-            best = planner.fitting()[0]
-        else:  # Without a budget from the user, an estimate is no reason to refuse.
-            best = min(estimates, key=lambda each: each.peak)
-            log.warning("memory may run out, as a rank has %s; %s", memory, planner.advice())
-        log.info(
-            "the planner chose %s, which needs about %s of a rank's %s",
-            planner.options_of(best),
-            format_amount(best.peak),
-            memory,
-        )
+    def _choose(self, drawing: Drawing) -> Estimate[LoadOptions]:
+        # Without a budget from the user, an estimate is no reason to refuse.
+        best = choose(drawing, may_exceed=not drawing.options.max_memory)
         if best.offloads:
             step = format_amount(best.streamed_bytes) if best.streamed_bytes else "none"
-            log.info("the text encoders leave after encoding, and %s of the denoiser is fetched at each step", step)
-        if gain := planner.lossy_gain(best):
+            log.info(
+                "the text encoders leave the device after encoding, and %s of the denoiser is fetched at each step",
+                step,
+            )
+        if gain := drawing.lossy_gain(best):
             log.info("%s", gain)
         return best
 
     def capacity(self, split: Split) -> Capacity:
-        return Capacity.of(self._planner(replace(self._options, split=split)))
+        return Capacity.of(self._workload(replace(self._options, split=split)))
 
     @contextmanager
     def advising_on_memory(self, assembly: Assembly) -> Iterator[None]:
@@ -196,15 +194,13 @@ class Plans:
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
-            planner = self._planner(replace(self._options, split=assembly.split))
-            needed = planner.estimates()[0].peak
+            drawing = self._workload(replace(self._options, split=assembly.split))
+            needed = drawing.candidates()[0].peak
             # Whatever the estimate, this did not fit, so a remedy must need clearly less.
-            smaller = replace(
-                planner, hardware=replace(self.hardware, memory=whole_mib(0.8 * min(self.hardware.memory, needed)))
-            )
-            best = next(filter(smaller.fits, smaller.estimates()), None)
-            remedy = f"try {smaller.options_of(best)}" if best else smaller.advice()
+            less = replace(self.hardware, memory=whole_mib(0.8 * min(self.hardware.memory, needed)))
+            found = fitting(smaller := replace(drawing, hardware=less))
+            remedy = f"try {smaller.words_for(found[0])}" if found else advice(smaller)
             raise DiffloomError(
-                f"memory ran out on {self._world.device} ({describe(error).splitlines()[0][:200]}): "
-                f"the job needs about {format_amount(needed)} a rank; {remedy}"
+                f"memory ran out on {self._world.device} ({describe(error).splitlines()[0][:200]}); "
+                f"the job needs about {format_amount(needed)} on each device; {remedy}"
             ) from error

@@ -1,7 +1,10 @@
 """Checking a request's prompts against the model, before any weight is read."""
 
+import functools
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, TypeVar
 
 from diffloom.assembly.a1111 import windows_of
@@ -14,6 +17,9 @@ from diffloom.io.adapter_choice import AdapterChoice
 from diffloom.io.logs import log
 from diffloom.io.saved_adapters import adapter_name
 from diffloom.options import LoadOptions, Prompt
+from diffloom.weights.adapters import adapter_file
+from diffloom.weights.drawing_settings import DrawingSettings
+from diffloom.weights.files import read_header
 
 T = TypeVar("T", Prompt, Request, LoadOptions)
 
@@ -29,17 +35,22 @@ def settle_adapters(options: LoadOptions, request: Request) -> tuple[LoadOptions
     return options, replace(request, prompts=prompts)
 
 
-def needed_settings(model: Model, adapters: Iterable[str]) -> dict[str, Any]:
-    """Return the settings that the adapters at these paths are known to need."""
-    return {key: each for path in adapters for key, each in model.family.adapter_settings(adapter_name(path)).items()}
+def needed_settings(model: Model, name: str, path: str) -> dict[str, Any]:
+    """Return the settings that an adapter's header records, or that its name shows it to need."""
+    recorded = DrawingSettings.of_header(read_header(adapter_file(path)).metadata, name).given
+    own = adapter_name(name)
+    if re.fullmatch("(high|low)_noise_model", own):  # lightx2v tells its pairs apart by their folders.
+        own = Path(path).absolute().parent.name
+    return recorded or dict(model.family.adapters.settings_by_name(own))
 
 
 def follow_adapters(model: Model, options: LoadOptions, request: Request | None) -> tuple[LoadOptions, Request | None]:
     """Fill in what few-step adapters need, wherever the user has not chosen."""
     used: dict[str, Any] = {}
+    needs_of = functools.cache(lambda path: needed_settings(model, path, path))
 
-    def filled(owner: T, adapters: Iterable[AdapterChoice], *others: Any) -> T:
-        needed = needed_settings(model, (each.path for each in adapters if each.scale))
+    def filled(owner: T, adapters: Iterable[AdapterChoice], *others: object) -> T:
+        needed = {key: value for each in adapters if each.scale for key, value in needs_of(each.path).items()}
         unset = {
             key: value
             for key, value in needed.items()
@@ -53,8 +64,10 @@ def follow_adapters(model: Model, options: LoadOptions, request: Request | None)
         request = filled(replace(request, prompts=prompts), options.adapters)
     options = filled(options, options.adapters)
     if used:
-        flags = " ".join(f"--{key} {value:g}" for key, value in used.items())
-        log.info("going by its name, an adapter was made for %s, so that is used", flags)
+        flags = " ".join(
+            f"--{key} {value if isinstance(value, str) else format(value, 'g')}" for key, value in used.items()
+        )
+        log.info("an adapter was made for %s, so those settings are used", flags)
     return options, request
 
 
@@ -84,7 +97,7 @@ def check_prompts(model: Model, options: LoadOptions, request: Request, tokenize
     if not (is_a1111 and encoder.joins_chunks) and (
         long := [repr(text[:30] + "...") for text in texts if length(text) > most]
     ):
-        remedy = "--prompt-syntax a1111 takes any length" if encoder.joins_chunks else "shorten them"
+        remedy = "use --prompt-syntax a1111, which takes any length" if encoder.joins_chunks else "shorten them"
         log.warning(
             "%d prompt(s) or negative(s) are cut off after %d tokens (%s); %s", len(long), most, some_of(long), remedy
         )

@@ -5,15 +5,16 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
+from diffloom.assembly.arguments import a1111_guidance
 from diffloom.assembly.pipeline import Assembly
 from diffloom.device.capabilities import dtype_name
-from diffloom.families.base import Sampling
 from diffloom.generation.inputs import InputPictures
 from diffloom.io.adapter_choice import AdapterChoice
 from diffloom.io.hub import local_model
 from diffloom.io.storage import key_of, remembered_sha256, sampled_sha256
 from diffloom.kernels.cpu.library import in_use
 from diffloom.options import Prompt
+from diffloom.spec import Sampling
 from diffloom.weights.adapters import adapter_file
 
 _IDENTITY_LENGTH = 16
@@ -36,7 +37,7 @@ _RECORDED_OPTIONS = (
 def record_of(
     assembly: Assembly, prompt: Prompt, sampling: Sampling, inputs: Sequence[dict[str, str]], size: tuple[int, int]
 ) -> dict[str, Any]:
-    """What may differ between the pictures of a job."""
+    """Record what may differ between the pictures of a job."""
     record: dict[str, Any] = {"prompt": prompt.text, "seed": prompt.seed, "negative": sampling.negative}
     record |= {"width": size[0], "height": size[1], "steps": sampling.steps, "guidance": sampling.guidance}
     record["adapters"] = [each.recorded for each in (*assembly.options.adapters, *prompt.adapters)]
@@ -46,6 +47,15 @@ def record_of(
     if inputs:
         record |= {name: getattr(sampling, name) for name in ("task", "strength", "control_scales", "control_modes")}
         record |= {"inputs": inputs, "asked_size": prompt.size}
+    if second := sampling.hires:
+        record["hires"] = {"scale": sampling.hires_scale, "strength": second.strength, "steps": second.steps}
+        record["asked_size"] = f"{sampling.width}x{sampling.height}"
+    if sampling.padding is not None:
+        record |= {"padding": sampling.padding, "asked_size": f"{sampling.width}x{sampling.height}"}
+    if sampling.frames:
+        record |= {name: getattr(sampling, name) for name in ("frames", "fps", "guidance_2")}
+    if sampling.variation:
+        record["variation"] = dict(zip(("seed", "strength"), sampling.variation, strict=True))
     return record
 
 
@@ -74,12 +84,13 @@ def _model_identities(assembly: Assembly) -> dict[str, Any]:
     model, source = assembly.model, assembly.model.source
     file, choice = local_model(source.choice.name), source.choice
     found: dict[str, Any] = {"checkpoint": remembered_sha256(file)} if file and file.is_file() else {}
-    replaced = {*dict(choice.parts), *["vae"] * bool(choice.vae), *source.controlnets}
+    replaced = {*choice.replaced, *source.controlnets}
+    replaced |= {name for name in model.denoisers if model.is_loose(name) and source.parts[name] != file}
     networks = {}
     for name in source.networks:
         if name not in replaced and (whole := found.get("checkpoint") or (source.shards and source.shards.identity)):
             networks[name] = whole[:_IDENTITY_LENGTH]
-        elif not (assembly.graphs and name == model.family.denoiser):
+        elif not (assembly.graphs and name in model.denoisers):
             networks[name] = key_of(list(map(sampled_sha256, model.files_of(name).paths)))[:_IDENTITY_LENGTH]
     return found | {"model": networks}
 
@@ -91,7 +102,7 @@ def settings_of(assembly: Assembly, sampling: Sampling, *, was_compiled: bool) -
         **choice | {"parts": dict(choice["parts"])},
         "adapters": [adapter.recorded for adapter in assembly.options.adapters],
         **{name: getattr(sampling, name) for name in ("steps", "guidance", "true_cfg", "guidance_rescale")},
-        "a1111": assembly.model.family.a1111_guidance(assembly.model.source, sampling),
+        "a1111": a1111_guidance(assembly.model, sampling),
         "scheduler": assembly.options.scheduler or type(assembly.ready["scheduler"]).__name__,
         "dtype": dtype_name(assembly.dtype),
         "device": assembly.world.device.type,

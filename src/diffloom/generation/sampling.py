@@ -5,13 +5,16 @@ import math
 from dataclasses import replace
 from typing import Any
 
+from PIL import Image
+
+from diffloom.assembly.arguments import runs_both_branches, with_defaults
 from diffloom.assembly.model import Model
 from diffloom.errors import InputError
-from diffloom.families.base import Sampling
 from diffloom.generation.inputs import InputPictures
-from diffloom.generation.request import Request
+from diffloom.generation.request import USUAL_PADDING, Hires, Request
 from diffloom.io.logs import log
 from diffloom.options import MAX_SIDE, InputFiles, Prompt, parse_size
+from diffloom.spec import Sampling
 
 _SMALLEST_REFERENCE, _LONGEST_REFERENCE = 64, 8
 
@@ -41,12 +44,14 @@ def samplings_of(model: Model, request: Request) -> dict[Kind, Sampling]:
         readings.append(pictures.mask_reading)
     for reading in filter(None, dict.fromkeys(readings)):
         log.info("%s", reading)
-    if any(each.negative and not family.runs_both_branches(model.source, each) for each in found.values()):
+    for note in filter(None, dict.fromkeys(size_note(model, each) for each in found.values())):
+        log.warning("%s", note)
+    if any(each.negative and not runs_both_branches(model, each) for each in found.values()):
         log.warning(
             "the negative prompt has no effect without guidance; use --guidance above %g, on an undistilled model",
-            family.guidance_is_off_at,
+            family.pipelines.guidance_is_off_at,
         )
-    if (made_for := family.few_step_settings(model.source)) and (
+    if (made_for := family.pipelines.few_step_settings(model.source)) and (
         unset := [found[kind] for kind, each in prompts.items() if not each.steps]
     ):
         log.warning(
@@ -56,38 +61,118 @@ def samplings_of(model: Model, request: Request) -> dict[Kind, Sampling]:
 
 
 def sampling_of(model: Model, request: Request, prompt: Prompt, pictures: InputPictures) -> Sampling:
-    """For a prompt that the request has completed."""
-    family, cls = model.family, model.pipeline_class(pictures.task)
+    """Return the settings for a prompt that the request has completed."""
+    family, cls = model.family, model.pipeline_class(task := model.task_for(pictures.task))
     references = _reference_sizes(model, pictures)
+    crops = request.only_masked and pictures.mask is not None
     sampling = Sampling(
-        *_size_of(model, prompt, pictures, references),
+        *(_size_of_crop(model, prompt) if crops else _size_of(model, prompt, pictures, references)),
         prompt.steps,
         prompt.guidance,
         request.true_cfg,
         prompt.negative,
         request.guidance_rescale,
-        pictures.task,
+        task,
         prompt.strength,
         references,
+        padding=(USUAL_PADDING if request.padding is None else request.padding) if crops else None,
+        variation=request.variation,
     )
-    sampling = family.complete(model.source, _with_control(model, request, sampling, len(pictures.controls), cls))
+    sampling = with_video(model, request, sampling, has_last_frame=pictures.last_image is not None)
+    if prompt.strength and task == "animate":
+        raise InputError("a video model takes --image as its first frame, and does not redraw it; leave out --strength")
+    sampling = with_defaults(model, _with_control(model, request, sampling, len(pictures.controls), cls))
     if prompt.strength and "strength" not in inspect.signature(cls.__call__).parameters:
         raise InputError(f"{cls.__name__} always redraws the whole mask; leave out --strength")
-    if sampling.strength and not family.shifts_by_size and sampling.steps * sampling.strength < 1:
-        raise InputError(f"a strength of {sampling.strength} leaves none of the {sampling.steps} steps; raise either")
-    return sampling
+    if (
+        sampling.strength
+        and not (family.flow and family.flow.shifts_by_size)
+        and sampling.steps * sampling.strength < 1
+    ):
+        raise InputError(
+            f"a strength of {sampling.strength} leaves none of the {sampling.steps} steps; raise --strength or --steps"
+        )
+    return _with_hires(model, sampling, request.hires) if request.hires else sampling
+
+
+def with_video(model: Model, request: Request, sampling: Sampling, *, has_last_frame: bool | None = None) -> Sampling:
+    """Add the request's settings for a clip, or refuse them for a model that draws pictures."""
+    space, frames = model.latent_space, request.frames
+    if not space.is_video:
+        given = {"frames": frames, "fps": request.fps, "guidance-2": request.guidance_2, "last-image": has_last_frame}
+        given["format"] = request.format not in (None, "png")
+        for name in (name for name, value in given.items() if value is not None and value is not False):
+            raise InputError(f"{model.family.title} draws pictures, and --{name} is for video; leave it out")
+        return sampling
+    if frames and frames != (nearest := space.nearest_frames(frames)):
+        raise InputError(
+            f"--frames is {frames}, but this model's clips have one frame more than a multiple of "
+            f"{space.temporal_factor}; use {nearest}"
+        )
+    if frames == 1 and sampling.task == "animate":
+        raise InputError("a clip of one frame would only be --image itself; raise --frames")
+    rate, second = request.fps or space.fps, request.guidance_2
+    return replace(sampling, frames=frames, fps=rate, guidance_2=second, has_last_frame=has_last_frame)
+
+
+def _with_hires(model: Model, first: Sampling, hires: Hires) -> Sampling:
+    if "redraw" not in model.tasks:
+        raise InputError(
+            f"--hires redraws the enlarged picture, which {model.family.title} cannot do; give a larger --size"
+        )
+    if (
+        not (model.family.flow and model.family.flow.shifts_by_size)
+        and (hires.steps or first.steps) * hires.strength < 1
+    ):
+        raise InputError(
+            f"--hires has the strength {hires.strength:g}, which leaves none of the second pass's "
+            f"{hires.steps or first.steps} steps; give it a higher one, or raise --steps"
+        )
+    size = model.latent_space.nearest((round(first.width * hires.scale), round(first.height * hires.scale)))
+    second = Request([Prompt("")], true_cfg=first.true_cfg if (first.true_cfg or 1) > 1 else None)
+    second = replace(second, guidance_rescale=first.guidance_rescale or None)
+    prompt = Prompt(
+        "",
+        first.negative,
+        None,
+        "{}x{}".format(*size),
+        hires.steps or first.steps,
+        first.guidance,
+        strength=hires.strength,
+    )
+    redrawing = sampling_of(model, second, prompt, InputPictures(Image.new("RGB", (1, 1))))
+    return replace(first, hires=redrawing, hires_scale=hires.scale)
+
+
+def size_note(model: Model, sampling: Sampling) -> str | None:
+    """Return a warning if the model composes a picture at a size that is far from those it was trained on."""
+    side, is_composed = model.latent_space.native_side, sampling.task == "text" or (sampling.strength or 1) > 0.6
+    share = sampling.width * sampling.height / side**2
+    least = 1 / 5 if model.family.flow else 1 / 3  # Flow models are trained on small sizes too.
+    if not is_composed or least <= share <= 2.3:
+        return None
+    remedy = "; for a larger picture, draw at that size with --hires" * (share > 1 and "redraw" in model.tasks)
+    size, usual = f"{sampling.width}x{sampling.height}", "{}x{}".format(*model.picture_size(None))
+    return f"this model was trained at about {usual}, and may draw badly at {size}{remedy}"
+
+
+def _size_of_crop(model: Model, prompt: Prompt) -> tuple[int, int]:
+    return model.latent_space.nearest(parse_size(prompt.size)) if prompt.size else model.picture_size(None)
 
 
 def _reference_sizes(model: Model, pictures: InputPictures) -> tuple[tuple[int, int], ...]:
     sizes, family = [each.size for each in pictures.references], model.family
-    if family.most_references and len(sizes) > family.most_references:
-        raise InputError(f"{family.title} takes {family.most_references} reference, not {len(sizes)}; join them in one")
+    if family.pipelines.most_references and len(sizes) > family.pipelines.most_references:
+        raise InputError(
+            f"{family.title} takes {family.pipelines.most_references} reference, not {len(sizes)}; "
+            "join them into one picture"
+        )
     for size in (each for each in sizes if not _SMALLEST_REFERENCE <= min(each) >= max(each) / _LONGEST_REFERENCE):
         raise InputError(
             f"a reference is {size[0]}x{size[1]}; give one with sides of {_SMALLEST_REFERENCE} or more, "
             f"and at most {_LONGEST_REFERENCE} times as long as wide"
         )
-    return tuple(family.reference_size(model.source, size) for size in sizes)
+    return tuple(family.pipelines.reference_size(model.source, size) for size in sizes)
 
 
 def _size_of(model: Model, prompt: Prompt, pictures: InputPictures, references: Any) -> tuple[int, int]:
@@ -97,9 +182,14 @@ def _size_of(model: Model, prompt: Prompt, pictures: InputPictures, references: 
     if not sizes:
         return model.picture_size(asked)
     wanted, space = asked or sizes[0], model.latent_space
+    if space.is_video and not asked:  # A photograph's own size would take hours.
+        scale = math.sqrt(math.prod(model.picture_size(None)) / math.prod(wanted))
+        return space.nearest((round(wanted[0] * scale), round(wanted[1] * scale)))
     if max(wanted) > MAX_SIDE:
-        raise InputError(f"the picture is {wanted[0]}x{wanted[1]}, and sides end at {MAX_SIDE}; give --size")
-    size, largest = space.nearest(wanted), model.family.largest_area(pictures.task)
+        raise InputError(
+            f"the picture is {wanted[0]}x{wanted[1]}, but a side can be at most {MAX_SIDE} pixels; give --size"
+        )
+    size, largest = space.nearest(wanted), model.family.pipelines.largest_areas.get(pictures.task)
     if largest and math.prod(size) > largest:
         units = (int(side * math.sqrt(largest / math.prod(size))) // space.multiple for side in size)
         size = space.nearest((next(units) * space.multiple, next(units) * space.multiple))
@@ -109,21 +199,25 @@ def _size_of(model: Model, prompt: Prompt, pictures: InputPictures, references: 
 
 
 def _with_control(model: Model, request: Request, sampling: Sampling, pictures: int, cls: Any) -> Sampling:
-    family, source = model.family, model.source
-    needed, networks, kinds = family.control_pictures(source), len(source.controlnets), family.control_modes(source)
+    needed, networks = model.control_pictures, len(model.source.controlnets)
+    configs = [model.source.known_config_of(name) or {} for name in model.source.controlnets]
+    kinds = [each.get("num_mode") or each.get("num_control_type") or 0 for each in configs]  # Only a union has any.
     scales, modes = request.control_scales, request.control_modes
     for is_wrong, message in (
         (pictures and not needed, "--control needs --controlnet, or a control LoRA as --lora"),
         (
             pictures != needed,
-            f"this model needs {needed} control picture(s), and has {pictures}; give --control for each",
+            f"this model needs {needed} control picture(s), but got {pictures}; give --control for each",
         ),
         (scales and not networks, "--control-scale is for --controlnet; a control LoRA takes --lora FILE:SCALE"),
         (
             len(scales) not in (0, networks),
             f"give --control-scale for each of the {networks} ControlNet(s), or for none",
         ),
-        (modes and not any(kinds), "--control-mode is for a union ControlNet, which this is not; leave it out"),
+        (
+            modes and not any(kinds),
+            "--control-mode is for a union ControlNet, and this ControlNet is not one; leave out --control-mode",
+        ),
         (
             any(kinds) and len(modes) != networks,
             "a union ControlNet must be told the kind of its picture; give --control-mode N for each ControlNet, "
@@ -133,7 +227,7 @@ def _with_control(model: Model, request: Request, sampling: Sampling, pictures: 
         if is_wrong:
             raise InputError(message)
     for mode, count in ((mode, count) for mode, count in zip(modes, kinds, strict=False) if count and mode >= count):
-        raise InputError(f"--control-mode is {mode}, but this ControlNet's run from 0 to {count - 1}")
+        raise InputError(f"--control-mode is {mode}, but this ControlNet's modes run from 0 to {count - 1}")
     if networks and not scales:
         scales = (inspect.signature(cls.__call__).parameters["controlnet_conditioning_scale"].default,) * networks
     return replace(sampling, control_scales=scales, control_modes=modes)

@@ -26,7 +26,7 @@ def start(
     devices: int | None,
     *,
     finishes_first: bool = False,
-    **arguments: Any,
+    **arguments: object,
 ) -> dict[str, Any]:
     """Run `job`, a function named as `module:name`, on as many ranks as the split needs."""
     asked, options, ranks = options.split, settle_split(choice, options), devices or launched_ranks()

@@ -15,7 +15,7 @@ _HASH_LENGTH = 10  # What Civitai calls AutoV2.
 
 
 def escaped(text: str) -> str:
-    """Plain text in A1111's syntax, with its brackets made harmless."""
+    """Write plain text in A1111's syntax, with its brackets made harmless."""
     return re.sub(r"[\\()\[\]]", r"\\\g<0>", text)
 
 
@@ -44,6 +44,7 @@ def parameters_of(record: Mapping[str, Any]) -> str:
     sampler, schedule = parse_scheduler(scheduler)
     # Without a schedule type, A1111 would give some samplers another than the model's.
     plain = "Uniform" if sampler in A1111_AUTOMATIC else None
+    hires, variation = record.get("hires", {}), record.get("variation", {})
     values = {
         "Steps": record["steps"],
         "Sampler": SAMPLERS.get(sampler) or re.sub("(Discrete|Multistep)?Scheduler$", "", scheduler),
@@ -56,10 +57,18 @@ def parameters_of(record: Mapping[str, Any]) -> str:
         "Distilled CFG Scale": guidance.get("distilled_cfg_scale"),
         "Shift": record.get("shift"),
         "Seed": record["seed"],
-        "Size": f"{record['width']}x{record['height']}",
+        "Size": record["asked_size"] if hires else f"{record['width']}x{record['height']}",
         "Model hash": identities.get("checkpoint", "")[:_HASH_LENGTH],
-        "Model": PurePath(record["model"]).name.removesuffix(".safetensors"),
-        "Denoising strength": record.get("strength"),
+        "Model": PurePath(record.get("served_as") or record["model"]).name.removesuffix(".safetensors"),
+        "Denoising strength": hires.get("strength") or record.get("strength"),
+        "Hires upscale": hires.get("scale"),
+        "Hires resize": hires.get("cropped") and f"{record['width']}x{record['height']}",
+        "Hires steps": (hires and round(hires["steps"] * hires["strength"])) or None,
+        "Hires upscaler": "Lanczos" if hires else None,
+        "Inpaint area": "Only masked" if "padding" in record else None,
+        "Masked area padding": record.get("padding"),
+        "Variation seed": variation.get("seed"),
+        "Variation seed strength": variation.get("strength"),
         "Clip skip": record.get("clip_skip"),
         "RNG": "CPU",
         "Lora hashes": ", ".join(dict.fromkeys(hashes)),
@@ -70,7 +79,7 @@ def parameters_of(record: Mapping[str, Any]) -> str:
 
 
 def parse_parameters(text: str) -> dict[str, str]:
-    """Read such a text, whoever wrote it, into the keys that A1111's `png-info` answers with."""
+    """Read A1111's `parameters` text, whoever wrote it, into the keys that its `png-info` answers with."""
     prompts, _, last = text.strip().rpartition("\n")
     if len(settings := _SETTING.findall(last)) < 3:
         prompts, settings = text.strip(), []

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from diffloom.errors import InputError
+from diffloom.io.experts import EXPERTS
 from diffloom.io.saved_adapters import adapter_at
 
 _HUB_ADAPTER = r"\w[\w.-]*/(?:[\w.-]+/.+\.safetensors|[\w.-]+(?<!\.safetensors))"
@@ -19,6 +20,8 @@ class Portion:
 
     networks: Literal["text", "denoiser"] | None = None
     rank: int | None = None
+    expert: str | None = None
+    """Of a model with two denoisers, the one that gets it: `high` or `low`."""
 
 
 @dataclass(frozen=True)
@@ -31,17 +34,18 @@ class AdapterChoice:
 
     @property
     def recorded(self) -> dict[str, Any]:
-        """As a picture's record has it."""
+        """Return the choice as a picture's record has it."""
         optional = {**vars(self.portion), "in_prompt": self.in_prompt}
         return {"path": self.path, "scale": self.scale} | {key: each for key, each in optional.items() if each}
 
     @classmethod
     def parse(cls, value: Any) -> "AdapterChoice":
-        """From FILE, FILE:SCALE or a pair. FILE may be RUN@STEP. A colon that no number follows is the path's."""
+        """Parse FILE[:SCALE][@high|@low] or a pair. FILE may be RUN@STEP. A colon without a number is the path's."""
         if is_pair(value):
-            path, scale = os.fspath(value[0]), float(value[1])
+            (path, portion), scale = _split_expert(os.fspath(value[0])), float(value[1])
         elif isinstance(value, str | os.PathLike):
-            path, scale = split_scale(os.fspath(value))
+            text, portion = _split_expert(os.fspath(value))
+            path, scale = split_scale(text)
         else:
             raise InputError(f"the adapter {value!r} should be a path or a (path, scale) pair")
         if not math.isfinite(scale):
@@ -49,15 +53,22 @@ class AdapterChoice:
         path = os.path.expanduser(path)  # noqa: PTH111 - Path.expanduser raises on an unknown ~name
         run, _, step = path.rpartition("@")
         if run and not Path(path).exists() and Path(run).is_dir():
-            return cls(str(adapter_at(Path(run), step)), scale)
+            return cls(str(adapter_at(Path(run), step)), scale, portion)
         if not Path(path).exists():
             if not re.fullmatch(_HUB_ADAPTER, path) or Path(path.partition("/")[0]).exists():
                 raise InputError(f"the adapter {path} does not exist; give FILE, FILE:SCALE or a Hub id")
-            return cls(path, scale)
-        return cls(str(Path(path)), scale)
+            return cls(path, scale, portion)
+        return cls(str(Path(path)), scale, portion)
 
 
-def is_pair(value: Any) -> bool:
+def _split_expert(text: str) -> tuple[str, Portion]:
+    rest, _, expert = text.rpartition("@")
+    return (
+        (rest, Portion(expert=expert)) if rest and expert in EXPERTS and not Path(text).exists() else (text, Portion())
+    )
+
+
+def is_pair(value: object) -> bool:
     return isinstance(value, tuple | list) and len(value) == 2 and isinstance(value[1], int | float)
 
 

@@ -7,7 +7,7 @@ from diffloom.errors import InputError
 
 
 def parse_amount(value: str | int) -> int:
-    """Bytes, from `12GB` (powers of 1000), `12GiB` or `12G` (powers of 1024), or a plain number."""
+    """Return the bytes of `12GB` (powers of 1000), `12GiB` or `12G` (powers of 1024), or a plain number."""
     match = re.fullmatch(r"\s*(\d{1,18}(?:\.\d*)?|\.\d+)\s*(?:([kmgt])(ib|i|b)?|b)?\s*", str(value), re.IGNORECASE)
     if not match:
         raise InputError(f"{value!r} is not an amount of memory; write 12GiB, 12GB or 500MiB")
@@ -19,7 +19,7 @@ def parse_amount(value: str | int) -> int:
 
 
 def format_amount(amount: float) -> str:
-    """Rounded up, so that a budget which is copied from a message is enough."""
+    """Format an amount, rounded up so that a budget which is copied from a message is enough."""
     if amount >= 1 << 30:
         return f"{math.ceil(amount / 2**30 * 10) / 10}GiB"
     return f"{math.ceil(amount / 2**20)}MiB"

@@ -35,7 +35,7 @@ def lock_of(folder: Path) -> FileLock:
 
 
 def rebuild_unless_intact(folder: Path, build: Callable[[Path], None]) -> bool:
-    """Whether it had to. The caller holds the folder's lock."""
+    """Rebuild a folder unless it is intact, and return whether that was needed. The caller holds its lock."""
     if is_intact(folder):
         return False
     if folder.exists():

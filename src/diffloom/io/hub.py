@@ -14,11 +14,12 @@ from diffloom.errors import DiffloomError, InputError, some_of
 from diffloom.io.logs import log
 
 STARTER = Path(__file__).parents[1] / "starter"
+BUNDLED = {"starter": STARTER / "model", "starter-video": STARTER / "video"}
 
 
 def local_model(name: str) -> Path | None:
-    """As `local_path`, but `starter` is the bundled model unless a path has that name."""
-    return STARTER / "model" if name == "starter" and not Path(name).exists() else local_path(name)
+    """Return `local_path`, except that the name of a bundled model means that model unless a path has that name."""
+    return BUNDLED[name] if name in BUNDLED and not Path(name).exists() else local_path(name)
 
 
 def local_path(name: str) -> Path | None:
@@ -59,7 +60,9 @@ def explaining_failures(repository: str) -> Iterator[None]:
             raise _refused(subject, error.__cause__) from None
         raise InputError(f"{subject} the Hub cannot be reached; check the path and the network") from None
     except hub_errors.EntryNotFoundError:
-        raise InputError(f"{repository} is not in diffusers' layout; give a repository that is") from None
+        raise InputError(
+            f"{repository} is not in diffusers' layout; give a repository that has a model_index.json"
+        ) from None
     except hub_errors.HfHubHTTPError as error:
         raise _refused(subject, error) from None
     except (OSError, ValueError) as error:
@@ -81,7 +84,7 @@ def fetch_file(repository: str, name: str, revision: str | None) -> Path:
 def fetch_pipeline(
     repository: str, revision: str | None, variants: Sequence[str | None], without: Collection[str]
 ) -> tuple[Path, str | None]:
-    """With the first of the variants that the cache holds, or else that the repository has."""
+    """Fetch a model in the first of the variants that the cache holds, or else that the repository has."""
     from diffusers import DiffusionPipeline
 
     with explaining_failures(repository):
@@ -108,14 +111,14 @@ def _choose_variant(repository: str, revision: str | None, variants: Sequence[st
 
 
 def fetch_configs(repository: str, revision: str | None = None) -> Path:
-    """A model without its weights."""
+    """Fetch a model without its weights."""
     with explaining_failures(repository):
         patterns = ["*.json", "*.txt", "*.model", "*.jinja"]
         return Path(hub.snapshot_download(repository, revision=revision, allow_patterns=patterns))
 
 
 def fetch_adapter(name: str, usual_name: str) -> Path:
-    """From `owner/repository`, with a file's name unless it has the usual one or only one."""
+    """Fetch an adapter from `owner/repository`, with a file's name unless it has the usual one or only one."""
     owner, repository, *file = name.split("/", 2)
     repository = f"{owner}/{repository}"
     with explaining_failures(repository):
@@ -142,6 +145,12 @@ def fetch_adapter(name: str, usual_name: str) -> Path:
 def fetch_dataset(repository: str) -> Path:
     with explaining_failures(repository):
         return Path(hub.snapshot_download(repository, repo_type="dataset"))
+
+
+def fetch_language_model(repository: str) -> Path:
+    with explaining_failures(repository):
+        patterns = ["*.json", "*.jinja", "*.txt", "*.model", "model*.safetensors"]
+        return Path(hub.snapshot_download(repository, allow_patterns=patterns))
 
 
 def fetch_component(repository: str, stem: str = "diffusion_pytorch_model") -> Path:

@@ -17,7 +17,7 @@ log = logging.getLogger("diffloom")
 
 
 def printable(text: str) -> str:
-    """Text in which a file name or caption cannot command the terminal."""
+    """Return text in which a file name or caption cannot command the terminal."""
     return re.sub(
         "[\\x00-\\x08\\x0b-\\x1f\\x7f-\\x9f\\u202a-\\u202e\\u2066-\\u2069\\ud800-\\udfff]",
         lambda match: ascii(match[0])[1:-1],
@@ -30,7 +30,9 @@ class PrintableFormatter(logging.Formatter):
         return printable(super().format(record))
 
 
-class _AboveProgressBars(logging.Handler):
+class ConsoleHandler(logging.Handler):
+    """Writes above the progress bars."""
+
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "" if record.levelno <= logging.INFO else f"{record.levelname.lower()}: "
         tqdm.write(printable(prefix + self.format(record)), file=sys.stderr)
@@ -40,7 +42,7 @@ def configure(level: int) -> None:
     """Log to stderr. Ranks after the first say the same things, so they report errors only."""
     if level > logging.DEBUG and os.environ.get("RANK", "0") != "0":
         level = logging.ERROR
-    log.handlers = [_AboveProgressBars(level)]
+    log.handlers = [ConsoleHandler(level)]
     log.setLevel(min(level, logging.INFO))  # A run's log file is complete at any console level.
     log.propagate = False
     if level > logging.DEBUG:
@@ -54,7 +56,7 @@ def configure(level: int) -> None:
 
 
 def _console() -> logging.Handler | None:
-    return next((handler for handler in log.handlers if isinstance(handler, _AboveProgressBars)), None)
+    return next((handler for handler in log.handlers if isinstance(handler, ConsoleHandler)), None)
 
 
 def console_level() -> int:

@@ -36,7 +36,7 @@ def run_and_step(path: Path) -> tuple[Path, int] | None:
 
 
 def saved_adapters(run: Path) -> dict[int, Path]:
-    """By step, in order. A run of the first release has them only in its checkpoints."""
+    """Return a run's adapters by step, in order. A run of the first release has them only in its checkpoints."""
     paths = *run.glob(f"checkpoints/step-*/{ADAPTER_NAME}"), *run.glob(f"{KEPT_FOLDER}/step-*.safetensors")
     return dict(sorted({place[1]: path for path in paths if (place := run_and_step(path))}.items()))
 
@@ -46,7 +46,7 @@ def validation_losses(run: Path) -> dict[int, float]:
 
 
 def best_step(run: Path) -> int | None:
-    """Of those whose adapter is there."""
+    """Return the best step among those whose adapter is still there."""
     losses = validation_losses(run)
     return min(sorted(losses.keys() & saved_adapters(run).keys()), key=losses.__getitem__, default=None)
 
@@ -54,7 +54,7 @@ def best_step(run: Path) -> int | None:
 def adapter_at(run: Path, step: str) -> Path:
     """`step` is a number, or `best`."""
     if not (saved := saved_adapters(run)):
-        raise InputError(f"{run} has no saved adapters; give the folder of a run of lora, dora or lokr")
+        raise InputError(f"{run} has no saved adapters; give the folder of a run with method=lora, dora or lokr")
     number = best_step(run) if step == "best" else int(step) if step.isdecimal() and len(step) < 20 else -1
     if number is None:
         raise InputError(f"{run} has no validation loss to choose by; name a step, or train with validation.count=2")
@@ -64,7 +64,7 @@ def adapter_at(run: Path, step: str) -> Path:
 
 
 def adapter_name(place: str) -> str:
-    """Without its folders, which are private."""
+    """Return an adapter's name without its folders, which are private."""
     path = Path(place)
     if saved := run_and_step(path):
         return f"{saved[0].resolve().name}-{saved[1]}"

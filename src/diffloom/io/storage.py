@@ -123,7 +123,7 @@ def filling(folder: Path, last: str = "") -> Iterator[Path]:
     names = sorted((path.name for path in partial.iterdir()), key=last.__eq__)
     if taken := [name for name in names if (folder / name).exists()]:
         kept = partial.rename(folder / partial.name.strip(".").removesuffix(_PARTIAL))
-        raise DiffloomError(f"{folder / taken[0]} appeared in the meantime, so the result is in {kept}")
+        raise DiffloomError(f"{folder / taken[0]} was created by something else meanwhile, so the result is in {kept}")
     for name in names:
         (partial / name).rename(folder / name)
     partial.rmdir()
@@ -158,7 +158,7 @@ def copy_file(source: Path, path: Path) -> None:
         shutil.copyfile(source, partial)
 
 
-def write_json(path: Path, value: Any) -> None:
+def write_json(path: Path, value: object) -> None:
     write_text(path, json.dumps(value, indent=2) + "\n")
 
 
@@ -197,7 +197,7 @@ def read_manifest(path: Path, version: int, command: str) -> dict[str, Any]:
     return manifest
 
 
-def key_of(*parts: Any) -> str:
+def key_of(*parts: object) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
 
@@ -207,7 +207,7 @@ def sha256_of(path: Path) -> str:
 
 
 def sampled_sha256(path: Path) -> str:
-    """Of a file's size and of pieces from all over it, which takes no time even for a whole model."""
+    """Hash a file's size and pieces from all over it, which takes no time even for a whole model."""
     size = path.stat().st_size
     digest = hashlib.sha256(str(size).encode())
     with path.open("rb", buffering=0) as file:

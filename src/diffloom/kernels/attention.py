@@ -25,7 +25,7 @@ def sliced(kernel: Kernel, heads_at_once: int | None) -> Kernel:
 
 
 def once_for_both_branches(kernel: Kernel, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
-    """For an attention that comes before any text, where the two guidance branches may still be the same."""
+    """Attend once for both guidance branches, if they are still the same because no text has come yet."""
     half, operands = len(query) // 2, (query, key, value)
     if mask is None and not torch.compiler.is_compiling() and all(each[:half].equal(each[half:]) for each in operands):
         return kernel(query[:half], key[:half], value[:half], None).repeat(2, 1, 1, 1)

@@ -33,13 +33,13 @@ def choose_attention(name: str | None, device: torch.device, dtype: torch.dtype,
     if name is not None:
         require_choice("attention back end", name, [each.value for each in AttentionBackendName])
         if failure := _failure_of(name, device, dtype):
-            raise InputError(f"{failure}; choose another, or leave out --attention-backend")
+            raise InputError(f"{failure}; choose another back end, or leave out --attention-backend")
         return Backend(AttentionBackendName(name))
     # Not all of them have a backward pass.
     if trains or dtype == torch.float32 or not (best := best_attention_backend(device)):
         return Backend()
     if failure := _failure_of(best, device, dtype):
-        log.warning("%s, so torch's own is used", failure)
+        log.warning("%s, so torch's own attention is used", failure)
         return Backend()
     return Backend(AttentionBackendName(best), needs_half=True)
 

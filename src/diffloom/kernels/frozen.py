@@ -9,13 +9,14 @@ from torch import Tensor
 from diffloom.kernels import winograd
 from diffloom.kernels.cpu import products as cpp
 from diffloom.kernels.dispatch import apply, run
-from diffloom.kernels.products import Layer, by_position, is_emulated, is_plain, is_pointwise, suits_winograd
+from diffloom.kernels.products import by_position, is_emulated, is_plain, is_pointwise, suits_winograd
+from diffloom.runtime.stock import Network
 
 Unpack = Callable[[Tensor, torch.dtype], Tensor]
 
 
-def apply_frozen(layer: Layer, states: Tensor, stored: Tensor, unpack: Unpack = Tensor.to) -> Tensor:
-    """As `apply`, for weights that do not learn. The backward pass keeps only `stored`, and not the input."""
+def apply_frozen(layer: Network, states: Tensor, stored: Tensor, unpack: Unpack = Tensor.to) -> Tensor:
+    """Run `apply` for weights that do not learn. The backward pass keeps only `stored`, and not the input."""
     kind = states.device.type
     if torch.is_autocast_enabled(kind):
         states = states.to(torch.get_autocast_dtype(kind))
@@ -25,7 +26,7 @@ def apply_frozen(layer: Layer, states: Tensor, stored: Tensor, unpack: Unpack = 
 
 class _Frozen(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, states: Tensor, stored: Tensor, unpack: Unpack, layer: Layer) -> Tensor:
+    def forward(ctx: Any, states: Tensor, stored: Tensor, unpack: Unpack, layer: Network) -> Tensor:
         ctx.save_for_backward(stored)
         ctx.unpack, ctx.layer, ctx.shape = unpack, layer, states.shape
         bias = None if layer.bias is None else layer.bias.to(states.dtype)
@@ -38,7 +39,7 @@ class _Frozen(torch.autograd.Function):
         return _input_gradient(ctx.layer, gradient, weight, ctx.shape), None, None, None
 
 
-def _input_gradient(layer: Any, gradient: Tensor, weight: Tensor, shape: torch.Size) -> Tensor:
+def _input_gradient(layer: Network, gradient: Tensor, weight: Tensor, shape: torch.Size) -> Tensor:
     if is_pointwise(layer):
         return by_position(layer, gradient, lambda rows: run("linear", rows, weight.flatten(1).T, None))
     if is_plain(layer) and cpp.takes(gradient, weight.transpose(0, 1), None):

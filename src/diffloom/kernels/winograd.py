@@ -48,7 +48,7 @@ def pays(picture: Tensor, weight: Tensor) -> bool:
 
 
 def convolve(picture: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """With stride 1 and padding 1, computed in fp32. The result has the picture's dtype, with channels last."""
+    """Convolve with stride 1 and padding 1, in fp32. The result has the picture's dtype, with channels last."""
     batch, channels, height, width = picture.shape
     pixels, output = picture.movedim(1, -1), picture.new_empty(batch, height, width, len(weight))
     columns = -(-width // 4)
@@ -86,7 +86,7 @@ def _scratch(name: str, *shape: int) -> Tensor:
 
 
 def _transform(matrix: Tensor, values: Tensor, scratch: str) -> Tensor:
-    """Of [tiles, points, channels]. Many small products stay in the cache, where one wide one would not."""
+    """Transform [tiles, points, channels]. Many small products stay in the cache, where one wide one would not."""
     output = _scratch(scratch, len(values), len(matrix), values.shape[2])
     return torch.bmm(matrix.expand(len(values), -1, -1), values, out=output)
 

@@ -1,5 +1,6 @@
 """Starting the ranks of a single-machine job on torch's launcher, and ending them together."""
 
+import functools
 import json
 import logging
 import os
@@ -8,6 +9,7 @@ import signal
 import sys
 import tempfile
 import time
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from subprocess import Popen
@@ -26,31 +28,66 @@ from diffloom.split.world import RENDEZVOUS_VARIABLE, launched_ranks
 _POLL_SECONDS = 0.05
 _REPORTING_SECONDS = 1.0
 _OUT_OF_MEMORY_HINT = " (the system does so when memory runs out; for pictures, `diffloom plan` says what would fit)"
+Callback = Callable[[Any], object]
 
 
-def run_on_ranks(job: str, arguments: dict[str, Any], count: int | None, device: str, *, saves: bool = False) -> Any:
+class _Relay:
+    """Stands in for a callback in a rank, and passes its argument to the launcher through a file."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._position = path, 0
+        path.touch()
+
+    def __call__(self, value: object) -> None:
+        with self._path.open("a") as file:
+            file.write(json.dumps(value) + "\n")
+
+    def deliver(self, callback: Callback) -> None:
+        with self._path.open("rb") as file:
+            file.seek(self._position)
+            for line in (each for each in file if each.endswith(b"\n")):
+                self._position += len(line)
+                callback(json.loads(line))
+
+
+def run_on_ranks(
+    job: str,
+    arguments: dict[str, Any],
+    count: int | None,
+    device: str,
+    *,
+    saves: bool = False,
+    callbacks: Mapping[str, Callback] | None = None,
+) -> Any:
     """Call the function that `job` names (`module:name`) on `count` ranks and return the first rank's result.
 
     The result travels as JSON. Inside a job that exists, and for one rank, this is a plain
     call. A job that `saves` is passed the first signal and given time; a second Ctrl-C kills it.
+    `callbacks` are further arguments. Their calls are carried out in this process, and travel as JSON too.
     """
+    callbacks = callbacks or {}
     existing = launched_ranks()
     if existing is not None and count not in (None, existing):
-        raise InputError(f"the job needs {count} rank(s), but its launcher started {existing}; make the two agree")
+        raise InputError(
+            f"the job needs {count} process(es), but its launcher started {existing}; "
+            "start as many processes as the job needs"
+        )
     if existing is not None or count in (None, 1):
-        return import_name(job)(**arguments)
+        return import_name(job)(**arguments, **callbacks)
     assert count is not None
     choose_device(device, local_ranks=count)
     with tempfile.TemporaryDirectory(prefix="diffloom-") as name, catching_signals() as (caught, catch):
         folder = Path(name)
-        order: dict[str, Any] = {"job": job, "arguments": arguments}
+        relays = {name: _Relay(folder / f"{name}.jsonl") for name in callbacks}
+        order: dict[str, Any] = {"job": job, "arguments": arguments | relays}
         order |= {"log_level": logs.console_level(), "launcher": os.getpid(), "path": sys.path}
         (folder / "job.pickle").write_bytes(pickle.dumps(order))
         context = _start(folder, count)
         catch()  # torch has just put its own handlers in place.
         try:
             processes = [context.subprocess_handlers[rank].proc for rank in range(count)]
-            return _supervise(processes, folder, caught, saves)
+            deliveries = [functools.partial(relays[name].deliver, each) for name, each in callbacks.items()]
+            return _supervise(processes, folder, caught, saves, deliveries)
         finally:
             context.close(getattr(signal, "SIGKILL", signal.SIGTERM), timeout=5)
 
@@ -76,10 +113,14 @@ def _start(folder: Path, count: int) -> Any:
     )
 
 
-def _supervise(processes: list[Popen], folder: Path, caught: list[int], saves: bool) -> Any:
+def _supervise(
+    processes: list[Popen], folder: Path, caught: list[int], saves: bool, deliveries: Sequence[Callable[[], None]]
+) -> Any:
     forwarded = False
     while True:
         codes = [process.poll() for process in processes]
+        for deliver in deliveries:
+            deliver()
         if all(code == 0 for code in codes):
             return _reports(folder)[0]["result"]
         if any(codes):
@@ -108,7 +149,7 @@ def _first_cause(codes: list[int | None], reports: dict[int, dict[str, Any]]) ->
     """A rank that died without a word is the cause; its peers only report the broken connection."""
     for rank, code in enumerate(codes):
         if code and rank not in reports:
-            return DiffloomError(f"rank {rank} {_describe_exit(code)}")
+            return DiffloomError(f"process {rank} {_describe_exit(code)}")
     failures = {rank: report for rank, report in reports.items() if "error" in report}
     rank = min(failures, key=lambda rank: (failures[rank]["relayed"], failures[rank]["time"]))
     report = failures[rank]
@@ -117,10 +158,10 @@ def _first_cause(codes: list[int | None], reports: dict[int, dict[str, Any]]) ->
         return InputError(message)
     if report["timed_out"]:
         silent = [str(other) for other, code in enumerate(codes) if code is None and other not in reports]
-        culprit = f"rank {', '.join(silent)}" if silent else "another rank"
-        message = f"{culprit} did not answer rank {rank} in time; if it was only slow, raise the timeout"
+        culprit = f"process {', '.join(silent)}" if silent else "another process"
+        message = f"{culprit} did not answer process {rank} in time; if it was only slow, raise the timeout"
     elif not report["stopped"]:
-        message = f"rank {rank} failed: {message}"
+        message = f"process {rank} failed: {message}"
     error = DiffloomError(message)
     error.exit_code = report["exit_code"]
     error.add_note(report["traceback"])

@@ -17,12 +17,13 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from diffloom.errors import DiffloomError, InputError, missing_extra
-from diffloom.families.base import Family
 from diffloom.kernels.attention import sliced
 from diffloom.onnx.operators import WithoutFloat64, attend, hollow_out
+from diffloom.runtime.stock import Network
 from diffloom.runtime.wrapping import wrap
+from diffloom.spec import ModelSpec
 from diffloom.split.group import Group
-from diffloom.split.stages import Layer, reading_stages, stage_of_layers
+from diffloom.split.stages import Block, reading_stages, stage_of_layers
 
 PREDICTION = "prediction"
 OPSETS, DEFAULT_OPSET = range(11, 21), 17
@@ -41,7 +42,7 @@ def graph_name(stage: int) -> str:
     return f"stage{stage}.onnx"
 
 
-def flatten_call(arguments: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+def flatten_call(arguments: Mapping[str, object], prefix: str = "") -> dict[str, Any]:
     """A denoiser's arguments under the graphs' names, where a dot leads into a dictionary."""
     flat: dict[str, Any] = {}
     for name, value in arguments.items():
@@ -62,7 +63,7 @@ def _nest(flat: Mapping[str, Tensor]) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class Exporter:
-    family: Family
+    family: ModelSpec
     empty_denoiser: Callable[[], Any]
     read: Callable[[str, torch.dtype], Tensor]
     """A parameter by name, with adapters folded in."""
@@ -100,7 +101,7 @@ class Exporter:
     def _hollow_denoiser(self) -> Any:
         denoiser = self.empty_denoiser()
         hollow_out(denoiser, self.dtype)
-        self.family.tune(denoiser, Group(), sliced(attend, self.heads_at_once))
+        self.family.denoiser.tuning.set_attention(denoiser, Group(), sliced(attend, self.heads_at_once))
         return denoiser
 
     def _trace(self, stage: "_Stage") -> bytes:
@@ -157,11 +158,11 @@ class _Stage(nn.Module):
     """The whole forward pass, with other stages' layers replaced. The exporter drops what no output needs."""
 
     def __init__(
-        self, denoiser: Any, family: Family, cuts: Sequence[str], stage: int, inputs: Mapping[str, Tensor]
+        self, denoiser: Network, family: ModelSpec, cuts: Sequence[str], stage: int, inputs: Mapping[str, Tensor]
     ) -> None:
         super().__init__()
         self.denoiser, self._arguments, self._is_last = denoiser, list(inputs), stage == len(cuts)
-        layers = family.layers(denoiser) if cuts else []
+        layers = family.denoiser.blocks(denoiser) if cuts else []
         stage_of, readers_of = stage_of_layers(layers, cuts), reading_stages(layers, cuts)
         self.own_layers = [name for name, owner in stage_of.items() if owner == stage]
         self._tensors: dict[str, Tensor] = {}
@@ -183,8 +184,8 @@ class _Stage(nn.Module):
         self.eval()
 
     def _run_layer(
-        self, layer: Layer, module: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any
-    ) -> Any:
+        self, layer: Block, module: nn.Module, forward: Callable[..., object], *args: object, **kwargs: object
+    ) -> object:
         is_own = layer.name in self.own_layers
         tensors, packaging = tree_flatten(
             forward(*args, **kwargs) if is_own else layer.stand_in(module, *args, **kwargs)

@@ -13,7 +13,7 @@ from diffloom.weights.networks import assign
 
 class _Linear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, states: Tensor, weight: Tensor) -> Tensor:
+    def forward(ctx: object, states: Tensor, weight: Tensor) -> Tensor:
         return states.new_zeros(*states.shape[:-1], weight.shape[0])
 
     @staticmethod
@@ -46,7 +46,7 @@ class _Convolution(torch.autograd.Function):
 
 class _Attention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
+    def forward(ctx: object, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
         return torch.zeros_like(query)
 
     @staticmethod

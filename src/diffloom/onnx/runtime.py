@@ -56,10 +56,13 @@ class OnnxDenoiser:
             prediction = self._group.broadcast(prediction if self._group.index == last else blank, last)
         return prediction
 
-    def _inputs(self, arguments: Mapping[str, Any]) -> dict[str, Tensor]:
+    def _inputs(self, arguments: Mapping[str, object]) -> dict[str, Tensor]:
         given = flatten_call(arguments)
         if strange := sorted(given.keys() ^ self._blank.keys()):
-            raise DiffloomError(f'ONNX stages have fixed inputs, and differ in {some_of(strange)}; use engine="eager"')
+            raise DiffloomError(
+                f"ONNX stages have fixed inputs, and this call differs from them in {some_of(strange)}; "
+                'use engine="eager"'
+            )
         tensors = {name: torch.as_tensor(given[name]).to(like.dtype) for name, like in self._blank.items()}
         return {name: torch.atleast_1d(tensor) for name, tensor in tensors.items()}
 

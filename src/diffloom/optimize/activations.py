@@ -32,7 +32,7 @@ def gated(states: Tensor, kind: str) -> Tensor:
 
 
 class InPlaceSiLU(nn.SiLU):
-    """For a block's own feature maps, which are large and read by nothing else. Its time embedding is shared."""
+    """A SiLU for a block's own feature maps, which are large and read by nothing else. Its time embedding is shared."""
 
     def forward(self, input: Tensor) -> Tensor:
         return _activate(input, "silu", is_disposable=input.ndim == 4)
@@ -44,7 +44,7 @@ class TunedGELU(nn.GELU):
 
 
 class InPlaceGELU(nn.GELU):
-    """For a block whose own wide states it takes, which nothing else reads."""
+    """A GELU for a block's own wide states, which nothing else reads."""
 
     def forward(self, input: Tensor) -> Tensor:
         return _activate(input, _BY_APPROXIMATION[self.approximate], is_disposable=True)

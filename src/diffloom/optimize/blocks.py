@@ -1,7 +1,5 @@
 """Convolutional blocks whose steps are taken together. Any other form of a block runs as stock."""
 
-from typing import Any
-
 import torch
 import torch.nn.functional as F
 from diffusers.models.resnet import ResnetBlock2D
@@ -11,12 +9,8 @@ from torch import Tensor, nn
 from diffloom.kernels.cpu import library, norms
 from diffloom.kernels.cpu import products as cpp
 from diffloom.kernels.products import is_3x3
-
-
-def may_bypass(layer: Any, kind: Any) -> bool:
-    """A layer that is not called must have no adapter, hook or wrapper."""
-    is_bare = isinstance(layer, kind) and "forward" not in vars(layer)
-    return is_bare and not (layer._forward_hooks or layer._forward_pre_hooks or torch.is_grad_enabled())
+from diffloom.layers.layer import is_plain, may_bypass
+from diffloom.runtime.stock import Network
 
 
 class FusedResnetBlock2D(ResnetBlock2D):
@@ -34,7 +28,7 @@ class FusedResnetBlock2D(ResnetBlock2D):
         has_extras = self.up or self.down or self.skip_time_act or self.training or self.output_scale_factor != 1
         return adds_time and not has_extras
 
-    def _normalise_and_activate(self, norm: Any, picture: Tensor) -> Tensor:
+    def _normalise_and_activate(self, norm: Network, picture: Tensor) -> Tensor:
         is_fusable = may_bypass(norm, nn.GroupNorm) and may_bypass(self.nonlinearity, nn.SiLU) and norm.affine
         if is_fusable and norms.takes(picture, picture.shape[1], norm.weight, norm.bias):
             return norms.group_norm_and_silu(picture, norm)
@@ -63,18 +57,18 @@ def _silu_to_channels_last(picture: Tensor) -> Tensor:
     return torch.ops.aten.silu.out(picture, out=torch.empty_like(picture, memory_format=torch.channels_last))
 
 
-def may_fold(layer: Any, picture: Tensor) -> bool:
-    """Whether a convolution can double its input itself."""
-    if not may_bypass(layer, nn.Conv2d):
+def may_fold(layer: Network, picture: Tensor) -> bool:
+    """Return whether a convolution can double its input itself."""
+    if not is_plain(layer):
         return False
     weight = layer.weight
     return cpp.takes(picture, weight, layer.bias) and is_3x3(layer) and weight.stride(1) == layer.stride[0] == 1
 
 
 class FoldedUpsample2D(Upsample2D):
-    def forward(self, picture: Tensor, output_size: Any = None) -> Tensor:
+    def forward(self, picture: Tensor, output_size: object = None) -> Tensor:
         doubles = self.interpolate and self.norm is None and output_size is None
-        if doubles and may_fold(getattr(self, "conv", None), picture):
+        if doubles and hasattr(self, "conv") and may_fold(self.conv, picture):
             return cpp.convolve(picture, self.conv.weight, self.conv.bias, doubles=True)
         return super().forward(picture, output_size)
 

@@ -34,7 +34,7 @@ def keep_constants(denoiser: nn.Module, until: nn.Module) -> None:
     wrap(until, "forward", _stop_watching)
 
 
-def _watch(denoiser: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _watch(denoiser: nn.Module, forward: Callable[..., object], /, *args: object, **kwargs: object) -> object:
     if torch.compiler.is_compiling() or next(denoiser.parameters()).is_cpu:
         return forward(*args, **kwargs)
     with ExitStack() as scope:
@@ -43,7 +43,7 @@ def _watch(denoiser: nn.Module, forward: Callable[..., Any], /, *args: Any, **kw
         return forward(*args, **kwargs)
 
 
-def _stop_watching(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _stop_watching(forward: Callable[..., object], /, *args: object, **kwargs: object) -> object:
     if not torch.compiler.is_compiling() and (scope := _scope.get()):
         scope.close()
     return forward(*args, **kwargs)

@@ -9,7 +9,7 @@ import itertools
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -19,6 +19,7 @@ from diffloom.device.memory import has_own_memory, release_memory, spare_host_me
 from diffloom.device.streams import Transfer, host_buffers
 from diffloom.io.amounts import format_amount
 from diffloom.io.logs import log
+from diffloom.layers.layer import Layer, is_layer
 from diffloom.runtime.wrapping import Lock, wrap
 
 WINDOW = 2
@@ -27,29 +28,13 @@ _ALIGNMENT = 256
 _HOST_RESERVE = 3 << 30
 
 
-@dataclass(frozen=True)
-class Schedule:
-    """One rank's offloaded layers, by network. All others stay on the device."""
-
-    offloaded: Mapping[str, Collection[str]] = field(default_factory=dict)
-    visiting: Collection[str] = ()
-    """Those of the denoiser that stay from step to step, and only make way for the other networks."""
-    by_block: bool = True
-    """Whether the layers of a block come together, or each by itself."""
-    prompts_together: int = 8
-    """How many an offloaded text encoder takes in one pass."""
-    keeps_graphs: bool = False
-    """Whether there is room for a server's recorded graphs beside everything else."""
-    releases_cache: bool = False
-    """Whether the allocator gives back its free blocks around decoding, which needs other sizes than a step."""
-
-
 def offloadable(network: nn.Module) -> dict[str, Any]:
     """The layers that hold nearly all the weights, by name. Other modules read norms and small tables directly."""
     return {
         name: module
         for name, module in network.named_modules()
-        if isinstance(module, nn.Linear | nn.Conv2d | nn.Conv3d)
+        if is_layer(module)
+        or isinstance(module, nn.Conv3d)
         or (isinstance(module, nn.Embedding) and "position" not in name)
     }
 
@@ -170,25 +155,32 @@ class Streamer:
         """By the block or layer that uses them."""
         for (path, is_visiting), own in together.items():
             self._units.setdefault(path, []).append(_Unit(own, device, is_visiting=is_visiting))
-        if uses_host:
-            self._keep_on_host(device)
+        self._device, self._uses_host, self._name = device, uses_host, type(network).__name__
+        if not self._keep_on_host(visitors=False):
+            log.warning("the host's memory is full too, so some of the %s is read from disk at each use", self._name)
 
-    def _keep_on_host(self, device: torch.device) -> None:
-        name, may_pin = type(self._network).__name__, True
-        for unit in self._all_units():
+    def keep_visitors_on_host(self) -> None:
+        """Call this once every network is loaded. Visitors come only once a call, so they get what memory is left."""
+        if not self._keep_on_host(visitors=True):
+            log.info("the host's memory is full, so some of the %s is read from disk when its turn comes", self._name)
+
+    def _keep_on_host(self, *, visitors: bool) -> bool:
+        """Return whether there was room for all that should wait there."""
+        units, may_pin = [unit for unit in self._all_units() if self._uses_host and unit.is_visiting == visitors], True
+        for unit in units:
             if spare_host_memory() <= _HOST_RESERVE:
-                log.warning("the host's memory is full too, so some of the %s is read from disk at each use", name)
                 break
             unit.keep_on_host(may_pin=may_pin)
             may_pin = unit.is_pinned
-            release_memory(device)  # Folding and quantizing pass through the device.
+            release_memory(self._device)  # Folding and quantizing pass through the device.
         if not may_pin:
-            unpinned = sum(len(unit.pieces[0]) for unit in self._all_units() if unit.pieces and not unit.is_pinned)
+            unpinned = sum(len(unit.pieces[0]) for unit in units if unit.pieces and not unit.is_pinned)
             log.warning(
                 "the system refuses to pin more memory, as Windows and WSL2 do; %s of the %s waits in ordinary "
                 "memory, from which copies are slower",
-                *(format_amount(unpinned), name),
+                *(format_amount(unpinned), self._name),
             )
+        return all(unit.pieces for unit in units)
 
     def _all_units(self) -> Iterator[_Unit]:
         return itertools.chain.from_iterable(self._units.values())
@@ -197,13 +189,21 @@ class Streamer:
         return [unit for unit in self._units.get(path, ()) if not unit.is_present]
 
     def install(self) -> None:
-        """It must enclose a block's compiled graph, and be enclosed by what may skip or repeat the block."""
+        """Wrap the blocks, outside their compiled graphs and inside whatever may skip or repeat a block."""
         for path in dict.fromkeys((*self._blocks, *self._units)):
-            wrap(self._network.get_submodule(path), "forward", functools.partial(self._run, path))
+            if isinstance(module := self._network.get_submodule(path), Layer):
+                module.fetch = functools.partial(self._holding, path)
+            else:
+                wrap(module, "forward", functools.partial(self._run, path))
         for path in self._units:
             wrap(self._network.get_submodule(path), "state_dict", functools.partial(self._state_dict, path))
 
-    def _run(self, path: str, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def _run(self, path: str, forward: Callable[..., object], /, *args: object, **kwargs: object) -> object:
+        with self._holding(path):
+            return forward(*args, **kwargs)
+
+    @contextmanager
+    def _holding(self, path: str) -> Iterator[None]:
         with self._lock.held, ExitStack() as afterwards:
             if path in self._blocks:
                 self._fetch_ahead(self._blocks.index(path))
@@ -211,7 +211,7 @@ class Streamer:
                 unit.arrive()
                 if not unit.is_visiting:
                     afterwards.callback(unit.leave)
-            return forward(*args, **kwargs)
+            yield
 
     def _fetch_ahead(self, position: int) -> None:
         # Within a backward pass, checkpointing runs the blocks again, from the last to the first.
@@ -224,13 +224,13 @@ class Streamer:
         for unit in wanted:
             unit.start()
 
-    def _state_dict(self, path: str, state_dict: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def _state_dict(self, path: str, state_dict: Callable[..., object], /, *args: object, **kwargs: object) -> object:
         with self._lock.held, ExitStack() as afterwards:
             for unit in self._absent(path):
                 afterwards.enter_context(unit.shown_on_host())
             return state_dict(*args, **kwargs)
 
-    def make_way(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def make_way(self, method: Callable[..., object], /, *args: object, **kwargs: object) -> Any:
         """A wrapper for another network's method."""
         with self._lock.held:
             for unit in self._all_units():
@@ -239,7 +239,14 @@ class Streamer:
                     unit.leave()
         return method(*args, **kwargs)
 
-    def stop(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def close(self) -> None:
+        """Give back the host's copies. The network cannot run afterwards."""
+        with self._lock.held:
+            for unit in self._all_units():
+                unit.cancel()
+            self._units.clear()
+
+    def stop(self, method: Callable[..., object], /, *args: object, **kwargs: object) -> Any:
         """A wrapper for a method that needs all weights at once."""
         with self._lock.held:
             if self._units:

@@ -12,15 +12,16 @@ from torch import Tensor, nn
 from diffloom.device.streams import upload
 from diffloom.runtime.interface import DenoiserInterface, Forward, Inputs, map_inputs
 from diffloom.runtime.loops import denoising
+from diffloom.runtime.stock import Network, Pipeline
 from diffloom.runtime.wrapping import wrap
 
 
-def draw_noise_in_fp32(pipeline: Any) -> None:
-    """One seed then gives the same noise in every dtype, and rounding does not build up over steps."""
+def draw_noise_in_fp32(pipeline: Pipeline) -> None:
+    """Draw noise in fp32, so that a seed gives the same in every dtype, and rounding does not build up."""
     wrap(pipeline, "prepare_latents", _prepare_in_fp32)
 
 
-def _prepare_in_fp32(prepare: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _prepare_in_fp32(prepare: Callable[..., object], *args: object, **kwargs: object) -> object:
     call = inspect.signature(prepare).bind(*args, **kwargs)
     call.arguments["dtype"] = torch.float32
     return prepare(*call.args, **call.kwargs)
@@ -35,7 +36,8 @@ class Cast:
     dtype: torch.dtype | None = None
 
     def __call__(self, forward: Forward, inputs: Inputs) -> Tensor:
-        weight = next(self.denoiser.parameters())
+        wide = {*(getattr(self.denoiser, "_keep_in_fp32_modules", None) or ())}
+        weight = next(each for name, each in self.denoiser.named_parameters() if wide.isdisjoint(name.split(".")))
         dtype, inputs = self.dtype or weight.dtype, _with_time_beside(weight, self.interface, inputs)
         return forward(map_inputs(lambda tensor: tensor.to(dtype), inputs, self.interface.activations)).float()
 
@@ -45,24 +47,30 @@ def _with_time_beside(weight: Tensor, interface: DenoiserInterface, inputs: Inpu
     return map_inputs(lambda time: upload(time, weight.device), inputs, [interface.time] * weight.is_cuda)
 
 
-def cast_at_autoencoder(vae: Any) -> None:
+def cast_at_autoencoder(vae: Network) -> None:
     """Let an autoencoder take any dtype. Calls into it bypass hooks, so its methods are wrapped."""
     for method in ("encode", "decode"):
         wrap(vae, method, functools.partial(_cast_first, vae))
 
 
-def _cast_first(vae: Any, method: Callable[..., Any], tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+def _cast_first(vae: Network, method: Callable[..., object], tensor: Tensor, *args: object, **kwargs: object) -> object:
     return method(tensor.to(vae.dtype), *args, **kwargs)
 
 
-def cast_at_controlnet(controlnet: Any, interface: DenoiserInterface) -> None:
-    """It takes what the denoiser takes, and the control picture."""
+def cast_at_controlnet(controlnet: Network, interface: DenoiserInterface) -> None:
+    """Cast a ControlNet's inputs, which are the denoiser's and the control picture."""
     names = tuple(inspect.signature(controlnet.forward).parameters)
     wrap(controlnet, "forward", functools.partial(_run_controlnet, controlnet, interface, names))
 
 
 def _run_controlnet(
-    network: Any, interface: DenoiserInterface, names: Any, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+    network: Network,
+    interface: DenoiserInterface,
+    names: Any,
+    forward: Callable[..., Any],
+    /,
+    *args: object,
+    **kwargs: object,
 ) -> Any:
     cast = *interface.activations, "controlnet_cond", "control_context"
     inputs = map_inputs(lambda tensor: tensor.to(network.dtype), dict(zip(names, args, strict=False)) | kwargs, cast)

@@ -13,7 +13,7 @@ from diffloom.device import streams
 from diffloom.device.memory import is_out_of_memory, release_memory
 from diffloom.errors import describe
 from diffloom.io.logs import log
-from diffloom.optimize.switchable import as_tensor, row_scales_of
+from diffloom.layers.adapters.scales import as_tensor, row_scales_of
 from diffloom.runtime import calls
 from diffloom.runtime.interface import DenoiserInterface, Forward, Inputs
 from diffloom.runtime.wrapping import in_turn
@@ -82,14 +82,14 @@ class Replay:
             graph, step.output = in_turn(streams.record_graph, functools.partial(forward, step.inputs), device, sibling)
         except RuntimeError as error:
             reason = describe(error).splitlines()[0]
-            log.warning("a step could not be recorded as a graph, and runs without (%s)", reason)
+            log.warning("a step could not be recorded as a graph, so it runs without one (%s)", reason)
             self._has_failed = not is_out_of_memory(error)
             return False
         return graph
 
 
 class LastingReplay(Replay):
-    """For a server, whose weights never move and whose adapters never reuse a name.
+    """A replay for a server, whose weights never change and whose adapters never reuse a name.
 
     A graph serves every batch with the same shapes and the same adapters. It reads their scales from the device.
     """
@@ -99,6 +99,10 @@ class LastingReplay(Replay):
         self._interface, self._largest = interface, 0
         self._steps: dict[Hashable, _Step] = {}
         """The one that was used longest ago comes first."""
+
+    def forget(self) -> None:
+        """Drop the graphs, before the weights move."""
+        self._largest, self._steps = 0, {}
 
     def __call__(self, forward: Forward, inputs: Inputs) -> Tensor:
         call, latents = calls.current(), inputs[self._interface.latents]

@@ -34,7 +34,7 @@ def _lengths(tensor: Tensor) -> Tensor:
 
 
 class _Drift:
-    """For each row, how far the prediction has probably moved since it was last computed."""
+    """An estimate, for each row, of how far the prediction has moved since it was last computed."""
 
     def __init__(self, latents: Tensor, prediction: Tensor) -> None:
         self._latents, self._prediction = latents, prediction
@@ -113,7 +113,7 @@ class StepCache:
     def _verdict(self, state: Any, latents: Tensor, branches: int) -> Tensor:
         return state.drift.is_below(self._threshold, latents, branches)
 
-    def _run_layer(self, index: int, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def _run_layer(self, index: int, forward: Callable[..., object], /, *args: object, **kwargs: object) -> object:
         if (call := calls.current()) is None or call.rows is None or not (call.owners or self in call.caches):
             return forward(*args, **kwargs)
         owners = (call.owners[row] if call.owners else (call, row) for row in call.rows)

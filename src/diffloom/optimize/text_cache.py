@@ -24,10 +24,10 @@ class TextCache:
             call.caches[self] = call.get_or_compute(self, inputs[self._interface.text], dict)
         return forward(inputs)
 
-    def _project(self, index: int, forward: Callable[[Tensor], Tensor], text: Tensor) -> Tensor:
+    def _project(self, index: int, forward: Callable[..., Tensor], text: Tensor, **adapters: object) -> Tensor:
         call = calls.current()
         if call is None or self not in call.caches or torch.is_grad_enabled():
-            return forward(text)
+            return forward(text, **adapters)
         if (key := (index, call.rows)) not in call.caches[self]:
-            call.caches[self][key] = forward(text)
-        return call.caches[self][key].clone()  # An adapter adds to it in place.
+            call.caches[self][key] = forward(text, **adapters)
+        return call.caches[self][key]

@@ -25,9 +25,12 @@ class Allowances:
         return min(self.holes * weights, _MOST_HOLES)
 
 
-def allowances_of(kind: str, *, is_sliced: bool = False) -> Allowances:
+def allowances_of(kind: str, *, is_sliced: bool = False, is_video: bool = False) -> Allowances:
     """CUDA's were fitted to what torch's allocator reserves, and the others to a CPU's resident memory."""
     if kind == "cuda":
-        return Allowances(step=2.6, decoding=1.9, kept=1.07, backward=2.0, holes=0.05, adapters=0.05)
+        decoding = (
+            1.4 if is_video else 1.9
+        )  # Much of a clip's is the frames that each layer keeps, which leave no holes.
+        return Allowances(step=2.6, decoding=decoding, kept=1.07, backward=2.0, holes=0.05, adapters=0.05)
     # Cutting slices for the tensor axis leaves holes in the host's heap.
     return Allowances(step=2.0, decoding=1.5, kept=1.25, backward=2.0, holes=0.1 * (is_sliced and kind == "cpu"))

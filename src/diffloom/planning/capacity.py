@@ -1,9 +1,10 @@
 """What else fits beside a model that was placed for one picture."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 
-from diffloom.planning.estimates import Estimator
-from diffloom.planning.planner import Planner
+from diffloom.planning.drawing import Drawing
+from diffloom.planning.drawing_costs import Estimator
 
 
 @dataclass(frozen=True)
@@ -17,19 +18,34 @@ class Capacity:
     step: float
     keeps_graphs: bool
     """If so, the graphs hold the largest step's memory at all times."""
+    budget: float = math.inf
+    """The device's bytes for all the models of a server."""
+    footprint: float = 0
+    """What this model takes of them while it draws one picture."""
+    offloaded: float = 0
+    """What it keeps on the host even then."""
 
     @classmethod
-    def of(cls, planner: Planner) -> "Capacity":
-        job, placed = planner.job, planner.estimates()[0]
-        decoding, step = Estimator(planner.profile, placed.options, job, planner.hardware).working_bytes()
+    def of(cls, drawing: Drawing) -> "Capacity":
+        job, placed = drawing.job, drawing.candidates()[0]
+        decoding, step = Estimator(drawing.profile, placed.choice, job, drawing.hardware).working_bytes()
         pixels, seen = job.width * job.height, sum(width * height for width, height in job.references)
-        keeps_graphs = placed.placements[0].schedule.keeps_graphs
-        room = max(0, planner.hardware.memory - placed.peak) + max(decoding, step) + step * keeps_graphs
-        return cls(room, 0 if placed.options.vae_tiling else decoding / pixels, step / (pixels + seen), keeps_graphs)
+        seen += pixels * ((job.frames or 1) - 1)
+        keeps_graphs = placed.plans[0].keeps_graphs
+        room = max(0, drawing.hardware.memory - placed.peak) + max(decoding, step) + step * keeps_graphs
+        by_pixel, idle = (
+            (0 if placed.choice.vae_tiling else decoding / pixels, step / (pixels + seen)),
+            drawing.hardware.idle_bytes,
+        )
+        return cls(room, *by_pixel, keeps_graphs, drawing.hardware.memory - idle, placed.peak - idle, placed.host_bytes)
 
-    def pictures(self, pixels: int, reference_pixels: int) -> int:
-        """How many can share a step. They are decoded one by one. 0 if even one does not fit."""
-        room, step = self.room + 1, self.step * (pixels + reference_pixels)
+    def beside(self, others: float) -> "Capacity":
+        """Return the capacity that is left when other models take these bytes."""
+        return replace(self, room=self.room - others)
+
+    def pictures(self, pixels: int, further_pixels: int) -> int:
+        """Return how many pictures can share a step, or 0 if even one does not fit. They are decoded one by one."""
+        room, step = self.room + 1, self.step * (pixels + further_pixels)
         if (beside_decoding := room - self.decoding * pixels) < 0:
             return 0
         return int(min(room / 2, beside_decoding) // step if self.keeps_graphs else room // step)

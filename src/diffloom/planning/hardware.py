@@ -35,7 +35,7 @@ _CUDA_CONTEXT = 512 << 20
 
 @dataclass(frozen=True)
 class Hardware:
-    """For each rank, in bytes and seconds."""
+    """The memory and speeds of each rank, in bytes and seconds."""
 
     kind: str
     dtype: str

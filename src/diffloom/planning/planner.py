@@ -1,157 +1,99 @@
-"""Choosing among the splits that fit, and saying what would fit when none does."""
+"""The one search for a plan that fits. Drawing, serving and training differ only in their workload."""
 
-import itertools
-import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Generic, Protocol, TypeVar
 
-from diffloom.assembly.validation import check_options, check_sampling
+from diffloom.assembly.plan import Plan
 from diffloom.errors import InputError
-from diffloom.families.base import Sampling
-from diffloom.io.amounts import exact_amount, format_amount
-from diffloom.options import LoadOptions, Split
-from diffloom.planning.estimates import Estimate, Estimator, Job
+from diffloom.io.amounts import format_amount
+from diffloom.io.logs import log
 from diffloom.planning.hardware import Hardware
-from diffloom.planning.profile import ModelProfile
 
-_MOST_DEVICES_SUGGESTED = 8
+Choice = TypeVar("Choice")
 
 
-@dataclass(frozen=True)
-class Planner:
-    profile: ModelProfile
-    options: LoadOptions
-    job: Job
-    hardware: Hardware
-    samplings: Sequence[Sampling]
-    """One for each kind of picture."""
-    may_compile: bool = True
-    """Whether `auto` may, which needs to know how long the job is."""
+@dataclass(frozen=True, kw_only=True)
+class Estimate(Generic[Choice]):
+    """What a job takes if it is built by these plans."""
 
-    def estimates(self) -> list[Estimate]:
-        """Every split that can work, fastest first."""
-        found, refusal = [], None
-        for split in self._splits():
-            try:
-                check_options(replace(self.options, split=split))
-                for sampling in self.samplings:
-                    check_sampling(self.profile.model, split, sampling)
-                choices = [
-                    Estimator(self.profile, each, self.job, self.hardware).estimate() for each in self._choices(split)
-                ]
-            except InputError as error:
-                refusal = refusal or error
-                continue
-            found.append(
-                min(choices, key=lambda each: (not self.fits(each), each.seconds if self.fits(each) else each.peak))
-            )
-        if not found:
-            assert refusal is not None
-            raise refusal
-        return sorted(found, key=lambda each: (each.seconds, each.peak))
-
-    def _choices(self, split: Split) -> Iterator[LoadOptions]:
-        """What `auto` and `fast` leave open on an accelerator."""
-        options, hardware = replace(self.options, split=split), self.hardware
-        may_compile = options.engine == "auto" and hardware.compiles and self.may_compile
-        may_quantize = options.fast and not options.quantize and hardware.has_own_memory
-        for engine in (options.engine, *["compile"] * may_compile):
-            for quantize in (options.quantize, *[self._best_8_bits] * may_quantize):
-                yield replace(options, engine=engine, quantize=quantize)
+    choice: Choice
+    """The user's options or settings, with everything chosen that they left open."""
+    plans: list[Plan]
+    peaks: list[int]
+    """These two are by rank."""
+    phases: Mapping[str, int]
+    """The first rank's peak in each part of the job."""
+    seconds: float
+    host_bytes: int
+    streamed_bytes: int
+    """What the first rank fetches in one step."""
+    moved_bytes: int = 0
+    """What it fetches in the whole job."""
+    traffic_bytes: int = 0
+    """What all ranks send in one step of one batch."""
 
     @property
-    def _best_8_bits(self) -> str:
-        return "fp8" if "fp8" in self.hardware.products else "int8"
+    def peak(self) -> int:
+        return max(self.peaks)
 
-    def lossy_gain(self, chosen: Estimate) -> str | None:
-        """What quantizing would gain, or what it costs where it was asked for, if that is worth saying."""
-        if self.options.engine == "onnx":
-            return None
-        if chosen.options.quantize:
-            return self._lossy_cost(chosen)
-        lossy = replace(self, options=replace(self.options, split=chosen.options.split, quantize=self._best_8_bits))
-        best = lossy.estimates()[0]
-        if not self.fits(best) or best.seconds > 0.9 * chosen.seconds or chosen.seconds < 1:
-            return None
-        return (
-            f"--quantize {self._best_8_bits}, which is lossy, would take about {best.seconds:.0f} s "
-            f"instead of {chosen.seconds:.0f} s"
-        )
+    @property
+    def offloads(self) -> bool:
+        return any(plan.offloads for plan in self.plans)
 
-    def _lossy_cost(self, chosen: Estimate) -> str | None:
-        plain = replace(self, options=replace(self.options, split=chosen.options.split, quantize=None, fast=False))
-        best = plain.estimates()[0]
-        if not self.fits(best) or best.seconds > 0.98 * chosen.seconds or chosen.seconds < 1:
-            return None
-        return (
-            f"--quantize {chosen.options.quantize} saves memory here, but no time: without it, the job fits too, "
-            f"and would take about {best.seconds:.1f} s instead of {chosen.seconds:.1f} s"
-        )
 
-    def fits(self, estimate: Estimate) -> bool:
-        return estimate.peak <= self.hardware.memory
+class Workload(Protocol[Choice]):
+    @property
+    def hardware(self) -> Hardware: ...
 
-    def fitting(self) -> list[Estimate]:
-        if fitting := list(filter(self.fits, self.estimates())):
-            return fitting
-        raise InputError(
-            f"nothing fits in {format_amount(self.hardware.memory)} a rank on {self.hardware.devices} device(s); "
-            f"{self.advice()}"
-        )
+    def candidates(self) -> list[Estimate[Choice]]:
+        """Return an estimate for each way to run the job, with the preferred ones first."""
 
-    def advice(self) -> str:
-        """What would fit in the hardware's memory. Of the remedies that need no more memory, each is tried alone."""
-        least = min(self.estimates(), key=lambda each: each.peak)
-        remedies = [f"{format_amount(least.peak)} a rank, with {self.options_of(least)}"]
-        for change, planner in self._variations():
-            try:
-                best = next(filter(planner.fits, planner.estimates()), None)
-            except InputError:
-                continue
-            if best and not (change.startswith("--devices") and any("--devices" in each for each in remedies)):
-                remedies.append(f"{change} {planner.options_of(best)} ({format_amount(best.peak)})")
-        return "by estimate, this would fit: " + "; or ".join(remedies)
+    def remedies(self) -> Iterator[tuple[str, "Workload[Choice]"]]:
+        """Yield the changes to the job that may need less memory, each in the user's terms and as a workload."""
 
-    def _variations(self) -> Iterator[tuple[str, "Planner"]]:
-        options, job, hardware = self.options, self.job, self.hardware
-        if (job.batch_size or 0) != 1 and job.pictures > 1:
-            yield "--batch-size 1", replace(self, job=replace(job, batch_size=1))
-        if not options.vae_tiling:
-            yield "--vae-tiling", replace(self, options=replace(options, vae_tiling=True))
-        if not options.quantize and options.engine != "onnx":
-            yield "--quantize int8", replace(self, options=replace(options, quantize="int8"))
-        if hardware.dtype == "fp32":
-            yield "--dtype bf16", replace(self, hardware=replace(hardware, dtype="bf16"))
-        multiple = self.profile.model.latent_space.multiple
-        width, height = (max(1, side // 2 // multiple) * multiple for side in (job.width, job.height))
-        yield f"--size {width}x{height}", replace(self, job=replace(job, width=width, height=height))
-        count = hardware.devices * 2
-        while count <= _MOST_DEVICES_SUGGESTED and not self.profile.model.source.shards:
-            unsplit = replace(options, split=None, cuts=())
-            yield f"--devices {count}", replace(self, options=unsplit, hardware=replace(hardware, devices=count))
-            count *= 2
+    def words_for(self, estimate: Estimate[Choice]) -> str:
+        """Return the options or settings that a user would give to get this estimate."""
 
-    def _splits(self) -> Iterator[Split]:
-        """All use every device. `data` is the split that leaves the model whole."""
-        if self.options.split:
-            yield self.options.split
-            return
-        devices = self.hardware.devices
-        divisors = [degree for degree in range(1, devices + 1) if devices % degree == 0]
-        axes = self.profile.family.axes
-        for degrees in itertools.product(divisors, repeat=len(axes) - 1):
-            if devices % (used := math.prod(degrees)) == 0:
-                yield Split(**dict(zip(axes, (devices // used, *degrees), strict=True)))
 
-    def options_of(self, estimate: Estimate) -> str:
-        """The command's options that give this estimate."""
-        chosen, words = estimate.options, [f"--split {estimate.options.split}"]
-        if estimate.offloads:
-            is_least = not self.fits(estimate) or (chosen.offload and not chosen.max_memory)
-            words += ["--offload", *[f"--max-memory {exact_amount(self.hardware.memory)}"] * (not is_least)]
-        words += [
-            f"--{name} {value}"
-            for name in ("engine", "quantize")
-            if (value := getattr(chosen, name)) != getattr(self.options, name)
-        ]
-        return " ".join(words)
+def fitting(workload: Workload[Choice]) -> list[Estimate[Choice]]:
+    return [each for each in workload.candidates() if each.peak <= workload.hardware.memory]
+
+
+def require_fitting(workload: Workload[Choice]) -> list[Estimate[Choice]]:
+    if found := fitting(workload):
+        return found
+    raise InputError(f"nothing fits in {_memory_of(workload)}; {advice(workload)}")
+
+
+def choose(workload: Workload[Choice], *, may_exceed: bool = False) -> Estimate[Choice]:
+    """Return the preferred estimate that fits. If none does and the job `may_exceed` its memory, the smallest."""
+    if not (found := fitting(workload) if may_exceed else require_fitting(workload)):
+        log.warning("memory may run out, since the job has only %s; %s", _memory_of(workload), advice(workload))
+    best = found[0] if found else _smallest(workload)
+    amounts = format_amount(best.peak), _memory_of(workload)
+    log.info("the planner chose %s, which needs about %s of %s", workload.words_for(best), *amounts)
+    return best
+
+
+def advice(workload: Workload[Choice]) -> str:
+    """Say how much memory the job needs, and which single changes would make it fit in what there is."""
+    least, found = _smallest(workload), dict[str, str]()
+    for change, changed in workload.remedies():
+        with suppress(InputError):
+            if (option := re.split("[ =]", change)[0]) not in found and (best := next(iter(fitting(changed)), None)):
+                found[option] = f"{change} {changed.words_for(best)} ({format_amount(best.peak)})".strip()
+    phase = max(least.phases, key=least.phases.__getitem__)
+    needs = f"by estimate, it needs at least {format_amount(least.peak)} for {phase}, with {workload.words_for(least)}"
+    return needs + f"; any one of these would fit: {'; or '.join(found.values())}" * bool(found)
+
+
+def _smallest(workload: Workload[Choice]) -> Estimate[Choice]:
+    return min(workload.candidates(), key=lambda each: each.peak)
+
+
+def _memory_of(workload: Workload[Choice]) -> str:
+    amount, count = format_amount(workload.hardware.memory), workload.hardware.devices
+    return amount if count == 1 else f"{amount} on each of {count} devices"

@@ -53,7 +53,7 @@ class Footprint:
         return max([ahead, *alone]) if self.is_sequential else ahead + max(alone, default=0)
 
     def seconds(self, streamed: Collection[Part], computing: Mapping[str, float], hardware: Hardware) -> float:
-        """Of one pass, by the streamer's rule. `computing` has each block's seconds, and under "" all others."""
+        """Time one pass by the streamer's rule. `computing` has each block's seconds, and under "" all others."""
         sizes = self._by_block(streamed) if hardware.has_own_memory else {}
         clock = computing[""] + (self.size_of(streamed) - sum(sizes.values())) / hardware.offload_rate
         waiting, link, arrival = list(sizes), 0.0, dict[str, float]()
@@ -67,7 +67,7 @@ class Footprint:
         return clock
 
     def to_stream(self, room: float, hardware: Hardware, *, blocks_only: bool = False) -> set[Part]:
-        """Few enough parts that the rest and the window fit in `room`, or all of them if nothing fits.
+        """Choose parts so that the rest and the window fit in `room`, or all of them if nothing fits.
 
         Each block gives about as much as the others. Copying then never pauses, and the window is smallest.
         """

@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from diffloom.optimize.portable import use_plain_layers
+from diffloom.runtime.stock import Network
 
 
 @dataclass
@@ -60,7 +61,7 @@ class _Counting(TorchFunctionMode):
             return self.note(_Attention.apply(query, key, value))
         return self.note(function(*args, **kwargs))
 
-    def note(self, result: Any) -> Any:
+    def note(self, result: object) -> Any:
         if isinstance(result, Tensor) and id(storage := result.untyped_storage()) not in self._known:
             size = self.size_of(result)
             self._known.add(id(storage))
@@ -113,18 +114,19 @@ def trace(
         found, {id(each.untyped_storage()) for each in network.parameters()}
     )
 
-    def enter(module: Any, args: Any) -> None:
+    def enter(module: Network, args: object) -> None:
         found.kept_by[names[module]] -= counting.alive
         found.attention_by[names[module]] -= found.attention_work
 
-    def leave(module: Any, args: Any, output: Any) -> None:
+    def leave(module: Network, args: object, output: object) -> None:
         found.kept_by[names[module]] += counting.alive
         found.attention_by[names[module]] += found.attention_work
         size = sum(each.numel() for each in tree_leaves(output) if isinstance(each, Tensor))
         found.outputs[names[module]] += size
-        if isinstance(module, nn.Linear | nn.Conv2d | nn.Conv3d):  # A single frame meets one slice of a 3-D kernel.
+        if isinstance(module, nn.Linear | nn.Conv2d | nn.Conv3d):
             shape = module.weight.shape
-            found.work[names[module]] += 2 * size * shape[1] * shape[2:][-2:].numel()
+            taps = getattr(module, "taps", None) or shape[2:].numel()
+            found.work[names[module]] += 2 * size * shape[1] * taps
 
     def save(tensor: Tensor) -> Tensor:
         with torch._C.DisableTorchFunction():

@@ -27,6 +27,8 @@ class Call:
     device_scales: Mapping[str, torch.Tensor] | None = None
     """In place of `adapters`, each one's scale for each row where a replayed graph can read it."""
 
+    is_declared: bool = False
+    """Whether diffloom itself has made the call, and so need not find anything out from the pipeline."""
     loop: tqdm | None = None
     """The progress bar of the denoising loop, while that runs."""
     has_callback: bool = False

@@ -113,14 +113,38 @@ class LatentSpace:
     multiple: int
     """What the stock pipeline needs each side to be a multiple of."""
     native_side: int
-    frames: tuple[int, ...] = ()
-    """(1,) for a video autoencoder, whose latents have five dimensions."""
+    temporal_factor: int | None = None
+    """The frames per latent frame after the first, if the autoencoder's tensors have a time axis."""
+    native_frames: int = 1
+    """More than 1 for a video model, whose denoiser has a time axis too."""
+    fps: int | None = None
+    """The frames a second that a video model has learnt."""
+    native_size: tuple[int, int] | None = None
+    """The usual width and height, if that is not a square."""
+
+    @property
+    def is_video(self) -> bool:
+        return self.native_frames > 1
+
+    def nearest_frames(self, frames: float) -> int:
+        """Return the nearest length that a clip can have."""
+        step = self.temporal_factor or 1
+        return max(0, round((frames - 1) / step)) * step + 1
 
     def nearest(self, size: tuple[int, int]) -> tuple[int, int]:
         """The size that the stock pipeline takes."""
         width, height = (max(1, round(side / self.multiple)) * self.multiple for side in size)
         return width, height
 
-    def shape(self, width: int, height: int) -> tuple[int, ...]:
-        """Of one picture's latents, as the autoencoder takes them."""
-        return 1, self.channels, *self.frames, height // self.factor, width // self.factor
+    def shape(self, width: int, height: int, frames: int | None = None) -> tuple[int, ...]:
+        """Return the shape of one picture's or clip's latents, as the autoencoder takes them."""
+        time = [((frames or self.native_frames) - 1) // self.temporal_factor + 1] if self.temporal_factor else []
+        return 1, self.channels, *time, height // self.factor, width // self.factor
+
+    def sides(self, width: int, height: int, frames: int | None = None) -> tuple[int, ...]:
+        """Return the sides of the latents as the denoiser sees them: any frames, then the height and the width."""
+        return self.shape(width, height, frames)[-3 if self.is_video else -2 :]
+
+    def grid(self, width: int, height: int, frames: int | None = None) -> tuple[int, ...]:
+        """Return the same for the positions at the denoiser's coarsest level."""
+        return *self.sides(width, height, frames)[:-2], -(-height // self.stride), -(-width // self.stride)

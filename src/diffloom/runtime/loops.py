@@ -1,12 +1,14 @@
 """Telling which denoising loop is calling a network. All that diffloom guesses about a pipeline is in this file.
 
-A pipeline keeps its stock class, whose `__call__` has no hook, and `from_pipe` makes pipelines that diffloom never
-sees. So the network looks for its caller on the stack. A loop that is not found gets no caches, and one whose rows
-cannot be told apart is refused adapters that differ by prompt. Neither gets a wrong picture.
+The commands, the server and training open each call explicitly, with `declared`. A program calls the pipeline itself,
+whose stock class has no hook around `__call__`, and `from_pipe` makes pipelines that diffloom never sees. Only then
+does the network look for its caller on the stack. A loop that is not found gets no caches, and one whose rows cannot
+be told apart is refused adapters that differ by prompt. Neither gets a wrong picture.
 """
 
 import functools
 import inspect
+import operator
 import re
 import weakref
 from collections.abc import Callable, Iterator
@@ -20,10 +22,25 @@ from tqdm import tqdm
 
 from diffloom.errors import DiffloomError
 from diffloom.runtime import calls
-from diffloom.runtime.wrapping import wrap
+from diffloom.runtime.stock import Pipeline
+from diffloom.runtime.wrapping import wrap, wrapped
 
 _LAST_LOOPS: weakref.WeakKeyDictionary[Any, weakref.ref[tqdm]] = weakref.WeakKeyDictionary()
 """For each scheduler, the progress bar of the loop that used it last."""
+
+
+@contextmanager
+def declared(pipeline: Pipeline, call: calls.Call) -> Iterator[None]:
+    """Open a call of `pipeline` that draws one picture for each of the call's generators, without callbacks."""
+
+    def open_loop(make_bar: Callable[..., Any], /, *args: object, **kwargs: object) -> Any:
+        call.loop, call.turn = make_bar(*args, **kwargs), 0
+        _follow(call)
+        return call.loop
+
+    call.is_declared = True
+    with calls.running(call), wrapped(pipeline, "progress_bar", open_loop):
+        yield
 
 
 @contextmanager
@@ -32,19 +49,27 @@ def denoising(latents: Tensor | list[Tensor], *, stacks_branches: bool, takes_a_
 
     A ControlNet, which may share the denoiser's layers, has rows too but takes no turn.
     """
-    variables, is_stock = _calling_pipeline()
-    bars = [each for each in variables.values() if isinstance(each, tqdm) and each.iterable is None]
-    # Only a bar that the loop updates by itself shows where a step ends.
-    call = _call_of_loop(bars[0], variables) if len(bars) == 1 else replace(calls.current() or calls.Call(), loop=None)
-    is_guided = _is_guided(variables)
-    call.is_guided, call.rows, call.all_rows = bool(is_guided), range(len(latents)), len(latents)
-    count = functools.partial(_count_branches, latents, is_guided, is_stock) if stacks_branches else lambda: 1
-    call.count_branches = functools.cache(count)
+    if (call := calls.current()) and call.is_declared:
+        call.count_branches = functools.partial(operator.floordiv, len(latents), len(call.generators))
+    else:
+        call = _guessed_call(latents, stacks_branches=stacks_branches)
+    call.rows, call.all_rows = range(len(latents)), len(latents)
     try:
         with calls.continuing(call) if call.loop is not None else calls.running(call):
             yield
     finally:
         call.rows, call.turn = None, call.turn + takes_a_turn
+
+
+def _guessed_call(latents: Tensor | list[Tensor], *, stacks_branches: bool) -> calls.Call:
+    variables, is_stock = _calling_pipeline()
+    bars = [each for each in variables.values() if isinstance(each, tqdm) and each.iterable is None]
+    # Only a bar that the loop updates by itself shows where a step ends.
+    call = _call_of_loop(bars[0], variables) if len(bars) == 1 else replace(calls.current() or calls.Call(), loop=None)
+    is_guided = _is_guided(variables)
+    count = functools.partial(_count_branches, latents, is_guided, is_stock) if stacks_branches else lambda: 1
+    call.is_guided, call.count_branches = bool(is_guided), functools.cache(count)
+    return call
 
 
 def _calling_pipeline() -> tuple[dict[str, Any], bool]:
@@ -84,8 +109,7 @@ def _call_of_loop(bar: Any, variables: dict[str, Any]) -> calls.Call:
     if (call := getattr(bar, "diffloom_call", None)) is None:
         has_callback = any(callable(each) for name, each in variables.items() if "callback" in name)
         call = bar.diffloom_call = replace(calls.current() or calls.Call(), loop=bar, has_callback=has_callback, turn=0)
-        wrap(bar, "update", functools.partial(_end_step, call))
-        wrap(bar, "close", functools.partial(_end_loop, call))
+        _follow(call)
         _LAST_LOOPS[scheduler] = weakref.ref(bar)
     if _LAST_LOOPS.setdefault(scheduler, weakref.ref(bar))() is not bar:
         raise DiffloomError(
@@ -98,7 +122,12 @@ def _call_of_loop(bar: Any, variables: dict[str, Any]) -> calls.Call:
     return call
 
 
-def _end_step(call: calls.Call, update: Callable[..., Any], *args: Any) -> Any:
+def _follow(call: calls.Call) -> None:
+    wrap(call.loop, "update", functools.partial(_end_step, call))
+    wrap(call.loop, "close", functools.partial(_end_loop, call))
+
+
+def _end_step(call: calls.Call, update: Callable[..., object], *args: object) -> object:
     call.turn = 0
     if call.on_step and call.loop is not None and call.loop.total:
         call.on_step(1 / call.loop.total)
@@ -108,5 +137,5 @@ def _end_step(call: calls.Call, update: Callable[..., Any], *args: Any) -> Any:
 def _end_loop(call: calls.Call, close: Callable[[], None]) -> None:
     """The bar and its call refer to each other, so their tensors would otherwise wait for the garbage collector."""
     call.caches.clear()
-    call.prompt, call.count_branches = None, calls.Call.count_branches
+    call.loop, call.prompt, call.count_branches = None, None, calls.Call.count_branches
     close()

@@ -27,7 +27,7 @@ def catching_signals(
         each for each in before if each.name != "SIGQUIT" and (each.name, before[each]) != ("SIGHUP", signal.SIG_IGN)
     ]
 
-    def note(number: int, frame: Any) -> None:
+    def note(number: int, frame: object) -> None:
         caught.append(number)
         if react:
             react(caught)

@@ -14,7 +14,7 @@ _TURN = threading.RLock()
 class Wrapped:
     """Stands in for a method. It is an object, not a closure, so a copy of the owner gets its own."""
 
-    def __init__(self, owner: Any, name: str) -> None:
+    def __init__(self, owner: object, name: str) -> None:
         self._owner, self.__name__, self._replaced = owner, name, vars(owner).get(name)
         self.wrappers: list[Callable[..., Any]] = []
         """Outermost first. Each is called with the next, and then the arguments."""
@@ -24,18 +24,18 @@ class Wrapped:
         """The method itself, whose signature `inspect` reports. Its first argument is the owner."""
         return self._replaced or functools.partial(getattr(type(self._owner), self.__name__), self._owner)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> object:
         call = self.__wrapped__
         for wrapper in reversed(self.wrappers):
             call = functools.partial(wrapper, call)
         return call(*args, **kwargs)
 
 
-def is_wrapped(owner: Any, method: str) -> bool:
+def is_wrapped(owner: object, method: str) -> bool:
     return isinstance(vars(owner).get(method), Wrapped)
 
 
-def wrap(owner: Any, method: str, *wrappers: Callable[..., Any]) -> None:
+def wrap(owner: object, method: str, *wrappers: Callable[..., object]) -> None:
     """Put wrappers around a method. They must hold their state as attributes or partial arguments."""
     if not is_wrapped(owner, method):
         setattr(owner, method, Wrapped(owner, method))
@@ -43,7 +43,7 @@ def wrap(owner: Any, method: str, *wrappers: Callable[..., Any]) -> None:
 
 
 @contextmanager
-def wrapped(owner: Any, method: str, wrapper: Callable[..., Any]) -> Iterator[None]:
+def wrapped(owner: object, method: str, wrapper: Callable[..., object]) -> Iterator[None]:
     wrap(owner, method, wrapper)
     try:
         yield
@@ -51,7 +51,7 @@ def wrapped(owner: Any, method: str, wrapper: Callable[..., Any]) -> Iterator[No
         getattr(owner, method).wrappers.remove(wrapper)
 
 
-def in_turn(method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def in_turn(method: Callable[..., object], /, *args: object, **kwargs: object) -> Any:
     """A wrapper for a short method that only one thread at a time may run."""
     with _TURN:
         return method(*args, **kwargs)
@@ -67,12 +67,12 @@ class Lock:
         return Lock, ()
 
 
-def forbid(owner: Any, methods: Iterable[str], reason: str) -> None:
+def forbid(owner: object, methods: Iterable[str], reason: str) -> None:
     """Make methods raise that would otherwise be silently wrong."""
     for method in methods:
         if hasattr(owner, method):
             wrap(owner, method, functools.partial(_refuse, f"{method} is not available: {reason}"))
 
 
-def _refuse(message: str, /, *args: Any, **kwargs: Any) -> NoReturn:
+def _refuse(message: str, /, *args: object, **kwargs: object) -> NoReturn:
     raise DiffloomError(message)

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,9 +11,11 @@ from fastapi import APIRouter, Request
 from PIL.Image import Image
 from pydantic import BaseModel
 
+from diffloom.assembly.arguments import a1111_guidance
 from diffloom.data.images import BadImageError, text_in
 from diffloom.io.a1111_text import parameters_of, parse_parameters
 from diffloom.io.sampler_names import SAMPLERS
+from diffloom.serving.a1111_finishing import UPSCALERS, Enlarging, enlarged
 from diffloom.serving.a1111_requests import (
     Img2Img,
     Txt2Img,
@@ -24,11 +27,15 @@ from diffloom.serving.a1111_requests import (
 from diffloom.serving.dispatch import Ticket
 from diffloom.serving.errors import RefusedError
 from diffloom.serving.intake import ImageRequest, Intake, from_base64
+from diffloom.serving.keys import ANONYMOUS, SHARED
 from diffloom.serving.messages import Job
 from diffloom.serving.service import Encoding, Picture, Service, as_base64
+from diffloom.serving.visits import current_visit
 
 _NO_LISTS = "sd-vae", "sd-modules", "latent-upscale-modes", "prompt-styles", "hypernetworks", "face-restorers"
 _LONGEST_PNG_TEXT = 1 << 20
+_MOST_OWNERS = 4096
+Owner = tuple[str, str | None]
 _REFRESHED = "checkpoints", "loras", "vae", "embeddings"
 
 
@@ -44,28 +51,38 @@ class Answer(BaseModel):
 
 @dataclass(eq=False)
 class _Watched:
-    """`progress` and `interrupt` name no request, so they concern those from the same address."""
-
-    client: str | None
+    owner: Owner
     ticket: Ticket
     started: float = field(default_factory=time.monotonic)
     shares: dict[int, float] = field(default_factory=dict)
     preview: Image | None = None
 
 
-def _client_of(request: Request) -> str | None:
-    return request.client.host if request.client else None
+def _owner_of(request: Request) -> Owner:
+    """`progress`, `interrupt` and `options` name no request, so they belong to a named key, or else to an address."""
+    key = current_visit().key
+    return key, request.client.host if request.client and key in (ANONYMOUS, SHARED) else None
 
 
 def routes(service: Service) -> APIRouter:
-    router, intake = APIRouter(prefix="/sdapi/v1", tags=["A1111"]), service.intake
+    router = APIRouter(prefix="/sdapi/v1", tags=["A1111"])
     watched: list[_Watched] = []
+    chosen: dict[Owner, str] = {}
+
+    def intake_of(request: Request, settings: Mapping[str, Any] | None = None) -> Intake:
+        if (name := (settings or {}).get("sd_model_checkpoint")) in (None, ""):
+            return service.intake(chosen.get(_owner_of(request)))
+        if name not in service.names:
+            message = f"this server has only the model(s) {', '.join(map(repr, service.names))}"
+            raise RefusedError(400, message, "sd_model_checkpoint")
+        return service.intake(name)
 
     async def draw(body: Txt2Img, request: Request) -> Answer:
+        intake = intake_of(request, body.override_settings)
         asked = await asyncio.to_thread(image_request_of, body, intake)
         found: dict[int, Picture] = {}
         async with service.queued(asked, request) as ticket:
-            watched.append(own := _Watched(_client_of(request), ticket))
+            watched.append(own := _Watched(_owner_of(request), ticket))
             try:
                 async for index, news in service.follow(asked, ticket, Encoding()):
                     if isinstance(news, Picture):
@@ -95,7 +112,7 @@ def routes(service: Service) -> APIRouter:
 
     @router.get("/progress")
     async def progress(request: Request, skip_current_image: bool = False) -> dict[str, Any]:
-        own = [each for each in watched if each.client == _client_of(request)]
+        own = [each for each in watched if each.owner == _owner_of(request)]
         state = {"skipped": False, "interrupted": False, "job": "", "job_count": len(own), "job_no": 0}
         state |= {"sampling_step": 0, "sampling_steps": 0}
         answer = {"progress": 0.0, "eta_relative": 0.0, "state": state, "current_image": None, "textinfo": None}
@@ -115,42 +132,65 @@ def routes(service: Service) -> APIRouter:
 
     @router.post("/interrupt")
     async def interrupt(request: Request) -> dict[str, Any]:
-        own = [each for each in watched if each.client == _client_of(request)]
+        own = [each for each in watched if each.owner == _owner_of(request)]
         if len(own) > 1:  # Behind a proxy or an app, they may be different people's.
-            raise RefusedError(409, f"{len(own)} requests are from this address; close the connection of one to end it")
+            raise RefusedError(
+                409,
+                f"{len(own)} requests are from this key or address, so it is unclear which to interrupt; "
+                "to end a request, close its connection",
+            )
         for each in own:
             service.dispatcher.cancel(each.ticket)
         return {}
 
     @router.get("/options")
-    async def options() -> dict[str, Any]:
-        skip = intake.assembly.options.clip_skip or 1
+    async def options(request: Request) -> dict[str, Any]:
+        intake = intake_of(request)
         return {
             "sd_model_checkpoint": intake.name,
             "sd_vae": "Automatic",
-            "CLIP_stop_at_last_layers": skip,
+            "CLIP_stop_at_last_layers": intake.assembly.options.clip_skip or 1,
             "samples_format": "png",
         }
 
     @router.post("/options")
-    async def set_options(body: dict[str, Any]) -> None:
-        """Clients may set what is set already."""
+    async def set_options(body: dict[str, Any], request: Request) -> None:
+        """Clients may choose their own model, and set what is set already."""
+        intake = intake_of(request, body)
         if notes := notes_on_settings(body, intake):
             raise RefusedError(400, notes[0])
+        chosen.pop(owner := _owner_of(request), None)
+        chosen[owner] = intake.name
+        if len(chosen) > _MOST_OWNERS:
+            del chosen[next(iter(chosen))]
+
+    @router.post("/extra-single-image")
+    async def extra_single_image(body: Enlarging, request: Request) -> dict[str, str]:
+        content = await service.decoding(request, lambda: Encoding().of(enlarged(body)))
+        return {"html_info": "", "image": as_base64(content)}
 
     @router.get("/loras")
-    def loras() -> list[dict[str, Any]]:
-        return [{"name": name, "alias": name, "path": name, "metadata": {}} for name in intake.adapters()]
+    def loras(request: Request) -> list[dict[str, Any]]:
+        return [{"name": name, "alias": name, "path": name, "metadata": {}} for name in intake_of(request).adapters()]
+
+    @router.get("/samplers")
+    async def samplers(request: Request) -> list[dict[str, Any]]:
+        return [
+            {"name": name, "aliases": [own], "options": {}} for own, name in samplers_of(intake_of(request)).items()
+        ]
+
+    @router.get("/schedulers")
+    async def schedulers(request: Request) -> list[dict[str, Any]]:
+        return [{"name": name, "label": label} for name, label in schedules_of(intake_of(request)).items()]
+
+    @router.get("/embeddings")
+    async def embeddings(request: Request) -> dict[str, Any]:
+        words = intake_of(request).assembly.words
+        return {"loaded": {word: {"vectors": count} for word, count in words.items()}, "skipped": {}}
 
     lists: dict[str, Any] = {name: [] for name in _NO_LISTS} | {
-        "sd-models": [{"title": intake.name, "model_name": intake.name, "filename": intake.name, "hash": None}],
-        "samplers": [{"name": name, "aliases": [own], "options": {}} for own, name in samplers_of(intake).items()],
-        "schedulers": [{"name": name, "label": label} for name, label in schedules_of(intake).items()],
-        "embeddings": {
-            "loaded": {word: {"vectors": count} for word, count in intake.assembly.words.items()},
-            "skipped": {},
-        },
-        "upscalers": [{"name": "None", "scale": 1}],
+        "sd-models": [{"title": name, "model_name": name, "filename": name, "hash": None} for name in service.intakes],
+        "upscalers": [{"name": name, "scale": 1 if name == "None" else 4} for name in UPSCALERS],
         "scripts": {"txt2img": [], "img2img": []},
     }
     for name, content in lists.items():
@@ -160,7 +200,7 @@ def routes(service: Service) -> APIRouter:
     return router
 
 
-def _answering(content: Any) -> Any:
+def _answering(content: object) -> Any:
     async def listing() -> Any:
         return content
 
@@ -170,6 +210,7 @@ def _answering(content: Any) -> Any:
 def _info(body: Txt2Img, asked: ImageRequest, job: Job, pictures: list[Picture], intake: Intake) -> dict[str, Any]:
     """Return the keys of A1111's `info` that clients read, and diffloom's `notes`."""
     sampling, count = job.sampling, len(pictures)
+    subseed, subseed_strength = sampling.variation or (-1, 0)
     return {
         "prompt": body.prompt,
         "all_prompts": [body.prompt] * count,
@@ -177,18 +218,18 @@ def _info(body: Txt2Img, asked: ImageRequest, job: Job, pictures: list[Picture],
         "all_negative_prompts": [sampling.negative or ""] * count,
         "seed": job.seed,
         "all_seeds": [each.job.seed for each in pictures],
-        "subseed": -1,
-        "all_subseeds": [-1] * count,
-        "subseed_strength": 0,
+        "subseed": subseed,
+        "all_subseeds": [(each.job.sampling.variation or (-1,))[0] for each in pictures],
+        "subseed_strength": subseed_strength,
         "styles": [],
         "restore_faces": False,
         "width": sampling.width,
         "height": sampling.height,
         "steps": sampling.steps,
         "batch_size": body.batch_size,
-        **intake.model.family.a1111_guidance(intake.model.source, sampling),
+        **a1111_guidance(intake.model, sampling),
         "sampler_name": body.sampler_name or body.sampler_index or SAMPLERS.get(intake.sampler),
-        "denoising_strength": sampling.strength,
+        "denoising_strength": sampling.passes[-1].strength,
         "clip_skip": intake.assembly.options.clip_skip or 1,
         "sd_model_name": intake.name,
         "index_of_first_image": 0,

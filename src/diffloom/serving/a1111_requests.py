@@ -6,24 +6,25 @@ from typing import Any
 
 import numpy as np
 from PIL import Image, ImageChops, ImageFilter, ImageOps
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import Field
 
+from diffloom.assembly.arguments import runs_both_branches
 from diffloom.data.masks import Mask, a1111_mask
 from diffloom.data.prompt_syntax import has_weights, without_weights
 from diffloom.errors import InputError
 from diffloom.generation.inputs import InputPictures, resized
+from diffloom.generation.request import MAX_PADDING
 from diffloom.io.sampler_names import A1111_AUTOMATIC, SAMPLERS, SCHEDULES, parse_scheduler
 from diffloom.options import MAX_SEED, MAX_SIDE, MAX_STEPS
+from diffloom.serving.a1111_finishing import Finishing, add_hires, add_variation
 from diffloom.serving.errors import RefusedError
 from diffloom.serving.intake import ImageRequest, Intake, from_base64
 from diffloom.serving.settings import MAX_PICTURES, MAX_PROMPT, MAX_SCALE
 
 # Clients send these in every request. diffloom can do only what they mean when they are off.
 _MUST_BE_OFF = (
-    "enable_hr",
     "restore_faces",
     "tiling",
-    "subseed_strength",
     "script_name",
     "alwayson_scripts",
     "refiner_checkpoint",
@@ -46,10 +47,16 @@ _USUAL_VALUES: dict[str, tuple[Any, ...]] = {
     "seed_resize_from_h": (-1, 0),
 }
 _PREVIEWS = 8
+_FIELD_NAMES = {
+    "--hires": "enable_hr",
+    "--steps": "steps",
+    "--strength": "denoising_strength",
+    "--only-masked": "inpaint_full_res",
+    "--size": "width and height",
+}
 
 
-class Txt2Img(BaseModel):
-    model_config = ConfigDict(extra="allow")
+class Txt2Img(Finishing):
     prompt: str = Field("", max_length=MAX_PROMPT)
     negative_prompt: str | None = Field(None, max_length=MAX_PROMPT)
     seed: int | None = Field(-1, ge=-1, le=MAX_SEED)
@@ -71,6 +78,8 @@ class Img2Img(Txt2Img):
     mask: str | None = None
     denoising_strength: float = Field(0.75, gt=0, le=1)
     mask_blur: int | None = Field(4, ge=0, le=256)
+    inpaint_full_res: bool | None = None
+    inpaint_full_res_padding: int = Field(0, ge=0, le=MAX_PADDING)
     mask_round: bool = True
     inpainting_mask_invert: bool = False
     resize_mode: int = Field(0, ge=0, le=3, description="0 stretches, 1 crops, 2 pads, and 3 is taken for 0.")
@@ -89,9 +98,7 @@ def schedules_of(intake: Intake) -> dict[str, str]:
 
 
 def notes_on_settings(settings: dict[str, Any], intake: Intake) -> list[str]:
-    """On those that are fixed while the server runs. Another model would be no picture of what was asked for."""
-    if settings.get("sd_model_checkpoint") not in (None, "", intake.name):
-        raise RefusedError(400, f"this server has only the model {intake.name!r}", "sd_model_checkpoint")
+    """Note the settings that are fixed while the server runs."""
     fixed = {"CLIP_stop_at_last_layers": (intake.assembly.options.clip_skip or 1,), "sd_vae": ("Automatic", "None", "")}
     return [
         f"{name} is fixed when the server starts, and stays {usual[0]}"
@@ -103,7 +110,7 @@ def notes_on_settings(settings: dict[str, Any], intake: Intake) -> list[str]:
 def image_request_of(body: Txt2Img, intake: Intake) -> ImageRequest:
     extra, count = body.model_extra or {}, body.batch_size * body.n_iter
     for name in (name for name in _MUST_BE_OFF if extra.get(name)):
-        raise RefusedError(400, f"diffloom has no {name}; turn it off", name)
+        raise RefusedError(400, f"diffloom does not support {name}; turn it off", name)
     if count > MAX_PICTURES:
         raise RefusedError(400, f"batch_size × n_iter is {count}; the limit is {MAX_PICTURES}", "batch_size")
     usual = intake.usual
@@ -111,6 +118,16 @@ def image_request_of(body: Txt2Img, intake: Intake) -> ImageRequest:
     settings = {"seed": None if body.seed == -1 else body.seed, "negative": body.negative_prompt or None}
     settings |= {"steps": body.steps, "size": size and "{}x{}".format(*size)}
     asked = ImageRequest(body.prompt, count, settings, prompt_syntax="a1111", previews=_PREVIEWS, reports_steps=True)
+    asked.model, asked.field_names = intake.name, _FIELD_NAMES
+    add_variation(asked, body)
+    if body.enable_hr:
+        first = {"hr_prompt": body.prompt, "hr_negative_prompt": body.negative_prompt, "hr_cfg": body.cfg_scale}
+        first |= {
+            "hr_sampler_name": body.sampler_name,
+            "hr_scheduler": body.scheduler,
+            "hr_checkpoint_name": intake.name,
+        }
+        add_hires(asked, body, size or (usual.width, usual.height), intake, first)
     if isinstance(body, Img2Img):
         _add_picture(asked, body, size if size and size[0] * size[1] <= intake.settings.max_pixels else None)
     asked.notes += notes_on_settings(body.override_settings or {}, intake)
@@ -128,7 +145,7 @@ def image_request_of(body: Txt2Img, intake: Intake) -> ImageRequest:
 def _set_guidance(asked: ImageRequest, body: Txt2Img, intake: Intake) -> None:
     """For A1111, `cfg_scale` is always the second branch, and 1 turns that off."""
     family, scale = intake.model.family, None if body.cfg_scale is None else max(1, body.cfg_scale)
-    if "true_cfg" in family.call_names:
+    if "true_cfg" in family.pipelines.call_names:
         # Some of FLUX.1's pipelines have no second branch, and refuse even a scale of 1.
         has_branch = "true_cfg" not in intake.lacking(asked.uploads.files.task)
         asked.settings |= {
@@ -137,9 +154,9 @@ def _set_guidance(asked: ImageRequest, body: Txt2Img, intake: Intake) -> None:
         }
         is_on = (scale or (has_branch and intake.usual.true_cfg) or 1) > 1
     else:
-        asked.settings["guidance"] = scale and round(scale - 1 + family.guidance_is_off_at, 6)
+        asked.settings["guidance"] = scale and round(scale - 1 + family.pipelines.guidance_is_off_at, 6)
         guidance = intake.usual.guidance if scale is None else asked.settings["guidance"]
-        is_on = family.runs_both_branches(intake.model.source, replace(intake.usual, guidance=guidance))
+        is_on = runs_both_branches(intake.model, replace(intake.usual, guidance=guidance))
     if not is_on:
         if (scale or 1) > 1:
             asked.notes.append("this model was distilled to run one guidance branch, so the negative prompt is unused")
@@ -160,7 +177,7 @@ def _set_scheduler(asked: ImageRequest, body: Txt2Img, intake: Intake) -> None:
     if sampler not in samplers:
         message = f"this model has no sampler {name or sampler!r}; choose from {', '.join(samplers.values())}"
         raise RefusedError(400, message, "sampler_name")
-    is_flow = intake.model.family.is_flow
+    is_flow = intake.model.family.flow is not None
     if schedule and schedule.replace("-", "_") not in schedules:
         raise RefusedError(
             400, f"this model has no schedule {SCHEDULES[schedule]}; use {samplers[sampler]}", "sampler_name"
@@ -195,11 +212,14 @@ def _add_picture(asked: ImageRequest, body: Img2Img, size: tuple[int, int] | Non
         uploads.mask = from_base64(body.mask, "mask")
         # Not the body itself, whose base64 would wait in the queue too.
         uploads.read_mask = functools.partial(_read_mask, body.mask_round, body.inpainting_mask_invert, body.mask_blur)
-        asked.notes += ["inpaint_full_res is ignored: the whole picture is drawn"] * bool(extra.get("inpaint_full_res"))
-        asked.notes += ["inpainting_fill is always 1, the original"] * (extra.get("inpainting_fill") not in (None, 1))
+        if body.inpaint_full_res:
+            asked.settings |= {"only_masked": True, "padding": body.inpaint_full_res_padding}
+        asked.notes += ["inpainting_fill is ignored: the masked area always starts from the original picture"] * (
+            extra.get("inpainting_fill") not in (None, 1)
+        )
     if body.resize_mode == 3:
         asked.notes.append("resize_mode is 3, but the picture is stretched as pixels, and not as latents")
-    elif body.resize_mode and size:
+    elif body.resize_mode and size and not asked.settings.get("only_masked"):
         uploads.adjust = functools.partial(_fitted, _cropped if body.resize_mode == 1 else _padded, size)
 
 

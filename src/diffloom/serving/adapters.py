@@ -2,7 +2,8 @@
 
 import functools
 import itertools
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
@@ -14,9 +15,13 @@ from diffloom.errors import InputError
 from diffloom.io.adapter_choice import AdapterChoice
 from diffloom.io.logs import log
 from diffloom.io.storage import remembered_sha256
+from diffloom.serving import pauses
 from diffloom.serving.messages import AdapterFile
 from diffloom.split.group import Group
-from diffloom.weights.adapters import AdapterTarget, adapter_file, check_header, read_adapter
+from diffloom.weights.adapters import Adapter, AdapterTarget, adapter_file, check_header, read_adapter
+
+InUse = Callable[[], Collection[AdapterFile]]
+_READER = ThreadPoolExecutor(1)
 
 
 class AdapterCatalogue:
@@ -27,8 +32,8 @@ class AdapterCatalogue:
         self._objection = functools.lru_cache(1 << 16)(self._find_objection)
 
     def names(self) -> list[str]:
-        found = []
-        for name, path in AdapterFolder(self._folder).listed().items() if self._folder else ():
+        found, folder = [], self._folder and AdapterFolder(self._folder)
+        for name, path in (folder.listed() | folder.saved_steps()).items() if folder else ():
             with suppress(InputError):
                 found.append(self._usable(name, path).name)
         return found
@@ -57,7 +62,7 @@ class AdapterCatalogue:
         try:
             check_header(Path(file.path), self._target)
         except (InputError, OSError) as error:
-            log.warning("an adapter is not offered: %s", error)
+            log.warning("an adapter in --loras is not offered to clients: %s", error)
             return _for_client(error, file)
         return None
 
@@ -68,44 +73,57 @@ def _for_client(error: Exception, file: AdapterFile) -> str:
 
 
 class ResidentAdapters:
-    """When there are too many, the one leaves that was used longest ago."""
+    """The adapters on the device. When there are too many, the one that was used longest ago leaves."""
 
     def __init__(self, loader: AdapterLoader, replica: Group, most: int) -> None:
         self._loader, self._replica, self._most = loader, replica, most
-        self._loads = itertools.count()
+        self._loads, self._is_loading = itertools.count(), False
         self._names: dict[AdapterFile, str] = {}
         self.digests: dict[str, str] = {}
         """By what the layers call each."""
         self.rescaling: set[str] = set()
         """The DoRAs, whose order in a stack matters."""
 
-    def name_of(self, file: AdapterFile, in_use: Collection[AdapterFile]) -> str:
-        """Load it if need be, and return what the layers call it."""
+    def name_of(self, file: AdapterFile, in_use: InUse) -> str:
+        """Load it if need be, and return what the layers call it. Other pictures keep stepping while it is read."""
+        while self._is_loading and file not in self._names:
+            pauses.pause()
         self._names[file] = self._names.pop(file) if file in self._names else self._load(file, in_use)
         return self._names[file]
 
-    def _load(self, file: AdapterFile, in_use: Collection[AdapterFile]) -> str:
+    def clear(self) -> None:
+        while self._names:
+            self._delete(self._names.popitem()[1])
+
+    def _load(self, file: AdapterFile, in_use: InUse) -> str:
         name = f"file_{next(self._loads)}"  # A recorded graph knows an adapter's weights by this name.
+        reading, self._is_loading = _READER.submit(self._read, file), True
         try:
+            pauses.wait_for(reading, self._replica)
             with self._replica.sync_input_errors():
-                self._add(name, file, in_use)
+                self._add(name, reading, in_use())
         except InputError as error:
             self._delete(name)
             raise InputError(_for_client(error, file)) from None
+        finally:
+            self._is_loading = False
         return name
 
-    def _add(self, name: str, file: AdapterFile, in_use: Collection[AdapterFile]) -> None:
-        for unused in [each for each in self._names if each not in in_use][: max(0, len(self._names) + 1 - self._most)]:
-            self._delete(self._names.pop(unused))
+    def _read(self, file: AdapterFile) -> tuple[Adapter, str]:
         if not Path(file.path).is_file():
             raise InputError("its file is gone, or is not on every machine")
+        adapter = read_adapter(AdapterChoice(file.path, portion=file.portion), self._loader.target)
+        return adapter, remembered_sha256(Path(file.path))
+
+    def _add(self, name: str, reading: Future[tuple[Adapter, str]], in_use: Collection[AdapterFile]) -> None:
+        for unused in [each for each in self._names if each not in in_use][: max(0, len(self._names) + 1 - self._most)]:
+            self._delete(self._names.pop(unused))
         try:
-            adapter = read_adapter(AdapterChoice(file.path, portion=file.portion), self._loader.target)
-            self.digests[name] = remembered_sha256(Path(file.path))
+            adapter, self.digests[name] = reading.result()
             self._loader.add(name, adapter)
         except (OSError, RuntimeError, ValueError, MemoryError, SafetensorError) as error:
             raise InputError(str(error)) from None  # So that the other ranks learn of it.
-        if any(update.magnitude is not None for updates in adapter.values() for update in updates.values()):
+        if any(update.needs_whole_weight for updates in adapter.values() for update in updates.values()):
             self.rescaling.add(name)
 
     def _delete(self, name: str) -> None:

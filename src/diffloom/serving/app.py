@@ -5,16 +5,18 @@ from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
+from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import FileResponse, PlainTextResponse
 from fastapi.staticfiles import StaticFiles
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from diffloom.serving import a1111, openai
+from diffloom.serving import a1111, openai, videos
 from diffloom.serving.errors import ErrorBody, RefusedError, invalid
 from diffloom.serving.guard import Guard
 from diffloom.serving.service import Service
+from diffloom.serving.visits import ID_HEADER, Logbook
 
 _PAGE = Path(__file__).with_name("page")
 
@@ -33,10 +35,20 @@ def make_app(service: Service) -> FastAPI:
     errors: Any = {status: {"model": ErrorBody} for status in ("4XX", "5XX")}
     # FastAPI's own pages for the schema would load scripts from elsewhere.
     app = FastAPI(title="diffloom", version="1", docs_url=None, redoc_url=None, responses=errors)
-    app.add_middleware(Guard, settings=service.intake.settings, metrics=service.dispatcher.metrics)
+    settings = service.settings
+    app.add_middleware(Guard, settings=settings)  # Each one that is added encloses those before it.
+    if settings.allow_origin:
+        sent = {
+            "allow_methods": ["GET", "POST", "DELETE"],
+            "allow_headers": ["*"],
+            "expose_headers": [ID_HEADER, "Retry-After"],
+        }
+        app.add_middleware(CORSMiddleware, allow_origins=settings.allow_origin, **sent)  # type: ignore[arg-type]
+    app.add_middleware(Logbook, settings=settings, metrics=service.dispatcher.metrics)
     for kind in (RefusedError, RequestValidationError, HTTPException, ClientDisconnect):
         app.add_exception_handler(kind, _refuse)
     app.include_router(openai.routes(service))
+    app.include_router(videos.routes(service))
     app.include_router(a1111.routes(service))
     app.mount("/page", StaticFiles(directory=_PAGE))
 
@@ -46,7 +58,9 @@ def make_app(service: Service) -> FastAPI:
 
     @app.get("/health")
     async def health() -> dict[str, str]:
-        """The server listens only once it can draw."""
+        """The server listens only once it can draw. It answers 503 once it has been told to stop."""
+        if service.is_draining:
+            raise RefusedError(503, "the server is stopping")
         return {"status": "ok"}
 
     @app.get("/metrics", response_class=PlainTextResponse, responses={"4XX": {"content": {"application/json": {}}}})

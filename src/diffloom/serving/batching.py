@@ -25,6 +25,7 @@ from diffloom.runtime.interface import DenoiserInterface, Forward, Inputs
 class Turn:
     """One pipeline's request to run the denoiser."""
 
+    denoiser: str
     forward: Forward
     inputs: Inputs
     call: calls.Call
@@ -35,12 +36,12 @@ class Turn:
     result: Tensor | Exception | None = None
 
 
-def meet(forward: Forward, inputs: Inputs) -> Tensor:
-    """The denoiser's wrapper."""
+def meet(denoiser: str, forward: Forward, inputs: Inputs) -> Tensor:
+    """Stop this pipeline at the named denoiser, until the engine has run that for all who are waiting."""
     parent, call = greenlet.getcurrent().parent, calls.current()
     assert parent is not None
     assert call is not None
-    return parent.switch(Turn(forward, inputs, call))
+    return parent.switch(Turn(denoiser, forward, inputs, call))
 
 
 class _Batch:
@@ -107,7 +108,7 @@ class _Batch:
 
 
 def _padded(interface: DenoiserInterface, given: Sequence[Inputs]) -> Sequence[Inputs]:
-    """With texts of one length, and a mask for each if any needs one."""
+    """Pad the texts to one length, with a mask for each if any needs one."""
     if (mask_name := interface.text_mask) is None:
         return given
     lengths = {each[interface.text].shape[1] for each in given}
@@ -165,7 +166,7 @@ class Batcher:
         try:
             results = batch.run(turns)
         except Exception as error:
-            log.warning("%d pictures could not share a step, and take it one by one: %r", len(turns), error)
+            log.warning("%d pictures could not share a step, so they take it one by one: %r", len(turns), error)
             self._after_failure(error)
             return False
         for turn, result in zip(turns, results, strict=True):

@@ -37,6 +37,9 @@ _PER_PICTURE = (
     "inputs",
     "asked_size",
     "switched_adapters",
+    "hires",
+    "padding",
+    "variation",
 )
 
 
@@ -48,6 +51,12 @@ def generate(address: str, options: LoadOptions, request: Request, output: str, 
     shared: dict[str, Any] = {"true_cfg_scale": request.true_cfg, "shift": options.shift}
     shared |= {"guidance_rescale": request.guidance_rescale, "prompt_syntax": options.prompt_syntax}
     shared |= {"control_scale": list(request.control_scales), "control_mode": list(request.control_modes)}
+    address, _, model = address.partition("#")
+    shared |= {"model": model or None, "only_masked": request.only_masked or None, "padding": request.padding}
+    if hires := request.hires:
+        shared |= {"hires_scale": hires.scale, "hires_strength": hires.strength, "hires_steps": hires.steps}
+    if request.variation:
+        shared |= dict(zip(("variation_seed", "variation_strength"), request.variation, strict=True))
     folder, written, settings, at_once = PictureFolder(Path(output)), [], {}, request.batch_size or _AT_ONCE
     pool = ThreadPoolExecutor(at_once)
     with _connect(address, options.timeout) as client:
@@ -60,8 +69,9 @@ def generate(address: str, options: LoadOptions, request: Request, output: str, 
 
         try:
             for start in range(0, len(pictures), 16 * at_once):
-                for image, record in pool.map(draw, pictures[start : start + 16 * at_once]):
-                    path, _ = folder.add(encode_png(image, record)), record.pop("version")
+                part = pictures[start : start + 16 * at_once]
+                for prompt, (image, record) in zip(part, pool.map(draw, part), strict=True):
+                    path, _ = folder.add(encode_png(image, record), prompt.name), record.pop("version")
                     own = {name: record.pop(name) for name in _PER_PICTURE if name in record}
                     written.append(
                         {"path": str(path), **own, **{name: record[name] for name in ("steps", "guidance", "adapters")}}
@@ -79,7 +89,7 @@ def _connect(address: str, timeout: float) -> httpx.Client:
         headers = {"Authorization": f"Bearer {key}"} if key else {}
         return httpx.Client(base_url=url, headers=headers, timeout=timeout, trust_env=not is_loopback(url.host))
     except (httpx.InvalidURL, UnicodeError) as error:
-        raise InputError(f"{address} is no address ({error}); write one like http://127.0.0.1:8000") from None
+        raise InputError(f"{address} is not a valid address ({error}); write one like http://127.0.0.1:8000") from None
 
 
 def _draw(client: httpx.Client, prompt: Prompt, shared: dict[str, Any]) -> tuple[Image.Image, dict[str, Any]]:
@@ -94,7 +104,8 @@ def _draw(client: httpx.Client, prompt: Prompt, shared: dict[str, Any]) -> tuple
         "guidance_scale": prompt.guidance,
     }
     fields["control"] = [base64.b64encode(content).decode() for role, _, content in files if role == "control"]
-    fields = {name: value for name, value in fields.items() if value is not None}
+    unused = () if inputs.mask else ("only_masked", "padding")
+    fields = {name: value for name, value in fields.items() if value is not None and name not in unused}
     if inputs.image or inputs.references:
         fields |= {"lora": json.dumps(fields["lora"]), "task": "edit" if inputs.references else "redraw"}
         uploads = [
@@ -107,8 +118,10 @@ def _draw(client: httpx.Client, prompt: Prompt, shared: dict[str, Any]) -> tuple
         answer = _post(client, "/v1/images/generations", json=fields)
     image = Image.open(io.BytesIO(base64.b64decode(answer["data"][0]["b64_json"])))
     record = json.loads(image.info[RECORD_KEY])
+    for note in answer.get("notes", ()):
+        log.info("%s", note)
     if files:
-        record["asked_size"] = prompt.size
+        record["asked_size"] = record["asked_size"] if "padding" in record else prompt.size
         record["inputs"] = [
             {"role": role, "path": path, "sha256": hashlib.sha256(content).hexdigest()} for role, path, content in files
         ]
@@ -152,5 +165,5 @@ def _post(client: httpx.Client, route: str, **body: Any) -> Any:
     except (ValueError, KeyError, TypeError):
         raise DiffloomError(f"{client.base_url} does not answer as `diffloom serve` does") from None
     if response.status_code == httpx.codes.UNAUTHORIZED:
-        message = f"it needs its API key; put that in {KEY_VARIABLE}"
+        message = f"the API key is missing or wrong; set {KEY_VARIABLE} to the server's key"
     raise (InputError if response.is_client_error else DiffloomError)(f"the server refused: {message}")

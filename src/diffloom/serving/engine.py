@@ -1,77 +1,51 @@
-"""One rank's drawing loop. Between any two steps, pictures join and leave."""
+"""One rank's drawing loop. Between any two steps, pictures join and leave, and models come and go."""
 
-import copy
 import functools
+import gc
 import itertools
+import time
 import traceback
 from collections import defaultdict
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
 from datetime import timedelta
 from queue import SimpleQueue
-from typing import Any
 
-import greenlet
 import torch
 import torch.distributed as dist
 
 from diffloom.assembly.pipeline import Assembly
 from diffloom.device.memory import HOST, is_out_of_memory, release_memory
 from diffloom.errors import DiffloomError, InputError, describe
-from diffloom.generation.drawing import draw
-from diffloom.generation.records import Identities, settings_of
 from diffloom.io.logs import log
-from diffloom.options import Prompt
-from diffloom.runtime.wrapping import wrap
-from diffloom.serving.adapters import ResidentAdapters
-from diffloom.serving.batching import Batcher, Turn, meet
-from diffloom.serving.messages import Cancel, Drawn, Failed, Job, Order, Progress, Report
-from diffloom.serving.previews import Previewer
+from diffloom.serving.batching import Turn
+from diffloom.serving.loaded import Drawing, LoadedModel
+from diffloom.serving.messages import AdapterFile, Arrived, Cancel, Failed, Job, Move, Order, Report
+from diffloom.serving.pauses import PAUSED
 
 _AGREEING = timedelta(seconds=5)
 _TIDY_EVERY = 32
-
-
-@dataclass(eq=False)
-class _Drawing:
-    job: Job
-    task: greenlet.greenlet = field(init=False)
-    turn: Turn = field(init=False)
-    kind: Hashable = None
-    batches: list[int] = field(default_factory=list)
-    share: float = 0
-    previews: int = 0
-    last_step: tuple[Any, ...] = ()
+SHORTEST_SLICE = 0.05
+"""The seconds for which a picture may encode or decode before the others step. It gets as long as their last step."""
 
 
 class Engine:
     """All ranks of a replica get the same orders, and so do the same things in the same sequence."""
 
-    def __init__(self, assembly: Assembly, max_loras: int) -> None:
-        self._assembly, self._replica, self._family = assembly, assembly.mesh.replica, assembly.model.family
-        assembly.batching_hook, self._identities = meet, Identities(assembly).of(Prompt(""))
-        self._idle: dict[tuple[str, str], list[Any]] = defaultdict(list)
-        """Pipelines over the shared networks, by task and prompt syntax. Each draws one picture at a time."""
-        for task in assembly.model.tasks:
-            syntax = assembly.options.prompt_syntax
-            self._idle[task, syntax].append(pipeline := assembly.build(task, syntax))
-        self._scheduler = functools.lru_cache(64)(assembly.scheduler)
-        self._adapters = ResidentAdapters(assembly.adapter_loader(pipeline), self._replica, max_loras)
-        with torch.no_grad():
-            self._previewer = Previewer(assembly.model, pipeline.vae, assembly.world.device)
-        by_branch = self._family.interface.branches == "batch" and assembly.mesh.cfg.size > 1
-        self._batcher = Batcher(self._family.interface, by_branch=by_branch, after_failure=self._recover)
-        self._drawings: dict[int, _Drawing] = {}
-        self._side_group, self._finished = None, itertools.count(1)
+    def __init__(self, assemblies: Mapping[str, Assembly], max_loras: int) -> None:
+        first = next(iter(assemblies.values()))
+        self._assemblies, self._max_loras, self._world, self._mesh = assemblies, max_loras, first.world, first.mesh
+        self._replica, self._unused = first.mesh.replica, dict(assemblies)
+        self._models: dict[str, LoadedModel] = {}
+        self._drawings: dict[int, Drawing] = {}
+        self._side_group, self._finished, self._step_seconds = None, itertools.count(1), 0.0
+        self._rounds, self._last_stepped = itertools.count(1), defaultdict[tuple[str, int], int](int)
         if self._replica.size > 1:
-            teams = [
-                list(team) for team in dict.fromkeys(assembly.world.ranks.all_gather_object(self._replica.members))
-            ]
-            self._side_group = dist.new_subgroups_by_enumeration(teams, assembly.world.timeout, "gloo")[0]
+            teams = [list(team) for team in dict.fromkeys(self._world.ranks.all_gather_object(self._replica.members))]
+            self._side_group = dist.new_subgroups_by_enumeration(teams, self._world.timeout, "gloo")[0]
 
     @torch.no_grad()
-    def run(self, inbox: SimpleQueue[Order], report: Callable[[Report], None]) -> None:
-        self._report = report if self._assembly.mesh.leads else lambda message: None
+    def run(self, inbox: SimpleQueue[Order], report: Callable[[Report | Arrived], None]) -> None:
+        self._report = report if self._mesh.leads else lambda message: None
         orders: list[Order] = []
         while True:
             # An idle rank waits here, and not in a collective, which would time out.
@@ -85,42 +59,112 @@ class Engine:
                         if job.number not in cancelled:
                             self._start(job)
                     case Cancel(number):
-                        if drawing := self._drawings.pop(number, None):
-                            drawing.task.throw()
+                        if number in self._drawings:
+                            self._drawings.pop(number).task.throw()
+                    case Move(name, "device"):
+                        error = self.try_loading(name)
+                        if self._world.is_main:
+                            report(Arrived(name, error))
+                    case Move(name, place):
+                        log.info("%s leaves %s", name, "the device for the host" if place == "host" else "memory")
+                        self._models[name].park() if place == "host" else self._close(name)
                     case _:
                         return
             self._step()
 
+    def load(self, name: str) -> None:
+        """Bring a model to the device. Every rank of the job takes part."""
+        started = time.perf_counter()
+        if is_parked := name in self._models:
+            self._models[name].unpark()
+        else:
+            assembly = self._unused.pop(name, None) or self._assemblies[name].again()
+            log.info("loading %s (%s) on %s", name, assembly.model.family.title, self._world.device.type)
+            try:
+                self._models[name] = LoadedModel(assembly, self._max_loras, self._recover)
+            except BaseException as error:
+                traceback.clear_frames(error.__traceback__)
+                assembly.close()
+                raise
+        log.info(
+            "%s is %s after %.2f s",
+            name,
+            "back from the host" if is_parked else "loaded",
+            time.perf_counter() - started,
+        )
+
+    def try_loading(self, name: str) -> str | None:
+        """Return why it could not be loaded. After a failure that not all ranks share, they cannot go on."""
+        try:
+            self.load(name)
+        except Exception as error:
+            if self._world.ranks.size > 1 and not isinstance(error, InputError):
+                raise
+            log.error("%s could not be loaded: %s", name, describe(error))
+            self._close(name)
+            return "memory ran out" if is_out_of_memory(error) else "the server's log has the reason"
+        return None
+
+    def _close(self, name: str) -> None:
+        if name in self._models:
+            self._models.pop(name).assembly.close()
+            gc.collect()
+            release_memory(HOST)
+
     def _count_for_all(self, count: int) -> int:
-        """How many orders have reached every rank."""
+        """Count how many orders have reached every rank."""
         counts, drawings = zip(*self._replica.all_gather_object((count, tuple(self._drawings))), strict=True)
         if len(set(drawings)) > 1:
-            raise DiffloomError("a picture failed on only some of the ranks, which can no longer work together")
+            raise DiffloomError("a picture failed on only some of the devices, which can no longer work together")
         return min(counts)
 
     def _start(self, job: Job) -> None:
-        drawing = self._drawings[job.number] = _Drawing(job)
-        drawing.task = greenlet.greenlet(self._draw)
-        self._resume(drawing, drawing)
+        drawing = self._drawings[job.number] = Drawing(job)
+        in_use = functools.partial(self._adapters_in_use, job.model)
+        drawing.task.run = functools.partial(self._models[job.model].draw, drawing, in_use, self._report)
+        drawing.task.may_pause = job.has_room
+        self._resume(drawing)
+
+    def _adapters_in_use(self, model: str) -> set[AdapterFile]:
+        jobs = (each.job for each in self._drawings.values() if each.job.model == model)
+        return {file for job in jobs for file, _ in job.adapters}
 
     def _step(self) -> None:
-        drawings = list(self._drawings.values())
-        self._batcher.run([drawing.turn for drawing in drawings])
-        for drawing in drawings:
+        paused, stepping = [each for each in self._drawings.values() if each.turn is None], self._fair_share()
+        started = time.monotonic()
+        for name in dict.fromkeys(each.job.model for each in stepping):
+            self._models[name].batcher.run([each.turn for each in stepping if each.job.model == name])
+        self._step_seconds = time.monotonic() - started
+        for drawing in stepping:
             drawing.batches.append(drawing.turn.batch)
             self._resume(drawing, drawing.turn.result)
+        for drawing in paused:
+            self._resume(drawing)
 
-    def _resume(self, drawing: _Drawing, value: Any) -> None:
+    def _fair_share(self) -> list[Drawing]:
+        """Choose who takes this step: as many pictures of each key, so that many of one key slow no other down."""
+        by_key: dict[str, list[Drawing]] = defaultdict(list)
+        for drawing in (each for each in self._drawings.values() if each.turn is not None):
+            by_key[drawing.job.key].append(drawing)
+        quota, now, chosen = min(map(len, by_key.values()), default=0), next(self._rounds), []
+        for key, own in by_key.items():  # A key's short and long pictures take turns.
+            chosen += sorted(own, key=lambda each: self._last_stepped[key, each.job.length])[:quota]
+        self._last_stepped |= {(each.job.key, each.job.length): now for each in chosen}
+        return sorted(chosen, key=lambda each: each.job.number)
+
+    def _resume(self, drawing: Drawing, *value: object) -> None:
         job, task = drawing.job, drawing.task
+        task.deadline = time.monotonic() + max(SHORTEST_SLICE, self._step_seconds)
         try:
-            outcome = task.throw(value) if isinstance(value, Exception) else task.switch(value)
+            outcome = task.throw(value[0]) if value and isinstance(value[0], Exception) else task.switch(*value)
         except Exception as error:
             outcome = _failure(job.number, error)
             traceback.clear_frames(error.__traceback__)
-            release_memory(self._assembly.world.device)
+            release_memory(self._world.device)
+        drawing.turn = outcome if isinstance(outcome, Turn) else None
         if isinstance(outcome, Turn):
-            drawing.turn, outcome.kind, outcome.max_batch = outcome, drawing.kind, job.max_batch
-        else:
+            outcome.kind, outcome.max_batch = (outcome.denoiser, drawing.kind), job.max_batch
+        elif outcome is not PAUSED:
             del self._drawings[job.number]
             self._report(outcome)
             if next(self._finished) % _TIDY_EVERY == 0:  # Batches of ever new shapes leave holes in the heap.
@@ -129,65 +173,12 @@ class Engine:
     def _recover(self, error: Exception) -> None:
         """Ranks can go on only if all have failed alike. Any other is still waiting in a collective."""
         traceback.clear_frames(error.__traceback__)
-        release_memory(self._assembly.world.device)
+        release_memory(self._world.device)
         if self._side_group:
             try:
                 dist.monitored_barrier(self._side_group, _AGREEING)
             except RuntimeError:
-                raise DiffloomError(f"the denoiser failed on only some of the ranks: {describe(error)}") from error
-
-    def _draw(self, drawing: _Drawing) -> Drawn:
-        job, assembly, scales = drawing.job, self._assembly, {}
-        in_use = {file for each in self._drawings.values() for file, _ in each.job.adapters}
-        for file, scale in job.adapters:
-            scales[self._adapters.name_of(file, in_use)] = [scale]
-        drawing.kind = self._kind_of(job, list(scales))
-        idle, runs = self._idle[job.sampling.task, job.prompt_syntax], assembly.compiled and assembly.compiled.runs
-        pipeline = idle.pop() if idle else assembly.build(job.sampling.task, job.prompt_syntax)
-        try:
-            pipeline.scheduler = copy.deepcopy(self._scheduler(job.scheduler, job.shift))
-            if job.previews:
-                wrap(pipeline.scheduler, "step", functools.partial(_note_step, drawing))
-            on_step = functools.partial(self._on_step, drawing, pipeline.scheduler) if job.reports_steps else None
-            (image,) = draw(
-                pipeline,
-                self._family,
-                job.sampling,
-                [job.seed],
-                on_step,
-                scales,
-                job.inputs.unpacked(),
-                prompt=[job.prompt],
-            )
-        finally:
-            pipeline.scheduler = assembly.ready["scheduler"]  # The picture's own holds its latents and inputs.
-            idle.append(pipeline)
-        was_compiled = bool(assembly.compiled and assembly.compiled.runs != runs)
-        settings = settings_of(assembly, job.sampling, was_compiled=was_compiled) | {"identities": self._identities}
-        batch = sum(drawing.batches) / max(1, len(drawing.batches))
-        return Drawn(job.number, image, settings, batch, tuple(map(self._adapters.digests.__getitem__, scales)))
-
-    def _kind_of(self, job: Job, adapters: list[str]) -> Hashable:
-        assembly, sampling = self._assembly, job.sampling
-        # There, a longer text would move the picture's tokens to other ranks than those that have cached them.
-        if assembly.options.step_cache and assembly.split.sequence > 1 and self._family.text_in_deep_layers:
-            return job.number
-        is_ordered = len(adapters) > 1 and not self._adapters.rescaling.isdisjoint(adapters)
-        return sampling.width, sampling.height, sampling.references, tuple(adapters) * is_ordered
-
-    def _on_step(self, drawing: _Drawing, scheduler: Any, share: float) -> None:
-        job, preview = drawing.job, None
-        drawing.share += share
-        is_due = drawing.previews + 1 <= drawing.share * (job.previews + 1) + 1e-6 and drawing.share < 1 - 1e-6
-        if is_due and self._assembly.mesh.leads:
-            drawing.previews += 1
-            preview = self._previewer.of_step(scheduler, job.sampling, *drawing.last_step)
-        self._report(Progress(job.number, drawing.share, preview))
-
-
-def _note_step(drawing: _Drawing, step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    drawing.last_step = args[:3]
-    return step(*args, **kwargs)
+                raise DiffloomError(f"the denoiser failed on only some of the devices: {describe(error)}") from error
 
 
 def _failure(number: int, error: Exception) -> Failed:

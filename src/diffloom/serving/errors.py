@@ -6,6 +6,8 @@ from typing import Any
 from fastapi.responses import JSONResponse
 from pydantic import BaseModel
 
+from diffloom.serving.visits import current_visit
+
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
 
@@ -14,6 +16,7 @@ class Error(BaseModel):
     type: str
     param: str | None
     code: str | None
+    request_id: str
 
 
 class ErrorBody(BaseModel):
@@ -37,7 +40,8 @@ class RefusedError(Exception):
     def body(self) -> dict[str, Any]:
         kind = _TYPES.get(self.status, "invalid_request_error" if self.status < 500 else "server_error")
         message, param = (each and each.encode(errors="replace").decode() for each in (str(self), self.param))
-        return {"error": {"message": message, "type": kind, "param": param, "code": self.code}, "detail": message}
+        error = {"message": message, "type": kind, "param": param, "code": self.code, "request_id": current_visit().id}
+        return {"error": error, "detail": message}
 
     def response(self) -> JSONResponse:
         # OpenAI's SDK would otherwise draw a picture that fails two more times.
@@ -51,7 +55,7 @@ def queue_full(seconds: float = 1) -> RefusedError:
 
 
 def invalid(errors: Any) -> RefusedError:
-    """From pydantic's list. The values are not repeated, as they may be pictures."""
+    """Make a refusal from pydantic's errors. The values are not repeated, as they may be pictures."""
     first = errors[0]
     name = ".".join(str(each) for each in first["loc"] if each not in ("body", "query"))[:100]
     if first["type"] == "json_invalid" or not name:

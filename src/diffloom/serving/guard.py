@@ -2,32 +2,28 @@
 
 import base64
 import ipaddress
-import secrets
 import socket
 from contextlib import suppress
 from urllib.parse import urlsplit
 
-from starlette.datastructures import Headers, MutableHeaders
+from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from diffloom.serving.errors import RefusedError
-from diffloom.serving.metrics import Metrics
+from diffloom.serving.keys import ANONYMOUS, METRICS, Keys
 from diffloom.serving.settings import MAX_BODIES, MAX_BODY, MAX_JSON_VALUES, ServerSettings
+from diffloom.serving.visits import current_visit
 
 _OPEN_PATHS, _OPEN_FOLDERS = ("/", "/health", "/openapi.json"), ("/page/", "/v1/images/files/")
 _TOO_LARGE = f"the body has over {MAX_BODY >> 20} MiB"
 _SMALL_BODY = 64 << 10  # Uploads must not shut out requests that have none.
-_HEADERS = {
-    "Content-Security-Policy": "default-src 'self'; img-src 'self' blob: data:; frame-ancestors 'none'",
-    "X-Content-Type-Options": "nosniff",
-}
 
 
 class Guard:
-    def __init__(self, app: ASGIApp, settings: ServerSettings, metrics: Metrics) -> None:
-        self._app, self._key, self._metrics = app, settings.api_key, metrics
-        self._held = 0
+    def __init__(self, app: ASGIApp, settings: ServerSettings) -> None:
+        self._app, self._keys = app, Keys(settings.keys, settings.api_key, settings.metrics_key)
+        self._held, self._origins, self._guards_metrics = 0, settings.allow_origin, bool(settings.metrics_key)
         names = "localhost", settings.host, socket.gethostname(), *settings.allow_host
         self._names = {name.lower() for name in names}
 
@@ -52,37 +48,37 @@ class Guard:
                 raise HTTPException(429, "the server holds too many uploads; try again shortly", {"Retry-After": "1"})
             return message
 
-        async def counted(message: Message) -> None:
-            if message["type"] == "http.response.start":
-                MutableHeaders(scope=message).update(_HEADERS)
-                # By the route and not the path, of which a client could invent any number.
-                self._metrics.requests.labels(getattr(scope.get("route"), "path", ""), message["status"]).inc()
-            await send(message)
-
         try:
-            self._check(Headers(scope=scope), scope["path"])
+            self._check(Headers(scope=scope), scope["path"].removeprefix(scope["root_path"]) or "/")
         except RefusedError as error:
-            return await error.response()(scope, receive, counted)
+            return await error.response()(scope, receive, send)
         try:
-            return await self._app(scope, limited, counted)
+            return await self._app(scope, limited, send)
         finally:
             self._held -= received
 
     def _check(self, headers: Headers, path: str) -> None:
         host, origin = headers.get("host", "").lower(), headers.get("origin")
-        if origin is not None and origin.lower() not in (f"http://{host}", f"https://{host}"):
-            raise RefusedError(403, "pages of other sites may not use this server")
-        # A site can point its own name at this machine, but it cannot know the key.
-        if not self._key and not self._is_own(host):
+        allowed = f"http://{host}", f"https://{host}", *self._origins
+        if origin is not None and origin.lower() not in allowed and "*" not in allowed:
+            raise RefusedError(403, "pages of other sites may not use this server, unless --allow-origin names them")
+        # A site can point its own name at this machine, but it cannot know a key.
+        if not self._keys.are_needed and not self._is_own(host):
             raise RefusedError(
-                403, "the Host header is no name of this server; start it with --allow-host or --api-key"
+                403, "the Host header is not a name of this server; start the server with --allow-host or --api-key"
             )
+        name, is_metrics = self._keys.name_of(_key_in(headers)), path == "/metrics"
         is_open = path in _OPEN_PATHS or path.startswith(_OPEN_FOLDERS)
-        if self._key and not is_open and not secrets.compare_digest(_key_in(headers), self._key.encode()):
+        needs_key = not is_open and (self._keys.are_needed or (is_metrics and self._guards_metrics))
+        current_visit().key = name or ("" if self._keys.are_needed else ANONYMOUS)
+        if needs_key and name is None:
             challenge = {"WWW-Authenticate": "Bearer"}
+            problem = "this API key is not valid" if "authorization" in headers else "this server needs an API key"
             raise RefusedError(
-                401, "send the API key as `Authorization: Bearer KEY`", None, "invalid_api_key", challenge
+                401, f"{problem}; send one as `Authorization: Bearer KEY`", None, "invalid_api_key", challenge
             )
+        if name == METRICS and not (is_open or is_metrics):
+            raise RefusedError(403, "this key may only read /metrics")
         if int(headers.get("content-length", 0)) > MAX_BODY:
             raise RefusedError(413, _TOO_LARGE)
 

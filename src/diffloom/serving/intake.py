@@ -11,24 +11,24 @@ import threading
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any
 
-from PIL.Image import Image
+from PIL import ImageOps
+from PIL.Image import Resampling
 
 from diffloom.assembly.a1111 import windows_of
 from diffloom.assembly.pipeline import Assembly
 from diffloom.assembly.schedulers import check_steps, scheduler_names
 from diffloom.assembly.validation import check_sampling
+from diffloom.assembly.vocabulary import about_unknown_words, unknown_words
 from diffloom.data.adapter_folder import UnknownAdapterError
-from diffloom.data.prompt_syntax import adapter_marks, weighted_parts
+from diffloom.data.prompt_syntax import adapter_marks, weighted_parts, without_adapters, without_weights
 from diffloom.errors import InputError
-from diffloom.families.base import Sampling
 from diffloom.generation.plans import usual_sampling
 from diffloom.generation.prompts import needed_settings
 from diffloom.generation.records import record_of
 from diffloom.generation.request import Request
-from diffloom.generation.sampling import sampling_of
+from diffloom.generation.sampling import sampling_of, size_note
 from diffloom.io.adapter_choice import AdapterChoice
 from diffloom.io.pictures import with_paths
 from diffloom.io.sampler_names import parse_scheduler
@@ -37,8 +37,10 @@ from diffloom.planning.capacity import Capacity
 from diffloom.serving.adapters import AdapterCatalogue
 from diffloom.serving.errors import RefusedError
 from diffloom.serving.messages import AdapterFile, Drawn, Job
+from diffloom.serving.models import public_name
 from diffloom.serving.settings import MAX_INPUT_PIXELS, MAX_SCALE, MAX_WINDOWS, ServerSettings
 from diffloom.serving.uploads import PackedInputs, Uploads
+from diffloom.spec import Sampling
 
 _FIELDS = {
     "--steps": "num_inference_steps",
@@ -51,7 +53,15 @@ _FIELDS = {
         for name in ("size", "strength", "image", "mask", "guidance-rescale", "shift")
     },
     **{f"--{name}": name.replace("-", "_") for name in ("control", "control-scale", "control-mode")},
+    "--hires": "hires_scale",
+    "--only-masked": "only_masked",
+    "--padding": "padding",
+    "--frames": "num_frames",
+    "--fps": "fps",
+    "--guidance-2": "guidance_scale_2",
+    "--last-image": "last_image",
 }
+_NUMBERS = itertools.count()
 
 
 @dataclass
@@ -73,10 +83,18 @@ class ImageRequest:
     """What the output format can hold."""
     notes: list[str] = field(default_factory=list)
     """For the client: what is done otherwise than it may expect."""
+    model: str | None = None
+    keeps_seed: bool = False
+    """As in A1111, the pictures then count up the variation's seed in place of their own."""
+    crop: tuple[int, int] | None = None
+    """The result is cut to this size, around its centre."""
+    field_names: Mapping[str, str] = field(default_factory=dict)
+    """For messages, where this API has other fields for the command's options than OpenAI's."""
+    is_video: bool = False
 
 
 def from_base64(text: str, name: str) -> bytes:
-    """Plain, or as a data URL. Nothing is ever fetched."""
+    """Decode base64, plain or as a data URL. Nothing is ever fetched."""
     try:
         content = re.sub(r"^data:[^,]*,", "", text).encode("ascii")
         return base64.b64decode(content.translate(None, b" \t\r\n"), validate=True)
@@ -84,16 +102,21 @@ def from_base64(text: str, name: str) -> bytes:
         raise RefusedError(400, f"{name} must be a picture in base64; paths and URLs are not read", name) from None
 
 
-def _public(place: str) -> str:
-    """A Hub id as it is, and a path without its folders."""
-    return Path(place).resolve().name if Path(place).exists() else place
-
-
 class Intake:
-    def __init__(self, assembly: Assembly, capacity: Capacity, settings: ServerSettings, defaults: Request) -> None:
-        self.assembly, self.model, self.settings = assembly, assembly.model, settings
-        self._capacity, self._defaults, self._numbers = capacity, defaults, itertools.count()
-        self._catalogue = AdapterCatalogue(settings.loras, assembly.adapter_target)
+    """One model's."""
+
+    def __init__(
+        self,
+        name: str,
+        assembly: Assembly,
+        capacity: Capacity,
+        settings: ServerSettings,
+        defaults: Request,
+        loras: str | None,
+    ) -> None:
+        self.name, self.assembly, self.model, self.settings = name, assembly, assembly.model, settings
+        self.capacity, self._defaults = capacity, defaults
+        self._catalogue = AdapterCatalogue(loras, assembly.adapter_target)
         self.usual = usual_sampling(self.model, defaults)
         self.schedulers = scheduler_names(self.model)
         own = type(assembly.ready["scheduler"]).__name__
@@ -102,12 +125,14 @@ class Intake:
         choice, options = self.model.source.choice, assembly.options
         places = choice.name, choice.vae, choice.base, *dict(choice.parts).values(), *choice.controlnets
         places += (*(each.path for each in options.adapters), *dict(options.embeddings))
-        self._public = {place: _public(place) for place in places if place}
-        self.name = self._public[choice.name]
+        self._public = {place: public_name(place) for place in places if place}
+        self.source = self._public[choice.name]
+        """The model as its pictures' records name it."""
         joining = [each.tokenizer for each in self.model.family.text_encoders if each.joins_chunks]
         self._tokenizer = self.model.source.load_helper(joining[0]) if joining else None
         self._tokenizing = threading.Lock()
         self._check_scheduler = functools.lru_cache(1024)(self._try_scheduler)
+        self._needs_of = functools.lru_cache(1024)(lambda file: needed_settings(self.model, file.name, file.path))
 
     def adapters(self) -> list[str]:
         return [] if self.assembly.graphs else self._catalogue.names()
@@ -118,21 +143,24 @@ class Intake:
         except InputError as error:  # One that is there but unusable gets its own message later.
             return not isinstance(error, UnknownAdapterError)
 
-    def for_client(self, message: str) -> str:
-        """With the request's words for the command's options, and without the server's paths."""
+    def for_client(self, message: str, names: Mapping[str, str] | None = None) -> str:
+        """Reword a message with the request's fields for the command's options, and without the server's paths."""
         for place in sorted(self._public, key=len, reverse=True):
             message = message.replace(place, self._public[place]) if "/" in place or "\\" in place else message
-        return re.sub(r"--[a-z-]+", lambda match: _FIELDS.get(match[0], match[0]), message)
+        return re.sub(r"--[a-z0-9-]+", lambda match: {**_FIELDS, **(names or {})}.get(match[0], match[0]), message)
 
-    def jobs(self, asked: ImageRequest) -> list[Job]:
+    def jobs(self, asked: ImageRequest, key: str = "") -> list[Job]:
+        if asked.is_video != self.model.latent_space.is_video:
+            kind, route = ("pictures", "/v1/images/generations") if asked.is_video else ("video", "/v1/videos")
+            raise RefusedError(400, f"the model {self.name!r} draws {kind}; ask it at {route}", "model")
         try:
-            return self._jobs(asked)
+            return self._jobs(asked, key)
         except UnknownAdapterError as error:
             raise RefusedError(404, str(error), "lora", "lora_not_found") from None
         except InputError as error:
-            raise RefusedError(400, self.for_client(str(error))) from None
+            raise RefusedError(400, self.for_client(str(error), asked.field_names)) from None
 
-    def _jobs(self, asked: ImageRequest) -> list[Job]:
+    def _jobs(self, asked: ImageRequest, key: str) -> list[Job]:
         syntax, named, uploads = (
             asked.prompt_syntax or self.assembly.options.prompt_syntax,
             [*asked.adapters],
@@ -141,10 +169,16 @@ class Intake:
         if syntax == "a1111":
             named += adapter_marks(asked.prompt)
         adapters = self._find(named)
-        needed = needed_settings(self.model, (file.name for file, _ in adapters))
-        shift, files = needed.pop("shift", None), uploads.files
+        needed = {key: value for file, _ in adapters for key, value in self._needs_of(file).items()}
+        shift, scheduler, files = needed.pop("shift", None), needed.pop("scheduler", None), uploads.files
+        scheduler = asked.scheduler or scheduler
         given = needed | {name: value for name, value in asked.settings.items() if value is not None}
-        defaults = replace(self._defaults, size=None, **self.lacking(files.task)) if uploads else self._defaults
+        own_size = self._defaults.size if given.get("only_masked") else None
+        defaults = (
+            replace(self._defaults, size=own_size, **self.lacking(self.model.task_for(files.task)))
+            if uploads
+            else self._defaults
+        )
         request = replace(defaults, prompts=[Prompt(asked.prompt)], count=asked.count, inputs=files, **given)
         prompts = request.pictures(secrets.randbelow(2**32) if request.seed is None else request.seed)
         if syntax == "a1111":
@@ -155,37 +189,63 @@ class Intake:
         sampling = sampling_of(self.model, request, prompts[0], inputs)
         if uploads and request.size is None and sampling.width * sampling.height > self.settings.max_pixels:
             sampling = sampling_of(self.model, request, replace(prompts[0], size=self._scaled_down(sampling)), inputs)
-        keeps_size = inputs.image and inputs.mask and request.size is None
-        size = inputs.image.size if inputs.image and keeps_size else (sampling.width, sampling.height)
+        at_own_size, last = request.size is None or request.only_masked, sampling.passes[-1]
+        keeps_size = inputs.image and inputs.mask and at_own_size
+        size = inputs.image.size if inputs.image and keeps_size else (last.width, last.height)
         if asked.longest_side and max(size) > asked.longest_side:
-            raise RefusedError(400, f"this format ends at sides of {asked.longest_side}; use png", "output_format")
+            raise RefusedError(
+                400, f"this output_format allows sides of at most {asked.longest_side} pixels; use png", "output_format"
+            )
         if keeps_size and math.prod(size) * asked.count > max(MAX_INPUT_PIXELS, self.settings.max_pixels * asked.count):
             raise InputError(
                 f"{asked.count} pictures of the input's size have over {MAX_INPUT_PIXELS:,} pixels; "
                 "ask for fewer, or give a size"
             )
-        max_batch, shift = self._batch_within_limits(sampling), asked.shift or shift
-        # Under the cfg axis, a request without guidance only leaves a rank idle.
-        check_sampling(self.model, replace(self.assembly.split, cfg=1), sampling)
-        self._check_scheduler(asked.scheduler, shift, sampling.steps)
-        packed = PackedInputs.of(uploads, inputs, sampling)
-        rest = (
-            sampling,
-            packed,
-            adapters,
-            asked.scheduler,
-            shift,
-            syntax,
-            max_batch,
-            asked.previews,
-            asked.reports_steps,
+        shift, fitting = asked.shift or shift, min(map(self._fitting, sampling.passes))
+        for each in sampling.passes:
+            # Under the cfg axis, a request without guidance only leaves a rank idle.
+            check_sampling(self.model, replace(self.assembly.split, cfg=1), each)
+            self._check_scheduler(scheduler, shift, each.steps)
+        asked.notes += self._notes(asked, sampling, syntax)
+        is_batched = sampling.task not in self.model.family.pipelines.unbatched_tasks
+        first = Job(
+            number=0,
+            prompt=asked.prompt,
+            seed=prompts[0].seed or 0,
+            sampling=sampling,
+            inputs=PackedInputs.of(uploads, inputs, sampling),
+            adapters=adapters,
+            scheduler=scheduler,
+            shift=shift,
+            prompt_syntax=syntax,
+            max_batch=min(fitting, self.settings.max_batch) if is_batched else 1,
+            previews=asked.previews,
+            reports_steps=asked.reports_steps,
+            at_own_size=at_own_size,
+            model=self.name,
+            key=key,
+            has_room=fitting > 1,
         )
-        return [Job(next(self._numbers), each.text, each.seed or 0, *rest, request.size is None) for each in prompts]
+        if asked.keeps_seed and (variation := sampling.variation):
+            varied = (replace(sampling, variation=(variation[0] + each, variation[1])) for each in range(asked.count))
+            return [replace(first, number=next(_NUMBERS), sampling=each) for each in varied]
+        return [replace(first, number=next(_NUMBERS), seed=each.seed or 0) for each in prompts]
+
+    def _notes(self, asked: ImageRequest, sampling: Sampling, syntax: str) -> list[str]:
+        notes, texts = [size_note(self.model, sampling)], [asked.prompt, sampling.negative or ""]
+        tokenizer = self.assembly.ready[self.model.family.text_encoders[0].tokenizer]
+        if syntax == "a1111":
+            texts = [without_weights(without_adapters(each)) for each in texts]
+        if words := unknown_words(tokenizer, texts):
+            notes.append(about_unknown_words(tokenizer, words))
+        return [self.for_client(each, asked.field_names) for each in notes if each]
 
     def lacking(self, task: str) -> dict[str, Any]:
         """Return None for each setting that the family's text pipeline has, and this task's has not."""
         taken = inspect.signature(self.model.pipeline_class(task).__call__).parameters
-        return dict.fromkeys(ours for ours, theirs in self.model.family.call_names.items() if theirs not in taken)
+        return dict.fromkeys(
+            ours for ours, theirs in self.model.family.pipelines.call_names.items() if theirs not in taken
+        )
 
     def _scaled_down(self, sampling: Sampling) -> str:
         multiple = self.model.latent_space.multiple
@@ -220,7 +280,8 @@ class Intake:
             raise InputError("this server runs ONNX stages, which cannot switch adapters")
         return tuple((file, scale) for file, scale in scales.items() if scale)
 
-    def _batch_within_limits(self, sampling: Sampling) -> int:
+    def _fitting(self, sampling: Sampling) -> int:
+        """Return how many such pictures fit in a step, or refuse one that is over a limit."""
         limits, pixels, size = self.settings, sampling.width * sampling.height, f"{sampling.width}x{sampling.height}"
         if pixels > limits.max_pixels:
             raise RefusedError(400, f"{size} has over {limits.max_pixels:,} pixels; give a smaller size", "size")
@@ -228,16 +289,18 @@ class Intake:
             raise RefusedError(
                 400, f"{sampling.steps} steps are over the limit of {limits.max_steps}", "num_inference_steps"
             )
-        if not (fitting := self._capacity.pictures(pixels, sum(map(math.prod, sampling.references)))):
-            raise RefusedError(400, f"{size} would not fit in the server's memory; give a smaller size", "size")
-        return min(fitting, limits.max_batch) if self.model.family.takes_batches(sampling.task) else 1
+        if not (fitting := self.capacity.pictures(pixels, sampling.further_pixels)):
+            remedy = "give a smaller size" + ", or a shorter clip" * bool(sampling.frames)
+            raise RefusedError(400, f"{size} would not fit in the server's memory; {remedy}", "size")
+        return fitting
 
     def _try_scheduler(self, name: str | None, shift: float | None, steps: int) -> None:
         check_steps(self.model, self.assembly.scheduler(name, shift), steps)
 
-    def finish(self, asked: ImageRequest, job: Job, drawn: Drawn) -> tuple[Image, dict[str, Any]]:
+    def finish(self, asked: ImageRequest, job: Job, drawn: Drawn) -> tuple[Any, dict[str, Any]]:
         """The picture, and its record with names in place of paths."""
-        image = asked.uploads.restore(drawn.image, at_own_size=job.at_own_size)
+        image = asked.uploads.restore(drawn.image, at_own_size=job.at_own_size, padding=job.sampling.padding)
+        image = ImageOps.fit(image, asked.crop, Resampling.LANCZOS) if asked.crop else image
         adapters = tuple(AdapterChoice(file.name, scale, file.portion, file.in_prompt) for file, scale in job.adapters)
         prompt = Prompt(
             job.prompt, seed=job.seed, adapters=adapters, size=None if job.at_own_size else "{}x{}".format(*image.size)
@@ -245,9 +308,11 @@ class Intake:
         digests = [*drawn.settings["identities"]["adapters"], *drawn.adapter_digests]
         record = drawn.settings | record_of(self.assembly, prompt, job.sampling, job.inputs.records, image.size)
         record |= {"scheduler": job.scheduler or record["scheduler"], "prompt_syntax": job.prompt_syntax}
-        record["shift"] = job.shift or record["shift"]
+        record |= {"shift": job.shift or record["shift"], "served_as": self.name}
+        if image.size != drawn.image.size and "hires" in record:
+            record["hires"]["cropped"] = True
         record["identities"] = record["identities"] | {"adapters": digests}
         return image, self.without_paths(record)
 
-    def without_paths(self, record: Mapping[str, Any]) -> dict[str, Any]:
+    def without_paths(self, record: Mapping[str, object]) -> dict[str, Any]:
         return with_paths(record, lambda value: self._public.get(value, value))

@@ -2,57 +2,81 @@
 
 import asyncio
 import gc
+import math
 import os
 import signal
 import socket
 import threading
+import time
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from typing import Any
 
 import uvicorn
 
+from diffloom.assembly.pipeline import Assembly
+from diffloom.device.memory import has_own_memory, spare_host_memory
 from diffloom.errors import DiffloomError, InputError
 from diffloom.generation.loading import assemble
-from diffloom.generation.request import Request
+from diffloom.generation.plans import Plans
+from diffloom.generation.start import settle_split
+from diffloom.io.amounts import parse_amount
 from diffloom.io.logs import log, quiet_libraries
-from diffloom.options import LoadOptions, ModelChoice
+from diffloom.options import LoadOptions, ModelChoice, Split
 from diffloom.runtime.signals import catching_signals
+from diffloom.serving import logs
 from diffloom.serving.app import make_app
 from diffloom.serving.dispatch import Dispatcher
 from diffloom.serving.engine import Engine
 from diffloom.serving.intake import Intake
 from diffloom.serving.links import Links
+from diffloom.serving.models import ServedModel
 from diffloom.serving.service import Service
 from diffloom.serving.settings import ServerSettings
-from diffloom.split.world import join
+from diffloom.split.world import World, join
 
 _LINGERING_SECONDS = 10
 
 
-def serve(choice: ModelChoice, options: LoadOptions, settings: ServerSettings, defaults: Request) -> dict[str, Any]:
+def serve(
+    choice: ModelChoice,
+    options: LoadOptions,
+    first: ServedModel,
+    others: Sequence[ServedModel],
+    settings: ServerSettings,
+) -> dict[str, Any]:
+    """`choice` and `options` are those of the first model, once its split is settled."""
     quiet_libraries()
+    logs.configure(settings.log_format)
     world = join(options.torch_device, options.timeout)
     with ExitStack() as stack:
         with world.ranks.sync_input_errors():
             listener = stack.enter_context(_bind(settings)) if world.is_main else None
-        assembly, _, plans = assemble(choice, options, world, {}, defaults, is_server=True)
-        log.info("loading %s on %s", assembly.model.family.title, world.device.type)
-        with world.ranks.sync_input_errors():
-            intake = Intake(assembly, plans.capacity(assembly.split), settings, plans.request) if listener else None
-        with plans.advising_on_memory(assembly):
-            engine = Engine(assembly, settings.max_loras)
+        offer = _Offer(world, settings, [replace(first, choice=choice, options=options), *others])
+        engine, (name, assembly) = Engine(offer.assemblies, settings.max_loras), next(iter(offer.assemblies.items()))
+        if others:  # What is frozen is never collected, so models that may leave are loaded afterwards.
+            _freeze_heap()
+            has_failed = engine.try_loading(name) is not None
+        else:
+            with offer.plans[name].advising_on_memory(assembly):
+                engine.load(name)
+            has_failed = False
+            _freeze_heap()
         replicas = list(dict.fromkeys(world.ranks.all_gather_object(assembly.mesh.replica.members)))
-        links = Links(world)
-        dispatcher = Dispatcher(replicas, links.order, settings)
-        web = _WebServer(Service(intake, dispatcher), links, listener) if intake and listener else None
-        gc.collect()
-        gc.freeze()  # A collection would otherwise walk the whole model, and hold up a step.
+        links, web = Links(world), None
+        if listener:
+            capacities = {name: each.capacity for name, each in offer.intakes.items()}
+            dispatcher = Dispatcher(replicas, links.order, settings, capacities, _host_budget(world, settings))
+            dispatcher.pool.note_arrival(name, has_failed=has_failed)
+            service = Service([each.name for each in (first, *others)], offer.intakes, dispatcher, settings)
+            web = _WebServer(service, links, listener)
 
         def finish(caught: list[int]) -> None:
             if signal.SIGINT in caught[1:]:
                 raise KeyboardInterrupt
             if web:
-                web.should_exit = True
+                web.stop(settings.drain if caught[-1] == signal.SIGTERM else 0)
 
         with catching_signals(finish):
             if web:
@@ -61,11 +85,57 @@ def serve(choice: ModelChoice, options: LoadOptions, settings: ServerSettings, d
             world.ranks.all_gather_object(None)
     if web and not web.should_exit:
         raise DiffloomError("the web server has failed; its message is above")
-    return {"pictures": dispatcher.drawn}
+    return {"pictures": dispatcher.drawn if web else 0}
+
+
+class _Offer:
+    """Every model is checked and planned at the start, while the device is empty. No weight is loaded here."""
+
+    def __init__(self, world: World, settings: ServerSettings, models: Sequence[ServedModel]) -> None:
+        self.assemblies: dict[str, Assembly] = {}
+        self.plans: dict[str, Plans] = {}
+        self.intakes: dict[str, Intake] = {}
+        errors = []
+        for model in models:
+            try:
+                self._add(world, settings, model)
+            except DiffloomError as error:
+                if len(models) == 1 or (world.ranks.size > 1 and not isinstance(error, InputError)):
+                    raise
+                log.error("the model %s cannot be served, so its requests will fail: %s", model.name, error)
+                errors.append(f"{model.name}: {error}")
+        if not self.assemblies:
+            raise InputError(f"none of the models can be served; {'; '.join(errors)}")
+
+    def _add(self, world: World, settings: ServerSettings, model: ServedModel) -> None:
+        # The ranks of a replica work together on every model, so all are split alike.
+        split = next((each.options.split for each in self.assemblies.values()), model.options.split)
+        options = settle_split(model.choice, replace(model.options, split=split))
+        if self.assemblies and (options.split or Split()) != (split or Split()):
+            raise InputError(f"it is sharded for {options.split}, but the first model's split is {split or 'none'}")
+        assembly, _, plans = assemble(model.choice, options, world, {}, model.defaults, is_server=True)
+        with world.ranks.sync_input_errors():
+            if world.is_main:
+                self.intakes[model.name] = Intake(
+                    model.name, assembly, plans.capacity(assembly.split), settings, plans.request, model.loras
+                )
+        self.assemblies[model.name], self.plans[model.name] = assembly, plans
+
+
+def _freeze_heap() -> None:
+    """A collection would otherwise walk all the libraries and the whole model, and hold up a step."""
+    gc.collect()
+    gc.freeze()
+
+
+def _host_budget(world: World, settings: ServerSettings) -> float:
+    if not has_own_memory(world.device.type) or settings.max_ram == "0":
+        return 0
+    return (parse_amount(settings.max_ram) if settings.max_ram else spare_host_memory() / 2) / world.local_ranks
 
 
 def _bind(settings: ServerSettings) -> socket.socket:
-    """Before loading, so that a port that is taken shows at once. Connections are refused until the model is ready."""
+    """Bind before loading, so that a taken port shows at once. Connections are refused until the model is ready."""
     try:
         family, kind, protocol, _, address = socket.getaddrinfo(settings.host, settings.port, type=socket.SOCK_STREAM)[
             0
@@ -83,9 +153,27 @@ def _bind(settings: ServerSettings) -> socket.socket:
 
 class _WebServer(uvicorn.Server):
     def __init__(self, service: Service, links: Links, listener: socket.socket) -> None:
-        super().__init__(uvicorn.Config(make_app(service), log_level="warning", lifespan="off", server_header=False))
+        super().__init__(
+            uvicorn.Config(
+                make_app(service),
+                log_level="warning",
+                log_config=None,
+                access_log=False,
+                lifespan="off",
+                server_header=False,
+            )
+        )
         self._service, self._links, self._listener = service, links, listener
         self.thread = threading.Thread(target=self._run, daemon=True)
+        self._stop_at = math.inf
+
+    def stop(self, seconds: float) -> None:
+        """Stop accepting requests after that time, in which a load balancer can notice that /health fails."""
+        self._service.is_draining, self._stop_at = True, min(self._stop_at, time.monotonic() + seconds)
+
+    async def on_tick(self, counter: int) -> bool:
+        self.should_exit |= time.monotonic() >= self._stop_at
+        return await super().on_tick(counter)
 
     def _run(self) -> None:
         try:
@@ -103,7 +191,8 @@ class _WebServer(uvicorn.Server):
         self._links.on_report = pass_on
         await super().startup(sockets)
         host, port = self._listener.getsockname()[:2]
-        log.info("serving %s at http://%s:%d", self._service.intake.name, f"[{host}]" if ":" in host else host, port)
+        address = f"http://{f'[{host}]' if ':' in host else host}:{port}{self._service.settings.root_path}"
+        log.info("serving %s at %s", ", ".join(self._service.intakes), address)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         log.info("finishing the requests in flight; Ctrl-C again stops at once")
@@ -112,7 +201,7 @@ class _WebServer(uvicorn.Server):
         dropping.cancel()
 
     async def _drop_stalled_clients(self) -> None:
-        """One that never finishes its request, or never reads its answer, would keep the server for ever."""
+        """Drop clients that never finish a request or never read an answer, which would keep the server for ever."""
         idle = 0
         while idle < _LINGERING_SECONDS:
             await asyncio.sleep(1)

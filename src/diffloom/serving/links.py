@@ -11,10 +11,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Client, Connection, Listener
 from queue import SimpleQueue
-from typing import Any
 
 from diffloom.io.logs import log
-from diffloom.serving.messages import Order, Report, Stop
+from diffloom.serving.messages import Arrived, Order, Report, Stop
 from diffloom.serving.settings import is_loopback
 from diffloom.split.world import World
 
@@ -26,7 +25,7 @@ _LAUNCHERS_SECONDS = 2
 class Links:
     def __init__(self, world: World) -> None:
         self.inbox: SimpleQueue[Order] = SimpleQueue()
-        self.on_report: Callable[[Report], None] = lambda report: None
+        self.on_report: Callable[[Report | Arrived], None] = lambda report: None
         self._is_main, self._is_stopping = world.is_main, False
         self._connections = _connect(world) if world.ranks.size > 1 else {}
         self._locks = {rank: threading.Lock() for rank in self._connections}
@@ -37,7 +36,7 @@ class Links:
     def order(self, rank: int, order: Order) -> None:
         self._send(rank, order) if rank else self.inbox.put(order)
 
-    def report(self, report: Report) -> None:
+    def report(self, report: Report | Arrived) -> None:
         self.on_report(report) if self._is_main else self._send(0, report)
 
     def stop(self) -> None:
@@ -45,7 +44,7 @@ class Links:
         for rank in (*self._connections, 0):
             self.order(rank, Stop())
 
-    def _send(self, rank: int, message: Any) -> None:
+    def _send(self, rank: int, message: object) -> None:
         with self._locks[rank], suppress(OSError):  # The listener reports a broken connection.
             self._connections[rank].send(message)
 
@@ -63,7 +62,7 @@ class Links:
                     self.on_report(message) if self._is_main else self.inbox.put(message)
         time.sleep(_LAUNCHERS_SECONDS)
         if not self._is_stopping:
-            log.error("rank %d is gone or does not answer, so the server ends", rank)
+            log.error("process %d is gone or does not answer, so the server ends", rank)
             os._exit(1)  # The main thread may be stuck in a collective.
 
 

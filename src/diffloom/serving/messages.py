@@ -1,13 +1,13 @@
 """What the queue and the ranks tell each other. A job is one picture."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from PIL.Image import Image
 
-from diffloom.families.base import Sampling
 from diffloom.io.adapter_choice import Portion
 from diffloom.serving.uploads import PackedInputs
+from diffloom.spec import Sampling
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,41 @@ class Job:
     reports_steps: bool
     at_own_size: bool
     """Whether an inpainted picture is returned at the size of its input."""
+    model: str = ""
+    key: str = ""
+    """The name of the API key that asked for it."""
+    has_room: bool = False
+    """Whether memory allows other pictures to take steps while this one is half decoded."""
+
+    @property
+    def length(self) -> int:
+        """Jobs of one length differ in their work by less than a factor of two."""
+        return int(sum(each.work for each in self.sampling.passes)).bit_length()
+
+    @property
+    def pixels(self) -> tuple[int, int]:
+        """Those of its largest pass, and those of its references or its later frames."""
+        largest = self.sampling.passes[-1]
+        return largest.width * largest.height, largest.further_pixels
+
+
+Place = Literal["device", "host", "disk"]
+
+
+@dataclass(frozen=True)
+class Move:
+    """Every rank gets this, whatever its replica."""
+
+    model: str
+    place: Place
+
+
+@dataclass(frozen=True)
+class Arrived:
+    """The answer to a `Move` to the device."""
+
+    model: str
+    error: str | None = None
 
 
 @dataclass(frozen=True)
@@ -58,7 +93,8 @@ class Progress:
 @dataclass(frozen=True)
 class Drawn:
     number: int
-    image: Image
+    image: Any
+    """A picture, or a `Clip`."""
     settings: dict[str, Any]
     batch: float
     """The mean number of pictures in its runs of the denoiser."""
@@ -72,5 +108,5 @@ class Failed:
     message: str
 
 
-Order = Job | Cancel | Stop
+Order = Job | Cancel | Move | Stop
 Report = Progress | Drawn | Failed

@@ -1,14 +1,13 @@
 """A rough picture from a step's latents, for the cost of one small product."""
 
-from typing import Any
-
 import torch
 import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
 from diffloom.assembly.model import Model
-from diffloom.families.base import Sampling
+from diffloom.runtime.stock import Network, Scheduler
+from diffloom.spec import Sampling
 
 _POSITIONS, _PICTURES, _LARGEST_SIDE, _DETAIL = 16, 6, 256, 2
 
@@ -16,30 +15,34 @@ _POSITIONS, _PICTURES, _LARGEST_SIDE, _DETAIL = 16, 6, 256, 2
 class Previewer:
     """A linear map from latents to colours. It is fitted to the model's own autoencoder, on random blotches."""
 
-    def __init__(self, model: Model, vae: Any, device: torch.device) -> None:
+    def __init__(self, model: Model, vae: Network, device: torch.device) -> None:
         self._family, self._factor = model.family, model.latent_space.factor
         side, generator = min(_POSITIONS * self._factor, _LARGEST_SIDE), torch.Generator().manual_seed(0)
         latents, colours = [], []
         for index in range(_PICTURES):
             coarse = torch.rand(1, 3, 2 + index, 2 + index, generator=generator) * 2 - 1
             pixels = F.interpolate(coarse, side, mode="nearest" if index % 2 else "bilinear")
-            latents.append(_by_position(self._family.encode_image(vae, pixels.to(device))[0]))
+            latents.append(_by_position(self._family.autoencoder.encode(vae, pixels.to(device))[0]))
             detail = F.pixel_unshuffle(F.adaptive_avg_pool2d(pixels, side // self._factor * _DETAIL), _DETAIL)
             colours.append(detail[0].flatten(1).T)
         inputs, targets = torch.cat(latents).nan_to_num(0, 0, 0), torch.cat(colours)
         ridge = 1e-3 * inputs.square().sum(0).mean() * torch.eye(inputs.shape[1])
         self._map = torch.linalg.solve(inputs.T @ inputs + ridge, inputs.T @ targets)
 
-    def of_step(self, scheduler: Any, sampling: Sampling, output: Tensor, time: Tensor, sample: Tensor) -> Image.Image:
-        """From what the scheduler's step was given."""
+    def of_step(
+        self, scheduler: Scheduler, sampling: Sampling, output: Tensor, time: Tensor, sample: Tensor
+    ) -> Image.Image:
+        """Make a preview from what the scheduler's step was given."""
         rows, columns = sampling.height // self._factor, sampling.width // self._factor
-        clean = self._family.as_latents(self._predicted(scheduler, output, float(time), sample), rows, columns)
+        clean = self._family.pipelines.as_latents(
+            self._predicted(scheduler, output, float(time), sample), rows, columns
+        )
         detail = F.pixel_shuffle((_by_position(clean) @ self._map).T.unflatten(1, (rows, columns)), _DETAIL)
         return Image.fromarray((detail.nan_to_num().clamp(-1, 1) * 127.5 + 127.5).byte().movedim(0, -1).numpy())
 
-    def _predicted(self, scheduler: Any, output: Tensor, time: float, sample: Tensor) -> Tensor:
+    def _predicted(self, scheduler: Scheduler, output: Tensor, time: float, sample: Tensor) -> Tensor:
         """The latents without their noise."""
-        if self._family.is_flow:
+        if self._family.flow:
             return sample - time / scheduler.config.num_train_timesteps * output
         kind = scheduler.config.get("prediction_type", "epsilon")
         if kind == "sample" or not hasattr(scheduler, "alphas_cumprod"):

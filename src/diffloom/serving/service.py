@@ -2,9 +2,11 @@
 
 import asyncio
 import base64
+import contextvars
 import functools
 import io
-from collections.abc import AsyncIterator, Callable
+import time
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
@@ -13,11 +15,14 @@ from typing import Any, TypeVar
 from fastapi import Request
 from PIL import Image
 
-from diffloom.io.pictures import encode_png
+from diffloom.io.clips import Clip
+from diffloom.io.pictures import encode_clip, encode_png
 from diffloom.serving.dispatch import Dispatcher, Ticket
 from diffloom.serving.errors import RefusedError, queue_full
 from diffloom.serving.intake import ImageRequest, Intake
 from diffloom.serving.messages import Drawn, Failed, Job, Progress
+from diffloom.serving.settings import ServerSettings
+from diffloom.serving.visits import current_visit
 
 T = TypeVar("T")
 
@@ -27,7 +32,9 @@ class Encoding:
     format: str = "png"
     quality: int = 100
 
-    def of(self, image: Image.Image, record: dict[str, Any] | None = None) -> bytes:
+    def of(self, image: Image.Image | Clip, record: dict[str, Any] | None = None) -> bytes:
+        if isinstance(image, Clip):
+            return encode_clip(image, record or {}, self.format)
         if self.format == "png" and record:
             return encode_png(image, record, compress_level=1)  # Several times as fast, and a tenth larger.
         image.save(buffer := io.BytesIO(), self.format, quality=self.quality, compress_level=1)
@@ -49,33 +56,51 @@ class Picture:
 
 
 class Service:
-    def __init__(self, intake: Intake, dispatcher: Dispatcher) -> None:
-        self.intake, self.dispatcher = intake, dispatcher
+    def __init__(
+        self, names: Sequence[str], intakes: Mapping[str, Intake], dispatcher: Dispatcher, settings: ServerSettings
+    ) -> None:
+        """`names` has every model, with the default first. One that cannot be served has no intake."""
+        self.names, self.intakes, self.dispatcher, self.settings = names, intakes, dispatcher, settings
+        self.is_draining = False
         self._decoder, self._decoder_is_free, self._to_decode = ThreadPoolExecutor(1), asyncio.Lock(), 0
+
+    def intake(self, name: str | None = None) -> Intake:
+        """Return the intake of one of the `names`, by default the first. The request is logged under that model."""
+        current_visit().model = name = name or self.names[0]
+        if name not in self.intakes:
+            message = f"the model {name!r} could not be opened when the server started; its log has the reason"
+            raise RefusedError(503, message, "model", "model_unavailable")
+        return self.intakes[name]
 
     async def decoding(self, request: Request, work: Callable[[], T]) -> T:
         """Do work that decodes uploads for one request at a time, so that memory does not grow with their number."""
-        if self._to_decode > self.intake.settings.queue + self.intake.settings.max_batch:
+        if self._to_decode > self.settings.queue + self.settings.max_batch:
             raise queue_full()
         self._to_decode += 1
         try:
             async with self._decoder_is_free:
                 await _require_client(request)
-                return await asyncio.wrap_future(self._decoder.submit(work))
+                return await asyncio.wrap_future(self._decoder.submit(contextvars.copy_context().run, work))
         finally:
             self._to_decode -= 1
+
+    async def jobs(self, asked: ImageRequest, request: Request) -> list[Job]:
+        visit = current_visit()
+        make_jobs, visit.prompt = functools.partial(self.intake(asked.model).jobs, asked, visit.key), asked.prompt
+        jobs = await (self.decoding(request, make_jobs) if asked.uploads else asyncio.to_thread(make_jobs))
+        await _require_client(request)
+        return jobs
 
     @asynccontextmanager
     async def queued(self, asked: ImageRequest, request: Request) -> AsyncIterator[Ticket]:
         """The ticket is cancelled when the client leaves. The request's body must have been read."""
-        make_jobs = functools.partial(self.intake.jobs, asked)
-        jobs = await (self.decoding(request, make_jobs) if asked.uploads else asyncio.to_thread(make_jobs))
-        await _require_client(request)
+        visit, jobs = current_visit(), await self.jobs(asked, request)
         with self.dispatcher.queued(jobs) as ticket:
 
             async def watch() -> None:
                 while (await request.receive())["type"] != "http.disconnect":
                     pass
+                visit.status = 499
                 self.dispatcher.cancel(ticket)
 
             watcher = asyncio.create_task(watch())
@@ -83,20 +108,23 @@ class Service:
                 yield ticket
             finally:
                 watcher.cancel()
+                now = time.monotonic()
+                visit.waited, visit.drew = (ticket.started or now) - ticket.queued, now - (ticket.started or now)
 
     async def follow(
         self, asked: ImageRequest, ticket: Ticket, encoding: Encoding
     ) -> AsyncIterator[tuple[int, Progress | Picture]]:
-        """What happens to each picture, by its index. One failure ends the request."""
+        """Yield what happens to each picture, by its index. One failure ends the request."""
         indices, left = {job.number: index for index, job in enumerate(ticket.jobs)}, len(ticket.jobs)
         while left and (report := await ticket.reports.get()):
             index = indices[report.number]
             if isinstance(report, Failed):
-                raise RefusedError(report.status, self.intake.for_client(report.message))
+                raise RefusedError(report.status, self.intakes[ticket.jobs[0].model].for_client(report.message))
             if isinstance(report, Progress):
                 yield index, report
             else:
                 left -= 1
+                current_visit().pictures += 1
                 pool, work = (
                     self._decoder if asked.uploads.mask else None,
                     (asked, ticket.jobs[index], report, encoding),
@@ -104,7 +132,7 @@ class Service:
                 yield index, await asyncio.get_running_loop().run_in_executor(pool, self._finish, *work)
 
     def _finish(self, asked: ImageRequest, job: Job, drawn: Drawn, encoding: Encoding) -> Picture:
-        image, record = self.intake.finish(asked, job, drawn)
+        image, record = self.intakes[job.model].finish(asked, job, drawn)
         return Picture(job, encoding.of(image, record), record)
 
 

@@ -9,10 +9,10 @@ from PIL import Image
 from diffloom.data.images import BadImageError, count_pixels, decode_image
 from diffloom.data.masks import seen_mask
 from diffloom.errors import InputError
-from diffloom.families.base import Sampling
-from diffloom.generation.inputs import InputPictures, MaskReader, resized
+from diffloom.generation.inputs import InputPictures, MaskReader, cropped, resized
 from diffloom.options import InputFiles
 from diffloom.serving.settings import MAX_INPUT_PIXELS
+from diffloom.spec import Sampling
 
 
 @dataclass
@@ -27,18 +27,20 @@ class Uploads:
     adjust: Callable[[InputPictures], InputPictures] | None = None
     transparency: str = "outside mask"
     """Where an inpainted picture keeps its alpha: `outside mask`, `everywhere` or `nowhere`."""
+    last_image: bytes | None = None
 
     def __bool__(self) -> bool:
         return bool(self._named()[1])
 
     def _named(self) -> tuple[InputFiles, Mapping[str, bytes]]:
-        single = {name: each for name, each in (("image", self.image), ("mask", self.mask)) if each is not None}
+        given = {"image": self.image, "mask": self.mask, "last image": self.last_image}
+        single = {name: each for name, each in given.items() if each is not None}
         references, controls = (
             {f"{role} {number}": each for number, each in enumerate(contents, 1)}
             for role, contents in (("image", self.references), ("control", self.controls))
         )
-        image, mask = (name if name in single else None for name in ("image", "mask"))
-        return InputFiles(image, mask, tuple(references), tuple(controls)), single | references | controls
+        image, mask, last = (name if name in single else None for name in given)
+        return InputFiles(image, mask, tuple(references), tuple(controls), last), single | references | controls
 
     @property
     def files(self) -> InputFiles:
@@ -59,12 +61,12 @@ class Uploads:
         pictures = replace(pictures, cutout=None) if self.transparency == "nowhere" else pictures
         return self.adjust(pictures) if self.adjust else pictures
 
-    def restore(self, drawn: Image.Image, *, at_own_size: bool) -> Image.Image:
+    def restore(self, drawn: Image.Image, *, at_own_size: bool, padding: int | None) -> Image.Image:
         """Put back what lies outside the mask."""
         if self.mask is None:
             return drawn
         pictures = replace(self, controls=()).read()
-        image = pictures.restore(drawn, at_own_size=at_own_size)
+        image = pictures.restore(drawn, at_own_size=at_own_size, padding=padding)
         if pictures.cutout and self.transparency == "everywhere":
             image.putalpha(resized(pictures.cutout.getchannel("A"), image.size))
         return image
@@ -80,21 +82,29 @@ class PackedInputs:
     controls: Sequence[bytes] = ()
     reference_pixels: int = 0
     records: tuple[dict[str, str], ...] = field(default=(), compare=False)
+    last_image: bytes | None = None
 
     @classmethod
     def of(cls, uploads: Uploads, pictures: InputPictures, sampling: Sampling) -> "PackedInputs":
         def packed(picture: Image.Image) -> bytes:
-            fitted = resized(picture, (sampling.width, sampling.height))
+            fitted = (cropped if sampling.frames else resized)(picture, (sampling.width, sampling.height))
             fitted.save(buffer := io.BytesIO(), "PNG", compress_level=1)
             return buffer.getvalue()
 
-        image, mask = (packed(each) if each else None for each in (pictures.image, pictures.mask))
+        pictures = pictures.to_draw(sampling)
+        image, mask, last = (
+            packed(each) if each else None for each in (pictures.image, pictures.mask, pictures.last_image)
+        )
         pixels = sum(each.width * each.height for each in pictures.references)
-        return cls(image, mask, uploads.references, tuple(map(packed, pictures.controls)), pixels, pictures.records)
+        return cls(
+            image, mask, uploads.references, tuple(map(packed, pictures.controls)), pixels, pictures.records, last
+        )
 
     def unpacked(self) -> InputPictures:
         def opened(content: bytes) -> Image.Image:
             return Image.open(io.BytesIO(content), formats=["PNG"]).copy()
 
-        image, mask = (opened(each) if each else None for each in (self.image, self.mask))
-        return InputPictures(image, mask, tuple(map(decode_image, self.references)), tuple(map(opened, self.controls)))
+        image, mask, last = (opened(each) if each else None for each in (self.image, self.mask, self.last_image))
+        return InputPictures(
+            image, mask, tuple(map(decode_image, self.references)), tuple(map(opened, self.controls)), last_image=last
+        )

@@ -25,7 +25,7 @@ class DivideRows:
 
 @dataclass
 class DivideBranches:
-    """For a pipeline that calls the denoiser once for each guidance branch, and reads neither result before the second.
+    """Divides guidance branches that a pipeline runs as two calls, reading neither result before the second.
 
     The first call only promises its result. In the second, each rank computes one branch, and the promise is kept.
     """
@@ -33,7 +33,7 @@ class DivideBranches:
     interface: DenoiserInterface
     group: Group
     width: int
-    """Of a token in the prediction."""
+    """The number of channels in the prediction."""
 
     def __call__(self, forward: Forward, inputs: Inputs) -> Tensor:
         call = calls.current()
@@ -41,7 +41,9 @@ class DivideBranches:
             return forward(inputs)
         if call.turn == 0:
             latents = inputs[self.interface.latents]
-            promised = latents.new_full((*latents.shape[:-1], self.width), torch.nan, dtype=torch.float32)
+            shape = list(latents.shape)
+            shape[-1 if latents.ndim == 3 else 1] = self.width  # Tokens have their channels last, and latents first.
+            promised = latents.new_full(shape, torch.nan, dtype=torch.float32)
             call.caches[id(self)] = inputs, promised
             return promised
         first, promised = call.caches.pop(id(self))

@@ -24,12 +24,12 @@ def shares(units: int, parts: int) -> list[range]:
     return [range(start, stop) for start, stop in itertools.pairwise(starts)]
 
 
-def _pack(value: Any) -> tuple[bytes, list[tuple[Tensor, bool]]]:
+def _pack(value: object) -> tuple[bytes, list[tuple[Tensor, bool]]]:
     """Pickled with its tensors apart, however deep in an object they are, so that none names its device."""
     tensors: list[tuple[Tensor, bool]] = []
 
     class Packer(pickle.Pickler):
-        def persistent_id(self, each: Any) -> int | None:
+        def persistent_id(self, each: object) -> int | None:
             if not isinstance(each, Tensor):
                 return None
             tensors.append((each.detach().cpu(), each.is_cpu))
@@ -56,12 +56,14 @@ class Group:
     sent_bytes: int = 0
     """What this rank has sent through the tensor collectives, counted as ring algorithms send it."""
 
-    def __deepcopy__(self, memo: Any) -> "Group":
+    def __deepcopy__(self, memo: object) -> "Group":
         return self  # A copied model talks to the same ranks.
 
     def __getstate__(self) -> dict[str, Any]:
         if self.size > 1:
-            raise DiffloomError("a split model cannot be pickled, as it is tied to this job's ranks; load it again")
+            raise DiffloomError(
+                "a split model cannot be pickled, as it is tied to this job's processes; load it again instead"
+            )
         return vars(self)
 
     @property
@@ -134,7 +136,7 @@ class Group:
         dist.recv(tensor, self.members[source], group=self.handle)
         return tensor
 
-    def broadcast_object(self, value: Any, device: torch.device | None = None) -> Any:
+    def broadcast_object(self, value: object, device: torch.device | None = None) -> Any:
         """The first member's value, on every member. Tensors that were on its device come to `device`."""
         if self.size == 1:
             return value
@@ -142,7 +144,7 @@ class Group:
         dist.broadcast_object_list(box, self.members[0], group=self.handle)
         return value if self.index == 0 else _unpack(*box[0], device)  # type: ignore[misc, call-arg]
 
-    def all_gather_object(self, value: Any) -> list[Any]:
+    def all_gather_object(self, value: object) -> list[Any]:
         """Every member's value. This is also the barrier."""
         values = [value] * self.size
         if self.size > 1:

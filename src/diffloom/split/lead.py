@@ -1,15 +1,22 @@
 """Work that one rank does for its whole replica: encoding text, decoding and checking pictures."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from diffloom.runtime.interface import DenoiserInterface, Forward, Inputs, map_inputs
 from diffloom.split.group import Group
+
+
+class Interlude(ABC):
+    """What the lead may broadcast in the middle of its work, for every rank of the replica to do."""
+
+    @abstractmethod
+    def follow(self) -> None: ...
 
 
 @dataclass
@@ -20,14 +27,16 @@ class ResultFromLead:
     device: torch.device
     runs: bool
 
-    def __call__(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, method: Callable[..., object], /, *args: object, **kwargs: object) -> object:
         try:
             result = method(*args, **kwargs) if self.runs else None
         except Exception as error:
             with suppress(RuntimeError):  # The error may be that another rank is gone.
                 self.replica.broadcast_object(error)
             raise
-        result = self.replica.broadcast_object(result, self.device)
+        while isinstance(shared := self.replica.broadcast_object(result, self.device), Interlude):
+            shared.follow()
+        result = shared
         if isinstance(result, Exception):
             result.relayed = True  # type: ignore[attr-defined]
             raise result

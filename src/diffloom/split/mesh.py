@@ -50,7 +50,7 @@ class Mesh:
         return cls._lay_out(split, rank, separate_replicas, lambda teams: None)
 
     @classmethod
-    def _lay_out(cls, split: Split, rank: int, separate: bool, connect: Callable[..., Any]) -> "Mesh":
+    def _lay_out(cls, split: Split, rank: int, separate: bool, connect: Callable[..., object]) -> "Mesh":
         axes = list(split.degrees)
         grid = np.arange(split.ranks).reshape(list(split.degrees.values()))
 
@@ -80,6 +80,10 @@ class Mesh:
     @property
     def shares_leads_tensors(self) -> bool:
         return self.replica.members[0] in self.tensor.members
+
+    @property
+    def shares_leads_sequence(self) -> bool:
+        return self.replica.members[0] in self.sequence.members
 
     @property
     def sent_bytes(self) -> int:

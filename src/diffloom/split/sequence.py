@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from diffloom.errors import DiffloomError, InputError
+from diffloom.runtime.stock import Network
 from diffloom.runtime.wrapping import wrap
 from diffloom.split.group import Group
 
@@ -35,7 +36,7 @@ class DividedTokens:
         self._picture_counts: list[int] = []
 
     def divide_inputs(self, denoiser: nn.Module, dims: Mapping[str, int], streams: Sequence[str] = ()) -> None:
-        """Within the denoiser's wrappers, which need all tokens."""
+        """Divide the inputs inside the denoiser's wrappers, which need all tokens."""
         wrap(denoiser, "forward", functools.partial(self._with_own_inputs, dims, streams))
 
     def divide_at(self, blocks: Sequence[nn.Module], dims: Mapping[str, int], streams: Sequence[str]) -> None:
@@ -49,7 +50,7 @@ class DividedTokens:
     def gather_after(self, module: nn.Module) -> None:
         module.register_forward_hook(self._gather)
 
-    def _with_own_inputs(self, dims: Any, streams: Any, forward: Callable[..., Any], /, **inputs: Any) -> Any:
+    def _with_own_inputs(self, dims: Any, streams: Any, forward: Callable[..., Any], /, **inputs: object) -> Any:
         return forward(**self._own_parts(inputs, dims, streams))
 
     def _before_block(self, names: Any, dims: Any, streams: Any, block: nn.Module, args: Any, kwargs: Any) -> Any:
@@ -66,7 +67,7 @@ class DividedTokens:
             for name in dims.keys() & arguments.keys()
         }
 
-    def _gather(self, module: nn.Module, args: Any, part: Tensor) -> Tensor:
+    def _gather(self, module: nn.Module, args: object, part: Tensor) -> Tensor:
         return self._group.concatenate(part, 1, self._picture_counts)
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
@@ -83,7 +84,7 @@ class DividedTokens:
         return torch.cat(group.exchange(mixed.split(self._token_counts, 1), shapes), 2)
 
 
-def add_border_rows(group: Group, convolution: Any, args: tuple[Tensor]) -> Tensor:
+def add_border_rows(group: Group, convolution: Network, args: tuple[Tensor]) -> Tensor:
     """A hook that lets a 3×3 convolution see the adjoining row of each neighbouring rank."""
     edges = group.concatenate(args[0][:, :, [0, -1]], 2, [2] * group.size).contiguous(memory_format=torch.channels_last)
     mine = 2 * group.index
@@ -91,5 +92,5 @@ def add_border_rows(group: Group, convolution: Any, args: tuple[Tensor]) -> Tens
     return torch.cat([part for part in parts if part.numel()], 2)
 
 
-def drop_border_rows(group: Group, convolution: Any, args: Any, band: Tensor) -> Tensor:
+def drop_border_rows(group: Group, convolution: Network, args: object, band: Tensor) -> Tensor:
     return band[:, :, int(group.index > 0) : band.shape[2] - (group.index < group.size - 1)]

@@ -22,8 +22,8 @@ from diffloom.split.group import Group
 
 
 @dataclass(frozen=True)
-class Layer:
-    """A module before which the denoiser may be cut. The next layer reads its output."""
+class Block:
+    """A module of the denoiser, before which that may be cut. The next block reads its output."""
 
     name: str
     cost: float
@@ -31,15 +31,17 @@ class Layer:
     stand_in: Callable[..., Any]
     """From the module and its arguments, anything shaped like its output."""
     skips_to: str | None = None
-    """A later layer that also reads the output."""
+    """A later block that also reads the output."""
     may_start_stage: bool = True
+    may_be_skipped: bool = True
+    """Whether the step cache may skip it. Those that it may are consecutive."""
 
 
 def count_weights(module: nn.Module) -> int:
     return sum(parameter.numel() for parameter in module.parameters())
 
 
-def balanced_cuts(denoiser: nn.Module, layers: Sequence[Layer], stages: int) -> tuple[str, ...]:
+def balanced_cuts(denoiser: nn.Module, layers: Sequence[Block], stages: int) -> tuple[str, ...]:
     """The cuts at which the largest share of the work, or of the weights, is smallest."""
     costs = [0.0, *itertools.accumulate(layer.cost for layer in layers)]
     sizes = [0, *itertools.accumulate(count_weights(denoiser.get_submodule(layer.name)) for layer in layers)]
@@ -59,7 +61,7 @@ def balanced_cuts(denoiser: nn.Module, layers: Sequence[Layer], stages: int) -> 
     return tuple(layers[cut].name for cut in best(0, stages)[1])
 
 
-def check_cuts(layers: Sequence[Layer], cuts: Sequence[str], stages: int) -> None:
+def check_cuts(layers: Sequence[Block], cuts: Sequence[str], stages: int) -> None:
     if len(cuts) != stages - 1:
         raise InputError(
             f"stages={stages} takes {stages - 1} cut(s), but {len(cuts)} were named; "
@@ -74,13 +76,13 @@ def check_cuts(layers: Sequence[Layer], cuts: Sequence[str], stages: int) -> Non
         raise InputError(f"cuts must be distinct and in the model's order: {','.join(ordered)}")
 
 
-def stage_of_layers(layers: Sequence[Layer], cuts: Collection[str]) -> dict[str, int]:
+def stage_of_layers(layers: Sequence[Block], cuts: Collection[str]) -> dict[str, int]:
     stages = itertools.accumulate(int(layer.name in cuts) for layer in layers)
     return {layer.name: stage for layer, stage in zip(layers, stages, strict=True)}
 
 
-def reading_stages(layers: Sequence[Layer], cuts: Collection[str]) -> dict[str, list[int]]:
-    """For each layer, the other stages that read its output."""
+def reading_stages(layers: Sequence[Block], cuts: Collection[str]) -> dict[str, list[int]]:
+    """Return, for each layer, the other stages that read its output."""
     stage_of, readers = stage_of_layers(layers, cuts), {}
     for layer, following in itertools.zip_longest(layers, layers[1:]):
         stages = {stage_of[name] for name in (following and following.name, layer.skips_to) if name}
@@ -95,7 +97,7 @@ class Stages:
         self,
         denoiser: nn.Module,
         interface: DenoiserInterface,
-        layers: Sequence[Layer],
+        layers: Sequence[Block],
         cuts: Sequence[str],
         group: Group,
     ) -> None:
@@ -110,14 +112,14 @@ class Stages:
                 source = owner if group.index in readers[layer.name] else None
                 wrap(module, "forward", functools.partial(self._stand_in, layer, module, source))
 
-    def _send(self, to: list[int], forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def _send(self, to: list[int], forward: Callable[..., object], /, *args: object, **kwargs: object) -> object:
         output = forward(*args, **kwargs)
         self._in_flight += [self._group.start_sending(tensor, stage) for stage in to for tensor in tree_leaves(output)]
         return output
 
     def _stand_in(
-        self, layer: Layer, module: nn.Module, source: int | None, _: Any, /, *args: Any, **kwargs: Any
-    ) -> Any:
+        self, layer: Block, module: nn.Module, source: int | None, _: object, /, *args: object, **kwargs: object
+    ) -> object:
         output = layer.stand_in(module, *args, **kwargs)
         if source is None:
             return output

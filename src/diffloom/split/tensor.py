@@ -6,12 +6,13 @@ summed. Shares are plain ranges, so heads and channels need not divide evenly.
 
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from diffloom.io.slicing import Slice
+from diffloom.layers.layer import as_layer
+from diffloom.runtime.stock import Network
 from diffloom.runtime.wrapping import wrap
 from diffloom.split.group import Group
 
@@ -26,15 +27,15 @@ def shifted(channels: range, offset: int) -> range:
     return range(channels.start + offset, channels.stop + offset)
 
 
-def _sum(group: Group, layer: nn.Module, args: Any, output: Tensor) -> Tensor:
-    return group.sum(output)
-
-
-def _gather(group: Group, width: int, layer: nn.Module, args: Any, output: Tensor) -> Tensor:
+def _gather(group: Group, width: int, output: Tensor) -> Tensor:
     return group.concatenate(output, -1, group.lengths(width))
 
 
-def _rms_norm_across_ranks(norm: Any, width: int, group: Group, stock: Any, states: Tensor) -> Tensor:
+def _gather_table(group: Group, width: int, table: nn.Module, ids: object, output: Tensor) -> Tensor:
+    return _gather(group, width, output)
+
+
+def _rms_norm_across_ranks(norm: Network, width: int, group: Group, stock: object, states: Tensor) -> Tensor:
     squares = group.sum(states.float().square().sum(-1, keepdim=True))
     return (states * torch.rsqrt(squares / width + norm.eps)).to(states.dtype) * norm.weight
 
@@ -52,12 +53,12 @@ class TensorSharder:
         return self.group.share(units) if units >= self.group.size else None
 
     def channel_share(self, channels: int) -> range | None:
-        """As `share`, in multiples of 8 where possible, which matrix units prefer."""
+        """Return `share` in multiples of 8 where possible, which matrix units prefer."""
         width = 8 if channels % 8 == 0 and channels >= 64 * self.group.size else 1
         units = self.share(channels // width)
         return units and scaled(units, width)
 
-    def column_parallel(self, layer: Any, *spans: range) -> None:
+    def column_parallel(self, layer: Network, *spans: range) -> None:
         """Keep some output channels of a linear layer, convolution or norm."""
         self.keep(layer, "weight", 0, spans)
         self.keep(layer, "bias", 0, spans)
@@ -72,27 +73,28 @@ class TensorSharder:
             layer.num_groups = layer.num_groups * count // layer.num_channels
             layer.num_channels = count
 
-    def row_parallel(self, layer: Any, *spans: range) -> None:
+    def row_parallel(self, layer: Network, *spans: range) -> None:
         """Keep some input channels, and sum the ranks' results."""
         self.keep(layer, "weight", 1, spans)
         setattr(layer, "in_features" if isinstance(layer, nn.Linear) else "in_channels", sum(map(len, spans)))
         if self.group.index > 0:
             layer.bias = None  # The sum must hold the bias once.
-        layer.register_forward_hook(functools.partial(_sum, self.group))
+        as_layer(layer).reduce = self.group.sum
 
-    def gathered(self, layer: nn.Linear | nn.Embedding) -> None:
-        """Divide a layer whose small output every rank needs whole."""
+    def gathered(self, layer: Network) -> None:
+        """Divide a linear layer or a table whose small output every rank needs whole."""
         width = layer.out_features if isinstance(layer, nn.Linear) else layer.embedding_dim
         channels = self.share(width)
         if channels is None:
             return
         if isinstance(layer, nn.Linear):
             self.column_parallel(layer, channels)
-        else:
+            as_layer(layer).reduce = functools.partial(_gather, self.group, width)
+        else:  # Some tables are of a class that scales their rows.
             self.keep(layer, "weight", 1, [channels])
-        layer.register_forward_hook(functools.partial(_gather, self.group, width))
+            layer.register_forward_hook(functools.partial(_gather_table, self.group, width))
 
-    def rms_norm(self, norm: Any, channels: range) -> None:
+    def rms_norm(self, norm: Network, channels: range) -> None:
         """Divide an RMS norm that spans all heads, and so all ranks."""
         wrap(norm, "forward", functools.partial(_rms_norm_across_ranks, norm, len(norm.weight), self.group))
         self.column_parallel(norm, channels)
@@ -108,27 +110,17 @@ class TensorSharder:
         setattr(layer, parameter, nn.Parameter(whole.new_empty(shape), requires_grad=False))
 
 
-def sum_with_headroom(layer: Any) -> None:
+def sum_with_headroom(layer: Network) -> None:
     """In fp16, one rank's part of a sum may overflow upwards and another's downwards, which gives NaN.
 
     So the layer works on a scaled-down input and bias, and only the whole sum is scaled up again.
     """
-    layer.bias_scale = 1 / _HEADROOM
+    as_layer(layer).headroom = _HEADROOM
     if layer.bias is not None:
-        layer.bias.data *= layer.bias_scale
-    layer.register_forward_pre_hook(_scale_down)
-    layer.register_forward_hook(_scale_up)
+        layer.bias.data /= _HEADROOM
 
 
-def _scale_down(layer: nn.Module, args: tuple[Tensor]) -> Tensor:
-    return args[0] / _HEADROOM
-
-
-def _scale_up(layer: nn.Module, args: Any, total: Tensor) -> Tensor:
-    return total * _HEADROOM
-
-
-def divide_feed_forward(sharder: TensorSharder, expanding: Sequence[Any], contracting: Any) -> None:
+def divide_feed_forward(sharder: TensorSharder, expanding: Sequence[Network], contracting: Network) -> None:
     """Divide by hidden channels. A layer that packs value and gate keeps its share of each."""
     hidden = contracting.weight.shape[1]
     channels = sharder.channel_share(hidden)
@@ -140,7 +132,7 @@ def divide_feed_forward(sharder: TensorSharder, expanding: Sequence[Any], contra
 
 
 def divide_grouped_heads(
-    sharder: TensorSharder, queries: Sequence[Any], keys: Sequence[Any], output: Any, width: int
+    sharder: TensorSharder, queries: Sequence[Network], keys: Sequence[Network], output: Network, width: int
 ) -> tuple[int, int] | None:
     """Attention whose heads share keys (Ainslie et al. 2023). Returns how many heads and key heads this rank has."""
     heads = sharder.share(len(queries[0].weight) // width)

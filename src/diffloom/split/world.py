@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import time
 from dataclasses import dataclass
 from datetime import timedelta
 
@@ -72,3 +73,6 @@ def process_group(world: World) -> dist.ProcessGroup:
 def _leave() -> None:
     if dist.is_initialized():
         dist.destroy_process_group()
+    # gloo's threads need the GIL to free the last collective's tensors, and cannot be joined. One that is still
+    # waiting for it when Python shuts down aborts the process.
+    time.sleep(0.1)

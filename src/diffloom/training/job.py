@@ -7,35 +7,31 @@ from logging.handlers import MemoryHandler
 from pathlib import Path
 from typing import Any
 
+from diffloom.assembly.arguments import a1111_guidance
 from diffloom.assembly.model import Model
-from diffloom.assembly.schedulers import make_scheduler
-from diffloom.data.dataset import read_dataset
-from diffloom.data.layouts import Reading
-from diffloom.data.subsets import has_regularisation
+from diffloom.assembly.plan import Plan
 from diffloom.device.capabilities import TORCH_DTYPES, deterministic_kernels
 from diffloom.device.memory import between_phases, is_out_of_memory, keeping_freed_memory
 from diffloom.errors import DiffloomError, InputError, StoppedError, describe
 from diffloom.io.adapter_choice import AdapterChoice
-from diffloom.io.hub import local_model, local_path
+from diffloom.io.clips import Clip, overview
+from diffloom.io.hub import local_model
 from diffloom.io.logs import log, progress_bar, quiet_libraries
-from diffloom.io.pictures import encode_png
+from diffloom.io.pictures import encode_clip, encode_png
 from diffloom.io.saved_adapters import ADAPTER_NAME, KEPT_FOLDER, best_step, validation_losses
 from diffloom.io.storage import atomically, key_of, remembered_sha256
 from diffloom.kernels.cpu.library import in_use
-from diffloom.optimize.offload import Schedule
 from diffloom.options import ModelChoice
 from diffloom.planning.hardware import common_dtype
 from diffloom.runtime.signals import catching_signals
 from diffloom.split.world import World, join
 from diffloom.training import process
-from diffloom.training.inputs.captions import check_captions, trigger_of
 from diffloom.training.inputs.encodings import Encodings
 from diffloom.training.inputs.examples import Examples
-from diffloom.training.objectives.denoising import Denoising
-from diffloom.training.plans import follow_plan
-from diffloom.training.resolution import memory_remedies, resolve
+from diffloom.training.objectives import objective_named
+from diffloom.training.resolution import fill_in_counts, memory_remedies, resolve
 from diffloom.training.run.checkpoints import Checkpoint
-from diffloom.training.run.folder import RunFolder, changes_on_resuming, holding_messages
+from diffloom.training.run.folder import OnStep, RunFolder, changes_on_resuming, holding_messages
 from diffloom.training.run.publishing import Publication
 from diffloom.training.run.results import write_results
 from diffloom.training.run.summary import write_summary
@@ -45,12 +41,16 @@ from diffloom.training.settings import Settings
 from diffloom.training.state import TrainingState
 from diffloom.training.steps import Stepper
 from diffloom.training.trainee import Trainee
+from diffloom.training.video import needs_first_frames
+from diffloom.training.workload import follow_plan
 from diffloom.weights.adapters import adapter_file
 
 
-def train(model: ModelChoice, data: str, output: str, settings: Settings) -> dict[str, Any]:
+def train(
+    model: ModelChoice, data: str, output: str, settings: Settings, on_step: OnStep | None = None
+) -> dict[str, Any]:
     quiet_libraries()
-    return train_in(join(settings.device, settings.timeout), model, data, RunFolder(Path(output)), settings)
+    return train_in(join(settings.device, settings.timeout), model, data, RunFolder(Path(output), on_step), settings)
 
 
 def train_in(world: World, model: ModelChoice, data: str, folder: RunFolder, asked: Settings) -> dict[str, Any]:
@@ -66,11 +66,18 @@ def _train(
         described = Model.open(model, weights=local_model(model.name) is not None)
         described.require_complete()
         settings = resolve(asked, described, dtype, world.ranks.size)
-        has_priors = bool(settings.prior.data or (local_path(data) and has_regularisation(data)))
-    planned, schedule = follow_plan(described, settings, world, has_priors=has_priors)
+        examples = objective_named(settings.objective)(described, settings).read_examples(data)
+    fill_in_counts(settings, examples)
+    if (
+        not settings.distills
+        and asked.timesteps.shift is None
+        and world.ranks.broadcast_object(folder.shifts_as_in_drawing())
+    ):
+        settings.timesteps.shift = None
+    planned, plan = follow_plan(described, settings, world, has_priors=examples.adds_priors)
     with world.ranks.sync_input_errors():
         loadable = described if local_model(model.name) else Model.open(model)
-        job = _Job(loadable, data, folder, settings, planned, schedule, world)
+        job = _Job(loadable, examples, folder, settings, planned, plan, world)
     try:
         with ExitStack() as stack:
             if settings.deterministic:
@@ -81,8 +88,8 @@ def _train(
             raise
         remedies = ", ".join(memory_remedies(planned))
         raise DiffloomError(
-            f"memory ran out on {world.device} ({describe(error).splitlines()[0][:200]}). "
-            f"Checkpoints are untouched; these need less: {remedies}"
+            f"memory ran out on {world.device} ({describe(error).splitlines()[0][:200]}); "
+            f"checkpoints are untouched, and each of these needs less memory: {remedies}"
         ) from error
 
 
@@ -90,11 +97,11 @@ class _Job:
     def __init__(
         self,
         model: Model,
-        data: str,
+        examples: Examples,
         folder: RunFolder,
         settings: Settings,
         planned: Settings,
-        schedule: Schedule,
+        plan: Plan,
         world: World,
     ) -> None:
         """Check all input. Nothing is written and no weight is loaded yet.
@@ -102,59 +109,50 @@ class _Job:
         What is only `planned` is not recorded, so that the run's config suits another machine too.
         """
         self.model, self.folder, self.world, self.settings = model, folder, world, settings
-        reading = Reading(
-            *(settings.data.prompt, settings.data.caption_column, settings.data.image_column),
-            references=settings.data.references,
-            masks=settings.data.masks,
-            ignored=tuple(settings.data.ignore),
-        )
-        samples, priors = read_dataset(data, reading, skip_bad=settings.data.skip_bad), []
-        if prior := settings.prior.data or (has_regularisation(data) and data):
-            if settings.data.references:
-                raise InputError(f"the regularisation images of {data} have no references; leave them out")
-            reading = Reading(settings.prior.prompt, regularisation=has_regularisation(prior), ignored=reading.ignored)
-            priors = read_dataset(prior, reading, skip_bad=settings.data.skip_bad)
-        check_captions(model, samples, settings)
-        self.examples = Examples(samples, priors, settings, model.latent_space.stride)
-        self.objective = Denoising(model, settings)
-        self.sampler = Sampler(model, settings, world, self.examples.references_to_show())
-        self.trainee = Trainee(model, planned, world.device, schedule, must_compile=settings.engine == "compile")
+        self.objective = objective_named(settings.objective)(model, settings)
+        self.examples = examples
+        shown = examples.pictures_to_show(are_first_frames=needs_first_frames(model))
+        self.sampler = Sampler(model, settings, world, plan, shown)
+        must_compile = settings.engine == "compile"
+        self.trainee = Trainee(model, planned, self.objective.learners, world.device, plan, must_compile=must_compile)
         frozen = [encoder for encoder in model.family.text_encoders if encoder not in self.trainee.encoders]
-        self.encodings = Encodings(model, frozen, settings, world, schedule)
-        trigger = trigger_of(samples, settings.data)
-        self.about = Publication(model, settings, folder.path, trigger, len(self.examples.samples))
+        self.encodings = Encodings(model, frozen, settings, world, plan, self.trainee.folded)
+        self.about = Publication(model, settings, folder.path, self.examples.trigger, len(self.examples.samples))
+        if settings.teacher.adapters:
+            log.info("the result will include %s, so draw with the result alone", ", ".join(settings.teacher.adapters))
         self.history: list[dict[str, Any]] = []
         """How the settings changed at each resumption."""
         self.identity = {
             "settings": asdict(settings),
             "model": self._model_identity(),
             "data": self.examples.fingerprint,
-            "read_in_place": [name for name in model.family.components if model.is_loose(name)],
+            "read_in_place": [name for name in model.family.required if model.is_loose(name)],
         }
 
     def _model_identity(self) -> dict[str, str]:
         family = self.model.family
-        identity = {name: self.model.fingerprint(name) for name in family.components if name != family.denoiser}
+        identity = {name: self.model.fingerprint(name) for name in family.required if name != family.denoiser.name}
         if init := self.settings.lora.init:
             identity["starting adapter"] = remembered_sha256(adapter_file(AdapterChoice.parse(init).path))
         choice = self.settings.helper_adapter and AdapterChoice.parse(self.settings.helper_adapter)
         identity["helper adapter"] = key_of(self.model.adapters_identity([choice] if choice else []))
+        folded = list(map(AdapterChoice.parse, self.settings.teacher.adapters))
+        identity["adapters from --lora"] = key_of(self.model.adapters_identity(folded))
         uses_weights = self.settings.method != "scratch"
-        identity[family.denoiser] = self.model.fingerprint(family.denoiser, weights=uses_weights)
-        return identity
+        return identity | {name: self.model.fingerprint(name, weights=uses_weights) for name in self.model.denoisers}
 
     def run(self, stack: ExitStack, messages: MemoryHandler) -> dict[str, Any]:
         world, settings = self.world, self.settings
         if len(set(world.ranks.all_gather_object(key_of(self.identity)))) > 1:
-            raise InputError("the ranks have different settings, models or data; give every machine the same")
+            raise InputError("the processes have different settings, models or data; give every machine the same ones")
         with world.ranks.sync_input_errors():
             checkpoint = self._open_folder(stack, messages) if world.is_main else None
         self.encodings.prepare([*self.examples.every_crop()], [*self.examples.every_text(), *self.sampler.texts])
         state = TrainingState(self.trainee, settings, world, checkpoint)
         log.info(
-            "training %s weights of %s on %d images, in %s on %d %s rank(s) with %s",
+            "training %s weights of %s on %d %s, in %s on %d %s device(s) with %s",
             f"{sum(shape.numel() for shape in self.trainee.shapes.values()):,}",
-            *(self.model.family.title, len(self.examples.samples), settings.dtype),
+            *(self.model.family.title, len(self.examples.samples), self.examples.noun, settings.dtype),
             *(world.ranks.size, world.device.type, state.strategy.name),
         )
         pictures: Pictures = []
@@ -169,7 +167,7 @@ class _Job:
             write_summary(self.folder, state.step)
         weights = self.folder.path / (ADAPTER_NAME if settings.trains_adapter else "model")
         if world.is_main:
-            write_results(self.folder, state, self.about, self.sampler.sampling, weights)
+            write_results(self.folder, state, self.about, self.sampler, weights)
         world.ranks.all_gather_object(None)
         losses = [row["loss"] for row in self.folder.metrics()] if world.is_main else []
         return {
@@ -219,8 +217,8 @@ class _Job:
             progress_bar("training", settings.steps, shown=world.is_main, initial=state.step, unit="step") as bar,
         ):
             while state.step < settings.steps:
-                started, batch = time.perf_counter(), self.examples.of_step(state.step + 1)
-                row = stepper.train(batch)
+                started, updates = time.perf_counter(), self.objective.updates(self.examples, state.step + 1)
+                row = stepper.train(updates)
                 process.collect_on_schedule(state.step)
                 stop = max(world.ranks.all_gather_object(signals[0] if signals else 0))
                 row |= {
@@ -239,7 +237,9 @@ class _Job:
                 if world.is_main:
                     self.folder.record(row, sync=saves)
                 news = f"loss {row['loss']:.4g}" + _validation_news(scores)
-                bar.set_postfix_str(f"{news}, {len(batch) / row['seconds']:.3g} images/s", refresh=False)
+                bar.set_postfix_str(
+                    f"{news}, {sum(len(batch) for _, batch in updates) / row['seconds']:.3g} images/s", refresh=False
+                )
                 bar.update()
                 if saves:
                     self._save(state)
@@ -269,24 +269,29 @@ class _Job:
     def _sample(self, state: TrainingState) -> Pictures:
         with state.for_evaluation(), between_phases(self.world.device):
             pictures = self.sampler.draw(self.trainee, state.strategy, self.encodings)
-        settings, sampling = self.settings, self.sampler.sampling
+        settings = self.settings
         name, is_adapted = self.model.source.choice.name, settings.trains_adapter and state.step
-        shared = {
-            "model": self.about.own_name if local_model(name) else name,
-            "steps": sampling.steps,
-            "guidance": sampling.guidance,
-        }
+        shared: dict[str, Any] = {"model": self.about.own_name if local_model(name) else name}
         shared["adapters"] = (
             [{"path": f"{self.folder.path.resolve().name}-{state.step}", "scale": 1.0}] if is_adapted else []
         )
-        shared["a1111"] = self.model.family.a1111_guidance(self.model.source, sampling)
-        shared["scheduler"] = type(make_scheduler(self.model)).__name__
+        shared["scheduler"] = self.sampler.needed.scheduler or type(self.sampler.scheduler()).__name__
+        shared |= {"shift": shift} if (shift := self.sampler.needed.shift) else {}
         shared |= {"clip_skip": settings.clip_skip, "dtype": settings.dtype, "training_step": state.step}
-        for index, (prompt, image) in enumerate(pictures if self.world.is_main else ()):
-            record = {"prompt": prompt, "seed": settings.seed + index, "width": image.width, "height": image.height}
-            with atomically(self.folder.sample_path(state.step, index)) as partial:
-                partial.write_bytes(encode_png(image, record | shared))
-        return pictures
+        shown = [(text, overview(each.frames) if isinstance(each, Clip) else each) for text, each in pictures]
+        for index, (_, drawn) in enumerate(pictures if self.world.is_main else ()):
+            prompt, sampling = self.sampler.prompts[index], self.sampler.prompts[index].sampling
+            record = {"prompt": prompt.text, "seed": prompt.seed, "width": drawn.size[0], "height": drawn.size[1]}
+            record |= {"steps": sampling.steps, "guidance": sampling.guidance}
+            record |= {"a1111": a1111_guidance(self.model, sampling), "negative": prompt.negative or None}
+            path = self.folder.sample_path(state.step, index)
+            if isinstance(drawn, Clip):
+                record |= {"frames": sampling.frames, "fps": sampling.fps}
+                with atomically(path.with_suffix(".mp4")) as partial:
+                    partial.write_bytes(encode_clip(drawn, record | shared))
+            with atomically(path) as partial:
+                partial.write_bytes(encode_png(shown[index][1], record | shared))
+        return shown
 
 
 def _best(scores: dict[int, float]) -> int | None:

@@ -2,6 +2,7 @@
 
 import math
 import pkgutil
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from diffloom.errors import InputError, describe
 from diffloom.io.logs import log
+from diffloom.runtime.importing import allow_bitsandbytes
 from diffloom.training.settings import Settings
 
 # These treat each number alone, so dividing a tensor among ranks cannot change their result.
@@ -18,14 +20,31 @@ _ELEMENTWISE = {
     name.lower(): getattr(torch.optim, name)
     for name in ("AdamW", "Adam", "Adamax", "Adadelta", "Adagrad", "NAdam", "RAdam", "RMSprop", "SGD")
 }
-# Mishchenko and Defazio 2023, and Defazio et al. 2024.
-_FROM_LIBRARIES = {"prodigy": "prodigyopt.Prodigy", "adamw-schedulefree": "schedulefree.AdamWScheduleFree"}
+# By kohya's names, whatever their case and hyphens.
+_FROM_LIBRARIES = {
+    "adamw8bit": "diffloom.training.eight_bit:AdamW8bit",
+    "adam8bit": "diffloom.training.eight_bit:Adam8bit",
+    "lion8bit": "diffloom.training.eight_bit:Lion8bit",
+    "lion": "diffloom.training.eight_bit:Lion",
+    "adafactor": "transformers.optimization.Adafactor",
+    "prodigy": "prodigyopt.Prodigy",
+    "adamwschedulefree": "schedulefree.AdamWScheduleFree",
+    "radamschedulefree": "schedulefree.RAdamScheduleFree",
+    "sgdschedulefree": "schedulefree.SGDScheduleFree",
+    **{f"dadapt{name.lower()}": f"dadaptation.DAdapt{name}" for name in ("Adam", "AdaGrad", "Adan", "Lion", "SGD")},
+}
 
 
 def _optimizer_class(name: str) -> Any:
+    # Paging only moves the state to the host when memory runs out, which the planner rules out beforehand.
+    plain = re.sub(r"^paged|32bit$|[-_]", "", name.lower())
+    if name.startswith("bitsandbytes."):
+        allow_bitsandbytes()
     try:
-        cls = _ELEMENTWISE.get(name.lower()) or pkgutil.resolve_name(_FROM_LIBRARIES.get(name.lower(), name))
+        cls = _ELEMENTWISE.get(plain) or pkgutil.resolve_name(_FROM_LIBRARIES.get(plain, name))
     except (ImportError, AttributeError, ValueError) as error:
+        if plain in _FROM_LIBRARIES and isinstance(error, ModuleNotFoundError):
+            raise InputError(f"optimizer.name={name} needs a package; run: pip install {error.name}") from None
         raise InputError(
             f"optimizer.name {name!r} cannot be imported ({error}); "
             f"give one of {', '.join([*_ELEMENTWISE, *_FROM_LIBRARIES])}, or the full name of an installed class"
@@ -36,19 +55,22 @@ def _optimizer_class(name: str) -> Any:
 
 
 def is_schedule_free(settings: Settings) -> bool:
-    """Such an optimizer trains one set of weights, and its result is another."""
+    """A schedule-free optimizer trains one set of weights, and its result is another."""
     return hasattr(_optimizer_class(settings.optimizer.name), "eval")
 
 
-def make_optimizer(groups: Sequence[Sequence[Tensor]], settings: Settings) -> torch.optim.Optimizer:
-    """The `groups` of weights are those of `learning_rates`."""
-    cls = _optimizer_class(settings.optimizer.name)
+def make_optimizer(groups: Mapping[float, Sequence[Tensor]], settings: Settings) -> torch.optim.Optimizer:
+    """`groups` has the weights for each learning rate."""
+    cls, device = _optimizer_class(settings.optimizer.name), next(iter(groups.values()))[0].device
     arguments = {
         key: tuple(value) if isinstance(value, list) else value for key, value in settings.optimizer.args.items()
     }
-    if cls is torch.optim.AdamW and "foreach" not in arguments and groups[0][0].device.type in ("cpu", "cuda"):
+    if cls is torch.optim.AdamW and "foreach" not in arguments and device.type in ("cpu", "cuda"):
         arguments.setdefault("fused", True)
-    optimizer = cls([{"params": list(group)} for group in groups], lr=settings.lr, **arguments)
+    # transformers' Adafactor chooses its own rate by default, and then refuses to be given one.
+    has_own_rate = settings.optimizer.name.lower() == "adafactor" and arguments.get("relative_step", True)
+    weights = [{"params": list(group)} for group in groups.values()]
+    optimizer = cls(weights, lr=None if has_own_rate else settings.lr, **arguments)
     if is_schedule_free(settings):
         optimizer.train()
     return optimizer
@@ -64,20 +86,24 @@ def check_optimizer(settings: Settings) -> None:
     if is_schedule_free(settings) and (settings.schedule.name != "constant" or settings.ema.decay is not None):
         raise InputError(f"{name} averages the weights in place of a schedule; leave out schedule.name and ema.decay")
     if _optimizer_class(name).__name__ == "Prodigy":
-        if settings.lora.text_encoder_lr not in (None, settings.lr):
-            raise InputError(f"{name} finds one step size for all weights; leave out lora.text_encoder_lr")
+        lora = settings.lora
+        if {lora.text_encoder_lr, *lora.lrs.values()} - {None, settings.lr} or lora.up_lr_ratio != 1:
+            raise InputError(
+                f"{name} finds one step size for all weights; "
+                "leave out lora.text_encoder_lr, lora.lrs and lora.up_lr_ratio"
+            )
         if settings.lr < 0.1:
             log.warning("%s finds its own step size, and lr=%g only shrinks that; lr=1 is usual", name, settings.lr)
     try:
-        make_optimizer([[torch.nn.Parameter(torch.zeros(2, 2))]], settings)
+        make_optimizer({settings.lr: [torch.nn.Parameter(torch.zeros(2, 2))]}, settings)
     except (TypeError, ValueError, IndexError) as error:
         raise InputError(f"optimizer.args do not suit {name}: {describe(error)}") from None
 
 
 def state_per_weight(settings: Settings) -> float:
-    """How many numbers the optimizer keeps for each weight, in units of fp32."""
-    weight = torch.nn.Parameter(torch.ones(128, 128))
-    weight.grad, optimizer = torch.ones_like(weight), make_optimizer([[weight]], settings)
+    """Return how many numbers the optimizer keeps for each weight, in units of fp32."""
+    weight = torch.nn.Parameter(torch.ones(256, 256))
+    weight.grad, optimizer = torch.ones_like(weight), make_optimizer({settings.lr: [weight]}, settings)
     try:
         optimizer.step()
     except Exception:  # One that runs only on an accelerator is counted as Adam.
@@ -85,20 +111,22 @@ def state_per_weight(settings: Settings) -> float:
     return sum(each.nbytes for each in optimizer.state[weight].values() if isinstance(each, Tensor)) / weight.nbytes
 
 
-def learning_rates(settings: Settings, step: int) -> list[float]:
-    """For a step counted from 1: the rate, and any that text encoders have of their own.
+def rate_factor(settings: Settings, step: int) -> float:
+    """Return the share of its learning rate that a step, counted from 1, gets.
 
-    They have no state, so a resumed run cannot get them wrong.
+    It has no state, so a resumed run cannot get it wrong.
     """
-    warmup, rates = (
-        settings.schedule.warmup,
-        [each for each in (settings.lr, settings.lora.text_encoder_lr) if each is not None],
-    )
-    if step <= warmup:
-        return [rate * step / warmup for rate in rates]
-    done = (step - 1 - warmup) / (settings.steps - warmup)
-    factors = {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
-    return [rate * factors[settings.schedule.name] for rate in rates]
+    schedule = settings.schedule
+    if step <= schedule.warmup:
+        return step / schedule.warmup
+    done = (step - 1 - schedule.warmup) / (schedule.length or settings.steps - schedule.warmup)
+    if schedule.name in ("linear", "polynomial"):
+        left = (1 - done) ** (schedule.power if schedule.name == "polynomial" else 1)
+    elif schedule.name.startswith("cosine"):
+        left = (1 + math.cos(math.pi * (done if schedule.name == "cosine" else done * schedule.cycles % 1))) / 2
+    else:
+        return 1.0
+    return schedule.floor + (1 - schedule.floor) * left
 
 
 @dataclass
@@ -117,8 +145,6 @@ class LossScale:
 
 
 @torch.no_grad()
-def update_average(average: Mapping[str, Tensor], weights: Mapping[str, Tensor], decay: float, step: int) -> None:
-    # A lower decay at first lets the average forget the untrained start.
-    decay = min(decay, step / (step + 9))
+def update_average(average: Mapping[str, Tensor], weights: Mapping[str, Tensor], decay: float) -> None:
     for name, value in average.items():
         value.lerp_(weights[name], 1 - decay)

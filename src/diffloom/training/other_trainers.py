@@ -1,8 +1,5 @@
 """What kohya's scripts and ai-toolkit call our settings."""
 
-from collections.abc import Iterator
-from typing import Any
-
 _THEIR_NAMES = {
     "MODEL": "pretrained_model_name_or_path name_or_path",
     "DATA": "train_data_dir dataset_config folder_path",
@@ -10,7 +7,7 @@ _THEIR_NAMES = {
     "the same command again": "resume",
     "method": "network_module",
     "steps": "max_train_steps",
-    "steps, as epochs × images / batch_size": "max_train_epochs",
+    "epochs": "max_train_epochs",
     "lr": "learning_rate unet_lr",
     "dtype": "mixed_precision full_bf16 full_fp16",
     "batch_size": "train_batch_size",
@@ -20,7 +17,10 @@ _THEIR_NAMES = {
     "helper_adapter": "assistant_lora_path",
     "lora.rank": "network_dim linear",
     "lora.alpha": "network_alpha linear_alpha",
-    "lora.targets": "only_if_contains conv_dim",
+    "lora.targets": "only_if_contains",
+    "lora.ranks": "conv_dim block_dims",
+    "lora.dropout": "network_dropout",
+    "lora.max_norm": "scale_weight_norms",
     "lora.factor": "lokr_factor",
     "lora.init": "network_weights pretrained_lora_path",
     "lora.text_encoder": "train_text_encoder",
@@ -48,14 +48,21 @@ _THEIR_NAMES = {
     "timesteps.sampling": "timestep_sampling timestep_type",
     "timesteps.shift": "discrete_flow_shift",
     "ema.decay": "ema_decay use_ema",
-    "checkpoint.every": "save_every_n_steps save_every_n_epochs save_every",
+    "checkpoint.every": "save_every_n_steps save_every",
+    "checkpoint.every_epochs": "save_every_n_epochs",
     "checkpoint.keep_adapters": "save_last_n_steps max_step_saves_to_keep",
-    "validation.count": "validation_split",
+    "validation.share": "validation_split",
     "validation.every": "validate_every_n_steps",
-    "sample.every": "sample_every_n_steps sample_every_n_epochs sample_every",
+    "sample.every": "sample_every_n_steps sample_every",
+    "sample.every_epochs": "sample_every_n_epochs",
     "sample.prompts": "sample_prompts",
     "sample.steps": "sample_steps",
-    "sample.guidance": "guidance_scale",
+    "embedded_guidance in training, or sample.guidance": "guidance_scale",
+    "publish.dtype": "save_precision",
+    "loss.name": "loss_type",
+    "noise.levels": "multires_noise_iterations",
+    "data.tag_dropout": "caption_tag_dropout_rate token_dropout_rate",
+    "schedule.cycles": "lr_scheduler_num_cycles",
     "tracking.to": "log_with",
     "publish.title": "output_name metadata_title",
     "nothing, as that is always done": "cache_latents cache_latents_to_disk cache_text_encoder_outputs "
@@ -64,15 +71,11 @@ _THEIR_NAMES = {
 _OURS = {theirs: ours for ours, names in _THEIR_NAMES.items() for theirs in names.split()}
 
 
-def translations(values: Any) -> str | None:
-    """A message that gives our name for each of theirs, however deep in a config it is."""
-    found = [f"for {name} use {_OURS[name]}" for name in dict.fromkeys(_keys(values, set())) if name in _OURS]
-    return f"that is kohya's or ai-toolkit's spelling: {'; '.join(found)}" if found else None
-
-
-def _keys(value: Any, seen: set[int]) -> Iterator[str]:
-    if isinstance(value, dict | list) and id(value) not in seen:  # YAML's aliases can make circles.
-        seen.add(id(value))
-        yield from (str(key).rpartition(".")[2] for key in (value if isinstance(value, dict) else ()))
-        for each in value.values() if isinstance(value, dict) else value:
-            yield from _keys(each, seen)
+def our_name_for(key: str) -> str | None:
+    """Return a message that gives our name for one of theirs."""
+    if (name := key.rpartition(".")[2]) not in _OURS:
+        return None
+    return (
+        f"that is kohya's or ai-toolkit's spelling: for {name} use {_OURS[name]}, "
+        "or give their whole config as --config"
+    )

@@ -7,8 +7,12 @@ from diffloom.assembly.model import Model
 from diffloom.assembly.validation import check_clip_skip
 from diffloom.errors import InputError, missing_extra
 from diffloom.io.logs import log
+from diffloom.training.inputs.examples import Examples
+from diffloom.training.objectives import objective_named
 from diffloom.training.optimizers import check_optimizer
 from diffloom.training.settings import Settings
+from diffloom.training.video import needs_first_frames, resolve_video
+from diffloom.weights.networks import empty_network
 
 DEFAULT_RANK = 16
 
@@ -16,32 +20,63 @@ DEFAULT_RANK = 16
 def resolve(asked: Settings, model: Model, dtype: str, ranks: int) -> Settings:
     settings, family = copy.deepcopy(asked), model.family
     _refuse_unsuitable(settings, model)
+    resolve_video(settings, model)
     settings.dtype = dtype
     settings.resolution = settings.resolution or model.latent_space.native_side
-    if settings.resolution < model.latent_space.stride:
+    if settings.resolutions[0] < model.latent_space.stride:
         raise InputError(f"resolution is {settings.resolution}; this model needs {model.latent_space.stride} or more")
     settings.micro_batch_size = settings.micro_batch_size or -(-settings.batch_size // ranks)
-    settings.timesteps.sampling = settings.timesteps.sampling or ("logit_normal" if family.is_flow else "uniform")
+    # Dropout is drawn by position, and these families move a sample's tokens to suit its neighbours in a pass.
+    if settings.lora.has_dropout and (settings.data.max_tokens or not _keeps_positions(model)):
+        settings.micro_batch_size = 1
+    objective_named(settings.objective).resolve(settings, model)
     if trigger := settings.data.trigger:
         settings.sample.prompts = [each.replace("[trigger]", trigger) for each in settings.sample.prompts]
     lora = settings.lora
     if settings.trains_adapter and not lora.init:
-        lora.rank = lora.rank or DEFAULT_RANK
+        lora.rank = lora.rank or DEFAULT_RANK * (1 + settings.distills)
         lora.alpha = lora.alpha or float(lora.rank)
-        lora.targets = lora.targets or list(family.lora_targets)
+        lora.targets = lora.targets or list(family.denoiser.lora_targets)
+    if settings.quantize and model.is_packed(family.denoiser.name):
+        log.info("quantize leaves alone the layers that the model's file has quantized already")
     if settings.batch_size < ranks:
-        log.warning("batch_size=%d leaves some of the %d ranks idle; raise it", settings.batch_size, ranks)
+        log.warning("batch_size=%d leaves some of the %d devices idle; raise batch_size", settings.batch_size, ranks)
     return settings
+
+
+def _keeps_positions(model: Model) -> bool:
+    spec = model.family.denoiser
+    return not spec.text_in_blocks and not spec.modules_without_rows(empty_network(model.source, spec.name))
+
+
+def fill_in_counts(settings: Settings, examples: Examples) -> None:
+    """Fill in the numbers that were given in epochs, or as a share."""
+    steps_per_epoch, settings.validation.count = examples.steps_per_epoch, examples.held_out_count
+    if settings.epochs:
+        settings.steps = settings.epochs * steps_per_epoch
+        log.info("%d epoch(s) of %d step(s) make %d steps", settings.epochs, steps_per_epoch, settings.steps)
+    for section in (settings.checkpoint, settings.validation, settings.sample):
+        if section.every_epochs:
+            section.every = section.every_epochs * steps_per_epoch
+    if settings.schedule.warmup_ratio is not None:
+        settings.schedule.warmup = int(settings.schedule.warmup_ratio * settings.steps)
 
 
 def _refuse_unsuitable(settings: Settings, model: Model) -> None:
     family = model.family
     if model.source.shards:
         raise InputError(f"{model.source.folder} is a shard folder; train on the original, or `diffloom merge` it")
-    if "text" not in model.tasks or family.control_pictures(model.source):
+    if not ("text" in model.tasks or needs_first_frames(model)) or model.control_pictures:
         raise InputError(
             f"{model.source.choice.name} takes a mask or a control picture, which a dataset does not give it; "
             "train on the model that it was made from, whose adapters fit it too"
+        )
+    if len(objective_named(settings.objective).learners) > 1 and not (
+        settings.trains_adapter and settings.parallel in ("ddp", "fsdp")
+    ):
+        raise InputError(
+            f"objective={settings.objective} trains several adapters on one frozen model; "
+            "use an adapter, such as method=lora, with parallel=ddp or fsdp"
         )
     if settings.data.references and "edit" not in model.tasks:
         raise InputError(
@@ -52,8 +87,19 @@ def _refuse_unsuitable(settings: Settings, model: Model) -> None:
         raise InputError(f"{family.title} has no text encoder that can be trained; set lora.text_encoder=false")
     if settings.data.max_tokens and not all(encoder.joins_chunks for encoder in family.text_encoders):
         raise InputError(f"{family.title} reads a long caption in one piece; leave out data.max_tokens")
-    if settings.min_snr_gamma and family.is_flow:
+    if settings.min_snr_gamma and family.flow:
         raise InputError(f"min_snr_gamma is not defined for {family.title}'s flow; use timesteps.* instead")
+    loss = settings.loss
+    only_for_diffusion = {
+        "loss.prediction": loss.prediction,
+        "noise.zero_terminal_snr": settings.noise.zero_terminal_snr,
+        "loss.weighting=debiased": loss.weighting == "debiased",
+        "loss.huber_schedule=snr": loss.huber_schedule == "snr",
+    }
+    if family.flow and (used := [name for name, is_used in only_for_diffusion.items() if is_used]):
+        raise InputError(f"{used[0]} is not defined for {family.title}'s flow; leave it out")
+    if not family.flow and loss.weighting not in (None, "debiased"):
+        raise InputError(f"loss.weighting={loss.weighting} is for flow models, and {family.title} is none")
     check_clip_skip(model, settings.clip_skip)
     check_optimizer(settings)
     extras = {name: f"tracking.to={name}" for name in settings.tracking.to}
@@ -65,14 +111,14 @@ def _refuse_unsuitable(settings: Settings, model: Model) -> None:
 
 
 def memory_remedies(settings: Settings) -> list[str]:
-    """The changes that would make a run smaller, those that leave its result as it is first."""
+    """List the changes that would make a run smaller, starting with those that leave its result as it is."""
     remedies = {
         "micro_batch_size=1": settings.micro_batch_size != 1,
         "gradient_checkpointing=true": not settings.gradient_checkpointing,
         "offload=true": settings.trains_adapter and settings.parallel == "ddp",
         "parallel=fsdp on more devices": not settings.quantize,
         "dtype=bf16": settings.dtype == "fp32",
-        "quantize=int8 in a new run": settings.method in ("lora", "lokr") and not settings.quantize,
+        "quantize=int8 in a new run": settings.may_quantize and not settings.quantize,
         "a lower resolution in a new run": True,
     }
     return [remedy for remedy, applies in remedies.items() if applies]

@@ -3,49 +3,47 @@
 import functools
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from diffloom.assembly.model import Model
+from diffloom.assembly.plan import ComponentPlan, Plan, resident_plan
 from diffloom.device.capabilities import TORCH_DTYPES
-from diffloom.optimize.fused_lora import fuse_adapters
-from diffloom.optimize.offload import Schedule
-from diffloom.options import parse_size
+from diffloom.layers.formats.base import Quantization
+from diffloom.options import LoadOptions
 from diffloom.planning.allowances import allowances_of
 from diffloom.planning.hardware import Hardware
-from diffloom.planning.profile import ModelProfile
+from diffloom.planning.planner import Estimate
+from diffloom.planning.profile import TRACED_FRAMES, ModelProfile
 from diffloom.planning.residency import Footprint, layers_in
 from diffloom.planning.speeds import COMPILING_SECONDS, Speeds
 from diffloom.planning.tracing import Trace, trace
 from diffloom.runtime.interface import map_inputs
+from diffloom.runtime.stock import Network
+from diffloom.training.adapters import RunAdapters
+from diffloom.training.objectives import objective_named
 from diffloom.training.optimizers import state_per_weight
+from diffloom.training.samples import sample_prompt
 from diffloom.training.settings import Settings
-from diffloom.training.trainee import add_adapters
-from diffloom.weights.adapters import is_adapters
-from diffloom.weights.networks import empty_network
+from diffloom.training.trainee import trained_encoders, trained_networks
+from diffloom.training.video import held_denoisers, longest_clip, trained_denoisers
 
 # An accelerator's autocast computes norms in fp32, and keeps that. For CUDA, the trace counts it.
 _AUTOCAST = 1.3
 
 
-@dataclass(frozen=True)
-class RunEstimate:
-    settings: Settings
-    schedule: Schedule
-    phases: dict[str, int]
-    """The peak while encoding, stepping, and drawing samples."""
-    streamed_bytes: int
-    """What a rank fetches in one step."""
-    host_bytes: int
-    seconds: float
-
-    @property
-    def peak(self) -> int:
-        return max(self.phases.values())
+def resident_training_plan(model: Model, settings: Settings, kind: str) -> Plan:
+    """Return the plan that the settings mean, with every weight on the device. Frozen encoders load as for drawing."""
+    dtype = TORCH_DTYPES[settings.dtype]
+    plan = resident_plan(model, LoadOptions(), dtype, kind, ())
+    quantization = Quantization(settings.quantize) if settings.quantize else None
+    trained = {each.name: ComponentPlan(dtype, keeps_packed=False) for each in trained_encoders(model, settings)}
+    trained |= dict.fromkeys(
+        model.denoisers, ComponentPlan(dtype, quantization, settings.keeps_packed, requantizes=False)
+    )
+    return Plan({**plan.components, **trained})
 
 
 class Sizer:
@@ -56,85 +54,99 @@ class Sizer:
         self._dtype, family, stride = TORCH_DTYPES[hardware.dtype], model.family, model.latent_space.stride
         self._slack = allowances_of(hardware.kind)
         self._is_cuda_autocast = hardware.kind == "cuda" and self._dtype != torch.float32
-        self._side = max(1, round((settings.resolution or 0) / stride)) * stride
+        self._side = max(1, round(settings.resolutions[-1] / stride)) * stride
         self._height = self._side * (1 + bool(settings.data.references))
         """A reference brings as many tokens again."""
         self._windows = -(-(settings.data.max_tokens or 1) // 75)
         self._samples = settings.batch_size * (1 + has_priors)
-        self._trained = [each.name for each in family.text_encoders if each.lora_targets and settings.lora.text_encoder]
-        networks = {name: empty_network(model.source, name) for name in (family.denoiser, *self._trained)}
-        self._blocks = family.streamed_blocks(family.denoiser, networks[family.denoiser])
-        add_adapters(networks, model, settings)
-        self._trainable = 0
-        for name, weight in nn.ModuleDict(networks).named_parameters():
-            self._trainable += (
-                weight.requires_grad_(not settings.trains_adapter or is_adapters(name)).requires_grad * weight.numel()
-            )
-        self._kept = {name: self._trace(name, network) for name, network in networks.items()}
-        self._step = self._profile.denoising(self._side, self._height)
+        self._trained = [each.name for each in trained_encoders(model, settings)]
+        networks, self._frames = trained_networks(model, settings), longest_clip(settings)
+        self._experts = trained_denoisers(model, settings)
+        self._denoiser = self._experts[0]
+        """Any other expert is built alike, and runs in passes of its own."""
+        self._blocks = family.denoiser.streamed_blocks(networks[self._denoiser])
+        RunAdapters(networks, model, settings, list(objective_named(settings.objective).learners))
+        self._trainable = sum(each.numel() for each in nn.ModuleDict(networks).parameters() if each.requires_grad)
+        self._kept = {
+            name: self._trace(name, network)
+            for name, network in networks.items()
+            if name in (self._denoiser, *self._trained)
+        }
+        self._step = self._profile.denoising(self._side, self._height, (), self._frames)
 
-    def _trace(self, name: str, network: Any) -> Trace:
-        family = self._model.family
-        if name != family.denoiser:
+    def _trace(self, name: str, network: Network) -> Trace:
+        spec = self._model.family.denoiser
+        if name != self._denoiser:
             tokens = torch.zeros(1, network.config.max_position_embeddings, dtype=torch.int64, device="meta")
             return trace(network, lambda: network(tokens), with_gradients=True)
-        call = family.blank_call(network.config, 1, *self._model.latent_space.shape(self._side, self._height)[-2:])
+        spec.tune(network, self._model.source.index)
+        call = spec.blank_call(
+            network.config, 1, *self._model.latent_space.sides(self._side, self._height, self._frames)
+        )
         call = tree_map_only(Tensor, lambda tensor: tensor.to("meta"), call)
         if self._is_cuda_autocast:
-            call = map_inputs(Tensor.bfloat16, call, family.interface.activations)
-            fuse_adapters(nn.Module.to(network, torch.bfloat16), torch.device("cuda"))
+            call = map_inputs(Tensor.bfloat16, call, spec.interface.activations)
+            nn.Module.to(network, torch.bfloat16)
         if self._windows > 1:
-            call[family.interface.text] = call[family.interface.text].repeat(1, self._windows, 1)
+            call[spec.interface.text] = call[spec.interface.text].repeat(1, self._windows, 1)
         if self._trained:
-            call[family.interface.text].requires_grad_()
+            call[spec.interface.text].requires_grad_()
         return trace(network, lambda: network(**call), with_gradients=True, in_autocast=self._is_cuda_autocast)
 
-    def _stays_packed(self, settings: Settings) -> bool:
-        return settings.keeps_packed and self._model.is_packed(self._model.family.denoiser)
+    def _footprint(self, name: str, plan: Plan) -> Footprint:
+        return self._profile.footprint(name, 1, self._hardware, plan.components[name])
 
-    def _footprint(self, name: str, settings: Settings | None = None) -> Footprint:
-        method: Any = "stored" if settings and settings.quantize else None
-        by_block = settings is not None or self._hardware.kind != "cpu"
-        is_unpacked = settings is not None and not self._stays_packed(settings)
-        return self._profile.footprint(name, 1, self._hardware, method, by_block, (), is_unpacked=is_unpacked)
-
-    def estimate(self, settings: Settings) -> RunEstimate:
-        """For settings that leave nothing open. With `offload` and a budget, as many blocks stay as fit."""
-        hardware, name = self._hardware, self._model.family.denoiser
-        own, mine = self._footprint(name, settings), math.ceil(self._samples / hardware.devices)
-        rows = min(settings.micro_batch_size or mine, mine)
-        quantized = self._model.family.quantized_layers(name, self._profile.denoiser)
-        speeds = Speeds(hardware, "stored" if settings.quantize else None, quantized, settings.engine == "compile")
+    def estimate(self, settings: Settings) -> Estimate[Settings]:
+        """The settings must leave nothing open. With `offload` and a budget, as many blocks stay as fit."""
+        hardware, name = self._hardware, self._denoiser
+        plan = resident_training_plan(self._model, settings, hardware.kind)
+        own, mine = self._footprint(name, plan), math.ceil(self._samples / hardware.devices)
+        rows, storage = (
+            min(settings.micro_batch_size or mine, mine),
+            self._profile.storage(name, 1, plan.components[name]),
+        )
+        speeds = Speeds(hardware, plan.components[name].quantization, storage.quantized, settings.engine == "compile")
         forward = speeds.by_block(self._step, self._step.work, 1, own.blocks, rows)
-        held = hardware.idle_bytes + self._weights_and_state(settings, own) + own.unpacking
-        held += self._slack.beside(own.total)
-        if self._stays_packed(settings):  # A product with gradients unpacks its whole layer.
+        held = hardware.idle_bytes + self._weights_and_state(settings, plan, own) + own.unpacking
+        in_arena = storage.in_arena(plan.components[name].quantization)
+        held += self._slack.beside(own.total - own.size_of(part for part in own.parts if part[0] in in_arena))
+        if in_arena:  # A product with gradients unpacks its whole layer.
             held += max(each.numel() for each in self._profile.denoiser.parameters()) * self._dtype.itemsize
         needs = {"steps": self._activations(settings, rows)} | (
-            {"samples": self._sampling(settings)} if settings.sample.prompts else {}
+            {"samples": self._sampling(settings, plan)} if settings.sample.prompts else {}
         )
-        room = hardware.memory - held + own.size_of(own.parts) - max(needs.values()) if settings.max_memory else 0
+        denoisers = held_denoisers(self._model, settings)
+        held += (len(denoisers) - 1) * own.total
+        spare = (hardware.memory - held - max(needs.values())) / len(denoisers)
+        room = spare + own.size_of(own.parts) if settings.max_memory else 0
         streamed = own.to_stream(room, hardware, blocks_only=True) if settings.offload else set()
-        held += own.window(streamed, hardware) - own.size_of(streamed)
-        offloaded, encoding = self._encoding()
+        held += len(denoisers) * (own.window(streamed, hardware) - own.size_of(streamed))
+        offloaded, encoding = self._encoding(plan)
         # The backward pass multiplies once for the inputs' gradients, and once more for those of trained weights.
         times = 1 + (not settings.trains_adapter) + bool(settings.gradient_checkpointing)
+        forwards, backwards = objective_named(settings.objective).passes(settings)
         backward = {block: each * times for block, each in forward.items()}
-        passes = math.ceil(mine / rows)
-        step = passes * (own.seconds(streamed, forward, hardware) + own.seconds(streamed, backward, hardware))
-        return RunEstimate(
-            settings,
-            Schedule(offloaded | {name: layers_in(streamed)}),
-            {"encoding": round(encoding)} | {phase: round(held + need) for phase, need in needs.items()},
-            2 * passes * own.size_of(streamed),
-            own.size_of(streamed) * hardware.has_own_memory,
-            settings.steps * step + 2 * COMPILING_SECONDS * (settings.engine == "compile"),
+        passes = math.ceil(mine / rows) * len(self._experts)
+        step = forwards * own.seconds(streamed, forward, hardware) + backwards * own.seconds(
+            streamed, backward, hardware
+        )
+        phases = {"encoding": round(encoding)} | {phase: round(held + need) for phase, need in needs.items()}
+        return Estimate(
+            choice=settings,
+            plans=[plan.offloading(offloaded | dict.fromkeys(denoisers, layers_in(streamed)))] * hardware.devices,
+            peaks=[max(phases.values())] * hardware.devices,
+            phases=phases,
+            seconds=settings.steps * passes * step + 2 * COMPILING_SECONDS * (settings.engine == "compile"),
+            host_bytes=len(denoisers) * own.size_of(streamed) * hardware.has_own_memory,
+            streamed_bytes=round((forwards + backwards) * passes * own.size_of(streamed)),
         )
 
-    def _weights_and_state(self, settings: Settings, own: Footprint) -> float:
+    def _weights_and_state(self, settings: Settings, plan: Plan, own: Footprint) -> float:
         ranks, parallel = self._hardware.devices, settings.parallel
         frozen: float = (
-            own.total + sum(self._footprint(name).total for name in self._trained) if settings.trains_adapter else 0
+            own.total + sum(self._footprint(name, plan).total for name in self._trained)
+            if settings.trains_adapter
+            else 0
         )
         each = 4 * self._trainable
         weights, gradients = (
@@ -150,7 +162,7 @@ class Sizer:
         return weights + gradients + state + own.total * is_cast
 
     def _activations(self, settings: Settings, rows: int) -> float:
-        kept, denoiser = sum(each.kept for each in self._kept.values()), self._kept[self._model.family.denoiser]
+        kept, denoiser = sum(each.kept for each in self._kept.values()), self._kept[self._denoiser]
         if settings.gradient_checkpointing:
             within = [denoiser.kept_by[block] for block in self._blocks]
             kept = max(0, kept - sum(within)) + max(within) + sum(denoiser.outputs[block] for block in self._blocks)
@@ -162,30 +174,40 @@ class Sizer:
             * (_AUTOCAST if is_mixed else 1)
         )
 
-    def _sampling(self, settings: Settings) -> float:
-        size = parse_size(settings.sample.size) if settings.sample.size else (self._side, self._side)
-        decoding = self._slack.decoding * self._profile.decoding(*size, False).peak * self._width("vae")
-        references = (self._model.family.reference_size(self._model.source, size),) if settings.data.references else ()
-        denoising = self._slack.step * 2 * self._profile.denoising(*size, references).peak * self._dtype.itemsize
-        return self._footprint("vae").total + max(decoding, denoising)
+    def _sampling(self, settings: Settings, plan: Plan) -> float:
+        prompts = (sample_prompt(self._model, settings, line=line).sampling for line in settings.sample.prompts)
+        size = max(((each.width, each.height) for each in prompts), key=math.prod)
+        decoding = self._slack.decoding * self._profile.decoding(*size, False).peak * self._width(self._profile.vae)
+        references = (
+            (self._model.family.pipelines.reference_size(self._model.source, size),) if settings.data.references else ()
+        )
+        step = self._profile.denoising(*size, references, settings.sample.frames or self._frames)
+        denoising = self._slack.step * 2 * step.peak * self._dtype.itemsize
+        return self._footprint(self._profile.vae, plan).total + max(decoding, denoising)
 
     def _width(self, name: str) -> int:
         return self._model.dtype_of(name, self._dtype).itemsize
 
     @functools.cached_property
     def _encoders(self) -> Mapping[str, Trace]:
-        vae = self._profile.share("vae", 1).network
-        pixels = torch.empty(1, 3, *self._model.latent_space.frames, self._side, self._side, device="meta")
+        vae = self._profile.share(self._profile.vae, 1).network
+        time = [min(self._frames or 1, TRACED_FRAMES)] if self._model.latent_space.temporal_factor else []
+        pixels = torch.empty(1, 3, *time, self._side, self._side, device="meta")
         frozen = [each.name for each in self._model.family.text_encoders if each.name not in self._trained]
-        return {"vae": trace(vae, lambda: vae.encode(pixels))} | {name: self._profile.encoding(name) for name in frozen}
+        return {self._profile.vae: trace(vae, lambda: vae.encode(pixels))} | {
+            name: self._profile.encoding(name) for name in frozen
+        }
 
-    def _encoding(self) -> tuple[dict[str, set[str]], float]:
+    def _encoding(self, plan: Plan) -> tuple[dict[str, set[str]], float]:
         """One encoder is loaded at a time. What does not fit of a text encoder is streamed."""
         hardware, offloaded, peak = self._hardware, {}, 0.0
         for name, traced in self._encoders.items():
-            own, slack = self._footprint(name), self._slack.decoding if name == "vae" else self._slack.encoding
+            own, slack = (
+                self._footprint(name, plan),
+                self._slack.decoding if name == self._profile.vae else self._slack.encoding,
+            )
             need = hardware.idle_bytes + own.fixed + own.unpacking + slack * traced.peak * self._width(name)
-            streamed = set() if name == "vae" else own.to_stream(hardware.memory - need, hardware)
+            streamed = set() if name == self._profile.vae else own.to_stream(hardware.memory - need, hardware)
             offloaded[name] = layers_in(streamed)
             peak = max(peak, need + own.size_of(own.parts.keys() - streamed) + own.window(streamed, hardware))
         return offloaded, peak

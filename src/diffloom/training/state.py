@@ -14,6 +14,7 @@ from torch import Tensor
 from diffloom.errors import DiffloomError
 from diffloom.io.saved_adapters import ADAPTER_NAME
 from diffloom.split.world import World
+from diffloom.training.adapters import RESULT
 from diffloom.training.optimizers import LossScale, is_schedule_free
 from diffloom.training.run.checkpoints import Checkpoint, Checkpoints
 from diffloom.training.settings import Settings
@@ -80,18 +81,31 @@ class TrainingState:
 
         self.strategy.restore_optimizer(read)
         values: dict[str, Any] = {}  # Some optimizers adapt a step size, and keep it here.
-        for group, name in zip(self.strategy.optimizer.param_groups, _GROUPS, strict=False):
+        for name, group in self._groups():
             values = read(name) or values
             group |= {key: tuple(value) if isinstance(value, list) else value for key, value in values.items()}
 
+    def _groups(self) -> Iterator[tuple[str, dict[str, Any]]]:
+        for learner, optimizer in self.strategy.optimizers.items():
+            for index, group in enumerate(optimizer.param_groups):
+                name = _GROUPS[index] if index < len(_GROUPS) else f"group_{index}"
+                yield name if learner == RESULT else f"{learner}_{name}", group
+
     def _optimizer_tensors(self, numbers: dict[str, Any]) -> Iterator[tuple[str, Tensor]]:
         """Entries that are no tensors go into `numbers`."""
-        groups = zip(_GROUPS, self.strategy.optimizer.param_groups, strict=False)
-        shared = [(name, key, value) for name, group in groups for key, value in group.items() if key not in _NOT_STATE]
+        shared = [
+            (name, key, value)
+            for name, group in self._groups()
+            for key, value in group.items()
+            if key not in _NOT_STATE
+        ]
         for entries in (self.strategy.optimizer_state(), shared):
             for name, key, value in entries:
                 if isinstance(value, Tensor):
-                    yield f"{name}/{key}", value
+                    yield (
+                        f"{name}/{key}",
+                        value.clone() if key.startswith("qmap") else value,
+                    )  # bitsandbytes shares those.
                     continue
                 try:
                     numbers[f"{name}/{key}"] = json.loads(json.dumps(value))
@@ -106,7 +120,7 @@ class TrainingState:
 
     @contextmanager
     def for_evaluation(self) -> Iterator[None]:
-        """Within this, the networks hold the weights that would be the result."""
+        """Within this context, the networks hold the weights that would be the result."""
         with self._schedule_free() if is_schedule_free(self._settings) else self._averaged():
             yield
 
@@ -126,7 +140,7 @@ class TrainingState:
 
     @contextmanager
     def _schedule_free(self) -> Iterator[None]:
-        optimizer: Any = self.strategy.optimizer
+        optimizer: Any = self.strategy.optimizers[RESULT]
         weights = self.strategy.local_weights()
         trained = {name: weight.clone() for name, weight in weights.items()}
         optimizer.eval()
@@ -162,5 +176,7 @@ class TrainingState:
         return checkpoint.tensors("ema" if self.average or is_schedule_free(self._settings) else "weights")
 
     def write_adapter(self, checkpoint: Checkpoint, folder: Path, header: dict[str, str]) -> None:
-        if adapters := self._trainee.adapters:
-            write_diffusers(folder / ADAPTER_NAME, adapters.export(self.result_in(checkpoint)), adapters.target, header)
+        if self._settings.trains_adapter:
+            adapters = self._trainee.adapters
+            adapter = adapters.export(self.result_in(checkpoint), self._trainee.folded)
+            write_diffusers(folder / ADAPTER_NAME, adapter, adapters.target, header)

@@ -2,202 +2,192 @@
 
 import functools
 import sys
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
-from typing import Any
+from contextlib import contextmanager
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from diffloom.assembly.builder import NetworkBuilder, open_weights
 from diffloom.assembly.model import Model
+from diffloom.assembly.plan import Plan
 from diffloom.device.capabilities import TORCH_DTYPES
-from diffloom.families.base import Condition
 from diffloom.io.storage import key_of
 from diffloom.kernels.backends import choose_attention
-from diffloom.optimize.fused_lora import fuse_adapters
-from diffloom.optimize.layers import tune_layers
-from diffloom.optimize.offload import Schedule, Slot, Streamer
-from diffloom.optimize.packed_layers import keep_packed, packed_layers
+from diffloom.optimize.compile import CompiledBlocks
 from diffloom.optimize.precision import Cast
-from diffloom.optimize.storing import store
-from diffloom.optimize.whole_blocks import WholeBlocks
+from diffloom.runtime.stock import Network
 from diffloom.runtime.wrapping import wrap
+from diffloom.spec import Condition, TextEncoderSpec
 from diffloom.split.group import Group
-from diffloom.training.adapters.helper import Helper
-from diffloom.training.adapters.lokr import KroneckerAdapters
-from diffloom.training.adapters.lora import LowRankAdapters, stored_name
+from diffloom.training.adapters import HELPER, RESULT, RunAdapters, read_folded
 from diffloom.training.inputs.windows import in_windows, same_length
 from diffloom.training.settings import Settings
-from diffloom.weights.adapters import is_adapters
-from diffloom.weights.networks import NetworkReader, assign, empty_network
+from diffloom.training.video import held_denoisers
+from diffloom.weights.networks import NetworkReader, empty_network
 
 
-def add_adapters(
-    networks: Mapping[str, nn.Module], model: Model, settings: Settings
-) -> LowRankAdapters | KroneckerAdapters | None:
-    kind = KroneckerAdapters if settings.method == "lokr" else LowRankAdapters
-    return kind(networks, model, settings) if settings.trains_adapter else None
+def trained_encoders(model: Model, settings: Settings) -> list[TextEncoderSpec]:
+    return [each for each in model.family.text_encoders if each.lora_targets and settings.lora.text_encoder]
+
+
+def trained_networks(model: Model, settings: Settings) -> dict[str, Network]:
+    """Return the networks that take part in each step, without weights. Only a full fine-tune trains their own."""
+    names = *held_denoisers(model, settings), *(each.name for each in trained_encoders(model, settings))
+    return {name: empty_network(model.source, name).requires_grad_(not settings.trains_adapter) for name in names}
 
 
 class Trainee(nn.Module):
-    """It stays in evaluation mode, since dropout would make a result depend on the micro-batches."""
+    """The networks in training. They stay in evaluation mode, since dropout would depend on the micro-batches."""
 
     def __init__(
-        self, model: Model, settings: Settings, device: torch.device, schedule: Schedule, *, must_compile: bool
+        self,
+        model: Model,
+        settings: Settings,
+        learners: Mapping[str, float],
+        device: torch.device,
+        plan: Plan,
+        *,
+        must_compile: bool,
     ) -> None:
+        """`learners` has the name of each set of trained weights, with its factor on the learning rate."""
         super().__init__()
-        self._must_compile = must_compile
-        self.model, self._settings, self.device = model, settings, device
-        self._dtype = TORCH_DTYPES[settings.dtype]
-        family, source = model.family, model.source
-        self.encoders = [each for each in family.text_encoders if each.lora_targets and settings.lora.text_encoder]
-        self._tokenizers = {each.name: source.load_helper(each.tokenizer) for each in self.encoders}
-        networks = {name: empty_network(source, name) for name in (family.denoiser, *self._tokenizers)}
-        self._readers = {}
+        self.model, self._settings, self.learners, self.device = model, settings, learners, device
+        self._plan, self._must_compile, self._dtype = plan, must_compile, TORCH_DTYPES[settings.dtype]
+        self.encoders, networks = trained_encoders(model, settings), trained_networks(model, settings)
+        self._tokenizers = {each.name: model.load_helper(each.tokenizer) for each in self.encoders}
+        self._readers: dict[str, NetworkReader] = {}
+        self.folded = read_folded(model, settings)
         for name, network in networks.items():
             self.add_module(name, network)
-            if settings.method != "scratch":
-                self._readers[name] = NetworkReader.of_whole(network, model.files_of(name))
-        self._quantized = set(
-            family.quantized_layers(family.denoiser, self.denoiser).values() if settings.quantize else ()
-        )
-        packed = packed_layers(self.denoiser, self._readers[family.denoiser]) if settings.keeps_packed else {}
-        self._packed = {layer: path for path, layer in packed.items()}
-        self._blocks = family.streamed_blocks(family.denoiser, self.denoiser)
-        self._offloaded = {
-            self.denoiser.get_submodule(path): path for path in schedule.offloaded.get(family.denoiser, ())
-        }
-        self._slots: dict[str, Slot] = {}
-        self.adapters = add_adapters(networks, model, settings)
-        helper = settings.helper_adapter
-        self._helper = Helper(helper, model, self.denoiser, self._dtype) if helper else None
-        for name, parameter in self.named_parameters():
-            parameter.requires_grad_(self.adapters is None or is_adapters(name))
+            reader = settings.method != "scratch" and open_weights(model, name, network, updates=self.folded.get(name))
+            if isinstance(reader, NetworkReader):
+                self._readers[name] = reader
+        self.adapters = RunAdapters(networks, model, settings, list(learners))
+        if settings.helper_adapter:
+            self.adapters.add_helper(settings.helper_adapter, self._dtype)
         self.shapes = {name: parameter.shape for name, parameter in self.trainable().items()}
         self._prepare_networks()
 
     def _prepare_networks(self) -> None:
         self.eval()
-        self.model.family.tune(self.denoiser, Group(), choose_attention(None, self.device, self._dtype, trains=True))
+        spec, attend = self.model.family.denoiser, choose_attention(None, self.device, self._dtype, trains=True)
+        for denoiser in self.denoisers.values():
+            spec.tuning.set_attention(denoiser, Group(), attend)
+            if self._dtype != torch.float32 or self.device.type == "cuda":
+                spec.interface.wrap(denoiser, [Cast(spec.interface, denoiser, self._dtype)])
         for encoder in self.encoders:
             if self._settings.clip_skip and encoder.skip_layers:
-                encoder.skip_layers(self.get_submodule(encoder.name), self._settings.clip_skip)
-        if self._dtype != torch.float32 or self.device.type == "cuda":
-            interface = self.model.family.interface
-            interface.wrap(self.denoiser, [Cast(interface, self.denoiser, self._dtype)])
+                encoder.skip_layers(self.network(encoder.name), self._settings.clip_skip)
         for network in self.children() if self._dtype != torch.float32 else ():
             wrap(network, "forward", self._in_autocast)
 
-    def _in_autocast(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _in_autocast(self, forward: Callable[..., object], *args: object, **kwargs: object) -> object:
         with torch.autocast(self.device.type, self._dtype):
             return forward(*args, **kwargs)
 
+    def network(self, name: str) -> Network:
+        return cast(Network, self.get_submodule(name))
+
     @property
-    def denoiser(self) -> Any:
-        return self.get_submodule(self.model.family.denoiser)
+    def denoiser(self) -> Network:
+        return self.network(self.model.family.denoiser.name)
+
+    @property
+    def denoisers(self) -> dict[str, Network]:
+        return {name: self.network(name) for name in held_denoisers(self.model, self._settings)}
 
     @contextmanager
-    def without_helper(self) -> Iterator[None]:
-        with ExitStack() as afterwards:
-            if self._helper:
-                self._helper.is_on = False
-                afterwards.callback(setattr, self._helper, "is_on", True)
+    def using(self, learner: str | None, *, with_helper: bool = True) -> Iterator[None]:
+        """Within this context, the networks compute with one learner's adapter, or with None as the base model."""
+        before = [(switch, switch.is_on) for switch in self.adapters.switches.values()]
+        for name, switch in self.adapters.switches.items():
+            switch.is_on = with_helper if name == HELPER else name == learner
+        try:
             yield
+        finally:
+            for switch, was_on in before:
+                switch.is_on = was_on
 
-    def trainable(self) -> dict[str, nn.Parameter]:
-        return {stored_name(name): each for name, each in self.named_parameters() if each.requires_grad}
+    def trainable(self, learner: str | None = None) -> dict[str, nn.Parameter]:
+        """Return the weights of one learner, or of all, by their names in checkpoints."""
+        return {
+            self.adapters.stored_name(name): each
+            for name, each in self.named_parameters()
+            if each.requires_grad and learner in (None, self.adapters.learner_of(name))
+        }
 
-    def groups(self) -> list[list[nn.Parameter]]:
-        """The trainable weights in their order, with the text encoders' apart if they have their own rate."""
-        weights, own = self.trainable(), f"{self.model.family.denoiser}."
-        count = sum(name.startswith(own) or self._settings.lora.text_encoder_lr is None for name in weights)
-        return list(filter(None, (list(weights.values())[:count], list(weights.values())[count:])))
+    def groups(self, learner: str = RESULT) -> dict[float, list[nn.Parameter]]:
+        """Return a learner's weights by their learning rate."""
+        groups = defaultdict(list)
+        for name, each in self.named_parameters():
+            if each.requires_grad and self.adapters.learner_of(name) == learner:
+                groups[self.adapters.learning_rate(name, self._settings) * self.learners[learner]].append(each)
+        return groups
 
     def forward(self, work: Callable[[], Any]) -> Any:
         """Engines gather weights around this call, so every use of the networks goes through it."""
         return work()
 
     def encode(self, captions: Sequence[str]) -> Condition:
-        """The outputs of the text encoders that are being trained."""
+        """Return the outputs of the text encoders that are being trained."""
         condition: Condition = {}
         for encoder in self.encoders:
-            network, tokenizer = self.get_submodule(encoder.name), self._tokenizers[encoder.name]
             encode = in_windows(self.model.family, encoder, self._settings.data.max_tokens)
-            condition |= encode(network, tokenizer, captions, self.model.source.index)
+            condition |= encode(
+                self.network(encoder.name), self._tokenizers[encoder.name], captions, self.model.source.index
+            )
         return same_length(condition) if self._settings.data.max_tokens else condition
 
     def fill_blocks(self, restored: Callable[[str], Tensor] | None) -> Iterator[nn.Module]:
         """Give each block its weights and yield it, so that it can be sharded before the next is read.
 
-        The whole module comes last. `restored` supplies trainable weights when a run resumes.
+        The whole module comes last. `restored` supplies the trained weights when a run resumes.
         """
-        kinds = set(self.denoiser._no_split_modules)
+        builders = {}
+        for name, _ in self.named_children():
+            network, supply = self.network(name), functools.partial(self._first_value, restored, name)
+            parts = network, self._readers.get(name), self._plan.components[name], self.device
+            builders[name] = builder = NetworkBuilder(self.model, name, *parts)
+            for path in self.model.family.component(name).streamed_blocks(network):
+                yield builder.fill(path, supply)
+            builder.fill("", supply)
+        yield self
+        for builder in builders.values():
+            # Sharded strategies flatten their tensors, which channels-last ones do not allow.
+            builder.finish(channels_last=self._settings.parallel == "ddp")
+        for name in self.denoisers:
+            self._wrap_blocks(builders[name])
 
-        def is_block(module: nn.Module) -> bool:
-            return type(module).__name__ in kinds
-
-        innermost = [
-            (name, module)
-            for name, module in self.named_modules()
-            if is_block(module) and sum(map(is_block, module.modules())) == 1
-        ]
-        for prefix, block in (*innermost, ("", self)):
-            for name, empty in list(block.named_parameters(prefix)):
-                if empty.is_meta:
-                    assign(self, name, self._value(name, empty, restored).to(self.device))
-            for name, buffer in list(block.named_buffers(prefix)):
-                assign(self, name, buffer.to(self.device))
-            yield block
-        # Sharded strategies flatten their tensors, which channels-last ones do not allow.
-        tune_layers(self, self.device, self.model.family.tuned_layers, channels_last=self._settings.parallel == "ddp")
-        if self._settings.parallel == "ddp":
-            fuse_adapters(self, self.device)
-        self._wrap_blocks()
-
-    def _value(self, name: str, empty: Tensor, restored: Callable[[str], Tensor] | None) -> Tensor:
-        """It is empty for a weight that is packed, quantized or offloaded."""
-        if restored and empty.requires_grad:
-            return restored(stored_name(name))
-        path, _, leaf = name.rpartition(".")
-        layer = self.get_submodule(path)
-        if leaf == "weight" and layer in self._packed:
-            own, reader = self._packed[layer], self._readers[self.model.family.denoiser]
-            self._slots |= keep_packed({own: layer}, reader, self.device, [own] * (layer in self._offloaded))
-            return torch.empty((0,) * empty.ndim, dtype=self._dtype)
-        if leaf != "weight" or not (layer in self._quantized or layer in self._offloaded):
-            return self._first_value(name, empty)
-        read, method = (
-            functools.partial(self._read, stored_name(name), self._dtype),
-            "stored" if layer in self._quantized else None,
-        )
-        if slot := store(layer, read, self.device, method, is_offloaded=layer in self._offloaded):  # type: ignore[arg-type]
-            self._slots[self._offloaded[layer]] = slot
-        return torch.empty((0,) * empty.ndim, dtype=self._dtype)
-
-    def _wrap_blocks(self) -> None:
-        """From the inside out, so that recomputing a block fetches its weights and runs its graph again."""
-        family, settings = self.model.family, self._settings
-        if settings.engine == "compile":
+    def _wrap_blocks(self, builder: NetworkBuilder) -> None:
+        """Wrap from the inside out, so that recomputing a block fetches its weights and runs its graph again."""
+        spec, denoiser = self.model.family.denoiser, builder.network
+        if self._settings.engine == "compile":
             # Buckets differ in size, and a block must be recomputed by the graph that first ran it.
-            blocks = family.transformer_blocks(self.denoiser)
-            WholeBlocks(blocks, {}, is_required=self._must_compile, dynamic=True)
-        if self._slots:
-            Streamer(self.denoiser, self._slots, self._blocks, (), self.device).install()
-        for block in self._blocks if settings.gradient_checkpointing else ():
-            wrap(self.denoiser.get_submodule(block), "forward", _recomputed)
+            CompiledBlocks(spec.compiled_blocks(denoiser), {}, is_required=self._must_compile, dynamic=True)
+        if builder.streamer:
+            builder.streamer.install()
+        for block in spec.streamed_blocks(denoiser) if self._settings.gradient_checkpointing else ():
+            wrap(denoiser.get_submodule(block), "forward", _recomputed)
 
-    def _first_value(self, name: str, empty: Tensor) -> Tensor:
+    def _first_value(
+        self, restored: Callable[[str], Tensor] | None, component: str, own: str, shape: torch.Size
+    ) -> Tensor:
+        stored = self.adapters.stored_name(name := f"{component}.{own}")
+        if restored:
+            return restored(stored)
         # Seeded by name, a value does not depend on the order in which blocks are filled.
-        generator = torch.Generator().manual_seed(int(key_of(self._settings.seed, stored_name(name))[:15], 16))
+        generator = torch.Generator().manual_seed(int(key_of(self._settings.seed, stored)[:15], 16))
         if self._settings.method == "scratch":
             module = self.get_submodule(name.rpartition(".")[0])
-            is_centred = isinstance(module, self.model.family.zero_centred_norms)
-            return torch.zeros(empty.shape) if is_centred else _fresh_value(module, name, empty.shape, generator)
-        if self.adapters and empty.requires_grad:
-            base = functools.partial(self._read, dtype=self._dtype)
-            return self.adapters.first_value(stored_name(name), empty.shape, base, generator)
-        return self._read(stored_name(name), torch.float32 if empty.requires_grad else self._dtype)
+            is_centred = isinstance(module, self.model.family.denoiser.zero_centred_norms)
+            return torch.zeros(shape) if is_centred else _fresh_value(module, name, shape, generator)
+        if self._settings.trains_adapter:
+            return self.adapters.first_value(name, generator, functools.partial(self._read, dtype=self._dtype))
+        return self._read(name, torch.float32)
 
     def _read(self, name: str, dtype: torch.dtype) -> Tensor:
         component, _, parameter = name.partition(".")
@@ -213,8 +203,8 @@ def _recomputed(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> An
 
 
 def _fresh_value(module: nn.Module, name: str, shape: torch.Size, generator: torch.Generator) -> Tensor:
-    """The distributions that the stock constructors use."""
-    if isinstance(module, nn.Linear | nn.Conv2d):
+    """Draw from the distributions that the stock constructors use."""
+    if isinstance(module, nn.Linear | nn.Conv2d | nn.Conv3d):
         bound = module.weight.shape[1:].numel() ** -0.5
         return torch.empty(shape).uniform_(-bound, bound, generator=generator)
     if len(shape) == 1:

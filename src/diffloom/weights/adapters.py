@@ -16,12 +16,16 @@ from torch import Tensor, nn
 from diffloom.errors import InputError, some_of
 from diffloom.io import hub
 from diffloom.io.adapter_choice import AdapterChoice, Portion
+from diffloom.io.experts import EXPERT_KEY, EXPERTS, expert_in
 from diffloom.io.logs import log
 from diffloom.io.saved_adapters import ADAPTER_NAME, is_run, saved_adapters
 from diffloom.io.storage import read_json
-from diffloom.weights.adapter_kinds import KEY, rank_of, updates_of
+from diffloom.layers.adapters import KEY, rank_of, updates_of
+from diffloom.layers.adapters.base import Update
+from diffloom.layers.adapters.dora import Dora, scales_inputs
+from diffloom.layers.adapters.lora import LowRank
+from diffloom.runtime.stock import Shapes
 from diffloom.weights.files import Header, read_header, read_tensors
-from diffloom.weights.folding import LowRank, Update
 
 Adapter = dict[str, dict[str, Update]]
 """Updates by component, then by the name of the parameter that they change."""
@@ -29,7 +33,8 @@ Adapter = dict[str, dict[str, Update]]
 # What peft, ComfyUI and LyCORIS put before the denoiser's layers.
 _WRAPPERS = re.compile(r"(?:base_model\.model\.)?(?:(?:model\.)?diffusion_model\.|lycoris_)?")
 WHOLE_NORM = re.compile(r"_norm\.scale$|\.norm_(added_)?[qk]\.weight$")
-_BUNDLED_EMBEDDINGS = "bundle_emb.", "emb_params", "string_to_param."
+# Bundled embeddings, and changes to a table of modulations, which ComfyUI does not apply either.
+_PASSED_OVER = re.compile(r"^(bundle_emb\.|emb_params|string_to_param\.)|\.diff_m$")
 
 
 @dataclass(frozen=True)
@@ -59,7 +64,7 @@ class AdaptedNetwork:
 
     @functools.cached_property
     def pieces_by_name(self) -> OriginalNames:
-        """With underscores for dots, as kohya writes them."""
+        """Return the pieces by name, with underscores for dots, as kohya writes them."""
         layers = (key.removesuffix(".weight") for key in self.shapes if key.endswith(".weight"))
         own = {name: (Piece(layer),) for layer in layers for name in self.spellings(layer)}
         return {name.replace(".", "_"): pieces for name, pieces in (own | dict(self.original_names)).items()}
@@ -70,25 +75,23 @@ class AdapterTarget:
     """The model that an adapter is read for."""
 
     title: str
-    denoiser: str
+    denoisers: tuple[str, ...]
+    """Keys that name no component are read as the first one's."""
     networks: Mapping[str, AdaptedNetwork]
     kohya_uses_original_names: bool
     extras: str
     """A pattern of the layers that this model's close relatives have, and which it can do without."""
-    describe_file: Callable[[Mapping[str, tuple[int, ...]]], str | None]
+    describe_file: Callable[[Shapes], str | None]
     input_layer: str | None = None
     """It may be wider than the one that an adapter was trained on, which then ignores the further inputs."""
     takes_norms: bool = False
     """Whether the model has taken the whole norms that a control LoRA brings."""
 
 
-def is_adapters(parameter: str) -> bool:
-    return ".lora_" in parameter or ".lokr_" in parameter
-
-
 def parameter_shapes(network: nn.Module) -> dict[str, torch.Size]:
+    """Return the shapes under their stock names, also for a program's own network in which peft has adapters."""
     parameters = network.named_parameters(remove_duplicate=False)
-    return {name.replace(".base_layer.", "."): each.shape for name, each in parameters if not is_adapters(name)}
+    return {name.replace(".base_layer.", "."): each.shape for name, each in parameters if ".lora_" not in name}
 
 
 def adapter_file(name: str) -> Path:
@@ -106,21 +109,48 @@ def adapter_file(name: str) -> Path:
 
 def read_adapter(choice: AdapterChoice, target: AdapterTarget) -> Adapter:
     path = adapter_file(choice.path)
-    settings = _peft_settings(path, read_header(path))
-    adapter = parse_adapter(str(path), read_tensors(path), settings, target, choice.scale)
-    return portion_of(adapter, choice.portion, target)
+    return portion_of(read_as_stored(path, target, choice.scale), choice.portion, target, path.name)
 
 
-def portion_of(adapter: Adapter, portion: Portion, target: AdapterTarget) -> Adapter:
+def read_as_stored(path: Path, target: AdapterTarget, scale: float = 1.0) -> Adapter:
+    """If its header says that it is for one of two experts, the other has an empty entry."""
+    adapter = parse_adapter(
+        str(path), read_tensors(path), _peft_settings(path, header := read_header(path)), target, scale
+    )
+    first, *others = target.denoisers
+    if others and others[0] not in adapter and (expert := header.metadata.get(EXPERT_KEY)) in EXPERTS:
+        return adapter | {first: {}, others[0]: {}} | {target.denoisers[EXPERTS.index(expert)]: adapter.get(first, {})}
+    return adapter
+
+
+def _for_experts(adapter: Adapter, expert: str | None, target: AdapterTarget, name: str) -> Adapter:
+    """Most files name no denoiser. They go to the expert that is asked for or that is in their name, or to both."""
+    first, *others = target.denoisers
+    if not others:
+        if expert:
+            raise InputError(f"this {target.title} model has only one denoiser; leave out @{expert} after {name}")
+        return adapter
+    if others[0] not in adapter and first in adapter:
+        adapter, expert = adapter | {others[0]: adapter[first]}, expert or expert_in(name)
+        log.info("%s adapts %s", name, f"the expert for {expert} noise" if expert else "both experts")
+    if expert and not adapter.get(target.denoisers[EXPERTS.index(expert)]):
+        raise InputError(f"the adapter {name} has nothing for the expert for {expert} noise; leave out @{expert}")
+    left_out = expert and target.denoisers[1 - EXPERTS.index(expert)]
+    return {component: updates for component, updates in adapter.items() if updates and component != left_out}
+
+
+def portion_of(adapter: Adapter, portion: Portion, target: AdapterTarget, name: str) -> Adapter:
     def cut(update: Update) -> Update:
+        if isinstance(update, Dora):
+            return replace(update, direction=cut(update.direction))
         if portion.rank is None or not isinstance(update, LowRank):
             return update
         return replace(update, down=update.down[: portion.rank], up=update.up[:, : portion.rank].contiguous())
 
     return {
         component: {key: cut(update) for key, update in updates.items()}
-        for component, updates in adapter.items()
-        if portion.networks in (None, "denoiser" if component == target.denoiser else "text")
+        for component, updates in _for_experts(adapter, portion.expert, target, name).items()
+        if portion.networks in (None, "denoiser" if component in target.denoisers else "text")
     }
 
 
@@ -132,20 +162,23 @@ def check_header(path: Path, target: AdapterTarget) -> None:
         weights, keys = target.networks[component].shapes, layout.layers[layer]
         rows = sum(weights[f"{piece.layer}.weight"][0] for piece in pieces)
         if not (rest := weights[f"{pieces[0].layer}.weight"][1:]):
-            raise InputError(f"the adapter {path} changes {layer}, a norm, which cannot be switched; give it as --lora")
+            raise InputError(
+                f"the adapter {path} changes {layer}, a norm, which cannot be switched; "
+                "load the adapter with the model, as --lora"
+            )
         if keys.keys() >= {"down", "up"}:
             has_columns = shapes[keys["down"]][1:2] == rest[:1] or pieces[0].layer == target.input_layer
             if shapes[keys["up"]][:1] != (rows,) or not has_columns:
-                raise layout.mismatch(f"{layer} has other sizes than the layer's {(rows, *rest)}")
+                raise layout.mismatch(f"{layer} does not fit the model's layer, whose shape is {(rows, *rest)}")
 
 
 class _Layout:
     """Which of an adapter's keys belong to each of its layers, and where those layers are in the model."""
 
-    def __init__(self, path: str, shapes: Mapping[str, tuple[int, ...]], target: AdapterTarget) -> None:
+    def __init__(self, path: str, shapes: Shapes, target: AdapterTarget) -> None:
         shapes = {key: each for key, each in shapes.items() if not (target.takes_norms and WHOLE_NORM.search(key))}
         self._path, self._title, self._kind = path, target.title, target.describe_file(shapes)
-        bundled = [key for key in shapes if key.startswith(_BUNDLED_EMBEDDINGS)]
+        bundled = [key for key in shapes if _PASSED_OVER.search(key)]
         self.layers = _group_by_layer(path, shapes.keys() - bundled or shapes, self._kind)
         places = {layer: _locate(layer, target) for layer in self.layers}
         strays = [layer for layer, (_, pieces) in places.items() if not pieces]
@@ -177,12 +210,16 @@ def _has_own_name(layer: str, piece: Piece) -> bool:
 
 
 def parse_adapter(
-    path: str, tensors: Mapping[str, Tensor], settings: Mapping[str, Any], target: AdapterTarget, strength: float = 1.0
+    path: str,
+    tensors: Mapping[str, Tensor],
+    settings: Mapping[str, object],
+    target: AdapterTarget,
+    strength: float = 1.0,
 ) -> Adapter:
     """`settings` is peft's config, in which diffusers puts a component's name before each key."""
     layout = _Layout(path, {key: tuple(tensor.shape) for key, tensor in tensors.items()}, target)
     layers, mismatch = layout.layers, layout.mismatch
-    settings = {key if "." in key else f"{target.denoiser}.{key}": value for key, value in settings.items()}
+    settings = {key if "." in key else f"{target.denoisers[0]}.{key}": value for key, value in settings.items()}
     adapter: Adapter = defaultdict(dict)
     for layer, (component, pieces) in layout.places.items():
         parts = {role: tensors[key].detach().to("cpu", torch.float32) for role, key in layers[layer].items()}
@@ -209,7 +246,7 @@ def parse_adapter(
             sizes = ", ".join(f"{role} {tuple(tensor.shape)}" for role, tensor in parts.items() if tensor.ndim)
             raise mismatch(f"{layer} has {sizes}, but the layer is {tuple(shape)}") from None
         for (leaf, update), (index, piece) in itertools.product(updates.items(), enumerate(pieces)):
-            if (key := f"{piece.layer}.{leaf}") not in shapes or (update.magnitude_dim and len(pieces) > 1):
+            if (key := f"{piece.layer}.{leaf}") not in shapes or (scales_inputs(update) and len(pieces) > 1):
                 raise mismatch(f"{piece.layer} cannot take the change to the {leaf} of {layer}")
             if key in adapter[component]:
                 raise InputError(f"the adapter {path} changes {piece.layer} twice, under two names; export it again")
@@ -218,7 +255,11 @@ def parse_adapter(
                 update if is_whole else update.select(0, piece.rows(counts[index]) + sum(counts[:index]))
             )
     if layout.left_out:
-        log.warning("left out what this model has no place for in the adapter %s: %s", path, some_of(layout.left_out))
+        log.warning(
+            "the adapter %s has weights that this model has no place for, which are left out: %s",
+            path,
+            some_of(layout.left_out),
+        )
     return dict(adapter)
 
 
@@ -240,8 +281,8 @@ def _locate(layer: str, target: AdapterTarget) -> tuple[str, tuple[Piece, ...]]:
     for component, network in target.networks.items():
         for prefix in filter(rest.startswith, (f"{component}.", *network.prefixes)):
             return component, network.pieces_by_name.get(rest.removeprefix(prefix).replace(".", "_"), ())
-    denoiser = target.networks.get(target.denoiser)
-    return target.denoiser, denoiser.pieces_by_name.get(rest.replace(".", "_"), ()) if denoiser else ()
+    denoiser = target.networks.get(target.denoisers[0])
+    return target.denoisers[0], denoiser.pieces_by_name.get(rest.replace(".", "_"), ()) if denoiser else ()
 
 
 def _peft_settings(path: Path, header: Header) -> dict[str, Any]:

@@ -6,8 +6,7 @@ import json
 import os
 import re
 import sys
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +19,9 @@ from diffloom.device.memory import HOST, total_memory
 from diffloom.errors import InputError
 from diffloom.io.slicing import Slice
 from diffloom.io.storage import read_json, write_json
-from diffloom.weights.packed import HALVES
+from diffloom.layers.formats.base import Header, WeightFormat
+from diffloom.layers.formats.half import HALVES
+from diffloom.runtime.stock import Shapes
 
 WEIGHT_STEMS = {"diffusers": "diffusion_pytorch_model", "transformers": "model"}
 
@@ -29,14 +30,6 @@ _WEIGHT_FILE = re.compile(
 )
 _PICKLE_SUFFIXES = (".bin", ".ckpt", ".pt", ".pth")
 _PIECE_BYTES = 512 << 20
-
-
-@dataclass(frozen=True)
-class Header:
-    shapes: dict[str, tuple[int, ...]]
-    metadata: dict[str, str]
-    types: dict[str, str] = field(default_factory=dict)
-    """As safetensors names them."""
 
 
 def open_tensors(path: Path) -> Any:
@@ -60,7 +53,7 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
 
 
 def read_header(path: Path) -> Header:
-    """What a file holds. This also proves that the file is as long as it claims."""
+    """Return what a file holds. This also proves that the file is as long as it claims."""
     if not path.is_file():
         raise InputError(f"{path} is missing; restore it or download it again")
     try:
@@ -111,26 +104,26 @@ class WeightFiles:
                 raise InputError(f"{folder} has the variants {', '.join(map(str, stored))}; choose with --variant")
             variant = None if None in stored else next(iter(stored))
         self.folder, self.variant, entry = folder, variant, stored[variant]
-        self.paths = _indexed_files(entry) if entry.suffix == ".json" else [entry]
+        self.paths = indexed_files(entry) if entry.suffix == ".json" else [entry]
         self.headers = {path: read_header(path) for path in self.paths}
         self.shapes = {key: shape for header in self.headers.values() for key, shape in header.shapes.items()}
         self._homes = {key: path for path, header in self.headers.items() for key in header.shapes}
         self._mappings: dict[Path, Any] = {}
 
     @property
-    def packed(self) -> Sequence[str]:
-        """The matrices that are stored in 8 bits or in blocks, which `read_packed` gives as they are."""
-        return ()
+    def packed(self) -> Mapping[str, float]:
+        """The matrices that are stored in 8 bits or in blocks, each with its bytes per weight."""
+        return {}
 
     @property
-    def halves(self) -> dict[str, str]:
-        """The matrices that are stored in a half type, with its name."""
+    def halves(self) -> set[str]:
+        """The matrices that are stored in a half type."""
         types = (pair for header in self.headers.values() for pair in header.types.items())
-        return {key: kind for key, kind in types if kind in HALVES and len(self.shapes[key]) == 2}
+        return {key for key, kind in types if kind in HALVES and len(self.shapes[key]) == 2}
 
     @property
     def dtypes(self) -> dict[str, torch.dtype]:
-        """Those of the tensors that are stored in a type that torch computes in."""
+        """Return the dtypes of the tensors that are stored in a type that torch computes in."""
         known = {"F32": torch.float32, **HALVES}
         return {key: known[kind] for each in self.headers.values() for key, kind in each.types.items() if kind in known}
 
@@ -141,13 +134,20 @@ class WeightFiles:
                 "the two come from different models"
             )
 
-    def require_shapes(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
+    def require_shapes(self, shapes: Shapes) -> None:
         """Keys in an old spelling are left to their library."""
         for key, shape in shapes.items():
             self.require_shape(key, self.shapes.get(key, shape), shape)
 
     def read(self, key: str, part: Slice | None = None, dtype: torch.dtype | None = None) -> Tensor:
         return read_tensor(self._homes[key], key, part, dtype)
+
+    def read_packed(self, key: str, part: Slice | None) -> WeightFormat:
+        """Return one of the `packed` matrices as the file has it."""
+        raise KeyError(key)
+
+    def close(self) -> None:
+        self._mappings.clear()
 
     def mapped(self, key: str) -> Tensor | None:
         """A view of the file where that is mapped, which costs no copy. Nobody may write over it while that lives."""
@@ -162,7 +162,7 @@ def stored_variants(folder: Path) -> dict[str | None, Path]:
     return {match["variant"] or match["indexed"]: path for path, match in matches if match}
 
 
-def _indexed_files(index: Path) -> list[Path]:
+def indexed_files(index: Path) -> list[Path]:
     weight_map = read_json(index).get("weight_map")
     if not isinstance(weight_map, dict) or any(Path(str(name)).name != name for name in weight_map.values()):
         raise InputError(f"{index} does not list weight files of its own folder; download it again")

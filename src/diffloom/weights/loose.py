@@ -1,9 +1,13 @@
 """A safetensors or GGUF file in the layout of other tools, read where it lies under diffusers' names."""
 
+import functools
 import math
+import re
+from collections import ChainMap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,12 +15,19 @@ from torch import Tensor
 
 from diffloom.errors import InputError, some_of
 from diffloom.io.slicing import Slice
-from diffloom.weights.files import Header, WeightFiles, open_tensors, read_header, read_tensor
-from diffloom.weights.packed import FP8, HALVES, Packed
+from diffloom.layers.formats import IN_FILES
+from diffloom.layers.formats.base import Header, WeightFormat
+from diffloom.layers.formats.fp8 import SCALE_NAMES, Fp8
+from diffloom.layers.formats.gguf import Gguf
+from diffloom.layers.formats.half import HALVES
+from diffloom.weights.files import WeightFiles, indexed_files, open_tensors, read_header, read_tensor
 
 _PLAIN = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
-_OTHER_QUANTIZERS = (".absmax", ".quant_map", ".qweight", ".weight_scale_2")
-_SCALES = "scale_weight", "weight_scale"
+# These belong to a weight, whose format reads them.
+_BESIDE_WEIGHT = re.compile(
+    r"(.*\.)(?:weight\.(?:(?:nested_)?(?:absmax|quant_map)|quant_state\.\w+)|weight_scale(?:_2)?|scale_weight|comfy_quant)"
+)
+_OF_OTHER_QUANTIZERS = ".qweight", ".pre_quant_scale", ".weight_scale_inv", ".weight_zeros", ".weight_zero_point"
 
 Place = tuple[str, Slice | torch.Size | None]
 """A key in the file, and the rows that make up one of diffusers' parameters, or the shape that it has there."""
@@ -26,37 +37,88 @@ Place = tuple[str, Slice | torch.Size | None]
 class Entry:
     shape: tuple[int, ...]
     kind: str
+    format: type[WeightFormat] | None = None
+    bytes_a_weight: float = 0
     offset: int = 0
     data_shape: tuple[int, int] = (0, 0)
     """Of its bytes in a GGUF file."""
 
     @property
     def is_packed(self) -> bool:
-        return self.kind in FP8 or self.kind.startswith(("Q", "IQ"))
+        return self.format is not None
 
 
 class LooseFile:
-    def __init__(self, path: Path) -> None:
-        self.path, self.is_gguf = path, path.suffix.lower() == ".gguf"
-        self.entries = _gguf_entries(path) if self.is_gguf else _safetensors_entries(path)
+    def __init__(self, path: Path, pieces: Sequence[Path] = ()) -> None:
+        """For a folder's weights, `pieces` are its files. `path` may also be their index."""
+        pieces = indexed_files(path) if path.name.endswith(".safetensors.index.json") else pieces
+        self.path, self.paths, self.is_gguf = path, [*pieces] or [path], path.suffix.lower() == ".gguf"
+        self._open: dict[Path, Any] = {}
+        if self.is_gguf:
+            self.entries = _gguf_entries(path)
+            self.header = Header({}, {}, {key: entry.kind for key, entry in self.entries.items()})
+        else:
+            headers = {each: read_header(each) for each in self.paths}
+            self._homes = {key: each for each, header in headers.items() for key in header.shapes}
+            fields = zip(*(vars(each).values() for each in headers.values()), strict=True)
+            self.header = Header(*(dict(ChainMap(*each)) for each in fields))
+            self.entries = self._safetensors_entries()
         self.shapes = {key: entry.shape for key, entry in self.entries.items()}
 
-    def _stored(self, key: str, rows: Slice | None) -> Tensor:
-        """A copy. Mapped pages count as resident memory, so the mapping lasts only until it is made."""
+    def _safetensors_entries(self) -> dict[str, Entry]:
+        beside = {key: f"{match[1]}weight" for key in self._homes if (match := _BESIDE_WEIGHT.fullmatch(key))}
+        self._open = {each: open_tensors(each) for each in self.paths if beside}  # Opening reads the whole header.
+        try:
+            entries = {key: self._entry_of(key) for key in self._homes if key not in beside}
+        except (ValueError, LookupError, TypeError, AttributeError, ZeroDivisionError, RecursionError):
+            raise InputError(
+                f"{self.path} describes its quantized layers in a damaged form; download it again"
+            ) from None
+        finally:
+            self._open = {}
+        marked = {
+            weight
+            for key, weight in beside.items()
+            if key.endswith("absmax") or (key.endswith(SCALE_NAMES) and math.prod(self.header.shapes[key]) > 1)
+        }
+        if strange := [
+            key
+            for key, entry in entries.items()
+            if key.endswith(_OF_OTHER_QUANTIZERS)
+            or (not entry.is_packed and key.endswith(".weight") and (entry.kind in ("I8", "U8") or key in marked))
+        ]:
+            raise InputError(
+                f"{self.path} is quantized in a form that diffloom cannot read ({some_of(strange, 1)}); "
+                "use an fp8, int8, NF4, NVFP4, GGUF or unquantized file"
+            )
+        return entries
+
+    def _entry_of(self, key: str) -> Entry:
+        for each in IN_FILES if key.endswith(".weight") else (Fp8,):
+            if packing := each.packing(self, key):
+                return Entry(packing.shape, each.__name__, each, packing.bytes_a_weight)
+        return Entry(self.header.shapes[key], self.header.types[key])
+
+    def stored(self, key: str) -> Tensor:
+        if key not in self._homes:
+            raise InputError(f"{self.path} lacks {key}, without which that weight cannot be read; download it again")
+        home = self._homes[key]
+        return self._open[home].get_tensor(key) if self._open else read_tensor(home, key)
+
+    def read_bytes(self, key: str, rows: Slice | None) -> Tensor:
+        """Return a copy. Mapped pages count as resident memory, so the mapping lasts only until it is made."""
         entry = self.entries[key]
         if self.is_gguf:
             data = torch.from_numpy(np.memmap(self.path, np.uint8, "c", entry.offset, entry.data_shape))
-        elif entry.is_packed:
-            with open_tensors(self.path) as file:
-                data = file.get_tensor(key).view(torch.uint8).reshape(entry.shape[0], -1)
         else:
-            return read_tensor(self.path, key, rows)
+            with open_tensors(self._homes[key]) as file:
+                data = file.get_tensor(key).reshape(-1).view(torch.uint8).reshape(math.prod(entry.shape[:1]), -1)
         return rows.of(data) if rows else data.clone()
 
-    def read_packed(self, key: str, rows: Slice | None) -> Packed:
-        names = (key.removesuffix("weight") + name for name in _SCALES)
-        scale = next((float(read_tensor(self.path, name).float()) for name in names if name in self.entries), 1.0)
-        return Packed(self._stored(key, rows), self.entries[key].kind, scale)
+    def read_packed(self, key: str, rows: Slice | None) -> WeightFormat:
+        kind = self.entries[key].format
+        assert kind
+        return kind.read(self, key, rows)
 
     def has_rows(self, key: str) -> bool:
         """GGUF's converters reshape a tensor whose rows are no whole number of blocks."""
@@ -65,30 +127,13 @@ class LooseFile:
     def read(self, key: str, rows: Slice | None = None) -> Tensor:
         entry, first = self.entries[key], rows if self.has_rows(key) else None
         if entry.is_packed:
-            tensor = self.read_packed(key, first).unpack()
+            tensor = self.read_packed(key, first).rows()
+        elif self.is_gguf:
+            tensor = self.read_bytes(key, first).view(_PLAIN[entry.kind])
         else:
-            tensor = self._stored(key, first)
-            tensor = tensor.view(_PLAIN[entry.kind]) if self.is_gguf else tensor
+            tensor = read_tensor(self._homes[key], key, first)
         tensor = tensor.reshape(-1, *entry.shape[1:]) if entry.shape else tensor
         return rows.of(tensor) if rows and not first else tensor
-
-
-def _safetensors_entries(path: Path) -> dict[str, Entry]:
-    shapes = read_header(path).shapes
-    with open_tensors(path) as file:
-        entries = {key: Entry(shape, file.get_slice(key).get_dtype()) for key, shape in shapes.items()}
-    if strange := [
-        key
-        for key, entry in entries.items()
-        if key.endswith(_OTHER_QUANTIZERS)
-        or (key.endswith(".weight") and entry.kind in ("I8", "U8"))
-        or (key.endswith(_SCALES) and math.prod(entry.shape) != 1)
-    ]:
-        raise InputError(
-            f"{path} is quantized in a form that diffloom cannot read ({some_of(strange, 1)}); "
-            "use an fp8, GGUF or unquantized file"
-        )
-    return entries
 
 
 def _gguf_entries(path: Path) -> dict[str, Entry]:
@@ -107,15 +152,18 @@ def _gguf_entries(path: Path) -> dict[str, Entry]:
             )
         original = reader.get_field(f"comfy.gguf.orig_shape.{tensor.name}")
         shape, rows = tuple(original.contents()) if original else stored, stored[0] if len(stored) > 1 else 1
-        entries[tensor.name] = Entry(shape, kind, int(tensor.data_offset), (rows, int(tensor.n_bytes) // rows))
+        size, packed = int(tensor.n_bytes), None if kind in _PLAIN else Gguf
+        entries[tensor.name] = Entry(
+            shape, kind, packed, size / math.prod(shape), int(tensor.data_offset), (rows, size // rows)
+        )
     return entries
 
 
 class LooseWeights(WeightFiles):
-    """One component's weights in such a file. Messages name the file as their folder."""
+    """One component's weights in a file of another tool's layout. Messages name the file as their folder."""
 
     def __init__(self, file: LooseFile, places: Mapping[str, Place]) -> None:
-        self._file, self.folder, self.variant, self.paths = file, file.path, None, [file.path]
+        self._file, self.folder, self.variant, self.paths = file, file.path, None, file.paths
         self._places = {name: (key, each if isinstance(each, Slice) else None) for name, (key, each) in places.items()}
         self.shapes = {
             name: (rows.length, *file.shapes[key][1:]) if rows else file.shapes[key]
@@ -124,28 +172,21 @@ class LooseWeights(WeightFiles):
         for name, (key, shape) in places.items():
             if isinstance(shape, torch.Size) and shape.numel() == math.prod(file.shapes[key]):
                 self.shapes[name] = tuple(shape)
-        self.headers = {file.path: Header(self.shapes, {})}
+        self.headers, self._mappings = {file.paths[0]: Header(self.shapes, {})}, {}
+
+    @functools.cached_property
+    def packed(self) -> Mapping[str, float]:
+        file, entries = self._file, {name: (key, self._file.entries[key]) for name, (key, _) in self._places.items()}
+        return {
+            name: entry.bytes_a_weight
+            for name, (key, entry) in entries.items()
+            if entry.is_packed and len(self.shapes[name]) == 2 and file.has_rows(key)
+        }
 
     @property
-    def packed(self) -> Sequence[str]:
-        file, places = self._file, self._places.items()
-        return [
-            name
-            for name, (key, _) in places
-            if file.entries[key].is_packed and len(self.shapes[name]) == 2 and file.has_rows(key)
-        ]
-
-    @property
-    def halves(self) -> dict[str, str]:
+    def halves(self) -> set[str]:
         kinds = {name: self._file.entries[key].kind for name, (key, _) in self._places.items()}
-        return {name: kind for name, kind in kinds.items() if kind in HALVES and len(self.shapes[name]) == 2}
-
-    @property
-    def packed_width(self) -> float:
-        """The bytes that such a matrix takes for each weight, on average."""
-        entries = [self._file.entries[key] for key in {self._places[name][0] for name in self.packed}]
-        weights = sum(math.prod(each.shape) for each in entries)
-        return sum(math.prod(each.data_shape) for each in entries) / weights if self._file.is_gguf else 1
+        return {name for name, kind in kinds.items() if kind in HALVES and len(self.shapes[name]) == 2}
 
     def read(self, key: str, part: Slice | None = None, dtype: torch.dtype | None = None) -> Tensor:
         tensor = self._file.read(*self._places[key]).reshape(self.shapes[key])
@@ -155,8 +196,7 @@ class LooseWeights(WeightFiles):
         return tensor.to(dtype) if dtype and tensor.is_floating_point() else tensor
 
     def mapped(self, key: str) -> None:
-        """Its tensors may need scaling or cutting."""
+        """Map nothing, since the file's tensors may need scaling or cutting."""
 
-    def read_packed(self, key: str, part: Slice | None) -> Packed:
-        packed = self._file.read_packed(*self._places[key])
-        return packed.of_part(part) if part else packed
+    def read_packed(self, key: str, part: Slice | None) -> WeightFormat:
+        return self._file.read_packed(*self._places[key]).shard(part)

@@ -1,5 +1,6 @@
 """Building a network without weights, and filling it tensor by tensor."""
 
+import functools
 import math
 import re
 import threading
@@ -12,18 +13,20 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from diffloom.device.memory import HOST, release_memory
+from diffloom.device.memory import HOST
 from diffloom.device.streams import upload
 from diffloom.errors import InputError, some_of
 from diffloom.io.logs import log
 from diffloom.io.slicing import Slice
 from diffloom.io.storage import read_json
+from diffloom.layers.adapters.base import Update, fold
+from diffloom.layers.formats.base import WeightFormat
+from diffloom.layers.formats.half import Half
+from diffloom.runtime.stock import Network, Shapes
 from diffloom.weights.files import WeightFiles
-from diffloom.weights.folding import Rounding, Update, fold
-from diffloom.weights.loose import LooseWeights
-from diffloom.weights.packed import Packed
+from diffloom.weights.rounding import Rounding
 from diffloom.weights.shards import recorded_slices
-from diffloom.weights.source import Source
+from diffloom.weights.source import Source, without_quantization
 
 _DORA_ON_SHARDS = "a DoRA adapter needs whole weights; give it to `diffloom shard` with --lora"
 _RANDOM_FILLS = "normal_", "uniform_", "kaiming_uniform_"
@@ -44,15 +47,18 @@ class _WithoutWeights(TorchFunctionMode):
         return function(*args, **(kwargs or {}) | ({"device": "meta"} if function is torch.empty else {}))
 
 
-def empty_network(source: Source, name: str) -> Any:
+def empty_network(source: Source, name: str) -> Network:
     """A component with its parameters on the meta device. Buffers are small, and real."""
     cls, path = source.class_of(name), source.folder_of(name) / "config.json"
     config = read_json(path) | source.changes.get(name, {})
     is_diffusers = source.library_of(name) == "diffusers"
     if is_diffusers and config.get("_class_name", cls.__name__) != cls.__name__:
         raise InputError(f"{path} describes {config['_class_name']}, but this model's {name} is {cls.__name__}")
-    if config.get("quantization_config"):
-        raise InputError(f"{path} describes quantized weights, which diffloom cannot read; use the original model")
+    if config.get("quantization_config") and not source.is_four_bit(name):
+        raise InputError(
+            f"{path} describes quantized weights that diffloom cannot read; use the original model, or an NF4 one"
+        )
+    config = without_quantization(config)
     try:
         with LOADING, _WithoutWeights():
             network = cls.from_config(config) if is_diffusers else cls(cls.config_class.from_dict(config))
@@ -68,14 +74,14 @@ def shapes_of(network: nn.Module) -> dict[str, tuple[int, ...]]:
     return {name: tuple(tensor.shape) for name, tensor in network.state_dict().items()}
 
 
-def tied_keys(network: Any) -> dict[str, str]:
-    """From a parameter, the one that it shares its weights with. A language model's head does so only if it says."""
+def tied_keys(network: Network) -> dict[str, str]:
+    """Map each parameter to the one whose weights it shares. A language model's head shares only if its config says."""
     tied = getattr(network, "_tied_weights_keys", None) or {}
     return {name: each for name, each in tied.items() if "lm_head" not in name or network.config.tie_word_embeddings}
 
 
 def stored_keys(
-    network: nn.Module, names: Collection[str], stored: Collection[str], folder: Path, optional: tuple[str, ...] = ()
+    network: Network, names: Collection[str], stored: Collection[str], folder: Path, optional: tuple[str, ...] = ()
 ) -> dict[str, str]:
     """The key under which each parameter is stored. transformers has moved prefixes, and ties some.
 
@@ -91,7 +97,8 @@ def stored_keys(
         spellings = (
             spelling
             for twin in twins
-            for spelling in (twin, f"{part}.{twin}", twin.removeprefix(prefix), _LANGUAGE_MODEL.sub("model.", twin))
+            for older in [_LANGUAGE_MODEL.sub("model.", twin)]
+            for spelling in (twin, f"{part}.{twin}", twin.removeprefix(prefix), older, f"language_model.{older}")
         )
         if key := next((spelling for spelling in spellings if spelling in stored), None):
             keys[name] = key
@@ -111,9 +118,9 @@ class NetworkReader:
 
     def __init__(
         self,
-        network: nn.Module,
+        network: Network,
         files: WeightFiles,
-        whole_shapes: Mapping[str, tuple[int, ...]],
+        whole_shapes: Shapes,
         held: Mapping[str, Slice | None],
         updates: Mapping[str, Sequence[Update]] | None = None,
         *,
@@ -125,8 +132,6 @@ class NetworkReader:
         self.keys = stored_keys(network, held, files.shapes, files.folder, optional)
         self.held = {name: held[name] for name in self.keys}
         self._already_cut = recorded_slices(files)
-        self.halves: Mapping[str, str] = {}
-        """The keys whose matrices are to stay in their half type, with its name."""
         self.maps = False
         """Whether matrices that need no change stay views of their file."""
         self.device = HOST
@@ -138,13 +143,12 @@ class NetworkReader:
             files.require_shape(key, shape, whole_shapes[name])
             if part not in (None, held[name]):
                 raise InputError(f"{files.folder} was divided differently; run `diffloom merge`, then shard again")
-            if part and any(update.magnitude is not None for update in self._updates.get(name, ())):
+            if part and any(update.needs_whole_weight for update in self._updates.get(name, ())):
                 raise InputError(_DORA_ON_SHARDS)
 
-    @classmethod
-    def of_whole(cls, network: nn.Module, files: WeightFiles) -> "NetworkReader":
-        shapes = shapes_of(network)
-        return cls(network, files, shapes, dict.fromkeys(shapes))
+    def close(self) -> None:
+        self._updates, self.replaced = {}, {}
+        self.files.close()
 
     def warn_of_unused(self, whole_shapes: Collection[str]) -> None:
         if unused := sorted(self.files.shapes.keys() - set(whole_shapes)):
@@ -156,7 +160,7 @@ class NetworkReader:
         if whole and key in self._already_cut:
             raise InputError(_DORA_ON_SHARDS)
         # DoRA normalises whole rows, so it is folded before the tensor is cut.
-        cut_last = part is not None and any(update.magnitude is not None for update in updates)
+        cut_last = part is not None and any(update.needs_whole_weight for update in updates)
         stored_part = None if cut_last or key in self._already_cut else part
         if name in self.replaced:
             tensor = stored_part.of(self.replaced[name]) if stored_part else self.replaced[name]
@@ -181,59 +185,37 @@ class NetworkReader:
     def _view(self, key: str, part: Slice | None) -> Tensor | None:
         return self.files.mapped(key) if self.maps and (part is None or key in self._already_cut) else None
 
-    def read_packed(self, name: str) -> tuple[Packed, list[Update]]:
-        """A weight as its file stores it, with the adapters' changes beside it."""
-        key, part, updates = self.keys[name], self.held[name], self._updates.get(name, ())
-        if any(update.magnitude is not None for update in updates):
-            whole = self.files.read(key, dtype=torch.float32)
-            updates = [update.normalised(whole) for update in updates]
-        return self._as_stored(key, part), [update.of_part(part) for update in updates]
+    @functools.cached_property
+    def packable(self) -> set[str]:
+        """The parameters that `read_packed` can give in the file's own half, 8-bit or block form."""
+        small = {*self.files.packed, *self.files.halves}
+        return {name for name, key in self.keys.items() if key in small and name not in self.replaced}
+
+    def read_packed(self, name: str) -> WeightFormat:
+        """Return a weight as its file stores it, with the adapters' changes beside it."""
+        stored, updates = self._as_stored(name), self._updates.get(name, ())
+        if any(update.needs_whole_weight for update in updates):
+            whole = self.files.read(self.keys[name], dtype=torch.float32)
+            updates = [update.measured(whole) for update in updates]
+        stored.updates = [update.of_part(self.held[name]) for update in updates]
+        return stored
 
     def read_packed_data(self, name: str) -> Tensor:
-        return self._as_stored(self.keys[name], self.held[name]).data
+        return self._as_stored(name).data
 
-    def _as_stored(self, key: str, part: Slice | None) -> Packed:
-        if kind := self.halves.get(key):
-            if (matrix := self._view(key, part)) is None:
-                matrix = self.files.read(key, None if key in self._already_cut else part)
-            return Packed(matrix.contiguous().view(torch.uint8), kind)
-        assert isinstance(self.files, LooseWeights)
-        return self.files.read_packed(key, part)
+    def _as_stored(self, name: str) -> WeightFormat:
+        key, part = self.keys[name], self.held[name]
+        if key in self.files.packed:
+            return self.files.read_packed(key, part)
+        if (matrix := self._view(key, part)) is None:
+            matrix = self.files.read(key, None if key in self._already_cut else part)
+        return Half(matrix.contiguous())
 
 
 def dtype_of_weight(network: nn.Module, name: str, dtype: torch.dtype) -> torch.dtype:
     """The libraries name the layers that overflow fp16."""
     wide = getattr(network, "_keep_in_fp32_modules", None) or ()
     return torch.float32 if dtype == torch.float16 and any(part in wide for part in name.split(".")) else dtype
-
-
-def fill(
-    network: nn.Module,
-    reader: NetworkReader | None,
-    dtype: torch.dtype,
-    device: torch.device,
-    elsewhere: Collection[str] = (),
-) -> None:
-    """Give a network its weights. Those that this rank does not hold, or keeps `elsewhere`, are empty."""
-    state: dict[str, Tensor] = {}
-    by_key: dict[str, Tensor] = {}
-    for name, empty in network.state_dict().items():
-        own_dtype = dtype_of_weight(network, name, dtype) if empty.is_floating_point() else empty.dtype
-        state[name] = torch.empty((0,) * empty.ndim, dtype=own_dtype, device=device)
-        if reader is None or name not in reader.held or name in elsewhere:
-            continue
-        if (key := reader.keys[name]) not in by_key:
-            by_key[key] = _placed(reader, name, own_dtype, device)
-        state[name] = by_key[key]
-    for name, tensor in state.items():
-        assign(network, name, tensor)
-    nn.Module.to(network, device)
-
-
-def _placed(reader: NetworkReader, name: str, dtype: torch.dtype, device: torch.device) -> Tensor:
-    if not (tensor := reader.read_to_keep(name, dtype)).is_cpu:
-        release_memory(device)  # The next weight would settle in a block that folding has freed, and keep all of it.
-    return tensor.to(device)
 
 
 def assign(network: nn.Module, name: str, tensor: Tensor) -> None:
@@ -243,8 +225,8 @@ def assign(network: nn.Module, name: str, tensor: Tensor) -> None:
     setattr(module, leaf, nn.Parameter(tensor, old.requires_grad) if isinstance(old, nn.Parameter) else tensor)
 
 
-def load_by_library(source: Source, name: str, files: WeightFiles, dtype: torch.dtype, device: torch.device) -> Any:
-    """A component whose keys are in an old spelling, which only its library knows."""
+def load_by_library(source: Source, name: str, files: WeightFiles, dtype: torch.dtype, device: torch.device) -> Network:
+    """Load a component whose keys are in an old spelling, which only its library knows."""
     with LOADING:
         network, report = source.class_of(name).from_pretrained(
             files.folder, variant=files.variant, dtype=dtype, use_safetensors=True, output_loading_info=True

@@ -57,7 +57,9 @@ class Shards:
             if name.partition("/")[0] in others:
                 continue
             if not path.is_file():
-                raise InputError(f"{path} is missing, and the rank at {position} needs it; copy it to this machine")
+                raise InputError(
+                    f"{path} is missing, and the process that holds {position} needs it; copy it to this machine"
+                )
             if path.stat().st_size != expected["bytes"] or remembered_sha256(path) != expected["sha256"]:
                 raise InputError(f"{path} {self._diagnose(path)}; copy it again, or shard the model again")
 

@@ -6,7 +6,7 @@ Weights in 8 bits or in blocks are read where they lie. Others are converted onc
 import functools
 import shutil
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,8 +16,11 @@ import torch
 from diffloom.errors import InputError, describe, some_of
 from diffloom.io import hub
 from diffloom.io.cache import cached
+from diffloom.io.experts import EXPERTS, expert_in, partner_of, telling_name
 from diffloom.io.logs import log
 from diffloom.io.storage import cache_folder, key_of, read_json, remembered_sha256, write_json
+from diffloom.layers.formats.fp8 import Fp8
+from diffloom.runtime.stock import Config
 from diffloom.weights.files import read_tensors, stored_variants, write_weights
 from diffloom.weights.loose import LooseFile
 
@@ -38,6 +41,7 @@ class SingleFileLayout:
     """Whether the family itself can read a component from this file."""
     settings: Mapping[str, Any]
     """For the pipeline that lacks the others."""
+    denoisers: Sequence[str]
 
 
 Recognise = Callable[[dict[str, Any]], SingleFileLayout]
@@ -45,8 +49,20 @@ Recognise = Callable[[dict[str, Any]], SingleFileLayout]
 
 
 def is_component(entry: object) -> bool:
-    """Of a model's index, where a setting may be a list too."""
+    """Return whether an entry of a model's index is a component, since a setting may be a list too."""
     return isinstance(entry, list) and all(each is None or isinstance(each, str) for each in entry)
+
+
+def authors_checkpoint(folder: Path) -> Path | None:
+    """Return the denoiser's file or index, if a folder has no pipeline and is laid out as Wan's authors do it."""
+    import diffusers
+
+    for home in () if (folder / INDEX_NAME).exists() else (folder, folder / "high_noise_model"):
+        if (entry := stored_variants(home).get(None)) and (home / "config.json").is_file():
+            return (
+                None if hasattr(diffusers, str(read_json(home / "config.json").get("_class_name", "models"))) else entry
+            )
+    return None
 
 
 def open_checkpoint(
@@ -57,7 +73,9 @@ def open_checkpoint(
     try:
         configs = hub.local_path(base) or hub.fetch_configs(base)
     except InputError as error:
-        raise InputError(f"{path} needs its base model's configs, but {error}; or name one with --base") from None
+        raise InputError(
+            f"{path} needs its base model's configs, but {error}; or name the base model with --base"
+        ) from None
     layout = recognise(index := read_json(configs / INDEX_NAME))
     entries = [name for name, entry in index.items() if is_component(entry)]
     names = [name for name in entries if name in layout.components and all(index[name])]
@@ -76,7 +94,12 @@ def open_checkpoint(
         if marks:
             write_json(scheduler := folder / "scheduler" / _SCHEDULER_NAME, read_json(scheduler) | marks)
 
-    found = {name: weights_of(name, file, index, configs, layout, base) for name in networks if name not in without}
+    homes = dict.fromkeys(networks, file) | _other_expert(
+        path, [*filter(names.__contains__, layout.denoisers)], without
+    )
+    found = {
+        name: weights_of(name, homes[name], index, configs, layout, base) for name in networks if name not in without
+    }
     parts = {name: place for name, place in found.items() if place}
     if lacking := [name for name in found if name not in parts]:
         log.info("%s has no %s; using that of %s", path, ", ".join(lacking), base)
@@ -87,6 +110,22 @@ def open_checkpoint(
             parts[name] = source / name
     key = key_of(index, marks, [(each.parent.name, each.name, remembered_sha256(each)) for each in copied])
     return cached(cache_folder() / _CACHE / key, copy_configs), parts
+
+
+def _other_expert(path: Path, experts: Sequence[str], without: Collection[str]) -> dict[str, LooseFile]:
+    """A file holds only one of two experts. The other is given as a part, or lies beside it."""
+    if len(experts) < 2:
+        return {}
+    is_low = expert_in(telling_name(path)) == EXPERTS[1] or (experts[0] in without and experts[1] not in without)
+    if (other := experts[not is_low]) in without:
+        return {}
+    if (partner := partner_of(path)) is None:
+        raise InputError(
+            f"{path} holds one of this model's two experts; give the one for {EXPERTS[not is_low]} noise "
+            f"with --part {other}=FILE"
+        )
+    log.info("the expert for %s noise is read from %s", EXPERTS[not is_low], partner)
+    return {other: LooseFile(partner)}
 
 
 def _marks_of(file: LooseFile) -> dict[str, Any]:
@@ -104,7 +143,7 @@ def marked_scheduler(file: LooseFile, scheduler: Path) -> Path | None:
 def weights_of(
     name: str,
     file: LooseFile,
-    index: Mapping[str, Any],
+    index: Config,
     configs: Path,
     layout: SingleFileLayout,
     base: str,
@@ -120,6 +159,8 @@ def weights_of(
         return None
     if file.is_gguf:
         raise _mismatch(file.path, name, base, "it has no such weights")
+    if any(entry.format not in (None, Fp8) for entry in own):
+        raise InputError(f"diffloom cannot read a quantized {name} from {file.path}; give a plain one with --part")
     usual = Counter(entry.kind for entry in own if "F" in entry.kind).most_common(1)
     dtype = {"F32": torch.float32, "F16": torch.float16}.get(usual[0][0] if usual else "", torch.bfloat16)
     key = key_of(remembered_sha256(file.path), name, read_json(configs / name / "config.json"))
@@ -133,9 +174,7 @@ def weights_of(
         raise _mismatch(file.path, name, base, "the file has no such weights") from None
 
 
-def _convert(
-    path: Path, name: str, index: Mapping[str, Any], configs: Path, dtype: torch.dtype, base: str, folder: Path
-) -> None:
+def _convert(path: Path, name: str, index: Config, configs: Path, dtype: torch.dtype, base: str, folder: Path) -> None:
     from diffusers import pipelines
     from diffusers.loaders.single_file import load_single_file_sub_model
     from diffusers.loaders.single_file_utils import SingleFileComponentError

@@ -2,6 +2,7 @@
 
 import importlib
 import inspect
+import shutil
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -9,8 +10,8 @@ from typing import Any
 
 from diffloom.errors import InputError, require_choice
 from diffloom.io import hub
-from diffloom.io.storage import read_json
-from diffloom.options import ModelChoice
+from diffloom.io.storage import read_json, write_json
+from diffloom.options import VAE, ModelChoice
 from diffloom.weights.files import WeightFiles, stored_variants
 from diffloom.weights.loose import LooseFile
 from diffloom.weights.shards import Shards
@@ -18,6 +19,7 @@ from diffloom.weights.single_file import (
     INDEX_NAME,
     Recognise,
     SingleFileLayout,
+    authors_checkpoint,
     is_component,
     marked_scheduler,
     open_checkpoint,
@@ -26,8 +28,15 @@ from diffloom.weights.single_file import (
 
 # Published models still name classes that transformers has since removed.
 _RENAMED = {"CLIPFeatureExtractor": "CLIPImageProcessor"}
+# This processor needs torchvision, which seldom fits a vendor's torch. Pipelines use only its tokenizer.
+_RENAMED |= {"PixtralProcessor": "AutoTokenizer"}
 CONTROLNET = "controlnet"
 """The component's name. Further ones have a number after it."""
+SCHEDULER = "scheduler"
+
+
+def without_quantization(config: dict[str, Any]) -> dict[str, Any]:
+    return {key: each for key, each in config.items() if key not in ("quantization_config", "_pre_quantization_dtype")}
 
 
 @dataclass(frozen=True)
@@ -58,7 +67,7 @@ class Source:
 
         Unless the user chose one, a download takes the first of `variants` that the repository has.
         """
-        given = dict(choice.parts) | ({"vae": choice.vae} if choice.vae else {})
+        given = choice.replaced
         parts: dict[str, Path] = {}
         folder, without = hub.local_model(choice.name), {*without, *given}
         if folder is None:
@@ -72,8 +81,8 @@ class Source:
         elif choice.revision is not None:
             raise InputError(f"{folder} is a local path, which has no revisions; leave out --revision")
         assert folder
-        if folder.is_file() and folder.suffix != ".json":
-            folder, parts = open_checkpoint(folder, find_base(folder, choice.base), recognise, without)
+        if file := folder if folder.is_file() and folder.suffix != ".json" else authors_checkpoint(folder):
+            folder, parts = open_checkpoint(file, find_base(file, choice.base), recognise, without)
         elif choice.base is not None:
             raise InputError(f"{choice.name} has its own configs; --base is only for a single-file checkpoint")
         if not (folder / INDEX_NAME).is_file():
@@ -91,13 +100,15 @@ class Source:
 
     def _find_part(self, name: str, place: str, layout: SingleFileLayout) -> Path:
         require_choice("component for --part", name, [each for each in self.networks if each in layout.components])
-        if self.shards and name != "vae":
+        if self.shards and name != VAE:
             raise InputError(f"the {name} of {self.folder} is sharded; give --part to `diffloom shard` instead")
         path = hub.local_model(place) or hub.fetch_component(place)
         if path.is_file():
             found = weights_of(name, LooseFile(path), self.index, self.folder, layout, self.choice.name, is_part=True)
             if found is None:
-                raise InputError(f"{path} does not hold a {name} for {self.choice.name}; check which part it is")
+                raise InputError(
+                    f"{path} does not hold a {name} for {self.choice.name}; check which component the file holds"
+                )
             return found
         path = path / name if (path / INDEX_NAME).is_file() else path
         if not (path / "config.json").is_file():
@@ -160,8 +171,22 @@ class Source:
         return defaults | read_json(self.folder_of(name) / cls.config_name) | self.changes.get(name, {})
 
     def known_config_of(self, name: str) -> dict[str, Any] | None:
-        """None if the model lacks it, since the program brings its own."""
+        """Return a component's config, or None if the model lacks it because the program brings its own."""
         return self.config_of(name) if (self.folder_of(name) / "config.json").is_file() else None
+
+    def is_four_bit(self, name: str) -> bool:
+        """Return whether a network's folder was saved after bitsandbytes had quantized it."""
+        path = self.folder_of(name) / "config.json"
+        quantization = path.is_file() and read_json(path).get("quantization_config")
+        return isinstance(quantization, dict) and bool(quantization.get("load_in_4bit"))
+
+    def copy_config(self, name: str, folder: Path) -> None:
+        """Copy a network's config for its weights in plain form."""
+        path = self.folder_of(name) / "config.json"
+        if self.is_four_bit(name):
+            write_json(folder / path.name, without_quantization(read_json(path)))
+        else:
+            shutil.copyfile(path, folder / path.name)
 
     def load_helper(self, name: str, cls: Any = None) -> Any:
         """A component without weights: a tokenizer, scheduler or image processor."""

@@ -1,9 +1,8 @@
 """What the original code calls FLUX.1's layers. kohya's and ComfyUI's adapters use these names."""
 
-from typing import Any
-
-from diffloom.families.original_layout import renamed_layers
+from diffloom.runtime.stock import Network
 from diffloom.weights.adapters import OriginalNames, Piece
+from diffloom.weights.original_layout import renamed_layers
 
 _ENDS = {
     "img_in": "x_embedder",
@@ -59,8 +58,8 @@ _XLABS_CONTROL = {
 }
 
 
-def of_flux(network: Any) -> OriginalNames:
-    """For the transformer, or a ControlNet."""
+def of_flux(network: Network) -> OriginalNames:
+    """Map the original names of the transformer, of a ControlNet, or of the layers that Chroma has kept."""
     lists = {"double_blocks": ("transformer_blocks", DOUBLE), "single_blocks": ("single_transformer_blocks", _SINGLE)}
-    final = FINAL_MODULATION if hasattr(network, "norm_out") else {}
+    final = FINAL_MODULATION if hasattr(getattr(network, "norm_out", None), "linear") else {}
     return renamed_layers(network, _ENDS | _XLABS_CONTROL, lists) | final

@@ -9,25 +9,26 @@ import torch
 import transformers
 from PIL.Image import Image
 
-from diffloom.families.base import Condition
-from diffloom.families.language_models import language_model
+from diffloom.families.shared.language_models import language_model
+from diffloom.runtime.stock import Config, Network, Tokenizer
+from diffloom.spec import Condition
 
 FIRST_EDIT, LATER_EDITS = "QwenImageEditPipeline", "QwenImageEditPlusPipeline"
 _MOST_TOKENS = 512
 
 
-def _by_pipeline(cls: Any, prompts: Sequence[str], components: Mapping[str, Any], **more: Any) -> Condition:
+def _by_pipeline(cls: Any, prompts: Sequence[str], components: Mapping[str, Any], **more: object) -> Condition:
     pipeline = cls(**dict.fromkeys(cls._get_signature_keys(cls)[0]) | dict(components))
     states, mask = pipeline.encode_prompt(list(prompts), device=components["text_encoder"].device, **more)
     return {"states": states, "mask": torch.ones_like(states[..., 0], dtype=torch.int64) if mask is None else mask}
 
 
-def _encode(network: Any, tokenizer: Any, captions: Sequence[str], index: Mapping[str, Any]) -> Condition:
+def _encode(network: Network, tokenizer: Tokenizer, captions: Sequence[str], index: Config) -> Condition:
     components = {"text_encoder": network, "tokenizer": tokenizer}
     return _by_pipeline(diffusers.QwenImagePipeline, captions, components, max_sequence_length=_MOST_TOKENS)
 
 
-def _encode_edit(network: Any, processor: Any, caption: str, picture: Image, index: Mapping[str, Any]) -> Condition:
+def _encode_edit(network: Network, processor: Tokenizer, caption: str, picture: Image, index: Config) -> Condition:
     from diffusers.image_processor import VaeImageProcessor
     from diffusers.pipelines.qwenimage import pipeline_qwenimage_edit_plus as later
 
@@ -38,11 +39,9 @@ def _encode_edit(network: Any, processor: Any, caption: str, picture: Image, ind
     return _by_pipeline(cls, [caption], components | {"processor": processor}, image=shown)
 
 
-def _states_of(index: Mapping[str, Any]) -> Sequence[int]:
-    return [-1]
-
-
-ENCODER = language_model(_encode, _states_of, preamble_tokens=34, encode_with_picture=_encode_edit)
+ENCODER = language_model(
+    lambda index: [-1], encode=_encode, preamble_tokens=34, processor="processor", encode_with_picture=_encode_edit
+)
 
 
 @functools.cache
@@ -55,8 +54,8 @@ def _without_video() -> Any:
     return Stills
 
 
-def processor_of(image_processor: Any, tokenizer: Any) -> Any:
-    """The stock one without its part for video, which needs torchvision. Few builds of that fit a vendor's torch."""
+def processor_of(image_processor: object, tokenizer: Tokenizer) -> Any:
+    """Build the stock processor without its video part, whose torchvision seldom fits a vendor's torch."""
     processor = _without_video()(image_processor, tokenizer)
     processor.__class__ = transformers.Qwen2VLProcessor
     processor.get_attributes = _without_video().get_attributes

@@ -1,8 +1,9 @@
 """Sana (Xie et al. 2024) and Sana 1.5."""
 
+import functools
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
+from collections.abc import Sequence
+from typing import Any
 
 import diffusers
 import torch
@@ -10,26 +11,40 @@ import transformers
 from diffusers.models.modeling_outputs import Transformer2DModelOutput
 from torch import Tensor
 
-from diffloom.families import seeded
-from diffloom.families.attention import SoftmaxAttention, divide_attention
-from diffloom.families.base import Condition, Family, TextEncoder
-from diffloom.families.encoders import FIRST_PREFIXES, tokenize
-from diffloom.families.language_models import divide_language_model
 from diffloom.families.sana.instruction import keep_instruction, usual_instruction
 from diffloom.families.sana.layers import TUNED, Bands, LinearAttention
 from diffloom.families.sana.padding import skip_padding_in_denoiser, skip_padding_in_encoder
+from diffloom.families.shared import seeded
+from diffloom.families.shared.language_models import divide_language_model
 from diffloom.kernels.attention import Kernel
-from diffloom.runtime.interface import DenoiserInterface, LatentSpace, Wrapper
+from diffloom.runtime.interface import DenoiserInterface, Inputs, LatentSpace
+from diffloom.runtime.interface import Wrapper as Wrapper
+from diffloom.runtime.stock import Config, Network, Pipeline, Shapes, Tokenizer
 from diffloom.runtime.wrapping import wrap
+from diffloom.spec import (
+    AdapterSpec,
+    AutoencoderSpec,
+    Condition,
+    ControlNetSpec,
+    DenoiserSpec,
+    Flow,
+    ModelSpec,
+    Parallelism,
+    PipelineSpec,
+    TextEncoderSpec,
+)
+from diffloom.spec.parts.attention import SoftmaxAttention, cross_attention_tuning, divide_attention
+from diffloom.spec.parts.encoders import FIRST_PREFIXES, tokenize
 from diffloom.split.group import Group
-from diffloom.split.stages import Layer
+from diffloom.split.stages import Block
 from diffloom.split.tensor import TensorSharder, divide_feed_forward
+from diffloom.weights.original_layout import prefixed_places
 from diffloom.weights.source import Source
 
 _KEPT_TOKENS = 300
 
 
-def _encode(network: Any, tokenizer: Any, captions: Sequence[str], index: Mapping[str, Any]) -> Condition:
+def _encode(network: Network, tokenizer: Tokenizer, captions: Sequence[str], index: Config) -> Condition:
     """The pipeline puts an instruction before the prompt, then keeps the first token and the last ones."""
     # An empty caption stands for the unconditional branch, which gets no instruction.
     instruction = usual_instruction() if any(captions) else ""
@@ -45,176 +60,203 @@ def _encode(network: Any, tokenizer: Any, captions: Sequence[str], index: Mappin
     return {"states": states[:, positions[:used]], "mask": mask[:, :used]}
 
 
-def _unchanged(block: Any, states: Tensor, *args: Any) -> Tensor:
+def _unchanged(block: Network, states: Tensor, *args: object) -> Tensor:
     return states
 
 
-def _fail_when_out_of_memory(decode: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _fail_when_out_of_memory(decode: Any, /, *args: object, **kwargs: object) -> Any:
     """The pipeline catches torch's own error, and then fails for want of a picture."""
     try:
         return decode(*args, **kwargs)
     except torch.OutOfMemoryError as error:
-        raise MemoryError(f"decoding needs less in tiles. {error}") from error
+        raise MemoryError(f"decoding needs less memory with --vae-tiling: {error}") from error
 
 
-class Sana(Family):
-    title = "Sana"
-    pipelines: ClassVar = {
-        "": {"text": "SanaPipeline", "redraw": "SanaRedrawPipeline", "inpaint": "SanaInpaintPipeline"},
-        "SanaControlNetModel": {"text": "SanaControlNetPipeline"},
+def _find_class(name: str) -> Any:
+    from diffloom.families.sana import redraw
+
+    return getattr(redraw, name, None) or getattr(diffusers, name)
+
+
+def _latent_space(source: Source) -> LatentSpace:
+    config = source.config_of("transformer")
+    factor = 2 ** (len(source.config_of("vae")["encoder_block_out_channels"]) - 1)
+    stride = factor * config["patch_size"]
+    return LatentSpace(config["in_channels"], factor, stride, math.lcm(32, stride), config["sample_size"] * factor)
+
+
+def _recognises_adapter(shapes: Shapes) -> bool:
+    return any("transformer_blocks_0_attn1" in key and "attentions" not in key for key in shapes)
+
+
+def _encode_image(vae: Network, pixels: Tensor) -> tuple[Tensor, Tensor]:
+    latent = vae.encode(pixels).latent.float() * vae.config.scaling_factor
+    return latent, torch.zeros_like(latent)
+
+
+def _embeds(condition: Condition) -> Condition:
+    return {"prompt_embeds": condition["states"], "prompt_attention_mask": condition["mask"]}
+
+
+def _predict(denoiser: Network, noisy: Tensor, time: Tensor, condition: Condition) -> Tensor:
+    prediction = denoiser(
+        noisy,
+        encoder_hidden_states=condition["states"],
+        encoder_attention_mask=condition["mask"],
+        timestep=time * 1000 * denoiser.config.timestep_scale,
+    ).sample
+    return prediction[:, : noisy.shape[1]]  # Any further channels are a learnt variance.
+
+
+def _set_attention(denoiser: Network, sequence: Group, kernel: Kernel) -> None:
+    # The first models learnt in fp16, and rely on its clamp. Sana 1.5 and the 2K and 4K models learnt in bf16.
+    always_clamps = denoiser.config.qk_norm is None and denoiser.config.sample_size < 64
+    for block in denoiser.transformer_blocks:
+        block.attn1.set_processor(LinearAttention(sequence.sum, always_clamps=always_clamps))
+        block.attn2.set_processor(SoftmaxAttention(kernel))
+    if sequence.size > 1:
+        Bands(denoiser, sequence)
+
+
+def _blank_call(config: Any, rows: int, height: int, width: int) -> Inputs:
+    return {
+        "hidden_states": torch.zeros(rows, config.in_channels, height, width),
+        "encoder_hidden_states": torch.zeros(rows, _KEPT_TOKENS, config.caption_channels),
+        "encoder_attention_mask": torch.zeros(rows, _KEPT_TOKENS),
+        "timestep": torch.zeros(rows),
     }
-    denoiser = "transformer"
-    interface = DenoiserInterface(
-        latents="hidden_states",
-        time="timestep",
-        text="encoder_hidden_states",
-        output=Transformer2DModelOutput,
-        exact=("encoder_attention_mask", "attention_mask", "guidance"),
-        control=("controlnet_block_samples",),
+
+
+def _sequence_traffic(denoiser: Network, grid: Sequence[int], ranks: int) -> tuple[float, int]:
+    config, columns = denoiser.config, grid[-1]
+    width = config.num_attention_heads * config.attention_head_dim
+    state, borders = width * (config.attention_head_dim + 1), 2 * columns * 2 * int(config.mlp_ratio * width)
+    return config.num_layers * (ranks - 1) * (2 * state + ranks * borders), 2 * config.num_layers
+
+
+def _divide(denoiser: Network, sharder: TensorSharder) -> None:
+    for block in denoiser.transformer_blocks:
+        divide_attention(sharder, block.attn1)
+        divide_attention(sharder, block.attn2)
+        divide_feed_forward(sharder, [block.ff.conv_inverted, block.ff.conv_depth], block.ff.conv_point)
+
+
+def _most_heads(denoiser: Network) -> int:
+    return max(denoiser.config.num_attention_heads, denoiser.config.num_cross_attention_heads)
+
+
+def _blocks(denoiser: Network) -> list[Block]:
+    names = (f"transformer_blocks.{index}" for index in range(len(denoiser.transformer_blocks)))
+    return [Block(name, 1, _unchanged) for name in names]
+
+
+def _tiny_pipeline() -> Pipeline:
+    tokenizer = seeded.gemma_tokenizer()
+    gemma = transformers.Gemma2Config(
+        vocab_size=len(tokenizer),
+        hidden_size=16,
+        intermediate_size=37,
+        num_hidden_layers=1,
+        num_attention_heads=8,
+        num_key_value_heads=4,
+        head_dim=4,
     )
-    text_encoders = (
-        TextEncoder(
-            "text_encoder",
-            "tokenizer",
-            _encode,
-            ("lora_te_", *FIRST_PREFIXES),
+    levels = {
+        "block_types": "ResBlock",
+        "block_out_channels": (8, 8, 16, 16),
+        "layers_per_block": (1,) * 4,
+        "qkv_multiscales": ((),) * 4,
+    }
+    return diffusers.SanaPipeline(
+        transformer=diffusers.SanaTransformer2DModel(
+            in_channels=4,
+            out_channels=4,
+            num_attention_heads=7,
+            attention_head_dim=10,
+            num_cross_attention_heads=5,
+            cross_attention_head_dim=14,
+            cross_attention_dim=70,
+            caption_channels=16,
+            num_layers=4,
+            sample_size=4,
+        ),
+        vae=diffusers.AutoencoderDC(
+            latent_channels=4,
+            scaling_factor=0.41407,
+            downsample_block_type="conv",
+            upsample_block_type="interpolate",
+            **{f"{half}_{name}": value for half in ("encoder", "decoder") for name, value in levels.items()},
+        ),
+        text_encoder=transformers.Gemma2Model(gemma),
+        tokenizer=tokenizer,
+        scheduler=diffusers.DPMSolverMultistepScheduler(
+            flow_shift=3.0, use_flow_sigmas=True, prediction_type="flow_prediction"
+        ),
+    )
+
+
+_TEXT_PREFIXES = "lora_te_", *FIRST_PREFIXES
+SPEC = ModelSpec(
+    title="Sana",
+    components=(
+        DenoiserSpec(
+            name="transformer",
+            interface=DenoiserInterface(
+                latents="hidden_states",
+                time="timestep",
+                text="encoder_hidden_states",
+                output=Transformer2DModelOutput,
+                exact=("encoder_attention_mask", "attention_mask", "guidance"),
+                control=("controlnet_block_samples",),
+            ),
+            predict=_predict,
+            blank_call=_blank_call,
+            blocks=_blocks,
+            lora_targets=("to_q", "to_k", "to_v", "to_out.0"),
+            adapter_prefixes=("lora_transformer_", *DenoiserSpec.adapter_prefixes),
+            needs_conversion=True,
+            divide=_divide,
+            parallelism=Parallelism(
+                most_heads=_most_heads,
+                overflowing_layers=lambda denoiser: [block.attn1.to_out[0] for block in denoiser.transformer_blocks],
+                sequence_by="rows",
+                sequence_traffic=_sequence_traffic,
+            ),
+            tuning=cross_attention_tuning(
+                set_attention=_set_attention, skip_on_cpu=lambda denoiser: [skip_padding_in_denoiser]
+            ),
+        ),
+        TextEncoderSpec(
+            encode=_encode,
+            adapter_prefixes=_TEXT_PREFIXES,
             file_keys=r"(model\.)?embed_tokens\.",
+            places=functools.partial(prefixed_places, _TEXT_PREFIXES, {}),
             most_tokens=_KEPT_TOKENS,
             preamble_tokens=210,
             keep_preamble=keep_instruction,
-            overflows_fp16=True,
+            overflows_fp16=lambda config: True,
             divide=divide_language_model,
             tune=skip_padding_in_encoder,
         ),
-    )
-    lora_targets = ("to_q", "to_k", "to_v", "to_out.0")
-    adapter_prefixes = ("lora_transformer_", *Family.adapter_prefixes)
-    tuned_layers = TUNED
-    is_flow = True
-    axes = (*Family.axes, "sequence")
-    fixed_arguments: ClassVar = {"use_resolution_binning": False}
-
-    def pipeline_class(self, name: str) -> Any:
-        from diffloom.families.sana import redraw
-
-        return getattr(redraw, name, None) or super().pipeline_class(name)
-
-    def latent_space(self, source: Source) -> LatentSpace:
-        config = source.config_of("transformer")
-        factor = 2 ** (len(source.config_of("vae")["encoder_block_out_channels"]) - 1)
-        stride = factor * config["patch_size"]
-        return LatentSpace(config["in_channels"], factor, stride, math.lcm(32, stride), config["sample_size"] * factor)
-
-    def tile_side(self, vae: Any) -> int:
-        return vae.tile_sample_min_height
-
-    def recognises_adapter(self, shapes: Mapping[str, tuple[int, ...]]) -> bool:
-        return any("transformer_blocks_0_attn1" in key and "attentions" not in key for key in shapes)
-
-    def encode_image(self, vae: Any, pixels: Tensor) -> tuple[Tensor, Tensor]:
-        latent = vae.encode(pixels).latent.float() * vae.config.scaling_factor
-        return latent, torch.zeros_like(latent)
-
-    def pipeline_embeds(self, condition: Condition) -> Condition:
-        return {"prompt_embeds": condition["states"], "prompt_attention_mask": condition["mask"]}
-
-    def predict(self, denoiser: Any, noisy: Tensor, time: Tensor, condition: Condition) -> Tensor:
-        prediction = denoiser(
-            noisy,
-            encoder_hidden_states=condition["states"],
-            encoder_attention_mask=condition["mask"],
-            timestep=time * 1000 * denoiser.config.timestep_scale,
-        ).sample
-        return prediction[:, : noisy.shape[1]]  # Any further channels are a learnt variance.
-
-    def tune(self, denoiser: Any, sequence: Group, kernel: Kernel) -> None:
-        # The first models learnt in fp16, and rely on its clamp. Sana 1.5 and the 2K and 4K models learnt in bf16.
-        always_clamps = denoiser.config.qk_norm is None and denoiser.config.sample_size < 64
-        for block in denoiser.transformer_blocks:
-            block.attn1.set_processor(LinearAttention(sequence.sum, always_clamps=always_clamps))
-            block.attn2.set_processor(SoftmaxAttention(kernel))
-        if sequence.size > 1:
-            Bands(denoiser, sequence)
-
-    def skip_needless_work(self, denoiser: Any) -> list[Wrapper]:
-        return [skip_padding_in_denoiser]
-
-    def tune_autoencoder(self, vae: Any) -> None:
-        wrap(vae, "decode", _fail_when_out_of_memory)
-
-    def blank_call(self, config: Any, rows: int, height: int, width: int) -> dict[str, Any]:
-        return {
-            "hidden_states": torch.zeros(rows, config.in_channels, height, width),
-            "encoder_hidden_states": torch.zeros(rows, _KEPT_TOKENS, config.caption_channels),
-            "encoder_attention_mask": torch.zeros(rows, _KEPT_TOKENS),
-            "timestep": torch.zeros(rows),
-        }
-
-    def sequence_traffic(self, denoiser: Any, rows: int, columns: int, ranks: int) -> tuple[float, int]:
-        config = denoiser.config
-        width = config.num_attention_heads * config.attention_head_dim
-        state, borders = width * (config.attention_head_dim + 1), 2 * columns * 2 * int(config.mlp_ratio * width)
-        return config.num_layers * (ranks - 1) * (2 * state + ranks * borders), 2 * config.num_layers
-
-    def divide(self, denoiser: Any, sharder: TensorSharder) -> None:
-        for block in denoiser.transformer_blocks:
-            divide_attention(sharder, block.attn1)
-            divide_attention(sharder, block.attn2)
-            divide_feed_forward(sharder, [block.ff.conv_inverted, block.ff.conv_depth], block.ff.conv_point)
-
-    def overflowing_layers(self, denoiser: Any) -> list[Any]:
-        return [block.attn1.to_out[0] for block in denoiser.transformer_blocks]
-
-    def most_heads(self, denoiser: Any) -> int:
-        return max(denoiser.config.num_attention_heads, denoiser.config.num_cross_attention_heads)
-
-    def sequence_units(self, rows: int, columns: int) -> int:
-        return rows
-
-    def layers(self, denoiser: Any) -> list[Layer]:
-        names = (f"transformer_blocks.{index}" for index in range(len(denoiser.transformer_blocks)))
-        return [Layer(name, 1, _unchanged) for name in names]
-
-    def tiny_pipeline(self) -> Any:
-        tokenizer = seeded.gemma_tokenizer()
-        gemma = transformers.Gemma2Config(
-            vocab_size=len(tokenizer),
-            hidden_size=16,
-            intermediate_size=37,
-            num_hidden_layers=1,
-            num_attention_heads=8,
-            num_key_value_heads=4,
-            head_dim=4,
-        )
-        levels = {
-            "block_types": "ResBlock",
-            "block_out_channels": (8, 8, 16, 16),
-            "layers_per_block": (1,) * 4,
-            "qkv_multiscales": ((),) * 4,
-        }
-        return diffusers.SanaPipeline(
-            transformer=diffusers.SanaTransformer2DModel(
-                in_channels=4,
-                out_channels=4,
-                num_attention_heads=7,
-                attention_head_dim=10,
-                num_cross_attention_heads=5,
-                cross_attention_head_dim=14,
-                cross_attention_dim=70,
-                caption_channels=16,
-                num_layers=4,
-                sample_size=4,
-            ),
-            vae=diffusers.AutoencoderDC(
-                latent_channels=4,
-                scaling_factor=0.41407,
-                downsample_block_type="conv",
-                upsample_block_type="interpolate",
-                **{f"{half}_{name}": value for half in ("encoder", "decoder") for name, value in levels.items()},
-            ),
-            text_encoder=transformers.Gemma2Model(gemma),
-            tokenizer=tokenizer,
-            scheduler=diffusers.DPMSolverMultistepScheduler(
-                flow_shift=3.0, use_flow_sigmas=True, prediction_type="flow_prediction"
-            ),
-        )
+        AutoencoderSpec(
+            encode=_encode_image,
+            tile_side=lambda vae: vae.tile_sample_min_height,
+            tune=lambda vae, index: wrap(vae, "decode", _fail_when_out_of_memory),
+        ),
+        ControlNetSpec(),
+    ),
+    pipelines=PipelineSpec(
+        classes={
+            "": {"text": "SanaPipeline", "redraw": "SanaRedrawPipeline", "inpaint": "SanaInpaintPipeline"},
+            "SanaControlNetModel": {"text": "SanaControlNetPipeline"},
+        },
+        find_class=_find_class,
+        fixed_arguments={"use_resolution_binning": False},
+        embeds=_embeds,
+    ),
+    adapters=AdapterSpec(recognises=_recognises_adapter),
+    latent_space=_latent_space,
+    flow=Flow(),
+    tuned_layers=TUNED,
+    tiny_pipeline=_tiny_pipeline,
+)

@@ -11,6 +11,7 @@ import torch
 import transformers
 from torch import Tensor
 
+from diffloom.runtime.stock import Network, Tokenizer
 from diffloom.runtime.wrapping import wrap
 
 # The last tokens can merge with the prompt's first.
@@ -21,7 +22,7 @@ def usual_instruction() -> str:
     return "\n".join(inspect.signature(diffusers.SanaPipeline.__call__).parameters["complex_human_instruction"].default)
 
 
-def keep_instruction(network: Any, tokenizer: Any) -> None:
+def keep_instruction(network: Network, tokenizer: Tokenizer) -> None:
     """No token sees a later one, so the instruction's keys and values are the same for all prompts."""
     known = torch.tensor([tokenizer.encode(usual_instruction())[:-_UNSETTLED_TOKENS]], device=network.device)
     cache = transformers.DynamicCache(config=network.config)
@@ -33,7 +34,7 @@ def keep_instruction(network: Any, tokenizer: Any) -> None:
 def _encode_the_rest(
     known: Tensor, states: Tensor, cache: Any, forward: Callable[..., Any], tokens: Tensor, attention_mask: Tensor
 ) -> Any:
-    """For one prompt. The states of the padding come back as zeros."""
+    """Encode what follows the instruction in one prompt. The states of the padding come back as zeros."""
     start, stop = known.shape[1], int(attention_mask.sum())
     if not torch.equal(tokens[:, :start], known):
         return forward(tokens, attention_mask=attention_mask)

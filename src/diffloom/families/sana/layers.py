@@ -11,12 +11,14 @@ from diffusers.models.normalization import RMSNorm
 from diffusers.models.transformers.sana_transformer import GLUMBConv
 from torch import Tensor, nn
 
-from diffloom.families.attention import project, project_out
 from diffloom.kernels.cpu import depthwise, library, linear_attention, norms
 from diffloom.kernels.cpu import products as cpp
+from diffloom.layers.layer import is_plain, may_bypass
 from diffloom.optimize.activations import gated
-from diffloom.optimize.blocks import may_bypass, may_fold
+from diffloom.optimize.blocks import may_fold
+from diffloom.runtime.stock import Network
 from diffloom.runtime.wrapping import wrap
+from diffloom.spec.parts.attention import project, project_out
 from diffloom.split.group import Group
 from diffloom.split.sequence import add_border_rows, drop_border_rows, require_enough
 
@@ -29,13 +31,13 @@ class LinearAttention:
     def __init__(self, total: Callable[[Tensor], Tensor], *, always_clamps: bool = False) -> None:
         self._total, self._always_clamps = total, always_clamps
 
-    def _project_out(self, attn: Any, mixed: Tensor) -> Tensor:
+    def _project_out(self, attn: Network, mixed: Tensor) -> Tensor:
         output = project_out(attn, mixed)
         return output.clamp(-_FP16_MAX, _FP16_MAX) if self._always_clamps or output.dtype == torch.float16 else output
 
     def __call__(
         self,
-        attn: Any,
+        attn: Network,
         hidden_states: Tensor,
         encoder_hidden_states: Tensor | None = None,
         attention_mask: Tensor | None = None,
@@ -57,11 +59,11 @@ class LinearAttention:
 
 
 class TunedGLUMBConv(GLUMBConv):
-    """Gated with channels last. Its gradient otherwise changes layout, which is slow."""
+    """A gated convolution with channels last. Its gradient otherwise changes layout, which is slow."""
 
     def forward(self, picture: Tensor) -> Tensor:
         wide, depth = self.conv_inverted(picture), self.conv_depth
-        is_fusable = may_bypass(depth, nn.Conv2d) and may_bypass(self.nonlinearity, nn.SiLU)
+        is_fusable = is_plain(depth) and may_bypass(self.nonlinearity, nn.SiLU)
         if is_fusable and library.takes(wide, depth.weight, depth.bias):
             output = self.conv_point(depthwise.mix_and_gate(wide, depth.weight, depth.bias))
         else:
@@ -117,7 +119,7 @@ TUNED: dict[type, type] = {
 class Bands:
     """Each rank takes whole rows of the picture, from the patch embedding to the last projection."""
 
-    def __init__(self, denoiser: Any, group: Group) -> None:
+    def __init__(self, denoiser: Network, group: Group) -> None:
         self._group, self._patch = group, denoiser.config.patch_size
         wrap(denoiser, "forward", self._with_own_control)
         denoiser.patch_embed.register_forward_hook(self._own_band)
@@ -134,15 +136,15 @@ class Bands:
             inputs["controlnet_block_samples"] = [band.flatten(1, 2) for band in bands]
         return forward(**inputs)
 
-    def _own_band(self, module: Any, args: Any, tokens: Tensor) -> Tensor:
+    def _own_band(self, module: Network, args: Any, tokens: Tensor) -> Tensor:
         height, width = (side // self._patch for side in args[0].shape[2:])
         require_enough(height, "token rows", self._group.size)
         self._lengths = [rows * width for rows in self._group.lengths(height)]
         return self._group.own_part(tokens.unflatten(1, (height, width)), 1).flatten(1, 2)
 
-    def _band_height(self, module: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    def _band_height(self, module: Network, args: tuple[Any, ...]) -> tuple[Any, ...]:
         *others, height, width = args
         return (*others, len(self._group.share(height)), width)
 
-    def _all_bands(self, module: Any, args: Any, band: Tensor) -> Tensor:
+    def _all_bands(self, module: Network, args: object, band: Tensor) -> Tensor:
         return self._group.concatenate(band, 1, self._lengths)

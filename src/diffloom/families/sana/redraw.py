@@ -13,13 +13,13 @@ from typing import Any
 import torch
 from diffusers import SanaPipeline
 from diffusers.image_processor import VaeImageProcessor
-from diffusers.utils.torch_utils import randn_tensor
 
 from diffloom.errors import InputError
+from diffloom.runtime.stock import Pipeline, Scheduler
 from diffloom.runtime.wrapping import wrapped
 
 
-def _taking(**defaults: Any) -> Callable[..., Any]:
+def _taking(**defaults: object) -> Callable[..., Any]:
     """A `__call__` with the stock one's arguments and these. Sizes are the picture's, so none is binned."""
     own = {"width": None, "height": None, "use_resolution_binning": False}
     stock = inspect.signature(SanaPipeline.__call__).parameters.values()
@@ -30,7 +30,7 @@ def _taking(**defaults: Any) -> Callable[..., Any]:
         ]
     )
 
-    def call(*args: Any, **kwargs: Any) -> Any:
+    def call(*args: object, **kwargs: object) -> Any:
         bound = signature.bind(*args, **kwargs)
         bound.apply_defaults()
         return _redraw(**bound.arguments)
@@ -43,7 +43,10 @@ def _taking(**defaults: Any) -> Callable[..., Any]:
 def _redraw(self: Any, image: Any, strength: float, mask_image: Any = None, **call: Any) -> Any:
     steps, device, callback = call["num_inference_steps"], self._execution_device, call["callback_on_step_end"]
     if not 0 < (kept := math.floor(steps * strength + 1e-9)) <= steps:
-        raise InputError(f"a strength of {strength} must leave from one to all of the {steps} steps")
+        raise InputError(
+            f"a strength of {strength} does not work with {steps} steps; "
+            "give a strength of at most 1 that leaves at least one step"
+        )
     if call["timesteps"] or call["sigmas"] or call["latents"] is not None or call["use_resolution_binning"]:
         raise InputError("redrawing with Sana takes no timesteps, sigmas, latents or use_resolution_binning")
     pixels = self.image_processor.preprocess(image, call["height"], call["width"])
@@ -51,7 +54,7 @@ def _redraw(self: Any, image: Any, strength: float, mask_image: Any = None, **ca
     rows = (1 if isinstance(prompts, str) else len(prompts)) * call["num_images_per_prompt"]
     clean = self.vae.encode(pixels.to(device)).latent.float() * self.vae.config.scaling_factor
     clean = clean.repeat_interleave(rows // len(clean), 0)
-    noise = randn_tensor(clean.shape, call["generator"], device, torch.float32)
+    noise = self.prepare_latents(*clean.shape[:2], *pixels.shape[2:], torch.float32, device, call["generator"])
     self.scheduler.set_timesteps(steps)
     levels = self.scheduler.sigmas[steps - kept :].tolist()
 
@@ -60,7 +63,7 @@ def _redraw(self: Any, image: Any, strength: float, mask_image: Any = None, **ca
         marked = torch.max_pool2d(reader.preprocess(mask_image, *pixels.shape[2:]), self.vae_scale_factor)
         marked = marked.repeat_interleave(rows // len(marked), 0).to(device)
 
-        def restore(pipeline: Any, step: int, time: Any, tensors: dict[str, Any]) -> dict[str, Any]:
+        def restore(pipeline: Pipeline, step: int, time: object, tensors: dict[str, Any]) -> dict[str, Any]:
             tensors["latents"] = clean.lerp(noise, levels[step + 1]).lerp(tensors["latents"], marked)
             return callback(pipeline, step, time, tensors) if callback else tensors
 
@@ -71,7 +74,9 @@ def _redraw(self: Any, image: Any, strength: float, mask_image: Any = None, **ca
         return SanaPipeline.__call__(self, **call)
 
 
-def _keep_last(scheduler: Any, steps: int, set_timesteps: Callable[..., None], kept: int, **options: Any) -> None:
+def _keep_last(
+    scheduler: Scheduler, steps: int, set_timesteps: Callable[..., None], kept: int, **options: object
+) -> None:
     set_timesteps(steps, **options)
     scheduler.timesteps, scheduler.sigmas = scheduler.timesteps[-kept:], scheduler.sigmas[-kept - 1 :]
 
@@ -79,8 +84,8 @@ def _keep_last(scheduler: Any, steps: int, set_timesteps: Callable[..., None], k
 class SanaRedrawPipeline(SanaPipeline):
     __call__ = _taking(image=inspect.Parameter.empty, strength=0.6)
 
-    def save_pretrained(self, *args: Any, **kwargs: Any) -> None:
-        """Under the stock class's name, which diffusers can load."""
+    def save_pretrained(self, *args: object, **kwargs: object) -> None:
+        """Save under the stock class's name, which diffusers can load."""
         SanaPipeline(**self.components).save_pretrained(*args, **kwargs)
 
 

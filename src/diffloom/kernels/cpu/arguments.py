@@ -25,7 +25,7 @@ class Arguments:
 
 
 def _flat_fields(cls: Any, prefix: str = "") -> Iterator[tuple[str, str]]:
-    """Each takes 8 bytes."""
+    """Flatten the fields, each of which takes 8 bytes."""
     for each in fields(cls):
         if is_dataclass(each.type):
             yield from _flat_fields(each.type, f"{prefix}{each.name}.")
@@ -40,7 +40,7 @@ def _packing(cls: Any) -> tuple[struct.Struct, Any]:
 
 
 def layout_checks() -> Iterator[str]:
-    """Lines of C++."""
+    """Return the lines of C++ that check the layout."""
     for cls in Arguments.__subclasses__():
         flat = list(_flat_fields(cls))
         yield f"static_assert(sizeof({cls.cpp_name}) == {8 * len(flat)});"

@@ -7,11 +7,33 @@ struct Range {
   int32_t zero;
 };
 
-void quantize(const Value* from, Index channels, Range range, uint8_t* to);
-std::pair<float, float> extremes(const Value* from, Index count);
+constexpr Index TURNED_TOGETHER = 64;
+
+template <class T>
+void quantize(const T* from, Index channels, Range range, uint8_t* to);
+template <class T>
+std::pair<float, float> extremes(const T* from, Index count);
+void turn(const Value* from, Index channels, float* to);
 
 #ifdef __AVX512VNNI__
-void quantize(const Value* from, Index channels, Range range, uint8_t* to) {
+// Multiplies each block of channels by the regular Hadamard matrix. That is three times the same for groups of four:
+// half their sum, less each one's mirror image. The groups are within a vector's quarters, those, and four vectors.
+void turn(const Value* from, Index channels, float* to) {
+  for (Index c = 0; c < channels; c += TURNED_TOGETHER) {
+    Floats parts[4];
+    for (Index i = 0; i < 4; i++) {
+      Floats values = load(from + c + 16 * i), mirrored = _mm512_permute_ps(values, 0x1b), pairs = values + mirrored;
+      values = (pairs + _mm512_permute_ps(pairs, 0xb1)) * 0.5f - mirrored;
+      mirrored = _mm512_shuffle_f32x4(values, values, 0x1b), pairs = values + mirrored;
+      parts[i] = (pairs + _mm512_shuffle_f32x4(pairs, pairs, 0xb1)) * 0.5f - mirrored;
+    }
+    const Floats half = (parts[0] + parts[1] + parts[2] + parts[3]) * 0.5f;
+    for (Index i = 0; i < 4; i++) store(to + c + 16 * i, half - parts[3 - i]);
+  }
+}
+
+template <class T>
+void quantize(const T* from, Index channels, Range range, uint8_t* to) {
   const float factor = 1 / range.step, middle = range.zero + 0.5f;
   for (Index c = 0; c < channels; c += 16) {
     Words codes = _mm512_cvttps_epi32(load(from + c, first(channels - c)) * factor + middle);
@@ -20,7 +42,8 @@ void quantize(const Value* from, Index channels, Range range, uint8_t* to) {
 }
 
 // The lowest and the highest of zero and some values. A NaN among them makes the first one NaN.
-std::pair<float, float> extremes(const Value* from, Index count) {
+template <class T>
+std::pair<float, float> extremes(const T* from, Index count) {
   Floats low = all(0), high = all(1e-12f);
   Mask is_nan = 0;
   for (Index i = 0; i < count; i += 16) {

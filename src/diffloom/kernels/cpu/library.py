@@ -39,10 +39,12 @@ _workspace = threading.local()
 
 
 def instruction_set(dtype: torch.dtype) -> str | None:
-    """The best that this CPU has and the switch allows."""
+    """Return the best instruction set that this CPU has and the switch allows."""
     cap, names = os.environ.get(SWITCH) or "1", list(BUILDS)
     if cap not in ("0", "1", *names):
-        raise InputError(f"{SWITCH} is {cap!r}; give 0, or the highest set to use of {', '.join(names)}")
+        raise InputError(
+            f"{SWITCH} is {cap!r}; give 0, or the highest instruction set to use, one of {', '.join(names)}"
+        )
     if cap == "0" or (cap == "1" and prefers_torchs_kernels()):
         return None
     allowed = names if cap == "1" else names[: names.index(cap) + 1]
@@ -51,7 +53,7 @@ def instruction_set(dtype: torch.dtype) -> str | None:
 
 @functools.cache
 def replaces_mkl() -> bool:
-    """On Intel's CPUs it runs plain fp32 products near their peak, and ours were never timed against it there."""
+    """MKL runs plain fp32 products near their peak on Intel's CPUs, and ours were never timed against it there."""
     return prefers_onednn() or os.environ.get(SWITCH) in BUILDS
 
 
@@ -63,9 +65,10 @@ def _library(dtype: torch.dtype) -> ctypes.CDLL | None:
         return load(name, cache_folder() / "native-v1")
     except (OSError, subprocess.CalledProcessError) as error:
         log.debug("%s", getattr(error, "stderr", None) or error)
-        reason = "could not build or load any" if shutil.which(_COMPILER) else "is missing"
+        reason = "could not build or load them" if shutil.which(_COMPILER) else "is missing"
         log.warning(
-            "torch's slower CPU kernels run, not diffloom's: %s 10 or later %s. %s=0 accepts that",
+            "torch's slower CPU kernels run in place of diffloom's, since %s 10 or later %s; "
+            "%s=0 silences this warning",
             _COMPILER,
             reason,
             SWITCH,
@@ -101,7 +104,7 @@ def load(name: str, cache: Path) -> ctypes.CDLL:
 
 
 def in_use(dtype: torch.dtype, device: torch.device) -> str:
-    """Whose kernels run: an instruction set's, or torch's. They round differently, so results record it."""
+    """Name the kernels that run: an instruction set's, or torch's. They round differently, so results record it."""
     return (device.type == "cpu" and _library(dtype) and instruction_set(dtype)) or "torch"
 
 

@@ -3,10 +3,11 @@
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from diffloom.kernels.cpu import library
 from diffloom.kernels.cpu.arguments import Groups, RootMeanSquare
+from diffloom.runtime.stock import Network
 
 
 def takes(states: Tensor, width: int, *weights: Tensor | None) -> bool:
@@ -25,7 +26,7 @@ def rms_norm(states: Tensor, weight: Tensor | None, bias: Tensor | None, eps: fl
 
 
 def rms_norm_in_place(states: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
-    """It records no gradient."""
+    """Apply an RMS norm in place, recording no gradient."""
     return _run(dense := states.contiguous(), weight, bias, None, None, eps, dense)
 
 
@@ -53,8 +54,8 @@ class _RootMeanSquare(torch.autograd.Function):
         return _run(states, weight, None, rope, gradient.contiguous(), ctx.eps), None, None, None, None
 
 
-def group_norm_and_silu(picture: Tensor, norm: nn.GroupNorm) -> Tensor:
-    """It records no gradient."""
+def group_norm_and_silu(picture: Tensor, norm: Network) -> Tensor:
+    """Apply a group norm and SiLU, recording no gradient."""
     pixels = picture.movedim(1, -1).contiguous()
     sizes, result = (len(picture), picture.shape[2:].numel(), picture.shape[1]), torch.empty_like(pixels)
     arguments = Groups(*sizes, norm.num_groups, norm.eps, pixels, norm.weight, norm.bias, result)

@@ -37,22 +37,32 @@ struct Product {
   Word *input, *blanks, *laid_out;
   Words* partial_sums;
   Range* ranges;
+  float* turned_rows;
   std::pair<float, float>* line_extremes;
 
   Product(const Problem& p, Arena& arena, Index threads) : p(p) {
     input = INT8 ? arena.take<Word>(pixels * words) : (Word*)p.input;
     blanks = arena.take<Word>(p.batch * side * words), ranges = arena.take<Range>(INT8 * (side == 1 ? pixels : p.batch));
     line_extremes = arena.take<std::pair<float, float>>(p.batch * p.height);
+    turned_rows = arena.take<float>(INT8 * threads * p.channels);
     laid_out = arena.take<Word>(!INT8 * threads * MOST_STEPS * PANEL);
     partial_sums = arena.take<Words>(threads * MOST_ROWS * PANEL / LANES);
   }
 
+  template <class T>
+  void quantize_token(Index row, const T* values) {
+    auto [low, high] = extremes(values, p.channels);
+    ranges[row] = {std::max(-low, high) / 127, 128};
+    quantize(values, p.channels, ranges[row], (uint8_t*)(input + row * words));
+  }
+
+  // The weights were turned under the same condition.
   void quantize_by_token() {
+    float* turned = turned_rows + omp_get_thread_num() * p.channels;
 #pragma omp for
     for (Index row = 0; row < pixels; row++) {
-      auto [low, high] = extremes(p.input + row * p.channels, p.channels);
-      ranges[row] = {std::max(-low, high) / 127, 128};
-      quantize(p.input + row * p.channels, p.channels, ranges[row], (uint8_t*)(input + row * words));
+      if (p.channels % TURNED_TOGETHER) quantize_token(row, p.input + row * p.channels);
+      else turn(p.input + row * p.channels, p.channels, turned), quantize_token(row, turned);
     }
   }
 

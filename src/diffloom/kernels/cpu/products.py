@@ -40,15 +40,23 @@ def _described(weight: Tensor, states: Tensor, output_step: int, tap_step: int, 
 
 
 def linear(states: Tensor, weight: Tensor, bias: Tensor | None, total: Tensor | None = None) -> Tensor:
-    """With a dense `total`, it is added to that in place of a bias."""
+    """Multiply by a weight. With a dense `total`, the product is added to that in place of a bias."""
     return _linear(states, len(weight), bias, _described(weight, states, weight.stride(0), 0, weight.stride(1)), total)
 
 
 def convolve(picture: Tensor, weight: Tensor, bias: Tensor | None, stride: int = 1, *, doubles: bool = False) -> Tensor:
-    """If it `doubles`, each pixel is first repeated 2×2, without that picture being made."""
+    """Convolve. With `doubles`, each pixel is first repeated 2×2, without that picture being made."""
     weights = _described(weight, picture, weight.stride(0), weight.stride(3), weight.stride(1))
     by_winograd = stride == 1 and _suits_winograd(picture, weight, doubles)
     return _convolve(picture, len(weight), bias, weights, stride, doubles=doubles, by_winograd=by_winograd)
+
+
+def convolve_padded(picture: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    """Winograd's method in bf16 needs whole panels of outputs. It repays filling the last one with zeros."""
+    if picture.dtype == torch.float32 or len(weight) < _PANEL or not (more := -len(weight) % _PANEL):
+        return convolve(picture, weight, bias)
+    padded = F.pad(weight, (0, 0, 0, 0, 0, 0, 0, more)).contiguous(memory_format=torch.channels_last)
+    return convolve(picture, padded, F.pad(bias, (0, more)))[:, : len(weight)]
 
 
 def _suits_winograd(picture: Tensor, weight: Tensor, doubles: bool) -> bool:
@@ -74,7 +82,7 @@ def convolve_backward(gradient: Tensor, weight: Tensor) -> Tensor:
 
 
 def pack_integers(codes: Tensor) -> Tensor:
-    """int8 weights in the panels that the kernel reads."""
+    """Pack int8 weights into the panels that the kernel reads."""
     padded = F.pad(codes.movedim(1, -1), (0, -codes.shape[1] % _BYTES_IN_A_WORD)).flatten(1)
     return F.pad(padded, (0, 0, 0, -len(codes) % _PANEL)).view(torch.int32).unflatten(0, (-1, _PANEL)).mT.contiguous()
 
@@ -119,7 +127,7 @@ def _linear(
 
 
 def _suits_strassen(states: Tensor, outputs: int) -> bool:
-    """It mixes neighbouring tokens, which must be of one picture. The batch has no say."""
+    """Strassen's method mixes neighbouring tokens, which must be of one picture. The batch has no say."""
     if outputs < _STRASSEN_OUTPUTS or states.dtype != torch.float32:
         return False
     tokens, channels = states.shape[1:-1].numel(), states.shape[-1]

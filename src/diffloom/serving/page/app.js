@@ -1,186 +1,182 @@
-import { ask, draw, recordOf } from "./api.js";
+// What the buttons do, and the result's part of the page.
+
+import { ask, draw, drawClip, isClip, OfflineError, recordOf } from "./api.js";
+import { inOwnWords, requestFields } from "./form.js";
 import { forget, remember, remembered } from "./history.js";
-import { clearMask, paintedMask, picture, setPicture } from "./mask.js";
+import { paintedMask, setPicture } from "./mask.js";
+import { restored } from "./restore.js";
+import { byId, chosenModel, drawsVideo, make, message, state, task, update, watch } from "./state.js";
 
 const PREVIEWS = 8;
-const byId = (id) => document.getElementById(id);
-const make = (tag, properties, ...children) => {
-  const element = Object.assign(document.createElement(tag), properties);
-  element.append(...children);
-  return element;
-};
-const form = byId("settings");
-const sliders = new Map();
-let [running, shown, previewUrl, folded] = [null, null, null, []];
+const RETRY_MILLISECONDS = 1500;
+const NOT_STORED = "This browser's storage is full or switched off, so the picture is lost when you leave. Download it, or delete others.";
+const thumbnails = new WeakMap();
+const sentence = (text) => text.charAt(0).toUpperCase() + text.slice(1) + (/[.…]$/.test(text) ? "" : ".");
 
-function say(text, isError = false) {
-  byId("status").textContent = text;
-  byId("status").classList.toggle("error", isError);
+function showing(entry, notes = []) {
+  if (!entry) return { shown: null, ...message("") };
+  const { seed, width, height, steps, prompt } = entry.record;
+  return { shown: entry, ...message(`${prompt} · seed ${seed} · ${width}x${height} · ${steps} steps`, notes) };
 }
+
+function thumbnail(entry) {
+  const onclick = () => update(showing(entry));
+  const [src, alt] = [entry.url, entry.record.prompt];
+  const shown = () => (isClip(entry.blob) ? make("video", { src, ariaLabel: alt, muted: true }) : make("img", { src, alt, loading: "lazy" }));
+  if (!thumbnails.has(entry)) thumbnails.set(entry, make("button", { onclick }, shown()));
+  return Object.assign(thumbnails.get(entry), { ariaCurrent: String(entry === state.shown) });
+}
+
+watch((changed) => {
+  const { shown, preview, running } = state;
+  byId("login").hidden = !state.needsKey;
+  byId("model").textContent = chosenModel()?.id ?? "";
+  Object.assign(byId("draw"), { disabled: !chosenModel(), ariaDisabled: running ? "true" : null });
+  byId("cancel").disabled = !running;
+  byId("progress").value = state.progress;
+  byId("recover").hidden = !state.deleted.length;
+  for (const id of ["download", "reuse", "change", "forget"]) byId(id).hidden = !shown || Boolean(preview);
+  const plays = Boolean(!preview && shown && isClip(shown.blob));
+  byId("change").hidden ||= byId("input").hidden || plays;
+  byId("empty").hidden = Boolean(preview ?? shown);
+  byId("picture").hidden = !byId("empty").hidden || plays;
+  byId("clip").hidden = !plays;
+  if (changed("shown", "preview") && plays) Object.assign(byId("clip"), { src: shown.url, ariaLabel: shown.record.prompt });
+  else if (changed("shown", "preview") && (preview ?? shown)) Object.assign(byId("picture"), { src: preview ?? shown.url, alt: preview ? "A preview" : shown.record.prompt });
+  if (shown) Object.assign(byId("download"), { href: shown.url, download: `diffloom-${shown.record.seed}.${plays ? "mp4" : "png"}` });
+  if (changed("history", "shown")) {
+    const buttons = state.history.map(thumbnail);
+    if (changed("history")) byId("history").replaceChildren(...buttons);
+  }
+  if (changed("message")) {
+    Object.assign(byId("status"), { textContent: state.message.text, className: state.message.isError ? "error" : "" });
+    byId("notes").replaceChildren(...state.message.notes.map((note) => make("li", {}, note)));
+  }
+});
 
 const reporting = (work) => async (event) => {
   try {
     await work(event);
   } catch (error) {
-    if (error.status === 401) byId("login").hidden = false;
-    if (error.status === 401 && !sessionStorage.getItem("key")) return byId("key").focus();
-    say(error.name === "AbortError" ? "Cancelled." : error.message, error.name !== "AbortError");
+    if (error instanceof OfflineError) {
+      if (!state.isOffline) setTimeout(reconnect, RETRY_MILLISECONDS);
+      update({ isOffline: true, ...message(error.message, [], true) });
+    } else if (error.status === 401) {
+      update({ needsKey: true, ...message(sessionStorage.getItem("key") ? "This API key is not valid. Check it, or ask for a new one." : "", [], true) });
+      byId("key").focus();
+    } else if (error.name === "AbortError") update(message("Cancelled."));
+    else update(message(sentence(inOwnWords(error.message, error.param)), error.id && error.status >= 500 ? [`The request's id is ${error.id}.`] : [], true));
   }
 };
 
 async function connect() {
-  const [model, ...adapters] = (await (await ask("v1/models")).json()).data;
-  byId("login").hidden = true;
-  byId("model").textContent = model.id;
-  byId("draw").disabled = false;
-  folded = model.folded;
-  byId("input").hidden = model.tasks.every((task) => task === "text");
-  for (const [name, value] of Object.entries(model.defaults)) form.elements[name].placeholder = value ?? "";
-  if (form.scheduler.length === 1) form.scheduler.append(...model.schedulers.map((name) => new Option(name)));
-  const names = adapters.map((each) => each.id);
-  for (const [name, slider] of sliders) {
-    if (!names.includes(name) && sliders.delete(name)) slider.parentNode.remove();
+  const { data } = await (await ask("v1/models")).json();
+  const [models, adapters] = [data.filter((each) => !each.parent), data.filter((each) => each.parent)];
+  update({ models, adapters, needsKey: false, isOffline: false, ...((state.isOffline || state.needsKey) && message("")) });
+  if (chosenModel().control_pictures) update(message("This model needs a control picture, which only the API and the command can send.", [], true));
+}
+
+const reconnect = reporting(async () => {
+  try {
+    await connect();
+  } catch (error) {
+    if (error instanceof OfflineError) return setTimeout(reconnect, RETRY_MILLISECONDS);
+    update({ isOffline: false });
+    throw error;
   }
-  for (const name of names.filter((each) => !sliders.has(each))) {
-    const output = make("output", { value: "off", ariaHidden: "true" });
-    const slider = make("input", { type: "range", min: -1, max: 2, step: 0.05, value: 0 });
-    slider.oninput = () => (output.value = Number(slider.value) || "off");
-    sliders.set(name, slider);
-    byId("sliders").append(make("label", {}, make("span", {}, name), slider, output));
-  }
-  byId("no-adapters").hidden = names.length > 0;
-}
+});
 
-function display(url, alt) {
-  Object.assign(byId("picture"), { src: url, alt, hidden: !url });
-  byId("empty").hidden = Boolean(url);
-}
+const entryOf = async (blob, id) => ({ blob, id, url: URL.createObjectURL(blob), record: await recordOf(blob) });
 
-function show(entry) {
-  shown = entry;
-  display(entry?.url ?? "", entry?.record.prompt ?? "");
-  byId("actions").hidden = !entry;
-  for (const button of byId("history").children) button.ariaCurrent = String(button === entry?.button);
-  if (!entry) return;
-  const { seed, width, height, steps, prompt } = entry.record;
-  Object.assign(byId("download"), { href: entry.url, download: `diffloom-${seed}.png` });
-  say(`${prompt} · seed ${seed} · ${width}x${height} · ${steps} steps`);
-}
-
-async function addToHistory(entry) {
-  Object.assign(entry, { url: URL.createObjectURL(entry.blob), record: await recordOf(entry.blob) });
-  entry.button = make("button", { onclick: () => show(entry) }, make("img", { src: entry.url, alt: entry.record.prompt, loading: "lazy" }));
-  byId("history").prepend(entry.button);
-  return entry;
+function withPreview(blob) {
+  if (state.preview) URL.revokeObjectURL(state.preview);
+  return { preview: blob ? URL.createObjectURL(blob) : null };
 }
 
 async function submit() {
-  const given = [...new FormData(form)].filter(([name, value]) => value !== "" && (name !== "strength" || picture));
-  const lora = [...sliders].map(([name, slider]) => ({ name, scale: Number(slider.value) })).filter((each) => each.scale);
-  const fields = { ...Object.fromEntries(given), lora, stream: true, partial_images: PREVIEWS };
+  if (!chosenModel().tasks.includes(task())) {
+    throw new Error(state.upload ? "This model changes only a part of a picture, so paint a mask." : "This model starts from a picture, so choose one.");
+  }
+  const fields = requestFields();
   const [shares, finished] = [Array(Number(fields.n ?? 1)).fill(0), new Set()];
-  running = new AbortController();
-  [byId("draw").ariaDisabled, byId("cancel").disabled, byId("progress").value] = ["true", false, 0];
-  say("Waiting…");
+  const [picture, isMasked] = [task() !== "text" && state.upload.blob, task() === "inpaint"];
+  update({ running: new AbortController(), progress: 0, ...message("Waiting…") });
   try {
-    for await (const { index, share, blob, isFinal } of draw(fields, picture, picture && (await paintedMask()), running.signal)) {
+    const { signal } = state.running;
+    const news = drawsVideo()
+      ? drawClip(fields, picture, signal)
+      : draw({ ...fields, stream: true, partial_images: PREVIEWS }, picture, isMasked && (await paintedMask()), signal);
+    for await (const { index, share, blob, isFinal, notes } of news) {
       shares[index] = isFinal ? 1 : (share ?? shares[index]);
-      byId("progress").value = shares.reduce((sum, each) => sum + each) / shares.length;
+      update({ progress: shares.reduce((sum, each) => sum + each) / shares.length, ...(state.message.text === "Waiting…" && message("Drawing…")) });
       if (isFinal) {
         finished.add(index);
-        // A browser may refuse to store it, and the picture must still be shown.
-        show(await addToHistory(await remember(blob).catch(() => ({ blob }))));
-      } else if (blob && index === shares.findIndex((_, each) => !finished.has(each))) {
-        URL.revokeObjectURL(previewUrl);
-        display((previewUrl = URL.createObjectURL(blob)), "A preview");
-        byId("actions").hidden = true;
-      } else if (byId("status").textContent === "Waiting…") say("Drawing…");
+        const entry = await entryOf(blob, await remember(blob).catch(() => null));
+        const said = [...notes.map((each) => sentence(inOwnWords(each))), ...(entry.id ? [] : [NOT_STORED])];
+        update({ history: [entry, ...state.history], ...withPreview(null), ...showing(entry, said) });
+      } else if (blob && index === shares.findIndex((_, each) => !finished.has(each))) update(withPreview(blob));
     }
-    if (finished.size < shares.length) throw new Error("The server went away.");
+    if (finished.size < shares.length) throw new OfflineError();
   } finally {
-    running = null;
-    [byId("draw").ariaDisabled, byId("cancel").disabled, byId("progress").value] = [null, true, 0];
-    show(shown);
-    byId("stage").scrollIntoView({ block: "nearest" });
+    update({ running: null, progress: 0, ...withPreview(null) });
   }
 }
 
-function restore(record) {
-  const values = {
-    prompt: record.prompt,
-    negative_prompt: record.negative,
-    seed: record.seed,
-    size: record.width && `${record.width}x${record.height}`,
-    num_inference_steps: record.steps,
-    guidance_scale: record.guidance,
-    // Where these are off, the pipeline of another task may refuse them.
-    true_cfg_scale: record.true_cfg > 1 || form.true_cfg_scale.placeholder > 1 ? record.true_cfg : "",
-    guidance_rescale: record.guidance_rescale || "",
-    strength: record.strength,
-    prompt_syntax: record.prompt_syntax,
-    scheduler: [...form.scheduler].some((each) => each.value === record.scheduler) ? record.scheduler : "",
-    n: "",
-  };
-  for (const [name, value] of Object.entries(values)) form.elements[name].value = value ?? "";
-  const nameOf = (path) => (sliders.has(path) ? path : path.split(/[\\/]/).pop().replace(/\.safetensors$/, ""));
-  // Those that the prompt names, or that the server has folded in, would otherwise count twice.
-  const isInPrompt = (name) => record.prompt_syntax === "a1111" && [":", ">"].some((end) => record.prompt.includes(`<lora:${name}${end}`));
-  const scales = new Map();
-  for (const [list, sign] of [[record.adapters ?? [], 1], [folded, -1]]) {
-    for (const [name, scale] of list.map((each) => [nameOf(each.path), each.scale])) {
-      if (!isInPrompt(name)) scales.set(name, (scales.get(name) ?? 0) + sign * scale);
-    }
-  }
-  for (const [name, slider] of sliders) {
-    const scale = scales.get(name) ?? 0;
-    const isOnGrid = Math.abs(scale * 20 - Math.round(scale * 20)) < 1e-9;
-    Object.assign(slider, { min: Math.min(-1, Math.floor(scale)), max: Math.max(2, scale), step: isOnGrid ? 0.05 : "any", value: scale });
-    slider.oninput();
-  }
-  const missing = [...scales.keys()].filter((name) => scales.get(name) && !sliders.has(name));
-  const notes = [missing.length && `This server has no adapter ${missing.join(", ")}.`, record.inputs && "It was made from a picture, which you must give again."];
-  say(["Settings restored.", ...notes.filter(Boolean)].join(" "));
-}
+// Emptying the field lets the same file be chosen again.
+const withFile = (work) =>
+  reporting(async ({ target }) => {
+    const [file] = target.files;
+    const copy = file && new Blob([await file.arrayBuffer()], { type: file.type });
+    target.value = "";
+    if (copy) await work(copy);
+  });
+const restoreFrom = async (file) => update(restored(await recordOf(file)));
 
-form.onsubmit = reporting(async (event) => {
+byId("settings").onsubmit = reporting(async (event) => {
   event.preventDefault();
-  if (!running) await submit();
+  if (!state.running && chosenModel()) await submit();
 });
 byId("login").onsubmit = reporting(async (event) => {
   event.preventDefault();
-  sessionStorage.setItem("key", byId("key").value.trim());
-  say("");
+  const key = byId("key").value.trim();
+  if (!/^[!-~]+$/.test(key)) throw new Error("An API key has only plain letters, digits and signs, and no spaces.");
+  sessionStorage.setItem("key", key);
   await connect();
 });
-byId("cancel").onclick = () => running?.abort();
-byId("clear").onclick = clearMask;
-byId("remove").onclick = () => setPicture(null).then(() => (byId("file").value = ""));
-byId("file").onchange = reporting((event) => setPicture(event.target.files[0] ?? null));
-byId("restore").onchange = reporting(async (event) => event.target.files[0] && restore(await recordOf(event.target.files[0])));
-byId("reuse").onclick = () => restore(shown.record);
-byId("change").onclick = reporting(() => setPicture(shown.blob).then(() => byId("mask").focus()));
-byId("forget").onclick = reporting(async () => {
-  if (shown.id) await forget(shown.id);
-  shown.button.remove();
-  URL.revokeObjectURL(shown.url);
-  show(null);
-  say("");
-  byId("history").firstChild?.click();
+byId("cancel").onclick = () => state.running?.abort();
+byId("file").onchange = withFile(setPicture);
+byId("restore").onchange = withFile(restoreFrom);
+byId("reuse").onclick = reporting(() => update(restored(state.shown.record)));
+byId("change").onclick = reporting(() => setPicture(state.shown.blob).then(() => byId("mask").focus()));
+byId("forget").onclick = reporting(async (event) => {
+  if (event.detail > 1) return; // The second click of a double click.
+  const [entry, position] = [state.shown, state.history.indexOf(state.shown)];
+  const history = state.history.toSpliced(position, 1);
+  update({ history, deleted: [...state.deleted, { entry, older: history[position] }], ...showing(history[position] ?? history.at(-1)) });
+  if (entry.id) await forget(entry.id);
+});
+byId("recover").onclick = reporting(async (event) => {
+  if (event.detail > 1) return; // It may have taken the place of Delete.
+  const { entry, older } = state.deleted.at(-1);
+  const position = state.history.includes(older) ? state.history.indexOf(older) : state.history.length;
+  update({ history: state.history.toSpliced(position, 0, entry), deleted: state.deleted.slice(0, -1), ...showing(entry) });
+  await remember(entry.blob, entry.id).catch(() => update(showing(entry, [NOT_STORED])));
 });
 document.onkeydown = (event) => {
-  if (event.key === "Escape") running?.abort();
-  if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) form.requestSubmit();
+  if (event.key === "Escape") state.running?.abort();
+  if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) byId("settings").requestSubmit();
 };
 document.ondragover = (event) => event.preventDefault();
 document.ondrop = reporting(async (event) => {
   const [file] = event.dataTransfer.files;
   if (!file) return;
   event.preventDefault();
-  await (byId("input").contains(event.target) ? setPicture(file) : recordOf(file).then(restore));
+  await (byId("input").contains(event.target) ? setPicture(file) : restoreFrom(file));
 });
 window.onfocus = reporting(connect); // Adapters may have appeared meanwhile.
 
+// What was typed before this script ran, or what the browser has put back after a reload, counts too.
+update({ fields: Object.fromEntries(new FormData(byId("settings"))) });
 await reporting(connect)();
-await reporting(async () => {
-  for (const entry of await remembered()) await addToHistory(entry);
-})();
+const stored = await Promise.all((await remembered().catch(() => [])).map(({ blob, id }) => entryOf(blob, id).catch(() => null)));
+update({ history: [...state.history, ...stored.filter(Boolean).reverse()] });

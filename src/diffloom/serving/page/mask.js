@@ -1,65 +1,115 @@
-// The input picture, and the mask that is painted over it.
+// The input picture, and the strokes that are painted over it. Places and widths are shares of its sides.
+
+import { byId, chosenModel, state, update, watch } from "./state.js";
 
 const LONGEST_SIDE = 1024;
 const MOVES = { ArrowLeft: [-1, 0], ArrowRight: [1, 0], ArrowUp: [0, -1], ArrowDown: [0, 1] };
-const [editor, source, mask, cursor, brush] = ["editor", "source", "mask", "cursor", "brush"].map((id) => document.getElementById(id));
-const pen = mask.getContext("2d");
+const [source, mask, cursor, brush] = ["source", "mask", "cursor", "brush"].map(byId);
+const pen = mask.getContext("2d", { willReadFrequently: true });
 let place = [0.5, 0.5];
-let isPainted = false;
-export let picture = null;
 
-export async function setPicture(blob) {
-  if (blob) {
-    const bitmap = await createImageBitmap(blob).catch(() => Promise.reject(new Error("This browser cannot read that picture.")));
+// Two colours, so that it shows on any picture.
+const stripes = (() => {
+  const context = new OffscreenCanvas(24, 24).getContext("2d");
+  for (const [colour, height] of [["#ff1f8e", 24], ["#3a0020", 8]]) {
+    context.fillStyle = colour;
+    context.fillRect(0, 0, 24, height);
+  }
+  const pattern = pen.createPattern(context.canvas, "repeat");
+  pattern.setTransform(new DOMMatrix().rotate(-45));
+  return pattern;
+})();
+
+function paint(context, strokes, style) {
+  context.clearRect(0, 0, mask.width, mask.height);
+  for (const { points, width, erases, clears } of strokes) {
+    if (clears) context.clearRect(0, 0, mask.width, mask.height);
+    Object.assign(context, { lineWidth: width * mask.width, lineCap: "round", lineJoin: "round", strokeStyle: style, fillStyle: style });
+    context.globalCompositeOperation = erases ? "destination-out" : "source-over";
+    const [line, dot] = [new Path2D(), new Path2D()];
+    for (const [x, y] of points) line.lineTo(x * mask.width, y * mask.height);
+    for (const [x, y] of points.slice(0, 1)) dot.arc(x * mask.width, y * mask.height, context.lineWidth / 2, 0, 2 * Math.PI);
+    context.stroke(line);
+    context.fill(dot);
+  }
+}
+
+watch((changed) => {
+  if (changed("upload") && state.upload) {
+    const { bitmap } = state.upload;
     const scale = LONGEST_SIDE / Math.max(bitmap.width, bitmap.height);
     for (const canvas of [source, mask]) {
-      [canvas.width, canvas.height] = [bitmap.width, bitmap.height].map((side) => Math.round(side * scale));
+      [canvas.width, canvas.height] = [bitmap.width, bitmap.height].map((side) => Math.max(1, Math.round(side * scale)));
     }
     source.getContext("2d").drawImage(bitmap, 0, 0, source.width, source.height);
   }
-  [picture, editor.hidden] = [blob, !blob];
-  clearMask();
-}
+  if (changed("upload", "strokes")) paint(pen, state.strokes, stripes);
+  const tasks = chosenModel()?.tasks ?? [];
+  const paints = tasks.includes("inpaint");
+  byId("editor").hidden = !state.upload;
+  for (const each of [mask, byId("tools"), brush.parentNode]) each.hidden = !paints;
+  byId("how").textContent = paints ? "Paint what is to change, or leave it clear to change all. Arrow keys and Space paint too." : tasks.includes("animate") ? "It becomes the first frame." : "All of it changes.";
+  byId("erase").ariaPressed = String(state.erases);
+  byId("undo").disabled = !state.strokes.length;
+});
 
-export function clearMask() {
-  pen.clearRect(0, 0, mask.width, mask.height);
-  isPainted = false;
+export async function setPicture(blob) {
+  const bitmap = await createImageBitmap(blob).catch(() => Promise.reject(new Error("This browser cannot read that picture.")));
+  // A size that was meant for another picture would squash this one.
+  update({ upload: { blob, bitmap }, strokes: [], erases: false, fields: { ...state.fields, size: "" } });
 }
 
 // As OpenAI's API has it: transparent where the picture is to change.
 export function paintedMask() {
-  if (!isPainted) return null;
-  const canvas = new OffscreenCanvas(mask.width, mask.height);
-  const context = canvas.getContext("2d");
-  context.fillRect(0, 0, mask.width, mask.height);
-  context.globalCompositeOperation = "destination-out";
-  context.drawImage(mask, 0, 0);
-  return canvas.convertToBlob();
+  const [strokes, sheet] = [0, 1].map(() => new OffscreenCanvas(mask.width, mask.height).getContext("2d"));
+  paint(strokes, state.strokes, "#000");
+  sheet.fillRect(0, 0, mask.width, mask.height);
+  sheet.globalCompositeOperation = "destination-out";
+  sheet.drawImage(strokes.canvas, 0, 0);
+  return sheet.canvas.convertToBlob();
 }
 
-function moveTo(next, paints) {
-  if (paints) {
-    Object.assign(pen, { lineWidth: (mask.width * brush.value) / 100, lineCap: "round", strokeStyle: "#fff" });
-    pen.beginPath();
-    for (const [x, y] of [place, next]) pen.lineTo(x * mask.width, y * mask.height);
-    pen.lineTo(next[0] * mask.width + 0.1, next[1] * mask.height); // A line of no length leaves no dot.
-    pen.stroke();
-    isPainted = true;
-  }
+const begin = (...points) => update({ strokes: [...state.strokes, { points, width: brush.value / 100, erases: state.erases, leavesPaint: true }] });
+const amend = (changes) => update({ strokes: state.strokes.with(-1, { ...state.strokes.at(-1), ...changes }) });
+function end() {
+  const pixels = pen.getImageData(0, 0, mask.width, mask.height).data;
+  if (state.strokes.length) amend({ leavesPaint: pixels.some((value, index) => index % 4 === 3 && value === 255) });
+}
+
+function moveCursor(next) {
   place = next;
   Object.assign(cursor.style, { left: `${100 * place[0]}%`, top: `${100 * place[1]}%`, width: `${brush.value}%` });
 }
 
-const placeOf = (event) => [event.offsetX / mask.clientWidth, event.offsetY / mask.clientHeight];
+function placeOf(event) {
+  const box = mask.getBoundingClientRect();
+  return [(event.clientX - box.left) / box.width, (event.clientY - box.top) / box.height];
+}
+
 mask.onpointerdown = (event) => {
+  if (event.button || !event.isPrimary) return;
   mask.setPointerCapture(event.pointerId);
-  moveTo((place = placeOf(event)), true);
+  moveCursor(placeOf(event));
+  begin(place);
 };
-mask.onpointermove = (event) => mask.hasPointerCapture(event.pointerId) && moveTo(placeOf(event), true);
-mask.onfocus = () => moveTo(place, false);
+mask.onpointermove = (event) => {
+  moveCursor(placeOf(event));
+  if (mask.hasPointerCapture(event.pointerId) && state.strokes.length) amend({ points: [...state.strokes.at(-1).points, place] });
+};
+mask.onlostpointercapture = end;
+mask.onfocus = () => moveCursor(place);
+const undo = () => update({ strokes: state.strokes.slice(0, -1) });
 mask.onkeydown = (event) => {
-  const move = event.key === " " ? [0, 0] : MOVES[event.key];
+  if (event.key === "z" && (event.ctrlKey || event.metaKey)) return undo();
+  const [move, before] = [event.key === " " ? [0, 0] : MOVES[event.key], place];
   if (!move) return;
   event.preventDefault();
-  moveTo(place.map((each, axis) => Math.min(1, Math.max(0, each + 0.04 * move[axis]))), event.key === " " || event.shiftKey);
+  moveCursor(place.map((each, axis) => Math.min(1, Math.max(0, each + 0.04 * move[axis]))));
+  if (event.key !== " " && !event.shiftKey) return;
+  begin(before, place);
+  end();
 };
+byId("undo").onclick = undo;
+byId("erase").onclick = () => update({ erases: !state.erases });
+byId("clear").onclick = () => update({ strokes: [...state.strokes, { points: [], width: 0, clears: true }] });
+byId("remove").onclick = () => update({ upload: null, strokes: [] });

@@ -12,7 +12,8 @@ from diffloom.data.dataset import Sample
 from diffloom.errors import some_of
 from diffloom.io.logs import log
 from diffloom.io.storage import key_of
-from diffloom.training.settings import Data, Settings
+from diffloom.training.sections import Data
+from diffloom.training.settings import Settings
 
 
 def _tags_of(caption: str) -> list[str]:
@@ -32,14 +33,16 @@ def _with_trigger(caption: str, trigger: str) -> str:
     return f"{trigger}, {caption}" if caption else trigger
 
 
-def shuffled(caption: str, order: int, settings: Settings, trigger: str | None) -> str:
-    """One of a few orders, because each is encoded ahead of training. Stored runs depend on these numbers."""
-    tags = _tags_of(caption)
-    kept = settings.data.keep_tags + (tags[:1] == [trigger])
-    if not settings.data.shuffle_tags or len(tags) - kept < 2:
+def varied(caption: str, variant: int, settings: Settings, trigger: str | None) -> str:
+    """Return one of a few variants of the tags, as each is encoded ahead. Stored runs depend on these numbers."""
+    tags, data = _tags_of(caption), settings.data
+    kept = data.keep_tags + (tags[:1] == [trigger])
+    if not (data.tag_dropout or (data.shuffle_tags and len(tags) - kept > 1)):
         return caption
-    random = np.random.RandomState(int(key_of(settings.seed, caption, order)[:8], 16))
-    return ", ".join(tags[:kept] + [tags[kept + index] for index in random.permutation(len(tags) - kept)])
+    random, free = np.random.RandomState(int(key_of(settings.seed, caption, variant)[:8], 16)), tags[kept:]
+    if data.shuffle_tags:
+        free = [free[index] for index in random.permutation(len(free))]
+    return ", ".join(tags[:kept] + [tag for tag in free if random.random_sample() >= data.tag_dropout])
 
 
 def trigger_of(samples: Sequence[Sample], data: Data) -> str | None:

@@ -15,8 +15,9 @@ from safetensors.torch import load_file, save
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from diffloom.assembly.model import Model
-from diffloom.assembly.networks import load_alone
+from diffloom.assembly.builder import load_alone
+from diffloom.assembly.model import Model, Updates
+from diffloom.assembly.plan import Plan
 from diffloom.data.buckets import Crop
 from diffloom.data.dataset import Sample
 from diffloom.data.masks import loss_weights
@@ -24,14 +25,16 @@ from diffloom.device.capabilities import TORCH_DTYPES
 from diffloom.device.memory import release_memory
 from diffloom.device.streams import upload
 from diffloom.errors import DiffloomError, InputError
-from diffloom.families.base import Condition, TextEncoder
+from diffloom.io.adapter_choice import AdapterChoice
 from diffloom.io.logs import log, progress_bar
 from diffloom.io.storage import atomically, cache_folder, key_of, require_cache
-from diffloom.optimize.offload import Schedule
+from diffloom.runtime.stock import Network
+from diffloom.spec import Condition, ImageEncoderSpec, TextEncoderSpec
 from diffloom.split.world import World
 from diffloom.training.inputs.examples import Picture, Text, reference_of
 from diffloom.training.inputs.windows import in_windows, same_length, stacked
 from diffloom.training.settings import Settings
+from diffloom.training.video import needs_first_frames
 from diffloom.weights.files import read_header, save_tensors
 
 # Raise this when decoding, cropping or a family's encoding changes its result.
@@ -44,17 +47,26 @@ class Encodings:
     def __init__(
         self,
         model: Model,
-        encoders: Sequence[TextEncoder],
+        encoders: Sequence[TextEncoderSpec],
         settings: Settings,
         world: World,
-        schedule: Schedule,
+        plan: Plan,
+        folded: Updates,
     ) -> None:
-        """`encoders` are the text encoders that stay frozen."""
+        """`encoders` are the text encoders that stay frozen. Some may have adapters `folded` in."""
+        self._folded = folded
         dtype, clip_skip, self._max_tokens = TORCH_DTYPES[settings.dtype], settings.clip_skip, settings.data.max_tokens
-        self._model, self._encoders, self._dtype, self._world = model, encoders, dtype, world
-        self._folder, self._clip_skip, self._schedule = cache_folder() / _FOLDER, clip_skip, schedule
+        self._model, self._encoders, self._vae, self._world = model, encoders, model.family.autoencoder, world
+        self._folder, self._clip_skip, self._plan = cache_folder() / _FOLDER, clip_skip, plan
         options = {key: value for key, value in model.source.index.items() if isinstance(value, bool)}
-        parts = {"vae": ["vae"]} | {encoder.name: [encoder.name, encoder.tokenizer] for encoder in encoders}
+        parts = {self._vae.name: [self._vae.name]} | {
+            encoder.name: [encoder.name, encoder.tokenizer] for encoder in encoders
+        }
+        self._animates = needs_first_frames(model)
+        self._viewers = [
+            each for each in model.family.with_role(ImageEncoderSpec) if each.name in model.source.components
+        ]
+        parts |= {each.name: [each.name, each.processor] for each in self._viewers}
         self._keys = {
             name: key_of(
                 model.family.title, name, options, str(model.dtype_of(name, dtype)), [*map(model.fingerprint, used)]
@@ -64,26 +76,43 @@ class Encodings:
         self._keys |= {encoder.name: key_of(self._keys[encoder.name], clip_skip) for encoder in encoders if clip_skip}
         for encoder in encoders if self._max_tokens else ():
             self._keys[encoder.name] = key_of(self._keys[encoder.name], "max_tokens", self._max_tokens)
+        for name in self._keys.keys() & folded.keys():
+            adapters = list(map(AdapterChoice.parse, settings.teacher.adapters))
+            self._keys[name] = key_of(self._keys[name], model.adapters_identity(adapters))
 
-    def _path(self, component: str, *content: Any) -> Path:
+    def _path(self, component: str, *content: object) -> Path:
         key = key_of(self._keys[component], content)
         return self._folder / key[:2] / f"{key}.safetensors"
 
     def _latent_path(self, item: Picture) -> Path:
-        return self._path("vae", item[0].digest, astuple(item[1]))
+        sample, crop = item
+        clip = (sample.frames, sample.fps, self._animates) if sample.fps else ()
+        return self._path(self._vae.name, sample.digest, astuple(crop), *clip)
+
+    def _view_path(self, encoder: ImageEncoderSpec, item: Picture) -> Path:
+        return self._path(encoder.name, item[0].digest, astuple(item[1]))
+
+    def first_frames(self, clips: Sequence[Picture]) -> Condition:
+        """Return what a model that only animates is told of these clips."""
+        if not self._animates:
+            return {}
+        stored = [{"first_frame": load_file(self._latent_path(each))["first_frame"]} for each in clips]
+        for encoder, (own, clip) in itertools.product(self._viewers, zip(stored, clips, strict=True)):
+            own |= load_file(self._view_path(encoder, clip))
+        return {name: upload(torch.stack([each[name] for each in stored]), self._world.device) for name in stored[0]}
 
     def posterior(self, sample: Sample, crop: Crop) -> tuple[Tensor, Tensor]:
         stored = load_file(self._latent_path((sample, crop)))
         return stored["mean"], stored["std"]
 
     def _mask_path(self, item: Picture) -> Path:
-        return self._path("vae", "mask", item[0].channel, item[0].digest, astuple(item[1]))
+        return self._path(self._vae.name, "mask", item[0].channel, item[0].digest, astuple(item[1]))
 
     def mask(self, sample: Sample, crop: Crop) -> Tensor | None:
-        """The loss's weight at each position of the latents."""
+        """Return the loss's weight at each position of the latents."""
         return load_file(self._mask_path((sample.mask, crop)))["weights"] if sample.mask else None
 
-    def _text_path(self, encoder: TextEncoder, text: Text) -> Path:
+    def _text_path(self, encoder: TextEncoderSpec, text: Text) -> Path:
         caption, picture = text
         seen = (picture[0].digest, astuple(picture[1])) if picture and encoder.encode_with_picture else ()
         return self._path(encoder.name, caption, *seen)
@@ -96,14 +125,18 @@ class Encodings:
             stored = [load_file(self._text_path(encoder, text)) for text in texts]
             condition |= {name: stack([each[name] for each in stored]) for name in stored[0]}
         condition = same_length(condition) if self._max_tokens else condition
-        on_host = self._model.family.conditions_on_host
+        on_host = self._model.family.denoiser.conditions_on_host
         return {name: each if name in on_host else upload(each, self._world.device) for name, each in condition.items()}
 
     @torch.no_grad()
     def prepare(self, crops: Sequence[Picture], texts: Sequence[Text]) -> None:
         """Encode what the cache lacks. One encoder is in memory at a time, and none afterwards."""
         references = filter(None, itertools.starmap(reference_of, crops))
-        self._fill("images", [*crops, *references], self._latent_path, self._image_encoder)
+        if crops:
+            self._fill("images", [*crops, *references], self._latent_path, self._image_encoder)
+        for viewer in self._viewers:
+            path_of, start = (functools.partial(each, viewer) for each in (self._view_path, self._viewer))
+            self._fill("first frames", crops, path_of, start)  # type: ignore[arg-type]
         if masks := [(sample.mask, crop) for sample, crop in crops if sample.mask]:
             self._fill("masks", masks, self._mask_path, lambda: self._encode_mask)
         for encoder in self._encoders:
@@ -111,7 +144,7 @@ class Encodings:
             self._fill(f"captions for {encoder.name}", texts, path_of, start)  # type: ignore[arg-type]
 
     def _fill(
-        self, what: str, items: Sequence[Any], path_of: Callable[[Any], Path], start: Callable[[], Encode]
+        self, what: str, items: Sequence[object], path_of: Callable[[Any], Path], start: Callable[[], Encode]
     ) -> None:
         items = list({path_of(item): item for item in items}.values())
         world, encode, computed, total = self._world, None, 0, len(items)
@@ -137,16 +170,26 @@ class Encodings:
             gc.collect()
             release_memory(world.device)
 
+    def _load(self, name: str) -> Network:
+        return load_alone(self._model, name, self._plan.components[name], self._world.device, self._folded.get(name))
+
     def _image_encoder(self) -> Encode:
-        vae = load_alone(self._model, "vae", self._dtype, self._world.device, self._schedule)
+        vae = self._load(self._vae.name)
         decode = functools.lru_cache(1)(Sample.image)
 
         def encode(item: Picture) -> Condition:
-            pixels = torch.from_numpy(np.array(item[1].of(decode(item[0])))).movedim(-1, 0)[None] / 127.5 - 1
-            mean, std = self._model.family.encode_image(vae, pixels.to(self._world.device, vae.dtype))
-            return {"mean": mean, "std": std}
+            sample, crop = item
+            values = np.array([*map(crop.of, sample.images())] if sample.fps else crop.of(decode(sample)))
+            pixels = (torch.from_numpy(values).movedim(-1, 0)[None] / 127.5 - 1).to(self._world.device, vae.dtype)
+            mean, std = self._vae.encode(vae, pixels)
+            first = self._animates and self._vae.encode_first_frame
+            return {"mean": mean, "std": std} | ({"first_frame": first(vae, pixels)} if first else {})
 
         return encode
+
+    def _viewer(self, encoder: ImageEncoderSpec) -> Encode:
+        network, processor = self._load(encoder.name), self._model.load_helper(encoder.processor)
+        return lambda item: encoder.encode(network, processor, item[1].of(item[0].image()))
 
     def _encode_mask(self, item: Picture) -> Condition:
         weights = (
@@ -156,15 +199,15 @@ class Encodings:
         )
         return {"weights": torch.from_numpy(np.array(weights))[None] / 255}
 
-    def _text_encoder(self, encoder: TextEncoder) -> Encode:
+    def _text_encoder(self, encoder: TextEncoderSpec) -> Encode:
         source = self._model.source
-        network = load_alone(self._model, encoder.name, self._dtype, self._world.device, self._schedule)
+        network = self._load(encoder.name)
         if self._clip_skip and encoder.skip_layers:
             encoder.skip_layers(network, self._clip_skip)
         tokenizer = source.load_helper(encoder.tokenizer)
         if encoder.keep_preamble:
             encoder.keep_preamble(network, tokenizer)
-        processor = functools.cache(functools.partial(self._model.load_helper, "processor"))
+        processor = functools.cache(functools.partial(self._model.load_helper, encoder.processor or ""))
 
         def encode(text: Text) -> Condition:
             caption, picture = text

@@ -6,25 +6,33 @@ number of devices.
 
 import functools
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
+from diffloom.assembly.model import Model
 from diffloom.data.buckets import Crop, bucket_of
-from diffloom.data.dataset import Sample
+from diffloom.data.dataset import Sample, read_dataset
 from diffloom.data.images import have_one_shape
-from diffloom.errors import InputError
+from diffloom.data.layouts import Reading
+from diffloom.data.subsets import has_regularisation
+from diffloom.errors import InputError, some_of
 from diffloom.io.storage import key_of
 from diffloom.split.group import shares
-from diffloom.training.inputs.captions import lines_of, shuffled
+from diffloom.training.inputs.captions import check_captions, lines_of, trigger_of, varied
 from diffloom.training.settings import Settings
+from diffloom.training.video import needs_first_frames
 
 # Independent streams of random numbers. Stored runs depend on these values.
 _ORDER, _PRIOR_ORDER, _DRAWS, _HOLD_OUT, _VALIDATION = range(5)
+# A picture of 1000 x 1000 fills a resolution of 1024.
+_FILLS = 0.9
 
+Item = TypeVar("Item")
 Picture = tuple[Sample, Crop]
 Text = tuple[str, Picture | None]
 """A caption, with the reference that some text encoders look at."""
@@ -39,6 +47,13 @@ class Example:
     """For the timestep, the posterior's sample and the noise."""
     weight: float
     """Its share in the step's loss."""
+    expert: int = 0
+    """Which of the model's denoisers it is for."""
+
+    @property
+    def kind(self) -> tuple[tuple[int, int], int, int]:
+        """Examples of one kind can share a pass."""
+        return self.crop.size, self.sample.frames, self.expert
 
     @property
     def text(self) -> Text:
@@ -46,7 +61,7 @@ class Example:
 
 
 def reference_of(sample: Sample, crop: Crop) -> Picture | None:
-    """Cropped as its sample is, if it has that shape."""
+    """Return a sample's reference, cropped as the sample is if it has that shape."""
     if (reference := sample.reference) is None:
         return None
     is_alike = have_one_shape(reference.size, sample.size)
@@ -54,77 +69,118 @@ def reference_of(sample: Sample, crop: Crop) -> Picture | None:
 
 
 class Examples:
+    noun = "images"
+    """What messages call the samples."""
+
     def __init__(self, samples: Sequence[Sample], priors: Sequence[Sample], settings: Settings, stride: int) -> None:
-        self._settings, self._stride, self._priors = settings, stride, priors
+        self._settings, self._stride = settings, stride
+        self._experts = {"low": (1,), "both": (0, 1)}.get(settings.lora.expert or "", (0,))
         self.fingerprint = key_of([list(map(_identity, part)) for part in (samples, priors)])
         if settings.data.captions == "lines":
             self.fingerprint = key_of(self.fingerprint, [each.lines for each in (*samples, *priors)])
-        self._prior_ids = set(map(id, priors))
+        self.trigger = trigger_of(samples, settings.data)
         count = settings.validation.count
+        if share := settings.validation.share:
+            count = len(samples) - math.ceil(len(samples) * (1 - share))
+        self.held_out_count = count
         if count >= len(samples):
             raise InputError(f"validation.count is {count}, but there are {len(samples)} images; hold out fewer")
         held_out = set(self._random(_HOLD_OUT).permutation(len(samples))[:count].tolist())
-        self._held_out = [samples[index] for index in sorted(held_out)]
+        self._held_out = [self._at_each_size([samples[index]])[-1] for index in sorted(held_out)]
         self.samples = [sample for index, sample in enumerate(samples) if index not in held_out]
-        self._uses = np.repeat(
-            range(len(self.samples)), [each.repeats * settings.data.repeats for each in self.samples]
-        )
-        self._steps_per_epoch = -(-len(self._uses) // settings.batch_size)
+        self._sized, self._priors = self._at_each_size(self.samples), self._at_each_size(priors)
+        self._prior_ids = set(map(id, self._priors))
+        self.adds_priors = bool(priors) and not settings.prior.mixed
+        """Whether each batch gets as many class images again."""
+        self._uses = [each for each in self._sized for _ in range(each.repeats * settings.data.repeats)]
+        if priors and settings.prior.mixed:
+            repeated = [each for each in self._priors for _ in range(each.repeats)]
+            self._uses += itertools.islice(itertools.cycle(repeated), len(self._uses))
         self._epoch = functools.lru_cache(1)(self._shuffle_epoch)
+        self.steps_per_epoch = len(self._epoch(0))
         self._prior_order = functools.lru_cache(1)(
-            lambda cycle: self._random(_PRIOR_ORDER, cycle).permutation(len(priors))
+            lambda cycle: self._random(_PRIOR_ORDER, cycle).permutation(len(self._priors))
         )
+
+    def _at_each_size(self, samples: Sequence[Sample]) -> list[Sample]:
+        """Repeat each sample for every resolution that it can fill. All samples get the smallest."""
+        sized, of_run = [], self._settings.resolutions
+        for sample in samples:
+            smallest, *larger = [side for side in of_run if side in sample.resolutions] or of_run
+            filled = (side for side in larger if math.prod(sample.size) >= _FILLS * side**2)
+            sized += [replace(sample, resolutions=(side,)) for side in (smallest, *filled)]
+        return sized
 
     def _random(self, stream: int, first: int = 0, second: int = 0) -> np.random.RandomState:
         """NumPy keeps the numbers of this generator, unlike its newer one's, the same in every version."""
         return np.random.RandomState([*divmod(self._settings.seed, 2**32), stream, first, second])
 
     def bucket(self, sample: Sample) -> tuple[int, int]:
-        data, resolution = self._settings.data, self._settings.resolution
-        assert resolution
+        data, resolution = self._settings.data, (sample.resolutions or self._settings.resolutions)[-1]
         return bucket_of(*sample.size, resolution, self._stride, keeps_shape=data.buckets, enlarges=data.enlarge)
 
-    def _shuffle_epoch(self, epoch: int) -> list[list[int]]:
-        """Full batches of one bucket each, then mixed ones of what is left, so that every image is used."""
+    def _shuffle_epoch(self, epoch: int) -> list[list[list[Sample]]]:
+        """Return the groups of samples that make up each step. The groups of a step weigh the same.
+
+        Batches are full and of one bucket each, then mixed ones take what is left, so that every image is used.
+        With `data.bucket_batch`, what is left of each bucket is a short group, as in kohya's scripts.
+        """
         random, size = self._random(_ORDER, epoch), self._settings.batch_size
         buckets = defaultdict(list)
-        for index in random.permutation(self._uses).tolist():
-            buckets[self.bucket(self.samples[index])].append(index)
+        for index in random.permutation(len(self._uses)).tolist():
+            buckets[self.bucket(self._uses[index]), self._uses[index].frames].append(self._uses[index])
+        if each := self._settings.data.bucket_batch:
+            groups = [group for members in buckets.values() for group in _in_pieces(members, each)]
+            return _in_pieces([groups[index] for index in random.permutation(len(groups))], size // each)
         whole, left_over = [], []
         for members in buckets.values():
             full = len(members) // size * size
             whole += members[:full]
             left_over += members[full:]
-        order = whole + left_over
-        batches = [order[start : start + size] for start in range(0, len(order), size)]
-        return [batches[index] for index in random.permutation(len(batches))]
+        batches = _in_pieces(whole + left_over, size)
+        return [[batches[index]] for index in random.permutation(len(batches))]
 
     def of_step(self, step: int) -> list[Example]:
         """The global batch of a step counted from 1."""
-        epoch, position = divmod(step - 1, self._steps_per_epoch)
-        chosen = [(self.samples[index], 1.0) for index in self._epoch(epoch)[position]]
+        epoch, position = divmod(step - 1, self.steps_per_epoch)
+        groups, prior_weight = self._epoch(epoch)[position], self._settings.prior.weight
+        chosen = [
+            (sample, (prior_weight if id(sample) in self._prior_ids else 1.0) / (len(group) * len(groups)))
+            for group in groups
+            for sample in group
+        ]
         count = len(chosen)
-        for place in range(count if self._priors else 0):
+        for place in range(count if self.adds_priors else 0):
             cycle, index = divmod((step - 1) * self._settings.batch_size + place, len(self._priors))
-            chosen.append((self._priors[self._prior_order(cycle)[index]], self._settings.prior.weight))
-        return [self._draw(sample, step, place, weight / count) for place, (sample, weight) in enumerate(chosen)]
+            chosen.append((self._priors[self._prior_order(cycle)[index]], prior_weight / count))
+        return self._for_experts([self._draw(each, step, place, weight) for place, (each, weight) in enumerate(chosen)])
+
+    def _for_experts(self, examples: list[Example]) -> list[Example]:
+        """Each expert learns from every example, at one of its own noise levels."""
+        count = len(self._experts)
+        return [
+            replace(each, weight=each.weight / count, expert=expert) for expert in self._experts for each in examples
+        ]
 
     def _draw(self, sample: Sample, step: int, place: int, weight: float) -> Example:
         random, crops = self._random(_DRAWS, step, place), self._crops(sample)
         seed, (which, dropout) = _seed_from(random), random.random_sample(2)
         (line, order), lines, data = random.random_sample(2), self.lines(sample), self._settings.data
-        caption = self._shuffled(sample, lines[int(line * len(lines))], int(order * data.tag_orders))
-        caption = "" if dropout < data.caption_dropout else caption
+        caption = self._varied(sample, lines[int(line * len(lines))], int(order * data.tag_orders))
+        caption = self._dropped(sample) if dropout < data.caption_dropout else caption
         return Example(sample, crops[int(which * len(crops))], caption, seed, weight)
 
     def _trigger(self, sample: Sample) -> str | None:
         return None if id(sample) in self._prior_ids else self._settings.data.trigger
 
+    def _dropped(self, sample: Sample) -> str:
+        return (self._trigger(sample) or "") * self._settings.data.keep_trigger
+
     def lines(self, sample: Sample) -> list[str]:
         return lines_of(sample, self._settings.data, self._trigger(sample))
 
-    def _shuffled(self, sample: Sample, line: str, order: int) -> str:
-        return shuffled(line, order, self._settings, self._trigger(sample))
+    def _varied(self, sample: Sample, line: str, order: int) -> str:
+        return varied(line, order, self._settings, self._trigger(sample))
 
     def _crops(self, sample: Sample) -> list[Crop]:
         """A random crop is one of a few, because each is encoded ahead of training."""
@@ -134,7 +190,7 @@ class Examples:
         return [Crop.at(sample.size, self.bucket(sample), *choice) for choice in itertools.product(positions, flips)]
 
     def for_validation(self) -> list[Example]:
-        return [
+        examples = [
             Example(
                 sample,
                 Crop.at(sample.size, self.bucket(sample), 0.5, flip=False),
@@ -144,27 +200,73 @@ class Examples:
             )
             for place, sample in enumerate(self._held_out)
         ]
+        return self._for_experts(examples)
 
     def every_crop(self) -> Iterator[tuple[Sample, Crop]]:
-        for sample in (*self.samples, *self._priors):
+        for sample in (*self._sized, *self._priors):
             yield from ((sample, crop) for crop in self._crops(sample))
         yield from ((example.sample, example.crop) for example in self.for_validation())
 
     def every_text(self) -> Iterator[Text]:
         data = self._settings.data
-        orders = range(data.tag_orders if data.shuffle_tags else 1)
-        for sample in (*self.samples, *self._priors):
-            captions = [self._shuffled(sample, line, order) for line in self.lines(sample) for order in orders]
+        orders = range(data.tag_orders if data.varies_tags else 1)
+        for sample in (*self._sized, *self._priors):
+            captions = [self._varied(sample, line, order) for line in self.lines(sample) for order in orders]
             references = dict.fromkeys(reference_of(sample, crop) for crop in self._crops(sample))
-            yield from itertools.product(captions + [""] * bool(data.caption_dropout), references)
+            yield from itertools.product(captions + [self._dropped(sample)] * bool(data.caption_dropout), references)
         yield from (example.text for example in self.for_validation())
 
-    def references_to_show(self) -> list[Picture]:
-        """For the samples of an edit. Held-out ones come first."""
+    def pictures_to_show(self, *, are_first_frames: bool) -> list[Picture]:
+        """Return the references for the samples of an edit, or the clips to start from. Held-out ones come first."""
         centred = (
             (each, Crop.at(each.size, self.bucket(each), 0.5, flip=False)) for each in (*self._held_out, *self.samples)
         )
-        return list(filter(None, itertools.starmap(reference_of, centred)))
+        return list(centred if are_first_frames else filter(None, itertools.starmap(reference_of, centred)))
+
+
+def read_examples(model: Model, data: str, settings: Settings) -> Examples:
+    samples, priors = read_samples(data, settings)
+    if needs_first_frames(model) and (stills := [each.name for each in (*samples, *priors) if each.frames == 1]):
+        raise InputError(
+            f"this model is given a clip's first frame, so it can learn nothing from one frame: {some_of(stills)}; "
+            "leave out the stills, and give data.frames a length above 1"
+        )
+    check_captions(model, samples, settings)
+    examples = Examples(samples, priors, settings, model.latent_space.stride)
+    examples.noun = "clips and images" if any(each.fps for each in samples) else examples.noun
+    return examples
+
+
+def read_samples(data: str, settings: Settings) -> tuple[list[Sample], list[Sample]]:
+    """Read and check the dataset and any class images."""
+    own = settings.data
+    columns = own.prompt, own.caption_column, own.image_column
+    reading = Reading(
+        *columns, references=own.references, masks=own.masks, ignored=tuple(own.ignore), folders=tuple(own.folders)
+    )
+    video: dict[str, Any] = {"frames": tuple(own.frames or ()), "fps": own.fps or 0}
+    reading = replace(reading, **video)
+    samples, priors = read_dataset(data, reading, skip_bad=own.skip_bad), []
+    if prior := settings.prior.data or (has_regularisation(data, reading.folders) and data):
+        if own.references:
+            raise InputError(
+                f"the regularisation images of {data} have no references, which an edit needs; "
+                "train without those images"
+            )
+        folders = () if settings.prior.data else reading.folders
+        reading = Reading(
+            settings.prior.prompt,
+            regularisation=has_regularisation(prior, folders),
+            ignored=reading.ignored,
+            folders=folders,
+            **video,
+        )
+        priors = read_dataset(prior, reading, skip_bad=own.skip_bad)
+    return samples, priors
+
+
+def _in_pieces(items: list[Item], size: int) -> list[list[Item]]:
+    return [items[start : start + size] for start in range(0, len(items), size)]
 
 
 def _identity(sample: Sample) -> tuple[Any, ...]:
@@ -182,11 +284,11 @@ def micro_batches(batch: Sequence[Example], size: int, rank: int, ranks: int) ->
     Sharded strategies need every rank to make the same number, so a short list is filled with passes
     that weigh nothing.
     """
-    ordered = sorted(batch, key=lambda example: example.crop.size)
+    ordered = sorted(batch, key=lambda example: example.kind)
     passes: list[list[list[Example]]] = []
     for share in shares(len(ordered), ranks):
-        runs = itertools.groupby(ordered[share.start : share.stop], lambda example: example.crop.size)
+        runs = itertools.groupby(ordered[share.start : share.stop], lambda example: example.kind)
         alike = [list(run) for _, run in runs]
-        passes.append([run[start : start + size] for run in alike for start in range(0, len(run), size)])
+        passes.append([piece for run in alike for piece in _in_pieces(run, size)])
     idle = [replace(ordered[0], weight=0.0)]
     return passes[rank] + [idle] * (max(map(len, passes)) - len(passes[rank]))

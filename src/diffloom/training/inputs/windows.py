@@ -2,30 +2,30 @@
 
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from diffloom.assembly.a1111 import padded, windows_of
-from diffloom.families.base import Condition, Family, TextEncoder
 from diffloom.io.a1111_text import escaped
+from diffloom.runtime.stock import Config, Network, Tokenizer
+from diffloom.spec import Condition, ModelSpec, TextEncoderSpec
 
 
-def in_windows(family: Family, encoder: TextEncoder, max_tokens: int | None) -> Callable[..., Condition]:
-    """What to call in place of `encoder.encode`."""
+def in_windows(family: ModelSpec, encoder: TextEncoderSpec, max_tokens: int | None) -> Callable[..., Condition]:
+    """Return what to call in place of `encoder.encode`."""
     return functools.partial(_encode, family, encoder, max_tokens) if max_tokens else encoder.encode
 
 
 def _encode(
-    family: Family,
-    encoder: TextEncoder,
+    family: ModelSpec,
+    encoder: TextEncoderSpec,
     max_tokens: int,
-    network: Any,
-    tokenizer: Any,
+    network: Network,
+    tokenizer: Tokenizer,
     captions: Sequence[str],
-    index: Mapping[str, Any],
+    index: Config,
 ) -> Condition:
     assert encoder.from_tokens
     length = tokenizer.model_max_length
@@ -34,7 +34,7 @@ def _encode(
     ids = [[token for token, _ in padded(window, tokenizer, length)] for own in windows for window in own]
     # In one call, since sharded weights need the same number of calls on every rank.
     outputs, counts = encoder.from_tokens(network, torch.tensor(ids).to(network.device)), list(map(len, windows))
-    is_zero = [not each and family.embeds_for_negative(index, None) is None for each in captions]
+    is_zero = [not each and family.pipelines.negative_text(index, None) is None for each in captions]
     return {
         name: stacked(
             [

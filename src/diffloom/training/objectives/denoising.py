@@ -1,21 +1,31 @@
 """Noising a latent, and what the denoiser should then predict."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
+import numpy as np
 import torch
-from diffusers import DDPMScheduler
 from torch import Tensor
 
 from diffloom.assembly.model import Model
 from diffloom.device.streams import upload
 from diffloom.errors import InputError
+from diffloom.spec import DenoiserSpec
 from diffloom.training.inputs.encodings import Encodings
 from diffloom.training.inputs.examples import Example
+from diffloom.training.objectives import Objective
+from diffloom.training.objectives.diffusion import Diffusion
+from diffloom.training.objectives.noise import draw_level, draw_noise, shift_by_size
 from diffloom.training.settings import Settings
 from diffloom.training.trainee import Trainee
+
+# ai-toolkit's weights for `timestep_type: weighted`, read off its table at even steps from clean to pure noise.
+_WEIGHTED = (
+    *(0.447, 0.582, 0.716, 0.729, 0.716, 0.715, 0.731, 0.762, 0.805, 0.86, 0.925),
+    *(1.0, 1.083, 1.172, 1.264, 1.355, 1.441, 1.507, 1.507, 1.375, 0.906),
+)
+_MOST_DRAWS = 10_000
 
 
 @dataclass(frozen=True)
@@ -26,39 +36,31 @@ class NoisedSample:
     weight: float = 1.0
 
 
-class Denoising:
-    """Rectified flow (Liu et al. 2022), or diffusion with ε, v (Salimans and Ho 2022) or x₀ as target."""
+class Denoising(Objective):
+    """The loss that the model was first trained with."""
 
     def __init__(self, model: Model, settings: Settings) -> None:
-        self._family, self._settings = model.family, settings
-        self._config = model.source.config_of("scheduler")
-        if self._family.is_flow:
-            return
-        self._target = self._config.get("prediction_type", "epsilon")
-        if "beta_schedule" not in self._config or self._target not in ("epsilon", "v_prediction", "sample"):
-            raise InputError(
-                f"{model.source.choice.name} was trained for {model.source.index['scheduler'][1]} with "
-                f"{self._target}, an objective that diffloom does not have; use a model with a beta schedule"
-            )
-        schedule = (
-            "num_train_timesteps",
-            "beta_start",
-            "beta_end",
-            "beta_schedule",
-            "trained_betas",
-            "rescale_betas_zero_snr",
-        )
-        scheduler = DDPMScheduler(**{key: self._config[key] for key in schedule if key in self._config})
-        self._signal_powers: list[float] = scheduler.alphas_cumprod.tolist()
+        super().__init__(model, settings)
+        self._flow, self._diffusion = model.family.flow, Diffusion(model, settings)
+        self._signal_powers, self._target = self._diffusion.signal_powers, self._diffusion.target
 
-    def losses(self, examples: Sequence[Example], trainee: Trainee, encodings: Encodings) -> Tensor:
-        """Return the mean squared error of each example's prediction, weighted by its mask and its share."""
+    @classmethod
+    def resolve(cls, settings: Settings, model: Model) -> None:
+        flow, timesteps = model.family.flow, settings.timesteps
+        if flow and timesteps.shift is None:
+            timesteps.shift = flow.training_shift
+        timesteps.sampling = timesteps.sampling or ("logit_normal" if flow else "uniform")
+
+    def losses(self, learner: str, examples: Sequence[Example], trainee: Trainee, encodings: Encodings) -> Tensor:
+        """Return the mean error of each example's prediction, weighted by its mask and its share."""
         device = trainee.device
 
-        def as_tensor(values: Any) -> Tensor:
+        def as_tensor(values: object) -> Tensor:
             return upload(torch.tensor(values, dtype=torch.float32), device)
 
-        samples = [self.add_noise(*encodings.posterior(each.sample, each.crop), each.seed) for each in examples]
+        spec = self.model.family.with_role(DenoiserSpec)[examples[0].expert]
+        levels = spec.noise_levels(self.model.source.index)
+        samples = [self.add_noise(*encodings.posterior(each.sample, each.crop), each.seed, levels) for each in examples]
         noisy = upload(torch.stack([sample.noisy for sample in samples]), device)
         target = upload(torch.stack([sample.target for sample in samples]), device)
         captions = [example.caption for example in examples]
@@ -67,46 +69,83 @@ class Denoising:
             # The pipelines take a reference's mean, too.
             means = [encodings.posterior(*picture)[0] for picture in references]
             condition["reference"] = upload(torch.stack(means), device)
+        condition |= encodings.first_frames([(example.sample, example.crop) for example in examples])
         condition["frame"] = as_tensor([example.crop.frame for example in examples])
+        if (guidance := self.settings.embedded_guidance) != 1:
+            condition["guidance"] = as_tensor([guidance] * len(examples))
         time = as_tensor([sample.time for sample in samples])
-        prediction = self._family.predict(trainee.denoiser, noisy, time, condition)
+        prediction = spec.predict(trainee.network(spec.name), noisy, time, condition)
         weights = as_tensor([example.weight * sample.weight for example, sample in zip(examples, samples, strict=True)])
-        errors = (prediction.float() - target).square()
+        errors = self._distances(
+            prediction.float() - target, lambda: as_tensor([self._huber_threshold(each.time) for each in samples])
+        )
         if any(example.sample.mask for example in examples):
             masks = (encodings.mask(example.sample, example.crop) for example in examples)
             whole = torch.ones(errors.shape[2:])
             errors = errors * upload(torch.stack([whole if each is None else each for each in masks])[:, None], device)
         return errors.flatten(1).mean(1) * weights
 
-    def add_noise(self, mean: Tensor, std: Tensor, seed: int) -> NoisedSample:
-        """Noise one posterior. Everything is drawn on the CPU in fp32, so the device and dtype do not change it."""
-        generator = torch.Generator().manual_seed(seed)
-        level = self._noise_level(generator, mean.shape)
-        clean = mean + std * torch.randn(mean.shape, generator=generator)
-        noise = torch.randn(mean.shape, generator=generator)
-        if offset := self._settings.noise_offset:  # Guttenberg 2023. One value for each channel.
-            noise += offset * torch.randn(len(mean), *[1] * (mean.ndim - 1), generator=generator)
-        if self._family.is_flow:
-            return NoisedSample((1 - level) * clean + level * noise, level, noise - clean)
-        timestep = min(int(level * len(self._signal_powers)), len(self._signal_powers) - 1)
-        power = self._signal_powers[timestep]
-        signal, spread = math.sqrt(power), math.sqrt(1 - power)
-        targets = {"epsilon": noise, "v_prediction": signal * noise - spread * clean, "sample": clean}
-        return NoisedSample(signal * clean + spread * noise, timestep, targets[self._target], self._weight(power))
+    def _distances(self, errors: Tensor, thresholds: Callable[[], Tensor]) -> Tensor:
+        """Huber and smooth_l1 are the pseudo-Huber loss (Khrapov et al. 2024), scaled to l2 near 0 or to l1 far off."""
+        if (name := self.settings.loss.name) in ("l2", "l1"):
+            return errors.square() if name == "l2" else errors.abs()
+        threshold = thresholds().view(-1, *[1] * (errors.ndim - 1))
+        distances = 2 * (torch.hypot(errors, threshold) - threshold)
+        return distances * threshold if name == "huber" else distances
 
-    def _noise_level(self, generator: torch.Generator, shape: torch.Size) -> float:
-        """From 0, clean, to 1, pure noise. Logit-normal sampling and the shift are from Esser et al. 2024."""
-        timesteps = self._settings.timesteps
-        if timesteps.sampling == "uniform":
-            level = torch.rand((), generator=generator).item()
-        else:
-            level = torch.sigmoid(timesteps.mean + timesteps.std * torch.randn((), generator=generator)).item()
-        shift = timesteps.shift or (self._family.flow_shift(self._config, shape) if self._family.is_flow else 1)
-        return shift * level / (1 + (shift - 1) * level)
+    def _huber_threshold(self, time: float) -> float:
+        loss = self.settings.loss
+        if loss.huber_schedule == "snr":
+            sigma = math.sqrt(1 / max(self._signal_powers[int(time)], 1e-20) - 1)
+            return loss.huber_c + (1 - loss.huber_c) / (1 + sigma) ** 2
+        level = time if self._flow else time / len(self._signal_powers)
+        return loss.huber_c ** (level if loss.huber_schedule == "exponential" else 1)
+
+    def add_noise(self, mean: Tensor, std: Tensor, seed: int, levels: tuple[float, float] = (0, 1)) -> NoisedSample:
+        """Sample one posterior, and noise it. An expert gets the part of the distribution that is in its `levels`."""
+        generator = torch.Generator().manual_seed(seed)
+        drawn = (draw_level(self.settings.timesteps, self._shift(mean.shape), generator) for _ in range(_MOST_DRAWS))
+        if (level := next((each for each in drawn if levels[0] <= round(each, 9) <= levels[1]), None)) is None:
+            raise InputError(
+                "the settings timesteps.* give hardly any noise level from {} to {}, where one of the experts runs; "
+                "change them, or set lora.expert to the other one".format(*levels)
+            )
+        clean = mean + std * torch.randn(mean.shape, generator=generator)
+        noise, added = draw_noise(clean, self.settings, generator)
+        count = len(self._signal_powers)
+        time = level if self._flow else min(int(level * count), count - 1)
+        weight = self._flow_weight(level) if self._flow else self._weight(self._signal_powers[int(time)])
+        at = self._diffusion.level(time)
+        return NoisedSample(at.mix(clean, added), time, self._diffusion.target_at(at, clean, noise), weight)
+
+    def _shift(self, shape: torch.Size) -> float:
+        shift = self.settings.timesteps.shift
+        if shift is None or shift == "drawing":
+            if not self._flow:
+                return 1
+            return self._flow.authors_shift(self.model.source) or self._flow.shift(self._diffusion.config, shape)
+        return shift_by_size(shift, shape) if isinstance(shift, str) else shift
+
+    def _flow_weight(self, level: float) -> float:
+        """sigma_sqrt and cosmap are from Esser et al. 2024."""
+        match self.settings.loss.weighting:
+            case "sigma_sqrt":
+                return max(level, 1e-3) ** -2
+            case "cosmap":
+                return 2 / (math.pi * (level**2 + (1 - level) ** 2))
+            case "weighted":
+                return float(np.interp(level, np.linspace(0, 1, len(_WEIGHTED)), _WEIGHTED))
+        return 1.0
 
     def _weight(self, power: float) -> float:
-        """Min-SNR (Hang et al. 2023)."""
-        if not (gamma := self._settings.min_snr_gamma):
-            return 1.0
-        snr = max(power, 1e-20) / (1 - power)
-        return min(snr, gamma) / {"epsilon": snr, "v_prediction": snr + 1, "sample": 1}[self._target]
+        """Return the Min-SNR weight (Hang et al. 2023), times that of debiased estimation (Yu et al. 2023)."""
+        snr, weight = max(power, 1e-20) / (1 - power), 1.0
+        if gamma := self.settings.min_snr_gamma:
+            weight = min(snr, gamma) / {"epsilon": snr, "v_prediction": snr + 1, "sample": 1}[self._target]
+        if self.settings.loss.weighting == "debiased":
+            snr = min(snr, 1000)
+            weight /= snr + 1 if self._target == "v_prediction" else math.sqrt(snr)
+        return weight
+
+
+OBJECTIVE = Denoising

@@ -4,39 +4,51 @@ import json
 import re
 import shlex
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import yaml
 
-from diffloom.families.base import Sampling
 from diffloom.io.logs import printable
 from diffloom.io.saved_adapters import ADAPTER_NAME, COMFYUI_NAME, validation_losses
 from diffloom.io.storage import write_text
 from diffloom.training.run.folder import RunFolder
 from diffloom.training.run.publishing import Publication, shared_settings
+from diffloom.training.samples import SamplePrompt, Sampler
 from diffloom.training.settings import Settings, as_typed
+from diffloom.training.video import needs_first_frames
 
-_KINDS = {"lora": "LoRA", "dora": "DoRA", "lokr": "LoKr", "full": "fine-tune", "scratch": "model from scratch"}
+_KINDS = {
+    "lora": "LoRA",
+    "dora": "DoRA",
+    "lokr": "LoKr",
+    "loha": "LoHa",
+    "full": "fine-tune",
+    "scratch": "model from scratch",
+}
 _ALWAYS_SHOWN = "method", "steps", "lr", "batch_size", "seed", "optimizer.name"
 _VARIABLE = "BASE_MODEL"
 
 
-def write_card(run: RunFolder, about: Publication, sampling: Sampling, state: Mapping[str, Any], step: int) -> None:
-    """For the weights of `step`. `state` is the last checkpoint's, and `sampling` that of the samples."""
+def write_card(run: RunFolder, about: Publication, sampler: Sampler, state: Mapping[str, object], step: int) -> None:
+    """Write the card for `step`. `state` is the last checkpoint's."""
     settings = about.settings
-    samples = {run.sample_path(step, index): prompt for index, prompt in enumerate(settings.sample.prompts)}
+    samples = {run.sample_path(step, index): each.text for index, each in enumerate(sampler.prompts)}
     gallery = {f"samples/{path.name}": printable(prompt) for path, prompt in samples.items() if path.exists()}
     origin = f"[{about.hub_id}](https://huggingface.co/{about.hub_id})" if about.hub_id else _code(about.base)
     parts = [
         f"---\n{yaml.safe_dump(_front_matter(about, gallery), sort_keys=False, allow_unicode=True)}---",
         f"# {_plain(about.title)}",
         f"A {about.model.family.title} {_KINDS[settings.method]} of {origin}, trained with diffloom on "
-        f"{about.images} images. The base model's licence applies.",
+        f"{about.images} {'prompts' if settings.distills else 'clips and images' if settings.data.frames else 'images'}"
+        ". The base model's licence applies.",
+        *_few_steps(about, sampler),
         *["<Gallery />"] * bool(gallery),
         *([f"## Trigger words\n\nPut {_code(about.trigger)} in the prompt."] if about.trigger else ()),
         "## Use",
         *_files(run, about),
-        *_usage(about, sampling),
+        *_usage(about, _example(about.trigger or "", sampler), sampler),
         "## Training",
         "![The losses, and samples by step](summary.png)",
         *_training(run, state, step),
@@ -47,6 +59,8 @@ def write_card(run: RunFolder, about: Publication, sampling: Sampling, state: Ma
 def _front_matter(about: Publication, gallery: Mapping[str, str]) -> dict[str, Any]:
     settings = about.settings
     task, has_base = "image-to-image" if settings.data.references else "text-to-image", settings.method != "scratch"
+    if settings.data.frames:
+        task = "image-to-video" if needs_first_frames(about.model) else "text-to-video"
     values = {
         "library_name": "diffusers",
         "pipeline_tag": task,
@@ -59,34 +73,42 @@ def _front_matter(about: Publication, gallery: Mapping[str, str]) -> dict[str, A
 
 
 def _files(run: RunFolder, about: Publication) -> list[str]:
+    if pair := sorted(each.name for each in run.path.glob(COMFYUI_NAME.replace(".", "_*_noise."))):
+        return [f"Use `{ADAPTER_NAME}` with diffloom. For ComfyUI, `{'` and `'.join(pair)}` have one expert each."]
     if not (run.path / COMFYUI_NAME).exists():
         return []
+    if about.settings.data.frames:
+        expert = f" It is for the expert for {about.settings.lora.expert} noise." * bool(about.settings.lora.expert)
+        return [f"Use `{ADAPTER_NAME}` with diffloom, and `{COMFYUI_NAME}` with ComfyUI.{expert}"]
     is_dora = about.settings.method == "dora"
     text = f"Use `{ADAPTER_NAME}` with diffusers and diffloom, and `{COMFYUI_NAME}` with "
     return [text + ("ComfyUI and Forge. A1111 misreads this kind of DoRA." if is_dora else "ComfyUI, Forge and A1111.")]
 
 
-def _example(about: Publication) -> tuple[str, int]:
-    """Return the prompt and seed of the first sample that has the trigger words, or else a prompt that has them."""
-    prompts, trigger = about.settings.sample.prompts, about.trigger or ""
-    for index, prompt in enumerate(prompts):
-        if trigger.casefold() in prompt.casefold():
-            return prompt, about.settings.seed + index
-    return ", ".join(filter(None, [trigger, *prompts[:1]])) or "your prompt", about.settings.seed
+def _example(trigger: str, sampler: Sampler) -> SamplePrompt:
+    """Return the first sample that has the trigger words, or else a prompt that has them."""
+    for prompt in sampler.prompts:
+        if trigger.casefold() in prompt.text.casefold():
+            return prompt
+    words = filter(None, [trigger, *(each.text for each in sampler.prompts[:1])])
+    return replace(sampler.usual, text=", ".join(words) or "your prompt")
 
 
-def _usage(about: Publication, sampling: Sampling) -> list[str]:
+def _usage(about: Publication, example: SamplePrompt, sampler: Sampler) -> list[str]:
     """Return a command and a program that draw the same picture."""
     settings, family, choice = about.settings, about.model.family, about.model.source.choice
-    prompt, seed = _example(about)
-    prompt = printable(prompt)
+    prompt, seed, sampling = printable(example.text), example.seed, example.sampling
+    negative = printable(example.negative)
     is_adapter, is_edit = settings.trains_adapter, bool(settings.data.references)
-    model = (about.hub_id or (about.is_starter and "starter")) if is_adapter else "model"
+    model = (about.hub_id or about.bundled_name) if is_adapter else "model"
     options = {"clip_skip": settings.clip_skip, "prompt_syntax": settings.data.max_tokens and "a1111"}
     options = {name: value for name, value in options.items() if value}
 
     flags = {"seed": seed, "steps": sampling.steps, "guidance": sampling.guidance, **options}
     flags |= {"size": f"{sampling.width}x{sampling.height}"} | ({"reference": "photo.png"} if is_edit else {})
+    flags |= {"negative": negative} if negative else {}
+    animates = sampling.task == "animate"
+    flags |= ({"frames": sampling.frames} if sampling.frames else {}) | ({"image": "photo.png"} if animates else {})
     words = [
         prompt,
         *["--lora", "."] * is_adapter,
@@ -96,36 +118,80 @@ def _usage(about: Publication, sampling: Sampling) -> list[str]:
     command = f"diffloom generate {model or in_shell} {shlex.join(words)} -o pictures"
 
     named = json.dumps(model) if model else f'os.environ["{_VARIABLE}"]'
-    is_stock = model == (about.hub_id or "model") and settings.method != "lokr" and not (options or is_edit)
+    is_stock = (
+        model == (about.hub_id or "model") and settings.method not in ("lokr", "loha") and not (options or is_edit)
+    ) and not (settings.lora.expert or animates)
     if is_stock:
         imports, loading = (
             ["diffusers"],
             [f'pipeline = diffusers.DiffusionPipeline.from_pretrained({named})  # add .to("cuda") for a GPU'],
         )
         loading += [f'pipeline.load_lora_weights(".", weight_name="{ADAPTER_NAME}")'] * is_adapter
+        loading += [_scheduler_line(about, sampler)] if sampler.needed.scheduler else []
     else:
         options |= ({"lora": "."} if is_adapter else {}) | ({"task": "edit"} if is_edit else {})
-        imports = [*["os"] * (not model), "diffloom", *["PIL.Image"] * is_edit]
+        imports = [*["os"] * (not model), "diffloom", *["PIL.Image"] * (is_edit or animates)]
         loading = [f"pipeline = diffloom.load({', '.join([named, *_keywords(options)])})"]
-    numbers = {family.call_names[name]: getattr(sampling, name) for name in ("steps", "guidance")}
+    numbers = {family.pipelines.call_names[name]: getattr(sampling, name) for name in ("steps", "guidance")}
+    if sampling.frames:
+        video = {name: value for name in ("frames", "guidance_2") if (value := getattr(sampling, name))}
+        numbers |= {family.pipelines.call_names[name]: each for name, each in video.items()} | {"output_type": "pil"}
     arguments = _keywords(
-        {"prompt": prompt, "width": sampling.width, "height": sampling.height, **numbers, **family.fixed_arguments}
+        {
+            "prompt": prompt,
+            **({"negative_prompt": negative} if negative else {}),
+            "width": sampling.width,
+            "height": sampling.height,
+            **numbers,
+            **family.pipelines.fixed_arguments,
+        }
     )
-    arguments += ['image=PIL.Image.open("photo.png")'] * is_edit + [f"generator=torch.Generator().manual_seed({seed})"]
+    arguments += ['image=PIL.Image.open("photo.png")'] * (is_edit or animates)
+    arguments += [f"generator=torch.Generator().manual_seed({seed})"]
     call = "".join(f"    {each},\n" for each in arguments)
     program = [*(f"import {name}" for name in (*imports, "torch")), "", *loading]
-    program += [f"picture = pipeline(\n{call}).images[0]", 'picture.save("picture.png")']
+    if sampling.fps:
+        saving = (
+            f'frames[0].save("clip.webp", save_all=True, append_images=frames[1:], duration={1000 // sampling.fps})'
+        )
+        program += [f"frames = pipeline(\n{call}).frames[0]", saving]
+    else:
+        program += [f"picture = pipeline(\n{call}).images[0]", 'picture.save("picture.png")']
 
     where = "In the folder that holds these files"
     where += f", with the path of your copy of {_code(about.base)} in `{_VARIABLE}`" * (not model)
-    replaced = [*["vae"] * bool(choice.vae), *dict(choice.parts)]
+    replaced = choice.replaced
     notes = [f"It was trained with other weights for the base model's {', '.join(replaced)}."] * bool(
         replaced and is_adapter
     )
     return [f"{where}:", _block("sh", command), _block("python", "\n".join(program)), *notes]
 
 
-def _keywords(values: Mapping[str, Any]) -> list[str]:
+def _scheduler_line(about: Publication, sampler: Sampler) -> str:
+    cls, wanted = type(scheduler := sampler.scheduler()), scheduler.config
+    usual = cls.from_config(about.model.source.load_helper("scheduler").config).config
+    changes = {key: each for key, each in wanted.items() if not key.startswith("_") and each != usual.get(key)}
+    arguments = "".join(f"    {each},\n" for each in ("pipeline.scheduler.config", *_keywords(changes)))
+    return f"pipeline.scheduler = diffusers.{cls.__name__}.from_config(\n{arguments})"
+
+
+def _few_steps(about: Publication, sampler: Sampler) -> list[str]:
+    if not (needed := sampler.needed).steps:
+        return []
+    schedule = f"`simple`, after a ModelSamplingAuraFlow node with a shift of {needed.shift}"
+    embedded = f" Set the embedded guidance to {needed.guidance}." * (
+        "true_cfg" in about.model.family.pipelines.call_names
+    )
+    included = ", ".join(_code(Path(each).name) for each in about.settings.teacher.adapters)
+    return [
+        f"It is distilled to draw in {needed.steps} step(s), with no guidance branch. diffloom reads those settings "
+        f"from the file. In ComfyUI, use {needed.steps} step(s), a cfg of 1, the sampler `euler` and the scheduler "
+        f"{schedule if needed.shift else '`sgm_uniform`'}.{embedded}",
+        *[f"It includes {included}, so use it alone."] * bool(included),
+    ]
+
+
+def _keywords(values: Mapping[str, object]) -> list[str]:
     return [
         f"{name}={json.dumps(each, ensure_ascii=False) if isinstance(each, str) else each}"
         for name, each in values.items()
@@ -156,7 +222,7 @@ def _changes_in(entry: Mapping[str, Any]) -> Sequence[str]:
 
 
 def _ticks(text: str, least: int) -> str:
-    """More than the text has in a row, so that it cannot end its own quoting."""
+    """Return more backticks than the text has in a row, so that it cannot end its own quoting."""
     return "`" * max(least, 1 + max(map(len, re.findall("`+", text)), default=0))
 
 

@@ -21,7 +21,7 @@ from diffloom.io.storage import (
     sha256_of,
     write_manifest,
 )
-from diffloom.training.settings import CountOrAll
+from diffloom.training.sections import CountOrAll
 from diffloom.weights.files import WeightFiles, write_weights
 
 VERSION = 1
@@ -43,7 +43,7 @@ class Checkpoint:
 
 
 class Checkpoints:
-    """Only the main rank touches these, so a run needs no shared file system."""
+    """A run's checkpoints. Only the main rank touches them, so a run needs no shared file system."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder

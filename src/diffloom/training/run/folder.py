@@ -6,7 +6,7 @@ import logging
 import os
 import time
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from logging.handlers import MemoryHandler
 from pathlib import Path
@@ -32,11 +32,12 @@ from diffloom.training.settings import Settings, entries
 
 VERSION = 1
 _OUTPUTS = (ADAPTER_NAME, "model", "config.yaml", "metrics.jsonl", "checkpoints", "samples", "README.md", "summary.png")
+OnStep = Callable[[dict[str, Any]], object]
 
 
 class RunFolder:
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, on_step: OnStep | None = None) -> None:
+        self.path, self._on_step = path, on_step
         self.checkpoints = Checkpoints(path / "checkpoints")
         self.samples = path / "samples"
         self._marker, self._metrics = path / "run.json", path / "metrics.jsonl"
@@ -62,6 +63,13 @@ class RunFolder:
     @property
     def id(self) -> str:
         return read_json(self._marker)["id"]
+
+    def shifts_as_in_drawing(self) -> bool:
+        """Return whether the run was begun before its family had a shift of its own for training."""
+        for path in sorted(self.path.glob("checkpoints/step-*/state.json"), reverse=True):
+            with suppress(InputError, KeyError, TypeError):  # A damaged checkpoint is dealt with on resuming.
+                return read_json(path)["settings"]["timesteps"]["shift"] is None
+        return False
 
     def begin(self, settings: Settings, step: int) -> None:
         """Record the settings, and forget the steps after `step`, which will be run again."""
@@ -99,12 +107,14 @@ class RunFolder:
             copy_file(kept_path(self.path, best), marked)
         self.checkpoints.prune(settings.checkpoint.keep)
 
-    def record(self, row: Mapping[str, Any], *, sync: bool) -> None:
+    def record(self, row: Mapping[str, object], *, sync: bool) -> None:
         with naming(self._metrics), self._metrics.open("a") as file:
             file.write(json.dumps(row) + "\n")
             if sync:  # A checkpoint must never be ahead of the metrics, even after a power cut.
                 file.flush()
                 os.fsync(file.fileno())
+        if self._on_step:
+            self._on_step(dict(row))
 
     @contextmanager
     def logging(self, earlier: MemoryHandler) -> Iterator[None]:
@@ -128,7 +138,7 @@ class RunFolder:
 
 @contextmanager
 def holding_messages() -> Iterator[MemoryHandler]:
-    """It keeps them until it has a file, and then passes each on at once."""
+    """Keep log messages until there is a file for them, and then pass each on at once."""
     level, handler = log.level, MemoryHandler(capacity=1)
     # Python prints warnings by itself only while a logger has no handler.
     handlers = [handler] if log.hasHandlers() or not logging.lastResort else [handler, logging.lastResort]
@@ -161,7 +171,10 @@ def changes_on_resuming(
         refused.append("the data (an image or a caption was added, removed or edited)")
     if refused:
         raise InputError(
-            f"{run} cannot resume, because this would change {'; '.join(refused)}. Restore that, or give another folder"
+            f"{run} cannot resume, because this would change {'; '.join(refused)}; "
+            "undo that change, or give another folder"
+            + f", where lora.init={run} goes on from what this run has learnt"
+            * (now.method in ("lora", "dora") and not now.teacher.adapters)
         )
     if now.steps < stored["step"]:
         raise InputError(f"steps is {now.steps}, but {run} is already at step {stored['step']}; give that many or more")

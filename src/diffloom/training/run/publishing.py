@@ -8,26 +8,31 @@ from pathlib import Path
 from typing import Any
 
 from diffloom.assembly.model import Model
-from diffloom.io.hub import STARTER, local_model
+from diffloom.io.hub import BUNDLED, local_model
 from diffloom.io.logs import printable
+from diffloom.training.objectives import objective_named
 from diffloom.training.settings import Settings, entries
 
 HEADER_VERSION = 1
 # These say where and how a run was computed and watched, not what it learnt.
 _INCIDENTAL = re.compile(
     r"(checkpoint|sample|tracking|publish)\..*|version|device|parallel|timeout|max_memory|offload|engine"
-    r"|gradient_checkpointing|micro_batch_size|deterministic|validation\.every|data\.(skip_bad|ignore|\w+_column)"
+    r"|gradient_checkpointing|micro_batch_size|deterministic|validation\.every\w*|data\.(skip_bad|ignore|folders|\w+_column)"
 )
 _PATHS = {key for key, described, _ in entries(Settings()) if described.metadata["is_path"]}
 
 
 def shared_settings(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Of flat settings, those that decide the result."""
+    """Return those of the flat settings that decide the result."""
     return {
-        key: printable(Path(value).name) if value and key in _PATHS else value
+        key: _without_folders(value) if value and key in _PATHS else value
         for key, value in values.items()
         if not _INCIDENTAL.fullmatch(key)
     }
+
+
+def _without_folders(paths: str | list[str]) -> object:
+    return printable(Path(paths).name) if isinstance(paths, str) else list(map(_without_folders, paths))
 
 
 @dataclass(frozen=True)
@@ -44,7 +49,7 @@ class Publication:
 
     @property
     def hub_id(self) -> str | None:
-        """The base model's, also if it was given as a folder in the Hub's cache."""
+        """Return the base model's Hub id, also if it was given as a folder in the Hub's cache."""
         name = self.model.source.choice.name
         if self.settings.publish.base_model or (folder := local_model(name)) is None:
             return self.settings.publish.base_model or name
@@ -52,14 +57,15 @@ class Publication:
         return f"{match[1]}/{match[2]}" if match else None
 
     @property
-    def is_starter(self) -> bool:
-        return self.model.source.folder.resolve() == (STARTER / "model").resolve()
+    def bundled_name(self) -> str | None:
+        folder = self.model.source.folder.resolve()
+        return next((name for name, path in BUNDLED.items() if path.resolve() == folder), None)
 
     @property
     def own_name(self) -> str:
-        """Of a model on the disk."""
+        """Return the name of a model on the disk."""
         own = Path(self.model.source.choice.name)
-        return "starter" if self.is_starter else printable(own.name or own.resolve().name)
+        return self.bundled_name or printable(own.name or own.resolve().name)
 
     @property
     def base(self) -> str:
@@ -72,22 +78,31 @@ class Publication:
         return {**header, "diffloom": json.dumps(about)} | {name: self.header(about["step"])[name] for name in names}
 
     def header(self, step: int) -> dict[str, str]:
-        """For an adapter's file: Stability AI's model specification, and the keys of kohya's that tools show."""
+        """Return an adapter's header: Stability AI's model specification, and the keys of kohya's that tools show."""
         settings, family = self.settings, self.model.family
-        about = {"version": HEADER_VERSION, "base_model": self.base, "step": step, "trigger": self.trigger}
+        about: dict[str, object] = {
+            "version": HEADER_VERSION,
+            "base_model": self.base,
+            "step": step,
+            "trigger": self.trigger,
+        }
+        if needed := objective_named(settings.objective).drawing(settings, self.model).given:
+            about["drawing"] = needed
+        used = {key: value for key, value in settings.flat().items() if settings.applies(key)}
+        named = family.adapters.architecture
         specified = {
             "sai_model_spec": "1.0.0",
-            "architecture": f"{family.architecture(self.model.source)}/lora",
+            "architecture": f"{named(self.model.source) if named else family.title.replace(' ', '-')}/lora",
             "implementation": "diffusers",
             "title": self.title,
             "description": f"Trained with diffloom on {self.base}, for {step} steps",
-            "resolution": f"{settings.resolution}x{settings.resolution}",
+            "resolution": "{0}x{0}".format(settings.resolutions[-1]),
             "trigger_phrase": self.trigger,
             "encoder_layer": settings.clip_skip,
         }
         kohyas = {"sd_model_name": self.base, "steps": step, "num_train_images": self.images, "seed": settings.seed}
         kohyas |= {"network_dim": settings.lora.rank, "learning_rate": settings.lr, "clip_skip": settings.clip_skip}
-        header = {"diffloom": json.dumps(about | {"settings": shared_settings(settings.flat())})}
+        header = {"diffloom": json.dumps(about | {"settings": shared_settings(used)})}
         for prefix, values in (("modelspec.", specified), ("ss_", kohyas)):
             header |= {prefix + key: printable(str(value)) for key, value in values.items() if value is not None}
-        return header | family.kohya_header(self.model.source)
+        return header | family.adapters.kohya_header(self.model.source)

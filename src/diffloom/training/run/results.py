@@ -1,13 +1,15 @@
 """What a finished run leaves: its adapter or model, and its card."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
+import torch
 from safetensors.torch import load_file
 
 from diffloom.assembly.export import write_stock_folder
+from diffloom.device.capabilities import TORCH_DTYPES
 from diffloom.errors import InputError
-from diffloom.families.base import Sampling
 from diffloom.io.adapter_choice import AdapterChoice
 from diffloom.io.logs import log
 from diffloom.io.saved_adapters import COMFYUI_NAME, KEPT_FOLDER, adapter_at, best_step, run_and_step
@@ -15,19 +17,21 @@ from diffloom.io.storage import atomically, copy_file
 from diffloom.training.run.card import write_card
 from diffloom.training.run.folder import RunFolder
 from diffloom.training.run.publishing import Publication
+from diffloom.training.samples import Sampler
 from diffloom.training.settings import Settings
 from diffloom.training.state import TrainingState
-from diffloom.weights.adapter_export import write_kohya
+from diffloom.weights.adapter_export import write_kohya, write_tensors
 from diffloom.weights.adapters import read_adapter
-from diffloom.weights.files import read_header, save_tensors
+from diffloom.weights.files import WeightFiles, read_header, save_tensors
 
 
-def write_results(run: RunFolder, state: TrainingState, about: Publication, sampling: Sampling, weights: Path) -> None:
-    """They come from what has been saved, so a run that is killed here finishes when started again."""
+def write_results(run: RunFolder, state: TrainingState, about: Publication, sampler: Sampler, weights: Path) -> None:
+    """Write the results from what has been saved, so that a run killed here finishes when started again."""
     assert state.checkpoint
     # A finished run may be started again for another title. What it has learnt stays as it was.
     trained, step, asked = Settings.from_dict(state.checkpoint.state["settings"]), state.step, about.settings
     about = replace(about, settings=replace(trained, publish=asked.publish, sample=asked.sample))
+    dtype = TORCH_DTYPES[asked.publish.dtype]
     for path in run.path.glob(f"{KEPT_FOLDER}/*.safetensors"):
         if "diffloom" in (header := read_header(path).metadata) and about.renamed(header) != header:
             with atomically(path) as partial:
@@ -38,23 +42,34 @@ def write_results(run: RunFolder, state: TrainingState, about: Publication, samp
     elif trained.trains_adapter:
         state.write_adapter(state.checkpoint, run.path, about.header(step))
     else:
-        denoiser, files = about.model.family.denoiser, state.result_in(state.checkpoint)
-        tensors = ((key.removeprefix(f"{denoiser}."), files.read(key)) for key in files.shapes)
+        files = state.result_in(state.checkpoint)
+        trained_networks = {key.partition(".")[0] for key in files.shapes}
         with atomically(weights) as partial:
-            write_stock_folder(about.model, partial, {denoiser: tensors})
+            write_stock_folder(
+                about.model, partial, {name: _tensors_of(files, name, dtype) for name in trained_networks}
+            )
     if trained.trains_adapter:
-        _write_for_other_programs(about, weights)
-    write_card(run, about, sampling, state.checkpoint.state, step)
+        _write_for_other_programs(about, weights, dtype)
+        if dtype != torch.float32:
+            write_tensors(weights, load_file(weights), read_header(weights).metadata, dtype)
+    write_card(run, about, sampler, state.checkpoint.state, step)
     log.info("finished: %s", weights)
     if best := best_step(run.path):
         log.info("the best by validation is step %d: --lora %s@best", best, run.path)
 
 
-def _write_for_other_programs(about: Publication, weights: Path) -> None:
+def _tensors_of(files: WeightFiles, network: str, dtype: torch.dtype) -> Iterator[tuple[str, torch.Tensor]]:
+    own = (key for key in files.shapes if key.startswith(f"{network}."))
+    return ((key.removeprefix(f"{network}."), files.read(key).to(dtype)) for key in own)
+
+
+def _write_for_other_programs(about: Publication, weights: Path, dtype: torch.dtype) -> None:
     """ComfyUI loads no UNet layer from diffusers' format, and A1111 none at all."""
     target, path = about.model.adapter_target(), weights.with_name(COMFYUI_NAME)
     try:
-        write_kohya(path, read_adapter(AdapterChoice(str(weights)), target), target, read_header(weights).metadata)
+        write_kohya(
+            path, read_adapter(AdapterChoice(str(weights)), target), target, read_header(weights).metadata, dtype
+        )
     except InputError as error:
         path.unlink(missing_ok=True)
         log.warning("%s was not written: %s", COMFYUI_NAME, error)

@@ -50,7 +50,7 @@ def _sample_rows(run: RunFolder, last: int, best: int | None) -> list[Any]:
 
 
 def _curves(rows: Sequence[dict[str, Any]], held_out: dict[int, float], best: int | None, width: int) -> Image.Image:
-    """Each has its own scale, as the training loss is far noisier than the validation loss ever moves."""
+    """Each curve has its own scale, as the training loss is far noisier than the validation loss ever moves."""
     from matplotlib.backends.backend_agg import FigureCanvasAgg
     from matplotlib.figure import Figure
     from matplotlib.ticker import MaxNLocator

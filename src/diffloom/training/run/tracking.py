@@ -71,7 +71,7 @@ class Trackers:
             if tracker := self._attempt(name, kinds[name], run, settings, step):
                 self._trackers[name] = tracker
 
-    def write(self, row: Mapping[str, Any], pictures: Pictures) -> None:
+    def write(self, row: Mapping[str, object], pictures: Pictures) -> None:
         numbers = {name: value for name, value in row.items() if isinstance(value, float)}
         for name, tracker in list(self._trackers.items()):
             self._attempt(name, tracker.write, row["step"], numbers, pictures)
@@ -80,7 +80,7 @@ class Trackers:
         for name, tracker in list(self._trackers.items()):
             self._attempt(name, tracker.close)
 
-    def _attempt(self, name: str, action: Callable[..., Any], *arguments: Any) -> Any:
+    def _attempt(self, name: str, action: Callable[..., object], *arguments: object) -> Any:
         try:
             return action(*arguments)
         except Exception as error:

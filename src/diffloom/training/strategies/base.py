@@ -13,7 +13,8 @@ ReadState = Callable[[str], dict[str, Any]]
 
 
 class Strategy(ABC):
-    optimizer: torch.optim.Optimizer
+    optimizers: dict[str, torch.optim.Optimizer]
+    """One for each learner."""
 
     @property
     @abstractmethod
@@ -25,8 +26,8 @@ class Strategy(ABC):
         """Add the gradient of `scale * loss()`. The ranks' gradients are averaged."""
 
     @abstractmethod
-    def step(self, loss_scale: float) -> float:
-        """Unscale, clip and apply the gradients, and return their norm. If it is not finite, apply nothing."""
+    def step(self, learner: str, loss_scale: float) -> float:
+        """Unscale, clip and apply a learner's gradients, and return their norm. If that is not finite, apply none."""
 
     @abstractmethod
     def evaluate(self, work: Work) -> Any:
@@ -34,10 +35,10 @@ class Strategy(ABC):
 
     @abstractmethod
     def local_weights(self) -> dict[str, Tensor]:
-        """This rank's part of each trainable weight."""
+        """Return this rank's part of each trainable weight."""
 
     def weights_in_use(self) -> dict[str, Tensor]:
-        """The same, as the tensors that a forward pass reads."""
+        """Return this rank's part of each trainable weight, as the tensors that a forward pass reads."""
         return self.local_weights()
 
     def whole(self, name: str, local: Tensor) -> Tensor:
@@ -49,7 +50,7 @@ class Strategy(ABC):
 
     @abstractmethod
     def optimizer_state(self) -> Iterator[tuple[str, str, Any]]:
-        """The parameter's name, the key and the whole value of each entry, one at a time."""
+        """Yield the parameter's name, the key and the whole value of each entry, one at a time."""
 
     @abstractmethod
     def restore_optimizer(self, read: ReadState) -> None: ...

@@ -32,16 +32,17 @@ class _TorchStrategy(Strategy):
     def __init__(self, trainee: Trainee, settings: Settings, world: World) -> None:
         self._trainee, self._world, self._max_norm = trainee, world, settings.max_grad_norm
         self._parameters = trainee.trainable()
-        self.optimizer = make_optimizer(trainee.groups(), settings)
+        self._by_learner = {learner: trainee.trainable(learner) for learner in trainee.learners}
+        self.optimizers = {learner: make_optimizer(trainee.groups(learner), settings) for learner in trainee.learners}
 
     @property
     def name(self) -> str:
         return "fsdp" if all(isinstance(each, DTensor) for each in self._parameters.values()) else "ddp"
 
     @torch.no_grad()
-    def step(self, loss_scale: float) -> float:
+    def step(self, learner: str, loss_scale: float) -> float:
         gradients = []
-        for parameter in self._parameters.values():
+        for parameter in self._by_learner[learner].values():
             if parameter.grad is None:  # DeepSpeed decays unused weights, and the strategies must agree.
                 parameter.grad = torch.zeros_like(parameter)
             gradients.append(_local(parameter.grad))
@@ -50,8 +51,8 @@ class _TorchStrategy(Strategy):
             factor = min(1.0, self._max_norm / (norm + 1e-6)) if self._max_norm else 1.0
             if factor != loss_scale:
                 torch._foreach_mul_(gradients, factor / loss_scale)
-            self.optimizer.step()
-        self.optimizer.zero_grad()
+            self.optimizers[learner].step()
+        self.optimizers[learner].zero_grad()
         return norm
 
     def _total_norm(self, local_norm: Tensor) -> float:
@@ -65,20 +66,23 @@ class _TorchStrategy(Strategy):
         return {name: _local(parameter.detach()) for name, parameter in self._parameters.items()}
 
     def optimizer_state(self) -> Iterator[tuple[str, str, Any]]:
-        for name, parameter in self._parameters.items():
-            for key, value in self.optimizer.state.get(parameter, {}).items():
-                yield name, key, self.whole(name, _local(value)) if isinstance(value, DTensor) else value
+        for learner, optimizer in self.optimizers.items():
+            for name, parameter in self._by_learner[learner].items():
+                for key, value in optimizer.state.get(parameter, {}).items():
+                    yield name, key, self.whole(name, _local(value)) if isinstance(value, DTensor) else value
 
     def restore_optimizer(self, read: ReadState) -> None:
-        state = {}
-        for index, (name, parameter) in enumerate(self._parameters.items()):
-            state[index] = read(name)
-            for key, value in state[index].items():
-                if isinstance(parameter, DTensor) and isinstance(value, Tensor) and value.ndim:
-                    state[index][key] = torch.empty_like(parameter)
-                    _local(state[index][key]).copy_(self.local(name, value))
-        # The optimizer's own loader knows on which device each kind of entry belongs.
-        self.optimizer.load_state_dict({"state": state, "param_groups": self.optimizer.state_dict()["param_groups"]})
+        for learner, optimizer in self.optimizers.items():
+            state, grouped = {}, (each for group in optimizer.param_groups for each in group["params"])
+            places = {id(parameter): index for index, parameter in enumerate(grouped)}
+            for name, parameter in self._by_learner[learner].items():
+                state[index := places[id(parameter)]] = read(name)
+                for key, value in state[index].items():
+                    if isinstance(parameter, DTensor) and isinstance(value, Tensor) and value.ndim:
+                        state[index][key] = torch.empty_like(parameter)
+                        _local(state[index][key]).copy_(self.local(name, value))
+            # The optimizer's own loader knows on which device each kind of entry belongs.
+            optimizer.load_state_dict({"state": state, "param_groups": optimizer.state_dict()["param_groups"]})
 
 
 class Ddp(_TorchStrategy):
@@ -124,7 +128,7 @@ class Fsdp(_TorchStrategy):
         return result
 
     def _rows(self, name: str) -> list[int]:
-        """How many rows each rank holds: FSDP fills equal chunks, and the last may be short or empty."""
+        """Return how many rows each rank holds: FSDP fills equal chunks, and the last may be short or empty."""
         rows, ranks = self._trainee.shapes[name][0], self._world.ranks.size
         chunk = -(-rows // ranks)
         return [max(0, min(chunk, rows - rank * chunk)) for rank in range(ranks)]

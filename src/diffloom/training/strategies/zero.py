@@ -104,8 +104,9 @@ class Zero(Strategy):
                 deepspeed.zero.Init(module=block, config_dict_or_path=config)
                 divided = next(block.parameters())  # It can divide others, without a new `Init` for each.
         self._parameters = trainee.trainable()
-        self.optimizer = make_optimizer(trainee.groups(), settings)
-        self._engine = deepspeed.initialize(model=trainee, optimizer=self.optimizer, config=config)[0]
+        self._optimizer = make_optimizer(trainee.groups(), settings)
+        self.optimizers = dict.fromkeys(trainee.learners, self._optimizer)  # There is only one learner here.
+        self._engine = deepspeed.initialize(model=trainee, optimizer=self._optimizer, config=config)[0]
 
     @property
     def name(self) -> str:
@@ -125,7 +126,7 @@ class Zero(Strategy):
         if not is_last:
             self._engine.step()  # Off a boundary, this only counts the pass.
 
-    def step(self, loss_scale: float) -> float:
+    def step(self, learner: str, loss_scale: float) -> float:
         # The loss was scaled already. DeepSpeed is to know the scale only while it unscales and clips.
         scaler = self._engine.optimizer.loss_scaler
         scaler.cur_scale = loss_scale
@@ -163,7 +164,7 @@ class Zero(Strategy):
         return F.pad(whole.flatten(), (0, -whole.numel() % self._ranks.size)).chunk(self._ranks.size)[self._ranks.index]
 
     def optimizer_state(self) -> Iterator[tuple[str, str, Any]]:
-        flat_state = self.optimizer.state.get(self._flat_partitions[0], {})
+        flat_state = self._optimizer.state.get(self._flat_partitions[0], {})
         for name, parameter in self._parameters.items():
             for key, value in flat_state.items():
                 if not _is_per_element(value):
@@ -186,9 +187,9 @@ class Zero(Strategy):
 
     def _allocate_state(self, like: dict[str, Any]) -> None:
         """Make the state that a first step would. A dummy step would do so too, but is not exactly neutral."""
-        is_on_device = any(self.optimizer.param_groups[0].get(key) for key in ("fused", "capturable"))
+        is_on_device = any(self._optimizer.param_groups[0].get(key) for key in ("fused", "capturable"))
         for flat in self._flat_partitions:
-            state = self.optimizer.state[flat]
+            state = self._optimizer.state[flat]
             for key, value in like.items():
                 if _is_per_element(value):
                     state[key] = torch.zeros_like(flat)
@@ -199,5 +200,5 @@ class Zero(Strategy):
             self._engine.optimizer._lazy_init_hp_params_optimizer_state()
 
 
-def _is_per_element(value: Any) -> bool:
+def _is_per_element(value: object) -> bool:
     return isinstance(value, Tensor) and value.ndim > 0

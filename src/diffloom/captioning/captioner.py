@@ -1,0 +1,72 @@
+"""A vision-language model of transformers, which describes pictures and the frames of clips."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import transformers
+from PIL import Image
+
+from diffloom.device.capabilities import choose_device, choose_dtype
+from diffloom.errors import InputError, describe
+from diffloom.io import hub
+from diffloom.io.logs import log, quiet_libraries
+
+
+class Captioner:
+    def __init__(self, name: str, device: str, dtype: str) -> None:
+        quiet_libraries()
+        self._device = choose_device(device)
+        self._dtype, folder = choose_dtype(dtype, self._device), hub.local_path(name) or hub.fetch_language_model(name)
+        log.info("loading %s on %s", name, self._device.type)
+        try:
+            config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+            self._model: Any = transformers.AutoModelForImageTextToText.from_pretrained(
+                folder, dtype=self._dtype, device_map=self._device, use_safetensors=True, trust_remote_code=False
+            )
+            self._processor = _for_stills(transformers.PROCESSOR_MAPPING[type(config)]).from_pretrained(folder)
+        except (OSError, ValueError, KeyError, ImportError) as error:
+            raise InputError(
+                f"{name} is not a vision-language model that transformers can load ({describe(error)[:200]}); "
+                "give one such as Qwen/Qwen3-VL-2B-Instruct"
+            ) from None
+        if not self._processor.chat_template:
+            raise InputError(f"{name} has no chat template, so it takes no prompt; give an instruction-tuned model")
+        self._processor.tokenizer.padding_side = "left"
+        pictures = self._processor.image_processor
+        if getattr(pictures, "do_image_splitting", False):  # SmolVLM would enlarge even a small picture to 17 tiles.
+            pictures.do_resize = False
+
+    @torch.no_grad()
+    def describe(self, batch: Sequence[tuple[Sequence[Image.Image], str]], most_tokens: int) -> list[str]:
+        """Answer each prompt about its pictures, in one line."""
+        chats = [
+            [{"role": "user", "content": [*({"type": "image"} for _ in pictures), {"type": "text", "text": prompt}]}]
+            for pictures, prompt in batch
+        ]
+        texts = self._processor.apply_chat_template(chats, add_generation_prompt=True, tokenize=False)
+        inputs = self._processor(
+            text=texts, images=[list(each) for each, _ in batch], padding=True, return_tensors="pt"
+        )
+        tokens = self._model.generate(
+            **inputs.to(self._device, self._dtype), max_new_tokens=most_tokens, do_sample=False
+        )
+        answers = tokens[:, inputs["input_ids"].shape[1] :].tolist()
+        special = set(self._processor.tokenizer.all_special_ids)
+        return [
+            _tidied(self._processor.tokenizer.decode(each, skip_special_tokens=True), is_cut=each[-1] not in special)
+            for each in answers
+        ]
+
+
+def _for_stills(processor: Any) -> Any:
+    """Leave out a processor's video part, whose torchvision seldom fits a vendor's torch."""
+    kept = [name for name in processor.get_attributes() if name != "video_processor"]
+    return type(processor.__name__, (processor,), {"get_attributes": classmethod(lambda cls: kept)})
+
+
+def _tidied(answer: str, *, is_cut: bool) -> str:
+    """Return one line, without the half sentence that the limit of tokens leaves."""
+    text = " ".join(answer.split())
+    return whole[0] if is_cut and (whole := re.match(r".*[.!?。](?=\s|$)", text)) else text

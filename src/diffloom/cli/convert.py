@@ -1,0 +1,33 @@
+from pathlib import Path
+from typing import Any
+
+import click
+
+from diffloom.cli.common import reporting, take_names
+from diffloom.errors import InputError
+from diffloom.io.storage import require_new_file, write_text
+from diffloom.options import ModelChoice
+
+
+@click.command()
+@click.argument("config", metavar="THEIR_CONFIG")
+@click.argument("words", metavar="[MODEL [DATA]] [KEY=VALUE]...", nargs=-1)
+@click.option("-o", "--output", required=True, metavar="FILE.yaml", help="A new file, for `train --config`.")
+@reporting
+def convert(config: str, words: tuple[str, ...], output: str) -> Any:
+    """Write diffloom's config from one of kohya, musubi-tuner or ai-toolkit.
+
+    THEIR_CONFIG is a TOML file, the GUI's JSON, ai-toolkit's YAML, or a script with the training command.
+    """
+    from diffloom.training.config import parse_overrides
+    from diffloom.training.order import read_order
+
+    require_new_file(Path(output))
+    (model, dataset), overrides = take_names(words, 2, has_config=True)
+    order = read_order(Path(config), ModelChoice(model or ""), dataset, None, parse_overrides(overrides))
+    if not (found := order.translation):
+        raise InputError(f"{config} is already in diffloom's form; give it to `diffloom train --config`")
+    write_text(Path(output), order.as_yaml())
+    result: dict[str, Any] = {"file": output, "trainer": found.trainer, "translated": list(found.translated)}
+    result |= {"without_effect": list(found.without_effect), "unsupported": found.unsupported, "notes": found.notes}
+    return result, f"{found.summary()}\n{output}"

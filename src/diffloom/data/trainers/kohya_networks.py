@@ -1,0 +1,211 @@
+"""Which layers kohya's and musubi-tuner's networks adapt, with what size and at what rate."""
+
+import re
+from typing import Any
+
+from diffloom.data.trainers.translation import Translation, is_off
+
+BLOCKS = ["transformer_blocks.*", "single_transformer_blocks.*"]
+LARGE_KERNELS = ["resnets.*.conv1", "resnets.*.conv2", "*samplers.0.conv"]
+CLIP_LAYERS = ["self_attn.*", "mlp.*"]
+_AROUND_ATTENTION = ["resnets.*", "*samplers.0.conv"]
+_MUSUBI = {
+    "networks.lora_flux": ["attn.*", "ff.*", "ff_context.*", "single_transformer_blocks.*.proj_*"],
+    "networks.lora_flux_2": BLOCKS,
+    "networks.lora_qwen_image": ["attn.*", "img_mlp.*", "txt_mlp.*"],
+    "networks.lora_zimage": ["layers.*.attention.*", "layers.*.feed_forward.*"],
+    "networks.lora_krea2": ["*"],
+}
+_METHODS = {"networks.lora": "lora", "networks.loha": "loha", "networks.lokr": "lokr", "lycoris.kohya": "lora"}
+_FLUX_SIZES = {
+    "img_attn_dim": ["transformer_blocks.*.attn.to_[qkv]", "attn.to_out.0"],
+    "txt_attn_dim": ["attn.add_*", "attn.to_add_out"],
+    "img_mlp_dim": ["ff.*"],
+    "txt_mlp_dim": ["ff_context.*"],
+    "img_mod_dim": ["norm1.linear"],
+    "txt_mod_dim": ["norm1_context.linear"],
+    "single_dim": ["single_transformer_blocks.*.attn.*", "single_transformer_blocks.*.proj_*"],
+    "single_mod_dim": ["single_transformer_blocks.*.norm.linear"],
+}
+_MOST_RANK = 4096
+
+
+def listed(found: Translation, key: str) -> list[str]:
+    value = found.get(key, list[str] | str, [])
+    return [value] if isinstance(value, str) else value
+
+
+def translate(found: Translation, kind: str) -> None:
+    if not found.theirs.get("network_module"):  # Ignoring an unknown network leaves a plain LoRA.
+        _fine_tune(found, kind)
+        return
+    for word in listed(found, "network_args"):
+        name, _, value = word.partition("=")
+        found.theirs[f"network_args.{name}"] = value.strip("\"'")
+    found.pass_over(["network_args.verbose", "network_args.bypass_mode"])
+    ours = found.ours
+    rank, alpha = found.get("network_dim", int, 4), found.get("network_alpha", float, 1.0)
+    ours |= {"method": "lora", "lora.rank": min(rank, _MOST_RANK), "lora.alpha": alpha or None}
+    ours |= {"lora.ranks": {}, "lora.alphas": {}, "lora.lrs": {}}
+    if kind == "musubi":
+        own = str(found.theirs["network_module"])
+        ours["lora.targets"] = found.choose("network_module", _MUSUBI, own if own in _MUSUBI else "")
+    elif kind == "flux":
+        ours["lora.targets"] = found.choose("network_module", {"networks.lora_flux": BLOCKS}, "networks.lora_flux")
+        _flux_layers(found)
+    else:
+        _unet_layers(found)
+    if kind == "flux" or ours["lora.targets"] in (_MUSUBI["networks.lora_flux"], BLOCKS):
+        found.notes.append("The query, key and value each get a LoRA of their own, as with split_qkv.")
+    _rates(found, kind)
+    if ours["method"] != "dora":
+        found.copy(float, {"scale_weight_norms": "lora.max_norm"})
+    if ours["method"] == "lora":
+        found.copy(float, {"network_dropout": "lora.dropout"})
+        found.copy(float, {f"network_args.{name}": f"lora.{name}" for name in ("rank_dropout", "module_dropout")})
+    if start := found.place("network_weights"):
+        ours |= {"lora.init": start} | dict.fromkeys(("lora.rank", "lora.ranks", "lora.targets"))
+    ours |= {key: None for key in ("lora.ranks", "lora.alphas", "lora.lrs") if not ours[key]}
+
+
+def _fine_tune(found: Translation, kind: str) -> None:
+    ours, names = found.ours, ["learning_rate_te", "learning_rate_te1", "learning_rate_te2"]
+    ours["method"] = "full"
+    # DreamBooth's script trains the text encoder unless it is told to stop before the first step.
+    if (stop := found.get("stop_text_encoder_training", int)) and stop > 0:
+        found.refuse("stop_text_encoder_training", "diffloom trains the text encoder for the whole run, or not at all")
+    is_asked = found.get("train_text_encoder", bool, bool(stop is not None or found.peek("learning_rate_te")))
+    if kind != "unet" or not is_asked or stop == -1:
+        found.pass_over(names)
+        return
+    only, first, second = (found.get(name, float) for name in names)
+    rate = next(each for each in (first, only, ours["lr"]) if each is not None)
+    ours |= {"lora.text_encoder": True, "lora.text_encoder_lr": rate}
+    if first is not None or second is not None:
+        ours["lora.lrs"] = {"text_encoder_2.*": ours["lr"] if second is None else second}
+
+
+def _unet_layers(found: Translation) -> None:
+    ours = found.ours
+    ours["method"], is_lycoris = found.choose("network_module", _METHODS, "networks.lora"), False
+    ours["lora.targets"], rank, alpha = ["attentions.*"], 0, 1.0
+    if found.peek("network_module") == "lycoris.kohya":
+        methods = {"lora": "lora", "locon": "lora", "loha": "loha", "lokr": "lokr"}
+        ours["method"] = found.choose("network_args.algo", methods, "lora")
+        presets = {"full": True, "attn-mlp": False}
+        is_lycoris = bool(found.choose("network_args.preset", presets, "full"))
+        found.pass_over(["network_args.conv_dim", "network_args.conv_alpha"] * (not is_lycoris))
+        rank, alpha = ours["lora.rank"] * is_lycoris, ours["lora.alpha"] or 1.0
+        found.notes.append("As LyCORIS does for SDXL, the time embedding, conv_in and conv_out are not adapted.")
+        if ours["method"] == "lora" and found.get("network_args.dora_wd", bool):
+            ours["method"] = "dora"
+    if ours["method"] == "lokr" and (factor := found.get("network_args.factor", int, -1)) > 0:
+        ours["lora.factor"] = factor
+    has_convolutions = is_lycoris or found.peek("network_module") != "lycoris.kohya"
+    if has_convolutions and (rank := min(found.get("network_args.conv_dim", int) or rank, _MOST_RANK)):
+        ours["lora.targets"] += _AROUND_ATTENTION
+        ours["lora.ranks"] |= dict.fromkeys(LARGE_KERNELS, rank)
+        ours["lora.alphas"] |= dict.fromkeys(LARGE_KERNELS, found.get("network_args.conv_alpha", float) or alpha)
+    for key, setting, kind in (("dims", "lora.ranks", int), ("alphas", "lora.alphas", float)):
+        for prefix, modules in (("", "attentions"), ("conv_", "resnets")):
+            if values := _numbers(found, f"network_args.{prefix}block_{key}", (23, 25)):
+                values = values[1:-1] if len(values) == 23 else values
+                for patterns, value in zip(_unet_blocks(is_xl=len(values) == 21), values, strict=True):
+                    chosen = [each for each in patterns if ("attentions" in each) == (modules == "attentions")]
+                    ours[setting] |= dict.fromkeys(chosen, kind(value))
+                ours["lora.targets"] = list(dict.fromkeys(ours["lora.targets"] + _AROUND_ATTENTION * bool(prefix)))
+
+
+def _unet_blocks(*, is_xl: bool) -> list[list[str]]:
+    """List the patterns of each block in the original UNet, which is how kohya numbers them."""
+    levels, attended = (3, (1, 2)) if is_xl else (4, (0, 1, 2))
+
+    def block(side: str, level: int, index: int, *, attends: bool) -> list[str]:
+        return [f"{side}_blocks.{level}.{kind}.{index}.*" for kind in ("resnets", "attentions")[: 1 + attends]]
+
+    blocks: list[list[str]] = [[]]
+    for level in range(levels):
+        blocks += [block("down", level, index, attends=level in attended) for index in range(2)]
+        blocks += [[f"down_blocks.{level}.downsamplers.*"]] * (level < levels - 1)
+    middle = ["mid_block.resnets.0.*", "mid_block.attentions.*", "mid_block.resnets.1.*"]
+    blocks += [[each] for each in middle] if is_xl else [middle]
+    for level in range(levels):
+        blocks += [block("up", level, index, attends=levels - 1 - level in attended) for index in range(3)]
+        blocks[-1] += [f"up_blocks.{level}.upsamplers.*"] * (level < levels - 1)
+    return blocks
+
+
+def _numbers(found: Translation, key: str, counts: tuple[int, ...]) -> list[float]:
+    if not (text := found.get(key, str)):
+        return []
+    if not re.fullmatch(r"(\s*\d*\.?\d+\s*,)+", text + ",") or text.count(",") + 1 not in counts:
+        found.refuse(key, f"diffloom takes a list of {' or '.join(map(str, counts))} numbers there")
+        return []
+    return [float(each) for each in text.split(",")]
+
+
+def _flux_layers(found: Translation) -> None:
+    ranks = found.ours["lora.ranks"]
+    found.pass_over(["network_args.split_qkv"])
+    for name, patterns in _FLUX_SIZES.items():
+        if (rank := found.get(f"network_args.{name}", int)) is not None:
+            ranks |= dict.fromkeys(patterns, rank)
+    trained = found.choose("network_args.train_blocks", {each: each for each in ("all", "double", "single")}, "all")
+    for kind, blocks, count in (("double", "transformer_blocks", 19), ("single", "single_transformer_blocks", 38)):
+        text = found.get(key := f"network_args.train_{kind}_block_indices", str, "all").replace(" ", "")
+        if trained not in ("all", kind) or text == "none":
+            ranks[f"{blocks}.*"] = 0
+        elif re.fullmatch(r"(\d{1,2}(-\d{1,2})?,)+", text + ","):
+            spans = [[int(each) for each in span.split("-")] for span in text.split(",")]
+            left_out = (index for index in range(count) if not any(span[0] <= index <= span[-1] for span in spans))
+            ranks |= {f"{blocks}.{index}.*": 0 for index in left_out}
+        elif text != "all":
+            found.refuse(key, "diffloom takes all, none, or a list such as 0,3-5")
+
+
+def _rates(found: Translation, kind: str) -> None:
+    ours, shared = found.ours, found.ours["lr"]
+    ours["lr"] = found.get("unet_lr", float, shared)
+    found.copy(float, {"network_args.loraplus_lr_ratio": "lora.up_lr_ratio"})
+    if kind == "musubi":
+        return
+    given: Any = found.get("text_encoder_lr", list[float] | float, [])
+    rates = given if isinstance(given, list) else [given]
+    rates = rates or [found.get(f"text_encoder_lr{number}", float, shared) for number in (1, 2)]
+    if kind == "unet":
+        _block_rates(found)
+    if found.get("network_train_text_encoder_only", bool) or not ours["lr"]:
+        ours["lora.ranks"]["unet.*" if kind == "unet" else "transformer.*"] = 0
+    if found.get("network_train_unet_only", bool) or not rates[0]:
+        found.copy(float, {"network_args.loraplus_unet_lr_ratio": "lora.up_lr_ratio"})
+        return
+    ours |= {"lora.text_encoder": True, "lora.text_encoder_targets": CLIP_LAYERS}
+    ratios = [f"network_args.loraplus_{part}_lr_ratio" for part in ("unet", "text_encoder")]
+    if len({float(found.get(key, float) or ours.get("lora.up_lr_ratio", 1)) for key in ratios}) == 1:
+        found.copy(float, dict.fromkeys(ratios, "lora.up_lr_ratio"))
+    else:
+        for key in (each for each in ratios if not is_off(found.theirs.get(each))):
+            found.refuse(key, "diffloom has one LoRA+ ratio for all networks, as loraplus_lr_ratio gives it")
+    ours["lora.text_encoder_lr"] = rates[0] if rates[0] != ours["lr"] else None
+    if kind == "unet" and rates[-1] != rates[0]:
+        ours["lora.lrs" if rates[-1] else "lora.ranks"]["text_encoder_2.*"] = rates[-1] or 0
+
+
+def _block_rates(found: Translation) -> None:
+    keys = [f"network_args.{side}_lr_weight" for side in ("down", "mid", "up")]
+    if all(is_off(found.peek(key)) for key in keys):
+        return
+    down, middle, up = (_numbers(found, key, (1, 3) if "mid" in key else (9, 12)) for key in keys)
+    if not (down or up or len(middle) == 3):
+        weights, blocks = middle, [["mid_block.*"]] * len(middle)
+    else:
+        is_xl = 9 in (len(down), len(up)) or len(middle) == 3
+        side, centre = (9, 3) if is_xl else (12, 1)
+        padded = ((values + [1.0] * size)[:size] for values, size in ((down, side), (middle, centre), (up, side)))
+        weights, blocks = [each for values in padded for each in values], _unet_blocks(is_xl=is_xl)
+    least = found.get("network_args.block_lr_zero_threshold", float, 0)
+    for patterns, weight in zip(blocks, weights, strict=True):
+        if weight <= least:
+            found.ours["lora.ranks"] |= dict.fromkeys(patterns, 0)
+        elif weight != 1:
+            found.ours["lora.lrs"] |= dict.fromkeys(patterns, weight * found.ours["lr"])

@@ -1,0 +1,292 @@
+"""What the UNet families have in common."""
+
+import functools
+import itertools
+import re
+from collections.abc import Collection, Iterator
+from pathlib import PurePath
+from typing import Any
+
+import diffusers
+import torch
+from diffusers.models.attention import BasicTransformerBlock
+from diffusers.models.resnet import ResnetBlock2D
+from diffusers.models.unets.unet_2d_condition import UNet2DConditionOutput
+from torch import Tensor, nn
+
+from diffloom.errors import InputError
+from diffloom.families.shared.controlnets import config_like
+from diffloom.families.shared.unet_names import of_unet
+from diffloom.kernels.attention import Kernel, once_for_both_branches
+from diffloom.runtime.interface import DenoiserInterface, Inputs, LatentSpace, Wrapper
+from diffloom.runtime.stock import Config, Network, Shapes
+from diffloom.spec import ControlNetSpec, DenoiserSpec, Parallelism, PipelineSpec
+from diffloom.spec.parts.attention import SoftmaxAttention, cross_attention_tuning, divide_attention
+from diffloom.spec.parts.autoencoders import pixels_per_latent
+from diffloom.spec.pipelines import CALL_NAMES, Tasks
+from diffloom.split.group import Group
+from diffloom.split.stages import Block, count_weights
+from diffloom.split.tensor import TensorSharder, divide_feed_forward, scaled
+from diffloom.weights.loose import LooseFile, Place
+from diffloom.weights.original_layout import original_places
+from diffloom.weights.source import Source
+
+SCHEDULE = {"beta_start": 0.00085, "beta_end": 0.012, "beta_schedule": "scaled_linear", "steps_offset": 1}
+_CLIP_TOKENS = 77
+_PLAIN_BLOCKS = {"DownBlock2D", "CrossAttnDownBlock2D", "UpBlock2D", "CrossAttnUpBlock2D", "UNetMidBlock2DCrossAttn"}
+
+
+def pipelines_named(prefix: str, *further_controls: str) -> dict[str, dict[str, str]]:
+    tasks = {"text": "", "redraw": "Img2Img", "inpaint": "Inpaint"}
+    return {
+        kind and f"{kind}Model": {task: f"{prefix}{kind}{name}Pipeline" for task, name in tasks.items()}
+        for kind in ("", "ControlNet", *further_controls)
+    }
+
+
+def latent_space(source: Source) -> LatentSpace:
+    unet, factor = source.config_of("unet"), pixels_per_latent(source)
+    stride = factor * 2 ** (len(unet["block_out_channels"]) - 1)
+    return LatentSpace(unet["out_channels"], factor, stride, max(8, factor), _side(unet["sample_size"]) * factor)
+
+
+def _narrow_tasks(source: Source, tasks: Tasks) -> Tasks:
+    """An inpainting model also takes the mask and the masked picture's latents."""
+    if (unet := source.known_config_of("unet")) and unet["in_channels"] != unet["out_channels"]:
+        if unet["in_channels"] != 2 * unet["out_channels"] + 1:
+            raise InputError(
+                f"{source.choice.name} takes {unet['in_channels']} latent channels, for a task that diffloom "
+                "does not have; use a model that draws or inpaints"
+            )
+        return {"inpaint": tasks["inpaint"]}
+    return tasks
+
+
+def _controlnet_config(denoiser: Config, file: LooseFile) -> Config | None:
+    if not any("zero_convs" in key or "controlnet_down_blocks" in key for key in file.shapes):
+        return None
+    if context := [shape[-1] for key, shape in file.shapes.items() if key.endswith("attn2.to_k.weight")]:
+        denoiser = {**denoiser, "cross_attention_dim": context[0]}
+    ladder = sorted(
+        (int(match[1]), shape[0])
+        for key, shape in file.shapes.items()
+        if (match := re.search(r"(?:input_hint_block|cond_embedding\.blocks)\.(\d+)\.weight", key))
+    )
+    widths = [width for _, width in ladder]
+    # The original counts the first and last convolutions among these, and diffusers does not.
+    widths = widths[:-1:2] if any("input_hint_block" in key for key in file.shapes) else [widths[0], *widths[1::2]]
+    own = {"in_channels": denoiser["out_channels"], "conditioning_embedding_out_channels": widths}
+    if "task_embedding" in file.shapes:
+        kinds, width = file.shapes["task_embedding"]
+        own |= {"num_control_type": kinds, "num_trans_channel": width, "num_proj_channel": width}
+    return config_like("ControlNetUnionModel" if "num_control_type" in own else "ControlNetModel", denoiser, **own)
+
+
+def _few_step_settings(source: Source) -> str | None:
+    """A single file shows this only in its name. Turbo's own repositories also show it in their scheduler."""
+    config = source.config_of("scheduler")
+    is_turbo = config.get("timestep_spacing") == "trailing" and config.get("prediction_type") == "epsilon"
+    if is_turbo or re.search("turbo|lightning", PurePath(source.choice.name).name, re.IGNORECASE):
+        return "--steps 4 --guidance 0 --scheduler euler --spacing trailing"
+    return None
+
+
+def _set_attention(denoiser: Network, sequence: Group, kernel: Kernel) -> None:
+    for attention in _attentions(denoiser):
+        attention.set_processor(SoftmaxAttention(kernel))
+
+
+def _skip_on_cpu(denoiser: Network) -> list[Wrapper]:
+    if first := next(_attentions(denoiser), None):
+        first.processor.kernel = functools.partial(once_for_both_branches, first.processor.kernel)
+    return []
+
+
+def _blank_call(config: Any, rows: int, height: int, width: int) -> Inputs:
+    call: dict[str, Any] = {
+        "sample": torch.zeros(rows, config.in_channels, height, width),
+        "timestep": torch.zeros(rows),
+        "encoder_hidden_states": torch.zeros(rows, _CLIP_TOKENS, config.cross_attention_dim),
+        "timestep_cond": torch.zeros(rows, config.time_cond_proj_dim) if config.time_cond_proj_dim else None,
+    }
+    if config.addition_embed_type == "text_time":
+        pooled = config.projection_class_embeddings_input_dim - 6 * config.addition_time_embed_dim
+        call["added_cond_kwargs"] = {"text_embeds": torch.zeros(rows, pooled), "time_ids": torch.zeros(rows, 6)}
+    return call
+
+
+def _smallest_blocks(denoiser: Network) -> list[Network]:
+    found = []
+    for level in filter(None, (*denoiser.down_blocks, denoiser.mid_block, *denoiser.up_blocks)):
+        for resnet, attention in itertools.zip_longest(level.resnets, getattr(level, "attentions", ())):
+            found += [resnet, *(_transformer_blocks(attention) if attention else ())]
+    return found
+
+
+def _divide(denoiser: Network, sharder: TensorSharder) -> None:
+    for attention in _attentions(denoiser):
+        divide_attention(sharder, attention)
+    for module in denoiser.modules():
+        if isinstance(module, BasicTransformerBlock):
+            divide_feed_forward(sharder, [module.ff.net[0].proj], module.ff.net[2])
+        elif isinstance(module, ResnetBlock2D):
+            _divide_residual_block(module, sharder)
+
+
+def _blocks(denoiser: Network) -> list[Block]:
+    blocks = [*denoiser.down_blocks, denoiser.mid_block, *denoiser.up_blocks]
+    if strange := {type(block).__name__ for block in blocks if block is not None} - _PLAIN_BLOCKS:
+        raise InputError(
+            f"a UNet with {', '.join(sorted(strange))} cannot be cut into stages or skip layers; "
+            "split it by tensor instead, and leave out the step cache"
+        )
+    names = {module: name for name, module in denoiser.named_modules()}
+    order: list[Network] = []
+    skips: list[nn.Module | None] = [None]  # The first comes from conv_in, which every stage has.
+    readers: dict[nn.Module | None, str] = {}
+    for block in denoiser.down_blocks:
+        for step in (*_steps(block), *([sampler] for sampler in block.downsamplers or ())):
+            order += step
+            skips.append(step[-1])
+    if (middle := denoiser.mid_block) is not None:
+        order.append(middle.resnets[0])
+        order += [module for pair in zip(middle.attentions, middle.resnets[1:], strict=True) for module in pair]
+    for block in denoiser.up_blocks:
+        for step in _steps(block):
+            order += step
+            readers[skips.pop()] = names[step[0]]
+        order += block.upsamplers or ()
+    layers, positions = [], float(_side(denoiser.config.sample_size) ** 2)
+    last_step = _steps(denoiser.up_blocks[-1])[-1]  # It joins the deep features to the skip connection from the input.
+    for module in order:
+        kind = names[module].split(".")[-2]
+        positions *= {"downsamplers": 0.25, "upsamplers": 4}.get(kind, 1)
+        scores = sum(2 * positions**2 * block.attn1.inner_dim for block in _transformer_blocks(module))
+        cost = count_weights(module) * positions + scores
+        stand_in, is_deep = functools.partial(_stand_in, kind), module not in last_step
+        layers.append(Block(names[module], cost, stand_in, readers.get(module), may_be_skipped=is_deep))
+    return layers
+
+
+def _controlnet_places(controlnet: Network, keys: Collection[str]) -> dict[str, Place]:
+    from diffusers.loaders.single_file_utils import convert_controlnet_checkpoint
+
+    return convert_controlnet_checkpoint({key: (key, None) for key in keys}, controlnet.config)
+
+
+def tiny_unet(**config: object) -> Any:
+    return diffusers.UNet2DConditionModel(
+        sample_size=8,
+        block_out_channels=(20, 40),
+        layers_per_block=1,
+        norm_num_groups=5,
+        attention_head_dim=5,
+        **config,
+    )
+
+
+def context_width(shapes: Shapes) -> int | None:
+    """The width of the text states that an adapter's cross-attention takes."""
+    downs = (
+        shape
+        for key, shape in shapes.items()
+        if key.endswith(("lora_A_weight", "down_weight", "hada_w1_b")) and "attn2" in key and "to_k" in key
+    )
+    return next((shape[-1] for shape in downs), None)
+
+
+def is_unet_adapter(shapes: Shapes) -> bool:
+    return any(name in key for key in shapes for name in ("down_blocks", "up_blocks", "put_blocks", "mid_block"))
+
+
+def _side(sample_size: Any) -> int:
+    return (min(sample_size) if isinstance(sample_size, list | tuple) else sample_size) or 64
+
+
+def _transformer_blocks(module: Network) -> list[Network]:
+    return [block for block in module.modules() if isinstance(block, BasicTransformerBlock)]
+
+
+def _attentions(denoiser: Network) -> Iterator[Network]:
+    for block in _transformer_blocks(denoiser):
+        yield from filter(None, (block.attn1, block.attn2))
+
+
+def _steps(block: Network) -> list[list[Network]]:
+    attentions = getattr(block, "attentions", ())
+    return [[resnet, *attentions[index : index + 1]] for index, resnet in enumerate(block.resnets)]
+
+
+def _divide_residual_block(block: Network, sharder: TensorSharder) -> None:
+    """Whole normalisation groups go to a rank, so the norm between the convolutions needs no exchange."""
+    groups = sharder.share(block.norm2.num_groups)
+    if groups is None or block.time_embedding_norm != "default":
+        return
+    channels = scaled(groups, block.norm2.num_channels // block.norm2.num_groups)
+    for layer in (block.conv1, block.time_emb_proj, block.norm2):
+        sharder.column_parallel(layer, channels)
+    sharder.row_parallel(block.conv2, channels)
+
+
+def _stand_in(kind: str, block: Network, states: Tensor, *args: Any, **kwargs: Any) -> Any:
+    if kind == "attentions":
+        return (states,)
+    size = list(states.shape[2:])
+    if kind == "downsamplers":
+        size = [(side + min(block.padding, 1)) // 2 for side in size]
+    elif kind == "upsamplers":
+        size = (args and args[0]) or [2 * side for side in size]
+    return states.new_zeros(len(states), *size, block.out_channels).movedim(-1, 1)
+
+
+unet_pipelines = functools.partial(
+    PipelineSpec,
+    narrow_tasks=_narrow_tasks,
+    call_names=CALL_NAMES | {"guidance_rescale": "guidance_rescale"},
+    few_step_settings=_few_step_settings,
+    ignores_guidance=lambda source: source.config_of("unet")["time_cond_proj_dim"] is not None,
+)
+unet_denoiser = functools.partial(
+    DenoiserSpec,
+    name="unet",
+    interface=DenoiserInterface(
+        latents="sample",
+        time="timestep",
+        text="encoder_hidden_states",
+        output=UNet2DConditionOutput,
+        embeddings=("timestep_cond",),
+        text_mask="encoder_attention_mask",
+        exact=(
+            "added_cond_kwargs",
+            "class_labels",
+            "attention_mask",
+            "encoder_attention_mask",
+            "cross_attention_kwargs",
+        ),
+        control=(
+            "down_block_additional_residuals",
+            "mid_block_additional_residual",
+            "down_intrablock_additional_residuals",
+        ),
+    ),
+    blank_call=_blank_call,
+    blocks=_blocks,
+    smallest_blocks=_smallest_blocks,
+    blocks_are_residual=False,
+    lora_targets=("to_q", "to_k", "to_v", "to_out.0"),
+    original_names=of_unet,
+    places=functools.partial(original_places, names_of=of_unet),
+    needs_conversion=True,
+    divide=_divide,
+    parallelism=Parallelism(most_heads=lambda unet: max((each.heads for each in _attentions(unet)), default=1)),
+    tuning=cross_attention_tuning(
+        set_attention=_set_attention, skip_on_cpu=_skip_on_cpu, uncompiled_blocks=(ResnetBlock2D,)
+    ),
+)
+UNET_CONTROLNET = ControlNetSpec(
+    stackable=("ControlNetModel", "ControlNetUnionModel"),
+    encodes_picture=False,
+    config_of_file=_controlnet_config,
+    places=_controlnet_places,
+    set_attention=lambda controlnet, kernel: _set_attention(controlnet, Group(), kernel),
+)

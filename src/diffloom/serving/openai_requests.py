@@ -1,0 +1,241 @@
+"""What a request to OpenAI's image routes means, with further fields for what a diffusion model takes."""
+
+import json
+from collections import defaultdict
+from contextlib import suppress
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from starlette.datastructures import FormData, UploadFile
+
+from diffloom.data.images import BadImageError, count_pixels
+from diffloom.data.masks import openai_mask, outline_mask, transparent_part
+from diffloom.data.prompt_syntax import adapter_marks, has_adapters, without_adapters
+from diffloom.errors import InputError
+from diffloom.generation.request import MAX_HIRES_SCALE, MAX_PADDING, Hires
+from diffloom.io.adapter_choice import AdapterChoice
+from diffloom.options import MAX_SEED, MAX_SHIFT, MAX_STEPS
+from diffloom.serving.errors import RefusedError, invalid
+from diffloom.serving.intake import ImageRequest, Intake, from_base64
+from diffloom.serving.service import Service
+from diffloom.serving.settings import MAX_INPUT_PIXELS, MAX_INPUTS, MAX_PICTURES, MAX_PROMPT, MAX_SCALE
+
+# Clients that cannot be configured name these.
+_OPENAIS_MODELS = "dall-e", "gpt-image", "chatgpt-image"
+_LISTS = "image", "control", "control_scale", "control_mode"
+_LONGEST_SIDES: dict[str | None, int] = {"webp": 16383, "jpeg": 65500}
+_LONGEST_LORA_FIELD = 64 << 10
+
+Body = TypeVar("Body", bound=BaseModel)
+Guidance = Annotated[float | None, Field(ge=0, le=MAX_SCALE)]
+Scale = Annotated[float, Field(ge=-MAX_SCALE, le=MAX_SCALE)]
+Name = Annotated[str, Field(max_length=300)]
+
+
+class Lora(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+    name: Name
+    scale: Scale = 1.0
+
+
+class Generation(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+    prompt: str = Field(max_length=MAX_PROMPT)
+    model: Name | None = Field(None, description="A served model, or an adapter to use at scale 1.")
+    n: int | None = Field(None, ge=1, le=MAX_PICTURES)
+    size: Name | None = Field(None, description="WIDTHxHEIGHT, or auto.")
+    response_format: Literal["b64_json", "url"] | None = None
+    output_format: Literal["png", "jpeg", "webp"] | None = None
+    output_compression: int | None = Field(None, ge=0, le=100, description="The quality of a JPEG or WebP.")
+    stream: bool | None = None
+    partial_images: int | None = Field(None, ge=0, le=32)
+    background: Literal["opaque", "transparent", "auto"] | None = Field(
+        None, description="Only an edit can be transparent."
+    )
+    quality: Name | None = Field(None, description="Has no effect; use num_inference_steps.")
+    style: Name | None = Field(None, description="Has no effect.")
+    moderation: Name | None = Field(None, description="Has no effect.")
+    user: Name | None = Field(None, description="Has no effect.")
+
+    seed: int | None = Field(None, ge=0, le=MAX_SEED, description="Picture i has seed + i.")
+    negative_prompt: str | None = Field(None, max_length=MAX_PROMPT)
+    num_inference_steps: int | None = Field(None, ge=1, le=MAX_STEPS)
+    guidance_scale: Guidance = None
+    true_cfg_scale: Guidance = None
+    guidance_rescale: float | None = Field(None, ge=0, le=1)
+    strength: float | None = Field(None, gt=0, le=1)
+    scheduler: Name | None = None
+    shift: float | None = Field(None, ge=0.01, le=MAX_SHIFT, description="A fixed shift for a flow model's schedule.")
+    hires_scale: float | None = Field(None, ge=1, le=MAX_HIRES_SCALE, description="Enlarge the picture, and redraw it.")
+    hires_strength: float | None = Field(None, gt=0, le=1)
+    hires_steps: int | None = Field(None, ge=1, le=MAX_STEPS, description="Before hires_strength shortens them.")
+    variation_seed: int | None = Field(None, ge=0, le=MAX_SEED, description="The noise is turned towards this seed's.")
+    variation_strength: float | None = Field(None, ge=0, le=1)
+    prompt_syntax: Literal["plain", "a1111"] | None = None
+    lora: list[Lora] = Field([], max_length=64)
+    control: list[str] = Field(
+        [], max_length=MAX_INPUTS, description="The control pictures in base64, one for each ControlNet."
+    )
+    control_scale: list[Scale] = Field([], max_length=MAX_INPUTS)
+    control_mode: list[Annotated[int, Field(ge=0, le=1000)]] = Field([], max_length=MAX_INPUTS)
+
+
+class Edit(Generation):
+    image: list[bytes] = Field(min_length=1, max_length=MAX_INPUTS)
+    mask: bytes | None = Field(
+        None, description="The picture is redrawn where the mask is fully transparent, or else where it is white."
+    )
+    task: Literal["redraw", "edit"] | None = Field(
+        None, description="Whether to edit or redraw, if there is no mask and the model can do both."
+    )
+    only_masked: bool = Field(False, description="Draw a crop around the mask, at size or the model's own.")
+    padding: int | None = Field(None, ge=0, le=MAX_PADDING, description="The pixels around the mask in that crop.")
+    input_fidelity: Name | None = Field(None, description="Has no effect; use strength.")
+
+
+def no_model(name: str) -> RefusedError:
+    return RefusedError(404, f"there is no model {name[:100]!r}; /v1/models lists them", "model", "model_not_found")
+
+
+def chosen_model(name: str | None, service: Service) -> tuple[Intake, str | None]:
+    """Return the model that `model` names, and any adapter: one of the default model's, or `MODEL/ADAPTER`."""
+    if not name or name in service.names:
+        return service.intake(name), None
+    for model in (each for each in service.names if name.startswith(f"{each}/")):
+        if service.intake(model).has_adapter(adapter := name.removeprefix(f"{model}/")):
+            return service.intake(model), adapter
+    if (default := service.intakes.get(service.names[0])) and default.has_adapter(name):
+        return service.intake(), name
+    if name.startswith(_OPENAIS_MODELS):
+        return service.intake(), None
+    raise no_model(name)
+
+
+def _finishing(body: Generation) -> dict[str, Any]:
+    for name, needed in (
+        ("hires_strength", "hires_scale"),
+        ("hires_steps", "hires_scale"),
+        ("variation_seed", "variation_strength"),
+        ("variation_strength", "variation_seed"),
+    ):
+        if getattr(body, name) is not None and getattr(body, needed) is None:
+            raise RefusedError(400, f"{name} needs {needed}", name)
+    hires = body.hires_scale and Hires(body.hires_scale, body.hires_strength or Hires.strength, body.hires_steps)
+    variation = None if body.variation_seed is None else (body.variation_seed, body.variation_strength)
+    crop = {"only_masked": body.only_masked, "padding": body.padding} if isinstance(body, Edit) else {}
+    return {"hires": hires, "variation": variation} | crop
+
+
+def image_request_of(body: Generation, service: Service) -> ImageRequest:
+    (intake, named), adapters = (
+        chosen_model(body.model, service),
+        [AdapterChoice(each.name, each.scale) for each in body.lora],
+    )
+    if named and all(each.path != named for each in adapters):
+        adapters.insert(0, AdapterChoice(named))
+    settings = {"seed": body.seed, "negative": body.negative_prompt, "size": None if body.size == "auto" else body.size}
+    numbers: dict[str, Any] = {
+        "steps": body.num_inference_steps,
+        "guidance": body.guidance_scale,
+        "true_cfg": body.true_cfg_scale,
+    }
+    if intake.model.family.pipelines.call_names["guidance"] != "guidance_scale" and body.true_cfg_scale is not None:
+        numbers |= {"guidance": body.true_cfg_scale, "true_cfg": None}
+    numbers |= {"guidance_rescale": body.guidance_rescale, "strength": body.strength}
+    numbers |= {"control_scales": tuple(body.control_scale), "control_modes": tuple(body.control_mode)}
+    asked = ImageRequest(
+        body.prompt,
+        body.n or 1,
+        settings | numbers | _finishing(body),
+        adapters,
+        body.scheduler,
+        body.prompt_syntax,
+        body.shift,
+        model=intake.name,
+    )
+    if has_adapters(body.prompt) and (body.prompt_syntax or intake.assembly.options.prompt_syntax) == "plain":
+        take_marks(asked, is_literal=body.prompt_syntax == "plain")
+    asked.uploads.controls = [from_base64(each, "control") for each in body.control]
+    asked.previews, asked.reports_steps = (body.partial_images or 0) * bool(body.stream), bool(body.stream)
+    asked.longest_side = _LONGEST_SIDES.get(body.output_format)
+    if isinstance(body, Edit):
+        _add_pictures(asked, body, intake)
+    if body.background == "transparent" and (asked.uploads.mask is None or asked.uploads.transparency == "nowhere"):
+        message = (
+            "the model cannot draw transparency; "
+            "it can only keep the transparency of an inpainted picture, as png or webp"
+        )
+        raise RefusedError(400, message, "background")
+    return asked
+
+
+def take_marks(asked: ImageRequest, *, is_literal: bool) -> None:
+    """A chat app has only the prompt to name an adapter in, so `<lora:name>` counts even in plain text."""
+    if is_literal:
+        asked.notes.append("prompt_syntax is plain, so <lora:…> was read as text and chose no adapter")
+        return
+    try:
+        asked.adapters = [*asked.adapters, *adapter_marks(asked.prompt)]
+    except InputError as error:
+        raise RefusedError(400, str(error), "prompt") from None
+    asked.prompt = without_adapters(asked.prompt)
+
+
+def _add_pictures(asked: ImageRequest, body: Edit, intake: Intake) -> None:
+    """A model that follows instructions does so. Any other redraws the picture, or the part that is marked."""
+    model, first, uploads = intake.model, body.image[0], asked.uploads
+    follows = "edit" in model.tasks and (model.own_task == "edit" or "redraw" not in model.tasks)
+    is_edit = body.mask is None and (body.task == "edit" or (body.task is None and follows and body.strength is None))
+    # Open WebUI sends a chat's earlier pictures after the latest, and OpenAI's mask is for the first.
+    taken = (model.family.pipelines.most_references or MAX_INPUTS) if is_edit else 1
+    if len(body.image) > taken:
+        asked.notes.append(f"this task takes one picture, so only the first of the {len(body.image)} was used")
+    if is_edit:
+        uploads.references = body.image[:taken]
+        return
+    uploads.image, uploads.mask, uploads.read_mask = first, body.mask, openai_mask
+    if body.background == "opaque" or body.output_format == "jpeg":
+        uploads.transparency = "nowhere"
+    with suppress(BadImageError):  # Reading it as the image says what is wrong.
+        if body.mask is None and body.task is None and count_pixels(first) <= MAX_INPUT_PIXELS:
+            part = transparent_part(first)
+            uploads.mask = first if part else None
+            is_cutout = body.background == "transparent" or (part == "background" and body.background != "opaque")
+            if part and is_cutout:
+                uploads.read_mask = outline_mask
+                uploads.transparency = "nowhere" if body.output_format == "jpeg" else "everywhere"
+
+
+async def from_form(form: FormData, kind: type[Body]) -> Body:
+    """OpenAI's SDKs spell a list as `name[]`, and a list of objects as `name[][key]`."""
+    lists: dict[str, list[Any]] = defaultdict(list)
+    by_key: dict[str, list[Any]] = defaultdict(list)
+    fields: dict[str, Any] = {}
+    for key, value in form.multi_items():
+        name, content = key.removesuffix("[]"), await value.read() if isinstance(value, UploadFile) else value
+        if name.startswith("lora[]["):
+            by_key[name.removeprefix("lora[][").removesuffix("]")].append(content)
+        elif name == "lora":
+            try:
+                parsed = json.loads(content[:_LONGEST_LORA_FIELD])
+            except (ValueError, RecursionError):
+                raise RefusedError(400, 'lora must be JSON, such as [{"name": "ink", "scale": 0.8}]', name) from None
+            lists[name] += parsed if isinstance(parsed, list) else [parsed]
+        elif name in _LISTS:
+            lists[name].append(content)
+        else:
+            fields[name] = content
+    if len(set(map(len, by_key.values()))) > 1:  # The SDK sends all names, and then all scales.
+        raise RefusedError(400, "in a form, give a scale for every adapter or for none", "lora")
+    lists["lora"] += [dict(zip(by_key, values, strict=True)) for values in zip(*by_key.values(), strict=True)]
+    try:
+        return kind.model_validate(fields | lists)
+    except ValidationError as error:
+        raise invalid(error.errors()) from None
+
+
+def form_schema(kind: type[BaseModel]) -> dict[str, Any]:
+    schema = kind.model_json_schema(ref_template="#/components/schemas/{model}")
+    del schema["$defs"]
+    schema["properties"]["lora"] = {"type": "string", "description": "The list, as JSON."}
+    return {"required": True, "content": {"multipart/form-data": {"schema": schema}}}

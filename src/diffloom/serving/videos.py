@@ -1,0 +1,218 @@
+"""The routes of OpenAI's video API. A clip takes minutes, so it is a job that its client asks after."""
+
+import asyncio
+import contextlib
+import functools
+import secrets
+import time
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal
+
+from fastapi import APIRouter, Query, Request, Response
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from diffloom.data.prompt_syntax import has_adapters
+from diffloom.io.adapter_choice import AdapterChoice
+from diffloom.io.logs import log
+from diffloom.options import MAX_FPS, MAX_FRAMES, MAX_SEED, MAX_SHIFT, MAX_STEPS
+from diffloom.serving.dispatch import Ticket
+from diffloom.serving.errors import RefusedError, invalid
+from diffloom.serving.files import KEPT_SECONDS, Files
+from diffloom.serving.intake import ImageRequest
+from diffloom.serving.openai_requests import Guidance, Lora, Name, chosen_model, form_schema, from_form, take_marks
+from diffloom.serving.service import Encoding, Picture, Service
+from diffloom.serving.settings import MAX_BODY, MAX_PROMPT
+from diffloom.serving.visits import current_visit
+
+_MOST_JOBS = 1000
+
+
+class VideoRequest(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+    prompt: str = Field(max_length=MAX_PROMPT)
+    model: Name | None = Field(None, description="A served model, or an adapter to use at scale 1.")
+    seconds: float | None = Field(
+        None, gt=0, le=MAX_FRAMES, description="It is rounded to a length that the model has."
+    )
+    size: Name | None = Field(None, description="WIDTHxHEIGHT.")
+    input_reference: bytes | None = Field(None, description="The first frame.")
+
+    last_image: bytes | None = None
+    num_frames: int | None = Field(None, ge=1, le=MAX_FRAMES, description="In place of seconds.")
+    fps: int | None = Field(None, ge=1, le=MAX_FPS)
+    seed: int | None = Field(None, ge=0, le=MAX_SEED)
+    negative_prompt: str | None = Field(None, max_length=MAX_PROMPT)
+    num_inference_steps: int | None = Field(None, ge=1, le=MAX_STEPS)
+    guidance_scale: Guidance = None
+    guidance_scale_2: Guidance = None
+    scheduler: Name | None = None
+    shift: float | None = Field(None, ge=0.01, le=MAX_SHIFT)
+    lora: list[Lora] = Field([], max_length=64)
+
+
+class Problem(BaseModel):
+    code: str
+    message: str
+
+
+class Video(BaseModel):
+    id: str
+    object: Literal["video"] = "video"
+    model: str
+    prompt: str
+    size: str
+    seconds: str
+    seed: int
+    status: Literal["queued", "in_progress", "completed", "failed"] = "queued"
+    progress: int = 0
+    created_at: int
+    completed_at: int | None = None
+    expires_at: int | None = None
+    error: Problem | None = None
+    notes: list[str]
+
+
+@dataclass
+class _Job:
+    video: Video
+    key: str
+    ticket: Ticket | None
+    file: str = ""
+    task: asyncio.Task[None] = field(init=False)
+
+
+def _request_of(body: VideoRequest, service: Service) -> ImageRequest:
+    videos = [name for name, intake in service.intakes.items() if intake.model.latent_space.is_video]
+    is_unnamed = not body.model or (body.model.startswith("sora") and body.model not in service.names)
+    intake, named = chosen_model(next(iter(videos), None) if is_unnamed else body.model, service)
+    if body.seconds and body.num_frames:
+        raise RefusedError(400, "give either seconds or num_frames", "seconds")
+    rate, space = body.fps or intake.usual.fps or 1, intake.model.latent_space
+    settings = {"seed": body.seed, "negative": body.negative_prompt, "size": body.size, "fps": body.fps}
+    settings |= {"frames": space.nearest_frames(body.seconds * rate) if body.seconds else body.num_frames}
+    numbers = {"steps": body.num_inference_steps, "guidance": body.guidance_scale, "guidance_2": body.guidance_scale_2}
+    adapters = [AdapterChoice(each.name, each.scale) for each in body.lora]
+    adapters[:0] = [AdapterChoice(named)] if named and all(each.path != named for each in adapters) else []
+    asked = ImageRequest(body.prompt, 1, settings | numbers, adapters, body.scheduler, "plain", body.shift)
+    asked.model, asked.is_video, asked.reports_steps = intake.name, True, True
+    asked.uploads.image, asked.uploads.last_image = body.input_reference, body.last_image
+    asked.field_names = {"--image": "input_reference"}
+    if has_adapters(body.prompt):
+        take_marks(asked, is_literal=False)
+    return asked
+
+
+async def _read(request: Request) -> VideoRequest:
+    if request.headers.get("content-type", "").startswith("application/json"):
+        try:
+            return VideoRequest.model_validate_json(await request.body())
+        except ValidationError as error:
+            raise invalid(error.errors()) from None
+    async with request.form(max_files=2, max_fields=256, max_part_size=MAX_BODY) as form:
+        return await from_form(form, VideoRequest)
+
+
+class _Jobs:
+    """Each belongs to the key that asked for it. They live in this process, and end with it."""
+
+    def __init__(self, service: Service) -> None:
+        self._service, self._jobs, self.files = service, dict[str, _Job](), Files(service.settings.files)
+
+    async def start(self, asked: ImageRequest, request: Request) -> Video:
+        (first,) = jobs = await self._service.jobs(asked, request)
+        sampling, place = first.sampling, contextlib.ExitStack()
+        video = Video(
+            id=f"video_{secrets.token_hex(16)}",
+            model=first.model,
+            prompt=first.prompt,
+            size=f"{sampling.width}x{sampling.height}",
+            seconds=f"{(sampling.frames or 1) / (sampling.fps or 1):.3g}",
+            seed=first.seed,
+            created_at=int(time.time()),
+            notes=asked.notes,
+        )
+        ticket = place.enter_context(self._service.dispatcher.queued(jobs))
+        job = self._jobs[video.id] = _Job(video, first.key, ticket)
+        job.task = asyncio.create_task(self._follow(job, asked, ticket))
+        job.task.add_done_callback(lambda task: place.close())
+        return video
+
+    async def _follow(self, job: _Job, asked: ImageRequest, ticket: Ticket) -> None:
+        video = job.video
+        try:
+            async for _, news in self._service.follow(asked, ticket, Encoding("mp4")):
+                if isinstance(news, Picture):
+                    job.file = await asyncio.to_thread(self.files.add, news.content, "mp4")
+                else:
+                    video.progress = min(99, int(100 * news.share))
+        except RefusedError as error:
+            video.error = Problem(code=str(error.status), message=error.body["error"]["message"])
+        except Exception:
+            log.exception("%s could not be finished", video.id)
+        if not (job.file or video.error):
+            video.error = Problem(
+                code="500", message="the clip could not be finished; the server's log has the details"
+            )
+        video.status, video.progress = ("completed", 100) if job.file else ("failed", video.progress)
+        video.completed_at, video.expires_at = int(time.time()), int(time.time()) + KEPT_SECONDS
+        job.ticket = None  # It holds the uploads.
+        log.info("%s has %s", video.id, video.status)
+        ended = [name for name, each in self._jobs.items() if each.video.expires_at]
+        for name in ended[:-_MOST_JOBS]:
+            del self._jobs[name]
+
+    def own(self) -> dict[str, _Job]:
+        key, now = current_visit().key, time.time()
+        self._jobs = {name: job for name, job in self._jobs.items() if (job.video.expires_at or now) >= now}
+        for job in self._jobs.values():
+            if job.ticket and job.ticket.started:
+                job.video.status = "in_progress"
+        return {name: job for name, job in self._jobs.items() if job.key == key}
+
+    def get(self, name: str) -> _Job:
+        if (job := self.own().get(name)) is None:
+            raise RefusedError(404, "there is no such video, or it has expired", "video_id")
+        return job
+
+    def remove(self, name: str) -> None:
+        self.get(name).task.cancel()
+        self.files.remove(self._jobs.pop(name).file)
+
+
+def routes(service: Service) -> APIRouter:
+    router, jobs = APIRouter(prefix="/v1/videos", tags=["OpenAI"]), _Jobs(service)
+
+    @router.post("", openapi_extra={"requestBody": form_schema(VideoRequest)})
+    async def create(request: Request) -> Video:
+        asked = await asyncio.to_thread(functools.partial(_request_of, await _read(request), service))
+        return await jobs.start(asked, request)
+
+    @router.get("")
+    async def list_videos(
+        after: str | None = None,
+        limit: Annotated[int, Query(ge=1, le=100)] = 20,
+        order: Literal["asc", "desc"] = "desc",
+    ) -> dict[str, Any]:
+        names = list(own := jobs.own())[:: 1 if order == "asc" else -1]
+        names = names[names.index(jobs.get(after).video.id) + 1 :] if after else names
+        page = names[:limit]
+        ends = {"first_id": page[0] if page else None, "last_id": page[-1] if page else None}
+        return {"object": "list", "data": [own[name].video for name in page], "has_more": len(names) > limit, **ends}
+
+    @router.get("/{video_id}")
+    async def retrieve(video_id: str) -> Video:
+        return jobs.get(video_id).video
+
+    @router.delete("/{video_id}")
+    async def delete(video_id: str) -> dict[str, Any]:
+        """Forget a clip, and stop drawing it if it is not finished."""
+        jobs.remove(video_id)
+        return {"id": video_id, "object": "video.deleted", "deleted": True}
+
+    @router.get("/{video_id}/content", response_class=Response, responses={200: {"content": {"video/mp4": {}}}})
+    async def content(video_id: str, variant: Literal["video"] = "video") -> Response:
+        if not (job := jobs.get(video_id)).file:
+            raise RefusedError(409, f"this video has the status {job.video.status}, and so no content", "video_id")
+        return Response(await asyncio.to_thread(jobs.files.get, job.file), media_type="video/mp4")
+
+    return router

@@ -1,0 +1,122 @@
+"""The settings that cannot be combined."""
+
+import re
+from typing import TYPE_CHECKING
+
+from diffloom.training import sections
+
+if TYPE_CHECKING:
+    from diffloom.training.settings import Settings
+
+
+def first_conflict(settings: "Settings") -> str | None:
+    """Return a message about the first combination that cannot work, if there is one."""
+    lora, is_full = settings.lora, settings.method == "full"
+    of_whole_networks = {name: getattr(lora, name) for name in ("text_encoder", "text_encoder_lr", "lrs") if is_full}
+    rules = (
+        (
+            settings.teacher.adapters and lora.init,
+            "an earlier result already includes --lora, and lora.init would add it twice; leave out one of the two",
+        ),
+        (settings.distills and settings.method != "lora", "distilling trains a plain LoRA; leave out method"),
+        (
+            settings.offload and not settings.trains_adapter,
+            "offload moves frozen blocks, and so needs an adapter, such as method=lora",
+        ),
+        (settings.offload and settings.parallel != "ddp", "offloaded weights cannot be sharded; use parallel=ddp"),
+        (
+            settings.offload and settings.gradient_checkpointing is False,
+            "offload fetches each block again to recompute it; set gradient_checkpointing=true",
+        ),
+        (
+            settings.engine == "compile" and settings.parallel == "zero3",
+            "parallel=zero3 works through hooks that cannot be compiled; use parallel=fsdp",
+        ),
+        (
+            settings.engine == "compile" and settings.deterministic,
+            "the compiler chooses kernels by timing them, which is not deterministic; set engine=eager",
+        ),
+        (
+            not settings.trains_adapter and lora != sections.Lora(**of_whole_networks),
+            f"method={settings.method} takes no lora.* settings"
+            + " but text_encoder, text_encoder_lr and lrs" * is_full,
+        ),
+        (
+            settings.quantize and not settings.may_quantize,
+            "quantize keeps the base fixed, and so needs method=lora, lokr or loha",
+        ),
+        (
+            not re.fullmatch(r"last|best|\d{1,10}", settings.publish.step),
+            "publish.step should be last, best or a number",
+        ),
+        (
+            settings.publish.step != "last" and not settings.trains_adapter,
+            "publish.step chooses among adapters, and this method trains none; leave out publish.step",
+        ),
+        (
+            settings.publish.step == "best" and not (settings.validation.count or settings.validation.share),
+            "publish.step=best needs validation.count",
+        ),
+        (settings.lora.factor and settings.method != "lokr", "lora.factor is for method=lokr"),
+        (
+            settings.lora.init and settings.method in ("lokr", "loha"),
+            f"method={settings.method} cannot start from lora.init; leave out lora.init",
+        ),
+        (
+            settings.method != "lora" and settings.lora.has_dropout,
+            "lora.dropout, lora.rank_dropout and lora.module_dropout are for method=lora",
+        ),
+        (settings.method == "dora" and lora.max_norm, "a DoRA learns its own norms; leave out lora.max_norm"),
+        (settings.lora.max_norm and settings.parallel != "ddp", "lora.max_norm needs whole weights; use parallel=ddp"),
+        (
+            settings.lora.up_lr_ratio != 1 and settings.method not in ("lora", "dora"),
+            "lora.up_lr_ratio is for method=lora or dora",
+        ),
+        (
+            settings.lora.text_encoder_targets is not None and not settings.lora.text_encoder,
+            "lora.text_encoder_targets needs lora.text_encoder=true",
+        ),
+        (settings.resolution == [], "resolution is an empty list; give sizes, as in resolution=[512,768]"),
+        (settings.timesteps.min > settings.timesteps.max, "timesteps.min is above timesteps.max"),
+        (
+            settings.schedule.cycles > 1 and settings.schedule.name != "cosine_with_restarts",
+            "schedule.cycles is for schedule.name=cosine_with_restarts",
+        ),
+        (
+            settings.schedule.length and settings.schedule.name != "cosine",
+            "schedule.length is for schedule.name=cosine",
+        ),
+        (
+            settings.batch_size % (settings.data.bucket_batch or 1),
+            f"batch_size={settings.batch_size} is no multiple of data.bucket_batch={settings.data.bucket_batch}; "
+            "change one of them, or set data.bucket_batch=null",
+        ),
+        (
+            settings.lora.text_encoder_lr is not None and not settings.lora.text_encoder,
+            "lora.text_encoder_lr needs lora.text_encoder=true",
+        ),
+        (
+            settings.data.keep_tags and not settings.data.varies_tags,
+            "data.keep_tags needs data.shuffle_tags=true or data.tag_dropout",
+        ),
+        (
+            settings.publish.base_model and not re.fullmatch(r"\w[\w.-]*/[\w.-]+", settings.publish.base_model),
+            "publish.base_model should be a Hub id, such as owner/name",
+        ),
+        (settings.quantize and settings.parallel != "ddp", "quantized weights cannot be sharded; use parallel=ddp"),
+        (settings.lora.targets == [], "lora.targets is empty; name some layers, such as [to_q,to_v]"),
+        (
+            (settings.sample.every or settings.sample.every_epochs) and not settings.sample.prompts,
+            "sample.every needs sample.prompts",
+        ),
+        (
+            settings.data.references and settings.prior.data,
+            "the images of prior.data have no references; leave out prior.data or data.references",
+        ),
+        (
+            settings.helper_adapter and settings.method == "scratch",
+            "helper_adapter adapts trained weights, which method=scratch does not start from; leave out helper_adapter",
+        ),
+        (settings.prior.prompt is not None and not settings.prior.data, "prior.prompt needs a folder in prior.data"),
+    )
+    return next((message for is_wrong, message in rules if is_wrong), None)

@@ -1,0 +1,43 @@
+"""The optimizers of bitsandbytes (Dettmers et al. 2021), which can keep their state in 8 bits."""
+
+from typing import TYPE_CHECKING
+
+import torch
+
+from diffloom.runtime.importing import allow_bitsandbytes
+
+allow_bitsandbytes()
+
+from bitsandbytes import optim  # noqa: E402
+
+if TYPE_CHECKING:
+    _Optimizer = optim.optimizer.Optimizer8bit
+else:
+    _Optimizer = object
+
+
+class _WithoutWaiting(_Optimizer):
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        """The library's own loop waits for the GPU after each of a LoRA's thousand tensors, which only paging needs."""
+        for group_index, group in enumerate(self.param_groups):
+            for index, weight in enumerate(group["params"]):
+                if not self.state[weight]:
+                    self.init_state(group, weight, group_index, index)
+                self.update_step(group, weight, group_index, index)
+
+
+class AdamW8bit(_WithoutWaiting, optim.AdamW8bit):
+    pass
+
+
+class Adam8bit(_WithoutWaiting, optim.Adam8bit):
+    pass
+
+
+class Lion8bit(_WithoutWaiting, optim.Lion8bit):
+    pass
+
+
+class Lion(_WithoutWaiting, optim.Lion):
+    pass

@@ -1,0 +1,71 @@
+"""A model's forward process: how much signal and noise each time has, and what the denoiser predicts there."""
+
+import math
+from dataclasses import dataclass
+
+from diffusers import DDPMScheduler
+from torch import Tensor
+
+from diffloom.assembly.model import Model
+from diffloom.errors import InputError
+from diffloom.training.settings import Settings
+
+_SCHEDULE = "num_train_timesteps", "beta_start", "beta_end", "beta_schedule", "trained_betas", "rescale_betas_zero_snr"
+
+
+@dataclass(frozen=True)
+class Level:
+    """A noisy latent is `signal * clean + noise * ε`. The fields are numbers, or tensors with one for each row."""
+
+    time: float | Tensor
+    """What the denoiser is told."""
+    signal: float | Tensor
+    noise: float | Tensor
+
+    def mix(self, clean: Tensor, noise: Tensor) -> Tensor:
+        return self.signal * clean + self.noise * noise
+
+
+CLEAN = Level(0, 1, 0)
+
+
+class Diffusion:
+    """A rectified flow (Liu et al. 2022), or diffusion with ε, v (Salimans and Ho 2022) or x₀ as its target."""
+
+    def __init__(self, model: Model, settings: Settings) -> None:
+        self.config = {**model.source.config_of("scheduler"), **settings.scheduler_changes}
+        self.target = "flow" if model.family.flow else self.config.get("prediction_type", "epsilon")
+        self.signal_powers: list[float] = []
+        if model.family.flow:
+            return
+        if "beta_schedule" not in self.config or self.target not in ("epsilon", "v_prediction", "sample"):
+            raise InputError(
+                f"{model.source.choice.name} was trained for {model.source.index['scheduler'][1]} with "
+                f"{self.target}, an objective that diffloom does not have; use a model with a beta schedule"
+            )
+        scheduler = DDPMScheduler(**{key: self.config[key] for key in _SCHEDULE if key in self.config})
+        self.signal_powers = scheduler.alphas_cumprod.tolist()
+
+    def level(self, time: float) -> Level:
+        """The time is σ for a flow, and else a timestep."""
+        if self.target == "flow":
+            return Level(time, 1 - time, time)
+        power = self.signal_powers[int(time)]
+        return Level(int(time), math.sqrt(power), math.sqrt(1 - power))
+
+    def target_at(self, level: Level, clean: Tensor, noise: Tensor) -> Tensor:
+        if self.target == "v_prediction":
+            return level.signal * noise - level.noise * clean
+        return noise - clean if self.target == "flow" else noise if self.target == "epsilon" else clean
+
+    def parts_of(self, noisy: Tensor, prediction: Tensor, level: Level) -> tuple[Tensor, Tensor]:
+        """Return the clean latent and the noise that a prediction stands for."""
+        signal, noise = level.signal, level.noise
+        match self.target:
+            case "flow":
+                return noisy - noise * prediction, noisy + signal * prediction
+            case "v_prediction":
+                return signal * noisy - noise * prediction, noise * noisy + signal * prediction
+            case "epsilon":
+                return (noisy - noise * prediction) / signal, prediction
+        return prediction, (noisy - signal * prediction) / noise

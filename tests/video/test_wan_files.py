@@ -1,0 +1,228 @@
+"""Wan's checkpoints and adapters as people download them."""
+
+import re
+
+import pytest
+import torch
+from diffusers.loaders.single_file_utils import convert_wan_transformer_to_diffusers
+from safetensors.torch import load_file, save_file
+
+import diffloom
+from diffloom.families import wan as family
+from diffloom.io.experts import expert_in
+from diffloom.weights import files
+from support import video
+from support.commands import refusal, succeed
+from support.video import clip_of, distance, drawn, first_frame, original_name, stock_wan, write_lora
+
+
+def original(network, prefix=""):
+    return {prefix + original_name(key): each for key, each in network.state_dict().items()}
+
+
+def test_an_original_file_draws_as_its_folder(wan, tmp_path):
+    stock = stock_wan(wan("clip"))
+    converted = convert_wan_transformer_to_diffusers(original(stock.transformer))
+    assert converted.keys() == stock.transformer.state_dict().keys(), "diffusers must agree on the original names"
+    save_file(original(stock.transformer, "model.diffusion_model."), file := tmp_path / "wan.safetensors")
+    save_file(
+        {
+            f"vision_model.{key.removeprefix('vision_model.')}": each
+            for key, each in stock.image_encoder.state_dict().items()
+        },
+        tmp_path / "clip.safetensors",
+    )
+    first_frame().save(photo := tmp_path / "photo.png")
+    ours = drawn(
+        file, tmp_path / "out", base=wan("clip"), image=photo, part={"image_encoder": tmp_path / "clip.safetensors"}
+    )
+    assert distance(ours, clip_of(stock, image=first_frame())) <= 1
+
+
+def test_a_pair_of_fp8_experts_is_found_by_name(wan, tmp_path):
+    stock, base = stock_wan(wan("experts")), wan("experts")
+    paths = {name: tmp_path / f"wan2.2_t2v_{name}_noise_14B_fp8_scaled.safetensors" for name in ("high", "low")}
+    for path, expert in zip(paths.values(), (stock.transformer, stock.transformer_2), strict=True):
+        tensors = original(expert)
+        for key, weight in [(key, each) for key, each in tensors.items() if each.ndim == 2]:
+            scale = weight.abs().max() / 448
+            tensors[key], tensors[key.replace(".weight", ".scale_weight")] = (
+                (weight / scale).to(torch.float8_e4m3fn),
+                scale,
+            )
+            weight.copy_(tensors[key].float() * scale)
+        save_file(tensors | {"scaled_fp8": torch.zeros(0, dtype=torch.float8_e4m3fn)}, path)
+    expected = clip_of(stock)
+    assert max(distance(drawn(path, tmp_path / "out", base=base), expected) for path in paths.values()) <= 1
+    other = paths["low"].rename(tmp_path / "second.safetensors")
+    assert "--part transformer_2=FILE" in refusal("generate", paths["high"], "a", "-o", tmp_path, "--base", base)
+    assert distance(drawn(paths["high"], tmp_path / "out", base=base, part={"transformer_2": other}), expected) <= 1
+
+
+def test_the_authors_own_folders(wan, tmp_path, monkeypatch):
+    """Their denoisers are in pieces, and their other networks in pickles, for which the base's stand in."""
+    monkeypatch.setattr(files, "_PIECE_BYTES", 100_000)
+    stock, folder = stock_wan(wan("experts")), tmp_path / "Wan2.2-T2V-A14B"
+    for name, expert in (("high", stock.transformer), ("low", stock.transformer_2)):
+        files.write_weights(folder / f"{name}_noise_model", "diffusers", original(expert).items())
+        (folder / f"{name}_noise_model" / "config.json").write_text('{"_class_name": "WanModel"}')
+    (folder / "Wan2.1_VAE.pth").write_bytes(b"never read")
+    assert len(list(folder.glob("low*/*.safetensors"))) > 1
+    for place in (folder, folder / "low_noise_model"):
+        assert distance(drawn(place, tmp_path / "out", base=wan("experts")), clip_of(stock)) <= 1
+    assert "not a diffusers folder" in refusal("generate", wan("experts") / "transformer", "a", "-o", tmp_path)
+
+
+def test_a_gguf_file(wan, tmp_path):
+    import gguf
+
+    stock, writer = stock_wan(wan()), gguf.GGUFWriter(path := tmp_path / "wan.gguf", "wan")
+    for key, tensor in original(stock.transformer).items():
+        writer.add_tensor(key, tensor.numpy())
+    for write in (
+        writer.write_header_to_file,
+        writer.write_kv_data_to_file,
+        writer.write_tensors_to_file,
+        writer.close,
+    ):
+        write()
+    assert distance(drawn(path, tmp_path / "out", base=wan()), clip_of(stock)) <= 1
+
+
+def test_the_5bs_autoencoder_and_the_original_text_encoder(wan, tmp_path):
+    def renamed(network, rules):
+        state = network.state_dict()
+        for pattern, replacement in rules.items():
+            state = {re.sub(pattern, replacement, key): each.clone() for key, each in state.items()}
+        return state
+
+    stock = stock_wan(wan("5b"))
+    vae = {
+        r"down_blocks\.(\d)\.downsampler": r"downsamples.\1.downsamples.2",
+        r"up_blocks\.(\d)\.upsampler": r"upsamples.\1.upsamples.3",
+        r"(down|up)_blocks\.(\d)\.resnets": r"\1samples.\2.\1samples",
+        r"mid_block\.resnets\.1": "middle.2",
+        r"mid_block\.resnets\.0": "middle.0",
+        r"mid_block\.attentions\.0": "middle.1",
+        **{
+            rf"(\d)\.{name}": rf"\1.residual.{index}"
+            for name, index in (("norm1", 0), ("conv1", 2), ("norm2", 3), ("conv2", 6))
+        },
+        "conv_in": "conv1",
+        "norm_out": "head.0",
+        "conv_out": "head.2",
+        "post_quant_conv": "conv2",
+        "quant_conv": "conv1",
+    }
+    text = {
+        r"layer\.0\.SelfAttention\.relative_attention_bias": "pos_embedding.embedding",
+        r"layer\.0\.SelfAttention": "attn",
+        r"layer\.(0)\.layer_norm": "norm1",
+        r"layer\.(1)\.layer_norm": "norm2",
+        r"layer\.1\.DenseReluDense": "ffn",
+        "wi_0": "gate.0",
+        "wi_1": "fc1",
+        r"ffn\.wo": "ffn.fc2",
+        "encoder.block": "blocks",
+        "encoder.final_layer_norm": "norm",
+        "shared|encoder.embed_tokens": "token_embedding",
+    }
+    save_file(renamed(stock.vae, vae), tmp_path / "vae.safetensors")
+    save_file(renamed(stock.text_encoder, text), tmp_path / "umt5.safetensors")
+    parts = {"vae": tmp_path / "vae.safetensors", "part": {"text_encoder": tmp_path / "umt5.safetensors"}}
+    assert distance(drawn(wan("5b"), tmp_path / "out", size="64", **parts), clip_of(stock, size=(64, 64))) <= 1
+
+
+@pytest.mark.parametrize("style", ["comfy", "musubi", "lightx2v"])
+def test_adapters(style, wan, tmp_path):
+    plain = clip_of(stock := stock_wan(wan()))
+    write_lora(file := tmp_path / "style.safetensors", stock.transformer, style=style)(stock.transformer, 0.7)
+    assert (
+        distance(ours := drawn(wan(), tmp_path / "out", lora=f"{file}:0.7"), clip_of(stock))
+        <= 1
+        < distance(ours, plain)
+    )
+
+
+def test_an_adapter_finds_its_expert(wan, tmp_path):
+    model, names = wan("experts"), ("Style_HIGH.safetensors", "style-lownoise.safetensors", "slow_motion.safetensors")
+    changes = [write_lora(tmp_path / name, stock_wan(model).transformer, seed) for seed, name in enumerate(names)]
+
+    def expected(*assigned):
+        stock = stock_wan(model)
+        for index, expert, scale in assigned:
+            changes[index](getattr(stock, expert), scale)
+        return clip_of(stock)
+
+    high, low, plain = (str(tmp_path / name) for name in names)
+    for chosen, assigned in (
+        ([high, f"{low}:0.5"], [(0, "transformer", 1), (1, "transformer_2", 0.5)]),
+        ([plain], [(2, "transformer", 1), (2, "transformer_2", 1)]),
+        ([f"{plain}:0.5@low", f"{low}@high"], [(2, "transformer_2", 0.5), (1, "transformer", 1)]),
+    ):
+        assert distance(drawn(model, tmp_path / "out", lora=chosen), expected(*assigned)) <= 1
+    again = succeed("generate", "--like", tmp_path / "out" / "00002", "-o", tmp_path / "again", "--format=png")
+    assert distance(video.read_frames(again["images"][0]["path"]), expected(*assigned)) <= 1
+
+    pipeline = diffloom.load(model, dtype="fp32")
+    pipeline.load_lora_weights(plain, load_into_transformer_2=True)
+    assert distance(clip_of(pipeline), expected((2, "transformer_2", 1))) <= 1
+    assert "leave out @low" in refusal("generate", wan(), "a", "-o", tmp_path, "--lora", f"{plain}@low")
+
+
+def test_both_experts_are_merged_and_a_marked_prompt_chooses_an_adapter(wan, tmp_path):
+    stock, model = stock_wan(wan("experts")), wan("experts")
+    write_lora(file := tmp_path / "ink_low.safetensors", stock.transformer)(stock.transformer_2)
+    succeed("merge", model, "--lora", file, "-o", tmp_path / "merged")
+    assert distance(clip_of(stock_wan(tmp_path / "merged")), expected := clip_of(stock)) <= 1
+    marked = drawn(model, tmp_path / "out", "a fox<lora:ink_low>", prompt_syntax="a1111", loras=tmp_path)
+    assert distance(marked, expected) <= 1
+
+
+def test_no_key_is_dropped_in_silence(wan, tmp_path, caplog):
+    write_lora(file := tmp_path / "a.safetensors", stock_wan(wan("clip")).transformer)
+    save_file(
+        load_file(file) | {"diffusion_model.blocks.0.diff_m": torch.zeros(1, 6, 60)},
+        other := tmp_path / "b.safetensors",
+    )
+    diffloom.load(wan(), lora=other)
+    assert re.search("left out: .*diff_m.*k_img", caplog.text)
+
+
+@pytest.mark.parametrize(
+    ("name", "expert"),
+    [
+        ("Wan2.2-T2V-A14B-HighNoise-Q4_K_M.gguf", "high"),
+        ("Wan22_Lightning_LOW_fp16.safetensors", "low"),
+        ("high_heels_low_noise.safetensors", "low"),
+        ("orbitLow.safetensors", "low"),
+        ("orbitI2VHighV10.safetensors", "high"),
+        ("MyHighway.safetensors", None),
+        ("slow_highway_flower.safetensors", None),
+        ("YELLOW_THIGH.safetensors", None),
+    ],
+)
+def test_names_of_experts(name, expert):
+    assert expert_in(name) == expert
+
+
+def test_only_distilled_adapters_get_four_steps_by_their_names():
+    distilled = "Wan2.2-Lightning_T2V-v1.1-A14B-4steps-lora_HIGH", "lightx2v_I2V_14B_480p", "fast_4step"
+    others = "lightning_storm", "fox_v4-step00001000", "fox_4-step00001000", "fox_1024steps"
+    assert [*filter(family.SPEC.adapters.settings_by_name, distilled + others)] == [*distilled]
+
+
+@pytest.mark.parametrize(
+    ("width", "channels", "more", "name", "base"),
+    [
+        (1536, 16, "", "wan.safetensors", "Wan2.1-T2V-1.3B"),
+        (3072, 48, "", "wan.safetensors", "Wan2.2-TI2V-5B"),
+        (5120, 16, "", "wan2.1_t2v_14B_fp8.safetensors", "Wan2.1-T2V-14B"),
+        (5120, 16, "", "wan2.2_t2v_low_noise.safetensors", "Wan2.2-T2V-A14B"),
+        (5120, 36, "", "a.gguf", "Wan2.2-I2V-A14B"),
+        (5120, 36, "img_emb.proj.0.bias", "wan2.1_i2v_720p.gguf", "Wan2.1-I2V-14B-720P"),
+    ],
+)
+def test_a_files_base_is_recognised(width, channels, more, name, base):
+    shapes = {"patch_embedding.weight": (width, channels, 1, 2, 2), more: (1,)}
+    assert family.SPEC.base_of(shapes, name) == f"Wan-AI/{base}-Diffusers"
