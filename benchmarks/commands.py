@@ -26,7 +26,7 @@ from serving import started
 from diffloom.cli import main as command
 from diffloom.device.capabilities import choose_dtype
 from diffloom.device.memory import HOST
-from diffloom.families.unet_names import unet_blocks
+from diffloom.families.shared.unet_names import unet_blocks
 from diffloom.io.hub import STARTER
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))

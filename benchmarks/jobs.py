@@ -25,7 +25,7 @@ from published import PROMPT, TARGETED, TITLES, folder_of
 
 from diffloom.device.capabilities import choose_dtype, dtype_name
 from diffloom.families import FAMILIES
-from diffloom.families.seeded import save_tiny_pipeline
+from diffloom.families.shared.seeded import save_tiny_pipeline
 
 PHOTOS = {
     "astronaut": "an astronaut in an orange suit",
@@ -162,7 +162,9 @@ def compiled_start(scratch):
     )
 
     def start(engine):
-        return measure(["-c", program, folder_of("sana"), engine], subprocess.DEVNULL, DIFFLOOM_CACHE=scratch)[0]
+        return measure(["-c", program, folder_of("sana"), engine], subprocess.DEVNULL, TORCHINDUCTOR_CACHE_DIR=scratch)[
+            0
+        ]
 
     first = start("compile")
     eager, cached = map(statistics.median, zip(*[(start("eager"), start("compile")) for _ in range(2)], strict=True))

@@ -48,10 +48,10 @@ def write_photographs(folder):
 def write_adapter(model, path, rank):
     """Of zeros, on the layers that training adapts."""
     family = (opened := Model.open(ModelChoice(str(model)))).family
-    denoiser = empty_network(opened.source, family.denoiser)
+    denoiser = empty_network(opened.source, family.denoiser.name)
     denoiser.add_adapter(peft.LoraConfig(r=rank, target_modules=list(null_jobs.adapted_layers(denoiser, family))))
     weights = peft.get_peft_model_state_dict(denoiser).items()
-    save_file({f"{family.denoiser}.{key}": torch.zeros(each.shape) for key, each in weights}, path)
+    save_file({f"{family.denoiser.name}.{key}": torch.zeros(each.shape) for key, each in weights}, path)
 
 
 def report(title, work, *args, **kwargs):
@@ -121,7 +121,13 @@ PARTS = {
 
 @click.command(help=__doc__)
 @click.argument("parts", nargs=-1, type=click.Choice(PARTS))
-@click.option("--model", "names", multiple=True, type=click.Choice(FAMILIES), default=["sdxl", "zimage", "flux"])
+@click.option(
+    "--model",
+    "names",
+    multiple=True,
+    type=click.Choice([name for name in FAMILIES if name != "wan"]),
+    default=["sdxl", "zimage", "flux"],
+)
 @click.option("--card", "cards", multiple=True, type=click.Choice(null_card.CARDS))
 def main(parts, names, cards):
     torch.set_num_threads(1)  # A forked process would wait for ever for its parent's threads.

@@ -63,17 +63,19 @@ def peft_steps(name, dtype, steps, device=HOST, size=512):
     model = Model.open(ModelChoice(str(folder_of(name))))
     family, side = model.family, size // model.latent_space.factor
     denoiser = (
-        model.source.class_of(family.denoiser)
-        .from_pretrained(model.source.folder_of(family.denoiser), dtype=dtype)
+        model.source.class_of(family.denoiser.name)
+        .from_pretrained(model.source.folder_of(family.denoiser.name), dtype=dtype)
         .to(device)
     )
-    denoiser.requires_grad_(False).add_adapter(peft.LoraConfig(r=LORA_RANK, target_modules=list(family.lora_targets)))
+    denoiser.requires_grad_(False).add_adapter(
+        peft.LoraConfig(r=LORA_RANK, target_modules=list(family.denoiser.lora_targets))
+    )
     diffusers.training_utils.cast_training_params(denoiser)
     optimizer = torch.optim.AdamW([each for each in denoiser.parameters() if each.requires_grad], 1e-4)
     call = tree_map_only(
         torch.Tensor,
         lambda each: torch.rand_like(each).to(device, dtype),
-        family.blank_call(denoiser.config, 1, side, side),
+        family.denoiser.blank_call(denoiser.config, 1, side, side),
     )
     if "encoder_attention_mask" in call:
         call["encoder_attention_mask"].zero_()[:, :20] = 1

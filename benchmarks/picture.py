@@ -1,4 +1,4 @@
-"""A 20-step picture with `--fast`, and decoding alone, against stock diffusers in the same process.
+"""A picture with `--fast`, one in a distilled model's four steps, and decoding, against stock diffusers' 20 steps.
 
 python benchmarks/picture.py [sd] [sana] [flux] [--dtype auto] [--device auto] [--stock-steps 20]
 
@@ -20,6 +20,7 @@ from step import timed
 import diffloom
 from diffloom.device.capabilities import choose_device, choose_dtype, device_name, dtype_name, synchronize
 from diffloom.io import logs
+from diffloom.io.hub import STARTER
 from diffloom.optimize.step_cache import StepCache
 
 STEPS = 20
@@ -28,7 +29,7 @@ STARTER_PROMPTS = [
 ]
 
 
-def draw(pipeline, prompts, size, steps, device):
+def draw(pipeline, prompts, size, steps, device, **options):
     """The seconds from the first step to the decoded pictures, and those of the steps alone."""
     marks = []
 
@@ -37,7 +38,7 @@ def draw(pipeline, prompts, size, steps, device):
         marks.append(time.perf_counter())
 
     pipeline.set_progress_bar_config(disable=True)
-    extra = {"use_resolution_binning": False} if isinstance(pipeline, diffusers.SanaPipeline) else {}
+    extra = options | ({"use_resolution_binning": False} if isinstance(pipeline, diffusers.SanaPipeline) else {})
     with denoiser_of(pipeline).register_forward_pre_hook(mark), denoiser_of(pipeline).register_forward_hook(mark):
         pipeline(prompts, width=size, height=size, num_inference_steps=steps, generator=torch.manual_seed(0), **extra)
     return time.perf_counter() - marks[0], marks[-1] - marks[0]
@@ -67,8 +68,17 @@ def main(models, dtype_choice, device_choice, size, stock_steps, rounds, error):
     dtype, pattern = choose_dtype(dtype_choice, device), starters_pattern(device)
     print(f"{device_name(device)}, {torch.get_num_threads()} threads, {dtype_name(dtype)}, {size} px")
     print("computed (#) and reused (.) steps:", "".join(".#"[not each] for each in pattern))
+    stock, ours = load_stock(STARTER / "model", dtype, device), diffloom.load("starter", dtype=dtype, device=device)
+    sides = (stock, "a fox", 64, STEPS, device), (ours, "a fox", 64, 4, device)
+    times = [(draw(*sides[0])[0], draw(*sides[1], guidance_scale=1)[0]) for _ in range(7)]
+    theirs, own = map(statistics.median, zip(*times, strict=True))
+    print(f"starter: stock {theirs:.3f} s, in four steps without guidance {own:.3f} s, {theirs / own:.1f}x")
     for name in models or TARGETED:
         stock = load_stock(folder_of(name), dtype, device)
+        plain = diffloom.load(folder_of(name), dtype=dtype, device=device)
+        # A distilled LoRA is folded in, and so costs nothing.
+        distilled = draw(plain, PROMPT, size, 4, device, guidance_scale=1)[0]
+        del plain
         ours = diffloom.load(folder_of(name), dtype=dtype, device=device, fast=True)
         whole, stepping = draw(stock, PROMPT, size, stock_steps, device)
         theirs, verdicts = whole + stepping * (STEPS / stock_steps - 1), iter(pattern)
@@ -77,6 +87,7 @@ def main(models, dtype_choice, device_choice, size, stock_steps, rounds, error):
         ):
             fast = draw(ours, PROMPT, size, STEPS, device)[0]
         print(f"{TITLES[name]}, picture: stock {theirs:.1f} s, --fast {fast:.1f} s, {theirs / fast:.2f}x", flush=True)
+        print(f"  in four steps without guidance: {distilled:.1f} s, {theirs / distilled:.1f}x")
         if name != "flux" and rounds:  # Its decoder is SD's.
             latents = torch.randn(1, stock.vae.config.latent_channels, *[size // stock.vae_scale_factor] * 2)
             call = (latents.to(device, dtype),), {}

@@ -23,7 +23,7 @@ from diffloom.launch.supervisor import run_on_ranks
 from diffloom.options import LoadOptions, ModelChoice, Prompt, Split
 from diffloom.runtime import loops
 from diffloom.split.world import join
-from diffloom.training import plans as training_plans
+from diffloom.training import workload
 from diffloom.training.config import parse_overrides, read_settings
 
 
@@ -50,7 +50,7 @@ def in_new_processes(folder, options, size):
 def compare_training(name, settings):
     """With an empty cache, so that encoding counts too."""
     model, words = folder_of(name), [*settings, "steps=2", "device=cpu"]
-    plan = training_plans.plan(ModelChoice(str(model)), read_settings(None, parse_overrides(words)), None)
+    plan = workload.plan(ModelChoice(str(model)), read_settings(None, parse_overrides(words)), None)
     with tempfile.TemporaryDirectory() as scratch:
         data = jobs.photos(Path(scratch, "photos"), 1)
         (real,) = jobs.run("train", model, data, "-o", Path(scratch, "run"), *words, DIFFLOOM_CACHE=scratch)[1]

@@ -17,15 +17,16 @@ import transformers
 from accelerate import init_empty_weights
 
 from diffloom.device.capabilities import choose_device
-from diffloom.families import FAMILIES, seeded
+from diffloom.families import FAMILIES
 from diffloom.families.sana.instruction import usual_instruction
+from diffloom.families.shared import seeded
 from diffloom.io.storage import atomically, cache_folder
 from diffloom.weights.files import WEIGHT_STEMS, write_weights
 from diffloom.weights.networks import tied_keys
 
 TITLES = {"sd": "SD 1.5", "sdxl": "SDXL", "sana": "Sana 600M", "flux": "FLUX, 2 + 4 blocks"}
 TITLES |= {"zimage": "Z-Image, 2 + 3 blocks", "klein": "klein 4B, 1 + 4 blocks", "qwen": "Qwen-Image, 3 blocks"}
-TITLES |= {"krea": "Krea 2, 2 blocks"}
+TITLES |= {"krea": "Krea 2, 2 blocks", "wan": "Wan 1.3B, 2 blocks and 29 frames"}
 TARGETED = "sd", "sana", "flux"
 PROMPT = "a red fox asleep on a mossy rock in a misty forest at dawn, soft light"
 
@@ -199,6 +200,47 @@ def _krea(is_whole=False):
     }
 
 
+def _chroma():
+    parts = _flux(text=_T5_XXL)
+    return {
+        "transformer": diffusers.ChromaTransformer2DModel(),
+        "vae": parts["vae"],
+        "text_encoder": parts["text_encoder_2"],
+    }
+
+
+def _flux2():
+    return {
+        "transformer": diffusers.Flux2Transformer2DModel(),
+        "vae": diffusers.AutoencoderKLFlux2(),
+        "text_encoder": transformers.Mistral3ForConditionalGeneration(
+            transformers.Mistral3Config(tie_word_embeddings=False)
+        ),
+    }
+
+
+_UMT5_XXL = _T5_XXL | {"vocab_size": 256384}
+_WAN_22_VAE = {"base_dim": 160, "decoder_base_dim": 256, "z_dim": 48, "is_residual": True, "patch_size": 2}
+_WAN_22_VAE |= {"in_channels": 12, "out_channels": 12, "scale_factor_spatial": 16}
+_WAN_22_VAE |= {"latents_mean": [0] * 48, "latents_std": [1] * 48}
+
+
+def _wan(heads=12, width=8960, blocks=30, text=_UMT5_XXL, channels=(16, 16), experts=1, **vae):
+    sizes = {"num_attention_heads": heads, "ffn_dim": width, "num_layers": blocks}
+    sizes |= dict(zip(("in_channels", "out_channels"), channels, strict=True))
+    return {
+        **{name: diffusers.WanTransformer3DModel(**sizes) for name in ("transformer", "transformer_2")[:experts]},
+        "vae": diffusers.AutoencoderKLWan(**vae),
+        "text_encoder": transformers.UMT5EncoderModel(transformers.UMT5Config(d_model=4096, **text)),
+    }
+
+
+_SECOND_EXPERT = {"transformer_2": ["diffusers", "WanTransformer3DModel"]}
+_INDEXES = {
+    "wan-5b": {"expand_timesteps": True},
+    "wan-a14b": _SECOND_EXPERT | {"boundary_ratio": 0.875},
+    "wan-i2v-a14b": _SECOND_EXPERT | {"boundary_ratio": 0.9, "_class_name": "WanImageToVideoPipeline"},
+}
 ARCHITECTURES = {
     "sd": _sd,
     "sd-full": lambda: _sd(12),
@@ -218,6 +260,13 @@ ARCHITECTURES = {
     "qwen-full": lambda: _qwen_image(True),
     "krea": _krea,
     "krea-full": lambda: _krea(True),
+    "chroma-full": _chroma,
+    "flux2-full": _flux2,
+    "wan": lambda: _wan(blocks=2, text=_THIN_T5),
+    "wan-full": _wan,
+    "wan-5b": lambda: _wan(24, 14336, channels=(48, 48), **_WAN_22_VAE),
+    "wan-a14b": lambda: _wan(40, 13824, 40, experts=2),
+    "wan-i2v-a14b": lambda: _wan(40, 13824, 40, channels=(36, 16), experts=2),
 }
 
 
@@ -266,14 +315,15 @@ def save(name: str, folder: Path, *, weights: bool = True, hollow: bool = False,
     """Tokenizers and the scheduler are the tiny pipeline's. Weights are stored in bf16, or are `hollow`."""
     seeded.save_tiny_pipeline(FAMILIES[name.partition("-")[0]], folder)
     index = json.loads((folder / "model_index.json").read_text())
-    if index.pop("text_encoder_select_layers", None):  # The pipeline's default is the published choice.
-        (folder / "model_index.json").write_text(json.dumps(index))
+    index.pop("text_encoder_select_layers", None)  # The pipeline's default is the published choice.
+    (folder / "model_index.json").write_text(json.dumps(index := index | _INDEXES.get(name, {})))
     if name.startswith("sana"):
         _teach_instruction(folder / "tokenizer")
     with init_empty_weights():
         networks = networks or ARCHITECTURES[name]()
     for component, network in networks.items():
         library = index[component][0]
+        (folder / component).mkdir(exist_ok=True)
         for path in (folder / component).iterdir():
             path.unlink()
         save_config = network.save_config if library == "diffusers" else network.config.save_pretrained
@@ -303,6 +353,7 @@ def first_denoiser_call(pipeline, denoiser, size: int, pictures: int = 1, *, gui
 
     pipeline.set_progress_bar_config(disable=True)
     extra = {"use_resolution_binning": False} if isinstance(pipeline, diffusers.SanaPipeline) else {}
+    extra |= {"num_frames": 29} if isinstance(pipeline, diffusers.WanPipeline) else {}  # 8,192 tokens at 512 px.
     extra |= {} if guided else {"guidance_scale": 0}
     with denoiser.register_forward_pre_hook(capture, with_kwargs=True, prepend=True):
         try:

@@ -11,6 +11,8 @@ import sys
 from pathlib import Path
 
 PROMPT = "a fox on a blue background"
+# diffusers would import it only because diffloom has installed it, which would slow these scripts unfairly.
+sys.modules["bitsandbytes"] = None
 
 
 def draw(model, dtype, side, steps, file):
