@@ -9,10 +9,8 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from diffloom.assembly.model import Model
-from diffloom.assembly.plan import ComponentPlan, Plan, resident_plan
+from diffloom.assembly.plan import Plan
 from diffloom.device.capabilities import TORCH_DTYPES
-from diffloom.layers.formats.base import Quantization
-from diffloom.options import LoadOptions
 from diffloom.planning.allowances import allowances_of
 from diffloom.planning.hardware import Hardware
 from diffloom.planning.planner import Estimate
@@ -25,6 +23,7 @@ from diffloom.runtime.stock import Network
 from diffloom.training.adapters import RunAdapters
 from diffloom.training.objectives import objective_named
 from diffloom.training.optimizers import state_per_weight
+from diffloom.training.placement import resident_training_plan
 from diffloom.training.samples import sample_prompt
 from diffloom.training.settings import Settings
 from diffloom.training.trainee import trained_encoders, trained_networks
@@ -32,18 +31,6 @@ from diffloom.training.video import held_denoisers, longest_clip, trained_denois
 
 # An accelerator's autocast computes norms in fp32, and keeps that. For CUDA, the trace counts it.
 _AUTOCAST = 1.3
-
-
-def resident_training_plan(model: Model, settings: Settings, kind: str) -> Plan:
-    """Return the plan that the settings mean, with every weight on the device. Frozen encoders load as for drawing."""
-    dtype = TORCH_DTYPES[settings.dtype]
-    plan = resident_plan(model, LoadOptions(), dtype, kind, ())
-    quantization = Quantization(settings.quantize) if settings.quantize else None
-    trained = {each.name: ComponentPlan(dtype, keeps_packed=False) for each in trained_encoders(model, settings)}
-    trained |= dict.fromkeys(
-        model.denoisers, ComponentPlan(dtype, quantization, settings.keeps_packed, requantizes=False)
-    )
-    return Plan({**plan.components, **trained})
 
 
 class Sizer:
@@ -99,7 +86,7 @@ class Sizer:
     def estimate(self, settings: Settings) -> Estimate[Settings]:
         """The settings must leave nothing open. With `offload` and a budget, as many blocks stay as fit."""
         hardware, name = self._hardware, self._denoiser
-        plan = resident_training_plan(self._model, settings, hardware.kind)
+        plan = resident_training_plan(self._model, settings, hardware)
         own, mine = self._footprint(name, plan), math.ceil(self._samples / hardware.devices)
         rows, storage = (
             min(settings.micro_batch_size or mine, mine),

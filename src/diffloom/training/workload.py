@@ -16,9 +16,10 @@ from diffloom.planning.hardware import Hardware
 from diffloom.planning.planner import Estimate, choose, require_fitting
 from diffloom.split.stages import count_weights
 from diffloom.split.world import World
+from diffloom.training.placement import resident_training_plan
 from diffloom.training.resolution import resolve
 from diffloom.training.settings import Settings, as_typed
-from diffloom.training.sizing import Sizer, resident_training_plan
+from diffloom.training.sizing import Sizer
 from diffloom.training.video import longest_clip
 from diffloom.weights.networks import empty_network
 
@@ -104,7 +105,7 @@ def follow_plan(model: Model, settings: Settings, world: World, *, has_priors: b
     limit_cache(world.device, _budget(settings))
     with world.ranks.sync_input_errors():
         if world.is_main and _is_ample(model, settings, hardware):
-            chosen = next(training.variants()), resident_training_plan(model, settings, hardware.kind)
+            chosen = next(training.variants()), resident_training_plan(model, settings, hardware)
         elif world.is_main:
             best = choose(training)
             chosen = best.choice, best.plans[0]
