@@ -2,7 +2,8 @@
 
 import json
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal, Unpack
 
@@ -17,6 +18,7 @@ from diffloom.commands.keywords import (
 from diffloom.device.plugins import explaining_broken_plugins
 from diffloom.errors import InputError, require_choice
 from diffloom.io.adapter_choice import AdapterChoice
+from diffloom.io.libraries import explaining_missing_libraries
 from diffloom.options import (
     DEFAULT_TIMEOUT,
     OPTION_NAMES,
@@ -27,13 +29,22 @@ from diffloom.options import (
     plain_name,
 )
 from diffloom.results import Captioned, Exported, Generated, Picture, Planned
+from diffloom.runtime.importing import keep_bitsandbytes_offline
+
+
+@contextmanager
+def _entry_point() -> Iterator[None]:
+    """Prepare for the heavy imports of a call, and explain those that fail."""
+    keep_bitsandbytes_offline()
+    with explaining_broken_plugins(), explaining_missing_libraries():
+        yield
 
 
 def _text(path: PathLike | None) -> str | None:
     return None if path is None else os.fspath(path)
 
 
-@explaining_broken_plugins()
+@_entry_point()
 def load(
     model: PathLike,
     *,
@@ -123,7 +134,7 @@ def load(
     return load_pipeline(choice, options, components | ready, task)
 
 
-@explaining_broken_plugins()
+@_entry_point()
 def generate(
     model: PathLike | None = None,
     prompts: str | Sequence[str] = (),
@@ -150,7 +161,7 @@ def generate(
     return Generated(pictures, Path(result["grid"]) if "grid" in result else None, result["seconds"], result)
 
 
-@explaining_broken_plugins()
+@_entry_point()
 def plan(
     model: PathLike | None = None,
     *,
@@ -175,7 +186,7 @@ def plan(
     return Planned(*figures, details=result)  # type: ignore[misc]
 
 
-@explaining_broken_plugins()
+@_entry_point()
 def export(
     source: PathLike,
     output: PathLike,
@@ -203,7 +214,7 @@ def export(
     return Exported(Path(output), export_lora(os.fspath(source), format, os.fspath(output), given))
 
 
-@explaining_broken_plugins()
+@_entry_point()
 def caption(data: PathLike, **options: Unpack[CaptionKeywords]) -> Captioned:
     """Write a `.txt` caption beside each picture and clip in the folder `data`, as `diffloom caption` does.
 
@@ -218,7 +229,7 @@ def caption(data: PathLike, **options: Unpack[CaptionKeywords]) -> Captioned:
     )
 
 
-@explaining_broken_plugins()
+@_entry_point()
 def train(
     model: PathLike | None = None,
     dataset: PathLike | None = None,

@@ -3,6 +3,7 @@ import shutil
 import warnings
 
 import numpy as np
+import pillow_heif
 import pytest
 from PIL import Image, ImageCms, ImageOps
 
@@ -145,7 +146,8 @@ def test_threads_that_read_images_leave_the_warning_filters_alone(monkeypatch):
 def test_a_heic_photo_is_read_upright():
     photo, exif = blotches((64, 32), 0), Image.Exif()
     exif[0x0112] = 6
-    content = encoded(photo, "HEIF", quality=100, chroma=444, exif=exif.tobytes())
+    pillow_heif.from_pillow(photo).save(file := io.BytesIO(), quality=100, chroma=444, exif=exif.tobytes())
+    content = file.getvalue()
     assert checked_size(content) == (32, 64)
     assert np.abs(np.asarray(decode_image(content), int) - np.asarray(photo.rotate(-90, expand=True))).mean() < 3
 

@@ -20,6 +20,7 @@ from click.core import ParameterSource
 from diffloom.device.plugins import explaining_broken_plugins
 from diffloom.errors import DiffloomError, InputError, StoppedError, describe
 from diffloom.io import logs
+from diffloom.io.libraries import explaining_missing_libraries
 from diffloom.io.storage import require_new_file
 from diffloom.options import (
     DEFAULT_TIMEOUT,
@@ -237,7 +238,12 @@ def reporting(command: Callable[..., tuple[dict[str, Any], str]]) -> Callable[..
     def run(as_json: bool, log_level: str, debug: bool, **arguments: Any) -> None:
         logs.configure(getattr(logging, log_level.upper()))
         try:
-            with _stdout_to_stderr(), _stopping_on_signals(), explaining_broken_plugins():
+            with (
+                _stdout_to_stderr(),
+                _stopping_on_signals(),
+                explaining_broken_plugins(),
+                explaining_missing_libraries(),
+            ):
                 result, text = command(**arguments)
         except Exception as error:
             _fail(error, debug)

@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-import av
 from PIL import Image
 
 from diffloom.data.files import File
@@ -23,6 +22,8 @@ def usual_frames(native: int | None) -> tuple[int, int]:
 
 @contextmanager
 def _opened(file: File) -> Iterator[Any]:
+    import av
+
     try:
         with av.open(f"file:{file.path}", options=_CONTAINERS, metadata_errors="ignore") as container:
             if not container.streams.video:

@@ -1,12 +1,14 @@
 """Decoding a picture into what a person sees in it: upright 8-bit sRGB, with transparency on white."""
 
+import functools
 import io
 import threading
 from contextlib import closing, nullcontext, suppress
 
 import numpy as np
-import pillow_heif
 from PIL import ExifTags, Image, ImageCms, ImageOps
+
+from diffloom.io.libraries import MissingLibraryError
 
 MAX_PIXELS = 160_000_000
 FORMATS = {
@@ -23,8 +25,8 @@ FORMATS = {
 SUFFIXES = frozenset([*(suffix for suffixes in FORMATS.values() for suffix in suffixes), ".jxl"])
 _LARGE_PIXELS = 32_000_000
 _ONE_LARGE_AT_A_TIME = threading.Lock()
-
-pillow_heif.register_heif_opener()
+_HEIF_BRANDS = b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"hevm", b"hevs", b"mif1", b"msf1"
+_BUILT_IN = [name for name in FORMATS if name != "HEIF"]
 
 
 class BadImageError(Exception):
@@ -34,15 +36,37 @@ class BadImageError(Exception):
 def looks_like_image(start: bytes) -> bool:
     """Check for Pillow's own signatures. BMP's is two letters, with which any text may start."""
     Image.init()
-    return any(Image.OPEN[name][1](start) for name in FORMATS.keys() - {"BMP"})  # type: ignore[misc]
+    has_signature = any(Image.OPEN[name][1](start) for name in _BUILT_IN if name != "BMP")  # type: ignore[misc]
+    return has_signature or _is_heif(start)
+
+
+def _is_heif(start: bytes) -> bool:
+    """Return whether the file has a brand of HEIF. An AVIF file may have one too, but names its own beside it."""
+    if start[4:8] != b"ftyp":
+        return False
+    brands = start[8 : int.from_bytes(start[:4], "big")]
+    return brands[:4] in _HEIF_BRANDS and b"avif" not in brands
+
+
+@functools.cache
+def _add_heif_to_pillow() -> None:
+    try:
+        import pillow_heif
+    except ModuleNotFoundError:
+        raise BadImageError(f"cannot be read: {MissingLibraryError.of('pillow_heif')}") from None
+    pillow_heif.register_heif_opener()
 
 
 def _open(content: bytes) -> Image.Image:
     if content.startswith(b"version https://git-lfs"):
         raise BadImageError("is a Git LFS pointer; fetch the picture with `git lfs pull`")
     too_large = BadImageError(f"has more than {MAX_PIXELS:,} pixels; scale it down")
+    formats = _BUILT_IN
+    if _is_heif(content):
+        _add_heif_to_pillow()
+        formats = list(FORMATS)
     try:
-        image = Image.open(io.BytesIO(content), formats=list(FORMATS))
+        image = Image.open(io.BytesIO(content), formats=formats)
     except Image.DecompressionBombError:
         raise too_large from None
     except Exception:

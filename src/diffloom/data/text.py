@@ -4,8 +4,6 @@ import re
 import unicodedata
 from pathlib import Path
 
-import charset_normalizer
-
 from diffloom.errors import InputError
 
 # With more choices, other code pages would be misread and not refused.
@@ -31,6 +29,8 @@ def decode(content: bytes, name: str) -> str:
     try:
         text: str | None = content.decode("utf-8-sig")
     except UnicodeDecodeError:
+        import charset_normalizer
+
         # Asked second: it goes by how likely the text looks, and took rare Chinese words in UTF-8 for cp1252.
         match = charset_normalizer.from_bytes(content, threshold=_MOST_CHAOS, cp_isolation=_OLDER_ENCODINGS).best()
         text = None if match is None or (match.encoding == "cp1252" and _NOT_WESTERN.search(content)) else str(match)

@@ -22,6 +22,7 @@ from diffloom.generation.prompts import settle_adapters
 from diffloom.generation.records import Identities, record_of, settings_of
 from diffloom.generation.request import Request
 from diffloom.generation.sampling import Kind, kind_of
+from diffloom.io.libraries import require_library
 from diffloom.io.logs import log, progress_bar, quiet_libraries
 from diffloom.io.pictures import PictureFolder, encode_clip, encode_png
 from diffloom.io.storage import require_writable_folder
@@ -50,6 +51,7 @@ def generate(
     assembly.is_single_job, identities, pictures = True, Identities(assembly), plans.request.pictures(seed)
     if like and world.is_main:
         like.warn_of_changes(identities.with_names(pictures[0]))
+    files = _Output(Path(output), assembly, request)
     ranks = "not split" if assembly.split.ranks == 1 else f"split {assembly.split}"
     log.info(
         "loading %s in %s on %s, %s", assembly.model.family.title, dtype_name(assembly.dtype), world.device.type, ranks
@@ -58,9 +60,7 @@ def generate(
         batches = _batches(pictures, request.batch_size, assembly)
         tasks = dict.fromkeys(each.task for sampling in samplings.values() for each in sampling.passes)
         pipelines = {task: assembly.build(task) for task in tasks}
-        result = _draw_all(
-            assembly, pipelines, batches, samplings, identities, _Output(Path(output), assembly, request)
-        )
+        result = _draw_all(assembly, pipelines, batches, samplings, identities, files)
     world.ranks.all_gather_object(None)
     return result | {"seconds": round(time.perf_counter() - started, 2)}
 
@@ -70,6 +70,8 @@ class _Output:
 
     def __init__(self, folder: Path, assembly: Assembly, request: Request) -> None:
         self._format = (request.format or "mp4") if assembly.model.latent_space.is_video else None
+        if self._format == "mp4":
+            require_library("av")
         self.folder = PictureFolder(folder, {None: ".png", "png": ""}.get(self._format, f".{self._format}"))
 
     def encode(self, drawn: Any, record: dict[str, Any]) -> bytes | list[bytes]:

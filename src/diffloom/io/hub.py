@@ -2,11 +2,11 @@
 
 import os
 import re
+import sys
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-import httpx
 import huggingface_hub as hub
 from huggingface_hub import errors as hub_errors
 
@@ -117,6 +117,12 @@ def fetch_configs(repository: str, revision: str | None = None) -> Path:
         return Path(hub.snapshot_download(repository, revision=revision, allow_patterns=patterns))
 
 
+def _connection_errors() -> tuple[type[Exception], ...]:
+    """Return the errors of an unreachable Hub. Its client is httpx before version 2, and httpx2 from then on."""
+    clients = filter(None, map(sys.modules.get, ("httpx", "httpx2")))
+    return OSError, *(client.TransportError for client in clients)
+
+
 def fetch_adapter(name: str, usual_name: str) -> Path:
     """Fetch an adapter from `owner/repository`, with a file's name unless it has the usual one or only one."""
     owner, repository, *file = name.split("/", 2)
@@ -124,7 +130,7 @@ def fetch_adapter(name: str, usual_name: str) -> Path:
     with explaining_failures(repository):
         try:
             names, is_offline = hub.list_repo_files(repository), False
-        except (httpx.TransportError, OSError) as error:
+        except _connection_errors() as error:
             if isinstance(error, hub_errors.HfHubHTTPError) and error.response.status_code < 500:
                 raise
             folder = Path(hub.snapshot_download(repository, allow_patterns=[], local_files_only=True))

@@ -1,5 +1,6 @@
 """`summary.png`: a run's curves, above its samples by prompt and step."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
@@ -7,10 +8,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageDraw
 
 from diffloom.errors import InputError
 from diffloom.evaluation.sheet import sheet_of
+from diffloom.io.libraries import MissingLibraryError, require_library
+from diffloom.io.logs import log
 from diffloom.io.pictures import read_record
 from diffloom.io.saved_adapters import validation_losses
 from diffloom.io.storage import atomically
@@ -23,12 +26,27 @@ def write_summary(run: RunFolder, step: int) -> None:
     held_out = validation_losses(run.path)
     best = min(held_out, key=held_out.__getitem__, default=None)
     parts = [sheet_of(rows, _CELL, _WIDTH)] if (rows := _sample_rows(run, step, best)) else []
-    parts.insert(0, _curves(list(run.metrics()), held_out, best, parts[0].width if parts else _WIDTH))
+    width = parts[0].width if parts else _WIDTH
+    try:
+        require_library("matplotlib")
+    except MissingLibraryError as error:
+        parts.insert(0, _notice(str(error), width))
+    else:
+        parts.insert(0, _curves(list(run.metrics()), held_out, best, width))
     summary = Image.new("RGB", (max(each.width for each in parts), sum(each.height for each in parts)), "white")
     for part, top in zip(parts, (0, parts[0].height), strict=False):
         summary.paste(part, (0, top))
     with atomically(run.path / "summary.png") as partial:
         summary.save(partial, "PNG", compress_level=3)
+
+
+@functools.cache
+def _notice(reason: str, width: int) -> Image.Image:
+    """Return a line of text in place of the curves, and log it. The cache keeps it from being logged at each save."""
+    log.warning("summary.png has no curves: %s", reason)
+    notice = Image.new("RGB", (width, 40), "white")
+    ImageDraw.Draw(notice).text((12, 12), reason, "black")
+    return notice
 
 
 def _sample_rows(run: RunFolder, last: int, best: int | None) -> list[Any]:
