@@ -28,7 +28,7 @@ _TIMEOUT = 600
 _LARGE_MESSAGE_BYTES = 1 << 24
 
 
-def examine(device: str, families: Sequence[str] = ()) -> dict[str, Any]:
+def examine(device: str, families: Sequence[str] = (), dtype: str = "auto") -> dict[str, Any]:
     quiet_libraries()
     world = join(device, _TIMEOUT)
     if world.local_ranks != world.ranks.size:
@@ -44,7 +44,7 @@ def examine(device: str, families: Sequence[str] = ()) -> dict[str, Any]:
         kernels = {name: in_use(TORCH_DTYPES[name], HOST) for name in ("fp32", "bf16")}
         for name in (each for each in FAMILIES if each in (families or FAMILIES)):
             log.info("trying %s", name)
-            trials += Trials(name, world, scratch / name).run()
+            trials += Trials(name, world, scratch / name, dtype).run()
     return {
         "ok": all(trial["ok"] is not False for trial in trials),
         "system": f"{platform.system()} {platform.machine()}, Python {platform.python_version()}",

@@ -1,4 +1,7 @@
-"""One tiny seeded model on the device, against one CPU process in fp32. Pictures are stock diffusers'."""
+"""One tiny seeded model on the device, against one CPU process in fp32. The reference images are stock diffusers'.
+
+A half type may differ from that reference by a multiple of what stock diffusers differs by in the same type.
+"""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -15,7 +18,8 @@ from diffloom.assembly.arguments import call_arguments, with_defaults
 from diffloom.assembly.model import Model
 from diffloom.assembly.pipeline import Assembly
 from diffloom.assembly.validation import check_sampling
-from diffloom.device.capabilities import choose_dtype, dtype_name
+from diffloom.device.capabilities import TORCH_DTYPES, choose_dtype, dtype_name
+from diffloom.doctor.rounding import gradient_error, round_fp32_noise
 from diffloom.errors import InputError, describe
 from diffloom.families import FAMILIES
 from diffloom.families.shared.seeded import save_tiny_pipeline
@@ -33,18 +37,21 @@ from diffloom.training.run.folder import RunFolder
 
 _PROMPTS = ("a red fox", "a small grey owl")
 _SIZE = 32, 128
-# By dtype: the largest difference between pictures, out of 255, and between losses or gradient norms.
+# The largest difference in fp32 between images, out of 255, and between losses or gradient norms.
 # Accelerators may round fp32 convolutions to TF32.
-_PICTURE_BOUNDS = {"fp32": 2, "fp16": 6, "bf16": 16}
-_TRAINING_BOUNDS = {"fp32": 0.005, "fp16": 0.05, "bf16": 0.1}
+_IMAGE_BOUND = 2
+_TRAINING_BOUND = 0.005
+# A half type's bound adds this multiple of stock diffusers' own error.
+_TIMES_STOCK_ERROR = 2
 
 Verdict = tuple[bool | None, str]
 """None stands for a trial that does not apply."""
 
 
 class Trials:
-    def __init__(self, family: str, world: World, folder: Path) -> None:
-        self._family, self._world, self._folder = family, world, folder
+    def __init__(self, family: str, world: World, folder: Path, dtype: str = "auto") -> None:
+        """`dtype` is tried beside fp32."""
+        self._family, self._world, self._folder, self._dtype = family, world, folder, dtype
 
     def run(self) -> list[dict[str, Any]]:
         try:
@@ -76,7 +83,7 @@ class Trials:
             self._sampling = with_defaults(self._model, Sampling(*_SIZE, steps=2, frames=frames))
 
     def _trials(self) -> Iterator[tuple[str, Callable[[], Verdict]]]:
-        ranks, best = self._world.ranks.size, dtype_name(choose_dtype("auto", self._world.device))
+        ranks, best = self._world.ranks.size, dtype_name(choose_dtype(self._dtype, self._world.device))
         for dtype in dict.fromkeys(("fp32", best)):
             yield f"picture, {dtype}", functools.partial(self._try_drawing, dtype, Split())
             yield f"training, {dtype}, ddp", functools.partial(self._try_training, dtype, "ddp")
@@ -96,8 +103,16 @@ class Trials:
         ]
 
     @functools.cached_property
-    def _stock_pictures(self) -> np.ndarray:
-        pipeline = diffusers.DiffusionPipeline.from_pretrained(self._model.source.folder)
+    def _reference_images(self) -> np.ndarray:
+        return self._stock_images(torch.float32)
+
+    def _image_error(self, images: np.ndarray) -> float:
+        return 255 * float(np.abs(images - self._reference_images).max())
+
+    def _stock_images(self, dtype: torch.dtype) -> np.ndarray:
+        pipeline = diffusers.DiffusionPipeline.from_pretrained(self._model.source.folder, dtype=dtype)
+        if dtype != torch.float32:
+            round_fp32_noise(pipeline, dtype)
         self._model.family.pipelines.mend_stock(pipeline)
         if self._world.device.type != "cpu":  # With its plug-in installed, some stock layers fail on the CPU.
             for name in (self._model.family.autoencoder.name, *self._model.denoisers):
@@ -109,13 +124,17 @@ class Trials:
         try:
             assembly = Assembly(self._model, LoadOptions(dtype=dtype, split=split), world, Mesh.of(world, split))
             check_sampling(self._model, split, self._sampling)
-        except InputError as error:
+        except InputError as refusal:
             if split.ranks == 1:
                 raise
-            return None, str(error).partition(";")[0]
-        difference = 255 * float(np.abs(self._draw(assembly.build()) - self._stock_pictures).max())
+            return None, str(refusal).partition(";")[0]
+        error = self._image_error(self._draw(assembly.build()))
         assembly.close()
-        return difference <= _PICTURE_BOUNDS[dtype], f"differs by {difference:.2f}/255"
+        result = f"differs by {error:.2f}/255"
+        if dtype == "fp32":
+            return error <= _IMAGE_BOUND, result
+        stock = self._image_error(self._stock_images(TORCH_DTYPES[dtype]))
+        return error <= _IMAGE_BOUND + _TIMES_STOCK_ERROR * stock, f"{result}, and stock diffusers by {stock:.2f}"
 
     def _train(self, world: World, name: str, **settings: object) -> np.ndarray:
         """The loss and the gradient's norm at each step. Only the first rank learns them."""
@@ -134,8 +153,12 @@ class Trials:
         if not self._world.is_main:
             return True, ""
         # An fp16 step that overflowed has no gradient norm.
-        difference = float(np.nanmax(np.abs(figures / self._cpu_figures - 1)))
-        return difference <= _TRAINING_BOUNDS[dtype], f"loss and gradient differ by {difference:.1e}"
+        error = float(np.nanmax(np.abs(figures / self._cpu_figures - 1)))
+        result = f"loss and gradient differ by {error:.1e}"
+        if dtype == "fp32":
+            return error <= _TRAINING_BOUND, result
+        stock = gradient_error(self._model, _PROMPTS[0], (_SIZE[0], _SIZE[0]), TORCH_DTYPES[dtype])
+        return error <= _TRAINING_BOUND + _TIMES_STOCK_ERROR * stock, f"{result}, and peft's gradient by {stock:.1e}"
 
 
 @contextmanager

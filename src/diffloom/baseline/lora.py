@@ -1,0 +1,80 @@
+"""LoRA training with peft on a stock denoiser, as diffusers' example scripts do once images and text are encoded."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import peft
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from diffloom.assembly.model import Model
+from diffloom.baseline.stock import load_network
+from diffloom.layers.layer import is_layer
+from diffloom.runtime.stock import Network
+from diffloom.spec import Condition, DenoiserSpec
+
+LORA_RANK = 16
+_TIMESTEPS = 1000
+
+
+@dataclass(frozen=True)
+class Example:
+    """One encoded image with its encoded caption."""
+
+    latents: Tensor
+    condition: Condition
+
+
+@torch.no_grad()
+def encode_example(
+    model: Model, caption: str, size: tuple[int, int], dtype: torch.dtype, device: torch.device
+) -> Example:
+    """Encode a caption and an image of seeded noise, with one network in memory at a time."""
+    family = model.family
+    width, height = size
+    vae = load_network(model, family.autoencoder.name, model.dtype_of(family.autoencoder.name, dtype), device)
+    pixels = torch.rand(1, 3, height, width, generator=torch.Generator().manual_seed(0)) * 2 - 1
+    latents, _ = family.autoencoder.encode(vae, pixels.to(device, vae.dtype))
+    del vae
+
+    condition = {"frame": torch.tensor([[height, width, 0, 0, height, width]], dtype=torch.float32, device=device)}
+    for encoder in family.text_encoders:
+        network = load_network(model, encoder.name, model.dtype_of(encoder.name, dtype), device)
+        condition |= encoder.encode(network, model.load_helper(encoder.tokenizer), [caption], model.source.index)
+        del network
+    return Example(latents.float(), condition)
+
+
+def add_lora(denoiser: Network, spec: DenoiserSpec) -> list[nn.Parameter]:
+    """Adapt the layers that diffloom adapts by default, and return the trained weights, which are kept in fp32."""
+    denoiser.requires_grad_(False)
+    endings = tuple(f".{target}" for target in spec.lora_targets)
+    layers = [name for name, each in denoiser.named_modules() if is_layer(each) and f".{name}".endswith(endings)]
+    denoiser.add_adapter(peft.LoraConfig(r=LORA_RANK, lora_alpha=LORA_RANK, target_modules=layers))
+    weights = [each for each in denoiser.parameters() if each.requires_grad]
+    for weight in weights:
+        weight.data = weight.data.float()
+    return weights
+
+
+def denoising_loss(model: Model, denoiser: Network, example: Example, noise: Tensor, level: float) -> Tensor:
+    """Return the loss at a noise level from 0 to 1. It is a flow's for every model, which costs the same."""
+    clean, dtype = example.latents, denoiser.dtype
+    noisy = (1 - level) * clean + level * noise
+    time = torch.full((1,), level if model.family.flow else round(level * _TIMESTEPS), device=clean.device)
+    with torch.autocast(clean.device.type, dtype, enabled=dtype != torch.float32):
+        prediction = model.family.denoiser.predict(denoiser, noisy.to(dtype), time.float(), example.condition)
+    return F.mse_loss(prediction.float(), noise - clean)
+
+
+def training_steps(weights: Sequence[nn.Parameter], compute_loss: Callable[[], Tensor]) -> Iterator[float]:
+    """Take a step of AdamW with a clipped gradient for each loss that is asked for."""
+    optimizer = torch.optim.AdamW(weights, lr=1e-4)
+    while True:
+        loss = compute_loss()
+        loss.backward()
+        nn.utils.clip_grad_norm_(weights, 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        yield loss.item()
