@@ -80,11 +80,9 @@ def test_they_do_not_overflow_when_onednn_is_kept_from_vnni():
 
 def test_an_accelerators_product_equals_the_cpus():
     codes, scales = kernels._encode(torch.randn(37, 70, generator=torch.manual_seed(0)), 63, torch.int8)
-    rows, factors = torch.randn(3, 70).clamp(-4, 4), torch.full((3, 1), 30.0)
-    plain, packed = (
-        way(None, codes, scales)._product(rows, factors) for way in (kernels.ByToken, kernels.OneDnnByToken)
-    )
-    torch.testing.assert_close(plain, packed, atol=1e-3, rtol=1e-4)
+    layer, rows = nn.Linear(70, 37).requires_grad_(False), torch.randn(3, 70).clamp(-4, 4)
+    plain, packed = (way(None, codes, scales).multiply(layer, rows) for way in (kernels.ByToken, kernels.OneDnnByToken))
+    assert error(plain, packed) < 1e-3
 
 
 @pytest.mark.parametrize(("method", "dtype"), [("int8", torch.int8), ("fp8", torch.float8_e4m3fn)])

@@ -10,8 +10,8 @@ from diffloom.layers.formats.base import Quantization
 from diffloom.layers.layer import as_layer
 
 
-def quantize(layer, name="int8", *, multiplies=True, is_compiled=False):
-    quantization = Quantization(name, multiplies, is_compiled)
+def quantize(layer, name="int8", *, multiplies=True, is_compiled=False, trains=False):
+    quantization = Quantization(name, multiplies, is_compiled, trains)
     as_layer(layer).stored = quantization.format.for_layer(layer, torch.device("cpu"), quantization)
     layer.stored.data = layer.stored.encode(layer.weight.detach())
     return layer

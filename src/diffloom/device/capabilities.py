@@ -109,7 +109,7 @@ def prefers_torchs_kernels() -> bool:
 
 
 def quantized_products(device: torch.device) -> tuple[str, ...]:
-    """The 8-bit types that torch multiplies in the device's hardware."""
+    """Return the formats of 8 bits or fewer that torch multiplies in the device's hardware."""
     if device.type == "cpu":
         return ("int8",) * (torch.backends.mkldnn.is_available() and bool(torch.cpu.get_capabilities().get("avx2")))
     if device.type == "xpu":
@@ -123,7 +123,8 @@ def quantized_products(device: torch.device) -> tuple[str, ...]:
 
 
 def nvidia_products(capability: tuple[int, int]) -> tuple[str, ...]:
-    return ("int8",) * (capability >= AMPERE) + ("fp8",) * (capability >= (8, 9))
+    since = {"int8": AMPERE, "fp8": (8, 9), "mxfp8": (10, 0), "nvfp4": (10, 0)}
+    return tuple(name for name, first in since.items() if capability >= first)
 
 
 def has_compiler(device: torch.device) -> bool:
@@ -134,9 +135,7 @@ def has_compiler(device: torch.device) -> bool:
 
 
 def best_attention_backend(device: torch.device) -> str | None:
-    """Name diffusers' lossless back end that beats torch's own choice, which is cuDNN's or FlashAttention 2."""
-    if device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device) == (9, 0):
-        return "_flash_3" if find_spec("flash_attn_3") else None
+    """Name diffusers' lossless back end that beats torch's own choice. A GPU's is found by measuring."""
     return "_native_npu" if device.type == "npu" and find_spec("torch_npu") else None
 
 

@@ -1,30 +1,19 @@
-"""Attention through diffusers' dispatch, which knows each vendor's kernels."""
-
-from dataclasses import dataclass
-from typing import Any
+"""Choosing the attention kernel of a job, by the user's option or by the device."""
 
 import torch
-from diffusers.models.attention_dispatch import AttentionBackendName, attention_backend, dispatch_attention_fn
+from diffusers.models.attention_dispatch import AttentionBackendName, attention_backend
 from torch import Tensor
 
 from diffloom.device.capabilities import best_attention_backend
 from diffloom.errors import InputError, describe, require_choice
 from diffloom.io.logs import log
 from diffloom.kernels import dispatch
-from diffloom.kernels.attention import Kernel
+from diffloom.kernels.attention import Backend, Kernel
 
 
-@dataclass(frozen=True)
-class Backend:
-    """Without a name, it follows diffusers' own setting. Few back ends take a mask, so those go to torch's."""
-
-    name: Any = None
-    needs_half: bool = False
-
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
-        is_suited = mask is None and not (self.needs_half and value.dtype == torch.float32)
-        backend = self.name if is_suited else AttentionBackendName.NATIVE
-        return dispatch_attention_fn(query.to(value.dtype), key.to(value.dtype), value, mask, backend=backend)
+def _attend_as_measured(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
+    operation = "gpu_attention_backward" if torch.is_grad_enabled() else "gpu_attention"
+    return dispatch.first_that_takes(operation, query.to(value.dtype), key.to(value.dtype), value, mask)
 
 
 def choose_attention(name: str | None, device: torch.device, dtype: torch.dtype, *, trains: bool = False) -> Kernel:
@@ -35,6 +24,8 @@ def choose_attention(name: str | None, device: torch.device, dtype: torch.dtype,
         if failure := _failure_of(name, device, dtype):
             raise InputError(f"{failure}; choose another back end, or leave out --attention-backend")
         return Backend(AttentionBackendName(name))
+    if device.type == "cuda":
+        return _attend_as_measured
     # Not all of them have a backward pass.
     if trains or dtype == torch.float32 or not (best := best_attention_backend(device)):
         return Backend()

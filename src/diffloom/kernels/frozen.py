@@ -17,11 +17,15 @@ Unpack = Callable[[Tensor, torch.dtype], Tensor]
 
 def apply_frozen(layer: Network, states: Tensor, stored: Tensor, unpack: Unpack = Tensor.to) -> Tensor:
     """Run `apply` for weights that do not learn. The backward pass keeps only `stored`, and not the input."""
-    kind = states.device.type
-    if torch.is_autocast_enabled(kind):
-        states = states.to(torch.get_autocast_dtype(kind))
-    with torch.autocast(kind, enabled=False):
+    states = in_autocast_dtype(states)
+    with torch.autocast(states.device.type, enabled=False):
         return _Frozen.apply(states, stored, unpack, layer)
+
+
+def in_autocast_dtype(states: Tensor) -> Tensor:
+    """Cast a layer's input as autocast would for one of torch's own layers."""
+    kind = states.device.type
+    return states.to(torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) else states
 
 
 class _Frozen(torch.autograd.Function):

@@ -1,17 +1,16 @@
 """Activations in one pass, and the layers that are made of them."""
 
-import functools
-from typing import Any
-
 import torch
 import torch.nn.functional as F
 from diffusers.models.activations import GELU
 from torch import Tensor, nn
 
+from diffloom.kernels import choices
 from diffloom.kernels.cpu import activations as cpp
 from diffloom.kernels.cpu import library
+from diffloom.kernels.dispatch import run_fused
+from diffloom.kernels.fused import ACTIVATIONS
 
-_IN_TORCH: dict[str, Any] = {"silu": F.silu, "gelu": F.gelu, "gelu_tanh": functools.partial(F.gelu, approximate="tanh")}
 _BY_APPROXIMATION = {"none": "gelu", "tanh": "gelu_tanh"}
 
 
@@ -20,15 +19,16 @@ def _activate(states: Tensor, kind: str, *, is_disposable: bool) -> Tensor:
     if library.takes(states):
         channels = 1 if states.ndim == 4 and states.stride(1) == 1 else -1
         return cpp.activate(states.movedim(channels, -1), kind, is_gated=False, in_place=in_place).movedim(-1, channels)
-    return F.silu(states, inplace=in_place) if kind == "silu" else _IN_TORCH[kind](states)
+    return F.silu(states, inplace=in_place) if kind == "silu" else ACTIVATIONS[kind](states)
 
 
 def gated(states: Tensor, kind: str) -> Tensor:
     """The first half of the last dimension, times the activated second half."""
-    if library.takes(states):
+    is_fused = choices.fuses("activate", states)
+    if not is_fused and library.takes(states):
         return cpp.activate(states, kind, is_gated=True, in_place=False)
     value, gate = states.chunk(2, -1)
-    return value * _IN_TORCH[kind](gate)
+    return run_fused("activate", gate, value, None, kind) if is_fused else value * ACTIVATIONS[kind](gate)
 
 
 class InPlaceSiLU(nn.SiLU):

@@ -15,14 +15,14 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from diffloom.device.memory import release_memory
 from diffloom.errors import DiffloomError, describe
 from diffloom.io.logs import log
 from diffloom.io.storage import key_of
 from diffloom.kernels.products import is_pointwise
 from diffloom.layers.adapters.switchable import PlainLoras, plain_loras
+from diffloom.layers.joining import may_join
 from diffloom.layers.layer import Layer
-from diffloom.optimize.projections import Projection, may_fuse
+from diffloom.optimize.projections import Projection, ReadTogether, lay_together
 from diffloom.runtime import calls
 from diffloom.runtime.stock import Network
 from diffloom.runtime.wrapping import Lock, wrap
@@ -35,8 +35,6 @@ _DYNAMO = {
     "allow_unspec_int_on_nn_module": True,  # A sequence split's token counts follow the prompt.
     "optimize_ddp": False,  # It would cut graphs, to overlap what the gaps between blocks already do.
 }
-
-ReadTogether = Callable[[Network], Sequence[Sequence[str]]]
 
 
 def _forward(forward: Callable[..., Any], block: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -59,17 +57,13 @@ class _Twin:
         self._places: dict[Projection, list[tuple[Network, str]]] = {}
         self._others: list[tuple[Network, str]] = []
         self.block = self._copy(block)
-        for projection in self._places:  # Joining moves the weights, which must be before any graph is recorded.
-            if projection.joined is not None and projection.is_resident:
-                projection.join()
-                projection.release()
-                release_memory(projection.layers[0].weight.device)
+        lay_together(block, read_together)
 
     def _copy(self, module: Network) -> nn.Module:
         twin = copy.copy(module)
         twin._modules, fused = dict(module._modules), {}
         for names in self._read_together(module):
-            if may_fuse([getattr(module, name) for name in names]):
+            if may_join([getattr(module, name) for name in names]):
                 fused[names[0]] = self._project(module, names)
                 twin._modules |= dict.fromkeys(names)
         for name, child in cast(dict[str, Network | None], twin._modules).items():

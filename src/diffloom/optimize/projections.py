@@ -1,25 +1,28 @@
-"""A block's matrix products as a compiled graph sees them.
+"""A block's matmuls as a GPU or a compiled graph runs them.
 
-Layers that read the same input become one product. All switchable adapters on a layer become one pair of
-matrices of any rank, so that the graph does not depend on their names, number or scales.
+Layers that read the same input become one matmul. In a compiled graph, all switchable adapters on a layer become one
+pair of matrices of any rank, so that the graph does not depend on their names, number or scales.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from diffloom.device.memory import release_memory
 from diffloom.kernels.products import by_position
 from diffloom.layers.adapters.base import scaled
 from diffloom.layers.adapters.scales import as_tensor
 from diffloom.layers.adapters.switchable import PlainLoras
-from diffloom.layers.joining import in_one_piece
-from diffloom.layers.layer import Layer, Product, as_layer
+from diffloom.layers.joining import as_one, joined, may_join, weight_data
+from diffloom.layers.layer import Layer, Product, as_layer, may_bypass
 from diffloom.runtime.stock import Network
 
 _RANK_MULTIPLE = 8
+
+ReadTogether = Callable[[Network], Sequence[Sequence[str]]]
 
 
 def project_together(module: Network, names: Sequence[str], states: Tensor) -> Sequence[Tensor]:
@@ -27,7 +30,28 @@ def project_together(module: Network, names: Sequence[str], states: Tensor) -> S
     if names[0] in getattr(module, "fused", ()):
         projection = module.fused[names[0]]
         return projection(states).split(projection.widths, -1)
-    return [getattr(module, name)(states) for name in names]
+    layers = [getattr(module, name) for name in names]
+    if states.is_cuda and not torch.compiler.is_compiling() and _lie_together(layers):
+        return joined(layers).multiply(states).split([layer.out_features for layer in layers], -1)
+    return [layer(states) for layer in layers]
+
+
+def _lie_together(layers: Sequence[Layer]) -> bool:
+    """Return whether layers do nothing but multiply, with weights that follow each other in memory."""
+    if not all(may_bypass(each, Layer) and each.adapters is None and each.headroom == 1 for each in layers):
+        return False
+    weights = [data for each in layers if (data := weight_data(each)) is not None]
+    return len(weights) == len(layers) and may_join(layers) and as_one(weights) is not None
+
+
+def lay_together(network: Network, read_together: ReadTogether) -> None:
+    """Put the resident weights of layers that read the same input side by side. Do so before recording any graph."""
+    for module in list(network.modules()):
+        for names in read_together(module):
+            layers = [as_layer(getattr(module, name)) for name in names]
+            if may_join(layers) and all(weight_data(each) is not None for each in layers):
+                joined(layers)
+                release_memory(layers[0].weight.device)
 
 
 class Stack(NamedTuple):
@@ -37,10 +61,6 @@ class Stack(NamedTuple):
     """[rows, rank]"""
 
 
-def may_fuse(layers: Sequence[Layer]) -> bool:
-    return all(each.reduce is None and (each.stored is None or each.stored.may_join(each)) for each in layers)
-
-
 class Projection(nn.Module):
     """Stands in for one pointwise layer, or for several linear ones that read the same input."""
 
@@ -48,7 +68,7 @@ class Projection(nn.Module):
         super().__init__()
         self.layers, self.widths = tuple(layers), [layer.weight_shape[0] for layer in layers]
         self.stack: Stack | None = None
-        self.joined = as_layer(nn.Linear(1, 1, bias=False, device="meta")) if len(layers) > 1 else None
+        self.joined: Layer | None = None
 
     def forward(self, states: Tensor) -> Tensor:
         layer = self.layers[0] if self.joined is None else self.joined
@@ -63,28 +83,14 @@ class Projection(nn.Module):
         narrow = scaled(F.linear(states, down), scales.view(len(scales), *[1] * (states.ndim - 2), -1))
         return F.linear(narrow.to(up.dtype), up)
 
-    @property
-    def is_resident(self) -> bool:
-        """Return whether the projection's layers hold their weights between steps."""
-        held = (layer.weight if layer.stored is None else layer.stored.data for layer in self.layers)
-        return all(each is not None and each.numel() for each in held)
-
     def join(self) -> None:
         """Make the one layer that stands for all. Call it while those hold their weights."""
-        if (joined := self.joined) is None:
-            return
-        first = self.layers[0]
-        if first.bias is not None:
-            joined.bias = in_one_piece(self.layers, "bias")
-        if first.stored is None:
-            joined.weight = in_one_piece(self.layers, "weight")
-        else:
-            joined.stored = first.stored.join([layer.stored for layer in self.layers if layer.stored is not None])
+        if len(self.layers) > 1:
+            self.joined = joined(self.layers)
 
     def release(self) -> None:
         self.stack = None
-        if self.joined is not None:
-            self.joined.weight = self.joined.bias = self.joined.stored = None
+        self.joined = None
 
     def stack_of(self, chosen: Sequence[PlainLoras], rows: int) -> Stack:
         """Stack each layer's adapters. Without any the stack is zeros, since the graph has a place for it."""

@@ -1,15 +1,15 @@
 """Timing the card that is in this machine, with a few large products and copies."""
 
 import functools
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 
 from diffloom.device.memory import release_memory
 from diffloom.device.streams import host_buffers
+from diffloom.device.timing import gpu_seconds
 
-_SIDE, _RUNS = 4096, 10
+_SIDE = 4096
 
 
 class Rates(NamedTuple):
@@ -35,19 +35,8 @@ def _time_work(device: torch.device, dtype: torch.dtype) -> tuple[tuple[int, ...
     result = torch.empty_like(left)
     (source,), _ = host_buffers(size := left.nbytes // 4)
     seconds = (
-        _seconds(lambda: torch.mm(left, left, out=result), device),
-        _seconds(lambda: result.copy_(left), device),
-        _seconds(lambda: result.view(-1).view(torch.uint8)[:size].copy_(source, non_blocking=True), device),
+        gpu_seconds(lambda: torch.mm(left, left, out=result), device),
+        gpu_seconds(lambda: result.copy_(left), device),
+        gpu_seconds(lambda: result.view(-1).view(torch.uint8)[:size].copy_(source, non_blocking=True), device),
     )
     return (2 * _SIDE**3, 2 * left.nbytes, size), seconds
-
-
-def _seconds(work: Callable[[], object], device: torch.device) -> float:
-    """The first half of the runs wakes the card up, and is not timed."""
-    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    for event in (start, end):
-        for _ in range(_RUNS):
-            work()
-        event.record(torch.cuda.current_stream(device))
-    end.synchronize()
-    return start.elapsed_time(end) / 1000 / _RUNS

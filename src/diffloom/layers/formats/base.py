@@ -5,7 +5,7 @@ import importlib
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Protocol, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self
 
 import torch
 import torch.nn.functional as F
@@ -17,6 +17,9 @@ from diffloom.kernels.frozen import apply_frozen
 from diffloom.layers.adapters.base import Update, fold
 from diffloom.layers.layer import Layer
 from diffloom.runtime.stock import Network
+
+if TYPE_CHECKING:
+    from diffloom.layers.formats.native import Native
 
 Rows = slice | Tensor
 
@@ -35,6 +38,8 @@ class Quantization:
     multiplies: bool = False
     """Whether the device multiplies in this format. Otherwise weights are restored for each product."""
     is_compiled: bool = False
+    trains: bool = False
+    """Whether gradients pass through the layers."""
 
     @property
     def format(self) -> type["WeightFormat"]:
@@ -121,6 +126,15 @@ class WeightFormat(nn.Module):
     @classmethod
     def read(cls, file: StoredFile, key: str, rows: Slice | None) -> Self:
         raise NotImplementedError
+
+    @classmethod
+    def native_format(cls, file: StoredFile, key: str) -> str | None:
+        """Name the narrow format in which some GPUs can multiply by a file's weight as it is."""
+        return None
+
+    def as_native(self) -> "Native | None":
+        """Return such a weight in the form for that, without its `data`. None if this rank's share does not suit."""
+        return None
 
     def keep_columns(self, part: Slice) -> None:
         """Drop the inputs that belong to other ranks."""

@@ -18,6 +18,11 @@ def layer_options(file: StoredFile, key: str) -> dict[str, Any]:
     return {"format": options} if isinstance(options, str) else options.get("params", {}) | options
 
 
+def may_quantize_inputs(file: StoredFile, key: str) -> bool:
+    """Return whether a layer's inputs may be quantized. A file marks the layers that would suffer from it."""
+    return not layer_options(file, key).get("full_precision_matrix_mult")
+
+
 @functools.lru_cache(4)
 def _layers_in(text: str) -> dict[str, Any]:
     return json.loads(text).get("layers", {})

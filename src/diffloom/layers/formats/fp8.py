@@ -7,12 +7,14 @@ import torch
 from torch import Tensor
 
 from diffloom.io.slicing import Slice
+from diffloom.kernels import narrow
 from diffloom.layers.formats.base import Packing, Quantization, Rows, StoredFile, WeightFormat
-from diffloom.layers.formats.int8 import MULTIPLE, ByToken, Dequantizing, Int8, multiplied, padded
+from diffloom.layers.formats.comfy import may_quantize_inputs
+from diffloom.layers.formats.int8 import ByToken, Dequantizing, Int8
+from diffloom.layers.formats.native import RowScaled
 from diffloom.layers.layer import Layer
-from diffloom.runtime.stock import Network
 
-DTYPE, LARGEST = torch.float8_e4m3fn, 448
+DTYPE, LARGEST = narrow.CODES["fp8"]
 SCALE_NAMES = "scale_weight", "weight_scale"
 
 
@@ -36,6 +38,15 @@ class Fp8(WeightFormat):
         scale = next((float(file.stored(name).float()) for name in names if name in file.header.types), 1.0)
         return cls(file.read_bytes(key, rows), file.header.types[key], scale)
 
+    @classmethod
+    def native_format(cls, file: StoredFile, key: str) -> str | None:
+        return "fp8" if file.header.types[key] == "F8_E4M3" and may_quantize_inputs(file, key) else None
+
+    def as_native(self) -> RowScaled | None:
+        if any(side % narrow.MULTIPLE for side in self.data.shape):
+            return None
+        return RowScaled("fp8", Tensor.contiguous, self._scale.expand(len(self.data)))
+
     def encode(self, weight: Tensor) -> Tensor:
         self._scale = weight.abs().amax().float().clamp(min=1e-12).cpu() / LARGEST
         return (weight.flatten(1).float() / self._scale).to(DTYPE).view(torch.uint8)
@@ -48,25 +59,7 @@ class Fp8(WeightFormat):
 
 
 class Fp8ByToken(ByToken):
-    """Only some GPUs take scales by row in the product, so they are applied after it. bf16 has the range for that."""
-
-    largest_code, turns = LARGEST, False  # Its codes have the range for outliers.
-
-    def __init__(self, layer: Network, codes: Tensor, scales: Tensor) -> None:
-        super().__init__(layer, codes, scales)
-        self._one = scales.new_ones(())
-
-    def _product(self, rows: Tensor, scales: Tensor) -> Tensor:
-        rows = padded(rows, (0, -self.shape[1] % MULTIPLE))
-        if torch.compiler.is_compiling():
-            codes = (rows / scales).to(DTYPE)
-        else:
-            codes = torch.div(rows, scales, out=rows.new_empty(rows.shape, dtype=DTYPE))
-        one = self._one.to(rows.device)
-        product = torch._scaled_mm(codes, self.packed.T, one, one, out_dtype=torch.bfloat16, use_fast_accum=True)
-        if rows.dtype == product.dtype and product.shape[1] == self.shape[0]:
-            return product.mul_(self.scales)
-        return multiplied(product[:, : self.shape[0]], self.scales, torch.float32)
+    turns = False  # Its codes have the range for outliers.
 
 
 class Fp8ByChannel(Int8):
@@ -80,7 +73,7 @@ class Fp8ByChannel(Int8):
 
     @classmethod
     def for_layer(cls, layer: Layer, device: torch.device, quantization: Quantization) -> Any:
-        """Training only stores weights so, which any device can."""
+        """Any device can store weights in fp8, with one scale for the layer."""
         return cls(layer, device, quantization) if quantization.multiplies else Fp8(None, "F8_E4M3")
 
     def _code_range(self) -> tuple[int, torch.dtype]:

@@ -16,10 +16,12 @@ from torch import Tensor
 
 from diffloom.device.capabilities import has_fast_products, int8_weight_limit
 from diffloom.device.memory import HOST
+from diffloom.kernels import quantized
 from diffloom.kernels.cpu import library
 from diffloom.kernels.cpu import products as cpp
-from diffloom.kernels.frozen import apply_frozen
-from diffloom.kernels.products import by_position, hadamard, is_3x3, is_pointwise
+from diffloom.kernels.frozen import apply_frozen, in_autocast_dtype
+from diffloom.kernels.narrow import MULTIPLE, ROTATED_TOGETHER, multiplied, padded, rotated, scale_rows
+from diffloom.kernels.products import by_position, hadamard, is_3x3, is_plain, is_pointwise
 from diffloom.layers.formats.base import Quantization, WeightFormat
 from diffloom.layers.joining import in_one_piece
 from diffloom.layers.layer import Layer
@@ -27,14 +29,6 @@ from diffloom.runtime.stock import Network
 
 _TINY = 1e-12
 _NO_ACTIVATION: tuple[Any, ...] = "none", [], ""
-# torch's integer product on accelerators takes more than 16 rows, and its fp8 one sides that 16 divides.
-_FEWEST_ROWS, MULTIPLE = 32, 16
-_TURNED_TOGETHER = 64
-"""The channels in each block of the rotation, as in integers.h. A layer whose width it does not divide has none."""
-
-
-def _turned(rows: Tensor, rotation: Tensor) -> Tensor:
-    return (rows.reshape(-1, _TURNED_TOGETHER) @ rotation.to(rows.dtype)).view(rows.shape)
 
 
 def _encode(weight: Tensor, limit: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -44,20 +38,8 @@ def _encode(weight: Tensor, limit: int, dtype: torch.dtype) -> tuple[Tensor, Ten
     return (codes if dtype.is_floating_point else codes.round_()).to(dtype).view(weight.shape), scales.flatten()
 
 
-def multiplied(left: Tensor, right: Tensor, dtype: torch.dtype) -> Tensor:
-    """Return the product in `dtype`. An accelerator rounds as it writes, which saves a pass over a wider result."""
-    if torch.compiler.is_compiling():
-        return (left * right).to(dtype)
-    return torch.mul(left, right, out=torch.empty_like(left, dtype=dtype, memory_format=torch.contiguous_format))
-
-
 def _largest(rows: Tensor) -> Tensor:
     return torch.maximum(rows.amax(-1, keepdim=True), -rows.amin(-1, keepdim=True)).float().clamp_(min=_TINY)
-
-
-def padded(tensor: Tensor, padding: tuple[int, ...]) -> Tensor:
-    """torch would copy a tensor that needs no padding."""
-    return F.pad(tensor, padding) if any(padding) else tensor
 
 
 def _output(states: Tensor) -> tuple[Any, ...]:
@@ -93,15 +75,37 @@ class Dequantizing:
         )
 
 
-class _Unsigned(Dequantizing):
+class _OnCpu(Dequantizing):
     """A CPU shifts its inputs to unsigned numbers, and undoes that with the sum of each output's codes."""
 
     def __init__(self, layer: Network, codes: Tensor, scales: Tensor) -> None:
         super().__init__(layer, codes, scales)
         self._sums = codes.flatten(1).sum(1, dtype=torch.int32)
 
+    def multiply(self, layer: Network, states: Tensor) -> Tensor:
+        return self.compute(layer, states, layer.bias)
 
-class InCpp(_Unsigned):
+    def compute(self, layer: Network, states: Tensor, bias: Tensor | None) -> Tensor:
+        """Return the layer's output with this bias. It records no gradient."""
+        raise NotImplementedError
+
+
+class _TrainingOnCpu(torch.autograd.Function):
+    """Passes gradients through a second kernel, which holds the transposed weight in the layout that a CPU needs."""
+
+    @staticmethod
+    def forward(ctx: Any, states: Tensor, layer: Network, kernel: _OnCpu, transposed: _OnCpu) -> Tensor:
+        ctx.layer = layer
+        ctx.transposed = transposed
+        # Autograd forbids changing a view that a custom function returns, and some blocks do so.
+        return kernel.multiply(layer, states).detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        return ctx.transposed.compute(ctx.layer, gradient, None), None, None, None
+
+
+class InCpp(_OnCpu):
     turns = True
 
     def _pack(self, layer: Network, codes: Tensor) -> Tensor:
@@ -110,24 +114,21 @@ class InCpp(_Unsigned):
     def codes(self) -> Tensor:
         return cpp.unpack_integers(self.packed, self.shape)
 
-    def multiply(self, layer: Network, states: Tensor) -> Tensor:
+    def compute(self, layer: Network, states: Tensor, bias: Tensor | None) -> Tensor:
         weights = self.packed, self.scales, self._sums
         if self.shape[2:].numel() > 1:
-            return cpp.integer_product(states, self.shape, layer.bias, layer.stride[0], *weights)
-        return by_position(
-            layer, states, lambda rows: cpp.integer_product(rows, self.shape[:2], layer.bias, 1, *weights)
-        )
+            return cpp.integer_product(states, self.shape, bias, layer.stride[0], *weights)
+        return by_position(layer, states, lambda rows: cpp.integer_product(rows, self.shape[:2], bias, 1, *weights))
 
 
 class ByToken(Dequantizing):
-    """The product of a pointwise layer on an accelerator. Inputs are scaled by token."""
+    """The matmul of a pointwise layer on an accelerator, forward and backward. Inputs are scaled by token."""
 
-    largest_code, turns = 127, True
+    turns = True
 
     def __init__(self, layer: Network, codes: Tensor, scales: Tensor) -> None:
         super().__init__(layer, codes, scales)
-        is_turned = self.turns and codes.shape[1] % _TURNED_TOGETHER == 0
-        self._rotation = hadamard(_TURNED_TOGETHER).to(codes.device, torch.bfloat16) if is_turned else None
+        self._rotation = _rotation_for(codes) if self.turns else None
 
     def _pack(self, layer: Network, codes: Tensor) -> Tensor:
         padding = 0, -codes.shape[1] % MULTIPLE, 0, -len(codes) % MULTIPLE
@@ -136,53 +137,39 @@ class ByToken(Dequantizing):
     def codes(self) -> Tensor:
         return self.packed[: self.shape[0], : self.shape[1]].reshape(self.shape)
 
-    def token_scales(self, rows: Tensor) -> Tensor:
-        largest = torch.linalg.vector_norm(rows, torch.inf, -1, keepdim=True, dtype=torch.float32)
-        return torch.add(torch.tensor(_TINY), largest, alpha=1 / self.largest_code)
-
-    def _product(self, rows: Tensor, scales: Tensor) -> Tensor:
-        """Return the product with the weights' scales applied, but not yet the tokens'."""
-        signed = (rows / scales).round_().to(torch.int8)
-        padding = 0, -self.shape[1] % MULTIPLE, 0, max(_FEWEST_ROWS - len(rows), -len(rows) % 8)
-        signed = F.pad(signed, padding) if torch.compiler.is_compiling() else padded(signed, padding)
-        product = torch._int_mm(signed, self.packed.T)[: len(rows), : self.shape[0]]
-        return multiplied(product, self.scales, torch.bfloat16 if rows.dtype == torch.bfloat16 else torch.float32)
-
     def multiply(self, layer: Network, states: Tensor) -> Tensor:
-        def product(tokens: Tensor) -> Tensor:
-            rows = tokens.reshape(-1, tokens.shape[-1])
-            rows = rows if self._rotation is None else _turned(rows, self._rotation)
-            output = self._product(rows, scales := self.token_scales(rows))
-            if layer.bias is None:
-                output *= scales
-            else:
-                output = torch.addcmul(
-                    layer.bias, output, scales, out=None if torch.compiler.is_compiling() else output
-                )
-            return output.to(tokens.dtype).view(*tokens.shape[:-1], -1)
-
-        return by_position(layer, states, product)
+        return by_position(
+            layer, states, lambda tokens: quantized.linear(tokens, self.packed, self.scales, layer.bias, self._rotation)
+        )
 
 
-class OneDnnByToken(ByToken, _Unsigned):
+class OneDnnByToken(_OnCpu):
+    turns = True
+
     def _pack(self, layer: Network, codes: Tensor) -> Tensor:
+        self._rotation = _rotation_for(codes)
         return torch.ops.onednn.qlinear_prepack(codes.flatten(1).contiguous(), None)
 
     def codes(self) -> Tensor:
         return self.packed.to_dense().T.contiguous().view(self.shape)
 
-    def token_scales(self, rows: Tensor) -> Tensor:
-        return _largest(rows) / self.largest_code
+    def compute(self, layer: Network, states: Tensor, bias: Tensor | None) -> Tensor:
+        return by_position(layer, states, lambda tokens: self._linear(tokens, bias))
 
-    def _product(self, rows: Tensor, scales: Tensor) -> Tensor:
+    def _linear(self, tokens: Tensor, bias: Tensor | None) -> Tensor:
+        rows = tokens.reshape(-1, tokens.shape[-1])
+        if self._rotation is not None:
+            rows = rotated(rows, self._rotation)
+        scales = _largest(rows) / 127
         # oneDNN takes unsigned inputs, and the cast rounds down. Undoing the shift in the bias beats its zero point.
         unsigned = torch.addcmul(torch.tensor(128.5), rows, scales.reciprocal()).to(torch.uint8)
         weights = self.packed, self.scales, torch.zeros(len(self.scales), dtype=torch.int64)
         offsets = -128 * (self._sums * self.scales)
-        return torch.ops.onednn.qlinear_pointwise(unsigned, 1.0, 0, *weights, offsets, *_output(rows))
+        output = torch.ops.onednn.qlinear_pointwise(unsigned, 1.0, 0, *weights, offsets, *_output(rows))
+        return scale_rows(output, scales, bias).to(tokens.dtype).view(*tokens.shape[:-1], -1)
 
 
-class OneDnnConvolution(_Unsigned):
+class OneDnnConvolution(_OnCpu):
     """Each picture gets its own range. After a SiLU it is lopsided, so zero is not put in the middle."""
 
     def _pack(self, layer: Network, codes: Tensor) -> Tensor:
@@ -192,10 +179,10 @@ class OneDnnConvolution(_Unsigned):
     def codes(self) -> Tensor:
         return self.packed.to_dense()
 
-    def multiply(self, layer: Network, states: Tensor) -> Tensor:
-        return torch.cat([self._convolve(layer, picture) for picture in states.split(1)]).to(states.dtype)
+    def compute(self, layer: Network, states: Tensor, bias: Tensor | None) -> Tensor:
+        return torch.cat([self._convolve(layer, picture, bias) for picture in states.split(1)]).to(states.dtype)
 
-    def _convolve(self, layer: Network, picture: Tensor) -> Tensor:
+    def _convolve(self, layer: Network, picture: Tensor, bias: Tensor | None) -> Tensor:
         low, high = min(float(picture.amin()), 0.0), max(float(picture.amax()), _TINY)
         step, (rows, columns) = (high - low) / 253, layer.padding
         if not step < float("inf"):
@@ -204,9 +191,18 @@ class OneDnnConvolution(_Unsigned):
         unsigned = torch.add(torch.tensor(zero + 0.5), picture.float(), alpha=1 / step)
         unsigned = unsigned.to(torch.uint8, memory_format=torch.channels_last)
         unsigned = F.pad(unsigned, (columns, columns, rows, rows), value=zero)
-        bias = (0 if layer.bias is None else layer.bias.float()) - step * zero * (self._sums * self.scales)
+        offsets = (0 if bias is None else bias.float()) - step * zero * (self._sums * self.scales)
         weights = self.packed, self.scales, torch.zeros(len(self.scales), dtype=torch.int64)
-        return torch.ops.onednn.qconv_pointwise(unsigned, step, 0, *weights, bias, *self._geometry, *_output(picture))
+        return torch.ops.onednn.qconv_pointwise(
+            unsigned, step, 0, *weights, offsets, *self._geometry, *_output(picture)
+        )
+
+
+def _rotation_for(codes: Tensor) -> Tensor | None:
+    """Return the rotation for a pointwise layer's inputs. A layer whose width its side does not divide has none."""
+    if codes.shape[1] % ROTATED_TOGETHER:
+        return None
+    return hadamard(ROTATED_TOGETHER).to(codes.device, torch.bfloat16)
 
 
 class Int8(WeightFormat):
@@ -214,6 +210,8 @@ class Int8(WeightFormat):
 
     scaling_bytes, moved_bytes = 7, (25, 12)
     kernel: Any = None
+    transposed: Any = None
+    """The kernel for the backward pass, when a CPU trains in 8 bits."""
 
     def __init__(self, layer: Layer, device: torch.device, quantization: Quantization) -> None:
         super().__init__()
@@ -221,6 +219,7 @@ class Int8(WeightFormat):
         self._has_cpp_kernel = self._is_pointwise or is_3x3(layer)
         self._geometry: Any = SimpleNamespace(**{name: getattr(layer, name, ()) for name in ("stride", "dilation")})
         self._multiplies = self.multiplies(layer, device.type, quantization)
+        self._needs_transposed = self._multiplies and _trains_in_own_layout(device.type, quantization)
 
     @classmethod
     def for_layer(cls, layer: Layer, device: torch.device, quantization: Quantization) -> Self:
@@ -230,14 +229,18 @@ class Int8(WeightFormat):
     def multiplies(cls, layer: Network, device_kind: str, quantization: Quantization) -> bool:
         """Only a CPU's own kernels convolve in 8 bits, and a compiler cannot trace those."""
         may_convolve = device_kind == "cpu" and not quantization.is_compiled
+        if may_convolve and quantization.trains:  # Only then is the backward pass a convolution of the same form.
+            may_convolve = is_pointwise(layer) or is_plain(layer)
         return quantization.multiplies and (is_pointwise(layer) or may_convolve)
 
     @classmethod
     def nbytes(cls, layer: Network, device_kind: str, quantization: Quantization) -> tuple[int, int]:
         rows, columns = len(layer.weight), layer.weight.shape[1:].numel()
-        if device_kind != "cpu" and cls.multiplies(layer, device_kind, quantization):
+        multiplies = cls.multiplies(layer, device_kind, quantization)
+        if multiplies and device_kind != "cpu":
             rows, columns = (side + -side % MULTIPLE for side in (rows, columns))
-        return rows * columns, 4 * len(layer.weight)
+        transposed = rows * columns if multiplies and _trains_in_own_layout(device_kind, quantization) else 0
+        return rows * columns, 4 * len(layer.weight) + transposed
 
     @property
     def data(self) -> Tensor:
@@ -249,11 +252,17 @@ class Int8(WeightFormat):
 
     def encode(self, weight: Tensor) -> Tensor:
         self._has_cpp_kernel &= weight.dtype == torch.bfloat16
-        if self._kernel_class().turns and self._is_pointwise and weight.shape[1] % _TURNED_TOGETHER == 0:
-            weight = _turned(weight.float(), hadamard(_TURNED_TOGETHER).to(weight.device))
-        self._pack(*_encode(weight, *self._code_range()))
+        if self._needs_transposed and self.transposed is None:
+            reversed_taps = weight.transpose(0, 1).flip(list(range(2, weight.ndim)))
+            self.transposed = self._make_kernel(*self._codes_of(reversed_taps.contiguous()))
+        self._pack(*self._codes_of(weight))
         packed, self.kernel.packed = self.kernel.packed, None
         return packed
+
+    def _codes_of(self, weight: Tensor) -> tuple[Tensor, Tensor]:
+        if self._kernel_class().turns and self._is_pointwise and (rotation := _rotation_for(weight)) is not None:
+            weight = rotated(weight.float(), rotation)
+        return _encode(weight, *self._code_range())
 
     def _code_range(self) -> tuple[int, torch.dtype]:
         return int8_weight_limit(self._device) if self._multiplies else 127, torch.int8
@@ -267,11 +276,18 @@ class Int8(WeightFormat):
             return InCpp
         return OneDnnByToken if self._is_pointwise else OneDnnConvolution
 
+    def _make_kernel(self, codes: Tensor, scales: Tensor) -> Dequantizing:
+        return self._kernel_class()(self._geometry, codes.to(self._device), scales.to(self._device))
+
     def _pack(self, codes: Tensor, scales: Tensor) -> None:
-        self.kernel = self._kernel_class()(self._geometry, codes.to(self._device), scales.to(self._device))
+        self.kernel = self._make_kernel(codes, scales)
 
     def multiply(self, layer: Layer, states: Tensor) -> Tensor:
-        return self.kernel.multiply(layer, states)
+        if self.transposed is None:
+            return self.kernel.multiply(layer, states)
+        states = in_autocast_dtype(states)
+        with torch.autocast("cpu", enabled=False):
+            return _TrainingOnCpu.apply(states, layer, self.kernel, self.transposed)
 
     def may_join(self, layer: Layer) -> bool:
         return layer.out_features % MULTIPLE == 0  # Padding would come between the layers' rows.
@@ -305,6 +321,10 @@ class Int8(WeightFormat):
         super().__setstate__(state)
         if isinstance(self.kernel, dict):
             self._pack(**self.kernel)
+
+
+def _trains_in_own_layout(device_kind: str, quantization: Quantization) -> bool:
+    return quantization.trains and device_kind == "cpu" and not quantization.is_compiled
 
 
 QUANTIZED = Int8

@@ -1,51 +1,72 @@
 """ComfyUI's NVFP4 and MXFP8: short blocks of small floats, each with a scale of one byte."""
 
+import functools
 from typing import Self
 
 import torch
 from torch import Tensor
 
 from diffloom.io.slicing import Slice
+from diffloom.kernels import narrow
 from diffloom.layers.formats.base import Packing, StoredFile
 from diffloom.layers.formats.blocks import Blocks, interleaved, looked_up, nibble_table, values_of
-from diffloom.layers.formats.comfy import layer_options
+from diffloom.layers.formats.comfy import layer_options, may_quantize_inputs
+from diffloom.layers.formats.native import BlockScaled
 
-_E2M1 = 0, 0.5, 1, 1.5, 2, 3, 4, 6
-# The weights in a block, and in a byte.
-_FORMATS = {"nvfp4": (16, 2), "mxfp8": (32, 1)}
+_WEIGHTS_IN_A_BYTE = {"nvfp4": 2, "mxfp8": 1}
 
 
 class Microscaled(Blocks):
     """Other tools order NVFP4's halves and scales otherwise, under the same keys. So the file must name its format."""
 
-    def __init__(self, data: Tensor, width: int, codes: Tensor, scales: Tensor) -> None:
-        super().__init__(data, width, width // codes.shape[1] + 1)
-        self._codes, self._scales = codes, scales
+    def __init__(self, data: Tensor, kind: str, scale: Tensor | None) -> None:
+        """`scale` is the one that NVFP4 has for the whole weight."""
+        width = narrow.BLOCKS[kind]
+        super().__init__(data, width, width // _WEIGHTS_IN_A_BYTE[kind] + 1)
+        self._kind = kind
+        self._scale = scale
+        if scale is None:
+            self._codes = values_of(narrow.FP8)
+            self._scales = torch.exp2(values_of(torch.uint8) - 127)
+        else:
+            self._codes = nibble_table(torch.tensor([*narrow.E2M1, *(-each for each in narrow.E2M1)]))
+            self._scales = values_of(narrow.FP8) * scale
 
     @classmethod
     def packing(cls, file: StoredFile, key: str) -> Packing | None:
-        shape = file.header.shapes[key]
-        if f"{key}_scale" not in file.header.types or (name := layer_options(file, key).get("format")) not in _FORMATS:
+        if f"{key}_scale" not in file.header.types:
             return None
-        width, in_byte = _FORMATS[name]
-        return Packing((shape[0], shape[1] * in_byte), 1 / in_byte + 1 / width)
+        if (kind := layer_options(file, key).get("format")) not in narrow.BLOCKS:
+            return None
+        shape = file.header.shapes[key]
+        in_byte = _WEIGHTS_IN_A_BYTE[kind]
+        return Packing((shape[0], shape[1] * in_byte), 1 / in_byte + 1 / narrow.BLOCKS[kind])
 
     @classmethod
     def read(cls, file: StoredFile, key: str, rows: Slice | None) -> Self:
-        width, in_byte = _FORMATS[name := layer_options(file, key)["format"]]
+        kind = layer_options(file, key)["format"]
         outputs, size = file.header.shapes[key]
-        scales = _untiled(file.stored(f"{key}_scale").view(torch.uint8), outputs, size * in_byte // width)
+        blocks = size * _WEIGHTS_IN_A_BYTE[kind] // narrow.BLOCKS[kind]
+        scales = narrow.untiled(file.stored(f"{key}_scale").view(torch.uint8), outputs, blocks)
         data = interleaved(file.read_bytes(key, rows), rows.of(scales) if rows else scales)
-        if name == "mxfp8":
-            return cls(data, width, values_of(torch.float8_e4m3fn), torch.exp2(values_of(torch.uint8) - 127))
-        codes = nibble_table(torch.tensor([*_E2M1, *(-each for each in _E2M1)]))
-        return cls(data, width, codes, values_of(torch.float8_e4m3fn) * file.stored(f"{key}_scale_2").float().item())
+        return cls(data, kind, file.stored(f"{key}_scale_2").float().reshape(()).clone() if kind == "nvfp4" else None)
+
+    @classmethod
+    def native_format(cls, file: StoredFile, key: str) -> str | None:
+        return layer_options(file, key)["format"] if may_quantize_inputs(file, key) else None
+
+    def as_native(self) -> BlockScaled | None:
+        rows = len(self.data)
+        blocks = self.data.shape[1] // self._size
+        if self._columns or rows % narrow.MULTIPLE or blocks % narrow.TILE_COLUMNS:
+            return None
+        repack = functools.partial(_codes_then_scales, self._size)
+        return BlockScaled(self._kind, repack, (rows, blocks * (self._size - 1)), self._scale)
 
     def unpack(self, blocks: Tensor, dtype: torch.dtype) -> Tensor:
         return looked_up(self._codes, blocks[:, :-1]).mul_(looked_up(self._scales, blocks[:, -1:]))
 
 
-def _untiled(scales: Tensor, rows: int, columns: int) -> Tensor:
-    """cuBLAS wants scales in tiles of 128 rows by 4 columns, within which rows that are 32 apart lie side by side."""
-    across = -(-columns // 4)
-    return scales.reshape(-1, across, 32, 4, 4).permute(0, 3, 2, 1, 4).reshape(-1, across * 4)[:rows, :columns]
+def _codes_then_scales(block_bytes: int, data: Tensor) -> Tensor:
+    blocks = data.unflatten(1, (-1, block_bytes))
+    return torch.cat([blocks[..., :-1].flatten(), narrow.tiled(blocks[..., -1].contiguous())])

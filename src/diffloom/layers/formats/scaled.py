@@ -1,5 +1,6 @@
 """A file's int8 or fp8 weights with a scale for each row or tile, and ComfyUI's int8 with rotated inputs (ConvRot)."""
 
+import functools
 import math
 from typing import Self
 
@@ -7,13 +8,16 @@ import torch
 from torch import Tensor
 
 from diffloom.io.slicing import Slice
+from diffloom.kernels.narrow import MULTIPLE
 from diffloom.kernels.products import hadamard
 from diffloom.layers.formats.base import Packing, StoredFile
 from diffloom.layers.formats.blocks import Blocks, interleaved, last_as_fp32, looked_up, values_of
-from diffloom.layers.formats.comfy import layer_options
+from diffloom.layers.formats.comfy import layer_options, may_quantize_inputs
 from diffloom.layers.formats.fp8 import SCALE_NAMES
+from diffloom.layers.formats.native import RowScaled
 
 _FLOATS = {"F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2}
+_NATIVE = {"I8": "int8", "F8_E4M3": "fp8"}
 _NAMES = None, "int8_tensorwise", "int8_rowwise", "int8_blockwise", "float8_e4m3fn_rowwise", "float8_e4m3fn_blockwise"
 _WIDEST, _ROTATED_GROUPS = 256, (4, 16, 64, 256, 1024)
 
@@ -21,6 +25,7 @@ _WIDEST, _ROTATED_GROUPS = 256, (4, 16, 64, 256, 1024)
 class Scaled(Blocks):
     def __init__(self, data: Tensor, width: int, kind: str, *, is_rotated: bool) -> None:
         super().__init__(data, width, width + 4)
+        self._kind = kind
         self._codes = values_of(_FLOATS[kind]) if kind in _FLOATS else None
         # The rotation is the Kronecker product of a smaller one with itself, or with one of 4.
         side = 4 ** math.ceil(math.log(width, 4) / 2 - 0.01)
@@ -44,6 +49,21 @@ class Scaled(Blocks):
             interleaved(file.read_bytes(key, rows), scales), width, file.header.types[key], is_rotated=is_rotated
         )
 
+    @classmethod
+    def native_format(cls, file: StoredFile, key: str) -> str | None:
+        name = _scale_name(file, key)
+        assert name
+        is_by_row = _tiles_of(file, name)[1] == 1
+        return _NATIVE.get(file.header.types[key]) if is_by_row and may_quantize_inputs(file, key) else None
+
+    def as_native(self) -> RowScaled | None:
+        columns = self.data.shape[1] // self._size * self._width
+        if self._columns or len(self.data) % MULTIPLE or columns % MULTIPLE:
+            return None
+        scales = last_as_fp32(self.data).flatten()
+        group = None if self._inner is None else self._width
+        return RowScaled(_NATIVE[self._kind], functools.partial(_without_scales, self._size), scales, group)
+
     def unpack(self, blocks: Tensor, dtype: torch.dtype) -> Tensor:
         codes = blocks[:, :-4]
         values = codes.view(torch.int8).float() if self._codes is None else looked_up(self._codes, codes)
@@ -51,6 +71,10 @@ class Scaled(Blocks):
             with torch.autocast(blocks.device.type, enabled=False):
                 values = (self._outer @ (values.unflatten(1, (len(self._outer), -1)) @ self._inner)).flatten(1)
         return values.mul_(last_as_fp32(blocks))
+
+
+def _without_scales(block_bytes: int, data: Tensor) -> Tensor:
+    return data.unflatten(1, (-1, block_bytes))[..., :-4].flatten(1).contiguous()
 
 
 def _scale_name(file: StoredFile, key: str) -> str | None:

@@ -1,0 +1,1 @@
+"""Triton kernels. `fused.py` and `narrow.py` define what they compute, and `dispatch.py` imports them at first use."""
