@@ -20,7 +20,7 @@ from support.stock import write_stock_adapter
 from support.tasks import small_references, write_editor
 from support.video import save_wan
 
-collect_ignore = ["cuda"]  # `make cuda` names that folder, in an environment of its own.
+collect_ignore = ["cuda", "interpreted"]  # `make cuda` names these folders, in an environment of its own.
 
 
 def pytest_collection_finish():

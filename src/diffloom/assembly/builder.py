@@ -12,14 +12,17 @@ from diffloom.assembly.plan import ComponentPlan, Storage
 from diffloom.device.capabilities import prefers_channels_last
 from diffloom.device.memory import release_memory
 from diffloom.io.slicing import Slice
+from diffloom.kernels import choices
 from diffloom.layers.adapters.base import Update
 from diffloom.layers.formats.base import WeightFormat
 from diffloom.layers.formats.blocks import Blocks
 from diffloom.layers.layer import as_layer
+from diffloom.optimize.fusing import fuse_blocks
 from diffloom.optimize.offload import Slot, Streamer
+from diffloom.optimize.projections import lay_together
 from diffloom.optimize.tuning import tune_layers
 from diffloom.runtime.stock import Network, Shapes
-from diffloom.spec import AdaptedSpec
+from diffloom.spec import AdaptedSpec, DenoiserSpec
 from diffloom.weights.files import WeightFiles
 from diffloom.weights.networks import NetworkReader, assign, dtype_of_weight, empty_network, load_by_library, shapes_of
 
@@ -109,6 +112,15 @@ class NetworkBuilder:
         self._plain.clear()  # Sharding or tuning replaces these tensors, which must then be freed.
         return module
 
+    def fill_for_joined_matmuls(self) -> None:
+        """Fill a denoiser's blocks, with the layers that read the same input side by side in memory.
+
+        It goes block by block, so that the next one's weights fill the holes that this leaves.
+        """
+        if isinstance(self._spec, DenoiserSpec):
+            for path in self._spec.streamed_blocks(self.network):
+                lay_together(self.fill(path), self._spec.tuning.read_together)
+
     def _value(self, name: str, empty: Tensor) -> Tensor:
         """The value is empty for a weight that another rank holds, or that is kept in another form or place."""
         reader, path, storage = self._reader, name.removesuffix(".weight"), self._storage
@@ -168,6 +180,8 @@ class NetworkBuilder:
             self._reader.rounding.warn_of_loss()
         tune_layers(network, device, self._model.family.tuned_layers, channels_last=channels_last)
         self._spec.tune(network, self._model.source.index)
+        if isinstance(self._spec, DenoiserSpec) and choices.of(device, self._plan.dtype):
+            fuse_blocks(network, self._spec.tuning.fused_blocks)
         return network
 
 

@@ -29,6 +29,9 @@ from diffloom.errors import DiffloomError, InputError
 from diffloom.io.adapter_choice import AdapterChoice
 from diffloom.kernels.attention import sliced
 from diffloom.kernels.backends import choose_attention
+from diffloom.kernels.choices import faster_formats
+from diffloom.kernels.measuring import choose_kernels
+from diffloom.kernels.trials import operations_for
 from diffloom.layers.layer import Layer
 from diffloom.onnx.runtime import OnnxDenoiser, choose_provider
 from diffloom.optimize.compile import CompiledBlocks
@@ -49,6 +52,12 @@ from diffloom.weights.networks import NetworkReader, assign, empty_network, shap
 from diffloom.weights.shards import position_name
 
 _CLOSED = "this model has been closed; load it again"
+
+
+def choose_kernels_for(options: LoadOptions, world: World, dtype: torch.dtype) -> None:
+    """Choose the GPU kernels that a model with these options may need. Every rank must call this."""
+    formats = [name for name in quantized_products(world.device) if options.fast or name == options.quantize]
+    choose_kernels(operations_for(formats, trains=False), world.device, dtype, world.ranks.all_gather_object)
 
 
 class Assembly:
@@ -73,6 +82,7 @@ class Assembly:
         """The components that need no loading: the caller's, tokenizers and the scheduler."""
         self._sources: dict[str, NetworkReader | WeightFiles] = {}
         self._cuts: tuple[str, ...] = ()
+        choose_kernels_for(options, world, self.dtype)
         with world.ranks.sync_input_errors():
             check_components(model, options, self.ready)
             self._prepare()
@@ -92,7 +102,8 @@ class Assembly:
             self._cuts = check_split(model, self._networks[denoiser], self.split, options.cuts)
         device = self.world.device
         self._attend = sliced(choose_attention(options.attention_backend, device, self.dtype), options.attention_slice)
-        self.plan = resident_plan(model, options, self.dtype, device.type, quantized_products(device))
+        products = faster_formats(quantized_products(device), device, self.dtype)
+        self.plan = resident_plan(model, options, self.dtype, device.type, products)
         if options.offload and not options.max_memory:
             self.plan = self.plan.offloading({name: offloadable(each) for name, each in self._networks.items()})
         if denoiser in self._networks and (self._cuts or options.step_cache):
@@ -300,6 +311,8 @@ class Assembly:
     def _load(self, name: str) -> None:
         parts = self._networks[name], self._sources.get(name), self.plan.components[name], self.world.device
         builder = NetworkBuilder(self.model, name, *parts, is_single_job=self.is_single_job)
+        if self.world.device.type == "cuda":
+            builder.fill_for_joined_matmuls()
         self._networks[name] = builder.finish()
         if builder.streamer:
             self._streamers[name] = builder.streamer

@@ -39,6 +39,8 @@ class ComponentPlan:
     """Those of them that stay on the device from step to step, and leave only when another network runs."""
     requantizes: bool = True
     """Whether `quantization` also applies to the layers that are quantized in the file."""
+    native: frozenset[str] = frozenset()
+    """The formats in which the layers of a quantized file are multiplied as they are, with quantized inputs."""
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from diffloom.assembly.validation import check_options, check_sampling
 from diffloom.errors import InputError
 from diffloom.io.amounts import exact_amount
-from diffloom.options import LoadOptions, Split
+from diffloom.options import QUANTIZATIONS, LoadOptions, Split
 from diffloom.planning.drawing_costs import Estimator, Job
 from diffloom.planning.hardware import Hardware
 from diffloom.planning.planner import Estimate, fitting
@@ -75,7 +75,7 @@ class Drawing:
 
     @property
     def _best_8_bits(self) -> str:
-        return "fp8" if "fp8" in self.hardware.products else "int8"
+        return next((name for name in reversed(self.hardware.products) if name in QUANTIZATIONS), "int8")
 
     def lossy_gain(self, chosen: Estimate[LoadOptions]) -> str | None:
         """Say what quantizing would gain, or what it costs where it was asked for, if that is worth saying."""

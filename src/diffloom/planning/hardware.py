@@ -24,6 +24,7 @@ from diffloom.device.memory import CUDA_MARGIN, free_memory, has_own_memory
 from diffloom.device.streams import has_graphs
 from diffloom.errors import InputError
 from diffloom.io.logs import log
+from diffloom.kernels.choices import faster_formats
 from diffloom.planning.cards import Card, cards_named, weakest
 from diffloom.planning.measuring import measure
 from diffloom.split.world import World
@@ -48,7 +49,7 @@ class Hardware:
     idle_bytes: int
     offload_rate: float
     products: tuple[str, ...]
-    """The 8-bit types that it multiplies."""
+    """The formats of 8 bits or fewer that it multiplies. Of int8 and fp8, the later one is preferred."""
     compiles: bool
     is_emulated: bool
     """Whether it widens `dtype` to multiply it."""
@@ -91,7 +92,8 @@ class Hardware:
             figures, basis = _figures_of(present, chosen)
             memory = memory or whole_mib(free_memory(present, sharing or devices))
             is_emulated = kind == "cpu" and not has_fast_products(chosen, present)
-            abilities = quantized_products(present), has_compiler(present), is_emulated, has_graphs(present)
+            products = faster_formats(quantized_products(present), present, chosen)
+            abilities = products, has_compiler(present), is_emulated, has_graphs(present)
         else:
             kind, chosen = device, TORCH_DTYPES.get(dtype, torch.bfloat16)
             abilities = *ACCELERATOR_KINDS[kind], False, kind == "cuda"

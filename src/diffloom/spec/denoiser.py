@@ -8,6 +8,7 @@ from typing import Literal
 from torch import Tensor
 
 from diffloom.kernels.attention import Kernel
+from diffloom.optimize.fusing import FusedBlock
 from diffloom.runtime.interface import DenoiserInterface, Inputs, Wrapper
 from diffloom.runtime.stock import Config, Network
 from diffloom.spec.components import AdaptedSpec, Condition, paths_of
@@ -52,6 +53,8 @@ class Tuning:
     """Lists the layers whose results depend on the text alone, and so are the same at every step."""
     read_together: Callable[[Network], list[tuple[str, ...]]] = lambda module: []
     """Lists the groups of a module's layers that its processor hands to `project_together`."""
+    fused_blocks: Mapping[type, FusedBlock] = field(default_factory=dict)
+    """Maps classes of block to their versions for a GPU's fused kernels."""
     dynamic_dims: Mapping[str, int] = field(default_factory=dict)
     """Maps each argument of a block to its text-length dimension."""
     uncompiled_blocks: tuple[type, ...] = ()

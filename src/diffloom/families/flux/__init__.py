@@ -9,9 +9,11 @@ from typing import Any
 import diffusers
 import torch
 import transformers
+from diffusers.models.transformers.transformer_flux import FluxSingleTransformerBlock, FluxTransformerBlock
 from torch import Tensor
 
 from diffloom.errors import InputError
+from diffloom.families.flux import blocks
 from diffloom.families.flux.names import of_flux
 from diffloom.families.flux.splitting import divide_tokens, divide_with_modulation, overflowing_layers
 from diffloom.families.shared import seeded
@@ -267,7 +269,11 @@ SPEC = ModelSpec(
             needs_conversion=True,
             divide=divide_with_modulation,
             parallelism=joint_parallelism(_T5_TOKENS, overflowing_layers=overflowing_layers),
-            tuning=Tuning(set_attention=_set_attention, read_together=read_together),
+            tuning=Tuning(
+                set_attention=_set_attention,
+                read_together=read_together,
+                fused_blocks={FluxTransformerBlock: blocks.double, FluxSingleTransformerBlock: blocks.single},
+            ),
         ),
         clip_encoder(FIRST_PREFIXES, encode=_encode_clip, from_tokens=_clip_pooled, embedding_keys=("clip_l",)),
         t5_encoder(

@@ -1,13 +1,16 @@
 """Attention over text and picture tokens together, with normalised and rotated queries and keys."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from diffloom.kernels import choices, fused
 from diffloom.kernels.attention import Kernel
 from diffloom.kernels.cpu import norms
+from diffloom.kernels.dispatch import run_fused
+from diffloom.layers.layer import may_bypass
 from diffloom.optimize.projections import project_together
 from diffloom.runtime.stock import Network
 from diffloom.spec.parts.attention import QKV, project_out
@@ -64,18 +67,49 @@ class JointAttention:
         streams = [(picture, QKV, attn.norm_q, attn.norm_k)]
         if text is not None:
             streams.insert(0, (text, TEXT_QKV, attn.norm_added_q, attn.norm_added_k))
-        queries, keys, values = [], [], []
-        for states, names, norm_q, norm_k in streams:
-            query, key, value = (in_heads(each, norm_q) for each in project_together(attn, names, states))
-            queries.append((query, norm_q))
-            keys.append((key, norm_k))
-            values.append(value)
-        query, key = (normalise_and_rotate(parts, rope) for parts in (queries, keys))
-        mixed = self.kernel(query, key, torch.cat(values, 1) if len(values) > 1 else values[0], mask)
+        heads = [
+            Heads(*(in_heads(each, norm_q) for each in project_together(attn, names, states)), norm_q, norm_k)  # type: ignore[call-arg]
+            for states, names, norm_q, norm_k in streams
+        ]
+        mixed = self.kernel(*attention_inputs(heads, rope), mask)
         if text is None:
             return mixed.flatten(2)
-        text_part, picture_part = mixed.split([part.shape[1] for part in values], 1)
+        text_part, picture_part = mixed.split([text.shape[1], picture.shape[1]], 1)
         return project_out(attn, picture_part), attn.to_add_out(text_part.flatten(2))
+
+
+class Heads(NamedTuple):
+    """One stream's projections, each [batch, tokens, heads, width], and the RMS norms of the first two."""
+
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    query_norm: Any
+    key_norm: Any
+
+
+def attention_inputs(streams: Sequence[Heads], rope: Rope | None) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the queries, keys and values of all streams' tokens, with the queries and keys normalized and rotated."""
+    queries, keys, values, query_norms, key_norms = (list(each) for each in zip(*streams, strict=True))
+    if rope is not None and _may_fuse(queries[0], [*query_norms, *key_norms]):
+        gains = [*map(gain_of, query_norms)], [*map(gain_of, key_norms)]
+        to_join = values if len(values) > 1 else []
+        query, key, *joined = run_fused("normalize_and_rotate", queries, keys, to_join, *gains, *rope, key_norms[0].eps)
+        return query, key, joined[0] if joined else values[0]
+    query = normalise_and_rotate(list(zip(queries, query_norms, strict=True)), rope)
+    key = normalise_and_rotate(list(zip(keys, key_norms, strict=True)), rope)
+    return query, key, torch.cat(values, 1) if len(values) > 1 else values[0]
+
+
+def _may_fuse(query: Tensor, rms_norms: Sequence[Network]) -> bool:
+    if not choices.fuses("normalize_and_rotate", query):
+        return False
+    return all(may_bypass(norm, nn.Module) and norm.eps == rms_norms[0].eps for norm in rms_norms)
+
+
+def gain_of(norm: Network) -> Tensor:
+    """Return what an RMS norm multiplies by, which for some is 1 more than their weight."""
+    return getattr(norm, "gain", norm.weight)
 
 
 def in_heads(states: Tensor, norm: Network) -> Tensor:
@@ -90,11 +124,11 @@ def normalise_and_rotate(parts: Sequence[tuple[Tensor, Any]], rope: Rope | None)
     # The faster ways do not call the norms, and DeepSpeed gathers their weights in hooks.
     is_watched = torch.jit.is_tracing() or torch.compiler.is_compiling() or any(n._forward_pre_hooks for _, n in parts)
     if rope is None or not (first.is_cpu or first.is_cuda) or is_watched:
-        return _normalised(parts) if rope is None else _rotate(_normalised(parts), rope)
+        return _normalised(parts) if rope is None else fused.rotate(_normalised(parts), *rope)
     angles = _as_complex(*rope)
     if first.is_cuda:  # As complex numbers, rotating takes three kernels and not nine.
         return _rotate_as_complex(_normalised(parts), angles).to(first.dtype)
-    lengths, gains = [tensor.shape[1] for tensor, _ in parts], [getattr(norm, "gain", norm.weight) for _, norm in parts]
+    lengths, gains = [tensor.shape[1] for tensor, _ in parts], [gain_of(norm) for _, norm in parts]
     if all(lengths) and all(norms.takes(first, first.shape[-1], gain) for gain in gains):
         streams = zip(parts, gains, angles.split(lengths, -2), strict=True)
         rotated = [_in_cpp(tensor, gain, norm.eps, own) for (tensor, norm), gain, own in streams]
@@ -113,7 +147,7 @@ def normalise_and_rotate(parts: Sequence[tuple[Tensor, Any]], rope: Rope | None)
 def rotate(states: Tensor, rope: Rope) -> Tensor:
     """Rotate [batch, tokens, heads, width] in fp32. A CPU's attention takes the result in that precision."""
     if torch.compiler.is_compiling() or not (states.is_cpu or states.is_cuda):
-        return _rotate(states, rope)
+        return fused.rotate(states, *rope)
     rotated = _rotate_as_complex(states, _as_complex(*rope))
     return rotated if states.is_cpu else rotated.to(states.dtype)
 
@@ -134,12 +168,6 @@ def _normalised(parts: Sequence[tuple[Tensor, Any]]) -> Tensor:
 def _rotate_as_complex(states: Tensor, angles: Tensor) -> Tensor:
     pairs = torch.view_as_complex(states.float().contiguous().unflatten(-1, (-1, 2)))
     return torch.view_as_real(pairs * angles.unsqueeze(-2)).flatten(3)
-
-
-def _rotate(states: Tensor, rope: Rope) -> Tensor:
-    cos, sin = (table.unsqueeze(-2) for table in rope)
-    real, imaginary = states.float().reshape(*states.shape[:-1], -1, 2).unbind(-1)
-    return torch.stack([real * cos - imaginary * sin, imaginary * cos + real * sin], -1).flatten(3).to(states.dtype)
 
 
 def _in_cpp(states: Tensor, gain: Tensor, eps: float, angles: Tensor) -> Tensor:
