@@ -46,6 +46,14 @@ def first_conflict(settings: "Settings") -> str | None:
             "quantize keeps the base fixed, and so needs method=lora, lokr or loha",
         ),
         (
+            settings.fast and not settings.keeps_packed,
+            "fast=true holds the frozen weights in 8 bits, and so needs method=lora, lokr or loha, and parallel=ddp",
+        ),
+        (
+            settings.fast and settings.quantize == "nf4",
+            "fast=true multiplies in 8 bits, and quantize=nf4 stores weights in 4; leave out one of the two",
+        ),
+        (
             not re.fullmatch(r"last|best|\d{1,10}", settings.publish.step),
             "publish.step should be last, best or a number",
         ),

@@ -1,7 +1,8 @@
 """The `train` job, as each rank runs it: check, resume, encode, step, and export."""
 
 import time
-from contextlib import ExitStack, nullcontext
+from collections import deque
+from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import asdict
 from logging.handlers import MemoryHandler
 from pathlib import Path
@@ -20,7 +21,7 @@ from diffloom.io.logs import log, progress_bar, quiet_libraries
 from diffloom.io.pictures import encode_clip, encode_png
 from diffloom.io.saved_adapters import ADAPTER_NAME, KEPT_FOLDER, best_step, validation_losses
 from diffloom.io.storage import atomically, key_of, remembered_sha256
-from diffloom.kernels.cpu.library import in_use
+from diffloom.kernels import choices
 from diffloom.options import ModelChoice
 from diffloom.planning.hardware import common_dtype
 from diffloom.runtime.signals import catching_signals
@@ -29,6 +30,7 @@ from diffloom.training import process
 from diffloom.training.inputs.encodings import Encodings
 from diffloom.training.inputs.examples import Examples
 from diffloom.training.objectives import objective_named
+from diffloom.training.placement import choose_training_kernels
 from diffloom.training.resolution import fill_in_counts, memory_remedies, resolve
 from diffloom.training.run.checkpoints import Checkpoint
 from diffloom.training.run.folder import OnStep, RunFolder, changes_on_resuming, holding_messages
@@ -54,7 +56,7 @@ def train(
 
 
 def train_in(world: World, model: ModelChoice, data: str, folder: RunFolder, asked: Settings) -> dict[str, Any]:
-    with holding_messages() as messages:
+    with holding_messages() as messages, choices.apart():
         return _train(world, model, data, folder, asked, messages)
 
 
@@ -74,7 +76,11 @@ def _train(
         and world.ranks.broadcast_object(folder.shifts_as_in_drawing())
     ):
         settings.timesteps.shift = None
+    earlier = _last_kernels(folder) if world.is_main else None
+    choose_training_kernels(settings, world, world.ranks.broadcast_object(earlier))
     planned, plan = follow_plan(described, settings, world, has_priors=examples.adds_priors)
+    if settings.fast and not plan.components[described.family.denoiser.name].native:
+        log.info("fast=true changes nothing here, since this device is no faster in 8 bits")
     with world.ranks.sync_input_errors():
         loadable = described if local_model(model.name) else Model.open(model)
         job = _Job(loadable, examples, folder, settings, planned, plan, world)
@@ -91,6 +97,14 @@ def _train(
             f"memory ran out on {world.device} ({describe(error).splitlines()[0][:200]}); "
             f"checkpoints are untouched, and each of these needs less memory: {remedies}"
         ) from error
+
+
+def _last_kernels(folder: RunFolder) -> str:
+    """Return the kernels of a run's last recorded step, or nothing for a new run."""
+    with suppress(OSError):  # A folder that cannot be used is refused when it is opened.
+        for row in deque(folder.metrics(), maxlen=1):
+            return str(row.get("kernels", ""))
+    return ""
 
 
 class _Job:
@@ -225,7 +239,7 @@ class _Job:
                     "seconds": time.perf_counter() - started,
                     "parallel": state.strategy.name,
                     "ranks": world.ranks.size,
-                    "kernels": in_use(TORCH_DTYPES[settings.dtype], world.device),
+                    "kernels": choices.in_use(TORCH_DTYPES[settings.dtype], world.device),
                 }
                 is_scored = settings.validation.count and self._is_due(state.step, settings.validation.every)
                 if is_scored:

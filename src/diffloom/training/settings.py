@@ -72,6 +72,9 @@ class Settings:
         choices=QUANTIZATIONS,
         fixed=True,
     )
+    fast: bool = setting(
+        False, "Multiply the frozen blocks in 8 bits, forward and backward, where that is faster; lossy", fixed=True
+    )
     clip_skip: int | None = setting(
         None, "2 reads the text encoder's last layer but one", unset="the model's", within=(1, 100), fixed=True
     )
