@@ -41,6 +41,7 @@ cuda-benchmark: $(CUDA)/.installed
 # From the source tree, as on an accelerator's own stack. Choose the interpreter with PYTHON=python3.12.
 oldest: $(OLDEST)/.installed
 	PYTHONPATH=$(CURDIR)/src $(OLDEST)/bin/python -m pytest -n 2 --dist worksteal -m "not slow"
+	PYTHONPATH=$(CURDIR)/src $(OLDEST)/bin/python -m pytest -n 2 tests/cli/test_plain_container.py tests/cli/test_offline.py
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

@@ -19,10 +19,10 @@ import click
 import psutil
 import skimage.data
 import torch
-from peers import LORA_RANK
 from PIL import Image
 from published import PROMPT, TARGETED, TITLES, folder_of
 
+from diffloom.baseline.lora import LORA_RANK
 from diffloom.device.capabilities import choose_dtype, dtype_name
 from diffloom.families import FAMILIES
 from diffloom.families.shared.seeded import save_tiny_pipeline

@@ -8,18 +8,15 @@ import sys
 import time
 
 import diffusers
-import diffusers.training_utils
-import peft
 import torch
 from published import folder_of
 from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
 from diffloom.assembly.model import Model
-from diffloom.device.capabilities import TORCH_DTYPES, synchronize
+from diffloom.baseline.lora import add_lora, training_steps
+from diffloom.device.capabilities import TORCH_DTYPES
 from diffloom.device.memory import HOST
 from diffloom.options import ModelChoice
-
-LORA_RANK = 16
 
 
 def load_stock(folder, dtype, device):
@@ -67,11 +64,7 @@ def peft_steps(name, dtype, steps, device=HOST, size=512):
         .from_pretrained(model.source.folder_of(family.denoiser.name), dtype=dtype)
         .to(device)
     )
-    denoiser.requires_grad_(False).add_adapter(
-        peft.LoraConfig(r=LORA_RANK, target_modules=list(family.denoiser.lora_targets))
-    )
-    diffusers.training_utils.cast_training_params(denoiser)
-    optimizer = torch.optim.AdamW([each for each in denoiser.parameters() if each.requires_grad], 1e-4)
+    weights = add_lora(denoiser, family.denoiser)
     call = tree_map_only(
         torch.Tensor,
         lambda each: torch.rand_like(each).to(device, dtype),
@@ -79,15 +72,16 @@ def peft_steps(name, dtype, steps, device=HOST, size=512):
     )
     if "encoder_attention_mask" in call:
         call["encoder_attention_mask"].zero_()[:, :20] = 1
-    for _ in range(steps):
-        started = time.perf_counter()
+
+    def compute_loss():
         with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
             prediction = denoiser(**call)[0].float()
-        torch.nn.functional.mse_loss(prediction, torch.randn_like(prediction)).backward()
-        torch.nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
-        synchronize(device)
+        return torch.nn.functional.mse_loss(prediction, torch.randn_like(prediction))
+
+    loop = training_steps(weights, compute_loss)
+    for _ in range(steps):
+        started = time.perf_counter()
+        next(loop)
         yield time.perf_counter() - started
 
 

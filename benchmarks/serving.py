@@ -35,6 +35,7 @@ from PIL import Image
 
 import diffloom
 from diffloom.device.capabilities import choose_device, choose_dtype
+from diffloom.families.published.architectures import ARCHITECTURES
 from diffloom.io.hub import STARTER
 
 CLIENTS, ADAPTERS, ROUTE = 8, ("a", "b", "c", "d"), "/v1/images/generations"
@@ -190,7 +191,7 @@ def soak(client, pipeline, count):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("model", choices=["starter", *published.ARCHITECTURES])
+    parser.add_argument("model", choices=["starter", *ARCHITECTURES])
     for name, default in {"size": 64, "steps": 20, "requests": 32, "rounds": 3, "lone": 32, "soak": 0}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     parser.add_argument("--peer", help=argparse.SUPPRESS)

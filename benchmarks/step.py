@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_map_only
 
 import diffloom
 from diffloom.assembly.model import Model
+from diffloom.benchmarking.peak import matmul_peak
 from diffloom.device.capabilities import (
     choose_device,
     choose_dtype,
@@ -26,7 +27,6 @@ from diffloom.device.capabilities import (
     synchronize,
 )
 from diffloom.io import logs
-from diffloom.kernels import products
 from diffloom.options import ModelChoice
 from diffloom.planning.profile import ModelProfile
 from diffloom.planning.tracing import trace
@@ -101,13 +101,6 @@ def report_error(folder, denoisers, outputs, call, dtype, device):
         )
 
 
-def matrix_peak(dtype, device):
-    """The best rate of a large product, through torch's usual library or the one that diffloom picks."""
-    matrix = torch.randn(3072, 3072, dtype=dtype if has_fast_products(dtype, device) else torch.float32, device=device)
-    ways = (lambda: [matrix @ matrix.T], lambda: [products._multiply(matrix, matrix, None)])
-    return 2 * 3072**3 / min(timed(way, ((), {}), device)[0] for way in ways * 4)
-
-
 def needed_work(folder, call):
     """The operations of a step, computed directly and without masked text."""
     args, kwargs = tree_map_only(torch.Tensor, lambda each: each.float().to("meta"), call)
@@ -140,7 +133,7 @@ def compare(name, others, dtype, device, size, rounds, error):
         sides[other] = with_adapter(diffloom.load(folder, dtype=dtype, device=device), ADAPTED[other])
     outputs = {side: timed(denoiser, call, device)[1] for side, denoiser in sides.items()}  # Also the warm-up.
     times = [{side: timed(denoiser, call, device)[0] for side, denoiser in sides.items()} for _ in range(rounds)]
-    rate = needed_work(folder, call) / (peak := matrix_peak(dtype, device))
+    rate = needed_work(folder, call) / (peak := matmul_peak(dtype, device))
     print(f"{TITLES[name]}, with a matrix peak of {peak / 1e9:.0f} GFLOP/s:")
     for side in sides:
         seconds, ratios = (

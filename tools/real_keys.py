@@ -33,6 +33,7 @@ from safetensors.torch import load_file, save_file
 import diffloom
 from diffloom.assembly.model import Model
 from diffloom.families.file_kinds import base_of
+from diffloom.families.published.architectures import ARCHITECTURES, klein
 from diffloom.io import logs
 from diffloom.options import ModelChoice
 from diffloom.weights.adapters import parse_adapter
@@ -63,9 +64,7 @@ ONE_BLOCK = {
 
 def _one_block_of(name):
     with init_empty_weights():
-        networks = (
-            published.klein(32, width=4096) if name == "klein-9b" else published.ARCHITECTURES[name.partition("-")[0]]()
-        )
+        networks = klein(32, width=4096) if name == "klein-9b" else ARCHITECTURES[name.partition("-")[0]]()
         denoiser, encoder = networks["transformer"], networks["text_encoder"]
         networks["transformer"] = type(denoiser).from_config(denoiser.config, **ONE_BLOCK[name])
         if name == "qwen-encoder":

@@ -3,6 +3,7 @@
 import click
 
 from diffloom import __version__
+from diffloom.cli.benchmark import benchmark
 from diffloom.cli.caption import caption
 from diffloom.cli.compare import compare
 from diffloom.cli.convert import convert
@@ -21,7 +22,7 @@ from diffloom.runtime.importing import claim_process
 @click.group(
     commands=[
         *(generate, serve, train, distill, data, caption, convert),
-        *(plan, shard, merge, export, compare, doctor, demo),
+        *(plan, shard, merge, export, compare, doctor, benchmark, demo),
     ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )

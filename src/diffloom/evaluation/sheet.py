@@ -14,6 +14,7 @@ from diffloom.io.storage import atomically
 
 _GAP, _LINE, _CHARACTER_WIDTH, _CAPTION_LINES, _TITLE_LINES = 12, 18, 7.6, 4, 16
 _SMALLEST_CELL, _LARGEST_CELL = 128, 384
+_FONT_SIZE = 13
 
 Cell = tuple[Path | Image.Image | None, str]
 """A picture or a gap, and the text beneath it."""
@@ -28,7 +29,7 @@ def sheet_of(
     rows: Sequence[tuple[str, Sequence[Cell]]], largest: int = _LARGEST_CELL, least_width: int = 0
 ) -> Image.Image:
     """Each row has a title above its cells."""
-    plain, bold = (ImageFont.truetype(_fonts() / f"DejaVuSans{ending}.ttf", 13) for ending in ("", "-Bold"))
+    plain, bold = _font("DejaVuSans"), _font("DejaVuSans-Bold")
     pictures = [[_fitted(file, largest) for file, _ in cells] for _, cells in rows]
     width = max(picture.width for row in pictures for picture in row)
     whole_width = max(least_width, max(map(len, pictures)) * (width + _GAP) + _GAP)
@@ -52,9 +53,13 @@ def sheet_of(
     return sheet
 
 
-def _fonts() -> Path:
-    """Load the fonts that come with matplotlib, which takes as long to import as a small grid takes to draw."""
-    return Path(str(metadata.distribution("matplotlib").locate_file("matplotlib/mpl-data/fonts/ttf")))
+def _font(name: str) -> ImageFont.FreeTypeFont | ImageFont.ImageFont:
+    """Load one of matplotlib's fonts without its slow import, or else Pillow's own, which has only Latin letters."""
+    try:
+        path = metadata.distribution("matplotlib").locate_file(f"matplotlib/mpl-data/fonts/ttf/{name}.ttf")
+    except metadata.PackageNotFoundError:
+        return ImageFont.load_default(_FONT_SIZE)
+    return ImageFont.truetype(str(path), _FONT_SIZE)
 
 
 def _fitted(picture: Path | Image.Image | None, largest: int) -> Image.Image:

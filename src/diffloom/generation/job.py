@@ -4,8 +4,8 @@ import functools
 import itertools
 import secrets
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +31,9 @@ from diffloom.runtime.stock import Pipeline
 from diffloom.spec import Sampling
 from diffloom.split.world import join
 
+AroundBatch = Callable[[], AbstractContextManager[object]]
+"""Makes the context in which a batch goes from its prompts to its pixels. Writing the files is outside it."""
+
 
 def generate(
     choice: ModelChoice,
@@ -39,6 +42,7 @@ def generate(
     output: str,
     grid: Grid | None = None,
     like: Likeness | None = None,
+    around_batch: AroundBatch = nullcontext,
 ) -> dict[str, Any]:
     quiet_libraries()
     started, world = time.perf_counter(), join(options.torch_device, options.timeout)
@@ -60,7 +64,7 @@ def generate(
         batches = _batches(pictures, request.batch_size, assembly)
         tasks = dict.fromkeys(each.task for sampling in samplings.values() for each in sampling.passes)
         pipelines = {task: assembly.build(task) for task in tasks}
-        result = _draw_all(assembly, pipelines, batches, samplings, identities, files)
+        result = _draw_all(assembly, pipelines, batches, samplings, identities, files, around_batch)
     world.ranks.all_gather_object(None)
     return result | {"seconds": round(time.perf_counter() - started, 2)}
 
@@ -98,6 +102,7 @@ def _draw_all(
     samplings: dict[Kind, Sampling],
     identities: Identities,
     output: _Output,
+    around_batch: AroundBatch,
 ) -> dict[str, Any]:
     """Replicas take the batches in turn. One rank writes, so the files are in order and on one machine."""
     replicas, is_main = assembly.mesh.replicas, assembly.world.is_main
@@ -129,7 +134,8 @@ def _draw_all(
                 seeds, prompts = [each.seed or 0 for each in batch], [each.text for each in batch]
                 adapters = _switch_to(pipelines[sampling.task], batch)
                 pipeline_for, shown = functools.partial(prepared, index), inputs.to_draw(sampling)
-                images = draw_passes(pipeline_for, model, sampling, seeds, prompts, advance, adapters, shown)
+                with around_batch():
+                    images = draw_passes(pipeline_for, model, sampling, seeds, prompts, advance, adapters, shown)
                 was_compiled = any(assembly.mesh.replica.all_gather_object(assembly.compiled_runs != runs))
                 settings = settings_of(assembly, sampling, was_compiled=was_compiled)
                 for prompt, drawn in zip(batch, images, strict=True):

@@ -14,6 +14,7 @@ from diffloom.io.storage import read_json, write_json
 from diffloom.options import VAE, ModelChoice
 from diffloom.weights.files import WeightFiles, stored_variants
 from diffloom.weights.loose import LooseFile
+from diffloom.weights.seeded import SEEDED_NAME, SeededWeights
 from diffloom.weights.shards import Shards
 from diffloom.weights.single_file import (
     INDEX_NAME,
@@ -208,4 +209,6 @@ class Source:
             # The first release gave some networks that every rank needs to the lead alone.
             is_listed = any(file.startswith(f"{position}/{name}/") for file in self.shards.files)
             return WeightFiles(self.folder / (position if is_listed else self.shards.positions[0]) / name)
+        if (self.folder_of(name) / SEEDED_NAME).is_file():
+            return SeededWeights(self.folder_of(name))
         return WeightFiles(self.folder_of(name), self.choice.variant)

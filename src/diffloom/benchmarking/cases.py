@@ -1,0 +1,92 @@
+"""Measuring the machine, and settling the cases to run on it. Bad input is refused here, before any is run."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import diffusers
+import torch
+
+from diffloom.assembly.arguments import with_defaults
+from diffloom.assembly.model import Model
+from diffloom.benchmarking.options import BenchmarkOptions, Case
+from diffloom.benchmarking.peak import matmul_peak
+from diffloom.device.capabilities import choose_device, choose_dtype, device_name, dtype_name
+from diffloom.device.memory import total_memory
+from diffloom.errors import InputError, require_choice
+from diffloom.families import FAMILIES
+from diffloom.families.published.architectures import ARCHITECTURES
+from diffloom.families.published.folders import save_seeded
+from diffloom.families.published.jobs import JOBS, PublishedJob, usual_architectures
+from diffloom.options import ModelChoice, parse_size
+from diffloom.spec import Sampling
+
+_ROUNDS = 2
+_TRAINING_ROUNDS_ON_ACCELERATOR = 10  # A step is short there, and so its time is noisier.
+
+
+def prepare(options: BenchmarkOptions, scratch: Path) -> tuple[dict[str, Any], list[Case]]:
+    """Return a description of the machine, and the cases. Seeded models are written to `scratch`."""
+    for name in options.architectures:
+        require_choice("architecture", name, ARCHITECTURES)
+    device = choose_device(options.device)
+    dtype = choose_dtype(options.dtype, device)
+    settled = replace(options, device=str(device), dtype=dtype_name(dtype))
+
+    cases = []
+    for part in options.chosen_parts:
+        if options.model:
+            cases.append(_case(part, options.model, None, settled))
+            continue
+        for name in options.architectures or usual_architectures(part, device.type, total_memory(device)):
+            if not (scratch / name).exists():
+                save_seeded(name, scratch / name, device)
+            cases.append(_case(part, ModelChoice(str(scratch / name)), name, settled))
+
+    machine = {
+        "device": settled.device,
+        "name": device_name(device),
+        "memory_bytes": total_memory(device),
+        "dtype": settled.dtype,
+        "peak_flops": matmul_peak(dtype, device),
+        "threads": torch.get_num_threads(),
+        "torch": str(torch.__version__),
+        "diffusers": diffusers.__version__,
+    }
+    return machine, cases
+
+
+def _case(part: str, choice: ModelChoice, architecture: str | None, options: BenchmarkOptions) -> Case:
+    model = Model.open(choice)  # Any download happens here, and so is not timed.
+    model.require_complete()
+    if architecture:
+        name = architecture
+        job = JOBS.get(architecture, PublishedJob(architecture))
+    else:
+        name = next(key for key, family in FAMILIES.items() if family is model.family)
+        job = PublishedJob(f"{choice.name} ({model.family.title})")
+    if model.latent_space.is_video or "text" not in model.tasks:
+        raise InputError(f"{job.title} does not generate images from a prompt alone; benchmark a model that does")
+
+    size = options.size or job.size
+    width, height = model.picture_size(parse_size(size) if size else None)
+    guidance = job.guidance if options.guidance is None else options.guidance
+    sampling = with_defaults(model, Sampling(width, height, options.steps or job.steps, guidance))
+    rounds = _TRAINING_ROUNDS_ON_ACCELERATOR if part == "train" and options.device != "cpu" else _ROUNDS
+    if part == "train" and width != height:
+        raise InputError(f"a LoRA step is timed on a square image, but --size is {size}; give one side, as in 512")
+    return Case(
+        part=part,
+        name=name,
+        title=job.title,
+        model=choice,
+        device=options.device,
+        dtype=options.dtype,
+        engine=options.engine,
+        width=width,
+        height=height,
+        steps=sampling.steps,
+        guidance=sampling.guidance,
+        batch=options.clients if part == "serve" else 1,
+        rounds=options.rounds or rounds,
+    )

@@ -1,0 +1,123 @@
+"""diffloom's sides, which are the jobs of `generate`, `train` and `serve`. Each runs until its stopwatch ends it.
+
+The planner is told of a long job, since the time that counts here is that of a warm one.
+"""
+
+import http.client
+import itertools
+import json
+import secrets
+import socket
+import threading
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import closing, suppress
+from pathlib import Path
+from typing import Any
+
+from diffloom.baseline.lora import LORA_RANK
+from diffloom.benchmarking.inputs import NOISE_LEVEL, prompt_number, write_dataset
+from diffloom.benchmarking.options import Case
+from diffloom.benchmarking.stopwatch import Stopwatch
+from diffloom.errors import DiffloomError
+from diffloom.generation import job as generation
+from diffloom.generation.request import Request
+from diffloom.options import MAX_STEPS, LoadOptions, Prompt
+from diffloom.serving.models import ServedModel
+from diffloom.serving.settings import ServerSettings
+from diffloom.training import job as training
+from diffloom.training.config import read_settings
+
+_PLANNED_IMAGES = 100
+_PLANNED_STEPS = 1000
+_UNTIMED_ROUNDS = 10
+"""More than any side needs for warming up and profiling."""
+
+
+def _load_options(case: Case, fast: bool) -> LoadOptions:
+    """The step cache stays off: what it skips depends on trained weights, and no other side skips anything."""
+    return LoadOptions(device=case.device, dtype=case.dtype, engine=case.engine, fast=fast, step_cache=0)
+
+
+def generate(case: Case, watch: Stopwatch, scratch: Path, *, fast: bool) -> None:
+    count = max(_PLANNED_IMAGES, case.rounds + _UNTIMED_ROUNDS)
+    prompts = [Prompt(prompt_number(number)) for number in range(count)]
+    request = Request(prompts, size=case.size, steps=case.steps, guidance=case.guidance, seed=0)
+    generation.generate(case.model, _load_options(case, fast), request, str(scratch), around_batch=watch.round)
+
+
+def train(case: Case, watch: Stopwatch, scratch: Path, *, fast: bool) -> None:
+    settings = {
+        "device": case.device,
+        "dtype": case.dtype,
+        "engine": case.engine,
+        "steps": max(_PLANNED_STEPS, case.rounds + _UNTIMED_ROUNDS),
+        "resolution": case.width,
+        "lora.rank": LORA_RANK,
+        "timesteps.min": NOISE_LEVEL,
+        "timesteps.max": NOISE_LEVEL + 1e-6,
+        "checkpoint.every": 0,
+    }
+    if fast:
+        settings["fast"] = True
+
+    def on_step(metrics: dict[str, Any]) -> None:
+        watch.end_round()
+        watch.start_round()
+
+    data = write_dataset(scratch / "data", case.width, case.height)
+    training.train(case.model, str(data), str(scratch / "run"), read_settings(None, settings), on_step)
+
+
+def serve(case: Case, watch: Stopwatch, scratch: Path, *, fast: bool) -> None:
+    """Send each round's requests at once to a server in this process. It ends with the process."""
+    server = _Server(case, _load_options(case, fast))
+    server.wait_until_ready()
+    with ThreadPoolExecutor(case.batch) as clients:
+        for first in itertools.count(0, case.batch):
+            with watch.round():
+                list(clients.map(server.request_image, range(first, first + case.batch)))
+
+
+class _Server:
+    """A server on the loopback interface, with a key of its own."""
+
+    def __init__(self, case: Case, options: LoadOptions) -> None:
+        with socket.create_server(("127.0.0.1", 0)) as listener:
+            port = listener.getsockname()[1]
+        self._settings = ServerSettings(
+            port=port, api_key=secrets.token_hex(), max_pixels=case.width * case.height, max_steps=MAX_STEPS
+        )
+        defaults = Request([Prompt("")], size=case.size, steps=case.steps, guidance=case.guidance)
+        self._model = ServedModel(case.name, case.model, options, defaults, None)
+        self._ended: Future[None] = Future()
+        threading.Thread(target=self._run, daemon=True).start()
+
+    def _run(self) -> None:
+        try:
+            from diffloom.serving import job  # Only this part needs the web libraries.
+
+            job.serve(self._model.choice, self._model.options, self._model, [], self._settings)
+            raise DiffloomError("the server has stopped")
+        except Exception as error:
+            self._ended.set_exception(error)
+
+    def wait_until_ready(self) -> None:
+        while not wait([self._ended], timeout=0.1).done:
+            with suppress(ConnectionError):
+                self._ask("GET", "/health")
+                return
+        self._ended.result()
+
+    def request_image(self, number: int) -> None:
+        self._ask("POST", "/v1/images/generations", json.dumps({"prompt": prompt_number(number), "seed": number}))
+
+    def _ask(self, method: str, route: str, body: str | None = None) -> None:
+        headers = {"Authorization": f"Bearer {self._settings.api_key}", "Content-Type": "application/json"}
+        with closing(http.client.HTTPConnection(self._settings.host, self._settings.port)) as connection:
+            connection.request(method, route, body, headers)
+            response = connection.getresponse()
+            content = response.read()
+        if response.status == http.HTTPStatus.INSUFFICIENT_STORAGE:
+            raise MemoryError("the server had no room for a request")
+        if response.status != http.HTTPStatus.OK:
+            raise DiffloomError(f"the server answered {response.status}: {content.decode()[:300]}")

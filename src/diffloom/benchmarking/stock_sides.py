@@ -1,0 +1,93 @@
+"""The sides that diffloom is compared with. Each runs until its stopwatch ends it."""
+
+import gc
+import itertools
+
+import torch
+
+from diffloom.assembly.arguments import call_arguments, with_defaults
+from diffloom.assembly.model import Model
+from diffloom.baseline.lora import add_lora, denoising_loss, encode_example, training_steps
+from diffloom.baseline.stock import load_network, load_pipeline
+from diffloom.benchmarking.inputs import NOISE_LEVEL, prompt_number
+from diffloom.benchmarking.options import Case
+from diffloom.benchmarking.stopwatch import Stopwatch
+from diffloom.device.capabilities import TORCH_DTYPES
+from diffloom.device.memory import free_memory, is_out_of_memory, release_memory
+from diffloom.errors import InputError
+from diffloom.io.amounts import format_amount
+from diffloom.io.logs import log
+from diffloom.runtime.stock import Network
+from diffloom.spec import Sampling
+from diffloom.split.stages import count_weights
+from diffloom.weights.networks import empty_network
+
+
+def generate(case: Case, model: Model, watch: Stopwatch, *, compiled: bool) -> None:
+    """Call the stock pipeline, with a round's images as one batch."""
+    dtype, device = TORCH_DTYPES[case.dtype], torch.device(case.device)
+    _require_room(model, model.source.networks, dtype, device)
+    pipeline = load_pipeline(model, dtype, device)
+    if compiled:
+        _compile(getattr(pipeline, model.family.denoiser.name))
+    sampling = with_defaults(model, Sampling(case.width, case.height, case.steps, case.guidance))
+    for first in itertools.count(0, case.batch):
+        numbers = range(first, first + case.batch)
+        arguments = call_arguments(model.family, pipeline, sampling, case.batch)
+        generators = [torch.Generator().manual_seed(number) for number in numbers]
+        with watch.round():
+            pipeline(prompt=[prompt_number(number) for number in numbers], generator=generators, **arguments)
+
+
+def _compile(denoiser: Network) -> None:
+    """Compile each kind of block once, as diffusers advises, or the whole denoiser if it names no blocks."""
+    try:
+        denoiser.compile_repeated_blocks()
+    except ValueError:
+        denoiser.forward = torch.compile(denoiser.forward)
+
+
+def train(case: Case, model: Model, watch: Stopwatch) -> None:
+    """Run a peft loop. Like a user, it turns on gradient checkpointing once memory has run out."""
+    dtype, device = TORCH_DTYPES[case.dtype], torch.device(case.device)
+    spec = model.family.denoiser
+    _require_room(model, [spec.name], dtype, device)
+    example = encode_example(model, prompt_number(0), (case.width, case.height), dtype, device)
+    _release(device)
+    denoiser = load_network(model, spec.name, dtype, device)
+    weights = add_lora(denoiser, spec)
+
+    def compute_loss() -> torch.Tensor:
+        return denoising_loss(model, denoiser, example, torch.randn_like(example.latents), NOISE_LEVEL)
+
+    def run() -> None:
+        steps = training_steps(weights, compute_loss)
+        while True:
+            with watch.round():
+                next(steps)
+
+    try:
+        run()
+    except RuntimeError as error:
+        if not is_out_of_memory(error) or watch.seconds:
+            raise
+    log.warning("memory ran out, so this side has gradient checkpointing")
+    denoiser.zero_grad()
+    denoiser.enable_gradient_checkpointing()
+    _release(device)
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+    run()
+
+
+def _release(device: torch.device) -> None:
+    gc.collect()
+    release_memory(device)
+
+
+def _require_room(model: Model, names: list[str], dtype: torch.dtype, device: torch.device) -> None:
+    """Refuse weights that cannot fit. On a CPU, the system would kill a process instead."""
+    needed = dtype.itemsize * sum(count_weights(empty_network(model.source, name)) for name in names)
+    free = free_memory(device)
+    if needed > free:
+        raise InputError(f"it does not fit: its weights need {format_amount(needed)} of {format_amount(free)}")

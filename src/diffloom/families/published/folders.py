@@ -1,0 +1,60 @@
+"""Writing a published architecture as a diffusers folder that has everything but weights."""
+
+import re
+from pathlib import Path
+
+import torch
+import transformers
+from accelerate import init_empty_weights
+
+from diffloom.families import FAMILIES
+from diffloom.families.published.architectures import ARCHITECTURES, INDEX_CHANGES, Networks
+from diffloom.families.sana.instruction import usual_instruction
+from diffloom.families.shared.seeded import save_tiny_pipeline
+from diffloom.io.storage import read_json, remove, write_json
+from diffloom.runtime.stock import Network
+from diffloom.weights.networks import tied_keys
+from diffloom.weights.seeded import declare_seeded
+from diffloom.weights.single_file import INDEX_NAME
+
+
+def save_configs(name: str, folder: Path, networks: Networks | None = None) -> Networks:
+    """Write an architecture's configs, or those of `networks` in its place, and return the networks without weights.
+
+    The tokenizers and the scheduler are those of the family's tiny pipeline.
+    """
+    family = name.partition("-")[0]
+    save_tiny_pipeline(FAMILIES[family], folder)
+    index = read_json(folder / INDEX_NAME) | INDEX_CHANGES.get(name, {})
+    index.pop("text_encoder_select_layers", None)  # The pipeline's default is the published choice.
+    write_json(folder / INDEX_NAME, index)
+    if family == "sana":
+        _teach_instruction(folder / "tokenizer")
+    with init_empty_weights():
+        networks = networks or ARCHITECTURES[name]()
+    for component, network in networks.items():
+        remove(folder / component)
+        if index[component][0] == "diffusers":
+            network.save_config(folder / component)
+        else:
+            network.config.save_pretrained(folder / component)
+    return networks
+
+
+def save_seeded(name: str, folder: Path, device: torch.device) -> None:
+    """Write an architecture as a model whose weights are made on `device` as they are read."""
+    for component, network in save_configs(name, folder).items():
+        declare_seeded(folder / component, stored_tensors(network), device)
+
+
+def stored_tensors(network: Network) -> dict[str, torch.Tensor]:
+    """Return the tensors that a network's file would hold."""
+    tied = tied_keys(network)
+    return {key: each for key, each in network.state_dict().items() if key not in tied}
+
+
+def _teach_instruction(folder: Path) -> None:
+    """Give each word of Sana's instruction a token, so that it is about as long as it really is."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    tokenizer.add_tokens(sorted({*re.findall(r" ?[A-Za-z]+", usual_instruction())}))
+    tokenizer.save_pretrained(folder)

@@ -1,0 +1,38 @@
+"""The jobs that `diffloom benchmark` times when it is given no model."""
+
+from dataclasses import dataclass
+
+_LARGE_ACCELERATOR_BYTES = 70 << 30
+
+
+@dataclass(frozen=True)
+class PublishedJob:
+    """How an architecture is run. None leaves a setting to its pipeline."""
+
+    title: str
+    size: str | None = None
+    steps: int | None = None
+    guidance: float | None = None
+
+
+JOBS = {
+    "flux-full": PublishedJob("FLUX.1-dev", "1024", 28),
+    "zimage-full": PublishedJob("Z-Image Turbo", "1024", 9, 0),
+    "qwen-full": PublishedJob("Qwen-Image", "1024"),
+    "sdxl-full": PublishedJob("SDXL", "1024", 20),
+    "sana": PublishedJob("Sana 600M with one layer of its text encoder", "256", 4),
+}
+
+
+def usual_architectures(part: str, device_kind: str, memory: int) -> tuple[str, ...]:
+    """Return what a part runs by default: the models with published H100 figures where they fit, else a smaller one."""
+    if device_kind == "cpu":
+        return ("sana",)
+    if memory < _LARGE_ACCELERATOR_BYTES:
+        return ("sdxl-full",)
+    by_part = {
+        "generate": ("flux-full", "zimage-full"),
+        "train": ("sdxl-full", "qwen-full"),
+        "serve": ("zimage-full",),
+    }
+    return by_part[part]
