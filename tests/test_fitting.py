@@ -107,9 +107,11 @@ def test_the_device_notices_a_step_that_does(tiny):
 )
 def test_replayed_and_streamed_blocks_with_adapters_by_row(name, tiny, adapter):
     variants = [{"engine": "compile"}, {"engine": "compile", "offload": True}]
-    (replayed, replays), (streamed, none) = on_npus(1, fitting.draw_each, tiny(name), variants, adapter(name))[0]
+    (replayed, replays), (streamed, streamed_replays) = on_npus(
+        1, fitting.draw_each, tiny(name), variants, adapter(name)
+    )[0]
     # Z-Image and Krea 2 run these rows apart.
-    assert (replays, none) == ({"klein": 6, "zimage": 12, "krea": 12, "qwen": 6}.get(name, 3), 0)
+    assert replays == streamed_replays == {"klein": 6, "zimage": 12, "krea": 12, "qwen": 6}.get(name, 3)
     for row, scale in enumerate((1, 0.5)):
         expected = draw_all(load_stock(tiny(name), [(adapter(name), scale)]), 2, steps=4)[row]
         assert max(difference(each[row], expected) for each in (replayed, streamed)) <= 1

@@ -75,7 +75,8 @@ int __register_atfork(void (*prepare)(void), void (*parent)(void), void (*child)
 }
 
 // Memory is address space that is never touched, so a large card costs no RAM.
-typedef struct { char *start; size_t size; int counter; } Block;
+typedef struct { char *start; size_t size; int counter; unsigned long long number; } Block;
+static unsigned long long allocations;
 static void *blocks;
 static pthread_mutex_t blocks_lock = PTHREAD_MUTEX_INITIALIZER;
 static __thread cudaError_t last_error;
@@ -95,7 +96,7 @@ static cudaError_t allocate(void **pointer, size_t size, int counter, long limit
     return COUNT(counter == PINNED ? PINS_REFUSED : REFUSED, 1), last_error = cudaErrorMemoryAllocation;
   *pointer = mmap(NULL, size + 1, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   Block *block = malloc(sizeof *block);
-  *block = (Block){*pointer, size + 1, counter};
+  *block = (Block){*pointer, size + 1, counter, __atomic_add_fetch(&allocations, 1, __ATOMIC_RELAXED)};
   pthread_mutex_lock(&blocks_lock);
   tsearch(block, &blocks, by_address);
   COUNT(counter, size);
@@ -139,12 +140,26 @@ cudaError_t cudaPointerGetAttributes(struct cudaPointerAttributes *found, const 
       .devicePointer = (void *)pointer, .hostPointer = (void *)pointer};
   return 0;
 }
+
+// Captures, with a card's rules: the host must not wait, and every other stream must fork from the first and rejoin it.
+typedef struct { double time; unsigned long long capture; long forked; } Work;  // A stream, or an event on one.
+static int capturing, is_invalid;
+static unsigned long long captures;
+static cudaStream_t origin;
+static long forked, joined;  // The copies on other streams, and how many of them the first has waited for.
+static int is_default(cudaStream_t stream) { return (size_t)stream <= (size_t)cudaStreamPerThread; }
+static int is_captured(cudaStream_t stream) { return capturing && !is_default(stream) && ((Work *)stream)->capture == captures; }
+static cudaError_t refuse(cudaError_t error) { return is_invalid = 1, last_error = error; }
+static cudaError_t wait_for_device(void) { return COUNT(WAITS, 1), capturing ? refuse(cudaErrorStreamCaptureUnsupported) : 0; }
+
 long null_cuda_launch(void);
 // Small copies are real, so that timesteps and token ids come back as they went.
 cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t size, enum cudaMemcpyKind kind, cudaStream_t stream) {
   if (kind == cudaMemcpyDeviceToDevice) null_cuda_launch(), spend(2.0 * size, "NULL_CUDA_MEMORY_GBS", 800, 1e9);
   else spend(size, "NULL_CUDA_LINK_GBS", 20, 1e9);
   if (kind == cudaMemcpyHostToDevice) COUNT(UPLOADED, size);
+  if (kind == cudaMemcpyHostToDevice && size > SMALL_COPY && !block_at(from)) COUNT(WAITS, 1);  // The driver stages it.
+  if (is_captured(stream) && stream != origin) forked++;
   if (size <= SMALL_COPY) memmove(to, from, size);
   else if (kind == cudaMemcpyDeviceToHost) memset(to, 0, size);
   return 0;
@@ -159,43 +174,77 @@ cudaError_t cudaMemsetAsync(void *to, int value, size_t size, cudaStream_t strea
 cudaError_t cudaPeekAtLastError(void) { return last_error; }
 cudaError_t cudaGetLastError(void) { cudaError_t error = last_error; last_error = 0; return error; }
 const char *cudaGetErrorString(cudaError_t error) {
-  return !error ? "no error" : error == cudaErrorMemoryAllocation ? "out of memory" : "not permitted in a capture";
+  return !error ? "no error" : error == cudaErrorMemoryAllocation ? "out of memory"
+       : error == cudaErrorIllegalAddress ? "an illegal memory access was encountered" : "not permitted in a capture";
 }
 const char *cudaGetErrorName(cudaError_t error) { return cudaGetErrorString(error); }
 
-// Streams, events and graphs. A wait while a graph is captured is an error, as on a card.
-static int capturing;
-static unsigned long long captures;
-static cudaError_t wait_for_device(void) {
-  return COUNT(WAITS, 1), capturing ? last_error = cudaErrorStreamCaptureUnsupported : 0;
-}
+// Streams, events and graphs.
 cudaError_t cudaDeviceSynchronize(void) { return wait_for_device(); }
 cudaError_t cudaStreamSynchronize(cudaStream_t stream) { return wait_for_device(); }
 cudaError_t cudaEventSynchronize(cudaEvent_t event) { return wait_for_device(); }
-cudaError_t cudaStreamCreateWithPriority(cudaStream_t *stream, unsigned flags, int priority) { *stream = new_handle(); return 0; }
-cudaError_t cudaEventCreateWithFlags(cudaEvent_t *event, unsigned flags) { *event = new_handle(); return 0; }
+cudaError_t cudaStreamCreateWithPriority(cudaStream_t *stream, unsigned flags, int priority) { *stream = calloc(1, sizeof(Work)); return 0; }
+cudaError_t cudaEventCreateWithFlags(cudaEvent_t *event, unsigned flags) { *event = calloc(1, sizeof(Work)); return 0; }
 cudaError_t cudaEventDestroy(cudaEvent_t event) { free(event); return 0; }
-cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) { *(double *)event = milliseconds; return 0; }
-cudaError_t cudaEventRecordWithFlags(cudaEvent_t event, cudaStream_t stream, unsigned flags) { return cudaEventRecord(event, stream); }
-cudaError_t cudaEventElapsedTime(float *between, cudaEvent_t start, cudaEvent_t end) {
-  *between = 1e-3 + *(double *)end - *(double *)start;
+cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
+  *(Work *)event = (Work){milliseconds, is_captured(stream) ? captures : 0, is_captured(stream) && stream != origin ? forked : 0};
   return 0;
 }
-cudaError_t cudaStreamBeginCapture(cudaStream_t stream, enum cudaStreamCaptureMode mode) { capturing = 1, captures++; return 0; }
-cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t *graph) { capturing = 0, *graph = new_handle(); return 0; }
-cudaError_t cudaStreamIsCapturing(cudaStream_t stream, enum cudaStreamCaptureStatus *status) { *status = capturing; return 0; }
+cudaError_t cudaEventRecordWithFlags(cudaEvent_t event, cudaStream_t stream, unsigned flags) { return cudaEventRecord(event, stream); }
+cudaError_t cudaEventElapsedTime(float *between, cudaEvent_t start, cudaEvent_t end) {
+  *between = 1e-3 + ((Work *)end)->time - ((Work *)start)->time;
+  return 0;
+}
+// A stream joins a capture by waiting for one of its events. The default stream cannot.
+cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned flags) {
+  Work *awaited = (Work *)event;
+  if (!awaited->capture) return is_captured(stream) ? refuse(cudaErrorStreamCaptureIsolation) : 0;
+  if (!capturing || awaited->capture != captures) return refuse(cudaErrorCapturedEvent);
+  if (is_default(stream)) return refuse(cudaErrorStreamCaptureImplicit);
+  ((Work *)stream)->capture = captures;
+  if (stream == origin && awaited->forked > joined) joined = awaited->forked;
+  return 0;
+}
+cudaError_t cudaStreamBeginCapture(cudaStream_t stream, enum cudaStreamCaptureMode mode) {
+  if (capturing || is_default(stream)) return refuse(cudaErrorStreamCaptureUnsupported);
+  capturing = 1, is_invalid = 0, forked = joined = 0, origin = stream, ((Work *)stream)->capture = ++captures;
+  return 0;
+}
+cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t *graph) {
+  capturing = 0;
+  if (is_invalid || joined < forked) return last_error = is_invalid ? cudaErrorStreamCaptureInvalidated : cudaErrorStreamCaptureUnjoined;
+  *graph = new_handle();
+  return 0;
+}
+cudaError_t cudaStreamIsCapturing(cudaStream_t stream, enum cudaStreamCaptureStatus *status) { *status = is_captured(stream); return 0; }
 cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream, enum cudaStreamCaptureStatus *status, unsigned long long *id,
                                      cudaGraph_t *graph, const cudaGraphNode_t **nodes, const cudaGraphEdgeData **edges,
                                      size_t *count) {
-  *status = capturing;
+  *status = is_captured(stream);
   if (id) *id = captures;
   if (graph) *graph = (cudaGraph_t)captures;
   if (count) *count = 0;
   return 0;
 }
 cudaError_t cudaGraphGetNodes(cudaGraph_t graph, cudaGraphNode_t *nodes, size_t *count) { *count = 1; return 0; }
-cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t *ready, cudaGraph_t graph, unsigned long long flags) { *ready = new_handle(); return 0; }
-cudaError_t cudaGraphLaunch(cudaGraphExec_t graph, cudaStream_t stream) { return COUNT(REPLAYS, 1), 0; }
+// A graph remembers the cuBLAS workspace of its last matmul, and faults if that memory has gone back to the driver.
+typedef struct { void *workspace; unsigned long long allocation; } Graph;
+static Graph recorded;
+int cublasSetWorkspace_v2(void *handle, void *workspace, size_t size) {
+  Block *block = capturing ? block_at(workspace) : NULL;
+  if (block) recorded = (Graph){workspace, block->number};
+  return 0;
+}
+cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t *ready, cudaGraph_t graph, unsigned long long flags) {
+  *ready = memcpy(malloc(sizeof recorded), &recorded, sizeof recorded), recorded = (Graph){0};
+  return 0;
+}
+cudaError_t cudaGraphLaunch(cudaGraphExec_t ready, cudaStream_t stream) {
+  Graph *graph = (Graph *)ready;
+  Block *block = block_at(graph->workspace);
+  if (graph->workspace && (!block || block->number != graph->allocation)) return last_error = cudaErrorIllegalAddress;
+  return COUNT(REPLAYS, 1), 0;
+}
 
 // Kernels. `run` points every launch and matrix product here.
 long null_cuda_launch(void) { return COUNT(LAUNCHES, 1), 0; }

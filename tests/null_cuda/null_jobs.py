@@ -23,8 +23,9 @@ import torch
 from diffusers import DiffusionPipeline
 
 from diffloom.cli import main
-from diffloom.device.streams import Transfer
+from diffloom.device.streams import Transfer, start_download
 from diffloom.io.amounts import parse_amount
+from diffloom.optimize.step_cache import _Drift
 from diffloom.runtime import loops
 from diffloom.runtime.importing import claim_process
 from diffloom.serving.engine import Engine
@@ -117,6 +118,8 @@ def command(card, *words, **settings):
     with (
         mock.patch.object(loops, "_end_step", end_and_mark),
         mock.patch.object(Stepper, "train", watch.around(Stepper.train)),
+        # While a step is timed, its losses are whatever the memory held.
+        mock.patch("diffloom.training.steps.start_download", lambda losses: start_download(losses).nan_to_num(0, 0, 0)),
     ):
         return _run(job, words)
 
@@ -132,6 +135,12 @@ def sanitized(*args, **settings):
 def sanitized_without_waiting(*args, **settings):
     with mock.patch.object(Transfer, "wait", lambda transfer: transfer._buffer):
         return sanitized(*args, **settings)
+
+
+def reusing(*args, **settings):
+    """A command whose step cache reuses its features as often as it may, since this card computes no drift."""
+    with mock.patch.object(_Drift, "is_below", lambda drift, *rest: drift._reuses < 2):
+        return command(*args, **settings)
 
 
 def without_reading(*args, **settings):

@@ -20,15 +20,15 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 from torch.utils.backend_registration import _DummyBackendModule, _setup_privateuseone_for_python_backend
 
 from diffloom.device import capabilities, streams
+from support.npu_graphs import GARBAGE, Frozen, Graph, Pool
 from support.ranks import on_ranks
 
 aten = torch.ops.aten
 _CROSSING = (aten.copy_.default, aten._to_copy.default)
 _TAKING_HOST_INDICES = (aten.index.Tensor, aten.index_put_.default, aten.index_put.default)
 _READING = (aten._local_scalar_dense.default, aten.nonzero.default, aten.equal.default, aten.masked_select.default)
-_ALLOCATING = (aten.empty.memory_format, aten.empty_strided.default)
 _8_BIT = {aten._int_mm.default: "int8", aten._scaled_mm.default: "fp8"}
-_libraries, _counted, _pinned = [], set(), weakref.WeakSet()
+_libraries, _counted, _pinned, _pools = [], set(), weakref.WeakSet(), weakref.WeakSet()
 
 
 @dataclasses.dataclass
@@ -49,7 +49,10 @@ class State:
     reads: int = 0
     """How often the host has had to wait for a value."""
     replays: int = 0
-    recording: list | None = None
+    recordings: int = 0
+    recording: Graph | None = None
+    unjoined: int = 0
+    """The copies in that graph for which it has not yet waited."""
 
 
 state = State()
@@ -85,19 +88,40 @@ class NpuTensor(torch.Tensor):
 
 
 def _count(storage):
-    if id(storage) in _counted:
+    if id(storage) in _counted or any(id(storage) in pool.blocks for pool in _pools):
         return
-    if state.in_use + storage.nbytes() > state.limit:
-        raise torch.OutOfMemoryError(f"NPU out of memory: {storage.nbytes()} bytes beside {state.in_use}")
+    _reserve(storage.nbytes())
     _counted.add(id(storage))
-    state.in_use += storage.nbytes()
-    state.peak = max(state.peak, state.in_use)
     weakref.finalize(storage, _forget, id(storage), storage.nbytes())
 
 
 def _forget(storage, size):
     _counted.remove(storage)
+    _release(size)
+
+
+def _reserve(size):
+    if state.in_use + size > state.limit:
+        raise torch.OutOfMemoryError(f"NPU out of memory: {size} bytes beside {state.in_use}")
+    state.in_use += size
+    state.peak = max(state.peak, state.in_use)
+
+
+def _release(size):
     state.in_use -= size
+
+
+def _launch(kernel, args, kwargs=None, written=()):
+    """Run a function of the CPU tensors behind the device's, or record it."""
+    if state.recording is None:
+        return kernel(*args, **kwargs or {})
+    return state.recording.record(kernel, args, kwargs or {}, written)
+
+
+def _written_by(operator, args, kwargs):
+    given = dict(zip((each.name for each in operator._schema.arguments), args, strict=False)) | kwargs
+    names = (each.name for each in operator._schema.arguments if each.alias_info and each.alias_info.is_write)
+    return [each for each in tree_leaves([given.get(name) for name in names]) if torch.is_tensor(each)]
 
 
 def _compute(operator, *args, **kwargs):
@@ -114,20 +138,24 @@ def _compute(operator, *args, **kwargs):
     arriving = [each for each in tensors if not isinstance(each, NpuTensor) and not is_read]
     arriving = [each for each in arriving if each.ndim or operator in _CROSSING]
     state.reads += is_read
+    if arriving and _Module.current is not _Module.computing and operator is aten.copy_.default:
+        return _Module.current.copy_later(*args[:2])
     state.received += sum(each.nbytes for each in arriving)
     if state.recording is not None and (is_read or arriving):
         raise RuntimeError(f"{operator} needs the host, and cannot be part of a graph")
+    is_recorded = state.recording is not None and not operator.is_view
 
     def on_host(value):
+        if is_recorded and torch.is_tensor(value) and not isinstance(value, NpuTensor):
+            return Frozen(value)
         is_device = isinstance(value, torch.device) and value.type == "npu"
         return torch.device("cpu") if is_device else value.host if isinstance(value, NpuTensor) else value
 
-    work = functools.partial(operator, *tree_map(on_host, args), **tree_map(on_host, kwargs))
-    if arriving and _Module.current is not _Module.computing and operator is aten.copy_.default:
-        return _Module.current.copy_later(*args[:2])
-    result = work()
-    if state.recording is not None and not operator.is_view and operator not in _ALLOCATING:
-        state.recording.append((work, result))
+    args, kwargs = tree_map(on_host, (args, kwargs))
+    if is_recorded:
+        result = _launch(operator, args, kwargs, _written_by(operator, args, kwargs))
+    else:
+        result = operator(*args, **kwargs)
     return tree_map_only(
         torch.Tensor,
         lambda host: owners[id(host)] if id(host) in owners else host if leaves else NpuTensor(host),
@@ -151,25 +179,22 @@ class _FusedAttention(torch.autograd.Function):
     def forward(ctx, options, mask, *operands):
         ctx.attend = functools.partial(F.scaled_dot_product_attention, **options)
         ctx.save_for_backward(mask, *operands)
-        work = functools.partial(ctx.attend, *(each.host for each in operands), mask if mask is None else mask.host)
-        output = work()
-        if state.recording is not None:
-            state.recording.append((work, output))
-        return NpuTensor(output)
+        return NpuTensor(_launch(ctx.attend, [*(each.host for each in operands), mask if mask is None else mask.host]))
 
     @staticmethod
     def backward(ctx, gradient):
         mask, *operands = ctx.saved_tensors
-        operands = [each.host.detach().requires_grad_() for each in operands]
-        with torch.enable_grad():
-            output = ctx.attend(*operands, mask if mask is None else mask.host)
-        is_erratic = state.is_erratic and not torch.are_deterministic_algorithms_enabled()
-        gradients = torch.autograd.grad(output, operands, gradient.host)
-        return (
-            None,
-            None,
-            *(NpuTensor(each * (1 + is_erratic * 1e-4 * random.SystemRandom().random())) for each in gradients),
-        )
+        hosts = gradient.host, mask if mask is None else mask.host, *(each.host for each in operands)
+        return None, None, *map(NpuTensor, _launch(functools.partial(_attention_gradients, ctx.attend), hosts))
+
+
+def _attention_gradients(attend, gradient, mask, *operands):
+    operands = [each.detach().requires_grad_() for each in operands]
+    with torch.enable_grad():
+        output = attend(*operands, mask)
+    is_erratic = state.is_erratic and not torch.are_deterministic_algorithms_enabled()
+    gradients = torch.autograd.grad(output, operands, gradient)
+    return [each * (1 + is_erratic * 1e-4 * random.SystemRandom().random()) for each in gradients]
 
 
 def _attend(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, **options):
@@ -197,9 +222,12 @@ class _Stream:
         self._copies = []
 
     def copy_later(self, target, source):
-        assert source.untyped_storage() in _pinned or state.may_pin < 0, "a copy that is not pinned overlaps nothing"
-        state.streamed += source.nbytes
-        self._copies.append(functools.partial(target.host.fill_(255).copy_, source))
+        is_pinned = source.untyped_storage() in _pinned
+        assert is_pinned or state.may_pin < 0, "a copy that is not pinned overlaps nothing"
+        assert is_pinned or state.recording is None, "a graph cannot copy from memory that is not pinned"
+        _launch(torch.Tensor.fill_, [target.host, GARBAGE])
+        self._copies.append(functools.partial(_finish_copy, state.recording, target.host, source))
+        state.unjoined += state.recording is not None
         return target
 
     def record_event(self):
@@ -214,6 +242,19 @@ class _Stream:
         stream.record_event().wait()
 
 
+def _finish_copy(graph, target, source):
+    assert graph is state.recording, "a capture cannot wait for a copy that began outside it, nor the reverse"
+    state.unjoined -= graph is not None
+    _launch(_stream_in, [target, source])
+
+
+def _stream_in(target, source):
+    if state.recording is None:
+        state.streamed += source.nbytes
+        state.received += source.nbytes
+    target.copy_(source)
+
+
 def _pin(size):
     state.may_pin -= size
     if state.may_pin < 0:
@@ -223,20 +264,21 @@ def _pin(size):
     return tensor
 
 
+def _count_replay():
+    state.replays += 1
+
+
 def _record_graph(work, device, sibling):
-    steps = state.recording = []
+    _pools.add(pool := sibling.pool if sibling else Pool(_reserve, _release))
+    graph = state.recording = Graph(pool, _count_replay)
+    state.recordings += 1
     try:
-        output = work()
+        result = work()
     finally:
         state.recording = None
-
-    def replay():
-        state.replays += 1
-        for kernel, results in steps:
-            for result, anew in zip(tree_leaves(results), tree_leaves(kernel()), strict=True):
-                result.copy_(anew)
-
-    return types.SimpleNamespace(replay=replay), output
+        graph.end()
+    assert not state.unjoined, "a capture must wait for every copy that it starts"
+    return graph, result
 
 
 class _Module(_DummyBackendModule):
@@ -291,6 +333,7 @@ def register():
         lambda source, target, non_blocking=False: _compute(aten.copy_.default, target, source),
         "PrivateUse1",
     )
+    kernels.impl("_local_scalar_dense", functools.partial(_compute, aten._local_scalar_dense.default), "PrivateUse1")
     kernels.impl("convolution_overrideable", lambda *args: _compute(aten.convolution.default, *args), "PrivateUse1")
     for operator in (aten.eye.default, aten.arange.default, aten.arange.start, aten.arange.start_step):
         kernels.impl(operator, functools.partial(_compute, operator), "PrivateUse1")  # torch's own would resize.
@@ -310,6 +353,7 @@ def _describe_to_diffloom():
     from diffloom.assembly import denoiser, pipeline
     from diffloom.generation import loading
     from diffloom.planning import hardware
+    from diffloom.training import trainee
     from diffloom.training.strategies import pytorch
 
     # DDP's search for unused parameters pins memory from C++.
@@ -317,7 +361,7 @@ def _describe_to_diffloom():
     pytorch.DistributedDataParallel = lambda *args, **kwargs: ddp(*args, **kwargs | {"find_unused_parameters": False})
 
     streams._pinned, streams.record_graph = _pin, _record_graph
-    denoiser.has_graphs = hardware.has_graphs = lambda device: True
+    denoiser.has_graphs = hardware.has_graphs = trainee.has_graphs = lambda device: True
     hardware.nominal_figures = lambda *kind: dataclasses.replace(capabilities.nominal_figures(*kind), idle_bytes=0)
     for module in (pipeline, loading, hardware):
         module.quantized_products = lambda place: state.products or capabilities.quantized_products(place)

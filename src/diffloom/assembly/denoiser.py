@@ -55,7 +55,7 @@ class DenoiserTuner:
         shortcuts, compiled = [*tuning.wrappers], None
         if not self.onnx:
             tuning.set_attention(denoiser, mesh.sequence, self.attend)
-        replay = self._replay(spec, denoiser, is_offloaded=streamer is not None)
+        replay = self._replay(spec, denoiser, streamer)
         if not (self.onnx or replay or options.engine == "compile"):
             shortcuts.append(TextCache(interface, tuning.text_projections(denoiser)))
             shortcuts += tuning.skip_on_cpu(denoiser) if self.device.type == "cpu" else []
@@ -92,19 +92,19 @@ class DenoiserTuner:
         assert spec.parallelism.prediction_width
         return DivideBranches(spec.interface, self.mesh.cfg, spec.parallelism.prediction_width(denoiser))
 
-    def _replay(self, spec: DenoiserSpec, denoiser: Network, *, is_offloaded: bool) -> Replay | None:
+    def _replay(self, spec: DenoiserSpec, denoiser: Network, streamer: Streamer | None) -> Replay | None:
         """Graphs need every step to be the same kernels. A program may change its model, so it must compile too."""
         if self.batching_hook:
             if not self.plan.keeps_graphs:
                 return None
             self.lasting_replays.append(LastingReplay(denoiser, spec.interface))
             return self.lasting_replays[-1]
-        engine, is_fixed = (
-            self.options.engine,
-            self.mesh.replica.size == 1 and not (is_offloaded or self.options.step_cache),
-        )
+        engine = self.options.engine
         is_wanted = engine == "compile" or (engine == "auto" and self.is_single_job)
-        return Replay(denoiser) if is_fixed and is_wanted and has_graphs(self.device) else None
+        is_possible = has_graphs(self.device) and self.mesh.replica.size == 1
+        if not (is_wanted and is_possible) or (streamer and not streamer.is_recordable):
+            return None
+        return Replay(denoiser, spec.interface, streamer)
 
     def _step_cache(self, spec: DenoiserSpec, denoiser: Network) -> StepCache | None:
         if not (threshold := self.options.step_cache):

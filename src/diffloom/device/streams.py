@@ -1,21 +1,33 @@
 """Work beside an accelerator's own queue: copies that overlap it, and graphs that replay it."""
 
 import functools
-from collections.abc import Callable, Sequence
-from contextlib import suppress
-from typing import Any
+import gc
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor
 
 from diffloom.device.memory import release_memory
 
+Graph: TypeAlias = torch.cuda.CUDAGraph
+Result = TypeVar("Result")
+
 _SMALLEST_PIECE = 1 << 20
+_LARGEST_QUEUED_COPY = 1 << 16
+"""From memory that is not pinned, CUDA's driver may wait for the GPU before it makes a larger copy."""
 
 
 def upload(tensor: Tensor, device: torch.device) -> Tensor:
     """Copy a tensor to a device without waiting for the device's queue. Only CUDA is known to do that safely."""
-    return tensor.to(device, non_blocking=device.type == "cuda")
+    if device.type != "cuda":
+        return tensor.to(device)
+    # A graph would go on reading a pinned copy that is long gone, whereas torch refuses to record any other.
+    if tensor.is_cpu and tensor.nbytes > _LARGEST_QUEUED_COPY and not torch.cuda.is_current_stream_capturing():
+        with suppress(RuntimeError):  # Where the system refuses, the copy is only slower.
+            tensor = torch.empty_like(tensor, pin_memory=True).copy_(tensor)
+    return tensor.to(device, non_blocking=True)
 
 
 def start_download(tensor: Tensor) -> Tensor:
@@ -91,17 +103,59 @@ def has_graphs(device: torch.device) -> bool:
     return device.type == "cuda" and not torch.version.hip
 
 
-def record_graph(work: Callable[[], Tensor], device: torch.device, sibling: Any = None) -> tuple[Any, Tensor]:
-    """Return a graph whose `replay` runs the kernels of `work` on the same memory, and the tensor that they fill.
+def record_graph(
+    work: Callable[[], Result], device: torch.device, sibling: Graph | None = None
+) -> tuple[Graph, Result]:
+    """Record the kernels of `work` without running them. Return the graph, and the result that its `replay` fills.
 
-    It shares that memory with a `sibling` graph, so each one's result must be read before the other runs.
+    It shares its memory with a `sibling` graph, so each one's result must be read before the other runs.
     """
     graph = torch.cuda.CUDAGraph()
     release_memory(device)  # A graph cannot use what the allocator has cached.
-    with torch.cuda.stream(_side_stream(device, "recording")):
-        graph.capture_begin(sibling and sibling.pool(), capture_error_mode="thread_local")
+    with _collector_paused(), _own_cublas_workspaces(), _on_recording_stream(device):
+        graph.capture_begin(sibling.pool() if sibling else None, capture_error_mode="thread_local")
         try:
-            output = work()
-        finally:
-            graph.capture_end()
-    return graph, output
+            result = work()
+        except BaseException:
+            with suppress(RuntimeError):  # This error would only say that there was an earlier one.
+                graph.capture_end()
+            raise
+        graph.capture_end()
+    return graph, result
+
+
+@contextmanager
+def _on_recording_stream(device: torch.device) -> Iterator[None]:
+    """CUDA cannot capture its default stream. This one takes that stream's place in the order of the GPU's work."""
+    computing = torch.cuda.current_stream(device)
+    recording = _side_stream(device, "recording")
+    recording.wait_stream(computing)
+    with torch.cuda.stream(recording):
+        yield
+    computing.wait_stream(recording)
+
+
+@contextmanager
+def _own_cublas_workspaces() -> Iterator[None]:
+    """Make a capture allocate cuBLAS's workspaces in its own pool, which lasts as long as its graph.
+
+    torch keeps a workspace for each stream, and frees it when any graph that was recorded on that stream ends,
+    although others may still use it. A stream for each graph would not help, since torch has only 32 to hand out.
+    """
+    torch._C._cuda_clearCublasWorkspaces()
+    try:
+        yield
+    finally:
+        torch._C._cuda_clearCublasWorkspaces()
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Keep the garbage collector from destroying an old graph, which CUDA forbids during a capture."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

@@ -156,6 +156,8 @@ class Streamer:
         for (path, is_visiting), own in together.items():
             self._units.setdefault(path, []).append(_Unit(own, device, is_visiting=is_visiting))
         self._device, self._uses_host, self._name = device, uses_host, type(network).__name__
+        self.evictions = 0
+        """How often weights have left that stay between steps. A graph from before would read their old memory."""
         if not self._keep_on_host(visitors=False):
             log.warning("the host's memory is full too, so some of the %s is read from disk at each use", self._name)
 
@@ -187,6 +189,17 @@ class Streamer:
 
     def _absent(self, path: str) -> list[_Unit]:
         return [unit for unit in self._units.get(path, ()) if not unit.is_present]
+
+    @property
+    def is_recordable(self) -> bool:
+        """Return whether a CUDA graph can repeat a step's copies, for which they must come from pinned memory."""
+        return all(unit.is_pinned or unit.is_visiting for unit in self._all_units())
+
+    def finish_transfers(self) -> None:
+        """Make the computing stream wait for the blocks that were fetched ahead, and drop them."""
+        with self._lock.held:
+            for unit in self._all_units():
+                unit.cancel()
 
     def install(self) -> None:
         """Wrap the blocks, outside their compiled graphs and inside whatever may skip or repeat a block."""
@@ -233,17 +246,17 @@ class Streamer:
     def make_way(self, method: Callable[..., object], /, *args: object, **kwargs: object) -> Any:
         """A wrapper for another network's method."""
         with self._lock.held:
+            self.finish_transfers()
             for unit in self._all_units():
-                unit.cancel()
                 if unit.is_present:
                     unit.leave()
+                    self.evictions += 1
         return method(*args, **kwargs)
 
     def close(self) -> None:
         """Give back the host's copies. The network cannot run afterwards."""
         with self._lock.held:
-            for unit in self._all_units():
-                unit.cancel()
+            self.finish_transfers()
             self._units.clear()
 
     def stop(self, method: Callable[..., object], /, *args: object, **kwargs: object) -> Any:

@@ -102,7 +102,7 @@ class StepCache:
             state.features[state.branch], state.reused = {}, torch.zeros_like(state.reused)
         elif state.branch == 0:
             state.reused = self._agree(self._verdict(state, latents, call.count_branches() or 1))
-        call.is_reusing = bool(state.reused.all())
+        call.reused = tuple(state.reused.tolist())
         prediction = forward(inputs)
         if state.branch == 0 and state.drift is None:
             state.drift = _Drift(latents, prediction.to(torch.float32, copy=True))
@@ -132,11 +132,15 @@ class StepCache:
             kept = state.features[state.branch]
             if reused[place]:
                 features[place] = self._as_long_as(features, kept[row][None])[0]
+            elif call.is_replayed and row in kept:  # A graph reads and writes them where they were when recorded.
+                kept[row].copy_(features[place])
             else:
                 kept[row] = features[place]
         if any(reused):
             restored = (base + features).to(computed.dtype)
-            computed = torch.where(_by_row(torch.tensor(reused), computed), restored, computed)
+            for place in (place for place, is_reused in enumerate(reused) if not is_reused):
+                restored[place] = computed[place]
+            computed = restored
         return tree_unflatten([*others, computed], packaging)
 
     def _as_long_as(self, like: Tensor, tokens: Tensor) -> Tensor:

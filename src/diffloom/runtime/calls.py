@@ -33,6 +33,8 @@ class Call:
     """The progress bar of the denoising loop, while that runs."""
     has_callback: bool = False
     """Whether the caller's code runs between steps, where it may change any weight."""
+    is_replayed: bool = False
+    """Whether graphs may replay its steps, so that tensors which last from step to step must stay where they are."""
     prompt: Any = None
     caches: dict[Hashable, Any] = field(default_factory=dict, init=False)
 
@@ -46,10 +48,15 @@ class Call:
     is_guided: bool = False
     """Whether the step has both guidance branches."""
 
-    is_reusing: bool = False
-    """Whether the step cache skips the deep layers for all rows."""
+    reused: tuple[bool, ...] = ()
+    """For each row, whether the step cache reuses its deep features in this step."""
     owners: Sequence[tuple["Call", int]] = ()
     """If this joins the rows of several calls, each row's own call and its number there."""
+
+    @property
+    def is_reusing(self) -> bool:
+        """Return whether the step cache skips the deep layers for all rows."""
+        return bool(self.reused) and all(self.reused)
 
     def get_or_compute(self, owner: object, source: object, compute: Callable[[], T]) -> T:
         """Return what `compute` gave at this turn of an earlier step, if `source` is the very same object."""

@@ -1,0 +1,171 @@
+"""Deciding when to record CUDA graphs and when to drop them. Generation, serving and training share this."""
+
+import functools
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from diffloom.device import streams
+from diffloom.device.memory import is_out_of_memory, release_memory
+from diffloom.errors import describe
+from diffloom.io.logs import log
+from diffloom.optimize.offload import Streamer
+from diffloom.runtime import calls
+from diffloom.runtime.interface import Inputs
+from diffloom.runtime.wrapping import in_turn
+
+Recording = TypeVar("Recording")
+Result = TypeVar("Result")
+
+_REPLAYS_THAT_REPAY = 3
+"""Recording a graph costs about as much time as this many replays save."""
+
+
+def signature_of(inputs: Inputs) -> str:
+    """Describe all that a graph freezes of its inputs: the tensors' shapes and types, and any other value."""
+    return repr(tree_map_only(Tensor, lambda each: (each.shape, each.dtype, each.requires_grad), inputs))
+
+
+def tensors_in(inputs: Inputs) -> list[Tensor]:
+    return [each for each in tree_leaves(inputs) if isinstance(each, Tensor)]
+
+
+def can_record(network: nn.Module, streamer: Streamer | None, inputs: Inputs, device: torch.device) -> bool:
+    """Return whether a run of the network consists of nothing but the GPU's work, which a graph would repeat."""
+    if streamer and not streamer.is_recordable:
+        return False
+    if any(each.device != device for each in tensors_in(inputs)):
+        return False
+    for module in network.modules():
+        if module is not network and (module._forward_hooks or module._forward_pre_hooks):
+            return False
+        # Some stock pipelines leave an empty registry of diffusers' hooks on their denoiser.
+        registry = getattr(module, "_diffusers_hook", None)
+        if "_hf_hook" in vars(module) or (registry and registry.hooks):
+            return False
+    return True
+
+
+@dataclass
+class Form(Generic[Recording]):
+    """One shape of a network's inputs. Its first run is eager, since that compiles kernels and fills caches."""
+
+    inputs: Inputs
+    """The copies that its graphs read."""
+    call: calls.Call
+    """It keeps the cached tensors alive that the graphs read."""
+    size: int = 0
+    """A measure of its activations, by which forms are compared."""
+    has_run: bool = False
+    is_recordable: bool = True
+    recording: Recording | None = None
+
+    @torch.no_grad()
+    def load(self, tensors: list[Tensor]) -> None:
+        """Copy a run's tensors to where the graphs read them."""
+        for target, given in zip(tensors_in(self.inputs), tensors, strict=True):
+            target.copy_(given)
+
+
+class GraphCache(Generic[Recording]):
+    """The graphs of the most recent forms. They share one memory pool, which serves nothing else while they exist.
+
+    Args:
+        has_spare_room: Whether the plan has room for an eager run beside the pool. If not, the graphs are dropped
+            before each such run. Where that happens too often to repay recording, they are recorded ever later.
+    """
+
+    def __init__(self, device: torch.device, most_forms: int, *, has_spare_room: bool = False) -> None:
+        self._device = device
+        self._most_forms = most_forms
+        self._has_spare_room = has_spare_room
+        self._forms: dict[Hashable, Form[Recording]] = {}
+        """The one that was used longest ago comes first."""
+        self._last_graph: streams.Graph | None = None
+        self._largest = 0
+        """The size of the form for which the pool was laid out."""
+        self._recorded = 0
+        self._replayed = 0
+        self._delay = 0
+        self._waited = 0
+        """Recording starts once known forms have run more than `_delay` times in a row."""
+        self.has_failed = False
+
+    def form(self, key: Hashable, inputs: Inputs, make_call: Callable[[], calls.Call]) -> Form[Recording]:
+        """Return the form with this key, which is made from the inputs if it is new."""
+        form = self._forms.pop(key, None)
+        if form is None:
+            form = Form(tree_map_only(Tensor, _static_copy, inputs), make_call())
+        self._forms[key] = form
+        if len(self._forms) > self._most_forms:
+            del self._forms[next(iter(self._forms))]
+        return form
+
+    def recording_of(self, form: Form[Recording], record: Callable[[], Recording]) -> Recording | None:
+        """Return what to replay for a form, from `record` if that is due. None means that it must run eagerly."""
+        if form.has_run and form.is_recordable and not self.has_failed:
+            self._waited += 1
+            if form.recording is None and self._waited > self._delay:
+                self._record(form, record)
+        elif not self._has_spare_room:
+            self.make_room()
+        self._replayed += form.recording is not None
+        return form.recording
+
+    def capture(self, work: Callable[[], Result], streamer: Streamer | None = None) -> tuple[streams.Graph, Result]:
+        """Record `work` in the pool without running it. Its result must be read before another form is replayed."""
+        if streamer:
+            streamer.finish_transfers()  # A capture cannot wait for what began before it.
+            work = functools.partial(_with_all_transfers, work, streamer)
+        graph, result = in_turn(streams.record_graph, work, self._device, self._last_graph)
+        self._last_graph = graph
+        return graph, result
+
+    def make_room(self) -> None:
+        """Give the pool's memory back before other work. The forms stay known, and are recorded again."""
+        if self._recorded:
+            is_repaid = self._replayed >= _REPLAYS_THAT_REPAY * self._recorded
+            self._delay = 0 if is_repaid else 2 * self._delay + 2
+            self._drop_graphs()
+        self._recorded = 0
+        self._replayed = 0
+        self._waited = 0
+
+    def _record(self, form: Form[Recording], record: Callable[[], Recording]) -> None:
+        if form.size > self._largest:
+            # The pool is in pieces too small for this form, and those would lie idle beside the new ones.
+            self._drop_graphs()
+            self._largest = form.size
+        self._recorded += 1
+        try:
+            form.recording = record()
+        except RuntimeError as error:
+            reason = describe(error).splitlines()[0]
+            log.warning("a step could not be recorded as a graph, so it runs without one (%s)", reason)
+            self.has_failed = not is_out_of_memory(error)
+        if form.recording is None:  # Only now has the error let go of the failed capture's tensors.
+            self._replayed = 0
+            self.make_room()
+
+    def _drop_graphs(self) -> None:
+        for form in self._forms.values():
+            form.recording = None
+        self._last_graph = None
+        self._largest = 0
+        release_memory(self._device)
+
+
+def _static_copy(tensor: Tensor) -> Tensor:
+    return tensor.detach().clone().requires_grad_(tensor.requires_grad)
+
+
+def _with_all_transfers(work: Callable[[], Result], streamer: Streamer) -> Result:
+    """Run `work`, and wait for the blocks that it fetched in vain: a capture must end on the one stream."""
+    try:
+        return work()
+    finally:
+        streamer.finish_transfers()
