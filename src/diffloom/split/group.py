@@ -92,10 +92,15 @@ class Group:
             # Flattened in memory order, a channels-last tensor is reduced without a copy.
             order = sorted(range(tensor.ndim), key=tensor.stride().__getitem__, reverse=True)
             dense = tensor.permute(order).contiguous()
-            dist.all_reduce(dense, group=self.handle)
-            self._count(lambda: 2 * dense.nbytes * (self.size - 1) // self.size)
+            self.sum_in_place(dense)
             return dense.permute([order.index(dim) for dim in range(tensor.ndim)])
         return tensor
+
+    def sum_in_place(self, tensor: Tensor) -> None:
+        """Replace a contiguous tensor's values with their sum over the group."""
+        if self.size > 1:
+            dist.all_reduce(tensor, group=self.handle)
+            self._count(lambda: 2 * tensor.nbytes * (self.size - 1) // self.size)
 
     def broadcast(self, tensor: Tensor, source: int = 0) -> Tensor:
         if self.size > 1:

@@ -146,5 +146,4 @@ class LossScale:
 
 @torch.no_grad()
 def update_average(average: Mapping[str, Tensor], weights: Mapping[str, Tensor], decay: float) -> None:
-    for name, value in average.items():
-        value.lerp_(weights[name], 1 - decay)
+    torch._foreach_lerp_(list(average.values()), [weights[name] for name in average], 1 - decay)

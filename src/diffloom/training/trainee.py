@@ -15,16 +15,19 @@ from diffloom.assembly.builder import NetworkBuilder, open_weights
 from diffloom.assembly.model import Model
 from diffloom.assembly.plan import Plan
 from diffloom.device.capabilities import TORCH_DTYPES
+from diffloom.device.streams import has_graphs
 from diffloom.io.storage import key_of
 from diffloom.kernels.backends import choose_attention
 from diffloom.optimize.compile import CompiledBlocks
 from diffloom.optimize.precision import Cast
+from diffloom.runtime.interface import Wrapper
 from diffloom.runtime.stock import Network
 from diffloom.runtime.wrapping import wrap
 from diffloom.spec import Condition, TextEncoderSpec
 from diffloom.split.group import Group
 from diffloom.training.adapters import HELPER, RESULT, RunAdapters, read_folded
 from diffloom.training.inputs.windows import in_windows, same_length
+from diffloom.training.replay import TrainingReplay
 from diffloom.training.settings import Settings
 from diffloom.training.video import held_denoisers
 from diffloom.weights.networks import NetworkReader, empty_network
@@ -38,6 +41,15 @@ def trained_networks(model: Model, settings: Settings) -> dict[str, Network]:
     """Return the networks that take part in each step, without weights. Only a full fine-tune trains their own."""
     names = *held_denoisers(model, settings), *(each.name for each in trained_encoders(model, settings))
     return {name: empty_network(model.source, name).requires_grad_(not settings.trains_adapter) for name in names}
+
+
+def is_replayed(settings: Settings) -> bool:
+    """Return whether a run's steps are replayed on a device that has graphs.
+
+    Sharded strategies communicate within a pass, and distilling runs the denoiser several times for each loss.
+    """
+    is_suited = settings.trains_adapter and settings.parallel == "ddp" and not settings.distills
+    return is_suited and settings.engine != "eager"
 
 
 class Trainee(nn.Module):
@@ -70,6 +82,9 @@ class Trainee(nn.Module):
         if settings.helper_adapter:
             self.adapters.add_helper(settings.helper_adapter, self._dtype)
         self.shapes = {name: parameter.shape for name, parameter in self.trainable().items()}
+        self.replay: TrainingReplay | None = None
+        if has_graphs(device) and is_replayed(settings):
+            self.replay = TrainingReplay(device, self.adapters.switches, self.adapters.dropout)
         self._prepare_networks()
 
     def _prepare_networks(self) -> None:
@@ -77,15 +92,26 @@ class Trainee(nn.Module):
         spec, attend = self.model.family.denoiser, choose_attention(None, self.device, self._dtype, trains=True)
         for denoiser in self.denoisers.values():
             spec.tuning.set_attention(denoiser, Group(), attend)
-            if self._dtype != torch.float32 or self.device.type == "cuda":
-                spec.interface.wrap(denoiser, [Cast(spec.interface, denoiser, self._dtype)])
+            if wrappers := self._wrappers_of(denoiser):
+                spec.interface.wrap(denoiser, wrappers)
         for encoder in self.encoders:
             if self._settings.clip_skip and encoder.skip_layers:
                 encoder.skip_layers(self.network(encoder.name), self._settings.clip_skip)
-        for network in self.children() if self._dtype != torch.float32 else ():
-            wrap(network, "forward", self._in_autocast)
+            if self._dtype != torch.float32:
+                wrap(self.network(encoder.name), "forward", self._in_autocast)
 
-    def _in_autocast(self, forward: Callable[..., object], *args: object, **kwargs: object) -> object:
+    def _wrappers_of(self, denoiser: Network) -> list[Wrapper]:
+        """List a denoiser's wrappers, the outermost first."""
+        wrappers: list[Wrapper] = []
+        if self.replay:
+            wrappers.append(functools.partial(self.replay.run, denoiser))
+        if self._dtype != torch.float32:
+            wrappers.append(self._in_autocast)
+        if self._dtype != torch.float32 or self.device.type == "cuda":
+            wrappers.append(Cast(self.model.family.denoiser.interface, denoiser, self._dtype))
+        return wrappers
+
+    def _in_autocast(self, forward: Callable[..., object], *args: object, **kwargs: object) -> Any:
         with torch.autocast(self.device.type, self._dtype):
             return forward(*args, **kwargs)
 
@@ -170,6 +196,8 @@ class Trainee(nn.Module):
             CompiledBlocks(spec.compiled_blocks(denoiser), {}, is_required=self._must_compile, dynamic=True)
         if builder.streamer:
             builder.streamer.install()
+        if builder.streamer and self.replay:
+            self.replay.streamers[denoiser] = builder.streamer
         for block in spec.streamed_blocks(denoiser) if self._settings.gradient_checkpointing else ():
             wrap(denoiser.get_submodule(block), "forward", _recomputed)
 

@@ -9,6 +9,7 @@ from diffloom.split.world import World
 from diffloom.training.settings import Settings
 from diffloom.training.strategies.base import Strategy
 from diffloom.training.strategies.pytorch import Ddp, Fsdp
+from diffloom.training.strategies.replayed import ReplayedDdp
 from diffloom.training.strategies.zero import Zero
 from diffloom.training.trainee import Trainee
 
@@ -16,7 +17,7 @@ from diffloom.training.trainee import Trainee
 def make_strategy(
     trainee: Trainee, settings: Settings, world: World, restored: Callable[[str], Tensor] | None
 ) -> Strategy:
-    kind = {"ddp": Ddp, "fsdp": Fsdp}.get(settings.parallel, Zero)
+    kind = {"ddp": ReplayedDdp if trainee.replay else Ddp, "fsdp": Fsdp}.get(settings.parallel, Zero)
     strategy = kind(trainee, trainee.fill_blocks(restored), settings, world)
     if strategy.name != settings.parallel:
         raise DiffloomError(f"parallel={settings.parallel} was asked for, but {strategy.name} started")

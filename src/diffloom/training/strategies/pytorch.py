@@ -28,7 +28,9 @@ def _local(tensor: Tensor) -> Tensor:
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
-class _TorchStrategy(Strategy):
+class TorchStrategy(Strategy):
+    """What the strategies with torch's own optimizers have in common."""
+
     def __init__(self, trainee: Trainee, settings: Settings, world: World) -> None:
         self._trainee, self._world, self._max_norm = trainee, world, settings.max_grad_norm
         self._parameters = trainee.trainable()
@@ -47,13 +49,19 @@ class _TorchStrategy(Strategy):
                 parameter.grad = torch.zeros_like(parameter)
             gradients.append(_local(parameter.grad))
         norm = self._total_norm(nn.utils.get_total_norm(gradients)) / loss_scale
-        if math.isfinite(norm):
-            factor = min(1.0, self._max_norm / (norm + 1e-6)) if self._max_norm else 1.0
-            if factor != loss_scale:
-                torch._foreach_mul_(gradients, factor / loss_scale)
+        if self._unscale_and_clip(gradients, norm, loss_scale):
             self.optimizers[learner].step()
         self.optimizers[learner].zero_grad()
         return norm
+
+    def _unscale_and_clip(self, gradients: list[Tensor], norm: float, loss_scale: float) -> bool:
+        """Prepare the gradients for the optimizer, and return whether they are finite. `norm` is already unscaled."""
+        if not math.isfinite(norm):
+            return False
+        factor = min(1.0, self._max_norm / (norm + 1e-6)) if self._max_norm else 1.0
+        if factor != loss_scale:
+            torch._foreach_mul_(gradients, factor / loss_scale)
+        return True
 
     def _total_norm(self, local_norm: Tensor) -> float:
         return local_norm.item()
@@ -85,7 +93,7 @@ class _TorchStrategy(Strategy):
             optimizer.load_state_dict({"state": state, "param_groups": optimizer.state_dict()["param_groups"]})
 
 
-class Ddp(_TorchStrategy):
+class Ddp(TorchStrategy):
     def __init__(self, trainee: Trainee, blocks: Iterable[nn.Module], settings: Settings, world: World) -> None:
         for _ in blocks:
             pass
@@ -103,7 +111,7 @@ class Ddp(_TorchStrategy):
             (self._module(loss) * scale).backward()
 
 
-class Fsdp(_TorchStrategy):
+class Fsdp(TorchStrategy):
     def __init__(self, trainee: Trainee, blocks: Iterable[nn.Module], settings: Settings, world: World) -> None:
         mesh = DeviceMesh.from_group(process_group(world), world.device.type)
         for block in blocks:

@@ -1,0 +1,145 @@
+"""CUDA graphs for training: the denoiser's forward and backward passes are recorded once for each shape of batch.
+
+To the objective, a replayed denoiser is one autograd function. The backward graph adds to the weights' `grad`
+tensors, which must therefore exist beforehand and never be replaced.
+"""
+
+import functools
+import gc
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from diffloom.device.streams import Graph
+from diffloom.layers.adapters.base import Switch
+from diffloom.layers.adapters.dropout import Dropout
+from diffloom.optimize.graph_cache import Form, GraphCache, can_record, signature_of, tensors_in
+from diffloom.optimize.offload import Streamer
+from diffloom.runtime import calls
+from diffloom.runtime.interface import Forward, Inputs
+
+_MOST_FORMS = 64
+_SEEDS = "dropout_seeds"
+
+
+@dataclass(frozen=True)
+class _Recording:
+    forward: Graph
+    prediction: Tensor
+    backward: Graph
+    prediction_gradient: Tensor
+    input_gradients: list[Tensor | None]
+    """Only the outputs of a text encoder that is trained too have one."""
+
+
+class _Replayed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, form: Form[_Recording], anchor: Tensor, *tensors: Tensor) -> Tensor:
+        """`anchor` requires a gradient in the weights' place, so that autograd calls `backward`."""
+        assert form.recording
+        ctx.recording = form.recording
+        ctx.form = form  # It owns the inputs, which the backward graph reads too.
+        form.load(list(tensors))
+        form.recording.forward.replay()
+        return form.recording.prediction.clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        recording: _Recording = ctx.recording
+        recording.prediction_gradient.copy_(gradient)
+        recording.backward.replay()
+        return None, None, *(None if each is None else each.clone() for each in recording.input_gradients)
+
+
+class TrainingReplay:
+    """Replays the first run of a denoiser within `one_pass`. Any other run is eager."""
+
+    def __init__(self, device: torch.device, switches: Mapping[str, Switch], dropout: Dropout | None) -> None:
+        self._device = device
+        self._switches = switches
+        self._dropout = dropout
+        self._graphs = GraphCache[_Recording](device, _MOST_FORMS)
+        self._may_replay = False
+        self.streamers: dict[nn.Module, Streamer] = {}
+        """Those of the denoisers that have offloaded weights."""
+
+    @contextmanager
+    def one_pass(self) -> Iterator[None]:
+        """Enclose one loss and its backward pass."""
+        self._may_replay = True
+        try:
+            yield
+        finally:
+            self._may_replay = False
+
+    def make_room(self) -> None:
+        """Give the graphs' memory back before other work, such as generating samples."""
+        self._graphs.make_room()
+
+    def run(self, denoiser: nn.Module, forward: Forward, inputs: Inputs) -> Tensor:
+        """Wrap a denoiser, outside autocast: a graph must make its own casts of the weights, which change."""
+        if not (self._may_replay and torch.is_grad_enabled()):
+            self.make_room()
+            return forward(inputs)
+        self._may_replay = False  # A second graph would overwrite what the first has kept for its backward pass.
+        given = inputs | {_SEEDS: self._dropout.seeds if self._dropout else None}
+        key = denoiser, signature_of(given), *(each.is_on for each in self._switches.values())
+        form = self._graphs.form(key, given, calls.Call)
+        streamer = self.streamers.get(denoiser)
+        with calls.continuing(form.call):
+            if self._graphs.recording_of(form, functools.partial(self._record, form, forward, streamer)):
+                return _Replayed.apply(form, torch.empty(0, requires_grad=True), *tensors_in(given))
+            prediction = self._run_eagerly(form, forward, inputs)
+        if not form.has_run:
+            form.is_recordable = prediction.requires_grad and can_record(denoiser, streamer, given, self._device)
+            form.has_run = True
+        return prediction
+
+    def _run_eagerly(self, form: Form[_Recording], forward: Forward, inputs: Inputs) -> Tensor:
+        """Run with the memory layouts of a replay, and so with its kernels. A resumed run has other steps eager."""
+        allocated = torch.get_device_module(self._device).memory_allocated
+        before = allocated(self._device)
+        prediction = forward(tree_map_only(Tensor, Tensor.clone, inputs))
+        form.size = allocated(self._device) - before
+        if prediction.requires_grad:
+            prediction.register_hook(Tensor.contiguous)
+        return prediction.clone()
+
+    def _record(self, form: Form[_Recording], forward: Forward, streamer: Streamer | None) -> _Recording:
+        # Autograd's node for a weight keeps the stream on which it was made, so none of an eager pass may be left.
+        gc.collect()
+        inputs = dict(form.inputs)
+        with self._seeded_by(inputs.pop(_SEEDS)):
+            forward_graph, prediction = self._graphs.capture(functools.partial(forward, inputs), streamer)
+            gradient = torch.empty_like(prediction, memory_format=torch.contiguous_format)
+            backward = functools.partial(_backward, prediction, gradient, tensors_in(form.inputs))
+            backward_graph, input_gradients = self._graphs.capture(backward, streamer)
+        return _Recording(forward_graph, prediction.detach(), backward_graph, gradient, input_gradients)
+
+    @contextmanager
+    def _seeded_by(self, seeds: Tensor | None) -> Iterator[None]:
+        """Let the LoRA's dropout read the graph's own copy of the seeds."""
+        if self._dropout is None:
+            yield
+            return
+        own = self._dropout.seeds
+        self._dropout.seeds = seeds
+        try:
+            yield
+        finally:
+            self._dropout.seeds = own
+
+
+def _backward(prediction: Tensor, gradient: Tensor, inputs: list[Tensor]) -> list[Tensor | None]:
+    """Add to the weights' gradients, and return those of the inputs."""
+    try:
+        prediction.backward(gradient)
+        return [each.grad for each in inputs]
+    finally:
+        for each in inputs:
+            each.grad = None
