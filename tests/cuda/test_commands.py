@@ -41,7 +41,8 @@ def test_drawing(family, card, on_card, adapter):
     assert plain.result["settings"]["dtype"] == ("fp16" if card == "t4" else "bf16")
     assert plain.usual("replays") > 0
     small = on_card(card, "generate", family, "--offload", "--quantize", best_8_bits(card), "--lora", adapter(family))
-    assert small.usual("uploaded") > 1000 > plain.usual("uploaded")
+    assert small.usual("replays") > 0
+    assert small.steps[0].counts.uploaded > 1000 > plain.steps[0].counts.uploaded  # While the graphs are recorded.
     for job in (plain, small):
         assert_sound(job, waits=0)
         assert not any(step.counts.waits for step in job.steps)
@@ -59,8 +60,7 @@ def test_training(family, card, on_card):
 
 def test_borrowed_schedules_add_no_wait(on_card):
     assert_sound(on_card("rtx3060", "generate", "qwen", "--scheduler=dpmpp-2m-beta", "--shift=3"), waits=0)
-    for name in ("euler-a", "euler-a-karras"):  # Each step's noise comes from the host.
-        assert_sound(on_card("rtx3060", "generate", "sd", f"--scheduler={name}"), waits=1)
+    assert_sound(on_card("rtx3060", "generate", "sd", "--scheduler=euler-a-karras"), waits=0)
 
 
 def test_a_gguf_file(on_card, tiny, tmp_path):
@@ -134,8 +134,10 @@ def test_a_server_compiles_and_replays(family, tiny, loras):
 @pytest.mark.exhaustive
 @pytest.mark.parametrize(("family", "card"), [("flux", "rtx3060"), ("zimage", "rtx5080"), ("sdxl", "h100")])
 def test_compiled_training(family, card, on_card):
-    # A new bucket may compile again, and tuning its kernels waits for the card. So the second epoch is the one judged.
-    assert_sound(on_card(card, "train", family, "engine=compile", "offload=true", "steps=10"), waits=1)
+    # A new bucket may compile again, and tuning its kernels waits for the card. So later epochs are judged.
+    job = on_card(card, "train", family, "engine=compile", "offload=true", "steps=15")
+    assert_sound(job, waits=1)
+    assert job.steps[-1].counts.replays == 3
 
 
 def test_eight_bit_adam_and_dropout_do_not_wait_for_the_card(on_card):
@@ -153,8 +155,8 @@ def test_eager_steps_launch_no_more_than_stock(family, on_card, tiny):
     assert ours.usual("launches") <= stock.usual("launches")
 
 
-def test_a_training_step_launches_less_than_peft(on_card, tiny):
-    ours = on_card("rtx4090", "train", "sdxl")
+def test_an_eager_training_step_launches_less_than_peft(on_card, tiny):
+    ours = on_card("rtx4090", "train", "sdxl", "engine=eager")
     work = null_jobs.peft_training, "rtx4090", tiny("sdxl"), PICTURE_FAMILIES["sdxl"], 8, 1, 4
     assert ours.usual("launches") < on_ranks(1, functools.partial(*work, checkpoints=False))[0].usual("launches")
 

@@ -1,4 +1,4 @@
-"""Wan through torch's CUDA back end. UniPC needs cuSOLVER, which the null card lacks, so another sampler stands in."""
+"""Wan through torch's CUDA back end."""
 
 import functools
 
@@ -12,20 +12,19 @@ from support.marks import matrix
 from support.ranks import on_ranks
 from support.video import first_frame, moving_square, write_clips
 
-SAMPLER = "--scheduler=dpmpp-2m"
-
 
 @pytest.mark.parametrize(("kind", "card"), [("experts", "rtx4090"), *matrix(("5b", "t4"), ("clip", "rtx3060"))])
 def test_drawing_and_training(kind, card, on_card, wan, tmp_path):
     first_frame().save(tmp_path / "photo.png")
-    words = "--frames=9", SAMPLER, *["--image", tmp_path / "photo.png"] * (kind != "experts")
+    words = "--frames=9", *["--image", tmp_path / "photo.png"] * (kind != "experts")
     plain, small = (
         on_card(card, "generate", wan(kind), *words, *more) for more in ([], ["--offload", "--quantize=int8"])
     )
     assert plain.counts.replays > 0
     data = write_clips(tmp_path / "clips", with_still=False)
-    words = "train", wan(kind), data, "-o", tmp_path / "run", "data.frames=[5]", "resolution=64", "steps=4"
+    words = "train", wan(kind), data, "-o", tmp_path / "run", "data.frames=[5]", "resolution=64", "steps=6"
     (training,) = on_ranks(1, functools.partial(null_jobs.command, card, *words, "offload=true", "quantize=int8"))
+    assert training.steps[-1].counts.replays >= 3
     for job, waits in ((plain, 0), (small, 0), (training, 1)):
         assert (job.counts.refused, job.retries, job.steps[-1].counts.waits) == (0, 0, waits)
 
@@ -45,7 +44,7 @@ def test_published_sizes_fit_without_flags(verb, name, card, tmp_path):
     published.save(name, model := tmp_path / "model", hollow=True)
     if verb == "generate":
         first_frame((832, 480)).save(tmp_path / "photo.png")
-        own = "a fox", "--steps=4", SAMPLER, *["--image", tmp_path / "photo.png"] * ("i2v" in name)
+        own = "a fox", "--steps=4", *["--image", tmp_path / "photo.png"] * ("i2v" in name)
     else:
         (data := tmp_path / "clips").mkdir()
         write_clip(data / "0.mp4", moving_square(33, (832, 480)), 16)

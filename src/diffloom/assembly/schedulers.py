@@ -15,6 +15,7 @@ from diffloom.assembly.noise_levels import borrow_noise_levels, complete_flow_sc
 from diffloom.errors import InputError
 from diffloom.io.logs import log
 from diffloom.io.sampler_names import SCHEDULES, parse_scheduler
+from diffloom.optimize.scheduler_waits import avoid_waits
 from diffloom.runtime.stock import Scheduler
 
 _FEW_STEPS = 8
@@ -64,6 +65,18 @@ def make_scheduler(
     stored_changes: Mapping[str, object] | None = None,
 ) -> Scheduler:
     """Return the model's own scheduler, or one from a short name or the name of a diffusers class."""
+    scheduler = _configured(model, name, spacing, shift, stored_changes)
+    avoid_waits(scheduler)
+    return scheduler
+
+
+def _configured(
+    model: Model,
+    name: str | None,
+    spacing: str | None,
+    shift: float | None,
+    stored_changes: Mapping[str, object] | None,
+) -> Scheduler:
     schedule = parse_scheduler(name)[1] if name else None
     shift = shift or (model.family.flow.authors_shift(model.source) if model.family.flow else None)
     if shift is not None and not model.family.flow:
