@@ -14,9 +14,10 @@ import diffloom
 LAYER = torch.nn.Conv2d(1, 1, 1)
 # Each with the object that has it, or the module whose source sets it on instances.
 OWNERS = {
-    **dict.fromkeys(("_conv_forward", "_forward_hooks", "_forward_pre_hooks", "_modules"), LAYER),
+    **dict.fromkeys(("_conv_forward", "_forward_hooks", "_forward_pre_hooks", "_modules", "_parameters"), LAYER),
     **dict.fromkeys(("_C", "_dynamo", "_foreach_lerp_", "_foreach_mul_", "_int_mm", "_scaled_mm"), "torch"),
     "_current_graph_task_id": "torch._C",
+    "_sleep": "torch.cuda",
     "_cuda_clearCublasWorkspaces": "torch._inductor.cudagraph_trees",  # Only CUDA builds have it in `torch._C`.
     **dict.fromkeys(
         ("tree_flatten", "tree_leaves", "tree_map", "tree_map_only", "tree_unflatten"), "torch.utils._pytree"

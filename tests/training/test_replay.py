@@ -127,17 +127,9 @@ def test_a_checkpoint_does_not_show_the_engine(tiny, one_shape, tmp_path):
 @pytest.mark.exhaustive
 def test_new_shapes_never_run_beside_the_graphs_memory(tiny, tmp_path):
     photos = write_photos(tmp_path / "photos", [(48, 48)] * 4 + [(100, 30)])
-    settings = {
-        "steps": 15,
-        "seed": 2,
-        "lr": 1e-4,
-        "resolution": 128,
-        "lora": {"targets": ["to_v"]},
-        "data": {"prompt": "a fox"},
-    }
-    on_npus(
-        1, replaying.train_each, tiny("sana"), photos, tmp_path, [("encoding", ON_DEVICE | settings | {"steps": 1})]
-    )
+    settings = {"steps": 15, "seed": 2, "lr": 1e-4, "resolution": 128, "data": {"prompt": "a fox"}}
+    encoding = [("encoding", ON_DEVICE | settings | {"steps": 1})]  # It fills the cache, and has a peak of its own.
+    on_npus(1, replaying.train_each, tiny("sana"), photos, tmp_path, encoding)
     replayed, eager = compare_with_eager(tiny("sana"), photos, tmp_path, settings)
     assert replayed["recordings"] > 2 * 2 + 1, "no new shape came after a recording"
     assert replayed["peak"] < 1.1 * eager["peak"]
