@@ -45,6 +45,13 @@ def write_photographs(folder):
     return folder
 
 
+def write_mask(path, side):
+    mask = Image.new("L", (side, side))
+    ImageDraw.Draw(mask).rectangle([round(share * side) for share in (0.3, 0.5, 0.7, 0.7)], 255)
+    mask.save(path)
+    return path
+
+
 def write_adapter(model, path, rank):
     """Of zeros, on the layers that training adapts."""
     family = (opened := Model.open(ModelChoice(str(model)))).family
@@ -57,8 +64,9 @@ def write_adapter(model, path, rank):
 def report(title, work, *args, **kwargs):
     with multiprocessing.get_context("fork").Pool(1) as pool:
         job = pool.apply(work, args, kwargs)
-    sizes = job.allocated, job.counts.peak, job.planned or 0, job.counts.pinned, job.usual("uploaded")
-    counts = job.counts.refused + job.retries, job.usual("launches"), job.usual("waits")
+    copied = max(step.counts.uploaded for step in job.steps)  # A graph's copies are counted as it is recorded.
+    sizes = job.allocated, job.counts.peak, job.planned or 0, job.counts.pinned, copied
+    counts = job.counts.refused + job.retries, job.usual("launches"), job.usual("replays"), job.usual("waits")
     cells = *(f"{each / GIB:.2f}" for each in sizes), *counts, f"{1000 * job.usual('seconds'):.1f}"
     print(f"{title:<34}" + "".join(f"{each:>10}" for each in cells), flush=True)
 
@@ -79,8 +87,28 @@ def training(name, model, card, scratch):
         space = Model.open(ModelChoice(str(model))).latent_space
         arguments = card, model, FAMILIES[name], space.native_side // space.factor, 1, 4
         report(f"{name}, peft loop", null_jobs.peft_training, *arguments, checkpoints=False)
-    words = "train", model, photographs, "-o", scratch / "run", "steps=4", "--log-level=error"
-    report(f"{name} LoRA on {card}", null_jobs.command, card, *words)
+    words = "train", model, photographs, "--log-level=error"
+    eager = "-o", scratch / "eager", "steps=4", "engine=eager"
+    report(f"{name} LoRA on {card}, eager", null_jobs.command, card, *words, *eager)
+    # The first two epochs run each bucket eagerly and then record it.
+    report(f"{name} LoRA on {card}", null_jobs.command, card, *words, "-o", scratch / "run", "steps=24")
+
+
+def offloading(name, model, card, scratch):
+    """The card computes no drift, so the step cache is made to reuse its features in two steps of three."""
+    words = "generate", model, PROMPT, "--steps=16", "-o", scratch / "images", "--log-level=error"
+    report(f"{name} on {card}, eager", null_jobs.command, card, *words, "--engine=eager")
+    report(f"{name} on {card}", null_jobs.command, card, *words)
+    report(f"{name} on {card}, step cache", null_jobs.reusing, card, *words, "--step-cache=1")
+
+
+def schedulers(name, model, card, scratch):
+    words = "generate", model, PROMPT, "--steps=8", "-o", scratch / "images", "--log-level=error"
+    for scheduler in ("euler-a", "unipc"):
+        report(f"{name}, {scheduler}", null_jobs.command, card, *words, f"--scheduler={scheduler}")
+    image = write_photographs(scratch / "photos") / "astronaut.jpg"
+    inputs = "--image", image, "--mask", write_mask(scratch / "mask.png", 512)
+    report(f"{name}, inpainting", null_jobs.command, card, *words, *inputs)
 
 
 def serving(name, model, card, scratch):
@@ -96,8 +124,7 @@ def serving(name, model, card, scratch):
 
 def readme(name, model, card, scratch):
     write_photographs(scratch / "photos")
-    ImageDraw.Draw(mask := Image.new("L", (1024, 1024))).rectangle((300, 500, 700, 700), 255)
-    mask.save(scratch / "neck.png")
+    write_mask(scratch / "neck.png", 1024)
     text = (Path(__file__).parents[1] / "README.md").read_text()
     for line in re.findall(r"^diffloom (?:train|generate|compare) .*", text, re.MULTILINE):
         settings = {"MODEL": str(model), "NULL_CUDA_DEVICES": "2", "NULL_CUDA_REPORT": str(log := scratch / "counts")}
@@ -114,6 +141,8 @@ def readme(name, model, card, scratch):
 PARTS = {
     "drawing": (drawing, ["h100", "rtx3060"]),
     "training": (training, ["h100", "rtx3060"]),
+    "offloading": (offloading, ["rtx5080"]),
+    "schedulers": (schedulers, ["h100"]),
     "serving": (serving, ["h100"]),
     "readme": (readme, ["rtx3060", "rtx4090"]),
 }
@@ -131,9 +160,20 @@ PARTS = {
 @click.option("--card", "cards", multiple=True, type=click.Choice(null_card.CARDS))
 def main(parts, names, cards):
     torch.set_num_threads(1)  # A forked process would wait for ever for its parent's threads.
-    titles = "allocated", "reserved", "planned", "pinned", "copied", "retries", "launches", "waits", "host ms"
+    titles = (
+        "allocated",
+        "reserved",
+        "planned",
+        "pinned",
+        "copied",
+        "retries",
+        "launches",
+        "replays",
+        "waits",
+        "host ms",
+    )
     print(f"{'Sizes in GiB':<34}" + "".join(f"{each:>10}" for each in titles))
-    for part in parts or ("drawing", "training", "serving"):
+    for part in parts or ("drawing", "training", "offloading", "schedulers", "serving"):
         work, usual_cards = PARTS[part]
         for name in names:
             run = functools.partial(work, name, folder_of(f"{name}-full", hollow=True))

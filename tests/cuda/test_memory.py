@@ -7,6 +7,7 @@ import published
 import pytest
 from null_card import CARDS, CONTEXT_BYTES
 
+from support.datasets import write_photos
 from support.marks import PICTURE_FAMILIES, VARIANTS, matrix
 from support.ranks import on_ranks
 
@@ -45,6 +46,39 @@ def test_a_job_leaves_the_margin_and_meets_its_plan(verb, name, card, hollow, ph
     assert job.retries <= ((verb, name, card) in _RETRYING)
     assert job.counts.peak + CONTEXT_BYTES <= 0.95 * CARDS[card][0] * 2**30
     assert job.planned == pytest.approx(job.counts.peak, rel=0.15 if (verb, name, card) in _OVERESTIMATED else 0.1)
+
+
+def assert_within_plan(job, card):
+    assert (job.counts.refused, "could not" in job.said) == (0, False)
+    assert job.counts.peak + CONTEXT_BYTES <= 0.95 * CARDS[card][0] * 2**30
+    assert job.planned == pytest.approx(job.counts.peak, rel=0.1)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    ("name", "card"), [("sdxl", "h100"), *matrix(("sdxl", "rtx3060"), ("zimage", "rtx3060"), ("flux", "rtx4090"))]
+)
+def test_a_lora_step_is_replayed_within_its_plan(name, card, hollow, tmp_path):
+    """Three images in three buckets. By the fourth epoch each has its graphs."""
+    photos = write_photos(tmp_path / "photos", [(48, 48), (70, 40), (40, 60)])
+    words = "train", hollow(name), photos, "steps=15", "-o", tmp_path / "run"
+    (job,) = on_ranks(1, functools.partial(null_jobs.without_reading, card, *words))
+    assert_within_plan(job, card)
+    assert max(step.counts.launches for step in job.steps[-3:]) <= 100
+    if card == "h100":
+        work = null_jobs.peft_training, card, hollow(name), PICTURE_FAMILIES[name], 128, 1, 4
+        (peft_loop,) = on_ranks(1, functools.partial(*work, checkpoints=False))
+        assert job.usual("seconds") <= peft_loop.usual("seconds") / 10
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("words", [[], *matrix((["--step-cache=1"],))], ids=str)
+def test_offloaded_flux_is_replayed_within_its_plan(words, hollow, tmp_path):
+    words = "generate", hollow("flux"), "a fox", "--steps=16", *words, "-o", tmp_path / "images"
+    (job,) = on_ranks(1, functools.partial(null_jobs.reusing, "rtx5080", *words, run=null_jobs.without_reading))
+    assert "is fetched at each step" in job.said
+    assert_within_plan(job, "rtx5080")
+    assert max(step.counts.launches for step in job.steps[-3:]) <= 600
 
 
 @pytest.mark.matrix
