@@ -34,6 +34,19 @@ def test_the_card_refuses_streams_that_do_not_fork_from_a_capture_and_rejoin_it(
             alone(null_graphs.record_a_transfer, starts_before=starts_before, is_awaited=is_awaited)
 
 
+def test_no_further_graph_is_recorded_once_the_margin_is_half_gone():
+    assert alone(null_graphs.record_two_forms, 0.05) == (True, True)
+    assert alone(null_graphs.record_two_forms, 0.02) == (True, False)
+
+
+@pytest.mark.parametrize("verb", ["generate", *exhaustive(("train",))])
+def test_a_job_goes_on_eagerly_after_an_invalid_capture(verb, on_card):
+    words = ["--offload"] if verb == "generate" else ["offload=true", "data.buckets=false"]
+    job = on_card("rtx3060", verb, "flux", *words, work=null_jobs.failing_to_record)
+    assert job.said.count("could not be recorded") == 1
+    assert job.steps[-1].counts.uploaded > 1000
+
+
 @pytest.fixture(scope="module")
 def train(tiny, tmp_path_factory):
     """Runs `train` on two images in two buckets, whose captions differ in length."""

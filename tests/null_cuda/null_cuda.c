@@ -198,6 +198,7 @@ cudaError_t cudaEventElapsedTime(float *between, cudaEvent_t start, cudaEvent_t 
 // A stream joins a capture by waiting for one of its events. The default stream cannot.
 cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned flags) {
   Work *awaited = (Work *)event;
+  if (is_captured(stream) && is_invalid) return last_error = cudaErrorStreamCaptureInvalidated;
   if (!awaited->capture) return is_captured(stream) ? refuse(cudaErrorStreamCaptureIsolation) : 0;
   if (!capturing || awaited->capture != captures) return refuse(cudaErrorCapturedEvent);
   if (is_default(stream)) return refuse(cudaErrorStreamCaptureImplicit);

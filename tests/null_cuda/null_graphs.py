@@ -9,6 +9,8 @@ import null_card
 import torch
 
 from diffloom.device import streams
+from diffloom.optimize.graph_cache import GraphCache
+from diffloom.runtime.calls import Call
 
 DEVICE = torch.device("cuda", 0)
 
@@ -42,3 +44,19 @@ def record_a_transfer(*, starts_before, is_awaited):
         return transfer.wait() if is_awaited else None
 
     streams.record_graph(work, DEVICE)
+
+
+def record_two_forms(free_share):
+    """Return which of them were recorded, if this share of the card is free after the first."""
+    null_card.insert("rtx3060")
+    graphs, matrix = GraphCache(DEVICE, 2), torch.ones(64, 64, device=DEVICE)
+
+    def is_recorded(key):
+        form = graphs.form(key, {}, Call)
+        form.has_run = True
+        return graphs.recording_of(form, functools.partial(graphs.capture, matrix.neg)) is not None
+
+    first = is_recorded("first")
+    free, total = torch.cuda.mem_get_info()
+    _filler = torch.empty(free - int(free_share * total), dtype=torch.uint8, device=DEVICE)
+    return first, is_recorded("second")

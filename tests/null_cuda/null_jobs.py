@@ -137,10 +137,23 @@ def sanitized_without_waiting(*args, **settings):
         return sanitized(*args, **settings)
 
 
-def reusing(*args, **settings):
+def failing_to_record(*args, **settings):
+    """A command whose captures become invalid while the next block's weights are on their way."""
+    wait = Transfer.wait
+
+    def wait_on_the_host(transfer):
+        if torch.cuda.is_current_stream_capturing():
+            torch.cuda.synchronize()
+        return wait(transfer)
+
+    with mock.patch.object(Transfer, "wait", wait_on_the_host):
+        return command(*args, **settings)
+
+
+def reusing(*args, run=command, **settings):
     """A command whose step cache reuses its features as often as it may, since this card computes no drift."""
     with mock.patch.object(_Drift, "is_below", lambda drift, *rest: drift._reuses < 2):
-        return command(*args, **settings)
+        return run(*args, **settings)
 
 
 def without_reading(*args, **settings):

@@ -49,6 +49,14 @@ def free_memory(device: torch.device, sharing: int = 1) -> int:
     return max(1, free - margin + module.memory_reserved(device) - module.memory_allocated(device))
 
 
+def is_nearly_full(device: torch.device) -> bool:
+    """Return whether half of a GPU's margin is gone, to memory that torch's allocator does not count or limit."""
+    if device.type != "cuda":
+        return False
+    free, total = torch.cuda.mem_get_info(device)
+    return free < CUDA_MARGIN * total / 2
+
+
 def limit_cache(device: torch.device, budget: int | None) -> None:
     """Make torch give back its cached blocks rather than take a card's margin, unless the user's budget includes that.
 

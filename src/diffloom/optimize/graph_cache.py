@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from diffloom.device import streams
-from diffloom.device.memory import is_out_of_memory, release_memory
+from diffloom.device.memory import is_nearly_full, is_out_of_memory, release_memory
 from diffloom.errors import describe
 from diffloom.io.logs import log
 from diffloom.optimize.offload import Streamer
@@ -141,15 +141,21 @@ class GraphCache(Generic[Recording]):
             self._drop_graphs()
             self._largest = form.size
         self._recorded += 1
+        # The driver takes memory for each graph's kernels, which no plan counts.
+        if self._last_graph is None or not is_nearly_full(self._device):
+            form.recording = self._attempt(record)
+        if form.recording is None:
+            self._replayed = 0
+            self.make_room()
+
+    def _attempt(self, record: Callable[[], Recording]) -> Recording | None:
         try:
-            form.recording = record()
+            return record()
         except RuntimeError as error:
             reason = describe(error).splitlines()[0]
             log.warning("a step could not be recorded as a graph, so it runs without one (%s)", reason)
             self.has_failed = not is_out_of_memory(error)
-        if form.recording is None:  # Only now has the error let go of the failed capture's tensors.
-            self._replayed = 0
-            self.make_room()
+            return None
 
     def _drop_graphs(self) -> None:
         for form in self._forms.values():

@@ -7,7 +7,7 @@ For any other they are read from disk.
 import functools
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -101,10 +101,11 @@ class _Unit:
         self._transfer = self._transfer or Transfer(self.pieces, self._device, is_pinned=self.is_pinned)
         return self._transfer
 
-    def cancel(self) -> None:
-        if self._transfer:
-            self._transfer.wait()
-            self._transfer = None
+    def take_transfer(self) -> Transfer | None:
+        """Forget any copy that was started, and return it. The caller must wait for it."""
+        transfer = self._transfer
+        self._transfer = None
+        return transfer
 
     def arrive(self) -> None:
         if self.pieces:
@@ -128,6 +129,13 @@ class _Unit:
         for slot in self._slots:
             slot.put(None)
         self.is_present = False
+
+
+def _cancel(units: Iterable[_Unit]) -> None:
+    """Drop the units' copies. Waiting raises in a capture that has failed, whose copies never ran and must not stay."""
+    transfers = [unit.take_transfer() for unit in units]
+    for transfer in filter(None, transfers):
+        transfer.wait()
 
 
 class Streamer:
@@ -198,8 +206,7 @@ class Streamer:
     def finish_transfers(self) -> None:
         """Make the computing stream wait for the blocks that were fetched ahead, and drop them."""
         with self._lock.held:
-            for unit in self._all_units():
-                unit.cancel()
+            _cancel(self._all_units())
 
     def install(self) -> None:
         """Wrap the blocks, outside their compiled graphs and inside whatever may skip or repeat a block."""
@@ -231,9 +238,7 @@ class Streamer:
         is_backward = torch._C._current_graph_task_id() >= 0
         coming = filter(None, map(self._absent, self._blocks[position::-1] if is_backward else self._blocks[position:]))
         wanted = [unit for units in itertools.islice(coming, WINDOW) for unit in units if unit.pieces]
-        for unit in self._all_units():
-            if unit not in wanted:
-                unit.cancel()
+        _cancel(unit for unit in self._all_units() if unit not in wanted)
         for unit in wanted:
             unit.start()
 
