@@ -3,6 +3,7 @@
 import http.server
 import sys
 import threading
+from importlib import metadata
 from pathlib import Path
 
 import pytest
@@ -93,8 +94,8 @@ def requests_of(tmp_path):
         hub.shutdown()
 
 
+@pytest.mark.skipif(not [*metadata.distributions(name="kernels")], reason="bitsandbytes asks through kernels")
 def test_the_mock_notices_bitsandbytes_asking_for_its_kernel(requests_of):
-    pytest.importorskip("kernels", reason="without it, bitsandbytes cannot ask")
     assert any("kernels-community" in path for path in requests_of("import bitsandbytes"))
 
 
