@@ -50,7 +50,7 @@ def test_on_a_small_gpu_stock_diffusers_is_skipped_and_diffloom_offloads(run_ben
         "generate", "SDXL"
     ].values()
     assert (stock["status"], ours["status"]) == ("skipped", "ok")
-    assert "--offload" in ours["notes"][0]
+    assert any("--offload" in note for note in ours["notes"])
     assert ours["peak_bytes"] < 8 * GIB
 
 
