@@ -77,6 +77,7 @@ def test_a_training_step_is_replayed(family, train):
         ("flux", ["offload=true", "quantize=int8", "lora.dropout=0.1", "ema.decay=0.9", "schedule.name=cosine"]),
         *exhaustive(
             ("sd", ["dtype=fp16", "method=dora"]),
+            ("flux", ["fast=true", "offload=true"]),
             ("klein", ["quantize=nf4", "method=lokr", "deterministic=true"]),
             ("sana", ["sample.prompts=[a fox]", "sample.steps=2", "sample.every=12", "steps=16"]),
         ),

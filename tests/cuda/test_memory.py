@@ -56,7 +56,8 @@ def assert_within_plan(job, card):
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize(
-    ("name", "card"), [("sdxl", "h100"), *matrix(("sdxl", "rtx3060"), ("zimage", "rtx3060"), ("flux", "rtx4090"))]
+    ("name", "card"),
+    [("sdxl", "h100"), *matrix(("sdxl", "rtx3060"), ("zimage", "rtx3060"), ("flux", "rtx4090"), ("qwen", "rtx4090"))],
 )
 def test_a_lora_step_is_replayed_within_its_plan(name, card, hollow, tmp_path):
     """Three images in three buckets. By the fourth epoch each has its graphs."""

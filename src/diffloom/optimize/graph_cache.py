@@ -58,11 +58,15 @@ class Form(Generic[Recording]):
     """The copies that its graphs read."""
     call: calls.Call
     """It keeps the cached tensors alive that the graphs read."""
-    size: int = 0
-    """A measure of its activations, by which forms are compared."""
+    size: tuple[int, ...] = ()
+    """It orders forms by their activations: the latents' elements, and then those of all inputs."""
     has_run: bool = False
     is_recordable: bool = True
     recording: Recording | None = None
+
+    def measure(self, latents: int) -> None:
+        """Set the size from the number of elements in the latents."""
+        self.size = latents, sum(each.numel() for each in tensors_in(self.inputs))
 
     @torch.no_grad()
     def load(self, tensors: list[Tensor]) -> None:
@@ -86,7 +90,7 @@ class GraphCache(Generic[Recording]):
         self._forms: dict[Hashable, Form[Recording]] = {}
         """The one that was used longest ago comes first."""
         self._last_graph: streams.Graph | None = None
-        self._largest = 0
+        self._largest: tuple[int, ...] = ()
         """The size of the form for which the pool was laid out."""
         self._recorded = 0
         self._replayed = 0
@@ -152,16 +156,16 @@ class GraphCache(Generic[Recording]):
         try:
             return record()
         except RuntimeError as error:
-            reason = describe(error).splitlines()[0]
-            log.warning("a step could not be recorded as a graph, so it runs without one (%s)", reason)
             self.has_failed = not is_out_of_memory(error)
+            reason = describe(error).splitlines()[0] if self.has_failed else "it needs more memory than is free"
+            log.warning("a step could not be recorded as a graph, so it runs without one (%s)", reason)
             return None
 
     def _drop_graphs(self) -> None:
         for form in self._forms.values():
             form.recording = None
         self._last_graph = None
-        self._largest = 0
+        self._largest = ()
         release_memory(self._device)
 
 

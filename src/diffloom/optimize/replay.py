@@ -56,7 +56,7 @@ class Replay:
             return forward(inputs)
         if form.recording is None:
             form.is_recordable = can_record(self._denoiser, self._streamer, inputs, self._device)
-            form.size = 0 if form.call.is_reusing else sum(each.numel() for each in inputs[self._interface.latents])
+            form.measure(0 if form.call.is_reusing else sum(each.numel() for each in inputs[self._interface.latents]))
         record = functools.partial(graphs.capture, functools.partial(forward, form.inputs), self._streamer)
         with calls.continuing(form.call):
             recording = graphs.recording_of(form, record)

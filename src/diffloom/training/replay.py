@@ -94,21 +94,12 @@ class TrainingReplay:
         with calls.continuing(form.call):
             if self._graphs.recording_of(form, functools.partial(self._record, form, forward, streamer)):
                 return _Replayed.apply(form, torch.empty(0, requires_grad=True), *tensors_in(given))
-            prediction = self._run_eagerly(form, forward, inputs)
+            prediction = _run_eagerly(forward, inputs)
         if not form.has_run:
             form.is_recordable = prediction.requires_grad and can_record(denoiser, streamer, given, self._device)
+            form.measure(prediction.numel())
             form.has_run = True
         return prediction
-
-    def _run_eagerly(self, form: Form[_Recording], forward: Forward, inputs: Inputs) -> Tensor:
-        """Run with the memory layouts of a replay, and so with its kernels. A resumed run has other steps eager."""
-        allocated = torch.get_device_module(self._device).memory_allocated
-        before = allocated(self._device)
-        prediction = forward(tree_map_only(Tensor, Tensor.clone, inputs))
-        form.size = allocated(self._device) - before
-        if prediction.requires_grad:
-            prediction.register_hook(Tensor.contiguous)
-        return prediction.clone()
 
     def _record(self, form: Form[_Recording], forward: Forward, streamer: Streamer | None) -> _Recording:
         # Autograd's node for a weight keeps the stream on which it was made, so none of an eager pass may be left.
@@ -133,6 +124,14 @@ class TrainingReplay:
             yield
         finally:
             self._dropout.seeds = own
+
+
+def _run_eagerly(forward: Forward, inputs: Inputs) -> Tensor:
+    """Run with the memory layouts of a replay, and so with its kernels. A resumed run has other steps eager."""
+    prediction = forward(tree_map_only(Tensor, Tensor.clone, inputs))
+    if prediction.requires_grad:
+        prediction.register_hook(Tensor.contiguous)
+    return prediction.clone()
 
 
 def _backward(prediction: Tensor, gradient: Tensor, inputs: list[Tensor]) -> list[Tensor | None]:
