@@ -84,7 +84,8 @@ def _peak_bytes(device: torch.device) -> int | None:
 
 def _slowest_kernels(profiler: torch.profiler.profile) -> str:
     """Return a table of the device's kernels by their total time, or on a CPU, of torch's operators."""
-    events = profiler.key_averages()
+    # An annotation spans kernels that are listed themselves.
+    events = [each for each in profiler.key_averages() if not each.is_user_annotation]
     rows = [
         (each.self_device_time_total, each.count, each.key) for each in events if each.device_type != DeviceType.CPU
     ]
