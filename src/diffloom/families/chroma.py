@@ -7,9 +7,11 @@ from typing import Any
 import diffusers
 import torch
 import torch.nn.functional as F
+from diffusers.models.transformers.transformer_chroma import ChromaSingleTransformerBlock, ChromaTransformerBlock
 from torch import Tensor
 
 from diffloom.families import flux
+from diffloom.families.flux.blocks import chroma_double, chroma_single
 from diffloom.families.flux.names import of_flux
 from diffloom.families.flux.splitting import divide_blocks, divide_tokens, overflowing_layers
 from diffloom.families.shared import seeded
@@ -163,6 +165,7 @@ SPEC = ModelSpec(
                 set_attention=_set_attention,
                 wrappers=(_skip_padding,),
                 read_together=read_together,
+                fused_blocks={ChromaTransformerBlock: chroma_double, ChromaSingleTransformerBlock: chroma_single},
                 dynamic_dims=_BY_TOKEN,
             ),
         ),

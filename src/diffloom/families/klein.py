@@ -11,11 +11,12 @@ import diffusers
 import torch
 import torch.nn.functional as F
 import transformers
+from diffusers.models.transformers.transformer_flux2 import Flux2SingleTransformerBlock, Flux2TransformerBlock
 from torch import Tensor
 
 from diffloom.families.flux.names import DOUBLE, FINAL_MODULATION
 from diffloom.families.flux.splitting import divide_tokens
-from diffloom.families.shared import seeded
+from diffloom.families.shared import flux2_blocks, seeded
 from diffloom.families.shared.joint import (
     ATTENTION_LAYERS,
     PATCH,
@@ -31,8 +32,9 @@ from diffloom.families.shared.joint import (
     read_together,
     with_reference,
 )
-from diffloom.families.shared.joint_attention import JointAttention, in_heads, normalise_and_rotate, rope_of_tables
+from diffloom.families.shared.joint_attention import Heads, JointAttention, attention_inputs, in_heads, rope_of_tables
 from diffloom.families.shared.language_models import asked_states, chat_tokens, language_model
+from diffloom.kernels import choices
 from diffloom.kernels.attention import Kernel
 from diffloom.runtime.interface import Inputs, LatentSpace
 from diffloom.runtime.stock import Config, Network, Pipeline, Shapes, Tokenizer
@@ -112,10 +114,14 @@ class _SingleAttention:
     ) -> Tensor:
         projected, width = attn.to_qkv_mlp_proj(hidden_states), attn.heads * attn.head_dim
         *heads, hidden = projected.split([width] * 3 + [projected.shape[-1] - 3 * width], -1)
-        (query, key, value), rope = (in_heads(each, attn.norm_q) for each in heads), rope_of_tables(image_rotary_emb)
-        query, key = (normalise_and_rotate([part], rope) for part in ((query, attn.norm_q), (key, attn.norm_k)))
-        mixed = self.kernel(query, key, value, attention_mask)
-        return attn.to_out(torch.cat([mixed.flatten(2), attn.mlp_act_fn(hidden)], -1))
+        query, key, value = (in_heads(each, attn.norm_q) for each in heads)
+        inputs = attention_inputs(
+            [Heads(query, key, value, attn.norm_q, attn.norm_k)], rope_of_tables(image_rotary_emb)
+        )
+        mixed = self.kernel(*inputs, attention_mask).flatten(2)
+        if choices.fuses("activate", hidden):
+            return attn.to_out(flux2_blocks.gated(hidden, before=mixed))
+        return attn.to_out(torch.cat([mixed, attn.mlp_act_fn(hidden)], -1))
 
 
 def _original_names(denoiser: Network) -> OriginalNames:
@@ -284,7 +290,14 @@ SPEC = ModelSpec(
             places=functools.partial(original_places, names_of=_original_names),
             divide=_divide,
             parallelism=joint_parallelism(_TEXT_TOKENS, overflowing_layers=_overflowing_layers),
-            tuning=Tuning(set_attention=_set_attention, read_together=read_together),
+            tuning=Tuning(
+                set_attention=_set_attention,
+                read_together=read_together,
+                fused_blocks={
+                    Flux2TransformerBlock: flux2_blocks.double,
+                    Flux2SingleTransformerBlock: flux2_blocks.single,
+                },
+            ),
         ),
         language_model(lambda index: _STATES, encode=_encode, reads_padding=True),
         AutoencoderSpec(encode=_encode_image, file_keys=DECODER_KEYS, places=vae_places),

@@ -8,11 +8,11 @@ import diffusers
 import torch
 import torch.nn.functional as F
 import transformers
-from diffusers.models.transformers.transformer_krea2 import Krea2Attention, Krea2RMSNorm
+from diffusers.models.transformers.transformer_krea2 import Krea2Attention, Krea2RMSNorm, Krea2TransformerBlock
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from diffloom.families.shared import seeded
+from diffloom.families.shared import seeded, single_stream_blocks
 from diffloom.families.shared.joint import (
     FLOW,
     PATCH,
@@ -25,7 +25,7 @@ from diffloom.families.shared.joint import (
     positions,
     without_padding,
 )
-from diffloom.families.shared.joint_attention import bias_by_key, normalise_and_rotate, rope_of_tables
+from diffloom.families.shared.joint_attention import Heads, attention_inputs, bias_by_key, rope_of_tables
 from diffloom.families.shared.language_models import language_model
 from diffloom.families.shared.qwen_autoencoder import QWEN_VAE, latent_space, tiny_autoencoder
 from diffloom.kernels.attention import Kernel
@@ -112,7 +112,7 @@ class _GatedAttention:
     ) -> Tensor:
         projected, rope = project_together(attn, _PROJECTIONS, hidden_states), rope_of_tables(image_rotary_emb)
         query, key, value, gate = (each.unflatten(-1, (-1, attn.head_dim)) for each in projected)
-        query, key = (normalise_and_rotate([part], rope) for part in ((query, attn.norm_q), (key, attn.norm_k)))
+        query, key, value = attention_inputs([Heads(query, key, value, attn.norm_q, attn.norm_k)], rope)
         if (per_key := attn.num_heads // attn.num_kv_heads) > 1:
             key, value = (each.to(value.dtype).repeat_interleave(per_key, 2) for each in (key, value))
         return project_out(attn, self.kernel(query, key, value, bias_by_key(attention_mask, value)) * gate.sigmoid())
@@ -247,6 +247,7 @@ SPEC = ModelSpec(
                 set_attention=_set_attention,
                 wrappers=(_skip_padding,),
                 read_together=lambda module: [_PROJECTIONS] if isinstance(module, Krea2Attention) else [],
+                fused_blocks={Krea2TransformerBlock: single_stream_blocks.krea},
                 dynamic_dims=_BY_TOKEN,
             ),
         ),

@@ -11,12 +11,12 @@ import diffusers
 import torch
 import transformers
 from diffusers.models.modeling_outputs import Transformer2DModelOutput
-from diffusers.models.transformers.transformer_z_image import RopeEmbedder
+from diffusers.models.transformers.transformer_z_image import RopeEmbedder, ZImageTransformerBlock
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from diffloom.device.capabilities import has_complex_numbers
-from diffloom.families.shared import seeded
+from diffloom.families.shared import seeded, single_stream_blocks
 from diffloom.families.shared.controlnets import config_like, count_blocks
 from diffloom.families.shared.joint import (
     FLOW,
@@ -255,7 +255,12 @@ SPEC = ModelSpec(
             places=functools.partial(original_places, names_of=_original_names, renamed=_RESHAPED),
             divide=_divide,
             parallelism=joint_parallelism(_TEXT_TOKENS, _blocks, most_heads=lambda denoiser: denoiser.config.n_heads),
-            tuning=Tuning(set_attention=_set_attention, read_together=read_together, dynamic_dims=_BY_TOKEN),
+            tuning=Tuning(
+                set_attention=_set_attention,
+                read_together=read_together,
+                fused_blocks={ZImageTransformerBlock: single_stream_blocks.z_image},
+                dynamic_dims=_BY_TOKEN,
+            ),
         ),
         language_model(lambda index: [-2], encode=_encode),
         replace(SHIFTED_VAE, file_keys=DECODER_KEYS),

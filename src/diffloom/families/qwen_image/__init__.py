@@ -10,10 +10,12 @@ import diffusers
 import torch
 import torch.nn.functional as F
 import transformers
+from diffusers.models.transformers.transformer_qwenimage import QwenImageTransformerBlock
 from torch import Tensor
 
 from diffloom.device.capabilities import has_complex_numbers
 from diffloom.errors import InputError
+from diffloom.families.qwen_image import blocks
 from diffloom.families.qwen_image.text import ENCODER, FIRST_EDIT, LATER_EDITS, processor_of
 from diffloom.families.shared import seeded
 from diffloom.families.shared.controlnets import config_like, count_blocks
@@ -263,6 +265,7 @@ SPEC = ModelSpec(
                 set_attention=_set_attention,
                 wrappers=(_skip_padding,),
                 read_together=read_together,
+                fused_blocks={QwenImageTransformerBlock: blocks.double},
                 dynamic_dims=_BY_TEXT,
             ),
         ),

@@ -203,7 +203,11 @@ _expert = functools.partial(
         sequence_by="tokens",
         sequence_traffic=transformer.sequence_traffic,
     ),
-    tuning=cross_attention_tuning(set_attention=transformer.set_attention, dynamic_dims={}),
+    tuning=cross_attention_tuning(
+        set_attention=transformer.set_attention,
+        fused_blocks={transformer.LeanBlock: transformer.fused_block},
+        dynamic_dims={},
+    ),
 )
 SPEC = ModelSpec(
     title="Wan",

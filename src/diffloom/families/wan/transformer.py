@@ -2,13 +2,14 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from diffusers.models.transformers.transformer_wan import WanTransformerBlock
 from torch import Tensor
 
+from diffloom.families.shared import fused_blocks
 from diffloom.families.shared.joint_attention import rotate
 from diffloom.kernels.attention import Kernel
 from diffloom.runtime.stock import Config, Network
@@ -47,18 +48,31 @@ class LeanBlock(WanTransformerBlock):
     """Makes each of the six modulations when it is needed. With a time for each token, all would take gigabytes."""
 
     def forward(self, hidden_states: Tensor, encoder_hidden_states: Tensor, temb: Tensor, rotary_emb: Any) -> Tensor:
-        def modulation(index: int) -> Tensor:
-            time = temb[:, :, index] if temb.ndim == 4 else temb[:, None, index]
-            return self.scale_shift_table[:, index].float() + time
+        return _run_block(self, _modulate_in_fp32, hidden_states, encoder_hidden_states, temb, rotary_emb)
 
-        def modulated(norm: Network, states: Tensor, first: int) -> Tensor:
-            return torch.addcmul(modulation(first), norm(states.float()), modulation(first + 1) + 1).type_as(states)
 
-        states = hidden_states
-        mixed = self.attn1(modulated(self.norm1, states, 0), None, None, rotary_emb)
-        states = torch.addcmul(states, mixed, modulation(2)).type_as(states)
-        states = states + self.attn2(self.norm2(states), encoder_hidden_states, None, None)
-        return torch.addcmul(states, self.ffn(modulated(self.norm3, states, 3)), modulation(5)).type_as(states)
+def fused_block(
+    block: Network, hidden_states: Tensor, encoder_hidden_states: Tensor, temb: Tensor, rotary_emb: Any
+) -> Tensor:
+    return _run_block(block, fused_blocks.modulate, hidden_states, encoder_hidden_states, temb, rotary_emb)
+
+
+def _modulate_in_fp32(norm: Network, states: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
+    return torch.addcmul(shift, norm(states.float()), scale + 1).type_as(states)
+
+
+def _run_block(
+    block: Network, modulate: Callable[..., Tensor], states: Tensor, text: Tensor, temb: Tensor, rope: Any
+) -> Tensor:
+    def modulation(index: int) -> Tensor:
+        time = temb[:, :, index] if temb.ndim == 4 else temb[:, None, index]
+        return block.scale_shift_table[:, index].float() + time
+
+    mixed = block.attn1(modulate(block.norm1, states, modulation(0), modulation(1)), None, None, rope)
+    states = torch.addcmul(states, mixed, modulation(2)).type_as(states)
+    states = states + block.attn2(block.norm2(states), text, None, None)
+    hidden = block.ffn(modulate(block.norm3, states, modulation(3), modulation(4)))
+    return torch.addcmul(states, hidden, modulation(5)).type_as(states)
 
 
 def use_lean_blocks(denoiser: Network, index: Config) -> None:
