@@ -178,23 +178,24 @@ def lora_speed(scratch):
     dtype = dtype_name(choose_dtype("auto", torch.device("cpu")))
     for name in TARGETED:
         steps = 7 if name == "sana" else 3  # Short steps are noisier.
-        theirs, ours = [], []
+        seconds, peaks = {"peft": [], "diffloom": [], "with fast=true": []}, {}
         for attempt in range(2):
             with (scratch / "steps.json").open("w") as printed:
-                (their_peak,) = measure([Path(__file__).with_name("peers.py"), name, dtype, steps], printed)[1]
-            theirs += json.loads((scratch / "steps.json").read_text().splitlines()[-1])[1:]
-            settings, folder = (
-                (f"steps={steps}", "resolution=512", f"lora.rank={LORA_RANK}"),
-                scratch / f"{name}{attempt}",
-            )
-            (peak,) = run("train", folder_of(name), photos(scratch / "photos", 1), "-o", folder, *settings)[1]
-            ours += step_seconds(folder)[1:]
-        theirs, ours = map(statistics.median, (theirs, ours))
-        print(
-            f"{TITLES[name]}, LoRA in {dtype}: peft {theirs:.2f} s and {their_peak:.1f} GB, "
-            f"diffloom {ours:.2f} s and {peak:.1f} GB, {theirs / ours:.2f}x",
-            flush=True,
+                (peaks["peft"],) = measure([Path(__file__).with_name("peers.py"), name, dtype, steps], printed)[1]
+            seconds["peft"] += json.loads((scratch / "steps.json").read_text().splitlines()[-1])[1:]
+            for side, fast in (("diffloom", "false"), ("with fast=true", "true")):
+                settings = f"steps={steps}", "resolution=512", f"lora.rank={LORA_RANK}", f"fast={fast}"
+                folder = scratch / f"{name}-{attempt}-{fast}"
+                (peaks[side],) = run("train", folder_of(name), photos(scratch / "photos", 1), "-o", folder, *settings)[
+                    1
+                ]
+                seconds[side] += step_seconds(folder)[1:]
+        medians = {side: statistics.median(each) for side, each in seconds.items()}
+        cells = (
+            f"{side} {own:.2f} s and {peaks[side]:.1f} GB, {medians['peft'] / own:.2f}x"
+            for side, own in medians.items()
         )
+        print(f"{TITLES[name]}, LoRA in {dtype}: {'; '.join(cells)}", flush=True)
 
 
 def _cached_sana_run(scratch):

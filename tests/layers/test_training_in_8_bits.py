@@ -1,12 +1,14 @@
 """`fast=true`: 8-bit matmuls in the forward and the backward pass."""
 
+import peft
 import pytest
 import torch
 from torch import nn
 
 from diffloom.device.capabilities import quantized_products
+from diffloom.optimize import compile as compiling
 from support.commands import refusal
-from support.layers import quantize
+from support.layers import quantize, with_learned_adapter
 from support.runs import losses, metrics, train
 
 LAYERS = {
@@ -57,6 +59,18 @@ def test_the_backward_pass_is_in_8_bits_too(way):
     assert error(of_first + of_second, of_sum) > 1e-3
 
 
+def test_a_block_of_such_layers_compiles_for_any_number_of_tokens(monkeypatch):
+    monkeypatch.setattr(compiling, "BACKEND", "aot_eager")
+    torch.manual_seed(0)
+    layers = (quantize(nn.Linear(64, 64).requires_grad_(False), trains=True, is_compiled=True) for _ in range(2))
+    block, states, gradient = nn.Sequential(*layers), torch.randn(8, 64, requires_grad=True), torch.randn(8, 64)
+    (expected,) = torch.autograd.grad(block(states), states, gradient)
+    compiled = compiling.CompiledBlocks([block], {}, is_required=True, dynamic=True)
+    (found,) = torch.autograd.grad(block(states), states, gradient)
+    assert compiled.runs == 1
+    assert error(found, expected) < 1e-3
+
+
 @pytest.mark.parametrize(("name", "more"), [("sd", {}), ("flux", {"offload": True})])
 def test_a_fast_run_follows_the_plain_one_and_resumes_exactly(name, more, tiny, photos, tmp_path):
     settings = {"lr": 1e-3, "fast": True, **more}
@@ -76,3 +90,16 @@ def test_a_fast_run_follows_the_plain_one_and_resumes_exactly(name, more, tiny, 
 )
 def test_what_cannot_be_fast_is_refused(setting, cause, tiny, photos, tmp_path):
     assert cause in refusal("train", tiny("sd"), photos, "-o", tmp_path / "run", "fast=true", setting)
+
+
+def test_a_loras_gradients_over_such_a_layer_are_near_pefts():
+    torch.manual_seed(0)
+    config = peft.LoraConfig(r=4, lora_alpha=2, target_modules=["0"], init_lora_weights=False)
+    wrapped = peft.inject_adapter_in_model(config, nn.Sequential(nn.Linear(128, 64)))[0]
+    layer = quantize(with_learned_adapter(wrapped, "lora"), trains=True)
+    states, gradient = torch.randn(2, 20, 128, requires_grad=True), torch.randn(2, 20, 64)
+    found, expected = (
+        torch.autograd.grad(each(states), [states, *(own for own in each.parameters() if own.requires_grad)], gradient)
+        for each in (layer, wrapped)
+    )
+    assert all(error(ours, truth) < 0.03 for ours, truth in zip(found, expected, strict=True))

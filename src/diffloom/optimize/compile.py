@@ -192,8 +192,10 @@ class CompiledBlocks:
         graph = _compiled(block.kind, self._dynamic, BACKEND)
         args, kwargs = tree_map_only(Tensor, _with_plain_strides, (args, kwargs))
         block.allow_any_text_length(args, kwargs)
+        # With `dynamic=True`, torch takes even constant floats as inputs, and then fails inside autograd functions.
+        options = _DYNAMO | {"specialize_float": self._dynamic is True}
         try:
-            with torch._dynamo.config.patch(_DYNAMO), torch.fx.experimental._config.patch(use_duck_shape=False):  # type: ignore[attr-defined]
+            with torch._dynamo.config.patch(options), torch.fx.experimental._config.patch(use_duck_shape=False):  # type: ignore[attr-defined]
                 output = graph(type(module).forward, module, args, kwargs)
         except (torch._dynamo.exc.TorchDynamoException, torch._dynamo.exc.FailOnRecompileLimitHit) as error:
             cause = f"torch could not compile ({describe(error).splitlines()[0][:300]})"

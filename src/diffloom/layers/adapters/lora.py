@@ -79,7 +79,7 @@ class LowRank(Update):
             return super().apply(layer, product, states, scale)
         if is_linear and not dropout and self._trains_in_cpp(layer, product, states, scale):
             given = states.to(layer.weight.dtype).contiguous()
-            return _Adapted.apply(given, layer.weight, layer.bias, self.down, self.up, scale)
+            return _Adapted.apply(given, layer.weight, self.down, self.up, scale, layer)
         output = product(states)
         down, up, states = self.down.to(output.dtype), self.up.to(output.dtype), states.to(output.dtype)
         is_widened = is_emulated(output) and not torch.is_grad_enabled()
@@ -102,12 +102,16 @@ class LowRank(Update):
         """One step of the backward pass then does the work of six, most of them over tensors of the full width."""
         if not (torch.is_grad_enabled() and states.is_cpu) or torch.compiler.is_compiling():
             return False
-        is_alone = product == layer.multiply and layer.stored is None and not isinstance(scale, Tensor)
+        is_alone = product == layer.multiply and not isinstance(scale, Tensor)
         # The gradients' products run over the ranks, the outputs and the tokens, each in pairs.
         is_even = len(self.down) % 2 == len(self.up) % 2 == 0
         learns_alone = self.down.requires_grad and self.down.dtype == torch.float32 and not layer.weight.requires_grad
-        operands = states.to(layer.weight.dtype), layer.weight, layer.bias
-        return is_alone and is_even and learns_alone and cpp.takes(*operands, fewest_rows=1)
+        if not (is_alone and is_even and learns_alone):
+            return False
+        dtype = layer.weight.dtype
+        if layer.stored is None:
+            return cpp.takes(states.to(dtype), layer.weight, layer.bias, fewest_rows=1)
+        return layer.stored.has_input_gradient and cpp.takes(states.to(dtype), self.down.to(dtype), None, fewest_rows=1)
 
 
 class LearnedLora(LearnedAdapter):
@@ -159,13 +163,15 @@ def _weight_gradient(gradient: Tensor, states: Tensor) -> Tensor:
 class _Adapted(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, states: Tensor, weight: Tensor, bias: Tensor | None, down: Tensor, up: Tensor, scale: float
+        ctx: Any, states: Tensor, weight: Tensor, down: Tensor, up: Tensor, scale: float, layer: Layer
     ) -> Tensor:
         down, up = down.to(states.dtype), (up * scale).to(states.dtype)
         narrow = cpp.linear(states, down, None)
         ctx.save_for_backward(states, narrow, weight, down, up)
         ctx.scale = scale
-        return cpp.linear(narrow, up, None, cpp.linear(states, weight, bias))
+        ctx.layer = layer
+        frozen = cpp.linear(states, weight, layer.bias) if layer.stored is None else layer.multiply(states)
+        return cpp.linear(narrow, up, None, frozen)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
@@ -173,6 +179,10 @@ class _Adapted(torch.autograd.Function):
         gradient, of_states = gradient.contiguous(), None
         of_narrow = cpp.linear(gradient, up.T, None)
         if ctx.needs_input_grad[0]:
-            of_states = cpp.linear(of_narrow, down.T, None, cpp.linear(gradient, weight.T, None))
+            stored = ctx.layer.stored
+            frozen = (
+                cpp.linear(gradient, weight.T, None) if stored is None else stored.input_gradient(ctx.layer, gradient)
+            )
+            of_states = cpp.linear(of_narrow, down.T, None, frozen)
         of_up = _weight_gradient(narrow, gradient).T.to(torch.float32, memory_format=torch.contiguous_format)
-        return of_states, None, None, _weight_gradient(of_narrow, states).float(), of_up.mul_(ctx.scale), None
+        return of_states, None, _weight_gradient(of_narrow, states).float(), of_up.mul_(ctx.scale), None, None

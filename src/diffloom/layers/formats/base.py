@@ -170,6 +170,15 @@ class WeightFormat(nn.Module):
             output[..., piece] = F.linear(*operands) if torch.is_grad_enabled() else dispatch.run("linear", *operands)
         return output
 
+    @property
+    def has_input_gradient(self) -> bool:
+        """Whether a fused backward pass on a CPU may call `input_gradient`."""
+        return False
+
+    def input_gradient(self, layer: Layer, gradient: Tensor) -> Tensor:
+        """Return the gradient of the layer's input, from that of its output."""
+        raise NotImplementedError
+
     def _whole(self, shape: tuple[int, ...], data: Tensor, dtype: torch.dtype) -> Tensor:
         if len(pieces := _pieces(shape, data.device)) == 1:
             return self.restore(data, pieces[0], dtype).reshape(shape)

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from diffloom.device.capabilities import has_fast_products, int8_weight_limit
 from diffloom.device.memory import HOST
-from diffloom.kernels import quantized
+from diffloom.kernels import dispatch, quantized
 from diffloom.kernels.cpu import library
 from diffloom.kernels.cpu import products as cpp
 from diffloom.kernels.frozen import apply_frozen, in_autocast_dtype
@@ -91,18 +91,15 @@ class _OnCpu(Dequantizing):
 
 
 class _TrainingOnCpu(torch.autograd.Function):
-    """Passes gradients through a second kernel, which holds the transposed weight in the layout that a CPU needs."""
-
     @staticmethod
-    def forward(ctx: Any, states: Tensor, layer: Network, kernel: _OnCpu, transposed: _OnCpu) -> Tensor:
+    def forward(ctx: Any, states: Tensor, layer: Network) -> Tensor:
         ctx.layer = layer
-        ctx.transposed = transposed
         # Autograd forbids changing a view that a custom function returns, and some blocks do so.
-        return kernel.multiply(layer, states).detach()
+        return layer.stored.kernel.multiply(layer, states).detach()
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        return ctx.transposed.compute(ctx.layer, gradient, None), None, None, None
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return ctx.layer.stored.input_gradient(ctx.layer, gradient), None
 
 
 class InCpp(_OnCpu):
@@ -159,7 +156,8 @@ class OneDnnByToken(_OnCpu):
     def _linear(self, tokens: Tensor, bias: Tensor | None) -> Tensor:
         rows = tokens.reshape(-1, tokens.shape[-1])
         if self._rotation is not None:
-            rows = rotated(rows, self._rotation)
+            blocks = rows.reshape(-1, ROTATED_TOGETHER)  # The rotation is symmetric, so it serves as a layer's weight.
+            rows = dispatch.run("linear", blocks, self._rotation.to(rows.dtype), None).view(rows.shape)
         scales = _largest(rows) / 127
         # oneDNN takes unsigned inputs, and the cast rounds down. Undoing the shift in the bias beats its zero point.
         unsigned = torch.addcmul(torch.tensor(128.5), rows, scales.reciprocal()).to(torch.uint8)
@@ -211,7 +209,7 @@ class Int8(WeightFormat):
     scaling_bytes, moved_bytes = 7, (25, 12)
     kernel: Any = None
     transposed: Any = None
-    """The kernel for the backward pass, when a CPU trains in 8 bits."""
+    """A second kernel, with the transposed weight in the layout that a CPU needs to train in 8 bits."""
 
     def __init__(self, layer: Layer, device: torch.device, quantization: Quantization) -> None:
         super().__init__()
@@ -287,7 +285,14 @@ class Int8(WeightFormat):
             return self.kernel.multiply(layer, states)
         states = in_autocast_dtype(states)
         with torch.autocast("cpu", enabled=False):
-            return _TrainingOnCpu.apply(states, layer, self.kernel, self.transposed)
+            return _TrainingOnCpu.apply(states, layer)
+
+    @property
+    def has_input_gradient(self) -> bool:
+        return self.transposed is not None
+
+    def input_gradient(self, layer: Layer, gradient: Tensor) -> Tensor:
+        return self.transposed.compute(layer, gradient, None)
 
     def may_join(self, layer: Layer) -> bool:
         return layer.out_features % MULTIPLE == 0  # Padding would come between the layers' rows.
