@@ -3,6 +3,7 @@ BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest -n 2 --dist worksteal
 CUDA := .venv-cuda
 ON_NULL_CARD := tests/null_cuda/run $(CUDA)
+INTERPRETED := TRITON_INTERPRET=1 $(CUDA)/bin/python -m pytest -n 2 tests/interpreted
 OLDEST := .venv-oldest-$(notdir $(PYTHON))
 # pip would compile every file on one core, the libraries' own tests included.
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile
@@ -30,9 +31,11 @@ quick: .venv/.installed-dev
 
 # torch's CUDA build, on cards that compute nothing. It needs Linux on x86-64, gcc and 7 GB of disk, but no GPU.
 cuda: $(CUDA)/.installed
+	$(INTERPRETED)
 	$(ON_NULL_CARD) python -m pytest -n 2 --dist worksteal tests/cuda
 
 cuda-quick: $(CUDA)/.installed
+	$(INTERPRETED) -m "not matrix"
 	$(ON_NULL_CARD) python -m pytest -n 2 --dist worksteal tests/cuda -m "not exhaustive and not matrix"
 
 cuda-benchmark: $(CUDA)/.installed

@@ -32,8 +32,8 @@ def test_a_kernel_is_as_exact_as_its_reference(operation, name, dtype):
     trial, kernels = TRIALS[operation], dispatch.kernels_of(operation)
     for case in trial.cases(Operands(CPU, dtype, tokens=18, width=384)):
         truth = trial.truth(kernels["torch"], case)
-        bound = max(1.2 * worst_error(trial.result(kernels["torch"], case), truth), 1e-6)
-        assert worst_error(trial.result(kernels[name], case), truth) <= bound
+        bound = max(1.2 * worst_error(trial.values_of(kernels["torch"](*case)), truth), 1e-6)
+        assert worst_error(trial.values_of(kernels[name](*case)), truth) <= bound
         forms = [[(each.shape, each.dtype) for each in tree_leaves(kernels[one](*case))] for one in (name, "torch")]
         assert forms[0] == forms[1]
 
@@ -73,7 +73,7 @@ def test_quantizing_rows_that_are_long_zero_or_not_a_number(kind):
     rows[0], rows[1, 2100] = 0, torch.nan
     operands = (rows, None, None) if kind in narrow.CODES else (rows,)
     trial = TRIALS[f"{kind}_quantize"]
-    expected, found = (trial.result(each, operands) for each in dispatch.kernels_of(f"{kind}_quantize").values())
+    expected, found = (trial.values_of(each(*operands)) for each in dispatch.kernels_of(f"{kind}_quantize").values())
     assert not found[0].any()
     assert not found[1].isfinite().all()
     assert worst_error(found[2:], rows[2:]) < 1.1 * worst_error(expected[2:], rows[2:])

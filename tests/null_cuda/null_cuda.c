@@ -23,6 +23,7 @@ long null_cuda_counters[COUNTERS];
 static double setting(const char *name, double otherwise) { return getenv(name) ? atof(getenv(name)) : otherwise; }
 static long total_bytes(void) { return setting("NULL_CUDA_GIB", 24) * GIB; }
 static int capability(void) { return setting("NULL_CUDA_SM", 89); }
+static int shared_bytes(void) { return (capability() == 90 ? 227 : 99) << 10; }
 static void *new_handle(void) { return calloc(1, 8); }
 
 // Events read a clock that only plain matrix products and copies advance, at the rates that the card is given.
@@ -54,7 +55,7 @@ cudaError_t cudaGetDeviceProperties(struct cudaDeviceProp *card, int device) {
       .name = "Null card", .totalGlobalMem = total_bytes(), .major = capability() / 10, .minor = capability() % 10,
       .multiProcessorCount = 128, .warpSize = 32, .maxThreadsPerBlock = 1024, .maxThreadsPerMultiProcessor = 1536,
       .maxBlocksPerMultiProcessor = 24, .maxThreadsDim = {1024, 1024, 64}, .maxGridSize = {2147483647, 65535, 65535},
-      .sharedMemPerBlock = 48 << 10, .sharedMemPerBlockOptin = (capability() == 90 ? 227 : 99) << 10,
+      .sharedMemPerBlock = 48 << 10, .sharedMemPerBlockOptin = shared_bytes(),
       .sharedMemPerMultiprocessor = 100 << 10, .regsPerBlock = 65536, .regsPerMultiprocessor = 65536,
       .l2CacheSize = 4 << 20, .memoryBusWidth = 384, .unifiedAddressing = 1};
   return 0;
@@ -63,7 +64,7 @@ cudaError_t cudaDeviceGetAttribute(int *value, enum cudaDeviceAttr name, int dev
   *value = name == cudaDevAttrComputeCapabilityMajor ? capability() / 10
          : name == cudaDevAttrComputeCapabilityMinor ? capability() % 10
          : name == cudaDevAttrMultiProcessorCount ? 128 : name == cudaDevAttrWarpSize ? 32
-         : name == cudaDevAttrMaxThreadsPerBlock ? 1024 : 99 << 10;
+         : name == cudaDevAttrMaxThreadsPerBlock ? 1024 : shared_bytes();
   return 0;
 }
 

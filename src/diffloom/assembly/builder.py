@@ -14,8 +14,10 @@ from diffloom.device.memory import release_memory
 from diffloom.io.slicing import Slice
 from diffloom.kernels import choices
 from diffloom.layers.adapters.base import Update
+from diffloom.layers.adapters.lora import LowRank
 from diffloom.layers.formats.base import WeightFormat
 from diffloom.layers.formats.blocks import Blocks
+from diffloom.layers.formats.native import Native
 from diffloom.layers.layer import as_layer
 from diffloom.optimize.fusing import fuse_blocks
 from diffloom.optimize.offload import Slot, Streamer
@@ -158,12 +160,16 @@ class NetworkBuilder:
             release_memory(self._device)  # The holes that encoding leaves would add up to the plain weights.
 
     def _keep_packed(self, path: str, reader: NetworkReader, *, is_offloaded: bool) -> None:
-        if (key := reader.keys[name := f"{path}.weight"]) not in self._packed:
-            self._packed[key] = stored = reader.read_packed(name)
+        name = f"{path}.weight"
+        key = reader.keys[name]
+        if key not in self._packed:
+            stored = reader.read_packed(name)
+            self._packed[key] = stored = _as_native(stored) if path in self._storage.native else stored
             if not is_offloaded and self._device.type == "cuda":
                 stored.data = self._arena.hold(stored.data)
         if is_offloaded:
-            self._slots[path] = Slot(self._packed[key], "data", functools.partial(reader.read_packed_data, name))
+            stored = self._packed[key]
+            self._slots[path] = Slot(stored, "data", functools.partial(_read_packed_data, reader, name, stored))
             self._slots[path].put(None)
         as_layer(self.network.get_submodule(path)).stored = self._packed[key].to(self._device)
 
@@ -189,6 +195,21 @@ def _laid_out(reader: NetworkReader, name: str, dtype: torch.dtype, channels_las
     weight = reader.read(name, dtype)
     is_last = weight.ndim == 4 and channels_last
     return weight.contiguous(memory_format=torch.channels_last if is_last else torch.contiguous_format)
+
+
+def _as_native(stored: WeightFormat) -> WeightFormat:
+    """Return a file's weight in the form that a GPU multiplies, unless its shape or an adapter needs it unpacked."""
+    are_loras = all(isinstance(update, LowRank) for update in stored.updates)
+    if not are_loras or (native := stored.as_native()) is None:
+        return stored
+    native.data = native.repack(stored.data)
+    native.updates = stored.updates
+    return native
+
+
+def _read_packed_data(reader: NetworkReader, name: str, stored: WeightFormat) -> Tensor:
+    data = reader.read_packed_data(name)
+    return stored.repack(data) if isinstance(stored, Native) else data
 
 
 def _encoded(stored: WeightFormat, read: Callable[[], Tensor], device: torch.device) -> Tensor:

@@ -82,7 +82,6 @@ class Assembly:
         """The components that need no loading: the caller's, tokenizers and the scheduler."""
         self._sources: dict[str, NetworkReader | WeightFiles] = {}
         self._cuts: tuple[str, ...] = ()
-        choose_kernels_for(options, world, self.dtype)
         with world.ranks.sync_input_errors():
             check_components(model, options, self.ready)
             self._prepare()

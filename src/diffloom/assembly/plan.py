@@ -17,7 +17,7 @@ from diffloom.optimize.offload import offloadable
 from diffloom.options import FAST_STEP_CACHE, LoadOptions
 from diffloom.runtime.stock import Network
 from diffloom.spec import AdaptedSpec, TextEncoderSpec
-from diffloom.weights.files import stored_variants
+from diffloom.weights.files import WeightFiles, stored_variants
 from diffloom.weights.networks import stored_keys
 
 PROMPTS_TOGETHER = 8
@@ -104,7 +104,9 @@ def resident_plan(model: Model, options: LoadOptions, dtype: torch.dtype, kind: 
             own = torch.float32
         keeps_halves = kind == "cpu" and own == torch.float32 and name in model.large_and_half
         # A CPU gains nothing by fetching ahead, and needs least memory when it reads a layer at a time.
-        components[name] = ComponentPlan(own, quantization, True, keeps_halves, kind != "cpu" or is_compiled)
+        by_block = kind != "cpu" or is_compiled
+        native = frozenset(products if options.fast and kind != "cpu" and name in model.denoisers else ())
+        components[name] = ComponentPlan(own, quantization, True, keeps_halves, by_block, native=native)
     return Plan(components)
 
 
@@ -117,6 +119,8 @@ class Storage:
     """Those that stay as their file has them, each with its bytes per weight."""
     unread: frozenset[str]
     """Those that no pipeline runs, which stay on disk."""
+    native: Mapping[str, str]
+    """Those of `packed` that are multiplied without being unpacked, each with its format."""
 
     def in_arena(self, quantization: Quantization | None) -> set[str]:
         """Return the layers whose weights share one allocation on CUDA."""
@@ -128,8 +132,9 @@ class Storage:
         spec, layers = model.family.component(name), offloadable(network)
         prefixes = spec.unread_prefixes(network, model.source.index)
         unread = frozenset(path for path in layers if f"{path}.".startswith(prefixes))
-        roots = spec.quantized_modules(network) if plan.quantization and isinstance(spec, AdaptedSpec) else []
-        quantized = {
+        is_lossy = plan.quantization or plan.native
+        roots = spec.quantized_modules(network) if is_lossy and isinstance(spec, AdaptedSpec) else []
+        in_blocks = {
             path: layer
             for root in roots
             for path, layer in network.get_submodule(root).named_modules(prefix=root)
@@ -137,9 +142,12 @@ class Storage:
         }
         matrices = {path: each for path, each in layers.items() if _may_stay_packed(path, each) and path not in unread}
         in_file = _packed_in_file(model, name, network, matrices) if plan.keeps_packed else {}
-        quantized = {path: each for path, each in quantized.items() if plan.requantizes or path not in in_file}
+        formats = _native_in_file(model, name, network, in_file.keys() & in_blocks.keys()) if plan.native else {}
+        native = {path: kind for path, kind in formats.items() if kind in plan.native}
+        kept = native if plan.requantizes else in_file
+        quantized = {path: each for path, each in in_blocks.items() if plan.quantization and path not in kept}
         packed = (dict.fromkeys(matrices, 2.0) if plan.keeps_halves else {}) | in_file
-        return cls(quantized, {path: each for path, each in packed.items() if path not in quantized}, unread)
+        return cls(quantized, {path: each for path, each in packed.items() if path not in quantized}, unread, native)
 
 
 def _packed_in_file(model: Model, name: str, network: Network, layers: Mapping[str, nn.Module]) -> dict[str, float]:
@@ -148,8 +156,21 @@ def _packed_in_file(model: Model, name: str, network: Network, layers: Mapping[s
     if not (model.is_loose(name) or stored_variants(model.source.folder_of(name))):  # The planner has only configs.
         return {path: BYTES_A_WEIGHT for path, layer in layers.items() if isinstance(layer, nn.Linear)}
     files = model.files_of(name)
-    keys = stored_keys(network, {f"{path}.weight" for path in layers}, files.shapes, files.folder, optional=("",))
-    return {own.removesuffix(".weight"): files.packed[key] for own, key in keys.items() if key in files.packed}
+    return {path: files.packed[key] for path, key in _keys(files, network, layers).items() if key in files.packed}
+
+
+def _native_in_file(model: Model, name: str, network: Network, paths: Collection[str]) -> dict[str, str]:
+    if not (paths and model.is_loose(name)):
+        return {}
+    files = model.files_of(name)
+    formats = files.native_formats
+    return {path: formats[key] for path, key in _keys(files, network, paths).items() if key in formats}
+
+
+def _keys(files: WeightFiles, network: Network, paths: Collection[str]) -> dict[str, str]:
+    """Return the key that each of these layers' weights has in the files."""
+    keys = stored_keys(network, {f"{path}.weight" for path in paths}, files.shapes, files.folder, optional=("",))
+    return {own.removesuffix(".weight"): key for own, key in keys.items()}
 
 
 def _may_stay_packed(path: str, layer: nn.Module) -> bool:

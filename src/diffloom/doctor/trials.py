@@ -16,7 +16,7 @@ from PIL import Image
 
 from diffloom.assembly.arguments import call_arguments, with_defaults
 from diffloom.assembly.model import Model
-from diffloom.assembly.pipeline import Assembly
+from diffloom.assembly.pipeline import Assembly, choose_kernels_for
 from diffloom.assembly.validation import check_sampling
 from diffloom.device.capabilities import TORCH_DTYPES, choose_dtype, dtype_name
 from diffloom.doctor.rounding import gradient_error, round_fp32_noise
@@ -121,8 +121,10 @@ class Trials:
 
     def _try_drawing(self, dtype: str, split: Split) -> Verdict:
         world = self._world if split.ranks > 1 else self._alone_on(self._world.device)
+        options = LoadOptions(dtype=dtype, split=split)
+        choose_kernels_for(options, world, TORCH_DTYPES[dtype])
         try:
-            assembly = Assembly(self._model, LoadOptions(dtype=dtype, split=split), world, Mesh.of(world, split))
+            assembly = Assembly(self._model, options, world, Mesh.of(world, split))
             check_sampling(self._model, split, self._sampling)
         except InputError as refusal:
             if split.ranks == 1:

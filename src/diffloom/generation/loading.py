@@ -5,11 +5,11 @@ from dataclasses import replace
 from typing import Any
 
 from diffloom.assembly.model import Model
-from diffloom.assembly.pipeline import Assembly
+from diffloom.assembly.pipeline import Assembly, choose_kernels_for
 from diffloom.assembly.plan import for_device
 from diffloom.assembly.schedulers import check_steps
 from diffloom.assembly.validation import check_sampling
-from diffloom.device.capabilities import choose_dtype, dtype_name, quantized_products
+from diffloom.device.capabilities import TORCH_DTYPES, choose_dtype, dtype_name, quantized_products
 from diffloom.errors import InputError
 from diffloom.generation.plans import Plans
 from diffloom.generation.prompts import check_prompts, follow_adapters
@@ -50,6 +50,7 @@ def assemble(
             options, request = follow_adapters(model, options, request)
         samplings = samplings_of(model, request) if request and not is_server else {}
     passes = [each for sampling in samplings.values() for each in sampling.passes]
+    choose_kernels_for(options, world, TORCH_DTYPES[dtype])  # The planner weighs only the formats that proved faster.
     plans = Plans(model, options, world, components, request, passes, is_server=is_server)
     planned = None
     if options.max_memory or (world.ranks.size > 1 and options.split is None):

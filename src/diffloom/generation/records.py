@@ -12,7 +12,7 @@ from diffloom.generation.inputs import InputPictures
 from diffloom.io.adapter_choice import AdapterChoice
 from diffloom.io.hub import local_model
 from diffloom.io.storage import key_of, remembered_sha256, sampled_sha256
-from diffloom.kernels.cpu.library import in_use
+from diffloom.kernels.choices import in_use
 from diffloom.options import Prompt
 from diffloom.spec import Sampling
 from diffloom.weights.adapters import adapter_file

@@ -12,6 +12,8 @@ TORCH = "torch"
 """The name of each operation's reference, which runs unless a candidate has proved right and faster."""
 NATIVE = "native"
 """The candidate that multiplies in a narrow format. Its reference unpacks the weights."""
+PIN = "DIFFLOOM_KERNELS"
+"""The environment variable that names kernels in place of measuring them."""
 
 _chosen: dict[tuple[torch.device, torch.dtype], dict[str, str]] = {}
 

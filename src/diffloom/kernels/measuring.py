@@ -23,10 +23,10 @@ from diffloom.io.cache import lock_of
 from diffloom.io.logs import log
 from diffloom.io.storage import cache_folder, key_of, sha256_of, write_text
 from diffloom.kernels import choices
-from diffloom.kernels.choices import TORCH
-from diffloom.kernels.trials import TRIALS, Case, Operands, kernels_of
+from diffloom.kernels.choices import PIN, TORCH
+from diffloom.kernels.dispatch import Kernel
+from diffloom.kernels.trials import TRIALS, Case, Operands, Trial, kernels_of
 
-PIN = "DIFFLOOM_KERNELS"
 _LIBRARIES = "torch", "triton", "diffusers", "flash_attn_3", "nvidia-cudnn-cu12", "nvidia-cudnn-cu13"
 # A candidate may take this share of the reference's time: in all, and in any one case.
 _MOST_IN_ALL, _MOST_IN_A_CASE = 0.97, 1.03
@@ -169,36 +169,48 @@ def _cache_path(device: torch.device, dtype: torch.dtype) -> Path:
 @torch.inference_mode(False)
 @torch.no_grad()
 def measure(operation: str, make: Operands) -> dict[str, Outcome]:
-    """Check and time each kernel of an operation.
-
-    A candidate's error against fp32 may be twice the reference's, or one step of the dtype, or what its format needs.
-    """
+    """Check and time each kernel of an operation."""
     trial = TRIALS[operation]
-    kernels = kernels_of(operation)
-    outcomes = {name: Outcome() for name in _available(operation, make.device)}
-    for case in trial.cases(make):
-        truth = trial.truth(kernels[TORCH], case)
-        bound = max(trial.tolerance, torch.finfo(make.dtype).eps, _LEAST_BOUND)
-        for name, outcome in outcomes.items():
-            if outcome.failure:
-                continue
-            try:
-                error = worst_error(trial.result(kernels[name], case), truth)
-                if name == TORCH and math.isfinite(error):
-                    bound = max(bound, 2 * error)
-                elif not error <= bound:
-                    outcomes[name] = Outcome(failure=f"its error is {error:.1e}, and the bound {bound:.1e}")
-                    continue
-                outcome.seconds.append(_seconds(trial.run, kernels[name], case, make.device))
-            except Exception as failure:
-                if is_out_of_memory(failure):
-                    raise
-                outcomes[name] = Outcome(failure=_first_line(failure))
+    kernels = {name: kernels_of(operation)[name] for name in _available(operation, make.device)}
+    outcomes = {name: Outcome() for name in kernels}
+    cases = trial.cases(make)
+    for case in cases:
+        _check(trial, kernels, case, make.dtype, outcomes)
+    for name, outcome in outcomes.items():
+        if not outcome.failure:
+            outcome.seconds = [_seconds(trial.run, kernels[name], case, make.device) for case in cases]
     log.debug("%s: %s", operation, outcomes)
     return outcomes
 
 
-def _seconds(run: Callable[..., object], kernel: Callable[..., object], case: Case, device: torch.device) -> float:
+def _check(
+    trial: Trial, kernels: Mapping[str, Kernel], case: Case, dtype: torch.dtype, outcomes: Mapping[str, Outcome]
+) -> None:
+    """Note a failure for each kernel that raises on a case, or whose result is wrong.
+
+    A candidate's error against fp32 may be twice the reference's, or one step of the dtype, or what its format needs.
+    """
+    truth = trial.truth(kernels[TORCH], case)
+    bound = max(trial.tolerance, torch.finfo(dtype).eps, _LEAST_BOUND)
+    results = {}  # All are kept, or a kernel that writes nothing could find another's result in its memory.
+    for name, outcome in outcomes.items():
+        if outcome.failure:
+            continue
+        try:
+            results[name] = trial.run(kernels[name], *case)
+        except Exception as failure:
+            if is_out_of_memory(failure):
+                raise
+            outcome.failure = _first_line(failure)
+            continue
+        error = worst_error(trial.values_of(results[name]), truth)
+        if name == TORCH and math.isfinite(error):
+            bound = max(bound, 2 * error)
+        elif not error <= bound:
+            outcome.failure = f"its error is {error:.1e}, and the bound {bound:.1e}"
+
+
+def _seconds(run: Kernel, kernel: Kernel, case: Case, device: torch.device) -> float:
     return gpu_seconds(lambda: run(kernel, *case), device)
 
 

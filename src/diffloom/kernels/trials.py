@@ -62,8 +62,7 @@ class Trial:
     tolerance: float = 0
     """The relative error that a lossy candidate may have."""
 
-    def result(self, kernel: Kernel, case: Case) -> Any:
-        result = self.run(kernel, *case)
+    def values_of(self, result: Any) -> Any:
         return self.decode(*result) if self.decode else result
 
     def truth(self, reference: Kernel, case: Case) -> Any:

@@ -116,6 +116,11 @@ class WeightFiles:
         return {}
 
     @property
+    def native_formats(self) -> Mapping[str, str]:
+        """Those of them by which some GPUs can multiply as they are, each with the name of its format."""
+        return {}
+
+    @property
     def halves(self) -> set[str]:
         """The matrices that are stored in a half type."""
         types = (pair for header in self.headers.values() for pair in header.types.items())

@@ -4,7 +4,8 @@ import functools
 import math
 import re
 from collections import ChainMap
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -67,15 +68,8 @@ class LooseFile:
 
     def _safetensors_entries(self) -> dict[str, Entry]:
         beside = {key: f"{match[1]}weight" for key in self._homes if (match := _BESIDE_WEIGHT.fullmatch(key))}
-        self._open = {each: open_tensors(each) for each in self.paths if beside}  # Opening reads the whole header.
-        try:
+        with self._reading_descriptions() if beside else nullcontext():
             entries = {key: self._entry_of(key) for key in self._homes if key not in beside}
-        except (ValueError, LookupError, TypeError, AttributeError, ZeroDivisionError, RecursionError):
-            raise InputError(
-                f"{self.path} describes its quantized layers in a damaged form; download it again"
-            ) from None
-        finally:
-            self._open = {}
         marked = {
             weight
             for key, weight in beside.items()
@@ -92,6 +86,27 @@ class LooseFile:
                 "use an fp8, int8, NF4, NVFP4, GGUF or unquantized file"
             )
         return entries
+
+    @contextmanager
+    def _reading_descriptions(self) -> Iterator[None]:
+        """Keep the files open while the tensors beside each weight are read, since opening reads a whole header."""
+        self._open = {each: open_tensors(each) for each in self.paths}
+        try:
+            yield
+        except (ValueError, LookupError, TypeError, AttributeError, ZeroDivisionError, RecursionError):
+            raise InputError(
+                f"{self.path} describes its quantized layers in a damaged form; download it again"
+            ) from None
+        finally:
+            self._open = {}
+
+    def native_formats(self, keys: Iterable[str]) -> dict[str, str]:
+        """Return the format of each of these weights by which some GPUs can multiply without unpacking it."""
+        if self.is_gguf:
+            return {}
+        with self._reading_descriptions():
+            formats = {key: kind.native_format(self, key) for key in keys if (kind := self.entries[key].format)}
+        return {key: name for key, name in formats.items() if name}
 
     def _entry_of(self, key: str) -> Entry:
         for each in IN_FILES if key.endswith(".weight") else (Fp8,):
@@ -182,6 +197,11 @@ class LooseWeights(WeightFiles):
             for name, (key, entry) in entries.items()
             if entry.is_packed and len(self.shapes[name]) == 2 and file.has_rows(key)
         }
+
+    @functools.cached_property
+    def native_formats(self) -> Mapping[str, str]:
+        formats = self._file.native_formats({self._places[name][0] for name in self.packed})
+        return {name: formats[key] for name in self.packed if (key := self._places[name][0]) in formats}
 
     @property
     def halves(self) -> set[str]:
