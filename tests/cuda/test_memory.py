@@ -121,7 +121,7 @@ def test_a_present_card_is_measured(tiny):
     (job,) = on_ranks(1, functools.partial(null_jobs.command, "rtx3060", "plan", tiny("sd"), **speeds))
     found = job.result["hardware"]
     assert (found["basis"], found["products"]) == ("measured", ["int8"])
-    assert (found["speed"], found["bandwidth"], found["offload_rate"]) == pytest.approx((0.8 * 50e12, 400e9, 6e9))
+    assert (found["speed"], found["bandwidth"], found["offload_rate"]) == pytest.approx((0.95 * 50e12, 400e9, 6e9))
 
 
 @pytest.mark.exhaustive

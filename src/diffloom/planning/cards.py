@@ -18,6 +18,9 @@ class Card:
     pcie_gbs: float
     """In one direction."""
     nvlink_gbs: float = 0
+    sustained: float = 1.05
+    """The share of its TFLOP/s that a large matmul reaches. A GeForce runs above its rated clock, and the cards for
+    servers are held below theirs by their power limit."""
 
 
 CARDS = {
@@ -40,14 +43,14 @@ CARDS = {
     "rtx5070ti": Card(16, (12, 0), 87.9, 43.9, 896, 64),
     "rtx5080": Card(16, (12, 0), 112.6, 56.3, 960, 64),
     "rtx5090": Card(32, (12, 0), 209.5, 104.8, 1792, 64),
-    "t4": Card(15, (7, 5), 65, 8.1, 320, 16),
-    "a10": Card(22.5, (8, 6), 125, 31.2, 600, 32),
-    "l4": Card(22.5, (8, 9), 121, 30.3, 300, 32),
-    "l40s": Card(45, (8, 9), 362, 91.6, 864, 32),
-    "a100": Card(80, (8, 0), 312, 19.5, 2039, 32, 300),
-    "a10040gb": Card(40, (8, 0), 312, 19.5, 1555, 32, 300),
-    "h100": Card(80, (9, 0), 989, 67, 3350, 64, 450),
-    "h200": Card(140, (9, 0), 989, 67, 4800, 64, 450),
+    "t4": Card(15, (7, 5), 65, 8.1, 320, 16, sustained=0.64),
+    "a10": Card(22.5, (8, 6), 125, 31.2, 600, 32, sustained=0.64),
+    "l4": Card(22.5, (8, 9), 121, 30.3, 300, 32, sustained=0.64),
+    "l40s": Card(45, (8, 9), 362, 91.6, 864, 32, sustained=0.64),
+    "a100": Card(80, (8, 0), 312, 19.5, 2039, 32, 300, sustained=0.64),
+    "a10040gb": Card(40, (8, 0), 312, 19.5, 1555, 32, 300, sustained=0.64),
+    "h100": Card(80, (9, 0), 989, 67, 3350, 64, 450, sustained=0.64),
+    "h200": Card(140, (9, 0), 989, 67, 4800, 64, 450, sustained=0.64),
 }
 
 

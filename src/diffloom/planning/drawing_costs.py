@@ -17,7 +17,7 @@ from diffloom.planning.hardware import Hardware
 from diffloom.planning.planner import Estimate
 from diffloom.planning.profile import TRACED_FRAMES, ModelProfile
 from diffloom.planning.residency import Footprint, Part, layers_in
-from diffloom.planning.speeds import COMPILING_SECONDS, Speeds
+from diffloom.planning.speeds import COMPILING_SECONDS, Fusion, Speeds
 from diffloom.planning.tracing import Trace
 from diffloom.split.mesh import Mesh
 from diffloom.split.stages import reading_stages, stage_of_layers
@@ -182,7 +182,7 @@ class Estimator:
         paths = {module: path for path, module in profile.denoiser.named_modules()}
         text = sum(self._step.outputs[paths[layer]] for layer in self._spec.tuning.text_projections(profile.denoiser))
         widest = max(self._step.outputs[path] for path in self._step.work)
-        is_fused = self._options.engine == "compile" or self._hardware.kind == "cpu"
+        is_fused = self._options.engine == "compile" or self._hardware.kind == "cpu" or self._hardware.fuses
         quantization = self._plan.components[name].quantization
         scaling = (
             widest * quantization.format.scaling_bytes
@@ -300,8 +300,9 @@ class Estimator:
         )
         rows = self._rows / self._passes * math.ceil(units / split.sequence) / units
         products = {key: each * sizes[f"{key}.weight"] / whole[f"{key}.weight"] for key, each in step.work.items()}
-        quantized = profile.storage(name, split.tensor, plan := self._plan.components[name]).quantized
-        speeds = Speeds(self._hardware, plan.quantization, quantized, self._options.engine == "compile")
+        plan = self._plan.components[name]
+        storage = profile.storage(name, split.tensor, plan)
+        speeds = Speeds(self._hardware, profile.denoiser, plan.quantization, storage, self._fusion)
         seconds = speeds.by_block(step, products, math.ceil(heads / split.tensor) / heads, own.blocks, rows)
         if self._layers:  # What is outside this stage's blocks is mostly the other stages'.
             others = sum(layer.cost for layer in self._layers if self._stage_of[layer.name] != mesh.stages.index)
@@ -309,6 +310,12 @@ class Estimator:
                 0, seconds[""] - sum(seconds.values()) * others / sum(layer.cost for layer in self._layers)
             )
         return seconds
+
+    @property
+    def _fusion(self) -> Fusion:
+        if self._options.engine == "compile":
+            return "compiler"
+        return "kernels" if self._hardware.fuses and self._spec.tuning.fused_blocks else "none"
 
     def _call_seconds(self, meshes: list[Mesh], passes: list[float]) -> float:
         """Return a denoiser call's seconds, from each rank's for a pass. Stages overlap only over several rows."""

@@ -1,6 +1,7 @@
 """The devices that a plan is for, which need not be in this machine."""
 
 import math
+import os
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -24,13 +25,13 @@ from diffloom.device.memory import CUDA_MARGIN, free_memory, has_own_memory
 from diffloom.device.streams import has_graphs
 from diffloom.errors import InputError
 from diffloom.io.logs import log
-from diffloom.kernels.choices import faster_formats
+from diffloom.kernels.choices import PIN, TORCH, faster_formats
 from diffloom.planning.cards import Card, cards_named, weakest
 from diffloom.planning.measuring import measure
 from diffloom.split.world import World
 
-# What a large product or copy reaches of a data sheet's figure, and what a whole eager step reaches of such a product.
-_OF_DATA_SHEET, _OF_PRODUCT = 0.8, 0.8
+# What a large copy reaches of a data sheet's figure, and what a step's matmuls reach of one large matmul's rate.
+_OF_DATA_SHEET, _OF_PRODUCT = 0.8, 0.95
 _CUDA_CONTEXT = 512 << 20
 
 
@@ -61,6 +62,11 @@ class Hardware:
     @property
     def has_own_memory(self) -> bool:
         return has_own_memory(self.kind)
+
+    @property
+    def fuses(self) -> bool:
+        """Whether diffloom's Triton kernels can run."""
+        return self.kind == "cuda" and self.compiles and os.environ.get(PIN) != TORCH
 
     @classmethod
     def describe(
@@ -151,8 +157,9 @@ def _data_sheet_figures(card: Card, dtype: torch.dtype) -> Figures:
     share = 1e9 * _OF_DATA_SHEET
     return replace(
         nominal_figures("cuda", dtype),
-        speed=(card.half_tflops if has_units else card.fp32_tflops) * 1000 * share * _OF_PRODUCT,
-        link=share * (card.nvlink_gbs or card.pcie_gbs / 2),  # Without NVLink, a message passes through the host.
+        speed=(card.half_tflops if has_units else card.fp32_tflops) * 1e12 * card.sustained * _OF_PRODUCT,
+        # A split's messages are too short to fill NVLink, and without that they pass through the host.
+        link=share * (card.nvlink_gbs or card.pcie_gbs) / 2,
         offload_rate=share * card.pcie_gbs,
         bandwidth=share * card.memory_gbs,
     )

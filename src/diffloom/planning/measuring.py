@@ -31,7 +31,9 @@ def measure(device: torch.device, dtype: torch.dtype) -> Rates | None:
 
 
 def _time_work(device: torch.device, dtype: torch.dtype) -> tuple[tuple[int, ...], tuple[float, ...]]:
-    left = torch.full((_SIDE, _SIDE), 1 / _SIDE, dtype=dtype, device=device)
+    # Constant operands would draw little power, and so keep the GPU at a clock that real work does not.
+    generator = torch.Generator(device).manual_seed(0)
+    left = torch.randn(_SIDE, _SIDE, generator=generator, dtype=dtype, device=device)
     result = torch.empty_like(left)
     (source,), _ = host_buffers(size := left.nbytes // 4)
     seconds = (

@@ -63,7 +63,9 @@ class Settings:
     gradient_checkpointing: bool | None = setting(None, "Less memory, for a second forward pass", unset="if needed")
     offload: bool | None = setting(None, "Frozen blocks wait on the host, or on disk for a CPU", unset="if needed")
     engine: str = setting(
-        "auto", "eager or compile; auto compiles a long run on an accelerator", choices=("auto", "eager", "compile")
+        "auto",
+        "auto replays CUDA graphs and compiles a long run; eager does neither",
+        choices=("auto", "eager", "compile"),
     )
     deterministic: bool = setting(False, "Resume bit for bit on an accelerator, with slower kernels")
     quantize: str | None = setting(

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
@@ -16,7 +17,7 @@ from diffloom.planning.hardware import Hardware
 from diffloom.planning.planner import Estimate
 from diffloom.planning.profile import TRACED_FRAMES, ModelProfile
 from diffloom.planning.residency import Footprint, layers_in
-from diffloom.planning.speeds import COMPILING_SECONDS, Speeds
+from diffloom.planning.speeds import COMPILING_SECONDS, Fusion, Speeds
 from diffloom.planning.tracing import Trace, trace
 from diffloom.runtime.interface import map_inputs
 from diffloom.runtime.stock import Network
@@ -26,11 +27,15 @@ from diffloom.training.optimizers import state_per_weight
 from diffloom.training.placement import resident_training_plan
 from diffloom.training.samples import sample_prompt
 from diffloom.training.settings import Settings
-from diffloom.training.trainee import trained_encoders, trained_networks
+from diffloom.training.trainee import is_replayed, trained_encoders, trained_networks
 from diffloom.training.video import held_denoisers, longest_clip, trained_denoisers
 
 # An accelerator's autocast computes norms in fp32, and keeps that. For CUDA, the trace counts it.
 _AUTOCAST = 1.3
+# Factors on a plain forward pass. docs/planning.md says where they come from.
+_AUTOCAST_TRAFFIC, _BACKWARD_TRAFFIC, _BACKWARD_ATTENTION = 1.7, 2, 2.5
+# The seconds of Python for one layer and its neighbours in a forward pass, and the share that compiling leaves.
+_LAUNCHING_A_LAYER, _COMPILED_LAUNCHING = 2.5e-4, 0.4
 
 
 class Sizer:
@@ -88,12 +93,9 @@ class Sizer:
         hardware, name = self._hardware, self._denoiser
         plan = resident_training_plan(self._model, settings, hardware)
         own, mine = self._footprint(name, plan), math.ceil(self._samples / hardware.devices)
-        rows, storage = (
-            min(settings.micro_batch_size or mine, mine),
-            self._profile.storage(name, 1, plan.components[name]),
-        )
-        speeds = Speeds(hardware, plan.components[name].quantization, storage.quantized, settings.engine == "compile")
-        forward = speeds.by_block(self._step, self._step.work, 1, own.blocks, rows)
+        rows = min(settings.micro_batch_size or mine, mine)
+        storage = self._profile.storage(name, 1, plan.components[name])
+        forward, backward = self._seconds_by_block(settings, plan, own, rows)
         held = hardware.idle_bytes + self._weights_and_state(settings, plan, own) + own.unpacking
         in_arena = storage.in_arena(plan.components[name].quantization)
         held += self._slack.beside(own.total - own.size_of(part for part in own.parts if part[0] in in_arena))
@@ -109,14 +111,11 @@ class Sizer:
         streamed = own.to_stream(room, hardware, blocks_only=True) if settings.offload else set()
         held += len(denoisers) * (own.window(streamed, hardware) - own.size_of(streamed))
         offloaded, encoding = self._encoding(plan)
-        # The backward pass multiplies once for the inputs' gradients, and once more for those of trained weights.
-        times = 1 + (not settings.trains_adapter) + bool(settings.gradient_checkpointing)
         forwards, backwards = objective_named(settings.objective).passes(settings)
-        backward = {block: each * times for block, each in forward.items()}
         passes = math.ceil(mine / rows) * len(self._experts)
-        step = forwards * own.seconds(streamed, forward, hardware) + backwards * own.seconds(
-            streamed, backward, hardware
-        )
+        step = forwards * own.seconds(streamed, forward, hardware)
+        step += backwards * own.seconds(streamed, backward, hardware)
+        step = max(step, self._launching_seconds(settings, forwards, backwards))
         phases = {"encoding": round(encoding)} | {phase: round(held + need) for phase, need in needs.items()}
         return Estimate(
             choice=settings,
@@ -127,6 +126,34 @@ class Sizer:
             host_bytes=len(denoisers) * own.size_of(streamed) * hardware.has_own_memory,
             streamed_bytes=round((forwards + backwards) * passes * own.size_of(streamed)),
         )
+
+    def _seconds_by_block(
+        self, settings: Settings, plan: Plan, own: Footprint, rows: int
+    ) -> tuple[dict[str, float], dict[str, float]]:
+        """Return each block's seconds in a forward pass, and in a backward pass with any recomputing."""
+        component = plan.components[self._denoiser]
+        storage = self._profile.storage(self._denoiser, 1, component)
+        fusion: Fusion = "compiler" if settings.engine == "compile" else "none"
+        traffic = _AUTOCAST_TRAFFIC if self._is_cuda_autocast else 1
+        speeds = Speeds(self._hardware, self._profile.denoiser, component.quantization, storage, fusion, traffic)
+        work = self._step.work
+        forward = speeds.by_block(self._step, work, 1, own.blocks, rows)
+        # The backward pass multiplies once for the inputs' gradients, and once more for those of trained weights.
+        matmuls = 1 if settings.trains_adapter else 2
+        work_back = {path: matmuls * each for path, each in work.items()}
+        speeds = replace(speeds, traffic=_BACKWARD_TRAFFIC * traffic / matmuls)
+        backward = speeds.by_block(self._step, work_back, _BACKWARD_ATTENTION, own.blocks, rows)
+        if settings.gradient_checkpointing:
+            backward = {block: each + forward[block] for block, each in backward.items()}
+        return forward, backward
+
+    def _launching_seconds(self, settings: Settings, forwards: float, backwards: float) -> float:
+        """Return how long Python takes to launch a micro-batch's passes on a GPU, unless they are replayed."""
+        if not self._hardware.has_graphs or is_replayed(settings):
+            return 0
+        launched = forwards + backwards * (4 if settings.gradient_checkpointing else 2)
+        share = _COMPILED_LAUNCHING if settings.engine == "compile" else 1
+        return launched * len(self._step.work) * _LAUNCHING_A_LAYER * share
 
     def _weights_and_state(self, settings: Settings, plan: Plan, own: Footprint) -> float:
         ranks, parallel = self._hardware.devices, settings.parallel
