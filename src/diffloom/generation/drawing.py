@@ -20,7 +20,7 @@ from diffloom.io.clips import Clip
 from diffloom.io.logs import log
 from diffloom.runtime import calls
 from diffloom.runtime.loops import declared
-from diffloom.runtime.stock import Pipeline, Scheduler
+from diffloom.runtime.stock import Pipeline
 from diffloom.runtime.wrapping import wrap, wrapped
 from diffloom.spec import CheckerSpec, Sampling
 
@@ -29,15 +29,6 @@ def _step_with_calls_noise(step: Callable[..., object], *args: object, **kwargs:
     """Some pipelines leave the noise of each step to torch's global generator."""
     call = calls.current()
     return step(*args, **{"generator": (call and call.generators) or None, **kwargs})
-
-
-def _set_timesteps_on_host(
-    scheduler: Scheduler, set_timesteps: Callable[..., object], /, *args: object, **kwargs: object
-) -> None:
-    """Most schedulers look a timestep up in tables on the host, and would wait for the device at each step."""
-    set_timesteps(*args, **kwargs)
-    if scheduler.timesteps.is_cuda and not getattr(getattr(scheduler, "sigmas", None), "is_cuda", False):
-        scheduler.timesteps = scheduler.timesteps.cpu()
 
 
 def draw(
@@ -62,10 +53,6 @@ def draw(
         and "generator" in inspect.signature(step).parameters
     ):
         wrap(pipeline.scheduler, "step", _step_with_calls_noise)
-    wrappers = getattr(pipeline.scheduler.set_timesteps, "wrappers", ())
-    is_on_host = any(getattr(each, "func", None) is _set_timesteps_on_host for each in wrappers)
-    if not is_on_host and getattr(pipeline, family.denoiser.name).device.type == "cuda":
-        wrap(pipeline.scheduler, "set_timesteps", functools.partial(_set_timesteps_on_host, pipeline.scheduler))
     generators = [torch.Generator("cpu").manual_seed(seed) for seed in seeds]
     pictures = inputs.arguments(pipeline, family, sampling, len(seeds)) if inputs else {}
     text = {name: list(each) if isinstance(each, list) else each for name, each in text.items()}  # Some change theirs.
