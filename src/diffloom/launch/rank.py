@@ -16,6 +16,7 @@ import psutil
 from diffloom.device.plugins import explaining_broken_plugins
 from diffloom.errors import DiffloomError, StoppedError, describe
 from diffloom.io import logs
+from diffloom.io.libraries import explaining_missing_libraries
 from diffloom.io.storage import write_json
 from diffloom.runtime.importing import claim_process, import_name
 
@@ -49,7 +50,7 @@ def main(folder: Path) -> None:
     logs.configure(order["log_level"])
     claim_process()
     try:
-        with explaining_broken_plugins():
+        with explaining_broken_plugins(), explaining_missing_libraries():
             report = {"result": import_name(order["job"])(**order["arguments"])}
     except BaseException as error:
         report = _failure(error)
