@@ -126,7 +126,7 @@ def readme(name, model, card, scratch):
     write_photographs(scratch / "photos")
     write_mask(scratch / "neck.png", 1024)
     text = (Path(__file__).parents[1] / "README.md").read_text()
-    for line in re.findall(r"^diffloom (?:train|generate|compare) .*", text, re.MULTILINE):
+    for line in re.findall(r"^diffloom (?:train \$MODEL|generate \$MODEL|compare) .*", text, re.MULTILINE):
         settings = {"MODEL": str(model), "NULL_CUDA_DEVICES": "2", "NULL_CUDA_REPORT": str(log := scratch / "counts")}
         started, environment = time.monotonic(), os.environ | null_card.environment_of(card) | settings
         log.write_text("")
