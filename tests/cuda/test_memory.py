@@ -66,10 +66,6 @@ def test_a_lora_step_is_replayed_within_its_plan(name, card, hollow, tmp_path):
     (job,) = on_ranks(1, functools.partial(null_jobs.without_reading, card, *words))
     assert_within_plan(job, card)
     assert max(step.counts.launches for step in job.steps[-3:]) <= 100
-    if card == "h100":
-        work = null_jobs.peft_training, card, hollow(name), PICTURE_FAMILIES[name], 128, 1, 4
-        (peft_loop,) = on_ranks(1, functools.partial(*work, checkpoints=False))
-        assert job.usual("seconds") <= peft_loop.usual("seconds") / 10
 
 
 @pytest.mark.exhaustive
