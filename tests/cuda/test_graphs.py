@@ -5,7 +5,9 @@ import functools
 import null_graphs
 import null_jobs
 import pytest
+import torch
 
+from diffloom.training.samples import Sampler
 from support.datasets import write_photos
 from support.marks import exhaustive, matrix, sampled
 from support.ranks import RankFailure, on_ranks
@@ -131,3 +133,24 @@ def test_inpainting_does_not_wait_with_any_scheduler(name, scheduler, on_card, t
     words = "--image", image, "--mask", mask, "--size=256", "--strength=1", f"--scheduler={scheduler}"
     job = on_card("rtx3060", "generate", name, *words)
     assert [step.counts.waits for step in job.steps] == [0] * 5
+
+
+@pytest.mark.exhaustive
+def test_the_graphs_memory_is_back_before_a_sample_loads_its_networks(tiny, photos, tmp_path):
+    words = "train", tiny("sana"), photos, "-o", tmp_path / "run", "resolution=64", "steps=8"
+    words += "sample.prompts=[a fox]", "sample.steps=2", "sample.every=8"
+    ((replays, pooled),) = on_ranks(1, functools.partial(pooled_bytes_at_each_sample, *words))
+    assert replays > 0
+    assert pooled == [0, 0]
+
+
+def pooled_bytes_at_each_sample(*words):
+    pooled, draw = [], Sampler.draw
+
+    def watched(*args):
+        segments = torch.cuda.memory_snapshot()
+        pooled.append(sum(each["total_size"] for each in segments if each["segment_pool_id"] != (0, 0)))
+        return draw(*args)
+
+    Sampler.draw = watched
+    return null_jobs.command("rtx4090", *words).counts.replays, pooled

@@ -281,6 +281,8 @@ class _Job:
         return bool(self.sampler.prompts) and (not step or self._is_due(step, self.settings.sample.every))
 
     def _sample(self, state: TrainingState) -> Pictures:
+        if self.trainee.replay:
+            self.trainee.replay.make_room()  # The plan has room for a step or for samples, and not for both.
         with state.for_evaluation(), between_phases(self.world.device):
             pictures = self.sampler.draw(self.trainee, state.strategy, self.encodings)
         settings = self.settings
