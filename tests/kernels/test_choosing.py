@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from diffloom import InputError
+from diffloom import DiffloomError, InputError
 from diffloom.kernels import choices, measuring, trials
 from diffloom.kernels.measuring import Outcome, choose_kernels
 
@@ -22,6 +22,10 @@ def one_wrong_row(states):
 
 def broken(states):
     raise RuntimeError("no kernel image is available")
+
+
+def without_room(states):
+    raise torch.OutOfMemoryError
 
 
 class Bench:
@@ -92,13 +96,16 @@ def test_outcomes_are_cached_by_gpu_and_dtype(bench, tmp_path):
 
 
 def test_a_lack_of_memory_is_not_remembered(bench):
-    def without_room(states):
-        raise torch.OutOfMemoryError
-
     bench.offer(good=(without_room, 0.5))
     assert bench.choose() == "torch"
     bench.offer(good=(F.silu, 0.5))
     assert bench.choose() == "good"
+
+
+def test_a_lack_of_memory_does_not_turn_a_run_in_8_bits_into_a_plain_one(bench):
+    bench.offer(native=(without_room, 0.5))
+    with pytest.raises(DiffloomError, match="could not be checked"):
+        bench.choose(earlier="activate=native")
 
 
 def test_ranks_take_a_kernel_that_suits_them_all(bench):

@@ -18,12 +18,12 @@ from torch.utils._pytree import tree_leaves
 from diffloom.device.capabilities import device_name, has_compiler
 from diffloom.device.memory import is_out_of_memory, release_memory
 from diffloom.device.timing import gpu_seconds
-from diffloom.errors import InputError, describe, require_choice
+from diffloom.errors import DiffloomError, InputError, describe, require_choice
 from diffloom.io.cache import lock_of
 from diffloom.io.logs import log
 from diffloom.io.storage import cache_folder, key_of, sha256_of, write_text
 from diffloom.kernels import choices
-from diffloom.kernels.choices import PIN, TORCH
+from diffloom.kernels.choices import NATIVE, PIN, TORCH
 from diffloom.kernels.dispatch import Kernel
 from diffloom.kernels.trials import TRIALS, Case, Operands, Trial, kernels_of
 
@@ -55,13 +55,20 @@ def choose_kernels(
     """Choose a kernel for each operation, the same on all ranks. `earlier` has the choices of a run that resumes."""
     if device.type != "cuda":
         return
-    before = choices.parse(earlier) | dict(choices.of(device, dtype))
+    of_run = choices.parse(earlier)
+    before = of_run | dict(choices.of(device, dtype))
     rankings = {}
     for operation in operations:
         if pinned := _pinned(operation, device):
             rankings[operation] = [pinned, TORCH]
         else:
-            rankings[operation] = ranking(outcomes_of(operation, device, dtype), before.get(operation))
+            outcomes = outcomes_of(operation, device, dtype)
+            if of_run.get(operation) == NATIVE and NATIVE not in outcomes:
+                raise DiffloomError(
+                    f"this run multiplies in 8 bits, and {operation} could not be checked on this GPU; "
+                    f"free its memory and run the command again, or skip the check with {PIN}={operation}={NATIVE}"
+                )
+            rankings[operation] = ranking(outcomes, before.get(operation))
         choices.adopt(device, dtype, {operation: rankings[operation][0]})  # A layer is measured with its parts.
     agreed = _agreed(gather(rankings))
     choices.adopt(device, dtype, agreed)
