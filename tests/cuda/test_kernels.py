@@ -2,20 +2,25 @@
 
 import functools
 import json
+import shutil
 
+import diffusers
 import null_card
 import null_jobs
 import published
 import pytest
 import torch
 from null_card import CARDS
+from safetensors.torch import save_file
 from torch.nn.attention import SDPBackend
 from torch.profiler import ProfilerActivity, profile
 
+import diffloom
 from diffloom.device.capabilities import quantized_products
 from diffloom.kernels import choices, dispatch, narrow, trials
 from diffloom.kernels.attention import attend_preferring
 from diffloom.kernels.backends import choose_attention
+from diffloom.layers.formats.native import Native
 from support.marks import exhaustive, matrix
 from support.native import write_flux
 from support.ranks import on_ranks
@@ -141,6 +146,36 @@ def write_flux_file(tiny, folder, kind):
         return held | {key: codes, f"{key}_scale": scales, f"{key}_scale_2": torch.ones(())}, tensor
 
     return write_flux(tiny, folder, store)[0]
+
+
+def test_joined_layers_of_a_file_leave_no_copy_behind(tiny, tmp_path):
+    """Qwen-Image stores the text's keys and values before its queries."""
+    (allocations,) = on_ranks(1, functools.partial(allocations_of_native_weights, tiny("qwen"), tmp_path))
+    assert "transformer_blocks.0.attn.add_q_proj" in allocations
+    assert len(set(allocations.values())) == 1
+
+
+def allocations_of_native_weights(tiny, folder):
+    base = shutil.copytree(tiny, folder / "base")
+    kind = diffusers.QwenImageTransformer2DModel
+    wider = kind.from_config(kind.load_config(base / "transformer"), num_attention_heads=6)  # 16 divides its width.
+    wider.save_pretrained(base / "transformer")
+    tensors = {key: each.to(narrow.FP8) if each.ndim == 2 else each for key, each in wider.state_dict().items()}
+    save_file(tensors, path := folder / "qwen.safetensors")
+    null_card.insert("rtx4090")
+    pipeline = diffloom.load(path, base=base, fast=True, engine="eager")
+    formats = {name: getattr(each, "stored", None) for name, each in pipeline.transformer.named_modules()}
+    return {name: each.data.untyped_storage().data_ptr() for name, each in formats.items() if isinstance(each, Native)}
+
+
+def test_a_plan_may_name_a_format_that_proved_slower(tiny):
+    assert on_ranks(1, functools.partial(plan_after_fp8_has_lost, tiny("flux"))) == [True]
+
+
+def plan_after_fp8_has_lost(model):
+    null_card.insert("rtx4090")
+    choices.adopt(torch.device("cuda", 0), torch.bfloat16, {"fp8": "torch"})
+    return bool(diffloom.plan(model, quantize="fp8"))
 
 
 @torch.no_grad()

@@ -1,6 +1,7 @@
 """Giving one network its weights as its plan says. Drawing, serving and training all load through this."""
 
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import torch
@@ -119,9 +120,15 @@ class NetworkBuilder:
 
         It goes block by block, so that the next one's weights fill the holes that this leaves.
         """
-        if isinstance(self._spec, DenoiserSpec):
-            for path in self._spec.streamed_blocks(self.network):
-                lay_together(self.fill(path), self._spec.tuning.read_together)
+        if not isinstance(self._spec, DenoiserSpec):
+            return
+        read_together = self._spec.tuning.read_together
+        for block in self._spec.streamed_blocks(self.network):
+            # Weights enter the arena in the order in which they are joined. Moving one would not free its place.
+            for path, module in list(self.network.get_submodule(block).named_modules(prefix=block)):
+                for name in itertools.chain.from_iterable(read_together(module)):
+                    self.fill(f"{path}.{name}")
+            lay_together(self.fill(block), read_together)
 
     def _value(self, name: str, empty: Tensor) -> Tensor:
         """The value is empty for a weight that another rank holds, or that is kept in another form or place."""

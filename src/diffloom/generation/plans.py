@@ -90,7 +90,7 @@ def plan(
     hardware = Hardware.describe(options.device, options.dtype, ranks, options.max_memory, **figures)
     kinds = samplings_of(model, request).values() if request.hires or request.inputs != InputFiles() else ()
     samplings = [each for sampling in kinds for each in sampling.passes]
-    options = for_device(options, hardware.kind, hardware.products)
+    options = for_device(options, hardware.kind, hardware.products + hardware.slower_products)
     drawing = _workload(ModelProfile(model), options, hardware, samplings, request)
     estimates = require_fitting(drawing)
     plans = [_as_data(drawing, each) for each in estimates]

@@ -58,6 +58,8 @@ class Hardware:
     bandwidth: float
     basis: str
     """Where the speeds come from: `measured`, `data sheet`, `typical` or `given`."""
+    slower_products: tuple[str, ...] = ()
+    """The formats that it has matmuls for, but that `products` leaves out because measuring showed no gain."""
 
     @property
     def has_own_memory(self) -> bool:
@@ -86,6 +88,7 @@ class Hardware:
             if value is not None and not 0 < value < math.inf:
                 raise InputError(f"{name} must be a finite number above 0")
         abilities: Any
+        slower: tuple[str, ...] = ()
         if cards:
             kind, card = "cuda", _card_for(cards, device, devices)
             is_recent = card.capability >= AMPERE
@@ -99,6 +102,7 @@ class Hardware:
             memory = memory or whole_mib(free_memory(present, sharing or devices))
             is_emulated = kind == "cpu" and not has_fast_products(chosen, present)
             products = faster_formats(quantized_products(present), present, chosen)
+            slower = tuple(name for name in quantized_products(present) if name not in products)
             abilities = products, has_compiler(present), is_emulated, has_graphs(present)
         else:
             kind, chosen = device, TORCH_DTYPES.get(dtype, torch.bfloat16)
@@ -108,7 +112,7 @@ class Hardware:
         basis = "given" if speed else basis
         speed = speed or figures.speed / ((sharing or devices) if kind == "cpu" else 1)
         rates = speed, link or figures.link, figures.latency, figures.idle_bytes, figures.offload_rate
-        return cls(kind, dtype_name(chosen), devices, memory, *rates, *abilities, figures.bandwidth, basis)  # type: ignore[call-arg]
+        return cls(kind, dtype_name(chosen), devices, memory, *rates, *abilities, figures.bandwidth, basis, slower)  # type: ignore[call-arg]
 
     @classmethod
     def of_ranks(cls, world: World, dtype: str, memory: int | None) -> "Hardware":
