@@ -36,7 +36,7 @@ def adopt(device: torch.device, dtype: torch.dtype, choices: Mapping[str, str]) 
 
 @contextmanager
 def apart() -> Iterator[None]:
-    """Start without any choice, and put the earlier ones back afterwards."""
+    """Forget the chosen GPU kernels within this block, and restore them afterwards."""
     earlier = dict(_chosen)
     _chosen.clear()
     try:

@@ -74,7 +74,7 @@ def normalize_and_rotate(
 
 
 def activate(states: Tensor, multiplier: Tensor | None, before: Tensor | None, kind: str) -> Tensor:
-    """Return the activated states, times any `multiplier`, and after the channels of any tensor `before` them."""
+    """Return `cat([before, activation(states) * multiplier], -1)`, without the terms that are None."""
     output = ACTIVATIONS[kind](states)
     if multiplier is not None:
         output = output * multiplier

@@ -23,6 +23,8 @@ class Card:
     servers are held below theirs by their power limit."""
 
 
+_POWER_LIMITED = 0.64
+"""The `sustained` share of the cards for servers."""
 CARDS = {
     "rtx2060": Card(6, (7, 5), 25.8, 6.5, 336, 16),
     "rtx2080ti": Card(11, (7, 5), 53.8, 13.4, 616, 16),
@@ -43,14 +45,14 @@ CARDS = {
     "rtx5070ti": Card(16, (12, 0), 87.9, 43.9, 896, 64),
     "rtx5080": Card(16, (12, 0), 112.6, 56.3, 960, 64),
     "rtx5090": Card(32, (12, 0), 209.5, 104.8, 1792, 64),
-    "t4": Card(15, (7, 5), 65, 8.1, 320, 16, sustained=0.64),
-    "a10": Card(22.5, (8, 6), 125, 31.2, 600, 32, sustained=0.64),
-    "l4": Card(22.5, (8, 9), 121, 30.3, 300, 32, sustained=0.64),
-    "l40s": Card(45, (8, 9), 362, 91.6, 864, 32, sustained=0.64),
-    "a100": Card(80, (8, 0), 312, 19.5, 2039, 32, 300, sustained=0.64),
-    "a10040gb": Card(40, (8, 0), 312, 19.5, 1555, 32, 300, sustained=0.64),
-    "h100": Card(80, (9, 0), 989, 67, 3350, 64, 450, sustained=0.64),
-    "h200": Card(140, (9, 0), 989, 67, 4800, 64, 450, sustained=0.64),
+    "t4": Card(15, (7, 5), 65, 8.1, 320, 16, sustained=_POWER_LIMITED),
+    "a10": Card(22.5, (8, 6), 125, 31.2, 600, 32, sustained=_POWER_LIMITED),
+    "l4": Card(22.5, (8, 9), 121, 30.3, 300, 32, sustained=_POWER_LIMITED),
+    "l40s": Card(45, (8, 9), 362, 91.6, 864, 32, sustained=_POWER_LIMITED),
+    "a100": Card(80, (8, 0), 312, 19.5, 2039, 32, 300, sustained=_POWER_LIMITED),
+    "a10040gb": Card(40, (8, 0), 312, 19.5, 1555, 32, 300, sustained=_POWER_LIMITED),
+    "h100": Card(80, (9, 0), 989, 67, 3350, 64, 450, sustained=_POWER_LIMITED),
+    "h200": Card(140, (9, 0), 989, 67, 4800, 64, 450, sustained=_POWER_LIMITED),
 }
 
 

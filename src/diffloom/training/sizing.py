@@ -10,8 +10,9 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from diffloom.assembly.model import Model
-from diffloom.assembly.plan import Plan
+from diffloom.assembly.plan import Plan, Storage
 from diffloom.device.capabilities import TORCH_DTYPES
+from diffloom.layers.formats.base import Quantization
 from diffloom.planning.allowances import allowances_of
 from diffloom.planning.hardware import Hardware
 from diffloom.planning.planner import Estimate
@@ -95,7 +96,7 @@ class Sizer:
         own, mine = self._footprint(name, plan), math.ceil(self._samples / hardware.devices)
         rows = min(settings.micro_batch_size or mine, mine)
         storage = self._profile.storage(name, 1, plan.components[name])
-        forward, backward = self._seconds_by_block(settings, plan, own, rows)
+        forward, backward = self._seconds_by_block(settings, plan.components[name].quantization, storage, own, rows)
         held = hardware.idle_bytes + self._weights_and_state(settings, plan, own) + own.unpacking
         in_arena = storage.in_arena(plan.components[name].quantization)
         held += self._slack.beside(own.total - own.size_of(part for part in own.parts if part[0] in in_arena))
@@ -128,14 +129,12 @@ class Sizer:
         )
 
     def _seconds_by_block(
-        self, settings: Settings, plan: Plan, own: Footprint, rows: int
+        self, settings: Settings, quantization: Quantization | None, storage: Storage, own: Footprint, rows: int
     ) -> tuple[dict[str, float], dict[str, float]]:
         """Return each block's seconds in a forward pass, and in a backward pass with any recomputing."""
-        component = plan.components[self._denoiser]
-        storage = self._profile.storage(self._denoiser, 1, component)
         fusion: Fusion = "compiler" if settings.engine == "compile" else "none"
         traffic = _AUTOCAST_TRAFFIC if self._is_cuda_autocast else 1
-        speeds = Speeds(self._hardware, self._profile.denoiser, component.quantization, storage, fusion, traffic)
+        speeds = Speeds(self._hardware, self._profile.denoiser, quantization, storage, fusion, traffic)
         work = self._step.work
         forward = speeds.by_block(self._step, work, 1, own.blocks, rows)
         # The backward pass multiplies once for the inputs' gradients, and once more for those of trained weights.

@@ -37,7 +37,7 @@ def declare_seeded(folder: Path, tensors: Mapping[str, Tensor], device: torch.de
 
 
 class SeededWeights(WeightFiles):
-    """Reads like a file in bf16, except that its tensors arrive on the device that was declared. Integers are zero."""
+    """Weights made from a seed instead of read from a file: in bf16, on the declared device. Integers are zero."""
 
     def __init__(self, folder: Path) -> None:
         path = folder / SEEDED_NAME

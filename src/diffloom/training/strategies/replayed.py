@@ -18,7 +18,7 @@ from diffloom.training.strategies.pytorch import TorchStrategy
 from diffloom.training.trainee import Trainee
 
 _ALIGNMENT = 64
-"""In elements. Kernels read aligned tensors in wider pieces."""
+"""Each gradient starts at a multiple of this many elements, since kernels read aligned tensors faster."""
 
 
 def _flat_gradients(weights: Sequence[nn.Parameter]) -> Tensor:
