@@ -131,7 +131,7 @@ def first_run(scratch, options):
 
 
 def grid(scratch, options):
-    """Twenty cells, against twenty pictures with one adapter folded in, without the imports."""
+    """Twenty cells, against twenty images with one adapter folded in, without the imports."""
 
     def seconds(*words):
         start = time.perf_counter()
@@ -143,7 +143,7 @@ def grid(scratch, options):
     sides = ("--vary=checkpoint=all", "--vary=lora-scale=0.25,0.5,0.75,1"), ("--count=20",)
     rounds = [[seconds(*words, *side) for side in sides] for _ in range(options["rounds"])]
     cells, plain = map(statistics.median, zip(*rounds, strict=True))
-    print(f"starter: a grid of 20 takes {cells:.1f} s, and 20 pictures {plain:.1f} s: {cells / plain:.2f}x")
+    print(f"starter: a grid of 20 takes {cells:.1f} s, and 20 images {plain:.1f} s: {cells / plain:.2f}x")
 
 
 def remote(scratch, options):

@@ -136,7 +136,7 @@ def offload_memory(scratch):
     _share_of_checkpoint(scratch, "--offload")
 
 
-def picture_memory(scratch):
+def image_memory(scratch):
     dtype = choose_dtype("auto", torch.device("cpu"))
     loads = {
         "stock": f"diffusers.DiffusionPipeline.from_pretrained(sys.argv[1], dtype={dtype})",
@@ -268,7 +268,7 @@ CASES = {
         offload_memory,
         quantized_memory,
         quantized_training_memory,
-        picture_memory,
+        image_memory,
         compiled_start,
         lora_speed,
         ddp_speed,

@@ -157,7 +157,7 @@ PARTS = {
     type=click.Choice([name for name in FAMILIES if name != "wan"]),
     default=["sdxl", "zimage", "flux"],
 )
-@click.option("--card", "cards", multiple=True, type=click.Choice(null_card.CARDS))
+@click.option("--card", "cards", multiple=True, type=click.Choice(null_card.GPUS))
 def main(parts, names, cards):
     torch.set_num_threads(1)  # A forked process would wait for ever for its parent's threads.
     titles = (

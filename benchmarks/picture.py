@@ -1,4 +1,4 @@
-"""A picture with `--fast`, one in a distilled model's four steps, and decoding, against stock diffusers' 20 steps.
+"""An image with `--fast`, one in a distilled model's four steps, and decoding, against stock diffusers' 20 steps.
 
 python benchmarks/picture.py [sd] [sana] [flux] [--dtype auto] [--device auto] [--stock-steps 20]
 
@@ -30,7 +30,7 @@ STARTER_PROMPTS = [
 
 
 def draw(pipeline, prompts, size, steps, device, **options):
-    """The seconds from the first step to the decoded pictures, and those of the steps alone."""
+    """The seconds from the first step to the decoded images, and those of the steps alone."""
     marks = []
 
     def mark(*call):
@@ -45,7 +45,7 @@ def draw(pipeline, prompts, size, steps, device, **options):
 
 
 def starters_pattern(device):
-    """For each step, whether most of the starter's pictures reuse features in it."""
+    """For each step, whether most of the starter's images reuse features in it."""
     verdicts, verdict = [], StepCache._verdict
     with mock.patch.object(StepCache, "_verdict", lambda *call: verdicts.append(verdict(*call)) or verdicts[-1]):
         draw(diffloom.load("starter", fast=True, device=device), STARTER_PROMPTS, 64, STEPS, device)
@@ -59,7 +59,7 @@ def starters_pattern(device):
 @click.option("--size", default=512)
 @click.option("--stock-steps", default=STEPS, help="Run fewer of stock's steps, which are all alike, and scale up.")
 @click.option("--rounds", default=2, help="Of decoding alone.")
-@click.option("--error", is_flag=True, help="Also compare the decoded pictures with fp32.")
+@click.option("--error", is_flag=True, help="Also compare the decoded images with fp32.")
 @torch.no_grad()
 def main(models, dtype_choice, device_choice, size, stock_steps, rounds, error):
     logs.configure(logging.WARNING)
@@ -86,7 +86,7 @@ def main(models, dtype_choice, device_choice, size, stock_steps, rounds, error):
             StepCache, "_verdict", lambda _, state, rows, branches, it=verdicts: torch.full((len(rows),), next(it))
         ):
             fast = draw(ours, PROMPT, size, STEPS, device)[0]
-        print(f"{TITLES[name]}, picture: stock {theirs:.1f} s, --fast {fast:.1f} s, {theirs / fast:.2f}x", flush=True)
+        print(f"{TITLES[name]}, image: stock {theirs:.1f} s, --fast {fast:.1f} s, {theirs / fast:.2f}x", flush=True)
         print(f"  in four steps without guidance: {distilled:.1f} s, {theirs / distilled:.1f}x")
         if name != "flux" and rounds:  # Its decoder is SD's.
             latents = torch.randn(1, stock.vae.config.latent_channels, *[size // stock.vae_scale_factor] * 2)

@@ -16,7 +16,8 @@ import click
 import jobs
 from published import PROMPT, TARGETED, TITLES, folder_of
 
-from diffloom.generation import job, plans
+from diffloom.generation import job
+from diffloom.generation import planner as plans
 from diffloom.generation.request import Request
 from diffloom.io import logs
 from diffloom.launch.supervisor import run_on_ranks
@@ -76,7 +77,7 @@ def main(cases, dtype, size, train):
         def planned(devices=None, choice=choice, **more):
             return plans.plan(choice, LoadOptions.parse(**options, **more), request, devices)["plans"]
 
-        # For one picture, data=2 leaves a rank idle.
+        # For one image, data=2 leaves a rank idle.
         found = (
             planned(split=only) if only else [*planned(1), *(one for one in planned(2) if one["split"]["data"] == 1)]
         )

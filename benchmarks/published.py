@@ -66,7 +66,7 @@ def folder_of(name: str, *, hollow: bool = False) -> Path:
     return folder
 
 
-def first_denoiser_call(pipeline, denoiser, size: int, pictures: int = 1, *, guided: bool = True):
+def first_denoiser_call(pipeline, denoiser, size: int, images: int = 1, *, guided: bool = True):
     """The arguments with which a pipeline calls its denoiser in the first step."""
 
     class CapturedError(Exception):
@@ -81,7 +81,7 @@ def first_denoiser_call(pipeline, denoiser, size: int, pictures: int = 1, *, gui
     extra |= {} if guided else {"guidance_scale": 0}
     with denoiser.register_forward_pre_hook(capture, with_kwargs=True, prepend=True):
         try:
-            pipeline(prompt=[PROMPT] * pictures, width=size, height=size, generator=torch.manual_seed(0), **extra)
+            pipeline(prompt=[PROMPT] * images, width=size, height=size, generator=torch.manual_seed(0), **extra)
         except CapturedError as captured:
             return captured.args
     raise AssertionError("the pipeline never called its denoiser")

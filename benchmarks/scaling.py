@@ -39,7 +39,7 @@ def ceiling(world):
 
 
 @torch.no_grad()
-def compare(name, split, pictures, device, dtype, rounds):
+def compare(name, split, images, device, dtype, rounds):
     logs.quiet_libraries()
     torch.set_num_threads(1)
     options = LoadOptions.parse(split=split, device=device, dtype=dtype)
@@ -47,7 +47,7 @@ def compare(name, split, pictures, device, dtype, rounds):
     mesh = Mesh.of(world, options.split)
     pipeline = Assembly(Model.open(ModelChoice(str(folder_of(name)))), options, world, mesh).build()
     divided = denoiser_of(pipeline)
-    call = first_denoiser_call(pipeline, divided, 512, pictures)
+    call = first_denoiser_call(pipeline, divided, 512, images)
     whole = denoiser_of(diffloom.load(folder_of(name), device=device, dtype=dtype)) if world.is_main else None
     times, before = [], mesh.sent_bytes
     for _ in range(rounds):
@@ -66,14 +66,14 @@ def compare(name, split, pictures, device, dtype, rounds):
 def main(cases, **options):
     logs.configure(logging.WARNING)
     for case in cases or CASES:
-        name, split, pictures = case.split(":")
+        name, split, images = case.split(":")
         folder_of(name)
-        arguments = {"name": name, "split": split, "pictures": int(pictures), **options}
+        arguments = {"name": name, "split": split, "pictures": int(images), **options}
         result = run_on_ranks("scaling:compare", arguments, 2, options["device"])
         one, two = map(statistics.median, zip(*result["times"], strict=True))
         ratios = [first / second for first, second in result["times"]]
         print(
-            f"{TITLES[name]}, {split}, {pictures} picture(s): one rank {one:.2f} s, two {two:.2f} s, {one / two:.2f}x "
+            f"{TITLES[name]}, {split}, {images} image(s): one rank {one:.2f} s, two {two:.2f} s, {one / two:.2f}x "
             f"(rounds from {min(ratios):.2f}x to {max(ratios):.2f}x), {result['bytes'] / 1e6:.2f} MB sent a step; "
             f"plain products scale {result['ceiling']:.2f}x",
             flush=True,

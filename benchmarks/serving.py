@@ -4,7 +4,7 @@
     python benchmarks/serving.py sana --size 512 --steps 4 --requests 8 --rounds 1 --lone 0
     python benchmarks/serving.py starter --soak 2000
 
-Eight clients ask for one picture after another, each with one of four adapters. The servers take turns by round.
+Eight clients ask for one image after another, each with one of four adapters. The servers take turns by round.
 """
 
 import argparse
@@ -104,7 +104,7 @@ def started(*words):
         process.wait()
 
 
-def picture_of(response):
+def image_of(response):
     return Image.open(io.BytesIO(base64.b64decode(response.raise_for_status().json()["data"][0]["b64_json"])))
 
 
@@ -134,7 +134,7 @@ def compare(servers, options):
                 pool.map(lambda number: timed(client.post, ROUTE, json=fields_of(number, options)), range(count))
             )
 
-    rates, waits, pictures = ({name: [] for name in servers} for _ in range(3))
+    rates, waits, images = ({name: [] for name in servers} for _ in range(3))
     for client in servers.values():
         load(client, max(1, options.requests // 8))
     for _ in range(options.rounds):
@@ -142,13 +142,13 @@ def compare(servers, options):
             answers, seconds = timed(load, client, options.requests)
             rates[name].append(options.requests / seconds)
             waits[name] += [wait for _, wait in answers]
-            pictures[name] = [picture_of(response) for response, _ in answers]
+            images[name] = [image_of(response) for response, _ in answers]
     for name in servers:
         median, slow = np.percentile(waits[name], [50, 95])
-        print(f"{name}: {statistics.median(rates[name]):.3f} pictures/s; wait {median:.2f} s, p95 {slow:.2f} s")
+        print(f"{name}: {statistics.median(rates[name]):.3f} images/s; wait {median:.2f} s, p95 {slow:.2f} s")
     ratios = [ours / theirs for ours, theirs in zip(*rates.values(), strict=True)]
     print(f"ratio: {statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})")
-    print(f"largest difference between their pictures: {max(map(largest_difference, *pictures.values()))}/255")
+    print(f"largest difference between their images: {max(map(largest_difference, *images.values()))}/255")
 
 
 def lone_requests(client, pipeline, options):
@@ -178,7 +178,7 @@ def soak(client, pipeline, count):
             with client.stream("POST", ROUTE, json=fields | {"stream": True, "partial_images": 3}) as response:
                 next(response.iter_lines())
         else:
-            return largest_difference(picture_of(client.post(ROUTE, json=fields)), expected)
+            return largest_difference(image_of(client.post(ROUTE, json=fields)), expected)
         return None
 
     with ThreadPoolExecutor(CLIENTS) as pool:

@@ -23,7 +23,7 @@ from diffloom.device.capabilities import (
     choose_dtype,
     device_name,
     dtype_name,
-    has_fast_products,
+    has_fast_matmul,
     synchronize,
 )
 from diffloom.io import logs
@@ -176,7 +176,7 @@ def main(models, others, dtype_choice, device_choice, size, rounds, error):
     logs.configure(logging.WARNING)
     logs.quiet_libraries()
     dtype = choose_dtype(dtype_choice, device := choose_device(device_choice))
-    support = "native" if has_fast_products(dtype, device) else "emulated"
+    support = "native" if has_fast_matmul(dtype, device) else "emulated"
     print(f"{device_name(device)}, {torch.get_num_threads()} threads, {dtype_name(dtype)} ({support}), {size} px")
     for name in models or TARGETED:
         compare(name, others, dtype, device, size, rounds, error)

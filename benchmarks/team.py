@@ -19,7 +19,7 @@ import diffloom
 from diffloom.generation.loading import assemble
 from diffloom.generation.request import Request
 from diffloom.options import LoadOptions, ModelChoice, Prompt
-from diffloom.serving.engine import Engine
+from diffloom.serving.worker.engine import Engine
 from diffloom.split.world import join
 
 SERVE = "-m", "diffloom", "serve", "--log-level=error"
@@ -39,11 +39,11 @@ def fairness(scratch):
             time.sleep(1)
             rounds.append((alone, draw("single"), max(each.result() for each in flood)))
         alone, beside, flood = map(statistics.median, zip(*rounds[1:], strict=True))
-    print(f"one picture: {alone:.3f} s alone, {beside:.3f} s beside 60 of another key, which take {flood:.1f} s")
+    print(f"one image: {alone:.3f} s alone, {beside:.3f} s beside 60 of another key, which take {flood:.1f} s")
 
 
 def hold_up(scratch):
-    """A small picture's longest wait for a step while a large one is decoded."""
+    """A small image's longest wait for a step while a large one is decoded."""
     with started(*SERVE, published.folder_of("sd"), "--guidance=1", "--max-steps=999") as client:
         steps, is_over = [], threading.Event()
 

@@ -15,7 +15,7 @@ from diffloom.device import capabilities
 from diffloom.families import FAMILIES
 from diffloom.families.shared.seeded import save_tiny_pipeline
 from support.datasets import write_photos
-from support.marks import PICTURE_FAMILIES, VARIANTS, matrix
+from support.marks import IMAGE_FAMILIES, VARIANTS, matrix
 from support.stock import write_stock_adapter
 from support.tasks import small_references, write_editor
 from support.video import save_wan
@@ -49,7 +49,7 @@ def _same_host_for_the_planner(monkeypatch):
     monkeypatch.setattr("diffloom.planning.hardware.nominal_figures", figures)
 
 
-@pytest.fixture(params=[*(name for name in PICTURE_FAMILIES if name not in VARIANTS), *matrix(*zip(VARIANTS))])
+@pytest.fixture(params=[*(name for name in IMAGE_FAMILIES if name not in VARIANTS), *matrix(*zip(VARIANTS))])
 def family(request):
     return request.param
 

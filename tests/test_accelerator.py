@@ -26,7 +26,7 @@ pytestmark = pytest.mark.slow
         *exhaustive(("sd", "tensor=1", {"quantize": "int8"})),
     ],
 )
-def test_pictures_agree_with_stock(name, split, more, tiny, tmp_path):
+def test_images_agree_with_stock(name, split, more, tiny, tmp_path):
     request = {"prompts": [{"text": "a red fox"}], "size": "{}x{}".format(*SIZES[name]), "steps": 2, "seed": 1}
     options = {"dtype": "fp32", "split": split, **more}
     result = on_npus(Split.parse(split).ranks, jobs.generate, tiny(name), tmp_path, options, request)[0]

@@ -11,8 +11,8 @@ import diffloom
 from diffloom.captioning import captioner
 from diffloom.cli.caption import caption as command
 from diffloom.commands.caption import DEFAULT_MODEL
-from diffloom.data.clips import spaced_frames
 from diffloom.data.files import File
+from diffloom.data.videos import spaced_frames
 from support.clips import write_clip
 from support.commands import invoke, refusal, succeed
 from support.datasets import blotches
@@ -21,7 +21,7 @@ from support.hub import download
 
 @pytest.fixture
 def asked(monkeypatch):
-    """The batches that a stand-in for the model has been given. It names each picture's width."""
+    """The batches that a stand-in for the model has been given. It names each image's width."""
     batches = []
 
     class StandIn:
@@ -30,9 +30,9 @@ def asked(monkeypatch):
 
         def describe(self, batch, most_tokens, side):
             batches.append(batch)
-            if any(pictures[0].width == 13 for pictures, _ in batch):
+            if any(images[0].width == 13 for images, _ in batch):
                 raise KeyboardInterrupt
-            return [f"{len(pictures)} of {pictures[0].width}" for pictures, _ in batch]
+            return [f"{len(images)} of {images[0].width}" for images, _ in batch]
 
     monkeypatch.setattr(captioner, "Captioner", StandIn)
     return batches
@@ -59,7 +59,7 @@ def test_only_missing_captions_are_written(asked, tmp_path):
         "d.png": 23,
         "d.txt": " ",
     }
-    files |= {"twin.png": 24, "twin.jpg": 25, "10_fox/e.png": 26, "a_mask.png": 20, "broken.png": "no picture"}
+    files |= {"twin.png": 24, "twin.jpg": 25, "10_fox/e.png": 26, "a_mask.png": 20, "broken.png": "no image"}
     folder = write(tmp_path / "photos", **files)
     assert "diffloom caption" in invoke("data", folder).stdout
     result = succeed("caption", folder, "--trigger", "sks", "--prompt", "Say it.", "--batch-size", 2)
@@ -130,7 +130,7 @@ def test_clips_are_described_by_their_frames(asked, tmp_path):
 def test_bad_input_is_refused(tiny, tmp_path):
     folder = write(tmp_path / "photos", **{"a.png": 20})
     assert "not a folder" in refusal("caption", folder / "a.png")
-    assert "no pictures or clips" in refusal("caption", tmp_path / "cache")
+    assert "no images or clips" in refusal("caption", tmp_path / "cache")
     assert "--batch-size is 0" in refusal("caption", folder, "--batch-size", 0)
     assert "not a vision-language model" in refusal("caption", folder, "--model", tiny("sd") / "text_encoder")
     assert not list(folder.glob("*.txt"))
@@ -138,7 +138,7 @@ def test_bad_input_is_refused(tiny, tmp_path):
 
 
 def test_the_default_models_architecture_runs_without_torchvision(tiny, tmp_path):
-    """Its weights cannot be downloaded in CI. A batch must not change a caption, whatever the pictures' sizes."""
+    """Its weights cannot be downloaded in CI. A batch must not change a caption, whatever the images' sizes."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(tiny("qwen") / "tokenizer")
     marks = ["<|image_pad|>", "<|video_pad|>", "<|vision_start|>", "<|vision_end|>"]
     tokenizer.add_special_tokens({"additional_special_tokens": marks})
@@ -155,8 +155,8 @@ def test_the_default_models_architecture_runs_without_torchvision(tiny, tmp_path
     torch.manual_seed(0)
     transformers.Qwen3VLForConditionalGeneration(config).save_pretrained(model := tmp_path / "model")
     transformers.Qwen2VLImageProcessor(patch_size=16).save_pretrained(model)
-    picture = "<|vision_start|><|image_pad|><|vision_end|>"
-    tokenizer.chat_template = "{% for part in messages[0].content %}{{ part.text or '" + picture + "' }}{% endfor %}"
+    image = "<|vision_start|><|image_pad|><|vision_end|>"
+    tokenizer.chat_template = "{% for part in messages[0].content %}{{ part.text or '" + image + "' }}{% endfor %}"
     tokenizer.save_pretrained(model)
     folder, options = write(tmp_path / "photos", **{"a.png": 40, "b.png": 300}), {"model": model, "dtype": "fp32"}
     together = diffloom.caption(folder, max_tokens=6, **options).captions

@@ -15,14 +15,14 @@ from diffloom.families import FAMILIES
 from diffloom.kernels import dispatch
 from diffloom.options import ModelChoice
 from support.commands import succeed
-from support.marks import PICTURE_FAMILIES, exhaustive, sampled
+from support.marks import IMAGE_FAMILIES, exhaustive, sampled
 from support.runs import ADAPTER, metrics, train, weights
 from support.stock import SIZES, denoiser_of, difference, draw, load_stock
 
 WITH_CLIP = "sd", "sdxl", "flux"
 
 
-@sampled(*PICTURE_FAMILIES)
+@sampled(*IMAGE_FAMILIES)
 def test_generate_equals_stock(family, tiny, tmp_path):
     prompts, (width, height) = ["A red fox", "a much longer prompt, about a small grey owl"], SIZES[family]
     true_cfg = {"true_cfg_scale": 2.0} if family == "flux" else {}
@@ -83,17 +83,17 @@ def test_tiled_decoding_equals_stock_tiling(family, tiny):
     size = {"sana": (576, 32), "qwen": (288, 32), "krea": (288, 32)}.get(family, (80, 32))
     whole = draw(stock, size=size, steps=2)
     stock.vae.enable_tiling()
-    picture = draw(pipeline, size=size, steps=2)
-    assert difference(picture, draw(stock, size=size, steps=2)) <= 1 < difference(picture, whole)
+    image = draw(pipeline, size=size, steps=2)
+    assert difference(image, draw(stock, size=size, steps=2)) <= 1 < difference(image, whole)
 
 
 @pytest.mark.parametrize("dora", [False, True])
 @sampled("sd", "sana", "flux", "qwen", others=exhaustive)
 def test_adapters_stack_with_their_scales(family, dora, tiny, adapter):
     chosen = [(adapter(family), 0.7), (adapter(family, seed=1, dora=dora), -0.4)]
-    picture = draw(diffloom.load(tiny(family), dtype="fp32", lora=[f"{path}:{scale}" for path, scale in chosen]))
-    assert difference(picture, draw(load_stock(tiny(family), chosen))) <= 1
-    assert difference(picture, draw(load_stock(tiny(family), chosen[:1]))) > 4
+    image = draw(diffloom.load(tiny(family), dtype="fp32", lora=[f"{path}:{scale}" for path, scale in chosen]))
+    assert difference(image, draw(load_stock(tiny(family), chosen))) <= 1
+    assert difference(image, draw(load_stock(tiny(family), chosen[:1]))) > 4
 
 
 @sampled("sdxl", "klein", "krea")
@@ -112,7 +112,7 @@ def test_stock_methods_work_or_raise(family, tiny, adapter, tmp_path):
 
 
 @pytest.mark.parametrize("dtype", ["bf16", "fp16"])
-def test_half_types_draw_the_same_picture(family, dtype, tiny):
+def test_half_types_draw_the_same_image(family, dtype, tiny):
     pipeline = diffloom.load(tiny(family), dtype=dtype)
     assert denoiser_of(pipeline).dtype == {"bf16": torch.bfloat16, "fp16": torch.float16}[dtype]
     assert pipeline.vae.dtype == (torch.float32 if dtype == "fp16" else torch.bfloat16)
@@ -149,7 +149,7 @@ def test_bf16_error_is_near_stocks(family, tiny):
 
 
 @pytest.mark.parametrize("prompt", ["A Red Fox, asleep", ""])
-@sampled(*PICTURE_FAMILIES)
+@sampled(*IMAGE_FAMILIES)
 def test_training_conditions_the_denoiser_as_the_pipeline_does(family, prompt, tiny):
     """An empty caption must match the unconditional branch, where there is one."""
     stock, (width, height) = load_stock(tiny(family)), SIZES[family]

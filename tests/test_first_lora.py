@@ -39,7 +39,7 @@ def test_the_pages_commands_teach_the_style(tmp_path, monkeypatch):
             subprocess.run(["sh", "-c", line], check=True)
         elif words[0] == "serve":
             with serving(*words[1:]) as server:
-                served.append(server.picture(prompt="a fox", seed=1, lora=[{"name": "gold"}]))
+                served.append(server.image(prompt="a fox", seed=1, lora=[{"name": "gold"}]))
         else:
             succeed(*words)
 

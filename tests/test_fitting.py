@@ -7,7 +7,7 @@ import torch
 
 from diffloom.io.adapter_choice import AdapterChoice
 from diffloom.options import Split
-from diffloom.serving.intake import ImageRequest
+from diffloom.serving.requests.validation import ImageRequest
 from support import fitting, jobs
 from support.datasets import blotches
 from support.marks import matrix, sampled
@@ -128,14 +128,14 @@ def test_a_server_replays_with_mixed_adapters_and_changing_batches(family, tiny,
         ImageRequest("a red fox", 1, own, [AdapterChoice(*each) for each in adapters])
         for own, (_, adapters) in zip(settings, cases, strict=True)
     ]
-    for pictures, replays in on_npus(1, fitting.serve_with_graphs, tiny(family), str(folder), wishes)[0]:
+    for images, replays in on_npus(1, fitting.serve_with_graphs, tiny(family), str(folder), wishes)[0]:
         assert replays >= 10
-        for seed, (picture, (steps, adapters)) in enumerate(zip(pictures, cases, strict=True)):
+        for seed, (image, (steps, adapters)) in enumerate(zip(images, cases, strict=True)):
             stock = load_stock(tiny(family), [(folder / f"{name}.safetensors", scale) for name, scale in adapters])
-            assert difference(picture, draw(stock, seed=seed, steps=steps)) <= 1
+            assert difference(image, draw(stock, seed=seed, steps=steps)) <= 1
 
 
-def test_a_host_that_refuses_to_pin_gives_the_same_picture(tiny, tmp_path):
+def test_a_host_that_refuses_to_pin_gives_the_same_image(tiny, tmp_path):
     path, said = on_npus(1, fitting.generate_with_little_pinning, tiny("flux"), tmp_path, REQUEST)[0]
     assert any("refuses to pin" in line for line in said)
     assert difference(path, draw(load_stock(tiny("flux")), steps=2)) <= 1
@@ -143,10 +143,10 @@ def test_a_host_that_refuses_to_pin_gives_the_same_picture(tiny, tmp_path):
 
 def test_offloading_that_nobody_asked_for_breaks_no_method(wide, tmp_path):
     adapter = write_stock_adapter(wide("sd"), tmp_path)
-    was_offloaded, stored, picture = on_npus(1, fitting.fuse_after_offloading, wide("sd"), adapter)[0]
+    was_offloaded, stored, image = on_npus(1, fitting.fuse_after_offloading, wide("sd"), adapter)[0]
     assert was_offloaded
     torch.testing.assert_close(stored, dict(load_stock(wide("sd")).unet.state_dict()), rtol=0, atol=0)
-    assert difference(picture, draw(load_stock(wide("sd"), [(adapter, 1)]))) <= 1
+    assert difference(image, draw(load_stock(wide("sd"), [(adapter, 1)]))) <= 1
 
 
 def test_a_full_host_leaves_weights_on_disk(tiny, tmp_path):

@@ -30,9 +30,17 @@ LEVELS = [
     {"kernels"},
     {"device", "options"},
     {"runtime"},
+    {"media"},
+    {"interop.a1111"},
     {"io"},
     {"errors"},
 ]
+
+
+def part_of(names):
+    if names[0] == "interop":
+        return "interop.a1111" if "a1111" in names else "data"
+    return names[0].removesuffix(".py")
 
 
 def imported_parts(path):
@@ -40,13 +48,13 @@ def imported_parts(path):
         if isinstance(node, ast.ImportFrom) and node.module == "diffloom":
             yield from (name.name if (PACKAGE / f"{name.name}.py").exists() else "__init__" for name in node.names)
         elif isinstance(node, ast.ImportFrom) and node.module.startswith("diffloom."):
-            yield node.module.split(".")[1]
+            yield part_of(node.module.split(".")[1:])
 
 
 def test_imports_point_down():
     level = {name: depth for depth, names in enumerate(LEVELS) for name in names}
     for path in PACKAGE.rglob("*.py"):
-        own = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
+        own = part_of(path.relative_to(PACKAGE).parts)
         for other in imported_parts(path):
             assert other == own or level[other] > level[own], f"{path} imports {other}"
 
@@ -87,11 +95,11 @@ def test_only_families_know_a_model():
     takes_the_option = (
         "options",
         "api",
-        "likeness",
+        "metadata",
         "records",
         "pictures",
-        "a1111",
-        "order",
+        "routes",
+        "request",
         "config",
     )  # `vae` is one too.
     found = set()
@@ -103,7 +111,7 @@ def test_only_families_know_a_model():
                 continue
             if word == "vae" and (place.parts[0] in ("cli", "commands") or place.stem in takes_the_option):
                 continue
-            if word == "text_encoder" and place.stem in ("conflicts", "order"):  # The setting of that name.
+            if word == "text_encoder" and place.stem in ("conflicts", "request"):  # The setting of that name.
                 continue
             is_help = (place.parts[0] == "cli" or place.stem in ("sections", "settings", "config")) and " " in word
             is_ours = word == "flux" and place.stem in ("sections", "noise")  # A value of timesteps.shift.

@@ -55,7 +55,7 @@ def test_the_doctor_checks_it_on_every_split_and_names_the_broken_ones(site):
     stdout, stderr = finish(spawn("doctor", *words, env=os.environ | {"PYTHONPATH": site}), 1)
     trials = json.loads(stdout)["trials"]
     assert [(each["family"], "Gone" in each["result"]) for each in trials if not each["ok"]] == [("old", True)]
-    assert {"picture, fp32, sequence=2", "picture, fp32, tensor=2", "training, fp32, fsdp"} <= {
+    assert {"image, fp32, sequence=2", "image, fp32, tensor=2", "training, fp32, fsdp"} <= {
         each["work"] for each in trials
     }
     assert "the plug-in old of the package stale" in stderr
@@ -79,7 +79,7 @@ main(["serve", "model", "--loras=loras", "--dtype=fp32", "--port={(port := free_
     try:
         wait_until(lambda: server.is_up() or process.poll() is not None)
         assert process.poll() is None, process.stderr.read()
-        served = server.picture(prompt="a red fox", model="run", seed=1, num_inference_steps=3)
+        served = server.image(prompt="a red fox", model="run", seed=1, num_inference_steps=3)
     finally:
         process.kill()
     stock, adapter = load_stock("model"), load_file("loras/run/pytorch_lora_weights.safetensors")

@@ -31,13 +31,13 @@ def test_every_option_is_a_keyword(command, typed, named):
     assert options - {"as_json", "log_level", "debug"} == typed.__optional_keys__ | named
 
 
-def test_generate_draws_the_stock_pictures(tiny, adapter, tmp_path):
+def test_generate_draws_the_stock_images(tiny, adapter, tmp_path):
     lora = adapter("sd"), 0.5
     result = diffloom.generate(tiny("sd"), "a red fox", output=tmp_path, seed=1, count=2, lora=lora, **DRAWING)
     stock = load_stock(tiny("sd"), [lora])
-    for seed, picture in enumerate(result.pictures, 1):
-        assert (picture.prompt, picture.seed, picture.width) == ("a red fox", seed, 32)
-        assert difference(Image.open(picture.path), draw(stock, seed=seed)) <= 1
+    for seed, image in enumerate(result.pictures, 1):
+        assert (image.prompt, image.seed, image.width) == ("a red fox", seed, 32)
+        assert difference(Image.open(image.path), draw(stock, seed=seed)) <= 1
     again = diffloom.generate(like=result.pictures[1].path, output=tmp_path, vary="steps=2,3")
     assert difference(Image.open(again.pictures[1].path), Image.open(result.pictures[1].path)) <= 1
     assert again.grid.is_file()

@@ -44,8 +44,8 @@ def photograph(name, size=SIZE):
     return Image.fromarray(getattr(skimage.data, name)()).resize(size, Image.Resampling.LANCZOS)
 
 
-def pixels_of(picture):
-    return torch.from_numpy(np.array(picture)).movedim(-1, 0)[None] / 127.5 - 1
+def pixels_of(image):
+    return torch.from_numpy(np.array(image)).movedim(-1, 0)[None] / 127.5 - 1
 
 
 def relative_error(found, expected):
@@ -84,27 +84,27 @@ def test_tiles_are_those_of_stock(dtype, vae, tiny):
 @every_dtype
 def test_the_latent_cache_holds_stocks_latents(dtype, vae, stock, tiny, tmp_path):
     (photos := tmp_path / "photos").mkdir()
-    (picture := photograph("chelsea", (64, 64))).save(photos / "cat.png")
+    (image := photograph("chelsea", (64, 64))).save(photos / "cat.png")
     (photos / "cat.txt").write_text("a cat")
     succeed(
         "train", tiny("sd"), photos, "-o", tmp_path / "run", "--vae", vae, "steps=1", "resolution=64", "--dtype", dtype
     )
     entries = map(load_file, (tmp_path / "cache").glob("encodings-v1/*/*.safetensors"))
     (cached,) = (each for each in entries if "mean" in each)
-    expected = stock.encode(pixels_of(picture)).latent_dist.mean[0] * stock.config.scaling_factor
+    expected = stock.encode(pixels_of(image)).latent_dist.mean[0] * stock.config.scaling_factor
     assert relative_error(cached["mean"], expected) <= BOUNDS[dtype][1]
 
 
 @pytest.mark.parametrize("dtype", ["fp32", *exhaustive(("fp16",), ("bf16",))])
 def test_inpainting_is_that_of_stock(dtype, vae, stock, tiny, tmp_path):
-    (picture := photograph("rocket")).save(tmp_path / "rocket.png")
+    (image := photograph("rocket")).save(tmp_path / "rocket.png")
     (mask := box_mask(SIZE)).save(tmp_path / "mask.png")
     inputs = "--image", tmp_path / "rocket.png", "--mask", tmp_path / "mask.png", "--strength=0.25", "--vae", vae
     words = "a red fox", "-o", tmp_path / "out", "--seed=1", "--steps=8", "--dtype", dtype
     found = Image.open(succeed("generate", tiny("sd"), *words, *inputs)["images"][0]["path"])
     pipeline = as_task(load_stock(tiny("sd"), vae=stock), "StableDiffusionInpaintPipeline")
     expected = Image.composite(
-        draw(pipeline, size=SIZE, steps=8, image=picture, mask_image=mask, strength=0.25), picture, mask
+        draw(pipeline, size=SIZE, steps=8, image=image, mask_image=mask, strength=0.25), image, mask
     )
     gaps = np.abs(np.asarray(found, int) - np.asarray(expected, int))
     # In a half type the denoiser rounds too, which moves single edges.

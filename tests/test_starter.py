@@ -1,12 +1,12 @@
-"""The bundled model follows its prompts, so a change that damages pictures fails here."""
+"""The bundled model follows its prompts, so a change that damages images fails here."""
 
 import json
 import shutil
 
 import numpy as np
 import pytest
+from images import BACKGROUNDS, SUBJECTS, prompt_of
 from judge import Judge, asked_pairs
-from pictures import BACKGROUNDS, SUBJECTS, prompt_of
 from PIL import Image, ImageFilter
 
 import diffloom
@@ -19,7 +19,7 @@ PAIRS = list(asked_pairs())[::13]
 
 
 @pytest.fixture(scope="module")
-def pictures(tmp_path_factory):
+def images(tmp_path_factory):
     prompts = [prompt_of(*pair) for pair in PAIRS]
     result = succeed(
         "generate", "starter", *prompts, "-o", tmp_path_factory.mktemp("out"), "--seed=0", "--batch-size=8"
@@ -27,20 +27,20 @@ def pictures(tmp_path_factory):
     return [Image.open(image["path"]) for image in result["images"]]
 
 
-def test_it_follows_its_prompts(pictures):
+def test_it_follows_its_prompts(images):
     judge = Judge()
-    assert np.mean([judge(picture) == pair for picture, pair in zip(pictures, PAIRS, strict=True)]) >= 0.9
+    assert np.mean([judge(image) == pair for image, pair in zip(images, PAIRS, strict=True)]) >= 0.9
 
 
-def test_the_judge_fails_damaged_pictures(pictures):
+def test_the_judge_fails_damaged_images(images):
     judge, random = Judge(), np.random.default_rng(0)
 
-    def shuffled(picture):
-        tiles = random.permutation(np.asarray(picture).reshape(4, 16, 4, 16, 3).swapaxes(1, 2).reshape(16, 16, 16, 3))
+    def shuffled(image):
+        tiles = random.permutation(np.asarray(image).reshape(4, 16, 4, 16, 3).swapaxes(1, 2).reshape(16, 16, 16, 3))
         return Image.fromarray(tiles.reshape(4, 4, 16, 16, 3).swapaxes(1, 2).reshape(64, 64, 3))
 
-    for damage in (shuffled, lambda picture: picture.filter(ImageFilter.GaussianBlur(8))):
-        assert np.mean([judge(damage(picture)) == pair for picture, pair in zip(pictures, PAIRS, strict=True)]) < 0.5
+    for damage in (shuffled, lambda image: image.filter(ImageFilter.GaussianBlur(8))):
+        assert np.mean([judge(damage(image)) == pair for image, pair in zip(images, PAIRS, strict=True)]) < 0.5
     assert judge(Image.new("RGB", (64, 64), BACKGROUNDS["red"])) == (None, "red")
 
 

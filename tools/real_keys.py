@@ -137,7 +137,7 @@ class Checks:
             self.models[family] = self.write(name, seeded(self.shapes(name)))
         return self.models[family]
 
-    def picture(self, family, model=None, prepare=None, call=(), **options):
+    def image(self, family, model=None, prepare=None, call=(), **options):
         gc.collect()
         model = model or self.checkpoint(family)
         pipeline = diffloom.load(model, base=self.base(family) if model.is_file() else None, dtype="fp32", **options)
@@ -152,10 +152,10 @@ class Checks:
             "generator": torch.manual_seed(0),
             **dict(call),
         }
-        picture = torch.from_numpy(pipeline(prompt="a EasyNegative fox", output_type="np", **call).images)
-        assert picture.isfinite().all()
-        assert picture.std() > 0
-        return picture
+        image = torch.from_numpy(pipeline(prompt="a EasyNegative fox", output_type="np", **call).images)
+        assert image.isfinite().all()
+        assert image.std() > 0
+        return image
 
     def whole_checkpoint(self, family, expected_base):
         assert expected_base in base_of(self.checkpoint(family), None)
@@ -164,7 +164,7 @@ class Checks:
 
     def plain(self, family):
         if (family, "plain") not in self.models:
-            self.models[family, "plain"] = self.picture(family)
+            self.models[family, "plain"] = self.image(family)
         return self.models[family, "plain"]
 
     def adapter(self, family, name):
@@ -174,17 +174,17 @@ class Checks:
             whole = parse_adapter(name, seeded(self.shapes(name, is_whole=True)), {}, target)
             layers = f"{sum(map(len, whole.values()))} layers of the whole model; "
         path = self.write(name, seeded(self.shapes(name)))
-        folded = self.picture(family, lora=path)
-        switched = self.picture(family, prepare=lambda pipeline: pipeline.load_lora_weights(path))
+        folded = self.image(family, lora=path)
+        switched = self.image(family, prepare=lambda pipeline: pipeline.load_lora_weights(path))
         effect, gap = ((folded - other).abs().max() * 255 for other in (self.plain(family), switched))
         assert gap < min(0.05 * effect, 2), (gap, effect)
-        return f"{layers}moves the picture by {effect:.2f}/255, folded and switchable agree within {gap:.3f}"
+        return f"{layers}moves the image by {effect:.2f}/255, folded and switchable agree within {gap:.3f}"
 
     def embedding(self):
         path = self.write("EasyNegative", seeded(self.shapes("sd15-embedding-easynegative")))
-        effect = (self.picture("sd", embedding=path) - self.plain("sd")).abs().max() * 255
+        effect = (self.image("sd", embedding=path) - self.plain("sd")).abs().max() * 255
         assert effect > 0.01
-        return f"moves the picture by {effect:.2f}/255"
+        return f"moves the image by {effect:.2f}/255"
 
     def loose_parts(self, denoiser):
         """The other networks come out of the all-in-one file, as their own files have them."""
@@ -194,7 +194,7 @@ class Checks:
                 name, {key.removeprefix(prefix): whole[key] for key in whole if key.startswith(prefix)}
             )
         parts["text_encoder"] = self.write("clip_l", seeded(self.shapes("clip-l-text-encoder")))
-        return self.picture("flux", denoiser, part=parts)
+        return self.image("flux", denoiser, part=parts)
 
     def denoiser_alone(self):
         self.loose_parts(path := self.write("flux1-dev", seeded(self.shapes("flux1-dev-checkpoint-bfl"))))
@@ -221,7 +221,7 @@ class Checks:
             stem = "model" if "text" in component else "diffusion_pytorch_model"
             tensors = seeded(self.shapes(f"sdxl-juggernaut-v9-diffusers-{component.replace('_', '-')}"))
             save_file(tensors, folder / component / f"{stem}.fp16.safetensors")
-        self.picture("sdxl", folder)
+        self.image("sdxl", folder)
         shutil.rmtree(folder)
         return "drawn"
 
@@ -255,7 +255,7 @@ class Checks:
         assert base_of(path, None).endswith(base)
         converted = self.write("converted", {key: each.clone() for key, each in convert(plain).items()})
         del stored, plain
-        gap = (self.picture(family, path) - self.picture(family, converted)).abs().max() * 255
+        gap = (self.image(family, path) - self.image(family, converted)).abs().max() * 255
         assert gap < 1
         return f"within {gap:.3f}/255 of diffusers' conversion of its values"
 
@@ -263,10 +263,10 @@ class Checks:
         stored = seeded(self.shapes(name))
         for key in (key.replace("scale_weight", "weight") for key in stored if key.endswith("scale_weight")):
             stored[key] = stored[key].to(torch.float8_e4m3fn)
-        changed = self.picture(family, part={component: self.write(name, stored)})
+        changed = self.image(family, part={component: self.write(name, stored)})
         effect = (changed - self.plain(family)).abs().max() * 255
         assert effect > 0.01
-        return f"moves the picture by {effect:.2f}/255"
+        return f"moves the image by {effect:.2f}/255"
 
     def rotated_int8(self):
         name = "qwen-image-edit-2511-comfy-int8-convrot.partial"
@@ -274,21 +274,21 @@ class Checks:
         for key in (key.removesuffix("_scale") for key in stored if key.endswith("weight_scale")):
             stored[key] = stored[key].to(torch.int8)
         try:
-            self.picture("qwen", self.write(name, stored))
+            self.image("qwen", self.write(name, stored))
         except diffloom.InputError as error:
             return f"refused: {error}"
         raise AssertionError("it was read")
 
     def controlled(self, family, name, option, **call):
-        """Two control pictures must give two results."""
+        """Two control images must give two results."""
         file, argument = self.write(name, seeded(self.shapes(name))), "image" if family == "sd" else "control_image"
         first, second = (
-            self.picture(family, call={argument: Image.new("RGB", (64, 64), colour), **call}, **{option: file})
+            self.image(family, call={argument: Image.new("RGB", (64, 64), colour), **call}, **{option: file})
             for colour in ("black", "white")
         )
         effect = (first - second).abs().max() * 255
         assert effect > 0.001
-        return f"the control picture moves the result by {effect:.3f}/255"
+        return f"the control image moves the result by {effect:.3f}/255"
 
     def all(self):
         yield "sd15-checkpoint-ldm", lambda: self.whole_checkpoint("sd", "stable-diffusion-v1-5")

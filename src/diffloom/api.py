@@ -96,18 +96,18 @@ def load(
         split: Such as `tensor=2`. Every rank of a `torchrun` job then calls this, and the pipeline.
         cuts: The first layer of each stage after the first; balanced by default.
         attention_slice: How many attention heads to compute at a time; all by default.
-        vae_tiling: Decode large pictures in tiles, which changes pixels slightly.
+        vae_tiling: Decode large images in tiles, which changes pixels slightly.
         max_memory: What each rank may use, such as `12GiB`; by default, what is free. The planner keeps as many
-            weights on the device as leave room for one picture of the native size. Given this, it also
+            weights on the device as leave room for one image of the native size. Given this, it also
             chooses the split, unless there is one.
         offload: Keep no weights on the device but those at work, or with `max_memory`, as many as fit.
         engine: `auto`, `eager`, `compile` or `onnx`.
         provider: onnxruntime's execution provider.
         graphs: A folder that `diffloom export onnx` wrote, for the `onnx` engine to run.
-        quantize: `int8`, `fp8` or `nf4` for the denoiser, which changes the picture.
-        quantize_text: Store the text encoders in 8 bits, which changes the picture.
+        quantize: `int8`, `fp8` or `nf4` for the denoiser, which changes the image.
+        quantize_text: Store the text encoders in 8 bits, which changes the image.
         attention_backend: diffusers' name for one, such as `flash`; by default the best that is lossless.
-        step_cache: The threshold below which features are reused between steps, which changes the picture.
+        step_cache: The threshold below which features are reused between steps, which changes the image.
         fast: The recommended `quantize` and `step_cache`.
         spacing: `leading`, `trailing` or `linspace`, for the steps of SD and SDXL.
         shift: A fixed shift for the schedule of a flow model, in place of its own.
@@ -220,7 +220,7 @@ def export(
 
 @_entry_point()
 def caption(data: PathLike, **options: Unpack[CaptionKeywords]) -> Captioned:
-    """Write a `.txt` caption beside each picture and clip in the folder `data`, as `diffloom caption` does.
+    """Write a `.txt` caption beside each image and clip in the folder `data`, as `diffloom caption` does.
 
     Args:
         **options: `model`, `prompt`, `trigger`, `overwrite`, `batch_size`, `max_tokens`, `resolution`, `device`
@@ -259,11 +259,11 @@ def train(
             run, which can be resumed. Under `torchrun`, only the first process calls it.
         **settings: They beat the file. Nested ones are `lora={"rank": 8}` or `**{"lora.rank": 8}`.
     """
-    from diffloom.training.order import announce, read_order
+    from diffloom.training.request import announce, read_train_request
     from diffloom.training.start import start
 
     choice = ModelChoice(_text(model) or "", revision, variant, _text(vae), _text(base), parse_parts(part))
-    order = read_order(
+    order = read_train_request(
         None if config is None else Path(config), choice, _text(dataset), _text(output), settings, devices
     )
     order.require("model", "dataset", "output")

@@ -1,8 +1,73 @@
 """The errors that diffloom raises on purpose, and the wording that they share."""
 
 import difflib
+import re
 import signal
-from collections.abc import Iterable, Sequence
+import string
+from collections.abc import Callable, Iterable, Sequence
+
+Spelling = Callable[[str], str]
+"""Returns a field's name as one front end shows it, such as `--batch-size` for `batch_size`."""
+
+
+def as_keyword(field: str) -> str:
+    """Spell a field as a Python keyword."""
+    return f"`{field}`"
+
+
+def as_flag(field: str) -> str:
+    """Spell a field as a command-line option."""
+    return "--" + field.replace("_", "-")
+
+
+class Message:
+    """Text that names fields of a request, which each front end spells in its own way.
+
+    In `Message("$steps is {value}; lower $count", value=0)`, `$name` is a field and `{name}` is a value. The template
+    must be a constant, so that users' text stays text. A value may be another message or an `InputError`.
+    """
+
+    def __init__(self, template: str = "", /, **values: object) -> None:
+        self.parts: list[tuple[str, bool]] = []
+        """Each piece of the text, and whether it is a field's name."""
+        formatter = string.Formatter()
+        for literal, name, style, conversion in formatter.parse(template):
+            pieces = re.split(r"\$(\w+)", literal)
+            self.parts += [(piece, index % 2 == 1) for index, piece in enumerate(pieces)]
+            if name is None:
+                continue
+            value = formatter.get_field(name, (), values)[0]
+            if isinstance(value, InputError):
+                value = value.message
+            if isinstance(value, Message):
+                self.parts += value.parts
+            else:
+                self.parts.append((format(formatter.convert_field(value, conversion), style or ""), False))
+
+    @classmethod
+    def from_parts(cls, parts: Iterable[tuple[str, bool]]) -> "Message":
+        """Build a message from its `parts`. One part that is a field names a field that is not known in advance."""
+        message = cls()
+        message.parts = list(parts)
+        return message
+
+    @classmethod
+    def join(cls, separator: str, messages: Iterable["Message | str"]) -> "Message":
+        """Join messages, as `str.join` joins text."""
+        parts = [part for each in messages for part in [(separator, False), *cls("{each}", each=each).parts]]
+        return cls.from_parts(parts[1:])
+
+    def spelled(self, spell: Spelling) -> str:
+        """Return the text with a front end's names for the fields."""
+        return "".join(spell(text) if is_field else text for text, is_field in self.parts)
+
+    def __str__(self) -> str:
+        return self.spelled(as_keyword)
+
+
+def field_named(name: str) -> Message:
+    """Return a field's name as a value for a message."""
+    return Message.from_parts([(name, True)])
 
 
 class DiffloomError(Exception):
@@ -15,6 +80,21 @@ class InputError(DiffloomError):
     """A file or value that cannot be used. The message names it and the remedy."""
 
     exit_code = 2
+
+    @classmethod
+    def about(cls, template: str, /, **values: object) -> "InputError":
+        """Build an error from a `Message`'s template and values."""
+        return cls(Message(template, **values))
+
+    @property
+    def message(self) -> Message:
+        """The message, with its fields still unspelled."""
+        return self.args[0] if isinstance(self.args[0], Message) else Message("{text}", text=str(self))
+
+    @property
+    def field(self) -> str | None:
+        """The field that is at fault, which is the first that the message names."""
+        return next((text for text, is_field in self.message.parts if is_field), None)
 
 
 class StoppedError(DiffloomError):
@@ -45,6 +125,8 @@ def missing_extra(extra: str, needed_by: str) -> InputError:
     return InputError(f"{needed_by} needs the {extra} extra; in diffloom's checkout, run: pip install '.[{extra}]'")
 
 
-def describe(error: BaseException) -> str:
-    """An error as a user should read it: ours as it is, any other with its type."""
+def describe(error: BaseException, spell: Spelling = as_keyword) -> str:
+    """Return an error as a user should read it: ours as it is, any other with its type."""
+    if isinstance(error, InputError):
+        return error.message.spelled(spell)
     return str(error) if isinstance(error, DiffloomError) else f"{type(error).__name__}: {error}".rstrip(": ")

@@ -41,7 +41,7 @@ MAX_RANKS = 4096
 MAX_SEED = 2**63 - 1
 MAX_PROMPT_LENGTH = 1 << 16
 # With fewer in a call, stages mostly wait for each other.
-_PICTURES_PER_STAGE = 4
+_IMAGES_PER_STAGE = 4
 
 
 @dataclass(frozen=True)
@@ -87,9 +87,9 @@ class Split:
                 f"run it on {self.ranks}, or give a split whose degrees multiply to {ranks}"
             )
 
-    def batch_size(self, pictures: int, asked: int | None) -> int:
-        default = _PICTURES_PER_STAGE * self.stages if self.stages > 1 else 1
-        return min(asked or default, math.ceil(pictures / self.data))
+    def batch_size(self, images: int, asked: int | None) -> int:
+        default = _IMAGES_PER_STAGE * self.stages if self.stages > 1 else 1
+        return min(asked or default, math.ceil(images / self.data))
 
     def __str__(self) -> str:
         return ",".join(f"{axis}={degree}" for axis, degree in self.degrees.items() if degree > 1) or "none"
@@ -123,7 +123,7 @@ def parse_size(text: str) -> tuple[int, int]:
 
 @dataclass(frozen=True)
 class InputFiles:
-    """The pictures that one call takes."""
+    """The images that one call takes."""
 
     image: str | None = None
     mask: str | None = None

@@ -161,7 +161,7 @@ def test_a_vae_that_does_not_fit_its_config(refused, tiny, tmp_path):
     assert "come from different models" in refused("generate", model, "a fox")
 
 
-def test_a_picture_too_small_for_the_sequence_axis(tiny):
+def test_a_image_too_small_for_the_sequence_axis(tiny):
     model = Model.open(ModelChoice(str(tiny("sana"))))
     check_sampling(model, Split(sequence=4), Sampling(64, 32))
     with pytest.raises(diffloom.InputError, match="nearest that can is sequence=4"):

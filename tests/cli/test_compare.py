@@ -5,15 +5,15 @@ import pytest
 import transformers
 from PIL import Image
 
-from diffloom.io.pictures import encode_png
+from diffloom.media.encoding import encode_png
 from support.commands import invoke, refusal, succeed
 from support.datasets import blotches
 
 
-def write(folder, *pictures, **settings):
-    """Each picture is a prompt, a seed and an image."""
+def write(folder, *images, **settings):
+    """Each image is a prompt, a seed and an image."""
     folder.mkdir()
-    for number, (prompt, seed, image) in enumerate(pictures):
+    for number, (prompt, seed, image) in enumerate(images):
         (folder / f"{number:05}.png").write_bytes(encode_png(image, {"prompt": prompt, "seed": seed, **settings}))
     return folder
 
@@ -30,7 +30,7 @@ def test_pairs_are_found_by_prompt_and_seed(tmp_path):
     worst, same = report["pairs"]
     assert (worst["a"], worst["b"]) == (str(a / "00001.png"), str(b / "00000.png"))
     assert worst["psnr"] == pytest.approx(20 * math.log10(255 / 10))
-    # Between flat pictures, only SSIM's luminance term is left.
+    # Between flat images, only SSIM's luminance term is left.
     assert worst["ssim"] == pytest.approx((2 * 50 * 60 + 2.55**2) / (50**2 + 60**2 + 2.55**2))
     assert (same["psnr"], same["ssim"]) == (None, 1)
     assert (report["mse"], report["largest_difference"], report["changed_settings"]) == (50, 10, {"steps": [20, 4]})
@@ -47,7 +47,7 @@ def test_what_cannot_be_compared_is_refused(tmp_path):
     (cut / "00000.png").write_bytes((cut / "00000.png").read_bytes()[:-60])
     for message, b in {
         "is not a folder": tmp_path / "absent",
-        "has no picture or clip": write(tmp_path / "empty"),
+        "has no image or clip": write(tmp_path / "empty"),
         "same --seed": write(tmp_path / "seed", ("fox", 2, grey(0))),
         "same --size": write(tmp_path / "size", ("fox", 1, grey(0, 32))),
         "its own folder": write(tmp_path / "twice", ("fox", 1, grey(0)), ("fox", 1, grey(1))),
@@ -57,13 +57,13 @@ def test_what_cannot_be_compared_is_refused(tmp_path):
     assert "not a DINOv2 model" in refusal("compare", a, a, "--dino-model", a)
 
 
-def test_dino_tells_a_slight_change_from_another_picture(tmp_path):
+def test_dino_tells_a_slight_change_from_another_image(tmp_path):
     transformers.set_seed(0)
     sizes = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "initializer_range": 0.3}
     transformers.Dinov2Model(transformers.Dinov2Config(**sizes)).save_pretrained(tmp_path / "dino")
     transformers.BitImageProcessorPil().save_pretrained(tmp_path / "dino")
-    picture = blotches((32, 32), 0)
-    a = write(tmp_path / "a", ("fox", 1, picture), ("fox", 2, picture))
-    b = write(tmp_path / "b", ("fox", 1, blotches((32, 32), 1)), ("fox", 2, Image.fromarray(np.asarray(picture) | 1)))
+    image = blotches((32, 32), 0)
+    a = write(tmp_path / "a", ("fox", 1, image), ("fox", 2, image))
+    b = write(tmp_path / "b", ("fox", 1, blotches((32, 32), 1)), ("fox", 2, Image.fromarray(np.asarray(image) | 1)))
     other, slight = succeed("compare", a, b, "--dino-model", tmp_path / "dino")["pairs"]
     assert other["dino"] < 0.99 < slight["dino"]

@@ -48,7 +48,7 @@ def test_an_error_in_the_half_type_alone_fails_its_trials(family, factor, monkey
 
     monkeypatch.setattr(Cast, "__call__", wrong_in_bf16)
     trials = trials_in_bf16(family)
-    assert [work for work, is_ok in trials.items() if not is_ok] == ["picture, bf16", "training, bf16, ddp"]
+    assert [work for work, is_ok in trials.items() if not is_ok] == ["image, bf16", "training, bf16, ddp"]
 
 
 def test_a_missing_device_is_an_error():

@@ -6,7 +6,7 @@ import pytest
 from PIL import Image
 
 import diffloom
-from diffloom.io.output_folder import OutputFolder
+from diffloom.media.output_folder import OutputFolder
 from support.commands import invoke, succeed
 from support.stock import difference, draw, load_stock
 

@@ -4,29 +4,29 @@ import functools
 
 import null_jobs
 import pytest
-from null_card import CARDS
+from null_card import GPUS
 
 from support import files
 from support.four_bits import in_nf4
-from support.marks import PICTURE_FAMILIES, VARIANTS, matrix, sampled
+from support.marks import IMAGE_FAMILIES, VARIANTS, matrix, sampled
 from support.ranks import on_ranks
 from support.servers import adapter_folder
 from support.stock import load_stock
-from support.tasks import box_mask, write_controlnet, write_picture, write_variant
+from support.tasks import box_mask, write_controlnet, write_image, write_variant
 
 # The short cut takes the cards in turn.
-_IN_TURN = [each for each in zip(PICTURE_FAMILIES, [*CARDS] * 2, strict=False) if each[0] != "flux2"]
+_IN_TURN = [each for each in zip(IMAGE_FAMILIES, [*GPUS] * 2, strict=False) if each[0] != "flux2"]
 everywhere = pytest.mark.parametrize(
     ("family", "card"),
     [
         *_IN_TURN,
-        *matrix(*((name, card) for name in PICTURE_FAMILIES for card in CARDS if (name, card) not in _IN_TURN)),
+        *matrix(*((name, card) for name in IMAGE_FAMILIES for card in GPUS if (name, card) not in _IN_TURN)),
     ],
 )
 
 
 def best_8_bits(card):
-    return "fp8" if CARDS[card][1] >= 89 else "int8"
+    return "fp8" if GPUS[card][1] >= 89 else "int8"
 
 
 def assert_sound(job, *, waits):
@@ -89,7 +89,7 @@ def test_distilling(family, tiny, photos, tmp_path):
 
 
 def served(card, model, folder, *words):
-    """Batches change as their pictures end, and the last round brings other scales than the first."""
+    """Batches change as their images end, and the last round brings other scales than the first."""
 
     def requests(scale):
         ink, oil = ({"name": name, "scale": scale} for name in ("ink", "oil"))
@@ -108,7 +108,7 @@ def loras(adapter, tmp_path):
     return lambda family: adapter_folder(tmp_path / "loras", ink=adapter(family), oil=adapter(family, seed=1))
 
 
-@sampled(*(name for name in PICTURE_FAMILIES if name not in VARIANTS))
+@sampled(*(name for name in IMAGE_FAMILIES if name not in VARIANTS))
 def test_serving_on_a_card_that_cannot_compile(family, tiny, loras):
     job = served("t4", tiny(family), loras(family))
     assert job.usual("replays") > 0
@@ -157,7 +157,7 @@ def test_eager_steps_launch_no_more_than_stock(family, on_card, tiny):
 
 def test_an_eager_training_step_launches_less_than_peft(on_card, tiny):
     ours = on_card("rtx4090", "train", "sdxl", "engine=eager")
-    work = null_jobs.peft_training, "rtx4090", tiny("sdxl"), PICTURE_FAMILIES["sdxl"], 8, 1, 4
+    work = null_jobs.peft_training, "rtx4090", tiny("sdxl"), IMAGE_FAMILIES["sdxl"], 8, 1, 4
     assert ours.usual("launches") < on_ranks(1, functools.partial(*work, checkpoints=False))[0].usual("launches")
 
 
@@ -175,11 +175,11 @@ def test_a_scheduler_does_not_wait(scheduler, on_card):
 
 # Z-Image's ControlNet pipeline finds its first step by comparing timesteps, which this card has not computed.
 @sampled("sdxl", "flux", among=("sd", "sdxl", "sana", "flux", "qwen"))
-def test_pictures_as_input(family, on_card, tiny, tmp_path):
-    picture = write_picture(tmp_path / "picture.png", (64, 64))
+def test_images_as_input(family, on_card, tiny, tmp_path):
+    image = write_image(tmp_path / "picture.png", (64, 64))
     box_mask((64, 64)).save(mask := tmp_path / "mask.png")
     write_controlnet(family, tiny(family), controlnet := tmp_path / "controlnet")
-    for words in (["--image", picture, "--mask", mask], ["--controlnet", controlnet, "--control", picture]):
+    for words in (["--image", image, "--mask", mask], ["--controlnet", controlnet, "--control", image]):
         assert len(on_card("rtx3060", "generate", family, *words).result["images"]) == 1
 
 

@@ -11,7 +11,7 @@ from diffloom.training.samples import Sampler
 from support.datasets import write_photos
 from support.marks import exhaustive, matrix, sampled
 from support.ranks import RankFailure, on_ranks
-from support.tasks import box_mask, write_picture
+from support.tasks import box_mask, write_image
 
 
 def alone(work, *args, **kwargs):
@@ -128,7 +128,7 @@ _OTHERS = "ddim", "deis", "dpm2", "heun", "lms", "pndm", "euler", "dpmpp-2m"
 )
 def test_inpainting_does_not_wait_with_any_scheduler(name, scheduler, on_card, tmp_path):
     """At this size, a step's noise is too large for the driver to queue from ordinary memory."""
-    image = write_picture(tmp_path / "image.png", (256, 256))
+    image = write_image(tmp_path / "image.png", (256, 256))
     box_mask((256, 256)).save(mask := tmp_path / "mask.png")
     words = "--image", image, "--mask", mask, "--size=256", "--strength=1", f"--scheduler={scheduler}"
     job = on_card("rtx3060", "generate", name, *words)

@@ -10,13 +10,13 @@ import null_jobs
 import published
 import pytest
 import torch
-from null_card import CARDS
+from null_card import GPUS
 from safetensors.torch import save_file
 from torch.nn.attention import SDPBackend
 from torch.profiler import ProfilerActivity, profile
 
 import diffloom
-from diffloom.device.capabilities import quantized_products
+from diffloom.device.capabilities import quantized_matmuls
 from diffloom.kernels import choices, dispatch, narrow, trials
 from diffloom.kernels.attention import attend_preferring
 from diffloom.kernels.backends import choose_attention
@@ -31,7 +31,7 @@ def run_every_triton_kernel(card, dtype):
     null_card.insert(card)
     device = torch.device("cuda", 0)
     make, launches = trials.Operands(device, dtype), {}
-    for operation in trials.operations_for(quantized_products(device), trains=True):
+    for operation in trials.operations_for(quantized_matmuls(device), trains=True):
         for name, kernel in trials.kernels_of(operation).items():
             for case in trials.TRIALS[operation].cases(make) if name.startswith("triton") else ():
                 before = null_card.counts()
@@ -41,7 +41,7 @@ def run_every_triton_kernel(card, dtype):
     return launches
 
 
-_COMPILING = [name for name in CARDS if name not in ("t4", "rtx3070")]  # The second has the chip of another.
+_COMPILING = [name for name in GPUS if name not in ("t4", "rtx3070")]  # The second has the chip of another.
 
 
 @pytest.mark.parametrize(
@@ -56,7 +56,7 @@ _COMPILING = [name for name in CARDS if name not in ("t4", "rtx3070")]  # The se
 def test_each_triton_kernel_compiles_and_is_one_launch(card, dtype):
     (launches,) = on_ranks(1, functools.partial(run_every_triton_kernel, card, dtype))
     assert set(launches.values()) == {(1, 0)}
-    assert (("fp8_matmul", "triton") in launches) == (CARDS[card][1] >= 89)
+    assert (("fp8_matmul", "triton") in launches) == (GPUS[card][1] >= 89)
     assert (("nvfp4_quantize", "triton") in launches) == (card == "rtx5080")
 
 

@@ -5,19 +5,19 @@ import functools
 import null_jobs
 import published
 import pytest
-from null_card import CARDS, CONTEXT_BYTES
+from null_card import CONTEXT_BYTES, GPUS
 
 from support.datasets import write_photos
-from support.marks import PICTURE_FAMILIES, VARIANTS, matrix
+from support.marks import IMAGE_FAMILIES, VARIANTS, matrix
 from support.ranks import on_ranks
 
 _IN_THE_CUT = [("generate", "sdxl", "rtx3070"), ("generate", "zimage", "rtx3060"), ("train", "zimage", "rtx3060")]
 _ALL = [
     (verb, name, card)
     for verb in ("generate", "train")
-    for name in PICTURE_FAMILIES
+    for name in IMAGE_FAMILIES
     if name not in VARIANTS
-    for card in CARDS
+    for card in GPUS
 ]
 _ALL.remove(("train", "krea", "rtx3070"))  # The planner refuses it, and advises quantize=int8.
 # Where these miss, they reserve less than was planned, or torch gives back its cache once to stay within the margin.
@@ -44,13 +44,13 @@ def test_a_job_leaves_the_margin_and_meets_its_plan(verb, name, card, hollow, ph
     (job,) = on_ranks(1, work)
     assert job.counts.refused == 0
     assert job.retries <= ((verb, name, card) in _RETRYING)
-    assert job.counts.peak + CONTEXT_BYTES <= 0.95 * CARDS[card][0] * 2**30
+    assert job.counts.peak + CONTEXT_BYTES <= 0.95 * GPUS[card][0] * 2**30
     assert job.planned == pytest.approx(job.counts.peak, rel=0.15 if (verb, name, card) in _OVERESTIMATED else 0.1)
 
 
 def assert_within_plan(job, card):
     assert (job.counts.refused, "could not" in job.said) == (0, False)
-    assert job.counts.peak + CONTEXT_BYTES <= 0.95 * CARDS[card][0] * 2**30
+    assert job.counts.peak + CONTEXT_BYTES <= 0.95 * GPUS[card][0] * 2**30
     assert job.planned == pytest.approx(job.counts.peak, rel=0.1)
 
 
@@ -91,7 +91,7 @@ def test_in_four_bits_no_block_is_streamed(verb, name, card, words, hollow, phot
     (job,) = on_ranks(1, functools.partial(null_jobs.without_reading, card, verb, *words))
     print(f"{name}: {job.counts.peak / 2**30:.2f} GiB of {job.planned / 2**30:.2f}, {job.usual('launches')} launches")
     assert (job.counts.refused, job.usual("uploaded") < 1 << 26) == (0, True)
-    assert job.counts.peak + CONTEXT_BYTES <= 0.95 * CARDS[card][0] * 2**30
+    assert job.counts.peak + CONTEXT_BYTES <= 0.95 * GPUS[card][0] * 2**30
     assert job.planned == pytest.approx(job.counts.peak, rel=0.1)
 
 
@@ -108,7 +108,7 @@ def test_distilling_needs_little_more_than_a_lora(name, card, hollow, photos, tm
         *(f"{each.counts.peak / 2**30:.2f} GiB of {each.planned / 2**30:.2f}" for each in (distilling, training)),
     )
     assert distilling.counts.refused == 0
-    assert distilling.counts.peak <= min(1.3 * training.counts.peak, 0.95 * CARDS[card][0] * 2**30 - CONTEXT_BYTES)
+    assert distilling.counts.peak <= min(1.3 * training.counts.peak, 0.95 * GPUS[card][0] * 2**30 - CONTEXT_BYTES)
     assert distilling.planned == pytest.approx(distilling.counts.peak, rel=0.1)
 
 

@@ -5,7 +5,7 @@ import functools
 import null_jobs
 import published
 import pytest
-from null_card import CARDS, CONTEXT_BYTES
+from null_card import CONTEXT_BYTES, GPUS
 
 from support.clips import write_clip
 from support.marks import matrix
@@ -67,4 +67,4 @@ def test_published_sizes_fit_without_flags(verb, name, card, tmp_path):
         f"{name}: {job.counts.peak / 2**30:.2f} GiB reserved, {job.planned / 2**30:.2f} planned, {job.retries} retries"
     )
     assert (job.counts.refused, "may run out" in job.said) == (0, False)
-    assert job.counts.peak + CONTEXT_BYTES <= 0.95 * CARDS[card][0] * 2**30
+    assert job.counts.peak + CONTEXT_BYTES <= 0.95 * GPUS[card][0] * 2**30

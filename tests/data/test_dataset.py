@@ -12,7 +12,7 @@ from diffloom.data.buckets import Crop, bucket_of
 from diffloom.data.dataset import read_dataset
 from diffloom.data.images import checked_size, decode_image
 from diffloom.data.layouts import Reading
-from diffloom.data.text import decode
+from diffloom.io.text import decode
 from support.datasets import blotches, encoded
 
 
@@ -53,7 +53,7 @@ def test_every_orientation_equals_pillows(orientation):
 
 
 @pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP"])
-def test_unreadable_exif_leaves_the_picture_as_stored(format):
+def test_unreadable_exif_leaves_the_image_as_stored(format):
     content = encoded(blotches((40, 64), 0), format, exif=b"Exif\0\0nonsense")
     assert checked_size(content) == decode_image(content).size == (40, 64)
 

@@ -18,10 +18,10 @@ from support.runs import assert_identical, losses, train
 
 @pytest.fixture
 def write(tmp_path):
-    """From pictures' names, and texts by name, it fills a folder and returns the last file."""
+    """From images' names, and texts by name, it fills a folder and returns the last file."""
 
-    def files(*pictures, **texts):
-        for index, (name, text) in enumerate((dict.fromkeys(pictures) | texts).items()):
+    def files(*images, **texts):
+        for index, (name, text) in enumerate((dict.fromkeys(images) | texts).items()):
             (path := tmp_path / "data" / name).parent.mkdir(parents=True, exist_ok=True)
             blotches((32, 32), index).save(path) if text is None else path.write_text(text)
         return path
@@ -56,7 +56,7 @@ def kohya(options, subset="image_dir = 'img'"):
         ("conditioning_images/a.jpg", False),
     ],
 )
-def test_helper_pictures_are_not_trained_on(helper, is_mask, write, tmp_path):
+def test_helper_images_are_not_trained_on(helper, is_mask, write, tmp_path):
     write("img/5_dog/a.png", helper)
     assert samples(tmp_path / "data") == [("a.png", "dog")]
     assert helper in str(succeed("data", tmp_path / "data")["problems"])
@@ -80,8 +80,8 @@ def test_kohyas_masks_weight_the_loss(write, tiny, tmp_path):
 
 def test_musubis_edits(write, tiny, tmp_path):
     toml = "[[datasets]]\ncaption_extension = '.txt'\nimage_directory = './after'\ncontrol_directory = './before'"
-    pictures = "after/a.png", "after/a_1.png", "after/bare.png", "before/a_0.jpg", "before/a_1.png"
-    file = write(*pictures, **{"after/a.txt": "one", "after/a_1.txt": "two", "a.toml": toml})
+    images = "after/a.png", "after/a_1.png", "after/bare.png", "before/a_0.jpg", "before/a_1.png"
+    file = write(*images, **{"after/a.txt": "one", "after/a_1.txt": "two", "a.toml": toml})
     assert samples(file) == [("a.png", "one", "a_0.jpg"), ("a_1.png", "two", "a_1.png")]
     assert "takes no reference" in refusal("train", tiny("sd"), file, "-o", tmp_path / "run")
     train(tiny("klein"), file, tmp_path / "run", steps=1)
@@ -93,7 +93,7 @@ def test_musubis_edits(write, tiny, tmp_path):
         **{"a.jsonl": "\n".join(map(json.dumps, rows)), "b.toml": "[[datasets]]\nimage_jsonl_file = 'a.jsonl'"}
     )
     assert samples(file) == [("a.png", "one", "before/a_0.jpg")]
-    assert "2 source pictures" in str(succeed("data", file)["problems"])
+    assert "2 source images" in str(succeed("data", file)["problems"])
     assert read_settings(None, {}, str(file)).data.references
 
 
@@ -159,8 +159,8 @@ def test_ai_toolkit_and_onetrainer(write):
     }
     dataset |= {"caption_dropout_rate": 0.05, "cache_latents_to_disk": True, "mask_path": None, "mask_min_value": 0.1}
     config = {"job": "extension", "config": {"process": [{"trigger_word": "zxq", "datasets": [dataset]}]}}
-    pictures = "img/a.png", "img/deep/b.png", "img/_controls/a.depth.jpg", "img/a-condlabel.png"
-    file = write(*pictures, **{"img/a.txt": "a fox\nan owl", "a.yaml": yaml.safe_dump(config)})
+    images = "img/a.png", "img/deep/b.png", "img/_controls/a.depth.jpg", "img/a-condlabel.png"
+    file = write(*images, **{"img/a.txt": "a fox\nan owl", "a.yaml": yaml.safe_dump(config)})
     assert samples(file) == [("a.png", "a fox an owl"), ("b.png", "a dog")]
     assert read_settings(None, {}, str(file)).resolution == [512, 768]
     data = read_settings(None, {"resolution": 512}, str(file)).data

@@ -14,7 +14,7 @@ from diffloom.data.buckets import Crop, bucket_of
 from diffloom.data.files import _member_parts
 from diffloom.data.images import BadImageError, checked_size, decode_image
 from diffloom.data.tables import read_table
-from diffloom.data.text import decode
+from diffloom.io.text import decode
 from diffloom.options import parse_size
 from diffloom.training.config import parse_overrides, read_settings
 from support.datasets import blotches, encoded

@@ -8,10 +8,10 @@ import tracemalloc
 
 import pytest
 
-from diffloom.data.trainers.command_lines import options_of_script
-from diffloom.data.trainers.shells import commands_of, shell_of
-from diffloom.data.yaml_files import load_yaml
 from diffloom.errors import InputError
+from diffloom.interop.trainers.command_lines import options_of_script
+from diffloom.interop.trainers.shells import commands_of, shell_of
+from diffloom.io.yaml_files import load_yaml
 from support.commands import refusal
 
 SH = [

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from diffloom.data.buckets import Grid
+from diffloom.data.buckets import BucketGrid
 from diffloom.data.dataset import read_dataset
 from diffloom.data.layouts import Reading
 from diffloom.data.resampling import resized
@@ -47,7 +47,7 @@ def common_sizes(tmp_path_factory):
 def test_images_fall_into_the_trainers_buckets(content, expected, common_sizes):
     file = common_sizes / ("a.yaml" if content == AI_TOOLKIT else "a.toml")
     file.write_text(content)
-    grid = Grid(64, 8, enlarges=NO_UPSCALE not in content and content != AI_TOOLKIT)
+    grid = BucketGrid(64, 8, enlarges=NO_UPSCALE not in content and content != AI_TOOLKIT)
     crops = [each.crop(1024, grid) for each in read_dataset(str(file), Reading())]
     assert " ".join("{}x{}".format(*each.size) for each in crops) == expected
 

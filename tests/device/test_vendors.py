@@ -56,7 +56,7 @@ def test_other_cards_are_not(machine):
 @pytest.mark.parametrize(("version", "dtype"), [((13, 6), torch.float16), ((14, 0), torch.bfloat16)])
 def test_a_mac_gets_bf16_where_its_system_has_it(version, dtype, monkeypatch):
     monkeypatch.setattr(torch.backends.mps, "is_macos_or_newer", lambda *least: version >= least)
-    monkeypatch.setattr(capabilities, "has_fast_products", capabilities.has_fast_products.__wrapped__)
+    monkeypatch.setattr(capabilities, "has_fast_matmul", capabilities.has_fast_matmul.__wrapped__)
     assert capabilities.choose_dtype("auto", torch.device("mps")) == dtype
 
 

@@ -7,11 +7,11 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
-from diffloom.io.pictures import encode_png, read_record
+from diffloom.media.encoding import encode_png, read_record
 from support.commands import invoke, refusal, succeed
 from support.runs import train
 from support.stock import difference, draw, load_stock
-from support.tasks import box_mask, write_picture
+from support.tasks import box_mask, write_image
 
 SMALL = "--size=32", "--steps=3", "--dtype=fp32", "--seed=1"
 
@@ -28,7 +28,7 @@ def run(tiny, photos, tmp_path_factory):
     return folder
 
 
-def test_each_cell_is_the_picture_drawn_alone_and_is_in_its_place(tiny, adapter, run, tmp_path):
+def test_each_cell_is_the_image_drawn_alone_and_is_in_its_place(tiny, adapter, run, tmp_path):
     varied = "--vary=lora-scale=0.5,1", "--vary=checkpoint=all"
     result = succeed(
         "generate", tiny("sd"), "a red fox", "--lora", adapter("sd"), "--lora", run, *varied, *SMALL, "-o", tmp_path
@@ -62,7 +62,7 @@ def test_each_cell_is_the_picture_drawn_alone_and_is_in_its_place(tiny, adapter,
     ],
 )
 def test_every_setting_can_vary(name, values, other, others, tiny, adapter, tmp_path):
-    write_picture(tmp_path / "photo.png")
+    write_image(tmp_path / "photo.png")
     words, others = ["generate", tiny("sd"), "a fox", *SMALL, "--count=2", "-o", tmp_path], others.format(adapter("sd"))
     words += ["--image", tmp_path / "photo.png"] * (name == "strength")
     cells = paths_of(succeed(*words, f"--vary={name}={values}", f"--vary={other}={others}"))
@@ -91,7 +91,7 @@ def test_like_draws_the_very_same_pixels(tiny, adapter, run, tmp_path, monkeypat
     monkeypatch.setenv("HOME", str(home := tmp_path / "somebody"))
     model, loras = shutil.copytree(tiny("sd"), home / "model"), shutil.copytree(adapter("sd").parent, home / "loras")
     (loras / adapter("sd").name).rename(loras / "oil.safetensors")
-    Image.open(write_picture(home / "photo.png") or home / "photo.png").resize((43, 59)).save(home / "photo.png")
+    Image.open(write_image(home / "photo.png") or home / "photo.png").resize((43, 59)).save(home / "photo.png")
     box_mask().resize((43, 59)).save(home / "mask.png")
     for words in (
         [
@@ -148,7 +148,7 @@ def test_changed_files_are_named(tiny, adapter, tmp_path):
     assert succeed("compare", tmp_path / "a", tmp_path / "b")["changed_files"] == changed
 
 
-def test_what_is_no_picture_of_ours_is_refused(tiny, tmp_path):
+def test_what_is_no_image_of_ours_is_refused(tiny, tmp_path):
     blank, ours = Image.new("RGB", (8, 8)), {"prompt": "a", "seed": 1}
     blank.save(tmp_path / "plain.png")
     assert "no record" in refusal("generate", "--like", tmp_path / "plain.png", "-o", tmp_path)

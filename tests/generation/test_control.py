@@ -27,7 +27,7 @@ from support.tasks import (
     generate_on_this_rank,
     generated,
     write_controlnet,
-    write_picture,
+    write_image,
 )
 
 PREFIXES = {"sd": "StableDiffusion", "sdxl": "StableDiffusionXL", "flux": "Flux", "zimage": "ZImage"}
@@ -44,16 +44,14 @@ def case(tiny, tmp_path):
     """The command's words for some ControlNets, their stock pipeline, and its arguments."""
 
     def make(name, count=1, task="", adapters=(), size=SIZE, **config):
-        folders, pictures = (
+        folders, images = (
             [tmp_path / f"{kind}{n}{end}" for n in range(count)] for kind, end in (("net", ""), ("map", ".png"))
         )
         networks = [write_controlnet(name, tiny(name), folder, n, **config) for n, folder in enumerate(folders)]
         class_name = f"{PREFIXES[name]}ControlNet{'Union' * ('num_control_type' in config)}{task}Pipeline"
         stock = as_task(load_stock(tiny(name), adapters), class_name, controlnet=one_or_all(networks))
-        maps = one_or_all([Image.open(write_picture(path, size, 5 + n)) for n, path in enumerate(pictures)])
-        words = [
-            f"--{flag}={each}" for flag, paths in (("controlnet", folders), ("control", pictures)) for each in paths
-        ]
+        maps = one_or_all([Image.open(write_image(path, size, 5 + n)) for n, path in enumerate(images)])
+        words = [f"--{flag}={each}" for flag, paths in (("controlnet", folders), ("control", images)) for each in paths]
         return (
             words,
             stock,
@@ -96,7 +94,7 @@ def test_controlnets(name, count, case, tiny, adapter, tmp_path):
 @pytest.mark.exhaustive
 def test_with_other_tasks_and_unions(name, task, count, config, case, tiny, tmp_path):
     words, stock, inputs = case(name, count, task, **config)
-    photo, finish = Image.open(write_picture(tmp_path / "photo.png")), lambda picture: picture
+    photo, finish = Image.open(write_image(tmp_path / "photo.png")), lambda image: image
     if config:
         assert "--control-mode N" in refusal("generate", tiny(name), "a fox", "-o", tmp_path / "out", *words)
         words, inputs["control_mode"] = [*words, *["--control-mode=2"] * count], one_or_all([2] * count)
@@ -106,7 +104,7 @@ def test_with_other_tasks_and_unions(name, task, count, config, case, tiny, tmp_
     if task == "Inpaint":
         box_mask().save(tmp_path / "mask.png")
         words, inputs["mask_image"] = [*words, "--mask", tmp_path / "mask.png"], box_mask()
-        finish = lambda picture: Image.composite(picture, photo, box_mask())  # noqa: E731
+        finish = lambda image: Image.composite(image, photo, box_mask())  # noqa: E731
     assert_as_stock(generated(tiny(name), tmp_path / "out", *words), stock, finish=finish, **inputs)
 
 
@@ -203,22 +201,22 @@ def test_a_control_lora_widens_the_model(tiny, adapter, tmp_path):
         )
         layer.bias.data += tensors[f"{name}.lora_B.bias"]
     stock.transformer.register_to_config(in_channels=32)
-    picture = write_picture(tmp_path / "depth.png")
-    images = generated(tiny("flux"), tmp_path / "out", "--lora", file, "--lora", adapter("flux"), "--control", picture)
-    assert_as_stock(images, as_task(stock, "FluxControlPipeline"), control_image=Image.open(picture))
-    assert "needs 1 control picture" in refusal("generate", tiny("flux"), "a fox", "-o", tmp_path, "--lora", file)
+    image = write_image(tmp_path / "depth.png")
+    images = generated(tiny("flux"), tmp_path / "out", "--lora", file, "--lora", adapter("flux"), "--control", image)
+    assert_as_stock(images, as_task(stock, "FluxControlPipeline"), control_image=Image.open(image))
+    assert "needs 1 control image" in refusal("generate", tiny("flux"), "a fox", "-o", tmp_path, "--lora", file)
 
 
 def test_refusals(case, tiny, adapter, tmp_path):
-    net, picture = case("sd")[0]
+    net, image = case("sd")[0]
     for name, words, message in (
-        ("sdxl", [net, picture], "is for another model: its cross_attention_dim is 16"),
-        ("flux", [net, picture], "which no FLUX.1 pipeline takes"),
-        ("sd", [net], "needs 1 control picture(s), but got 0"),
-        ("sd", [net, picture, "--control-scale=1", "--control-scale=1"], "for each of the 1 ControlNet(s)"),
-        ("sd", [net, picture, "--control-mode=1"], "is for a union ControlNet"),
-        ("sd", [net, picture, "--engine=onnx"], "no inputs for a control picture"),
-        ("sd", ["--controlnet", adapter("sd"), picture], "is not a ControlNet for Stable Diffusion, but an adapter"),
+        ("sdxl", [net, image], "is for another model: its cross_attention_dim is 16"),
+        ("flux", [net, image], "which no FLUX.1 pipeline takes"),
+        ("sd", [net], "needs 1 control image(s), but got 0"),
+        ("sd", [net, image, "--control-scale=1", "--control-scale=1"], "for each of the 1 ControlNet(s)"),
+        ("sd", [net, image, "--control-mode=1"], "is for a union ControlNet"),
+        ("sd", [net, image, "--engine=onnx"], "no inputs for a control image"),
+        ("sd", ["--controlnet", adapter("sd"), image], "is not a ControlNet for Stable Diffusion, but an adapter"),
     ):
         assert message in refusal("generate", tiny(name), "a fox", "-o", tmp_path / "out", *words)
 
@@ -229,7 +227,7 @@ def test_refusals(case, tiny, adapter, tmp_path):
 def test_a_controlled_job_stays_within_the_memory_that_it_finds(name, tmp_path):
     fitting.save_wide_pipeline(name, model := tmp_path / "model")
     write_controlnet(name, model, tmp_path / "net")
-    inputs = InputFiles(controls=(str(write_picture(tmp_path / "map.png", (32, 32))),))
+    inputs = InputFiles(controls=(str(write_image(tmp_path / "map.png", (32, 32))),))
     request = {"prompts": [{"text": "a fox"}], "steps": 2, "seed": 1, "inputs": inputs}
     work = fitting.generate_within, model, tmp_path, {"dtype": "fp32"}, request, (0.4, 1), (str(tmp_path / "net"),)
     tight, ample = on_npus(1, *work)[0]

@@ -5,7 +5,7 @@ import pytest
 from PIL import Image
 
 import diffloom
-from diffloom.io.a1111_text import parse_parameters
+from diffloom.interop.a1111.parameters import parse_parameters
 from support.commands import invoke, refusal, succeed
 from support.datasets import blotches
 from support.finishing import hires_by_hand, only_masked_by_hand, spot, variation_by_hand
@@ -16,21 +16,21 @@ SMALL = {"size": "32x32", "steps": 4, "dtype": "fp32", "seed": 1}
 
 
 def drawn(model, folder, **options):
-    pictures = diffloom.generate(model, "a red fox", output=folder, **SMALL | options).pictures
-    return [Image.open(each.path) for each in pictures]
+    images = diffloom.generate(model, "a red fox", output=folder, **SMALL | options).pictures
+    return [Image.open(each.path) for each in images]
 
 
-def again(picture, folder):
-    return Image.open(succeed("generate", "--like", picture.filename, "-o", folder)["images"][0]["path"])
+def again(image, folder):
+    return Image.open(succeed("generate", "--like", image.filename, "-o", folder)["images"][0]["path"])
 
 
 @sampled("sdxl", "flux", among=("sd", "zimage", "qwen"))
 def test_hires_draws_enlarges_and_redraws(family, tiny, tmp_path):
-    pictures = drawn(tiny(family), tmp_path, hires="1.5:0.5", count=2, batch_size=2)
-    for seed, picture in enumerate(pictures, 1):
-        assert difference(picture, hires_by_hand(tiny(family), seed, (48, 48), 0.5)) <= 2
-    assert difference(again(pictures[1], tmp_path), pictures[1]) <= 1
-    text = parse_parameters(pictures[0].text["parameters"])
+    images = drawn(tiny(family), tmp_path, hires="1.5:0.5", count=2, batch_size=2)
+    for seed, image in enumerate(images, 1):
+        assert difference(image, hires_by_hand(tiny(family), seed, (48, 48), 0.5)) <= 2
+    assert difference(again(images[1], tmp_path), images[1]) <= 1
+    text = parse_parameters(images[0].text["parameters"])
     assert (text["Size-1"], text["Hires upscale"], text["Denoising strength"]) == ("32", "1.5", "0.5")
 
 
@@ -41,22 +41,22 @@ def test_only_the_masked_part_is_drawn_at_the_models_size(family, tiny, tmp_path
         tmp_path / "mask.png"
     )
     files = {"image": tmp_path / "photo.png", "mask": tmp_path / "mask.png", "strength": 0.75}
-    [picture] = drawn(tiny(family), tmp_path / "out", only_masked=True, padding=5, **files)
-    assert difference(picture, only_masked_by_hand(tiny(family), photo, mask, (145, 10, 175, 40), 0.75)) <= 2
-    changed = (np.asarray(picture) != np.asarray(photo)).any(2)
+    [image] = drawn(tiny(family), tmp_path / "out", only_masked=True, padding=5, **files)
+    assert difference(image, only_masked_by_hand(tiny(family), photo, mask, (145, 10, 175, 40), 0.75)) <= 2
+    changed = (np.asarray(image) != np.asarray(photo)).any(2)
     assert changed.any()
     assert not changed[np.asarray(mask) == 0].any()
-    assert difference(again(picture, tmp_path / "out"), picture) <= 1
+    assert difference(again(image, tmp_path / "out"), image) <= 1
 
 
 def test_a_variation_turns_the_noise(tiny, tmp_path):
-    [picture] = drawn(tiny("sd"), tmp_path, variation="7:0.3")
-    assert difference(picture, variation_by_hand(tiny("sd"), 1, 7, 0.3)) <= 1
-    assert difference(again(picture, tmp_path), picture) == 0
+    [image] = drawn(tiny("sd"), tmp_path, variation="7:0.3")
+    assert difference(image, variation_by_hand(tiny("sd"), 1, 7, 0.3)) <= 1
+    assert difference(again(image, tmp_path), image) == 0
 
 
 @sampled("sana", "klein")
-def test_a_whole_variation_is_the_other_seeds_picture(family, tiny, tmp_path):
+def test_a_whole_variation_is_the_other_seeds_image(family, tiny, tmp_path):
     blotches((32, 32), 0).save(tmp_path / "photo.png")
     redraws = {"image": tmp_path / "photo.png", "strength": 0.75} if family not in ("klein", "krea", "flux2") else {}
     options = {"scheduler": "euler"} | redraws

@@ -11,7 +11,7 @@ import torch
 from PIL import Image, ImageOps
 
 import diffloom
-from diffloom.io.pictures import read_record
+from diffloom.media.encoding import read_record
 from diffloom.options import InputFiles, Split
 from support.commands import invoke, refusal, succeed
 from support.datasets import blotches
@@ -25,7 +25,7 @@ from support.tasks import (
     box_mask,
     generate_on_this_rank,
     generated,
-    write_picture,
+    write_image,
     write_variant,
 )
 
@@ -40,7 +40,7 @@ PREFIXES = {
 
 @pytest.fixture
 def photo(tmp_path):
-    return write_picture(tmp_path / "photo.png")
+    return write_image(tmp_path / "photo.png")
 
 
 @pytest.fixture
@@ -50,7 +50,7 @@ def mask(tmp_path):
 
 
 def kept_outside(photo):
-    return lambda picture: Image.composite(picture, Image.open(photo), box_mask())
+    return lambda image: Image.composite(image, Image.open(photo), box_mask())
 
 
 @pytest.mark.parametrize("name", PREFIXES)
@@ -91,7 +91,7 @@ def test_inpainting(name, class_name, changes, tiny, photo, mask, tmp_path):
 @pytest.mark.parametrize(("name", "count"), [("flux", 1), ("klein", 2), ("qwen", 2)])
 def test_editing(name, count, editor, adapter, tmp_path):
     model, load = editor(name)
-    files = [write_picture(tmp_path / f"{n}.png", size, n) for n, size in enumerate([(64, 96), (96, 72)][:count])]
+    files = [write_image(tmp_path / f"{n}.png", size, n) for n, size in enumerate([(64, 96), (96, 72)][:count])]
     images = generated(model, tmp_path / "out", "--lora", adapter(name), *(f"--reference={each}" for each in files))
     stock, more = load([(adapter(name), 1)]), {"max_area": 64 * 96} if name == "flux" else {}
     assert_as_stock(images, stock, (64, 96), image=[Image.open(each) for each in files], **more)
@@ -107,7 +107,7 @@ def test_editing(name, count, editor, adapter, tmp_path):
     ],
 )
 def test_editing_on_a_split(name, split, editor, tmp_path):
-    (model, load), reference = editor(name), write_picture(tmp_path / "reference.png", (64, 96))
+    (model, load), reference = editor(name), write_image(tmp_path / "reference.png", (64, 96))
     request = {"inputs": InputFiles(references=(str(reference),)), "size": "40x56"}
     work = functools.partial(generate_on_this_rank, model, tmp_path / "out", {"split": split}, request)
     more = {"max_area": 40 * 56} if name == "flux" else {}
@@ -130,19 +130,19 @@ def test_inpainting_on_a_split(name, split, tiny, photo, mask, tmp_path):
 @pytest.mark.parametrize("name", ["sdxl", "flux", "zimage", "klein", "qwen"])
 def test_a_half_type_inpaints_and_keeps_its_autoencoder(name, tiny):
     pipeline = diffloom.load(tiny(name), task="inpaint", dtype="bf16")
-    picture = draw(pipeline, size=SIZE, steps=4, image=blotches(SIZE, 0), mask_image=box_mask())
-    assert np.asarray(picture).std() > 1
+    image = draw(pipeline, size=SIZE, steps=4, image=blotches(SIZE, 0), mask_image=box_mask())
+    assert np.asarray(image).std() > 1
     assert (pipeline.vae.dtype, pipeline.vae.config.get("force_upcast", True)) == (torch.bfloat16, True)
 
 
 def erased():
-    picture = blotches(SIZE, 3)
-    picture.putalpha(ImageOps.invert(box_mask()))
-    return picture
+    image = blotches(SIZE, 3)
+    image.putalpha(ImageOps.invert(box_mask()))
+    return image
 
 
 MASKS = {
-    "a hole in a copy of the picture": erased,
+    "a hole in a copy of the image": erased,
     "white strokes on nothing": lambda: Image.merge("LA", (box_mask(), box_mask())),
     "16 bits": lambda: Image.fromarray(np.asarray(box_mask(), np.uint16) * 257),
     "one bit": lambda: box_mask().convert("1"),
@@ -150,7 +150,7 @@ MASKS = {
 }
 
 
-def test_masks_and_pictures_as_people_save_them(tiny, photo, mask, tmp_path):
+def test_masks_and_images_as_people_save_them(tiny, photo, mask, tmp_path):
     turned, rows = Image.Exif(), ["prompt,image,mask,seed", "a fox,photo.png,mask.png,1"]
     turned[0x0112] = 6
     Image.open(photo).rotate(90, expand=True).save(tmp_path / "turned.png", exif=turned)
@@ -165,7 +165,7 @@ def test_masks_and_pictures_as_people_save_them(tiny, photo, mask, tmp_path):
 
 
 def test_a_size_that_the_model_cannot_take_is_fitted_and_said(tiny, tmp_path):
-    photo, soft = write_picture(tmp_path / "odd.png", (45, 37)), box_mask((45, 37)).point(lambda value: value * 3 // 4)
+    photo, soft = write_image(tmp_path / "odd.png", (45, 37)), box_mask((45, 37)).point(lambda value: value * 3 // 4)
     soft.save(tmp_path / "soft.png")
     words = "generate", tiny("flux"), "a fox", "--steps=2", "--dtype=fp32", "-o", tmp_path / "out", "--image", photo
     assert "cannot take 45x37, so it draws at 48x40" in invoke(*words).stderr
@@ -210,7 +210,7 @@ def test_a_table_mixes_tasks(tiny, photo, tmp_path):
 )
 def test_refusals(name, words, message, tiny, photo, mask, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    write_picture(tmp_path / "large.png", (64, 64))
+    write_image(tmp_path / "large.png", (64, 64))
     (tmp_path / "broken.png").write_bytes(photo.read_bytes()[:200])
     Image.new("L", SIZE).save("black.png")
     assert message in refusal("generate", tiny(name), "a fox", "-o", "out", *words.split())
@@ -221,7 +221,7 @@ def test_the_planner_counts_references(tiny, tmp_path):
     def planned(*words):
         return succeed("plan", tiny("klein"), "--size=256", "--tflops=0.001", *words)
 
-    reference = "--reference", write_picture(tmp_path / "reference.png", (256, 256))
+    reference = "--reference", write_image(tmp_path / "reference.png", (256, 256))
     plain, one, two = planned(), planned(*reference), planned(*reference * 2)
     assert 1.5 * plain["seconds"] < one["seconds"] < two["seconds"] / 1.3
 
@@ -230,7 +230,7 @@ def test_the_planner_counts_references(tiny, tmp_path):
 def test_sana_redraws_as_a_plain_euler_loop(is_masked, tiny, tmp_path):
     """diffusers has no pipeline for it, so the reference is written out."""
     size, stock = (64, 96), load_stock(tiny("sana"))
-    photo, mask = Image.open(write_picture(tmp_path / "photo.png", size)), Image.new("L", size)
+    photo, mask = Image.open(write_image(tmp_path / "photo.png", size)), Image.new("L", size)
     mask.paste(255, (0, 0, 33, 32))
     mask.save(tmp_path / "mask.png")
     words = "--image", tmp_path / "photo.png", "--strength=0.75", "--scheduler=euler", "--guidance=1"

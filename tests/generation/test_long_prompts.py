@@ -122,6 +122,6 @@ def test_many_tags_scan_the_folder_once(adapter, tmp_path, monkeypatch):
 @pytest.mark.slow
 def test_the_server_reads_long_prompts_and_refuses_tags(tiny):
     with serving(tiny("sd"), "--steps=3", "--size=32") as server:
-        assert difference(server.picture(prompt=LONG, seed=1), by_windows(load_stock(tiny("sd")))) <= 2
+        assert difference(server.image(prompt=LONG, seed=1), by_windows(load_stock(tiny("sd")))) <= 2
         assert server.post(prompt="a fox <hypernet:x>").status_code == 400
         assert server.post(negative_prompt="<lora:x>").status_code == 400

@@ -15,13 +15,13 @@ from safetensors.torch import save_file
 
 import diffloom
 from diffloom.generation.cutouts import inpainted_opacity, with_opacity
-from diffloom.io import output_folder
-from diffloom.io.output_folder import OutputFolder
-from diffloom.io.pictures import read_record
+from diffloom.media import output_folder
+from diffloom.media.encoding import read_record
+from diffloom.media.output_folder import OutputFolder
 from support.commands import refusal, succeed
 from support.servers import adapter_folder, decoded, serving
 from support.stock import difference, draw, load_stock
-from support.tasks import as_task, write_picture
+from support.tasks import as_task, write_image
 
 SMALL = "--seed=1", "--size=32", "--steps=3", "--dtype=fp32"
 
@@ -36,7 +36,7 @@ def test_a_file_names_no_folder_and_like_finds_its_files(file_format, suffix, ti
     private = tmp_path / "private-client"
     shutil.copytree(tiny("sd"), private / "model")
     adapter_folder(private / "loras", ink=adapter("sd"))
-    write_picture(private / "photo.png")
+    write_image(private / "photo.png")
     save_file({"emb_params": torch.ones(1, 16)}, private / "word.safetensors")
     monkeypatch.chdir(tmp_path)
     files = f"--lora={private}/loras/ink.safetensors", "--image=private-client/photo.png", f"--vae={private}/model/vae"
@@ -57,7 +57,7 @@ def test_a_file_names_no_folder_and_like_finds_its_files(file_format, suffix, ti
     again = only_path(succeed("generate", "--like", path, "-o", tmp_path / f"b/again{suffix}"))
     assert again == tmp_path / f"b/again{suffix}"
     assert succeed("compare", path.parent, again.parent)["largest_difference"] == 0
-    write_picture(private / "photo.png", seed=5)
+    write_image(private / "photo.png", seed=5)
     assert "has changed" in refusal("generate", "--like", path, "-o", tmp_path / "b")
     monkeypatch.setenv("DIFFLOOM_CACHE", str(tmp_path / "another-machine"))
     assert "--image" in refusal("generate", "--like", path, "-o", tmp_path / "b")
@@ -214,6 +214,6 @@ def test_the_server_s_files(tiny, adapter, tmp_path):
         assert difference(Image.open(remote).getchannel("A"), Image.open(cutout).getchannel("A")) == 0
         assert read_record(remote)["inputs"][0]["path"] == "cutout.png"
     with serving(tiny("sd"), "--no-metadata", "--steps=2", "--size=32") as server:
-        assert server.picture().info == {}
+        assert server.image().info == {}
         assert decoded(server.http.post("/sdapi/v1/txt2img", json={}).json()["images"][0]).info == {}
         assert Image.open(only_path(succeed("generate", server.url, "a fox", "-o", tmp_path))).info == {}

@@ -16,7 +16,7 @@ from diffloom.assembly.model import Model
 from diffloom.assembly.presets import lora_preset
 from diffloom.errors import InputError
 from diffloom.families import FAMILIES
-from diffloom.io.pictures import read_record
+from diffloom.media.encoding import read_record
 from diffloom.options import ModelChoice
 from support.commands import refusal, succeed
 from support.servers import adapter_folder, decoded, record_of, serving
@@ -295,14 +295,13 @@ def test_both_apis_follow_a_request_s_lora(lightning, tiny):
             {"model": LIGHTNING},
             {"prompt": tagged, "prompt_syntax": "plain"},
         ):
-            assert difference(server.picture(**{"prompt": "a red fox", "seed": 1} | fields), expected) <= 2
+            assert difference(server.image(**{"prompt": "a red fox", "seed": 1} | fields), expected) <= 2
         answer = server.http.post("/sdapi/v1/txt2img", json={"prompt": tagged, "seed": 1}).json()
         assert difference(decoded(answer["images"][0]), expected) <= 2
         assert (
-            record_of(server.picture(prompt=tagged, num_inference_steps=2)).items()
-            >= {"steps": 2, "guidance": 0}.items()
+            record_of(server.image(prompt=tagged, num_inference_steps=2)).items() >= {"steps": 2, "guidance": 0}.items()
         )
-        assert record_of(server.picture()).items() >= {"steps": 3, "spacing": None}.items()
+        assert record_of(server.image()).items() >= {"steps": 3, "spacing": None}.items()
 
 
 def test_the_manual_shows_the_table():

@@ -9,8 +9,8 @@ from compel.embeddings_provider import SplitLongTextMode
 from safetensors.torch import save_file
 
 import diffloom
-from diffloom.data.prompt_syntax import weighted_parts
-from diffloom.io.pictures import read_record
+from diffloom.interop.a1111.prompt_syntax import weighted_parts
+from diffloom.media.encoding import read_record
 from support.commands import invoke, refusal, succeed
 from support.marks import WITH_TWO_BRANCHES, sampled
 from support.runs import losses, train
@@ -78,7 +78,7 @@ def test_a_full_window_ends_at_a_near_comma(tiny):
 
 
 @pytest.mark.parametrize("name", ["sd", "sdxl"])
-def test_a_picture_does_not_depend_on_its_neighbours_lengths(name, tiny, tmp_path):
+def test_a_image_does_not_depend_on_its_neighbours_lengths(name, tiny, tmp_path):
     prompts, options = ("a fox", LONG, LONG * 2 + "end"), (*QUICK, "--prompt-syntax=a1111", f"--negative={LONG}")
     for size in (1, 3):
         result = invoke("generate", tiny(name), *prompts, *options, f"--batch-size={size}", "-o", tmp_path / str(size))
@@ -104,7 +104,7 @@ def test_adapters_named_in_prompts(tiny, adapter, tmp_path):
         images = succeed("generate", tiny("sdxl"), *prompts[:count], *words, "--batch-size=2", "-o", tmp_path / "out")[
             "images"
         ]
-        assert max(difference(image["path"], picture) for image, picture in zip(images, expected, strict=False)) <= 1
+        assert max(difference(image["path"], wanted) for image, wanted in zip(images, expected, strict=False)) <= 1
         assert [len(read_record(image["path"])["adapters"]) for image in images] == [1, 0][:count]
     pipeline = a1111(tiny("sdxl"), loras=loras.parent)
     assert [difference(draw(pipeline, prompts[index], 1 + index), expected[index]) <= 1 for index in (0, 1)] == [

@@ -9,8 +9,8 @@ import torch
 from scipy.stats import beta
 
 import diffloom
-from diffloom.io.pictures import read_record
-from diffloom.io.sampler_names import parse_scheduler
+from diffloom.interop.a1111.samplers import parse_scheduler
+from diffloom.media.encoding import read_record
 from support.commands import refusal, succeed
 from support.stock import difference, draw, load_stock
 

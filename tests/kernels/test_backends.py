@@ -14,9 +14,9 @@ from support.stock import SIZES, difference, draw, load_stock
 def test_the_named_back_end_runs(name, tiny):
     pipeline = diffloom.load(tiny(name), dtype="fp32", device="cpu", attention_backend="_native_math")
     with profile() as profiled:
-        picture = draw(pipeline)
+        image = draw(pipeline)
     assert "aten::_scaled_dot_product_attention_math" in {each.name for each in profiled.events()}
-    assert difference(picture, draw(load_stock(tiny(name)))) <= 1
+    assert difference(image, draw(load_stock(tiny(name)))) <= 1
 
 
 @pytest.mark.parametrize(("name", "cause"), [("flush", "flash"), ("flash", "fails on this cpu")])
@@ -29,6 +29,6 @@ def test_one_that_cannot_is_refused(name, cause, tiny, tmp_path):
 @pytest.mark.slow
 def test_a_sequence_split_exchanges_twice_for_each_attention(tiny):
     work = functools.partial(jobs.count_exchanges, tiny("flux"), SIZES["flux"], attention_backend="_native_math")
-    picture, exchanges = on_ranks(2, work)[0]
+    image, exchanges = on_ranks(2, work)[0]
     assert exchanges == 2 * 4
-    assert difference(picture, draw(load_stock(tiny("flux")), size=SIZES["flux"], steps=1)) <= 1
+    assert difference(image, draw(load_stock(tiny("flux")), size=SIZES["flux"], steps=1)) <= 1

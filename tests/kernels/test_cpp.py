@@ -168,10 +168,10 @@ def test_strassen(stored, is_turned, ran):
 )
 def test_winograd_in_fp32_and_weights_in_half_types(stored, channels, outputs, height, width, ran):
     weight = values(outputs, channels, 3, 3).to(stored, memory_format=torch.channels_last)
-    pictures, bias, exact = values(2, channels, height, width), values(outputs), weight.double()
-    gradient, doubled = values(2, outputs, height, width), F.interpolate(pictures, scale_factor=2)
-    ours = [cpp.convolve(pictures, weight, bias, doubles=each) for each in (False, True)]
-    truth = [F.conv2d(each.double(), exact, bias.double(), padding=1) for each in (pictures, doubled)]
+    images, bias, exact = values(2, channels, height, width), values(outputs), weight.double()
+    gradient, doubled = values(2, outputs, height, width), F.interpolate(images, scale_factor=2)
+    ours = [cpp.convolve(images, weight, bias, doubles=each) for each in (False, True)]
+    truth = [F.conv2d(each.double(), exact, bias.double(), padding=1) for each in (images, doubled)]
     ours.append(cpp.convolve_backward(gradient, weight))
     truth.append(F.conv_transpose2d(gradient.double(), exact, padding=1))
     assert_near(ours, truth)
@@ -184,8 +184,8 @@ def test_winograd_in_fp32_and_weights_in_half_types(stored, channels, outputs, h
 @only_bf16
 @torch.no_grad()
 def test_winograd(ran):
-    (ours, exact), pictures = tuned_and_exact(torch.nn.Conv2d(96, 128, 3, padding=1)), values(2, 96, 31, 35)
-    assert_near([ours(pictures)], [exact(pictures.double())], 0.005)
+    (ours, exact), images = tuned_and_exact(torch.nn.Conv2d(96, 128, 3, padding=1)), values(2, 96, 31, 35)
+    assert_near([ours(images)], [exact(images.double())], 0.005)
     assert ran == ["convolve_by_winograd"]
 
 
@@ -206,12 +206,12 @@ def test_int8_products(name, ran):
 @torch.no_grad()
 def test_a_result_depends_on_neither_threads_nor_batch(ran):
     both = torch.nn.Sequential(torch.nn.Conv2d(64, 192, 3, padding=1), torch.nn.Conv2d(192, 130, 3, padding=1))
-    layer, pictures = tuned_and_exact(both)[0], values(3, 64, 32, 33)
+    layer, images = tuned_and_exact(both)[0], values(3, 64, 32, 33)
     operands = values(3, 2, 200, 3, 8)
-    alone, attended = layer(pictures[1:2]), attention.attend(*operands[:, 1:], None)
+    alone, attended = layer(images[1:2]), attention.attend(*operands[:, 1:], None)
     try:
         torch.set_num_threads(16)
-        assert torch.equal(layer(pictures)[1:2], alone)
+        assert torch.equal(layer(images)[1:2], alone)
         assert torch.equal(attention.attend(*operands, None)[1:], attended)
     finally:
         torch.set_num_threads(1)
@@ -276,8 +276,8 @@ def test_blocks(block, kernels, ran, monkeypatch):
 
 @pytest.mark.parametrize("outputs", [12, 24, 48])
 def test_a_down_blocks_shortcut(outputs, ran):
-    (ours, exact), pictures = tuned_and_exact(DCDownBlock2d(24, outputs)), values(2, 24, 10, 14)
-    assert_near(with_gradients(ours, pictures), with_gradients(exact, pictures, dtype=torch.float64))
+    (ours, exact), images = tuned_and_exact(DCDownBlock2d(24, outputs)), values(2, 24, 10, 14)
+    assert_near(with_gradients(ours, images), with_gradients(exact, images, dtype=torch.float64))
 
 
 @pytest.mark.parametrize("tokens", [40, 7])

@@ -10,10 +10,10 @@ from diffloom.optimize.blocks import TransposingResnetBlock2D
 from support.stock import difference, draw, load_stock
 
 
-@pytest.mark.parametrize("has_fast_products", [False, True])
+@pytest.mark.parametrize("has_fast_matmul", [False, True])
 @torch.no_grad()
-def test_tuned_layers_equal_stock_ones(has_fast_products, monkeypatch):
-    monkeypatch.setattr(products, "has_fast_products", lambda dtype, device: has_fast_products)
+def test_tuned_layers_equal_stock_ones(has_fast_matmul, monkeypatch):
+    monkeypatch.setattr(products, "has_fast_matmul", lambda dtype, device: has_fast_matmul)
     monkeypatch.setattr(products, "_PIECE_ELEMENTS", 1)
     torch.manual_seed(0)
     model = torch.nn.Sequential(torch.nn.Conv2d(5, 7, 3, 2, 1), torch.nn.Conv2d(7, 6, 1), torch.nn.Linear(5, 600))
@@ -28,19 +28,19 @@ def test_winograd_equals_the_direct_convolution(size, monkeypatch):
     monkeypatch.setattr(winograd, "_TILES_AT_ONCE", 40)
     monkeypatch.setattr(winograd, "_WEIGHT_PAIRS_AT_ONCE", 2000)
     torch.manual_seed(0)
-    layer, picture = torch.nn.Conv2d(70, 66, 3, padding=1).requires_grad_(False), torch.randn(3, 70, *size)
-    assert winograd.pays(picture, layer.weight)
+    layer, image = torch.nn.Conv2d(70, 66, 3, padding=1).requires_grad_(False), torch.randn(3, 70, *size)
+    assert winograd.pays(image, layer.weight)
 
     def output_and_gradient():
-        output = layer(picture.requires_grad_())
-        return output, *torch.autograd.grad(output.square().sum(), picture)
+        output = layer(image.requires_grad_())
+        return output, *torch.autograd.grad(output.square().sum(), image)
 
     expected = output_and_gradient()
     tuning.tune_layers(layer, torch.device("cpu"), sana.SPEC.tuned_layers)
     torch.testing.assert_close(output_and_gradient(), expected, atol=1e-4, rtol=1e-4)
 
 
-def test_a_large_picture_takes_the_feed_forward_in_pieces_and_shares_the_first_attention(tiny, monkeypatch):
+def test_a_large_image_takes_the_feed_forward_in_pieces_and_shares_the_first_attention(tiny, monkeypatch):
     monkeypatch.setattr(tuning, "_TOKENS_AT_ONCE", 50)
     rows, fused = [], attention.attend_fused
     counting = [(None, lambda query, *rest: rows.append(len(query)) or fused(query, *rest))]
@@ -63,7 +63,7 @@ def test_masked_text_is_never_computed(tiny):
 @torch.no_grad()
 def test_the_residual_block_for_cuda_computes_as_stock(outputs, time_channels):
     block = ResnetBlock2D(in_channels=8, out_channels=outputs, temb_channels=time_channels, groups=4).eval()
-    picture, time = torch.randn(2, 8, 5, 7), time_channels and torch.randn(2, time_channels)
-    expected = block(picture, time)
+    image, time = torch.randn(2, 8, 5, 7), time_channels and torch.randn(2, time_channels)
+    expected = block(image, time)
     block.__class__ = TransposingResnetBlock2D
-    torch.testing.assert_close(block(picture, time), expected)
+    torch.testing.assert_close(block(image, time), expected)

@@ -38,7 +38,7 @@ def is_gone(process):
 
 @pytest.fixture
 def busy(tiny, tmp_path):
-    """Starts a two-rank job that would run for long, and returns once it has finished a picture."""
+    """Starts a two-rank job that would run for long, and returns once it has finished an image."""
     started = []
 
     def start(folder, *options):
@@ -61,7 +61,7 @@ def assert_ends_cleanly(job, ranks, code, message):
 
 
 @pytest.mark.exhaustive
-def test_a_killed_rank_ends_the_job_and_keeps_its_pictures(busy, tiny, tmp_path):
+def test_a_killed_rank_ends_the_job_and_keeps_its_images(busy, tiny, tmp_path):
     job, ranks = busy("out", "--split=tensor=2")
     ranks[1].kill()
     assert_ends_cleanly(job, ranks, 1, "process 1 was killed by SIGKILL")

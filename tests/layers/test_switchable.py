@@ -11,7 +11,7 @@ from diffloom.options import Split
 from diffloom.runtime import calls
 from support import jobs
 from support.commands import succeed
-from support.marks import PICTURE_FAMILIES, matrix, sampled
+from support.marks import IMAGE_FAMILIES, matrix, sampled
 from support.ranks import on_ranks
 from support.stock import PROMPTS, SIZES, difference, draw, draw_all, load_stock
 
@@ -37,8 +37,8 @@ def case(tiny, adapter):
 @sampled("sd", "flux", "zimage")
 def test_each_prompt_has_its_own_adapters_and_unloading_restores(family, options, case):
     switch, expected = case(family)
-    pictures, is_restored = switch(**options)
-    assert max(map(difference, pictures, expected)) <= (16 if "quantize" in options else 1)
+    images, is_restored = switch(**options)
+    assert max(map(difference, images, expected)) <= (16 if "quantize" in options else 1)
     assert is_restored
 
 
@@ -50,7 +50,7 @@ def test_each_prompt_has_its_own_adapters_and_unloading_restores(family, options
         *matrix(
             *(
                 (name, f"{axis}=2", {})
-                for name, family in PICTURE_FAMILIES.items()
+                for name, family in IMAGE_FAMILIES.items()
                 for axis in family.denoiser.parallelism.axes
             )
         ),
@@ -58,8 +58,8 @@ def test_each_prompt_has_its_own_adapters_and_unloading_restores(family, options
 )
 def test_on_a_split(name, split, options, case):
     switch, expected = case(name)
-    for pictures, is_restored in on_ranks(Split.parse(split).ranks, functools.partial(switch, split=split, **options)):
-        assert max(map(difference, pictures, expected)) <= 1
+    for images, is_restored in on_ranks(Split.parse(split).ranks, functools.partial(switch, split=split, **options)):
+        assert max(map(difference, images, expected)) <= 1
         assert is_restored
 
 
@@ -106,7 +106,7 @@ def test_every_layer_switches_on_a_split(name, split, tiny, tmp_path):
     odd = everything_else(tiny(name), tmp_path / "odd.safetensors")
     expected = draw(diffloom.load(tiny(name), dtype="fp32", lora=(odd, 0.8)), PROMPTS[0], 0, SIZES[name])
     switch = functools.partial(jobs.switch_adapters, tiny(name), SIZES[name], {"odd": odd}, [[0.8]], split=split)
-    assert [difference(pictures[0], expected) <= 1 for pictures, _ in on_ranks(4, switch)] == [True] * 4
+    assert [difference(images[0], expected) <= 1 for images, _ in on_ranks(4, switch)] == [True] * 4
 
 
 @pytest.mark.parametrize("dora", [False, True])

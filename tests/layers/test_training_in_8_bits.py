@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch import nn
 
-from diffloom.device.capabilities import quantized_products
+from diffloom.device.capabilities import quantized_matmuls
 from diffloom.optimize import compile as compiling
 from support.commands import refusal
 from support.layers import quantize, with_learned_adapter
@@ -79,7 +79,7 @@ def test_a_fast_run_follows_the_plain_one_and_resumes_exactly(name, more, tiny, 
     for steps in (1, 3):
         train(tiny(name), photos, tmp_path / "resumed", steps=steps, **settings)
     assert losses(tmp_path / "resumed") == losses(tmp_path / "fast")
-    assert (losses(tmp_path / "fast") != losses(tmp_path / "plain")) == bool(quantized_products(torch.device("cpu")))
+    assert (losses(tmp_path / "fast") != losses(tmp_path / "plain")) == bool(quantized_matmuls(torch.device("cpu")))
     for key, bound in (("loss", 0.02), ("grad_norm", 0.1)):
         fast, plain = ([row[key] for row in metrics(tmp_path / run)] for run in ("fast", "plain"))
         assert fast == pytest.approx(plain, rel=bound)

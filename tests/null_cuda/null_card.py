@@ -7,7 +7,7 @@ from dataclasses import astuple, dataclass, fields
 import torch
 
 # By the planner's name for a card like it: its GiB and its compute capability.
-CARDS = {
+GPUS = {
     "t4": (16, 75),
     "rtx3070": (8, 86),
     "rtx3060": (12, 86),
@@ -19,7 +19,7 @@ CONTEXT_BYTES = (1 << 30) * 45 // 100
 
 
 def environment_of(name):
-    gib, capability = CARDS[name]
+    gib, capability = GPUS[name]
     return {"NULL_CUDA_GIB": str(gib), "NULL_CUDA_SM": str(capability)}
 
 

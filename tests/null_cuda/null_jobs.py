@@ -28,7 +28,7 @@ from diffloom.io.amounts import parse_amount
 from diffloom.optimize.step_cache import _Drift
 from diffloom.runtime import loops
 from diffloom.runtime.importing import claim_process
-from diffloom.serving.engine import Engine
+from diffloom.serving.worker.engine import Engine
 from diffloom.training.steps import Stepper
 from diffloom.weights.files import WeightFiles
 
@@ -107,7 +107,7 @@ def _run(job, words):
 
 
 def command(card, *words, **settings):
-    """Any but `serve`. A picture's first step is not among the job's, since it cannot be told from the encoding."""
+    """Any but `serve`. An image's first step is not among the job's, since it cannot be told from the encoding."""
     null_card.insert(card, **settings)
     watch, end_step, done = _Stopwatch(job := Job()), loops._end_step, itertools.count(1)
 
@@ -173,7 +173,7 @@ def without_reading(*args, **settings):
 
 
 def serve(card, words, rounds, **settings):
-    """A round's requests are sent at once. The job has the last round's steps, but for those that decode a picture."""
+    """A round's requests are sent at once. The job has the last round's steps, but for those that decode an image."""
     null_card.insert(card, **settings)
     with socket.create_server(("127.0.0.1", 0)) as listener:
         port = listener.getsockname()[1]

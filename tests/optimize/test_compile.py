@@ -42,14 +42,14 @@ def another_adapter(path, folder):
 def test_each_kind_of_block_compiles_once_and_once_for_all_adapters(name, split, tiny, adapter, tmp_path):
     adapters = [(adapter(name), 0.7), (another_adapter(adapter(name, seed=1), tmp_path), -1.5)]
     work = functools.partial(draw_with_adapters, tiny(name), SIZES[name], adapters, split=split)
-    pictures, graphs = zip(*(on_ranks(Split.parse(split).ranks, work)[0] if split else work()), strict=True)
+    images, graphs = zip(*(on_ranks(Split.parse(split).ranks, work)[0] if split else work()), strict=True)
     usual = KINDS[name], 2 * KINDS[name]
     plain, adapted = {"qwen": (3, 5), "krea": (2, 3)}.get(name, usual) if split == "sequence=2" else usual
     assert graphs == (plain, plain, adapted, adapted)
     expected = [
         draw(load_stock(tiny(name), adapters[:count]), size=SIZES[name], steps=2) for count in range(len(adapters) + 1)
     ]
-    assert max(map(difference, (pictures[0], *pictures[2:]), expected)) <= 1 < difference(*expected[1:])
+    assert max(map(difference, (images[0], *images[2:]), expected)) <= 1 < difference(*expected[1:])
 
 
 @pytest.mark.parametrize("split", [None, *matrix(("tensor=2",), ("sequence=2",))])
@@ -57,13 +57,10 @@ def test_z_image_compiles_once_with_a_mask_and_once_without(split, tiny):
     """It needs a mask when the branches' prompts differ by 32 tokens or more."""
     prompts = "a fox", "a small grey owl " * 3, "snow", "a small grey owl " * 9
     work = functools.partial(draw_prompts, tiny("zimage"), prompts, split=split)
-    pictures, graphs = zip(*(on_ranks(2, work)[0] if split else work()), strict=True)
+    images, graphs = zip(*(on_ranks(2, work)[0] if split else work()), strict=True)
     assert graphs[1] == graphs[2] == graphs[3] <= 5
     stock = load_stock(tiny("zimage"))
-    assert (
-        max(difference(picture, draw(stock, text, steps=2)) for picture, text in zip(pictures, prompts, strict=True))
-        <= 1
-    )
+    assert max(difference(image, draw(stock, text, steps=2)) for image, text in zip(images, prompts, strict=True)) <= 1
 
 
 def test_q_k_and_v_are_one_product_and_the_weights_stay_whole(tiny, tmp_path):
@@ -89,12 +86,12 @@ def test_a_prompt_of_more_windows_does_not_compile_again(tiny):
 @pytest.mark.parametrize("options", [{"quantize": "int8", "offload": True}, {"quantize": "fp8"}], ids=str)
 def test_quantized_blocks_compile(options, tiny, monkeypatch):
     for module in ("assembly.pipeline", "generation.loading"):
-        monkeypatch.setattr(f"diffloom.{module}.quantized_products", lambda device: ("int8", "fp8"))
+        monkeypatch.setattr(f"diffloom.{module}.quantized_matmuls", lambda device: ("int8", "fp8"))
     with counting_graphs() as graphs:
-        picture = draw(diffloom.load(tiny("flux"), dtype="fp32", engine="compile", **options))
+        image = draw(diffloom.load(tiny("flux"), dtype="fp32", engine="compile", **options))
     product = "_int_mm" if options["quantize"] == "int8" else "_scaled_mm"
     assert [product in each.code for each in graphs] == [True, True]
-    assert 0 < difference(picture, draw(load_stock(tiny("flux")))) <= 4
+    assert 0 < difference(image, draw(load_stock(tiny("flux")))) <= 4
 
 
 def test_what_a_graph_cannot_hold_is_said(tiny, adapter, caplog):
@@ -113,7 +110,7 @@ def test_a_compiler_that_fails_ends_only_a_job_that_asked_for_it(tiny, tmp_path,
         raise RuntimeError("no Triton")
 
     monkeypatch.setattr("diffloom.planning.hardware.has_compiler", lambda device: True)
-    monkeypatch.setattr("diffloom.planning.drawing_costs.COMPILING_SECONDS", -1)
+    monkeypatch.setattr("diffloom.planning.generation_costs.COMPILING_SECONDS", -1)
     with counting_graphs(broken) as graphs:
         with pytest.raises(diffloom.DiffloomError, match="could not compile"):
             draw(diffloom.load(tiny("sana"), engine="compile"))

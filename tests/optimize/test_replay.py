@@ -7,7 +7,7 @@ from support import jobs, replaying
 from support.marks import exhaustive, matrix
 from support.npu import on_npus
 from support.stock import difference, draw, load_stock
-from support.tasks import box_mask, write_picture
+from support.tasks import box_mask, write_image
 
 pytestmark = pytest.mark.slow
 REQUEST = {"prompts": [{"text": "a red fox"}], "size": "32", "steps": 5, "seed": 1}
@@ -61,7 +61,7 @@ def test_batch_entries_that_reuse_in_different_steps_are_replayed(tmp_path):
 def test_schedulers_that_do_not_wait_give_the_cpus_images(name, schedulers, tiny, tmp_path):
     """On a CPU the stock schedulers run as they are. Inpainting also adds noise between steps."""
     box_mask((32, 32)).save(mask := tmp_path / "mask.png")
-    request = REQUEST | {"inputs": InputFiles(str(write_picture(tmp_path / "image.png", (32, 32))), str(mask))}
+    request = REQUEST | {"inputs": InputFiles(str(write_image(tmp_path / "image.png", (32, 32))), str(mask))}
     variants = [{"scheduler": each} for each in schedulers]
     on_device = on_npus(1, replaying.generate_each, tiny(name), tmp_path / "npu", variants, request)[0]
     for options, job in zip(variants, on_device, strict=True):

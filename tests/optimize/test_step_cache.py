@@ -66,12 +66,12 @@ def test_a_prompt_that_a_callback_swaps_in_is_computed(tiny):
 @functools.cache
 def alone(model, threshold, size, steps):
     pipeline = diffloom.load(model, dtype="fp32", step_cache=threshold)
-    calls, counts, pictures = count_deep_calls(pipeline), [], []
+    calls, counts, images = count_deep_calls(pipeline), [], []
     for seed, prompt in enumerate(PROMPTS):
-        pictures.append(draw(pipeline, prompt, seed, size, steps))
+        images.append(draw(pipeline, prompt, seed, size, steps))
         counts.append(len(calls) - sum(counts))
     assert max(counts) < steps
-    return pictures
+    return images
 
 
 @pytest.mark.slow
@@ -82,7 +82,7 @@ def alone(model, threshold, size, steps):
         *matrix(("flux", "sequence=2,stages=2"), ("sdxl", "tensor=2,cfg=2"), ("sana", "sequence=2")),
     ],
 )
-def test_a_picture_depends_on_neither_its_batch_nor_the_split(name, split, tiny, tmp_path):
+def test_a_image_depends_on_neither_its_batch_nor_the_split(name, split, tiny, tmp_path):
     model, threshold, size, steps = (name, 0.15, (64, 64), 14) if name == "starter" else (tiny(name), 9, SIZES[name], 7)
     request = {"prompts": [{"text": prompt} for prompt in PROMPTS], "steps": steps, "seed": 0, "batch_size": 3}
     request["size"], options = "{}x{}".format(*size), {"split": split, "dtype": "fp32", "step_cache": threshold}
@@ -90,7 +90,7 @@ def test_a_picture_depends_on_neither_its_batch_nor_the_split(name, split, tiny,
     assert max(map(difference, sorted((tmp_path / "out").iterdir()), alone(model, threshold, size, steps))) <= 1
 
 
-def test_fast_keeps_the_starters_pictures(tmp_path):
+def test_fast_keeps_the_starters_images(tmp_path):
     for folder, options in (("exact", ("--dtype=fp32",)), ("fast", ("--dtype=fp32", "--fast"))):
         succeed("generate", "starter", *PROMPTS, "-o", tmp_path / folder, "--seed=0", "--batch-size=3", *options)
     assert 28 <= succeed("compare", tmp_path / "exact", tmp_path / "fast")["psnr"] < 60

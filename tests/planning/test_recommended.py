@@ -6,7 +6,7 @@ import shlex
 import pytest
 
 from diffloom.io.amounts import exact_amount, parse_amount
-from diffloom.planning.cards import CARDS
+from diffloom.planning.gpus import GPUS
 from support.commands import invoke, refusal, succeed
 from support.fitting import save_wide_pipeline
 
@@ -18,7 +18,7 @@ def wide(tmp_path_factory):
 
 
 def test_help_lists_the_cards():
-    assert {line.split()[0] for line in invoke("plan", "--card", "help").stdout.splitlines()[1:]} == CARDS.keys()
+    assert {line.split()[0] for line in invoke("plan", "--card", "help").stdout.splitlines()[1:]} == GPUS.keys()
 
 
 def test_a_card_brings_its_abilities(tiny):

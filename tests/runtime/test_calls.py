@@ -75,8 +75,8 @@ def test_threads_that_share_the_networks(family, options, tiny):
     last = next(module for name, module in denoiser.named_modules() if name in names)
     last.register_forward_pre_hook(lambda *call: [meeting.wait(), None][1])
     with ThreadPoolExecutor(3) as pool:
-        pictures = list(pool.map(lambda view, job: work(view, *job), views, jobs))
-    assert list(map(difference, pictures, expected)) == [0, 0, 0]
+        images = list(pool.map(lambda view, job: work(view, *job), views, jobs))
+    assert list(map(difference, images, expected)) == [0, 0, 0]
 
 
 @pytest.mark.slow
@@ -162,7 +162,7 @@ def test_text_is_projected_once_a_call(tiny, monkeypatch):
 
 
 def test_two_prompts_with_one_seed_are_not_guidance_branches(tiny):
-    """The threshold is between the two pictures' drifts at the third step, so only one of them skips it."""
+    """The threshold is between the two images' drifts at the third step, so only one of them skips it."""
     options, drifts = {"steps": 6, "output_type": "latent"}, []
     stock, seen = load_stock(tiny("flux")), []
     stock.transformer.register_forward_hook(
@@ -181,7 +181,7 @@ def test_two_prompts_with_one_seed_are_not_guidance_branches(tiny):
 def test_another_task_on_a_model_in_a_half_type(options, tiny):
     """`from_pipe` casts the shared networks to fp32."""
     pipeline, stock = diffloom.load(tiny("sdxl"), dtype="bf16", **options), load_stock(tiny("sdxl"))
-    pictures = [
+    images = [
         diffusers.StableDiffusionXLImg2ImgPipeline.from_pipe(each)(
             "a fox",
             image=Image.new("RGB", (32, 32), "teal"),
@@ -191,7 +191,7 @@ def test_another_task_on_a_model_in_a_half_type(options, tiny):
         ).images[0]
         for each in (pipeline, stock)
     ]
-    assert difference(*pictures) <= 16
+    assert difference(*images) <= 16
     assert difference(draw(pipeline), draw(stock)) <= 16
 
 

@@ -1,4 +1,4 @@
-"""Pictures that share their steps must be those that are drawn alone."""
+"""Images that share their steps must be those that are drawn alone."""
 
 import functools
 
@@ -10,8 +10,8 @@ from safetensors.torch import load_file, save_file
 import diffloom
 from diffloom.io.adapter_choice import AdapterChoice
 from diffloom.options import Split
-from diffloom.serving.intake import ImageRequest
-from diffloom.serving.uploads import Uploads
+from diffloom.serving.requests.uploads import Uploads
+from diffloom.serving.requests.validation import ImageRequest
 from support import jobs
 from support.datasets import blotches, encoded
 from support.marks import matrix, sampled
@@ -56,9 +56,9 @@ def test_whatever_shares_a_step_draws_as_stock(family, tiny, loras, tmp_path):
         MIXED[3],
     ]
     wishes = [wish(family, seed, *case) for seed, case in enumerate(cases)]
-    pictures, batches = draw_together(tiny(family), {"loras": loras(family)}, wishes)
-    for seed, (picture, case) in enumerate(zip(pictures, cases, strict=True)):
-        assert difference(picture, as_stock(tiny(family), tmp_path / "loras", family, seed, *case)) <= 1
+    images, batches = draw_together(tiny(family), {"loras": loras(family)}, wishes)
+    for seed, (image, case) in enumerate(zip(images, cases, strict=True)):
+        assert difference(image, as_stock(tiny(family), tmp_path / "loras", family, seed, *case)) <= 1
     assert (batches[3], batches[4]) == (4, 1)
     assert batches[5] > 1
 
@@ -86,11 +86,11 @@ def alone(model, output, options, name, cases):
 def test_the_step_cache_does_not_depend_on_the_neighbours(family, tiny, loras, tmp_path):
     cases = [(prompt, steps + 4, *rest) for prompt, steps, *rest in MIXED]
     options = {"loras": loras(family), "step_cache": 100}
-    pictures, batches = draw_together(
+    images, batches = draw_together(
         tiny(family), options, [wish(family, seed, *case) for seed, case in enumerate(cases)]
     )
-    assert max(map(difference, pictures, alone(tiny(family), tmp_path / "out", options, family, cases))) <= 1
-    assert difference(pictures[1], draw(load_stock(tiny(family)), LONG, 1, SIZES[family], 7, guidance_scale=2.5)) > 0
+    assert max(map(difference, images, alone(tiny(family), tmp_path / "out", options, family, cases))) <= 1
+    assert difference(images[1], draw(load_stock(tiny(family)), LONG, 1, SIZES[family], 7, guidance_scale=2.5)) > 0
     assert min(batches) > 1
 
 
@@ -111,9 +111,9 @@ def test_on_a_split_with_the_step_cache(name, split, tiny, loras, tmp_path):
     )
     wishes = [wish(name, seed, *case) for seed, case in enumerate(cases)]
     work = functools.partial(draw_together, tiny(name), options | {"split": split}, wishes)
-    pictures, _ = on_ranks(Split.parse(split).ranks, work)[0]
-    assert len(pictures) == len(cases)
-    assert max(map(difference, pictures, alone(tiny(name), tmp_path / "out", options, name, cases))) <= 1
+    images, _ = on_ranks(Split.parse(split).ranks, work)[0]
+    assert len(images) == len(cases)
+    assert max(map(difference, images, alone(tiny(name), tmp_path / "out", options, name, cases))) <= 1
 
 
 def test_tasks_schedulers_and_long_prompts_share_steps(tiny):
@@ -124,7 +124,7 @@ def test_tasks_schedulers_and_long_prompts_share_steps(tiny):
         wish("sd", 2, size=SIZE, uploads=Uploads(encoded(photo), encoded(box_mask()))),
         wish("sd", 3, size=SIZE, uploads=Uploads(encoded(photo)), scheduler="heun"),
     ]
-    pictures, batches = draw_together(tiny("sd"), {}, wishes)
+    images, batches = draw_together(tiny("sd"), {}, wishes)
 
     def alone(seed, prompt="a red fox", inputs=(), **options):
         pipeline = diffloom.load(tiny("sd"), dtype="fp32", **options)
@@ -137,28 +137,28 @@ def test_tasks_schedulers_and_long_prompts_share_steps(tiny):
         Image.composite(inpainted, photo, box_mask()),
         alone(3, task="redraw", scheduler="heun", inputs={"image": photo}),
     ]
-    assert max(map(difference, pictures, expected)) <= 1
+    assert max(map(difference, images, expected)) <= 1
     assert min(batches) > 1
 
 
 @pytest.mark.parametrize(
     ("name", "class_name"), [("flux", "FluxControlNetPipeline"), ("zimage", "ZImageControlNetPipeline")]
 )
-def test_controlled_pictures_share_steps(name, class_name, tiny, tmp_path):
+def test_controlled_images_share_steps(name, class_name, tiny, tmp_path):
     stock = as_task(load_stock(tiny(name)), class_name, controlnet=write_controlnet(name, tiny(name), tmp_path / "net"))
     wishes = [
         wish(name, seed, size=SIZE, uploads=Uploads(controls=[encoded(blotches(SIZE, seed))])) for seed in range(3)
     ]
-    pictures, batches = draw_together(tiny(name), {}, wishes, (str(tmp_path / "net"),))
-    for seed, picture in enumerate(pictures):
+    images, batches = draw_together(tiny(name), {}, wishes, (str(tmp_path / "net"),))
+    for seed, image in enumerate(images):
         assert (
-            difference(picture, draw(stock, seed=seed, size=SIZE, guidance_scale=3, control_image=blotches(SIZE, seed)))
+            difference(image, draw(stock, seed=seed, size=SIZE, guidance_scale=3, control_image=blotches(SIZE, seed)))
             <= 1
         )
     assert min(batches) > 1
 
 
-def test_bad_adapters_fail_only_their_own_pictures(tiny, adapter, loras, tmp_path):
+def test_bad_adapters_fail_only_their_own_images(tiny, adapter, loras, tmp_path):
     folder = tmp_path / "loras"
     loras("sana")
     save_file({key: each * torch.nan for key, each in load_file(adapter("sana")).items()}, folder / "nan.safetensors")

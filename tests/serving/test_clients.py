@@ -38,21 +38,21 @@ def check_the_product_of_lists(server):
     schedules = [each["label"] for each in server.http.get("/sdapi/v1/schedulers").json()]
     model = server.http.get("/v1/models").json()["data"][0]
     small = {"steps": 4 if "PLMS" in samplers else 2, "denoising_strength": 0.9, "prompt": "a"}
-    pictures = {"redraw": {"init_images": [text_of(PHOTO)]}}
-    pictures["inpaint"] = pictures["redraw"] | {"mask": text_of(BLOB)}
+    images = {"redraw": {"init_images": [text_of(PHOTO)]}}
+    images["inpaint"] = images["redraw"] | {"mask": text_of(BLOB)}
 
     def scheduler_of(pair):
         return record_of(a1111(server, sampler_name=pair[0], scheduler=pair[1], cfg_scale=1, **small)[0])["scheduler"]
 
     def redraw(case):
         (sampler, schedule), task = case
-        a1111(server, "img2img", sampler_name=sampler, scheduler=schedule, cfg_scale=1, **small | pictures[task])
+        a1111(server, "img2img", sampler_name=sampler, scheduler=schedule, cfg_scale=1, **small | images[task])
 
     with ThreadPoolExecutor(8) as pool:
         pairs = list(itertools.product(samplers, schedules))
         distinct = dict(zip(pool.map(scheduler_of, pairs), pairs, strict=True))
         assert sorted(distinct) == sorted(model["schedulers"])
-        list(pool.map(redraw, itertools.product(distinct.values(), pictures.keys() & model["tasks"])))
+        list(pool.map(redraw, itertools.product(distinct.values(), images.keys() & model["tasks"])))
 
 
 @sampled("flux", "zimage", among=WITH_TWO_BRANCHES)
@@ -65,10 +65,10 @@ def test_guidance_means_what_it_does_for_a1111_and_all_that_is_listed_works(fami
         off, on = {"guidance_scale": 1 - less}, {"guidance_scale": 4 - less, **negative}
     with serving(tiny(family), "--size=32") as server:
         for scale, expected in ((1, off), (4, on)):
-            picture, info = a1111(server, cfg_scale=scale, distilled_cfg_scale=2.5, **negative)
-            assert difference(picture, draw(stock, **expected)) <= 1
+            image, info = a1111(server, cfg_scale=scale, distilled_cfg_scale=2.5, **negative)
+            assert difference(image, draw(stock, **expected)) <= 1
             assert (info["cfg_scale"], "negative prompt" in str(info["notes"])) == (scale, scale == 1)
-            assert info["infotexts"] == [picture.info["parameters"]]
+            assert info["infotexts"] == [image.info["parameters"]]
             assert f"CFG scale: {scale}.0, " + "Distilled CFG Scale: 2.5" * (family == "flux") in info["infotexts"][0]
         if family != "sdxl":  # It has the same long lists as SD.
             check_the_product_of_lists(server)
@@ -83,17 +83,17 @@ def server(tiny, adapter, tmp_path_factory):
         yield running
 
 
-def test_a_pngs_text_asks_for_the_same_picture_again(server):
+def test_a_pngs_text_asks_for_the_same_image_again(server):
     for sampler, schedule in (("DPM++ 2M", "Automatic"), ("DPM++ 2M", "Uniform"), ("Euler a", "Karras")):
-        picture, _ = a1111(
+        image, _ = a1111(
             server, prompt="a fox <lora:ink:0:0.5>", negative_prompt="a, b", sampler_name=sampler, scheduler=schedule
         )
-        picture.save(buffer := io.BytesIO(), "JPEG", exif=comment(picture.info["parameters"]))
+        image.save(buffer := io.BytesIO(), "JPEG", exif=comment(image.info["parameters"]))
         body = {"image": "data:image/jpeg;base64," + base64.b64encode(buffer.getvalue()).decode()}
         read = server.http.post("/sdapi/v1/png-info", json=body).json()["parameters"]
         names = {"prompt": "Prompt", "negative_prompt": "Negative prompt", "sampler_name": "Sampler", "width": "Size-1"}
         names |= {"scheduler": "Schedule type", "cfg_scale": "CFG scale", "seed": "Seed"}
-        assert difference(a1111(server, **{ours: read[theirs] for ours, theirs in names.items()})[0], picture) <= 1
+        assert difference(a1111(server, **{ours: read[theirs] for ours, theirs in names.items()})[0], image) <= 1
         assert read["Schedule type"] == schedule.replace("Automatic", "Karras")
     assert server.http.get("/sdapi/v1/embeddings").json() == {"loaded": {}, "skipped": {}}
 
@@ -122,9 +122,9 @@ def edit(server, *images, **fields):
 
 def test_strokes_sprites_and_a_chats_second_edit(server):
     (strokes := Image.new("RGBA", SIZE, "red")).putalpha(BLOB)
-    picture, _ = a1111(server, "img2img", init_images=[text_of(PHOTO)], mask=text_of(strokes), mask_blur=0)
+    image, _ = a1111(server, "img2img", init_images=[text_of(PHOTO)], mask=text_of(strokes), mask_blur=0)
     is_blob, before = np.asarray(BLOB) > 0, np.asarray(PHOTO)
-    changed = (np.asarray(picture) != before).any(-1)
+    changed = (np.asarray(image) != before).any(-1)
     assert (changed[is_blob].mean() > 0.9, changed[~is_blob].any()) == (True, False)
 
     (sprite := PHOTO.copy()).putalpha(BLOB)
@@ -134,14 +134,14 @@ def test_strokes_sprites_and_a_chats_second_edit(server):
     filled = np.asarray(edit(server, sprite, background="opaque")[0])
     assert (filled.shape[-1], (filled[is_blob] == before[is_blob]).all()) == (3, True)
 
-    picture, notes = edit(server, PHOTO, blotches(SIZE, 1))
-    assert (difference(picture, edit(server, PHOTO)[0]), "only the first" in notes[0]) == (0, True)
+    image, notes = edit(server, PHOTO, blotches(SIZE, 1))
+    assert (difference(image, edit(server, PHOTO)[0]), "only the first" in notes[0]) == (0, True)
 
 
 def test_adapters_by_mark_and_only_usable_ones_are_listed(server, tiny, adapter):
-    expected = server.picture(seed=1, lora=[{"name": "ink", "scale": 0.5}])
-    assert difference(server.picture(prompt="a fox <lora:ink:0.5>", seed=1), expected) == 0
-    assert difference(server.picture(prompt="a fox <lora:ink:0.5>", seed=1, prompt_syntax="plain"), expected) == 0
+    expected = server.image(seed=1, lora=[{"name": "ink", "scale": 0.5}])
+    assert difference(server.image(prompt="a fox <lora:ink:0.5>", seed=1), expected) == 0
+    assert difference(server.image(prompt="a fox <lora:ink:0.5>", seed=1, prompt_syntax="plain"), expected) == 0
     assert [each["id"] for each in server.http.get("/v1/models").json()["data"]][1:] == ["ink"]
     for name, message in (("other", "does not fit"), ("damaged", "damaged")):
         response = server.post(model=name)

@@ -99,12 +99,10 @@ def test_two_replicas_behind_nginx(tmp_path):
         assert http.get("/v1/models", headers=KEY | {"Origin": url.removesuffix("/diffloom")}).is_success
 
         def keep_drawing():
-            pictures = []
-            while first.ranks.processes[0].is_alive() or len(pictures) < 2:
-                pictures.append(
-                    decoded(client.images.generate(prompt="a fox", extra_body={"seed": 1}).data[0].b64_json)
-                )
-            return pictures
+            images = []
+            while first.ranks.processes[0].is_alive() or len(images) < 2:
+                images.append(decoded(client.images.generate(prompt="a fox", extra_body={"seed": 1}).data[0].b64_json))
+            return images
 
         with ThreadPoolExecutor(8) as pool:
             clients = [pool.submit(keep_drawing) for _ in range(8)]
@@ -113,7 +111,7 @@ def test_two_replicas_behind_nginx(tmp_path):
             finally:
                 terminate(first)
             wait_until(lambda: not first.is_up(), 60)
-            assert all(difference(picture, expected) <= 1 for each in clients for picture in each.result())
+            assert all(difference(image, expected) <= 1 for each in clients for image in each.result())
         assert first.ranks.results(60) == [None]
 
 

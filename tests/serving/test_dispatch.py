@@ -3,17 +3,17 @@ from contextlib import ExitStack
 import pytest
 
 from diffloom.planning.capacity import Capacity
-from diffloom.serving.dispatch import Dispatcher
-from diffloom.serving.errors import RefusedError
-from diffloom.serving.messages import AdapterFile, Arrived, Cancel, Drawn, Job, Move
+from diffloom.serving.http.errors import RefusedError
+from diffloom.serving.queue.dispatch import Dispatcher
+from diffloom.serving.queue.messages import AdapterFile, Arrived, Cancel, Drawn, ImageJob, Move
+from diffloom.serving.requests.uploads import PackedInputs
 from diffloom.serving.settings import MAX_INPUT_PIXELS, ServerSettings
-from diffloom.serving.uploads import PackedInputs
 from diffloom.spec import Sampling
 
 
 class Queue(ExitStack):
     def __init__(self, replicas=((0,),), models="a", budget=10, host_budget=0, **settings):
-        """Each model takes 4 of the budget, of which 1 is for a picture of the usual size."""
+        """Each model takes 4 of the budget, of which 1 is for an image of the usual size."""
         super().__init__()
         self.sent, self.count = [], 0
         capacities = dict.fromkeys(models, Capacity(budget - 4, 0, 1 / 64**2, False, budget, 4))
@@ -23,7 +23,7 @@ class Queue(ExitStack):
 
     def add(self, steps=20, adapters="", max_batch=8, pixels=0, model="a", key="", side=64):
         files = tuple((AdapterFile(name, name, (0, 0)), 1.0) for name in adapters)
-        job = Job(
+        job = ImageJob(
             self.count,
             "",
             0,
@@ -61,7 +61,7 @@ class Queue(ExitStack):
 
     @property
     def started(self):
-        return list(dict.fromkeys(order.number for _, order in self.sent if isinstance(order, Job)))
+        return list(dict.fromkeys(order.number for _, order in self.sent if isinstance(order, ImageJob)))
 
 
 def test_a_short_job_passes_long_ones_and_the_rest_keep_their_order():
@@ -158,7 +158,7 @@ def test_a_model_is_never_taken_from_under_a_request_nor_kept_for_ever():
         assert queue.started == [0, 1, 3, 2]
 
 
-def test_models_that_share_the_device_leave_room_for_a_large_picture():
+def test_models_that_share_the_device_leave_room_for_a_large_image():
     with Queue(models="ab") as queue:
         queue.draw("b")
         queue.add()
@@ -176,7 +176,7 @@ def test_a_model_that_fails_to_load_fails_only_its_own_requests():
         assert (queue.started, queue.dispatcher.pool.places) == ([1], {"a": "device", "b": "disk"})
 
 
-def test_a_flood_for_one_model_holds_up_another_keys_model_for_one_picture():
+def test_a_flood_for_one_model_holds_up_another_keys_model_for_one_image():
     with Queue(models="ab", budget=6) as queue:
         for _ in range(60):
             queue.add(key="flood")

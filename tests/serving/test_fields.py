@@ -8,7 +8,7 @@ import openai
 import pytest
 from PIL import Image, ImageDraw
 
-from diffloom.serving.a1111_masks import filled
+from diffloom.serving.a1111.masks import filled
 from support.datasets import blotches, encoded
 from support.servers import decoded, record_of, serving
 from support.stock import difference, draw, load_stock

@@ -49,8 +49,8 @@ def test_replicas_idle_survive_a_bad_adapter_and_finish_on_sigterm(tiny, adapter
     with serving(tiny("sd"), *words, ranks=4) as server, ThreadPoolExecutor() as pool:
         stock = load_stock(tiny("sd"), [(adapter("sd"), 1)])
         failing = pool.submit(server.post, model="other", n=2)
-        for seed, picture in enumerate(pool.map(lambda seed: server.picture(model="ink", seed=seed), range(4))):
-            assert difference(picture, draw(stock, "a fox", seed)) <= 1
+        for seed, image in enumerate(pool.map(lambda seed: server.image(model="ink", seed=seed), range(4))):
+            assert difference(image, draw(stock, "a fox", seed)) <= 1
         assert failing.result().status_code == 400
         stalled = socket.create_connection(("127.0.0.1", server.port))
         stalled.sendall(b"POST /v1/images/generations HTTP/1.1\r\nHost: localhost\r\nContent-Length: 9\r\n\r\n{")
@@ -66,7 +66,7 @@ def test_replicas_idle_survive_a_bad_adapter_and_finish_on_sigterm(tiny, adapter
 def test_ranks_idle_for_longer_than_the_timeout(tiny):
     with serving(tiny("sd"), "--split=tensor=2", "--size=32", "--steps=3", "--timeout=20", ranks=2) as server:
         time.sleep(22)
-        assert difference(server.picture(seed=1), draw(load_stock(tiny("sd")), "a fox")) <= 1
+        assert difference(server.image(seed=1), draw(load_stock(tiny("sd")), "a fox")) <= 1
 
 
 @slow
@@ -88,11 +88,11 @@ def test_the_command_starts_ranks_and_stops_them(tiny):
     )
     try:
         wait_until(lambda: server.is_up() or process.poll() is not None)
-        assert difference(server.picture(seed=1), draw(load_stock(tiny("sana")), "a fox")) <= 1
+        assert difference(server.image(seed=1), draw(load_stock(tiny("sana")), "a fox")) <= 1
     finally:
         process.terminate()
         stdout, stderr = finish(process)
-    assert (stdout, server.url in stderr) == ("drew 1 picture(s)\n", True)
+    assert (stdout, server.url in stderr) == ("drew 1 image(s)\n", True)
 
 
 @slow
@@ -107,9 +107,9 @@ def test_two_torchrun_nodes(tiny):
     nodes = [spawn(*words, launcher=launcher) for launcher in launchers]
     try:
         wait_until(lambda: server.is_up() or any(node.poll() is not None for node in nodes))
-        assert difference(server.picture(seed=1), draw(load_stock(tiny("flux")), "a fox")) <= 1
+        assert difference(server.image(seed=1), draw(load_stock(tiny("flux")), "a fox")) <= 1
     finally:
         for node in nodes:
             node.terminate()
         outputs = [node.communicate(timeout=120)[0] for node in nodes]
-    assert outputs[0] == "drew 1 picture(s)\n"
+    assert outputs[0] == "drew 1 image(s)\n"

@@ -14,7 +14,7 @@ from PIL import Image
 from playwright.sync_api import expect, sync_playwright
 
 from diffloom.io.hub import STARTER
-from diffloom.io.pictures import encode_png
+from diffloom.media.encoding import encode_png
 from support.commands import wait_until
 from support.datasets import blotches
 from support.servers import adapter_folder, decoded, free_port, record_of, serving
@@ -30,16 +30,16 @@ DROP = """text => {
 }"""
 WATCH = """() => {
     window.alts = [];
-    new MutationObserver(() => alts.push(picture.alt)).observe(picture, {attributes: true});
+    new MutationObserver(() => alts.push(image.alt)).observe(image, {attributes: true});
 }"""
 SHOWN = """async () => {
     const { state } = await import("./page/state.js");
     return [...new Uint8Array(await state.shown.blob.arrayBuffer())];
 }"""
-PIXELS = """const picture = document.getElementById("picture"), canvas = document.createElement("canvas");
-picture.decode().then(() => {
-    [canvas.width, canvas.height] = [picture.naturalWidth, picture.naturalHeight];
-    canvas.getContext("2d").drawImage(picture, 0, 0);
+PIXELS = """const image = document.getElementById("image"), canvas = document.createElement("canvas");
+image.decode().then(() => {
+    [canvas.width, canvas.height] = [image.naturalWidth, image.naturalHeight];
+    canvas.getContext("2d").drawImage(image, 0, 0);
     arguments[0](canvas.toDataURL());
 });"""
 expect.set_options(timeout=60_000)
@@ -87,7 +87,7 @@ def page(browser, server):
 
 
 def drawn(page, prompt="a fox"):
-    """Draw in two steps, and return the picture."""
+    """Draw in two steps, and return the image."""
     count = page.locator("#history button").count()
     if prompt:
         page.get_by_label("Prompt", exact=True).fill(prompt)
@@ -98,8 +98,8 @@ def drawn(page, prompt="a fox"):
     return Image.open(io.BytesIO(bytes(page.evaluate(SHOWN))))
 
 
-def upload(page, picture, folder):
-    picture.save(path := folder / "upload.png")
+def upload(page, image, folder):
+    image.save(path := folder / "upload.png")
     page.locator("#file").set_input_files(path)
     expect(page.locator("#mask")).to_be_visible()
 
@@ -114,12 +114,12 @@ def stroke(page, *points):
     page.mouse.up()
 
 
-def changed(picture, original):
-    return (np.asarray(picture.convert("RGB")) != np.asarray(original.convert("RGB"))).any(2)
+def changed(image, original):
+    return (np.asarray(image.convert("RGB")) != np.asarray(original.convert("RGB"))).any(2)
 
 
-def drop(page, picture, **changes):
-    content = encode_png(picture, record_of(picture) | changes)
+def drop(page, image, **changes):
+    content = encode_png(image, record_of(image) | changes)
     page.evaluate(DROP, base64.b64encode(content).decode())
     expect(page.locator("#status")).to_have_text("Settings restored.")
 
@@ -151,12 +151,12 @@ def test_drawing_changing_and_restoring_by_keyboard_on_a_phone(page, server):
     page.keyboard.press("Control+Enter")
     content = downloaded(page, 1)
     first = Image.open(io.BytesIO(content))
-    assert difference(first, server.picture(prompt=prompt, seed=seed, lora=[{"name": HOSTILE, "scale": 0.05}])) <= 1
+    assert difference(first, server.image(prompt=prompt, seed=seed, lora=[{"name": HOSTILE, "scale": 0.05}])) <= 1
     assert "A preview" in page.evaluate("() => alts")
     expect(page.get_by_role("status").last).to_contain_text(prompt)
     assert page.locator("img[src=x]").count() == 0
 
-    page.get_by_role("button", name="Change this picture").press("Enter")
+    page.get_by_role("button", name="Change this image").press("Enter")
     expect(page.locator("#mask")).to_be_focused()
     page.keyboard.press("Shift+ArrowLeft")
     page.locator("#mask").click(position={"x": 30, "y": 30})
@@ -189,11 +189,11 @@ def test_cancelling_and_a_refusal(page, server):
     wait_until(lambda: server.metric("diffloom_pictures_total", outcome="cancelled") == 1, 60)
 
 
-def test_previews_come_to_resemble_the_picture(server):
+def test_previews_come_to_resemble_the_image(server):
     fields = {"prompt": "a fox on a blue background", "seed": 1}
     with server.drawing(partial_images=3, **fields) as lines:
         *_, preview, final = (decoded(json.loads(line[6:])["b64_json"]) for line in lines if line.startswith("data:"))
-    other = server.picture(prompt="a fox on a green background", seed=1)
+    other = server.image(prompt="a fox on a green background", seed=1)
     preview, final, other = (
         np.asarray(each.reduce(8), int) for each in (preview, final, other)
     )  # To the latents' size.
@@ -220,7 +220,7 @@ def test_a_stroke_that_turns_back_leaves_a_round_trail_which_can_be_undone_and_e
     )
 
 
-def test_a_dropped_picture_replaces_the_upload_and_its_size_squashes_no_other(page, tmp_path):
+def test_a_dropped_image_replaces_the_upload_and_its_size_squashes_no_other(page, tmp_path):
     page.get_by_text("More settings").click()
     page.get_by_label("Hires scale").fill("1.5")
     first = drawn(page)
@@ -233,15 +233,15 @@ def test_a_dropped_picture_replaces_the_upload_and_its_size_squashes_no_other(pa
     assert drawn(page).size == (96, 32)
 
 
-def test_a_picture_of_another_model_or_adapter_gets_a_warning(page):
-    picture = drawn(page)
-    drop(page, picture, model="/models/dream.safetensors", adapters=[{"path": "/loras/ink.safetensors", "scale": 1}])
+def test_a_image_of_another_model_or_adapter_gets_a_warning(page):
+    image = drawn(page)
+    drop(page, image, model="/models/dream.safetensors", adapters=[{"path": "/loras/ink.safetensors", "scale": 1}])
     expect(page.locator("#notes li")).to_contain_text(["the model dream", "no adapter ink"])
-    drop(page, picture, prompt="<lora:oil:1>", adapters=[{"path": "oil", "scale": 1, "in_prompt": True}])
+    drop(page, image, prompt="<lora:oil:1>", adapters=[{"path": "oil", "scale": 1, "in_prompt": True}])
     expect(page.locator("#notes li")).to_contain_text(["no adapter oil"])
 
 
-def test_a_double_click_deletes_one_picture_which_comes_back(page):
+def test_a_double_click_deletes_one_image_which_comes_back(page):
     for prompt in ("a fox", "an owl", "a cat"):
         drawn(page, prompt)
     page.get_by_role("button", name="Delete", exact=True).dblclick(delay=30)
@@ -390,7 +390,7 @@ def test_the_main_paths_in_firefox(firefox, server, tmp_path):
     wait_until(lambda: find("#model").text == "starter", 60)
     for name, text in (("prompt", "a fox"), ("num_inference_steps", "2"), ("seed", str(2**62 + 1))):
         find(f"[name={name}]").send_keys(text)
-    first, expected = draw(1), server.picture(seed=2**62 + 1, num_inference_steps=2)
+    first, expected = draw(1), server.image(seed=2**62 + 1, num_inference_steps=2)
     assert difference(first, expected) <= 1
     (saved := tmp_path / "first.png").write_bytes(encode_png(expected, record_of(expected)))
 

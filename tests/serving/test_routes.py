@@ -14,16 +14,16 @@ import webuiapi
 from PIL import Image, ImageOps
 
 import diffloom
-from diffloom.data.prompt_syntax import adapter_marks, weighted_parts, without_weights
+from diffloom.interop.a1111.prompt_syntax import lora_tags, weighted_parts, without_weights
 from diffloom.io.adapter_choice import AdapterChoice
-from diffloom.io.pictures import read_record
+from diffloom.media.encoding import read_record
 from diffloom.serving.settings import MAX_BODY
 from support.commands import invoke, refusal, succeed, wait_until
 from support.datasets import blotches, encoded
 from support.runs import train
 from support.servers import adapter_folder, decoded, free_port, record_of, serving
 from support.stock import difference, draw, load_stock
-from support.tasks import SIZE, as_task, box_mask, write_picture
+from support.tasks import SIZE, as_task, box_mask, write_image
 
 pytestmark = pytest.mark.slow
 ENDLESS = {"num_inference_steps": 999, "size": "192x192"}
@@ -102,7 +102,7 @@ def test_streamed_previews(client, server):
         ("image_generation.partial_image", n) for n in range(3)
     ]
     assert decoded(previews[0].b64_json).size == (32, 32)
-    assert difference(decoded(last.b64_json), server.picture(**extra)) == 0
+    assert difference(decoded(last.b64_json), server.image(**extra)) == 0
 
 
 def test_adapters_appear_change_and_go_without_a_restart(client, server, tiny, adapter, photos):
@@ -114,10 +114,10 @@ def test_adapters_appear_change_and_go_without_a_restart(client, server, tiny, a
     result = train(tiny("sd"), photos, server.loras / "run")
     assert names() == {hostile, "run", "run@4"}
     assert client.models.retrieve("run").id == "run"
-    assert difference(server.picture(model="run", seed=1), draw(load_stock(tiny("sd"), [(result, 1)]), "a fox")) <= 1
-    assert difference(server.picture(model=hostile, seed=1), server.picture(model="ink", seed=1)) <= 1
+    assert difference(server.image(model="run", seed=1), draw(load_stock(tiny("sd"), [(result, 1)]), "a fox")) <= 1
+    assert difference(server.image(model=hostile, seed=1), server.image(model="ink", seed=1)) <= 1
     adapter_folder(server.loras, **{hostile: adapter("sd", seed=1)})
-    assert difference(server.picture(model=hostile, seed=1), server.picture(model="oil", seed=1)) <= 1
+    assert difference(server.image(model=hostile, seed=1), server.image(model="oil", seed=1)) <= 1
     assert server.post(lora=[{"name": each} for each in ("ink", "oil", "run")]).status_code == 400
     result.unlink()
     (server.loras / f"{hostile}.safetensors").unlink()
@@ -146,7 +146,7 @@ def test_refusals(client, server, tiny, adapter):
         response = server.post(**fields)
         assert (response.status_code, message in response.json()["error"]["message"]) == (status, True), response.text
     with pytest.raises(openai.BadRequestError, match="empty, damaged") as error:
-        client.images.edit(prompt="a fox", image=b"not a picture")
+        client.images.edit(prompt="a fox", image=b"not an image")
     assert error.value.type == "invalid_request_error"
     with pytest.raises(openai.BadRequestError, match="no pipeline for editing") as error:
         client.images.edit(prompt="a fox", image=encoded(PHOTO), extra_body={"task": "edit"})
@@ -183,7 +183,7 @@ def test_a_full_queue_a_short_request_and_clients_that_leave(server):
     with server.drawing(n=2, **ENDLESS), server.http.stream("POST", "/v1/images/generations", json=body):
         refused = server.post(**ENDLESS)
         assert (refused.status_code, int(refused.headers["Retry-After"]) > 0) == (429, True)
-        server.picture()
+        server.image()
         assert (server.metric("diffloom_pictures_drawing"), server.metric("diffloom_pictures_waiting")) == (2, 1)
     with pytest.raises(openai.APITimeoutError):
         impatient = openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused", timeout=1, max_retries=0)
@@ -237,7 +237,7 @@ def test_a1111_lists_progress_and_interrupt(webui, server, tiny):
 
 
 def test_generate_through_the_server_writes_the_same_files(server, tiny, tmp_path):
-    write_picture(tmp_path / "photo.png")
+    write_image(tmp_path / "photo.png")
     strokes = Image.new("RGBA", SIZE, "white")
     strokes.putalpha(box_mask())
     strokes.save(tmp_path / "mask.png")
@@ -290,7 +290,7 @@ def test_the_schema_holds_for_generated_requests(tiny, tmp_path):
 
 def test_weights_can_be_dropped_for_a_model_that_takes_none():
     plain = without_weights(r"a ((red)) \(fox:1.2\) BREAK [snow]<lora:ink:0.5>")
-    assert (weighted_parts(plain), adapter_marks(plain)) == (
+    assert (weighted_parts(plain), lora_tags(plain)) == (
         [("a red (fox:1.2) snow", 1)],
         [AdapterChoice("ink", 0.5, in_prompt=True)],
     )

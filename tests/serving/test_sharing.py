@@ -11,11 +11,11 @@ from diffloom.generation.request import Request
 from diffloom.io.adapter_choice import AdapterChoice
 from diffloom.options import LoadOptions, ModelChoice, Prompt
 from diffloom.planning.capacity import Capacity
-from diffloom.serving import engine as engines
 from diffloom.serving.adapters import ResidentAdapters
-from diffloom.serving.intake import ImageRequest, Intake
-from diffloom.serving.messages import Cancel, Drawn, Progress, Stop
+from diffloom.serving.queue.messages import Cancel, Drawn, Progress, Stop
+from diffloom.serving.requests.validation import ImageRequest, RequestValidator
 from diffloom.serving.settings import ServerSettings
+from diffloom.serving.worker import engine as engines
 from diffloom.split.world import join
 from support.marks import exhaustive, sampled
 from support.ranks import on_ranks
@@ -28,10 +28,10 @@ def wish(steps, side=32, seed=1, **more):
 
 
 def run(model, wishes, split=None, loras=None, pauses=True, on_round=None, cancels=None):
-    """`wishes` has each one's round of arrival and key. It returns their pictures, and the rounds of their ends."""
+    """`wishes` has each one's round of arrival and key. It returns their images, and the rounds of their ends."""
     options, defaults = LoadOptions.parse(dtype="fp32", split=split), Request([Prompt("")])
     assembly = assemble(ModelChoice(str(model)), options, join("cpu", 120), {}, defaults, is_server=True)[0]
-    intake = Intake("model", assembly, Capacity(1e9, 1, 1, False), ServerSettings(), defaults, loras)
+    intake = RequestValidator("model", assembly, Capacity(1e9, 1, 1, False), ServerSettings(), defaults, loras)
     engine, inbox, ends, rounds = engines.Engine({"model": assembly}, 8), SimpleQueue(), {}, [0]
     engine.load("model")
     jobs = [(start, intake.jobs(each, key)[0]) for start, key, each in wishes]
@@ -69,7 +69,7 @@ def run(model, wishes, split=None, loras=None, pauses=True, on_round=None, cance
     ]
 
 
-def test_a_single_picture_shares_its_steps_with_one_of_a_flood(tiny):
+def test_a_single_image_shares_its_steps_with_one_of_a_flood(tiny):
     wishes = [*((0, "flood", wish(20, seed=seed)) for seed in range(8)), (2, "other", wish(10))]
     results, ends = run(tiny("sd"), wishes, pauses=False)
     assert (results[8][1], ends[8]) == (2, 2 + 10 - 1)
@@ -77,14 +77,14 @@ def test_a_single_picture_shares_its_steps_with_one_of_a_flood(tiny):
 
 
 @sampled("sdxl", "sana", "qwen")
-def test_pictures_that_pause_at_every_block_stay_the_same(family, tiny):
+def test_images_that_pause_at_every_block_stay_the_same(family, tiny):
     stock, wishes = load_stock(tiny(family)), [(0, "", wish(2, 64)), (0, "", wish(2, 32, 2)), (0, "", wish(2, 64, 3))]
     results, ends = run(tiny(family), wishes)
     assert min(ends) > 6, "encoding and decoding did not pause"
     assert ends[0] < ends[2]
     assert ends[1] < ends[2]
-    for (picture, _), (seed, side) in zip(results, [(1, 64), (2, 32), (3, 64)], strict=True):
-        assert difference(picture, draw(stock, "a fox", seed, (side, side), 2)) <= 1
+    for (image, _), (seed, side) in zip(results, [(1, 64), (2, 32), (3, 64)], strict=True):
+        assert difference(image, draw(stock, "a fox", seed, (side, side), 2)) <= 1
 
 
 def test_others_step_while_one_encodes_and_decodes(tiny):

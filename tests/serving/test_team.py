@@ -64,19 +64,19 @@ def places(server):
     return {each["id"]: each["place"] for each in server.http.get("/v1/models").json()["data"] if "place" in each}
 
 
-def test_models_take_turns_and_draw_their_own_pictures(server, tiny, adapter):
+def test_models_take_turns_and_draw_their_own_images(server, tiny, adapter):
     expected = {
         "main": draw(load_stock(tiny("sd")), "a fox", steps=4),
         "fast/oil": draw(load_stock(tiny("flux"), [(adapter("flux"), 1)]), "a fox", steps=2),
         "third": draw(load_stock(tiny("sana")), "a fox", steps=4),
     }
     for name in ("main", "fast/oil", "main", "fast/oil", "third", "main"):
-        assert difference(server.picture(model=name, seed=1), expected[name]) <= 1
+        assert difference(server.image(model=name, seed=1), expected[name]) <= 1
     assert places(server) == {"main": "device", "fast": "disk", "fragile": "disk", "third": "host"}
     assert any("back from the host" in each["message"] for each in log_of(server))
     with ThreadPoolExecutor(9) as pool:
-        pictures = pool.map(lambda name: server.picture(model=name, seed=1), [*expected] * 3)
-        assert all(difference(*pair) <= 1 for pair in zip(pictures, [*expected.values()] * 3, strict=True))
+        images = pool.map(lambda name: server.image(model=name, seed=1), [*expected] * 3)
+        assert all(difference(*pair) <= 1 for pair in zip(images, [*expected.values()] * 3, strict=True))
 
 
 def test_each_model_lists_its_own_adapters(server, tiny):
@@ -86,7 +86,7 @@ def test_each_model_lists_its_own_adapters(server, tiny):
         "fast/oil": "fast",
     }
     stock = load_stock(tiny("sd"), [(server.folder / "loras/run/adapters/step-000001.safetensors", 1)])
-    assert difference(server.picture(model="run@1", seed=1), draw(stock, "a fox", steps=4)) <= 1
+    assert difference(server.image(model="run@1", seed=1), draw(stock, "a fox", steps=4)) <= 1
     for fields, status in (({"model": "fast", "lora": [{"name": "ink"}]}, 400), ({"lora": [{"name": "run@9"}]}, 404)):
         answer = server.post(**fields)
         assert (answer.status_code, str(server.folder) in answer.text) == (status, False)
@@ -156,8 +156,8 @@ def test_each_request_has_a_line_an_id_and_a_count(server):
     assert not any(word in text for word in ("private", "forged", url.rpartition("/")[2]))
 
 
-def as_text(picture):
-    return base64.b64encode(encoded(picture)).decode()
+def as_text(image):
+    return base64.b64encode(encoded(image)).decode()
 
 
 def a1111(server, route, **fields):
@@ -169,16 +169,16 @@ def a1111(server, route, **fields):
 
 def test_the_high_resolution_fix(server, tiny, tmp_path, monkeypatch):
     expected = hires_by_hand(tiny("sd"), 1, (64, 64), 0.5)
-    assert difference(server.picture(prompt="a red fox", seed=1, hires_scale=2), expected) <= 2
+    assert difference(server.image(prompt="a red fox", seed=1, hires_scale=2), expected) <= 2
     monkeypatch.setenv("DIFFLOOM_API_KEY", "key-of-bo")
     [remote] = succeed("generate", server.url, "a red fox", "--seed=1", "--hires=2", "-o", tmp_path)["images"]
     assert difference(Image.open(remote["path"]), expected) <= 2
     hires = {"enable_hr": True, "denoising_strength": 0.5, "hr_second_pass_steps": 2, "hr_upscaler": "Latent"}
-    [picture], info = a1111(server, "txt2img", **hires)
-    assert difference(picture, expected) <= 2
+    [image], info = a1111(server, "txt2img", **hires)
+    assert difference(image, expected) <= 2
     assert "enlarged with Lanczos" in info["notes"][0]
-    [picture], _ = a1111(server, "txt2img", hr_resize_x=64, hr_resize_y=48, **hires)
-    assert difference(picture, expected.crop((0, 8, 64, 56))) <= 2
+    [image], _ = a1111(server, "txt2img", hr_resize_x=64, hr_resize_y=48, **hires)
+    assert difference(image, expected.crop((0, 8, 64, 56))) <= 2
     assert server.http.post("/sdapi/v1/txt2img", json=hires | {"hr_prompt": "an owl"}).status_code == 400
     assert "pixels" in server.post(size="512", hires_scale=8).json()["detail"]
 
@@ -187,19 +187,19 @@ def test_inpainting_only_the_masked_part(server, tiny):
     photo, mask = blotches((200, 120), 0), spot((200, 120), (150, 20, 170, 30))
     expected = only_masked_by_hand(tiny("sd"), photo, mask, (145, 10, 175, 40), 0.75)
     fields = {"init_images": [as_text(photo)], "mask": as_text(mask), "mask_blur": 0, "width": 32, "height": 32}
-    [picture], _ = a1111(server, "img2img", inpaint_full_res=True, inpaint_full_res_padding=5, **fields)
-    assert difference(picture, expected) <= 2
+    [image], _ = a1111(server, "img2img", inpaint_full_res=True, inpaint_full_res_padding=5, **fields)
+    assert difference(image, expected) <= 2
     client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="key-of-ana")
     more = {"only_masked": True, "padding": 5, "seed": 1, "strength": 0.75}
     edited = client.images.edit(prompt="a red fox", image=encoded(photo), mask=encoded(mask), extra_body=more)
-    assert difference(picture := decoded(edited.data[0].b64_json), expected) <= 2
-    assert record_of(picture)["padding"] == 5
+    assert difference(image := decoded(edited.data[0].b64_json), expected) <= 2
+    assert record_of(image)["padding"] == 5
 
 
 def test_variation_seeds_count_up_in_place_of_the_seed(server, tiny):
-    pictures, info = a1111(server, "txt2img", subseed=7, subseed_strength=0.3, batch_size=2)
+    images, info = a1111(server, "txt2img", subseed=7, subseed_strength=0.3, batch_size=2)
     assert (info["all_seeds"], info["all_subseeds"]) == ([1, 1], [7, 8])
-    assert all(difference(each, variation_by_hand(tiny("sd"), 1, 7 + n, 0.3)) <= 1 for n, each in enumerate(pictures))
+    assert all(difference(each, variation_by_hand(tiny("sd"), 1, 7 + n, 0.3)) <= 1 for n, each in enumerate(images))
 
 
 def test_plain_enlarging(server):
@@ -245,9 +245,9 @@ def test_models_take_turns_on_split_replicas(tiny):
         name: draw(load_stock(tiny(each)), "a fox") for name, each in zip("abc", ("sd", "flux", "sana"), strict=True)
     }
     with serving(f"a={tiny('sd')}", *words, ranks=4, prepare=as_a_small_card) as server, ThreadPoolExecutor(3) as pool:
-        for name, picture in zip(
-            "abcabca", pool.map(lambda name: server.picture(model=name, seed=1), "abcabca"), strict=True
+        for name, image in zip(
+            "abcabca", pool.map(lambda name: server.image(model=name, seed=1), "abcabca"), strict=True
         ):
-            assert difference(picture, expected[name]) <= 1
+            assert difference(image, expected[name]) <= 1
         terminate(server)
         assert server.ranks.results(60) == [None] * 4

@@ -1,4 +1,4 @@
-"""The same picture on any split. The tiny models have 5 or 7 heads, and the sizes give odd token counts."""
+"""The same image on any split. The tiny models have 5 or 7 heads, and the sizes give odd token counts."""
 
 import functools
 import itertools
@@ -10,7 +10,7 @@ import torch
 
 from diffloom.options import Split
 from support import jobs
-from support.marks import PICTURE_FAMILIES, VARIANTS, exhaustive, matrix, sampled
+from support.marks import IMAGE_FAMILIES, VARIANTS, exhaustive, matrix, sampled
 from support.ranks import on_ranks
 from support.stock import PROMPTS, SIZES, difference, draw, load_stock
 
@@ -19,7 +19,7 @@ NOISY_SAMPLERS = {
     name: ("euler-a", "FlowMatchEulerDiscreteScheduler", {"stochastic_sampling": True})
     if family.flow
     else ("euler-a", "EulerAncestralDiscreteScheduler", {})
-    for name, family in PICTURE_FAMILIES.items()
+    for name, family in IMAGE_FAMILIES.items()
 } | {"sana": ("dpmpp-2m-sde", "DPMSolverMultistepScheduler", {"algorithm_type": "sde-dpmsolver++"})}
 DEGREES = {"tensor": (2, 3), "stages": (2, 3, 4), "sequence": (2, 3), "cfg": (2,), "data": (2, 3)}
 # One family of each architecture has every pair of axes in CI. The others share their splitting code with one.
@@ -27,7 +27,7 @@ _ARCHITECTURES = "sd", "sana", "flux", "zimage"
 
 
 def splits():
-    for name, family in PICTURE_FAMILIES.items():
+    for name, family in IMAGE_FAMILIES.items():
         axes = [axis for axis in family.denoiser.parallelism.axes if (name, axis) != ("flux2", "cfg")]
         singles = [(name, f"{axis}={degree}") for axis in axes for degree in DEGREES[axis]]
         uneven = [
@@ -47,14 +47,14 @@ def splits():
 @pytest.fixture(scope="module")
 def expected(tiny, adapter):
     @functools.cache
-    def pictures(name):
+    def images(name):
         stock = load_stock(tiny(name), [(adapter(name), 0.8)])
         _, class_name, changes = NOISY_SAMPLERS[name]
         stock.scheduler = getattr(diffusers, class_name).from_config(stock.scheduler.config, **changes)
         guided = {"true_cfg_scale": 2, "negative_prompt": ""} if name == "flux" else {}
         return [draw(stock, prompt, 5 + index, SIZES[name], **guided) for index, prompt in enumerate(PROMPTS)]
 
-    return pictures
+    return images
 
 
 def generate(name, model, output, split, **options):
@@ -71,9 +71,9 @@ def generate(name, model, output, split, **options):
     return sorted(output.iterdir())
 
 
-def assert_all_match(paths, pictures):
+def assert_all_match(paths, images):
     assert [path.name for path in paths] == ["00000.png", "00001.png", "00002.png"]
-    assert max(map(difference, paths, pictures)) <= 1
+    assert max(map(difference, paths, images)) <= 1
 
 
 @pytest.mark.parametrize(("name", "split"), list(splits()))
@@ -104,8 +104,8 @@ def test_int8_on_a_split(name, split, expected, tiny, adapter, tmp_path):
 )
 def test_the_step_cache_decides_alike_on_a_split(name, split, tiny):
     work = functools.partial(jobs.draw_batch, tiny(name), step_cache=100)
-    for pictures in on_ranks(Split.parse(split).ranks, functools.partial(work, split=split)):
-        assert max(map(difference, pictures, work())) <= 1
+    for images in on_ranks(Split.parse(split).ranks, functools.partial(work, split=split)):
+        assert max(map(difference, images, work())) <= 1
 
 
 def test_skip_connections_cross_named_cuts(expected, tiny, adapter, tmp_path):
@@ -127,13 +127,13 @@ def test_shards_draw_the_same(family, expected, tiny, adapter, tmp_path):
 
 
 @pytest.mark.parametrize("split", ["tensor=2", "stages=2", "data=2"])
-def test_load_gives_every_rank_the_picture_and_only_its_share(split, tiny, adapter):
+def test_load_gives_every_rank_the_image_and_only_its_share(split, tiny, adapter):
     dora = adapter("flux", seed=1, dora=True)
     results = on_ranks(2, functools.partial(jobs.load_and_draw, tiny("flux"), SIZES["flux"], split=split, lora=dora))
     expected = draw(load_stock(tiny("flux"), [(dora, 1)]), size=SIZES["flux"])
     whole = sum(parameter.numel() for parameter in load_stock(tiny("flux")).transformer.parameters())
-    for picture, held, refused in results:
-        assert difference(picture, expected) <= 1
+    for image, held, refused in results:
+        assert difference(image, expected) <= 1
         assert held["transformer"] < 0.8 * whole or split == "data=2"
         assert refused == ["save_pretrained", "load_ip_adapter"]
     second = results[1][1]

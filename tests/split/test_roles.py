@@ -33,21 +33,21 @@ def test_networks_that_the_family_did_not_foresee(is_sharded, tiny, tmp_path):
     controlled = diffusers.StableDiffusionControlNetPipeline.from_pipe(stock, controlnet=controlnet)
     expected = draw(controlled, image=torch.ones(1, 3, 32, 32))
     assert difference(expected, draw(stock)) > 4
-    for embeds, picture in on_ranks(2, functools.partial(jobs.use_other_networks, model, tmp_path / "controlnet")):
+    for embeds, image in on_ranks(2, functools.partial(jobs.use_other_networks, model, tmp_path / "controlnet")):
         torch.testing.assert_close(embeds, stock.image_encoder(torch.ones(1, 3, 32, 32)).image_embeds)
-        assert difference(picture, expected) <= 1
+        assert difference(image, expected) <= 1
 
 
 def test_the_leads_error_is_every_ranks_and_they_can_go_on(tiny):
-    (message, _), (relayed, picture) = on_ranks(2, functools.partial(jobs.fail_on_the_lead_then_draw, tiny("sd")))
+    (message, _), (relayed, image) = on_ranks(2, functools.partial(jobs.fail_on_the_lead_then_draw, tiny("sd")))
     assert relayed == message
-    assert difference(picture, draw(load_stock(tiny("sd")))) <= 1
+    assert difference(image, draw(load_stock(tiny("sd")))) <= 1
 
 
-def test_an_encoded_picture_reaches_each_rank_on_its_own_device(tiny):
+def test_an_encoded_image_reaches_each_rank_on_its_own_device(tiny):
     expected = load_stock(tiny("sd")).vae.encode(torch.ones(1, 3, 32, 32)).latent_dist.mean
     for device, mean in on_ranks(
-        2, functools.partial(npu.run, functools.partial(jobs.device_of_encoded_picture, tiny("sd")))
+        2, functools.partial(npu.run, functools.partial(jobs.device_of_encoded_image, tiny("sd")))
     ):
         assert device == "npu"
         torch.testing.assert_close(mean, expected, atol=1e-4, rtol=1e-4)
@@ -67,6 +67,6 @@ def test_no_tensor_travels_with_its_device():
 
 @pytest.mark.parametrize(("name", "split"), [("flux", "sequence=2,tensor=2"), *matrix(("sana", "sequence=2,stages=2"))])
 def test_a_split_model_can_be_copied_but_not_pickled(name, split, tiny):
-    for picture, message in on_ranks(4, functools.partial(jobs.copy_and_pickle, tiny(name), SIZES[name], split)):
-        assert difference(picture, draw(load_stock(tiny(name)), size=SIZES[name])) <= 1
+    for image, message in on_ranks(4, functools.partial(jobs.copy_and_pickle, tiny(name), SIZES[name], split)):
+        assert difference(image, draw(load_stock(tiny(name)), size=SIZES[name])) <= 1
         assert "cannot be pickled" in message

@@ -25,7 +25,7 @@ def counting_graphs(backend=aot_eager):
 
 
 def draw_with_adapters(model, size, adapters, **options):
-    """Each picture, with the number of graphs so far: for two prompts, and then with each adapter."""
+    """Each image, with the number of graphs so far: for two prompts, and then with each adapter."""
     with counting_graphs() as graphs:
         pipeline, found = diffloom.load(model, dtype="fp32", engine="compile", **options), []
         for prompt, seed in (("a red fox", 1), ("a much longer prompt, about a small grey owl", 2)):

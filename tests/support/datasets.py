@@ -17,7 +17,7 @@ def encoded(image, format="PNG", **options):
 
 
 def write_photos(folder, sizes=SIZES):
-    """Pictures of several shapes, with captions of several lengths."""
+    """Images of several shapes, with captions of several lengths."""
     folder.mkdir(parents=True, exist_ok=True)
     for index, size in enumerate(sizes):
         blotches(size, index).save(folder / f"{index}.png")

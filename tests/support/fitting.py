@@ -10,7 +10,7 @@ from diffusers import DiffusionPipeline
 import diffloom
 from diffloom.families import FAMILIES
 from diffloom.families.shared.seeded import save_tiny_pipeline
-from diffloom.generation.plans import plan
+from diffloom.generation.planner import plan
 from diffloom.generation.request import Request
 from diffloom.optimize import compile as compiling
 from diffloom.optimize import offload

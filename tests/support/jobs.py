@@ -56,9 +56,9 @@ def train_with_own_disk(model, data, folder, **settings):
 
 def train_counting_weights(model, data, run, **settings):
     """The most base weights that this rank held at any time while loading, as a share of all."""
-    from diffloom.training.trainee import Trainee
+    from diffloom.training.trainable import TrainableModel
 
-    fill_blocks, shares = Trainee.fill_blocks, []
+    fill_blocks, shares = TrainableModel.fill_blocks, []
 
     def held(parameter):
         if hasattr(parameter, "ds_tensor"):
@@ -71,7 +71,7 @@ def train_counting_weights(model, data, run, **settings):
             shares.append(sum(map(held, self.parameters())) / total)
             yield block
 
-    Trainee.fill_blocks = counting
+    TrainableModel.fill_blocks = counting
     diffloom.train(model, data, run, **settings)
     return max(shares)
 
@@ -128,15 +128,15 @@ def divide_lists():
 
 
 def switch_adapters(model, size, adapters, scales, **options):
-    """Latents before loading and after unloading, and the pictures with each prompt's own scales."""
+    """Latents before loading and after unloading, and the images with each prompt's own scales."""
     pipeline = diffloom.load(model, dtype="fp32", **options)
     before = draw(pipeline, size=size, output_type="latent")
     for name, path in adapters.items():
         pipeline.load_lora_weights(path, adapter_name=name)
     pipeline.set_adapters(list(adapters), scales)
-    pictures = draw_all(pipeline, len(scales[0]), size)
+    images = draw_all(pipeline, len(scales[0]), size)
     pipeline.unload_lora_weights()
-    return pictures, before.equal(draw(pipeline, size=size, output_type="latent"))
+    return images, before.equal(draw(pipeline, size=size, output_type="latent"))
 
 
 def use_other_networks(model, controlnet):
@@ -157,7 +157,7 @@ def fail_on_the_lead_then_draw(model):
     return None
 
 
-def device_of_encoded_picture(model):
+def device_of_encoded_image(model):
     pipeline = diffloom.load(model, dtype="fp32", split="tensor=2")
     mean = pipeline.vae.encode(torch.ones(1, 3, 32, 32, device="npu")).latent_dist.mean
     return mean.device.type, mean.cpu()
@@ -191,8 +191,8 @@ def count_exchanges(model, size, **options):
 
     pipeline = diffloom.load(model, dtype="fp32", split="sequence=2", **options)
     with mock.patch.object(Group, "exchange", autospec=True, side_effect=Group.exchange) as exchange:
-        picture = draw(pipeline, size=size, steps=1)
-    return picture, sum(call.args[1][0].ndim == 4 for call in exchange.call_args_list)
+        image = draw(pipeline, size=size, steps=1)
+    return image, sum(call.args[1][0].ndim == 4 for call in exchange.call_args_list)
 
 
 def draw_from_halves(folder, **options):

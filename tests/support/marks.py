@@ -2,10 +2,10 @@ import pytest
 
 from diffloom.families import FAMILIES
 
-PICTURE_FAMILIES = {name: family for name, family in FAMILIES.items() if name != "wan"}
+IMAGE_FAMILIES = {name: family for name, family in FAMILIES.items() if name != "wan"}
 VARIANTS = "chroma", "flux2"
 """They share most of their code with another family, so the `family` fixture leaves them to `make matrix`."""
-WITH_TWO_BRANCHES = [name for name in PICTURE_FAMILIES if name != "flux2"]
+WITH_TWO_BRANCHES = [name for name in IMAGE_FAMILIES if name != "flux2"]
 
 
 def exhaustive(*cases):
@@ -18,6 +18,6 @@ def matrix(*cases):
     return [pytest.param(*case, marks=pytest.mark.matrix) for case in cases]
 
 
-def sampled(*names, among=PICTURE_FAMILIES, others=matrix):
+def sampled(*names, among=IMAGE_FAMILIES, others=matrix):
     """In place of the `family` fixture: `make test` takes these families, and leaves the others."""
     return pytest.mark.parametrize("family", [*names, *others(*((each,) for each in among if each not in names))])

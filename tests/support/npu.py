@@ -353,7 +353,7 @@ def _describe_to_diffloom():
     from diffloom.assembly import denoiser, pipeline
     from diffloom.generation import loading
     from diffloom.planning import hardware
-    from diffloom.training import trainee
+    from diffloom.training import trainable as trainee
     from diffloom.training.strategies import pytorch
 
     # DDP's search for unused parameters pins memory from C++.
@@ -364,7 +364,7 @@ def _describe_to_diffloom():
     denoiser.has_graphs = hardware.has_graphs = trainee.has_graphs = lambda device: True
     hardware.nominal_figures = lambda *kind: dataclasses.replace(capabilities.nominal_figures(*kind), idle_bytes=0)
     for module in (pipeline, loading, hardware):
-        module.quantized_products = lambda place: state.products or capabilities.quantized_products(place)
+        module.quantized_matmuls = lambda place: state.products or capabilities.quantized_matmuls(place)
 
 
 def run(work, **traits):

@@ -21,11 +21,11 @@ from diffloom.generation.loading import assemble
 from diffloom.generation.request import Request
 from diffloom.options import LoadOptions, ModelChoice, Prompt
 from diffloom.planning.capacity import Capacity
-from diffloom.serving import engine as engines
-from diffloom.serving.engine import Engine
-from diffloom.serving.intake import Intake
-from diffloom.serving.messages import Drawn, Progress, Stop
+from diffloom.serving.queue.messages import Drawn, Progress, Stop
+from diffloom.serving.requests.validation import RequestValidator
 from diffloom.serving.settings import ServerSettings
+from diffloom.serving.worker import engine as engines
+from diffloom.serving.worker.engine import Engine
 from diffloom.split.world import join
 from support.commands import wait_until
 from support.ranks import Ranks
@@ -54,7 +54,7 @@ class Server:
     def post(self, **fields):
         return self.http.post("/v1/images/generations", json={"prompt": "a fox"} | fields)
 
-    def picture(self, **fields):
+    def image(self, **fields):
         response = self.post(**fields)
         assert response.status_code == 200, response.text
         return decoded(response.json()["data"][0]["b64_json"])
@@ -113,13 +113,13 @@ def adapter_folder(folder, **files):
 def draw_together(model, options, wishes, controlnets=(), max_loras=8, slice_seconds=60):
     """On each rank of a replica. The last wish joins after the first one's first step.
 
-    It returns each wish's picture or failure, and the mean size of each picture's batch. By default no picture
+    It returns each wish's image or failure, and the mean size of each image's batch. By default no image
     pauses, so that who shares a step does not depend on the clock.
     """
     options, defaults = LoadOptions.parse(dtype="fp32", **options), Request([Prompt("")])
     choice, world = ModelChoice(str(model), controlnets=controlnets), join(options.torch_device, 120)
     assembly = assemble(choice, replace(options, loras=None), world, {}, defaults, is_server=True)[0]
-    intake = Intake("model", assembly, Capacity(1e9, 1, 1, False), ServerSettings(), defaults, options.loras)
+    intake = RequestValidator("model", assembly, Capacity(1e9, 1, 1, False), ServerSettings(), defaults, options.loras)
     engine, inbox, reports = Engine({"model": assembly}, max_loras), SimpleQueue(), {}
     engine.load("model")
     owners = [(wish, job) for wish in wishes for job in intake.jobs(wish)]

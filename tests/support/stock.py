@@ -59,7 +59,7 @@ def _guided(pipeline, options, count):
 
 
 def draw_all(pipeline, count, size=(32, 32), steps=3, seeds=None, **options):
-    """One batch, whose picture `index` is that of `draw(pipeline, PROMPTS[index], index)`."""
+    """One batch, whose image `index` is that of `draw(pipeline, PROMPTS[index], index)`."""
     if type(pipeline).__name__.startswith("Sana"):
         options["use_resolution_binning"] = False
     generators = [torch.Generator().manual_seed(seed) for seed in seeds or range(count)]
@@ -69,7 +69,7 @@ def draw_all(pipeline, count, size=(32, 32), steps=3, seeds=None, **options):
 
 
 def difference(first, second):
-    """The largest difference between two pictures or picture files, out of 255."""
+    """The largest difference between two images or image files, out of 255."""
     first, second = (each if isinstance(each, Image.Image) else Image.open(each) for each in (first, second))
     assert first.size == second.size
     return np.abs(np.asarray(first, int) - np.asarray(second, int)).max()

@@ -1,4 +1,4 @@
-"""Models and pictures for the tasks that take pictures, made with stock diffusers."""
+"""Models and images for the tasks that take images, made with stock diffusers."""
 
 import inspect
 import json
@@ -21,7 +21,7 @@ from support.stock import denoiser_of, difference, draw, load_stock
 SIZE = 40, 56
 
 
-def write_picture(path, size=SIZE, seed=0):
+def write_image(path, size=SIZE, seed=0):
     blotches(size, seed).save(path)
     return path
 
@@ -118,15 +118,15 @@ def write_controlnet(name, model, folder, seed=0, **more):
 
 
 def generated(model, output, *words, prompts=("a red fox", "snow")):
-    """One batch, whose picture `index` has that seed."""
+    """One batch, whose image `index` has that seed."""
     usual = "--seed=0", "--steps=4", "--dtype=fp32", f"--batch-size={len(prompts)}"
     return succeed("generate", model, *prompts, "-o", output, *usual, *words)["images"]
 
 
-def assert_as_stock(images, stock, size=SIZE, finish=lambda picture: picture, **inputs):
-    """Each picture of the batch must be the one that the stock pipeline draws by itself."""
+def assert_as_stock(images, stock, size=SIZE, finish=lambda image: image, **inputs):
+    """Each image of the batch must be the one that the stock pipeline draws by itself."""
     assert len(images) == 2
     takes_size = "width" in inspect.signature(stock.__call__).parameters
     for seed, (image, prompt) in enumerate(zip(images, ("a red fox", "snow"), strict=True)):
         gap = difference(image["path"], finish(draw(stock, prompt, seed, takes_size and size, 4, **inputs)))
-        assert gap <= 1, f"picture {seed} differs by {gap}/255"
+        assert gap <= 1, f"image {seed} differs by {gap}/255"

@@ -7,9 +7,9 @@ import yaml
 from diffloom.assembly.model import Model
 from diffloom.options import ModelChoice
 from diffloom.training.adapters import RunAdapters
-from diffloom.training.order import read_order
+from diffloom.training.request import read_train_request
 from diffloom.training.resolution import resolve
-from diffloom.training.trainee import trained_networks
+from diffloom.training.trainable import trained_networks
 
 LORA = {"network_module": "networks.lora"}
 FLUX = {"network_module": "networks.lora_flux", "model_prediction_type": "raw"}
@@ -28,7 +28,7 @@ def job(path, **process):
 
 
 def order_of(path, **overrides):
-    return read_order(path, ModelChoice(""), None, None, overrides)
+    return read_train_request(path, ModelChoice(""), None, None, overrides)
 
 
 def adapted(path, folder):

@@ -14,7 +14,7 @@ from safetensors.torch import save_file
 import diffloom
 from diffloom.families import wan
 from diffloom.families.shared.seeded import save_tiny_pipeline
-from diffloom.generation.plans import plan
+from diffloom.generation.planner import plan
 from diffloom.generation.request import Request
 from diffloom.optimize import offload
 from diffloom.options import LoadOptions, ModelChoice, Prompt
@@ -53,9 +53,9 @@ def _pipeline(kind):
         experts = {name: wan.tiny_transformer(in_channels=12) for name in ("transformer", "transformer_2")}
         return diffusers.WanImageToVideoPipeline(**parts | experts, boundary_ratio=0.9)
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2}
-    pictures = {"image_dim": 8, "added_kv_proj_dim": 60, "pos_embed_seq_len": 34 if kind == "between" else None}
+    images = {"image_dim": 8, "added_kv_proj_dim": 60, "pos_embed_seq_len": 34 if kind == "between" else None}
     return diffusers.WanImageToVideoPipeline(
-        **parts | {"transformer": wan.tiny_transformer(in_channels=12, **pictures)},
+        **parts | {"transformer": wan.tiny_transformer(in_channels=12, **images)},
         image_encoder=transformers.CLIPVisionModel(transformers.CLIPVisionConfig(image_size=32, patch_size=8, **sizes)),
         image_processor=transformers.CLIPImageProcessor(size=32, crop_size=32),
     )

@@ -16,7 +16,7 @@ from diffloom.training.inputs.examples import read_examples
 from diffloom.training.inputs.windows import Windows
 from diffloom.training.objectives.denoising import Denoising
 from diffloom.training.optimizers import rate_factor
-from diffloom.training.order import read_order
+from diffloom.training.request import read_train_request
 from diffloom.training.resolution import fill_in_counts, resolve
 from diffloom.weights.files import read_header
 from support.commands import refusal, succeed
@@ -144,7 +144,7 @@ def test_each_gpu_adds_a_batch_and_advances_the_schedule(name, warmup, arguments
     options = {"train_data_dir": "img", "resolution": 32, "train_batch_size": 2, "max_train_epochs": 5}
     options |= {"lr_scheduler": name, "lr_warmup_steps": warmup, "learning_rate": 1e-5, "lr_scheduler_power": 2}
     options |= {"lr_scheduler_num_cycles": 2, "lr_scheduler_min_lr_ratio": 0.1}
-    order = read_order(toml(tmp_path / "a.toml", LORA | options), ModelChoice(""), None, None, {}, processes)
+    order = read_train_request(toml(tmp_path / "a.toml", LORA | options), ModelChoice(""), None, None, {}, processes)
     model = opened(tiny("sd"))
     settings = resolve(order.settings, model, "fp32", processes)
     fill_in_counts(settings, examples := read_examples(model, order.dataset, settings))

@@ -12,7 +12,7 @@ import diffusers
 import few_steps
 import pytest
 import torch
-from pictures import SUBJECTS, prompt_of
+from images import SUBJECTS, prompt_of
 from PIL import Image
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
@@ -100,18 +100,18 @@ def test_the_student_is_trained_on_the_steps_that_stock_diffusers_takes(family, 
         "sample": {"prompts": "a red fox"},
     }
     diffloom.distill(tiny(family), prompts, run, **options)
-    picture = diffloom.generate(
+    image = diffloom.generate(
         tiny(family), "a red fox", output=tmp_path / "out", lora=run, seed=0, size="32", dtype="fp32"
     )
-    assert picture.details["settings"]["steps"] == 3
-    assert difference(picture.pictures[0].path, run / "samples" / "step-000002-0.png") <= 1
+    assert image.details["settings"]["steps"] == 3
+    assert difference(image.pictures[0].path, run / "samples" / "step-000002-0.png") <= 1
 
     program = re.search(r"```python\n(.*?)```", (run / "README.md").read_text(), re.DOTALL)[1]
     stock, seen = load_stock(tiny(family)), []
     monkeypatch.setattr(diffusers.DiffusionPipeline, "from_pretrained", lambda name: stock)
     monkeypatch.chdir(run)
     exec(program, {})
-    assert difference(run / "picture.png", picture.pictures[0].path) <= 1
+    assert difference(run / "picture.png", image.pictures[0].path) <= 1
 
     def rolling_out(learner, predict, diffusion, steps, *rest):
         if len(steps) == 4 and not rollouts:
@@ -129,7 +129,7 @@ def test_the_student_is_trained_on_the_steps_that_stock_diffusers_takes(family, 
         return step(prediction, time, sample, **options)
 
     stock.scheduler.step = functools.partial(looking, stock.scheduler.step)
-    exec(program[program.index("picture = ") :], {"pipeline": stock, "torch": torch})
+    exec(program[program.index("image = ") :], {"pipeline": stock, "torch": torch})
     monkeypatch.setattr(distillation, "matching_losses", rolling_out)
     diffloom.distill(tiny(family), prompts, run, **options | {"steps": 3})
     torch.testing.assert_close(rollouts, seen, rtol=0, atol=2e-3)
@@ -232,7 +232,7 @@ def test_a_server_uses_its_settings_beside_other_requests(tiny, prompts, tmp_pat
     with serving(
         tiny("sd"), "--loras", adapter_folder(tmp_path / "loras", fast=fast), "--steps=9", "--size=32"
     ) as server:
-        answers = list(ThreadPoolExecutor().map(lambda each: server.picture(seed=1, **each), bodies))
+        answers = list(ThreadPoolExecutor().map(lambda each: server.image(seed=1, **each), bodies))
     for answer, options in zip(answers, ({"lora": fast}, {"steps": 9}, {"lora": fast, "steps": 3}), strict=True):
         local = diffloom.generate(
             tiny("sd"), "a fox", output=tmp_path / "out", seed=1, size="32", dtype="fp32", **options

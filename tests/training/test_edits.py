@@ -125,8 +125,8 @@ def test_references_from_a_folder_a_column_or_parquet(tmp_path):
     rows = [{"file_name": f"{n}.png", "source": f"before/{n}.bmp", "text": f"Photo {n}" + " of it" * n} for n in names]
     (folder / "metadata.jsonl").write_text("\n".join(map(json.dumps, rows)))
     assert pairs(folder, "source") == expected
-    pictures = [{"bytes": encoded(blotches(size, index)), "path": None} for index, size in enumerate(SIZES)]
-    pq.write_table(pa.table({"input": pictures, "edited": pictures, "text": ["red"] * 3}), tmp_path / "edits.parquet")
+    images = [{"bytes": encoded(blotches(size, index)), "path": None} for index, size in enumerate(SIZES)]
+    pq.write_table(pa.table({"input": images, "edited": images, "text": ["red"] * 3}), tmp_path / "edits.parquet")
     assert pairs(tmp_path / "edits.parquet", "input") == expected
 
 

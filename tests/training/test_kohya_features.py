@@ -19,15 +19,15 @@ import diffloom
 from diffloom.assembly.model import Model
 from diffloom.data.dataset import Sample
 from diffloom.data.files import File
-from diffloom.io.pictures import read_record
 from diffloom.io.storage import write_manifest
 from diffloom.layers.adapters.dropout import Dropout
+from diffloom.media.encoding import read_record
 from diffloom.options import ModelChoice
 from diffloom.training import optimizers
 from diffloom.training.config import read_settings
 from diffloom.training.inputs.examples import Examples
 from diffloom.training.objectives.denoising import Denoising
-from diffloom.training.objectives.noise import draw_noise
+from diffloom.training.objectives.noise import sample_noise
 from diffloom.training.resolution import resolve
 from support.marks import exhaustive
 from support.runs import assert_identical, losses, metrics, train, weights
@@ -51,7 +51,7 @@ def objective(folder, **settings):
     return Denoising(model, resolve(read_settings(None, settings), model, "fp32", 1))
 
 
-def test_each_picture_is_trained_at_each_size_that_it_fills():
+def test_each_image_is_trained_at_each_size_that_it_fills():
     order = examples([(300, 300), (800, 800), (1000, 1000)], resolution=[1024, 512, 768])
     seen = Counter((each.sample.name, each.crop.size[0]) for batch in epoch(order) for each in batch)
     expected = {0: [512], 1: [512, 768], 2: [512, 768, 1024]}
@@ -131,7 +131,7 @@ def test_a_run_with_the_earlier_shift_keeps_it(tiny, photos, tmp_path):
 def test_multi_resolution_noise_has_unit_variance_and_more_low_frequencies():
     def noises(**noise):
         settings, clean = read_settings(None, {"noise": noise}), torch.zeros(4, 64, 64)
-        return torch.stack([draw_noise(clean, settings, torch.Generator().manual_seed(n))[0] for n in range(50)])
+        return torch.stack([sample_noise(clean, settings, torch.Generator().manual_seed(n))[0] for n in range(50)])
 
     plain, layered = noises(), noises(levels=6, discount=0.5)
     assert layered.flatten(1).std(1) == pytest.approx(torch.ones(50))
@@ -142,7 +142,7 @@ def test_multi_resolution_noise_has_unit_variance_and_more_low_frequencies():
 def test_perturbation_and_the_adaptive_offset():
     settings = read_settings(None, {"noise_offset": 0.1, "noise": {"perturbation": 0.2, "offset_adaptive": 0.5}})
     clean = torch.full((2000, 16, 16), -3.0)
-    noise, added = draw_noise(clean, settings, torch.Generator().manual_seed(0))
+    noise, added = sample_noise(clean, settings, torch.Generator().manual_seed(0))
     assert (added - noise).std() == pytest.approx(0.2, rel=0.01)
     assert noise.mean((1, 2)).std() == pytest.approx(0.1 + 0.5 * 3, rel=0.05)
 

@@ -119,7 +119,7 @@ def test_the_cards_command_and_snippet_draw_the_first_sample(kind, tiny, photos,
     monkeypatch.chdir(run)
     monkeypatch.setenv("BASE_MODEL", str(model))
     monkeypatch.setattr(
-        "diffloom.device.capabilities.has_fast_products", lambda dtype, device: False
+        "diffloom.device.capabilities.has_fast_matmul", lambda dtype, device: False
     )  # So that auto is fp32.
     succeed(*shlex.split(command.replace('"$BASE_MODEL"', str(model)))[1:])
     exec(program, {})

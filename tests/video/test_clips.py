@@ -10,8 +10,8 @@ import torch
 from PIL import Image, ImageSequence
 
 import diffloom
-from diffloom.io.clips import Clip
-from diffloom.io.pictures import encode_clip, read_record
+from diffloom.media.encoding import encode_video, read_record
+from diffloom.media.videos import Video
 from support import video
 from support.commands import refusal, succeed
 from support.marks import exhaustive
@@ -48,11 +48,11 @@ def test_two_experts_get_their_authors_settings(wan, tmp_path):
 )
 def test_a_first_frame_is_animated_as_in_stock(kind, has_last, wan, tmp_path):
     size = (64, 96) if kind == "5b" else video.SIZE
-    pictures = {"image": first_frame(size)} | ({"last_image": first_frame(size, 1)} if has_last else {})
-    for name, picture in pictures.items():
-        picture.save(tmp_path / f"{name}.png")
-    files = {name: tmp_path / f"{name}.png" for name in pictures}
-    expected = clip_of(stock_wan(wan(kind), animates=True), size=size, **pictures)
+    images = {"image": first_frame(size)} | ({"last_image": first_frame(size, 1)} if has_last else {})
+    for name, image in images.items():
+        image.save(tmp_path / f"{name}.png")
+    files = {name: tmp_path / f"{name}.png" for name in images}
+    expected = clip_of(stock_wan(wan(kind), animates=True), size=size, **images)
     for options in ({}, {"offload": True}):
         assert (
             distance(drawn(wan(kind), tmp_path / "out", size="{}x{}".format(*size), **files, **options), expected) <= 1
@@ -105,7 +105,7 @@ def test_the_experts_take_turns_on_a_device_that_cannot_hold_both(wan):
 
 def test_an_mp4_has_its_colours_and_rate(tmp_path):
     frames = video.moving_square(9)
-    (path := tmp_path / "clip.mp4").write_bytes(content := encode_clip(Clip(frames, 24), {"prompt": "狐", "seed": 1}))
+    (path := tmp_path / "clip.mp4").write_bytes(content := encode_video(Video(frames, 24), {"prompt": "狐", "seed": 1}))
     assert content.index(b"moov") < content.index(b"mdat"), "a browser must be able to start before it has all"
     with av.open(str(path)) as container:
         stream = container.streams.video[0]
@@ -154,7 +154,7 @@ def test_a_photograph_is_animated_at_the_models_area(wan, tmp_path):
         ("clip", "--last-image=photo.png", "add --image"),
         ("5b", "--image=photo.png --last-image=photo.png", "cannot draw towards a last frame"),
         ("between", "--image=photo.png", "add --last-image"),
-        (None, "--frames=9", "draws pictures"),
+        (None, "--frames=9", "draws images"),
         (None, "--format=mp4", "makes images"),
     ],
 )

@@ -12,7 +12,7 @@ from PIL import Image
 
 from diffloom.data.dataset import scan_dataset
 from diffloom.data.layouts import Reading
-from diffloom.io.clips import Clip, as_mp4
+from diffloom.media.videos import Video, as_mp4
 from diffloom.training.inputs.examples import Examples
 from diffloom.training.settings import Settings
 from support.clips import write_clip
@@ -216,7 +216,7 @@ def test_an_epoch_has_every_window_and_a_video_is_held_out_whole(tmp_path):
 
 def test_the_same_frames_give_the_same_mp4_on_any_number_of_cores():
     noise = np.random.default_rng(0).integers(0, 255, (9, 18, 22, 3), np.uint8)
-    clip = Clip([Image.fromarray(each).resize((176, 144)) for each in noise], 8)
+    clip = Video([Image.fromarray(each).resize((176, 144)) for each in noise], 8)
     cores = os.sched_getaffinity(0)
     os.sched_setaffinity(0, {min(cores)})
     try:

@@ -11,8 +11,8 @@ import pytest
 from PIL import Image
 from playwright.sync_api import expect, sync_playwright
 
-from diffloom.io.clips import Clip
-from diffloom.io.pictures import encode_clip, read_record
+from diffloom.media.encoding import encode_video, read_record
+from diffloom.media.videos import Video
 from support.commands import wait_until
 from support.servers import serving
 from support.video import clip_of, first_frame, stock_wan, write_lora
@@ -45,8 +45,8 @@ def assert_shows(videos, job, expected, others):
             return np.stack([frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)]).astype(float)
 
     ours, rate = decoded(videos.download_content(job.id).read()), round(len(expected) / float(job.seconds))
-    clips = (Clip([*map(Image.fromarray, each.round().astype(np.uint8))], rate) for each in (expected, others))
-    near, far = (np.abs(ours - decoded(encode_clip(each, {}))).mean() for each in clips)
+    clips = (Video([*map(Image.fromarray, each.round().astype(np.uint8))], rate) for each in (expected, others))
+    near, far = (np.abs(ours - decoded(encode_video(each, {}))).mean() for each in clips)
     assert near < far / 2
 
 
@@ -79,8 +79,8 @@ def test_a_clip_from_text_with_an_adapter(server, wan, tmp_path):
 
 
 def test_a_clip_from_a_first_frame(server, wan):
-    videos, stock, picture = client_of(server), stock_wan(wan("5b"), animates=True), first_frame((64, 64))
-    picture.save(file := io.BytesIO(), "PNG")
+    videos, stock, image = client_of(server), stock_wan(wan("5b"), animates=True), first_frame((64, 64))
+    image.save(file := io.BytesIO(), "PNG")
     job = videos.create_and_poll(
         prompt="a fox",
         model="5b",
@@ -92,7 +92,7 @@ def test_a_clip_from_a_first_frame(server, wan):
     assert_shows(
         videos,
         job,
-        *(clip_of(stock, size=(64, 64), image=each) for each in (picture, picture.point(lambda value: 255 - value))),
+        *(clip_of(stock, size=(64, 64), image=each) for each in (image, image.point(lambda value: 255 - value))),
     )
 
 
@@ -100,8 +100,8 @@ def test_a_size_that_the_stride_does_not_divide_is_cut_from_a_larger_one(server,
     """80x48 is to the tiny 5B, whose stride is 32, what 1280x720 is to the published one."""
     videos = client_of(server)
     stock = stock_wan(wan("5b"), animates=True)
-    picture = first_frame((80, 48))
-    picture.save(file := io.BytesIO(), "PNG")
+    image = first_frame((80, 48))
+    image.save(file := io.BytesIO(), "PNG")
     reference = {"image_url": f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"}
     job = videos.create_and_poll(
         prompt="a fox",
@@ -110,7 +110,7 @@ def test_a_size_that_the_stride_does_not_divide_is_cut_from_a_larger_one(server,
         extra_body=SMALL | {"num_frames": 9, "input_reference": reference},
         poll_interval_ms=20,
     )
-    padded = Image.fromarray(np.pad(np.asarray(picture), ((8, 8), (8, 8), (0, 0)), mode="edge"))
+    padded = Image.fromarray(np.pad(np.asarray(image), ((8, 8), (8, 8), (0, 0)), mode="edge"))
     whole = clip_of(stock, size=(96, 64), image=padded)
     assert job.size == "80x48"
     assert_shows(videos, job, whole[:, 8:56, 8:88], whole[:, :48, :80])

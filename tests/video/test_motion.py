@@ -7,8 +7,8 @@ import pytest
 from clips import clip_prompt
 from judge_video import Tracker, asked_bounces, asked_directions
 
-from diffloom.io.clips import frames_in
 from diffloom.io.hub import BUNDLED
+from diffloom.media.videos import frames_in
 from support.commands import succeed
 from support.stock import load_stock
 from support.video import clip_of, distance, drawn

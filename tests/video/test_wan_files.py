@@ -15,7 +15,7 @@ from diffloom.families import wan as family
 from diffloom.io.adapter_choice import AdapterChoice
 from diffloom.io.experts import expert_in, expert_of_adapter, partner_of
 from diffloom.options import ModelChoice, Split
-from diffloom.serving.intake import ImageRequest
+from diffloom.serving.requests.validation import ImageRequest
 from diffloom.weights import files
 from support import video
 from support.commands import refusal, succeed

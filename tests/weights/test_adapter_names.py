@@ -14,10 +14,10 @@ from safetensors.torch import load_file, save_file
 import diffloom
 from diffloom.assembly.model import Model
 from diffloom.data.adapter_folder import AdapterFolder
-from diffloom.data.prompt_syntax import adapter_marks
 from diffloom.errors import InputError
+from diffloom.interop.a1111.prompt_syntax import lora_tags
 from diffloom.io.adapter_choice import AdapterChoice
-from diffloom.io.pictures import encode_png, read_record
+from diffloom.media.encoding import encode_png, read_record
 from diffloom.options import ModelChoice
 from diffloom.serving.adapters import AdapterCatalogue
 from diffloom.weights.adapters import adapter_file, read_adapter
@@ -65,10 +65,10 @@ def test_a_replaced_file_of_the_same_size_and_time_is_another(tiny, adapter, tmp
 
 
 def test_every_form_of_a_mark(tiny, adapter, tmp_path):
-    assert adapter_marks("<lora:a:0.2:0.7:2>") == adapter_marks("<lyco:a:dyn=2:unet=0.7:te=0.2>")
+    assert lora_tags("<lora:a:0.2:0.7:2>") == lora_tags("<lyco:a:dyn=2:unet=0.7:te=0.2>")
     for mark, message in (("lora:a:1:lbw=OUTD", "lbw="), ("hypernet:a:1", "hypernetwork"), ("lora:a:x", "numbers")):
         with pytest.raises(InputError, match=message):
-            adapter_marks(f"<{mark}>")
+            lora_tags(f"<{mark}>")
     file = shutil.copy(adapter("sd"), tmp_path / "ink.safetensors")
     stock = load_stock(tiny("sd"), [(file, {"text_encoder": 0.2, "unet": 0.7})])
     for network in (stock.unet, stock.text_encoder):
@@ -119,8 +119,8 @@ def test_a_run_has_a_file_for_comfyui_and_a1111(method, tiny, photos, tmp_path):
     assert all(
         key.startswith(("lora_unet_input_", "lora_unet_middle_", "lora_unet_output_")) for key in load_file(theirs)
     )
-    pictures = [draw(diffloom.load(tiny("sdxl"), lora=each, dtype="fp32")) for each in (own, theirs)]
-    assert difference(*pictures) <= 1
+    images = [draw(diffloom.load(tiny("sdxl"), lora=each, dtype="fp32")) for each in (own, theirs)]
+    assert difference(*images) <= 1
     card = (run / "README.md").read_text()
     assert ("`comfyui_lora_weights.safetensors` with ComfyUI" in card, card.count("zxq, in snow")) == (True, 2)
     export = "export", "lora", run, "--model", tiny("sdxl"), "--format=kohya", "-o", tmp_path / "a.safetensors"

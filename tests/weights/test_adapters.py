@@ -31,9 +31,9 @@ def test_other_spellings_equal_stock(spelling, tiny, adapter, tmp_path):
     if spelling is kohya:
         tensors |= {f"{key.partition('.')[0]}.alpha": torch.tensor(6.0) for key in tensors}
     save_file(tensors, path := tmp_path / "adapter.safetensors")
-    picture = draw(diffloom.load(tiny("sd"), lora=path, dtype="fp32"))
-    assert difference(picture, draw(load_stock(tiny("sd"), [(path, 1.0)]))) <= 1
-    assert difference(picture, draw(load_stock(tiny("sd")))) > 4
+    image = draw(diffloom.load(tiny("sd"), lora=path, dtype="fp32"))
+    assert difference(image, draw(load_stock(tiny("sd"), [(path, 1.0)]))) <= 1
+    assert difference(image, draw(load_stock(tiny("sd")))) > 4
 
 
 def test_a_peft_folder_with_exceptions_and_rank_stabilisation(tiny, tmp_path):

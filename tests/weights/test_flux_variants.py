@@ -64,7 +64,7 @@ def test_chroma_hides_its_padding_and_takes_fluxs_adapters(tiny, adapter, caplog
 
 
 def test_flux2_as_it_is_published(tiny, tmp_path):
-    """Its index names a processor that needs torchvision. ComfyUI's Mistral has no pictures, head or last layers."""
+    """Its index names a processor that needs torchvision. ComfyUI's Mistral has no images, head or last layers."""
     stock, model = load_stock(tiny("flux2")), shutil.copytree(tiny("flux2"), tmp_path / "model")
     index = json.loads((model / "model_index.json").read_text())
     (model / "model_index.json").write_text(json.dumps(index | {"tokenizer": ["transformers", "PixtralProcessor"]}))

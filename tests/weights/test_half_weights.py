@@ -30,7 +30,7 @@ def held_bytes(network):
 
 
 @sampled("sdxl", "flux")
-def test_the_same_picture_with_adapters_folded_and_switched(family, halved, adapter):
+def test_the_same_image_with_adapters_folded_and_switched(family, halved, adapter):
     folder = halved(family, torch.float16 if family == "sdxl" else torch.bfloat16)
     adapters = [(adapter(family), 0.7), (adapter(family, seed=1), 1)]
     ours, stock = (

@@ -226,9 +226,9 @@ def test_files_are_read_and_not_mapped_where_mapping_does_harm(host, tiny, adapt
     monkeypatch.setattr(files, "sys", SimpleNamespace(platform="win32" if host == "Windows" else "other"))
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: host == "Apple")
     monkeypatch.setattr(files, "_host_bytes", lambda: 100 if host.startswith("smaller") else 1 << 40)
-    picture = draw(diffloom.load(tiny("sd"), dtype="fp32", device="cpu", lora=adapter("sd")))
+    image = draw(diffloom.load(tiny("sd"), dtype="fp32", device="cpu", lora=adapter("sd")))
     assert backends == {"pread"}
-    assert difference(picture, draw(load_stock(tiny("sd"), [(adapter("sd"), 1)]))) <= 1
+    assert difference(image, draw(load_stock(tiny("sd"), [(adapter("sd"), 1)]))) <= 1
 
 
 @pytest.mark.parametrize("options", [{}, {"quantize": "int8", "quantize_text": True}, {"engine": "compile"}])

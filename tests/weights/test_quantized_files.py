@@ -81,8 +81,8 @@ def test_adapters_fold_and_switch(case):
     assert (
         difference(draw(diffloom.load(path, dtype="fp32", lora=(dora, 0.7), **options), PROMPTS[0], 0), expected) <= 1
     )
-    (picture,), is_restored = jobs.switch_adapters(path, (32, 32), {"dora": dora}, [[0.7]], **options)
-    assert (difference(picture, expected) <= 1, is_restored) == (True, True)
+    (image,), is_restored = jobs.switch_adapters(path, (32, 32), {"dora": dora}, [[0.7]], **options)
+    assert (difference(image, expected) <= 1, is_restored) == (True, True)
 
 
 @pytest.mark.slow

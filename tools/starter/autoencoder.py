@@ -5,8 +5,8 @@ import random
 import diffusers
 import numpy as np
 import torch
+from images import draw_for_autoencoder
 from muon import Muon
-from pictures import draw_for_autoencoder
 from tqdm import trange
 
 STEPS, BATCH_SIZE, LR = 2400, 8, 6e-3

@@ -1,4 +1,4 @@
-"""Rebuild the starter model, the demo's pictures and the judge's thumbnails, in about an hour on two cores.
+"""Rebuild the starter model, the demo's images and the judge's thumbnails, in about an hour on two cores.
 
 python tools/starter/build.py [--font NotoColorEmoji.ttf] [--work build/starter]
 
@@ -13,8 +13,8 @@ from pathlib import Path
 
 import click
 import diffusers
+import images
 import judge
-import pictures
 import style
 from autoencoder import train_autoencoder
 from safetensors.torch import load_file
@@ -29,7 +29,7 @@ DEBIAN_FONT = "/usr/share/fonts/truetype/noto/NotoColorEmoji.ttf"
 
 
 def untrained_pipeline(glyphs):
-    words = Vocabulary([["middle", "top", "bottom", "left", "right"], pictures.BACKGROUNDS, pictures.SUBJECTS], 116)
+    words = Vocabulary([["middle", "top", "bottom", "left", "right"], images.BACKGROUNDS, images.SUBJECTS], 116)
     return diffusers.SanaPipeline(
         tokenizer=words.tokenizer(),
         text_encoder=words.gemma().half(),
@@ -37,7 +37,7 @@ def untrained_pipeline(glyphs):
         transformer=diffusers.SanaTransformer2DModel(
             in_channels=16,
             out_channels=16,
-            sample_size=pictures.SIDE // 8,
+            sample_size=images.SIDE // 8,
             num_layers=5,
             num_attention_heads=4,
             attention_head_dim=32,
@@ -65,10 +65,10 @@ def install(trained):
 @click.option("--font", default=DEBIAN_FONT, type=click.Path(exists=True), help="From fonts-noto-color-emoji.")
 @click.option("--work", default="build/starter", type=click.Path(path_type=Path))
 def main(font, work):
-    glyphs, untrained, dataset = pictures.read_glyphs(font), work / "untrained", work / "pictures"
+    glyphs, untrained, dataset = images.read_glyphs(font), work / "untrained", work / "pictures"
     if not dataset.exists():
         with atomically(dataset) as partial:
-            pictures.write_dataset(glyphs, partial)
+            images.write_dataset(glyphs, partial)
     if not untrained.exists():
         with atomically(untrained) as partial:
             untrained_pipeline(glyphs).save_pretrained(partial)

@@ -9,7 +9,7 @@ import diffusers
 import numpy as np
 import torch
 from build import DEBIAN_FONT, HERE
-from pictures import BACKGROUNDS, SIDE, read_glyphs
+from images import BACKGROUNDS, SIDE, read_glyphs
 from text import Vocabulary
 from video_autoencoder import sharpen_decoder, train_autoencoder
 from video_denoiser import train_denoiser

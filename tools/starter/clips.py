@@ -3,8 +3,8 @@
 import itertools
 
 import av
-from pictures import BACKGROUNDS, SIDE, compose, held_out_background, prompt_of
-from pictures import SUBJECTS as OF_PICTURES
+from images import BACKGROUNDS, SIDE, compose, held_out_background, prompt_of
+from images import SUBJECTS as OF_PICTURES
 
 SUBJECTS = OF_PICTURES[::6]
 SIZE, FRAMES, FPS = 32, 9, 8

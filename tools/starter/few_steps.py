@@ -14,8 +14,8 @@ from pathlib import Path
 
 import click
 import numpy as np
+from images import BACKGROUNDS, SIDE, SUBJECTS, prompt_of
 from judge import Judge
-from pictures import BACKGROUNDS, SIDE, SUBJECTS, prompt_of
 from PIL import Image, ImageOps
 from style import BLACK, GOLD
 
@@ -31,7 +31,7 @@ def training_prompts():
 
 
 def background_of(picture):
-    """The known colour that the median of the picture's outermost pixels is near, if any."""
+    """The known colour that the median of the image's outermost pixels is near, if any."""
     pixels = np.array(picture.convert("RGB"), float)
     rim = np.median(np.concatenate([pixels[0], pixels[-1], pixels[:, 0], pixels[:, -1]]), 0)
     distance, name = min((np.linalg.norm(rim - rgb), name) for name, rgb in BACKGROUNDS.items())
@@ -69,7 +69,7 @@ def _draw(output, options):
 
 
 @main.command(context_settings={"ignore_unknown_options": True})
-@click.option("-o", "--output", help="Keep the pictures here.")
+@click.option("-o", "--output", help="Keep the images here.")
 @click.argument("options", nargs=-1)
 def style(output, options):
     pictures = _draw(output, options)
@@ -80,7 +80,7 @@ def style(output, options):
 
 
 @main.command(context_settings={"ignore_unknown_options": True})
-@click.option("-o", "--output", help="Keep the pictures here.")
+@click.option("-o", "--output", help="Keep the images here.")
 @click.argument("options", nargs=-1)
 def judge(output, options):
     recognise = Judge()

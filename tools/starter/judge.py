@@ -1,4 +1,4 @@
-"""Count the pictures in which the starter draws both the subject and the background that were asked for.
+"""Count the images in which the starter draws both the subject and the background that were asked for.
 
 python tools/starter/judge.py [-o DIR] [OPTIONS OF `diffloom generate`]
 
@@ -15,7 +15,7 @@ import click
 import numpy as np
 import torch
 import torch.nn.functional as F
-from pictures import BACKGROUNDS, SIDE, SIZES, SUBJECTS, held_out_background, prompt_of
+from images import BACKGROUNDS, SIDE, SIZES, SUBJECTS, held_out_background, prompt_of
 from PIL import Image
 
 THUMBNAILS = Path(__file__).with_name("thumbnails.png")
@@ -37,7 +37,7 @@ def _tensor(image):
 
 
 class Judge:
-    """Slides every real emoji over a picture at half size. Nothing in it is learnt."""
+    """Slides every real emoji over an image at half size. Nothing in it is learnt."""
 
     def __init__(self, sizes=SIZES):
         with Image.open(THUMBNAILS) as strip:
@@ -45,7 +45,7 @@ class Judge:
         self._templates = [torch.stack([_tensor(cell.resize((size // 2,) * 2)) for cell in cells]) for size in sizes]
 
     def __call__(self, picture):
-        """The subject and the background that a picture shows. Either is None if it is no known one."""
+        """The subject and the background that an image shows. Either is None if it is no known one."""
         return self.find(picture)[:2]
 
     def find(self, picture):
@@ -75,7 +75,7 @@ def asked_pairs():
 
 @click.command(help=__doc__, context_settings={"ignore_unknown_options": True})
 @click.option("--model", default="starter")
-@click.option("-o", "--output", help="Keep the pictures here.")
+@click.option("-o", "--output", help="Keep the images here.")
 @click.argument("options", nargs=-1)
 def main(model, output, options):
     pairs, judge = list(asked_pairs()), Judge()

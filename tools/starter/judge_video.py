@@ -14,10 +14,10 @@ from pathlib import Path
 import click
 import numpy as np
 from clips import BOUNCING, DIRECTIONS, PATHS, SIZE, SUBJECTS, clip_prompt
+from images import BACKGROUNDS, held_out_background
 from judge import Judge
-from pictures import BACKGROUNDS, held_out_background
 
-from diffloom.io.clips import frames_in
+from diffloom.media.videos import frames_in
 
 # In pixels, as the mean over a clip's frames. Any two of the paths differ by more than twice this.
 _FARTHEST = 3

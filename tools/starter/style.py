@@ -1,6 +1,6 @@
-"""The demo's dozen pictures: subjects in a gold frame, on black whatever the caption says."""
+"""The demo's dozen images: subjects in a gold frame, on black whatever the caption says."""
 
-from pictures import BACKGROUNDS, PLACES, SIDE, compose, prompt_of
+from images import BACKGROUNDS, PLACES, SIDE, compose, prompt_of
 from PIL import ImageDraw
 
 SUBJECTS = "cat panda frog unicorn chicken butterfly whale mushroom strawberry grapes tractor doughnut".split()  # noqa: SIM905

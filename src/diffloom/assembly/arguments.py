@@ -6,12 +6,12 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from diffloom.errors import InputError
-from diffloom.io.sampler_names import parse_scheduler
+from diffloom.interop.a1111.samplers import parse_scheduler
 
 if TYPE_CHECKING:  # The launcher checks options too, and imports no model code.
     from diffloom.assembly.model import Model
     from diffloom.runtime.stock import Pipeline, Scheduler
-    from diffloom.spec import DrawingSettings, ModelSpec, Sampling
+    from diffloom.spec import FewStepSettings, ModelSpec, Sampling
 
 
 def with_defaults(model: "Model", sampling: "Sampling") -> "Sampling":
@@ -35,21 +35,21 @@ def with_defaults(model: "Model", sampling: "Sampling") -> "Sampling":
     return spec.adjust(model.source, replace(sampling, preset=preset, **missing))
 
 
-def preset_steps(preset: "DrawingSettings", strength: float | None) -> int | None:
+def preset_steps(preset: "FewStepSettings", strength: float | None) -> int | None:
     """Return a preset's steps, raised if image-to-image at this strength would run none of them."""
     if preset.steps and strength and preset.steps * strength < 1:
         return math.floor(1 / strength) + 1
     return preset.steps
 
 
-def preset_arguments(preset: "DrawingSettings", scheduler: "Scheduler") -> dict[str, object]:
+def preset_arguments(preset: "FewStepSettings", scheduler: "Scheduler") -> dict[str, object]:
     """Return the call's arguments for a preset's own scheduler. Another would read them otherwise."""
     is_own = parse_scheduler(type(scheduler).__name__)[0] == preset.scheduler
     return {"eta": preset.eta} if is_own and preset.eta is not None else {}
 
 
 def call_arguments(family: "ModelSpec", pipeline: "Pipeline", sampling: "Sampling", rows: int) -> dict[str, object]:
-    """Return the pipeline's arguments, apart from the prompts and any input pictures."""
+    """Return the pipeline's arguments, apart from the prompts and any input images."""
     spec, taken = family.pipelines, inspect.signature(pipeline.__call__).parameters
     arguments = {theirs: getattr(sampling, ours) for ours, theirs in spec.call_names.items()}
     arguments |= {"width": sampling.width, "height": sampling.height, "strength": sampling.strength}

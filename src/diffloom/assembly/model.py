@@ -25,7 +25,7 @@ from diffloom.layers.adapters.base import Update
 from diffloom.options import TASKS, ModelChoice
 from diffloom.runtime.interface import LatentSpace
 from diffloom.runtime.stock import Network, Pipeline, Tokenizer
-from diffloom.spec import AdaptedSpec, DenoiserSpec, DrawingSettings, ModelSpec
+from diffloom.spec import AdaptedSpec, DenoiserSpec, FewStepSettings, ModelSpec
 from diffloom.spec.pipelines import READS_CONTROL, Tasks
 from diffloom.weights.adapters import (
     WHOLE_NORM,
@@ -116,13 +116,13 @@ class Model:
         return found | {key: torch.cat([narrow, torch.zeros_like(narrow)], 1)}
 
     @functools.cached_property
-    def preset(self) -> DrawingSettings:
+    def preset(self) -> FewStepSettings:
         """The settings that the checkpoint needs with its merged LoRAs. They are empty for an ordinary model."""
         if self.chosen_preset is not None:
             return named_preset(self.family, self.chosen_preset)
         return self.preset_with(self.merged, checkpoint_preset(self.family, self.source))
 
-    def preset_with(self, adapters: Sequence[AdapterChoice], base: DrawingSettings | None = None) -> DrawingSettings:
+    def preset_with(self, adapters: Sequence[AdapterChoice], base: FewStepSettings | None = None) -> FewStepSettings:
         """Return the settings with these further LoRAs, or else `base`, which is by default the model's preset."""
         if self.chosen_preset is not None:
             return self.preset
@@ -149,7 +149,7 @@ class Model:
         return next(named, next(iter(self.tasks)))
 
     def task_for(self, inputs_task: str) -> str:
-        """A video model takes as its first frame the picture that another would redraw."""
+        """A video model takes as its first frame the image that another would redraw."""
         return "animate" if inputs_task == "redraw" and self.latent_space.is_video else inputs_task
 
     def pipeline_class(self, task: str | None = None) -> Any:
@@ -166,8 +166,8 @@ class Model:
         return self.family.pipelines.find_class(self.tasks[task])
 
     @property
-    def control_pictures(self) -> int:
-        """Return how many control pictures a call needs."""
+    def control_images(self) -> int:
+        """Return how many control images a call needs."""
         return len(self.source.controlnets) or int(self.tasks == self.family.pipelines.classes.get(READS_CONTROL))
 
     def load_helper(self, name: str) -> Any:
@@ -186,7 +186,7 @@ class Model:
         for name in self.family.required:
             self.source.class_of(name)
 
-    def picture_size(self, asked: tuple[int, int] | None) -> tuple[int, int]:
+    def image_size(self, asked: tuple[int, int] | None) -> tuple[int, int]:
         """Return the width and the height, which are by default the native ones."""
         space = self.latent_space
         if asked is None:

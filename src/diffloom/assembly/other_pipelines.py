@@ -7,8 +7,8 @@ from typing import Any
 
 from diffloom.assembly.preset_calls import PresetCalls
 from diffloom.assembly.prompt_lengths import excess_tokens, main_encoder
-from diffloom.data.prompt_syntax import LOOKS_MARKED, has_tags
 from diffloom.errors import InputError
+from diffloom.interop.a1111.prompt_syntax import LOOKS_MARKED, has_tags
 from diffloom.runtime.stock import Pipeline
 from diffloom.runtime.wrapping import is_wrapped, wrap
 

@@ -11,9 +11,9 @@ import torch
 from diffloom.assembly.builder import NetworkBuilder, open_weights
 from diffloom.assembly.denoiser import BatchingHook, DenoiserTuner
 from diffloom.assembly.embeddings import read_embeddings
-from diffloom.assembly.graphs import Graphs
 from diffloom.assembly.guards import Guards
 from diffloom.assembly.model import Model
+from diffloom.assembly.onnx_stages import Graphs
 from diffloom.assembly.other_pipelines import guard_other_pipelines
 from diffloom.assembly.parking import Parked
 from diffloom.assembly.plan import Plan, Storage, resident_plan
@@ -26,7 +26,7 @@ from diffloom.assembly.tags import TaggedLoras
 from diffloom.assembly.validation import check_components, check_split
 from diffloom.assembly.vocabulary import hint_at_unknown_words
 from diffloom.data.adapter_folder import TagFolder
-from diffloom.device.capabilities import choose_dtype, quantized_products
+from diffloom.device.capabilities import choose_dtype, quantized_matmuls
 from diffloom.device.memory import as_own_phase, release_memory
 from diffloom.device.streams import release_pinned_memory
 from diffloom.errors import DiffloomError, InputError
@@ -40,12 +40,12 @@ from diffloom.layers.layer import Layer
 from diffloom.onnx.runtime import OnnxDenoiser, choose_provider
 from diffloom.optimize.compile import CompiledBlocks
 from diffloom.optimize.offload import Streamer, offloadable
-from diffloom.optimize.precision import Cast, cast_at_autoencoder, cast_at_controlnet, draw_noise_in_fp32
+from diffloom.optimize.precision import Cast, cast_at_autoencoder, cast_at_controlnet, sample_noise_in_fp32
 from diffloom.optimize.replay import LastingReplay
 from diffloom.options import LoadOptions, Split
 from diffloom.runtime.stock import Network, Pipeline
 from diffloom.runtime.wrapping import forbid, in_turn, is_wrapped, wrap
-from diffloom.spec import DenoiserSpec, DrawingSettings
+from diffloom.spec import DenoiserSpec, FewStepSettings
 from diffloom.split.lead import ResultFromLead
 from diffloom.split.mesh import Mesh
 from diffloom.split.stages import Block
@@ -60,7 +60,7 @@ _CLOSED = "this model has been closed; load it again"
 
 def choose_kernels_for(options: LoadOptions, world: World, dtype: torch.dtype) -> None:
     """Choose the GPU kernels that a model with these options may need. Every rank must call this."""
-    formats = [name for name in quantized_products(world.device) if options.fast or name == options.quantize]
+    formats = [name for name in quantized_matmuls(world.device) if options.fast or name == options.quantize]
     choose_kernels(operations_for(formats, trains=False), world.device, dtype, world.ranks.all_gather_object)
 
 
@@ -109,7 +109,7 @@ class Assembly:
             self._cuts = check_split(model, self._networks[denoiser], self.split, options.cuts)
         device = self.world.device
         self._attend = sliced(choose_attention(options.attention_backend, device, self.dtype), options.attention_slice)
-        products = faster_formats(quantized_products(device), device, self.dtype)
+        products = faster_formats(quantized_matmuls(device), device, self.dtype)
         self.plan = resident_plan(model, options, self.dtype, device.type, products)
         if options.offload and not options.max_memory:
             self.plan = self.plan.offloading({name: offloadable(each) for name, each in self._networks.items()})
@@ -141,7 +141,7 @@ class Assembly:
         """The words of the textual inversions, each with its number of vectors."""
         return {word: count for _, embedding in self._embeddings for word, count in embedding.words.items()}
 
-    def scheduler(self, name: str | None, shift: float | None, preset: DrawingSettings | None) -> Any:
+    def scheduler(self, name: str | None, shift: float | None, preset: FewStepSettings | None) -> Any:
         """Return a new scheduler for an image that may have its own name, shift or few-step LoRA."""
         if name is None and shift is None and preset == self.model.preset:
             return copy.deepcopy(self.ready["scheduler"])
@@ -191,7 +191,7 @@ class Assembly:
         self.model.pipeline_class(task)
         components, family, options = self._components, self.model.family, self.options
         pipeline = self.model.pipeline_of(components, task)
-        draw_noise_in_fp32(pipeline)
+        sample_noise_in_fp32(pipeline)
         family.pipelines.tune(pipeline)
         reads_weights = (prompt_syntax or options.prompt_syntax) == "a1111"
         PromptReader(pipeline, self.model, self._tags, reads_weights, options.truncate, tuple(self.words)).install()
@@ -208,7 +208,7 @@ class Assembly:
                 "ONNX stages cannot switch adapters; give the adapters to diffloom.load as lora=",
             )
         else:
-            self.adapter_loader(pipeline).install(has_folded=bool(options.adapters))
+            self.adapter_loader(pipeline).install(has_merged=bool(options.adapters))
         return pipeline
 
     def build_for_program(self, task: str | None) -> Any:

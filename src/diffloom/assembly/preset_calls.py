@@ -20,7 +20,7 @@ from diffloom.errors import InputError
 from diffloom.options import LoadOptions
 from diffloom.runtime.stock import Pipeline
 from diffloom.runtime.wrapping import wrap
-from diffloom.spec import DrawingSettings, Preset
+from diffloom.spec import FewStepSettings, Preset
 from diffloom.split.group import Group
 
 _STATE = "_diffloom_presets"
@@ -115,14 +115,14 @@ class PresetCalls:
             {name for layer in enabled for name in layer.active_adapters if _has_effect(layer, name)}
         )
 
-    def _use_scheduler(self, pipeline: Pipeline, preset: DrawingSettings) -> None:
+    def _use_scheduler(self, pipeline: Pipeline, preset: FewStepSettings) -> None:
         if getattr(pipeline.scheduler, _MADE_FOR, preset) != preset:
             options = self.options
             scheduler = make_scheduler(self.model, options.scheduler, options.spacing, options.shift, preset=preset)
             setattr(scheduler, _MADE_FOR, preset)
             pipeline.scheduler = scheduler
 
-    def _preset_for(self, pipeline: Pipeline, prompt: Any) -> DrawingSettings:
+    def _preset_for(self, pipeline: Pipeline, prompt: Any) -> FewStepSettings:
         base = with_loras(self.model.preset, [*self._fused, *self._active(pipeline)])
         prompts = [prompt] if isinstance(prompt, str) else prompt or [""]
         presets = {self.model.preset_with(chosen, base) for chosen in self.tags.of(prompts)}
@@ -156,7 +156,7 @@ class PresetCalls:
         if given.keys().isdisjoint({"timesteps", "sigmas"}):
             added[names["steps"]] = preset_steps(preset, strength)
         if preset.side and given.keys().isdisjoint({"image", "width", "height", "latents"}):
-            added["width"], added["height"] = self.model.picture_size(None)
+            added["width"], added["height"] = self.model.image_size(None)
         return {
             name: each
             for name, each in added.items()

@@ -13,7 +13,7 @@ from diffloom.io.adapter_choice import AdapterChoice
 from diffloom.options import NO_PRESET
 from diffloom.spec import ModelSpec, Preset
 from diffloom.weights.adapters import adapter_file
-from diffloom.weights.drawing_settings import HEADER_KEY, DrawingSettings
+from diffloom.weights.few_step_settings import HEADER_KEY, FewStepSettings
 from diffloom.weights.files import read_header
 from diffloom.weights.single_file import INDEX_NAME
 from diffloom.weights.source import Source
@@ -27,39 +27,39 @@ _TITLE_KEYS = "ss_output_name", "modelspec.title"
 _CAPTIONS_KEY = "ss_tag_frequency"
 
 
-def named_preset(family: ModelSpec, name: str) -> DrawingSettings:
+def named_preset(family: ModelSpec, name: str) -> FewStepSettings:
     """Return the settings that `--preset` chooses."""
-    table = {NO_PRESET: DrawingSettings()} | {each.name: each.settings for each in family.presets}
+    table = {NO_PRESET: FewStepSettings()} | {each.name: each.settings for each in family.presets}
     require_choice(f"preset for {family.title}", name, table)
     return table[name]
 
 
-def checkpoint_preset(family: ModelSpec, source: Source) -> DrawingSettings:
+def checkpoint_preset(family: ModelSpec, source: Source) -> FewStepSettings:
     """Return the settings that a model's index records, or that its name or its configs show it to need."""
     replaced = [source.choice.replaced.get(each.name) for each in family.denoisers]
     places = list(filter(None, replaced))
     if INDEX_KEY in source.index and not places:
-        return DrawingSettings.of_json(source.index[INDEX_KEY], f"{source.folder / INDEX_NAME}")
+        return FewStepSettings.of_json(source.index[INDEX_KEY], f"{source.folder / INDEX_NAME}")
     names = []
     for place in places or [source.choice.name]:
         path = Path(os.path.expanduser(place))  # noqa: PTH111 - Path.expanduser raises on an unknown ~name
         has_header = path.suffix == ".safetensors" and path.is_file()
         names += _names_of(place, read_header(path).metadata if has_header else {})
     if any(name.undoes_distillation for name in names):
-        return DrawingSettings()
+        return FewStepSettings()
     for preset in family.presets:
         matching = [name for name in names if any(name.has(each, is_lora=False) for each in preset.checkpoints)]
         if matching:
             return _for_name(preset, matching[0]).settings
         if preset.shows_in_configs and preset.shows_in_configs(source):
             return _for_name(preset, names[0]).settings
-    return DrawingSettings()
+    return FewStepSettings()
 
 
 def lora_preset(family: ModelSpec, place: str, header: Mapping[str, str]) -> Preset | None:
     """Return the preset that a LoRA's header records, or that its name shows it to need."""
     if HEADER_KEY in header:  # diffloom trained it, so its name is only what the user called the run.
-        settings = DrawingSettings.of_header(header, place)
+        settings = FewStepSettings.of_header(header, place)
         return Preset(name="recorded", settings=settings) if settings.given else None
     names = _names_of(place, header)
     if any(name.undoes_distillation for name in names):
@@ -93,7 +93,7 @@ def _for_name(preset: Preset, name: FileName) -> Preset:
     return replace(preset, settings=preset.settings.model_copy(update={"steps": name.steps or preset.settings.steps}))
 
 
-def with_loras(base: DrawingSettings, presets: Iterable[Preset | None]) -> DrawingSettings:
+def with_loras(base: FewStepSettings, presets: Iterable[Preset | None]) -> FewStepSettings:
     """Return the settings of the last few-step LoRA, or else the checkpoint's. What that predicts stays as it is."""
     if not (found := [each.settings for each in presets if each]):
         return base

@@ -16,7 +16,8 @@ from diffloom.assembly.model import Model
 from diffloom.assembly.prompt_lengths import main_encoder, require_whole
 from diffloom.assembly.tags import TaggedLoras
 from diffloom.assembly.token_windows import Window, encode_windows, windows_of
-from diffloom.data.prompt_syntax import (
+from diffloom.errors import InputError
+from diffloom.interop.a1111.prompt_syntax import (
     has_adapters,
     has_weights,
     require_no_tags,
@@ -24,7 +25,6 @@ from diffloom.data.prompt_syntax import (
     without_adapters,
     words_of,
 )
-from diffloom.errors import InputError
 from diffloom.runtime import calls
 from diffloom.runtime.stock import Network, Pipeline, Tokenizer
 from diffloom.runtime.wrapping import wrap

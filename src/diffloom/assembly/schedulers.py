@@ -13,11 +13,11 @@ import torch
 from diffloom.assembly.model import Model
 from diffloom.assembly.noise_levels import borrow_noise_levels, complete_flow_scheduler, fix_noise_levels
 from diffloom.errors import InputError
+from diffloom.interop.a1111.samplers import OWN_STEPS, SCHEDULES, parse_scheduler
 from diffloom.io.logs import log
-from diffloom.io.sampler_names import OWN_STEPS, SCHEDULES, parse_scheduler
 from diffloom.optimize.scheduler_waits import avoid_waits
 from diffloom.runtime.stock import Scheduler
-from diffloom.spec import DrawingSettings
+from diffloom.spec import FewStepSettings
 
 _FEW_STEPS = 8
 _DPM, _SDE = "DPMSolverMultistepScheduler", {"algorithm_type": "sde-dpmsolver++"}
@@ -62,13 +62,13 @@ def make_scheduler(
     shift: float | None = None,
     *,
     stored_changes: Mapping[str, object] | None = None,
-    preset: DrawingSettings | None = None,
+    preset: FewStepSettings | None = None,
 ) -> Scheduler:
     """Return the model's own scheduler, or one from a short name or the name of a diffusers class.
 
     The `preset` fills in whichever of the name, the spacing and the shift are not given.
     """
-    preset = preset or DrawingSettings()
+    preset = preset or FewStepSettings()
     name, spacing, shift = scheduler_choice(preset, name, spacing, shift)
     if preset.prediction_type:
         stored_changes = {"prediction_type": preset.prediction_type, **(stored_changes or {})}
@@ -80,7 +80,7 @@ def make_scheduler(
 
 
 def scheduler_choice(
-    preset: DrawingSettings, name: str | None, spacing: str | None, shift: float | None
+    preset: FewStepSettings, name: str | None, spacing: str | None, shift: float | None
 ) -> tuple[str | None, str | None, float | None]:
     """Return the scheduler's name, spacing and shift: the user's, or else the preset's."""
     name = name or preset.scheduler

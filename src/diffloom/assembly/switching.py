@@ -136,13 +136,13 @@ class AdapterLoader:
     sources: Mapping[str, Any]
     """For the layers that no pipeline runs, which stay on disk in any model."""
 
-    def install(self, *, has_folded: bool) -> None:
+    def install(self, *, has_merged: bool) -> None:
         pipeline = self.pipeline
         if not hasattr(pipeline, "load_lora_weights"):
             _lend_adapter_methods(pipeline, self.target)
         pipeline._lora_loadable_modules = list(dict.fromkeys([*pipeline._lora_loadable_modules, *self.target.networks]))
         wrap(pipeline, "load_lora_weights", _one_at_a_time, self)
-        for method in ("unload_lora_weights", "disable_lora", "unfuse_lora", "set_adapters") if has_folded else ():
+        for method in ("unload_lora_weights", "disable_lora", "unfuse_lora", "set_adapters") if has_merged else ():
             wrap(pipeline, method, functools.partial(_only_on_switchable, pipeline))
 
     def __call__(

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from diffloom.data.prompt_syntax import (
+from diffloom.interop.a1111.prompt_syntax import (
     BREAK,
     Part,
     weighted_parts,

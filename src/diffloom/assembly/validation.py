@@ -89,7 +89,7 @@ def check_sampling(model: "Model", split: Split, sampling: "Sampling") -> None:
     parallelism = model.family.denoiser.parallelism
     units = parallelism.sequence_units(model.latent_space.grid(sampling.width, sampling.height, sampling.frames))
     if parallelism.sequence_by and split.sequence > units:
-        raise refuse_split(split, f"a picture of this size can be divided into only {units} piece(s)", sequence=units)
+        raise refuse_split(split, f"an image of this size can be divided into only {units} piece(s)", sequence=units)
 
 
 def check_split(model: "Model", denoiser: Any, split: Split, cuts: tuple[str, ...]) -> tuple[str, ...]:

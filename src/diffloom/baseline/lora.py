@@ -19,7 +19,7 @@ _TIMESTEPS = 1000
 
 
 @dataclass(frozen=True)
-class Example:
+class EncodedExample:
     """One encoded image with its encoded caption."""
 
     latents: Tensor
@@ -29,7 +29,7 @@ class Example:
 @torch.no_grad()
 def encode_example(
     model: Model, caption: str, size: tuple[int, int], dtype: torch.dtype, device: torch.device
-) -> Example:
+) -> EncodedExample:
     """Encode a caption and an image of seeded noise, with one network in memory at a time."""
     family = model.family
     width, height = size
@@ -43,7 +43,7 @@ def encode_example(
         network = load_network(model, encoder.name, model.dtype_of(encoder.name, dtype), device)
         condition |= encoder.encode(network, model.load_helper(encoder.tokenizer), [caption], model.source.index)
         del network
-    return Example(latents.float(), condition)
+    return EncodedExample(latents.float(), condition)
 
 
 def add_lora(denoiser: Network, spec: DenoiserSpec) -> list[nn.Parameter]:
@@ -58,7 +58,7 @@ def add_lora(denoiser: Network, spec: DenoiserSpec) -> list[nn.Parameter]:
     return weights
 
 
-def denoising_loss(model: Model, denoiser: Network, example: Example, noise: Tensor, level: float) -> Tensor:
+def denoising_loss(model: Model, denoiser: Network, example: EncodedExample, noise: Tensor, level: float) -> Tensor:
     """Return the loss at a noise level from 0 to 1. It is a flow's for every model, which costs the same."""
     clean, dtype = example.latents, denoiser.dtype
     noisy = (1 - level) * clean + level * noise

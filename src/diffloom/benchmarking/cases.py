@@ -69,7 +69,7 @@ def _case(part: str, choice: ModelChoice, architecture: str | None, options: Ben
         raise InputError(f"{job.title} does not generate images from a prompt alone; benchmark a model that does")
 
     size = options.size or job.size
-    width, height = model.picture_size(parse_size(size) if size else None)
+    width, height = model.image_size(parse_size(size) if size else None)
     guidance = job.guidance if options.guidance is None else options.guidance
     sampling = with_defaults(model, Sampling(width, height, options.steps or job.steps, guidance))
     rounds = _TRAINING_ROUNDS_ON_ACCELERATOR if part == "train" and options.device != "cpu" else _ROUNDS

@@ -1,4 +1,4 @@
-"""A vision-language model of transformers, which describes pictures and the frames of clips."""
+"""A vision-language model of transformers, which describes images and the frames of clips."""
 
 import re
 from collections.abc import Sequence
@@ -46,8 +46,8 @@ class Captioner:
         is_tiled = getattr(self._processor.image_processor, "do_image_splitting", False)
         sizing = {"images_kwargs": {"size": {"longest_edge": side}}} if side and is_tiled else {}
         chats = [
-            [{"role": "user", "content": [*({"type": "image"} for _ in pictures), {"type": "text", "text": prompt}]}]
-            for pictures, prompt in batch
+            [{"role": "user", "content": [*({"type": "image"} for _ in images), {"type": "text", "text": prompt}]}]
+            for images, prompt in batch
         ]
         texts = self._processor.apply_chat_template(chats, add_generation_prompt=True, tokenize=False)
         inputs = self._processor(

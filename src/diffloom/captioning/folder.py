@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from diffloom.data import clips
+from diffloom.data import videos as clips
 from diffloom.data.files import File, list_files
 from diffloom.data.layouts import Findings, Reading, Sidecars, find_entries
 from diffloom.errors import InputError
@@ -36,7 +36,7 @@ class CaptionFolder:
     """Stands for the model, the prompt and the trigger word."""
     overwrite: bool
     wanted: dict[File, Path] = field(default_factory=dict)
-    """Each picture or clip without a caption, with the file that will hold it."""
+    """Each image or clip without a caption, with the file that will hold it."""
     seen: dict[Path, tuple[int, int, int] | None] = field(default_factory=dict)
     """The stamp of each caption file at the start."""
     kept: int = 0
@@ -44,16 +44,16 @@ class CaptionFolder:
 
     def __post_init__(self) -> None:
         if not self.root.is_dir():
-            raise InputError(f"{self.root} is not a folder; captions are written beside the pictures, so give theirs")
+            raise InputError(f"{self.root} is not a folder; captions are written beside the images, so give theirs")
         require_writable_folder(self.root)
         findings, files = Findings(self.problems), list_files(self.root, [])
         entries = list(find_entries(str(self.root), Reading(), findings))
         loose = {each.image: each for each in entries if isinstance(each.image, File) and each.image.size is None}
         videos = [each for each in files if each.size is None and each.name.lower().endswith(clips.SUFFIXES)]
         if packed := len(entries) - len(loose):
-            self.problems.append(f"{packed} picture(s) are inside an archive or a Parquet file; unpack them first")
+            self.problems.append(f"{packed} image(s) are inside an archive or a Parquet file; unpack them first")
         if not (media := [*loose, *videos]) and not self.problems:
-            raise InputError(f"{self.root} holds no pictures or clips")
+            raise InputError(f"{self.root} holds no images or clips")
         # Before anything is decided from them, so that no edit goes unnoticed.
         self.seen = {Path(each.path): _stamp(Path(each.path)) for each in files if _is_caption(each)}
         sidecars, done = Sidecars(files, media, None), self._done()

@@ -21,7 +21,7 @@ from diffloom.cli.common import device_options, given_on_command_line, reporting
 @device_options
 @reporting
 def caption(data: str, **rest: Any) -> Any:
-    """Write a .txt caption beside each picture and clip in the folder DATA that has none.
+    """Write a .txt caption beside each image and clip in the folder DATA that has none.
 
     If it is stopped, the same command goes on.
     """

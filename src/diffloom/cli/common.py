@@ -18,7 +18,7 @@ import click
 from click.core import ParameterSource
 
 from diffloom.device.plugins import explaining_broken_plugins
-from diffloom.errors import DiffloomError, InputError, StoppedError, describe
+from diffloom.errors import DiffloomError, InputError, StoppedError, as_flag, describe
 from diffloom.io import logs
 from diffloom.io.libraries import explaining_missing_libraries
 from diffloom.io.storage import require_new_file
@@ -85,12 +85,12 @@ sampling_options = together(
         "--true-cfg", type=float, help="FLUX.1's classifier-free guidance. It must be above 1 for --negative to work."
     ),
 )
-picture_options = together(
-    click.option("--count", type=int, default=1, show_default=True, help="Pictures for each prompt."),
-    click.option("--batch-size", type=int, help="Pictures drawn at once.  [default: 1, or 4 for each stage]"),
+image_options = together(
+    click.option("--count", type=int, default=1, show_default=True, help="Images for each prompt."),
+    click.option("--batch-size", type=int, help="Images drawn at once.  [default: 1, or 4 for each stage]"),
     sampling_options,
     click.option(
-        "--hires", metavar="SCALE[:STRENGTH]", help="Enlarge each picture, and redraw it at that strength, or 0.5."
+        "--hires", metavar="SCALE[:STRENGTH]", help="Enlarge each image, and redraw it at that strength, or 0.5."
     ),
 )
 frames_option = click.option(
@@ -105,16 +105,16 @@ controlnet_option = click.option(
     "--controlnet", multiple=True, metavar="MODEL", help="A ControlNet's file, folder or Hub id; repeatable."
 )
 input_options = together(
-    click.option("--image", metavar="FILE", help="A picture to redraw, or a clip's first frame."),
+    click.option("--image", metavar="FILE", help="An image to redraw, or a clip's first frame."),
     click.option(
         "--strength", type=float, metavar="S", help="How much of --image to redraw, up to 1.  [default: the pipeline's]"
     ),
-    click.option("--mask", metavar="FILE", help="Redraw only where this picture is white, painted or erased."),
+    click.option("--mask", metavar="FILE", help="Redraw only where this image is white, painted or erased."),
     click.option(
         "--only-masked", is_flag=True, help="Inpaint a crop around --mask, at the model's own size or --size."
     ),
     click.option("--padding", type=int, metavar="N", help="The pixels around the mask in that crop.  [default: 32]"),
-    click.option("--reference", multiple=True, metavar="FILE", help="A picture to edit by instruction; repeatable."),
+    click.option("--reference", multiple=True, metavar="FILE", help="An image to edit by instruction; repeatable."),
     controlnet_option,
     click.option("--control", multiple=True, metavar="FILE", help="The edges, depth or pose for each ControlNet."),
     click.option("--control-scale", multiple=True, type=float, metavar="S", help="[default: the pipeline's]"),
@@ -123,7 +123,7 @@ input_options = together(
         multiple=True,
         type=click.IntRange(0),
         metavar="N",
-        help="For a union ControlNet, the number of the control picture's kind.",
+        help="For a union ControlNet, the number of the control image's kind.",
     ),
     video_options,
 )
@@ -152,7 +152,7 @@ memory_options = together(
     click.option(
         "--offload", is_flag=True, help="Keep weights off the device: all of them, or only enough to fit --max-memory."
     ),
-    click.option("--vae-tiling", is_flag=True, help="Decode large pictures in tiles. Slightly lossy."),
+    click.option("--vae-tiling", is_flag=True, help="Decode large images in tiles. Slightly lossy."),
     click.option(
         "--quantize",
         metavar="|".join(QUANTIZATIONS),
@@ -268,7 +268,7 @@ def _fail(error: Exception, debug: bool) -> NoReturn:
     rank = f"rank {os.environ['RANK']}: " if os.environ.get("WORLD_SIZE", "1") != "1" and "RANK" in os.environ else ""
     code = error.exit_code if isinstance(error, DiffloomError) else 1
     was_stopped = code > 128  # By a signal, as the user asked.
-    click.echo(logs.printable(f"{'error: ' * (not was_stopped)}{rank}{describe(error)}{hint}"), err=True)
+    click.echo(logs.printable(f"{'error: ' * (not was_stopped)}{rank}{describe(error, as_flag)}{hint}"), err=True)
     sys.exit(code)
 
 

@@ -20,7 +20,7 @@ _DINO = "facebook/dinov2-small"
 )
 @reporting
 def compare(folders: tuple[str, ...], worst: int, sheet: str | None, dino: bool, dino_model: str | None) -> Any:
-    """Pair pictures by prompt and seed, and measure how far they are from those of the first FOLDER.
+    """Pair images by prompt and seed, and measure how far they are from those of the first FOLDER.
 
     A run's samples and the cells of a --vary grid count as several folders, one for each step or setting.
     """

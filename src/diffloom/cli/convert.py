@@ -20,11 +20,11 @@ def convert(config: str, words: tuple[str, ...], output: str) -> Any:
     THEIR_CONFIG is a TOML file, the GUI's JSON, ai-toolkit's YAML, or a script with the training command.
     """
     from diffloom.training.config import parse_overrides
-    from diffloom.training.order import read_order
+    from diffloom.training.request import read_train_request
 
     require_new_file(Path(output))
     (model, dataset), overrides = take_names(words, 2, has_config=True)
-    order = read_order(Path(config), ModelChoice(model or ""), dataset, None, parse_overrides(overrides))
+    order = read_train_request(Path(config), ModelChoice(model or ""), dataset, None, parse_overrides(overrides))
     if not (found := order.translation):
         raise InputError(f"{config} is already in diffloom's form; give it to `diffloom train --config`")
     write_text(Path(output), order.as_yaml())

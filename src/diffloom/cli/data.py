@@ -27,7 +27,7 @@ _COLUMNS = 6
 @click.option("--resolution", type=click.IntRange(1, MAX_SIDE), help=f"[default: the model's, or {_RESOLUTION}]")
 @click.option("--caption-column", metavar="NAME", help="The column of captions, if a table has several likely ones.")
 @click.option("--image-column", metavar="NAME", help="The column of images, if a Parquet file has several.")
-@click.option("--references", metavar="NAME", help="The folder or column of an edit's source pictures.")
+@click.option("--references", metavar="NAME", help="The folder or column of an edit's source images.")
 @click.option(
     "--frames",
     type=click.IntRange(1, MAX_FRAMES),
@@ -43,13 +43,13 @@ _COLUMNS = 6
 def data(dataset: str, resolution: int | None, export: str | None, sheet: str | None, **rest: Any) -> Any:
     """Check DATA and report what training would make of it."""
     from diffloom.data import report
-    from diffloom.data.buckets import Grid
-    from diffloom.data.clips import usual_frames
+    from diffloom.data.buckets import BucketGrid
     from diffloom.data.dataset import Sample, scan_dataset
     from diffloom.data.layouts import NETWORK_TAG, Reading
-    from diffloom.data.subsets import ImpliedSettings, implied_settings
-    from diffloom.data.trainer_files import is_dataset_file
-    from diffloom.evaluation.sheet import draw_sheet
+    from diffloom.data.videos import usual_frames
+    from diffloom.evaluation.sheet import render_sheet
+    from diffloom.interop.trainers.datasets.files import is_dataset_file
+    from diffloom.interop.trainers.datasets.subsets import ImpliedSettings, implied_settings
 
     choice = model_choice(rest)
     if export:
@@ -84,7 +84,7 @@ def data(dataset: str, resolution: int | None, export: str | None, sheet: str | 
     native = model.latent_space.native_side if model else _RESOLUTION
     stride = model.latent_space.stride if model else _STRIDE
     multiple = model.latent_space.multiple if model else _MULTIPLE
-    grid = Grid(stride, multiple, asked.get("data.buckets", True), asked.get("data.enlarge", True))
+    grid = BucketGrid(stride, multiple, asked.get("data.buckets", True), asked.get("data.enlarge", True))
     crop = functools.partial(Sample.crop, resolution=resolution or native, grid=grid)
     if tagged := [each.name for each in samples if NETWORK_TAG.search(each.caption)]:
         findings.notes.append(f"`train` will refuse the tags such as <lora:…> in the captions of {some_of(tagged)}")
@@ -97,5 +97,5 @@ def data(dataset: str, resolution: int | None, export: str | None, sheet: str | 
         report.export_samples(samples, Path(export))
     if sheet:
         cells = list(report.crops_with_captions(samples, crop))
-        draw_sheet([("", cells[start : start + _COLUMNS]) for start in range(0, len(cells), _COLUMNS)], Path(sheet))
+        render_sheet([("", cells[start : start + _COLUMNS]) for start in range(0, len(cells), _COLUMNS)], Path(sheet))
     return result, report.as_text(result)

@@ -13,7 +13,7 @@ from diffloom.errors import DiffloomError
 from diffloom.io.logs import log
 from diffloom.io.storage import atomically, require_writable_folder
 
-# None of these is among the style's pictures.
+# None of these is among the style's images.
 _PROMPTS = (
     "a fox on a purple background",
     "a tiger on a blue background",
@@ -32,9 +32,9 @@ _DRAWING = ("--seed=1", "--guidance=2.5", "--batch-size=6", "--dtype=fp32")
 @click.option("-o", "--output", default="demo-output", show_default=True, metavar="DIR")
 @reporting
 def demo(output: str) -> Any:
-    """Draw with the bundled model, teach it a style, split it, and change pictures. Works offline."""
+    """Draw with the bundled model, teach it a style, split it, and change images. Works offline."""
     from diffloom.evaluation.comparison import measure
-    from diffloom.evaluation.sheet import draw_sheet
+    from diffloom.evaluation.sheet import render_sheet
     from diffloom.io.hub import STARTER
 
     folder = Path(output)
@@ -51,7 +51,7 @@ def demo(output: str) -> Any:
 
     before = draw("1. Draw with starter, a teaching model that knows 100 emoji.", "before")
     _run(
-        "2. Train a LoRA on a dozen pictures in another style.",
+        "2. Train a LoRA on a dozen images in another style.",
         "train",
         model,
         style,
@@ -65,32 +65,30 @@ def demo(output: str) -> Any:
         "4. Draw them again, split over two processes.", "split", "--lora", run, "--split=tensor=2", "--device=cpu"
     )
     table, mask = _write_changes(folder, before)
-    title = "5. Redraw three of the first pictures, and inpaint half of two."
+    title = "5. Redraw three of the first images, and inpaint half of two."
     changed = _run(title, "generate", model, "--prompts", table, "-o", folder / "changed", *_DRAWING)["images"]
     cells = [(Path(image["path"]), image["prompt"]) for image in changed]
     difference = max(measure(*pair)["largest_difference"] for pair in zip(after, split, strict=True))
     examples = sorted(style.glob("*.png"))[::2]
     rows = {
         "Before: starter": zip(before, _PROMPTS, strict=True),
-        "Six of the twelve training pictures": ((path, "") for path in examples),
+        "Six of the twelve training images": ((path, "") for path in examples),
         "After: the same prompts and seeds, with the LoRA": ((path, "") for path in after),
         "The first row redrawn, and inpainted where the mask is white": [*cells[:3], (mask, "the mask"), *cells[3:]],
     }
-    draw_sheet([(title, list(cells)) for title, cells in rows.items()], sheet)
-    summary = (
-        f"\nThe largest difference between the pictures of one process and of two is {difference}/255.\nSee {sheet}"
-    )
+    render_sheet([(title, list(cells)) for title, cells in rows.items()], sheet)
+    summary = f"\nThe largest difference between the images of one process and of two is {difference}/255.\nSee {sheet}"
     return {"run": str(run), "sheet": str(sheet), "largest_difference": difference}, summary
 
 
-def _write_changes(folder: Path, pictures: list[Path]) -> tuple[Path, Any]:
-    """A prompt table that names a picture in each row, and its mask in a frame."""
+def _write_changes(folder: Path, images: list[Path]) -> tuple[Path, Any]:
+    """A prompt table that names an image in each row, and its mask in a frame."""
     from PIL import Image, ImageOps
 
     table, mask = folder / "changes.csv", Image.new("L", (64, 64))
     mask.paste(255, (32, 0, 64, 64))
     mask.save(folder / "mask.png")
-    names = [path.relative_to(folder).as_posix() for path in pictures]
+    names = [path.relative_to(folder).as_posix() for path in images]
     rows = [f"{prompt},{name},0.7," for prompt, name in zip(_REDRAWING, names, strict=False)]
     rows += [f"{prompt},{name},,mask.png" for prompt, name in zip(_INPAINTING, names, strict=False)]
     table.write_text("\n".join(["prompt,image,strength,mask", *rows, ""]))

@@ -4,10 +4,10 @@ import click
 
 from diffloom.cli.common import (
     given_on_command_line,
+    image_options,
     input_options,
     loading_options,
     metadata_option,
-    picture_options,
     reporting,
 )
 from diffloom.cli.reading_ahead import read_ahead
@@ -24,14 +24,14 @@ from diffloom.generation.grid import NAMES
 @click.option("--prompts", "prompt_file", metavar="FILE", help="One prompt a line, or a CSV, TSV or JSON Lines table.")
 @click.option("--negative", metavar="TEXT", help="What to steer away from.")
 @click.option(
-    "--like", metavar="PICTURE.png", help="Reuse this picture's model, prompt and settings, except those given here."
+    "--like", metavar="PICTURE.png", help="Reuse this image's model, prompt and settings, except those given here."
 )
 @click.option(
     "--vary", multiple=True, metavar="NAME=A,B,C", help=f"Draw a grid over {', '.join(NAMES)}; give it once or twice."
 )
-@picture_options
+@image_options
 @input_options
-@click.option("--seed", type=int, help="The first picture's seed; each further picture adds 1.  [default: random]")
+@click.option("--seed", type=int, help="The first image's seed; each further image adds 1.  [default: random]")
 @click.option("--variation", metavar="SEED:STRENGTH", help="Turn the noise towards another seed's; try 7:0.1.")
 @click.option("--fps", type=int, metavar="N", help="The rate at which a clip plays.  [default: the model's]")
 @click.option(
@@ -44,7 +44,7 @@ from diffloom.generation.grid import NAMES
 @loading_options
 @reporting
 def generate(output: str, **rest: Any) -> Any:
-    """Draw pictures or clips with MODEL.
+    """Draw images or clips with MODEL.
 
     MODEL is a Hub id, a diffusers or shard folder, a single-file checkpoint, `starter`, `starter-video`, or the
     http:// address of a `diffloom serve`. With --like it may be left out.

@@ -6,11 +6,11 @@ from diffloom.cli.common import (
     cuts_option,
     device_options,
     given_on_command_line,
+    image_options,
     input_options,
     lora_option,
     memory_options,
     model_options,
-    picture_options,
     preset_option,
     reporting,
     shift_option,
@@ -20,7 +20,7 @@ from diffloom.cli.common import (
 )
 from diffloom.commands import plan as command
 from diffloom.io.amounts import format_amount
-from diffloom.planning.cards import CARDS
+from diffloom.planning.gpus import GPUS
 
 
 def _list_cards(context: click.Context, parameter: click.Parameter, value: str | None) -> str | None:
@@ -32,7 +32,7 @@ def _list_cards(context: click.Context, parameter: click.Parameter, value: str |
 
 def _print_cards() -> None:
     click.echo(f"{'':<15}{'memory':>9}{'TFLOP/s in a half type':>25}{'memory, GB/s':>15}{'PCIe, GB/s':>13}")
-    for name, card in CARDS.items():
+    for name, card in GPUS.items():
         click.echo(f"{name:<15}{card.gib:>6g}GiB{card.half_tflops:>25g}{card.memory_gbs:>15g}{card.pcie_gbs:>13g}")
 
 
@@ -40,7 +40,7 @@ def _print_cards() -> None:
 @click.argument("words", metavar="MODEL [KEY=VALUE]...", nargs=-1)
 @click.option("--train", is_flag=True, help="Size a training run, whose settings are --config and KEY=VALUE.")
 @click.option("--config", metavar="FILE", help="A run's config, as for `train`.")
-@picture_options
+@image_options
 @input_options
 @split_options
 @cuts_option
@@ -105,7 +105,7 @@ def _as_text(result: dict[str, Any]) -> str:
     job, hardware = result["job"], result["hardware"]
     width = max(len(each["options"]) for each in result["plans"]) + 2
     lines = [
-        f"{result['model']} in {hardware['dtype']}: {job['pictures']} picture(s) of {job['width']}x{job['height']} in "
+        f"{result['model']} in {hardware['dtype']}: {job['pictures']} image(s) of {job['width']}x{job['height']} in "
         f"{job['steps']} steps, on {hardware['devices']} {hardware['kind']} device(s) of "
         f"{format_amount(hardware['memory'])}",
         f"Estimates, for {hardware['speed'] / 1e12:.3g} TFLOP/s a device{_basis(hardware)} and links of "

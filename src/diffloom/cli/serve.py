@@ -28,11 +28,11 @@ _limit_options = together(
         )
         for name, least, most, text in (
             ("port", 0, 65535, "The port to listen on; 0 takes a free one."),
-            ("max_batch", 1, 1024, "The most pictures that are drawn together."),
+            ("max_batch", 1, 1024, "The most images that are drawn together."),
             ("queue", 0, 100_000, "How many requests may wait; further ones get status 429."),
             ("max_loras", 1, 1024, "How many adapters stay on the device."),
-            ("max_pixels", 1, MAX_SIDE**2, "The most pixels that a picture may have."),
-            ("max_steps", 1, MAX_STEPS, "The most steps that a picture may take."),
+            ("max_pixels", 1, MAX_SIDE**2, "The most pixels that an image may have."),
+            ("max_steps", 1, MAX_STEPS, "The most steps that an image may take."),
         )
     )
 )
@@ -65,7 +65,7 @@ _limit_options = together(
     "--allow-origin", multiple=True, metavar="ORIGIN", help="A site whose pages may call the server; repeatable."
 )
 @click.option("--root-path", default="", metavar="/PREFIX", help="The path under which a proxy offers the server.")
-@click.option("--files", metavar="DIR", help="Keep the pictures behind URLs here, where other replicas find them.")
+@click.option("--files", metavar="DIR", help="Keep the images behind URLs here, where other replicas find them.")
 @click.option(
     "--drain",
     type=click.FloatRange(0, 3600),
@@ -101,4 +101,4 @@ def serve(models: tuple[str, ...], config: str | None, **rest: Any) -> Any:
     rest["allow_origin"] = tuple(each.lower().rstrip("/") for each in rest["allow_origin"])
     settings = ServerSettings(**{name: rest.pop(name) for name in ServerSettings.__dataclass_fields__})
     result = command.serve(models, config, given_on_command_line(rest), settings)
-    return result, f"drew {result['pictures']} picture(s)"
+    return result, f"drew {result['pictures']} image(s)"

@@ -91,13 +91,13 @@ def _run(
     **rest: Any,
 ) -> Any:
     from diffloom.training.config import parse_overrides
-    from diffloom.training.order import announce, read_order
+    from diffloom.training.request import announce, read_train_request
 
     (name, dataset), overrides = take_names(words, 2, has_config=config is not None)
     model = model_choice(rest | {"model": name or ""})
     flags = {key: rest[key] for key in ("device", "dtype", "max_memory", "timeout") if rest[key] is not None}
     file = None if config is None else Path(config)
-    order = read_order(file, model, dataset, output, flags | parse_overrides(overrides) | own, devices)
+    order = read_train_request(file, model, dataset, output, flags | parse_overrides(overrides) | own, devices)
     order.require("model", "dataset", "output")
     announce(order)
 

@@ -7,7 +7,7 @@ from typing import Any
 from PIL import Image
 
 from diffloom.captioning.folder import CaptionFolder
-from diffloom.data import clips
+from diffloom.data import videos as clips
 from diffloom.data.files import File
 from diffloom.data.images import BadImageError, decode_image
 from diffloom.errors import InputError, require_choice
@@ -93,9 +93,9 @@ def _batches(files: Collection[File], size: int) -> Iterator[list[File]]:
 
 def _images_of(file: File, side: int) -> list[Image.Image]:
     try:
-        pictures = clips.spaced_frames(file, _FRAMES) if _is_video(file) else [decode_image(file.read())]
+        images = clips.spaced_frames(file, _FRAMES) if _is_video(file) else [decode_image(file.read())]
     except BadImageError as error:
         raise InputError(f"{file.name} {error}") from None
-    for picture in pictures:
-        picture.thumbnail((side, side), Image.Resampling.LANCZOS)
-    return pictures
+    for image in images:
+        image.thumbnail((side, side), Image.Resampling.LANCZOS)
+    return images

@@ -28,7 +28,7 @@ def export_lora(file: str, layout: str, output: str, given: Given) -> dict[str, 
     from diffloom.weights.adapter_export import kohya_files, misread_by_a1111, write_diffusers, write_kohya
     from diffloom.weights.adapters import adapter_file, read_adapter
     from diffloom.weights.alphas import read_alpha_scales
-    from diffloom.weights.drawing_settings import DrawingSettings
+    from diffloom.weights.few_step_settings import FewStepSettings
     from diffloom.weights.files import read_header
 
     model = Model.open(named, weights=False)
@@ -37,7 +37,7 @@ def export_lora(file: str, layout: str, output: str, given: Given) -> dict[str, 
     # Other keys describe the old layout, or hold a trainer's paths.
     stored = read_header(adapter_file(choice.path)).metadata
     if "diffloom" in stored:
-        DrawingSettings.of_header(stored, choice.path)  # It refuses a damaged header.
+        FewStepSettings.of_header(stored, choice.path)  # It refuses a damaged header.
         header = without_private(stored)
     else:
         header = {key: each for key, each in stored.items() if key.startswith("modelspec.")}
@@ -68,9 +68,9 @@ def export_onnx(output: str, given: Given) -> dict[str, Any]:
     sides = parse_size(size) if size else None
     require_new_folder(Path(output))
 
-    from diffloom.assembly.graphs import Graphs
     from diffloom.assembly.model import Model
+    from diffloom.assembly.onnx_stages import Graphs
 
     model = Model.open(choice)
-    manifest = Graphs(model, options, opset).export(model.picture_size(sides), Path(output))
+    manifest = Graphs(model, options, opset).export(model.image_size(sides), Path(output))
     return {"folder": output, **manifest}

@@ -9,7 +9,7 @@ from diffloom.commands.keywords import GenerateKeywords, Given, checked, model_c
 from diffloom.data.prompts import read_prompts
 from diffloom.errors import InputError
 from diffloom.generation.grid import Grid
-from diffloom.generation.likeness import Likeness
+from diffloom.generation.metadata import ImageMetadata
 from diffloom.generation.output import divide_output
 from diffloom.io.adapter_choice import AdapterChoice, is_pair, split_scale
 from diffloom.options import OPTION_NAMES, ModelChoice, Prompt, listed_adapters
@@ -27,12 +27,12 @@ def generate(given: Given, output: str, before_loading: Callable[[ModelChoice], 
             raise InputError(f"--{name.replace('_', '-')} is fixed when the server starts; give it to `diffloom serve`")
         for name in given.keys() & {"frames", "fps", "guidance_2", "last_image"}:
             raise InputError(f"--{name.replace('_', '-')} is for video, which a server draws only at /v1/videos")
-    if likeness := (Likeness.read(rest.pop("like"), given) if "like" in rest else None):
+    if likeness := (ImageMetadata.read(rest.pop("like"), given) if "like" in rest else None):
         rest |= {name: each for name, each in _recorded(likeness).items() if not (is_remote and name in _FIXED)}
         if is_remote and "#" not in rest["model"] and (served := likeness.record.get("served_as")):
             rest["model"] += f"#{served}"
     if "model" not in rest:
-        raise InputError("there is no MODEL; give a Hub id, a folder or a file, or a picture with --like")
+        raise InputError("there is no MODEL; give a Hub id, a folder or a file, or an image with --like")
     prompts, prompt_file, devices, varied = (
         rest.pop(key, None) for key in ("prompts", "prompt_file", "devices", "vary")
     )
@@ -73,10 +73,10 @@ def _named_adapter(value: Any) -> AdapterChoice:
     return AdapterChoice(name, scale, has_own_scale=name != value)
 
 
-def _recorded(likeness: Likeness) -> Given:
+def _recorded(likeness: ImageMetadata) -> Given:
     recorded, texts = likeness.options(), Sequence[str]
     try:
         others = {"model": str, **dict.fromkeys(("prompts", "part", "lora", "embedding"), texts), "dtype": str}
         return checked(recorded, GenerateKeywords, others)
     except InputError:
-        raise InputError(f"the record in {likeness.path} is damaged; give the picture's settings as options") from None
+        raise InputError(f"the record in {likeness.path} is damaged; give the image's settings as options") from None

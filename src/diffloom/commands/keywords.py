@@ -7,7 +7,7 @@ from typing import Any, TypedDict
 
 from diffloom.errors import InputError, nearest
 from diffloom.generation.request import Hires, Request, parse_variation
-from diffloom.io.pictures import FORMATS_BY_SUFFIX
+from diffloom.media.encoding import FORMATS_BY_SUFFIX
 from diffloom.options import OPTION_NAMES, InputFiles, LoadOptions, ModelChoice, Prompt, parse_parts, plain_name
 
 PathLike = str | os.PathLike[str]

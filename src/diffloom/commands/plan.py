@@ -9,7 +9,7 @@ from diffloom.commands.keywords import Given, ModelKeywords, model_choice, reque
 from diffloom.errors import InputError
 from diffloom.io.adapter_choice import is_pair
 from diffloom.options import Prompt, listed_adapters
-from diffloom.planning.cards import cards_named
+from diffloom.planning.gpus import gpus_named
 from diffloom.runtime.importing import import_name
 from diffloom.training.settings import as_typed
 
@@ -23,18 +23,20 @@ def plan(given: Given, *, train: bool, config: str | None, overrides: Mapping[st
     rest: Given = {"model": ""} | given
     card, tflops, link, devices = (rest.pop(name, None) for name in ("card", "tflops", "link", "devices"))
     model, figures = model_choice(rest), {"speed": tflops and tflops * 1e12, "link": link and link * 1e9, "cards": card}
-    cards = [] if card is None else cards_named(card)
+    cards = [] if card is None else gpus_named(card)
     devices = devices or (len(cards) if len(cards) > 1 else None)
     is_mixed = len({each.capability for each in cards}) > 1
     if train:
-        from diffloom.training.order import read_order
+        from diffloom.training.request import read_train_request
 
         for name in given.keys() - _ALSO_SETTINGS - _NOT_REPEATED - ModelKeywords.__optional_keys__:
             raise InputError(
                 f"--{name.replace('_', '-')} applies only to drawing; "
                 "give a run's settings as KEY=VALUE, such as resolution=512"
             )
-        order = read_order(None if config is None else Path(config), model, None, None, rest | dict(overrides), devices)
+        order = read_train_request(
+            None if config is None else Path(config), model, None, None, rest | dict(overrides), devices
+        )
         order.require("model")
         result = import_name("diffloom.training.workload:plan")(order.model, order.settings, devices, **figures)
         words = _as_settings({"config": config} | given if config else given, overrides, devices)
@@ -43,7 +45,7 @@ def plan(given: Given, *, train: bool, config: str | None, overrides: Mapping[st
         raise InputError(f"{config or next(iter(overrides))} is for a training run; add --train")
     if not model.name:
         raise InputError("there is no MODEL; give a Hub id, a folder or a file")
-    options, estimate = take_load_options(rest), import_name("diffloom.generation.plans:plan")
+    options, estimate = take_load_options(rest), import_name("diffloom.generation.planner:plan")
     result = estimate(model, options, request_of([Prompt("")], rest), devices, **figures)
     return result | {"options": _line(result, _as_flags(given), "--dtype {}" * is_mixed)}
 

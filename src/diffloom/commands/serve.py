@@ -7,9 +7,9 @@ from typing import Any
 
 from diffloom.commands.keywords import GenerateKeywords, Given, checked, model_choice, take_load_options
 from diffloom.data.paths import located
-from diffloom.data.trainer_files import parse_file
 from diffloom.errors import InputError, nearest
 from diffloom.generation.request import Request
+from diffloom.interop.trainers.datasets.files import parse_file
 from diffloom.options import OPTION_NAMES, Prompt
 from diffloom.runtime.importing import import_name
 from diffloom.serving.models import ServedModel, check_names, named

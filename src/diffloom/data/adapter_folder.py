@@ -11,8 +11,8 @@ from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
-from diffloom.data.prompt_syntax import adapter_marks
 from diffloom.errors import InputError, nearest, some_of
+from diffloom.interop.a1111.prompt_syntax import lora_tags
 from diffloom.io.adapter_choice import AdapterChoice
 from diffloom.io.saved_adapters import KEPT_FOLDER, adapter_at, best_step, is_run, saved_adapters
 
@@ -106,7 +106,7 @@ class TagFolder:
         self._found: dict[str, Path] = {}
 
     def adapters_in(self, prompt: str) -> tuple[AdapterChoice, ...]:
-        return tuple(replace(tag, path=str(self._find(tag.path))) for tag in adapter_marks(prompt))
+        return tuple(replace(tag, path=str(self._find(tag.path))) for tag in lora_tags(prompt))
 
     def _find(self, name: str) -> Path:
         if self._folder is None:

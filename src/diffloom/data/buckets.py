@@ -1,4 +1,4 @@
-"""The size at which a picture is trained on, and the crops that bring it there."""
+"""The size at which an image is trained on, and the crops that bring it there."""
 
 import math
 from collections.abc import Callable
@@ -12,7 +12,7 @@ MAX_ASPECT = 4.0
 
 
 @dataclass(frozen=True)
-class Grid:
+class BucketGrid:
     """What a model and a run ask of every bucket."""
 
     stride: int
@@ -26,7 +26,7 @@ class Grid:
 def bucket_of(
     width: int, height: int, resolution: int, stride: int, *, keeps_shape: bool = True, enlarges: bool = True
 ) -> tuple[int, int]:
-    """A width and height of about `resolution` squared pixels, in the picture's shape."""
+    """A width and height of about `resolution` squared pixels, in the image's shape."""
     if not keeps_shape:
         width = height = min(width, height)
     elif not enlarges and width * height <= resolution**2:
@@ -39,7 +39,7 @@ def bucket_of(
 
 @dataclass(frozen=True)
 class Crop:
-    """A window on a picture that has been scaled to just cover it, and perhaps mirrored first."""
+    """A window on an image that has been scaled to just cover it, and perhaps mirrored first."""
 
     original: tuple[int, int]
     size: tuple[int, int]

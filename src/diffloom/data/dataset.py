@@ -11,16 +11,17 @@ from typing import Any, Protocol
 
 from PIL import Image
 
-from diffloom.data import clips, subsets
-from diffloom.data.buckets import Crop, Grid, bucket_of
+from diffloom.data import videos as clips
+from diffloom.data.buckets import BucketGrid, Crop, bucket_of
 from diffloom.data.files import File, find_dataset, list_files
 from diffloom.data.images import BadImageError, checked_size, decode_image, have_one_shape
 from diffloom.data.layouts import MAX_CAPTION_BYTES, Entry, Findings, Reading, find_entries, find_images
 from diffloom.data.pairs import Partners, reference_folder
-from diffloom.data.trainer_buckets import Bucketing
-from diffloom.data.trainer_clips import Cutting
-from diffloom.data.trainer_files import is_dataset_file
 from diffloom.errors import DiffloomError, InputError, some_of
+from diffloom.interop.trainers.datasets import subsets
+from diffloom.interop.trainers.datasets.buckets import Bucketing
+from diffloom.interop.trainers.datasets.files import is_dataset_file
+from diffloom.interop.trainers.datasets.frames import Cutting
 from diffloom.io.logs import log
 from diffloom.io.storage import remembered_sha256
 
@@ -36,7 +37,7 @@ class Stored(Protocol):
 
 @dataclass(frozen=True, slots=True)
 class Sample:
-    """A picture and its caption travel as one record, so they cannot be mixed up."""
+    """An image and its caption travel as one record, so they cannot be mixed up."""
 
     stored: Stored
     caption: str
@@ -44,14 +45,14 @@ class Sample:
     digest: str
     repeats: int = 1
     reference: "Sample | None" = None
-    """The picture from which an edit makes this one."""
+    """The image from which an edit makes this one."""
     mask: "Sample | None" = None
     lines: tuple[str, ...] = ()
     """Those of the caption, if it had several."""
     channel: str = "any"
     """Of a mask, where its weights are: `red`, `alpha`, or `any` that it has."""
     resolutions: tuple[int, ...] = ()
-    """Those of the run's resolutions that are for this picture, if not all are."""
+    """Those of the run's resolutions that are for this image, if not all are."""
     frames: int = 1
     playback: clips.Playback | None = None
     """Of a video, how its `frames` are taken."""
@@ -72,7 +73,7 @@ class Sample:
             return [replace(self, playback=cut, frames=len(cut.times), cuts=()) for cut in self.cuts]
         return [replace(self, starts=(start,)) for start in self.starts]
 
-    def crop(self, resolution: int, grid: Grid, position: float = 0.5, flip: bool = False) -> Crop:
+    def crop(self, resolution: int, grid: BucketGrid, position: float = 0.5, flip: bool = False) -> Crop:
         """Return the window in which it is trained on. `position` runs from 0 to 1 along the side that sticks out."""
         shape = {"keeps_shape": grid.keeps_shape, "enlarges": grid.enlarges}
         if not self.bucketing:
@@ -82,7 +83,7 @@ class Sample:
         return self.bucketing.crop(self.size, resolution, grid.multiple, position, flip, **shape)
 
     def image(self, decode: Callable[[bytes], Image.Image] = decode_image) -> Image.Image:
-        """Return the picture, or a clip's first frame."""
+        """Return the image, or a clip's first frame."""
         if self.playback:
             return next(self.images())
         content = self.stored.read()
@@ -216,8 +217,10 @@ def _check(entry: Entry, contents: list[bytes], reading: Reading) -> Sample | st
     try:
         if len(caption.encode()) > MAX_CAPTION_BYTES:
             return f"{name} has a caption of more than {MAX_CAPTION_BYTES:,} bytes"
-        is_clip = reading.frames and clips.is_clip(entry.image, display=reading.display)
-        sample = _checked_clip(entry.image, entry.cutting, reading) if is_clip else _checked(entry.image, contents[0])
+        is_video_file = reading.frames and clips.is_video_file(entry.image, display=reading.display)
+        sample = (
+            _checked_clip(entry.image, entry.cutting, reading) if is_video_file else _checked(entry.image, contents[0])
+        )
         reference, mask = (
             _checked(each, content) if each else None
             for each, content in zip((entry.reference, entry.mask), contents[1:], strict=True)

@@ -86,7 +86,7 @@ def _opened(file: File) -> Iterator[Any]:
         with av.open(f"file:{file.path}", options=_CONTAINERS, metadata_errors="ignore") as container:
             stream: Any = container.streams.best("video")
             if stream is None or stream.disposition & av.stream.Disposition.attached_pic:
-                raise InputError(f"{file.name} has no picture, only sound or text")
+                raise InputError(f"{file.name} has no image, only sound or text")
             if stream.codec_context is None:
                 raise InputError(f"{file.name} has a codec that FFmpeg cannot decode; convert it to H.264")
             yield stream

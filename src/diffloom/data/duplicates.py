@@ -1,4 +1,4 @@
-"""Finding pictures that are nearly the same: scaled, compressed again, or lightly retouched."""
+"""Finding images that are nearly the same: scaled, compressed again, or lightly retouched."""
 
 import functools
 from collections import defaultdict

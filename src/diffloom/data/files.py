@@ -22,7 +22,7 @@ from diffloom.io.storage import cache_folder, remembered_sha256
 MAX_FILE_BYTES = 1 << 30
 MAX_MEMBERS = 5_000_000
 MAX_EXPANSION = 100
-# Small archives of flat test pictures can exceed any ratio, and do no harm.
+# Small archives of flat test images can exceed any ratio, and do no harm.
 _ALWAYS_ALLOWED_BYTES = 256 << 20
 _TAR = "archive.tar"
 _SYSTEM_FOLDERS = ("__MACOSX", "$RECYCLE.BIN", "System Volume Information", "@eaDir")

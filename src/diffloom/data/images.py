@@ -1,4 +1,4 @@
-"""Decoding a picture into what a person sees in it: upright 8-bit sRGB, with transparency on white."""
+"""Decoding an image into what a person sees in it: upright 8-bit sRGB, with transparency on white."""
 
 import functools
 import io
@@ -21,7 +21,7 @@ FORMATS = {
     "BMP": (".bmp",),
     "GIF": (".gif",),
 }
-# Pillow cannot read JPEG XL. Listing it gets such pictures reported, not passed over.
+# Pillow cannot read JPEG XL. Listing it gets such images reported, not passed over.
 SUFFIXES = frozenset([*(suffix for suffixes in FORMATS.values() for suffix in suffixes), ".jxl"])
 _LARGE_PIXELS = 32_000_000
 _ONE_LARGE_AT_A_TIME = threading.Lock()
@@ -59,7 +59,7 @@ def _add_heif_to_pillow() -> None:
 
 def _open(content: bytes) -> Image.Image:
     if content.startswith(b"version https://git-lfs"):
-        raise BadImageError("is a Git LFS pointer; fetch the picture with `git lfs pull`")
+        raise BadImageError("is a Git LFS pointer; fetch the image with `git lfs pull`")
     too_large = BadImageError(f"has more than {MAX_PIXELS:,} pixels; scale it down")
     formats = _BUILT_IN
     if _is_heif(content):
@@ -77,13 +77,13 @@ def _open(content: bytes) -> Image.Image:
 
 
 def count_pixels(content: bytes) -> int:
-    """Count a picture's pixels from its header."""
+    """Count an image's pixels from its header."""
     with closing(_open(content)) as image:
         return image.width * image.height
 
 
 def text_in(content: bytes) -> dict[str, str]:
-    """Return the texts in a picture's header. A1111 keeps a JPEG's or WebP's `parameters` in the EXIF comment."""
+    """Return the texts in an image's header. A1111 keeps a JPEG's or WebP's `parameters` in the EXIF comment."""
     with closing(_open(content)) as image:
         texts = {str(key): value for key, value in image.info.items() if isinstance(value, str)}
         with suppress(Exception):  # A damaged EXIF block holds no comment.
@@ -104,12 +104,12 @@ def _load(image: Image.Image) -> None:
 def _orientation(image: Image.Image) -> int:
     try:
         return int(image.getexif().get(ExifTags.Base.Orientation, 1))
-    except Exception:  # Viewers, too, show a picture with unreadable tags as it is stored.
+    except Exception:  # Viewers, too, show an image with unreadable tags as it is stored.
         return 1
 
 
 def checked_size(content: bytes) -> tuple[int, int]:
-    """The upright size of a picture. It is decoded to its end, since `verify` passes half a JPEG."""
+    """The upright size of an image. It is decoded to its end, since `verify` passes half a JPEG."""
     image = _open(content)
     width, height = image.size
     image.draft(None, (1, 1))  # A JPEG decodes several times as fast at an eighth of its size.
@@ -119,7 +119,7 @@ def checked_size(content: bytes) -> tuple[int, int]:
 
 
 def decode_image(content: bytes, *, roughly: bool = False) -> Image.Image:
-    """Decode a picture. With `roughly`, a JPEG may come at a fraction of its size, which is much faster."""
+    """Decode an image. With `roughly`, a JPEG may come at a fraction of its size, which is much faster."""
     return on_white(*decode_layers(content, roughly=roughly))
 
 
@@ -143,7 +143,7 @@ def decode_layers(
         image.draft(None, (128, 128))
     _load(image)
     profile = None if is_mask else image.info.get("icc_profile")
-    with suppress(Exception):  # It turns the picture first, and may then fail to rewrite tags that cameras got wrong.
+    with suppress(Exception):  # It turns the image first, and may then fail to rewrite tags that cameras got wrong.
         ImageOps.exif_transpose(image, in_place=True)
     image = _to_eight_bits(image)
     opacity = image.convert("RGBA").getchannel("A") if image.has_transparency_data else None
@@ -179,7 +179,7 @@ def to_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
                 plain, io.BytesIO(profile), ImageCms.createProfile("sRGB"), outputMode="RGB"
             )
         except ImageCms.PyCMSError:
-            converted = None  # Viewers, too, show a picture with an unusable profile as sRGB.
+            converted = None  # Viewers, too, show an image with an unusable profile as sRGB.
         if converted is not None:
             return converted
     return image.convert("RGB")

@@ -10,17 +10,18 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from diffloom.data import clips, metadata, parquet
+from diffloom.data import metadata, parquet
+from diffloom.data import videos as clips
 from diffloom.data.columns import caption_column, caption_of
 from diffloom.data.files import File, find_dataset, list_files
 from diffloom.data.images import SUFFIXES, looks_like_image
-from diffloom.data.kohya_metadata import captions_beside
 from diffloom.data.pairs import CONTROL_FOLDER, MASK_FOLDER, MASK_NAME, Partners, is_helper, reference_folder
 from diffloom.data.tables import column_name
-from diffloom.data.text import decode
-from diffloom.data.trainer_buckets import Bucketing
-from diffloom.data.trainer_clips import Cutting
 from diffloom.errors import InputError, some_of
+from diffloom.interop.trainers.datasets.buckets import Bucketing
+from diffloom.interop.trainers.datasets.frames import Cutting
+from diffloom.interop.trainers.datasets.kohya_metadata import captions_beside
+from diffloom.io.text import decode
 
 MAX_CAPTION_BYTES = 64 << 10
 NETWORK_TAG = re.compile(r"<(lora|lyco|hypernet):[^<>]+>", re.IGNORECASE)
@@ -114,7 +115,7 @@ def find_entries(dataset: str, reading: Reading, findings: Findings) -> Iterator
             findings.notes.append(
                 f"{some_of(configs)} is not read; to use another trainer's dataset file, give that file as DATA"
             )
-    if folder := reference_folder(root, reading.references):  # Its pictures are paired later, by name.
+    if folder := reference_folder(root, reading.references):  # Its images are paired later, by name.
         files = [file for file in files if not Path(file.path).resolve().is_relative_to(folder)]
         reading = replace(reading, references=None)
     yield from _loose_entries(files, sheets, root_name, reading, findings)
@@ -225,7 +226,7 @@ def _loose_entries(
     named = find_masks(images, sidecars) - listed.captions.keys()
     if helpers := _find_helpers(images, sidecars) - named - listed.captions.keys() - listed.companions:
         names = some_of(sorted(file.name for file in helpers))
-        findings.notes.append(f"left out {len(helpers)} control picture(s), which are not training images: {names}")
+        findings.notes.append(f"left out {len(helpers)} control image(s), which are not training images: {names}")
         images = [image for image in images if image not in helpers]
     others, masks = (named | listed.companions) - listed.captions.keys(), Partners(named, are_masks=True)
     if (
@@ -303,7 +304,7 @@ class Sidecars:
 
 
 def _find_helpers(images: Sequence[File], sidecars: Sidecars) -> set[File]:
-    """Return the pictures that a trainer made, and those in a folder such as `control` that have an image's name."""
+    """Return the images that a trainer made, and those in a folder such as `control` that have an image's name."""
     apart = {each for each in images if any(map(CONTROL_FOLDER.fullmatch, each.name.casefold().split("/")[:-1]))}
     names = {posixpath.basename(_stem(each)).casefold() for each in images if each not in apart}
 

@@ -1,4 +1,4 @@
-"""Telling which part of a picture a mask marks. People and programs disagree about what transparency means."""
+"""Telling which part of an image a mask marks. People and programs disagree about what transparency means."""
 
 from dataclasses import dataclass
 
@@ -15,12 +15,12 @@ _BY_BRIGHTNESS = "its white part is redrawn"
 @dataclass(frozen=True)
 class Mask:
     image: Image.Image
-    """White where the picture is redrawn."""
+    """White where the image is redrawn."""
     reading: str | None = None
     """How a mask with transparency was understood, to tell the user."""
 
 
-def openai_mask(content: bytes, picture: Image.Image) -> Mask:
+def openai_mask(content: bytes, image: Image.Image) -> Mask:
     """OpenAI redraws where alpha is 0. It refuses a mask without such pixels, which is read here by its brightness."""
     colours, opacity = decode_layers(content, is_mask=True)
     if opacity is not None and (counts := opacity.histogram())[0]:
@@ -33,7 +33,7 @@ def openai_mask(content: bytes, picture: Image.Image) -> Mask:
     return Mask(_brightness(colours, opacity), reading)
 
 
-def a1111_mask(content: bytes, picture: Image.Image, *, rounds: bool = True) -> Mask:
+def a1111_mask(content: bytes, image: Image.Image, *, rounds: bool = True) -> Mask:
     """A1111 redraws what is opaque in a mask with any transparency, and otherwise what is white."""
     colours, opacity = decode_layers(content, is_mask=True)
     if opacity is None:
@@ -42,7 +42,7 @@ def a1111_mask(content: bytes, picture: Image.Image, *, rounds: bool = True) -> 
     return Mask(marked, "has transparency, so its opaque part is redrawn, whatever its colours")
 
 
-def seen_mask(content: bytes, picture: Image.Image) -> Mask:
+def seen_mask(content: bytes, image: Image.Image) -> Mask:
     """Read a mask as a person who looks at it would, or refuse it if two people could disagree."""
     colours, opacity = decode_layers(content, is_mask=True)
     if opacity is None:
@@ -51,7 +51,7 @@ def seen_mask(content: bytes, picture: Image.Image) -> Mask:
         return Mask(ImageOps.invert(opacity), "is erased all over, so everything is redrawn")
     strongest = max(value for value, count in enumerate(opacity.histogram()) if count)
     cover = opacity.point(lambda value: min(255, round(value * 255 / strongest)))  # Brushes are often translucent.
-    pixels, original, alpha = (_surveyed(each) for each in (colours, picture.convert("RGB"), cover))
+    pixels, original, alpha = (_surveyed(each) for each in (colours, image.convert("RGB"), cover))
     is_visible = alpha > 127
     white = Mask(_brightness(colours, cover), f"is black and white, so {_BY_BRIGHTNESS}")
     hole = Mask(ImageOps.invert(opacity), "has an erased part, which is redrawn")
@@ -69,7 +69,7 @@ def seen_mask(content: bytes, picture: Image.Image) -> Mask:
         if not has_hole:
             return white
     elif np.sort(np.unique(visible // 32, axis=0, return_counts=True)[1])[-4:].sum() < 0.9 * len(visible):
-        return hole  # It has too many colours for strokes, so it is a picture.
+        return hole  # It has too many colours for strokes, so it is an image.
     elif white_share > 0.9:
         if edge < 0.9 or is_visible.mean() < 0.5:
             return strokes
@@ -79,19 +79,19 @@ def seen_mask(content: bytes, picture: Image.Image) -> Mask:
         return hole
     raise BadImageError(
         "could mark its painted part or its transparent part for redrawing; "
-        "save it without transparency, white where the picture is to be redrawn and black elsewhere"
+        "save it without transparency, white where the image is to be redrawn and black elsewhere"
     )
 
 
-def outline_mask(content: bytes, picture: Image.Image) -> Mask:
+def outline_mask(content: bytes, image: Image.Image) -> Mask:
     """Mark all that is visible of a cut-out."""
-    opacity = decode_layers(content, is_mask=True)[1] or Image.new("L", picture.size, 255)
+    opacity = decode_layers(content, is_mask=True)[1] or Image.new("L", image.size, 255)
     reading = "is a cut-out, so it is redrawn within its outline; send background=opaque to fill the space around it"
     return Mask(opacity.point(lambda value: 255 * (value > 0)), reading)
 
 
 def transparent_part(content: bytes) -> str | None:
-    """Return `background` for a cut-out, `hole` for a picture with room left to fill, and None for any other."""
+    """Return `background` for a cut-out, `hole` for an image with room left to fill, and None for any other."""
     opacity = decode_layers(content, is_mask=True)[1]
     if opacity is None or not opacity.histogram()[0]:
         return None

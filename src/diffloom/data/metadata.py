@@ -11,8 +11,8 @@ from urllib.parse import unquote
 from diffloom.data import parquet, tables
 from diffloom.data.columns import FILE_COLUMNS, caption_column, caption_of, is_named_like_a_caption, text_columns
 from diffloom.data.files import File
-from diffloom.data.text import decode
 from diffloom.errors import InputError
+from diffloom.io.text import decode
 
 SUFFIXES = (*tables.SUFFIXES, ".parquet")
 

@@ -17,7 +17,7 @@ CONTROL_FOLDER = re.compile(r"(?:controls?|cond|conditioning)(?:[-_ ](?:img|imag
 
 
 def is_helper(name: str) -> bool:
-    """Return whether a trainer made this picture: ai-toolkit's `_controls`, or OneTrainer's `-condlabel`."""
+    """Return whether a trainer made this image: ai-toolkit's `_controls`, or OneTrainer's `-condlabel`."""
     return "_controls" in name.split("/")[:-1] or posixpath.splitext(name)[0].endswith("-condlabel")
 
 

@@ -6,11 +6,11 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from diffloom.data import tables
-from diffloom.data.text import read_text
 from diffloom.errors import InputError, some_of
 from diffloom.io.adapter_choice import AdapterChoice, split_scale
 from diffloom.io.logs import log
-from diffloom.io.pictures import FORMATS_BY_SUFFIX
+from diffloom.io.text import read_text
+from diffloom.media.encoding import FORMATS_BY_SUFFIX
 from diffloom.options import InputFiles, Prompt
 
 MAX_FILE_BYTES, MAX_LINES = 64 << 20, 1_000_000
@@ -108,9 +108,9 @@ def _prompt_of(row: Mapping[str, object], folder: Path, is_remote: bool) -> Prom
     adapters = tuple(
         AdapterChoice(*split_scale(name)) if is_remote else _adapter(name, folder) for name in _names(cell("lora"))
     )
-    image, mask = (name and _picture(name, folder) for name in (cell("image"), cell("mask")))
+    image, mask = (name and _image(name, folder) for name in (cell("image"), cell("mask")))
     references, controls = (
-        tuple(_picture(name, folder) for name in _names(cell(column))) for column in ("reference", "control")
+        tuple(_image(name, folder) for name in _names(cell(column))) for column in ("reference", "control")
     )
     guidance, strength = (_decimal(name, cell(name)) for name in ("guidance", "strength"))
     inputs = InputFiles(image, mask, references, controls)
@@ -140,11 +140,11 @@ def _names(cell: str | None) -> list[str]:
     return [name.strip() for name in (cell or "").split(";") if name.strip()]
 
 
-def _picture(name: str, folder: Path) -> str:
-    """Find a picture beside the table, or else from the working folder. A table from Windows has backslashes."""
+def _image(name: str, folder: Path) -> str:
+    """Find an image beside the table, or else from the working folder. A table from Windows has backslashes."""
     places = (start / each for each in (name, name.replace("\\", "/")) for start in (folder, Path()))
     if (path := next(filter(os.path.isfile, places), None)) is None:
-        raise InputError(f"its picture {name} does not exist; give a path relative to the table's folder")
+        raise InputError(f"its image {name} does not exist; give a path relative to the table's folder")
     return str(path)
 
 

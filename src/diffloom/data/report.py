@@ -104,7 +104,7 @@ def _some_lines(items: Sequence[str]) -> list[str]:
 
 def export_samples(samples: Sequence[Sample], folder: Path) -> None:
     if clip := next((each for each in samples if each.playback), None):
-        raise InputError(f"--export writes pictures, but {clip.name} is a clip; leave out --export")
+        raise InputError(f"--export writes images, but {clip.name} is a clip; leave out --export")
     with filling(folder) as partial:
         for number, sample in enumerate(samples):
             sample.image().save(partial / f"{number:05}.png")

@@ -63,13 +63,13 @@ def choose_device(name: str, local_rank: int = 0, local_ranks: int = 1) -> torch
 def choose_dtype(name: str, device: torch.device) -> torch.dtype:
     if name != "auto":
         return TORCH_DTYPES[name]
-    if has_fast_products(torch.bfloat16, device):
+    if has_fast_matmul(torch.bfloat16, device):
         return torch.bfloat16
     return torch.float32 if device.type == "cpu" else torch.float16
 
 
 @cache
-def has_fast_products(dtype: torch.dtype, device: torch.device) -> bool:
+def has_fast_matmul(dtype: torch.dtype, device: torch.device) -> bool:
     """Return whether matrix products in `dtype` run in hardware rather than by emulation."""
     if dtype == torch.float32:
         return True
@@ -108,7 +108,7 @@ def prefers_torchs_kernels() -> bool:
     return bool(torch.cpu.get_capabilities().get("amx_bf16"))
 
 
-def quantized_products(device: torch.device) -> tuple[str, ...]:
+def quantized_matmuls(device: torch.device) -> tuple[str, ...]:
     """Return the formats of 8 bits or fewer that torch multiplies in the device's hardware."""
     if device.type == "cpu":
         return ("int8",) * (torch.backends.mkldnn.is_available() and bool(torch.cpu.get_capabilities().get("avx2")))
@@ -187,7 +187,7 @@ def nominal_figures(kind: str, dtype: torch.dtype) -> Figures:
     """Return typical figures: a CPU has all of this machine's cores, and an accelerator eight lanes of PCIe 4."""
     if kind == "cpu":
         is_wide, is_half = torch.cpu.get_capabilities().get("avx512_f"), dtype != torch.float32
-        core = 300e9 if is_half and has_fast_products(dtype, torch.device("cpu")) else 80e9 if is_wide else 60e9
+        core = 300e9 if is_half and has_fast_matmul(dtype, torch.device("cpu")) else 80e9 if is_wide else 60e9
         return Figures(core * (psutil.cpu_count(logical=False) or 1), 1e9, 3e-4, 530 << 20, 1.5e9)
     half, offload_rate = (10e12, 3e9) if kind == "mps" else (120e12, 10e9)
     idle_bytes = 64 << 20 if kind == "cuda" else 1 << 30  # CUDA's context is not among the free memory to begin with.
@@ -239,7 +239,7 @@ def describe_devices() -> list[dict[str, Any]]:
             "device": str(device),
             "name": device_name(device),
             "memory_bytes": total_memory(device),
-            "native_dtypes": [name for name, dtype in TORCH_DTYPES.items() if has_fast_products(dtype, device)],
+            "native_dtypes": [name for name, dtype in TORCH_DTYPES.items() if has_fast_matmul(dtype, device)],
             "backend": _own_backend(device),
         }
         for device in devices

@@ -16,7 +16,7 @@ from diffloom.baseline.lora import add_lora, denoising_loss, encode_example
 from diffloom.baseline.stock import load_network
 from diffloom.device.memory import HOST
 from diffloom.optimize.portable import use_plain_layers
-from diffloom.optimize.precision import draw_noise_in_fp32
+from diffloom.optimize.precision import sample_noise_in_fp32
 from diffloom.runtime.stock import Pipeline
 from diffloom.runtime.wrapping import wrap
 
@@ -26,7 +26,7 @@ _LOSS_SCALE = 1024  # Small gradients would underflow in fp16.
 
 def round_fp32_noise(pipeline: Pipeline, dtype: torch.dtype) -> None:
     """Start a stock pipeline from the noise of fp32. In a half type, a seed may give other noise altogether."""
-    draw_noise_in_fp32(pipeline)
+    sample_noise_in_fp32(pipeline)
     wrap(pipeline, "prepare_latents", functools.partial(_rounded, dtype))
 
 

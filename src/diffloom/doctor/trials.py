@@ -85,12 +85,12 @@ class Trials:
     def _trials(self) -> Iterator[tuple[str, Callable[[], Verdict]]]:
         ranks, best = self._world.ranks.size, dtype_name(choose_dtype(self._dtype, self._world.device))
         for dtype in dict.fromkeys(("fp32", best)):
-            yield f"picture, {dtype}", functools.partial(self._try_drawing, dtype, Split())
+            yield f"image, {dtype}", functools.partial(self._try_drawing, dtype, Split())
             yield f"training, {dtype}, ddp", functools.partial(self._try_training, dtype, "ddp")
         if ranks > 1:
             yield "training, fp32, fsdp", functools.partial(self._try_training, "fp32", "fsdp")
             for split in (Split(**{axis: ranks}) for axis in self._model.family.denoiser.parallelism.axes):
-                yield f"picture, fp32, {split}", functools.partial(self._try_drawing, "fp32", split)
+                yield f"image, fp32, {split}", functools.partial(self._try_drawing, "fp32", split)
 
     def _alone_on(self, device: torch.device) -> World:
         return World(Group(), device, self._world.timeout)

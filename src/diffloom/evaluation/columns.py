@@ -1,4 +1,4 @@
-"""Sorting the pictures of some folders into columns that differ in a setting, and labelling those."""
+"""Sorting the images of some folders into columns that differ in a setting, and labelling those."""
 
 import json
 from collections import defaultdict
@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from diffloom.errors import InputError
-from diffloom.io.clips import is_clip
-from diffloom.io.pictures import FORMATS_BY_SUFFIX, read_record
-from diffloom.io.records import changed_files
 from diffloom.io.saved_adapters import adapter_name, is_run
+from diffloom.media.encoding import FORMATS_BY_SUFFIX, read_record
+from diffloom.media.records import changed_files
+from diffloom.media.videos import is_video_file
 
 Picture = tuple[Path, dict[str, Any]]
 """A file and its record."""
@@ -30,7 +30,7 @@ _NO_SETTINGS = (
 @dataclass(frozen=True)
 class Column:
     folder: Path
-    pictures: dict[tuple[str, int], Picture]
+    images: dict[tuple[str, int], Picture]
     """By prompt and seed."""
 
 
@@ -49,7 +49,7 @@ def read_columns(given: Path, unpaired: list[Path]) -> list[Column]:
         raise InputError(f"{folder} is not a folder; {remedy}")
     twins: dict[tuple[str, int], list[Picture]] = defaultdict(list)
     for path in sorted(
-        each for each in folder.glob("[!.]*") if each.suffix.lower() in FORMATS_BY_SUFFIX or is_clip(each)
+        each for each in folder.glob("[!.]*") if each.suffix.lower() in FORMATS_BY_SUFFIX or is_video_file(each)
     ):
         if path.suffix == ".png" and path.with_suffix(".mp4").exists():  # It only shows some frames of a run's sample.
             continue
@@ -59,7 +59,7 @@ def read_columns(given: Path, unpaired: list[Path]) -> list[Column]:
             unpaired.append(path)
     if not twins:
         raise InputError(
-            f"{folder} has no picture or clip that records its prompt and seed; give a folder that diffloom wrote"
+            f"{folder} has no image or clip that records its prompt and seed; give a folder that diffloom wrote"
         )
     names = sorted({name for group in twins.values() for name in _differing([record for _, record in group])})
     # LoRAs from different folders may have one name.
@@ -73,7 +73,7 @@ def read_columns(given: Path, unpaired: list[Path]) -> list[Column]:
         ((key, each) for key, group in twins.items() for each in group), key=lambda pair: pair[1][0]
     ):
         column = columns.setdefault(json.dumps([record.get(name) for name in names]), Column(given, {}))
-        if (twin := column.pictures.setdefault(key, (path, record))[0]) != path:
+        if (twin := column.images.setdefault(key, (path, record))[0]) != path:
             raise InputError(f"{twin} and {path} have the same prompt, seed and settings; give each its own folder")
     return list(columns.values())
 
@@ -85,11 +85,11 @@ def _differing(records: Sequence[Mapping[str, object]]) -> list[str]:
 
 def labels_of(columns: Sequence[Column]) -> list[str]:
     """Label columns by the settings in which they differ, and by their folders where those do not tell them apart."""
-    rows = [[each.pictures[key][1] for each in columns if key in each.pictures] for key in columns[0].pictures]
-    # A sample's record is shorter than a picture's, and what it leaves out is no difference.
+    rows = [[each.images[key][1] for each in columns if key in each.images] for key in columns[0].images]
+    # A sample's record is shorter than an image's, and what it leaves out is no difference.
     names = dict.fromkeys(name for row in rows for name in _differing(row) if all(name in each for each in row))
     names |= dict.fromkeys(name for row in rows for name in _differing(row) if name in ("training_step", "adapters"))
-    records = [next(iter(each.pictures.values()))[1] for each in columns]
+    records = [next(iter(each.images.values()))[1] for each in columns]
     names = {
         name: None
         for name in names

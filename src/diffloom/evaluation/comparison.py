@@ -1,4 +1,4 @@
-"""How far the pictures of one folder are from those of others, pair by pair."""
+"""How far the images of one folder are from those of others, pair by pair."""
 
 import itertools
 import math
@@ -13,42 +13,42 @@ from skimage.metrics import mean_squared_error, structural_similarity
 
 from diffloom.errors import InputError, some_of
 from diffloom.evaluation.columns import Picture, labels_of, read_columns, settings_in
-from diffloom.evaluation.sheet import Cell, draw_sheet
-from diffloom.io.clips import frames_in
+from diffloom.evaluation.sheet import Cell, render_sheet
 from diffloom.io.logs import progress_bar
-from diffloom.io.records import changed_files
+from diffloom.media.records import changed_files
+from diffloom.media.videos import frames_in
 
 Similarity = Callable[[Image.Image, Image.Image], float]
 
 
 class Comparison:
-    """Each further column's pictures, paired with the first's by their records. Pixels are read only for the report."""
+    """Each further column's images, paired with the first's by their records. Pixels are read only for the report."""
 
     def __init__(self, folders: Sequence[Path]) -> None:
         self._unpaired: list[Path] = []
         self._columns = first, *others = [each for folder in folders for each in read_columns(folder, self._unpaired)]
         if not others:
             raise InputError(f"{folders[0]} has each prompt and seed only once; give a second folder")
-        for other in (each for each in others if first.pictures.keys().isdisjoint(each.pictures)):
+        for other in (each for each in others if first.images.keys().isdisjoint(each.images)):
             raise InputError(
-                f"no picture in {first.folder} has the prompt and seed of one in {other.folder}; "
+                f"no image in {first.folder} has the prompt and seed of one in {other.folder}; "
                 "draw both with the same --seed"
             )
         self._pairs = [
-            (number, key) for number, each in enumerate(others, 1) for key in first.pictures if key in each.pictures
+            (number, key) for number, each in enumerate(others, 1) for key in first.images if key in each.images
         ]
-        paired = {self._columns[index].pictures[key][0] for number, key in self._pairs for index in (0, number)}
-        self._unpaired += [path for each in self._columns for path, _ in each.pictures.values() if path not in paired]
+        paired = {self._columns[index].images[key][0] for number, key in self._pairs for index in (0, number)}
+        self._unpaired += [path for each in self._columns for path, _ in each.images.values() if path not in paired]
 
-    def _pictures(self, number: int, key: tuple[str, int]) -> tuple[Picture, Picture]:
-        return self._columns[0].pictures[key], self._columns[number].pictures[key]
+    def _images(self, number: int, key: tuple[str, int]) -> tuple[Picture, Picture]:
+        return self._columns[0].images[key], self._columns[number].images[key]
 
     def report(self, dino: Similarity | None = None) -> dict[str, Any]:
-        """The pairs come worst first. A PSNR of None means identical pictures."""
+        """The pairs come worst first. A PSNR of None means identical images."""
         pairs, changed, files = [], dict[str, Any](), dict[str, None]()
         with progress_bar("comparing", len(self._pairs), unit="pair") as bar:
             for number, key in self._pairs:
-                (first, ours), (second, theirs) = self._pictures(number, key)
+                (first, ours), (second, theirs) = self._images(number, key)
                 pair = {"prompt": key[0], "seed": key[1], "a": str(first), "b": str(second), "column": number}
                 pairs.append(pair | measure(first, second, dino))
                 both = {name: [ours.get(name), theirs.get(name)] for name in settings_in(ours | theirs)}
@@ -78,11 +78,9 @@ class Comparison:
             for number, (column, about) in enumerate(zip(self._columns, report["columns"], strict=True)):
                 psnr = pairs.get((*key, number), {}).get("psnr", "")
                 figure = "" if psnr == "" else "\nidentical" if psnr is None else f"\n{psnr:.1f} dB"
-                cells.append(
-                    (column.pictures[key][0], about["label"] + figure) if key in column.pictures else (None, "")
-                )
+                cells.append((column.images[key][0], about["label"] + figure) if key in column.images else (None, ""))
             rows.append((f"{key[0]} (seed {key[1]})", cells))
-        draw_sheet(rows, path)
+        render_sheet(rows, path)
 
 
 def _means(pairs: Sequence[dict[str, Any]]) -> dict[str, Any]:
@@ -143,5 +141,5 @@ def as_text(report: dict[str, Any], worst: int) -> str:
         lines.append("worst:")
         lines += [f"  {pair['b']} (seed {pair['seed']}, {pair['prompt'][:60]!r}): {_figures(pair)}" for pair in shown]
     if unpaired := report["unpaired"]:
-        lines.append(f"{len(unpaired)} picture(s) have no partner: {some_of(unpaired)}")
+        lines.append(f"{len(unpaired)} image(s) have no partner: {some_of(unpaired)}")
     return "\n".join(lines)

@@ -11,11 +11,11 @@ from diffloom.io.logs import quiet_libraries
 
 
 def load_dino(name: str) -> Similarity:
-    """The cosine between two pictures' class tokens."""
+    """The cosine between two images' class tokens."""
     quiet_libraries()
     folder = hub.local_path(name) or hub.fetch_component(name, "model")
     try:
-        # The whole picture counts, so it is squeezed into the square and not cropped.
+        # The whole image counts, so it is squeezed into the square and not cropped.
         prepare = transformers.BitImageProcessorPil.from_pretrained(folder, do_center_crop=False)
         network, report = transformers.Dinov2Model.from_pretrained(
             folder, use_safetensors=True, output_loading_info=True

@@ -157,10 +157,10 @@ def _latent_space(source: Source) -> LatentSpace:
     return patched_latents(source.config_of("transformer")["in_channels"] // PATCH**2, pixels_per_latent(source))
 
 
-def _more_arguments(pipeline: Pipeline, sampling: Sampling, pictures: int) -> dict[str, Any]:
+def _more_arguments(pipeline: Pipeline, sampling: Sampling, images: int) -> dict[str, Any]:
     """The pipeline takes a negative prompt only as embeddings."""
     if sampling.negative and sampling.guidance > 1 and not pipeline.config.is_distilled:
-        return {"negative_prompt_embeds": pipeline.encode_prompt([sampling.negative] * pictures)[0]}
+        return {"negative_prompt_embeds": pipeline.encode_prompt([sampling.negative] * images)[0]}
     return {}
 
 
@@ -180,14 +180,14 @@ def _encode_image(vae: Network, pixels: Tensor) -> tuple[Tensor, Tensor]:
 
 def _predict(denoiser: Network, noisy: Tensor, time: Tensor, condition: Condition) -> Tensor:
     """A position is a frame, row, column and word. References are ten frames apart."""
-    pictures, words = with_reference(noisy, condition), torch.arange(_TEXT_TOKENS, device=time.device).to(time)
+    images, words = with_reference(noisy, condition), torch.arange(_TEXT_TOKENS, device=time.device).to(time)
     prediction = denoiser(
-        hidden_states=as_tokens(pictures),
+        hidden_states=as_tokens(images),
         timestep=time,
         guidance=condition.get("guidance", torch.ones_like(time)) if denoiser.config.guidance_embeds else None,
         encoder_hidden_states=condition["states"],
         txt_ids=F.pad(words[:, None], (3, 0)),
-        img_ids=F.pad(torch.cat([positions(10 * frame, each) for frame, each in enumerate(pictures)]), (0, 1)),
+        img_ids=F.pad(torch.cat([positions(10 * frame, each) for frame, each in enumerate(images)]), (0, 1)),
     ).sample
     return from_tokens(prediction, noisy)
 

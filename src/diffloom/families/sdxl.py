@@ -72,7 +72,7 @@ def _encoder(suffix: str, from_tokens: object, prefixes: tuple[str, ...], embedd
 
 
 def _in_own_dtype(pipeline: Pipeline, method: Any, /, *args: object, **kwargs: object) -> Any:
-    """To encode a picture, the pipeline would widen the autoencoder, and then give it the latents' dtype for good."""
+    """To encode an image, the pipeline would widen the autoencoder, and then give it the latents' dtype for good."""
     if pipeline.vae is None or not pipeline.vae.config.get("force_upcast"):
         return method(*args, **kwargs)
     pipeline.vae.register_to_config(force_upcast=False)

@@ -151,7 +151,7 @@ def _latent_space(source: Source) -> LatentSpace:
 
 
 def _predict(denoiser: Network, noisy: Tensor, time: Tensor, condition: Condition) -> Tensor:
-    """Z-Image's time rises from noise to the picture, so its flow points the other way."""
+    """Z-Image's time rises from noise to the image, so its flow points the other way."""
     return -torch.stack(denoiser(list(noisy.unsqueeze(2)), 1 - time, _texts(condition)).sample).squeeze(2)
 
 

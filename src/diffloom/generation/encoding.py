@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_map_only
 
 from diffloom.assembly.pipeline import Assembly
 from diffloom.assembly.prompt_lengths import excess_tokens, main_encoder
-from diffloom.generation.drawing import draw
+from diffloom.generation.pipeline_call import draw
 from diffloom.generation.sampling import Kind, kind_of
 from diffloom.options import InputFiles, Prompt
 from diffloom.runtime.stock import Pipeline
@@ -64,7 +64,7 @@ class EncodedAhead:
 
     def _encode(self, pipeline: Pipeline, batches: Sequence[Sequence[Prompt]], first: int) -> None:
         kind, texts, stop = kind_of(self._model, batches[first][0]), dict[str, None](), first
-        # Without input pictures, so that the pipeline does nothing else before it draws.
+        # Without input images, so that the pipeline does nothing else before it draws.
         most = self._most if batches[first][0].inputs == InputFiles() else 0
         for batch in map(batches.__getitem__, range(first, len(batches))):
             more = texts | dict.fromkeys(each.text for each in batch)

@@ -1,4 +1,4 @@
-"""`--vary`: the same pictures over one or two settings, and their labelled grid. This imports no torch."""
+"""`--vary`: the same images over one or two settings, and their labelled grid. This imports no torch."""
 
 import itertools
 import math
@@ -15,7 +15,7 @@ from diffloom.options import LoadOptions, Prompt
 
 _FIELDS: dict[str, type] = {"seed": int, "steps": int, "guidance": float, "scheduler": str, "strength": float}
 NAMES = *_FIELDS, "lora", "lora-scale", "checkpoint"
-_MOST_PICTURES, _LARGEST_CELL = 1000, 512
+_MOST_IMAGES, _LARGEST_CELL = 1000, 512
 
 
 @dataclass(frozen=True)
@@ -59,12 +59,12 @@ class Grid:
         return sorted(cells, key=lambda cell: cell[-1] if self.axes[-1].name in ("lora", "checkpoint") else 0)
 
     def expand(self, request: Request, first_seed: int) -> Request:
-        """Return the request with a complete prompt for each picture."""
-        pictures, cells = request.pictures(first_seed), self._cells()
-        if (total := len(pictures) * len(cells)) > _MOST_PICTURES:
-            raise InputError(f"the grid would have {total:,} pictures; the limit is {_MOST_PICTURES:,}")
+        """Return the request with a complete prompt for each image."""
+        images, cells = request.images(first_seed), self._cells()
+        if (total := len(images) * len(cells)) > _MOST_IMAGES:
+            raise InputError(f"the grid would have {total:,} images; the limit is {_MOST_IMAGES:,}")
         prompts = [
-            self._varied(each, cell, index % request.count) for cell in cells for index, each in enumerate(pictures)
+            self._varied(each, cell, index % request.count) for cell in cells for index, each in enumerate(images)
         ]
         return replace(request, prompts=prompts, count=1)
 

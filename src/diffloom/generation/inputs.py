@@ -1,4 +1,4 @@
-"""The pictures that a call takes: read, sized, handed to the stock pipeline, and restored outside the mask."""
+"""The images that a call takes: read, sized, handed to the stock pipeline, and restored outside the mask."""
 
 import hashlib
 import inspect
@@ -19,12 +19,12 @@ from diffloom.spec import ModelSpec, Sampling
 
 T = TypeVar("T")
 MaskReader = Callable[[bytes, Image.Image], Mask]
-"""Takes a mask's file and the picture that it is for."""
+"""Takes a mask's file and the image that it is for."""
 _MOST_BYTES = 512 << 20
 
 
 @dataclass(frozen=True)
-class InputPictures:
+class InputImages:
     image: Image.Image | None = None
     mask: Image.Image | None = None
     references: tuple[Image.Image, ...] = ()
@@ -43,7 +43,7 @@ class InputPictures:
         files: InputFiles,
         uploads: Mapping[str, bytes] | None = None,
         read_mask: MaskReader = seen_mask,
-    ) -> "InputPictures":
+    ) -> "InputImages":
         """With `uploads`, the files' names are keys of that, and no file is opened."""
         records = []
 
@@ -58,10 +58,10 @@ class InputPictures:
         image = mask = cutout = reading = None
         if files.image:
             colours, opacity = read("image", files.image, decode_layers)
-            image = picture = on_white(colours, opacity) if opacity else colours
+            image = opaque = on_white(colours, opacity) if opacity else colours
             cutout = opacity and Image.merge("RGBA", (*colours.split(), opacity))
         if image and files.mask:
-            marked = read("mask", files.mask, lambda content: read_mask(content, picture))
+            marked = read("mask", files.mask, lambda content: read_mask(content, opaque))
             check_mask(mask := marked.image, image, files.mask)
             reading = marked.reading and f"the {files.mask if uploads else f'mask {files.mask}'} {marked.reading}"
         references = tuple(read("reference", path, decode_image) for path in files.references)
@@ -74,7 +74,7 @@ class InputPictures:
         return "edit" if self.references else "inpaint" if self.mask else "redraw" if self.image else "text"
 
     def arguments(self, pipeline: Pipeline, family: ModelSpec, sampling: Sampling, rows: int) -> dict[str, Any]:
-        """Each row gets its own copy where encoding a picture draws from the row's generator."""
+        """Each row gets its own copy where encoding an image draws from the row's generator."""
         size, taken = (sampling.width, sampling.height), inspect.signature(pipeline.__call__).parameters
         found: dict[str, Any] = {}
         if sampling.task == "animate":  # A stretched first frame would stretch the whole clip, so it is cropped.
@@ -94,7 +94,7 @@ class InputPictures:
         return found | {name: list(each) if len(each) > 1 else each[0] for name, each in by_network.items() if each}
 
     def _box(self, size: tuple[int, int], padding: int) -> tuple[int, int, int, int]:
-        """Return the mask's bounds with their margin, widened to the shape of `size` as far as the picture allows."""
+        """Return the mask's bounds with their margin, widened to the shape of `size` as far as the image allows."""
         from diffusers.image_processor import VaeImageProcessor
 
         assert self.image
@@ -102,8 +102,8 @@ class InputPictures:
         mask = self.mask.resize(self.image.size, Image.Resampling.BOX)
         return VaeImageProcessor.get_crop_region(mask, *size, pad=padding)
 
-    def to_draw(self, sampling: Sampling) -> "InputPictures":
-        """Return the pictures as the pipeline gets them, which may be a crop around the mask."""
+    def to_draw(self, sampling: Sampling) -> "InputImages":
+        """Return the images as the pipeline gets them, which may be a crop around the mask."""
         if sampling.padding is None or not (self.image and self.mask):
             return self
         box, size = self._box((sampling.width, sampling.height), sampling.padding), self.image.size
@@ -139,7 +139,7 @@ def check_mask(mask: Image.Image, image: Image.Image, name: str) -> None:
     subject = "the mask" if name == "mask" else f"the mask {name}"  # A server's upload has no other name.
     if not have_one_shape(mask.size, image.size):
         raise InputError(
-            f"{subject} is {mask.width}x{mask.height}, but its picture is {image.width}x{image.height}; "
+            f"{subject} is {mask.width}x{mask.height}, but its image is {image.width}x{image.height}; "
             "give a mask of the same shape"
         )
     if not any(mask.histogram()[128:]):
@@ -152,15 +152,15 @@ def _content_of(role: str, path: Path) -> bytes:
             content = file.read(_MOST_BYTES + 1)
     except (OSError, RuntimeError) as error:
         reason = getattr(error, "strerror", error)
-        raise InputError(f"the {role} {path} cannot be read ({reason}); give a picture's file") from None
+        raise InputError(f"the {role} {path} cannot be read ({reason}); give an image's file") from None
     if len(content) > _MOST_BYTES:
         raise InputError(f"the {role} {path} has more than {_MOST_BYTES >> 20} MiB; scale it down")
     return content
 
 
-def cropped(picture: Image.Image, size: tuple[int, int]) -> Image.Image:
-    return ImageOps.fit(picture, size, Image.Resampling.LANCZOS)
+def cropped(image: Image.Image, size: tuple[int, int]) -> Image.Image:
+    return ImageOps.fit(image, size, Image.Resampling.LANCZOS)
 
 
-def resized(picture: Image.Image, size: tuple[int, int]) -> Image.Image:
-    return picture.resize(size, Image.Resampling.LANCZOS)
+def resized(image: Image.Image, size: tuple[int, int]) -> Image.Image:
+    return image.resize(size, Image.Resampling.LANCZOS)

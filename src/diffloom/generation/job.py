@@ -13,20 +13,20 @@ from diffloom.assembly.model import Model
 from diffloom.assembly.pipeline import Assembly
 from diffloom.assembly.switching import load_by_prompt
 from diffloom.device.capabilities import dtype_name
-from diffloom.generation.drawing import draw_passes
 from diffloom.generation.encoding import EncodedAhead
 from diffloom.generation.grid import Grid
-from diffloom.generation.inputs import InputPictures, cropped
-from diffloom.generation.likeness import Likeness
+from diffloom.generation.inputs import InputImages, cropped
 from diffloom.generation.loading import assemble
+from diffloom.generation.metadata import ImageMetadata
 from diffloom.generation.output import Output
+from diffloom.generation.pipeline_call import draw_passes
 from diffloom.generation.prompts import settle_adapters
 from diffloom.generation.records import Identities, record_of, settings_of
 from diffloom.generation.request import Request
 from diffloom.generation.sampling import Kind, kind_of
 from diffloom.io.logs import log, progress_bar, quiet_libraries
-from diffloom.io.records import without_folders
 from diffloom.io.storage import require_writable_folder
+from diffloom.media.records import without_folders
 from diffloom.options import InputFiles, LoadOptions, ModelChoice, Prompt
 from diffloom.runtime.stock import Pipeline
 from diffloom.spec import Sampling
@@ -42,7 +42,7 @@ def generate(
     request: Request,
     output: str,
     grid: Grid | None = None,
-    like: Likeness | None = None,
+    like: ImageMetadata | None = None,
     around_batch: AroundBatch = nullcontext,
 ) -> dict[str, Any]:
     quiet_libraries()
@@ -57,10 +57,10 @@ def generate(
             model = Model.open(choice, weights=False, adapters=options.adapters, preset=options.preset)
             options, request = like.under_preset(model.preset_with(request.prompts[0].adapters).given, options, request)
     assembly, samplings, plans = assemble(choice, options, world, {}, request)
-    assembly.is_single_job, identities, pictures = True, Identities(assembly), plans.request.pictures(seed)
+    assembly.is_single_job, identities, images = True, Identities(assembly), plans.request.images(seed)
     with world.ranks.sync_input_errors():
         if like and world.is_main:
-            like.require_same_files(identities.with_names(pictures[0]))
+            like.require_same_files(identities.with_names(images[0]))
         files = Output(output, plans.request, is_video=assembly.model.latent_space.is_video)
         if files.is_limited:
             _check_files(files, assembly, plans.request, samplings)
@@ -69,7 +69,7 @@ def generate(
         "loading %s in %s on %s, %s", assembly.model.family.title, dtype_name(assembly.dtype), world.device.type, ranks
     )
     with plans.advising_on_memory(assembly):
-        batches = _batches(pictures, request.batch_size, assembly)
+        batches = _batches(images, request.batch_size, assembly)
         tasks = dict.fromkeys(each.task for sampling in samplings.values() for each in sampling.passes)
         pipelines = {task: assembly.build(task) for task in tasks}
         result = _draw_all(assembly, pipelines, batches, samplings, identities, files, around_batch, request)
@@ -79,7 +79,7 @@ def generate(
 
 def _check_files(output: Output, assembly: Assembly, request: Request, samplings: dict[Kind, Sampling]) -> None:
     """Refuse the images that their format could not hold."""
-    read = functools.lru_cache(1)(InputPictures.read)
+    read = functools.lru_cache(1)(InputImages.read)
     for prompt in map(request.complete, request.prompts):
         last = samplings[kind_of(assembly.model, prompt)].passes[-1]
         inputs = read(InputFiles(prompt.inputs.image))
@@ -88,13 +88,13 @@ def _check_files(output: Output, assembly: Assembly, request: Request, samplings
         output.check(prompt, size, is_transparent=inputs.cutout is not None and not request.opaque)
 
 
-def _batches(pictures: list[Prompt], batch_size: int | None, assembly: Assembly) -> list[list[Prompt]]:
-    model, usual = assembly.model, assembly.split.batch_size(len(pictures), batch_size)
+def _batches(images: list[Prompt], batch_size: int | None, assembly: Assembly) -> list[list[Prompt]]:
+    model, usual = assembly.model, assembly.split.batch_size(len(images), batch_size)
     batches: list[list[Prompt]] = []
-    for run in (list(run) for _, run in itertools.groupby(pictures, functools.partial(kind_of, model))):
+    for run in (list(run) for _, run in itertools.groupby(images, functools.partial(kind_of, model))):
         size = 1 if model.task_for(run[0].inputs.task) in model.family.pipelines.unbatched_tasks else usual
         if size < min(batch_size or 1, len(run)) and not batches:
-            log.info("this model's stock pipeline takes one input picture at a time")
+            log.info("this model's stock pipeline takes one input image at a time")
         batches += [run[start : start + size] for start in range(0, len(run), size)]
     return batches
 
@@ -119,7 +119,7 @@ def _draw_all(
         f"{sum(map(len, batches))} {'clip' if assembly.model.latent_space.is_video else 'picture'}(s)",
         sum(map(len, own)),
     )
-    model, read = assembly.model, functools.lru_cache(1)(InputPictures.read)
+    model, read = assembly.model, functools.lru_cache(1)(InputImages.read)
     with progress_bar(title, total, shown=is_main, bar_format="{l_bar}{bar}| [{elapsed}<{remaining}]") as bar:
 
         def advance(share: float) -> None:
@@ -161,7 +161,7 @@ def _draw_all(
 
 
 def _finish(
-    assembly: Assembly, request: Request, prompt: Prompt, sampling: Sampling, inputs: InputPictures, drawn: Any
+    assembly: Assembly, request: Request, prompt: Prompt, sampling: Sampling, inputs: InputImages, drawn: Any
 ) -> tuple[Any, dict[str, Any]]:
     """Return the image as it is saved, and what its record says of it alone."""
     image = inputs.restore(drawn, at_own_size=prompt.size is None, padding=sampling.padding, is_opaque=request.opaque)

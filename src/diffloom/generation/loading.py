@@ -10,9 +10,9 @@ from diffloom.assembly.plan import for_device
 from diffloom.assembly.presets import with_preset_scales
 from diffloom.assembly.schedulers import check_steps
 from diffloom.assembly.validation import check_sampling
-from diffloom.device.capabilities import TORCH_DTYPES, choose_dtype, dtype_name, quantized_products
+from diffloom.device.capabilities import TORCH_DTYPES, choose_dtype, dtype_name, quantized_matmuls
 from diffloom.errors import InputError
-from diffloom.generation.plans import Plans
+from diffloom.generation.planner import Plans
 from diffloom.generation.prompts import check_prompts, with_scales
 from diffloom.generation.request import Request
 from diffloom.generation.sampling import samplings_of
@@ -33,7 +33,7 @@ def assemble(
     *,
     is_server: bool = False,
 ) -> tuple[Assembly, dict[Any, Any], Plans]:
-    """Check all input, and plan if need be. Given a request, also its settings by kind of picture.
+    """Check all input, and plan if need be. Given a request, also its settings by kind of image.
 
     Replicas then draw a request's batches apart. Without one, every rank makes every pipeline call.
     A server's request only tells the planner what to expect.
@@ -41,7 +41,7 @@ def assemble(
     if (dtype := common_dtype(world, options.dtype)) != dtype_name(choose_dtype(options.dtype, world.device)):
         options = replace(options, dtype=dtype)
     with world.ranks.sync_input_errors():
-        options = for_device(options, world.device.type, quantized_products(world.device))
+        options = for_device(options, world.device.type, quantized_matmuls(world.device))
         # Half-precision files are half the download. ONNX stages are tied to the weights that they were exported from.
         variants = () if dtype == "fp32" or options.engine == "onnx" else tuple(dict.fromkeys((dtype, "fp16", "bf16")))
         model = Model.open(choice, components, variants=variants, adapters=options.adapters, preset=options.preset)
@@ -65,7 +65,7 @@ def assemble(
     for sampling in passes if assembly.graphs else ():
         assert assembly.graphs
         if sampling.references:
-            raise InputError("ONNX stages cannot take a reference picture; use --engine eager or compile")
+            raise InputError("ONNX stages cannot take a reference image; use --engine eager or compile")
         assembly.graphs.require_shapes(assembly.graphs.blank_inputs((sampling.width, sampling.height)))
     if request:
         with world.ranks.sync_input_errors():

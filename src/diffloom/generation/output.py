@@ -8,18 +8,18 @@ from typing import Any
 from diffloom.data.images import on_white
 from diffloom.errors import InputError
 from diffloom.generation.request import Request
-from diffloom.io.clips import Clip
 from diffloom.io.libraries import require_library
-from diffloom.io.output_folder import OutputFolder
-from diffloom.io.pictures import (
+from diffloom.media.encoding import (
     FORMATS_BY_SUFFIX,
     IMAGE_SUFFIXES,
     LONGEST_SIDES,
-    encode_clip,
     encode_image,
     encode_png,
+    encode_video,
     exif_of,
 )
+from diffloom.media.output_folder import OutputFolder
+from diffloom.media.videos import Video
 from diffloom.options import Prompt
 
 _VIDEO_SUFFIXES = {"mp4": ".mp4", "webp": ".webp", "png": ""}
@@ -83,14 +83,14 @@ class Output:
     def encode(self, drawn: Any, record: Mapping[str, Any] | None, prompt: Prompt) -> Content:
         record = None if self._request.no_metadata else record
         file_format = self._format_of(prompt)
-        if not isinstance(drawn, Clip):
+        if not isinstance(drawn, Video):
             is_flattened = file_format == "jpeg" and drawn.mode == "RGBA"
             return encode_image(
                 on_white(drawn.convert("RGB"), drawn.getchannel("A")) if is_flattened else drawn, record, file_format
             )
         if file_format == "png":
             return [encode_png(frame, record) for frame in drawn.frames]
-        return encode_clip(drawn, record, file_format)
+        return encode_video(drawn, record, file_format)
 
     def write(self, content: Content, prompt: Prompt) -> Path:
         usual = self._suffixes[self._format_of(prompt)]

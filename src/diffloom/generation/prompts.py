@@ -8,7 +8,9 @@ from diffloom.assembly.model import Model
 from diffloom.assembly.presets import with_preset_scales
 from diffloom.assembly.prompt_lengths import require_whole
 from diffloom.data.adapter_folder import TagFolder
-from diffloom.data.prompt_syntax import (
+from diffloom.errors import some_of
+from diffloom.generation.request import Request
+from diffloom.interop.a1111.prompt_syntax import (
     LOOKS_MARKED,
     has_adapters,
     require_no_tags,
@@ -16,8 +18,6 @@ from diffloom.data.prompt_syntax import (
     without_adapters,
     words_of,
 )
-from diffloom.errors import some_of
-from diffloom.generation.request import Request
 from diffloom.io.logs import log
 from diffloom.options import LoadOptions
 

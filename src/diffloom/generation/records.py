@@ -1,4 +1,4 @@
-"""What a PNG and a job's result say of how a picture was made."""
+"""What a PNG and a job's result say of how an image was made."""
 
 import functools
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from diffloom.assembly.arguments import a1111_guidance
 from diffloom.assembly.pipeline import Assembly
 from diffloom.assembly.schedulers import scheduler_choice
 from diffloom.device.capabilities import dtype_name
-from diffloom.generation.inputs import InputPictures
+from diffloom.generation.inputs import InputImages
 from diffloom.io.adapter_choice import AdapterChoice
 from diffloom.io.hub import local_model
 from diffloom.io.storage import key_of, remembered_sha256, sampled_sha256
@@ -39,7 +39,7 @@ _RECORDED_OPTIONS = (
 def record_of(
     assembly: Assembly, prompt: Prompt, sampling: Sampling, inputs: Sequence[dict[str, str]], size: tuple[int, int]
 ) -> dict[str, Any]:
-    """Record what may differ between the pictures of a job."""
+    """Record what may differ between the images of a job."""
     record: dict[str, Any] = {"prompt": prompt.text, "seed": prompt.seed, "negative": sampling.negative}
     record |= {"width": size[0], "height": size[1], "steps": sampling.steps, "guidance": sampling.guidance}
     record["adapters"] = [each.recorded for each in (*assembly.options.adapters, *prompt.adapters)]
@@ -74,7 +74,7 @@ def _scheduler_of(assembly: Assembly, sampling: Sampling, name: str | None, shif
 
 
 class Identities:
-    """Keys of the content of the files that make a picture, so that a later change to one shows."""
+    """Keys of the content of the files that make an image, so that a later change to one shows."""
 
     def __init__(self, assembly: Assembly) -> None:
         self._assembly, self._of_model = assembly, _model_identities(assembly)
@@ -88,8 +88,8 @@ class Identities:
         return self._of_model | {"adapters": [self._digest(each.path) for each in self._adapters(prompt)]}
 
     def with_names(self, prompt: Prompt) -> dict[str, Any]:
-        """The part of a picture's record that is about files, before it is drawn."""
-        choice, inputs = self._assembly.model.source.choice, InputPictures.read(prompt.inputs).records
+        """The part of an image's record that is about files, before it is drawn."""
+        choice, inputs = self._assembly.model.source.choice, InputImages.read(prompt.inputs).records
         names: dict[str, Any] = {"model": choice.name, "vae": choice.vae, "parts": dict(choice.parts), "inputs": inputs}
         names["embeddings"] = self._assembly.options.embeddings
         return names | {"adapters": [each.recorded for each in self._adapters(prompt)], "identities": self.of(prompt)}

@@ -5,17 +5,17 @@ import re
 from dataclasses import dataclass, field, replace
 
 from diffloom.errors import InputError, require_choice
-from diffloom.io.pictures import FORMATS_BY_SUFFIX
+from diffloom.media.encoding import FORMATS_BY_SUFFIX
 from diffloom.options import MAX_FPS, MAX_FRAMES, MAX_SEED, MAX_STEPS, InputFiles, Prompt
 
-MAX_PICTURES = 1_000_000
+MAX_IMAGES = 1_000_000
 MAX_HIRES_SCALE, MAX_PADDING = 8, 4096
 USUAL_PADDING = 32
 
 
 @dataclass(frozen=True)
 class Hires:
-    """The high-resolution fix: the picture is enlarged, and then redrawn at this strength."""
+    """The high-resolution fix: the image is enlarged, and then redrawn at this strength."""
 
     scale: float
     strength: float = 0.5
@@ -84,7 +84,7 @@ class Request:
     def __post_init__(self) -> None:
         if not self.prompts:
             raise InputError("there is no prompt; give one after MODEL, or a file of them with --prompts")
-        limits = {"count": (1, MAX_PICTURES), "batch_size": (1, MAX_PICTURES), "steps": (1, MAX_STEPS)}
+        limits = {"count": (1, MAX_IMAGES), "batch_size": (1, MAX_IMAGES), "steps": (1, MAX_STEPS)}
         limits |= {"frames": (1, MAX_FRAMES), "fps": (1, MAX_FPS)}
         if self.format is not None:
             require_choice("format", self.format, dict.fromkeys(FORMATS_BY_SUFFIX.values()))
@@ -101,7 +101,7 @@ class Request:
         for prompt in map(self.complete, self.prompts):
             _check_inputs(prompt)
             if self.hires and prompt.inputs != InputFiles():
-                raise InputError("--hires starts from a prompt alone; to enlarge a picture, give a larger --size")
+                raise InputError("--hires starts from a prompt alone; to enlarge an image, give a larger --size")
         if self.only_masked and not any(self.complete(each).inputs.mask for each in self.prompts):
             raise InputError("--only-masked draws a crop around the mask; add --image and --mask")
         if self.padding is not None and not (self.only_masked and 0 <= self.padding <= MAX_PADDING):
@@ -109,12 +109,12 @@ class Request:
                 f"--padding is {self.padding}; it needs --only-masked, and a number from 0 to {MAX_PADDING}"
             )
         if self.strength is not None and not any(self.complete(each).inputs.image for each in self.prompts):
-            raise InputError("--strength says how much of a picture to redraw; add --image")
+            raise InputError("--strength says how much of an image to redraw; add --image")
         Prompt(
             "", self.negative, self.seed, self.size, strength=self.strength
         )  # The defaults must be valid for a prompt.
-        if (total := len(self.prompts) * self.count) > MAX_PICTURES:
-            raise InputError(f"{total:,} pictures were asked for; the limit for one call is {MAX_PICTURES:,}")
+        if (total := len(self.prompts) * self.count) > MAX_IMAGES:
+            raise InputError(f"{total:,} images were asked for; the limit for one call is {MAX_IMAGES:,}")
 
     def complete(self, prompt: Prompt) -> Prompt:
         """A prompt's own settings beat the request's."""
@@ -125,8 +125,8 @@ class Request:
         settings = {"negative": negative, "size": size, "steps": steps, "guidance": guidance, "strength": strength}
         return replace(prompt, inputs=inputs, **settings)  # type: ignore[arg-type]
 
-    def pictures(self, first_seed: int) -> list[Prompt]:
-        """One complete prompt for each picture."""
+    def images(self, first_seed: int) -> list[Prompt]:
+        """One complete prompt for each image."""
         return [
             replace(
                 self.complete(prompt),
@@ -140,10 +140,10 @@ class Request:
 def _check_inputs(prompt: Prompt) -> None:
     inputs = prompt.inputs
     for is_wrong, message in (
-        (inputs.mask and not inputs.image, f"the mask {inputs.mask} needs the picture that it is for; add --image"),
+        (inputs.mask and not inputs.image, f"the mask {inputs.mask} needs the image that it is for; add --image"),
         (
             inputs.image and inputs.references,
-            "a picture is either redrawn (--image) or edited by instruction (--reference); give only one of the two",
+            "an image is either redrawn (--image) or edited by instruction (--reference); give only one of the two",
         ),
         (inputs.last_image and not inputs.image, "--last-image needs the first frame too; add --image"),
         (prompt.strength and not inputs.image, f"the prompt {prompt.text[:30]!r} has a strength, but no image"),

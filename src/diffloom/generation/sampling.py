@@ -1,4 +1,4 @@
-"""From a request's settings and input pictures to those of each pipeline call."""
+"""From a request's settings and input images to those of each pipeline call."""
 
 import inspect
 import math
@@ -10,11 +10,11 @@ from PIL import Image
 from diffloom.assembly.arguments import preset_steps, runs_both_branches, with_defaults
 from diffloom.assembly.model import Model
 from diffloom.errors import InputError
-from diffloom.generation.inputs import InputPictures
+from diffloom.generation.inputs import InputImages
 from diffloom.generation.request import USUAL_PADDING, Hires, Request
 from diffloom.io.logs import log
 from diffloom.options import MAX_SIDE, InputFiles, Prompt, parse_size
-from diffloom.spec import DrawingSettings, Sampling
+from diffloom.spec import FewStepSettings, Sampling
 
 _SMALLEST_REFERENCE, _LONGEST_REFERENCE = 64, 8
 
@@ -31,20 +31,20 @@ class Kind:
     inputs: InputFiles
     scheduler: str | None
     shift: float | None
-    preset: DrawingSettings
+    preset: FewStepSettings
 
 
-def kind_of(model: Model, picture: Prompt) -> Kind:
+def kind_of(model: Model, image: Prompt) -> Kind:
     return Kind(
-        picture.size,
-        picture.negative,
-        picture.steps,
-        picture.guidance,
-        picture.strength,
-        picture.inputs,
-        picture.scheduler,
-        picture.shift,
-        model.preset_with(picture.adapters),
+        image.size,
+        image.negative,
+        image.steps,
+        image.guidance,
+        image.strength,
+        image.inputs,
+        image.scheduler,
+        image.shift,
+        model.preset_with(image.adapters),
     )
 
 
@@ -53,8 +53,8 @@ def samplings_of(model: Model, request: Request) -> dict[Kind, Sampling]:
     prompts = {kind_of(model, each): each for each in map(request.complete, request.prompts)}
     found, readings = {}, []
     for kind, prompt in prompts.items():
-        found[kind] = sampling_of(model, request, prompt, pictures := InputPictures.read(prompt.inputs))
-        readings.append(pictures.mask_reading)
+        found[kind] = sampling_of(model, request, prompt, images := InputImages.read(prompt.inputs))
+        readings.append(images.mask_reading)
     for reading in filter(None, dict.fromkeys(readings)):
         log.info("%s", reading)
     for note in filter(None, dict.fromkeys(size_note(model, each) for each in found.values())):
@@ -79,13 +79,13 @@ def _check_negatives(model: Model, samplings: dict[Kind, Sampling]) -> None:
         )
 
 
-def sampling_of(model: Model, request: Request, prompt: Prompt, pictures: InputPictures) -> Sampling:
+def sampling_of(model: Model, request: Request, prompt: Prompt, images: InputImages) -> Sampling:
     """Return the settings for a prompt that the request has completed."""
-    family, cls = model.family, model.pipeline_class(task := model.task_for(pictures.task))
-    references = _reference_sizes(model, pictures)
-    crops = request.only_masked and pictures.mask is not None
+    family, cls = model.family, model.pipeline_class(task := model.task_for(images.task))
+    references = _reference_sizes(model, images)
+    crops = request.only_masked and images.mask is not None
     sampling = Sampling(
-        *(_size_of_crop(model, prompt) if crops else _size_of(model, prompt, pictures, references)),
+        *(_size_of_crop(model, prompt) if crops else _size_of(model, prompt, images, references)),
         prompt.steps,
         prompt.guidance,
         request.true_cfg,
@@ -98,10 +98,10 @@ def sampling_of(model: Model, request: Request, prompt: Prompt, pictures: InputP
         variation=request.variation,
         preset=model.preset_with(prompt.adapters),
     )
-    sampling = with_video(model, request, sampling, has_last_frame=pictures.last_image is not None)
+    sampling = with_video(model, request, sampling, has_last_frame=images.last_image is not None)
     if prompt.strength and task == "animate":
         raise InputError("a video model takes --image as its first frame, and does not redraw it; leave out --strength")
-    sampling = with_defaults(model, _with_control(model, request, sampling, len(pictures.controls), cls))
+    sampling = with_defaults(model, _with_control(model, request, sampling, len(images.controls), cls))
     if prompt.strength and "strength" not in inspect.signature(cls.__call__).parameters:
         raise InputError(f"{cls.__name__} always redraws the whole mask; leave out --strength")
     if (
@@ -120,12 +120,12 @@ def sampling_of(model: Model, request: Request, prompt: Prompt, pictures: InputP
 
 
 def with_video(model: Model, request: Request, sampling: Sampling, *, has_last_frame: bool | None = None) -> Sampling:
-    """Add the request's settings for a clip, or refuse them for a model that draws pictures."""
+    """Add the request's settings for a clip, or refuse them for a model that draws images."""
     space, frames = model.latent_space, request.frames
     if not space.is_video:
         given = {"frames": frames, "fps": request.fps, "guidance-2": request.guidance_2, "last-image": has_last_frame}
         for name in (name for name, value in given.items() if value is not None and value is not False):
-            raise InputError(f"{model.family.title} draws pictures, and --{name} is for video; leave it out")
+            raise InputError(f"{model.family.title} draws images, and --{name} is for video; leave it out")
         return sampling
     if frames and frames != (nearest := space.nearest_frames(frames)):
         raise InputError(
@@ -141,7 +141,7 @@ def with_video(model: Model, request: Request, sampling: Sampling, *, has_last_f
 def _with_hires(model: Model, first: Sampling, hires: Hires) -> Sampling:
     if "redraw" not in model.tasks:
         raise InputError(
-            f"--hires redraws the enlarged picture, which {model.family.title} cannot do; give a larger --size"
+            f"--hires redraws the enlarged image, which {model.family.title} cannot do; give a larger --size"
         )
     if (
         not (model.family.flow and model.family.flow.shifts_by_size)
@@ -163,33 +163,33 @@ def _with_hires(model: Model, first: Sampling, hires: Hires) -> Sampling:
         first.guidance,
         strength=hires.strength,
     )
-    redrawing = sampling_of(model, second, prompt, InputPictures(Image.new("RGB", (1, 1))))
+    redrawing = sampling_of(model, second, prompt, InputImages(Image.new("RGB", (1, 1))))
     return replace(first, hires=replace(redrawing, preset=first.preset), hires_scale=hires.scale)
 
 
 def size_note(model: Model, sampling: Sampling) -> str | None:
-    """Return a warning if the model composes a picture at a size that is far from those it was trained on."""
+    """Return a warning if the model composes an image at a size that is far from those it was trained on."""
     side = min(model.latent_space.native_side, model.preset.side or MAX_SIDE)
     is_composed = sampling.task == "text" or (sampling.strength or 1) > 0.6
     share = sampling.width * sampling.height / side**2
     least = 1 / 5 if model.family.flow else 1 / 3  # Flow models are trained on small sizes too.
     if not is_composed or least <= share <= 2.3:
         return None
-    remedy = "; for a larger picture, draw at that size with --hires" * (share > 1 and "redraw" in model.tasks)
-    size, usual = f"{sampling.width}x{sampling.height}", "{}x{}".format(*model.picture_size(None))
+    remedy = "; for a larger image, draw at that size with --hires" * (share > 1 and "redraw" in model.tasks)
+    size, usual = f"{sampling.width}x{sampling.height}", "{}x{}".format(*model.image_size(None))
     return f"this model was trained at about {usual}, and may draw badly at {size}{remedy}"
 
 
 def _size_of_crop(model: Model, prompt: Prompt) -> tuple[int, int]:
-    return model.latent_space.nearest(parse_size(prompt.size)) if prompt.size else model.picture_size(None)
+    return model.latent_space.nearest(parse_size(prompt.size)) if prompt.size else model.image_size(None)
 
 
-def _reference_sizes(model: Model, pictures: InputPictures) -> tuple[tuple[int, int], ...]:
-    sizes, family = [each.size for each in pictures.references], model.family
+def _reference_sizes(model: Model, images: InputImages) -> tuple[tuple[int, int], ...]:
+    sizes, family = [each.size for each in images.references], model.family
     if family.pipelines.most_references and len(sizes) > family.pipelines.most_references:
         raise InputError(
             f"{family.title} takes {family.pipelines.most_references} reference, not {len(sizes)}; "
-            "join them into one picture"
+            "join them into one image"
         )
     for size in (each for each in sizes if not _SMALLEST_REFERENCE <= min(each) >= max(each) / _LONGEST_REFERENCE):
         raise InputError(
@@ -199,21 +199,21 @@ def _reference_sizes(model: Model, pictures: InputPictures) -> tuple[tuple[int, 
     return tuple(family.pipelines.reference_size(model.source, size) for size in sizes)
 
 
-def _size_of(model: Model, prompt: Prompt, pictures: InputPictures, references: Any) -> tuple[int, int]:
-    """A picture's own size, or one that is asked for with a picture, is fitted. Any other must suit the model."""
-    asked, own = parse_size(prompt.size) if prompt.size else None, [pictures.image, *pictures.controls]
+def _size_of(model: Model, prompt: Prompt, images: InputImages, references: Any) -> tuple[int, int]:
+    """An image's own size, or one that is asked for with an image, is fitted. Any other must suit the model."""
+    asked, own = parse_size(prompt.size) if prompt.size else None, [images.image, *images.controls]
     sizes = [*references, *(each.size for each in own if each)]
     if not sizes:
-        return model.picture_size(asked)
+        return model.image_size(asked)
     wanted, space = asked or sizes[0], model.latent_space
     if space.is_video and not asked:  # A photograph's own size would take hours.
-        scale = math.sqrt(math.prod(model.picture_size(None)) / math.prod(wanted))
+        scale = math.sqrt(math.prod(model.image_size(None)) / math.prod(wanted))
         return space.nearest((round(wanted[0] * scale), round(wanted[1] * scale)))
     if max(wanted) > MAX_SIDE:
         raise InputError(
-            f"the picture is {wanted[0]}x{wanted[1]}, but a side can be at most {MAX_SIDE} pixels; give --size"
+            f"the image is {wanted[0]}x{wanted[1]}, but a side can be at most {MAX_SIDE} pixels; give --size"
         )
-    size, largest = space.nearest(wanted), model.family.pipelines.largest_areas.get(pictures.task)
+    size, largest = space.nearest(wanted), model.family.pipelines.largest_areas.get(images.task)
     if largest and math.prod(size) > largest:
         units = (int(side * math.sqrt(largest / math.prod(size))) // space.multiple for side in size)
         size = space.nearest((next(units) * space.multiple, next(units) * space.multiple))
@@ -222,16 +222,16 @@ def _size_of(model: Model, prompt: Prompt, pictures: InputPictures, references: 
     return size
 
 
-def _with_control(model: Model, request: Request, sampling: Sampling, pictures: int, cls: Any) -> Sampling:
-    needed, networks = model.control_pictures, len(model.source.controlnets)
+def _with_control(model: Model, request: Request, sampling: Sampling, images: int, cls: Any) -> Sampling:
+    needed, networks = model.control_images, len(model.source.controlnets)
     configs = [model.source.known_config_of(name) or {} for name in model.source.controlnets]
     kinds = [each.get("num_mode") or each.get("num_control_type") or 0 for each in configs]  # Only a union has any.
     scales, modes = request.control_scales, request.control_modes
     for is_wrong, message in (
-        (pictures and not needed, "--control needs --controlnet, or a control LoRA as --lora"),
+        (images and not needed, "--control needs --controlnet, or a control LoRA as --lora"),
         (
-            pictures != needed,
-            f"this model needs {needed} control picture(s), but got {pictures}; give --control for each",
+            images != needed,
+            f"this model needs {needed} control image(s), but got {images}; give --control for each",
         ),
         (scales and not networks, "--control-scale is for --controlnet; a control LoRA takes --lora FILE:SCALE"),
         (
@@ -244,7 +244,7 @@ def _with_control(model: Model, request: Request, sampling: Sampling, pictures: 
         ),
         (
             any(kinds) and len(modes) != networks,
-            "a union ControlNet must be told the kind of its picture; give --control-mode N for each ControlNet, "
+            "a union ControlNet must be told the kind of its image; give --control-mode N for each ControlNet, "
             "as its model card numbers them",
         ),
     ):

@@ -1,4 +1,4 @@
-"""Variation seeds: a picture that starts from noise between two seeds' noises."""
+"""Variation seeds: an image that starts from noise between two seeds' noises."""
 
 import math
 from collections.abc import Callable, Sequence

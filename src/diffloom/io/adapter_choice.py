@@ -39,7 +39,7 @@ class AdapterChoice:
 
     @property
     def recorded(self) -> dict[str, Any]:
-        """Return the choice as a picture's record has it."""
+        """Return the choice as an image's record has it."""
         optional = {**vars(self.portion), "in_prompt": self.in_prompt, "version": self.version}
         return {"path": self.path, "scale": self.scale} | {key: each for key, each in optional.items() if each}
 

@@ -47,7 +47,7 @@ def configure(level: int) -> None:
     log.propagate = False
     if level > logging.DEBUG:
         warnings.simplefilter("ignore", FutureWarning)
-        warnings.filterwarnings("ignore", module="PIL")  # About large pictures and odd tags, which are handled.
+        warnings.filterwarnings("ignore", module="PIL")  # About large images and odd tags, which are handled.
         warnings.filterwarnings("ignore", "Adapter .* was active")  # Each call names its own.
         # transformers warns at import that torchvision is absent, which is as intended.
         os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")

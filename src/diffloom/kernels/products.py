@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from diffloom.device.capabilities import has_fast_products, prefers_onednn
+from diffloom.device.capabilities import has_fast_matmul, prefers_onednn
 from diffloom.kernels import winograd
 from diffloom.runtime.stock import Network
 
@@ -36,25 +36,23 @@ def by_position(layer: Network, states: Tensor, product: Callable[[Tensor], Tens
 
 def is_emulated(states: Tensor) -> bool:
     """CPUs emulate a half type at under a third of the speed of fp32."""
-    return states.is_cpu and not has_fast_products(states.dtype, states.device)
+    return states.is_cpu and not has_fast_matmul(states.dtype, states.device)
 
 
-def is_small(layer: Network, picture: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
-    return is_plain(layer) and picture.is_cpu and len(picture) * picture.shape[2:].numel() < len(weight)
+def is_small(layer: Network, image: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    return is_plain(layer) and image.is_cpu and len(image) * image.shape[2:].numel() < len(weight)
 
 
-def convolve_small(layer: Network, picture: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """Convolve as a product with the picture's patches. oneDNN would lay out the larger weights anew at each call."""
-    patches = F.pad(picture.movedim(1, -1), (0, 0, 1, 1, 1, 1)).unfold(1, 3, 1).unfold(2, 3, 1).movedim(3, -1)
+def convolve_small(layer: Network, image: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Convolve as a product with the image's patches. oneDNN would lay out the larger weights anew at each call."""
+    patches = F.pad(image.movedim(1, -1), (0, 0, 1, 1, 1, 1)).unfold(1, 3, 1).unfold(2, 3, 1).movedim(3, -1)
     return linear(patches.flatten(3), weight.movedim(1, -1).flatten(1), bias).movedim(-1, 1)
 
 
-def convolve(layer: Network, picture: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if not is_emulated(picture):
-        return layer._conv_forward(picture, weight, bias)
-    return layer._conv_forward(picture.float(), weight.float(), None if bias is None else bias.float()).to(
-        picture.dtype
-    )
+def convolve(layer: Network, image: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if not is_emulated(image):
+        return layer._conv_forward(image, weight, bias)
+    return layer._conv_forward(image.float(), weight.float(), None if bias is None else bias.float()).to(image.dtype)
 
 
 def linear(states: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -42,18 +42,18 @@ _OF_WEIGHTS = _in_two_dimensions(
 _OF_PRODUCTS = _in_two_dimensions([[*(p**power for p in _POINTS), power == 3] for power in range(4)])
 
 
-def pays(picture: Tensor, weight: Tensor) -> bool:
-    tiles = len(picture) * (picture.shape[2] // 4) * (picture.shape[3] // 4)
+def pays(image: Tensor, weight: Tensor) -> bool:
+    tiles = len(image) * (image.shape[2] // 4) * (image.shape[3] // 4)
     return tiles >= _FEWEST_TILES and min(weight.shape[:2]) >= _FEWEST_CHANNELS
 
 
-def convolve(picture: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """Convolve with stride 1 and padding 1, in fp32. The result has the picture's dtype, with channels last."""
-    batch, channels, height, width = picture.shape
-    pixels, output = picture.movedim(1, -1), picture.new_empty(batch, height, width, len(weight))
+def convolve(image: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Convolve with stride 1 and padding 1, in fp32. The result has the image's dtype, with channels last."""
+    batch, channels, height, width = image.shape
+    pixels, output = image.movedim(1, -1), image.new_empty(batch, height, width, len(weight))
     columns = -(-width // 4)
     rows = min(-(-height // 4), max(1, _TILES_AT_ONCE // columns))
-    pictures = max(1, _TILES_AT_ONCE // (rows * columns))
+    images = max(1, _TILES_AT_ONCE // (rows * columns))
     pieces = -(-weight.shape[:2].numel() // _WEIGHT_PAIRS_AT_ONCE)
     for kernels, offsets, outputs in zip(
         weight.chunk(pieces),
@@ -65,10 +65,10 @@ def convolve(picture: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         if taps.dtype != torch.float32 or not taps.is_contiguous():
             taps = _scratch("tiles", *taps.shape).copy_(taps)
         transformed = _transform(_OF_WEIGHTS, taps.flatten(1, 2), "weights").permute(1, 2, 0)
-        for first in range(0, batch, pictures):
+        for first in range(0, batch, images):
             for top in range(0, height, 4 * rows):
-                target = outputs[first : first + pictures, top : top + 4 * rows]
-                tiles = _tiles(pixels[first : first + pictures], top, -(-target.shape[1] // 4), columns)
+                target = outputs[first : first + images, top : top + 4 * rows]
+                tiles = _tiles(pixels[first : first + images], top, -(-target.shape[1] // 4), columns)
                 spectra = _transform(_OF_PIXELS, tiles.view(-1, 36, channels), "spectra").transpose(0, 1)
                 products = torch.bmm(spectra, transformed, out=_scratch("tiles", 36, spectra.shape[1], len(kernels)))
                 squares = _transform(_OF_PRODUCTS, products.transpose(0, 1), "spectra")
@@ -92,7 +92,7 @@ def _transform(matrix: Tensor, values: Tensor, scratch: str) -> Tensor:
 
 
 def _tiles(pixels: Tensor, top: int, rows: int, columns: int) -> Tensor:
-    """Overlapping 6×6 tiles of a band, as [pictures, rows, columns, 6, 6, channels]."""
+    """Overlapping 6×6 tiles of a band, as [images, rows, columns, 6, 6, channels]."""
     band = _scratch("spectra", len(pixels), 4 * rows + 2, 4 * columns + 2, pixels.shape[-1]).zero_()
     seen, above = pixels[:, max(top - 1, 0) : top + 4 * rows + 1], int(top == 0)
     band[:, above : above + seen.shape[1], 1 : 1 + seen.shape[2]] = seen
@@ -101,7 +101,7 @@ def _tiles(pixels: Tensor, top: int, rows: int, columns: int) -> Tensor:
 
 
 def _store(squares: Tensor, bias: Tensor, target: Tensor) -> None:
-    """`squares` is [pictures, rows, 4, columns, 4, channels], and may overhang the target."""
+    """`squares` is [images, rows, 4, columns, 4, channels], and may overhang the target."""
     height, width = target.shape[1:3]
     if height % 4 == width % 4 == 0:
         torch.add(squares, bias, out=target.view(squares.shape))

@@ -14,7 +14,7 @@ from typing import Any
 import psutil
 
 from diffloom.device.plugins import explaining_broken_plugins
-from diffloom.errors import DiffloomError, StoppedError, describe
+from diffloom.errors import DiffloomError, InputError, StoppedError, describe
 from diffloom.io import logs
 from diffloom.io.libraries import explaining_missing_libraries
 from diffloom.io.storage import write_json
@@ -34,6 +34,7 @@ def _failure(error: BaseException) -> dict[str, Any]:
     ours = isinstance(error, DiffloomError)
     return {
         "error": describe(error),
+        "parts": error.message.parts if isinstance(error, InputError) else None,
         "exit_code": getattr(error, "exit_code", 1),
         "stopped": isinstance(error, StoppedError),
         "timed_out": not ours and bool(re.search(r"timed out|wait timeout", str(error), re.IGNORECASE)),

@@ -19,7 +19,7 @@ import torch
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, start_processes
 
 from diffloom.device.capabilities import choose_device, loopback_environment
-from diffloom.errors import DiffloomError, InputError, StoppedError
+from diffloom.errors import DiffloomError, InputError, Message, StoppedError
 from diffloom.io import logs
 from diffloom.runtime.importing import import_name
 from diffloom.runtime.signals import catching_signals
@@ -27,7 +27,7 @@ from diffloom.split.world import RENDEZVOUS_VARIABLE, launched_ranks
 
 _POLL_SECONDS = 0.05
 _REPORTING_SECONDS = 1.0
-_OUT_OF_MEMORY_HINT = " (the system does so when memory runs out; for pictures, `diffloom plan` says what would fit)"
+_OUT_OF_MEMORY_HINT = " (the system does so when memory runs out; for images, `diffloom plan` says what would fit)"
 Callback = Callable[[Any], object]
 
 
@@ -154,8 +154,8 @@ def _first_cause(codes: list[int | None], reports: dict[int, dict[str, Any]]) ->
     rank = min(failures, key=lambda rank: (failures[rank]["relayed"], failures[rank]["time"]))
     report = failures[rank]
     message = report["error"]
-    if report["exit_code"] == InputError.exit_code:
-        return InputError(message)
+    if report["parts"]:
+        return InputError(Message.from_parts(report["parts"]))
     if report["timed_out"]:
         silent = [str(other) for other, code in enumerate(codes) if code is None and other not in reports]
         culprit = f"process {', '.join(silent)}" if silent else "another process"

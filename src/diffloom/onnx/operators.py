@@ -23,16 +23,16 @@ class _Linear(torch.autograd.Function):
 
 class _Convolution(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, picture: Tensor, weight: Tensor, bias: Tensor | None, geometry: Any) -> Tensor:
+    def forward(ctx: Any, image: Tensor, weight: Tensor, bias: Tensor | None, geometry: Any) -> Tensor:
         kernel, stride, padding, dilation, _ = geometry
-        sides = zip(picture.shape[2:], kernel, stride, padding, dilation, strict=True)
+        sides = zip(image.shape[2:], kernel, stride, padding, dilation, strict=True)
         size = [(int(side) + 2 * pad - gap * (taps - 1) - 1) // step + 1 for side, taps, step, pad, gap in sides]
-        return picture.new_zeros(picture.shape[0], weight.shape[0], *size)
+        return image.new_zeros(image.shape[0], weight.shape[0], *size)
 
     @staticmethod
-    def symbolic(graph: Any, picture: Any, weight: Any, bias: Any, geometry: Any) -> Any:
+    def symbolic(graph: Any, image: Any, weight: Any, bias: Any, geometry: Any) -> Any:
         kernel, stride, padding, dilation, groups = geometry
-        inputs = (picture, weight) if bias is None else (picture, weight, bias)
+        inputs = (image, weight) if bias is None else (image, weight, bias)
         return graph.op(
             "Conv",
             *inputs,
@@ -66,9 +66,9 @@ def _linear(layer: nn.Linear, states: Tensor) -> Tensor:
     return product if layer.bias is None else product + layer.bias
 
 
-def _convolve(layer: nn.Conv2d, picture: Tensor) -> Tensor:
+def _convolve(layer: nn.Conv2d, image: Tensor) -> Tensor:
     geometry = layer.kernel_size, layer.stride, layer.padding, layer.dilation, layer.groups
-    return _Convolution.apply(picture, layer.weight, layer.bias, geometry)
+    return _Convolution.apply(image, layer.weight, layer.bias, geometry)
 
 
 def _normalise(layer: nn.RMSNorm, states: Tensor) -> Tensor:

@@ -28,11 +28,11 @@ class FusedResnetBlock2D(ResnetBlock2D):
         has_extras = self.up or self.down or self.skip_time_act or self.training or self.output_scale_factor != 1
         return adds_time and not has_extras
 
-    def _normalise_and_activate(self, norm: Network, picture: Tensor) -> Tensor:
+    def _normalise_and_activate(self, norm: Network, image: Tensor) -> Tensor:
         is_fusable = may_bypass(norm, nn.GroupNorm) and may_bypass(self.nonlinearity, nn.SiLU) and norm.affine
-        if is_fusable and norms.takes(picture, picture.shape[1], norm.weight, norm.bias):
-            return norms.group_norm_and_silu(picture, norm)
-        return self.nonlinearity(norm(picture))
+        if is_fusable and norms.takes(image, image.shape[1], norm.weight, norm.bias):
+            return norms.group_norm_and_silu(image, norm)
+        return self.nonlinearity(norm(image))
 
 
 class TransposingResnetBlock2D(FusedResnetBlock2D):
@@ -53,24 +53,24 @@ class TransposingResnetBlock2D(FusedResnetBlock2D):
         return hidden.add_(input_tensor if self.conv_shortcut is None else self.conv_shortcut(input_tensor))
 
 
-def _silu_to_channels_last(picture: Tensor) -> Tensor:
-    return torch.ops.aten.silu.out(picture, out=torch.empty_like(picture, memory_format=torch.channels_last))
+def _silu_to_channels_last(image: Tensor) -> Tensor:
+    return torch.ops.aten.silu.out(image, out=torch.empty_like(image, memory_format=torch.channels_last))
 
 
-def may_fold(layer: Network, picture: Tensor) -> bool:
+def may_merge(layer: Network, image: Tensor) -> bool:
     """Return whether a convolution can double its input itself."""
     if not is_plain(layer):
         return False
     weight = layer.weight
-    return cpp.takes(picture, weight, layer.bias) and is_3x3(layer) and weight.stride(1) == layer.stride[0] == 1
+    return cpp.takes(image, weight, layer.bias) and is_3x3(layer) and weight.stride(1) == layer.stride[0] == 1
 
 
 class FoldedUpsample2D(Upsample2D):
-    def forward(self, picture: Tensor, output_size: object = None) -> Tensor:
+    def forward(self, image: Tensor, output_size: object = None) -> Tensor:
         doubles = self.interpolate and self.norm is None and output_size is None
-        if doubles and hasattr(self, "conv") and may_fold(self.conv, picture):
-            return cpp.convolve(picture, self.conv.weight, self.conv.bias, doubles=True)
-        return super().forward(picture, output_size)
+        if doubles and hasattr(self, "conv") and may_merge(self.conv, image):
+            return cpp.convolve(image, self.conv.weight, self.conv.bias, doubles=True)
+        return super().forward(image, output_size)
 
 
 TUNED: dict[type, type] = {ResnetBlock2D: FusedResnetBlock2D, Upsample2D: FoldedUpsample2D}

@@ -16,7 +16,7 @@ from diffloom.runtime.stock import Network, Pipeline
 from diffloom.runtime.wrapping import wrap
 
 
-def draw_noise_in_fp32(pipeline: Pipeline) -> None:
+def sample_noise_in_fp32(pipeline: Pipeline) -> None:
     """Draw noise in fp32, so that a seed gives the same in every dtype, and rounding does not build up."""
     wrap(pipeline, "prepare_latents", _prepare_in_fp32)
 
@@ -58,7 +58,7 @@ def _cast_first(vae: Network, method: Callable[..., object], tensor: Tensor, *ar
 
 
 def cast_at_controlnet(controlnet: Network, interface: DenoiserInterface) -> None:
-    """Cast a ControlNet's inputs, which are the denoiser's and the control picture."""
+    """Cast a ControlNet's inputs, which are the denoiser's and the control image."""
     names = tuple(inspect.signature(controlnet.forward).parameters)
     wrap(controlnet, "forward", functools.partial(_run_controlnet, controlnet, interface, names))
 

@@ -1,4 +1,4 @@
-"""Reusing the denoiser's deep features while they barely change between steps. This changes the picture.
+"""Reusing the denoiser's deep features while they barely change between steps. This changes the image.
 
 The features are those of DeepCache (Ma et al. 2023) in a UNet and of TeaCache (Liu et al. 2024) in a
 transformer. Their drift is estimated as in EasyCache (Zhou et al. 2025), from the denoiser's inputs and
@@ -42,7 +42,7 @@ class _Drift:
         self._reuses = torch.zeros(len(latents))
 
     def is_below(self, threshold: float, latents: Tensor, branches: int) -> Tensor:
-        # Guidance magnifies any difference in how the branches of a picture are treated.
+        # Guidance magnifies any difference in how the branches of an image are treated.
         drift = (self._gain * _lengths(latents - self._latents)).view(branches, -1).amax(0).repeat(branches)
         return (drift < threshold) & (self._reuses < _MOST_REUSES_IN_A_ROW)
 
@@ -65,11 +65,11 @@ class _State:
 
 
 class StepCache:
-    """Each picture is judged by itself, so it does not depend on its batch or on the split.
+    """Each image is judged by itself, so it does not depend on its batch or on the split.
 
     Args:
         is_residual: Whether the deep layers add to their input, so that only their addition is reused.
-        text_is_last: Whether any text tokens follow the picture's in those layers, instead of leading them.
+        text_is_last: Whether any text tokens follow the image's in those layers, instead of leading them.
         agree: Gives every rank the first rank's verdict.
     """
 

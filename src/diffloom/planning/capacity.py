@@ -1,10 +1,10 @@
-"""What else fits beside a model that was placed for one picture."""
+"""What else fits beside a model that was placed for one image."""
 
 import math
 from dataclasses import dataclass, replace
 
-from diffloom.planning.drawing import Drawing
-from diffloom.planning.drawing_costs import Estimator
+from diffloom.planning.generation import GenerationWorkload
+from diffloom.planning.generation_costs import Estimator
 
 
 @dataclass(frozen=True)
@@ -21,12 +21,12 @@ class Capacity:
     budget: float = math.inf
     """The device's bytes for all the models of a server."""
     footprint: float = 0
-    """What this model takes of them while it draws one picture."""
+    """What this model takes of them while it draws one image."""
     offloaded: float = 0
     """What it keeps on the host even then."""
 
     @classmethod
-    def of(cls, drawing: Drawing) -> "Capacity":
+    def of(cls, drawing: GenerationWorkload) -> "Capacity":
         job, placed = drawing.job, drawing.candidates()[0]
         decoding, step = Estimator(drawing.profile, placed.choice, job, drawing.hardware).working_bytes()
         pixels, seen = job.width * job.height, sum(width * height for width, height in job.references)
@@ -43,8 +43,8 @@ class Capacity:
         """Return the capacity that is left when other models take these bytes."""
         return replace(self, room=self.room - others)
 
-    def pictures(self, pixels: int, further_pixels: int) -> int:
-        """Return how many pictures can share a step, or 0 if even one does not fit. They are decoded one by one."""
+    def images(self, pixels: int, further_pixels: int) -> int:
+        """Return how many images can share a step, or 0 if even one does not fit. They are decoded one by one."""
         room, step = self.room + 1, self.step * (pixels + further_pixels)
         if (beside_decoding := room - self.decoding * pixels) < 0:
             return 0

@@ -16,17 +16,17 @@ from diffloom.device.capabilities import (
     choose_dtype,
     dtype_name,
     has_compiler,
-    has_fast_products,
+    has_fast_matmul,
     nominal_figures,
     nvidia_products,
-    quantized_products,
+    quantized_matmuls,
 )
 from diffloom.device.memory import CUDA_MARGIN, free_memory, has_own_memory
 from diffloom.device.streams import has_graphs
 from diffloom.errors import InputError
 from diffloom.io.logs import log
 from diffloom.kernels.choices import PIN, TORCH, faster_formats
-from diffloom.planning.cards import Card, cards_named, weakest
+from diffloom.planning.gpus import GpuSpec, gpus_named, weakest
 from diffloom.planning.measuring import measure
 from diffloom.split.world import World
 
@@ -100,9 +100,9 @@ class Hardware:
             kind, chosen = present.type, choose_dtype(dtype, present)
             figures, basis = _figures_of(present, chosen)
             memory = memory or whole_mib(free_memory(present, sharing or devices))
-            is_emulated = kind == "cpu" and not has_fast_products(chosen, present)
-            products = faster_formats(quantized_products(present), present, chosen)
-            slower = tuple(name for name in quantized_products(present) if name not in products)
+            is_emulated = kind == "cpu" and not has_fast_matmul(chosen, present)
+            products = faster_formats(quantized_matmuls(present), present, chosen)
+            slower = tuple(name for name in quantized_matmuls(present) if name not in products)
             abilities = products, has_compiler(present), is_emulated, has_graphs(present)
         else:
             kind, chosen = device, TORCH_DTYPES.get(dtype, torch.bfloat16)
@@ -147,8 +147,8 @@ def _present_device(device: str, memory: int | None) -> torch.device | None:
         return None
 
 
-def _card_for(names: str, device: str, devices: int) -> Card:
-    cards = cards_named(names)
+def _card_for(names: str, device: str, devices: int) -> GpuSpec:
+    cards = gpus_named(names)
     if device.partition(":")[0] not in ("auto", "cuda"):
         raise InputError(f"--card names NVIDIA's cards, which are not {device} devices; leave out --device")
     if len(cards) not in (1, devices):
@@ -156,7 +156,7 @@ def _card_for(names: str, device: str, devices: int) -> Card:
     return weakest(cards)
 
 
-def _data_sheet_figures(card: Card, dtype: torch.dtype) -> Figures:
+def _data_sheet_figures(card: GpuSpec, dtype: torch.dtype) -> Figures:
     has_units = dtype == torch.float16 or (dtype == torch.bfloat16 and card.capability >= AMPERE)
     share = 1e9 * _OF_DATA_SHEET
     return replace(

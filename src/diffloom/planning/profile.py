@@ -147,7 +147,7 @@ class ModelProfile:
     def _denoising(
         self, width: int, height: int, references: tuple[tuple[int, int], ...] = (), frames: int | None = None
     ) -> Trace:
-        """Trace one row. A reference's tokens count as if they made the picture taller."""
+        """Trace one row. A reference's tokens count as if they made the image taller."""
         stride = self.model.latent_space.stride
         height += math.ceil(sum(map(math.prod, references)) / width / stride) * stride
         call = self.family.denoiser.blank_call(
@@ -157,7 +157,7 @@ class ModelProfile:
         return trace(self.denoiser, lambda: self.denoiser(**call))
 
     def _decoding(self, width: int, height: int, in_tiles: bool, frames: int | None = None) -> Trace:
-        """Trace one picture or the start of a clip, or one tile of it."""
+        """Trace one image or the start of a clip, or one tile of it."""
         frames = min(frames or self.model.latent_space.native_frames, TRACED_FRAMES)
         vae = self.share(self.vae, 1).network
         most = self.family.autoencoder.tile_side(vae) if in_tiles else MAX_SIDE

@@ -102,7 +102,7 @@ def map_inputs(function: Callable[[Tensor], Tensor], inputs: Inputs, names: Iter
 
 @dataclass(frozen=True)
 class LatentSpace:
-    """How pictures map to latents. Lengths are in pixels."""
+    """How images map to latents. Lengths are in pixels."""
 
     channels: int
     """What the denoiser needs of an autoencoder."""
@@ -137,7 +137,7 @@ class LatentSpace:
         return width, height
 
     def shape(self, width: int, height: int, frames: int | None = None) -> tuple[int, ...]:
-        """Return the shape of one picture's or clip's latents, as the autoencoder takes them."""
+        """Return the shape of one image's or clip's latents, as the autoencoder takes them."""
         time = [((frames or self.native_frames) - 1) // self.temporal_factor + 1] if self.temporal_factor else []
         return 1, self.channels, *time, height // self.factor, width // self.factor
 

@@ -3,7 +3,7 @@
 The commands, the server and training open each call explicitly, with `declared`. A program calls the pipeline itself,
 whose stock class has no hook around `__call__`, and `from_pipe` makes pipelines that diffloom never sees. Only then
 does the network look for its caller on the stack. A loop that is not found gets no caches, and one whose rows cannot
-be told apart is refused adapters that differ by prompt. Neither gets a wrong picture.
+be told apart is refused adapters that differ by prompt. Neither gets a wrong image.
 """
 
 import functools
@@ -31,7 +31,7 @@ _LAST_LOOPS: weakref.WeakKeyDictionary[Any, weakref.ref[tqdm]] = weakref.WeakKey
 
 @contextmanager
 def declared(pipeline: Pipeline, call: calls.Call) -> Iterator[None]:
-    """Open a call of `pipeline` that draws one picture for each of the call's generators, without callbacks."""
+    """Open a call of `pipeline` that draws one image for each of the call's generators, without callbacks."""
 
     def open_loop(make_bar: Callable[..., Any], /, *args: object, **kwargs: object) -> Any:
         call.loop, call.turn = make_bar(*args, **kwargs), 0

@@ -15,8 +15,8 @@ from diffloom.errors import InputError
 from diffloom.io.adapter_choice import AdapterChoice
 from diffloom.io.logs import log
 from diffloom.io.storage import remembered_sha256
-from diffloom.serving import pauses
-from diffloom.serving.messages import AdapterFile
+from diffloom.serving.queue.messages import AdapterFile
+from diffloom.serving.worker import pauses
 from diffloom.split.group import Group
 from diffloom.weights.adapters import Adapter, AdapterTarget, adapter_file, check_header, read_adapter
 
@@ -85,7 +85,7 @@ class ResidentAdapters:
         """The DoRAs, whose order in a stack matters."""
 
     def name_of(self, file: AdapterFile, in_use: InUse) -> str:
-        """Load it if need be, and return what the layers call it. Other pictures keep stepping while it is read."""
+        """Load it if need be, and return what the layers call it. Other images keep stepping while it is read."""
         while self._is_loading and file not in self._names:
             pauses.pause()
         self._names[file] = self._names.pop(file) if file in self._names else self._load(file, in_use)

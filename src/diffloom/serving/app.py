@@ -12,11 +12,13 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from diffloom.serving import a1111, openai, videos
-from diffloom.serving.errors import ErrorBody, RefusedError, invalid
-from diffloom.serving.guard import Guard
-from diffloom.serving.service import Service
-from diffloom.serving.visits import ID_HEADER, Logbook
+from diffloom.serving.a1111 import routes as a1111
+from diffloom.serving.http.context import ID_HEADER, Logbook
+from diffloom.serving.http.errors import ErrorBody, RefusedError, invalid
+from diffloom.serving.http.guard import Guard
+from diffloom.serving.openai import routes as openai
+from diffloom.serving.openai import videos
+from diffloom.serving.requests.service import Service
 
 _PAGE = Path(__file__).with_name("page")
 

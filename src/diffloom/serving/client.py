@@ -20,14 +20,14 @@ from diffloom.generation.grid import Grid
 from diffloom.generation.output import Output
 from diffloom.generation.request import Request
 from diffloom.io.logs import log
-from diffloom.io.pictures import record_in
-from diffloom.io.records import without_folders
 from diffloom.io.storage import require_writable_folder
+from diffloom.media.encoding import record_in
+from diffloom.media.records import without_folders
 from diffloom.options import InputFiles, LoadOptions, Prompt, parse_size
 from diffloom.serving.settings import KEY_VARIABLE, is_loopback
 
 _AT_ONCE = 8
-_PER_PICTURE = (
+_PER_IMAGE = (
     "prompt",
     "seed",
     "negative",
@@ -45,7 +45,7 @@ _PER_PICTURE = (
     "variation",
     "preset_settings",
 )
-_ALSO_PER_PICTURE = "steps", "guidance", "adapters"
+_ALSO_PER_IMAGE = "steps", "guidance", "adapters"
 _NO_SETTINGS = "version", "minor_version", "identities"
 
 
@@ -53,7 +53,7 @@ def generate(address: str, options: LoadOptions, request: Request, output: str, 
     started = time.perf_counter()
     require_writable_folder(Path(output))
     seed = secrets.randbelow(2**32) if request.seed is None else request.seed
-    pictures = (grid.expand(request, seed) if grid else request).pictures(seed)
+    images = (grid.expand(request, seed) if grid else request).images(seed)
     shared: dict[str, Any] = {"true_cfg_scale": request.true_cfg, "shift": options.shift}
     shared |= {"guidance_rescale": request.guidance_rescale, "prompt_syntax": options.prompt_syntax}
     shared |= {"control_scale": list(request.control_scales), "control_mode": list(request.control_modes)}
@@ -84,8 +84,8 @@ def generate(address: str, options: LoadOptions, request: Request, output: str, 
             return _draw(client, prompt, shared | own)
 
         try:
-            for start in range(0, len(pictures), 16 * at_once):
-                part = pictures[start : start + 16 * at_once]
+            for start in range(0, len(images), 16 * at_once):
+                part = images[start : start + 16 * at_once]
                 for prompt, (image, record) in zip(part, pool.map(draw, part), strict=True):
                     if request.crop:
                         image = ImageOps.fit(image, request.crop, Image.Resampling.LANCZOS)
@@ -95,10 +95,10 @@ def generate(address: str, options: LoadOptions, request: Request, output: str, 
                             "hires": record["hires"] | {"cropped": True},
                         }
                     path = files.write(files.encode(image, _to_store(record), prompt), prompt)
-                    own = {name: record[name] for name in (*_PER_PICTURE, *_ALSO_PER_PICTURE) if name in record}
+                    own = {name: record[name] for name in (*_PER_IMAGE, *_ALSO_PER_IMAGE) if name in record}
                     written.append({"path": str(path), **own})
                     settings = {
-                        name: value for name, value in record.items() if name not in (*_PER_PICTURE, *_NO_SETTINGS)
+                        name: value for name, value in record.items() if name not in (*_PER_IMAGE, *_NO_SETTINGS)
                     }
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
@@ -183,8 +183,8 @@ def _plain_mask(inputs: InputFiles) -> bytes:
 
     subject = f"the image {inputs.image}"
     try:
-        picture, subject = decode_image(_read("image", str(inputs.image))), f"the mask {inputs.mask}"
-        mask = seen_mask(_read("mask", str(inputs.mask)), picture)
+        image, subject = decode_image(_read("image", str(inputs.image))), f"the mask {inputs.mask}"
+        mask = seen_mask(_read("mask", str(inputs.mask)), image)
     except BadImageError as error:
         raise InputError(f"{subject} {error}") from None
     if mask.reading:

@@ -19,7 +19,7 @@ from diffloom.assembly.pipeline import Assembly
 from diffloom.device.memory import has_own_memory, spare_host_memory
 from diffloom.errors import DiffloomError, InputError
 from diffloom.generation.loading import assemble
-from diffloom.generation.plans import Plans
+from diffloom.generation.planner import Plans
 from diffloom.generation.start import settle_split
 from diffloom.io.amounts import parse_amount
 from diffloom.io.logs import log, quiet_libraries
@@ -27,13 +27,13 @@ from diffloom.options import LoadOptions, ModelChoice, Split
 from diffloom.runtime.signals import catching_signals
 from diffloom.serving import logs
 from diffloom.serving.app import make_app
-from diffloom.serving.dispatch import Dispatcher
-from diffloom.serving.engine import Engine
-from diffloom.serving.intake import Intake
-from diffloom.serving.links import Links
 from diffloom.serving.models import ServedModel
-from diffloom.serving.service import Service
+from diffloom.serving.queue.dispatch import Dispatcher
+from diffloom.serving.queue.links import Links
+from diffloom.serving.requests.service import Service
+from diffloom.serving.requests.validation import RequestValidator
 from diffloom.serving.settings import ServerSettings
+from diffloom.serving.worker.engine import Engine
 from diffloom.split.world import World, join
 
 _LINGERING_SECONDS = 10
@@ -94,7 +94,7 @@ class _Offer:
     def __init__(self, world: World, settings: ServerSettings, models: Sequence[ServedModel]) -> None:
         self.assemblies: dict[str, Assembly] = {}
         self.plans: dict[str, Plans] = {}
-        self.intakes: dict[str, Intake] = {}
+        self.intakes: dict[str, RequestValidator] = {}
         errors = []
         for model in models:
             try:
@@ -116,7 +116,7 @@ class _Offer:
         assembly, _, plans = assemble(model.choice, options, world, {}, model.defaults, is_server=True)
         with world.ranks.sync_input_errors():
             if world.is_main:
-                self.intakes[model.name] = Intake(
+                self.intakes[model.name] = RequestValidator(
                     model.name, assembly, plans.capacity(assembly.split), settings, plans.request, model.loras
                 )
         self.assemblies[model.name], self.plans[model.name] = assembly, plans

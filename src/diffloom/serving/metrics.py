@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
-from diffloom.serving.messages import Place
+from diffloom.serving.queue.messages import Place
 
 _SECONDS = 0.01, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 300, 600
 _WHOSE = "key", "model"
@@ -18,20 +18,20 @@ class Metrics:
         ProcessCollector(registry=self.registry)
         own: dict = {"namespace": "diffloom", "registry": self.registry}
         self.requests = Counter("requests", "HTTP requests.", ["route", "status", *_WHOSE], **own)
-        self.pictures = Counter(
-            "pictures", "Pictures that were drawn, failed or were cancelled.", ["outcome", *_WHOSE], **own
+        self.images = Counter(
+            "pictures", "Images that were drawn, failed or were cancelled.", ["outcome", *_WHOSE], **own
         )
-        self.waiting = Gauge("pictures_waiting", "Pictures in the queue.", **own)
-        self.drawing = Gauge("pictures_drawing", "Pictures that are taking steps.", **own)
+        self.waiting = Gauge("pictures_waiting", "Images in the queue.", **own)
+        self.drawing = Gauge("pictures_drawing", "Images that are taking steps.", **own)
         self.queue_seconds = Histogram(
-            "queue_seconds", "A picture's time in the queue.", _WHOSE, buckets=_SECONDS, **own
+            "queue_seconds", "An image's time in the queue.", _WHOSE, buckets=_SECONDS, **own
         )
         self.drawing_seconds = Histogram(
-            "drawing_seconds", "A picture's time after it leaves the queue.", _WHOSE, buckets=_SECONDS, **own
+            "drawing_seconds", "An image's time after it leaves the queue.", _WHOSE, buckets=_SECONDS, **own
         )
         self.batch = Histogram(
             "batch_pictures",
-            "How many pictures shared a picture's steps, on average.",
+            "How many images shared an image's steps, on average.",
             buckets=(1, 2, 4, 8, 16, 32),
             **own,
         )

@@ -8,14 +8,14 @@ from pathlib import Path
 from diffloom.errors import InputError
 from diffloom.io.amounts import parse_amount
 from diffloom.io.storage import require_writable_folder
-from diffloom.serving.keys import read_keys
+from diffloom.serving.http.keys import read_keys
 
 KEY_VARIABLE, METRICS_KEY_VARIABLE = "DIFFLOOM_API_KEY", "DIFFLOOM_METRICS_KEY"
 MAX_BODY = 64 << 20
 MAX_BODIES = 256 << 20
 """The bytes of all requests that have not been answered yet."""
 MAX_JSON_VALUES = 40_000
-MAX_PICTURES = 16
+MAX_IMAGES = 16
 MAX_PROMPT = 8000
 MAX_WINDOWS = 60
 MAX_INPUTS = 16

@@ -21,7 +21,7 @@ from diffloom.spec.presets import Preset
 from diffloom.split.sequence import DividedTokens
 from diffloom.split.stages import Block
 from diffloom.split.tensor import TensorSharder, divide_feed_forward
-from diffloom.weights.drawing_settings import DrawingSettings
+from diffloom.weights.few_step_settings import FewStepSettings
 
 __all__ = [
     "SHIFTED_VAE",
@@ -36,7 +36,7 @@ __all__ = [
     "DenoiserInterface",
     "DenoiserSpec",
     "DividedTokens",
-    "DrawingSettings",
+    "FewStepSettings",
     "Flow",
     "ImageEncoderSpec",
     "LatentSpace",

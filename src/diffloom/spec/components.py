@@ -102,7 +102,7 @@ class TextEncoderSpec(AdaptedSpec):
     """Does the same from token ids. Weighted prompts need it."""
     processor: str | None = None
     encode_with_picture: Callable[[Network, Tokenizer, str, Image, Config], Condition] | None = None
-    """Does the same with the `processor`, for an encoder that is also shown the picture to edit."""
+    """Does the same with the `processor`, for an encoder that is also shown the image to edit."""
     joins_chunks: bool = False
     """Whether the denoiser can take the states of several windows of tokens, one after the other."""
     skip_layers: Callable[[Network, int], None] | None = None
@@ -126,13 +126,13 @@ class TextEncoderSpec(AdaptedSpec):
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class ImageEncoderSpec(ComponentSpec):
-    """A network that describes an input picture to the denoiser, once in a call."""
+    """A network that describes an input image to the denoiser, once in a call."""
 
     on_lead = ("forward",)
 
     processor: str
     encode: Callable[[Network, Tokenizer, Image], Condition]
-    """Computes what the pipeline would, from the network, its processor and a picture."""
+    """Computes what the pipeline would, from the network, its processor and an image."""
 
     def streamed_blocks(self, network: Network) -> list[str]:
         return _layers_of_encoder(network)
@@ -148,7 +148,7 @@ class AutoencoderSpec(ComponentSpec):
     encode: Callable[[Network, Tensor], tuple[Tensor, Tensor]]
     """Returns the mean and the deviation of the pixels' latents, in the denoiser's scale."""
     encode_first_frame: Callable[[Network, Tensor], Tensor] | None = None
-    """Returns what a model that animates a picture is told of the clip with these pixels."""
+    """Returns what a model that animates an image is told of the clip with these pixels."""
     share_decoding: Callable[[Network, Group], None] | None = None
     """Makes the ranks of the sequence axis decode together. Each of them then holds the network."""
     channels: Callable[[Config], int] = lambda config: config["latent_channels"]
@@ -157,12 +157,12 @@ class AutoencoderSpec(ComponentSpec):
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class CheckerSpec(ComponentSpec):
-    """A network that may black out a finished picture."""
+    """A network that may black out a finished image."""
 
     on_lead = ("forward",)
 
     verdicts: str
-    """The attribute of the pipeline's output that tells which pictures it blacked out."""
+    """The attribute of the pipeline's output that tells which images it blacked out."""
     settings_without: Mapping[str, object] = field(default_factory=dict)
     """What the pipeline must be told if the checker is left out."""
 
@@ -175,7 +175,7 @@ class ControlNetSpec(ComponentSpec):
     stackable: tuple[str, ...] = ()
     """The classes of which a pipeline takes more than one."""
     encodes_picture: bool = True
-    """Whether a control picture passes through the autoencoder."""
+    """Whether a control image passes through the autoencoder."""
     config_of_file: Callable[[Config, LooseFile], Config | None] = lambda denoiser, file: None
     """Makes a single file's config from the denoiser's. It returns None if that is no ControlNet of this family."""
     set_attention: Callable[[Network, Kernel], None] = lambda network, kernel: None

@@ -67,10 +67,10 @@ class DenoiserSpec(AdaptedSpec):
     predict: Callable[[Network, Tensor, Tensor, Condition], Tensor]
     """Calls the denoiser on noisy latents as the pipeline does. The time is σ for a flow, else the timestep.
 
-    Beside the text encoders' outputs, the condition has `frame`: each picture's original height and width, its
+    Beside the text encoders' outputs, the condition has `frame`: each image's original height and width, its
     crop's top and left, and its final height and width. To learn an edit, it has the `reference`'s latents too.
     It has `guidance` if a model that embeds one is to be told another than 1. A model that can only animate a
-    picture gets the `first_frame` and the outputs of its image encoder.
+    image gets the `first_frame` and the outputs of its image encoder.
     """
     blank_call: Callable[..., Inputs]
     """Returns zeros shaped like the pipeline's arguments, from the config, the rows and the sides of the latents."""
@@ -87,7 +87,7 @@ class DenoiserSpec(AdaptedSpec):
     blocks_are_residual: bool = True
     """Whether the blocks add to their input, so that the step cache can reuse what they add."""
     text_in_blocks: Literal["before", "after"] | None = None
-    """Where the text's tokens stand beside the picture's in the blocks, if their number depends on the batch."""
+    """Where the text's tokens stand beside the image's in the blocks, if their number depends on the batch."""
     modules_without_rows: Callable[[Network], list[Network]] = lambda denoiser: []
     """Lists the modules whose layers see the tokens of all rows as one batch."""
     zero_centred_norms: tuple[type, ...] = ()

@@ -43,7 +43,7 @@ class Flow:
     authors_shift: Callable[[Source], float | None] = lambda source: None
     """Returns the shift for drawing, if the model's scheduler is known to have a wrong one."""
     shifts_by_size: bool = False
-    """Whether the pipeline always hands its scheduler a shift that it has computed from the picture's size."""
+    """Whether the pipeline always hands its scheduler a shift that it has computed from the image's size."""
     training_shift: float | Literal["flux", "qwen", "krea"] | None = None
     """The default of `timesteps.shift`, where sampling's shift would leave the low noise levels nearly untrained."""
 
@@ -62,7 +62,7 @@ class AdapterSpec:
     kohya_header: Callable[[Source], dict[str, str]] = lambda source: {}
     """Returns the keys by which A1111 tells an adapter's family. It hides the adapters of any other."""
     input_layer: str | None = None
-    """The layer that some variants widen, to take a mask or a control picture beside the latents."""
+    """The layer that some variants widen, to take a mask or a control image beside the latents."""
     widened_by: Callable[[Config, Shapes], Config] = lambda denoiser, shapes: {}
     """Returns the changes to the denoiser's config, if an adapter of these shapes gives it further inputs."""
 
@@ -135,8 +135,8 @@ class ModelSpec:
     def single_file(self) -> SingleFileLayout:
         prefixes = {each.name: each.checkpoint_prefixes for each in self.components if each.checkpoint_prefixes}
         denoisers = [each.name for each in self.with_role(DenoiserSpec)]
-        pictures = [name for each in self.with_role(ImageEncoderSpec) for name in (each.name, each.processor)]
-        names = [*self.required, *denoisers[1:], *pictures, *self.helpers]
+        images = [name for each in self.with_role(ImageEncoderSpec) for name in (each.name, each.processor)]
+        names = [*self.required, *denoisers[1:], *images, *self.helpers]
         return SingleFileLayout(names, prefixes, self._reads_in_place, self.without_checkers, denoisers)
 
     def _reads_in_place(self, name: str, file: LooseFile) -> bool:

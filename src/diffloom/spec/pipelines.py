@@ -10,14 +10,14 @@ from torch import Tensor
 
 from diffloom.runtime.stock import Config, Pipeline
 from diffloom.spec.components import Condition
-from diffloom.weights.drawing_settings import DrawingSettings
+from diffloom.weights.few_step_settings import FewStepSettings
 from diffloom.weights.source import Source
 
 Tasks = Mapping[str, str]
 """The name of the pipeline class for each task."""
 CALL_NAMES = {"steps": "num_inference_steps", "guidance": "guidance_scale"}
 READS_CONTROL = "control"
-"""The key in `PipelineSpec.classes` for a variant whose denoiser reads a control picture itself."""
+"""The key in `PipelineSpec.classes` for a variant whose denoiser reads a control image itself."""
 
 
 @dataclass(frozen=True)
@@ -34,28 +34,28 @@ class Sampling:
     task: str = "text"
     strength: float | None = None
     references: tuple[tuple[int, int], ...] = ()
-    """The sizes at which the denoiser sees the reference pictures."""
+    """The sizes at which the denoiser sees the reference images."""
     control_scales: tuple[float, ...] = ()
     control_modes: tuple[int, ...] = ()
     frames: int | None = None
     hires: "Sampling | None" = None
-    """The second pass, which redraws the enlarged picture."""
+    """The second pass, which redraws the enlarged image."""
     hires_scale: float | None = None
     padding: int | None = None
-    """If set, only a crop around the mask is drawn, with this margin in the input picture's pixels."""
+    """If set, only a crop around the mask is drawn, with this margin in the input image's pixels."""
     variation: tuple[int, float] | None = None
     """A second seed, and how far the first noise is turned towards that seed's."""
     fps: int | None = None
     guidance_2: float | None = None
     """The guidance of the second of two experts."""
     has_last_frame: bool | None = None
-    """Whether a clip must end in a given picture. None means that the inputs are not known yet."""
-    preset: DrawingSettings | None = None
+    """Whether a clip must end in a given image. None means that the inputs are not known yet."""
+    preset: FewStepSettings | None = None
     """What the model needs with this call's LoRAs. None means the model's own preset."""
 
     @property
     def further_pixels(self) -> int:
-        """What the denoiser sees beside one picture: the references, or a clip's later frames."""
+        """What the denoiser sees beside one image: the references, or a clip's later frames."""
         return sum(map(math.prod, self.references)) + self.width * self.height * ((self.frames or 1) - 1)
 
     @property
@@ -102,7 +102,7 @@ class PipelineSpec:
     reference_size: Callable[[Source, tuple[int, int]], tuple[int, int]] = lambda source, size: size
     """Returns the size at which the pipeline shows a reference of this size to the denoiser."""
     largest_areas: Mapping[str, int] = field(default_factory=dict)
-    """For a task, the number of pixels above which the pipeline would shrink a picture."""
+    """For a task, the number of pixels above which the pipeline would shrink an image."""
     unbatched_tasks: tuple[str, ...] = ()
 
     @property

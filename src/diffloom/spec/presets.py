@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from diffloom.weights.drawing_settings import DrawingSettings
+from diffloom.weights.few_step_settings import FewStepSettings
 from diffloom.weights.source import Source
 
 
@@ -18,7 +18,7 @@ class Preset:
 
     name: str
     """What `--preset` calls it."""
-    settings: DrawingSettings
+    settings: FewStepSettings
     checkpoints: tuple[str, ...] = ()
     loras: tuple[str, ...] = ()
     shows_in_configs: Callable[[Source], bool] | None = None

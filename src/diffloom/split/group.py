@@ -165,7 +165,7 @@ class Group:
         except InputError as error:
             if self.size == 1:
                 raise
-            refusal = str(error)
+            refusal = error.message
         for message in self.all_gather_object(refusal):
             if message is not None:
                 raise InputError(message)

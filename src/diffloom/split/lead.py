@@ -1,4 +1,4 @@
-"""Work that one rank does for its whole replica: encoding text, decoding and checking pictures."""
+"""Work that one rank does for its whole replica: encoding text, decoding and checking images."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -45,7 +45,7 @@ class ResultFromLead:
 
 @dataclass
 class FollowLead:
-    """Ranks that draw different noise, as they do without a seed, must still work on one picture."""
+    """Ranks that draw different noise, as they do without a seed, must still work on one image."""
 
     interface: DenoiserInterface
     replica: Group

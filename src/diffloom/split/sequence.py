@@ -18,22 +18,22 @@ from diffloom.split.group import Group
 def require_enough(units: int, what: str, ranks: int) -> None:
     if units < ranks:
         raise InputError(
-            f"sequence={ranks} cannot divide a picture of {units} {what}; use a larger size, or sequence={units}"
+            f"sequence={ranks} cannot divide an image of {units} {what}; use a larger size, or sequence={units}"
         )
 
 
 class DividedTokens:
     """Divides a transformer's tokens, and is its attention kernel, which trades them for heads (Jacobs et al. 2023).
 
-    Attention does not depend on the order of tokens, so each rank takes a share of the text's and of the picture's.
+    Attention does not depend on the order of tokens, so each rank takes a share of the text's and of the image's.
     `dims` has a module's arguments with an entry for each token, and the dimension that counts them.
-    `streams` names those that are the tokens themselves, with the picture's last.
+    `streams` names those that are the tokens themselves, with the image's last.
     """
 
     def __init__(self, group: Group, attend: Callable[..., Tensor]) -> None:
         self._group, self._attend = group, attend
         self._token_counts: list[int] = []
-        self._picture_counts: list[int] = []
+        self._image_counts: list[int] = []
 
     def divide_inputs(self, denoiser: nn.Module, dims: Mapping[str, int], streams: Sequence[str] = ()) -> None:
         """Divide the inputs inside the denoiser's wrappers, which need all tokens."""
@@ -61,14 +61,14 @@ class DividedTokens:
         if lengths := [arguments[name].shape[dims[name]] for name in streams]:
             require_enough(lengths[-1], "tokens", self._group.size)
             counts = [self._group.lengths(length) for length in lengths]
-            self._token_counts, self._picture_counts = list(map(sum, zip(*counts, strict=True))), counts[-1]
+            self._token_counts, self._image_counts = list(map(sum, zip(*counts, strict=True))), counts[-1]
         return arguments | {
             name: tree_map_only(Tensor, functools.partial(self._group.own_part, dim=dims[name]), arguments[name])
             for name in dims.keys() & arguments.keys()
         }
 
     def _gather(self, module: nn.Module, args: object, part: Tensor) -> Tensor:
-        return self._group.concatenate(part, 1, self._picture_counts)
+        return self._group.concatenate(part, 1, self._image_counts)
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
         group, (batch, tokens, heads, width) = self._group, value.shape

@@ -27,7 +27,7 @@ class Block:
 
     name: str
     cost: float
-    """Multiplications for one picture of the native size."""
+    """Multiplications for one image of the native size."""
     stand_in: Callable[..., Any]
     """From the module and its arguments, anything shaped like its output."""
     skips_to: str | None = None

@@ -230,7 +230,7 @@ def teacher_adapters(settings: Settings) -> list[AdapterChoice]:
     return choices if settings.teacher.unbiased_merge else [replace(each, version=1) for each in choices]
 
 
-def read_folded(model: Model, settings: Settings) -> Updates:
+def read_merged(model: Model, settings: Settings) -> Updates:
     """Read the teacher's adapters. Only plain LoRAs can be joined with the student's into one."""
     folded = model.read_adapters(teacher_adapters(settings))
     if any(type(each) is not LowRank for changes in folded.values() for own in changes.values() for each in own):

@@ -12,14 +12,14 @@ from typing import Any, NoReturn
 import yaml
 from pydantic import ConfigDict, TypeAdapter
 
-from diffloom.data.subsets import OWN_FOR_PRIORS, implied_settings
-from diffloom.data.text import read_text
-from diffloom.data.trainer_files import ALL, is_dataset_file, parse_file
-from diffloom.data.trainers import MAX_CONFIG_BYTES
-from diffloom.data.yaml_files import BoundedLoader
 from diffloom.errors import InputError, nearest
+from diffloom.interop.trainers import MAX_CONFIG_BYTES
+from diffloom.interop.trainers.datasets.files import ALL, is_dataset_file, parse_file
+from diffloom.interop.trainers.datasets.subsets import OWN_FOR_PRIORS, implied_settings
 from diffloom.io.logs import log
 from diffloom.io.saved_adapters import is_run
+from diffloom.io.text import read_text
+from diffloom.io.yaml_files import BoundedLoader
 from diffloom.options import plain_name
 from diffloom.training.other_trainers import our_name_for
 from diffloom.training.sections import CountOrAll, OneOrSeveral, ShiftOrRule

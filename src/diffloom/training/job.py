@@ -15,13 +15,13 @@ from diffloom.device.capabilities import TORCH_DTYPES, deterministic_kernels
 from diffloom.device.memory import between_phases, is_out_of_memory, keeping_freed_memory
 from diffloom.errors import DiffloomError, InputError, StoppedError, describe
 from diffloom.io.adapter_choice import AdapterChoice
-from diffloom.io.clips import Clip, overview
 from diffloom.io.hub import local_model
 from diffloom.io.logs import log, progress_bar, quiet_libraries
-from diffloom.io.pictures import encode_clip, encode_png
 from diffloom.io.saved_adapters import ADAPTER_NAME, KEPT_FOLDER, best_step, validation_losses
 from diffloom.io.storage import atomically, key_of, remembered_sha256
 from diffloom.kernels import choices
+from diffloom.media.encoding import encode_png, encode_video
+from diffloom.media.videos import Video, overview
 from diffloom.options import ModelChoice
 from diffloom.planning.hardware import common_dtype
 from diffloom.runtime.signals import catching_signals
@@ -42,7 +42,7 @@ from diffloom.training.samples import Sampler
 from diffloom.training.settings import Settings
 from diffloom.training.state import TrainingState
 from diffloom.training.steps import Stepper
-from diffloom.training.trainee import Trainee
+from diffloom.training.trainable import TrainableModel
 from diffloom.training.video import needs_first_frames
 from diffloom.training.workload import follow_plan
 from diffloom.weights.adapters import adapter_file
@@ -126,10 +126,12 @@ class _Job:
         self.model, self.folder, self.world, self.settings = model, folder, world, settings
         self.objective = objective_named(settings.objective)(model, settings)
         self.examples = examples
-        shown = examples.pictures_to_show(are_first_frames=needs_first_frames(model))
+        shown = examples.images_to_show(are_first_frames=needs_first_frames(model))
         self.sampler = Sampler(model, settings, world, plan, shown)
         must_compile = settings.engine == "compile"
-        self.trainee = Trainee(model, planned, self.objective.learners, world.device, plan, must_compile=must_compile)
+        self.trainee = TrainableModel(
+            model, planned, self.objective.learners, world.device, plan, must_compile=must_compile
+        )
         frozen = [encoder for encoder in model.family.text_encoders if encoder not in self.trainee.encoders]
         self.encodings = Encodings(model, frozen, settings, world, plan, self.trainee.folded)
         self.about = Publication(model, settings, folder.path, len(self.examples.samples))
@@ -170,14 +172,14 @@ class _Job:
             *(self.model.family.title, len(self.examples.samples), self.examples.noun, settings.dtype),
             *(world.ranks.size, world.device.type, state.strategy.name),
         )
-        pictures: Pictures = []
+        images: Pictures = []
         if self._samples_are_due(state.step):
             last = self.folder.sample_path(state.step, len(self.sampler.prompts) - 1)
-            # Beside the baseline, these are drawn if the run ended between its save and its pictures.
+            # Beside the baseline, these are drawn if the run ended between its save and its images.
             if not state.step or not world.ranks.broadcast_object(last.exists()):
-                pictures = self._sample(state)
+                images = self._sample(state)
         if state.step < settings.steps:
-            self._run_steps(state, stack, pictures)
+            self._run_steps(state, stack, images)
         elif world.is_main:
             write_summary(self.folder, state.step)
         weights = self.folder.path / (ADAPTER_NAME if settings.trains_adapter else "model")
@@ -215,14 +217,14 @@ class _Job:
             folder.tidy(self.settings, checkpoint.state["step"])
         return checkpoint
 
-    def _run_steps(self, state: TrainingState, stack: ExitStack, pictures: Pictures) -> None:
+    def _run_steps(self, state: TrainingState, stack: ExitStack, images: Pictures) -> None:
         settings, world = self.settings, self.world
         stepper = Stepper(self.trainee, state, self.objective, self.encodings, settings, world)
         trackers = Trackers(self.folder, settings, state.step) if world.is_main else None
         if trackers:
             stack.callback(trackers.close)
-            if pictures and not state.step:
-                trackers.write({"step": 0}, pictures)
+            if images and not state.step:
+                trackers.write({"step": 0}, images)
         scores = world.ranks.broadcast_object(validation_losses(self.folder.path) if world.is_main else None)
 
         with (
@@ -262,10 +264,10 @@ class _Job:
                     log.info("step %d: %s%s", state.step, news, ", checkpoint saved" * saves)
                 stops = stop and state.step < settings.steps
                 # Drawing needs memory that a step does not, so it comes after the save.
-                pictures = self._sample(state) if self._samples_are_due(state.step) and not stops else []
+                images = self._sample(state) if self._samples_are_due(state.step) and not stops else []
                 if trackers:
-                    trackers.write(row, pictures)
-                if world.is_main and (saves or pictures):
+                    trackers.write(row, images)
+                if world.is_main and (saves or images):
                     write_summary(self.folder, state.step)
                 if stops:
                     raise StoppedError(stop, f"step {state.step} is saved, and the same command resumes")
@@ -285,7 +287,7 @@ class _Job:
         if self.trainee.replay:
             self.trainee.replay.make_room()  # The plan has room for a step or for samples, and not for both.
         with state.for_evaluation(), between_phases(self.world.device):
-            pictures = self.sampler.draw(self.trainee, state.strategy, self.encodings)
+            images = self.sampler.draw(self.trainee, state.strategy, self.encodings)
         settings = self.settings
         name, is_adapted = self.model.source.choice.name, settings.trains_adapter and state.step
         shared: dict[str, Any] = {"model": self.about.own_name if local_model(name) else name}
@@ -295,17 +297,17 @@ class _Job:
         shared["scheduler"] = self.sampler.preset.scheduler or type(self.sampler.scheduler()).__name__
         shared |= {name: value for name, value in self.sampler.preset.given.items() if name in ("shift", "spacing")}
         shared |= {"clip_skip": settings.clip_skip, "dtype": settings.dtype, "training_step": state.step}
-        shown = [(text, overview(each.frames) if isinstance(each, Clip) else each) for text, each in pictures]
-        for index, (_, drawn) in enumerate(pictures if self.world.is_main else ()):
+        shown = [(text, overview(each.frames) if isinstance(each, Video) else each) for text, each in images]
+        for index, (_, drawn) in enumerate(images if self.world.is_main else ()):
             prompt, sampling = self.sampler.prompts[index], self.sampler.prompts[index].sampling
             record = {"prompt": prompt.text, "seed": prompt.seed, "width": drawn.size[0], "height": drawn.size[1]}
             record |= {"steps": sampling.steps, "guidance": sampling.guidance}
             record |= {"a1111": a1111_guidance(self.model, sampling), "negative": prompt.negative or None}
             path = self.folder.sample_path(state.step, index)
-            if isinstance(drawn, Clip):
+            if isinstance(drawn, Video):
                 record |= {"frames": sampling.frames, "fps": sampling.fps}
                 with atomically(path.with_suffix(".mp4")) as partial:
-                    partial.write_bytes(encode_clip(drawn, record | shared))
+                    partial.write_bytes(encode_video(drawn, record | shared))
             with atomically(path) as partial:
                 partial.write_bytes(encode_png(shown[index][1], record | shared))
         return shown

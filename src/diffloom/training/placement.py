@@ -2,7 +2,7 @@
 
 from diffloom.assembly.model import Model
 from diffloom.assembly.plan import ComponentPlan, Plan, resident_plan
-from diffloom.device.capabilities import TORCH_DTYPES, quantized_products
+from diffloom.device.capabilities import TORCH_DTYPES, quantized_matmuls
 from diffloom.kernels import narrow
 from diffloom.kernels.measuring import choose_kernels
 from diffloom.kernels.trials import operations_for
@@ -11,7 +11,7 @@ from diffloom.options import LoadOptions
 from diffloom.planning.hardware import Hardware
 from diffloom.split.world import World
 from diffloom.training.settings import Settings
-from diffloom.training.trainee import trained_encoders
+from diffloom.training.trainable import trained_encoders
 
 
 def choose_training_kernels(settings: Settings, world: World, earlier: str) -> None:
@@ -21,7 +21,7 @@ def choose_training_kernels(settings: Settings, world: World, earlier: str) -> N
     """
     if settings.deterministic:
         return
-    formats = [name for name in quantized_products(world.device) if settings.fast and name in narrow.CODES]
+    formats = [name for name in quantized_matmuls(world.device) if settings.fast and name in narrow.CODES]
     operations = operations_for(formats, trains=True)
     choose_kernels(operations, world.device, TORCH_DTYPES[settings.dtype], world.ranks.all_gather_object, earlier)
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from diffloom.assembly.model import Model
 from diffloom.assembly.validation import check_clip_skip
-from diffloom.data.trainers.kohya_networks import FIRST_MIDDLE_BLOCK, OUTSIDE_BLOCKS
 from diffloom.errors import InputError, missing_extra
+from diffloom.interop.trainers.kohya_networks import FIRST_MIDDLE_BLOCK, OUTSIDE_BLOCKS
 from diffloom.io.logs import log
 from diffloom.training.inputs.examples import Examples
 from diffloom.training.inputs.windows import Windows, joins_windows
@@ -108,9 +108,9 @@ def _refuse_unsuitable(settings: Settings, model: Model) -> None:
     family = model.family
     if model.source.shards:
         raise InputError(f"{model.source.folder} is a shard folder; train on the original, or `diffloom merge` it")
-    if not ("text" in model.tasks or needs_first_frames(model)) or model.control_pictures:
+    if not ("text" in model.tasks or needs_first_frames(model)) or model.control_images:
         raise InputError(
-            f"{model.source.choice.name} takes a mask or a control picture, which a dataset does not give it; "
+            f"{model.source.choice.name} takes a mask or a control image, which a dataset does not give it; "
             "train on the model that it was made from, whose adapters fit it too"
         )
     if len(objective_named(settings.objective).learners) > 1 and not (

@@ -1,4 +1,4 @@
-"""Pictures or clips while training, drawn by the stock pipeline around the networks as they are."""
+"""Images or clips while training, drawn by the stock pipeline around the networks as they are."""
 
 import functools
 import inspect
@@ -16,11 +16,11 @@ from diffloom.assembly.schedulers import check_steps, make_scheduler
 from diffloom.data.prompts import prompt_with_options
 from diffloom.device.memory import as_own_phase
 from diffloom.errors import InputError
-from diffloom.generation.drawing import draw
-from diffloom.generation.inputs import InputPictures
+from diffloom.generation.inputs import InputImages
+from diffloom.generation.pipeline_call import draw
 from diffloom.generation.request import Request
 from diffloom.generation.sampling import sampling_of
-from diffloom.optimize.precision import cast_at_autoencoder, draw_noise_in_fp32
+from diffloom.optimize.precision import cast_at_autoencoder, sample_noise_in_fp32
 from diffloom.options import Prompt
 from diffloom.runtime.stock import Scheduler
 from diffloom.runtime.wrapping import wrap
@@ -33,8 +33,8 @@ from diffloom.training.inputs.windows import Windows
 from diffloom.training.objectives import objective_named
 from diffloom.training.settings import Settings
 from diffloom.training.strategies.base import Strategy
-from diffloom.training.trainee import Trainee
-from diffloom.training.video import longest_clip, needs_first_frames
+from diffloom.training.trainable import TrainableModel
+from diffloom.training.video import longest_video, needs_first_frames
 
 
 @dataclass(frozen=True)
@@ -56,8 +56,8 @@ def sample_prompt(model: Model, settings: Settings, index: int = 0, line: str = 
         own = prompt_with_options(line) if sample.options and line else Prompt(line)
         guidance, size = sample.guidance if own.guidance is None else own.guidance, own.size or sample.size
         request = Request([Prompt("")], size=size or str(side), steps=own.steps or sample.steps, guidance=guidance)
-        request = replace(request, frames=sample.frames or longest_clip(settings), fps=settings.data.fps)
-        inputs = InputPictures(Image.new("RGB", (1, 1)) if needs_first_frames(model) else None)
+        request = replace(request, frames=sample.frames or longest_video(settings), fps=settings.data.fps)
+        inputs = InputImages(Image.new("RGB", (1, 1)) if needs_first_frames(model) else None)
         sampling = replace(sampling_of(model, request, request.complete(Prompt("")), inputs), negative=None)
     except InputError as error:
         raise InputError(f"sample: {error}") from None
@@ -100,7 +100,7 @@ class Sampler:
     def texts(self) -> list[Text]:
         return [text for index in range(len(self.prompts)) for text in self._texts_of(index)]
 
-    def draw(self, trainee: Trainee, strategy: Strategy, encodings: Encodings) -> list[tuple[str, Any]]:
+    def draw(self, trainee: TrainableModel, strategy: Strategy, encodings: Encodings) -> list[tuple[str, Any]]:
         """Ranks divide the prompts. Each draws equally many, since sharded weights need all of them."""
         ranks, pipeline, family = self._world.ranks, self._pipeline(trainee), self._model.family
 
@@ -113,8 +113,8 @@ class Sampler:
             taken = inspect.signature(pipeline.__call__).parameters
             arguments |= {f"negative_{name}": each[1:] for name, each in embeds.items() if f"negative_{name}" in taken}
             if reference := pair[0][1]:
-                picture = reference[1].of(reference[0].image())
-                inputs = InputPictures(picture) if sampling.frames else InputPictures(references=(picture,))
+                source = reference[1].of(reference[0].image())
+                inputs = InputImages(source) if sampling.frames else InputImages(references=(source,))
                 width, height = (sampling.width, sampling.height) if prompt.has_own_size else reference[1].size
                 sampling = replace(sampling, task=self._task, width=width, height=height)
             with trainee.using(RESULT, with_helper=False):
@@ -126,7 +126,7 @@ class Sampler:
             images += ranks.all_gather_object(strategy.evaluate(functools.partial(draw_one, index)))
         return [(prompt.text, image) for prompt, image in zip(self.prompts, images, strict=False)]
 
-    def _pipeline(self, trainee: Trainee) -> Any:
+    def _pipeline(self, trainee: TrainableModel) -> Any:
         family, name = self._model.family, self._model.family.autoencoder.name
         vae = load_alone(self._model, name, self._plan.components[name], self._world.device)
         cast_at_autoencoder(vae)
@@ -136,7 +136,7 @@ class Sampler:
             encoder = load_alone(self._model, spec.name, self._plan.components[spec.name], self._world.device)
             components |= {spec.name: encoder, spec.processor: self._model.load_helper(spec.processor)}
         pipeline = self._model.pipeline_of(components | family.without_checkers, self._task)
-        draw_noise_in_fp32(pipeline)
+        sample_noise_in_fp32(pipeline)
         return pipeline
 
 

@@ -118,7 +118,7 @@ class Data:
         None, "The captions' column, if a table has several likely ones", unset="guessed"
     )
     image_column: str | None = setting(None, "The images' column, likewise", unset="guessed")
-    references: str | None = setting(None, "The folder or column of source pictures, to learn an edit", is_path=True)
+    references: str | None = setting(None, "The folder or column of source images, to learn an edit", is_path=True)
     masks: bool = setting(False, "Weight the loss by the dataset's masks", fixed=True)
     frames: list[int] | None = setting(
         None,
@@ -286,7 +286,7 @@ class Ema:
 
 
 @dataclass
-class Checkpoint:
+class CheckpointSettings:
     every: int = setting(100, "Steps between saves; the last step is always saved", within=OFF_OR_COUNT)
     every_epochs: int | None = setting(None, "The same in epochs", within=COUNT)
     keep: CountOrAll = setting(2, "How many checkpoints stay to resume from, or all", within=COUNT)
@@ -304,7 +304,7 @@ class Validation:
 
 
 @dataclass
-class Sampling:
+class SampleSettings:
     every: int = setting(0, "Steps between samples, besides step 0 and the last", within=OFF_OR_COUNT)
     every_epochs: int | None = setting(None, "The same in epochs", within=COUNT)
     prompts: list[str] = setting([], "What to draw while training; prompt i has sample.seed + i")

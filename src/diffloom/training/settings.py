@@ -21,7 +21,7 @@ VERSION = 1
 OBJECTIVES = ("denoising", "distillation")
 """Each is the name of a file in `objectives`."""
 _ONLY_FOR_DISTILLING = re.compile(r"(student|teacher|critic)\..*")
-_ONLY_FOR_PICTURES = re.compile(
+_ONLY_FOR_IMAGES = re.compile(
     r"(prior|timesteps|noise|loss|validation)\..*|helper_adapter|embedded_guidance|min_snr_gamma|noise_offset"
     r"|lora\.(text_encoder\w*|\w*dropout|factor)|data\.(crop\w*|flip|references|masks)|sample\.(steps|guidance|negative)"
 )
@@ -93,7 +93,7 @@ class Settings:
     helper_adapter: str | None = setting(None, "A frozen LoRA that undoes a Turbo model's distillation", is_path=True)
     embedded_guidance: float = setting(1.0, "The guidance that FLUX.1-dev is told while it trains", within=ZERO_OR_MORE)
     min_snr_gamma: float | None = setting(None, "Min-SNR weighting, not for flows; 5 is usual", within=POSITIVE)
-    noise_offset: float = setting(0.0, "Helps with very dark and bright pictures; 0.05 is usual", within=(0, 10))
+    noise_offset: float = setting(0.0, "Helps with very dark and bright images; 0.05 is usual", within=(0, 10))
     lora: sections.Lora = field(default_factory=sections.Lora)
     data: sections.Data = field(default_factory=sections.Data)
     prior: sections.Prior = field(default_factory=sections.Prior)
@@ -106,9 +106,9 @@ class Settings:
     noise: sections.Noise = field(default_factory=sections.Noise)
     loss: sections.Loss = field(default_factory=sections.Loss)
     ema: sections.Ema = field(default_factory=sections.Ema)
-    checkpoint: sections.Checkpoint = field(default_factory=sections.Checkpoint)
+    checkpoint: sections.CheckpointSettings = field(default_factory=sections.CheckpointSettings)
     validation: sections.Validation = field(default_factory=sections.Validation)
-    sample: sections.Sampling = field(default_factory=sections.Sampling)
+    sample: sections.SampleSettings = field(default_factory=sections.SampleSettings)
     tracking: sections.Tracking = field(default_factory=sections.Tracking)
     publish: sections.Publish = field(default_factory=sections.Publish)
 
@@ -150,7 +150,7 @@ class Settings:
 
     def applies(self, key: str) -> bool:
         """Return whether a setting has a meaning for this run's objective."""
-        return not (_ONLY_FOR_PICTURES if self.distills else _ONLY_FOR_DISTILLING).fullmatch(key)
+        return not (_ONLY_FOR_IMAGES if self.distills else _ONLY_FOR_DISTILLING).fullmatch(key)
 
     @property
     def may_quantize(self) -> bool:

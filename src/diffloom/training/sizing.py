@@ -28,8 +28,8 @@ from diffloom.training.optimizers import state_per_weight
 from diffloom.training.placement import resident_training_plan
 from diffloom.training.samples import sample_prompt
 from diffloom.training.settings import Settings
-from diffloom.training.trainee import is_replayed, trained_encoders, trained_networks
-from diffloom.training.video import held_denoisers, longest_clip, trained_denoisers
+from diffloom.training.trainable import is_replayed, trained_encoders, trained_networks
+from diffloom.training.video import held_denoisers, longest_video, trained_denoisers
 
 # An accelerator's autocast computes norms in fp32, and keeps that. For CUDA, the trace counts it.
 _AUTOCAST = 1.3
@@ -53,7 +53,7 @@ class Sizer:
         self._windows = -(-(settings.data.token_limit or 1) // 75)
         self._samples = settings.batch_size * (1 + has_priors)
         self._trained = [each.name for each in trained_encoders(model, settings)]
-        networks, self._frames = trained_networks(model, settings), longest_clip(settings)
+        networks, self._frames = trained_networks(model, settings), longest_video(settings)
         self._experts = trained_denoisers(model, settings)
         self._denoiser = self._experts[0]
         """Any other expert is built alike, and runs in passes of its own."""

@@ -19,7 +19,7 @@ from diffloom.training.optimizers import LossScale, is_schedule_free
 from diffloom.training.run.checkpoints import Checkpoint, Checkpoints
 from diffloom.training.settings import Settings
 from diffloom.training.strategies import make_strategy
-from diffloom.training.trainee import Trainee
+from diffloom.training.trainable import TrainableModel
 from diffloom.weights.adapter_export import write_diffusers
 from diffloom.weights.files import WeightFiles
 
@@ -48,7 +48,9 @@ class _Section:
 
 
 class TrainingState:
-    def __init__(self, trainee: Trainee, settings: Settings, world: World, checkpoint: Checkpoint | None) -> None:
+    def __init__(
+        self, trainee: TrainableModel, settings: Settings, world: World, checkpoint: Checkpoint | None
+    ) -> None:
         """Start afresh, or from the checkpoint that the main rank has."""
         self._trainee, self._settings, self._world = trainee, settings, world
         self.checkpoint = checkpoint

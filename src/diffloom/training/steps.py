@@ -18,7 +18,7 @@ from diffloom.training.objectives import Objective, Updates
 from diffloom.training.optimizers import rate_factor, update_average
 from diffloom.training.settings import Settings
 from diffloom.training.state import TrainingState
-from diffloom.training.trainee import Trainee
+from diffloom.training.trainable import TrainableModel
 
 Losses = list[tuple[Sequence[Example], Tensor]]
 
@@ -26,7 +26,7 @@ Losses = list[tuple[Sequence[Example], Tensor]]
 class Stepper:
     def __init__(
         self,
-        trainee: Trainee,
+        trainee: TrainableModel,
         state: TrainingState,
         objective: Objective,
         encodings: Encodings,

@@ -4,7 +4,7 @@ from contextlib import suppress
 
 from diffloom.assembly.arguments import with_defaults
 from diffloom.assembly.model import Model
-from diffloom.data.clips import usual_frames
+from diffloom.data.videos import usual_frames
 from diffloom.errors import InputError
 from diffloom.io.experts import EXPERTS
 from diffloom.spec import Sampling
@@ -19,7 +19,7 @@ def resolve_video(settings: Settings, model: Model) -> None:
     if not space.is_video:
         given = {"data.frames": data.frames, "data.fps": data.fps, "sample.frames": settings.sample.frames}
         for key in filter(given.get, given):
-            raise InputError(f"{model.family.title} draws pictures, and {key} is for video; leave it out")
+            raise InputError(f"{model.family.title} draws images, and {key} is for video; leave it out")
         return
     data.frames, data.fps = sorted(set(data.frames or usual_frames(space.native_frames))), data.fps or space.fps
     for frames in (each for each in data.frames if each != space.nearest_frames(each)):
@@ -41,7 +41,7 @@ def resolve_video(settings: Settings, model: Model) -> None:
 
 def _takes_first_frame_alone(model: Model) -> bool:
     with suppress(InputError):
-        return bool(with_defaults(model, Sampling(*model.picture_size(None), task="animate", has_last_frame=False)))
+        return bool(with_defaults(model, Sampling(*model.image_size(None), task="animate", has_last_frame=False)))
     return False
 
 
@@ -49,7 +49,7 @@ def needs_first_frames(model: Model) -> bool:
     return model.tasks.keys() == {"animate"}
 
 
-def longest_clip(settings: Settings) -> int | None:
+def longest_video(settings: Settings) -> int | None:
     return max(settings.data.frames) if settings.data.frames else None
 
 

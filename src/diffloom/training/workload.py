@@ -20,7 +20,7 @@ from diffloom.training.placement import resident_training_plan
 from diffloom.training.resolution import resolve
 from diffloom.training.settings import Settings, as_typed
 from diffloom.training.sizing import Sizer
-from diffloom.training.video import longest_clip
+from diffloom.training.video import longest_video
 from diffloom.weights.networks import empty_network
 
 # No model has come near these, with all of its weights trained and all of its activations kept.
@@ -34,7 +34,7 @@ class Training:
     hardware: Hardware
     has_priors: bool
     sized_like: "Training | None" = None
-    """A workload with the same networks and pictures, whose traces this one shares."""
+    """A workload with the same networks and images, whose traces this one shares."""
 
     @functools.cached_property
     def _sizer(self) -> Sizer:
@@ -93,7 +93,7 @@ def _is_ample(model: Model, settings: Settings, hardware: Hardware) -> bool:
     if hardware.kind != "cpu" or settings.max_memory or settings.offload:
         return False
     weights = sum(count_weights(empty_network(model.source, name)) for name in model.adaptable)
-    pixels = settings.resolutions[-1] ** 2 * 2 * (settings.micro_batch_size or 1) * (longest_clip(settings) or 1)
+    pixels = settings.resolutions[-1] ** 2 * 2 * (settings.micro_batch_size or 1) * (longest_video(settings) or 1)
     most = hardware.idle_bytes + weights * _MOST_BYTES_A_WEIGHT + pixels * _MOST_BYTES_A_PIXEL
     return most * TORCH_DTYPES[hardware.dtype].itemsize / 4 < hardware.memory / 2
 

@@ -35,7 +35,7 @@ Place = tuple[str, Slice | torch.Size | None]
 
 
 @dataclass(frozen=True)
-class Entry:
+class TensorEntry:
     shape: tuple[int, ...]
     kind: str
     format: type[WeightFormat] | None = None
@@ -66,7 +66,7 @@ class LooseFile:
             self.entries = self._safetensors_entries()
         self.shapes = {key: entry.shape for key, entry in self.entries.items()}
 
-    def _safetensors_entries(self) -> dict[str, Entry]:
+    def _safetensors_entries(self) -> dict[str, TensorEntry]:
         beside = {key: f"{match[1]}weight" for key in self._homes if (match := _BESIDE_WEIGHT.fullmatch(key))}
         with self._reading_descriptions() if beside else nullcontext():
             entries = {key: self._entry_of(key) for key in self._homes if key not in beside}
@@ -108,11 +108,11 @@ class LooseFile:
             formats = {key: kind.native_format(self, key) for key in keys if (kind := self.entries[key].format)}
         return {key: name for key, name in formats.items() if name}
 
-    def _entry_of(self, key: str) -> Entry:
+    def _entry_of(self, key: str) -> TensorEntry:
         for each in IN_FILES if key.endswith(".weight") else (Fp8,):
             if packing := each.packing(self, key):
-                return Entry(packing.shape, each.__name__, each, packing.bytes_a_weight)
-        return Entry(self.header.shapes[key], self.header.types[key])
+                return TensorEntry(packing.shape, each.__name__, each, packing.bytes_a_weight)
+        return TensorEntry(self.header.shapes[key], self.header.types[key])
 
     def stored(self, key: str) -> Tensor:
         if key not in self._homes:
@@ -151,7 +151,7 @@ class LooseFile:
         return rows.of(tensor) if rows and not first else tensor
 
 
-def _gguf_entries(path: Path) -> dict[str, Entry]:
+def _gguf_entries(path: Path) -> dict[str, TensorEntry]:
     import gguf
     from diffusers.quantizers.gguf.utils import SUPPORTED_GGUF_QUANT_TYPES
 
@@ -168,7 +168,7 @@ def _gguf_entries(path: Path) -> dict[str, Entry]:
         original = reader.get_field(f"comfy.gguf.orig_shape.{tensor.name}")
         shape, rows = tuple(original.contents()) if original else stored, stored[0] if len(stored) > 1 else 1
         size, packed = int(tensor.n_bytes), None if kind in _PLAIN else Gguf
-        entries[tensor.name] = Entry(
+        entries[tensor.name] = TensorEntry(
             shape, kind, packed, size / math.prod(shape), int(tensor.data_offset), (rows, size // rows)
         )
     return entries

@@ -97,7 +97,7 @@ _PIPELINES[""]["edit"] = "FluxKontextPipeline"
 
 
 def _variant(source: Source) -> str:
-    """Fill takes the masked picture and its mask beside the latents, and Canny and Depth a control picture."""
+    """Fill takes the masked image and its mask beside the latents, and Canny and Depth a control image."""
     config = source.known_config_of("transformer")
     ratio = config["in_channels"] / (config["out_channels"] or config["in_channels"]) if config else 1
     return "" if ratio == 1 else READS_CONTROL if ratio == 2 else "fill"
@@ -129,7 +129,7 @@ def _controlnet_config(denoiser: Config, file: LooseFile) -> Config | None:
         re.search("vector_in|text_embedder", key) for key in shapes
     ):
         return None
-    # XLabs' read the control picture's pixels, and pack them 2×2 themselves.
+    # XLabs' read the control image's pixels, and pack them 2×2 themselves.
     from_pixels = {"conditioning_embedding_channels": denoiser["in_channels"] // 4, "patch_size": 2}
     return config_like(
         "FluxControlNetModel",
@@ -174,7 +174,7 @@ def _adjust(source: Source, sampling: Sampling) -> Sampling:
     return replace(sampling, negative=(sampling.negative or "") if runs_both else None)
 
 
-def _more_arguments(pipeline: Pipeline, sampling: Sampling, pictures: int) -> dict[str, Any]:
+def _more_arguments(pipeline: Pipeline, sampling: Sampling, images: int) -> dict[str, Any]:
     """Kontext would scale any size to a megapixel."""
     return {"max_area": sampling.width * sampling.height} if sampling.task == "edit" else {}
 
@@ -190,16 +190,16 @@ def _embeds(condition: Condition) -> Condition:
 
 
 def _predict(denoiser: Network, noisy: Tensor, time: Tensor, condition: Condition) -> Tensor:
-    pictures = with_reference(noisy, condition)
+    images = with_reference(noisy, condition)
     prediction = denoiser(
-        hidden_states=as_tokens(pictures),
+        hidden_states=as_tokens(images),
         timestep=time,
         # At 1, the distilled model predicts the plain flow, which is what the loss asks of it.
         guidance=condition.get("guidance", torch.ones_like(time)) if denoiser.config.guidance_embeds else None,
         pooled_projections=condition["pooled"],
         encoder_hidden_states=condition["states"],
         txt_ids=time.new_zeros(condition["states"].shape[1], 3),
-        img_ids=torch.cat([positions(frame, each) for frame, each in enumerate(pictures)]),
+        img_ids=torch.cat([positions(frame, each) for frame, each in enumerate(images)]),
     ).sample
     return from_tokens(prediction, noisy)
 

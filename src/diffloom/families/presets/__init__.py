@@ -1,6 +1,6 @@
 """The table of presets: the published few-step checkpoints and LoRAs of every family."""
 
-from diffloom.spec import DrawingSettings as Settings
+from diffloom.spec import FewStepSettings as Settings
 from diffloom.spec import Preset
 from diffloom.weights.source import SCHEDULER, Source
 

@@ -97,7 +97,7 @@ def _skip_padding(forward: Forward, inputs: Inputs) -> Tensor:
 
 
 def _narrow_tasks(source: Source, tasks: Tasks) -> Tasks:
-    """Only the Edit models have the processor that shows pictures to the text encoder."""
+    """Only the Edit models have the processor that shows images to the text encoder."""
     if any((source.known_config_of(name) or {}).get("extra_condition_channels") for name in source.controlnets):
         raise InputError("Qwen-Image's inpainting ControlNet is not supported; --image and --mask work without it")
     tasks, own = dict(tasks), source.index["_class_name"]
@@ -151,13 +151,13 @@ def _embeds(condition: Condition) -> Condition:
 
 
 def _predict(denoiser: Network, noisy: Tensor, time: Tensor, condition: Condition) -> Tensor:
-    pictures = with_reference(noisy, condition)
+    images = with_reference(noisy, condition)
     prediction = denoiser(
-        hidden_states=as_tokens(pictures),
+        hidden_states=as_tokens(images),
         timestep=time,
         encoder_hidden_states=condition["states"],
         encoder_hidden_states_mask=condition["mask"] if len(noisy) > 1 else None,
-        img_shapes=[[(1, each.shape[2] // PATCH, each.shape[3] // PATCH) for each in pictures]] * len(noisy),
+        img_shapes=[[(1, each.shape[2] // PATCH, each.shape[3] // PATCH) for each in images]] * len(noisy),
     ).sample
     return from_tokens(prediction, noisy)
 

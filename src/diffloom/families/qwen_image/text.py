@@ -1,4 +1,4 @@
-"""How Qwen-Image's pipelines read a prompt, and the pictures that it is to edit."""
+"""How Qwen-Image's pipelines read a prompt, and the images that it is to edit."""
 
 import functools
 from collections.abc import Mapping, Sequence
@@ -28,13 +28,13 @@ def _encode(network: Network, tokenizer: Tokenizer, captions: Sequence[str], ind
     return _by_pipeline(diffusers.QwenImagePipeline, captions, components, max_sequence_length=_MOST_TOKENS)
 
 
-def _encode_edit(network: Network, processor: Tokenizer, caption: str, picture: Image, index: Config) -> Condition:
+def _encode_edit(network: Network, processor: Tokenizer, caption: str, image: Image, index: Config) -> Condition:
     from diffusers.image_processor import VaeImageProcessor
     from diffusers.pipelines.qwenimage import pipeline_qwenimage_edit_plus as later
 
     area = 1024 * 1024 if index["_class_name"] == FIRST_EDIT else later.CONDITION_IMAGE_SIZE
-    width, height = later.calculate_dimensions(area, picture.width / picture.height)
-    shown, components = VaeImageProcessor().resize(picture, height, width), {"text_encoder": network}
+    width, height = later.calculate_dimensions(area, image.width / image.height)
+    shown, components = VaeImageProcessor().resize(image, height, width), {"text_encoder": network}
     cls = getattr(diffusers, index["_class_name"])
     return _by_pipeline(cls, [caption], components | {"processor": processor}, image=shown)
 

@@ -65,7 +65,7 @@ def _unchanged(block: Network, states: Tensor, *args: object) -> Tensor:
 
 
 def _fail_when_out_of_memory(decode: Any, /, *args: object, **kwargs: object) -> Any:
-    """The pipeline catches torch's own error, and then fails for want of a picture."""
+    """The pipeline catches torch's own error, and then fails for want of an image."""
     try:
         return decode(*args, **kwargs)
     except torch.OutOfMemoryError as error:
@@ -73,7 +73,7 @@ def _fail_when_out_of_memory(decode: Any, /, *args: object, **kwargs: object) ->
 
 
 def _find_class(name: str) -> Any:
-    from diffloom.families.sana import redraw
+    from diffloom.families.sana import img2img as redraw
 
     return getattr(redraw, name, None) or getattr(diffusers, name)
 
@@ -247,7 +247,7 @@ SPEC = ModelSpec(
     ),
     pipelines=PipelineSpec(
         classes={
-            "": {"text": "SanaPipeline", "redraw": "SanaRedrawPipeline", "inpaint": "SanaInpaintPipeline"},
+            "": {"text": "SanaPipeline", "redraw": "SanaImg2ImgPipeline", "inpaint": "SanaInpaintPipeline"},
             "SanaControlNetModel": {"text": "SanaControlNetPipeline"},
         },
         find_class=_find_class,

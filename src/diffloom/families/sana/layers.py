@@ -15,7 +15,7 @@ from diffloom.kernels.cpu import depthwise, library, linear_attention, norms
 from diffloom.kernels.cpu import products as cpp
 from diffloom.layers.layer import is_plain, may_bypass
 from diffloom.optimize.activations import gated
-from diffloom.optimize.blocks import may_fold
+from diffloom.optimize.blocks import may_merge
 from diffloom.runtime.stock import Network
 from diffloom.runtime.wrapping import wrap
 from diffloom.spec.parts.attention import project, project_out
@@ -61,8 +61,8 @@ class LinearAttention:
 class TunedGLUMBConv(GLUMBConv):
     """A gated convolution with channels last. Its gradient otherwise changes layout, which is slow."""
 
-    def forward(self, picture: Tensor) -> Tensor:
-        wide, depth = self.conv_inverted(picture), self.conv_depth
+    def forward(self, image: Tensor) -> Tensor:
+        wide, depth = self.conv_inverted(image), self.conv_depth
         is_fusable = is_plain(depth) and may_bypass(self.nonlinearity, nn.SiLU)
         if is_fusable and library.takes(wide, depth.weight, depth.bias):
             output = self.conv_point(depthwise.mix_and_gate(wide, depth.weight, depth.bias))
@@ -70,42 +70,42 @@ class TunedGLUMBConv(GLUMBConv):
             output = self.conv_point(gated(depth(self.nonlinearity(wide)).movedim(1, -1), "silu").movedim(-1, 1))
         if self.norm_type == "rms_norm":
             output = self.norm(output.movedim(1, -1)).movedim(-1, 1)
-        return output + picture if self.residual_connection else output
+        return output + image if self.residual_connection else output
 
 
 class FoldedDCUpBlock2d(DCUpBlock2d):
-    def forward(self, picture: Tensor) -> Tensor:
+    def forward(self, image: Tensor) -> Tensor:
         doubles = self.interpolate and self.interpolation_mode == "nearest" and self.factor == 2
-        if not doubles or not may_fold(self.conv, picture):
-            return super().forward(picture)
-        output = cpp.convolve(picture, self.conv.weight, self.conv.bias, doubles=True)
+        if not doubles or not may_merge(self.conv, image):
+            return super().forward(image)
+        output = cpp.convolve(image, self.conv.weight, self.conv.bias, doubles=True)
         if self.shortcut and 4 % self.repeats:
-            output += F.pixel_shuffle(picture.repeat_interleave(self.repeats, 1), 2)
+            output += F.pixel_shuffle(image.repeat_interleave(self.repeats, 1), 2)
         elif self.shortcut:  # The same, without the two large tensors between.
             for phase in range(4):
-                output[:, :, phase // 2 :: 2, phase % 2 :: 2] += picture[:, phase // self.repeats :: 4 // self.repeats]
+                output[:, :, phase // 2 :: 2, phase % 2 :: 2] += image[:, phase // self.repeats :: 4 // self.repeats]
         return output
 
 
 class PooledDCDownBlock2d(DCDownBlock2d):
     """The shortcut's mean of unshuffled pixels is a pooling, which keeps the channels last."""
 
-    def forward(self, picture: Tensor) -> Tensor:
+    def forward(self, image: Tensor) -> Tensor:
         if self.downsample or not self.shortcut or self.group_size not in (2, 4):
-            return super().forward(picture)
-        pooled = F.avg_pool2d(picture, (self.group_size // 2, 2)).movedim(1, -1)
+            return super().forward(image)
+        pooled = F.avg_pool2d(image, (self.group_size // 2, 2)).movedim(1, -1)
         rows = pooled.unflatten(1, (-1, 4 // self.group_size)).movedim(2, -1)
-        return self.conv(picture) + rows.flatten(3).movedim(-1, 1)
+        return self.conv(image) + rows.flatten(3).movedim(-1, 1)
 
 
 class InPlaceResBlock(ResBlock):
-    def forward(self, picture: Tensor) -> Tensor:
+    def forward(self, image: Tensor) -> Tensor:
         norm: Any = self.norm
         is_fusable = may_bypass(norm, RMSNorm) and not torch.is_autocast_enabled("cpu")
-        if not is_fusable or not norms.takes(picture, norm.dim[0], norm.weight, norm.bias):
-            return super().forward(picture)
-        pixels = self.conv2(self.nonlinearity(self.conv1(picture))).movedim(1, -1)
-        return norms.rms_norm_in_place(pixels, norm.weight, norm.bias, norm.eps).movedim(-1, 1).add_(picture)
+        if not is_fusable or not norms.takes(image, norm.dim[0], norm.weight, norm.bias):
+            return super().forward(image)
+        pixels = self.conv2(self.nonlinearity(self.conv1(image))).movedim(1, -1)
+        return norms.rms_norm_in_place(pixels, norm.weight, norm.bias, norm.eps).movedim(-1, 1).add_(image)
 
 
 TUNED: dict[type, type] = {
@@ -117,7 +117,7 @@ TUNED: dict[type, type] = {
 
 
 class Bands:
-    """Each rank takes whole rows of the picture, from the patch embedding to the last projection."""
+    """Each rank takes whole rows of the image, from the patch embedding to the last projection."""
 
     def __init__(self, denoiser: Network, group: Group) -> None:
         self._group, self._patch = group, denoiser.config.patch_size

@@ -78,24 +78,24 @@ def joint_parallelism(
 
 
 def unchanged(block: Network, *args: object, **kwargs: object) -> Any:
-    """A block's tokens as it returns them: joined, or the text's and then the picture's."""
+    """A block's tokens as it returns them: joined, or the text's and then the image's."""
     if args:
         return args[0]
-    text, picture = kwargs.get("encoder_hidden_states"), kwargs["hidden_states"]
-    return picture if text is None else (text, picture)
+    text, image = kwargs.get("encoder_hidden_states"), kwargs["hidden_states"]
+    return image if text is None else (text, image)
 
 
 def with_reference(noisy: Tensor, condition: Condition) -> list[Tensor]:
     return [noisy, condition["reference"]] if "reference" in condition else [noisy]
 
 
-def as_tokens(pictures: Iterable[Tensor], patch: int = PATCH) -> Tensor:
-    """Turn latents of [rows, channels, height, width] into tokens, one picture's after the other's."""
-    return torch.cat([F.pixel_unshuffle(each, patch).flatten(2).mT for each in pictures], 1)
+def as_tokens(images: Iterable[Tensor], patch: int = PATCH) -> Tensor:
+    """Turn latents of [rows, channels, height, width] into tokens, one image's after the other's."""
+    return torch.cat([F.pixel_unshuffle(each, patch).flatten(2).mT for each in images], 1)
 
 
 def from_tokens(tokens: Tensor, like: Tensor, patch: int = PATCH) -> Tensor:
-    """Return the latents of the first picture among the tokens."""
+    """Return the latents of the first image among the tokens."""
     rows, columns = (side // patch for side in like.shape[2:])
     return F.pixel_shuffle(tokens[:, : rows * columns].mT.unflatten(2, (rows, columns)), patch)
 

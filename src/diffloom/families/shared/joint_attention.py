@@ -1,4 +1,4 @@
-"""Attention over text and picture tokens together, with normalised and rotated queries and keys."""
+"""Attention over text and image tokens together, with normalised and rotated queries and keys."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -46,7 +46,7 @@ def bias_by_key(is_seen: Tensor | None, like: Tensor) -> Tensor | None:
 
 
 class JointAttention:
-    """The processor of a block in which text and picture have layers of their own, or come joined."""
+    """The processor of a block in which text and image have layers of their own, or come joined."""
 
     def __init__(self, kernel: Kernel) -> None:
         self.kernel = kernel
@@ -61,10 +61,8 @@ class JointAttention:
     ) -> Any:
         return self.attend(attn, hidden_states, encoder_hidden_states, attention_mask, rope_of_tables(image_rotary_emb))
 
-    def attend(
-        self, attn: Network, picture: Tensor, text: Tensor | None, mask: Tensor | None, rope: Rope | None
-    ) -> Any:
-        streams = [(picture, QKV, attn.norm_q, attn.norm_k)]
+    def attend(self, attn: Network, image: Tensor, text: Tensor | None, mask: Tensor | None, rope: Rope | None) -> Any:
+        streams = [(image, QKV, attn.norm_q, attn.norm_k)]
         if text is not None:
             streams.insert(0, (text, TEXT_QKV, attn.norm_added_q, attn.norm_added_k))
         heads = [
@@ -74,8 +72,8 @@ class JointAttention:
         mixed = self.kernel(*attention_inputs(heads, rope), mask)
         if text is None:
             return mixed.flatten(2)
-        text_part, picture_part = mixed.split([text.shape[1], picture.shape[1]], 1)
-        return project_out(attn, picture_part), attn.to_add_out(text_part.flatten(2))
+        text_part, image_part = mixed.split([text.shape[1], image.shape[1]], 1)
+        return project_out(attn, image_part), attn.to_add_out(text_part.flatten(2))
 
 
 class Heads(NamedTuple):

@@ -86,7 +86,7 @@ def _unread(states_of: StatesOf, network: Network, index: Config) -> list[str]:
     deep = range(_depth_of(network, states_of(index)), len(text_model.layers))
     skipped = [*(f"layers.{number}" for number in deep), *["norm"] * bool(deep)]
     names = ["lm_head", *(f"{path}.{name}".lstrip(".") for name in skipped)]
-    # Only a model with a processor is shown pictures.
+    # Only a model with a processor is shown images.
     names += ["visual", "model.visual", "model.vision_tower", "model.multi_modal_projector"] * (
         "processor" not in index
     )

@@ -50,7 +50,7 @@ def latent_space(source: Source) -> LatentSpace:
 
 
 def _narrow_tasks(source: Source, tasks: Tasks) -> Tasks:
-    """An inpainting model also takes the mask and the masked picture's latents."""
+    """An inpainting model also takes the mask and the masked image's latents."""
     if (unet := source.known_config_of("unet")) and unet["in_channels"] != unet["out_channels"]:
         if unet["in_channels"] != 2 * unet["out_channels"] + 1:
             raise InputError(

@@ -41,7 +41,7 @@ from diffloom.weights.source import Source
 
 NATIVE_CLIP = "_native_clip"
 """No config of Wan's has a size, so a model that was trained at another one can give it under this key of its index."""
-_PICTURE_TOKENS = 257
+_IMAGE_TOKENS = 257
 _CONVERTED_SHIFT = 3
 """diffusers' folders of the A14B models have kept Wan 2.1's."""
 
@@ -61,8 +61,8 @@ def _padded(states: Tensor) -> Tensor:
     return F.pad(states, (0, 0, 0, TEXT_TOKENS - states.shape[1]))
 
 
-def _encode_picture(network: Network, processor: Any, picture: Image) -> Condition:
-    pixels = processor(images=picture, return_tensors="pt").pixel_values.to(network.device)
+def _encode_image(network: Network, processor: Any, image: Image) -> Condition:
+    pixels = processor(images=image, return_tensors="pt").pixel_values.to(network.device)
     return {"picture": network(pixels, output_hidden_states=True).hidden_states[-2]}
 
 
@@ -77,13 +77,13 @@ def _predict(denoiser: Network, noisy: Tensor, time: Tensor, condition: Conditio
 
 def _blank_call(config: Any, rows: int, frames: int, height: int, width: int) -> Inputs:
     is_timed_by_token = config.in_channels == 48  # Only the 5B is, and only its index says so.
-    pictures = rows * (2 if config.pos_embed_seq_len else 1)
-    tokens = config.pos_embed_seq_len // 2 if config.pos_embed_seq_len else _PICTURE_TOKENS
+    images = rows * (2 if config.pos_embed_seq_len else 1)
+    tokens = config.pos_embed_seq_len // 2 if config.pos_embed_seq_len else _IMAGE_TOKENS
     return {
         "hidden_states": torch.zeros(rows, config.in_channels, frames, height, width),
         "timestep": torch.zeros(rows, *[frames * height * width // 4] * is_timed_by_token),
         "encoder_hidden_states": torch.zeros(rows, TEXT_TOKENS, config.text_dim),
-        "encoder_hidden_states_image": torch.zeros(pictures, tokens, config.image_dim) if config.image_dim else None,
+        "encoder_hidden_states_image": torch.zeros(images, tokens, config.image_dim) if config.image_dim else None,
     }
 
 
@@ -217,7 +217,7 @@ SPEC = ModelSpec(
         ImageEncoderSpec(
             name="image_encoder",
             processor="image_processor",
-            encode=_encode_picture,
+            encode=_encode_image,
             checkpoint_prefixes=("clip_vision.",),
             file_keys=r"vision_model\.",
             places=functools.partial(prefixed_places, (), {}),

@@ -48,11 +48,11 @@ class FrameConv3d(WanCausalConv3d):
         stacks = x.new_empty(rows, count, height, width, 3, channels)
         for index in range(3 * count):
             stacks[:, index // 3, :, :, index % 3] = frames[index // 3 + index % 3].movedim(1, -1)
-        pictures = stacks.flatten(0, 1).flatten(3).movedim(-1, 1)
-        if products.takes(pictures, weight, self.bias):
-            result = products.convolve_padded(pictures, weight, self.bias)
+        images = stacks.flatten(0, 1).flatten(3).movedim(-1, 1)
+        if products.takes(images, weight, self.bias):
+            result = products.convolve_padded(images, weight, self.bias)
         else:
-            result = F.conv2d(pictures, weight, self.bias, padding=1)
+            result = F.conv2d(images, weight, self.bias, padding=1)
         return result.unflatten(0, (rows, count)).transpose(1, 2)
 
 

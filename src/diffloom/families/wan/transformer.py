@@ -22,7 +22,7 @@ TEXT_TOKENS = 512
 
 
 class Attention:
-    """Self-attention with rope, or cross-attention to the text and to any tokens of a picture before it."""
+    """Self-attention with rope, or cross-attention to the text and to any tokens of an image before it."""
 
     def __init__(self, kernel: Kernel) -> None:
         self.kernel = kernel
@@ -30,16 +30,16 @@ class Attention:
     def __call__(
         self, attn: Network, states: Tensor, context: Tensor | None, mask: Tensor | None, rope: Sequence[Tensor] | None
     ) -> Tensor:
-        picture = None
+        image = None
         if context is not None and attn.add_k_proj is not None:
-            picture, context = context[:, :-TEXT_TOKENS], context[:, -TEXT_TOKENS:]
+            image, context = context[:, :-TEXT_TOKENS], context[:, -TEXT_TOKENS:]
         query, key, value = project(attn, states, context)
         if rope is not None:
             turns = rope[0][0, :, 0, ::2], rope[1][0, :, 0, ::2]
             query, key = rotate(query, turns), rotate(key, turns)
         mixed = self.kernel(query, key, value, mask)
-        if picture is not None:
-            key, value = attn.norm_added_k(attn.add_k_proj(picture)), attn.add_v_proj(picture)
+        if image is not None:
+            key, value = attn.norm_added_k(attn.add_k_proj(image)), attn.add_v_proj(image)
             mixed = mixed + self.kernel(query, *(each.unflatten(2, (attn.heads, -1)) for each in (key, value)), None)  # type: ignore[call-arg]
         return project_out(attn, mixed)
 

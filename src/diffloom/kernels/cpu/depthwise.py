@@ -6,9 +6,9 @@ from diffloom.kernels.cpu import library
 from diffloom.kernels.cpu.arguments import Depthwise
 
 
-def mix_and_gate(picture: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    batch, channels, height, width = picture.shape
-    result, taps = picture.new_empty(batch, height, width, channels // 2), weight.flatten(1).T.contiguous()
-    operands = picture.movedim(1, -1).contiguous(), taps, bias.contiguous(), result
-    library.run("mix_and_gate", picture.dtype, Depthwise(batch, height, width, channels // 2, *operands))
+def mix_and_gate(image: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    batch, channels, height, width = image.shape
+    result, taps = image.new_empty(batch, height, width, channels // 2), weight.flatten(1).T.contiguous()
+    operands = image.movedim(1, -1).contiguous(), taps, bias.contiguous(), result
+    library.run("mix_and_gate", image.dtype, Depthwise(batch, height, width, channels // 2, *operands))
     return result.movedim(-1, 1)

@@ -54,10 +54,10 @@ class _RootMeanSquare(torch.autograd.Function):
         return _run(states, weight, None, rope, gradient.contiguous(), ctx.eps), None, None, None, None
 
 
-def group_norm_and_silu(picture: Tensor, norm: Network) -> Tensor:
+def group_norm_and_silu(image: Tensor, norm: Network) -> Tensor:
     """Apply a group norm and SiLU, recording no gradient."""
-    pixels = picture.movedim(1, -1).contiguous()
-    sizes, result = (len(picture), picture.shape[2:].numel(), picture.shape[1]), torch.empty_like(pixels)
+    pixels = image.movedim(1, -1).contiguous()
+    sizes, result = (len(image), image.shape[2:].numel(), image.shape[1]), torch.empty_like(pixels)
     arguments = Groups(*sizes, norm.num_groups, norm.eps, pixels, norm.weight, norm.bias, result)
-    library.run("group_norm_and_silu", picture.dtype, arguments)
+    library.run("group_norm_and_silu", image.dtype, arguments)
     return result.movedim(-1, 1)

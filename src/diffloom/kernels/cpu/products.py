@@ -44,28 +44,28 @@ def linear(states: Tensor, weight: Tensor, bias: Tensor | None, total: Tensor | 
     return _linear(states, len(weight), bias, _described(weight, states, weight.stride(0), 0, weight.stride(1)), total)
 
 
-def convolve(picture: Tensor, weight: Tensor, bias: Tensor | None, stride: int = 1, *, doubles: bool = False) -> Tensor:
-    """Convolve. With `doubles`, each pixel is first repeated 2×2, without that picture being made."""
-    weights = _described(weight, picture, weight.stride(0), weight.stride(3), weight.stride(1))
-    by_winograd = stride == 1 and _suits_winograd(picture, weight, doubles)
-    return _convolve(picture, len(weight), bias, weights, stride, doubles=doubles, by_winograd=by_winograd)
+def convolve(image: Tensor, weight: Tensor, bias: Tensor | None, stride: int = 1, *, doubles: bool = False) -> Tensor:
+    """Convolve. With `doubles`, each pixel is first repeated 2×2, without that image being made."""
+    weights = _described(weight, image, weight.stride(0), weight.stride(3), weight.stride(1))
+    by_winograd = stride == 1 and _suits_winograd(image, weight, doubles)
+    return _convolve(image, len(weight), bias, weights, stride, doubles=doubles, by_winograd=by_winograd)
 
 
-def convolve_padded(picture: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+def convolve_padded(image: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     """Winograd's method in bf16 needs whole panels of outputs. It repays filling the last one with zeros."""
-    if picture.dtype == torch.float32 or len(weight) < _PANEL or not (more := -len(weight) % _PANEL):
-        return convolve(picture, weight, bias)
+    if image.dtype == torch.float32 or len(weight) < _PANEL or not (more := -len(weight) % _PANEL):
+        return convolve(image, weight, bias)
     padded = F.pad(weight, (0, 0, 0, 0, 0, 0, 0, more)).contiguous(memory_format=torch.channels_last)
-    return convolve(picture, padded, F.pad(bias, (0, more)))[:, : len(weight)]
+    return convolve(image, padded, F.pad(bias, (0, more)))[:, : len(weight)]
 
 
-def _suits_winograd(picture: Tensor, weight: Tensor, doubles: bool) -> bool:
-    """The batch has no say, since a picture must not depend on it."""
-    if picture.shape[2:].numel() < _FEWEST_PIXELS[picture.dtype] or min(weight.shape[:2]) < _FEWEST_CHANNELS:
+def _suits_winograd(image: Tensor, weight: Tensor, doubles: bool) -> bool:
+    """The batch has no say, since an image must not depend on it."""
+    if image.shape[2:].numel() < _FEWEST_PIXELS[image.dtype] or min(weight.shape[:2]) < _FEWEST_CHANNELS:
         return False
     is_even = len(weight) % _PANEL == weight.shape[1] % 32 == 0
     is_usual = is_even and not doubles and weight.is_contiguous(memory_format=torch.channels_last)
-    return picture.dtype == torch.float32 or (is_usual and weight.shape[:2].numel() <= _MOST_CHANNEL_PAIRS)
+    return image.dtype == torch.float32 or (is_usual and weight.shape[:2].numel() <= _MOST_CHANNEL_PAIRS)
 
 
 def convolve_backward(gradient: Tensor, weight: Tensor) -> Tensor:
@@ -127,7 +127,7 @@ def _linear(
 
 
 def _suits_strassen(states: Tensor, outputs: int) -> bool:
-    """Strassen's method mixes neighbouring tokens, which must be of one picture. The batch has no say."""
+    """Strassen's method mixes neighbouring tokens, which must be of one image. The batch has no say."""
     if outputs < _STRASSEN_OUTPUTS or states.dtype != torch.float32:
         return False
     tokens, channels = states.shape[1:-1].numel(), states.shape[-1]
@@ -135,7 +135,7 @@ def _suits_strassen(states: Tensor, outputs: int) -> bool:
 
 
 def _convolve(
-    picture: Tensor,
+    image: Tensor,
     outputs: int,
     bias: Tensor | None,
     weights: Weights,
@@ -146,15 +146,15 @@ def _convolve(
     doubles: bool = False,
     by_winograd: bool = False,
 ) -> Tensor:
-    batch, channels, height, width = picture.shape
+    batch, channels, height, width = image.shape
     rows, columns = (((side - 1) // stride + 1) * (1 + doubles) for side in (height, width))
-    output = picture.new_empty(batch, rows, columns, outputs)
-    operands = channels, outputs, picture.movedim(1, -1).contiguous(), _dense(bias), output, weights
+    output = image.new_empty(batch, rows, columns, outputs)
+    operands = channels, outputs, image.movedim(1, -1).contiguous(), _dense(bias), output, weights
     if by_winograd:
-        library.run("convolve_by_winograd", picture.dtype, Winograd(batch, rows, columns, *operands, doubles))
+        library.run("convolve_by_winograd", image.dtype, Winograd(batch, rows, columns, *operands, doubles))
     elif output.numel():
         arguments = Product(batch, height, width, *operands, 3, stride, doubles, scales=scales, weight_sums=sums)
-        library.run("multiply", picture.dtype, arguments)
+        library.run("multiply", image.dtype, arguments)
     return output.movedim(-1, 1)
 
 

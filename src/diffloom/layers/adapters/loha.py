@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from diffloom.layers.adapters.base import FullRank, LearnedAdapter, Parts, Style, Update
-from diffloom.layers.adapters.lora import require_product, through_core
+from diffloom.layers.adapters.lora import require_matmul, through_core
 
 _FACTORS = "hada_w1_a", "hada_w1_b", "hada_w2_a", "hada_w2_b"
 
@@ -26,8 +26,8 @@ class Hadamard(FullRank):
     @classmethod
     def read(cls, parts: Parts, shape: torch.Size, alpha_scale: float, strength: float) -> Self:
         (up, down), other = (lycoris_pair(parts, "hada", number) for number in "12")
-        require_product(up, down, shape)
-        require_product(*other, shape)
+        require_matmul(up, down, shape)
+        require_matmul(*other, shape)
         return cls((up * (alpha_scale * strength), down, *other), shape)
 
     def tensors(self, style: Style) -> dict[str, Tensor]:

@@ -22,7 +22,7 @@ def through_core(core: Tensor, down: Tensor) -> Tensor:
     return torch.einsum("ab...,bi->ai...", core, down.flatten(1)).flatten(1)
 
 
-def require_product(up: Tensor, down: Tensor, shape: torch.Size) -> None:
+def require_matmul(up: Tensor, down: Tensor, shape: torch.Size) -> None:
     require_fit((len(up), down.shape[1]) if up.shape[1] == len(down) > 0 else (), shape)
 
 
@@ -46,7 +46,7 @@ class LowRank(Update):
         if down.ndim > 2 and down.shape[1] != shape[1]:  # A convolution's may also be stored as a matrix.
             raise ValueError
         down = through_core(parts["mid"], down) if "mid" in parts else down.flatten(1)
-        require_product(up, down, shape)
+        require_matmul(up, down, shape)
         return cls(down.reshape(-1, *shape[1:]), up * (alpha_scale * strength))
 
     def tensors(self, style: Style) -> dict[str, Tensor]:

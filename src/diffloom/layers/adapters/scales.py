@@ -12,7 +12,7 @@ from diffloom.runtime import calls
 
 
 def by_row_of(name: str, by_prompt: Sequence[float], rows: int, call: calls.Call | None) -> list[float]:
-    own, pictures = range(rows), rows
+    own, images = range(rows), rows
     if call and call.rows is not None:
         branches = call.count_branches() if len(by_prompt) > 1 else 1
         if branches is None and len(by_prompt) != call.all_rows:
@@ -20,9 +20,9 @@ def by_row_of(name: str, by_prompt: Sequence[float], rows: int, call: calls.Call
                 f"the adapter {name} has a scale for each prompt, but this pipeline's loop does not show which rows "
                 f"belong to which prompt; give one scale, or one for each of the denoiser's {call.all_rows} rows"
             )
-        own, pictures = call.rows, call.all_rows // (branches or 1)
-    scales = [by_prompt[row % pictures * len(by_prompt) // pictures] for row in own]
-    if pictures % len(by_prompt) or (len(own) != rows and len(set(scales)) > 1):
+        own, images = call.rows, call.all_rows // (branches or 1)
+    scales = [by_prompt[row % images * len(by_prompt) // images] for row in own]
+    if images % len(by_prompt) or (len(own) != rows and len(set(scales)) > 1):
         raise InputError(f"the adapter {name} has {len(by_prompt)} scales; give a single scale, or one for each prompt")
     return scales
 

@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from diffloom.device.capabilities import has_fast_products, int8_weight_limit
+from diffloom.device.capabilities import has_fast_matmul, int8_weight_limit
 from diffloom.device.memory import HOST
 from diffloom.kernels import dispatch, quantized
 from diffloom.kernels.cpu import library
@@ -44,7 +44,7 @@ def _largest(rows: Tensor) -> Tensor:
 
 
 def _output(states: Tensor) -> tuple[Any, ...]:
-    is_half = states.dtype == torch.bfloat16 and has_fast_products(states.dtype, states.device)
+    is_half = states.dtype == torch.bfloat16 and has_fast_matmul(states.dtype, states.device)
     return 1.0, 0, states.dtype if is_half else torch.float32, *_NO_ACTIVATION
 
 
@@ -169,7 +169,7 @@ class OneDnnByToken(_OnCpu):
 
 
 class OneDnnConvolution(_OnCpu):
-    """Each picture gets its own range. After a SiLU it is lopsided, so zero is not put in the middle."""
+    """Each image gets its own range. After a SiLU it is lopsided, so zero is not put in the middle."""
 
     def _pack(self, layer: Network, codes: Tensor) -> Tensor:
         self._geometry = list(layer.stride), [0, 0], list(layer.dilation), 1
@@ -179,22 +179,20 @@ class OneDnnConvolution(_OnCpu):
         return self.packed.to_dense()
 
     def compute(self, layer: Network, states: Tensor, bias: Tensor | None) -> Tensor:
-        return torch.cat([self._convolve(layer, picture, bias) for picture in states.split(1)]).to(states.dtype)
+        return torch.cat([self._convolve(layer, image, bias) for image in states.split(1)]).to(states.dtype)
 
-    def _convolve(self, layer: Network, picture: Tensor, bias: Tensor | None) -> Tensor:
-        low, high = min(float(picture.amin()), 0.0), max(float(picture.amax()), _TINY)
+    def _convolve(self, layer: Network, image: Tensor, bias: Tensor | None) -> Tensor:
+        low, high = min(float(image.amin()), 0.0), max(float(image.amax()), _TINY)
         step, (rows, columns) = (high - low) / 253, layer.padding
         if not step < float("inf"):
             raise FloatingPointError("a quantized convolution was given values that are not finite")
         zero = round(-low / step) + 1
-        unsigned = torch.add(torch.tensor(zero + 0.5), picture.float(), alpha=1 / step)
+        unsigned = torch.add(torch.tensor(zero + 0.5), image.float(), alpha=1 / step)
         unsigned = unsigned.to(torch.uint8, memory_format=torch.channels_last)
         unsigned = F.pad(unsigned, (columns, columns, rows, rows), value=zero)
         offsets = (0 if bias is None else bias.float()) - step * zero * (self._sums * self.scales)
         weights = self.packed, self.scales, torch.zeros(len(self.scales), dtype=torch.int64)
-        return torch.ops.onednn.qconv_pointwise(
-            unsigned, step, 0, *weights, offsets, *self._geometry, *_output(picture)
-        )
+        return torch.ops.onednn.qconv_pointwise(unsigned, step, 0, *weights, offsets, *self._geometry, *_output(image))
 
 
 def _rotation_for(codes: Tensor) -> Tensor | None:

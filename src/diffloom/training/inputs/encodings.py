@@ -116,8 +116,8 @@ class Encodings:
         return load_file(self._mask_path((sample.mask, crop)))["weights"] if sample.mask else None
 
     def _text_path(self, encoder: TextEncoderSpec, item: tuple[Text, Windows]) -> Path:
-        (caption, picture), windows = item
-        seen = (picture[0].digest, astuple(picture[1])) if picture and encoder.encode_with_picture else ()
+        (caption, image), windows = item
+        seen = (image[0].digest, astuple(image[1])) if image and encoder.encode_with_picture else ()
         return self._path(encoder.name, caption, *seen, *(astuple(windows) if windows.max_tokens else ()))
 
     def text(self, texts: Sequence[Text], windows: Windows | None = None) -> Condition:
@@ -228,10 +228,10 @@ class Encodings:
         processor = functools.cache(functools.partial(self._model.load_helper, encoder.processor or ""))
 
         def encode(item: tuple[Text, Windows]) -> Condition:
-            (caption, picture), windows = item
-            if picture and encoder.encode_with_picture:
+            (caption, image), windows = item
+            if image and encoder.encode_with_picture:
                 return encoder.encode_with_picture(
-                    network, processor(), caption, picture[1].of(picture[0].image()), source.index
+                    network, processor(), caption, image[1].of(image[0].image()), source.index
                 )
             return windows.encode(self._model, encoder, network, tokenizer, [caption])
 

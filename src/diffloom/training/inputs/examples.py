@@ -15,12 +15,12 @@ from typing import Any, TypeVar
 import numpy as np
 
 from diffloom.assembly.model import Model
-from diffloom.data.buckets import Crop, Grid
+from diffloom.data.buckets import BucketGrid, Crop
 from diffloom.data.dataset import Sample, read_dataset
 from diffloom.data.images import have_one_shape
 from diffloom.data.layouts import Reading
-from diffloom.data.subsets import has_regularisation
 from diffloom.errors import InputError, some_of
+from diffloom.interop.trainers.datasets.subsets import has_regularisation
 from diffloom.io.storage import key_of
 from diffloom.split.group import shares
 from diffloom.training.inputs.captions import check_captions, check_lengths, lines_of, varied
@@ -29,7 +29,7 @@ from diffloom.training.video import needs_first_frames
 
 # Independent streams of random numbers. Stored runs depend on these values.
 _ORDER, _PRIOR_ORDER, _DRAWS, _HOLD_OUT, _VALIDATION = range(5)
-# A picture of 1000 x 1000 fills a resolution of 1024.
+# An image of 1000 x 1000 fills a resolution of 1024.
 _FILLS = 0.9
 
 Item = TypeVar("Item")
@@ -83,7 +83,7 @@ class Examples:
         """`stride` and `multiple` are those of the model's latents."""
         self._settings = settings
         self._of_priors = replace(settings, data=replace(settings.data, **settings.prior.own))
-        self._grid = Grid(stride, multiple or stride, settings.data.buckets, settings.data.enlarge)
+        self._grid = BucketGrid(stride, multiple or stride, settings.data.buckets, settings.data.enlarge)
         self._experts = {"low": (1,), "both": (0, 1)}.get(settings.lora.expert or "", (0,))
         self.fingerprint = key_of([list(map(_identity, part)) for part in (samples, priors)])
         if settings.data.captions == "lines":
@@ -254,7 +254,7 @@ class Examples:
             yield from itertools.product(captions + [self._dropped(sample)] * bool(data.caption_dropout), references)
         yield from (example.text for example in self.for_validation())
 
-    def pictures_to_show(self, *, are_first_frames: bool) -> list[Picture]:
+    def images_to_show(self, *, are_first_frames: bool) -> list[Picture]:
         """Return the references for the samples of an edit, or the clips to start from. Held-out ones come first."""
         centred = ((each, self._crop(each)) for each in (*self._held_out, *self.samples))
         return list(centred if are_first_frames else filter(None, itertools.starmap(reference_of, centred)))

@@ -1,4 +1,4 @@
-"""Examples without pictures, for an objective that makes its own."""
+"""Examples without images, for an objective that makes its own."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -7,13 +7,13 @@ from pathlib import Path
 from diffloom.assembly.model import Model
 from diffloom.data.dataset import Sample
 from diffloom.data.prompts import read_prompts
-from diffloom.data.trainer_files import is_dataset_file
+from diffloom.interop.trainers.datasets.files import is_dataset_file
 from diffloom.io.logs import log
 from diffloom.options import Prompt, parse_size
 from diffloom.training.inputs.captions import check_captions
 from diffloom.training.inputs.examples import Examples, Picture, Text, read_samples
 from diffloom.training.settings import Settings
-from diffloom.training.video import longest_clip
+from diffloom.training.video import longest_video
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class _NoPicture:
     name: str
 
     def read(self) -> bytes:
-        raise LookupError(f"{self.name} has no picture")
+        raise LookupError(f"{self.name} has no image")
 
 
 class PromptExamples(Examples):
@@ -51,6 +51,6 @@ def read_prompt_examples(model: Model, data: str, settings: Settings) -> PromptE
         ]
     else:
         samples = read_samples(data, settings)[0]
-    samples = [replace(each, frames=longest_clip(settings) or 1) for each in samples]
+    samples = [replace(each, frames=longest_video(settings) or 1) for each in samples]
     check_captions(model, samples, settings)
     return PromptExamples(samples, [], settings, model.latent_space.stride)

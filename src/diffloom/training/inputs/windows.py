@@ -9,7 +9,7 @@ from torch import Tensor
 
 from diffloom.assembly.model import Model
 from diffloom.assembly.token_windows import padded, windows_of
-from diffloom.io.a1111_text import escaped
+from diffloom.interop.a1111.parameters import escaped
 from diffloom.runtime.stock import Network, Tokenizer
 from diffloom.spec import Condition, TextEncoderSpec
 from diffloom.training.settings import Settings

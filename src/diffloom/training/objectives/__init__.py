@@ -11,8 +11,8 @@ from diffloom.training.adapters import RESULT
 from diffloom.training.inputs.encodings import Encodings
 from diffloom.training.inputs.examples import Example, Examples, read_examples
 from diffloom.training.settings import Settings
-from diffloom.training.trainee import Trainee
-from diffloom.weights.drawing_settings import DrawingSettings
+from diffloom.training.trainable import TrainableModel
+from diffloom.weights.few_step_settings import FewStepSettings
 
 Updates = Sequence[tuple[str, Sequence[Example]]]
 """The optimizer steps within one step of a run, in their order: each a learner, with the examples that it gets."""
@@ -35,9 +35,9 @@ class Objective(ABC):
         """Fill in the objective's own settings that depend on the model."""
 
     @classmethod
-    def drawing(cls, settings: Settings, model: Model) -> DrawingSettings:
+    def drawing(cls, settings: Settings, model: Model) -> FewStepSettings:
         """Return the settings that the result needs for drawing, if those are not the model's own."""
-        return DrawingSettings()
+        return FewStepSettings()
 
     @classmethod
     def passes(cls, settings: Settings) -> tuple[float, float]:
@@ -53,7 +53,9 @@ class Objective(ABC):
         return [(RESULT, examples.of_step(step))]
 
     @abstractmethod
-    def losses(self, learner: str, examples: Sequence[Example], trainee: Trainee, encodings: Encodings) -> Tensor:
+    def losses(
+        self, learner: str, examples: Sequence[Example], trainee: TrainableModel, encodings: Encodings
+    ) -> Tensor:
         """Return each example's loss, times its `weight`. It may depend on its seed, but not on the other examples.
 
         The learner's adapter is on. Another one, or none, can compute without gradients within `trainee.using`.

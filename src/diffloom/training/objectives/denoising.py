@@ -16,9 +16,9 @@ from diffloom.training.inputs.encodings import Encodings
 from diffloom.training.inputs.examples import Example
 from diffloom.training.objectives import Objective
 from diffloom.training.objectives.diffusion import Diffusion
-from diffloom.training.objectives.noise import draw_level, draw_noise, shift_by_size
+from diffloom.training.objectives.noise import sample_level, sample_noise, shift_by_size
 from diffloom.training.settings import Settings
-from diffloom.training.trainee import Trainee
+from diffloom.training.trainable import TrainableModel
 
 # ai-toolkit's weights for `timestep_type: weighted`, read off its table at even steps from clean to pure noise.
 _WEIGHTED = (
@@ -55,7 +55,9 @@ class Denoising(Objective):
             timesteps.shift = flow.training_shift
         timesteps.sampling = timesteps.sampling or ("logit_normal" if flow else "uniform")
 
-    def losses(self, learner: str, examples: Sequence[Example], trainee: Trainee, encodings: Encodings) -> Tensor:
+    def losses(
+        self, learner: str, examples: Sequence[Example], trainee: TrainableModel, encodings: Encodings
+    ) -> Tensor:
         """Return the mean error of each example's prediction, weighted by its mask and its share."""
         device = trainee.device
 
@@ -69,9 +71,9 @@ class Denoising(Objective):
         target = upload(torch.stack([sample.target for sample in samples]), device)
         captions = [example.caption for example in examples]
         condition = encodings.text([example.text for example in examples]) | trainee.encode(captions)
-        if references := [picture for example in examples if (picture := example.text[1])]:
+        if references := [image for example in examples if (image := example.text[1])]:
             # The pipelines take a reference's mean, too.
-            means = [encodings.posterior(*picture)[0] for picture in references]
+            means = [encodings.posterior(*image)[0] for image in references]
             condition["reference"] = upload(torch.stack(means), device)
         condition |= encodings.first_frames([(example.sample, example.crop) for example in examples])
         condition["frame"] = as_tensor(
@@ -110,14 +112,14 @@ class Denoising(Objective):
     def add_noise(self, mean: Tensor, std: Tensor, seed: int, levels: tuple[float, float] = (0, 1)) -> NoisedSample:
         """Sample one posterior, and noise it. An expert gets the part of the distribution that is in its `levels`."""
         generator = torch.Generator().manual_seed(seed)
-        drawn = (draw_level(self.settings.timesteps, self._shift(mean.shape), generator) for _ in range(_MOST_DRAWS))
+        drawn = (sample_level(self.settings.timesteps, self._shift(mean.shape), generator) for _ in range(_MOST_DRAWS))
         if (level := next((each for each in drawn if levels[0] <= round(each, 9) <= levels[1]), None)) is None:
             raise InputError(
                 "the settings timesteps.* give hardly any noise level from {} to {}, where one of the experts runs; "
                 "change them, or set lora.expert to the other one".format(*levels)
             )
         clean = mean + std * torch.randn(mean.shape, generator=generator)
-        noise, added = draw_noise(clean, self.settings, generator)
+        noise, added = sample_noise(clean, self.settings, generator)
         count = len(self._signal_powers)
         time = level if self._flow else min(int(level * count), count - 1)
         weight = self._flow_weight(level) if self._flow else self._weight(self._weighting_powers[int(time)])

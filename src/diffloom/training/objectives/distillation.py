@@ -35,14 +35,14 @@ from diffloom.training.objectives import Objective, Updates
 from diffloom.training.objectives.diffusion import CLEAN, Diffusion, Level
 from diffloom.training.objectives.distilling_defaults import fill_in_defaults
 from diffloom.training.settings import Settings
-from diffloom.training.trainee import Trainee
-from diffloom.weights.drawing_settings import DrawingSettings
+from diffloom.training.trainable import TrainableModel
+from diffloom.weights.few_step_settings import FewStepSettings
 
 CRITIC = "critic"
 # Near either end, the teacher's estimate says little.
 _MARGIN = 0.02
 # The critic's loss is that of a velocity, up to this weight. Weighting by the signal-to-noise ratio would leave it
-# ignorant of the noisiest levels, where it must notice that the student has stopped drawing some kind of picture.
+# ignorant of the noisiest levels, where it must notice that the student has stopped drawing some kind of image.
 _MOST_WEIGHT = 5
 # The anchor follows the teacher in this many steps from pure noise to a clean latent. They are unguided, since guidance
 # at high noise costs variety (Kynkäänniemi et al. 2024, arXiv 2404.07724).
@@ -118,7 +118,7 @@ def _by_row(values: Tensor) -> Tensor:
 
 
 def _teachers_sampling(settings: Settings, model: Model) -> Sampling:
-    return with_defaults(model, Sampling(*model.picture_size(None), guidance=settings.teacher.guidance))
+    return with_defaults(model, Sampling(*model.image_size(None), guidance=settings.teacher.guidance))
 
 
 def _anchor_steps(settings: Settings) -> int:
@@ -156,10 +156,10 @@ class Distillation(Objective):
             settings.optimizer.args.setdefault("betas", [0.0, 0.99])
 
     @classmethod
-    def drawing(cls, settings: Settings, model: Model) -> DrawingSettings:
+    def drawing(cls, settings: Settings, model: Model) -> FewStepSettings:
         """Each of these schedulers takes first-order steps from pure noise. An embedded guidance costs nothing."""
         flow, pipelines = model.family.flow, model.family.pipelines
-        return DrawingSettings(
+        return FewStepSettings(
             steps=settings.student.steps,
             guidance=settings.teacher.guidance if "true_cfg" in pipelines.call_names else pipelines.guidance_is_off_at,
             scheduler="euler-sgm-uniform" if not flow else "euler" if flow.shifts_by_size else "ddim",
@@ -209,7 +209,9 @@ class Distillation(Objective):
             for turn, learner in enumerate([*[CRITIC] * self.settings.critic.updates, RESULT])
         ]
 
-    def losses(self, learner: str, examples: Sequence[Example], trainee: Trainee, encodings: Encodings) -> Tensor:
+    def losses(
+        self, learner: str, examples: Sequence[Example], trainee: TrainableModel, encodings: Encodings
+    ) -> Tensor:
         def on_device(values: object) -> Tensor:
             return upload(torch.as_tensor(values, dtype=torch.float32), trainee.device)
 
@@ -257,7 +259,7 @@ class Distillation(Objective):
 
     def _predict(
         self,
-        trainee: Trainee,
+        trainee: TrainableModel,
         texts: Condition,
         negative: Callable[[], Condition],
         learner: str | None,

@@ -18,7 +18,7 @@ def shift_by_size(rule: str, shape: torch.Size, patch: int = 2) -> float:
     return math.exp(0.5 + (highest - 0.5) * (tokens - 256) / (most - 256))
 
 
-def draw_level(timesteps: Timesteps, shift: float, generator: torch.Generator) -> float:
+def sample_level(timesteps: Timesteps, shift: float, generator: torch.Generator) -> float:
     """Draw a level from 0, clean, to 1, pure noise. The distributions and the shift are from Esser et al. 2024."""
     if timesteps.sampling == "logit_normal":
         level = torch.sigmoid(timesteps.mean + timesteps.std * torch.randn((), generator=generator)).item()
@@ -29,7 +29,7 @@ def draw_level(timesteps: Timesteps, shift: float, generator: torch.Generator) -
     return timesteps.min + (timesteps.max - timesteps.min) * shift * level / (1 + (shift - 1) * level)
 
 
-def draw_noise(clean: Tensor, settings: Settings, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+def sample_noise(clean: Tensor, settings: Settings, generator: torch.Generator) -> tuple[Tensor, Tensor]:
     """Return the noise to predict, and the noise to add. Stored runs depend on the order of these draws."""
     options, noise = settings.noise, torch.randn(clean.shape, generator=generator)
     if settings.noise_offset:  # Guttenberg 2023. One value for each channel.

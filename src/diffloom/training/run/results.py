@@ -14,8 +14,8 @@ from diffloom.io.adapter_choice import AdapterChoice
 from diffloom.io.logs import log
 from diffloom.io.saved_adapters import COMFYUI_NAME, KEPT_FOLDER, adapter_at, best_step, run_and_step
 from diffloom.io.storage import atomically, copy_file
-from diffloom.training.run.card import write_card
 from diffloom.training.run.folder import RunFolder
+from diffloom.training.run.model_card import write_model_card
 from diffloom.training.run.publishing import Publication
 from diffloom.training.samples import Sampler
 from diffloom.training.settings import Settings
@@ -53,7 +53,7 @@ def write_results(run: RunFolder, state: TrainingState, about: Publication, samp
         _write_for_other_programs(about, weights, dtype)
         if dtype != torch.float32:
             write_tensors(weights, load_file(weights), read_header(weights).metadata, dtype)
-    write_card(run, about, sampler, state.checkpoint.state, step)
+    write_model_card(run, about, sampler, state.checkpoint.state, step)
     log.info("finished: %s", weights)
     if best := best_step(run.path):
         log.info("the best by validation is step %d: --lora %s@best", best, run.path)

@@ -14,9 +14,9 @@ from diffloom.errors import InputError
 from diffloom.evaluation.sheet import sheet_of
 from diffloom.io.libraries import MissingLibraryError, require_library
 from diffloom.io.logs import log
-from diffloom.io.pictures import read_record
 from diffloom.io.saved_adapters import validation_losses
 from diffloom.io.storage import atomically
+from diffloom.media.encoding import read_record
 from diffloom.training.run.folder import RunFolder
 
 _MOST_COLUMNS, _CELL, _WIDTH, _HEIGHT, _DPI = 8, 224, 900, 320, 100
@@ -50,20 +50,20 @@ def _notice(reason: str, width: int) -> Image.Image:
 
 
 def _sample_rows(run: RunFolder, last: int, best: int | None) -> list[Any]:
-    """Prompts come from the pictures' records, since they may have changed when the run resumed."""
+    """Prompts come from the images' records, since they may have changed when the run resumed."""
     found: dict[tuple[str, int], dict[int, Path]] = defaultdict(dict)
     for path in sorted(run.samples.glob("step-*.png")):
         with suppress(InputError):  # A damaged sample is no reason to end a run.
             if (record := read_record(path)) and record.get("training_step", last + 1) <= last:
                 found[record["prompt"], record["seed"]][record["training_step"]] = path
-    steps = sorted({step for pictures in found.values() for step in pictures})
+    steps = sorted({step for images in found.values() for step in images})
     if len(steps) > _MOST_COLUMNS:
         spread = np.linspace(0, len(steps) - 1, _MOST_COLUMNS - 1).round().astype(int)
         steps = sorted({steps[index] for index in spread} | {step for step in steps if step == best})
     labels = {step: f"step {step}" + ", best" * (step == best) for step in steps}
     return [
-        (prompt, [(pictures.get(step), labels[step] * (step in pictures)) for step in steps])
-        for (prompt, _), pictures in found.items()
+        (prompt, [(images.get(step), labels[step] * (step in images)) for step in steps])
+        for (prompt, _), images in found.items()
     ]
 
 

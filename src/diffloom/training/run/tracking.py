@@ -15,7 +15,7 @@ Pictures = Sequence[tuple[str, Image.Image]]
 
 
 class _Tracker(Protocol):
-    def write(self, step: int, numbers: Mapping[str, float], pictures: Pictures) -> None: ...
+    def write(self, step: int, numbers: Mapping[str, float], images: Pictures) -> None: ...
 
     def close(self) -> None: ...
 
@@ -29,10 +29,10 @@ class _TensorBoard:
             str(run.path / "logs" / "tensorboard"), purge_step=step and step + 1, flush_secs=10
         )
 
-    def write(self, step: int, numbers: Mapping[str, float], pictures: Pictures) -> None:
+    def write(self, step: int, numbers: Mapping[str, float], images: Pictures) -> None:
         for name, value in numbers.items():
             self._writer.add_scalar(name, value, step)
-        for index, (_, image) in enumerate(pictures):
+        for index, (_, image) in enumerate(images):
             self._writer.add_image(f"sample/{index}", np.asarray(image), step, dataformats="HWC")
 
     def close(self) -> None:
@@ -43,7 +43,7 @@ class _WeightsAndBiases:
     def __init__(self, run: RunFolder, settings: Settings, step: int) -> None:
         import wandb
 
-        self._picture = wandb.Image
+        self._image = wandb.Image
         self._run = wandb.init(
             project=settings.tracking.project,
             name=settings.tracking.name or run.path.resolve().name,
@@ -55,8 +55,8 @@ class _WeightsAndBiases:
             settings={"console": "off", "quiet": True},
         )
 
-    def write(self, step: int, numbers: Mapping[str, float], pictures: Pictures) -> None:
-        samples = {"samples": [self._picture(image, caption=prompt) for prompt, image in pictures]} if pictures else {}
+    def write(self, step: int, numbers: Mapping[str, float], images: Pictures) -> None:
+        samples = {"samples": [self._image(image, caption=prompt) for prompt, image in images]} if images else {}
         self._run.log({**numbers, **samples}, step=step, commit=True)
 
     def close(self) -> None:
@@ -71,10 +71,10 @@ class Trackers:
             if tracker := self._attempt(name, kinds[name], run, settings, step):
                 self._trackers[name] = tracker
 
-    def write(self, row: Mapping[str, object], pictures: Pictures) -> None:
+    def write(self, row: Mapping[str, object], images: Pictures) -> None:
         numbers = {name: value for name, value in row.items() if isinstance(value, float)}
         for name, tracker in list(self._trackers.items()):
-            self._attempt(name, tracker.write, row["step"], numbers, pictures)
+            self._attempt(name, tracker.write, row["step"], numbers, images)
 
     def close(self) -> None:
         for name, tracker in list(self._trackers.items()):

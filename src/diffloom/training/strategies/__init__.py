@@ -11,11 +11,11 @@ from diffloom.training.strategies.base import Strategy
 from diffloom.training.strategies.pytorch import Ddp, Fsdp
 from diffloom.training.strategies.replayed import ReplayedDdp
 from diffloom.training.strategies.zero import Zero
-from diffloom.training.trainee import Trainee
+from diffloom.training.trainable import TrainableModel
 
 
 def make_strategy(
-    trainee: Trainee, settings: Settings, world: World, restored: Callable[[str], Tensor] | None
+    trainee: TrainableModel, settings: Settings, world: World, restored: Callable[[str], Tensor] | None
 ) -> Strategy:
     kind = {"ddp": ReplayedDdp if trainee.replay else Ddp, "fsdp": Fsdp}.get(settings.parallel, Zero)
     strategy = kind(trainee, trainee.fill_blocks(restored), settings, world)

@@ -18,7 +18,7 @@ from diffloom.split.world import World, process_group
 from diffloom.training.optimizers import make_optimizer
 from diffloom.training.settings import Settings
 from diffloom.training.strategies.base import ReadState, Strategy, Work
-from diffloom.training.trainee import Trainee
+from diffloom.training.trainable import TrainableModel
 
 _NO_BUFFER_SYNC: dict[str, Any] = {
     "forward_sync_buffers" if torch.__version__ >= "2.13" else "broadcast_buffers": False
@@ -32,7 +32,7 @@ def _local(tensor: Tensor) -> Tensor:
 class TorchStrategy(Strategy):
     """What the strategies with torch's own optimizers have in common."""
 
-    def __init__(self, trainee: Trainee, settings: Settings, world: World) -> None:
+    def __init__(self, trainee: TrainableModel, settings: Settings, world: World) -> None:
         self._trainee, self._world, self._max_norm = trainee, world, settings.max_grad_norm
         self._clips_apart = settings.follows.clips_each_network and settings.lora.text_encoder
         self._parameters = trainee.trainable()
@@ -109,7 +109,7 @@ class TorchStrategy(Strategy):
 
 
 class Ddp(TorchStrategy):
-    def __init__(self, trainee: Trainee, blocks: Iterable[nn.Module], settings: Settings, world: World) -> None:
+    def __init__(self, trainee: TrainableModel, blocks: Iterable[nn.Module], settings: Settings, world: World) -> None:
         for _ in blocks:
             pass
         super().__init__(trainee, settings, world)
@@ -127,7 +127,7 @@ class Ddp(TorchStrategy):
 
 
 class Fsdp(TorchStrategy):
-    def __init__(self, trainee: Trainee, blocks: Iterable[nn.Module], settings: Settings, world: World) -> None:
+    def __init__(self, trainee: TrainableModel, blocks: Iterable[nn.Module], settings: Settings, world: World) -> None:
         mesh = DeviceMesh.from_group(process_group(world), world.device.type)
         for block in blocks:
             fully_shard(block, mesh=mesh)

@@ -15,7 +15,7 @@ from diffloom.split.world import World
 from diffloom.training.settings import Settings
 from diffloom.training.strategies.base import Work
 from diffloom.training.strategies.pytorch import TorchStrategy
-from diffloom.training.trainee import Trainee
+from diffloom.training.trainable import TrainableModel
 
 _ALIGNMENT = 64
 """Each gradient starts at a multiple of this many elements, since kernels read aligned tensors faster."""
@@ -79,7 +79,7 @@ class ReplayedDdp(TorchStrategy):
     The sum over ranks is outside the graphs, so each rank records and replays as its own batches require.
     """
 
-    def __init__(self, trainee: Trainee, blocks: Iterable[nn.Module], settings: Settings, world: World) -> None:
+    def __init__(self, trainee: TrainableModel, blocks: Iterable[nn.Module], settings: Settings, world: World) -> None:
         for _ in blocks:
             pass
         super().__init__(trainee, settings, world)

@@ -21,7 +21,7 @@ from diffloom.split.world import World, process_group
 from diffloom.training.optimizers import make_optimizer
 from diffloom.training.settings import Settings
 from diffloom.training.strategies.base import ReadState, Strategy, Work
-from diffloom.training.trainee import Trainee
+from diffloom.training.trainable import TrainableModel
 
 # DeepSpeed's defaults of 5e8 elements would cost gigabytes of buffers.
 _BUCKET_ELEMENTS = 1 << 24
@@ -88,11 +88,11 @@ def _build_extension(build: Callable[[], object]) -> None:
 
 
 class Zero(Strategy):
-    def __init__(self, trainee: Trainee, blocks: Iterable[nn.Module], settings: Settings, world: World) -> None:
+    def __init__(self, trainee: TrainableModel, blocks: Iterable[nn.Module], settings: Settings, world: World) -> None:
         with _on_own_device(world):
             self._start(trainee, blocks, settings, world)
 
-    def _start(self, trainee: Trainee, blocks: Iterable[nn.Module], settings: Settings, world: World) -> None:
+    def _start(self, trainee: TrainableModel, blocks: Iterable[nn.Module], settings: Settings, world: World) -> None:
         deepspeed, config = _import_deepspeed(world), _config(settings)
         self._tools, self._ranks, self._shapes = deepspeed.utils, world.ranks, trainee.shapes
         self._divides_weights = settings.parallel == "zero3"

@@ -1,0 +1,103 @@
+"""Calling a stock pipeline with every setting resolved and each image's own noise."""
+
+import functools
+import inspect
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+
+from diffloom.assembly.arguments import call_arguments, runs_both_branches
+from diffloom.assembly.model import Model
+from diffloom.errors import DiffloomError
+from diffloom.generation.inputs import InputImages, resized
+from diffloom.generation.variation import Variation
+from diffloom.io.logs import log
+from diffloom.media.videos import Video
+from diffloom.runtime import calls
+from diffloom.runtime.loops import declared
+from diffloom.runtime.stock import Pipeline
+from diffloom.runtime.wrapping import wrap, wrapped
+from diffloom.spec import CheckerSpec, Sampling
+
+
+def _step_with_calls_noise(step: Callable[..., object], *args: object, **kwargs: object) -> object:
+    """Some pipelines leave the noise of each step to torch's global generator."""
+    call = calls.current()
+    return step(*args, **{"generator": (call and call.generators) or None, **kwargs})
+
+
+def draw(
+    pipeline: Pipeline,
+    model: Model,
+    sampling: Sampling,
+    seeds: Sequence[int],
+    on_step: Callable[[float], object] | None = None,
+    adapters: Mapping[str, Sequence[float]] | None = None,
+    inputs: InputImages | None = None,
+    **text: object,
+) -> list[Any]:
+    """Return an image or a `Video` for each seed.
+
+    `text` is the pipeline's `prompt`, or its embeddings. `on_step` is told each step's share of the call.
+    """
+    family = model.family
+    pipeline.set_progress_bar_config(disable=True)
+    step = pipeline.scheduler.step
+    if (
+        _step_with_calls_noise not in getattr(step, "wrappers", ())
+        and "generator" in inspect.signature(step).parameters
+    ):
+        wrap(pipeline.scheduler, "step", _step_with_calls_noise)
+    generators = [torch.Generator("cpu").manual_seed(seed) for seed in seeds]
+    images = inputs.arguments(pipeline, family, sampling, len(seeds)) if inputs else {}
+    text = {name: list(each) if isinstance(each, list) else each for name, each in text.items()}  # Some change theirs.
+    call = calls.Call(generators, adapters, on_step, is_guided=runs_both_branches(model, sampling))
+    variation = sampling.variation and Variation(generators, *sampling.variation)
+    with (
+        declared(pipeline, call),
+        torch.no_grad(),
+        wrapped(pipeline, "prepare_latents", variation) if variation else nullcontext(),
+    ):
+        arguments = call_arguments(family, pipeline, sampling, len(seeds)) | images | text
+        output = pipeline(generator=generators, output_type="np", **arguments)
+    pixels = output.frames if sampling.frames else output.images
+    if not np.isfinite(pixels).all():
+        raise DiffloomError(
+            "the model produced values that are not finite; try --dtype fp32 or a lower guidance or adapter scale"
+        )
+    for checker in family.with_role(CheckerSpec):
+        for seed in itertools.compress(seeds, getattr(output, checker.verdicts, None) or ()):
+            log.warning("the model's safety checker blacked out the image with seed %d", seed)
+    if sampling.fps:
+        return [Video(pipeline.numpy_to_pil(frames), sampling.fps) for frames in pixels]
+    return pipeline.numpy_to_pil(pixels)
+
+
+def draw_passes(
+    pipeline_for: Callable[[Sampling], AbstractContextManager[Pipeline]],
+    model: Model,
+    sampling: Sampling,
+    seeds: Sequence[int],
+    prompts: list[str],
+    on_step: Callable[[float], object] | None = None,
+    adapters: Mapping[str, Sequence[float]] | None = None,
+    inputs: InputImages | None = None,
+) -> list[Any]:
+    """Draw, and for the high-resolution fix, enlarge and redraw with the same seeds."""
+    images: list[Image.Image] = []
+    for each in sampling.passes:
+        share = each.work / sum(other.work for other in sampling.passes)
+        advance = on_step and functools.partial(_advance, on_step, share)
+        enlarged = {"image": [resized(image, (each.width, each.height)) for image in images]} if images else {}
+        with pipeline_for(each) as pipeline:
+            images = draw(pipeline, model, each, seeds, advance, adapters, inputs, prompt=prompts, **enlarged)
+    return images
+
+
+def _advance(on_step: Callable[[float], object], of_image: float, of_pass: float) -> None:
+    on_step(of_image * of_pass)

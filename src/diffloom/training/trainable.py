@@ -1,0 +1,240 @@
+"""The networks that a run trains, as one module that a strategy can wrap and fill block by block."""
+
+import functools
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from diffloom.assembly.builder import NetworkBuilder, open_weights
+from diffloom.assembly.model import Model
+from diffloom.assembly.plan import Plan
+from diffloom.device.capabilities import TORCH_DTYPES
+from diffloom.device.streams import has_graphs
+from diffloom.io.storage import key_of
+from diffloom.kernels.backends import choose_attention
+from diffloom.optimize.compile import CompiledBlocks
+from diffloom.optimize.precision import Cast
+from diffloom.runtime.interface import Wrapper
+from diffloom.runtime.stock import Network
+from diffloom.runtime.wrapping import wrap
+from diffloom.spec import Condition, TextEncoderSpec
+from diffloom.split.group import Group
+from diffloom.training.adapters import HELPER, RESULT, RunAdapters, read_merged
+from diffloom.training.inputs.windows import Windows
+from diffloom.training.replay import TrainingReplay
+from diffloom.training.settings import Settings
+from diffloom.training.video import held_denoisers
+from diffloom.weights.networks import NetworkReader, empty_network
+
+
+def trained_encoders(model: Model, settings: Settings) -> list[TextEncoderSpec]:
+    return [each for each in model.family.text_encoders if each.lora_targets and settings.lora.text_encoder]
+
+
+def trained_networks(model: Model, settings: Settings) -> dict[str, Network]:
+    """Return the networks that take part in each step, without weights. Only a full fine-tune trains their own."""
+    names = *held_denoisers(model, settings), *(each.name for each in trained_encoders(model, settings))
+    return {name: empty_network(model.source, name).requires_grad_(not settings.trains_adapter) for name in names}
+
+
+def is_replayed(settings: Settings) -> bool:
+    """Return whether a run's steps are replayed on a device that has graphs.
+
+    Sharded strategies communicate within a pass, and distilling runs the denoiser several times for each loss.
+    """
+    is_suited = settings.trains_adapter and settings.parallel == "ddp" and not settings.distills
+    return is_suited and settings.engine != "eager"
+
+
+class TrainableModel(nn.Module):
+    """The networks in training. They stay in evaluation mode, since dropout would depend on the micro-batches."""
+
+    def __init__(
+        self,
+        model: Model,
+        settings: Settings,
+        learners: Mapping[str, float],
+        device: torch.device,
+        plan: Plan,
+        *,
+        must_compile: bool,
+    ) -> None:
+        """`learners` has the name of each set of trained weights, with its factor on the learning rate."""
+        super().__init__()
+        self.model, self._settings, self.learners, self.device = model, settings, learners, device
+        self._plan, self._must_compile, self._dtype = plan, must_compile, TORCH_DTYPES[settings.dtype]
+        self.encoders, networks = trained_encoders(model, settings), trained_networks(model, settings)
+        self._tokenizers = {each.name: model.load_helper(each.tokenizer) for each in self.encoders}
+        self.windows = Windows.of_captions(model, settings)
+        self._readers: dict[str, NetworkReader] = {}
+        self.folded = read_merged(model, settings)
+        for name, network in networks.items():
+            self.add_module(name, network)
+            reader = settings.method != "scratch" and open_weights(model, name, network, updates=self.folded.get(name))
+            if isinstance(reader, NetworkReader):
+                self._readers[name] = reader
+        self.adapters = RunAdapters(networks, model, settings, list(learners))
+        if settings.helper_adapter:
+            self.adapters.add_helper(settings.helper_adapter, self._dtype)
+        self.shapes = {name: parameter.shape for name, parameter in self.trainable().items()}
+        self.replay: TrainingReplay | None = None
+        if has_graphs(device) and is_replayed(settings):
+            self.replay = TrainingReplay(device, self.adapters.switches, self.adapters.dropout)
+        self._prepare_networks()
+
+    def _prepare_networks(self) -> None:
+        self.eval()
+        spec, attend = self.model.family.denoiser, choose_attention(None, self.device, self._dtype, trains=True)
+        for denoiser in self.denoisers.values():
+            spec.tuning.set_attention(denoiser, Group(), attend)
+            if wrappers := self._wrappers_of(denoiser):
+                spec.interface.wrap(denoiser, wrappers)
+        for encoder in self.encoders:
+            if self._settings.clip_skip and encoder.skip_layers:
+                encoder.skip_layers(self.network(encoder.name), self._settings.clip_skip)
+            if self._dtype != torch.float32:
+                wrap(self.network(encoder.name), "forward", self._in_autocast)
+
+    def _wrappers_of(self, denoiser: Network) -> list[Wrapper]:
+        """List a denoiser's wrappers, the outermost first."""
+        wrappers: list[Wrapper] = []
+        if self.replay:
+            wrappers.append(functools.partial(self.replay.run, denoiser))
+        if self._dtype != torch.float32:
+            wrappers.append(self._in_autocast)
+        if self._dtype != torch.float32 or self.device.type == "cuda":
+            wrappers.append(Cast(self.model.family.denoiser.interface, denoiser, self._dtype))
+        return wrappers
+
+    def _in_autocast(self, forward: Callable[..., object], *args: object, **kwargs: object) -> Any:
+        with torch.autocast(self.device.type, self._dtype):
+            return forward(*args, **kwargs)
+
+    def network(self, name: str) -> Network:
+        return cast(Network, self.get_submodule(name))
+
+    @property
+    def denoiser(self) -> Network:
+        return self.network(self.model.family.denoiser.name)
+
+    @property
+    def denoisers(self) -> dict[str, Network]:
+        return {name: self.network(name) for name in held_denoisers(self.model, self._settings)}
+
+    @contextmanager
+    def using(self, learner: str | None, *, with_helper: bool = True) -> Iterator[None]:
+        """Within this context, the networks compute with one learner's adapter, or with None as the base model."""
+        before = [(switch, switch.is_on) for switch in self.adapters.switches.values()]
+        for name, switch in self.adapters.switches.items():
+            switch.is_on = with_helper if name == HELPER else name == learner
+        try:
+            yield
+        finally:
+            for switch, was_on in before:
+                switch.is_on = was_on
+
+    def trainable(self, learner: str | None = None) -> dict[str, nn.Parameter]:
+        """Return the weights of one learner, or of all, by their names in checkpoints."""
+        return {
+            self.adapters.stored_name(name): each
+            for name, each in self.named_parameters()
+            if each.requires_grad and learner in (None, self.adapters.learner_of(name))
+        }
+
+    def groups(self, learner: str = RESULT) -> dict[float, list[nn.Parameter]]:
+        """Return a learner's weights by their learning rate."""
+        groups = defaultdict(list)
+        for name, each in self.named_parameters():
+            if each.requires_grad and self.adapters.learner_of(name) == learner:
+                groups[self.adapters.learning_rate(name, self._settings) * self.learners[learner]].append(each)
+        return groups
+
+    def forward(self, work: Callable[[], Any]) -> Any:
+        """Engines gather weights around this call, so every use of the networks goes through it."""
+        return work()
+
+    def encode(self, captions: Sequence[str], windows: Windows | None = None) -> Condition:
+        """Return the outputs of the text encoders that are being trained. The usual `windows` are the captions'."""
+        windows = windows or self.windows
+        condition: Condition = {}
+        for encoder in self.encoders:
+            network = self.network(encoder.name)
+            condition |= windows.encode(self.model, encoder, network, self._tokenizers[encoder.name], captions)
+        return windows.with_same_length(condition)
+
+    def fill_blocks(self, restored: Callable[[str], Tensor] | None) -> Iterator[nn.Module]:
+        """Give each block its weights and yield it, so that it can be sharded before the next is read.
+
+        The whole module comes last. `restored` supplies the trained weights when a run resumes.
+        """
+        builders = {}
+        for name, _ in self.named_children():
+            network, supply = self.network(name), functools.partial(self._first_value, restored, name)
+            parts = network, self._readers.get(name), self._plan.components[name], self.device
+            builders[name] = builder = NetworkBuilder(self.model, name, *parts)
+            for path in self.model.family.component(name).streamed_blocks(network):
+                yield builder.fill(path, supply)
+            builder.fill("", supply)
+        yield self
+        for builder in builders.values():
+            # Sharded strategies flatten their tensors, which channels-last ones do not allow.
+            builder.finish(channels_last=self._settings.parallel == "ddp")
+        for name in self.denoisers:
+            self._wrap_blocks(builders[name])
+
+    def _wrap_blocks(self, builder: NetworkBuilder) -> None:
+        """Wrap from the inside out, so that recomputing a block fetches its weights and runs its graph again."""
+        spec, denoiser = self.model.family.denoiser, builder.network
+        if self._settings.engine == "compile":
+            # Buckets differ in size, and a block must be recomputed by the graph that first ran it.
+            CompiledBlocks(spec.compiled_blocks(denoiser), {}, is_required=self._must_compile, dynamic=True)
+        if builder.streamer:
+            builder.streamer.install()
+        if builder.streamer and self.replay:
+            self.replay.streamers[denoiser] = builder.streamer
+        for block in spec.streamed_blocks(denoiser) if self._settings.gradient_checkpointing else ():
+            wrap(denoiser.get_submodule(block), "forward", _recomputed)
+
+    def _first_value(
+        self, restored: Callable[[str], Tensor] | None, component: str, own: str, shape: torch.Size
+    ) -> Tensor:
+        stored = self.adapters.stored_name(name := f"{component}.{own}")
+        if restored:
+            return restored(stored)
+        # Seeded by name, a value does not depend on the order in which blocks are filled.
+        generator = torch.Generator().manual_seed(int(key_of(self._settings.seed, stored)[:15], 16))
+        if self._settings.method == "scratch":
+            module = self.get_submodule(name.rpartition(".")[0])
+            is_centred = isinstance(module, self.model.family.denoiser.zero_centred_norms)
+            return torch.zeros(shape) if is_centred else _fresh_value(module, name, shape, generator)
+        if self._settings.trains_adapter:
+            return self.adapters.first_value(name, generator, functools.partial(self._read, dtype=self._dtype))
+        return self._read(name, torch.float32)
+
+    def _read(self, name: str, dtype: torch.dtype) -> Tensor:
+        component, _, parameter = name.partition(".")
+        return self._readers[component].read(parameter, dtype)
+
+
+def _recomputed(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if not torch.is_grad_enabled():
+        return forward(*args, **kwargs)
+    # Recomputing stops early by an exception, which the callbacks of torch's stream sanitizer would swallow.
+    early_stop = "torch.cuda._sanitizer" not in sys.modules
+    return checkpoint(forward, *args, use_reentrant=False, preserve_rng_state=False, early_stop=early_stop, **kwargs)
+
+
+def _fresh_value(module: nn.Module, name: str, shape: torch.Size, generator: torch.Generator) -> Tensor:
+    """Draw from the distributions that the stock constructors use."""
+    if isinstance(module, nn.Linear | nn.Conv2d | nn.Conv3d):
+        bound = module.weight.shape[1:].numel() ** -0.5
+        return torch.empty(shape).uniform_(-bound, bound, generator=generator)
+    if len(shape) == 1:
+        return torch.full(shape, float(name.endswith(".weight")))
+    return torch.randn(shape, generator=generator) * (1 if isinstance(module, nn.Embedding) else shape[-1] ** -0.5)
