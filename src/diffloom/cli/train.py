@@ -5,7 +5,6 @@ from typing import Any
 import click
 
 from diffloom.cli.common import model_options, reporting, take_names, timeout_option
-from diffloom.cli.reading_ahead import hash_ahead, read_ahead
 from diffloom.cli.settings_help import described_settings
 from diffloom.commands.keywords import model_choice
 from diffloom.options import DTYPES
@@ -101,8 +100,6 @@ def _run(
     order.require("model", "dataset", "output")
     announce(order)
 
-    read_ahead(order.model)
-    hash_ahead(order.model)
     start = import_name("diffloom.training.start:start")
     result = start(order.model, order.dataset, order.output, order.settings, devices)
     return result, result["weights"]
