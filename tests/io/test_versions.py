@@ -1,6 +1,7 @@
 import pytest
 
 from diffloom.errors import InputError
+from diffloom.io.manifests import DamagedManifestError, read_manifest, write_manifest
 from diffloom.io.versions import StoredFormat
 
 FORMAT = StoredFormat([lambda old: old | {"steps": [1]}, lambda old: old | {"steps": [*old["steps"], 2]}])
@@ -18,3 +19,12 @@ def test_content_passes_through_each_later_migration():
 def test_an_unknown_version_is_refused(version, message):
     with pytest.raises(InputError, match=message):
         FORMAT.migrate({"version": version}, "file")
+
+
+def test_a_manifest_is_checked_as_stored_and_then_migrated(tmp_path):
+    path = tmp_path / "manifest.json"
+    write_manifest(path, StoredFormat(), {"name": "fox"})
+    assert read_manifest(path, FORMAT) == {"version": 3, "name": "fox", "steps": [1, 2]}
+    path.write_text(path.read_text().replace("fox", "owl"))
+    with pytest.raises(DamagedManifestError, match="changed or damaged"):
+        read_manifest(path, FORMAT)

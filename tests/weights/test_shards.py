@@ -6,6 +6,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from diffloom import InputError
+from diffloom.io.manifests import write_manifest
+from diffloom.io.storage import key_of
+from diffloom.io.versions import StoredFormat
 from diffloom.weights import files
 from diffloom.weights.shards import MANIFEST_NAME, Shards
 from support.commands import refusal, succeed
@@ -79,9 +82,20 @@ def test_bad_files_are_refused_by_the_rank_that_needs_them(shards, tiny, tmp_pat
 
 def test_a_newer_manifest_is_refused(shards):
     manifest = json.loads((shards / MANIFEST_NAME).read_text())
-    (shards / MANIFEST_NAME).write_text(json.dumps(manifest | {"version": 2}))
-    with pytest.raises(InputError, match="format version 2"):
+    del manifest["checksum"]
+    manifest["version"] = 3
+    (shards / MANIFEST_NAME).write_text(json.dumps(manifest | {"checksum": key_of(manifest)}))
+    with pytest.raises(InputError, match="format version 3"):
         Shards.open(shards)
+
+
+def test_a_first_version_reads_from_the_first_position_what_only_that_holds(tmp_path):
+    names = ("stage0-tensor0/vae/w", "stage0-tensor0/unet/w", "stage0-tensor1/unet/w", "model_index.json")
+    content = {"identity": "", "split": {"stages": 1, "tensor": 2}, "cuts": [], "files": dict.fromkeys(names)}
+    write_manifest(tmp_path / MANIFEST_NAME, StoredFormat(), content)
+    shards = Shards.open(tmp_path)
+    assert shards.folder_of("stage0-tensor1", "vae") == tmp_path / "stage0-tensor0/vae"
+    assert shards.folder_of("stage0-tensor1", "unet") == tmp_path / "stage0-tensor1/unet"
 
 
 def test_an_existing_folder_is_not_overwritten(shards, tiny):

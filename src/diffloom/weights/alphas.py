@@ -3,7 +3,6 @@
 import json
 from collections import Counter
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -14,6 +13,7 @@ from diffloom.layers.adapters import KEY
 from diffloom.layers.adapters.dora import low_rank_in
 from diffloom.weights.adapters import AdapterTarget, _peft_settings, parse_adapter
 from diffloom.weights.files import read_header, read_tensors
+from diffloom.weights.training_record import read_training_record, refusing_damaged_header
 
 HEADER_KEY = "diffloom_alpha_scales"
 
@@ -54,10 +54,10 @@ def read_alpha_scales(path: Path, target: AdapterTarget) -> AlphaScales:
             return AlphaScales(float(recorded["usual"]) or 1.0, others)
         except (ValueError, TypeError, KeyError, AttributeError):
             raise InputError(f"the header of the adapter {path} is damaged; export it again") from None
-    if not any(key.endswith(".alpha") for key in header.shapes):
-        with suppress(ValueError, TypeError, KeyError, ZeroDivisionError):  # Earlier releases wrote only the settings.
-            settings = json.loads(header.metadata["diffloom"])["settings"]
-            return AlphaScales(settings["lora.alpha"] / settings["lora.rank"] or 1.0)
+    record = read_training_record(header.metadata, path)
+    if "alpha_scale" in record and not any(key.endswith(".alpha") for key in header.shapes):
+        with refusing_damaged_header(path):
+            return AlphaScales(float(record["alpha_scale"]) or 1.0)
     # With ones for the second matrices, what is read back in their place is the scale.
     tensors = {
         key: torch.ones_like(tensor) if (match := KEY.fullmatch(key)) and match.lastgroup == "up" else tensor

@@ -207,9 +207,7 @@ class Source:
     def files_of(self, name: str, position: str | None = None) -> WeightFiles:
         """A component's weights in a folder. In a shard folder, those of the rank at `position`."""
         if self.shards and position and name not in self.parts:
-            # The first release gave some networks that every rank needs to the lead alone.
-            is_listed = any(file.startswith(f"{position}/{name}/") for file in self.shards.files)
-            return WeightFiles(self.folder / (position if is_listed else self.shards.positions[0]) / name)
+            return WeightFiles(self.shards.folder_of(position, name))
         if (self.folder_of(name) / SEEDED_NAME).is_file():
             return SeededWeights(self.folder_of(name))
         return WeightFiles(self.folder_of(name), self.choice.variant)
