@@ -18,7 +18,7 @@ from support.stock import difference, draw, load_stock
 DRAWING = "a red fox", "--seed=1", "--steps=3", "--size=32"
 
 
-@pytest.fixture(params=["7fb2a15", "3a6cdf4"])
+@pytest.fixture(params=["7fb2a15", "a86cc45", "3a6cdf4"])
 def stored(request, tmp_path):
     with tarfile.open(Path(__file__).with_name("released") / f"{request.param}.tar.xz") as archive:
         archive.extractall(tmp_path, filter="data")
