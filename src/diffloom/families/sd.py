@@ -21,7 +21,6 @@ from diffloom.families.shared.unet import (
 )
 from diffloom.runtime.stock import Config, Network, Pipeline, Tokenizer
 from diffloom.spec import AdapterSpec, AutoencoderSpec, CheckerSpec, Condition, ModelSpec
-from diffloom.spec.model import EXTRA_LAYERS
 from diffloom.spec.parts.autoencoders import posterior
 from diffloom.spec.parts.encoders import FIRST_PREFIXES, clip_encoder, run_clip, skip_clip_layers
 from diffloom.weights.source import Source
@@ -93,7 +92,7 @@ SPEC = ModelSpec(
     adapters=AdapterSpec(
         recognises=lambda shapes: is_unet_adapter(shapes) and context_width(shapes) in (768, 1024),
         # diffusers' copy of SD 2's text encoder lacks the last layer, which that model never reads.
-        extra_layers=rf"{EXTRA_LAYERS}|encoder_layers_23_",
+        extra_layers=rf"{AdapterSpec.extra_layers}|encoder_layers_23_",
         kohya_uses_original_names=False,
         architecture=_architecture,
         kohya_header=_kohya_header,

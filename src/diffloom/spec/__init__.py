@@ -1,6 +1,11 @@
-"""What a model family declares about itself, and ready parts for that. docs/families.md shows how to write one."""
+"""The classes that describe a model family, the types in their signatures, and ready-made parts.
 
-from diffloom.runtime.interface import DenoiserInterface, LatentSpace
+A plug-in imports nothing else from diffloom. docs/families.md shows how to write one.
+"""
+
+from diffloom.kernels.attention import Kernel
+from diffloom.runtime.interface import DenoiserInterface, Forward, Inputs, LatentSpace, Wrapper
+from diffloom.runtime.stock import Config, Network, Pipeline, Shapes, Tokenizer
 from diffloom.spec.components import (
     AdaptedSpec,
     AutoencoderSpec,
@@ -9,21 +14,26 @@ from diffloom.spec.components import (
     Condition,
     ControlNetSpec,
     ImageEncoderSpec,
+    StreamSpace,
     TextEncoderSpec,
 )
 from diffloom.spec.denoiser import DenoiserSpec, Parallelism, Tuning
-from diffloom.spec.model import AdapterSpec, Flow, ModelSpec
+from diffloom.spec.model import AdapterSpec, Flow, LatentSpec, ModelSpec, Preset
 from diffloom.spec.parts.attention import SoftmaxAttention, cross_attention_tuning, divide_attention
 from diffloom.spec.parts.autoencoders import SHIFTED_VAE
 from diffloom.spec.parts.encoders import t5_encoder
-from diffloom.spec.pipelines import PipelineSpec, Sampling
-from diffloom.spec.presets import Preset
+from diffloom.spec.pipelines import CALL_NAMES, PipelineSpec, Sampling, Tasks
+from diffloom.split.group import Group
 from diffloom.split.sequence import DividedTokens
 from diffloom.split.stages import Block
 from diffloom.split.tensor import TensorSharder, divide_feed_forward
+from diffloom.weights.adapters import OriginalNames
 from diffloom.weights.few_step_settings import FewStepSettings
+from diffloom.weights.loose import LooseFile, Place
+from diffloom.weights.source import Source
 
 __all__ = [
+    "CALL_NAMES",
     "SHIFTED_VAE",
     "AdaptedSpec",
     "AdapterSpec",
@@ -32,23 +42,40 @@ __all__ = [
     "CheckerSpec",
     "ComponentSpec",
     "Condition",
+    "Config",
     "ControlNetSpec",
     "DenoiserInterface",
     "DenoiserSpec",
     "DividedTokens",
     "FewStepSettings",
     "Flow",
+    "Forward",
+    "Group",
     "ImageEncoderSpec",
+    "Inputs",
+    "Kernel",
     "LatentSpace",
+    "LatentSpec",
+    "LooseFile",
     "ModelSpec",
+    "Network",
+    "OriginalNames",
     "Parallelism",
+    "Pipeline",
     "PipelineSpec",
+    "Place",
     "Preset",
     "Sampling",
+    "Shapes",
     "SoftmaxAttention",
+    "Source",
+    "StreamSpace",
+    "Tasks",
     "TensorSharder",
     "TextEncoderSpec",
+    "Tokenizer",
     "Tuning",
+    "Wrapper",
     "cross_attention_tuning",
     "divide_attention",
     "divide_feed_forward",

@@ -1,4 +1,4 @@
-"""The network that runs at every step: how it is called, divided and tuned."""
+"""The description of a denoiser: how to call it, split it over devices and speed it up."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -18,82 +18,118 @@ from diffloom.split.stages import Block
 
 @dataclass(frozen=True, kw_only=True)
 class Parallelism:
-    """What the axes of a split must know of a denoiser."""
+    """The facts about a denoiser that are needed to split it over several devices."""
 
     most_heads: Callable[[Network], int]
+    """`(denoiser)`: Return the largest number of heads in any attention layer, which limits a split by heads."""
     overflowing_layers: Callable[[Network], list[Network]] = lambda denoiser: []
-    """Lists the row-parallel layers whose results may overflow fp16, and which the model then clamps."""
+    """`(denoiser)`: List the row-parallel layers whose outputs may overflow fp16, and which the model then clamps."""
     prediction_width: Callable[[Network], int] | None = None
-    """Returns the number of output channels. The cfg axis needs it if each guidance branch has a call of its own."""
+    """`(denoiser)`: Return the number of output channels.
+
+    A cfg split needs it if the pipeline calls the denoiser once for each guidance branch.
+    """
     sequence_by: Literal["tokens", "rows"] | None = None
-    """What the sequence axis divides. Tokens are traded for heads in attention, so the heads limit that kind."""
+    """What sequence parallelism divides: the tokens, or whole rows of the image. None means that it is not supported.
+
+    A split by tokens divides the heads during attention, so it needs at least one head for each rank.
+    """
     sequence_traffic: Callable[[Network, Sequence[int], int], tuple[float, int]] = lambda denoiser, grid, ranks: (0, 0)
-    """Returns the elements that the sequence axis sends for one grid of tokens, and the number of exchanges."""
+    """`(denoiser, grid, ranks)`: Return how many elements a sequence split sends for one image, and in how many rounds.
+
+    The planner estimates a split's speed from it. `grid` is the result of `LatentSpace.grid`.
+    """
 
     @property
     def axes(self) -> tuple[str, ...]:
-        return "data", "cfg", "stages", *["sequence"] * bool(self.sequence_by), "tensor"
+        """The names of the axes along which the denoiser can be split."""
+        sequence = ["sequence"] if self.sequence_by else []
+        return "data", "cfg", "stages", *sequence, "tensor"
 
     def sequence_units(self, grid: Sequence[int]) -> int:
-        """Return into how many parts the sequence axis can divide a grid of tokens."""
+        """Return the largest number of parts into which a sequence split can divide this grid of tokens."""
         return grid[-2] if self.sequence_by == "rows" else math.prod(grid)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Tuning:
-    """What makes a denoiser faster without changing its results."""
+    """The optimizations that make a denoiser faster without changing its results."""
 
     set_attention: Callable[[Network, Group, Kernel], None]
-    """Installs the attention processors, and the sequence split if the group has several ranks."""
+    """`(denoiser, sequence_group, kernel)`: Install attention processors that compute attention with this kernel.
+
+    If the group has several ranks, also divide the tokens among them, as with `DividedTokens`.
+    """
     wrappers: tuple[Wrapper, ...] = ()
-    """The wrappers that speed up the denoiser on any device."""
+    """Wrappers around the denoiser's `forward` that speed it up on any device, such as by dropping padding."""
     skip_on_cpu: Callable[[Network], list[Wrapper]] = lambda denoiser: []
-    """Installs the shortcuts that read the inputs' values, for which an accelerator would have to wait."""
+    """`(denoiser)`: Install the shortcuts that are used only on a CPU, and return those that are wrappers.
+
+    These look at the inputs' values to skip work, which would make a GPU synchronize.
+    """
     text_projections: Callable[[Network], list[Network]] = lambda denoiser: []
-    """Lists the layers whose results depend on the text alone, and so are the same at every step."""
+    """`(denoiser)`: List the layers whose outputs depend only on the text, and so can be cached between steps."""
     read_together: Callable[[Network], list[tuple[str, ...]]] = lambda module: []
-    """Lists the groups of a module's layers that its processor hands to `project_together`."""
+    """`(module)`: List the groups of a module's layers, such as Q, K and V, that can be joined into one matmul.
+
+    The module's attention processor must call each group through `project_together`.
+    """
     fused_blocks: Mapping[type, FusedBlock] = field(default_factory=dict)
-    """Maps classes of block to their versions for a GPU's fused kernels."""
+    """For each class of block, a function that replaces its `forward` with fused GPU kernels."""
     dynamic_dims: Mapping[str, int] = field(default_factory=dict)
-    """Maps each argument of a block to its text-length dimension."""
+    """For each argument of a block, the dimension that grows with the prompt, which `torch.compile` keeps dynamic."""
     uncompiled_blocks: tuple[type, ...] = ()
+    """The classes of block that are left out when the denoiser is compiled."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class DenoiserSpec(AdaptedSpec):
+    """The description of the UNet or transformer that runs at every step."""
+
     adapter_prefixes: tuple[str, ...] = ("lora_unet_", "lora_transformer_", "unet.", "transformer.")
     interface: DenoiserInterface
+    """Which arguments of the denoiser's `forward` are the latents, the time and the text."""
     predict: Callable[[Network, Tensor, Tensor, Condition], Tensor]
-    """Calls the denoiser on noisy latents as the pipeline does. The time is σ for a flow, else the timestep.
+    """`(denoiser, noisy_latents, time, condition)`: Call the denoiser for training, exactly as the pipeline does.
 
-    Beside the text encoders' outputs, the condition has `frame`: each image's original height and width, its
-    crop's top and left, and its final height and width. To learn an edit, it has the `reference`'s latents too.
-    It has `guidance` if a model that embeds one is to be told another than 1. A model that can only animate a
-    image gets the `first_frame` and the outputs of its image encoder.
+    `time` is σ for a flow model, and otherwise the timestep. `condition` has the text encoders' outputs, and also:
+
+    - `frame`: each image's original height and width, its crop's top and left, and its final height and width.
+    - `reference`: the latents of the image to edit, when an edit is trained.
+    - `guidance`: the value for a model's guidance embedding, if that is not 1.
+    - `first_frame`, and the image encoder's outputs: for an image-to-video model.
     """
     blank_call: Callable[..., Inputs]
-    """Returns zeros shaped like the pipeline's arguments, from the config, the rows and the sides of the latents."""
+    """`(config, batch_size, height, width)`: Return arguments for `forward` that are zeros of the pipeline's shapes.
+
+    The planner traces the denoiser with them. The sizes are those of the latents. A video model also gets the number
+    of latent frames, before the height.
+    """
     blocks: Callable[[Network], list[Block]]
-    """Lists the modules between the embeddings and the output, in the order in which they run."""
+    """`(denoiser)`: List the blocks between the embeddings and the output layer, in the order in which they run."""
     smallest_blocks: Callable[[Network], list[Network]] | None = None
-    """Lists the modules that are streamed, recomputed and compiled one at a time, if they are parts of `blocks`."""
+    """`(denoiser)`: List the modules to offload, checkpoint and compile one by one. The default is `blocks`."""
     parallelism: Parallelism
+    """How the denoiser is split over devices."""
     tuning: Tuning
+    """How the denoiser is made faster."""
     noise_levels: Callable[[Config], tuple[float, float]] = lambda index: (0, 1)
-    """Returns the least and the greatest σ at which this expert runs, from the model's index."""
+    """`(index)`: Return the lowest and highest σ at which this denoiser runs, in a model with several experts."""
     needs_conversion: bool = False
-    """Whether `places` misses some weights of an unquantized single file, which diffusers must then convert."""
+    """Whether diffusers must convert an unquantized single file, because `places` does not find all of its weights."""
     blocks_are_residual: bool = True
-    """Whether the blocks add to their input, so that the step cache can reuse what they add."""
+    """Whether the blocks add to their input. The step cache then reuses what they added, and not their output."""
     text_in_blocks: Literal["before", "after"] | None = None
-    """Where the text's tokens stand beside the image's in the blocks, if their number depends on the batch."""
+    """Where the text's tokens are joined to the image's in the blocks, if their number depends on the batch."""
     modules_without_rows: Callable[[Network], list[Network]] = lambda denoiser: []
-    """Lists the modules whose layers see the tokens of all rows as one batch."""
+    """`(denoiser)`: List the modules whose input's first dimension is not the batch.
+
+    Their layers cannot apply a different LoRA to each batch entry in one call.
+    """
     zero_centred_norms: tuple[type, ...] = ()
-    """The classes of norms that multiply by 1 plus their weight."""
+    """The classes of norm that multiply by 1 plus their weight, and so start at 0 when trained from scratch."""
     conditions_on_host: tuple[str, ...] = ()
-    """The conditions that `predict` reads on the host, where training therefore leaves them."""
+    """The entries of the condition that training leaves in CPU memory, because `predict` reads their values."""
 
     def streamed_blocks(self, network: Network) -> list[str]:
         if self.smallest_blocks:
@@ -104,5 +140,6 @@ class DenoiserSpec(AdaptedSpec):
         return list(dict.fromkeys(path.partition(".")[0] for path in self.streamed_blocks(network)))
 
     def compiled_blocks(self, network: Network) -> list[Network]:
+        """Return the blocks that `torch.compile` is applied to."""
         blocks = map(network.get_submodule, self.streamed_blocks(network))
         return [block for block in blocks if not isinstance(block, self.tuning.uncompiled_blocks)]

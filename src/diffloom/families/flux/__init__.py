@@ -50,7 +50,6 @@ from diffloom.spec import (
     Sampling,
     Tuning,
 )
-from diffloom.spec.model import EXTRA_LAYERS
 from diffloom.spec.parts.autoencoders import SHIFTED_VAE, pixels_per_latent
 from diffloom.spec.parts.encoders import (
     FIRST_PREFIXES,
@@ -302,7 +301,7 @@ SPEC = ModelSpec(
     ),
     adapters=AdapterSpec(
         recognises=_recognises_adapter,
-        extra_layers=rf"{EXTRA_LAYERS}|guidance_(in|embedder)_",  # schnell has no guidance.
+        extra_layers=rf"{AdapterSpec.extra_layers}|guidance_(in|embedder)_",  # schnell has no guidance.
         architecture=_architecture,
         kohya_header=lambda source: {"ss_base_model_version": "flux1", "ss_network_module": "networks.lora_flux"},
         input_layer="x_embedder",

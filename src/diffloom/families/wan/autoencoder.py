@@ -192,6 +192,7 @@ def _places(vae: Network, keys: Collection[str]) -> dict[str, Place]:
 
 
 SPEC = AutoencoderSpec(
+    stream="video",
     encode=_encode,
     encode_first_frame=_encode_first_frame,
     file_keys=DECODER_KEYS,
