@@ -1,5 +1,4 @@
 import functools
-from pathlib import Path
 from typing import Any
 
 import click
@@ -8,8 +7,9 @@ from diffloom.cli.common import model_options, reporting, take_names, timeout_op
 from diffloom.cli.settings_help import described_settings
 from diffloom.commands.keywords import model_choice
 from diffloom.options import DTYPES
-from diffloom.runtime.importing import import_name
+from diffloom.training.config import parse_overrides
 from diffloom.training.other_trainers import our_name_for
+from diffloom.training.request import DistillJob, TrainJob, run_training
 from diffloom.training.settings import Settings
 
 
@@ -65,7 +65,7 @@ def train(**options: Any) -> Any:
 
     MODEL, DATA and -o may be left out if --config names them.
     """
-    return _run({}, **options)
+    return _run(TrainJob(**_job_fields(**options)))
 
 
 @click.command(cls=_TrainCommand)
@@ -78,28 +78,25 @@ def distill(lora: tuple[str, ...], **options: Any) -> Any:
 
     PROMPTS is a file of prompts, or a dataset, of which only the captions are used.
     """
-    return _run({"objective": "distillation"} | ({"teacher.adapters": list(lora)} if lora else {}), **options)
+    return _run(DistillJob(lora=lora, **_job_fields(**options)))
 
 
-def _run(
-    own: dict[str, Any],
-    words: tuple[str, ...],
-    output: str | None,
-    config: str | None,
-    devices: int | None,
-    **rest: Any,
-) -> Any:
-    from diffloom.training.config import parse_overrides
-    from diffloom.training.request import announce, read_train_request
+def _job_fields(
+    words: tuple[str, ...], output: str | None, config: str | None, devices: int | None, **options: Any
+) -> dict[str, Any]:
+    """Sort the command's arguments into the fields of a job."""
+    (name, dataset), settings = take_names(words, 2, has_config=config is not None)
+    flags = {key: options[key] for key in ("device", "dtype", "max_memory", "timeout") if options[key] is not None}
+    return {
+        "model": model_choice(options | {"model": name or ""}),
+        "dataset": dataset,
+        "output": output,
+        "config": config,
+        "overrides": flags | parse_overrides(settings),
+        "devices": devices,
+    }
 
-    (name, dataset), overrides = take_names(words, 2, has_config=config is not None)
-    model = model_choice(rest | {"model": name or ""})
-    flags = {key: rest[key] for key in ("device", "dtype", "max_memory", "timeout") if rest[key] is not None}
-    file = None if config is None else Path(config)
-    order = read_train_request(file, model, dataset, output, flags | parse_overrides(overrides) | own, devices)
-    order.require("model", "dataset", "output")
-    announce(order)
 
-    start = import_name("diffloom.training.start:start")
-    result = start(order.model, order.dataset, order.output, order.settings, devices)
+def _run(job: TrainJob | DistillJob) -> tuple[dict[str, Any], str]:
+    result = run_training(job)
     return result, result["weights"]

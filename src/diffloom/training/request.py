@@ -3,19 +3,22 @@
 import dataclasses
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import yaml
+from pydantic import BaseModel, ConfigDict, Field, field_serializer
+from pydantic_core import to_jsonable_python
 
 from diffloom.data.paths import located
 from diffloom.errors import InputError
 from diffloom.interop.trainers import translate
 from diffloom.interop.trainers.translation import Translation
 from diffloom.io.logs import log
-from diffloom.options import ModelChoice, parse_parts
+from diffloom.options import ModelChoice, parse_parts, plain_name
+from diffloom.runtime.importing import import_name
 from diffloom.training.config import PLACES, flatten, merge_settings, read_config
 from diffloom.training.settings import Settings
 from diffloom.training.stored_runs import stored_settings
@@ -36,6 +39,58 @@ _RETRANSLATED = re.compile(
 """The settings that another trainer's config may now give otherwise than before there were `conventions`."""
 _PLACES = ("lora.init", "prior.data", "data.references", "data.folders", "data.ignore", "data.skip_bad")
 """Of those, the ones that say where files are and how to get through them, which may change at any time."""
+
+
+class _TrainingJob(BaseModel):
+    """The fields that `train` and `distill` share. A config may name the model, the dataset and the output."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    model: ModelChoice = ModelChoice("")
+    dataset: str | None = None
+    output: str | None = None
+    config: str | None = None
+    overrides: dict[str, Any] = Field(default_factory=dict)
+    """Settings that take priority over the config's, by dotted keys or nested."""
+    devices: int | None = None
+
+    @field_serializer("overrides", when_used="json")
+    def _as_json(self, overrides: dict[str, Any]) -> Any:
+        return to_jsonable_python(overrides, fallback=plain_name)
+
+    def all_overrides(self) -> dict[str, Any]:
+        """Return the overrides, with the settings that this kind of job implies."""
+        return self.overrides
+
+
+class TrainJob(_TrainingJob):
+    """A description of a `train` job, which can be stored as JSON."""
+
+    kind: Literal["train"] = "train"
+
+
+class DistillJob(_TrainingJob):
+    """A description of a `distill` job, which can be stored as JSON. Its dataset may be a file of prompts."""
+
+    kind: Literal["distill"] = "distill"
+    lora: tuple[str, ...] = ()
+    """The LoRAs that the result includes, each as FILE[:SCALE]."""
+
+    def all_overrides(self) -> dict[str, Any]:
+        teacher = {"teacher.adapters": list(self.lora)} if self.lora else {}
+        return self.overrides | {"objective": "distillation"} | teacher
+
+
+def run_training(
+    job: TrainJob | DistillJob, on_step: Callable[[dict[str, Any]], object] | None = None
+) -> dict[str, Any]:
+    """Run or resume a job, and return what `train --json` prints. `on_step` gets each step's metrics."""
+    config = None if job.config is None else Path(job.config)
+    request = read_train_request(config, job.model, job.dataset, job.output, job.all_overrides(), job.devices)
+    request.require("model", "dataset", "output")
+    announce(request)
+    start = import_name("diffloom.training.start:start")
+    return start(request.model, request.dataset, request.output, request.settings, job.devices, on_step)
 
 
 @dataclass(frozen=True)
