@@ -58,6 +58,19 @@ def uses():
     return {name: files for name, files in found.items() if name not in own and not name.startswith("__")}
 
 
+def names_in_code(source):
+    """The names that a module's code defines or uses. Comments and docstrings do not count."""
+    names = set()
+    for node in ast.walk(ast.parse(source)):
+        names |= {getattr(node, field, None) for field in ("id", "attr", "name")}
+    return names
+
+
+def test_a_name_in_a_comment_or_a_docstring_does_not_count():
+    source = '"""_in_docstring"""\nself._kept_longer = 1  # _in_comment\n'
+    assert names_in_code(source) - {None} == {"self", "_kept_longer"}
+
+
 def test_every_private_name_is_listed():
     assert uses().keys() == OWNERS.keys()
 
@@ -65,5 +78,5 @@ def test_every_private_name_is_listed():
 @pytest.mark.parametrize("name", OWNERS)
 def test_a_private_name_is_still_there(name):
     owner = importlib.import_module(OWNERS[name]) if isinstance(OWNERS[name], str) else OWNERS[name]
-    is_there = hasattr(owner, name) or (inspect.ismodule(owner) and name in inspect.getsource(owner))
+    is_there = hasattr(owner, name) or (inspect.ismodule(owner) and name in names_in_code(inspect.getsource(owner)))
     assert is_there, f"{name} has left {OWNERS[name]}; see what replaces it for {sorted(uses()[name])}"

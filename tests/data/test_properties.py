@@ -6,6 +6,7 @@ import io
 import json
 import unicodedata
 
+import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
@@ -69,6 +70,7 @@ def test_any_bytes_give_rows_or_a_refusal(noise, start, name):
     st.integers(0, 300),
     st.binary(min_size=1, max_size=2),
 )
+@pytest.mark.filterwarnings("ignore::UserWarning:PIL")  # It remarks on the damage.
 def test_a_damaged_image_is_refused_or_decodes_at_its_checked_size(format, place, noise):
     content = bytearray(encoded(blotches((12, 8), 0), format))
     content[place : place + len(noise)] = noise

@@ -68,6 +68,7 @@ def test_an_integer_matmul_is_exact_over_several_bands_of_ragged_tiles(name):
 
 
 @pytest.mark.parametrize("kind", [*narrow.CODES, *narrow.BLOCKS])
+@pytest.mark.filterwarnings("ignore:invalid value encountered:RuntimeWarning")  # The interpreter meets the NaN.
 def test_quantizing_rows_that_are_long_zero_or_not_a_number(kind):
     rows = torch.randn(131, 2048 + 128)
     rows[0], rows[1, 2100] = 0, torch.nan
