@@ -1,7 +1,11 @@
-"""What a family declares about its denoiser and its latents. Splits, caches and casts read nothing else."""
+"""A denoiser's arguments and the sizes of its latents, as its family declares them.
+
+Splitting, caching and casting work on any denoiser through these two classes.
+"""
 
 import functools
 import inspect
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -15,136 +19,156 @@ from diffloom.runtime.loops import denoising
 from diffloom.runtime.wrapping import wrap
 
 Inputs = dict[str, Any]
+"""The arguments of one call of a denoiser, by name."""
 Forward = Callable[[Inputs], Tensor]
+"""A function that runs the denoiser on its arguments, and returns the prediction for the batch as one tensor."""
 Wrapper = Callable[[Forward, Inputs], Tensor]
-"""It takes the denoiser's arguments by name, and returns the prediction with one row for each of their rows."""
+"""A function around a denoiser's call, which gets the next `Forward` and the arguments, and returns the prediction."""
 
 
 @dataclass(frozen=True)
 class DenoiserInterface:
-    """The denoiser's arguments that have rows, by kind. Any other is the same for all rows."""
+    """The names of the arguments of a denoiser's `forward` that have a value for each batch entry, sorted by kind.
+
+    Any argument that is not named here must be the same for the whole batch.
+    """
 
     latents: str
+    """The argument for the noisy latents."""
     time: str
+    """The argument for the timestep."""
     text: str
+    """The argument for the text encoder's hidden states."""
     output: type
+    """The class in which `forward` returns its prediction when `return_dict` is true."""
     embeddings: tuple[str, ...] = ()
-    """Further conditions that take the denoiser's dtype."""
+    """The arguments for further conditions that are cast to the denoiser's dtype, such as a pooled text embedding."""
     exact: tuple[str, ...] = ()
-    """Conditions that a half type would round, such as sizes and masks."""
+    """The arguments that keep their dtype because half precision would round them, such as sizes and masks."""
     control: tuple[str, ...] = ()
-    """What a control network has computed from the latents."""
+    """The arguments for a ControlNet's residuals."""
     branches: Literal["batch", "calls"] = "batch"
-    """Whether the two guidance branches come as one batch, or as one call each."""
+    """Whether the pipeline runs the two guidance branches as one batch, or in one call each."""
     rows_are_lists: bool = False
-    """Whether latents, text and the prediction are lists with a tensor for each row."""
+    """Whether the latents, the text and the prediction are lists with a tensor for each batch entry."""
     listed: tuple[str, ...] = ()
-    """Further lists with an entry for each row."""
+    """Any other arguments that are lists with an item for each batch entry."""
     text_mask: str | None = None
-    """Which of `exact` hides padding, if texts of different lengths can share a call."""
+    """The argument in `exact` that masks the text's padding, if prompts of different lengths can share a batch."""
 
     @property
     def activations(self) -> tuple[str, ...]:
+        """The arguments that are cast to the denoiser's dtype."""
         return self.latents, self.text, *self.embeddings, *self.control
 
     @property
     def lists(self) -> tuple[str, ...]:
-        return *self.listed, *(self.latents, self.text) * self.rows_are_lists
+        """All arguments that are lists with an item for each batch entry."""
+        return (*self.listed, self.latents, self.text) if self.rows_are_lists else self.listed
 
     def rows(self, inputs: Inputs) -> int:
+        """Return the batch size of a denoiser call."""
         return len(inputs[self.latents])
 
     def as_batch(self, latents: Any) -> Tensor:
+        """Return latents or a prediction as one tensor, even if the denoiser uses lists."""
         return torch.stack(latents) if self.rows_are_lists else latents
 
     def predict_rows(self, forward: Forward, inputs: Inputs, rows: range) -> Tensor:
-        count, part = self.rows(inputs), slice(rows.start, rows.stop)
-        # A time or condition may also be one value for all rows.
-        taken = map_inputs(
-            lambda tensor: tensor[part] if tensor.shape[:1] == (count,) else tensor,
+        """Run the denoiser on only this range of the batch's entries."""
+        batch_size = self.rows(inputs)
+        part = slice(rows.start, rows.stop)
+        # A time or condition may also be one value for the whole batch.
+        selected = map_inputs(
+            lambda tensor: tensor[part] if tensor.shape[:1] == (batch_size,) else tensor,
             inputs,
             (*self.activations, self.time, *self.exact),
         )
-        taken |= {name: inputs[name][part] for name in self.lists if len(inputs.get(name) or ()) == count}
+        selected |= {name: inputs[name][part] for name in self.lists if len(inputs.get(name) or ()) == batch_size}
         call = calls.current() or calls.Call()
-        outer, call.rows = call.rows, call.rows and call.rows[part]
+        all_rows = call.rows
+        call.rows = all_rows and all_rows[part]
         try:
-            return forward(taken)
+            return forward(selected)
         finally:
-            call.rows = outer
+            call.rows = all_rows
 
     def predict_row_by_row(self, forward: Forward, inputs: Inputs) -> Tensor:
+        """Run the denoiser on one batch entry at a time, and join the predictions."""
         return torch.cat([self.predict_rows(forward, inputs, range(row, row + 1)) for row in range(self.rows(inputs))])
 
     def wrap(self, denoiser: nn.Module, wrappers: Iterable[Wrapper]) -> None:
-        """Install wrappers, outermost first. `denoiser.forward.wrappers` lists them afterwards."""
+        """Install wrappers around a denoiser's `forward`, outermost first. `denoiser.forward.wrappers` lists them."""
         names = tuple(inspect.signature(denoiser.forward).parameters)
         wrap(denoiser, "forward", functools.partial(self._enter, names), *wrappers, self._call_stock)
 
     def _enter(self, names: tuple[str, ...], forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+        """Pass a pipeline's arguments to the wrappers by name, and return their prediction in the stock form."""
         inputs = dict(zip(names, args, strict=False)) | kwargs
-        as_class = inputs.pop("return_dict", True)
+        return_dict = inputs.pop("return_dict", True)
         if torch.compiler.is_compiling():
             prediction = forward(inputs)
         else:
             with denoising(inputs[self.latents], stacks_branches=self.branches == "batch"):
                 prediction = forward(inputs)
         result = list(prediction) if self.rows_are_lists else prediction
-        return self.output(result) if as_class else (result,)
+        return self.output(result) if return_dict else (result,)
 
     def _call_stock(self, forward: Callable[..., Any], inputs: Inputs) -> Tensor:
         return self.as_batch(forward(**inputs, return_dict=False)[0])
 
 
 def map_inputs(function: Callable[[Tensor], Tensor], inputs: Inputs, names: Iterable[str]) -> Inputs:
+    """Return a denoiser's arguments with the function applied to every tensor in those that have these names."""
     return inputs | {name: tree_map_only(Tensor, function, inputs[name]) for name in names if name in inputs}
 
 
 @dataclass(frozen=True)
 class LatentSpace:
-    """How images map to latents. Lengths are in pixels."""
+    """The relation between the size of an image or video and that of its latents. Lengths are in pixels."""
 
     channels: int
-    """What the denoiser needs of an autoencoder."""
+    """The number of latent channels that the denoiser expects from the autoencoder."""
     factor: int
-    """The pixels per position of the latents."""
+    """The autoencoder's downsampling factor: the pixels along one side for each position of the latents."""
     stride: int
-    """The pixels per position at the denoiser's coarsest level."""
+    """The pixels along one side for each token, or for each position at a UNet's coarsest level."""
     multiple: int
-    """What the stock pipeline needs each side to be a multiple of."""
+    """The number of which the stock pipeline needs the width and the height to be multiples."""
     native_side: int
+    """The side of the square images at which the model was trained."""
     temporal_factor: int | None = None
-    """The frames per latent frame after the first, if the autoencoder's tensors have a time axis."""
+    """The frames for each latent frame after the first. None means that the autoencoder has no time axis."""
     native_frames: int = 1
-    """More than 1 for a video model, whose denoiser has a time axis too."""
+    """The default number of frames. More than 1 means a video model, whose denoiser has a time axis too."""
     fps: int | None = None
-    """The frames a second that a video model has learnt."""
+    """The frames per second at which a video model was trained."""
     native_size: tuple[int, int] | None = None
-    """The usual width and height, if that is not a square."""
+    """The default width and height, if the default is not a square."""
 
     @property
     def is_video(self) -> bool:
         return self.native_frames > 1
 
     def nearest_frames(self, frames: float) -> int:
-        """Return the nearest length that a clip can have."""
+        """Return the nearest number of frames that the model can generate."""
         step = self.temporal_factor or 1
         return max(0, round((frames - 1) / step)) * step + 1
 
     def nearest(self, size: tuple[int, int]) -> tuple[int, int]:
-        """The size that the stock pipeline takes."""
+        """Return the nearest width and height that the stock pipeline accepts."""
         width, height = (max(1, round(side / self.multiple)) * self.multiple for side in size)
         return width, height
 
     def shape(self, width: int, height: int, frames: int | None = None) -> tuple[int, ...]:
-        """Return the shape of one image's or clip's latents, as the autoencoder takes them."""
+        """Return the shape of the latents that the autoencoder decodes for one image or video of this size."""
         time = [((frames or self.native_frames) - 1) // self.temporal_factor + 1] if self.temporal_factor else []
         return 1, self.channels, *time, height // self.factor, width // self.factor
 
     def sides(self, width: int, height: int, frames: int | None = None) -> tuple[int, ...]:
-        """Return the sides of the latents as the denoiser sees them: any frames, then the height and the width."""
+        """Return the sides of the latents as the denoiser sees them: a video's frames, the height and the width."""
         return self.shape(width, height, frames)[-3 if self.is_video else -2 :]
 
     def grid(self, width: int, height: int, frames: int | None = None) -> tuple[int, ...]:
-        """Return the same for the positions at the denoiser's coarsest level."""
-        return *self.sides(width, height, frames)[:-2], -(-height // self.stride), -(-width // self.stride)
+        """Return the sides of the denoiser's grid of tokens: a video's latent frames, the rows and the columns."""
+        return *self.sides(width, height, frames)[:-2], math.ceil(height / self.stride), math.ceil(width / self.stride)

@@ -1,4 +1,4 @@
-"""A family's stock pipelines, and how they are called."""
+"""The description of a family's stock diffusers pipelines, and the settings of one call of them."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -14,96 +14,119 @@ from diffloom.weights.few_step_settings import FewStepSettings
 from diffloom.weights.source import Source
 
 Tasks = Mapping[str, str]
-"""The name of the pipeline class for each task."""
+"""The name of the pipeline class for each task: "text", "redraw" (img2img), "inpaint", "edit" or "animate"."""
 CALL_NAMES = {"steps": "num_inference_steps", "guidance": "guidance_scale"}
+"""The default of `PipelineSpec.call_names`, which a family can add to."""
 READS_CONTROL = "control"
-"""The key in `PipelineSpec.classes` for a variant whose denoiser reads a control image itself."""
+"""The key in `PipelineSpec.classes` for a variant whose denoiser takes a control image without a ControlNet."""
 
 
 @dataclass(frozen=True)
 class Sampling:
-    """The settings of one pipeline call. None leaves a setting to the pipeline."""
+    """The settings of one pipeline call. A setting that is None is left to the pipeline's default."""
 
     width: int
     height: int
     steps: Any = None
     guidance: Any = None
     true_cfg: Any = None
+    """The scale of classifier-free guidance, for a model such as FLUX.1 whose `guidance` is only an embedding."""
     negative: str | None = None
     guidance_rescale: float | None = None
     task: str = "text"
     strength: float | None = None
     references: tuple[tuple[int, int], ...] = ()
-    """The sizes at which the denoiser sees the reference images."""
+    """The width and height at which the denoiser sees each reference image."""
     control_scales: tuple[float, ...] = ()
     control_modes: tuple[int, ...] = ()
     frames: int | None = None
     hires: "Sampling | None" = None
-    """The second pass, which redraws the enlarged image."""
+    """The settings of the hires fix's second pass, which runs img2img on the enlarged image."""
     hires_scale: float | None = None
     padding: int | None = None
-    """If set, only a crop around the mask is drawn, with this margin in the input image's pixels."""
+    """The margin around the mask in the input image's pixels, if only that crop of the image is inpainted."""
     variation: tuple[int, float] | None = None
-    """A second seed, and how far the first noise is turned towards that seed's."""
+    """The variation seed, and how far the initial noise is moved towards that seed's noise."""
     fps: int | None = None
     guidance_2: float | None = None
-    """The guidance of the second of two experts."""
+    """The guidance scale of the second denoiser, in a model with two experts."""
     has_last_frame: bool | None = None
-    """Whether a clip must end in a given image. None means that the inputs are not known yet."""
+    """Whether the video must end in a given image. None means that the inputs are not known yet."""
     preset: FewStepSettings | None = None
-    """What the model needs with this call's LoRAs. None means the model's own preset."""
+    """The few-step settings that the model needs with this call's LoRAs. None means the model's own preset."""
+    extra: tuple[tuple[str, Any], ...] = ()
+    """The request's other settings for the pipeline, as (name, value) pairs. `PipelineSpec.call_names` maps them."""
 
     @property
     def further_pixels(self) -> int:
-        """What the denoiser sees beside one image: the references, or a clip's later frames."""
+        """The number of pixels that the denoiser sees beyond one image: the references, or a video's later frames."""
         return sum(map(math.prod, self.references)) + self.width * self.height * ((self.frames or 1) - 1)
 
     @property
     def work(self) -> float:
-        """Roughly what this pass costs."""
+        """A rough measure of this pass's cost: its pixels times the steps that it runs."""
         return self.width * self.height * (self.frames or 1) * self.steps * (self.strength or 1)
 
     @property
     def passes(self) -> tuple["Sampling", ...]:
+        """These settings, followed by those of the hires pass if there is one."""
         return (self, self.hires) if self.hires else (self,)
 
 
 @dataclass(frozen=True, kw_only=True)
 class PipelineSpec:
+    """The stock diffusers pipelines of a family, and how diffloom's settings become their arguments."""
+
     classes: Mapping[str, Tasks]
-    """The pipelines: under "" without control, by the class of the ControlNet, or by the name of a variant."""
+    """The names of the pipeline classes for each task, such as `{"": {"text": "FluxPipeline"}}`.
+
+    The outer key is "" for the plain model, a ControlNet's class name, or the name of a variant for `narrow_tasks`.
+    """
     find_class: Callable[[str], type[Pipeline]] = lambda name: getattr(diffusers, name)
+    """`(name)`: Return the pipeline class with this name. Set it if diffusers does not export all of them."""
     narrow_tasks: Callable[[Source, Tasks], Tasks] = lambda source, tasks: tasks
-    """Returns the pipelines that this model can use, given those of its family."""
+    """`(source, tasks)`: Return the pipelines that one model can use, given those of its family."""
     tune: Callable[[Pipeline], None] = lambda pipeline: None
+    """`(pipeline)`: Change a pipeline that diffloom has built, to speed it up or to work around a bug in it."""
     mend_stock: Callable[[Pipeline], None] = lambda pipeline: None
-    """Corrects a known error in a stock pipeline that diffloom has not loaded, before the doctor compares with it."""
+    """`(pipeline)`: Fix a known bug in a pipeline that diffusers has loaded, before diffloom is compared with it."""
 
     call_names: Mapping[str, str] = field(default_factory=CALL_NAMES.copy)
-    """The pipeline's name for each number of a `Sampling`."""
+    """The pipeline's argument for each request field that the family takes, such as `{"eta": "eta"}`.
+
+    A request that sets a field that is missing here is refused. The size, prompts and input images need no entry.
+    """
     fixed_arguments: Mapping[str, object] = field(default_factory=dict)
-    more_arguments: Callable[[Pipeline, Sampling, int], Mapping[str, object]] = lambda pipeline, sampling, rows: {}
+    """The arguments that every call of the pipeline gets."""
+    more_arguments: Callable[[Pipeline, Sampling, int], Mapping[str, object]] = lambda pipeline, sampling, count: {}
+    """`(pipeline, sampling, batch_size)`: Return further arguments that depend on the call's settings."""
     embeds: Callable[[Condition], Mapping[str, Any]]
-    """Returns the text encoders' outputs under the names by which the pipeline takes them."""
-    as_latents: Callable[[Tensor, int, int], Tensor] = lambda sample, rows, columns: sample
-    """Lays out what the pipeline hands to its scheduler as the autoencoder's `encode` returns it."""
+    """`(condition)`: Return the text encoders' outputs as the pipeline's arguments, such as `prompt_embeds`."""
+    as_latents: Callable[[Tensor, int, int], Tensor] = lambda sample, height, width: sample
+    """`(sample, height, width)`: Unpack the scheduler's sample into latents of this size, for a preview.
+
+    The result has the layout that `AutoencoderSpec.encode` returns.
+    """
 
     defaults: Callable[[Source], Mapping[str, float]] = lambda source: {}
-    """Returns the settings for which the model's files show that the pipeline's own defaults are wrong."""
+    """`(source)`: Return one model's default settings, such as `steps`, where the pipeline's own do not suit it."""
     adjust: Callable[[Source, Sampling], Sampling] = lambda source, sampling: sampling
-    """Checks and changes the settings once the defaults are filled in."""
+    """`(source, sampling)`: Check the settings once their defaults are filled in, and return them with any changes."""
     guidance_is_off_at: float = 1
+    """The guidance scale at or below which the pipeline skips the unconditional branch."""
     ignores_guidance: Callable[[Source], bool] = lambda source: False
-    """Tells whether the pipeline runs only one branch for this model, whatever the guidance."""
+    """`(source)`: Return whether the pipeline skips the unconditional branch for this model, at any guidance scale."""
     negative_text: Callable[[Config, str | None], str | None] = lambda index, negative: negative or ""
-    """Returns the text that `encode_prompt` encodes for the unconditional branch, or None if it encodes none."""
+    """`(index, negative_prompt)`: Return the text that `encode_prompt` encodes as the negative, or None if none."""
 
     most_references: int | None = 1
+    """The largest number of reference images that an edit takes. None means any number."""
     reference_size: Callable[[Source, tuple[int, int]], tuple[int, int]] = lambda source, size: size
-    """Returns the size at which the pipeline shows a reference of this size to the denoiser."""
+    """`(source, size)`: Return the width and height to which the pipeline resizes a reference image of this size."""
     largest_areas: Mapping[str, int] = field(default_factory=dict)
-    """For a task, the number of pixels above which the pipeline would shrink an image."""
+    """For each task that has a limit, the number of pixels above which the pipeline would shrink an image."""
     unbatched_tasks: tuple[str, ...] = ()
+    """The tasks whose pipelines can generate only one image or video in a call."""
 
     @property
     def names(self) -> set[str]:
@@ -112,4 +135,5 @@ class PipelineSpec:
 
     @property
     def main_class(self) -> str:
+        """The name of the family's first pipeline class, which usually generates from text."""
         return next(iter(self.classes[""].values()))
