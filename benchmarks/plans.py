@@ -37,7 +37,7 @@ def measured(folder, options, size):
             ModelChoice(folder), LoadOptions.parse(**options), Request([Prompt(PROMPT)], size=size, steps=2), output
         )
     peak = int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
-    return join("cpu", 1800).ranks.all_gather_object(peak), marks[-1] - marks[0]
+    return join("cpu", 1800).ranks.all_gather_object(peak), marks[-1] - marks[-2]
 
 
 def in_new_processes(folder, options, size):

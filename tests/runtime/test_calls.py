@@ -2,21 +2,23 @@
 
 import contextlib
 import copy
+import gc
 import pickle
 import subprocess
 import sys
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import diffusers
 import pytest
 import torch
 from PIL import Image
-from tqdm import tqdm
 
 import diffloom
 from diffloom.kernels import dispatch
-from diffloom.runtime import calls
+from diffloom.runtime import calls, loops
 from support.marks import sampled
 from support.stock import PROMPTS, denoiser_of, difference, draw, draw_all, load_stock
 
@@ -160,6 +162,11 @@ def test_text_is_projected_once_a_call(tiny, monkeypatch):
     attention = pipeline.unet.mid_block.attentions[0].transformer_blocks[0].attn2
     assert (seen.count(attention.to_q), seen.count(attention.to_v)) == (6, 2)
 
+    seen.clear()
+    pipeline.scheduler = diffusers.HeunDiscreteScheduler.from_config(pipeline.scheduler.config)
+    draw(pipeline, steps=3)
+    assert (seen.count(attention.to_q), seen.count(attention.to_v)) == (5, 1)
+
 
 def test_two_prompts_with_one_seed_are_not_guidance_branches(tiny):
     """The threshold is between the two images' drifts at the third step, so only one of them skips it."""
@@ -225,11 +232,59 @@ def test_a_users_own_torch_compile_sees_one_graph(name, tiny):
 def test_a_users_own_loop_is_not_taken_for_a_pipeline(tiny):
     ours, stock = diffloom.load(tiny("sd"), dtype="fp32").unet, load_stock(tiny("sd")).unet
     latents, text = torch.randn(1, 4, 8, 8), torch.randn(1, 5, ours.config.cross_attention_dim)
-    with tqdm(disable=True) as progress_bar:
-        for _ in range(2):
-            assert torch.allclose(ours(latents, 5, text).sample, stock(latents, 5, text).sample, atol=1e-4)
-            progress_bar.update()
-            text.neg_()
+
+    class Sampler:
+        scheduler = diffusers.DDIMScheduler()
+
+        def run(self):
+            for _ in range(2):
+                noise = ours(latents, 5, text).sample
+                assert torch.allclose(noise, stock(latents, 5, text).sample, atol=1e-4)
+                self.scheduler.step(noise, 5, latents)
+                text.neg_()
+
+    Sampler.scheduler.set_timesteps(2)
+    Sampler().run()
+
+
+@pytest.mark.parametrize(
+    ("scheduler", "strength", "steps"),
+    [("euler", 1, 4), ("euler", 0.5, 2), ("ddim", 0.5, 2), ("heun", 1, 7), ("heun", 0.5, 3), ("pndm", 1, 13)],
+)
+def test_the_steps_add_up_to_the_call_without_a_progress_bar(scheduler, strength, steps, tiny):
+    pipeline = diffloom.load(tiny("sd"), dtype="fp32", scheduler=scheduler, task="redraw")
+    pipeline.progress_bar = lambda total: contextlib.nullcontext(mock.Mock())
+    shares = []
+    call = calls.Call([torch.Generator()], on_step=shares.append)
+    with loops.declared(pipeline, call):
+        pipeline("a fox", image=Image.new("RGB", (32, 32)), num_inference_steps=4, strength=strength)
+        assert call.loop is None
+        assert not call.caches
+    assert shares == [1 / steps] * steps
+
+
+@pytest.mark.parametrize("ending", [None, KeyboardInterrupt, "interrupt"])
+def test_a_loops_caches_are_freed_without_the_garbage_collector(ending, tiny):
+    pipeline = diffloom.load(tiny("sd"), dtype="fp32")
+    cached = []
+
+    def add_a_cycle(*arguments):
+        call = calls.current()
+        tensor = torch.zeros(1)
+        call.caches[len(cached)] = call, tensor
+        cached.append(weakref.ref(tensor))
+        pipeline._interrupt = ending == "interrupt"
+        if ending is KeyboardInterrupt:
+            raise ending
+
+    pipeline.unet.conv_out.register_forward_hook(add_a_cycle)
+    gc.disable()
+    try:
+        with contextlib.suppress(KeyboardInterrupt):
+            draw(pipeline, steps=3)
+        assert {reference() for reference in cached} == {None}
+    finally:
+        gc.enable()
 
 
 def test_a_call_from_its_own_callback_is_refused_and_a_second_pipeline_is_not(tiny):

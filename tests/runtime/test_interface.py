@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from diffusers import DiffusionPipeline
+from diffusers import DiffusionPipeline, FlowMatchEulerDiscreteScheduler
 
 from diffloom.optimize.precision import Cast
 from diffloom.optimize.step_cache import StepCache
@@ -28,15 +28,14 @@ def test_lists_are_cast():
 
 class RisingTime(DiffusionPipeline):
     def __init__(self):
-        self.register_to_config()
+        self.register_modules(scheduler=FlowMatchEulerDiscreteScheduler())
 
     def __call__(self, denoiser, latents, text):
-        with self.progress_bar(total=7) as progress_bar:
-            for step in range(7):
-                self.step = step
-                flow = denoiser(latents, torch.full((3,), step / 7), text).sample
-                latents = [each + change / 7 for each, change in zip(latents, flow, strict=True)]
-                progress_bar.update()
+        self.scheduler.set_timesteps(7)
+        for step, time in enumerate(self.scheduler.timesteps):
+            self.step = step
+            flow = denoiser(latents, torch.full((3,), step / 7), text).sample
+            latents = list(self.scheduler.step(-torch.stack(flow), time, torch.stack(latents)).prev_sample)
 
 
 @torch.no_grad()

@@ -1,7 +1,6 @@
 """Guarding the pipelines that `from_pipe` makes, which share a loaded one's tokenizer but not its prompt reader."""
 
 import functools
-import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +8,7 @@ from diffloom.assembly.preset_calls import PresetCalls
 from diffloom.assembly.prompt_lengths import excess_tokens, main_encoder
 from diffloom.errors import InputError
 from diffloom.interop.a1111.prompt_syntax import LOOKS_MARKED, has_tags
+from diffloom.runtime.loops import locals_of_caller
 from diffloom.runtime.stock import Pipeline
 from diffloom.runtime.wrapping import is_wrapped, wrap
 
@@ -22,9 +22,9 @@ def guard_other_pipelines(presets: PresetCalls, pipeline: Pipeline) -> None:
 
 def _check(presets: PresetCalls, tokenize: Callable[..., object], /, *args: Any, **kwargs: Any) -> object:
     # The stock methods set a limit. Calls that only count tokens, such as the one below, set none.
-    pipeline = _locals_of("encode_prompt").get("self") if kwargs.get("max_length") else None
+    pipeline = locals_of_caller("encode_prompt").get("self") if kwargs.get("max_length") else None
     if pipeline is not None and not is_wrapped(pipeline, "encode_prompt"):
-        presets.refuse_stock_steps(pipeline, _locals_of("__call__", pipeline))
+        presets.refuse_stock_steps(pipeline, locals_of_caller("__call__", pipeline))
         options = presets.options
         encoder = main_encoder(presets.model)
         tokenizer = getattr(pipeline, encoder.tokenizer)
@@ -38,12 +38,3 @@ def _check(presets: PresetCalls, tokenize: Callable[..., object], /, *args: Any,
                     "embeddings from encode_prompt of the pipeline that diffloom.load returned, or load it with task="
                 )
     return tokenize(*args, **kwargs)
-
-
-def _locals_of(method: str, owner: object = None) -> dict[str, Any]:
-    """Return the variables of a running method, or none. A program may also use the tokenizer by itself."""
-    frame = inspect.currentframe()
-    while frame := frame and frame.f_back:
-        if frame.f_code.co_name == method and (owner is None or frame.f_locals.get("self") is owner):
-            return frame.f_locals
-    return {}

@@ -44,7 +44,7 @@ from diffloom.optimize.precision import Cast, cast_at_autoencoder, cast_at_contr
 from diffloom.optimize.replay import LastingReplay
 from diffloom.options import LoadOptions, Split
 from diffloom.runtime.stock import Network, Pipeline
-from diffloom.runtime.wrapping import forbid, in_turn, is_wrapped, wrap
+from diffloom.runtime.wrapping import call_locked, forbid, is_wrapped, wrap
 from diffloom.spec import DenoiserSpec, FewStepSettings
 from diffloom.split.lead import ResultFromLead
 from diffloom.split.mesh import Mesh
@@ -322,7 +322,7 @@ class Assembly:
             embedding.add_to(components[name])
         for encoder in self.model.family.text_encoders:
             if hasattr(tokenizer := components.get(encoder.tokenizer), "_encode_plus"):
-                wrap(tokenizer, "_encode_plus", in_turn)  # It keeps each call's padding and limit on itself.
+                wrap(tokenizer, "_encode_plus", call_locked)  # It keeps each call's padding and limit on itself.
             if self.options.clip_skip and encoder.skip_layers and (network := components.get(encoder.name)) is not None:
                 encoder.skip_layers(network, self.options.clip_skip)
 

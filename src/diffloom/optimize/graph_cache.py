@@ -16,7 +16,7 @@ from diffloom.io.logs import log
 from diffloom.optimize.offload import Streamer
 from diffloom.runtime import calls
 from diffloom.runtime.interface import Inputs
-from diffloom.runtime.wrapping import in_turn
+from diffloom.runtime.wrapping import call_locked
 
 Recording = TypeVar("Recording")
 Result = TypeVar("Result")
@@ -125,7 +125,7 @@ class GraphCache(Generic[Recording]):
         if streamer:
             streamer.finish_transfers()  # A capture cannot wait for what began before it.
             work = functools.partial(_with_all_transfers, work, streamer)
-        graph, result = in_turn(streams.record_graph, work, self._device, self._last_graph)
+        graph, result = call_locked(streams.record_graph, work, self._device, self._last_graph)
         self._last_graph = graph
         return graph, result
 

@@ -34,7 +34,7 @@ class Replay:
 
     def __call__(self, forward: Forward, inputs: Inputs) -> Tensor:
         call = calls.current()
-        if call is None or call.loop is None or call.has_callback or (call.loop.total or 0) < _FEWEST_STEPS:
+        if call is None or call.loop is None or call.has_callback or call.loop.total < _FEWEST_STEPS:
             return forward(inputs)
         if self._streamer and any(inputs.get(name) is not None for name in self._interface.control):
             return forward(inputs)  # The GPU is full, and the ControlNet needs the memory that a graph would hold.
@@ -94,7 +94,7 @@ class LastingReplay(Replay):
 
         def own_call() -> calls.Call:
             on_device = {name: torch.empty(len(latents), device=device) for name in scales}
-            return replace(call, generators=(), on_step=None, prompt=None, owners=(), device_scales=on_device)
+            return replace(call, generators=(), on_step=None, pipeline=None, owners=(), device_scales=on_device)
 
         form = self._graphs.form((signature_of(inputs), *scales), inputs, own_call)
         for name, target in (form.call.device_scales or {}).items():

@@ -1,4 +1,4 @@
-"""Importing torch and the model libraries quickly, and without a request to the network."""
+"""Importing torch and the model libraries quickly, and without any network request."""
 
 import gc
 import logging
@@ -14,37 +14,40 @@ _process_is_ours = False
 
 
 def claim_process() -> None:
-    """Tune the collector and allocator of the command's own processes. A program that calls diffloom keeps its own."""
+    """Declare that diffloom's command owns this process, and so may tune its garbage collector and allocator.
+
+    A user's program that imports diffloom keeps its own settings.
+    """
     global _process_is_ours
     _process_is_ours = True
     # torch then asks Linux for huge pages, whose first touch costs several times less.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
-    # diffusers and peft would import it at every start, which takes half a second.
+    # diffusers and peft would import bitsandbytes at every start, which takes half a second.
     sys.modules.setdefault("bitsandbytes", None)  # type: ignore[arg-type]
 
 
 def allow_bitsandbytes() -> None:
-    """Call this before importing it."""
+    """Undo the block that `claim_process` puts on bitsandbytes. Call this before importing bitsandbytes."""
     if sys.modules.get("bitsandbytes", True) is None:
         del sys.modules["bitsandbytes"]
     keep_bitsandbytes_offline()
 
 
 def keep_bitsandbytes_offline() -> None:
-    """Keep a later import of bitsandbytes from asking the Hub for a kernel. diffusers and peft import it unasked.
+    """Stop bitsandbytes from downloading a kernel from the Hub when diffusers or peft import it.
 
-    It asks on a CPU with AVX-512 BF16, for a four-bit matmul that diffloom does not use and for which it has a
-    fallback of its own.
+    It does that on a CPU with AVX-512 BF16, for a 4-bit matmul that diffloom does not use and for which bitsandbytes
+    has a fallback.
     """
     if _FINDER not in sys.meta_path:
         sys.meta_path.insert(0, _FINDER)
 
 
 class _LoaderWithoutHubKernels(SourceFileLoader):
-    """Runs a module as if the `kernels` package, which downloads from the Hub, were not installed."""
+    """A loader that runs a module as if the `kernels` package, which downloads from the Hub, were not installed."""
 
     def exec_module(self, module: ModuleType) -> None:
-        logging.getLogger(self.name).setLevel(logging.ERROR)  # It would advise installing that package.
+        logging.getLogger(self.name).setLevel(logging.ERROR)  # The module would advise installing that package.
         kernels = sys.modules.get("kernels")
         sys.modules["kernels"] = None  # type: ignore[assignment]
         try:
@@ -56,7 +59,7 @@ class _LoaderWithoutHubKernels(SourceFileLoader):
 
 
 class _CpuBackendFinder:
-    """Gives that loader to the one module of bitsandbytes that asks."""
+    """An import hook that loads the CPU backend of bitsandbytes with `_LoaderWithoutHubKernels`."""
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         if name != "bitsandbytes.backends.cpu.ops":
@@ -71,11 +74,15 @@ _FINDER = _CpuBackendFinder()
 
 
 def is_own_process() -> bool:
+    """Return whether this process belongs to diffloom's command, and not to a user's program."""
     return _process_is_ours
 
 
 def import_name(name: str) -> Any:
-    """Return the object that `module:name` names. The garbage collector would take a fifth of the import's time."""
+    """Import and return the object that `module:name` names.
+
+    In diffloom's own processes the garbage collector pauses meanwhile, since it would take a fifth of the time.
+    """
     if not _process_is_ours:
         return pkgutil.resolve_name(name)
     gc.disable()

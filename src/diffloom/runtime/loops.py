@@ -1,9 +1,13 @@
-"""Telling which denoising loop is calling a network. All that diffloom guesses about a pipeline is in this file.
+"""Following a pipeline's denoising loop: which call a denoiser run belongs to, and when each step ends.
 
-The commands, the server and training open each call explicitly, with `declared`. A program calls the pipeline itself,
-whose stock class has no hook around `__call__`, and `from_pipe` makes pipelines that diffloom never sees. Only then
-does the network look for its caller on the stack. A loop that is not found gets no caches, and one whose rows cannot
-be told apart is refused adapters that differ by prompt. Neither gets a wrong image.
+A loop begins at the first denoiser run after `set_timesteps`, and a step ends when the scheduler steps.
+
+The commands, the server and training open each call explicitly, with `declared`. A user's program calls the stock
+pipeline directly, which has no hook around `__call__`, and `from_pipe` makes pipelines that diffloom never sees. In
+those cases the denoiser looks for the pipeline on the stack. All of diffloom's stack inspection is in this file.
+
+No guess can give a wrong image. A loop that is not found runs without caches, and per-prompt LoRA scales raise an
+error if the batch entries cannot be matched with their prompts.
 """
 
 import functools
@@ -13,129 +17,191 @@ import re
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from types import FrameType
 from typing import Any
 
 from torch import Tensor
-from tqdm import tqdm
 
 from diffloom.errors import DiffloomError
 from diffloom.runtime import calls
-from diffloom.runtime.stock import Pipeline
-from diffloom.runtime.wrapping import wrap, wrapped
+from diffloom.runtime.stock import Pipeline, Scheduler
+from diffloom.runtime.wrapping import wrap
 
-_LAST_LOOPS: weakref.WeakKeyDictionary[Any, weakref.ref[tqdm]] = weakref.WeakKeyDictionary()
-"""For each scheduler, the progress bar of the loop that used it last."""
+_FOUND_LOOP = "__diffloom_loop__"
+_LATEST_CALLS: weakref.WeakValueDictionary[int, calls.Call] = weakref.WeakValueDictionary()
+"""The call that most recently began a loop with each scheduler, by the scheduler's id."""
 
 
 @contextmanager
 def declared(pipeline: Pipeline, call: calls.Call) -> Iterator[None]:
-    """Open a call of `pipeline` that draws one image for each of the call's generators, without callbacks."""
-
-    def open_loop(make_bar: Callable[..., Any], /, *args: object, **kwargs: object) -> Any:
-        call.loop, call.turn = make_bar(*args, **kwargs), 0
-        _follow(call)
-        return call.loop
-
-    call.is_declared = True
-    with calls.running(call), wrapped(pipeline, "progress_bar", open_loop):
+    """Open a call of `pipeline` that generates one image for each of `call.generators`, and has no user's callback."""
+    call.pipeline = pipeline
+    with calls.running(call):
         yield
 
 
 @contextmanager
 def denoising(latents: Tensor | list[Tensor], *, stacks_branches: bool, takes_a_turn: bool = True) -> Iterator[None]:
-    """Run the denoiser once, as part of the loop that called it, or else as a call by itself.
+    """Make the calling pipeline's `Call` current for one run of the denoiser. Outside a loop, the run gets its own.
 
-    A ControlNet, which may share the denoiser's layers, has rows too but takes no turn.
+    A ControlNet needs the call too, since it may share the denoiser's layers, but its run does not count as a turn.
     """
-    if (call := calls.current()) and call.is_declared:
+    call = calls.current()
+    if call and call.is_declared:
         call.count_branches = functools.partial(operator.floordiv, len(latents), len(call.generators))
+        if call.loop is None:
+            _begin_loop(call, call.pipeline)
     else:
-        call = _guessed_call(latents, stacks_branches=stacks_branches)
-    call.rows, call.all_rows = range(len(latents)), len(latents)
+        call = _find_call(latents, stacks_branches=stacks_branches)
+    call.rows = range(len(latents))
+    call.all_rows = len(latents)
     try:
-        with calls.continuing(call) if call.loop is not None else calls.running(call):
+        with calls.continuing(call) if call.loop else calls.running(call):
             yield
     finally:
-        call.rows, call.turn = None, call.turn + takes_a_turn
+        call.rows = None
+        if takes_a_turn:
+            call.turn += 1
 
 
-def _guessed_call(latents: Tensor | list[Tensor], *, stacks_branches: bool) -> calls.Call:
-    variables, is_stock = _calling_pipeline()
-    bars = [each for each in variables.values() if isinstance(each, tqdm) and each.iterable is None]
-    # Only a bar that the loop updates by itself shows where a step ends.
-    call = _call_of_loop(bars[0], variables) if len(bars) == 1 else replace(calls.current() or calls.Call(), loop=None)
-    is_guided = _is_guided(variables)
-    count = functools.partial(_count_branches, latents, is_guided, is_stock) if stacks_branches else lambda: 1
-    call.is_guided, call.count_branches = bool(is_guided), functools.cache(count)
+def _begin_loop(call: calls.Call, pipeline: Pipeline) -> None:
+    """Start to count the steps of the pipeline's scheduler, which may be one that the user has swapped in."""
+    scheduler = pipeline.scheduler
+    # img2img runs only part of the scheduler's timesteps, and the pipeline says how many.
+    call.loop = calls.Loop(getattr(pipeline, "num_timesteps", None) or len(scheduler.timesteps))
+    _LATEST_CALLS[id(scheduler)] = call
+    wrappers = getattr(scheduler.step, "wrappers", ())
+    if not any(getattr(wrapper, "func", None) is _step_scheduler for wrapper in wrappers):
+        wrap(scheduler, "step", functools.partial(_step_scheduler, scheduler))
+
+
+def _step_scheduler(scheduler: Scheduler, step: Callable[..., object], /, *args: object, **kwargs: object) -> object:
+    """Run `scheduler.step`, and end the step of its loop. The wrapper holds no call, so the scheduler can be copied."""
+    result = step(*args, **kwargs)
+    if call := _LATEST_CALLS.get(id(scheduler)):
+        _end_step(call)
+    return result
+
+
+def _end_step(call: calls.Call) -> None:
+    """Report a finished step. After the last one, free the caches, whose memory decoding may need."""
+    if call.loop is None:
+        return
+    call.turn = 0
+    call.loop.done += 1
+    if call.on_step:
+        call.on_step(1 / call.loop.total)
+    if call.loop.done >= call.loop.total:
+        call.caches.clear()
+        call.loop = None
+
+
+@dataclass
+class _FoundLoop:
+    """A loop that was found on the stack. It is stored in the loop's frame, so it ends however that frame does."""
+
+    call: calls.Call
+    scheduler: Scheduler
+    timesteps: Tensor
+    """The scheduler's timesteps when the loop began. `set_timesteps` replaces them."""
+
+    def __del__(self) -> None:
+        self.call.caches.clear()  # Some caches refer back to the call, and would wait for the garbage collector.
+
+
+def _find_call(latents: Tensor | list[Tensor], *, stacks_branches: bool) -> calls.Call:
+    """Return the call of the pipeline whose loop is on the stack, or a new call if there is no such loop."""
+    frame = next(filter(_is_denoising_loop, _callers()), None)
+    call = _call_of_loop(frame.f_locals) if frame else _new_call()
+    is_guided = _is_guided(frame.f_locals) if frame else None
+    call.is_guided = bool(is_guided)
+    if stacks_branches:
+        is_trusted = frame is not None and _has_two_branches_at_most(frame)
+        call.count_branches = functools.cache(functools.partial(_count_branches, latents, is_guided, is_trusted))
     return call
 
 
-def _calling_pipeline() -> tuple[dict[str, Any], bool]:
-    """Return the variables of the nearest method that opens its pipeline's progress bar, and if it is diffusers'."""
-    frame: FrameType | None = inspect.currentframe()
-    while frame := frame and frame.f_back:
-        if "progress_bar" in frame.f_code.co_names and hasattr(frame.f_locals.get("self"), "progress_bar"):
-            module = frame.f_globals.get("__name__", "")
-            # Perturbed-attention guidance and InstructPix2Pix stack a third branch.
-            is_stock = module.startswith("diffusers.pipelines.") and not re.search("pag|pix2pix", module)
-            return dict(frame.f_locals), is_stock
-    return {}, False
+def _new_call() -> calls.Call:
+    """Return a call without a loop, which inherits the LoRA scales of any call around it."""
+    return replace(calls.current() or calls.Call(), loop=None, turn=0)
 
 
-def _is_guided(variables: dict[str, Any]) -> bool | None:
-    name = "do_classifier_free_guidance"
-    found = variables.get("do_true_cfg", variables.get(name, getattr(variables.get("self"), name, None)))
-    return None if found is None else bool(found)
-
-
-def _count_branches(latents: Tensor | list[Tensor], is_guided: bool | None, is_stock: bool) -> int | None:
-    """Another loop is believed only if its latents agree. Comparing them waits for the device, so this is lazy."""
-    rows = len(latents)
-    if is_stock and is_guided is not None:
-        return 2 if is_guided and rows % 2 == 0 else 1
-    copies = [
-        count
-        for count in (2, 3)
-        if rows % count == 0 and all(latents[row].equal(latents[row % (rows // count)]) for row in range(rows))
-    ]
-    return 1 if not copies else 2 if copies == [2] and is_guided else None
-
-
-def _call_of_loop(bar: Any, variables: dict[str, Any]) -> calls.Call:
-    """The state lives on the loop's progress bar, so it cannot outlast the loop, however that ends."""
-    scheduler = getattr(variables["self"], "scheduler", None) or variables["self"]
-    if (call := getattr(bar, "diffloom_call", None)) is None:
-        has_callback = any(callable(each) for name, each in variables.items() if "callback" in name)
-        call = bar.diffloom_call = replace(calls.current() or calls.Call(), loop=bar, has_callback=has_callback, turn=0)
-        _follow(call)
-        _LAST_LOOPS[scheduler] = weakref.ref(bar)
-    if _LAST_LOOPS.setdefault(scheduler, weakref.ref(bar))() is not bar:
+def _call_of_loop(variables: dict[str, Any]) -> calls.Call:
+    """Return the call that is stored among a loop's local variables. Store a new one if the loop is just beginning."""
+    pipeline = variables["self"]
+    found = variables.get(_FOUND_LOOP)
+    is_running = found is not None and found.call.loop is not None
+    if found and is_running and _LATEST_CALLS.get(id(found.scheduler)) is not found.call:
         raise DiffloomError(
             "another call has reset the scheduler that this one is using, from its own callback or another thread; "
             "give that call a second pipeline: from_pipe(pipeline, scheduler=copy.deepcopy(pipeline.scheduler))"
         )
-    if call.prompt is not variables.get("prompt_embeds"):  # A callback may swap in another.
-        call.prompt = variables.get("prompt_embeds")
-        call.caches.clear()
-    return call
+    if not (found and is_running and found.timesteps is pipeline.scheduler.timesteps):
+        found = _FoundLoop(_new_call(), pipeline.scheduler, pipeline.scheduler.timesteps)
+        found.call.has_callback = any(callable(value) for name, value in variables.items() if "callback" in name)
+        _begin_loop(found.call, pipeline)
+        variables[_FOUND_LOOP] = found
+    if found.call.prompt is not variables.get("prompt_embeds"):  # A callback may swap in another prompt.
+        found.call.prompt = variables.get("prompt_embeds")
+        found.call.caches.clear()
+    return found.call
 
 
-def _follow(call: calls.Call) -> None:
-    wrap(call.loop, "update", functools.partial(_end_step, call))
-    wrap(call.loop, "close", functools.partial(_end_loop, call))
+def _callers() -> Iterator[FrameType]:
+    """Yield the frames on the stack, from the innermost outwards."""
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        yield frame
 
 
-def _end_step(call: calls.Call, update: Callable[..., object], *args: object) -> object:
-    call.turn = 0
-    if call.on_step and call.loop is not None and call.loop.total:
-        call.on_step(1 / call.loop.total)
-    return update(*args)
+def _is_denoising_loop(frame: FrameType) -> bool:
+    """Return whether a frame runs a method of a diffusers pipeline that steps the pipeline's scheduler."""
+    if "scheduler" not in frame.f_code.co_names or "step" not in frame.f_code.co_names:
+        return False
+    owner = frame.f_locals.get("self")
+    timesteps = getattr(getattr(owner, "scheduler", None), "timesteps", None)
+    return hasattr(owner, "from_pipe") and isinstance(timesteps, Tensor)
 
 
-def _end_loop(call: calls.Call, close: Callable[[], None]) -> None:
-    """The bar and its call refer to each other, so their tensors would otherwise wait for the garbage collector."""
-    call.caches.clear()
-    call.loop, call.prompt, call.count_branches = None, None, calls.Call.count_branches
-    close()
+def _has_two_branches_at_most(frame: FrameType) -> bool:
+    """Return whether a loop is one of diffusers' own, except PAG and InstructPix2Pix, which stack a third branch."""
+    module = frame.f_globals.get("__name__", "")
+    return module.startswith("diffusers.pipelines.") and not re.search("pag|pix2pix", module)
+
+
+def _is_guided(variables: dict[str, Any]) -> bool | None:
+    """Return whether a loop says that it runs both guidance branches, or None if it does not say."""
+    name = "do_classifier_free_guidance"
+    said = variables.get("do_true_cfg", variables.get(name, getattr(variables["self"], name, None)))
+    return None if said is None else bool(said)
+
+
+def _count_branches(latents: Tensor | list[Tensor], is_guided: bool | None, is_trusted: bool) -> int | None:
+    """Return how many guidance branches a batch stacks, or None if that cannot be told.
+
+    A loop that is not trusted is believed only if its latents repeat as it says. Comparing them waits for the device,
+    so this runs only when the answer is needed.
+    """
+    size = len(latents)
+    if is_trusted and is_guided is not None:
+        return 2 if is_guided and size % 2 == 0 else 1
+    repeats = [
+        count
+        for count in (2, 3)
+        if size % count == 0 and all(latents[entry].equal(latents[entry % (size // count)]) for entry in range(size))
+    ]
+    if not repeats:
+        return 1
+    return 2 if repeats == [2] and is_guided else None
+
+
+def locals_of_caller(method: str, owner: object = None) -> dict[str, Any]:
+    """Return the local variables of the nearest running method with this name, or {} if none is on the stack.
+
+    With `owner`, only a method of that object counts.
+    """
+    for frame in _callers():
+        if frame.f_code.co_name == method and (owner is None or frame.f_locals.get("self") is owner):
+            return frame.f_locals
+    return {}

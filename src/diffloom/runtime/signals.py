@@ -1,4 +1,4 @@
-"""Handling the signals that end a job."""
+"""Catching the signals that end a job, so that it can stop cleanly."""
 
 import functools
 import signal
@@ -15,19 +15,21 @@ _SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP", "S
 def catching_signals(
     react: Callable[[list[int]], None] | None = None,
 ) -> Iterator[tuple[list[int], Callable[[], None]]]:
-    """Note Ctrl-C, SIGTERM and a closed terminal, and call `react` with all so far. Only the main thread can.
+    """Catch SIGINT, SIGTERM and SIGHUP within this context, and call `react` with the list of all caught so far.
 
-    It yields that list, and a function that puts the handlers in place again.
+    Yield that list, and a function that reinstalls the handlers. Outside the main thread, nothing is caught.
     """
     caught: list[int] = []
     is_main_thread = threading.current_thread() is threading.main_thread()
     before = {number: signal.getsignal(number) for number in _SIGNALS if is_main_thread}
-    # Under nohup a closed terminal is ignored, and must stay so.
+    # Under nohup, SIGHUP is ignored and must stay so.
     ours = [
-        each for each in before if each.name != "SIGQUIT" and (each.name, before[each]) != ("SIGHUP", signal.SIG_IGN)
+        number
+        for number, handler in before.items()
+        if number.name != "SIGQUIT" and not (number.name == "SIGHUP" and handler == signal.SIG_IGN)
     ]
 
-    def note(number: int, frame: object) -> None:
+    def on_signal(number: int, frame: object) -> None:
         caught.append(number)
         if react:
             react(caught)
@@ -36,7 +38,7 @@ def catching_signals(
         for number, handler in handlers.items():
             signal.signal(number, handler)
 
-    catch = functools.partial(install, before | dict.fromkeys(ours, note))
+    catch = functools.partial(install, before | dict.fromkeys(ours, on_signal))
     catch()
     try:
         yield caught, catch

@@ -1,4 +1,4 @@
-"""Types for the objects that diffusers and transformers hand over.
+"""Type aliases for the objects that come from diffusers and transformers.
 
 Their attributes follow from a config file, so no type checker can know them. These names say which object is meant.
 """
@@ -11,7 +11,7 @@ from torch import nn
 if TYPE_CHECKING:
 
     class Network(nn.Module):
-        """A stock model, or any module within one."""
+        """A model from diffusers or transformers, or any module within one."""
 
         def __getattr__(self, name: str) -> Any: ...
         def __setattr__(self, name: str, value: Any) -> None: ...
@@ -26,6 +26,6 @@ Pipeline: TypeAlias = Any
 Scheduler: TypeAlias = Any
 Tokenizer: TypeAlias = Any
 Config: TypeAlias = Mapping[str, Any]
-"""The content of a `config.json`, or of `model_index.json`, which is called the index."""
+"""The content of a `config.json` or a `model_index.json`. The code calls the second one the index."""
 Shapes: TypeAlias = Mapping[str, tuple[int, ...]]
 """The shape of each tensor in a file or a network, by its key."""

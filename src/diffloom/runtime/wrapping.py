@@ -1,4 +1,4 @@
-"""Changing a method of one instance, which leaves its class and library untouched."""
+"""Wrapping a method of one instance, which leaves its class and its library untouched."""
 
 import functools
 import threading
@@ -8,20 +8,25 @@ from typing import Any, NoReturn
 
 from diffloom.errors import DiffloomError
 
-_TURN = threading.RLock()
+_GLOBAL_LOCK = threading.RLock()
 
 
 class Wrapped:
-    """Stands in for a method. It is an object, not a closure, so a copy of the owner gets its own."""
+    """A method of one instance, together with its wrappers.
+
+    It is an object and not a closure, so that a deep copy or a pickle of the owner gets wrappers of its own.
+    """
 
     def __init__(self, owner: object, name: str) -> None:
-        self._owner, self.__name__, self._replaced = owner, name, vars(owner).get(name)
+        self._owner = owner
+        self.__name__ = name
+        self._replaced = vars(owner).get(name)
         self.wrappers: list[Callable[..., Any]] = []
-        """Outermost first. Each is called with the next, and then the arguments."""
+        """The wrappers, outermost first. Each is called with the next one, and then with the method's arguments."""
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
-        """The method itself, whose signature `inspect` reports. Its first argument is the owner."""
+        """The original method, bound to its owner. `inspect.signature` reports its signature."""
         return self._replaced or functools.partial(getattr(type(self._owner), self.__name__), self._owner)
 
     def __call__(self, *args: object, **kwargs: object) -> object:
@@ -36,14 +41,25 @@ def is_wrapped(owner: object, method: str) -> bool:
 
 
 def wrap(owner: object, method: str, *wrappers: Callable[..., object]) -> None:
-    """Put wrappers around a method. They must hold their state as attributes or partial arguments."""
+    """Put wrappers around a method of one instance, outside any that it has already.
+
+    A wrapper must keep its state in attributes or in `functools.partial` arguments, so that it can be copied.
+    """
     if not is_wrapped(owner, method):
         setattr(owner, method, Wrapped(owner, method))
     getattr(owner, method).wrappers[:0] = wrappers
 
 
+def wrap_present(owner: object, methods: Iterable[str], wrapper: Callable[..., object]) -> None:
+    """Put a wrapper around each of these methods, and skip those that the owner does not have."""
+    for method in methods:
+        if hasattr(owner, method):
+            wrap(owner, method, wrapper)
+
+
 @contextmanager
 def wrapped(owner: object, method: str, wrapper: Callable[..., object]) -> Iterator[None]:
+    """Wrap a method of one instance for the duration of this context."""
     wrap(owner, method, wrapper)
     try:
         yield
@@ -51,14 +67,14 @@ def wrapped(owner: object, method: str, wrapper: Callable[..., object]) -> Itera
         getattr(owner, method).wrappers.remove(wrapper)
 
 
-def in_turn(method: Callable[..., object], /, *args: object, **kwargs: object) -> Any:
-    """A wrapper for a short method that only one thread at a time may run."""
-    with _TURN:
+def call_locked(method: Callable[..., object], /, *args: object, **kwargs: object) -> Any:
+    """Call a method while holding one process-wide lock. Use it to wrap short methods that are not thread-safe."""
+    with _GLOBAL_LOCK:
         return method(*args, **kwargs)
 
 
 class Lock:
-    """A reentrant lock that a model may hold as an attribute. A copy of the model gets a new one."""
+    """A reentrant lock that a model can hold as an attribute. A copy or a pickle of the model gets a new lock."""
 
     def __init__(self) -> None:
         self.held = threading.RLock()
@@ -68,10 +84,9 @@ class Lock:
 
 
 def forbid(owner: object, methods: Iterable[str], reason: str) -> None:
-    """Make methods raise that would otherwise be silently wrong."""
+    """Make these methods raise an error with `reason`, where they would otherwise give a wrong result silently."""
     for method in methods:
-        if hasattr(owner, method):
-            wrap(owner, method, functools.partial(_refuse, f"{method} is not available: {reason}"))
+        wrap_present(owner, [method], functools.partial(_refuse, f"{method} is not available: {reason}"))
 
 
 def _refuse(message: str, /, *args: object, **kwargs: object) -> NoReturn:
