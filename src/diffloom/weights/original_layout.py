@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Mapping
 
 from diffloom.io.slicing import Slice
 from diffloom.runtime.stock import Network
-from diffloom.weights.adapters import OriginalNames, Piece
+from diffloom.weights.adapter_target import OriginalNames, Piece
 from diffloom.weights.loose import Place
 
 _DENOISER = re.compile(r"(?:model\.)?(?:diffusion_model\.)?")
