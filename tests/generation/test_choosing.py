@@ -79,7 +79,7 @@ def test_bad_grids_are_refused(tiny, run, tmp_path):
         "has no values": ["--vary=seed"],
         "one or two different": ["--vary=seed=1", "--vary=seed=2"],
         "needs --lora RUN": ["--vary=checkpoint=all"],
-        "no adapter of step 3": ["--vary=checkpoint=2,3", "--lora", run],
+        "no LoRA of step 3": ["--vary=checkpoint=2,3", "--lora", run],
         "but no image": ["--vary=strength=0.5"],
         "no scheduler 'x'": ["--vary=scheduler=euler,x"],
     }.items():

@@ -1,8 +1,9 @@
-"""Naming an adapter and its scale, as `--lora` and `lora=` do."""
+"""A user's choice of an adapter, as `--lora` and `lora=` give it: the file, its scale, and the portion to use."""
 
 import math
 import os
 import re
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
@@ -17,60 +18,63 @@ _VERSION_1 = "@v1"
 
 @dataclass(frozen=True)
 class Portion:
-    """The part of an adapter that is used, as A1111's `<lora:name:te=0.5:unet=1:dyn=8>` can ask. None means all."""
+    """The part of an adapter to use, as in A1111's `<lora:name:te=0.5:unet=1:dyn=8>`. None means no restriction."""
 
     networks: Literal["text", "denoiser"] | None = None
     rank: int | None = None
     expert: str | None = None
-    """Of a model with two denoisers, the one that gets it: `high`, `low` or `both`."""
+    """The denoiser of a two-expert model that gets the adapter: `high`, `low` or `both`."""
 
 
 @dataclass(frozen=True)
 class AdapterChoice:
+    """An adapter that a user asked for: its path or Hub id, its scale, and the portion of it to use."""
+
     path: str
     scale: float = 1.0
     portion: Portion = Portion()
     in_prompt: bool = False
-    """Whether a `<lora:name>` mark chose it."""
+    """Whether a `<lora:name>` tag in the prompt chose the adapter."""
     version: int | None = None
-    """1 reads and merges it as for the images and runs of version 1, which `@v1` asks for."""
+    """1, from `@v1`, reads and merges the adapter by the older rules, which reproduces version 1 images and runs."""
     has_own_scale: bool = field(default=True, compare=False)
-    """False if the user gave no scale, so that a preset may."""
+    """Whether the user gave a scale. If not, a few-step preset may set one."""
 
     @property
     def recorded(self) -> dict[str, Any]:
-        """Return the choice as an image's record has it."""
+        """The choice in the form that an image's metadata stores."""
         optional = {**vars(self.portion), "in_prompt": self.in_prompt, "version": self.version}
-        return {"path": self.path, "scale": self.scale} | {key: each for key, each in optional.items() if each}
+        return {"path": self.path, "scale": self.scale} | {key: value for key, value in optional.items() if value}
 
     @classmethod
     def parse(cls, value: Any) -> "AdapterChoice":
-        """Parse FILE[:SCALE][@high|@low|@both][@v1], or a pair.
+        """Parse FILE[:SCALE][@high|@low|@both][@v1], or a (path, scale) pair.
 
-        FILE may be RUN@STEP. A colon without a number is the path's.
+        FILE may be RUN@STEP or a Hub id. A colon that no number follows is part of the path.
         """
         if isinstance(value, str) and value.endswith(_VERSION_1) and not Path(value).exists():
             return replace(cls.parse(value.removesuffix(_VERSION_1)), version=1)
-        has_own_scale = True
         if is_pair(value):
-            (path, portion), scale = _split_expert(os.fspath(value[0])), float(value[1])
+            path, portion = _split_expert(os.fspath(value[0]))
+            scale = float(value[1])
+            has_own_scale = True
         elif isinstance(value, str | os.PathLike):
             text, portion = _split_expert(os.fspath(value))
             path, scale = split_scale(text)
             has_own_scale = path != text
         else:
-            raise InputError(f"the adapter {value!r} should be a path or a (path, scale) pair")
+            raise InputError(f"the LoRA {value!r} should be a path or a (path, scale) pair")
         if not math.isfinite(scale):
-            raise InputError(f"the scale of the adapter {path} is {scale}; give a finite number")
+            raise InputError(f"the scale of the LoRA {path} is {scale}; give a finite number")
         path = os.path.expanduser(path)  # noqa: PTH111 - Path.expanduser raises on an unknown ~name
         run, _, step = path.rpartition("@")
-        if run and not Path(path).exists() and Path(run).is_dir():
-            return cls(str(adapter_at(Path(run), step)), scale, portion, has_own_scale=has_own_scale)
-        if not Path(path).exists():
-            if not re.fullmatch(_HUB_ADAPTER, path) or Path(path.partition("/")[0]).exists():
-                raise InputError(f"the adapter {path} does not exist; give FILE, FILE:SCALE or a Hub id")
-            return cls(path, scale, portion, has_own_scale=has_own_scale)
-        return cls(str(Path(path)), scale, portion, has_own_scale=has_own_scale)
+        if Path(path).exists():
+            path = str(Path(path))
+        elif run and Path(run).is_dir():
+            path = str(adapter_at(Path(run), step))
+        elif not re.fullmatch(_HUB_ADAPTER, path) or Path(path.partition("/")[0]).exists():
+            raise InputError(f"the LoRA {path} does not exist; give FILE, FILE:SCALE or a Hub id")
+        return cls(path, scale, portion, has_own_scale=has_own_scale)
 
 
 def _split_expert(text: str) -> tuple[str, Portion]:
@@ -81,14 +85,14 @@ def _split_expert(text: str) -> tuple[str, Portion]:
 
 
 def is_pair(value: object) -> bool:
+    """Return whether a value is one (path, scale) pair, and not a list of two adapters."""
     return isinstance(value, tuple | list) and len(value) == 2 and isinstance(value[1], int | float)
 
 
 def split_scale(text: str) -> tuple[str, float]:
+    """Split FILE:SCALE into the path and the scale, which is 1 if there is none."""
     path, colon, scale = text.rpartition(":")
     if colon and not Path(text).exists():
-        try:
+        with suppress(ValueError):
             return path, float(scale)
-        except ValueError:
-            pass
     return text, 1.0

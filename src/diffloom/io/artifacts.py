@@ -1,4 +1,4 @@
-"""Compiled results on disk. An entry is checked before each use, and the least recently used make room."""
+"""The disk cache of compiled results, such as ONNX stages. The least recently used entries are evicted."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -14,19 +14,20 @@ from diffloom.io.storage import cache_folder, key_of, sha256_of
 
 
 def folder() -> Path:
+    """Return the folder of the cache that holds compiled results."""
     return cache_folder() / "compiled-v2"
 
 
 @functools.cache
 def code_identity() -> str:
-    """A key of all the code that a compiled result may depend on."""
+    """Return a hash of diffloom's source and of torch's and diffusers' versions, on which compiled results depend."""
     own = [sha256_of(path) for path in sorted(Path(__file__).parents[1].rglob("*.py"))]
     return key_of(torch.__version__, diffusers.__version__, own)
 
 
 @contextmanager
 def entry(key: str, build: Callable[[Path], None]) -> Iterator[Path]:
-    """The entry's folder, which `build` fills if need be. No other job removes it within this context."""
+    """Yield a cache entry's folder, calling `build` if it is missing or damaged. No job evicts it meanwhile."""
     limit = limit_from("DIFFLOOM_COMPILED_LIMIT", "64GiB")
     path = folder() / key
     lease = Lease(folder())

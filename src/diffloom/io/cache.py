@@ -1,4 +1,4 @@
-"""Folders in the cache. Each is checked before use, and built again if it is damaged."""
+"""Folders in the disk cache, which are verified by their checksums before use, and rebuilt if damaged."""
 
 import functools
 import os
@@ -23,7 +23,8 @@ from diffloom.io.storage import (
 _CHECKSUMS = ".checksums.json"
 
 
-def is_intact(folder: Path) -> bool:
+def _is_intact(folder: Path) -> bool:
+    """Return whether a cache folder's files match the checksums that were stored with them."""
     try:
         found = checksums_in(folder, remembered_sha256)
         return found.pop(_CHECKSUMS, None) is not None and found == read_json(folder / _CHECKSUMS)
@@ -32,17 +33,18 @@ def is_intact(folder: Path) -> bool:
 
 
 def lock_of(folder: Path) -> FileLock:
-    require_cache(locks := folder.parent / ".locks")
-    return FileLock(locks / folder.name)
+    """Return the lock that processes hold while they build a cache entry."""
+    require_cache(folder.parent / ".locks")
+    return FileLock(folder.parent / ".locks" / folder.name)
 
 
 def rebuild_unless_intact(folder: Path, build: Callable[[Path], None]) -> bool:
-    """Rebuild a folder unless it is intact, and return whether that was needed. The caller holds its lock."""
-    if is_intact(folder):
+    """Build a cache folder if it is missing or damaged, and return whether it was built. The caller holds its lock."""
+    if _is_intact(folder):
         return False
     if folder.exists():
         log.warning("%s is damaged, and will be built again", folder)
-    building = Lease(folder.parent)  # Another thread's tidying must not take the partial folder for a killed job's.
+    building = Lease(folder.parent)  # Otherwise another thread could delete the partial folder as a killed job's.
     building.claim([folder])
     with atomically(folder) as partial:
         partial.mkdir()
@@ -53,16 +55,16 @@ def rebuild_unless_intact(folder: Path, build: Callable[[Path], None]) -> bool:
 
 @functools.cache
 def _lease(cache: Path, process: int) -> Lease:
-    """Return a lease that lasts as long as the process, since weights may be read again at any time."""
+    """Return this process's lease on a cache. It is never released, since weights may be read again at any time."""
     return Lease(cache)
 
 
 def cached(folder: Path, build: Callable[[Path], None]) -> Path:
-    """Return the folder, which `build` fills if need be. Older entries beside it then make room."""
+    """Return a cache folder, calling `build` if it is missing or damaged, and then evicting old entries beside it."""
     limit = limit_from()
     _lease(folder.parent, os.getpid()).claim([folder])
     is_new = False
-    if not is_intact(folder):  # A read-only cache still serves what it has.
+    if not _is_intact(folder):  # A read-only cache still serves what it has.
         with lock_of(folder):
             is_new = rebuild_unless_intact(folder, build)
     if is_new or any(map(final_name, folder.parent.iterdir())):

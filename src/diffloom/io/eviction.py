@@ -1,4 +1,4 @@
-"""Keeping a folder of the cache under its limit. The least recently used entries go, but never one that a job uses."""
+"""Keeping a disk cache under its size limit, by evicting the least recently used entries that no job is using."""
 
 import os
 import uuid
@@ -14,7 +14,7 @@ from diffloom.io.storage import final_name, remove
 
 
 def limit_from(variable: str = "DIFFLOOM_CACHE_LIMIT", default: str = "32GiB") -> int:
-    """Return the bytes that an environment variable allows."""
+    """Return a cache's size limit in bytes, from an environment variable or else the default."""
     try:
         return parse_amount(os.environ.get(variable) or default)
     except InputError as error:
@@ -22,7 +22,7 @@ def limit_from(variable: str = "DIFFLOOM_CACHE_LIMIT", default: str = "32GiB") -
 
 
 class Lease:
-    """A job's claim on entries of one folder of the cache. It ends with this object, or with the process."""
+    """Protects the cache entries that a job uses from eviction, until this object or its process is gone."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -32,16 +32,16 @@ class Lease:
         # The system frees this lock even after `kill -9`, which tells other jobs that the list no longer counts.
         self._alive = FileLock(self._list.with_suffix(".lock"), thread_local=False)
 
-    def _turn(self) -> FileLock:
-        """Return the lock under which entries are claimed and removed."""
+    def _lock(self) -> FileLock:
+        """Return the lock that every job holds while it claims or evicts entries."""
         self._leases.mkdir(parents=True, exist_ok=True)
         return FileLock(self._leases / "turn")
 
     def claim(self, entries: Iterable[Path]) -> None:
-        """Protect the entries, which need not exist yet, and mark them as recently used."""
+        """Protect cache entries from eviction, and mark them as recently used. They need not exist yet."""
         entries = list(entries)
         names = {entry.name for entry in entries} - self._names
-        with suppress(OSError), self._turn():  # Nothing is removed from a read-only cache.
+        with suppress(OSError), self._lock():  # Nothing is removed from a read-only cache.
             if not self._alive.is_locked:
                 self._alive.acquire()
                 self._claimed_by_others()  # This clears the lists of ended jobs, even if nothing is ever tidied.
@@ -52,8 +52,11 @@ class Lease:
                 os.utime(entry)
 
     def tidy(self, limit: int, pattern: str = "*") -> None:
-        """Remove what killed jobs left half written, and then old entries. Call it when this job is not writing."""
-        with suppress(OSError), self._turn():
+        """Delete what killed jobs left half written, and evict old entries until the cache is within `limit` bytes.
+
+        Call it only while this job is not writing to the cache.
+        """
+        with suppress(OSError), self._lock():
             others = self._claimed_by_others()
             entries = []
             for path in self._folder.glob(pattern):
@@ -69,7 +72,7 @@ class Lease:
                     total -= size
 
     def _claimed_by_others(self) -> set[str]:
-        """Return the names that running jobs have claimed, and forget the lists of those that have ended."""
+        """Return the entries that other running jobs have claimed, and delete the leases of jobs that have ended."""
         names: set[str] = set()
         for listed in self._leases.glob("*.names"):
             if listed == self._list:

@@ -1,14 +1,14 @@
-"""Telling which of a model's two denoisers a file is for, from its header or its name."""
+"""Telling from a file's header or name which expert of a two-denoiser model, such as Wan 2.2, it is for."""
 
 import re
 from collections.abc import Mapping
 from pathlib import Path
 
 EXPERTS = "high", "low"
-"""They are named after their noise levels, and run in this order."""
+"""The names of the two expert denoisers, after their noise levels, in the order in which they run."""
 BOTH = "both"
 EXPERT_KEY = "diffloom_expert"
-"""In the header of an adapter that is for only one of them."""
+"""The header key in which diffloom names the one expert that an adapter is for."""
 
 _NOISE = re.compile(r"(?:high|low)(?=[-_. ]?noise)", re.IGNORECASE)
 _NOISE_AS_A_WORD = re.compile(r"(?:high|(?-i:(?<![fgs])|(?=L))low)(?=[-_. ]?noise)", re.IGNORECASE)  # Not `glow_noise`.
@@ -34,12 +34,12 @@ _WORD = re.compile(
 _LETTER = re.compile(r"(?<=[-_. (\[])(?<!clip.)(?<!vit.)[hl](?=[-_. )\]]|$)(?!.26\d)", re.IGNORECASE)
 _HYPHENATED_LETTER = re.compile(rf"(?<=-){_LETTER.pattern}(?=-)", re.IGNORECASE)
 _SPELLINGS = _NOISE_AS_A_WORD, _INITIALS, _WORD, _LETTER
-"""The surest comes first. Each matches a text that starts with the expert's initial."""
+"""The ways in which file names mention an expert, most reliable first. Each match starts with `h` or `l`."""
 
 _TIMESTEP_RANGE = "modelspec.timestep_range"
 _LOWEST_START_OF_HIGH = 800
 _HIGHEST_END_OF_LOW = 950
-"""The experts meet at timestep 875 or 900, and people train a little beyond that."""
+"""The last timestep of a range that counts as low noise. The experts meet at 875 or 900, and people train beyond."""
 
 
 def _expert_of(mention: str) -> str:
@@ -47,7 +47,7 @@ def _expert_of(mention: str) -> str:
 
 
 def _mentions(name: str, spellings: tuple[re.Pattern[str], ...] = _SPELLINGS) -> list[re.Match[str]]:
-    """Return the mentions of an expert in the surest spelling that a name has."""
+    """Return the mentions of an expert in the most reliable spelling that a name has."""
     return next(filter(None, (list(spelling.finditer(name)) for spelling in spellings)), [])
 
 
@@ -62,29 +62,28 @@ def expert_in(name: str) -> str | None:
 
 
 def expert_of_adapter(path: Path, header: Mapping[str, str], version: int | None = None) -> str | None:
-    """Return the expert that an adapter is for, or None if nothing says so.
+    """Return the expert that an adapter is for, or None if neither its header nor its file name says.
 
-    musubi-tuner's header has the timesteps that it was trained on.
+    musubi-tuner's header gives the timesteps that were trained on. `version=1` applies the older rules of `@v1`.
     """
     if header.get(EXPERT_KEY) in EXPERTS:
         return header[EXPERT_KEY]
-    name = path.name
     if version == 1:
-        return _only_expert(_mentions(name, (_NOISE, _WORD_IN_VERSION_1)))
+        return _only_expert(_mentions(path.name, (_NOISE, _WORD_IN_VERSION_1)))
     if timesteps := re.fullmatch(r"\W*(\d+)(?:\.\d*)?\s*,\s*(\d+)(?:\.\d*)?\W*", header.get(_TIMESTEP_RANGE, "")):
         if int(timesteps[1]) >= _LOWEST_START_OF_HIGH:
             return EXPERTS[0]
         if int(timesteps[2]) <= _HIGHEST_END_OF_LOW:
             return EXPERTS[1]
     if partner_of(path):
-        return expert_in(name)
+        return expert_in(path.name)
     # Without the other half of a pair, a lone letter is more often an initial, as in `anna_l`.
-    return _only_expert(_mentions(name, (*_SPELLINGS[:-1], _HYPHENATED_LETTER)))
+    return _only_expert(_mentions(path.name, (*_SPELLINGS[:-1], _HYPHENATED_LETTER)))
 
 
 def _swapped(mention: str) -> str:
-    """Return the other expert in the same spelling and case."""
-    other = EXPERTS[_expert_of(mention) == EXPERTS[0]]
+    """Return a mention of the other expert in the same spelling and case, such as `LN` for `HN`."""
+    other = "low" if _expert_of(mention) == "high" else "high"
     if mention.lower() not in EXPERTS:
         other = other[0] + mention[1:]
     if mention.isupper():
@@ -97,12 +96,12 @@ def _is_named_by_folder(path: Path) -> bool:
 
 
 def telling_name(path: Path) -> str:
-    """Return a file's name, or its folder's if the file has the name that every model's has."""
+    """Return the name that identifies a weight file: its own, or its folder's if it is `diffusion_pytorch_model*`."""
     return path.absolute().parent.name if _is_named_by_folder(path) else path.name
 
 
 def partner_of(path: Path) -> Path | None:
-    """Return the file beside this one whose name differs only in the expert."""
+    """Return the other expert's file, whose name differs from this one's only in high or low, if it exists."""
     name = telling_name(path)
     for mention in reversed(_mentions(name)):
         name = name[: mention.start()] + _swapped(mention[0]) + name[mention.end() :]

@@ -1,4 +1,4 @@
-"""Fetching from the Hugging Face Hub, with one message for each way in which that fails."""
+"""Downloading from the Hugging Face Hub, with a fallback to its cache, and a clear error for each kind of failure."""
 
 import functools
 import os
@@ -22,12 +22,12 @@ BUNDLED = {"starter": STARTER / "model", "starter-video": STARTER / "video"}
 
 
 def local_model(name: str) -> Path | None:
-    """Return `local_path`, except that the name of a bundled model means that model unless a path has that name."""
+    """Return a model's local path, or None for a Hub id. `starter` names a bundled model unless such a path exists."""
     return BUNDLED[name] if name in BUNDLED and not Path(name).exists() else local_path(name)
 
 
 def local_path(name: str) -> Path | None:
-    """The path that `name` means, or None if it can only be a Hub id."""
+    """Return `name` as a path if that exists, or None if it looks like a Hub id. Refuse anything else."""
     path = Path(os.path.expanduser(name))  # noqa: PTH111 - Path.expanduser raises on an unknown ~name
     if name and os.path.exists(path):  # noqa: PTH110 - unlike Path.exists, it takes overlong names
         return path
@@ -41,13 +41,14 @@ def local_path(name: str) -> Path | None:
 
 
 def _with_transport_errors(*others: type[Exception]) -> tuple[type[Exception], ...]:
-    """Add the errors of an unreachable Hub. Its client is httpx before version 2, and httpx2 from then on."""
+    """Return these exception types and those of an unreachable Hub, whose client is httpx or, from 2.0, httpx2."""
     clients = filter(None, map(sys.modules.get, ("httpx", "httpx2")))
     return *others, *(client.TransportError for client in clients)
 
 
 @contextmanager
 def explaining_failures(repository: str) -> Iterator[None]:
+    """Turn the Hub client's exceptions into `InputError`s that name the repository and what to do."""
     subject = f"{repository} is not a local path, and"
     try:
         yield
@@ -58,7 +59,7 @@ def explaining_failures(repository: str) -> Iterator[None]:
             f"{repository} is gated; accept its terms on the Hub, then set HF_TOKEN or run `hf auth login`"
         ) from None
     except hub_errors.RevisionNotFoundError:
-        raise InputError(f"{repository} has no such revision on the Hub; check --revision") from None
+        raise InputError.about("{name} has no such revision on the Hub; check $revision", name=repository) from None
     except (hub_errors.RepositoryNotFoundError, hub_errors.HFValidationError):
         raise InputError(
             f"{subject} the Hub has no such repository; check the spelling, or set HF_TOKEN if it is private"
@@ -79,7 +80,9 @@ def explaining_failures(repository: str) -> Iterator[None]:
         if getattr(error, "errno", None):
             raise
         reason = "it has no safetensors weights of that variant" if "safetensors" in str(error) else error
-        raise InputError(f"{repository} could not be fetched: {reason}; check --variant and --revision") from None
+        raise InputError.about(
+            "{name} could not be fetched: {reason}; check $variant and $revision", name=repository, reason=reason
+        ) from None
 
 
 def _refused(subject: str, error: hub_errors.HfHubHTTPError) -> InputError:
@@ -87,7 +90,7 @@ def _refused(subject: str, error: hub_errors.HfHubHTTPError) -> InputError:
 
 
 def _fetch(repository: str, download: Callable[..., T], *, local_files_only: bool = False) -> T:
-    """Call `download`, which takes `local_files_only`. If the Hub is unreachable or down, call it for the cache."""
+    """Call `download(local_files_only=...)` online, and again for the cached copy if the Hub is unreachable or busy."""
     with explaining_failures(repository):
         if local_files_only or hub.constants.HF_HUB_OFFLINE:
             return download(local_files_only=True)
@@ -117,13 +120,14 @@ def _list_files(repository: str, revision: str | None, token: str | None = None)
 
 
 def fetch_file(repository: str, name: str, revision: str | None) -> Path:
+    """Download one file of a repository, and return its path in the Hub's cache."""
     return Path(_fetch(repository, functools.partial(hub.hf_hub_download, repository, name, revision=revision)))
 
 
 def fetch_pipeline(
     repository: str, revision: str | None, variants: Sequence[str | None], without: Collection[str]
 ) -> tuple[Path, str | None]:
-    """Fetch a model in the first of the variants that the cache holds, or else that the repository has."""
+    """Download a model without the components in `without`, and return its folder and the variant that was chosen."""
     from diffusers import DiffusionPipeline
 
     def download(*, local_files_only: bool) -> tuple[Path, str | None]:
@@ -140,7 +144,9 @@ def fetch_pipeline(
 def _choose_variant(
     repository: str, revision: str | None, variants: Sequence[str | None], *, local_files_only: bool
 ) -> str | None:
-    def first_among(names: list[str]) -> list[str | None]:
+    """Return the first of the variants that the cache holds, or else the first that the repository has."""
+
+    def variants_in(names: list[str]) -> list[str | None]:
         # Only diffusers' components count: a text encoder often has no variant where they do.
         found = {
             match[1]
@@ -150,22 +156,23 @@ def _choose_variant(
         return [variant for variant in variants if variant in found]
 
     index = hub.hf_hub_download(repository, "model_index.json", revision=revision, local_files_only=local_files_only)
-    known = first_among([path.as_posix() for path in Path(index).parent.glob("*/*")])
+    known = variants_in([path.as_posix() for path in Path(index).parent.glob("*/*")])
     if not known and not local_files_only:
-        known = first_among(_list_files(repository, revision))
+        known = variants_in(_list_files(repository, revision))
     return next(iter(known), None)
 
 
 def fetch_configs(repository: str, revision: str | None = None) -> Path:
-    """Fetch a model without its weights."""
+    """Download a model's configs and tokenizers, without its weights."""
     return _fetch_snapshot(repository, revision=revision, allow_patterns=["*.json", "*.txt", "*.model", "*.jinja"])
 
 
 def fetch_adapter(
     name: str, usual_name: str, *, local_files_only: bool = False, force_download: bool = False, **options: Any
 ) -> Path:
-    """Fetch an adapter from `owner/repository`, with a file's name unless it has the usual one or only one.
+    """Download an adapter that is named as `owner/repository[/file]`.
 
+    The file may be left out if the repository has one called `usual_name`, or only one.
     `options` are the Hub client's `revision`, `token` and `cache_dir`.
     """
     owner, repository, *file = name.split("/", 2)
@@ -177,15 +184,16 @@ def fetch_adapter(
             names = [path.relative_to(folder).as_posix() for path in folder.rglob("*")]
         else:
             names = _list_files(repository, options.get("revision"), options.get("token"))
-        found = [each for each in names if each.endswith(".safetensors")]
+        found = [path for path in names if path.endswith(".safetensors")]
         chosen = file or ([usual_name] if usual_name in found else found)
         if len(chosen) != 1 or chosen[0] not in found:
             holder = f"the cached copy of {repository}" if local_files_only else repository
-            raise InputError(f"{holder} holds {some_of(found, 9) or 'no adapter'}; name one, as in {repository}/FILE")
+            raise InputError(f"{holder} holds {some_of(found, 9) or 'no LoRA'}; name one, as in {repository}/FILE")
         fetch = functools.partial(
             hub.hf_hub_download, repository, local_files_only=local_files_only, force_download=force_download, **options
         )
-        if (config := Path(chosen[0]).with_name("adapter_config.json").as_posix()) in names:
+        config = Path(chosen[0]).with_name("adapter_config.json").as_posix()
+        if config in names:
             fetch(config)
         return Path(fetch(chosen[0]))
 
@@ -197,9 +205,11 @@ def fetch_dataset(repository: str) -> Path:
 
 
 def fetch_language_model(repository: str) -> Path:
+    """Download a transformers model's configs, tokenizer and safetensors weights."""
     return _fetch_snapshot(repository, allow_patterns=["*.json", "*.jinja", "*.txt", "*.model", "model*.safetensors"])
 
 
 def fetch_component(repository: str, stem: str = "diffusion_pytorch_model") -> Path:
+    """Download the config and the safetensors weights of a repository that holds one network."""
     patterns = ["config.json", "preprocessor_config.json", f"{stem}*.safetensors*"]
     return _fetch_snapshot(repository, allow_patterns=patterns)

@@ -1,4 +1,4 @@
-"""The libraries that only some features need. Each is imported when its feature is used, and may be missing."""
+"""Errors with an install command for the libraries that only some features need, and that may be missing."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,7 +7,7 @@ from importlib.util import find_spec
 from diffloom.errors import InputError
 
 _SERVER = "serving", "fastapi uvicorn greenlet prometheus-client python-multipart"
-# By the name that is imported: the feature, and what pip must install for it.
+# For each module: the feature that needs it, and the packages to install.
 _FEATURES = {
     "av": ("reading or writing a video file", "av"),
     "bitsandbytes": ("an 8-bit optimizer, or NF4 on a GPU,", "bitsandbytes"),
@@ -35,14 +35,14 @@ class MissingLibraryError(InputError):
 
 
 def require_library(module: str) -> None:
-    """Refuse a job at its start, if it would miss this library only after the slow work."""
+    """Raise `MissingLibraryError` now if a library is missing, so that a job does not fail after its slow work."""
     if find_spec(module) is None:
         raise MissingLibraryError.of(module)
 
 
 @contextmanager
 def explaining_missing_libraries() -> Iterator[None]:
-    """Turn the failed import of one of these libraries into an error with its install command."""
+    """Turn the failed import of an optional library into an error with its install command."""
     try:
         yield
     except (ModuleNotFoundError, NameError) as error:  # Some stock pipelines use a library that they did not find.

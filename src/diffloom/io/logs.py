@@ -1,4 +1,4 @@
-"""Where messages and progress bars go. Only commands configure this; a library caller keeps its own."""
+"""Logging and progress bars. Only the command line configures them; a Python caller keeps its own logging setup."""
 
 import logging
 import os
@@ -17,7 +17,7 @@ log = logging.getLogger("diffloom")
 
 
 def printable(text: str) -> str:
-    """Return text in which a file name or caption cannot command the terminal."""
+    """Escape control characters, so that a file name or caption cannot send commands to the terminal."""
     return re.sub(
         "[\\x00-\\x08\\x0b-\\x1f\\x7f-\\x9f\\u202a-\\u202e\\u2066-\\u2069\\ud800-\\udfff]",
         lambda match: ascii(match[0])[1:-1],
@@ -26,12 +26,14 @@ def printable(text: str) -> str:
 
 
 class PrintableFormatter(logging.Formatter):
+    """A log formatter that escapes control characters."""
+
     def format(self, record: logging.LogRecord) -> str:
         return printable(super().format(record))
 
 
 class ConsoleHandler(logging.Handler):
-    """Writes above the progress bars."""
+    """A log handler that writes to stderr without breaking the progress bars."""
 
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "" if record.levelno <= logging.INFO else f"{record.levelname.lower()}: "
@@ -39,7 +41,7 @@ class ConsoleHandler(logging.Handler):
 
 
 def configure(level: int) -> None:
-    """Log to stderr. Ranks after the first say the same things, so they report errors only."""
+    """Send diffloom's log to stderr at this level. Ranks other than 0 would repeat it, so they log only errors."""
     if level > logging.DEBUG and os.environ.get("RANK", "0") != "0":
         level = logging.ERROR
     log.handlers = [ConsoleHandler(level)]
@@ -48,7 +50,7 @@ def configure(level: int) -> None:
     if level > logging.DEBUG:
         warnings.simplefilter("ignore", FutureWarning)
         warnings.filterwarnings("ignore", module="PIL")  # About large images and odd tags, which are handled.
-        warnings.filterwarnings("ignore", "Adapter .* was active")  # Each call names its own.
+        warnings.filterwarnings("ignore", "Adapter .* was active")  # peft's warning; each call sets its own adapters.
         # transformers warns at import that torchvision is absent, which is as intended.
         os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     if level > logging.WARNING:
@@ -60,30 +62,33 @@ def _console() -> logging.Handler | None:
 
 
 def console_level() -> int:
-    return console.level if (console := _console()) else logging.INFO
+    """Return the log level of the console, which is INFO if logging was not configured."""
+    console = _console()
+    return console.level if console else logging.INFO
 
 
 @contextmanager
 def hushed() -> Iterator[None]:
-    """Hide the progress of work that is only a part of the command, unless the level is debug."""
-    console, level = _console(), console_level()
-    if console and level == logging.INFO:
+    """Hide info messages and progress bars within this context, unless the log level is debug."""
+    console = _console() or logging.NullHandler()
+    level = console.level
+    if level == logging.INFO:
         console.setLevel(logging.WARNING)
     try:
         yield
     finally:
-        if console:
-            console.setLevel(level)
+        console.setLevel(level)
 
 
 def progress_bar(description: str, total: int, *, shown: bool = True, **options: Any) -> tqdm:
+    """Return a tqdm progress bar, which is hidden when the log level is above INFO."""
     hidden = not shown or console_level() > logging.INFO
     interval = 0.1 if sys.stderr.isatty() else 5  # A log file keeps every refresh.
     return tqdm(desc=description, total=total, disable=hidden, mininterval=interval, **options)
 
 
 def quiet_libraries() -> None:
-    """Hide the libraries' bars for loading and saving, which would bury a command's own."""
+    """Hide diffusers' and transformers' progress bars for loading and saving, which would bury a command's own."""
     if log.handlers:
         import diffusers.utils.logging
         import transformers.utils.logging
@@ -92,11 +97,11 @@ def quiet_libraries() -> None:
         shows_downloads = console_level() <= logging.INFO and not are_progress_bars_disabled()
         diffusers.utils.logging.disable_progress_bar()
         transformers.utils.logging.disable_progress_bar()
-        logging.getLogger("diffusers.models.modeling_utils").addFilter(_is_of_use)
+        logging.getLogger("diffusers.models.modeling_utils").addFilter(_is_useful)
         if shows_downloads:
             enable_progress_bars()
 
 
-def _is_of_use(record: logging.LogRecord) -> bool:
-    """Converting a single file sets off a warning about no modules at all."""
+def _is_useful(record: logging.LogRecord) -> bool:
+    """Filter out diffusers' warning about an empty list of fp32 modules, which converting a single file causes."""
     return "should be kept in float32: []" not in record.getMessage()

@@ -1,4 +1,4 @@
-"""Finding the adapters that a run has saved, and naming adapters for people."""
+"""Finding the adapters that a training run has saved, and giving adapters display names."""
 
 import json
 import re
@@ -16,10 +16,12 @@ _SAVED = re.compile(rf"(.*/|)(?:{KEPT_FOLDER}/step-(\d+)\.safetensors|checkpoint
 
 
 def is_run(path: Path) -> bool:
+    """Return whether a path is the output folder of a training run."""
     return (path / "run.json").is_file()
 
 
 def read_metrics(run: Path) -> Iterator[dict[str, Any]]:
+    """Yield each complete line of a run's `metrics.jsonl`, or nothing if there is no such file."""
     with suppress(FileNotFoundError), (run / "metrics.jsonl").open("rb") as lines:
         for line in lines:
             with suppress(ValueError):  # A kill can cut the last line short.
@@ -27,44 +29,51 @@ def read_metrics(run: Path) -> Iterator[dict[str, Any]]:
 
 
 def kept_path(run: Path, step: int) -> Path:
+    """Return the path at which a run keeps the adapter of a step."""
     return run / KEPT_FOLDER / f"step-{step:06}.safetensors"
 
 
 def run_and_step(path: Path) -> tuple[Path, int] | None:
+    """Return the run folder and the step of an adapter file that a run saved, or None for any other path."""
     match = _SAVED.fullmatch(path.as_posix())
     return (Path(match[1]), int(match[2] or match[3])) if match else None
 
 
 def saved_adapters(run: Path) -> dict[int, Path]:
-    """Return a run's adapters by step, in order. A run of the first release has them only in its checkpoints."""
+    """Return the adapter files in a run's `adapters` folder and in its checkpoints, by step and in order."""
     paths = *run.glob(f"checkpoints/step-*/{ADAPTER_NAME}"), *run.glob(f"{KEPT_FOLDER}/step-*.safetensors")
     return dict(sorted({place[1]: path for path in paths if (place := run_and_step(path))}.items()))
 
 
 def validation_losses(run: Path) -> dict[int, float]:
+    """Return a run's validation loss at each step that has one."""
     return {row["step"]: row["validation_loss"] for row in read_metrics(run) if "validation_loss" in row}
 
 
 def best_step(run: Path) -> int | None:
-    """Return the best step among those whose adapter is still there."""
+    """Return the step with the lowest validation loss among those whose adapter is saved, or None."""
     losses = validation_losses(run)
     return min(sorted(losses.keys() & saved_adapters(run).keys()), key=losses.__getitem__, default=None)
 
 
 def adapter_at(run: Path, step: str) -> Path:
-    """`step` is a number, or `best`."""
-    if not (saved := saved_adapters(run)):
-        raise InputError(f"{run} has no saved adapters; give the folder of a run with method=lora, dora or lokr")
-    number = best_step(run) if step == "best" else int(step) if step.isdecimal() and len(step) < 20 else -1
-    if number is None:
-        raise InputError(f"{run} has no validation loss to choose by; name a step, or train with validation.count=2")
-    if number not in saved:
-        raise InputError(f"{run} has no adapter of step {step}; it has {some_of(list(saved), 20)}")
-    return saved[number]
+    """Return the adapter file that a run saved at a step, which is a number or `best`."""
+    saved = saved_adapters(run)
+    if not saved:
+        raise InputError(f"{run} has no saved LoRAs; give the folder of a run with method=lora, dora or lokr")
+    if step == "best":
+        if (best := best_step(run)) is None:
+            raise InputError(
+                f"{run} has no validation loss to choose by; name a step, or train with validation.count=2"
+            )
+        return saved[best]
+    if not (step.isdecimal() and len(step) < 20 and int(step) in saved):
+        raise InputError(f"{run} has no LoRA of step {step}; it has {some_of(list(saved), 20)}")
+    return saved[int(step)]
 
 
 def adapter_name(place: str) -> str:
-    """Return an adapter's name without its folders, which are private."""
+    """Return a short name for an adapter, to show and to record. It leaves out the folders, which are private."""
     path = Path(place)
     if saved := run_and_step(path):
         return f"{saved[0].resolve().name}-{saved[1]}"

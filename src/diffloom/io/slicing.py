@@ -1,7 +1,6 @@
-"""The part of a stored tensor that one rank holds."""
+"""The slice of a weight that one rank holds under tensor parallelism."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,14 +8,10 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Slice:
-    """Half-open spans along one dimension, joined in order. Packed layers have several."""
+    """A part of a tensor: (start, stop) spans along one dimension, concatenated. A fused layer's part has several."""
 
     dim: int
     spans: tuple[tuple[int, int], ...]
-
-    @classmethod
-    def from_json(cls, value: dict[str, Any]) -> "Slice":
-        return cls(value["dim"], tuple((start, stop) for start, stop in value["spans"]))
 
     @property
     def length(self) -> int:
@@ -27,10 +22,11 @@ class Slice:
         return torch.cat([torch.arange(start, stop) for start, stop in self.spans])
 
     def of(self, tensor: Tensor) -> Tensor:
-        """A copy of the part."""
+        """Return a copy of this part of a tensor."""
         return torch.cat([tensor.narrow(self.dim, start, stop - start) for start, stop in self.spans], self.dim)
 
     def put(self, part: Tensor, whole: Tensor) -> None:
+        """Copy `part` into its place in the `whole` tensor. This is the inverse of `of`."""
         pieces = part.split([stop - start for start, stop in self.spans], self.dim)
         for (start, stop), piece in zip(self.spans, pieces, strict=True):
             whole.narrow(self.dim, start, stop - start).copy_(piece)

@@ -1,4 +1,4 @@
-"""Writing files so that a crash leaves the old or the new, and naming things by their content."""
+"""File helpers: atomic writes that survive a crash, checks of output paths, JSON, and content hashes."""
 
 import errno
 import hashlib
@@ -6,7 +6,6 @@ import json
 import os
 import shutil
 import tempfile
-import threading
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -18,16 +17,17 @@ import platformdirs
 from diffloom.errors import DiffloomError, InputError
 
 _PARTIAL = ".partial"
-_PIECES, _PIECE = 256, 16 << 10
-_HASHING: dict[str, threading.Lock] = {}
+_SAMPLES = 256
+_SAMPLE_BYTES = 16 << 10
 
 
 def cache_folder() -> Path:
+    """Return diffloom's cache folder: `DIFFLOOM_CACHE`, or else the system's usual place."""
     return Path(os.environ.get("DIFFLOOM_CACHE") or platformdirs.user_cache_dir("diffloom")).expanduser()
 
 
 def require_cache(folder: Path) -> None:
-    """Make a folder of the cache, and refuse one that cannot be written."""
+    """Create a folder in the cache, and raise `InputError` if it cannot be written."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
@@ -38,7 +38,7 @@ def require_cache(folder: Path) -> None:
 
 
 def require_writable_folder(folder: Path) -> None:
-    """Refuse an output folder that could not be made or written, without making it."""
+    """Raise `InputError` if an output folder could not be created or written. The folder is not created."""
     existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
     if not existing.is_dir():
         raise InputError(f"{existing} is a file; give a folder for the output")
@@ -47,6 +47,7 @@ def require_writable_folder(folder: Path) -> None:
 
 
 def require_new_folder(folder: Path) -> None:
+    """Raise `InputError` unless an output folder is writable, and either absent or empty."""
     require_writable_folder(folder)
     # A mount point has lost+found, and a killed job leaves a hidden folder.
     if any(path.name != "lost+found" for path in folder.glob("[!.]*")):
@@ -54,23 +55,26 @@ def require_new_folder(folder: Path) -> None:
 
 
 def require_new_file(path: Path) -> None:
+    """Raise `InputError` if an output file exists already, or could not be written."""
     require_writable_folder(path.parent)
     if path.exists():
         raise InputError(f"{path} exists already; remove it, or give another name")
 
 
 def partial_name(path: Path) -> Path:
+    """Return a unique hidden path beside `path`, to write to before renaming."""
     return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}{_PARTIAL}")
 
 
 def final_name(path: Path) -> str | None:
-    """Return the name that a partial file or folder was to get, or None for any other."""
+    """Return the name that a path from `partial_name` will be renamed to, or None for any other path."""
     if not (path.name.startswith(".") and path.name.endswith(_PARTIAL)):
         return None
     return path.name[1:].removesuffix(_PARTIAL).rpartition(".")[0]
 
 
 def remove(path: Path) -> None:
+    """Delete a file or a whole folder, if it exists."""
     if path.is_dir():
         shutil.rmtree(path, ignore_errors=True)
     else:
@@ -78,12 +82,13 @@ def remove(path: Path) -> None:
 
 
 def remove_partials(folder: Path) -> None:
-    """Clear what killed writers left. Only for a folder that the caller has locked."""
+    """Delete the half-written files that killed jobs left in a folder. The caller must hold the folder's lock."""
     for path in folder.glob(f".*{_PARTIAL}"):
         remove(path)
 
 
 def _sync(path: Path) -> None:
+    """Flush a file or a folder's listing to the disk."""
     if os.name == "nt" and path.is_dir():
         return
     descriptor = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)
@@ -95,7 +100,7 @@ def _sync(path: Path) -> None:
 
 @contextmanager
 def naming(path: Path) -> Iterator[None]:
-    """A failed write names no file, or a temporary one."""
+    """Make an error about a full or read-only disk name `path`, where it would name a temporary file or none."""
     try:
         yield
     except OSError as error:
@@ -111,11 +116,13 @@ def _sync_all(root: Path) -> None:
 
 @contextmanager
 def filling(folder: Path, last: str = "") -> Iterator[Path]:
-    """Yield a hidden folder within `folder`, whose entries then move up, the one named `last` at the end.
+    """Yield a temporary subfolder to write into, and on success move its entries into `folder`.
 
-    The folder itself stays, since it may be a mount point or a link, or hold what someone saves meanwhile.
+    The entry named `last` moves last. `folder` itself is never replaced, since it may be a mount point or a link, or
+    hold what someone else saves meanwhile.
     """
-    is_new, partial = not folder.exists(), partial_name(folder / "new")
+    is_new = not folder.exists()
+    partial = partial_name(folder / "new")
     try:
         with naming(folder):
             partial.mkdir(parents=True)
@@ -127,7 +134,7 @@ def filling(folder: Path, last: str = "") -> Iterator[Path]:
             if is_new:
                 folder.rmdir()
         raise
-    names = sorted((path.name for path in partial.iterdir()), key=last.__eq__)
+    names = sorted((path.name for path in partial.iterdir()), key=lambda name: name == last)
     if taken := [name for name in names if (folder / name).exists()]:
         kept = partial.rename(folder / partial.name.strip(".").removesuffix(_PARTIAL))
         raise DiffloomError(f"{folder / taken[0]} was created by something else meanwhile, so the result is in {kept}")
@@ -139,9 +146,10 @@ def filling(folder: Path, last: str = "") -> Iterator[Path]:
 
 @contextmanager
 def atomically(path: Path) -> Iterator[Path]:
-    """Yield a temporary name for a file or folder, which is then synced and renamed to `path`."""
+    """Yield a temporary path to write a file or folder to, and on success flush it and rename it to `path`."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial, displaced = partial_name(path), partial_name(path)
+    partial = partial_name(path)
+    displaced = partial_name(path)
     try:
         with naming(path):
             yield partial
@@ -156,20 +164,24 @@ def atomically(path: Path) -> Iterator[Path]:
 
 
 def write_text(path: Path, text: str) -> None:
+    """Write a UTF-8 text file atomically."""
     with atomically(path) as partial:
         partial.write_text(text, encoding="utf-8")
 
 
 def copy_file(source: Path, path: Path) -> None:
+    """Copy a file atomically."""
     with atomically(path) as partial:
         shutil.copyfile(source, partial)
 
 
 def write_json(path: Path, value: object) -> None:
+    """Write a JSON file atomically."""
     write_text(path, json.dumps(value, indent=2) + "\n")
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    """Read a file that holds a JSON object, and raise `InputError` if it is missing or holds anything else."""
     try:
         value = json.loads(path.read_bytes())
     except FileNotFoundError:
@@ -182,6 +194,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def checksums_in(folder: Path, digest: Callable[[Path], str] | None = None) -> dict[str, str]:
+    """Return the SHA-256 of every file under a folder, by relative path. `digest` replaces the hash function."""
     files = sorted(path for path in folder.rglob("*") if path.is_file())
     return {path.relative_to(folder).as_posix(): (digest or sha256_of)(path) for path in files}
 
@@ -205,6 +218,7 @@ def read_manifest(path: Path, version: int, command: str) -> dict[str, Any]:
 
 
 def key_of(*parts: object) -> str:
+    """Return a stable SHA-256 of values that JSON can hold, for use as a cache key or an identity."""
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
 
@@ -214,28 +228,28 @@ def sha256_of(path: Path) -> str:
 
 
 def sampled_sha256(path: Path) -> str:
-    """Hash a file's size and pieces from all over it, which takes no time even for a whole model."""
+    """Return a quick hash of a file's size and of small samples from all over it, without reading it whole."""
     size = path.stat().st_size
     digest = hashlib.sha256(str(size).encode())
     with path.open("rb", buffering=0) as file:
-        for start in range(0, size, max(_PIECE, size // _PIECES)):
+        for start in range(0, size, max(_SAMPLE_BYTES, size // _SAMPLES)):
             file.seek(start)
-            digest.update(file.read(_PIECE))
+            digest.update(file.read(_SAMPLE_BYTES))
     return digest.hexdigest()
 
 
 def remembered_sha256(path: Path) -> str:
-    """The digest of a file, which for a large one is read again only after it has changed."""
+    """Return a file's SHA-256. A large file's is cached on disk, and computed again only if the file has changed."""
     stat = path.stat()
     if stat.st_size < 64 << 20:
         return sha256_of(path)
     identity = key_of(str(path.resolve()), stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
-    note = cache_folder() / "digests-v1" / identity
-    with _HASHING.setdefault(identity, threading.Lock()):  # Another thread may have started on it.
-        with suppress(OSError):
-            if len(digest := note.read_text()) == 64:
-                return digest
-        digest = sha256_of(path)
-        with suppress(OSError):  # A read-only cache costs time only.
-            write_text(note, digest)
+    cached = cache_folder() / "digests-v1" / identity
+    with suppress(OSError):
+        digest = cached.read_text()
+        if len(digest) == 64:
+            return digest
+    digest = sha256_of(path)
+    with suppress(OSError):  # A read-only cache costs only time.
+        write_text(cached, digest)
     return digest

@@ -1,4 +1,4 @@
-"""The versions of stored formats. A file is migrated once, as it is read, and nothing after that knows its age."""
+"""Versioned file formats. Old content is migrated once, as it is read, so no other code handles old versions."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -11,10 +11,10 @@ Stored = dict[str, Any]
 
 @dataclass(frozen=True)
 class StoredFormat:
-    """A format of JSON or YAML content that has a `version` key."""
+    """A file format whose JSON or YAML content has a `version` key, with the migrations from its older versions."""
 
     migrations: Sequence[Callable[[Stored], Stored]] = ()
-    """The first turns version 1 into version 2, the next turns 2 into 3, and so on."""
+    """The functions that upgrade content: the first from version 1 to 2, the next from 2 to 3, and so on."""
 
     @property
     def version(self) -> int:
@@ -22,7 +22,7 @@ class StoredFormat:
         return len(self.migrations) + 1
 
     def migrate(self, content: Stored, name: object) -> Stored:
-        """Return stored content in today's form, or refuse a version that this diffloom does not know."""
+        """Upgrade stored content to the current version, or refuse an unknown version. `name` is for the error."""
         version = content.get("version")
         if type(version) is not int or version < 1:
             raise InputError(f"{name} has no valid format version; restore it from a copy")

@@ -1,4 +1,4 @@
-"""The program that each rank started by the supervisor runs: do the job and report how it ended."""
+"""The main program of each rank that the supervisor starts. It runs the job, and writes its result or error."""
 
 import os
 import pickle
@@ -22,7 +22,7 @@ from diffloom.runtime.importing import claim_process, import_name
 
 
 def _die_with(launcher: int) -> None:
-    """A launcher that is killed outright cannot end its ranks, so they watch for that."""
+    """Exit as soon as the launcher process is gone, since one that is killed outright cannot end its ranks."""
     with suppress(psutil.NoSuchProcess):
         process = psutil.Process(launcher)  # It is not the parent in a Windows venv, whose python.exe is a relay.
         while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
@@ -31,28 +31,30 @@ def _die_with(launcher: int) -> None:
 
 
 def _failure(error: BaseException) -> dict[str, Any]:
-    ours = isinstance(error, DiffloomError)
+    """Describe an exception as JSON, from which the supervisor picks the cause and raises it again."""
+    is_ours = isinstance(error, DiffloomError)
     return {
         "error": describe(error),
         "parts": error.message.parts if isinstance(error, InputError) else None,
         "exit_code": getattr(error, "exit_code", 1),
         "stopped": isinstance(error, StoppedError),
-        "timed_out": not ours and bool(re.search(r"timed out|wait timeout", str(error), re.IGNORECASE)),
-        "relayed": any(hasattr(each, "relayed") for each in (error, error.__cause__)),
+        "timed_out": not is_ours and bool(re.search(r"timed out|wait timeout", str(error), re.IGNORECASE)),
+        "relayed": any(hasattr(raised, "relayed") for raised in (error, error.__cause__)),
         "time": time.time(),
         "traceback": "".join(traceback.format_exception(error)),
     }
 
 
 def main(folder: Path) -> None:
-    order = pickle.loads((folder / "job.pickle").read_bytes())  # Only this user can write in the folder.
-    threading.Thread(target=_die_with, args=(order["launcher"],), daemon=True).start()
-    sys.path[:] = order["path"]  # Settings may name classes that only the launcher's path reaches.
-    logs.configure(order["log_level"])
+    """Run the job that the supervisor has written to `folder`, and write this rank's report there."""
+    job = pickle.loads((folder / "job.pickle").read_bytes())  # Only this user can write in the folder.
+    threading.Thread(target=_die_with, args=(job["launcher"],), daemon=True).start()
+    sys.path[:] = job["path"]  # Settings may name classes that only the launcher's path reaches.
+    logs.configure(job["log_level"])
     claim_process()
     try:
         with explaining_broken_plugins(), explaining_missing_libraries():
-            report = {"result": import_name(order["job"])(**order["arguments"])}
+            report = {"result": import_name(job["function"])(**job["arguments"])}
     except BaseException as error:
         report = _failure(error)
     write_json(folder / f"{os.environ['RANK']}.json", report)

@@ -1,6 +1,5 @@
-"""Starting the ranks of a single-machine job on torch's launcher, and ending them together."""
+"""Running a job on several processes of one machine, through torch's launcher, and ending them together."""
 
-import functools
 import json
 import logging
 import os
@@ -9,8 +8,7 @@ import signal
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from subprocess import Popen
 from typing import Any
@@ -21,21 +19,22 @@ from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, start_pr
 from diffloom.device.capabilities import choose_device, loopback_environment
 from diffloom.errors import DiffloomError, InputError, Message, StoppedError
 from diffloom.io import logs
+from diffloom.launch.exits import describe_exit
 from diffloom.runtime.importing import import_name
 from diffloom.runtime.signals import catching_signals
 from diffloom.split.world import RENDEZVOUS_VARIABLE, launched_ranks
 
 _POLL_SECONDS = 0.05
 _REPORTING_SECONDS = 1.0
-_OUT_OF_MEMORY_HINT = " (the system does so when memory runs out; for images, `diffloom plan` says what would fit)"
 Callback = Callable[[Any], object]
 
 
 class _Relay:
-    """Stands in for a callback in a rank, and passes its argument to the launcher through a file."""
+    """A callback's stand-in in a rank, which passes each argument to the launcher through a file."""
 
     def __init__(self, path: Path) -> None:
-        self._path, self._position = path, 0
+        self._path = path
+        self._position = 0
         path.touch()
 
     def __call__(self, value: object) -> None:
@@ -43,9 +42,12 @@ class _Relay:
             file.write(json.dumps(value) + "\n")
 
     def deliver(self, callback: Callback) -> None:
+        """Call the real callback, in the launcher, with each argument that has arrived since the last time."""
         with self._path.open("rb") as file:
             file.seek(self._position)
-            for line in (each for each in file if each.endswith(b"\n")):
+            for line in file:
+                if not line.endswith(b"\n"):  # A rank is still writing it.
+                    break
                 self._position += len(line)
                 callback(json.loads(line))
 
@@ -61,9 +63,9 @@ def run_on_ranks(
 ) -> Any:
     """Call the function that `job` names (`module:name`) on `count` ranks and return the first rank's result.
 
-    The result travels as JSON. Inside a job that exists, and for one rank, this is a plain
-    call. A job that `saves` is passed the first signal and given time; a second Ctrl-C kills it.
-    `callbacks` are further arguments. Their calls are carried out in this process, and travel as JSON too.
+    For one rank, or in a job that a launcher has already started, this is a plain call. Otherwise the result must fit
+    JSON. If the job `saves` its state when stopped, the first signal is forwarded to it; a second Ctrl-C kills it.
+    `callbacks` are further keyword arguments. They run in this process, and their argument must fit JSON too.
     """
     callbacks = callbacks or {}
     existing = launched_ranks()
@@ -72,28 +74,31 @@ def run_on_ranks(
             f"the job needs {count} process(es), but its launcher started {existing}; "
             "start as many processes as the job needs"
         )
-    if existing is not None or count in (None, 1):
+    if existing is not None or count is None or count == 1:
         return import_name(job)(**arguments, **callbacks)
-    assert count is not None
     choose_device(device, local_ranks=count)
     with tempfile.TemporaryDirectory(prefix="diffloom-") as name, catching_signals() as (caught, catch):
         folder = Path(name)
         relays = {name: _Relay(folder / f"{name}.jsonl") for name in callbacks}
-        order: dict[str, Any] = {"job": job, "arguments": arguments | relays}
-        order |= {"log_level": logs.console_level(), "launcher": os.getpid(), "path": sys.path}
-        (folder / "job.pickle").write_bytes(pickle.dumps(order))
+        description = {
+            "function": job,
+            "arguments": arguments | relays,
+            "log_level": logs.console_level(),
+            "launcher": os.getpid(),
+            "path": sys.path,
+        }
+        (folder / "job.pickle").write_bytes(pickle.dumps(description))
         context = _start(folder, count)
         catch()  # torch has just put its own handlers in place.
         try:
             processes = [context.subprocess_handlers[rank].proc for rank in range(count)]
-            deliveries = [functools.partial(relays[name].deliver, each) for name, each in callbacks.items()]
-            return _supervise(processes, folder, caught, saves, deliveries)
+            return _supervise(processes, folder, caught, saves, {relays[name]: callbacks[name] for name in callbacks})
         finally:
             context.close(getattr(signal, "SIGKILL", signal.SIGTERM), timeout=5)
 
 
 def _start(folder: Path, count: int) -> Any:
-    logging.getLogger("torch.distributed.elastic").setLevel(logging.ERROR)  # It narrates each signal it sends.
+    logging.getLogger("torch.distributed.elastic").setLevel(logging.ERROR)  # It logs each signal it sends.
     shared = {
         "WORLD_SIZE": str(count),
         "LOCAL_WORLD_SIZE": str(count),
@@ -114,13 +119,14 @@ def _start(folder: Path, count: int) -> Any:
 
 
 def _supervise(
-    processes: list[Popen], folder: Path, caught: list[int], saves: bool, deliveries: Sequence[Callable[[], None]]
+    processes: list[Popen], folder: Path, caught: list[int], saves: bool, callbacks: Mapping[_Relay, Callback]
 ) -> Any:
+    """Wait for the ranks and return the first one's result, or raise the cause of a failure or a stop."""
     forwarded = False
     while True:
         codes = [process.poll() for process in processes]
-        for deliver in deliveries:
-            deliver()
+        for relay, callback in callbacks.items():
+            relay.deliver(callback)
         if all(code == 0 for code in codes):
             return _reports(folder)[0]["result"]
         if any(codes):
@@ -146,10 +152,13 @@ def _reports(folder: Path) -> dict[int, dict[str, Any]]:
 
 
 def _first_cause(codes: list[int | None], reports: dict[int, dict[str, Any]]) -> DiffloomError:
-    """A rank that died without a word is the cause; its peers only report the broken connection."""
+    """Return the error that made a job fail, as opposed to the broken connections that the other ranks then report.
+
+    That is a rank that died without a report, or else the earliest error that a rank raised itself.
+    """
     for rank, code in enumerate(codes):
         if code and rank not in reports:
-            return DiffloomError(f"process {rank} {_describe_exit(code)}")
+            return DiffloomError(f"process {rank} {describe_exit(code)}")
     failures = {rank: report for rank, report in reports.items() if "error" in report}
     rank = min(failures, key=lambda rank: (failures[rank]["relayed"], failures[rank]["time"]))
     report = failures[rank]
@@ -166,10 +175,3 @@ def _first_cause(codes: list[int | None], reports: dict[int, dict[str, Any]]) ->
     error.exit_code = report["exit_code"]
     error.add_note(report["traceback"])
     return error
-
-
-def _describe_exit(code: int) -> str:
-    with suppress(ValueError):
-        name = signal.Signals(-code).name
-        return f"was killed by {name}" + (_OUT_OF_MEMORY_HINT * (name == "SIGKILL"))
-    return f"exited with status {code}"

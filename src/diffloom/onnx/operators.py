@@ -1,4 +1,4 @@
-"""The costly operations of a denoiser, in forms that write their ONNX nodes and compute nothing."""
+"""Stand-ins for a denoiser's costly operations, which write their ONNX nodes while tracing, but compute nothing."""
 
 import functools
 from typing import Any
@@ -57,13 +57,14 @@ class _Attention(torch.autograd.Function):
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
+    """Trace attention as MatMul and Softmax nodes, without computing it."""
     query = (query * int(query.shape[-1]) ** -0.5).transpose(1, 2)
     return _Attention.apply(query, key.permute(0, 2, 3, 1), value.transpose(1, 2), mask).transpose(1, 2)
 
 
 def _linear(layer: nn.Linear, states: Tensor) -> Tensor:
-    product = _Linear.apply(states, layer.weight)
-    return product if layer.bias is None else product + layer.bias
+    output = _Linear.apply(states, layer.weight)
+    return output if layer.bias is None else output + layer.bias
 
 
 def _convolve(layer: nn.Conv2d, image: Tensor) -> Tensor:
@@ -75,8 +76,8 @@ def _normalise(layer: nn.RMSNorm, states: Tensor) -> Tensor:
     return rms_norm(states, layer.weight, None, layer.eps or torch.finfo(torch.float32).eps)
 
 
-def hollow_out(denoiser: nn.Module, dtype: torch.dtype) -> None:
-    """Make an empty denoiser traceable."""
+def make_traceable(denoiser: nn.Module, dtype: torch.dtype) -> None:
+    """Give a denoiser on the meta device uninitialized weights, and layers that trace without computing."""
     for name, empty in denoiser.state_dict().items():
         assign(denoiser, name, torch.empty(empty.shape, dtype=dtype))  # Untouched pages take no memory.
     use_plain_layers(denoiser)
@@ -87,7 +88,7 @@ def hollow_out(denoiser: nn.Module, dtype: torch.dtype) -> None:
 
 
 class WithoutFloat64(TorchFunctionMode):
-    """Some models compute their rope in float64, which graph chips lack."""
+    """A torch mode that replaces float64, which some models use for RoPE and ONNX accelerators lack, by float32."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if kwargs and kwargs.get("dtype") is torch.float64:

@@ -1,4 +1,4 @@
-"""The cfg axis, and the data axis within one pipeline call."""
+"""The cfg and data axes of a split, which divide one denoiser call's batch or guidance branches among ranks."""
 
 from dataclasses import dataclass
 
@@ -12,22 +12,25 @@ from diffloom.split.group import Group
 
 @dataclass
 class DivideRows:
+    """A denoiser wrapper that gives each rank some entries of the batch, and gathers the predictions."""
+
     interface: DenoiserInterface
     group: Group
 
     def __call__(self, forward: Forward, inputs: Inputs) -> Tensor:
         count = self.interface.rows(inputs)
-        rows = self.group.share(count)
-        # A rank without a row still needs the shape of the result.
-        prediction = self.interface.predict_rows(forward, inputs, rows or range(1))[: len(rows)]
+        entries = self.group.share(count)
+        # A rank without a batch entry still needs the shape of the result.
+        prediction = self.interface.predict_rows(forward, inputs, entries or range(1))[: len(entries)]
         return self.group.concatenate(prediction, 0, self.group.lengths(count))
 
 
 @dataclass
 class DivideBranches:
-    """Divides guidance branches that a pipeline runs as two calls, reading neither result before the second.
+    """A denoiser wrapper that runs the two guidance branches on two ranks, for pipelines that make a call for each.
 
-    The first call only promises its result. In the second, each rank computes one branch, and the promise is kept.
+    The first call returns a placeholder. In the second, each rank computes one branch, and the placeholder is filled
+    in. So the pipeline must not read the first result before it has made the second call.
     """
 
     interface: DenoiserInterface
@@ -43,13 +46,13 @@ class DivideBranches:
             latents = inputs[self.interface.latents]
             shape = list(latents.shape)
             shape[-1 if latents.ndim == 3 else 1] = self.width  # Tokens have their channels last, and latents first.
-            promised = latents.new_full(shape, torch.nan, dtype=torch.float32)
-            call.caches[id(self)] = inputs, promised
-            return promised
-        first, promised = call.caches.pop(id(self))
-        call.turn = 0  # To the wrappers within, a step has this one run.
+            placeholder = latents.new_full(shape, torch.nan, dtype=torch.float32)
+            call.caches[id(self)] = inputs, placeholder
+            return placeholder
+        first, placeholder = call.caches.pop(id(self))
+        call.turn = 0  # To the inner wrappers, this is the only call of the step.
         own = forward((first, inputs)[self.group.index])
         call.turn = 1
         conditional, unconditional = self.group.concatenate(own[None], 0, [1, 1])
-        promised.copy_(conditional)
+        placeholder.copy_(conditional)
         return unconditional

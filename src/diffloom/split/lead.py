@@ -1,4 +1,4 @@
-"""Work that one rank does for its whole replica: encoding text, decoding and checking images."""
+"""Sharing the results of a replica's first rank, the lead, which encodes text and decodes images for all."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -13,19 +13,21 @@ from diffloom.split.group import Group
 
 
 class Interlude(ABC):
-    """What the lead may broadcast in the middle of its work, for every rank of the replica to do."""
+    """A task that the lead rank broadcasts in the middle of its own work, for the waiting ranks to carry out."""
 
     @abstractmethod
-    def follow(self) -> None: ...
+    def follow(self) -> None:
+        """Carry out the task on a waiting rank."""
 
 
 @dataclass
 class ResultFromLead:
-    """Gives every rank the lead's result of a method, or its error. Only ranks that `run` call the method."""
+    """A method wrapper that gives every rank of a replica the lead rank's result, or raises its error."""
 
     replica: Group
     device: torch.device
     runs: bool
+    """Whether this rank calls the method itself. The others only wait."""
 
     def __call__(self, method: Callable[..., object], /, *args: object, **kwargs: object) -> object:
         try:
@@ -36,16 +38,15 @@ class ResultFromLead:
             raise
         while isinstance(shared := self.replica.broadcast_object(result, self.device), Interlude):
             shared.follow()
-        result = shared
-        if isinstance(result, Exception):
-            result.relayed = True  # type: ignore[attr-defined]
-            raise result
-        return result
+        if isinstance(shared, Exception):
+            shared.relayed = True  # type: ignore[attr-defined]
+            raise shared
+        return shared
 
 
 @dataclass
 class FollowLead:
-    """Ranks that draw different noise, as they do without a seed, must still work on one image."""
+    """A denoiser wrapper that gives every rank the lead's latents, since without a seed each samples other noise."""
 
     interface: DenoiserInterface
     replica: Group

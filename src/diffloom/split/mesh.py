@@ -1,6 +1,5 @@
-"""Ranks laid out on a grid with one dimension per axis of a split."""
+"""The device mesh: ranks laid out on a grid, with one dimension for each axis of a split."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import cache
@@ -16,41 +15,36 @@ from diffloom.split.world import World
 
 @dataclass(frozen=True)
 class Mesh:
-    """One rank's groups."""
+    """The groups that one rank belongs to, along each axis of a split."""
 
     tensor: Group
     sequence: Group
     stages: Group
     batch: Group
-    """The ranks that divide the rows of one denoiser call, if those hold both guidance branches."""
+    """The ranks that divide a denoiser call's batch, when that batch holds both guidance branches."""
     data: Group
-    """The ranks that divide its rows, if each branch has a call of its own."""
+    """The ranks that divide a denoiser call's batch, when each guidance branch is a separate call."""
     cfg: Group
     replica: Group
-    """The ranks that make one pipeline call together. The first of them leads."""
+    """The ranks that make one pipeline call together. The first of them is the lead."""
     replicas: Group
     """This rank's counterparts in the other replicas."""
 
     @classmethod
     def of(cls, world: World, split: Split, *, separate_replicas: bool = False) -> "Mesh":
-        """Join the groups. Unless replicas are separate, `data` divides batches as `cfg` does."""
+        """Create this rank's process groups for a split. Every rank must call this.
 
-        def connect(teams: tuple[tuple[int, ...], ...]) -> Any:
-            if len(teams[0]) == 1:
-                return None
-            if len(teams) == 1:
-                return world.ranks.handle
-            return _subgroup(teams, world.timeout, world.ranks.handle)
-
-        return cls._lay_out(split, world.ranks.index, separate_replicas, connect)
+        With `separate_replicas`, the data axis gives independent replicas. Otherwise it divides each call's batch.
+        """
+        return cls._lay_out(split, world.ranks.index, separate_replicas, world)
 
     @classmethod
     def unconnected(cls, split: Split, rank: int, *, separate_replicas: bool = False) -> "Mesh":
-        """The place of any rank, for working out what it holds without starting it."""
-        return cls._lay_out(split, rank, separate_replicas, lambda teams: None)
+        """Return any rank's mesh without process groups, to work out what it would hold without starting it."""
+        return cls._lay_out(split, rank, separate_replicas, None)
 
     @classmethod
-    def _lay_out(cls, split: Split, rank: int, separate: bool, connect: Callable[..., object]) -> "Mesh":
+    def _lay_out(cls, split: Split, rank: int, separate: bool, world: World | None) -> "Mesh":
         axes = list(split.degrees)
         grid = np.arange(split.ranks).reshape(list(split.degrees.values()))
 
@@ -59,37 +53,45 @@ class Mesh:
             rows = moved.reshape(-1, int(np.prod([split.degrees[name] for name in names])))
             teams = tuple(tuple(row) for row in rows.tolist())
             mine = next(team for team in teams if rank in team)
-            return Group(mine, mine.index(rank), connect(teams))
+            if world is None or len(mine) == 1:
+                return Group(mine, mine.index(rank))
+            handle = world.ranks.handle if len(teams) == 1 else _subgroup(teams, world.timeout, world.ranks.handle)
+            return Group(mine, mine.index(rank), handle)
 
-        outer, inner = (axes[:1], axes[1:]) if separate else ([], axes)
+        data = [] if separate else ["data"]
         return cls(
             tensor=along("tensor"),
             sequence=along("sequence"),
             stages=along("stages"),
-            batch=along(*(axis for axis in ("data", "cfg") if axis in inner)),
-            data=along(*["data"] * ("data" in inner)),
+            batch=along(*data, "cfg"),
+            data=along(*data),
             cfg=along("cfg"),
-            replica=along(*inner),
-            replicas=along(*outer),
+            replica=along(*data, *axes[1:]),
+            replicas=along("data") if separate else along(),
         )
 
     @property
     def leads(self) -> bool:
+        """Whether this is the first rank of its replica."""
         return self.replica.index == 0
 
     @property
     def shares_leads_tensors(self) -> bool:
+        """Whether this rank is in the same tensor-parallel group as the lead."""
         return self.replica.members[0] in self.tensor.members
 
     @property
     def shares_leads_sequence(self) -> bool:
+        """Whether this rank is in the same sequence-parallel group as the lead."""
         return self.replica.members[0] in self.sequence.members
 
     @property
     def sent_bytes(self) -> int:
+        """The bytes that this rank has sent in all its groups."""
         return sum(group.sent_bytes for group in vars(self).values())
 
 
 @cache  # Loading many models in one job must not use up its sockets.
 def _subgroup(teams: tuple[tuple[int, ...], ...], timeout: timedelta, parent: Any) -> Any:
+    """Create a process group for each team of ranks, and return this rank's. `parent` is only the cache's key."""
     return dist.new_subgroups_by_enumeration([list(team) for team in teams], timeout=timeout)[0]

@@ -1,4 +1,4 @@
-"""The sequence axis: each rank holds some image tokens, and the layers that mix tokens reach across."""
+"""Sequence parallelism: each rank holds some of the tokens, and the layers that mix tokens communicate."""
 
 import functools
 import inspect
@@ -16,6 +16,7 @@ from diffloom.split.group import Group
 
 
 def require_enough(units: int, what: str, ranks: int) -> None:
+    """Refuse an image that has fewer tokens or rows than there are ranks to divide them among."""
     if units < ranks:
         raise InputError(
             f"sequence={ranks} cannot divide an image of {units} {what}; use a larger size, or sequence={units}"
@@ -23,24 +24,28 @@ def require_enough(units: int, what: str, ranks: int) -> None:
 
 
 class DividedTokens:
-    """Divides a transformer's tokens, and is its attention kernel, which trades them for heads (Jacobs et al. 2023).
+    """Sequence parallelism for a transformer, as in DeepSpeed-Ulysses (Jacobs et al. 2023).
+
+    This object divides the tokens among the ranks. It is also the attention function, which exchanges them so that
+    each rank attends over all tokens for some of the heads.
 
     Attention does not depend on the order of tokens, so each rank takes a share of the text's and of the image's.
-    `dims` has a module's arguments with an entry for each token, and the dimension that counts them.
-    `streams` names those that are the tokens themselves, with the image's last.
+    `dims` maps each argument that has an entry for each token to its token dimension. `streams` names the arguments
+    that are the tokens themselves, with the image's last.
     """
 
     def __init__(self, group: Group, attend: Callable[..., Tensor]) -> None:
-        self._group, self._attend = group, attend
+        self._group = group
+        self._attend = attend
         self._token_counts: list[int] = []
         self._image_counts: list[int] = []
 
     def divide_inputs(self, denoiser: nn.Module, dims: Mapping[str, int], streams: Sequence[str] = ()) -> None:
-        """Divide the inputs inside the denoiser's wrappers, which need all tokens."""
+        """Divide the tokens as they enter the denoiser's `forward`, inside the other wrappers, which need them all."""
         wrap(denoiser, "forward", functools.partial(self._with_own_inputs, dims, streams))
 
     def divide_at(self, blocks: Sequence[nn.Module], dims: Mapping[str, int], streams: Sequence[str]) -> None:
-        """The first block gets a share of the tokens. The others take those from it, and a share of the rest."""
+        """Divide the tokens as they enter the first of these blocks, and the other per-token inputs at every block."""
         others = {name: dim for name, dim in dims.items() if name not in streams}
         for block in blocks:
             own = (dims, streams) if block is blocks[0] else (others, ())
@@ -48,6 +53,7 @@ class DividedTokens:
             block.register_forward_pre_hook(functools.partial(self._before_block, names, *own), with_kwargs=True)
 
     def gather_after(self, module: nn.Module) -> None:
+        """Gather all ranks' image tokens from a module's output."""
         module.register_forward_hook(self._gather)
 
     def _with_own_inputs(self, dims: Any, streams: Any, forward: Callable[..., Any], /, **inputs: object) -> Any:
@@ -61,7 +67,8 @@ class DividedTokens:
         if lengths := [arguments[name].shape[dims[name]] for name in streams]:
             require_enough(lengths[-1], "tokens", self._group.size)
             counts = [self._group.lengths(length) for length in lengths]
-            self._token_counts, self._image_counts = list(map(sum, zip(*counts, strict=True))), counts[-1]
+            self._token_counts = [sum(of_rank) for of_rank in zip(*counts, strict=True)]
+            self._image_counts = counts[-1]
         return arguments | {
             name: tree_map_only(Tensor, functools.partial(self._group.own_part, dim=dims[name]), arguments[name])
             for name in dims.keys() & arguments.keys()
@@ -71,10 +78,13 @@ class DividedTokens:
         return self._group.concatenate(part, 1, self._image_counts)
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
-        group, (batch, tokens, heads, width) = self._group, value.shape
+        group = self._group
+        batch, tokens, heads, width = value.shape
         if mask is not None:
             if mask.shape != (batch, 1, 1, tokens):
-                raise DiffloomError("a program's own attention mask cannot be used with a sequence split")
+                raise DiffloomError(
+                    "a custom attention mask cannot be used with a sequence split; leave out one of them"
+                )
             mask = group.concatenate(mask, 3, self._token_counts)
         head_counts = group.lengths(heads)
         together = torch.cat([query.to(value.dtype), key.to(value.dtype), value])
@@ -85,7 +95,7 @@ class DividedTokens:
 
 
 def add_border_rows(group: Group, convolution: Network, args: tuple[Tensor]) -> Tensor:
-    """A hook that lets a 3×3 convolution see the adjoining row of each neighbouring rank."""
+    """Add each neighbouring rank's adjoining row of pixels to a 3×3 convolution's input. This is a pre-hook."""
     edges = group.concatenate(args[0][:, :, [0, -1]], 2, [2] * group.size).contiguous(memory_format=torch.channels_last)
     mine = 2 * group.index
     parts = edges[:, :, max(mine - 1, 0) : mine], args[0], edges[:, :, mine + 2 : mine + 3]
@@ -93,4 +103,5 @@ def add_border_rows(group: Group, convolution: Network, args: tuple[Tensor]) -> 
 
 
 def drop_border_rows(group: Group, convolution: Network, args: object, band: Tensor) -> Tensor:
+    """Remove the rows that `add_border_rows` added from a convolution's output. This is a forward hook."""
     return band[:, :, int(group.index > 0) : band.shape[2] - (group.index < group.size - 1)]

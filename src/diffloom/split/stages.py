@@ -1,4 +1,4 @@
-"""The stages axis: consecutive layers on consecutive ranks (Huang et al. 2019, GPipe).
+"""Pipeline parallelism, the stages axis: consecutive layers on consecutive ranks (Huang et al. 2019, GPipe).
 
 Every rank runs the stock forward pass. A layer of another stage is a stand-in that returns a tensor
 of the right shape, filled from its owner if a layer here reads it. Skip connections therefore need
@@ -23,29 +23,32 @@ from diffloom.split.group import Group
 
 @dataclass(frozen=True)
 class Block:
-    """A module of the denoiser, before which that may be cut. The next block reads its output."""
+    """One module in the sequence of a denoiser's blocks, at which a pipeline stage may start.
+
+    The next block reads its output.
+    """
 
     name: str
     cost: float
-    """Multiplications for one image of the native size."""
+    """The block's number of multiplications for one image of the model's native size."""
     stand_in: Callable[..., Any]
-    """From the module and its arguments, anything shaped like its output."""
+    """Returns a placeholder shaped like the module's output, given the module and its arguments."""
     skips_to: str | None = None
-    """A later block that also reads the output."""
+    """The name of a later block that also reads the output, through a skip connection."""
     may_start_stage: bool = True
     may_be_skipped: bool = True
-    """Whether the step cache may skip it. Those that it may are consecutive."""
+    """Whether the step cache may skip this block. The blocks that it may skip must be consecutive."""
 
 
 def count_weights(module: nn.Module) -> int:
+    """Return the number of values in a module's parameters."""
     return sum(parameter.numel() for parameter in module.parameters())
 
 
 def balanced_cuts(denoiser: nn.Module, layers: Sequence[Block], stages: int) -> tuple[str, ...]:
-    """The cuts at which the largest share of the work, or of the weights, is smallest."""
+    """Return the first block of each later stage, so that the largest share of work or weights is smallest."""
     costs = [0.0, *itertools.accumulate(layer.cost for layer in layers)]
     sizes = [0, *itertools.accumulate(count_weights(denoiser.get_submodule(layer.name)) for layer in layers)]
-
     starts = [index for index, layer in enumerate(layers) if layer.may_start_stage]
 
     def load(start: int, stop: int) -> float:
@@ -62,6 +65,7 @@ def balanced_cuts(denoiser: nn.Module, layers: Sequence[Block], stages: int) -> 
 
 
 def check_cuts(layers: Sequence[Block], cuts: Sequence[str], stages: int) -> None:
+    """Refuse cuts that are the wrong number, out of order, or at a layer where no stage can start."""
     if len(cuts) != stages - 1:
         raise InputError(
             f"stages={stages} takes {stages - 1} cut(s), but {len(cuts)} were named; "
@@ -77,13 +81,15 @@ def check_cuts(layers: Sequence[Block], cuts: Sequence[str], stages: int) -> Non
 
 
 def stage_of_layers(layers: Sequence[Block], cuts: Collection[str]) -> dict[str, int]:
+    """Return the number of the pipeline stage that holds each layer."""
     stages = itertools.accumulate(int(layer.name in cuts) for layer in layers)
     return {layer.name: stage for layer, stage in zip(layers, stages, strict=True)}
 
 
 def reading_stages(layers: Sequence[Block], cuts: Collection[str]) -> dict[str, list[int]]:
     """Return, for each layer, the other stages that read its output."""
-    stage_of, readers = stage_of_layers(layers, cuts), {}
+    stage_of = stage_of_layers(layers, cuts)
+    readers = {}
     for layer, following in itertools.zip_longest(layers, layers[1:]):
         stages = {stage_of[name] for name in (following and following.name, layer.skips_to) if name}
         readers[layer.name] = sorted(stages - {stage_of[layer.name]})
@@ -91,7 +97,7 @@ def reading_stages(layers: Sequence[Block], cuts: Collection[str]) -> dict[str, 
 
 
 class Stages:
-    """Connects a denoiser's layers across the ranks, and passes each row through as a micro-batch."""
+    """A denoiser wrapper that sends activations between pipeline stages, with each batch entry as a micro-batch."""
 
     def __init__(
         self,
@@ -101,15 +107,17 @@ class Stages:
         cuts: Sequence[str],
         group: Group,
     ) -> None:
-        self._interface, self._group = interface, group
+        self._interface = interface
+        self._group = group
         self._in_flight: list[Any] = []
-        stage_of, readers = stage_of_layers(layers, cuts), reading_stages(layers, cuts)
+        stage_of = stage_of_layers(layers, cuts)
+        readers = reading_stages(layers, cuts)
         for layer in layers:
-            module, owner = denoiser.get_submodule(layer.name), stage_of[layer.name]
-            if owner == group.index:
+            module = denoiser.get_submodule(layer.name)
+            if stage_of[layer.name] == group.index:
                 wrap(module, "forward", functools.partial(self._send, readers[layer.name]))
             else:
-                source = owner if group.index in readers[layer.name] else None
+                source = stage_of[layer.name] if group.index in readers[layer.name] else None
                 wrap(module, "forward", functools.partial(self._stand_in, layer, module, source))
 
     def _send(self, to: list[int], forward: Callable[..., object], /, *args: object, **kwargs: object) -> object:
@@ -128,7 +136,7 @@ class Stages:
         )
 
     def __call__(self, forward: Forward, inputs: Inputs) -> Tensor:
-        # Sends do not block, so a stage starts on the next row while later ones work on this one.
+        # Sends do not block, so a stage starts on the next batch entry while later ones work on this one.
         prediction = self._interface.predict_row_by_row(forward, inputs)
         while self._in_flight:
             self._in_flight.pop().wait()

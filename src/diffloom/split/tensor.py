@@ -1,4 +1,4 @@
-"""The tensor axis: layers divided by output or input channels (Shoeybi et al. 2019, Megatron-LM).
+"""Tensor parallelism: layers divided by output or input channels (Shoeybi et al. 2019, Megatron-LM).
 
 A column-parallel layer (some outputs) feeds a row-parallel one (some inputs), whose partial results are
 summed. Shares are plain ranges, so heads and channels need not divide evenly.
@@ -20,10 +20,12 @@ _HEADROOM = 256
 
 
 def scaled(units: range, width: int) -> range:
+    """Return the channels that a range of units, such as heads, covers when each is `width` channels wide."""
     return range(units.start * width, units.stop * width)
 
 
 def shifted(channels: range, offset: int) -> range:
+    """Return a range of channels moved by `offset`."""
     return range(channels.start + offset, channels.stop + offset)
 
 
@@ -49,17 +51,17 @@ class TensorSharder:
         self._names = {module: name for name, module in model.named_modules()}
 
     def share(self, units: int) -> range | None:
-        """This rank's units, or None if there are too few to go round and the layers stay whole."""
+        """Return this rank's range of `units`, such as heads, or None if there are fewer units than ranks."""
         return self.group.share(units) if units >= self.group.size else None
 
     def channel_share(self, channels: int) -> range | None:
-        """Return `share` in multiples of 8 where possible, which matrix units prefer."""
+        """Return this rank's range of channels, in multiples of 8 where possible, which matmul hardware prefers."""
         width = 8 if channels % 8 == 0 and channels >= 64 * self.group.size else 1
         units = self.share(channels // width)
         return units and scaled(units, width)
 
     def column_parallel(self, layer: Network, *spans: range) -> None:
-        """Keep some output channels of a linear layer, convolution or norm."""
+        """Keep only these output channels of a linear layer, a convolution or a norm on this rank."""
         self.keep(layer, "weight", 0, spans)
         self.keep(layer, "bias", 0, spans)
         count = sum(map(len, spans))
@@ -74,7 +76,7 @@ class TensorSharder:
             layer.num_channels = count
 
     def row_parallel(self, layer: Network, *spans: range) -> None:
-        """Keep some input channels, and sum the ranks' results."""
+        """Keep only these input channels of a layer on this rank, and sum the layer's output over the ranks."""
         self.keep(layer, "weight", 1, spans)
         setattr(layer, "in_features" if isinstance(layer, nn.Linear) else "in_channels", sum(map(len, spans)))
         if self.group.index > 0:
@@ -82,7 +84,7 @@ class TensorSharder:
         as_layer(layer).reduce = self.group.sum
 
     def gathered(self, layer: Network) -> None:
-        """Divide a linear layer or a table whose small output every rank needs whole."""
+        """Divide a linear layer or an embedding by output channels, and gather its whole output on every rank."""
         width = layer.out_features if isinstance(layer, nn.Linear) else layer.embedding_dim
         channels = self.share(width)
         if channels is None:
@@ -90,16 +92,17 @@ class TensorSharder:
         if isinstance(layer, nn.Linear):
             self.column_parallel(layer, channels)
             as_layer(layer).reduce = functools.partial(_gather, self.group, width)
-        else:  # Some tables are of a class that scales their rows.
+        else:  # A hook also suits the embedding classes that scale their output.
             self.keep(layer, "weight", 1, [channels])
             layer.register_forward_hook(functools.partial(_gather_table, self.group, width))
 
     def rms_norm(self, norm: Network, channels: range) -> None:
-        """Divide an RMS norm that spans all heads, and so all ranks."""
+        """Divide an RMS norm that spans all heads, by summing its squares over the ranks."""
         wrap(norm, "forward", functools.partial(_rms_norm_across_ranks, norm, len(norm.weight), self.group))
         self.column_parallel(norm, channels)
 
     def keep(self, layer: nn.Module, parameter: str, dim: int, spans: Sequence[range]) -> None:
+        """Shrink a layer's parameter, if it has it, to these spans along `dim`, and record the slice to read."""
         whole = getattr(layer, parameter, None)
         if whole is None:
             return
@@ -111,9 +114,9 @@ class TensorSharder:
 
 
 def sum_with_headroom(layer: Network) -> None:
-    """In fp16, one rank's part of a sum may overflow upwards and another's downwards, which gives NaN.
+    """Keep a row-parallel layer from overflowing fp16, by scaling its input and bias down and the whole sum up again.
 
-    So the layer works on a scaled-down input and bias, and only the whole sum is scaled up again.
+    Otherwise one rank's partial sum may overflow upwards and another's downwards, which gives NaN.
     """
     as_layer(layer).headroom = _HEADROOM
     if layer.bias is not None:
@@ -121,7 +124,7 @@ def sum_with_headroom(layer: Network) -> None:
 
 
 def divide_feed_forward(sharder: TensorSharder, expanding: Sequence[Network], contracting: Network) -> None:
-    """Divide by hidden channels. A layer that packs value and gate keeps its share of each."""
+    """Divide a feed-forward block by hidden channels. A layer that fuses value and gate keeps its share of each."""
     hidden = contracting.weight.shape[1]
     channels = sharder.channel_share(hidden)
     if channels is None:
@@ -134,7 +137,10 @@ def divide_feed_forward(sharder: TensorSharder, expanding: Sequence[Network], co
 def divide_grouped_heads(
     sharder: TensorSharder, queries: Sequence[Network], keys: Sequence[Network], output: Network, width: int
 ) -> tuple[int, int] | None:
-    """Attention whose heads share keys (Ainslie et al. 2023). Returns how many heads and key heads this rank has."""
+    """Divide grouped-query attention (Ainslie et al. 2023) by heads, each of which is `width` channels wide.
+
+    Return this rank's numbers of query heads and key heads, or None if there are too few heads to divide.
+    """
     heads = sharder.share(len(queries[0].weight) // width)
     if heads is None:
         return None

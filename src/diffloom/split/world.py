@@ -1,4 +1,4 @@
-"""Joining the ranks that a launcher has started, be it diffloom's, torchrun or accelerate."""
+"""Joining the distributed job that a launcher has started: diffloom's own, torchrun or accelerate."""
 
 import atexit
 import os
@@ -17,6 +17,8 @@ RENDEZVOUS_VARIABLE = "DIFFLOOM_RENDEZVOUS"
 
 @dataclass(frozen=True)
 class World:
+    """All the ranks of a job, with this process's device and its place among the ranks of its machine."""
+
     ranks: Group
     device: torch.device
     timeout: timedelta
@@ -29,18 +31,19 @@ class World:
 
 
 def launched_ranks() -> int | None:
-    """The number of ranks in the job that this process belongs to, or None outside a job."""
+    """Return the number of ranks in the distributed job that this process belongs to, or None outside one."""
     if dist.is_available() and dist.is_initialized():
         return dist.get_world_size()
     return int(os.environ["WORLD_SIZE"]) if {"RANK", "WORLD_SIZE"} <= os.environ.keys() else None
 
 
 def join(device_name: str, timeout: float, *, alone: bool = False, index_is_own: bool = False) -> World:
-    """This process's place in its job. With `alone`, it works by itself on its own device.
+    """Choose this process's device, and join its job's process group. With `alone`, join no group.
 
     An index in `device_name` is the first local rank's, unless `index_is_own`.
     """
-    size, patience = launched_ranks() or 1, timedelta(seconds=timeout)
+    size = launched_ranks() or 1
+    patience = timedelta(seconds=timeout)
     local_rank = int(os.environ.get("LOCAL_RANK", 0)) if size > 1 else 0
     local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", local_rank + 1)) if size > 1 else 1
     is_exact = index_is_own and ":" in device_name
@@ -61,7 +64,7 @@ def join(device_name: str, timeout: float, *, alone: bool = False, index_is_own:
 
 
 def process_group(world: World) -> dist.ProcessGroup:
-    """The job's group, for libraries that need one even on a single rank."""
+    """Return the job's process group, creating one on a single rank, for libraries that always need one."""
     if not dist.is_initialized():
         os.environ.update(loopback_environment())
         dist.init_process_group(collective_backend(world.device), store=dist.HashStore(), rank=0, world_size=1)

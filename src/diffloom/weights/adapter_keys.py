@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from diffloom.errors import InputError, some_of
+from diffloom.errors import InputError, Message, some_of
 from diffloom.layers.adapters import KEY
 from diffloom.runtime.stock import Shapes
 from diffloom.weights.adapter_target import AdapterTarget, Piece
@@ -68,9 +68,15 @@ class KeyLayout:
 
     def mismatch(self, detail: str) -> InputError:
         """Return the error for an adapter that does not fit the model, with a guess at what the file is."""
-        is_other_kind = self._kind and not self._kind.endswith((self._title, "adapter", "LoRA"))
-        origin = f"it seems to be {self._kind}" if is_other_kind else "it is for another model"
-        return InputError(f"the LoRA {self._path} does not fit this {self._title} model: {detail}; {origin}")
+        is_other_kind = self._kind and not str(self._kind).endswith((self._title, "adapter", "LoRA"))
+        origin = Message("it seems to be {kind}", kind=self._kind) if is_other_kind else "it is for another model"
+        return InputError.about(
+            "the LoRA {path} does not fit this {title} model: {detail}; {origin}",
+            path=self._path,
+            title=self._title,
+            detail=detail,
+            origin=origin,
+        )
 
 
 def check_header(path: Path, target: AdapterTarget) -> None:
@@ -92,7 +98,7 @@ def check_header(path: Path, target: AdapterTarget) -> None:
             raise layout.mismatch(f"{layer} does not fit the model's layer, whose shape is {tuple(shape)}")
 
 
-def _group_by_layer(path: str, keys: Iterable[str], kind: str | None) -> dict[str, dict[str, str]]:
+def _group_by_layer(path: str, keys: Iterable[str], kind: Message | str | None) -> dict[str, dict[str, str]]:
     """Group a file's keys by layer and then by role. `kind` says what else the file seems to be, for the error."""
     layers: dict[str, dict[str, str]] = defaultdict(dict)
     keys = sorted(keys)
@@ -106,9 +112,11 @@ def _group_by_layer(path: str, keys: Iterable[str], kind: str | None) -> dict[st
         else:
             layers[match["layer"]][match.lastgroup] = key
     if unknown or not keys:
-        is_other_kind = kind and len(unknown) > len(keys) / 2
-        content = f"it seems to be {kind}" if is_other_kind else f"it holds {some_of(unknown) or 'no tensors'}"
-        raise InputError(f"{path} is not a LoRA that diffloom can read: {content}")
+        if kind and len(unknown) > len(keys) / 2:
+            raise InputError.about(
+                "{path} is not a LoRA that diffloom can read: it seems to be {kind}", path=path, kind=kind
+            )
+        raise InputError(f"{path} is not a LoRA that diffloom can read: it holds {some_of(unknown) or 'no tensors'}")
     return layers
 
 

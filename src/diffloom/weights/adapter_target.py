@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor, nn
 
+from diffloom.errors import Message
 from diffloom.layers.adapters.base import Update
 from diffloom.runtime.stock import Shapes
 
@@ -96,7 +97,7 @@ class AdapterTarget:
     """Whether kohya's format names the denoiser's layers as the original code does, and not as diffusers does."""
     extras: str
     """A regular expression for layers that only related models have. An adapter's changes to them are skipped."""
-    describe_file: Callable[[Shapes], str | None]
+    describe_file: Callable[[Shapes], Message | str | None]
     """Returns what kind of file has tensors of these shapes, for error messages."""
     input_layer: str | None = None
     """The denoiser's input layer. A LoRA that was trained on fewer input channels is padded with zeros there."""

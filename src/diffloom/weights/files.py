@@ -1,4 +1,4 @@
-"""Safetensors files: finding a component's, reading one tensor at a time, and writing in pieces."""
+"""Safetensors weights: finding a component's files, reading one tensor at a time, and writing in bounded memory."""
 
 import errno
 import functools
@@ -33,7 +33,7 @@ _PIECE_BYTES = 512 << 20
 
 
 def open_tensors(path: Path) -> Any:
-    """Open a file by mapping it where that is safe, and else for plain reads.
+    """Open a safetensors file, memory-mapped where that is safe, and otherwise for plain reads.
 
     Windows charges a whole mapped file against its memory, and Linux refuses one that is larger than its memory.
     For Apple's GPUs, mapping doubles what a tensor takes.
@@ -48,19 +48,20 @@ def _host_bytes() -> int:
 
 
 def read_tensors(path: Path) -> dict[str, Tensor]:
+    """Read every tensor of a safetensors file."""
     with open_tensors(path) as file:
         return {key: file.get_tensor(key) for key in file.offset_keys()}
 
 
 def read_header(path: Path) -> Header:
-    """Return what a file holds. This also proves that the file is as long as it claims."""
+    """Return a safetensors file's shapes, metadata and dtypes, and refuse a file that is truncated or damaged."""
     if not path.is_file():
         raise InputError(f"{path} is missing; restore it or download it again")
     try:
         with open_tensors(path) as file:
             slices = {key: file.get_slice(key) for key in file.offset_keys()}
-            shapes = {key: tuple(each.get_shape()) for key, each in slices.items()}
-            return Header(shapes, file.metadata() or {}, {key: each.get_dtype() for key, each in slices.items()})
+            shapes = {key: tuple(tensor.get_shape()) for key, tensor in slices.items()}
+            return Header(shapes, file.metadata() or {}, {key: tensor.get_dtype() for key, tensor in slices.items()})
     except SafetensorError as error:
         raise InputError(f"{path} {_diagnose(path, error)}") from None
     except OSError as error:
@@ -68,6 +69,7 @@ def read_header(path: Path) -> Header:
 
 
 def _diagnose(path: Path, error: Exception) -> str:
+    """Return why a file is not valid safetensors, and what to do, judging by its first bytes."""
     with path.open("rb") as file:
         start = file.read(64)
     if start.startswith(b"version https://git-lfs"):
@@ -80,6 +82,7 @@ def _diagnose(path: Path, error: Exception) -> str:
 
 
 def read_tensor(path: Path, key: str, part: Slice | None = None, dtype: torch.dtype | None = None) -> Tensor:
+    """Return a copy of one tensor, or of a slice of it. `dtype` applies only to floating-point tensors."""
     # Mapped pages count as resident memory, so the mapping lasts only until the copy is made.
     with open_tensors(path) as file:
         mapped = file.get_tensor(key)
@@ -88,23 +91,28 @@ def read_tensor(path: Path, key: str, part: Slice | None = None, dtype: torch.dt
 
 
 class WeightFiles:
-    """The weights of one component, in one file or several with an index."""
+    """The weights of one component in a diffusers folder: one safetensors file, or several with an index."""
 
     def __init__(self, folder: Path, variant: str | None = None) -> None:
         stored = stored_variants(folder)
+        if not stored and any(path.suffix in _PICKLE_SUFFIXES for path in folder.glob("*")):
+            raise InputError(
+                f"{folder} has only pickled weights, which could run code and are never loaded; "
+                "save the model again with diffusers' save_pretrained"
+            )
         if not stored:
-            if any(path.suffix in _PICKLE_SUFFIXES for path in folder.glob("*")):
-                raise InputError(
-                    f"{folder} has only pickled weights, which could run code and are never loaded; "
-                    "save the model again with diffusers' save_pretrained"
-                )
             raise InputError(f"{folder} has no safetensors weights; restore them or download the model again")
         if variant not in stored:
             if None not in stored and len(stored) > 1:
-                raise InputError(f"{folder} has the variants {', '.join(map(str, stored))}; choose with --variant")
+                raise InputError.about(
+                    "{folder} has the variants {names}; choose one with $variant",
+                    folder=folder,
+                    names=", ".join(map(str, stored)),
+                )
             variant = None if None in stored else next(iter(stored))
-        self.folder, self.variant, entry = folder, variant, stored[variant]
-        self.paths = indexed_files(entry) if entry.suffix == ".json" else [entry]
+        self.folder = folder
+        self.variant = variant
+        self.paths = indexed_files(stored[variant]) if stored[variant].suffix == ".json" else [stored[variant]]
         self.headers = {path: read_header(path) for path in self.paths}
         self.shapes = {key: shape for header in self.headers.values() for key, shape in header.shapes.items()}
         self._homes = {key: path for path, header in self.headers.items() for key in header.shapes}
@@ -112,62 +120,68 @@ class WeightFiles:
 
     @property
     def packed(self) -> Mapping[str, float]:
-        """The matrices that are stored in 8 bits or in blocks, each with its bytes per weight."""
+        """The bytes per weight of each matrix that is stored quantized, by key."""
         return {}
 
     @property
     def native_formats(self) -> Mapping[str, str]:
-        """Those of them by which some GPUs can multiply as they are, each with the name of its format."""
+        """The format of each quantized matrix that some GPUs can multiply by without dequantizing it, by key."""
         return {}
 
     @property
     def halves(self) -> set[str]:
-        """The matrices that are stored in a half type."""
-        types = (pair for header in self.headers.values() for pair in header.types.items())
-        return {key for key, kind in types if kind in HALVES and len(self.shapes[key]) == 2}
+        """The keys of the matrices that are stored in fp16 or bf16."""
+        return {key for key, dtype in self.dtypes.items() if dtype != torch.float32 and len(self.shapes[key]) == 2}
 
     @property
     def dtypes(self) -> dict[str, torch.dtype]:
-        """Return the dtypes of the tensors that are stored in a type that torch computes in."""
+        """The dtype of each tensor that is stored in fp32, fp16 or bf16, by key."""
         known = {"F32": torch.float32, **HALVES}
-        return {key: known[kind] for each in self.headers.values() for key, kind in each.types.items() if kind in known}
+        return {
+            key: known[kind] for header in self.headers.values() for key, kind in header.types.items() if kind in known
+        }
 
     def require_shape(self, key: str, stored: tuple[int, ...], needed: tuple[int, ...]) -> None:
+        """Refuse a stored tensor whose shape is not the one that the config needs."""
         if stored != needed:
             raise InputError(
                 f"{key} in {self.folder} has the shape {stored}, but its config.json asks for {needed}; "
-                "the two come from different models"
+                "the two come from different models, so download the model again"
             )
 
     def require_shapes(self, shapes: Shapes) -> None:
-        """Keys in an old spelling are left to their library."""
+        """Refuse stored tensors of the wrong shape. Missing keys pass, since their library may know an old name."""
         for key, shape in shapes.items():
             self.require_shape(key, self.shapes.get(key, shape), shape)
 
     def read(self, key: str, part: Slice | None = None, dtype: torch.dtype | None = None) -> Tensor:
+        """Return a copy of one tensor, or of a slice of it, in `dtype` or else as stored."""
         return read_tensor(self._homes[key], key, part, dtype)
 
     def read_packed(self, key: str, part: Slice | None) -> WeightFormat:
-        """Return one of the `packed` matrices as the file has it."""
+        """Return a quantized matrix, or a slice of it, without dequantizing it."""
         raise KeyError(key)
 
     def close(self) -> None:
-        self._mappings.clear()
+        """Release the memory maps that `mapped` opened."""
+        self._mappings = {}
 
     def mapped(self, key: str) -> Tensor | None:
-        """A view of the file where that is mapped, which costs no copy. Nobody may write over it while that lives."""
-        if (path := self._homes[key]) not in self._mappings:
+        """Return a tensor as a view of its memory-mapped file, which must not be overwritten while the view lives."""
+        path = self._homes[key]
+        if path not in self._mappings:
             self._mappings[path] = open_tensors(path)
         return self._mappings[path].get_tensor(key)
 
 
 def stored_variants(folder: Path) -> dict[str | None, Path]:
-    """The weight file or index of each variant. An index wins, as it does in diffusers."""
+    """Return the weight file or index of each variant in a folder. An index is preferred, as it is by diffusers."""
     matches = ((path, _WEIGHT_FILE.fullmatch(path.name)) for path in sorted(folder.glob("*")))
     return {match["variant"] or match["indexed"]: path for path, match in matches if match}
 
 
 def indexed_files(index: Path) -> list[Path]:
+    """Return the weight files that a `.safetensors.index.json` lists, which must all be in its own folder."""
     weight_map = read_json(index).get("weight_map")
     if not isinstance(weight_map, dict) or any(Path(str(name)).name != name for name in weight_map.values()):
         raise InputError(f"{index} does not list weight files of its own folder; download it again")
@@ -177,7 +191,7 @@ def indexed_files(index: Path) -> list[Path]:
 def write_weights(
     folder: Path, library: str, tensors: Iterable[tuple[str, Tensor]], metadata: dict[str, str] | None = None
 ) -> None:
-    """Write tensors as they arrive, in the layout that `library` reads, holding one piece at a time."""
+    """Write tensors as the safetensors files that `library` reads, holding only one file's tensors at a time."""
     folder.mkdir(parents=True, exist_ok=True)
     stem = WEIGHT_STEMS[library]
     pieces: list[list[str]] = []
@@ -207,13 +221,15 @@ def write_weights(
 
 
 def save_tensors(tensors: dict[str, Tensor], path: Path, metadata: dict[str, str] | None = None) -> None:
+    """Write a safetensors file whose bytes depend only on its content. A failed write raises `OSError`."""
     dense = {key: tensor.detach().cpu().contiguous() for key, tensor in tensors.items()}
     path.touch()
     usual_mode = path.stat().st_mode  # safetensors would leave the file readable by its owner only.
     try:
         save_file(dense, path, {"format": "pt", **(metadata or {})})
     except SafetensorError as error:
-        number = int(match[1]) if (match := re.search(r"os error (\d+)", str(error))) else errno.EIO
+        match = re.search(r"os error (\d+)", str(error))
+        number = int(match[1]) if match else errno.EIO
         raise OSError(number, os.strerror(number) if match else str(error), str(path)) from None
     path.chmod(usual_mode)
     if metadata:
@@ -221,9 +237,10 @@ def save_tensors(tensors: dict[str, Tensor], path: Path, metadata: dict[str, str
 
 
 def _sort_metadata(path: Path) -> None:
-    """safetensors writes it in a random order, and the same content must have the same hash."""
+    """Sort a file's metadata in place. safetensors writes it in a random order, which would change the file's hash."""
     with path.open("r+b") as file:
-        header = json.loads(file.read(length := int.from_bytes(file.read(8), "little")))
+        length = int.from_bytes(file.read(8), "little")
+        header = json.loads(file.read(length))
         header["__metadata__"] = dict(sorted(header["__metadata__"].items()))
         text = json.dumps(header, ensure_ascii=False, separators=(",", ":")).encode()
         assert len(text) <= length

@@ -1,4 +1,4 @@
-"""Building a network without weights, and filling it tensor by tensor."""
+"""Building a network on the meta device, and reading its parameters one at a time with adapters merged in."""
 
 import functools
 import math
@@ -28,32 +28,39 @@ from diffloom.weights.files import WeightFiles
 from diffloom.weights.shards import recorded_slices
 from diffloom.weights.source import Source, without_quantization
 
-_DORA_ON_SHARDS = "a DoRA, GLoRA or OFT needs whole weights; give it to `diffloom shard` with --lora"
+_DORA_ON_SHARDS = (
+    "a DoRA, GLoRA or OFT needs whole weights, and this model is sharded; merge it in with `diffloom shard --lora FILE`"
+)
 _RANDOM_FILLS = "normal_", "uniform_", "kaiming_uniform_"
 _LANGUAGE_MODEL = re.compile(r"^(model\.)?language_model\.")
 
 LOADING = threading.RLock()
-"""The libraries' loaders change torch's globals while they run, and their lazy imports can deadlock."""
+"""The lock to hold around diffusers' and transformers' loaders, which change torch's globals and import lazily."""
 
 
 class _WithoutWeights(TorchFunctionMode):
-    """Layers make their weights with `empty`. Unlike a patch of `nn.Module`, a mode holds for one thread only."""
+    """A torch mode that creates layers' weights on the meta device. Unlike a patch, it affects only one thread."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        # torch would work out a random fill of nothing in Python, which is half of the time that building takes.
-        target = args[0] if args else (kwargs or {}).get("tensor")
-        if getattr(function, "__name__", "") in _RANDOM_FILLS and target.is_meta:  # type: ignore[union-attr]
+        # Randomly filling a meta tensor runs in Python, and would take half of the time that building takes.
+        kwargs = kwargs or {}
+        target = args[0] if args else kwargs.get("tensor")
+        if getattr(function, "__name__", "") in _RANDOM_FILLS and target.is_meta:
             return target
-        return function(*args, **(kwargs or {}) | ({"device": "meta"} if function is torch.empty else {}))
+        return function(*args, **(kwargs | {"device": "meta"} if function is torch.empty else kwargs))
 
 
 def empty_network(source: Source, name: str) -> Network:
-    """A component with its parameters on the meta device. Buffers are small, and real."""
-    cls, path = source.class_of(name), source.folder_of(name) / "config.json"
+    """Build a component from its config, with its parameters on the meta device. Its buffers are real."""
+    cls = source.class_of(name)
+    path = source.folder_of(name) / "config.json"
     config = read_json(path) | source.changes.get(name, {})
     is_diffusers = source.library_of(name) == "diffusers"
     if is_diffusers and config.get("_class_name", cls.__name__) != cls.__name__:
-        raise InputError(f"{path} describes {config['_class_name']}, but this model's {name} is {cls.__name__}")
+        raise InputError(
+            f"{path} describes {config['_class_name']}, but this model's {name} is {cls.__name__}; "
+            f"use a {name} that was made for this model"
+        )
     if config.get("quantization_config") and not source.is_four_bit(name):
         raise InputError(
             f"{path} describes quantized weights that diffloom cannot read; use the original model, or an NF4 one"
@@ -71,50 +78,57 @@ def empty_network(source: Source, name: str) -> Network:
 
 
 def shapes_of(network: nn.Module) -> dict[str, tuple[int, ...]]:
+    """Return the shape of each tensor in a network's state dict."""
     return {name: tuple(tensor.shape) for name, tensor in network.state_dict().items()}
 
 
 def tied_keys(network: Network) -> dict[str, str]:
-    """Map each parameter to the one whose weights it shares. A language model's head shares only if its config says."""
+    """Map each tied parameter to the one whose weight it shares. `lm_head` is tied only if the config says so."""
     tied = getattr(network, "_tied_weights_keys", None) or {}
-    return {name: each for name, each in tied.items() if "lm_head" not in name or network.config.tie_word_embeddings}
+    return {
+        name: original for name, original in tied.items() if "lm_head" not in name or network.config.tie_word_embeddings
+    }
 
 
 def stored_keys(
     network: Network, names: Collection[str], stored: Collection[str], folder: Path, optional: tuple[str, ...] = ()
 ) -> dict[str, str]:
-    """The key under which each parameter is stored. transformers has moved prefixes, and ties some.
+    """Return the key under which each parameter is stored, allowing for tied weights and transformers' old prefixes.
 
-    Those that start as in `optional` may be missing.
+    A missing parameter is refused, unless its name starts with one of `optional`.
     """
-    tied, keys, missing = tied_keys(network), {}, []
+    tied = tied_keys(network)
     # A file may hold the network as a part of a larger one, or the other way round.
-    parts = Counter(key.partition(".")[0] for key in stored if key.partition(".")[2] in names)
-    part = next((each for each, _ in parts.most_common() if not hasattr(network, each)), "")
+    parents = Counter(key.partition(".")[0] for key in stored if key.partition(".")[2] in names)
+    parent = next((parent for parent, _ in parents.most_common() if not hasattr(network, parent)), "")
     prefix = f"{getattr(network, 'base_model_prefix', '')}."
+
+    def spellings(name: str) -> tuple[str, ...]:
+        older = _LANGUAGE_MODEL.sub("model.", name)
+        return name, f"{parent}.{name}", name.removeprefix(prefix), older, f"language_model.{older}"
+
+    keys = {}
     for name in names:
-        twins = filter(None, (tied.get(name), name, *(twin for twin, original in tied.items() if original == name)))
-        spellings = (
-            spelling
-            for twin in twins
-            for older in [_LANGUAGE_MODEL.sub("model.", twin)]
-            for spelling in (twin, f"{part}.{twin}", twin.removeprefix(prefix), older, f"language_model.{older}")
-        )
-        if key := next((spelling for spelling in spellings if spelling in stored), None):
-            keys[name] = key
-        elif not name.startswith(optional):
-            missing.append(name)
-    _require_none_missing(missing, folder)
+        sharing = [tied.get(name, name), name, *(other for other, original in tied.items() if original == name)]
+        if found := [key for shared in sharing for key in spellings(shared) if key in stored]:
+            keys[name] = found[0]
+    _require_none_missing([name for name in names if name not in keys and not name.startswith(optional)], folder)
     return keys
 
 
 def _require_none_missing(missing: Sequence[str], folder: Path) -> None:
     if missing:
-        raise InputError(f"the weights in {folder} lack {some_of(missing)}; they do not fit its config.json")
+        raise InputError(
+            f"the weights in {folder} lack {some_of(missing)}; they do not fit its config.json, so download it again"
+        )
 
 
 class NetworkReader:
-    """Reads the parameters that one rank holds, with adapters folded in. It checks their shapes up front."""
+    """Reads one rank's share of a network's parameters, with adapters merged in. Shapes are checked on construction.
+
+    `held` maps each parameter that the rank holds to its slice, or to None for all of it. `replaced` has whole tensors
+    to use in place of the stored ones.
+    """
 
     def __init__(
         self,
@@ -127,15 +141,16 @@ class NetworkReader:
         optional: tuple[str, ...] = (),
         replaced: Mapping[str, Tensor] | None = None,
     ) -> None:
-        """`replaced` has whole tensors to take in place of the stored ones."""
-        self.files, self._updates, self.replaced = files, updates or {}, replaced or {}
+        self.files = files
+        self.replaced = replaced or {}
+        self._updates = updates or {}
         self.keys = stored_keys(network, held, files.shapes, files.folder, optional)
         self.held = {name: held[name] for name in self.keys}
         self._already_cut = recorded_slices(files)
         self.maps = False
-        """Whether matrices that need no change stay views of their file."""
+        """Whether matrices that need no change are returned as views of their memory-mapped file."""
         self.device = HOST
-        """Where adapters are folded in. A weight that has any comes back on that device."""
+        """The device on which adapters are merged. A weight that an adapter changes is returned on that device."""
         self._whole_shapes = whole_shapes
         for name, key in self.keys.items():
             part, shape = self._already_cut.get(key, (None, files.shapes[key]))
@@ -147,19 +162,24 @@ class NetworkReader:
                 raise InputError(_DORA_ON_SHARDS)
 
     def close(self) -> None:
-        self._updates, self.replaced = {}, {}
+        """Release the adapters, the replacement tensors and the files."""
+        self._updates = {}
+        self.replaced = {}
         self.files.close()
 
     def warn_of_unused(self, whole_shapes: Collection[str]) -> None:
+        """Log a warning if the files hold weights that the network does not have."""
         if unused := sorted(self.files.shapes.keys() - set(whole_shapes)):
-            log.warning("%s holds weights that its config has no place for: %s", self.files.folder, some_of(unused))
+            log.warning("%s holds weights that its config does not use: %s", self.files.folder, some_of(unused))
 
     def read(self, name: str, dtype: torch.dtype | None = None, *, whole: bool = False) -> Tensor:
-        """This rank's part of one parameter, in `dtype` or else as stored."""
-        key, part, updates = self.keys[name], None if whole else self.held[name], self._updates.get(name, ())
+        """Return this rank's part of a parameter with adapters merged in, in `dtype` or else as stored."""
+        key = self.keys[name]
+        part = None if whole else self.held[name]
+        updates = self._updates.get(name, ())
         if whole and key in self._already_cut:
             raise InputError(_DORA_ON_SHARDS)
-        # DoRA normalises whole rows, so it is folded before the tensor is cut.
+        # DoRA normalises whole rows, so it is merged before the tensor is sliced.
         cut_last = part is not None and any(update.needs_whole_weight for update in updates)
         stored_part = None if cut_last or key in self._already_cut else part
         if name in self.replaced:
@@ -185,31 +205,37 @@ class NetworkReader:
         return Dither.of(name, self._whole_shapes[name]).of_part(part)
 
     def read_to_keep(self, name: str, dtype: torch.dtype) -> Tensor:
-        """Mapped pages count as resident memory, so a weight that will be converted or laid out anew is not mapped."""
-        shape, is_changed = self.files.shapes[self.keys[name]], name in self._updates or name in self.replaced
-        view = None if is_changed or math.prod(shape[2:]) > 1 else self._view(self.keys[name], self.held[name])
+        """Return a parameter for the network to keep: a view of its file if it needs no change, and else a copy.
+
+        Mapped pages count as resident memory, so a weight that will be converted or rearranged is not mapped.
+        """
+        will_change = name in self._updates or name in self.replaced or math.prod(self._whole_shapes[name][2:]) > 1
+        view = None if will_change else self._view(name)
         if view is None or view.dtype != dtype:
             return self.read(name, dtype)
         return view if view.ndim > 1 else view.clone()
 
-    def _view(self, key: str, part: Slice | None) -> Tensor | None:
-        return self.files.mapped(key) if self.maps and (part is None or key in self._already_cut) else None
+    def _view(self, name: str) -> Tensor | None:
+        """Return this rank's part of a parameter as a view of its file, or None if it cannot be one."""
+        key = self.keys[name]
+        return self.files.mapped(key) if self.maps and (self.held[name] is None or key in self._already_cut) else None
 
     @functools.cached_property
     def packable(self) -> set[str]:
-        """The parameters that `read_packed` can give in the file's own half, 8-bit or block form."""
+        """The parameters that `read_packed` can return in their file's own fp16, bf16 or quantized form."""
         small = {*self.files.packed, *self.files.halves}
         return {name for name, key in self.keys.items() if key in small and name not in self.replaced}
 
     def read_packed(self, name: str) -> WeightFormat:
-        """Return a weight as its file stores it, with the adapters' changes beside it."""
+        """Return a weight in its file's own format, with the adapters' updates attached and not merged."""
         stored = self._as_stored(name)
         self.attach_updates(name, stored)
         return stored
 
     def attach_updates(self, name: str, stored: WeightFormat) -> None:
-        """Give a quantized weight the adapters' changes, which it applies at each use."""
-        if not (updates := self._updates.get(name, ())):
+        """Attach the adapters' updates to a quantized weight, which applies them at each use."""
+        updates = self._updates.get(name)
+        if not updates:
             return
         if any(update.needs_whole_weight for update in updates):
             whole = self.files.read(self.keys[name], dtype=torch.float32)
@@ -218,35 +244,39 @@ class NetworkReader:
         stored.dither = self._dither(name, self.held[name])
 
     def loses_updates_if_quantized(self, name: str) -> bool:
-        """Return whether a weight lies on a quantized file's grid, to which quantizing may round it back."""
+        """Return whether quantizing a merged weight may undo its updates, by rounding it back to its stored values."""
         is_packed = name in self.packable and self.keys[name] in self.files.packed
         return is_packed and not all(update.rounds_to_nearest for update in self._updates.get(name, ()))
 
     def read_without_updates(self, name: str, dtype: torch.dtype) -> Tensor:
+        """Return this rank's part of a parameter with no adapter merged in."""
         return self.files.read(self.keys[name], self.held[name], dtype)
 
     def read_packed_data(self, name: str) -> Tensor:
+        """Return only the stored values of a weight that `read_packed` reads, without its scales or updates."""
         return self._as_stored(name).data
 
     def _as_stored(self, name: str) -> WeightFormat:
-        key, part = self.keys[name], self.held[name]
+        key = self.keys[name]
         if key in self.files.packed:
-            return self.files.read_packed(key, part)
-        if (matrix := self._view(key, part)) is None:
-            matrix = self.files.read(key, None if key in self._already_cut else part)
+            return self.files.read_packed(key, self.held[name])
+        matrix = self._view(name)
+        if matrix is None:
+            matrix = self.files.read(key, None if key in self._already_cut else self.held[name])
         return Half(matrix.contiguous())
 
 
 def dtype_of_weight(network: nn.Module, name: str, dtype: torch.dtype) -> torch.dtype:
     """Return a weight's dtype in a network of `dtype`. Like `from_pretrained`, this keeps some modules in fp32."""
     usual = getattr(network, "_keep_in_fp32_modules", None) or ()
-    # transformers lists those that only overflow fp16 there, and has a second list for both half types.
+    # In transformers, that list applies only to fp16, and the strict one to both half types.
     strict = getattr(network, "_keep_in_fp32_modules_strict", usual) or ()
     kept = {*strict, *usual} if dtype == torch.float16 else strict
     return torch.float32 if any(f".{module}." in f".{name}." for module in kept) else dtype
 
 
 def assign(network: nn.Module, name: str, tensor: Tensor) -> None:
+    """Replace a network's parameter or buffer, given by its dotted name, with a tensor."""
     path, _, leaf = name.rpartition(".")
     module = network.get_submodule(path)
     old = getattr(module, leaf)
@@ -254,7 +284,7 @@ def assign(network: nn.Module, name: str, tensor: Tensor) -> None:
 
 
 def load_by_library(source: Source, name: str, files: WeightFiles, dtype: torch.dtype, device: torch.device) -> Network:
-    """Load a component whose keys are in an old spelling, which only its library knows."""
+    """Load a component with its own `from_pretrained`, for weights under old key names that only that knows."""
     with LOADING:
         network, report = source.class_of(name).from_pretrained(
             files.folder, variant=files.variant, dtype=dtype, use_safetensors=True, output_loading_info=True

@@ -1,4 +1,4 @@
-"""What a single file says about its noise schedule: v-prediction, and a zero terminal SNR."""
+"""Detecting whether a single-file checkpoint needs v-prediction or a zero terminal SNR."""
 
 import re
 from pathlib import Path
@@ -12,16 +12,16 @@ EPSILON = "epsilon"
 V_PREDICTION = "v_prediction"
 _TYPE = "prediction_type"
 _ZERO_SNR = "rescale_betas_zero_snr"
-# Trainers mark both with empty tensors.
-_MARKS: dict[str, dict[str, Any]] = {"v_pred": {_TYPE: V_PREDICTION}, "ztsnr": {_ZERO_SNR: True}}
-# The first of these that a header has counts. They are the model spec's, ComfyUI's and kohya's.
+# Trainers flag both with an empty tensor of this name.
+_FLAG_TENSORS: dict[str, dict[str, Any]] = {"v_pred": {_TYPE: V_PREDICTION}, "ztsnr": {_ZERO_SNR: True}}
+# The header keys of Stability AI's model spec, ComfyUI and kohya. The first that is present decides.
 _HEADER_KEYS = "modelspec.prediction_type", "modelspec.predict_key", "ss_v_parameterization"
 _IN_HEADERS = {
     **dict.fromkeys(("v", "v_prediction", "v-prediction", "v_pred", "true"), V_PREDICTION),
     **dict.fromkeys(("epsilon", "eps", "false"), EPSILON),
 }
 _ARCHITECTURES = {"-768-v": V_PREDICTION, "-v2-512": EPSILON}
-# The original code's configs, in order. That code predicts epsilon unless it is told otherwise.
+# Patterns in the original code's YAML configs, in order. That code predicts epsilon unless told otherwise.
 _IN_YAML = {
     r"parameterization\s*:\s*[\"']?v\b|\.VScaling\b": V_PREDICTION,
     r"parameterization\s*:\s*[\"']?eps\b|\.EpsScaling\b|\.LatentDiffusion\b": EPSILON,
@@ -30,7 +30,7 @@ _LONGEST_YAML = 1 << 20
 
 
 def declared_prediction(file: LooseFile) -> str | None:
-    """Return the prediction type that a file's keys, a YAML of its name or its header give, in that order."""
+    """Return the prediction type that a checkpoint declares: by its keys, a YAML file beside it, or else its header."""
     if "v_pred" in file.shapes:
         return V_PREDICTION
     config = _config_beside(file.path)
@@ -45,7 +45,7 @@ def declared_prediction(file: LooseFile) -> str | None:
 
 
 def _config_beside(path: Path) -> str:
-    """Return the text of the config that A1111 would read for a checkpoint, without its comments."""
+    """Return the text of the YAML config that A1111 would read for a checkpoint, without its comments."""
     for config in (path.with_suffix(".yaml"), path.with_suffix(".yml")):
         if config.is_file():
             with config.open("rb") as opened:
@@ -54,15 +54,18 @@ def _config_beside(path: Path) -> str:
 
 
 def scheduler_changes(file: LooseFile, scheduler_config: Path) -> dict[str, Any]:
-    """Return the changes to the base model's scheduler config that a denoiser's file asks for."""
+    """Return the changes to the base model's scheduler config that a checkpoint's keys or header call for."""
     if any(key.startswith("edm_vpred.") for key in file.shapes):
         raise InputError(f"{file.path} has a continuous EDM schedule, which diffloom lacks; use another checkpoint")
-    changes = {key: value for mark in sorted(_MARKS.keys() & file.shapes.keys()) for key, value in _MARKS[mark].items()}
+    changes = {
+        key: value for flag, change in _FLAG_TENSORS.items() if flag in file.shapes for key, value in change.items()
+    }
     config = read_json(scheduler_config) if scheduler_config.is_file() else {}
     usual = config.get(_TYPE, EPSILON)
     if "beta_start" not in config or usual not in (EPSILON, V_PREDICTION):  # A flow model's header may say anything.
         return changes
-    if (declared := declared_prediction(file)) not in (None, usual):
+    declared = declared_prediction(file)
+    if declared not in (None, usual):
         changes[_TYPE] = declared
     if file.header.metadata.get("ss_zero_terminal_snr", "").lower() == "true" and declared == V_PREDICTION:
         changes[_ZERO_SNR] = True

@@ -1,10 +1,9 @@
-"""Single-file checkpoints and loose files for one component.
+"""Opening single-file checkpoints, and standalone files of one component.
 
-Weights in 8 bits or in blocks are read where they lie. Others are converted once, by diffusers, into the cache.
+A component that its family can read directly is read in place. Any other is converted once by diffusers, and cached.
 """
 
 import functools
-import shutil
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -18,7 +17,7 @@ from diffloom.io import hub
 from diffloom.io.cache import cached
 from diffloom.io.experts import EXPERTS, expert_in, partner_of, telling_name
 from diffloom.io.logs import log
-from diffloom.io.storage import cache_folder, key_of, read_json, remembered_sha256, write_json
+from diffloom.io.storage import cache_folder, copy_file, key_of, read_json, remembered_sha256, write_json
 from diffloom.layers.formats.fp8 import Fp8
 from diffloom.runtime.stock import Config
 from diffloom.weights.files import read_tensors, stored_variants, write_weights
@@ -32,72 +31,80 @@ _CACHE = "converted-v2"
 
 @dataclass(frozen=True)
 class SingleFileLayout:
+    """How a model family's components are stored in a single-file checkpoint."""
+
     components: Collection[str]
-    """Any other is left out, as it is by diffusers."""
+    """The components that a checkpoint's pipeline has. Any other is left out, as it is by diffusers."""
     prefixes: Mapping[str, tuple[str, ...]]
-    """How the keys of each component but the denoiser start."""
+    """The key prefixes of each component other than the denoiser."""
     in_place: Callable[[str, LooseFile], bool]
-    """Whether the family itself can read a component from this file."""
+    """Returns whether the family can read a component directly from a file, without converting it."""
     settings: Mapping[str, Any]
-    """For the pipeline that lacks the others."""
+    """The entries of `model_index.json` that a pipeline needs when the other components are left out."""
     denoisers: Sequence[str]
 
 
 Recognise = Callable[[dict[str, Any]], SingleFileLayout]
-"""Given a model's index, it refuses a model that is not supported."""
+"""Returns the family's layout for a `model_index.json`, or raises `InputError` if the model is not supported."""
 
 
 def is_component(entry: object) -> bool:
-    """Return whether an entry of a model's index is a component, since a setting may be a list too."""
-    return isinstance(entry, list) and all(each is None or isinstance(each, str) for each in entry)
+    """Return whether a value in `model_index.json` is a component's [library, class], and not a setting."""
+    return isinstance(entry, list) and all(item is None or isinstance(item, str) for item in entry)
 
 
 def authors_checkpoint(folder: Path) -> Path | None:
-    """Return the denoiser's file or index, if a folder has no pipeline and is laid out as Wan's authors do it."""
+    """Return the denoiser's weight file or index in a folder of Wan's original layout, or None for other folders."""
     import diffusers
 
-    for home in () if (folder / INDEX_NAME).exists() else (folder, folder / "high_noise_model"):
-        if (entry := stored_variants(home).get(None)) and (home / "config.json").is_file():
-            return (
-                None if hasattr(diffusers, str(read_json(home / "config.json").get("_class_name", "models"))) else entry
-            )
+    for place in () if (folder / INDEX_NAME).exists() else (folder, folder / "high_noise_model"):
+        if (weights := stored_variants(place).get(None)) and (place / "config.json").is_file():
+            class_name = read_json(place / "config.json").get("_class_name")
+            return None if class_name is None or hasattr(diffusers, str(class_name)) else weights
     return None
 
 
 def open_checkpoint(
     path: Path, base: str, recognise: Recognise, without: Collection[str]
 ) -> tuple[Path, dict[str, Path]]:
-    """A folder of the model's configs, and where each network's weights are. `base` gives what the file lacks."""
+    """Open a single-file checkpoint, and return a folder of its configs and the path of each network's weights.
+
+    The model `base` supplies the configs, and any network that the file lacks and that is not in `without`.
+    """
     file = LooseFile(path)
     try:
         configs = hub.local_path(base) or hub.fetch_configs(base)
     except InputError as error:
-        raise InputError(
-            f"{path} needs its base model's configs, but {error}; or name the base model with --base"
+        raise InputError.about(
+            "{path} needs its base model's configs, but {error}; or name the base model with $base",
+            path=path,
+            error=error,
         ) from None
-    layout = recognise(index := read_json(configs / INDEX_NAME))
+    index = read_json(configs / INDEX_NAME)
+    layout = recognise(index)
     entries = [name for name, entry in index.items() if is_component(entry)]
     names = [name for name in entries if name in layout.components and all(index[name])]
     networks = [name for name in names if (configs / name / "config.json").exists()]
     index |= {name: [None, None] for name in entries if name not in names} | dict(layout.settings)
-    marks = scheduler_changes(file, configs / "scheduler" / _SCHEDULER_NAME)
+    changes = scheduler_changes(file, configs / "scheduler" / _SCHEDULER_NAME)
     copied = [
-        each for name in names for each in sorted((configs / name).glob("config.json" if name in networks else "[!.]*"))
+        config
+        for name in names
+        for config in sorted((configs / name).glob("config.json" if name in networks else "[!.]*"))
     ]
 
     def copy_configs(folder: Path) -> None:
         write_json(folder / INDEX_NAME, index)
-        for each in copied:
-            (folder / each.parent.name).mkdir(exist_ok=True)
-            shutil.copyfile(each, folder / each.parent.name / each.name)
-        if marks:
-            write_json(scheduler := folder / "scheduler" / _SCHEDULER_NAME, read_json(scheduler) | marks)
+        for config in copied:
+            copy_file(config, folder / config.relative_to(configs))
+        if changes:
+            scheduler = folder / "scheduler" / _SCHEDULER_NAME
+            write_json(scheduler, read_json(scheduler) | changes)
 
-    homes = dict.fromkeys(networks, file) | _other_expert(
-        path, [*filter(names.__contains__, layout.denoisers)], without
-    )
+    denoisers = [name for name in layout.denoisers if name in names]
+    files = dict.fromkeys(networks, file) | _other_expert(path, denoisers, without)
     found = {
-        name: weights_of(name, homes[name], index, configs, layout, base) for name in networks if name not in without
+        name: weights_of(name, files[name], index, configs, layout, base) for name in networks if name not in without
     }
     parts = {name: place for name, place in found.items() if place}
     if lacking := [name for name in found if name not in parts]:
@@ -105,33 +112,43 @@ def open_checkpoint(
         source = hub.local_path(base) or hub.fetch_pipeline(base, None, [None], set(entries) - set(lacking))[0]
         for name in lacking:
             if not stored_variants(source / name):
-                raise InputError(f"neither {path} nor {base} has a {name}; give one with --part {name}=FILE")
+                raise InputError.about(
+                    "neither {path} nor {base} has a {name}; give one with $part {name}=FILE",
+                    path=path,
+                    base=base,
+                    name=name,
+                )
             parts[name] = source / name
-    key = key_of(index, marks, [(each.parent.name, each.name, remembered_sha256(each)) for each in copied])
+    key = key_of(index, changes, [(config.parent.name, config.name, remembered_sha256(config)) for config in copied])
     return cached(cache_folder() / _CACHE / key, copy_configs), parts
 
 
 def _other_expert(path: Path, experts: Sequence[str], without: Collection[str]) -> dict[str, LooseFile]:
-    """A file holds only one of two experts. The other is given as a part, or lies beside it."""
+    """Find the file of a two-expert model's other denoiser beside the checkpoint, unless the user gave it."""
     if len(experts) < 2:
         return {}
     is_low = expert_in(telling_name(path)) == EXPERTS[1] or (experts[0] in without and experts[1] not in without)
-    if (other := experts[not is_low]) in without:
+    other = 0 if is_low else 1
+    if experts[other] in without:
         return {}
-    if (partner := partner_of(path)) is None:
-        raise InputError(
-            f"{path} holds one of this model's two experts; give the one for {EXPERTS[not is_low]} noise "
-            f"with --part {other}=FILE"
+    partner = partner_of(path)
+    if partner is None:
+        raise InputError.about(
+            "{path} holds one of this model's two experts; give the one for {level} noise with $part {name}=FILE",
+            path=path,
+            level=EXPERTS[other],
+            name=experts[other],
         )
-    log.info("the expert for %s noise is read from %s", EXPERTS[not is_low], partner)
-    return {other: LooseFile(partner)}
+    log.info("the expert for %s noise is read from %s", EXPERTS[other], partner)
+    return {experts[other]: LooseFile(partner)}
 
 
-def marked_scheduler(file: LooseFile, scheduler: Path) -> Path | None:
-    """The folder of a scheduler that follows what a loose denoiser declares, if that changes anything."""
-    if not (marks := scheduler_changes(file, scheduler / _SCHEDULER_NAME)):
+def adjusted_scheduler(file: LooseFile, scheduler: Path) -> Path | None:
+    """Return a scheduler folder with the changes that a denoiser's file calls for, or None if there are none."""
+    changes = scheduler_changes(file, scheduler / _SCHEDULER_NAME)
+    if not changes:
         return None
-    config = read_json(scheduler / _SCHEDULER_NAME) | marks
+    config = read_json(scheduler / _SCHEDULER_NAME) | changes
     return cached(cache_folder() / _CACHE / key_of(config), lambda folder: write_json(folder / _SCHEDULER_NAME, config))
 
 
@@ -145,7 +162,10 @@ def weights_of(
     *,
     is_part: bool = False,
 ) -> Path | None:
-    """The file itself, or a converted folder. None if it does not hold that component."""
+    """Return where to read a component's weights from: the file itself, or a converted folder in the cache.
+
+    Return None if the file does not hold the component. With `is_part`, the whole file is that one component.
+    """
     if layout.in_place(name, file):
         return file.path
     prefixes = layout.prefixes.get(name, ("",))
@@ -155,7 +175,11 @@ def weights_of(
     if file.is_gguf:
         raise _mismatch(file.path, name, base, "it has no such weights")
     if any(entry.format not in (None, Fp8) for entry in own):
-        raise InputError(f"diffloom cannot read a quantized {name} from {file.path}; give a plain one with --part")
+        raise InputError.about(
+            "diffloom cannot read a quantized {name} from {path}; give an unquantized one with $part",
+            name=name,
+            path=file.path,
+        )
     usual = Counter(entry.kind for entry in own if "F" in entry.kind).most_common(1)
     dtype = {"F32": torch.float32, "F16": torch.float16}.get(usual[0][0] if usual else "", torch.bfloat16)
     key = key_of(remembered_sha256(file.path), name, read_json(configs / name / "config.json"))
@@ -170,13 +194,16 @@ def weights_of(
 
 
 def _convert(path: Path, name: str, index: Config, configs: Path, dtype: torch.dtype, base: str, folder: Path) -> None:
+    """Convert a component with diffusers' single-file loader. `LookupError` means that the file lacks it."""
     from diffusers import pipelines
     from diffusers.loaders.single_file import load_single_file_sub_model
     from diffusers.loaders.single_file_utils import SingleFileComponentError
 
     library, class_name = index[name]
     if library not in ("diffusers", "transformers"):
-        raise InputError(f"the {name} of {base} is not a stock component; give another --base")
+        raise InputError.about(
+            "the {name} of {base} is not a stock component; give another $base", name=name, base=base
+        )
     log.info("converting the %s of %s, once", name, path)
     try:
         network = load_single_file_sub_model(
@@ -190,8 +217,14 @@ def _convert(path: Path, name: str, index: Config, configs: Path, dtype: torch.d
     if empty := [key for key, tensor in state.items() if tensor.is_meta]:
         raise _mismatch(path, name, base, f"the file lacks {some_of(empty)}")
     write_weights(folder, library, ((key, tensor.clone()) for key, tensor in state.items()))
-    shutil.copyfile(configs / name / "config.json", folder / "config.json")
+    copy_file(configs / name / "config.json", folder / "config.json")
 
 
 def _mismatch(path: Path, name: str, base: str, detail: str) -> InputError:
-    return InputError(f"{path} does not fit the {name} of {base} ({detail}); name its base model with --base")
+    return InputError.about(
+        "{path} does not fit the {name} of {base} ({detail}); name its base model with $base",
+        path=path,
+        name=name,
+        base=base,
+        detail=detail,
+    )

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from diffloom.errors import InputError, require_choice
+from diffloom.errors import InputError
 from diffloom.io import hub
 from diffloom.io.storage import read_json, write_json
 from diffloom.options import VAE, ModelChoice
@@ -20,39 +20,46 @@ from diffloom.weights.single_file import (
     INDEX_NAME,
     Recognise,
     SingleFileLayout,
+    adjusted_scheduler,
     authors_checkpoint,
     is_component,
-    marked_scheduler,
     open_checkpoint,
     weights_of,
 )
 
-# Published models still name classes that transformers has since removed.
-_RENAMED = {"CLIPFeatureExtractor": "CLIPImageProcessor"}
-# This processor needs torchvision, which seldom fits a vendor's torch. Pipelines use only its tokenizer, which it
-# loads with this class. AutoTokenizer may follow the class in the tokenizer's config, which drops the spaces.
-_RENAMED |= {"PixtralProcessor": "TokenizersBackend"}
+_REPLACED_CLASSES = {
+    # Published models still name classes that transformers has since removed.
+    "CLIPFeatureExtractor": "CLIPImageProcessor",
+    # This processor needs torchvision, which seldom fits a vendor's torch. Pipelines use only its tokenizer, which it
+    # loads with this class. AutoTokenizer may follow the class in the tokenizer's config, which drops the spaces.
+    "PixtralProcessor": "TokenizersBackend",
+}
 CONTROLNET = "controlnet"
-"""The component's name. Further ones have a number after it."""
+"""The component name of the first ControlNet. Further ones have a number after it."""
 SCHEDULER = "scheduler"
 
 
 def without_quantization(config: dict[str, Any]) -> dict[str, Any]:
-    return {key: each for key, each in config.items() if key not in ("quantization_config", "_pre_quantization_dtype")}
+    """Return a network's config without the entries that bitsandbytes added when it quantized the weights."""
+    return {
+        key: value for key, value in config.items() if key not in ("quantization_config", "_pre_quantization_dtype")
+    }
 
 
 @dataclass(frozen=True)
 class Source:
+    """A model's files on disk: its `model_index.json`, and where each component's config and weights are."""
+
     choice: ModelChoice
     folder: Path
     index: dict[str, Any]
     shards: Shards | None = None
     parts: dict[str, Path] = field(default_factory=dict)
-    """The networks whose weights are elsewhere: in another folder, or in a file that is read where it lies."""
+    """The path of each component that is not in `folder`: another folder, or a file that is read in place."""
     changes: dict[str, dict[str, Any]] = field(default_factory=dict)
-    """To the stored configs."""
+    """Overrides of each component's stored config."""
     configs: dict[str, Path] = field(default_factory=dict)
-    """The folders of the configs that were made for a loose file."""
+    """The folder of each config that was generated for a standalone weight file."""
 
     @classmethod
     def open(
@@ -65,13 +72,14 @@ class Source:
         weights: bool = True,
         variants: Sequence[str] = (),
     ) -> "Source":
-        """Find or fetch a model. `recognise` sees the index before any weight is downloaded.
+        """Find a model on disk or download it, leaving out the components in `without`.
 
-        Unless the user chose one, a download takes the first of `variants` that the repository has.
+        `recognise` can refuse it before any weight is downloaded. Unless the user chose a variant,
+        a download takes the first of `variants` that the repository has.
         """
-        given = choice.replaced
         parts: dict[str, Path] = {}
-        folder, without = hub.local_model(choice.name), {*without, *given}
+        without = {*without, *choice.replaced}
+        folder = hub.local_model(choice.name)
         if folder is None:
             recognise(read_json(hub.fetch_file(choice.name, INDEX_NAME, choice.revision)))
             if without or not weights:
@@ -81,29 +89,41 @@ class Source:
                 folder, variant = hub.fetch_pipeline(choice.name, choice.revision, wanted, without)
                 choice = replace(choice, variant=variant)
         elif choice.revision is not None:
-            raise InputError(f"{folder} is a local path, which has no revisions; leave out --revision")
+            raise InputError.about(
+                "{folder} is a local path, which has no revisions; leave out $revision", folder=folder
+            )
         assert folder
-        if file := folder if folder.is_file() and folder.suffix != ".json" else authors_checkpoint(folder):
+        file = folder if folder.is_file() and folder.suffix != ".json" else authors_checkpoint(folder)
+        if file:
             folder, parts = open_checkpoint(file, find_base(file, choice.base), recognise, without)
         elif choice.base is not None:
-            raise InputError(f"{choice.name} has its own configs; --base is only for a single-file checkpoint")
+            raise InputError.about(
+                "{model} has its own configs; $base is only for a single-file checkpoint", model=choice.name
+            )
         if not (folder / INDEX_NAME).is_file():
             raise InputError(f"{folder} is not a diffusers folder; give the folder that holds {INDEX_NAME}")
-        layout = recognise(index := read_json(folder / INDEX_NAME))
+        index = read_json(folder / INDEX_NAME)
+        layout = recognise(index)
         source = cls(choice, folder, index, Shards.open(folder), parts)
-        parts |= {name: source._find_part(name, place, layout) for name, place in given.items()}
-        for name, place in given.items():
-            if name not in layout.prefixes and (path := hub.local_model(place)) and path.is_file():
-                marked = marked_scheduler(LooseFile(path), source.folder_of("scheduler"))
-                parts |= {"scheduler": marked} if marked else {}
+        parts |= {name: source._find_part(name, place, layout) for name, place in choice.replaced.items()}
+        for name, place in choice.replaced.items():
+            path = hub.local_model(place)
+            if name not in layout.prefixes and path and path.is_file():  # A denoiser's file may need v-prediction.
+                scheduler = adjusted_scheduler(LooseFile(path), source.folder_of(SCHEDULER))
+                parts |= {SCHEDULER: scheduler} if scheduler else {}
         if weights:
             source._check_folders(without)
         return source
 
     def _find_part(self, name: str, place: str, layout: SingleFileLayout) -> Path:
-        require_choice("component for --part", name, [each for each in self.networks if each in layout.components])
+        """Return the path of the weights that the user gave to replace a component, fetching or converting them."""
+        replaceable = [network for network in self.networks if network in layout.components]
+        if name not in replaceable:
+            raise InputError.about(
+                "unknown component for $part {name!r}; choose from {names}", name=name, names=", ".join(replaceable)
+            )
         if self.shards and name != VAE:
-            raise InputError(f"the {name} of {self.folder} is sharded; give --part to `diffloom shard` instead")
+            raise InputError(f"the {name} of {self.folder} is sharded; replace it with `diffloom shard --part` instead")
         path = hub.local_model(place) or hub.fetch_component(place)
         if path.is_file():
             found = weights_of(name, LooseFile(path), self.index, self.folder, layout, self.choice.name, is_part=True)
@@ -118,6 +138,7 @@ class Source:
         return path
 
     def _check_folders(self, without: Collection[str]) -> None:
+        """Refuse a model that lacks a component's folder, or the variant that the user asked for."""
         for name in self.components:
             if name not in without and not any(self.folder_of(name).glob("*")):
                 raise InputError(
@@ -126,16 +147,22 @@ class Source:
                 )
         variant = self.choice.variant
         if variant and not any(variant in stored_variants(self.folder_of(name)) for name in self.components):
-            raise InputError(f"{self.choice.name} has no {variant!r} variant; leave out --variant")
+            raise InputError.about(
+                "{model} has no {name!r} variant; leave out $variant", model=self.choice.name, name=variant
+            )
 
     @property
     def components(self) -> list[str]:
-        entries = {name: entry for name, entry in self.index.items() if not name.startswith("_")}
-        return [name for name, entry in entries.items() if is_component(entry) and entry and all(entry)]
+        """The names of the components that the model has."""
+        return [
+            name
+            for name, entry in self.index.items()
+            if not name.startswith("_") and is_component(entry) and entry and all(entry)
+        ]
 
     @property
     def networks(self) -> list[str]:
-        """The components that have weights."""
+        """The names of the components that have weights."""
         return [name for name in self.components if hasattr(self.class_of(name), "state_dict")]
 
     @property
@@ -143,37 +170,40 @@ class Source:
         return [name for name in self.components if name.startswith(CONTROLNET)]
 
     def folder_of(self, name: str) -> Path:
-        return part if (part := self.parts.get(name)) and part.is_dir() else self.configs.get(name, self.folder / name)
+        """Return the folder that holds a component's config."""
+        part = self.parts.get(name)
+        return part if part and part.is_dir() else self.configs.get(name, self.folder / name)
 
     def library_of(self, name: str) -> str:
+        """Return the library, `diffusers` or `transformers`, whose file layout a component uses."""
         return "diffusers" if self.index[name][0] == "diffusers" else "transformers"
 
     def class_of(self, name: str) -> Any:
-        """The class of a component, from the installed libraries only."""
+        """Return a component's class from diffusers or transformers. Code in a model's folder is refused."""
         if name not in self.components:
             raise InputError(f"{self.choice.name} has no {name}; give a complete text-to-image model")
         library, class_name = map(str, self.index[name][:2])
-        class_name = _RENAMED.get(class_name, class_name)
+        class_name = _REPLACED_CLASSES.get(class_name, class_name)
         if library in ("diffusers", "transformers"):
-            home = importlib.import_module(library)
+            module: Any = importlib.import_module(library)
         else:
-            home = getattr(importlib.import_module("diffusers.pipelines"), library, None)  # type: ignore[assignment]
-        if not hasattr(home, class_name) or (self.folder / name / f"{library}.py").exists():
+            module = getattr(importlib.import_module("diffusers.pipelines"), library, None)
+        if not hasattr(module, class_name) or (self.folder / name / f"{library}.py").exists():
             raise InputError(
                 f"the {name} of {self.choice.name} is {library}.{class_name}, which diffusers and transformers "
                 "do not have; code from a model's folder is never run, so use a stock model"
             )
-        return getattr(home, class_name)
+        return getattr(module, class_name)
 
     def config_of(self, name: str) -> dict[str, Any]:
-        """The config of a diffusers component, with defaults for the keys that older files lack."""
+        """Return a diffusers component's config, with its class's defaults for the keys that the file lacks."""
         cls = self.class_of(name)
         parameters = inspect.signature(cls.__init__).parameters.values()
-        defaults = {each.name: each.default for each in parameters if each.default is not each.empty}
+        defaults = {option.name: option.default for option in parameters if option.default is not option.empty}
         return defaults | read_json(self.folder_of(name) / cls.config_name) | self.changes.get(name, {})
 
     def known_config_of(self, name: str) -> dict[str, Any] | None:
-        """Return a component's config, or None if the model lacks it because the program brings its own."""
+        """Return a component's config, or None if it has no file because the caller passes in that component."""
         return self.config_of(name) if (self.folder_of(name) / "config.json").is_file() else None
 
     def is_four_bit(self, name: str) -> bool:
@@ -183,7 +213,7 @@ class Source:
         return isinstance(quantization, dict) and bool(quantization.get("load_in_4bit"))
 
     def copy_config(self, name: str, folder: Path) -> None:
-        """Copy a network's config for its weights in plain form."""
+        """Copy a network's config into a folder that gets its weights unquantized."""
         path = self.folder_of(name) / "config.json"
         if self.is_four_bit(name):
             write_json(folder / path.name, without_quantization(read_json(path)))
@@ -191,10 +221,10 @@ class Source:
             shutil.copyfile(path, folder / path.name)
 
     def load_helper(self, name: str, cls: Any = None) -> Any:
-        """A component without weights: a tokenizer, scheduler or image processor."""
+        """Load a component that has no weights: a tokenizer, a scheduler or an image processor."""
         cls = cls or self.class_of(name)
         for path in self.folder_of(name).glob("*config.json"):
-            read_json(path)
+            read_json(path)  # For the clearer error.
         try:
             helper = cls.from_pretrained(self.folder_of(name))
         except Exception as error:  # The tokenizers library raises plain exceptions.
@@ -205,7 +235,7 @@ class Source:
         return helper
 
     def files_of(self, name: str, position: str | None = None) -> WeightFiles:
-        """A component's weights in a folder. In a shard folder, those of the rank at `position`."""
+        """Open a component's weight files. For a shard folder, open those of the rank at `position`."""
         if self.shards and position and name not in self.parts:
             return WeightFiles(self.shards.folder_of(position, name))
         if (self.folder_of(name) / SEEDED_NAME).is_file():
