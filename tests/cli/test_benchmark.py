@@ -16,9 +16,9 @@ from torch.utils.flop_counter import FlopCounterMode
 import diffloom
 from diffloom import DiffloomError, InputError
 from diffloom.assembly.model import Model
+from diffloom.baseline.inputs import prompt_number
 from diffloom.baseline.stock import load_network, load_pipeline
 from diffloom.benchmarking import stock_sides, stopwatch
-from diffloom.benchmarking.inputs import prompt_number
 from diffloom.benchmarking.worker import Workers, as_plain_error
 from diffloom.device.memory import HOST
 from diffloom.families import FAMILIES
@@ -188,7 +188,7 @@ def test_every_side_of_every_part_runs_in_processes(tiny):
 def test_a_crash_or_an_error_in_a_process_is_explained():
     with Workers() as workers:
         workers.imports_ahead = True
-        with pytest.raises(DiffloomError, match="signal 9, as happens when memory runs out"):
+        with pytest.raises(DiffloomError, match="SIGKILL, as happens when memory runs out"):
             workers.run("signal:raise_signal", signal.SIGKILL)
         with pytest.raises(InputError, match="does not fit"):
             workers.run("torch:empty", 1 << 48)

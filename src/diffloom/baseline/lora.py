@@ -1,4 +1,4 @@
-"""LoRA training with peft on a stock denoiser, as diffusers' example scripts do once images and text are encoded."""
+"""A baseline for training: a peft LoRA on a stock denoiser, trained as in diffusers' example scripts."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -47,29 +47,29 @@ def encode_example(
 
 
 def add_lora(denoiser: Network, spec: DenoiserSpec) -> list[nn.Parameter]:
-    """Adapt the layers that diffloom adapts by default, and return the trained weights, which are kept in fp32."""
+    """Add a peft LoRA to the layers that diffloom adapts by default, and return its weights, which are in fp32."""
     denoiser.requires_grad_(False)
     endings = tuple(f".{target}" for target in spec.lora_targets)
-    layers = [name for name, each in denoiser.named_modules() if is_layer(each) and f".{name}".endswith(endings)]
+    layers = [name for name, module in denoiser.named_modules() if is_layer(module) and f".{name}".endswith(endings)]
     denoiser.add_adapter(peft.LoraConfig(r=LORA_RANK, lora_alpha=LORA_RANK, target_modules=layers))
-    weights = [each for each in denoiser.parameters() if each.requires_grad]
+    weights = [weight for weight in denoiser.parameters() if weight.requires_grad]
     for weight in weights:
         weight.data = weight.data.float()
     return weights
 
 
 def denoising_loss(model: Model, denoiser: Network, example: EncodedExample, noise: Tensor, level: float) -> Tensor:
-    """Return the loss at a noise level from 0 to 1. It is a flow's for every model, which costs the same."""
-    clean, dtype = example.latents, denoiser.dtype
-    noisy = (1 - level) * clean + level * noise
+    """Return the flow-matching loss at a noise level from 0 to 1. Other models use it too, since it costs the same."""
+    clean = example.latents
+    noisy = ((1 - level) * clean + level * noise).to(denoiser.dtype)
     time = torch.full((1,), level if model.family.flow else round(level * _TIMESTEPS), device=clean.device)
-    with torch.autocast(clean.device.type, dtype, enabled=dtype != torch.float32):
-        prediction = model.family.denoiser.predict(denoiser, noisy.to(dtype), time.float(), example.condition)
+    with torch.autocast(clean.device.type, noisy.dtype, enabled=noisy.dtype != torch.float32):
+        prediction = model.family.denoiser.predict(denoiser, noisy, time.float(), example.condition)
     return F.mse_loss(prediction.float(), noise - clean)
 
 
 def training_steps(weights: Sequence[nn.Parameter], compute_loss: Callable[[], Tensor]) -> Iterator[float]:
-    """Take a step of AdamW with a clipped gradient for each loss that is asked for."""
+    """Train endlessly with AdamW and gradient clipping, and yield the loss of each step."""
     optimizer = torch.optim.AdamW(weights, lr=1e-4)
     while True:
         loss = compute_loss()

@@ -1,4 +1,7 @@
-"""The `benchmark` job: it has each side of each case measured, and reports as it goes. It imports no torch."""
+"""`diffloom benchmark`: measuring each side of each case in a process of its own, and logging the results.
+
+A case is one task on one model, and a side is one implementation of it. This module imports no torch.
+"""
 
 import os
 import tempfile
@@ -10,14 +13,14 @@ from typing import Any
 from diffloom.benchmarking import report
 from diffloom.benchmarking.options import BenchmarkOptions, Case, SideResult
 from diffloom.benchmarking.worker import Workers
-from diffloom.errors import DiffloomError, InputError
+from diffloom.errors import DiffloomError, InputError, as_flag, describe
 from diffloom.io.logs import log
 
 _CORES_FOR_IMPORTING_AHEAD = 8
 
 
 def benchmark(options: BenchmarkOptions) -> dict[str, Any]:
-    """Return the report. It is `ok` unless one of diffloom's own sides has failed."""
+    """Run the benchmark and return its report, which is `ok` unless one of diffloom's own sides failed."""
     if options.profile:
         options.profile.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="diffloom-") as scratch, Workers() as workers:
@@ -30,6 +33,7 @@ def benchmark(options: BenchmarkOptions) -> dict[str, Any]:
 
 
 def _run_case(case: Case, options: BenchmarkOptions, workers: Workers, peak_flops: float) -> dict[str, Any]:
+    """Measure every side of a case, check each against the reference, and return the case's part of the report."""
     started = time.perf_counter()
     described = {name: value for name, value in vars(case).items() if name not in ("model", "device", "dtype")}
     log.info("%s", report.case_heading(described))
@@ -39,37 +43,32 @@ def _run_case(case: Case, options: BenchmarkOptions, workers: Workers, peak_flop
         for side in options.sides_of(case.part):
             results.append(_run_side(case, side, options, workers, scratch))
             log.info("%s", report.progress_line(asdict(results[-1])))
-        measured = [each for each in results if each.status == "ok"]
+        measured = [result for result in results if result.status == "ok"]
         _add_speedups(measured)
         problem = _add_errors_and_shares(case, measured, workers, scratch, peak_flops) if measured else None
-    result = described | {
+    outcome = described | {
         "reference": "fp64" if case.dtype == "fp32" else "fp32",
         "reference_problem": problem,
-        "sides": [asdict(each) for each in results],
+        "sides": [asdict(result) for result in results],
         "seconds": time.perf_counter() - started,
     }
-    log.info("%s", report.case_table(result))
-    return result
-
-
-def _recorded_call(scratch: Path, side: str) -> Path:
-    return scratch / f"{side}.pt"
+    log.info("%s", report.case_table(outcome))
+    return outcome
 
 
 def _run_side(case: Case, side: str, options: BenchmarkOptions, workers: Workers, scratch: Path) -> SideResult:
     profile = options.profile / f"{case.part}-{case.name}-{side}.txt" if options.profile else None
-    arguments = case, side, scratch / side, _recorded_call(scratch, side), profile
     try:
-        return workers.run("diffloom.benchmarking.sides:measure", *arguments)
+        return workers.run("diffloom.benchmarking.sides:measure", case, side, scratch / side, profile)
     except InputError as error:
-        return SideResult(side, "skipped", str(error))
+        return SideResult(side, "skipped", describe(error, as_flag))
     except DiffloomError as error:
         return SideResult(side, "failed", str(error))
 
 
 def _add_speedups(results: list[SideResult]) -> None:
-    """Compare each side with the fastest one that is not diffloom's."""
-    baselines = [each.seconds for each in results if each.seconds and not each.side.startswith("diffloom")]
+    """Set each result's speedup over the fastest side that is not diffloom's."""
+    baselines = [result.seconds for result in results if result.seconds and not result.side.startswith("diffloom")]
     for result in results:
         if baselines and result.seconds:
             result.speedup = min(baselines) / result.seconds
@@ -78,12 +77,12 @@ def _add_speedups(results: list[SideResult]) -> None:
 def _add_errors_and_shares(
     case: Case, results: list[SideResult], workers: Workers, scratch: Path, peak_flops: float
 ) -> str | None:
-    """Run the reference, and return why it could not run, if so."""
-    calls = {each.side: _recorded_call(scratch, each.side) for each in results}
+    """Set each result's error and share of the peak from the reference run, or return why that could not run."""
+    folders = {result.side: scratch / result.side for result in results}
     try:
-        checked = workers.run("diffloom.benchmarking.reference:check_calls", case, calls)
+        checked = workers.run("diffloom.benchmarking.reference:check_calls", case, folders)
     except DiffloomError as error:
-        return str(error)
+        return describe(error, as_flag)
     for result in results:
         assert result.denoiser_calls and result.seconds
         result.error, flops_a_call = checked[result.side]

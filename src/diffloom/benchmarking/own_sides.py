@@ -1,4 +1,4 @@
-"""diffloom's sides, which are the jobs of `generate`, `train` and `serve`. Each runs until its stopwatch ends it.
+"""diffloom's sides of the benchmark: the real `generate`, `train` and `serve` jobs, run until the stopwatch raises.
 
 The planner is told of a long job, since the time that counts here is that of a warm one.
 """
@@ -14,8 +14,8 @@ from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
+from diffloom.baseline.inputs import NOISE_LEVEL, prompt_number, write_dataset
 from diffloom.baseline.lora import LORA_RANK
-from diffloom.benchmarking.inputs import NOISE_LEVEL, prompt_number, write_dataset
 from diffloom.benchmarking.options import Case
 from diffloom.benchmarking.stopwatch import Stopwatch
 from diffloom.errors import DiffloomError
@@ -30,11 +30,11 @@ from diffloom.training.config import read_settings
 _PLANNED_IMAGES = 100
 _PLANNED_STEPS = 1000
 _UNTIMED_ROUNDS = 10
-"""More than any side needs for warming up and profiling."""
+"""An upper bound on the rounds that a side spends on warming up and profiling."""
 
 
 def _load_options(case: Case, fast: bool) -> LoadOptions:
-    """The step cache stays off: what it skips depends on trained weights, and no other side skips anything."""
+    """Return a case's load options. The step cache stays off, since what it skips depends on trained weights."""
     return LoadOptions(device=case.device, dtype=case.dtype, engine=case.engine, fast=fast, step_cache=0)
 
 
@@ -64,12 +64,12 @@ def train(case: Case, watch: Stopwatch, scratch: Path, *, fast: bool) -> None:
         watch.end_round()
         watch.start_round()
 
-    data = write_dataset(scratch / "data", case.width, case.height)
-    training.train(case.model, str(data), str(scratch / "run"), read_settings(None, settings), on_step)
+    write_dataset(scratch / "data", [prompt_number(0)], case.width)
+    training.train(case.model, str(scratch / "data"), str(scratch / "run"), read_settings(None, settings), on_step)
 
 
 def serve(case: Case, watch: Stopwatch, scratch: Path, *, fast: bool) -> None:
-    """Send each round's requests at once to a server in this process. It ends with the process."""
+    """Start a server in this process, and send it each round's requests at once. It stops when the process does."""
     server = _Server(case, _load_options(case, fast))
     server.wait_until_ready()
     with ThreadPoolExecutor(case.batch) as clients:
@@ -79,7 +79,7 @@ def serve(case: Case, watch: Stopwatch, scratch: Path, *, fast: bool) -> None:
 
 
 class _Server:
-    """A server on the loopback interface, with a key of its own."""
+    """A diffloom server in a background thread, on the loopback interface and with a random API key."""
 
     def __init__(self, case: Case, options: LoadOptions) -> None:
         with socket.create_server(("127.0.0.1", 0)) as listener:

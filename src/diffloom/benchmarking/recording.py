@@ -1,4 +1,4 @@
-"""Keeping one real call of a side's denoiser, so that the reference can compute the same call in a wider type."""
+"""Recording one real call of a benchmarked denoiser, which the reference repeats in higher precision."""
 
 from pathlib import Path
 from typing import Any
@@ -8,6 +8,8 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.utils._pytree import tree_map_only
 
+RECORDED_CALL = "denoiser_call.pt"
+
 
 def prediction_of(output: Any) -> Tensor:
     """Return a denoiser's prediction as one tensor. Some return a list with a tensor for each batch entry."""
@@ -15,7 +17,7 @@ def prediction_of(output: Any) -> Tensor:
 
 
 class Recorder:
-    """Watches the first denoiser of a class that runs, until `stop`, and keeps its last call.
+    """Counts the calls of the first denoiser of a class that runs, and records the last one before `stop`.
 
     The commands hand out no networks, so a hook on all modules finds the denoiser. That hook is gone before any of the
     denoiser's blocks runs, and so is never compiled.
@@ -29,7 +31,7 @@ class Recorder:
         self._hook = register_module_forward_pre_hook(self._find)
 
     def _find(self, module: nn.Module, args: object) -> None:
-        # The planner runs one without weights.
+        # The planner also runs a denoiser, on the meta device.
         if isinstance(module, self._class) and not next(module.parameters()).is_meta:
             self._hook.remove()
             self._hook = module.register_forward_hook(self._keep, with_kwargs=True)
@@ -44,5 +46,7 @@ class Recorder:
     def stop(self) -> None:
         self._hook.remove()
 
-    def save(self, path: Path) -> None:
-        torch.save(tree_map_only(Tensor, Tensor.cpu, self._call), path)
+    def save(self, folder: Path) -> None:
+        """Write the recorded arguments and prediction into a side's folder."""
+        folder.mkdir(exist_ok=True)
+        torch.save(tree_map_only(Tensor, Tensor.cpu, self._call), folder / RECORDED_CALL)

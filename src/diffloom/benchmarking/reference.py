@@ -1,8 +1,7 @@
-"""Computing each side's recorded call again with the stock denoiser in a wider type, and counting its work."""
+"""The benchmark's reference: repeating each side's recorded denoiser call in higher precision, and counting FLOPs."""
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +14,13 @@ from torch.utils._pytree import tree_map_only
 from diffloom.assembly.model import Model
 from diffloom.baseline.stock import StockWeights
 from diffloom.benchmarking.options import Case
-from diffloom.benchmarking.recording import prediction_of
+from diffloom.benchmarking.recording import RECORDED_CALL, prediction_of
 from diffloom.device.capabilities import choose_device
 from diffloom.runtime.stock import Network
 
 
-def check_calls(case: Case, recorded_calls: Mapping[str, Path]) -> dict[str, tuple[float | None, int]]:
-    """Return for each side its prediction's relative error, or None if that is not finite, and the call's work."""
+def check_calls(case: Case, folders: Mapping[str, Path]) -> dict[str, tuple[float | None, int]]:
+    """Return the relative error, or None if it is not finite, and the FLOPs of each side's recorded call."""
     device = choose_device(case.device)
     wide = torch.float64 if case.dtype == "fp32" else torch.float32
     model = Model.open(case.model)
@@ -33,12 +32,14 @@ def check_calls(case: Case, recorded_calls: Mapping[str, Path]) -> dict[str, tup
         return tensor.to(device, wide if tensor.is_floating_point() else tensor.dtype)
 
     checked = {}
-    for side, path in recorded_calls.items():
-        call = tree_map_only(Tensor, widened, torch.load(path, weights_only=True))
-        with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False), _Counter() as counter:
+    for side, folder in folders.items():
+        call = tree_map_only(Tensor, widened, torch.load(folder / RECORDED_CALL, weights_only=True))
+        with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False), _FlopCounter() as counter:
             expected = prediction_of(denoiser(*call["args"], **call["kwargs"]))
-        work = counter.work.of_lora_step if case.part == "train" else counter.work.of_forward_pass
-        checked[side] = _relative_error(call["prediction"], expected), work
+        flops = counter.layers + counter.attention
+        if case.part == "train":  # Going backward, a frozen layer computes one gradient, and attention computes two.
+            flops += counter.layers + 2 * counter.attention
+        checked[side] = _relative_error(call["prediction"], expected), flops
     return checked
 
 
@@ -52,9 +53,9 @@ def _streamed_denoiser(model: Model, dtype: torch.dtype, device: torch.device) -
     """Load a stock denoiser that holds a block's weights only while the block runs, so that it fits any device."""
     spec = model.family.denoiser
     weights = StockWeights(model, spec.name, dtype, device)
-    resident = set(weights.keys)
+    resident = set(weights.shapes)
     for path in spec.streamed_blocks(weights.network):
-        keys = [key for key in weights.keys if key.startswith(f"{path}.")]
+        keys = [key for key in weights.shapes if key.startswith(f"{path}.")]
         resident -= set(keys)
         block = weights.network.get_submodule(path)
         block.register_forward_pre_hook(lambda *_, keys=keys: weights.fill(keys))
@@ -63,37 +64,19 @@ def _streamed_denoiser(model: Model, dtype: torch.dtype, device: torch.device) -
     return weights.network
 
 
-@dataclass
-class _Work:
-    """Floating-point operations."""
+class _FlopCounter(TorchFunctionMode):
+    """Counts the floating-point operations of linear layers and convolutions, and of attention, as they run."""
 
-    layers: int = 0
-    attention: int = 0
-
-    @property
-    def of_forward_pass(self) -> int:
-        return self.layers + self.attention
-
-    @property
-    def of_lora_step(self) -> int:
-        """Going backward, a frozen layer computes one gradient, and each matmul of attention computes two."""
-        return 2 * self.layers + 3 * self.attention
-
-
-class _Counter(TorchFunctionMode):
-    """Counts the work of linear layers, convolutions and softmax attention as they run."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.work = _Work()
+    layers = 0
+    attention = 0
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         result = function(*args, **kwargs)
         if function in (F.linear, F.conv2d):
             weight = args[1]
-            self.work.layers += 2 * result.numel() * weight.shape[1:].numel()
+            self.layers += 2 * result.numel() * weight.shape[1:].numel()
         elif function is F.scaled_dot_product_attention:
             key = args[1] if len(args) > 1 else kwargs["key"]
-            self.work.attention += 4 * result.numel() * key.shape[-2]
+            self.attention += 4 * result.numel() * key.shape[-2]
         return result

@@ -8,6 +8,7 @@ _ROW = "  {:<16}{:>10}{:>9}{:>9}{:>11}{:>10}{:>9}"
 
 
 def as_text(report: dict[str, Any]) -> str:
+    """Format a benchmark's report: a line about the machine, and a table for each case."""
     tables = [f"{case_heading(case)}\n{case_table(case)}" for case in report["cases"]]
     return "\n\n".join([machine_line(report["machine"]), *tables])
 

@@ -1,8 +1,10 @@
-"""Measuring one side of a case, in the process that was started for it."""
+"""Measuring one side of a benchmark case, such as stock diffusers or diffloom, in the process started for it."""
 
 import logging
 import statistics
+import sys
 from contextlib import suppress
+from logging.handlers import BufferingHandler
 from pathlib import Path
 
 from diffloom.assembly.model import Model
@@ -18,26 +20,27 @@ _OWN_SIDES = {"generate": own_sides.generate, "train": own_sides.train, "serve":
 _WARM_UP_ROUNDS = {"generate": 1, "train": 4, "serve": 2}
 
 
-def measure(case: Case, side: str, scratch: Path, recorded_call: Path, profile: Path | None) -> SideResult:
-    """Time a side, and save one call of its denoiser for the reference."""
+def measure(case: Case, side: str, scratch: Path, profile: Path | None) -> SideResult:
+    """Time a side, and save one call of its denoiser in `scratch` for the reference."""
     device = choose_device(case.device)
     model = Model.open(case.model)
-    # After the first training step, the adapter is no longer zero, and the reference has none.
+    # After the first training step, the LoRA is no longer zero, and the reference has none.
     recorder = Recorder(model.source.class_of(model.family.denoiser.name), only_first_call=case.part == "train")
     if case.part == "serve" and side.startswith("diffloom") and device.type == "cpu":
         profile = None  # torch's profiler does not see the operators of the server's thread, only a device's kernels.
     warm_up = 1 if device.type == "cpu" else _WARM_UP_ROUNDS[case.part]
     watch = Stopwatch(device, warm_up, case.rounds, profile, after_first=recorder.stop)
-    notes = _Notes()
-    log.addHandler(notes)
+    messages = BufferingHandler(capacity=sys.maxsize)
+    messages.addFilter(_explains_results)
+    log.addHandler(messages)
     try:
         with suppress(FinishedError):
             _run(case, side, model, watch, scratch)
     finally:
         recorder.stop()
-        log.removeHandler(notes)
+        log.removeHandler(messages)
 
-    recorder.save(recorded_call)
+    recorder.save(scratch)
     rounds = tuple(seconds / case.batch for seconds in watch.seconds)
     return SideResult(
         side,
@@ -46,7 +49,7 @@ def measure(case: Case, side: str, scratch: Path, recorded_call: Path, profile: 
         first_seconds=watch.first_seconds,
         peak_bytes=watch.peak_bytes,
         denoiser_calls=recorder.calls / case.batch,
-        notes=tuple(dict.fromkeys(notes.lines)),
+        notes=tuple(dict.fromkeys(record.getMessage() for record in messages.buffer)),
         profile=str(profile) if profile else None,
     )
 
@@ -60,14 +63,6 @@ def _run(case: Case, side: str, model: Model, watch: Stopwatch, scratch: Path) -
         _OWN_SIDES[case.part](case, watch, scratch, fast=side == "diffloom-fast")
 
 
-class _Notes(logging.Handler):
-    """Keeps the messages that explain a side's figures: the planner's choice, and any warning."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.lines: list[str] = []
-
-    def emit(self, record: logging.LogRecord) -> None:
-        message = record.getMessage()
-        if record.levelno >= logging.WARNING or message.startswith("the planner chose"):
-            self.lines.append(message)
+def _explains_results(record: logging.LogRecord) -> bool:
+    """Return whether a log message belongs in a side's notes: the planner's choice, and any warning."""
+    return record.levelno >= logging.WARNING or record.getMessage().startswith("the planner chose")

@@ -1,4 +1,4 @@
-"""The sides that diffloom is compared with. Each runs until its stopwatch ends it."""
+"""The benchmark's baselines: a stock pipeline and a peft loop. Each runs until its stopwatch raises."""
 
 import gc
 import itertools
@@ -7,9 +7,9 @@ import torch
 
 from diffloom.assembly.arguments import call_arguments, with_defaults
 from diffloom.assembly.model import Model
+from diffloom.baseline.inputs import NOISE_LEVEL, prompt_number
 from diffloom.baseline.lora import add_lora, denoising_loss, encode_example, training_steps
 from diffloom.baseline.stock import load_network, load_pipeline
-from diffloom.benchmarking.inputs import NOISE_LEVEL, prompt_number
 from diffloom.benchmarking.options import Case
 from diffloom.benchmarking.stopwatch import Stopwatch
 from diffloom.device.capabilities import TORCH_DTYPES
@@ -25,9 +25,8 @@ from diffloom.weights.networks import empty_network
 
 def generate(case: Case, model: Model, watch: Stopwatch, *, compiled: bool) -> None:
     """Call the stock pipeline, with a round's images as one batch."""
-    dtype, device = TORCH_DTYPES[case.dtype], torch.device(case.device)
-    _require_room(model, model.source.networks, dtype, device)
-    pipeline = load_pipeline(model, dtype, device)
+    _require_room(case, model, model.source.networks)
+    pipeline = load_pipeline(model, TORCH_DTYPES[case.dtype], torch.device(case.device))
     if compiled:
         _compile(getattr(pipeline, model.family.denoiser.name))
     sampling = with_defaults(model, Sampling(case.width, case.height, case.steps, case.guidance))
@@ -48,10 +47,11 @@ def _compile(denoiser: Network) -> None:
 
 
 def train(case: Case, model: Model, watch: Stopwatch) -> None:
-    """Run a peft loop. Like a user, it turns on gradient checkpointing once memory has run out."""
-    dtype, device = TORCH_DTYPES[case.dtype], torch.device(case.device)
+    """Run a peft training loop. If memory runs out, turn on gradient checkpointing and try again, as a user would."""
+    dtype = TORCH_DTYPES[case.dtype]
+    device = torch.device(case.device)
     spec = model.family.denoiser
-    _require_room(model, [spec.name], dtype, device)
+    _require_room(case, model, [spec.name])
     example = encode_example(model, prompt_number(0), (case.width, case.height), dtype, device)
     _release(device)
     denoiser = load_network(model, spec.name, dtype, device)
@@ -85,9 +85,11 @@ def _release(device: torch.device) -> None:
     release_memory(device)
 
 
-def _require_room(model: Model, names: list[str], dtype: torch.dtype, device: torch.device) -> None:
-    """Refuse weights that cannot fit. On a CPU, the system would kill a process instead."""
-    needed = dtype.itemsize * sum(count_weights(empty_network(model.source, name)) for name in names)
-    free = free_memory(device)
+def _require_room(case: Case, model: Model, names: list[str]) -> None:
+    """Refuse networks whose weights exceed the device's free memory. On a CPU, the system would kill the process."""
+    needed = TORCH_DTYPES[case.dtype].itemsize * sum(count_weights(empty_network(model.source, name)) for name in names)
+    free = free_memory(torch.device(case.device))
     if needed > free:
-        raise InputError(f"it does not fit: its weights need {format_amount(needed)} of {format_amount(free)}")
+        raise InputError(
+            f"the model does not fit: its weights need {format_amount(needed)}, and {format_amount(free)} is free"
+        )

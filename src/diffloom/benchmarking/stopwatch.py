@@ -1,4 +1,4 @@
-"""Timing the rounds of one side. A round is an image, a training step, or one request from each client."""
+"""Timing the rounds of a benchmark. A round is an image, a training step, or one request from each client."""
 
 import sys
 import time
@@ -17,18 +17,18 @@ _SLOWEST_KERNELS = 40
 
 
 class FinishedError(Exception):
-    """Ends a side's job once its last round has run."""
+    """The exception with which the stopwatch ends a benchmarked job after its last round."""
 
 
 class Stopwatch:
-    """Leaves `warm_up` rounds untimed, times `rounds` more, and then profiles one if there is a file for that."""
+    """Times `rounds` rounds after `warm_up` untimed ones, and then profiles one more if `profile` names a file."""
 
     def __init__(
         self, device: torch.device, warm_up: int, rounds: int, profile: Path | None, after_first: Callable[[], None]
     ) -> None:
         self.seconds: list[float] = []
         self.first_seconds = 0.0
-        """From the making of the stopwatch to the end of the first round."""
+        """The time from the stopwatch's creation to the end of the first round."""
         self.peak_bytes: int | None = None
         self._device = device
         self._timed = range(warm_up, warm_up + rounds)
@@ -52,7 +52,7 @@ class Stopwatch:
         self._started = time.perf_counter()
 
     def end_round(self) -> None:
-        """Raise `FinishedError` if this was the last round."""
+        """Record a round's time and peak memory, and raise `FinishedError` if it was the last round."""
         synchronize(self._device)
         now = time.perf_counter()
         if self._done == 0:
@@ -65,13 +65,12 @@ class Stopwatch:
         if self._profiler and self._profile:
             self._profiler.stop()
             write_text(self._profile, _slowest_kernels(self._profiler))
-            raise FinishedError
-        if self._done == self._timed.stop and not self._profile:
+        if self._profiler or (self._done == self._timed.stop and not self._profile):
             raise FinishedError
 
 
 def _peak_bytes(device: torch.device) -> int | None:
-    """Return the most that this process has reserved on an accelerator, or has had resident on a CPU."""
+    """Return this process's peak memory: reserved bytes on an accelerator, or resident bytes on a CPU."""
     if device.type != "cpu":
         most_reserved = getattr(torch.get_device_module(device), "max_memory_reserved", None)
         return most_reserved(device) if most_reserved else None
@@ -85,11 +84,13 @@ def _peak_bytes(device: torch.device) -> int | None:
 def _slowest_kernels(profiler: torch.profiler.profile) -> str:
     """Return a table of the device's kernels by their total time, or on a CPU, of torch's operators."""
     # An annotation spans kernels that are listed themselves.
-    events = [each for each in profiler.key_averages() if not each.is_user_annotation]
+    events = [event for event in profiler.key_averages() if not event.is_user_annotation]
     rows = [
-        (each.self_device_time_total, each.count, each.key) for each in events if each.device_type != DeviceType.CPU
+        (event.self_device_time_total, event.count, event.key)
+        for event in events
+        if event.device_type != DeviceType.CPU
     ]
-    rows = rows or [(each.self_cpu_time_total, each.count, each.key) for each in events]
+    rows = rows or [(event.self_cpu_time_total, event.count, event.key) for event in events]
     total = sum(microseconds for microseconds, _, _ in rows) or 1
     lines = [f"{'ms':>10} {'share':>6} {'calls':>7}  kernel"]
     for microseconds, count, name in sorted(rows, reverse=True)[:_SLOWEST_KERNELS]:

@@ -1,6 +1,6 @@
 """Running each piece of a benchmark in a new process, so that none inherits another's memory, caches or crash.
 
-As a program, this is such a process: it does its imports, and then waits for one order on its standard input.
+Run as a program, this module is such a process: it does its imports, and then reads one call from stdin.
 """
 
 import logging
@@ -16,9 +16,10 @@ from pathlib import Path
 from typing import Any, NoReturn, Self
 
 from diffloom.device.plugins import explaining_broken_plugins
-from diffloom.errors import DiffloomError, InputError, describe
+from diffloom.errors import DiffloomError, InputError, as_flag, describe
 from diffloom.io import logs
 from diffloom.io.libraries import explaining_missing_libraries
+from diffloom.launch.exits import describe_exit
 from diffloom.runtime.importing import claim_process, import_name
 
 _HEAVY_IMPORTS = "diffloom.benchmarking.sides:measure"
@@ -29,7 +30,7 @@ class Workers:
 
     def __init__(self) -> None:
         self.imports_ahead = False
-        """Whether the next process starts beside the present one, which only a machine with idle cores can afford."""
+        """Whether the next process does its imports while the current one runs. That needs idle cores."""
         self._spare: subprocess.Popen[bytes] | None = None
 
     def __enter__(self) -> Self:
@@ -41,7 +42,10 @@ class Workers:
                 self._spare.kill()
 
     def run(self, function: str, *arguments: object) -> Any:
-        """Call `module:name`. It raises an `InputError` for what cannot run here, and else a `DiffloomError`."""
+        """Call the function `module:name` in a new process, and return its result.
+
+        Raise `InputError` if it cannot run on this machine, and `DiffloomError` for any other failure.
+        """
         process = self._spare or _start()
         self._spare = _start() if self.imports_ahead else None
         with tempfile.TemporaryDirectory(prefix="diffloom-") as folder, process:
@@ -54,18 +58,11 @@ class Workers:
             finally:
                 process.kill()
             if code:
-                raise DiffloomError(f"its process {_describe_exit(code)}")
+                raise DiffloomError(f"its process {describe_exit(code)}")
             result = pickle.loads(answer.read_bytes())
         if isinstance(result, DiffloomError):
             raise result
         return result
-
-
-def _describe_exit(code: int) -> str:
-    if code > 0:
-        return f"exited with status {code}"
-    hint = ", as happens when memory runs out" if code == -9 else ""
-    return f"was ended by signal {-code}{hint}"
 
 
 def _start() -> "subprocess.Popen[bytes]":
@@ -78,20 +75,20 @@ def _start() -> "subprocess.Popen[bytes]":
 
 
 def as_plain_error(error: Exception) -> DiffloomError:
-    """Return an error that can be sent back. Running out of memory is the machine's limit, and not a failure."""
+    """Convert an exception to one that can be pickled. Running out of memory becomes an `InputError`, so a skip."""
     if isinstance(error, InputError):
-        return InputError(str(error))
-    first_line = describe(error).splitlines()[0][:500]
+        return InputError(error.message)
+    first_line = describe(error, as_flag).splitlines()[0][:500]
     if "diffloom.device.memory" in sys.modules:  # It cannot be imported if torch could not.
         from diffloom.device.memory import is_out_of_memory
 
         if is_out_of_memory(error.__cause__ or error):
-            return InputError(f"it does not fit: {first_line[:200]}")
+            return InputError(f"the model does not fit: {first_line[:200]}")
     return DiffloomError(first_line)
 
 
 def _exit_with_parent() -> NoReturn:
-    """The parent holds the standard input open for as long as it lives."""
+    """Exit when the parent process dies, which closes the standard input."""
     os.read(sys.stdin.fileno(), 1)
     os._exit(1)
 
@@ -99,7 +96,7 @@ def _exit_with_parent() -> NoReturn:
 def _main(level: int) -> NoReturn:
     claim_process()
     logs.configure(level)
-    with suppress(Exception):  # The order's own import fails in the same way, and that is reported.
+    with suppress(Exception):  # The function's own import fails in the same way, and that is reported.
         import_name(_HEAVY_IMPORTS)
     function, arguments, answer = pickle.load(sys.stdin.buffer)
     threading.Thread(target=_exit_with_parent, daemon=True).start()

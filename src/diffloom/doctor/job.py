@@ -1,4 +1,4 @@
-"""The `doctor` job, as each rank runs it."""
+"""`diffloom doctor`: listing the machine, and running the trials of each family. Every rank runs this."""
 
 import os
 import platform
@@ -29,10 +29,11 @@ _LARGE_MESSAGE_BYTES = 1 << 24
 
 
 def examine(device: str, families: Sequence[str] = (), dtype: str = "auto") -> dict[str, Any]:
+    """Test this machine with a tiny model of each family, or of those named, and return the report."""
     quiet_libraries()
     world = join(device, _TIMEOUT)
     if world.local_ranks != world.ranks.size:
-        raise InputError("doctor examines one machine at a time; run it on each with --devices")
+        raise InputError.about("doctor examines one machine at a time; run it on each with $devices")
     for name in families:
         require_choice("family", name, [*FAMILIES, *BROKEN_PLUGINS])
     trials = [
@@ -42,7 +43,7 @@ def examine(device: str, families: Sequence[str] = (), dtype: str = "auto") -> d
     ]
     with _shared_scratch(world) as scratch:
         kernels = {name: in_use(TORCH_DTYPES[name], HOST) for name in ("fp32", "bf16")}
-        for name in (each for each in FAMILIES if each in (families or FAMILIES)):
+        for name in [name for name in FAMILIES if name in (families or FAMILIES)]:
             log.info("trying %s", name)
             trials += Trials(name, world, scratch / name, dtype).run()
     return {
@@ -51,7 +52,7 @@ def examine(device: str, families: Sequence[str] = (), dtype: str = "auto") -> d
         "packages": _versions(_PACKAGES),
         "extras": _versions(_EXTRAS),
         "devices": describe_devices(),
-        "cpu_kernels": ", ".join(f"{own} for {name}" for name, own in kernels.items()),
+        "cpu_kernels": ", ".join(f"{kernel} for {name}" for name, kernel in kernels.items()),
         "device": world.device.type,
         "ranks": world.ranks.size,
         "link": _time_link(world) if world.ranks.size > 1 else None,
@@ -61,7 +62,7 @@ def examine(device: str, families: Sequence[str] = (), dtype: str = "auto") -> d
 
 @contextmanager
 def _shared_scratch(world: World) -> Iterator[Path]:
-    """One temporary folder for all ranks. It also stands in for the user's cache, which should not fill up."""
+    """Yield a temporary folder that all ranks share. It also replaces the user's cache, which should not fill up."""
     before = os.environ.get("DIFFLOOM_CACHE")
     with tempfile.TemporaryDirectory(prefix="diffloom-") as own:
         os.environ["DIFFLOOM_CACHE"] = shared = world.ranks.broadcast_object(own)
@@ -82,8 +83,11 @@ def _versions(names: tuple[str, ...]) -> dict[str, str | None]:
 
 
 def _time_link(world: World) -> dict[str, float]:
+    """Measure the latency and the bandwidth of an all-reduce between the ranks."""
+
     def seconds(size: int) -> float:
-        message, times = torch.zeros(size // 4, device=world.device), []
+        message = torch.zeros(size // 4, device=world.device)
+        times = []
         for _ in range(9):
             started = time.perf_counter()
             world.ranks.sum(message)

@@ -1,4 +1,4 @@
-"""The doctor's findings as text. It holds no path or host name, so that it can go into a bug report."""
+"""The report of `diffloom doctor` as text. It holds no path or host name, so that it can go into a bug report."""
 
 from typing import Any
 
@@ -6,17 +6,23 @@ _MARKS = {True: "ok", False: "FAILED", None: "skipped"}
 
 
 def as_text(report: dict[str, Any]) -> str:
+    """Format the doctor's report: the machine, its devices, and one line for each trial."""
+
     def listed(versions: dict[str, str | None]) -> str:
         return ", ".join(f"{name} {version or 'missing'}" for name, version in versions.items())
 
-    lines = [f"system    {report['system']}", f"packages  {listed(report['packages'])}"]
-    lines.append(f"extras    {listed(report['extras'])}")
-    lines += [
-        f"{each['device']:<9} {each['name']}, {each['memory_bytes'] / 2**30:.1f} GiB, "
-        f"native {' '.join(each['native_dtypes'])}, backend {each['backend'] or 'none'}"
-        for each in report["devices"]
+    devices = [
+        f"{device['device']:<9} {device['name']}, {device['memory_bytes'] / 2**30:.1f} GiB, "
+        f"native {' '.join(device['native_dtypes'])}, backend {device['backend'] or 'none'}"
+        for device in report["devices"]
     ]
-    lines.append(f"kernels   on the CPU, {report['cpu_kernels']}")
+    lines = [
+        f"system    {report['system']}",
+        f"packages  {listed(report['packages'])}",
+        f"extras    {listed(report['extras'])}",
+        *devices,
+        f"kernels   on the CPU, {report['cpu_kernels']}",
+    ]
     if link := report["link"]:
         lines.append(
             f"link      a sum over {report['ranks']} processes takes {link['latency_seconds'] * 1000:.2f} ms, and a "

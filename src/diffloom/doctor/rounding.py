@@ -1,6 +1,6 @@
-"""How far stock diffusers itself strays from fp32 in a half type, on the CPU.
+"""Measuring stock diffusers' own rounding error in fp16 or bf16 on the CPU, as the yardstick for diffloom's.
 
-That differs many times over between models, so no fixed bound suits all: some round their timestep to the half type.
+No fixed bound suits all models, since that error differs many times over: some even round their timestep.
 """
 
 import functools
@@ -25,7 +25,7 @@ _LOSS_SCALE = 1024  # Small gradients would underflow in fp16.
 
 
 def round_fp32_noise(pipeline: Pipeline, dtype: torch.dtype) -> None:
-    """Start a stock pipeline from the noise of fp32. In a half type, a seed may give other noise altogether."""
+    """Make a stock pipeline sample its noise in fp32 and round it, since in `dtype` a seed may give other noise."""
     sample_noise_in_fp32(pipeline)
     wrap(pipeline, "prepare_latents", functools.partial(_rounded, dtype))
 
@@ -38,9 +38,9 @@ def _rounded(dtype: torch.dtype, prepare: Callable[..., object], /, *args: objec
 
 
 def gradient_error(model: Model, caption: str, size: tuple[int, int], dtype: torch.dtype) -> float:
-    """Return the relative error of the gradients of a peft LoRA in `dtype`, over several noise levels."""
+    """Return the relative error against fp32 of a peft LoRA's gradients in `dtype`, over several noise levels."""
     exact = _gradients(model, caption, size, torch.float32)
-    with warnings.catch_warnings(action="ignore"):  # torch remarks on stock norms that miss a fused kernel.
+    with warnings.catch_warnings(action="ignore"):  # torch warns about stock norms that miss a fused kernel.
         rounded = _gradients(model, caption, size, dtype)
     return float((rounded - exact).norm() / exact.norm())
 
@@ -48,16 +48,16 @@ def gradient_error(model: Model, caption: str, size: tuple[int, int], dtype: tor
 def _gradients(model: Model, caption: str, size: tuple[int, int], dtype: torch.dtype) -> Tensor:
     example = encode_example(model, caption, size, dtype, HOST)
     denoiser = load_network(model, model.family.denoiser.name, dtype)
-    if torch.accelerator.is_available():  # With its plug-in installed, some stock layers fail on the CPU.
+    if torch.accelerator.is_available():  # With an accelerator's plug-in installed, some stock layers fail on the CPU.
         use_plain_layers(denoiser)
     weights = add_lora(denoiser, model.family.denoiser)
     generator = torch.Generator().manual_seed(0)
     for weight in weights:
-        if weight.any():  # peft draws the first matrix of each pair unseeded, and starts the second at zero.
+        if weight.any():  # peft initializes each A matrix without a seed, and each B matrix to zero.
             weight.data = torch.randn(weight.shape, generator=generator) * weight[0].numel() ** -0.5
     gradients: list[Tensor] = []
     for level in _NOISE_LEVELS:
         noise = torch.randn(example.latents.shape, generator=generator)
         loss = denoising_loss(model, denoiser, example, noise, level) * _LOSS_SCALE
         gradients += torch.autograd.grad(loss, weights, allow_unused=True, materialize_grads=True)
-    return torch.cat([each.flatten() for each in gradients])
+    return torch.cat([gradient.flatten() for gradient in gradients])
