@@ -1,8 +1,11 @@
+"""The `diffloom doctor` command."""
+
 from typing import Any
 
 import click
 
 from diffloom.cli.common import reporting
+from diffloom.doctor.report import as_text
 from diffloom.options import DTYPES, MAX_RANKS
 from diffloom.runtime.importing import import_name
 
@@ -13,7 +16,7 @@ from diffloom.runtime.importing import import_name
     "--dtype",
     type=click.Choice(DTYPES),
     default="auto",
-    help="The type to try beside fp32.  [default: the device's best]",
+    help="The precision to try beside fp32.  [default: the device's best]",
 )
 @click.option(
     "--devices",
@@ -24,8 +27,6 @@ from diffloom.runtime.importing import import_name
 @reporting
 def doctor(device: str, dtype: str, devices: int | None, family: tuple[str, ...]) -> Any:
     """List this machine's devices, and test them with tiny models. Exits 1 if a trial fails."""
-    from diffloom.doctor.report import as_text
-
     run_on_ranks = import_name("diffloom.launch.supervisor:run_on_ranks")
     arguments = {"device": device, "families": family, "dtype": dtype}
     report = run_on_ranks("diffloom.doctor.job:examine", arguments, devices, device)

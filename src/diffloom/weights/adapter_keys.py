@@ -1,4 +1,4 @@
-"""Matching the keys of an adapter file, in any tool's naming, to a model's layers. No tensor is read here."""
+"""Matching the keys of an adapter file, whichever tool wrote it, to a model's layers. No tensor is read here."""
 
 import math
 import re

@@ -58,8 +58,8 @@ class AdaptedNetwork:
         layers = [key.removesuffix(".weight") for key in self.shapes if key.endswith(".weight")]
         own: dict[str, tuple[Piece, ...]] = {key: (Piece(key),) for key in self.shapes if not key.endswith(".weight")}
         own |= {name: (Piece(layer),) for layer in layers for name in self.spellings(layer)}
-        for attention in (layer.removesuffix("to_q") for layer in layers if layer.endswith(".to_q")):
-            own.setdefault(f"{attention}to_qkv", tuple(Piece(f"{attention}to_{letter}") for letter in "qkv"))
+        for attention in (layer.removesuffix(".to_q") for layer in layers if layer.endswith(".to_q")):
+            own.setdefault(f"{attention}.to_qkv", tuple(Piece(f"{attention}.to_{letter}") for letter in "qkv"))
         names = {name.replace(".", "_"): pieces for name, pieces in (own | dict(self.original_names)).items()}
         aliases: dict[str, tuple[Piece, ...]] = {}
         for name, pieces in names.items():

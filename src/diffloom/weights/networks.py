@@ -42,7 +42,7 @@ class _WithoutWeights(TorchFunctionMode):
     """A torch mode that creates layers' weights on the meta device. Unlike a patch, it affects only one thread."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        # Randomly filling a meta tensor runs in Python, and would take half of the time that building takes.
+        # A random fill of a meta tensor runs in Python, and would take half of the time that building takes.
         kwargs = kwargs or {}
         target = args[0] if args else kwargs.get("tensor")
         if getattr(function, "__name__", "") in _RANDOM_FILLS and target.is_meta:

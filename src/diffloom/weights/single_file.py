@@ -53,7 +53,7 @@ def is_component(entry: object) -> bool:
     return isinstance(entry, list) and all(item is None or isinstance(item, str) for item in entry)
 
 
-def authors_checkpoint(folder: Path) -> Path | None:
+def original_layout_checkpoint(folder: Path) -> Path | None:
     """Return the denoiser's weight file or index in a folder of Wan's original layout, or None for other folders."""
     import diffusers
 

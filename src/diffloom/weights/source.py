@@ -21,9 +21,9 @@ from diffloom.weights.single_file import (
     Recognise,
     SingleFileLayout,
     adjusted_scheduler,
-    authors_checkpoint,
     is_component,
     open_checkpoint,
+    original_layout_checkpoint,
     weights_of,
 )
 
@@ -93,7 +93,7 @@ class Source:
                 "{folder} is a local path, which has no revisions; leave out $revision", folder=folder
             )
         assert folder
-        file = folder if folder.is_file() and folder.suffix != ".json" else authors_checkpoint(folder)
+        file = folder if folder.is_file() and folder.suffix != ".json" else original_layout_checkpoint(folder)
         if file:
             folder, parts = open_checkpoint(file, find_base(file, choice.base), recognise, without)
         elif choice.base is not None:
