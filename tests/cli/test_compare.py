@@ -47,9 +47,9 @@ def test_what_cannot_be_compared_is_refused(tmp_path):
     (cut / "00000.png").write_bytes((cut / "00000.png").read_bytes()[:-60])
     for message, b in {
         "is not a folder": tmp_path / "absent",
-        "has no image or clip": write(tmp_path / "empty"),
-        "same --seed": write(tmp_path / "seed", ("fox", 2, grey(0))),
-        "same --size": write(tmp_path / "size", ("fox", 1, grey(0, 32))),
+        "has no image or video": write(tmp_path / "empty"),
+        "same prompts and seed": write(tmp_path / "seed", ("fox", 2, grey(0))),
+        "at the same size": write(tmp_path / "size", ("fox", 1, grey(0, 32))),
         "its own folder": write(tmp_path / "twice", ("fox", 1, grey(0)), ("fox", 1, grey(1))),
         "cut off": cut,
     }.items():

@@ -179,7 +179,7 @@ def test_compare_takes_a_runs_samples_and_several_folders(tiny, run, tmp_path):
         succeed("generate", tiny("sd"), "a red fox", *SMALL, "--seed=0", *words, "-o", tmp_path / name)
     report = succeed("compare", *(tmp_path / name for name in "abc"), "-o", tmp_path / "sheet.png")
     labels = [each["label"] for each in report["columns"]]
-    assert labels == ["no adapter, guidance 7.5", "no adapter, guidance 2.0", "ink:1, guidance 3.0"]
+    assert labels == ["no LoRA, guidance 7.5", "no LoRA, guidance 2.0", "ink:1, guidance 3.0"]
     assert Image.open(tmp_path / "sheet.png").width == 3 * 140 + 12
     assert [each["label"] for each in succeed("compare", run)["columns"]] == ["step 0", "step 2", "step 4"]
     _, baseline, _, trained = succeed("compare", tmp_path / "a", run)["columns"]

@@ -1,3 +1,5 @@
+"""The `compare` command, which measures how much the images in some folders differ."""
+
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +14,7 @@ _DINO = "facebook/dinov2-small"
 @click.argument("folders", metavar="FOLDER...", nargs=-1, required=True)
 @click.option("--worst", type=click.IntRange(1, 100), default=5, show_default=True, help="How many pairs to show.")
 @click.option(
-    "-o", "--sheet", metavar="FILE.png", help="Draw the most different pairs side by side, labelled by what differs."
+    "-o", "--sheet", metavar="FILE.png", help="Save the most different pairs side by side, labelled by what differs."
 )
 @click.option("--dino", is_flag=True, help="Also report DINOv2 similarity.")
 @click.option(
@@ -28,12 +30,13 @@ def compare(folders: tuple[str, ...], worst: int, sheet: str | None, dino: bool,
 
     if sheet:
         require_new_sheet(sheet)
-    comparison, similarity = Comparison(list(map(Path, folders))), None
+    comparison = Comparison(list(map(Path, folders)))
+    similarity = None
     if dino or dino_model:
         from diffloom.evaluation.dino import load_dino
 
         similarity = load_dino(dino_model or _DINO)
     report = comparison.report(similarity)
     if sheet:
-        comparison.draw(report, worst, Path(sheet))
+        comparison.save_sheet(report, worst, Path(sheet))
     return report, as_text(report, worst)

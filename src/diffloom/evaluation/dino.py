@@ -1,4 +1,4 @@
-"""Similarity in content rather than in pixels, by DINOv2 (Oquab et al. 2023)."""
+"""Measuring how alike two images are in content rather than in pixels, with DINOv2 (Oquab et al. 2023)."""
 
 import torch
 import transformers
@@ -11,7 +11,7 @@ from diffloom.io.logs import quiet_libraries
 
 
 def load_dino(name: str) -> Similarity:
-    """The cosine between two images' class tokens."""
+    """Load a DINOv2 model, and return a function that gives the cosine similarity of two images' class tokens."""
     quiet_libraries()
     folder = hub.local_path(name) or hub.fetch_component(name, "model")
     try:
@@ -21,11 +21,13 @@ def load_dino(name: str) -> Similarity:
             folder, use_safetensors=True, output_loading_info=True
         )
     except (OSError, ValueError, RuntimeError) as error:
-        raise InputError(
-            f"{name} is not a DINOv2 model ({describe(error)}); give a DINOv2 model as --dino-model"
+        raise InputError.about(
+            "{name} is not a DINOv2 model ({reason}); give a DINOv2 model as $dino_model",
+            name=name,
+            reason=describe(error),
         ) from None
     if report["missing_keys"]:
-        raise InputError(f"{name} is not a DINOv2 model; give a DINOv2 model as --dino-model")
+        raise InputError.about("{name} is not a DINOv2 model; give a DINOv2 model as $dino_model", name=name)
 
     @torch.no_grad()
     def similarity(first: Image.Image, second: Image.Image) -> float:
