@@ -162,7 +162,7 @@ def test_fp8_needs_the_hardware(tiny, tmp_path):
 
 
 def test_a_decoder_that_runs_out_of_memory_is_explained(tiny, tmp_path):
-    with pytest.raises(RankFailure, match=r"DiffloomError: memory ran out on npu.*--vae-tiling"):
+    with pytest.raises(RankFailure, match=r"DiffloomError: memory ran out on npu.*VAE tiling"):
         on_npus(1, fitting.decode_without_room, tiny("sana"), tmp_path)
 
 

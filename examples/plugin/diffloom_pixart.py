@@ -21,30 +21,31 @@ def encode(network, tokenizer, captions, index):
 
 
 def predict(denoiser, noisy, time, condition):
+    """Call the denoiser for training exactly as the pipeline does."""
     prediction = denoiser(
         noisy, encoder_hidden_states=condition["states"], encoder_attention_mask=condition["mask"], timestep=time
     ).sample
     return prediction[:, : noisy.shape[1]]  # The further channels are a learnt variance.
 
 
-def blank_call(config, rows, height, width):
-    """The planner traces the denoiser with these arguments."""
+def blank_call(config, batch_size, height, width):
+    """Return zeros in the shapes of the denoiser's arguments, with which the planner traces it."""
     return {
-        "hidden_states": torch.zeros(rows, config.in_channels, height, width),
-        "encoder_hidden_states": torch.zeros(rows, TEXT_TOKENS, config.caption_channels),
-        "encoder_attention_mask": torch.zeros(rows, TEXT_TOKENS),
-        "timestep": torch.zeros(rows),
+        "hidden_states": torch.zeros(batch_size, config.in_channels, height, width),
+        "encoder_hidden_states": torch.zeros(batch_size, TEXT_TOKENS, config.caption_channels),
+        "encoder_attention_mask": torch.zeros(batch_size, TEXT_TOKENS),
+        "timestep": torch.zeros(batch_size),
     }
 
 
 def blocks(denoiser):
-    """A block returns what has the shape of its first argument."""
+    """List the transformer's blocks. All cost the same, and each one's output has the shape of its first argument."""
     names = (f"transformer_blocks.{index}" for index in range(len(denoiser.transformer_blocks)))
     return [spec.Block(name, 1, lambda block, states, *args, **kwargs: states) for name in names]
 
 
 def set_attention(denoiser, sequence, kernel):
-    """Under a sequence split, each device has some tokens, and self-attention reaches across."""
+    """Install diffloom's attention. Under a sequence split, self-attention reaches across the devices' tokens."""
     across = kernel
     if sequence.size > 1:
         across = spec.DividedTokens(sequence, kernel)
@@ -56,12 +57,13 @@ def set_attention(denoiser, sequence, kernel):
 
 
 def sequence_traffic(denoiser, grid, ranks):
-    """In each block, queries, keys and values go out, and the result comes back."""
+    """Count the elements and the exchanges of a sequence split: each block sends Q, K and V, and gets the result."""
     count = denoiser.config.num_layers
     return 4 * count * math.prod(grid) * denoiser.inner_dim * (ranks - 1) / ranks, 2 * count
 
 
 def divide(denoiser, sharder):
+    """Apply tensor parallelism to each block's attentions and MLP."""
     for block in denoiser.transformer_blocks:
         spec.divide_attention(sharder, block.attn1)
         spec.divide_attention(sharder, block.attn2)
@@ -69,14 +71,16 @@ def divide(denoiser, sharder):
 
 
 def latent_space(source):
+    """Return the sizes of a model's latents, from its configs."""
     config = source.config_of("transformer")
     factor = 2 ** (len(source.config_of("vae")["block_out_channels"]) - 1)
     stride = factor * config["patch_size"]
-    return spec.LatentSpace(config["in_channels"], factor, stride, math.lcm(8, stride), config["sample_size"] * factor)
+    side = config["sample_size"] * factor
+    return spec.LatentSpace(config["in_channels"], factor, stride, multiple=math.lcm(8, stride), native_side=side)
 
 
 def tiny_pipeline():
-    """The doctor compares diffloom with this stock pipeline. An odd number of heads shows a wrong split."""
+    """Build a tiny stock pipeline for the doctor to compare with. Its odd number of heads exposes a wrong split."""
     vocabulary = [(token, -1.0) for token in ("<pad>", "</s>", "<unk>", "▁", *string.ascii_lowercase)]
     text = transformers.T5Config(vocab_size=len(vocabulary), d_model=16, d_kv=4, d_ff=37, num_layers=1, num_heads=3)
     return diffusers.PixArtSigmaPipeline(

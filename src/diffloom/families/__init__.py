@@ -1,4 +1,4 @@
-"""The model families. No other package names a model."""
+"""The registry of model families, built in and from plug-ins. No code outside this package names a model."""
 
 from dataclasses import replace
 
@@ -6,8 +6,7 @@ from diffloom.errors import InputError
 from diffloom.families import chroma, flux, flux2, klein, krea, qwen_image, sana, sd, sdxl, wan, z_image
 from diffloom.families.plugins import add_plugins
 from diffloom.families.presets import PRESETS
-from diffloom.runtime.stock import Config
-from diffloom.spec import ModelSpec
+from diffloom.spec import Config, ModelSpec
 
 _BUILT_IN = {
     "sd": sd.SPEC,
@@ -26,9 +25,11 @@ FAMILIES: dict[str, ModelSpec] = {
     name: replace(spec, presets=PRESETS.get(name, ())) for name, spec in _BUILT_IN.items()
 }
 BROKEN_PLUGINS = add_plugins(FAMILIES)
+"""The reason why each plug-in that could not be loaded was left out, by its name."""
 
 
 def family_of(model: str, index: Config) -> ModelSpec:
+    """Return the family whose pipelines include the class in a model's `model_index.json`, or refuse the model."""
     for family in FAMILIES.values():
         if str(index.get("_class_name")) in family.pipelines.names:
             return family

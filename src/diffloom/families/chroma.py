@@ -1,7 +1,8 @@
-"""Chroma: FLUX.1 schnell without CLIP, with real guidance, and with one small network for all of its modulation."""
+"""The Chroma family: FLUX.1 schnell without CLIP, with real guidance, and with one network for all modulations."""
 
 import functools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import diffusers
@@ -12,44 +13,61 @@ from torch import Tensor
 
 from diffloom.families import flux
 from diffloom.families.flux.blocks import chroma_double, chroma_single
-from diffloom.families.flux.names import of_flux
 from diffloom.families.flux.splitting import divide_blocks, divide_tokens, overflowing_layers
 from diffloom.families.shared import seeded
+from diffloom.families.shared.files import has_key
 from diffloom.families.shared.joint import (
     ATTENTION_LAYERS,
     FLOW,
-    PATCH,
-    TOKEN_INTERFACE,
-    as_latents,
-    as_tokens,
-    from_tokens,
-    joint_blocks,
-    joint_parallelism,
+    blank_token_call,
+    pack_latents,
     positions,
     read_together,
+    token_parallelism,
+    transformer_blocks,
+    transformer_interface,
+    unpack_latents,
     without_padding,
 )
-from diffloom.families.shared.joint_attention import JointAttention, bias_by_key
-from diffloom.kernels.attention import Kernel
+from diffloom.families.shared.joint_attention import JointAttention, additive_mask
 from diffloom.optimize.activations import InPlaceGELU
-from diffloom.runtime.interface import Forward, Inputs
-from diffloom.runtime.stock import Config, Network, Pipeline, Tokenizer
 from diffloom.runtime.wrapping import wrap
-from diffloom.spec import AdapterSpec, Condition, DenoiserSpec, ModelSpec, PipelineSpec, Tuning
-from diffloom.spec.parts.autoencoders import SHIFTED_VAE
-from diffloom.spec.parts.encoders import t5_encoder, tokenize
-from diffloom.split.group import Group
-from diffloom.weights.adapters import OriginalNames
-from diffloom.weights.original_layout import original_places, renamed_layers
+from diffloom.spec import (
+    SHIFTED_VAE,
+    AdapterSpec,
+    Condition,
+    Config,
+    DenoiserSpec,
+    Forward,
+    Group,
+    Inputs,
+    Kernel,
+    ModelSpec,
+    Network,
+    Pipeline,
+    PipelineSpec,
+    Tokenizer,
+    Tuning,
+    t5_encoder,
+    usual_tasks,
+)
+from diffloom.spec.parts.encoders import embeds_named, tokenize
 
-_MASK, _MOST_TOKENS, _TEXT_TOKENS = "attention_mask", 512, 128
+_MASK = "attention_mask"
+_MAX_TOKENS = 512
+_TEXT_TOKENS = 128
+"""The number of text tokens that the planner assumes, since the real number depends on the prompt."""
 _APPROXIMATOR = "distilled_guidance_layer.layers"
+_NAMES = replace(
+    flux.NAMES,
+    blocks={**flux.NAMES.blocks, _APPROXIMATOR: (_APPROXIMATOR, {"in_layer": "linear_1", "out_layer": "linear_2"})},
+)
 _BY_TOKEN = {"hidden_states": 1, "encoder_hidden_states": 1, "image_rotary_emb": 0, _MASK: -1}
 
 
 def _encode(network: Network, tokenizer: Tokenizer, captions: Sequence[str], index: Config) -> Condition:
-    """The denoiser sees each caption and its first token of padding, which T5 itself does not attend to."""
-    tokens = tokenize(tokenizer, captions, _MOST_TOKENS, network.device)
+    """Encode captions with T5. The denoiser also sees each caption's first padding token, which T5 does not."""
+    tokens = tokenize(tokenizer, captions, _MAX_TOKENS, network.device)
     is_seen = F.pad(tokens.attention_mask, (1, -1), value=1).bool()
     used = slice(int(is_seen.sum(1).max()))
     states = network(tokens.input_ids[:, used], attention_mask=tokens.attention_mask[:, used])[0]
@@ -57,69 +75,59 @@ def _encode(network: Network, tokenizer: Tokenizer, captions: Sequence[str], ind
 
 
 def _skip_padding(forward: Forward, inputs: Inputs) -> Tensor:
-    """All of the text is at position 0, so it may be shortened."""
+    """Drop the text's padding before the denoiser runs. That is exact, since all text tokens have position 0."""
     inputs = without_padding(inputs, _MASK)
     return forward(inputs | {"txt_ids": inputs["txt_ids"][: inputs["encoder_hidden_states"].shape[1]]})
 
 
-def _mend_stock(pipeline: Pipeline) -> None:
-    wrap(pipeline.transformer, "forward", _with_boolean_mask)
-
-
 def _with_boolean_mask(forward: Callable[..., object], /, **inputs: Any) -> object:
-    """The stock pipelines give the mask as numbers, which attention adds to its scores, so that nothing is hidden."""
+    """Pass the denoiser a boolean mask. The stock pipelines pass numbers, which attention adds and so hides nothing."""
     return forward(**inputs | {_MASK: inputs[_MASK].bool()})
 
 
-def _attend_to_seen(kernel: Kernel, query: Tensor, key: Tensor, value: Tensor, pairs: Tensor | None) -> Tensor:
-    """A block makes a mask of all pairs of tokens. Only its keys matter, and it may end with the text."""
+def _attend_with_key_mask(kernel: Kernel, query: Tensor, key: Tensor, value: Tensor, pairs: Tensor | None) -> Tensor:
+    """Run attention with a block's mask of token pairs reduced to a mask of keys. That mask may cover only the text."""
     if pairs is None:
         return kernel(query, key, value, None)
     is_seen = F.pad(pairs.any(-2), (0, key.shape[1] - pairs.shape[-1]), value=True)
-    return kernel(query, key, value, bias_by_key(is_seen, value))
+    return kernel(query, key, value, additive_mask(is_seen, value))
 
 
-def _on_own_device(embedder: Network, project: Callable[[Tensor], Tensor], zeros: Tensor) -> Tensor:
-    """The stock model makes these zeros on the host, and would copy their embedding at each step."""
+def _embed_zeros_on_device(embedder: Network, project: Callable[[Tensor], Tensor], zeros: Tensor) -> Tensor:
+    """Embed the zero guidance on the model's device. The stock model does it on the CPU, and copies it at each step."""
     return project(embedder.mod_proj.new_zeros(len(zeros)))
 
 
 def _set_attention(denoiser: Network, sequence: Group, kernel: Kernel) -> None:
     kernel = divide_tokens(denoiser, sequence, kernel, {_MASK: -1})
-    denoiser.set_attn_processor(JointAttention(functools.partial(_attend_to_seen, kernel)))
-    wrap(denoiser.time_text_embed.guidance_proj, "forward", functools.partial(_on_own_device, denoiser.time_text_embed))
+    denoiser.set_attn_processor(JointAttention(functools.partial(_attend_with_key_mask, kernel)))
+    wrap(
+        denoiser.time_text_embed.guidance_proj,
+        "forward",
+        functools.partial(_embed_zeros_on_device, denoiser.time_text_embed),
+    )
 
 
 def _predict(denoiser: Network, noisy: Tensor, time: Tensor, condition: Condition) -> Tensor:
     prediction = denoiser(
-        hidden_states=as_tokens([noisy]),
+        hidden_states=pack_latents([noisy]),
         timestep=time,
         encoder_hidden_states=condition["states"],
         attention_mask=condition["mask"] if len(noisy) > 1 else None,
         txt_ids=time.new_zeros(condition["states"].shape[1], 3),
         img_ids=positions(0, noisy),
     ).sample
-    return from_tokens(prediction, noisy)
+    return unpack_latents(prediction, *noisy.shape[2:])
 
 
-def _blank_call(config: Any, rows: int, height: int, width: int) -> Inputs:
-    tokens = height * width // PATCH**2
-    return {
-        "hidden_states": torch.zeros(rows, tokens, config.in_channels),
-        "encoder_hidden_states": torch.zeros(rows, _TEXT_TOKENS, config.joint_attention_dim),
-        "timestep": torch.zeros(rows),
-        "img_ids": torch.zeros(tokens, 3),
-        "txt_ids": torch.zeros(_TEXT_TOKENS, 3),
-    }
-
-
-def _original_names(denoiser: Network) -> OriginalNames:
-    layers = {_APPROXIMATOR: (_APPROXIMATOR, {"in_layer": "linear_1", "out_layer": "linear_2"})}
-    return {**of_flux(denoiser), **renamed_layers(denoiser, {}, layers)}
+def _blank_call(config: Any, batch_size: int, height: int, width: int) -> Inputs:
+    return blank_token_call(
+        config, batch_size, height, width, text_tokens=_TEXT_TOKENS, position_axes=3, timestep=torch.zeros(batch_size)
+    )
 
 
 def _tune_pipeline(pipeline: Pipeline) -> None:
-    """The pipeline for inpainting reads a setting of FLUX.1, which not every Chroma's config has."""
+    """Add FLUX.1's `guidance_embeds` to the config, since the inpainting pipeline reads it and some models lack it."""
     pipeline.transformer.register_to_config(guidance_embeds=False)
 
 
@@ -137,7 +145,7 @@ def _tiny_pipeline() -> Pipeline:
             approximator_hidden_dim=24,
             approximator_layers=1,
         ),
-        vae=seeded.vae(scaling_factor=0.3611, shift_factor=0.1159, use_quant_conv=False, use_post_quant_conv=False),
+        vae=seeded.flux_vae(),
         text_encoder=seeded.t5(),
         tokenizer=seeded.t5_tokenizer(),
         scheduler=diffusers.FlowMatchEulerDiscreteScheduler(shift=3.0),
@@ -151,16 +159,16 @@ SPEC = ModelSpec(
     components=(
         DenoiserSpec(
             name="transformer",
-            interface=TOKEN_INTERFACE(exact=(_MASK, "joint_attention_kwargs")),
+            interface=transformer_interface(exact=(_MASK, "joint_attention_kwargs")),
             predict=_predict,
             blank_call=_blank_call,
-            blocks=joint_blocks,
+            blocks=transformer_blocks,
             text_in_blocks="before",
             lora_targets=ATTENTION_LAYERS,
-            original_names=_original_names,
-            places=functools.partial(original_places, names_of=_original_names),
+            original_names=_NAMES.original_names,
+            places=_NAMES.places,
             divide=divide_blocks,
-            parallelism=joint_parallelism(_TEXT_TOKENS, overflowing_layers=overflowing_layers),
+            parallelism=token_parallelism(_TEXT_TOKENS, overflowing_layers=overflowing_layers),
             tuning=Tuning(
                 set_attention=_set_attention,
                 wrappers=(_skip_padding,),
@@ -172,21 +180,21 @@ SPEC = ModelSpec(
         t5_encoder(
             ("lora_te3_", "lora_te_", "lora_te1_", "text_encoders.t5xxl.transformer."),
             encode=_encode,
-            most_tokens=_MOST_TOKENS,
+            most_tokens=_MAX_TOKENS,
         ),
         SHIFTED_VAE,
     ),
     pipelines=PipelineSpec(
-        classes={"": {"text": "ChromaPipeline", "redraw": "ChromaImg2ImgPipeline", "inpaint": "ChromaInpaintPipeline"}},
+        classes={"": usual_tasks("Chroma")},
         tune=_tune_pipeline,
-        mend_stock=_mend_stock,
-        fixed_arguments={"max_sequence_length": _MOST_TOKENS},  # Inpainting would stop at 256.
-        embeds=lambda condition: {"prompt_embeds": condition["states"], "prompt_attention_mask": condition["mask"]},
-        as_latents=as_latents,
+        mend_stock=lambda pipeline: wrap(pipeline.transformer, "forward", _with_boolean_mask),
+        fixed_arguments={"max_sequence_length": _MAX_TOKENS},  # Inpainting's default is 256.
+        embeds=embeds_named(prompt_embeds="states", prompt_attention_mask="mask"),
+        as_latents=unpack_latents,
     ),
     adapters=AdapterSpec(
-        recognises=lambda shapes: any("distilled_guidance_layer" in key for key in shapes),
-        # People use FLUX.1's adapters here, which may change its modulation and its CLIP.
+        recognises=functools.partial(has_key, "distilled_guidance_layer"),
+        # People use FLUX.1's LoRAs with Chroma, which lacks the modulation layers and the CLIP that those may change.
         extra_layers=r"_mod_lin$|modulation|norm(1|1_context|_out)?_linear$|(time|vector|guidance)_in_|time_text_embed_"
         r"|encoder_layers_",
         architecture=lambda source: "chroma",

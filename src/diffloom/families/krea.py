@@ -1,7 +1,7 @@
-"""Krea 2, Raw and Turbo."""
+"""The Krea 2 family: Raw and Turbo."""
 
-import re
-from collections.abc import Collection, Sequence
+import functools
+from collections.abc import Sequence
 from typing import Any
 
 import diffusers
@@ -12,39 +12,55 @@ from diffusers.models.transformers.transformer_krea2 import Krea2Attention, Krea
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from diffloom.families.shared import seeded, single_stream_blocks
+from diffloom.families.shared import seeded
+from diffloom.families.shared.files import NameTable, has_key
+from diffloom.families.shared.fused_blocks import rms_modulate, swiglu
 from diffloom.families.shared.joint import (
     FLOW,
     PATCH,
-    TOKEN_INTERFACE,
-    as_latents,
-    as_tokens,
-    from_tokens,
-    joint_blocks,
-    joint_parallelism,
+    pack_latents,
     positions,
+    replace_class,
+    token_parallelism,
+    transformer_blocks,
+    transformer_interface,
+    unpack_latents,
     without_padding,
 )
-from diffloom.families.shared.joint_attention import Heads, attention_inputs, bias_by_key, rope_of_tables
+from diffloom.families.shared.joint_attention import Heads, additive_mask, attention_inputs, rope_of_tables
 from diffloom.families.shared.language_models import language_model
 from diffloom.families.shared.qwen_autoencoder import QWEN_VAE, latent_space, tiny_autoencoder
-from diffloom.kernels.attention import Kernel
 from diffloom.optimize.projections import project_together
-from diffloom.runtime.interface import Forward, Inputs
-from diffloom.runtime.stock import Config, Network, Pipeline, Shapes, Tokenizer
-from diffloom.spec import AdapterSpec, Condition, DenoiserSpec, ModelSpec, PipelineSpec, Tuning
-from diffloom.spec.parts.attention import QKV, project_out
-from diffloom.split.group import Group
-from diffloom.split.sequence import DividedTokens
-from diffloom.split.tensor import TensorSharder, divide_feed_forward, divide_grouped_heads
-from diffloom.weights.adapters import OriginalNames, Piece
-from diffloom.weights.loose import Place
-from diffloom.weights.original_layout import original_places, renamed_layers
+from diffloom.spec import (
+    AdapterSpec,
+    Condition,
+    Config,
+    DenoiserSpec,
+    DividedTokens,
+    Forward,
+    Group,
+    Inputs,
+    Kernel,
+    ModelSpec,
+    Network,
+    Pipeline,
+    PipelineSpec,
+    Shapes,
+    TensorSharder,
+    Tokenizer,
+    Tuning,
+    divide_feed_forward,
+)
+from diffloom.spec.parts.attention import QKV, KernelProcessor, project_out
+from diffloom.spec.parts.encoders import embeds_named
+from diffloom.split.tensor import divide_grouped_heads
 
-_MASK, _TEXT_TOKENS = "encoder_attention_mask", 128
+_MASK = "encoder_attention_mask"
+_TEXT_TOKENS = 128
+"""The number of text tokens that the planner assumes, since the real number depends on the prompt."""
 _PROJECTIONS = *QKV, "to_gate"
 _BY_TOKEN = {"hidden_states": 1, "image_rotary_emb": 0, "attention_mask": -1}
-_ORIGINAL_ENDS = {
+_OUTSIDE_BLOCKS = {
     "first": "img_in",
     "tmlp.0": "time_embed.linear_1",
     "tmlp.2": "time_embed.linear_2",
@@ -56,7 +72,7 @@ _ORIGINAL_ENDS = {
     "last.norm": "final_layer.norm",
     "last.linear": "final_layer.linear",
 }
-_ORIGINAL_BLOCK = {
+_BLOCK = {
     **{f"attn.w{name}": f"attn.to_{name}" for name in "qkv"},
     **{f"attn.qknorm.{name}norm": f"attn.norm_{name}" for name in "qk"},
     **{f"mlp.{name}": f"ff.{name}" for name in ("gate", "up", "down")},
@@ -68,27 +84,28 @@ _ORIGINAL_BLOCK = {
 
 
 def _states_of(index: Config) -> Sequence[int]:
+    """Return the indices of the text encoder's hidden states that the pipeline reads."""
     return index.get("text_encoder_select_layers") or range(2, 36, 3)
 
 
 def _encode(network: Network, tokenizer: Tokenizer, captions: Sequence[str], index: Config) -> Condition:
-    """Encode without the padding, which would take 30 MB for each caption."""
+    """Encode captions and drop their padding, which would take 30 MB of cache for each caption."""
     pipeline = diffusers.Krea2Pipeline(None, None, network, tokenizer, None, _states_of(index))
     states, mask = pipeline.encode_prompt(list(captions), network.device)
-    rows = [row[own] for row, own in zip(states, mask, strict=True)]
-    masks = [mask.new_ones(len(row)) for row in rows]
-    return {"states": pad_sequence(rows, batch_first=True), "mask": pad_sequence(masks, batch_first=True)}
+    texts = [text[is_token] for text, is_token in zip(states, mask, strict=True)]
+    masks = [mask.new_ones(len(text)) for text in texts]
+    return {"states": pad_sequence(texts, batch_first=True), "mask": pad_sequence(masks, batch_first=True)}
 
 
 def _skip_padding(forward: Forward, inputs: Inputs) -> Tensor:
-    """All of the text is at position 0, so its tokens may move up."""
+    """Drop the text's padding before the denoiser runs. That is exact, since all text tokens have position 0."""
     inputs = without_padding(inputs, _MASK)
     tokens = inputs["encoder_hidden_states"].shape[1] + inputs["hidden_states"].shape[1]
     return forward(inputs | {"position_ids": inputs["position_ids"][-tokens:]})
 
 
 class ZeroCentredRMSNorm(Krea2RMSNorm):
-    """This norm adds the 1 in fp32, so its weights need not be kept in fp32."""
+    """Krea's RMS norm, which multiplies by 1 plus its weight. It adds in fp32, so the weight can be in any dtype."""
 
     @property
     def gain(self) -> Tensor:
@@ -98,9 +115,8 @@ class ZeroCentredRMSNorm(Krea2RMSNorm):
         return F.rms_norm(hidden_states.float(), (self.dim,), self.gain, self.eps).to(hidden_states.dtype)
 
 
-class _GatedAttention:
-    def __init__(self, kernel: Kernel) -> None:
-        self.kernel = kernel
+class _GatedAttention(KernelProcessor):
+    """Krea's attention processor, with grouped key heads and a sigmoid gate on the result."""
 
     def __call__(
         self,
@@ -109,61 +125,69 @@ class _GatedAttention:
         attention_mask: Tensor | None = None,
         image_rotary_emb: Sequence[Tensor] | None = None,
     ) -> Tensor:
-        projected, rope = project_together(attn, _PROJECTIONS, hidden_states), rope_of_tables(image_rotary_emb)
-        query, key, value, gate = (each.unflatten(-1, (-1, attn.head_dim)) for each in projected)
-        query, key, value = attention_inputs([Heads(query, key, value, attn.norm_q, attn.norm_k)], rope)
+        projected = project_together(attn, _PROJECTIONS, hidden_states)
+        query, key, value, gate = (states.unflatten(-1, (-1, attn.head_dim)) for states in projected)
+        heads = Heads(query, key, value, attn.norm_q, attn.norm_k)
+        query, key, value = attention_inputs([heads], rope_of_tables(image_rotary_emb))
         if (per_key := attn.num_heads // attn.num_kv_heads) > 1:
-            key, value = (each.to(value.dtype).repeat_interleave(per_key, 2) for each in (key, value))
-        return project_out(attn, self.kernel(query, key, value, bias_by_key(attention_mask, value)) * gate.sigmoid())
+            key, value = (states.to(value.dtype).repeat_interleave(per_key, 2) for states in (key, value))
+        return project_out(attn, self.kernel(query, key, value, additive_mask(attention_mask, value)) * gate.sigmoid())
 
 
-def _original_names(denoiser: Network) -> OriginalNames:
-    lists = {f"txtfusion.{name}": f"text_fusion.{name}" for name in ("layerwise_blocks", "refiner_blocks")}
-    lists["blocks"] = "transformer_blocks"
-    layers = renamed_layers(denoiser, _ORIGINAL_ENDS, {name: (own, _ORIGINAL_BLOCK) for name, own in lists.items()})
-    return {**layers, **{original: (Piece(own),) for original, own in _tables(denoiser).items()}}
+def _fused_block(
+    block: Network,
+    hidden_states: Tensor,
+    temb: Tensor,
+    image_rotary_emb: Sequence[Tensor],
+    attention_mask: Tensor | None = None,
+) -> Tensor:
+    modulations = temb.unflatten(-1, (6, -1)) + block.scale_shift_table
+    attention_scale, attention_shift, attention_gate, mlp_scale, mlp_shift, mlp_gate = modulations.unbind(-2)
+    normalized = rms_modulate(block.norm1, hidden_states, scale=attention_scale, shift=attention_shift)
+    attended = block.attn(normalized, attention_mask=attention_mask, image_rotary_emb=image_rotary_emb)
+    states = torch.addcmul(hidden_states, attended, attention_gate)
+    normalized = rms_modulate(block.norm2, states, scale=mlp_scale, shift=mlp_shift)
+    return torch.addcmul(states, swiglu(block.ff.gate, block.ff.up, block.ff.down, normalized), mlp_gate)
 
 
-def _places(network: Network, keys: Collection[str]) -> dict[str, Place]:
-    return original_places(network, keys, _original_names, _tables(network))
+def _modulation_tables(denoiser: Network) -> dict[str, str]:
+    """Map the original names of the modulation tables to diffusers' names."""
+    numbers = range(len(denoiser.transformer_blocks))
+    in_blocks = {f"blocks.{number}.mod.lin": f"transformer_blocks.{number}.scale_shift_table" for number in numbers}
+    return in_blocks | {"last.modulation.lin": "final_layer.scale_shift_table"}
 
 
-def _tables(denoiser: Network) -> dict[str, str]:
-    """Map the authors' names for the modulation tables to diffusers'."""
-    owners = {f"blocks.{i}.mod.lin": f"transformer_blocks.{i}" for i in range(len(denoiser.transformer_blocks))}
-    owners["last.modulation.lin"] = "final_layer"
-    return {original: f"{own}.scale_shift_table" for original, own in owners.items()}
+_NAMES = NameTable(
+    layers=_OUTSIDE_BLOCKS,
+    blocks={
+        "txtfusion.layerwise_blocks": ("text_fusion.layerwise_blocks", _BLOCK),
+        "txtfusion.refiner_blocks": ("text_fusion.refiner_blocks", _BLOCK),
+        "blocks": ("transformer_blocks", _BLOCK),
+    },
+    parameters=_modulation_tables,
+)
 
 
 def _base_of(shapes: Shapes, name: str) -> str | None:
-    if not any(re.search(r"(txtfusion|text_fusion)\.projector", key) for key in shapes):
+    """Detect Krea 2 by its text fusion layers. Only the file's name tells Turbo from Raw."""
+    if not has_key(r"(txtfusion|text_fusion)\.projector", shapes):
         return None
     return "krea/Krea-2-" + ("Turbo" if "turbo" in name.lower() else "Raw")
 
 
-def _recognises_adapter(shapes: Shapes) -> bool:
-    return any(re.search(r"blocks_\d+_attn_(w[qkvo]|to_gate)|txtfusion|text_fusion", key) for key in shapes)
-
-
-def _embeds(condition: Condition) -> Condition:
-    return {"prompt_embeds": condition["states"], "prompt_embeds_mask": condition["mask"]}
-
-
 def _predict(denoiser: Network, noisy: Tensor, time: Tensor, condition: Condition) -> Tensor:
     prediction = denoiser(
-        hidden_states=as_tokens([noisy]),
+        hidden_states=pack_latents([noisy]),
         timestep=time,
         encoder_hidden_states=condition["states"],
         encoder_attention_mask=condition["mask"] if len(noisy) > 1 else None,
         position_ids=F.pad(positions(0, noisy), (0, 0, condition["states"].shape[1], 0)),
     ).sample
-    return from_tokens(prediction, noisy)
+    return unpack_latents(prediction, *noisy.shape[2:])
 
 
 def _set_attention(denoiser: Network, sequence: Group, kernel: Kernel) -> None:
-    for module in denoiser.modules():
-        if type(module) is Krea2RMSNorm:
-            module.__class__ = ZeroCentredRMSNorm
+    replace_class(denoiser, Krea2RMSNorm, ZeroCentredRMSNorm)
     denoiser.set_attn_processor(_GatedAttention(kernel))
     if sequence.size > 1:
         divided = DividedTokens(sequence, kernel)
@@ -173,12 +197,12 @@ def _set_attention(denoiser: Network, sequence: Group, kernel: Kernel) -> None:
             block.attn.set_processor(_GatedAttention(divided))
 
 
-def _blank_call(config: Any, rows: int, height: int, width: int) -> Inputs:
+def _blank_call(config: Any, batch_size: int, height: int, width: int) -> Inputs:
     tokens = height * width // PATCH**2
     return {
-        "hidden_states": torch.zeros(rows, tokens, config.in_channels),
-        "encoder_hidden_states": torch.zeros(rows, _TEXT_TOKENS, config.num_text_layers, config.text_hidden_dim),
-        "timestep": torch.zeros(rows),
+        "hidden_states": torch.zeros(batch_size, tokens, config.in_channels),
+        "encoder_hidden_states": torch.zeros(batch_size, _TEXT_TOKENS, config.num_text_layers, config.text_hidden_dim),
+        "timestep": torch.zeros(batch_size),
         "position_ids": torch.zeros(_TEXT_TOKENS + tokens, 3),
     }
 
@@ -186,10 +210,10 @@ def _blank_call(config: Any, rows: int, height: int, width: int) -> Inputs:
 def _divide(denoiser: Network, sharder: TensorSharder) -> None:
     fusion = denoiser.text_fusion
     for block in (*fusion.layerwise_blocks, *fusion.refiner_blocks, *denoiser.transformer_blocks):
-        own = block.attn
-        layers = [own.to_q, own.to_gate], [own.to_k, own.to_v], own.to_out[0]
-        if counts := divide_grouped_heads(sharder, *layers, own.head_dim):
-            own.num_heads, own.num_kv_heads = counts
+        attn = block.attn
+        queries = [attn.to_q, attn.to_gate]
+        if counts := divide_grouped_heads(sharder, queries, [attn.to_k, attn.to_v], attn.to_out[0], attn.head_dim):
+            attn.num_heads, attn.num_kv_heads = counts
         divide_feed_forward(sharder, [block.ff.gate, block.ff.up], block.ff.down)
     sharder.gathered(denoiser.time_mod_proj)
 
@@ -231,23 +255,23 @@ SPEC = ModelSpec(
     components=(
         DenoiserSpec(
             name="transformer",
-            interface=TOKEN_INTERFACE(exact=(_MASK,)),
+            interface=transformer_interface(exact=(_MASK,)),
             predict=_predict,
             blank_call=_blank_call,
-            blocks=joint_blocks,
+            blocks=transformer_blocks,
             text_in_blocks="before",
             modules_without_rows=lambda denoiser: [denoiser.text_fusion.layerwise_blocks],
             zero_centred_norms=(Krea2RMSNorm,),
             lora_targets=(*_PROJECTIONS, "to_out.0"),
-            original_names=_original_names,
-            places=_places,
+            original_names=_NAMES.original_names,
+            places=_NAMES.places,
             divide=_divide,
-            parallelism=joint_parallelism(_TEXT_TOKENS, prediction_width=lambda denoiser: denoiser.out_channels),
+            parallelism=token_parallelism(_TEXT_TOKENS, prediction_width=lambda denoiser: denoiser.out_channels),
             tuning=Tuning(
                 set_attention=_set_attention,
                 wrappers=(_skip_padding,),
                 read_together=lambda module: [_PROJECTIONS] if isinstance(module, Krea2Attention) else [],
-                fused_blocks={Krea2TransformerBlock: single_stream_blocks.krea},
+                fused_blocks={Krea2TransformerBlock: _fused_block},
                 dynamic_dims=_BY_TOKEN,
             ),
         ),
@@ -256,12 +280,13 @@ SPEC = ModelSpec(
     ),
     pipelines=PipelineSpec(
         classes={"": {"text": "Krea2Pipeline"}},
-        embeds=_embeds,
-        as_latents=as_latents,
+        embeds=embeds_named(prompt_embeds="states", prompt_embeds_mask="mask"),
+        as_latents=unpack_latents,
         guidance_is_off_at=0,
     ),
     adapters=AdapterSpec(
-        recognises=_recognises_adapter, kohya_header=lambda source: {"ss_network_module": "networks.lora_krea2"}
+        recognises=functools.partial(has_key, r"blocks_\d+_attn_(w[qkvo]|to_gate)|txtfusion|text_fusion"),
+        kohya_header=lambda source: {"ss_network_module": "networks.lora_krea2"},
     ),
     latent_space=latent_space,
     flow=FLOW,

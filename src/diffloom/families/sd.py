@@ -1,4 +1,4 @@
-"""Stable Diffusion 1.x and 2.x."""
+"""The Stable Diffusion family: versions 1.x and 2.x."""
 
 import functools
 from collections.abc import Sequence
@@ -11,28 +11,44 @@ from diffloom.families.shared import seeded
 from diffloom.families.shared.unet import (
     SCHEDULE,
     UNET_CONTROLNET,
-    context_width,
-    is_unet_adapter,
+    is_unet_lora,
     latent_space,
+    lora_text_width,
     pipelines_named,
     tiny_unet,
     unet_denoiser,
     unet_pipelines,
 )
-from diffloom.runtime.stock import Config, Network, Pipeline, Tokenizer
-from diffloom.spec import AdapterSpec, AutoencoderSpec, CheckerSpec, Condition, ModelSpec
+from diffloom.spec import (
+    AdapterSpec,
+    AutoencoderSpec,
+    CheckerSpec,
+    Condition,
+    Config,
+    ModelSpec,
+    Network,
+    Pipeline,
+    Source,
+    Tokenizer,
+)
 from diffloom.spec.parts.autoencoders import posterior
-from diffloom.spec.parts.encoders import FIRST_PREFIXES, clip_encoder, run_clip, skip_clip_layers
-from diffloom.weights.source import Source
+from diffloom.spec.parts.encoders import FIRST_PREFIXES, clip_encoder, embeds_named, skip_clip_layers, tokenize
+
+_KOHYA_VERSIONS = {
+    "stable-diffusion-v1": "sd_v1",
+    "stable-diffusion-v2-512": "sd_v2",
+    "stable-diffusion-v2-768-v": "sd_v2_v",
+}
 
 
 def _encode(network: Network, tokenizer: Tokenizer, captions: Sequence[str], index: Config) -> Condition:
-    masked = getattr(network.config, "use_attention_mask", False)
-    return {"states": run_clip(network, tokenizer, captions, masked=masked).last_hidden_state}
+    tokens = tokenize(tokenizer, captions, tokenizer.model_max_length, network.device)
+    mask = tokens.attention_mask if getattr(network.config, "use_attention_mask", False) else None
+    return _states(network, tokens.input_ids, mask)
 
 
-def _states(network: Network, tokens: Tensor) -> Condition:
-    return {"states": network(tokens).last_hidden_state}
+def _states(network: Network, tokens: Tensor, mask: Tensor | None = None) -> Condition:
+    return {"states": network(tokens, attention_mask=mask).last_hidden_state}
 
 
 def _architecture(source: Source) -> str:
@@ -43,7 +59,7 @@ def _architecture(source: Source) -> str:
 
 
 def _kohya_header(source: Source) -> dict[str, str]:
-    version = {"v1": "sd_v1", "512": "sd_v2", "v": "sd_v2_v"}[_architecture(source).rpartition("-")[2]]
+    version = _KOHYA_VERSIONS[_architecture(source)]
     return {"ss_base_model_version": version, "ss_v2": str(version != "sd_v1")}
 
 
@@ -86,11 +102,9 @@ SPEC = ModelSpec(
         ),
         UNET_CONTROLNET,
     ),
-    pipelines=unet_pipelines(
-        classes=pipelines_named("StableDiffusion"), embeds=lambda condition: {"prompt_embeds": condition["states"]}
-    ),
+    pipelines=unet_pipelines(classes=pipelines_named("StableDiffusion"), embeds=embeds_named(prompt_embeds="states")),
     adapters=AdapterSpec(
-        recognises=lambda shapes: is_unet_adapter(shapes) and context_width(shapes) in (768, 1024),
+        recognises=lambda shapes: is_unet_lora(shapes) and lora_text_width(shapes) in (768, 1024),
         # diffusers' copy of SD 2's text encoder lacks the last layer, which that model never reads.
         extra_layers=rf"{AdapterSpec.extra_layers}|encoder_layers_23_",
         kohya_uses_original_names=False,

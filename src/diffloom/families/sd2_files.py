@@ -1,4 +1,4 @@
-"""Telling SD 2's 512 px model, which predicts epsilon, from its 768 px one, which predicts v. Their keys are alike."""
+"""Detecting whether an SD 2 checkpoint is the 512 px model (epsilon) or the 768 px one (v). Their keys are the same."""
 
 import functools
 from pathlib import Path
@@ -37,12 +37,14 @@ def base_of(file: LooseFile, guess: str) -> str:
 
 
 def _measured_prediction(file: LooseFile) -> str:
-    """Run the UNet once for each file, and remember what it predicts."""
+    """Return a checkpoint's prediction type by probing its UNet, and cache the answer by the file's hash."""
     try:
         config = read_json(hub.fetch_configs(_BASES[V_PREDICTION]) / "unet" / "config.json")
     except InputError as error:
-        raise InputError(
-            f"{file.path} needs its base model's configs, but {error}; or name the base model with --base"
+        raise InputError.about(
+            "{path} needs its base model's configs, but {error}; or name the base model with $base",
+            path=file.path,
+            error=error,
         ) from None
 
     def measure(folder: Path) -> None:
@@ -54,16 +56,18 @@ def _measured_prediction(file: LooseFile) -> str:
 
 @torch.no_grad()
 def _probe(file: LooseFile, config: dict[str, Any]) -> str:
-    """Show the UNet a flat input as if it were pure noise. These are A1111's input and threshold.
+    """Return a UNet's prediction type, by running it on a flat input at the last timestep, as A1111 does.
 
-    A model that predicts the noise gives about that input back. One that predicts v gives minus the clean image, which
+    A model that predicts the noise returns about that input. One that predicts v returns minus the clean image, which
     it takes to be far brighter. Only one layer is in memory at a time.
     """
     with LOADING, torch.device("meta"):
         unet = diffusers.UNet2DConditionModel.from_config(config).eval()
     weights = LooseWeights(file, original_places(unet, file.shapes, of_unet))
     if weights.shapes != shapes_of(unet):
-        raise InputError(f"{file.path} does not have the whole UNet of SD 2; name its base model with --base")
+        raise InputError.about(
+            "{path} does not have the whole UNet of SD 2; name its base model with $base", path=file.path
+        )
     for path, module in unet.named_modules():
         if list(module.parameters(recurse=False)):
             module.register_forward_pre_hook(functools.partial(_read_weights, weights, path))

@@ -1,4 +1,4 @@
-"""Stable Diffusion XL."""
+"""The Stable Diffusion XL family."""
 
 import functools
 import inspect
@@ -11,35 +11,40 @@ import transformers
 from torch import Tensor
 
 from diffloom.families.shared import seeded
+from diffloom.families.shared.files import has_key
 from diffloom.families.shared.unet import (
     SCHEDULE,
     UNET_CONTROLNET,
-    context_width,
-    is_unet_adapter,
+    is_unet_lora,
     latent_space,
+    lora_text_width,
     pipelines_named,
     tiny_unet,
     unet_denoiser,
     unet_pipelines,
 )
-from diffloom.runtime.stock import Config, Network, Pipeline, Shapes, Tokenizer
 from diffloom.runtime.wrapping import wrap
-from diffloom.spec import AdapterSpec, AutoencoderSpec, Condition, ModelSpec, TextEncoderSpec
-from diffloom.spec.parts.autoencoders import posterior
-from diffloom.spec.parts.encoders import (
-    FIRST_PREFIXES,
-    SECOND_PREFIXES,
-    clip_encoder,
-    skip_clip_layers,
-    tokenize,
+from diffloom.spec import (
+    AdapterSpec,
+    AutoencoderSpec,
+    Condition,
+    Config,
+    ModelSpec,
+    Network,
+    Pipeline,
+    Shapes,
+    TextEncoderSpec,
+    Tokenizer,
 )
+from diffloom.spec.parts.autoencoders import posterior
+from diffloom.spec.parts.encoders import FIRST_PREFIXES, SECOND_PREFIXES, clip_encoder, skip_clip_layers, tokenize
 
 
-def _first(network: Network, tokens: Tensor) -> Condition:
+def _run_first_clip(network: Network, tokens: Tensor) -> Condition:
     return {"states": network(tokens, output_hidden_states=True).hidden_states[-2]}
 
 
-def _second(network: Network, tokens: Tensor) -> Condition:
+def _run_second_clip(network: Network, tokens: Tensor) -> Condition:
     output = network(tokens, output_hidden_states=True)
     return {"states_2": output.hidden_states[-2], "pooled": output.text_embeds}
 
@@ -47,14 +52,13 @@ def _second(network: Network, tokens: Tensor) -> Condition:
 def _encode(
     from_tokens: Any, network: Network, tokenizer: Tokenizer, captions: Sequence[str], index: Config
 ) -> Condition:
-    """The unconditional branch sees zeros, so an empty caption must too."""
-    condition = from_tokens(
-        network, tokenize(tokenizer, captions, tokenizer.model_max_length, network.device).input_ids
-    )
+    """Encode captions with one of SDXL's CLIPs. An empty caption gives zeros, as the unconditional branch gets."""
+    tokens = tokenize(tokenizer, captions, tokenizer.model_max_length, network.device)
+    condition = from_tokens(network, tokens.input_ids)
     if not index.get("force_zeros_for_empty_prompt", True):
         return condition
-    kept = torch.tensor([bool(caption) for caption in captions])
-    return {name: value * kept.to(value).view(-1, *[1] * (value.ndim - 1)) for name, value in condition.items()}
+    has_text = torch.tensor([bool(caption) for caption in captions])
+    return {name: value * has_text.to(value).view(-1, *[1] * (value.ndim - 1)) for name, value in condition.items()}
 
 
 def _encoder(suffix: str, from_tokens: object, prefixes: tuple[str, ...], embedding_key: str) -> TextEncoderSpec:
@@ -71,8 +75,11 @@ def _encoder(suffix: str, from_tokens: object, prefixes: tuple[str, ...], embedd
     )
 
 
-def _in_own_dtype(pipeline: Pipeline, method: Any, /, *args: object, **kwargs: object) -> Any:
-    """To encode an image, the pipeline would widen the autoencoder, and then give it the latents' dtype for good."""
+def _without_upcasting(pipeline: Pipeline, method: Any, /, *args: object, **kwargs: object) -> Any:
+    """Run a pipeline's method with the autoencoder's `force_upcast` off.
+
+    To encode an image, the pipeline would cast the autoencoder to fp32, and then leave it in the latents' dtype.
+    """
     if pipeline.vae is None or not pipeline.vae.config.get("force_upcast"):
         return method(*args, **kwargs)
     pipeline.vae.register_to_config(force_upcast=False)
@@ -83,18 +90,20 @@ def _in_own_dtype(pipeline: Pipeline, method: Any, /, *args: object, **kwargs: o
 
 
 def _negative_text(index: Config, negative: str | None) -> str | None:
-    return None if negative is None and index.get("force_zeros_for_empty_prompt", True) else negative or ""
+    uses_zeros = negative is None and index.get("force_zeros_for_empty_prompt", True)
+    return None if uses_zeros else negative or ""
 
 
 def _tune_pipeline(pipeline: Pipeline) -> None:
     if "strength" in inspect.signature(pipeline.__call__).parameters:
         for method in filter(functools.partial(hasattr, pipeline), ("prepare_latents", "prepare_mask_latents")):
-            wrap(pipeline, method, functools.partial(_in_own_dtype, pipeline))
+            wrap(pipeline, method, functools.partial(_without_upcasting, pipeline))
 
 
-def _recognises_adapter(shapes: Shapes) -> bool:
-    is_deep = any("transformer_blocks_1_" in key for key in shapes)
-    return is_unet_adapter(shapes) and (is_deep or context_width(shapes) == 2048)
+def _recognises_lora(shapes: Shapes) -> bool:
+    """Tell SDXL's LoRAs from SD's by a second transformer block in an attention, or by the text's width."""
+    is_deep = has_key("transformer_blocks_1_", shapes)
+    return is_unet_lora(shapes) and (is_deep or lora_text_width(shapes) == 2048)
 
 
 def _encode_image(vae: Network, pixels: Tensor) -> tuple[Tensor, Tensor]:
@@ -141,8 +150,8 @@ SPEC = ModelSpec(
     title="SDXL",
     components=(
         unet_denoiser(predict=_predict),
-        _encoder("", _first, FIRST_PREFIXES, "clip_l"),
-        _encoder("_2", _second, SECOND_PREFIXES, "clip_g"),
+        _encoder("", _run_first_clip, FIRST_PREFIXES, "clip_l"),
+        _encoder("_2", _run_second_clip, SECOND_PREFIXES, "clip_g"),
         AutoencoderSpec(encode=_encode_image),
         UNET_CONTROLNET,
     ),
@@ -153,7 +162,7 @@ SPEC = ModelSpec(
         tune=_tune_pipeline,
     ),
     adapters=AdapterSpec(
-        recognises=_recognises_adapter,
+        recognises=_recognises_lora,
         architecture=lambda source: "stable-diffusion-xl-v1-base",
         kohya_header=lambda source: {"ss_base_model_version": "sdxl_base_v1-0", "ss_v2": "False"},
     ),

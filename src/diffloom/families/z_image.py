@@ -1,6 +1,5 @@
-"""Z-Image, base and Turbo."""
+"""The Z-Image family: base and Turbo."""
 
-import dataclasses
 import functools
 import re
 from collections.abc import Callable, Sequence
@@ -16,71 +15,92 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from diffloom.device.capabilities import has_complex_numbers
-from diffloom.families.shared import seeded, single_stream_blocks
-from diffloom.families.shared.controlnets import config_like, count_blocks
+from diffloom.families.shared import seeded
+from diffloom.families.shared.files import NameTable, config_like, count_blocks, has_key
+from diffloom.families.shared.fused_blocks import rms_modulate, split_modulations, swiglu
 from diffloom.families.shared.joint import (
     FLOW,
     PATCH,
     divide_joint_attention,
-    joint_parallelism,
+    input_tokens,
     patched_latents,
     read_together,
-    unchanged,
+    token_parallelism,
 )
-from diffloom.families.shared.joint_attention import JointAttention, as_real, bias_by_key, rope_of_complex
-from diffloom.families.shared.language_models import chat_tokens, count_in_chat, language_model
-from diffloom.kernels.attention import Kernel
-from diffloom.runtime.interface import DenoiserInterface, Inputs, LatentSpace
-from diffloom.runtime.stock import Config, Network, Pipeline, Shapes, Tokenizer
+from diffloom.families.shared.joint_attention import additive_mask, as_real, attend_jointly, rope_of_complex
+from diffloom.families.shared.language_models import count_in_chat, encode_chats, language_model
 from diffloom.runtime.wrapping import wrap
 from diffloom.spec import (
+    SHIFTED_VAE,
     AdapterSpec,
+    Block,
     Condition,
+    Config,
     ControlNetSpec,
+    DenoiserInterface,
     DenoiserSpec,
+    DividedTokens,
+    Group,
+    Inputs,
+    Kernel,
+    LatentSpace,
+    LooseFile,
     ModelSpec,
+    Network,
+    Pipeline,
     PipelineSpec,
+    Shapes,
+    Source,
+    TensorSharder,
+    Tokenizer,
     Tuning,
+    divide_feed_forward,
+    usual_tasks,
 )
-from diffloom.spec.parts.attention import QKV, project_out
-from diffloom.spec.parts.autoencoders import DECODER_KEYS, SHIFTED_VAE, pixels_per_latent
-from diffloom.split.group import Group
-from diffloom.split.sequence import DividedTokens
-from diffloom.split.stages import Block
-from diffloom.split.tensor import TensorSharder, divide_feed_forward
-from diffloom.weights.adapters import OriginalNames
-from diffloom.weights.loose import LooseFile
-from diffloom.weights.original_layout import original_places, renamed_layers
-from diffloom.weights.source import Source
+from diffloom.spec.parts.attention import QKV, KernelProcessor, project_out
+from diffloom.spec.parts.autoencoders import DECODER_KEYS, pixels_per_latent
+from diffloom.weights.original_layout import original_places
 
-_TOKEN_MULTIPLE, _TEXT_TOKENS = 32, 128
+_TOKEN_MULTIPLE = 32
+"""The transformer pads the image's tokens, and the text's, to a multiple of this number."""
+_TEXT_TOKENS = 128
+"""The number of text tokens that the planner assumes, since the real number depends on the prompt."""
 _CONTROL = "controlnet_block_samples"
-_LISTS = "noise_refiner", "context_refiner", "layers"
+_BLOCK_COSTS = {"noise_refiner": 1, "context_refiner": 0.03, "layers": 1}
+"""The transformer's lists of blocks in running order, each with the relative cost of one block."""
 _BY_TOKEN = {"x": 1, "attn_mask": 1, "freqs_cis": 1}
-_ORIGINAL_ENDS = {
-    "x_embedder": "all_x_embedder.2-1",
-    **{f"final_layer.{name}": f"all_final_layer.2-1.{name}" for name in ("linear", "adaLN_modulation.1")},
-}
-_ORIGINAL_BLOCK = {
+_BLOCK = {
     "attention.qkv": "attention.to_q attention.to_k attention.to_v",
     "attention.out": "attention.to_out.0",
     "attention.q_norm": "attention.norm_q",
     "attention.k_norm": "attention.norm_k",
 }
+_NAMES = NameTable(
+    layers={
+        "x_embedder": "all_x_embedder.2-1",
+        "final_layer.linear": "all_final_layer.2-1.linear",
+        "final_layer.adaLN_modulation.1": "all_final_layer.2-1.adaLN_modulation.1",
+    },
+    blocks={name: (name, _BLOCK) for name in _BLOCK_COSTS},
+)
+_RESHAPED = {"x_pad_token": "x_pad_token", "cap_pad_token": "cap_pad_token"}
+"""The parameters whose first dimension is dropped in GGUF files."""
 
 
 def _encode(network: Network, tokenizer: Tokenizer, captions: Sequence[str], index: Config) -> Condition:
-    tokens = chat_tokens(tokenizer, captions, thinks=True, padding=True).to(network.device)
-    output = network(input_ids=tokens.input_ids, attention_mask=tokens.attention_mask, output_hidden_states=True)
-    return {"states": output.hidden_states[-2], "mask": tokens.attention_mask}
+    states, mask = encode_chats(network, tokenizer, captions, thinks=True, padding="longest")
+    return {"states": states[-2], "mask": mask}
 
 
-def _texts(condition: Condition) -> list[Tensor]:
+def _unpadded_texts(condition: Condition) -> list[Tensor]:
+    """Return each caption's hidden states without their padding, as the list that the transformer takes."""
     lengths = condition["mask"].sum(1).tolist()
     return [states[:length] for states, length in zip(condition["states"], lengths, strict=True)]
 
 
 class _Rope(RopeEmbedder):
+    """Z-Image's rotary embedder, with real tables on a device that has no complex numbers."""
+
     freqs_cis: Any
 
     def __call__(self, ids: Tensor) -> Tensor:
@@ -89,8 +109,10 @@ class _Rope(RopeEmbedder):
         return super().__call__(ids)
 
 
-class _Attention(JointAttention):
-    def __call__(  # type: ignore[override]
+class _Attention(KernelProcessor):
+    """Z-Image's attention processor, for one sequence of tokens with a complex rotary table."""
+
+    def __call__(
         self,
         attn: Network,
         hidden_states: Tensor,
@@ -98,31 +120,50 @@ class _Attention(JointAttention):
         attention_mask: Tensor | None = None,
         freqs_cis: Tensor | None = None,
     ) -> Tensor:
-        mask, rope = bias_by_key(attention_mask, hidden_states), freqs_cis is not None and rope_of_complex(freqs_cis)
-        return project_out(attn, self.attend(attn, hidden_states, None, mask, rope or None))
+        mask = additive_mask(attention_mask, hidden_states)
+        rope = None if freqs_cis is None else rope_of_complex(freqs_cis)
+        return project_out(attn, attend_jointly(self.kernel, attn, hidden_states, None, mask, rope))
 
 
-def _with_control_cut(forward: Callable[..., Any], /, *args: Any, **inputs: Any) -> Any:
-    """A ControlNet pads its results for the longest text of the batch, which may be another rank's."""
+def _trim_control_padding(forward: Callable[..., Any], /, *args: Any, **inputs: Any) -> Any:
+    """Trim a ControlNet's residuals to this call's tokens. They are padded for the longest prompt of any rank."""
     if samples := inputs.get(_CONTROL):
         counts = inputs["x"][0].shape[1:].numel() // PATCH**2, max(map(len, inputs["cap_feats"]))
         length = sum(count + -count % _TOKEN_MULTIPLE for count in counts)
-        inputs[_CONTROL] = tree_map_only(Tensor, lambda each: each[:, :length], samples)
+        inputs[_CONTROL] = tree_map_only(Tensor, lambda residual: residual[:, :length], samples)
     return forward(*args, **inputs)
 
 
-def _original_names(denoiser: Network) -> OriginalNames:
-    return renamed_layers(denoiser, _ORIGINAL_ENDS, {name: (name, _ORIGINAL_BLOCK) for name in _LISTS})
+def _fused_block(
+    block: Network, x: Tensor, attn_mask: Tensor | None, freqs_cis: Tensor, adaln_input: Tensor | None = None
+) -> Tensor:
+    attention_scale = attention_gate = mlp_scale = mlp_gate = None
+    if block.modulation:
+        embedding = block.adaLN_modulation(adaln_input)
+        attention_scale, _, mlp_scale, _ = split_modulations(embedding, 4)
+        _, attention_gate, _, mlp_gate = split_modulations(embedding.tanh(), 4)
+    normalized = rms_modulate(block.attention_norm1, x, scale=attention_scale)
+    attended = block.attention(normalized, attention_mask=attn_mask, freqs_cis=freqs_cis)
+    x = rms_modulate(block.attention_norm2, attended, gate=attention_gate, residual=x)
+    mlp = block.feed_forward
+    hidden = swiglu(mlp.w1, mlp.w3, mlp.w2, rms_modulate(block.ffn_norm1, x, scale=mlp_scale))
+    return rms_modulate(block.ffn_norm2, hidden, gate=mlp_gate, residual=x)
 
 
 def _controlnet_config(denoiser: Config, file: LooseFile) -> Config | None:
-    """The ControlNet's blocks are spread evenly. From version 2.1, further blocks control the refiner."""
+    """Return the config of a single-file Z-Image ControlNet, from its shapes, or None for any other file.
+
+    Its blocks are spread evenly over the transformer's. From version 2.1, further blocks control the refiner.
+    """
     if (embedder := file.shapes.get("control_all_x_embedder.2-1.weight")) is None:
         return None
-    layers, first = denoiser["n_layers"], "control_noise_refiner.0.before_proj.weight"
+    layers = denoiser["n_layers"]
     channels = embedder[1] // PATCH**2
-    has_own = first in file.shapes and bool(file.read(first).any())
-    refiner = "control_noise_refiner" if has_own else "control_layers" if channels > denoiser["in_channels"] else None
+    refiner_input = "control_noise_refiner.0.before_proj.weight"
+    if refiner_input in file.shapes and file.read(refiner_input).any():
+        refiner: str | None = "control_noise_refiner"
+    else:
+        refiner = "control_layers" if channels > denoiser["in_channels"] else None
     return config_like(
         "ZImageControlNetModel",
         denoiser,
@@ -134,16 +175,11 @@ def _controlnet_config(denoiser: Config, file: LooseFile) -> Config | None:
 
 
 def _base_of(shapes: Shapes, name: str) -> str | None:
-    """Most files descend from Turbo. The base model's own are called z_image_bf16 and the like."""
-    if not any(key.endswith("cap_pad_token") for key in shapes):
+    """Detect Z-Image, and assume Turbo unless the file is named like the base model's own, such as z_image_bf16."""
+    if not has_key("cap_pad_token$", shapes):
         return None
     is_base = re.search(r"base|z.?image.(bf16|fp|q\d)", name, re.IGNORECASE)
-    return "Tongyi-MAI/Z-Image" + "-Turbo" * (not is_base)
-
-
-def _recognises_adapter(shapes: Shapes) -> bool:
-    signs = r"layers_\d+_(attention_(to_|qkv)|adaLN_modulation|feed_forward_w)|noise_refiner"
-    return any(re.search(signs, key) for key in shapes)
+    return "Tongyi-MAI/Z-Image" if is_base else "Tongyi-MAI/Z-Image-Turbo"
 
 
 def _latent_space(source: Source) -> LatentSpace:
@@ -151,41 +187,41 @@ def _latent_space(source: Source) -> LatentSpace:
 
 
 def _predict(denoiser: Network, noisy: Tensor, time: Tensor, condition: Condition) -> Tensor:
-    """Z-Image's time rises from noise to the image, so its flow points the other way."""
-    return -torch.stack(denoiser(list(noisy.unsqueeze(2)), 1 - time, _texts(condition)).sample).squeeze(2)
+    """Call the transformer for training. Z-Image's time rises from noise to image, so time and flow are flipped."""
+    return -torch.stack(denoiser(list(noisy.unsqueeze(2)), 1 - time, _unpadded_texts(condition)).sample).squeeze(2)
 
 
 def _set_attention(denoiser: Network, sequence: Group, kernel: Kernel) -> None:
-    _set_control_attention(denoiser, kernel)
+    _set_processors(denoiser, kernel)
     denoiser.rope_embedder.__class__ = _Rope
     if sequence.size > 1:
         divided = DividedTokens(sequence, kernel)
         divided.divide_inputs(denoiser, {_CONTROL: 1})
         divided.divide_at(denoiser.layers, _BY_TOKEN, ["x"])
         divided.gather_after(next(iter(denoiser.all_final_layer.values())))
-        for block in denoiser.noise_refiner:  # A ControlNet runs these too, and adds to all tokens in between.
+        for block in denoiser.noise_refiner:  # A ControlNet adds to all tokens between these blocks.
             divided.divide_at([block], _BY_TOKEN, ["x"])
             divided.gather_after(block)
         for block in (*denoiser.noise_refiner, *denoiser.layers):
             block.attention.set_processor(_Attention(divided))
-    wrap(denoiser, "forward", _with_control_cut)
+    wrap(denoiser, "forward", _trim_control_padding)
 
 
-def _set_control_attention(controlnet: Network, kernel: Kernel) -> None:
-    for attention in (each for each in controlnet.modules() if hasattr(each, "processor")):
+def _set_processors(network: Network, kernel: Kernel) -> None:
+    for attention in (module for module in network.modules() if hasattr(module, "processor")):
         attention.set_processor(_Attention(kernel))
 
 
-def _blank_call(config: Any, rows: int, height: int, width: int) -> Inputs:
+def _blank_call(config: Any, batch_size: int, height: int, width: int) -> Inputs:
     return {
-        "x": [torch.zeros(config.in_channels, 1, height, width)] * rows,
-        "t": torch.zeros(rows),
-        "cap_feats": [torch.zeros(_TEXT_TOKENS, config.cap_feat_dim)] * rows,
+        "x": [torch.zeros(config.in_channels, 1, height, width)] * batch_size,
+        "t": torch.zeros(batch_size),
+        "cap_feats": [torch.zeros(_TEXT_TOKENS, config.cap_feat_dim)] * batch_size,
     }
 
 
 def _divide(denoiser: Network, sharder: TensorSharder) -> None:
-    for block in (block for name in _LISTS for block in getattr(denoiser, name)):
+    for block in (block for name in _BLOCK_COSTS for block in getattr(denoiser, name)):
         divide_joint_attention(sharder, block.attention)
         divide_feed_forward(sharder, [block.feed_forward.w1, block.feed_forward.w3], block.feed_forward.w2)
         if block.modulation:
@@ -193,15 +229,20 @@ def _divide(denoiser: Network, sharder: TensorSharder) -> None:
 
 
 def _blocks(denoiser: Network) -> list[Block]:
-    """The refiners stay on the first stage, where the block that joins their tokens is."""
-    costs = dict(zip(_LISTS, (1, 0.03, 1), strict=True))
-    layers = [(name, index) for name in _LISTS for index in range(len(getattr(denoiser, name)))]
-    starts = {layers[0], *(("layers", index) for index in range(1, len(denoiser.layers)))}
-    # The step cache adds to the refined tokens, so the last stage needs them too.
-    skips = {("noise_refiner", len(denoiser.noise_refiner) - 1): "{}.{}".format(*layers[-1])}
+    """List the transformer's blocks. The refiners stay on the first stage, with the block that joins their tokens."""
+    # The step cache adds to the refined image tokens, so the last stage needs them too.
+    skips = {f"noise_refiner.{len(denoiser.noise_refiner) - 1}": f"layers.{len(denoiser.layers) - 1}"}
     return [
-        Block(f"{name}.{i}", costs[name], unchanged, skips.get((name, i)), (name, i) in starts, name == "layers")
-        for name, i in layers
+        Block(
+            f"{name}.{index}",
+            cost,
+            input_tokens,
+            skips_to=skips.get(f"{name}.{index}"),
+            may_start_stage=index > 0 if name == "layers" else (name, index) == ("noise_refiner", 0),
+            may_be_skipped=name == "layers",
+        )
+        for name, cost in _BLOCK_COSTS.items()
+        for index in range(len(getattr(denoiser, name)))
     ]
 
 
@@ -217,15 +258,13 @@ def _tiny_pipeline() -> Pipeline:
             n_refiner_layers=1,
             cap_feat_dim=24,
         ),
-        vae=seeded.vae(scaling_factor=0.3611, shift_factor=0.1159, use_quant_conv=False, use_post_quant_conv=False),
+        vae=seeded.flux_vae(),
         text_encoder=transformers.Qwen3Model(transformers.Qwen3Config(**seeded.qwen_sizes(3, head_dim=8))),
         tokenizer=seeded.qwen_tokenizer(),
         scheduler=diffusers.FlowMatchEulerDiscreteScheduler(shift=6.0),
     )
 
 
-# GGUF's converters drop the leading dimension of these.
-_RESHAPED = {each: each for each in ("x_pad_token", "cap_pad_token")}
 SPEC = ModelSpec(
     title="Z-Image",
     components=(
@@ -246,14 +285,14 @@ SPEC = ModelSpec(
             text_in_blocks="after",
             modules_without_rows=lambda denoiser: [denoiser.all_x_embedder, denoiser.cap_embedder],
             lora_targets=(*QKV, "to_out.0", "w1", "w2", "w3"),
-            original_names=_original_names,
-            places=functools.partial(original_places, names_of=_original_names, renamed=_RESHAPED),
+            original_names=_NAMES.original_names,
+            places=functools.partial(original_places, names_of=_NAMES.original_names, renamed=_RESHAPED),
             divide=_divide,
-            parallelism=joint_parallelism(_TEXT_TOKENS, _blocks, most_heads=lambda denoiser: denoiser.config.n_heads),
+            parallelism=token_parallelism(_TEXT_TOKENS, _blocks, most_heads=lambda denoiser: denoiser.config.n_heads),
             tuning=Tuning(
                 set_attention=_set_attention,
                 read_together=read_together,
-                fused_blocks={ZImageTransformerBlock: single_stream_blocks.z_image},
+                fused_blocks={ZImageTransformerBlock: _fused_block},
                 dynamic_dims=_BY_TOKEN,
             ),
         ),
@@ -261,23 +300,26 @@ SPEC = ModelSpec(
         replace(SHIFTED_VAE, file_keys=DECODER_KEYS),
         ControlNetSpec(
             config_of_file=_controlnet_config,
-            places=functools.partial(original_places, names_of=_original_names),
-            set_attention=_set_control_attention,
+            places=_NAMES.places,
+            set_attention=_set_processors,
         ),
     ),
     pipelines=PipelineSpec(
         classes={
-            "": {"text": "ZImagePipeline", "redraw": "ZImageImg2ImgPipeline", "inpaint": "ZImageInpaintPipeline"},
+            "": usual_tasks("ZImage"),
             "ZImageControlNetModel": {"text": "ZImageControlNetPipeline", "inpaint": "ZImageControlNetInpaintPipeline"},
         },
-        embeds=lambda condition: {"prompt_embeds": _texts(condition)},
+        embeds=lambda condition: {"prompt_embeds": _unpadded_texts(condition)},
         guidance_is_off_at=0,
     ),
     adapters=AdapterSpec(
-        recognises=_recognises_adapter, kohya_header=lambda source: {"ss_network_module": "networks.lora_zimage"}
+        recognises=functools.partial(
+            has_key, r"layers_\d+_(attention_(to_|qkv)|adaLN_modulation|feed_forward_w)|noise_refiner"
+        ),
+        kohya_header=lambda source: {"ss_network_module": "networks.lora_zimage"},
     ),
     latent_space=_latent_space,
-    flow=dataclasses.replace(FLOW, training_shift=2.0),
+    flow=replace(FLOW, training_shift=2.0),
     base_of=_base_of,
     why_no_onnx="its denoiser takes lists whose lengths follow the prompt, and rotates with complex numbers",
     tiny_pipeline=_tiny_pipeline,

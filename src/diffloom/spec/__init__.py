@@ -22,7 +22,7 @@ from diffloom.spec.model import AdapterSpec, Flow, LatentSpec, ModelSpec, Preset
 from diffloom.spec.parts.attention import SoftmaxAttention, cross_attention_tuning, divide_attention
 from diffloom.spec.parts.autoencoders import SHIFTED_VAE
 from diffloom.spec.parts.encoders import t5_encoder
-from diffloom.spec.pipelines import CALL_NAMES, PipelineSpec, Sampling, Tasks
+from diffloom.spec.pipelines import CALL_NAMES, PipelineSpec, Sampling, Tasks, usual_tasks
 from diffloom.split.group import Group
 from diffloom.split.sequence import DividedTokens
 from diffloom.split.stages import Block
@@ -80,4 +80,5 @@ __all__ = [
     "divide_attention",
     "divide_feed_forward",
     "t5_encoder",
+    "usual_tasks",
 ]

@@ -21,6 +21,11 @@ READS_CONTROL = "control"
 """The key in `PipelineSpec.classes` for a variant whose denoiser takes a control image without a ControlNet."""
 
 
+def usual_tasks(prefix: str) -> dict[str, str]:
+    """Return the names of diffusers' text-to-image, img2img and inpainting pipelines that start with this prefix."""
+    return {"text": f"{prefix}Pipeline", "redraw": f"{prefix}Img2ImgPipeline", "inpaint": f"{prefix}InpaintPipeline"}
+
+
 @dataclass(frozen=True)
 class Sampling:
     """The settings of one pipeline call. A setting that is None is left to the pipeline's default."""

@@ -1,4 +1,4 @@
-"""FLUX.1: dev, schnell, Kontext, Fill, and the Canny and Depth models."""
+"""The FLUX.1 family: dev, schnell, Kontext, Fill, and the Canny and Depth models."""
 
 import functools
 import re
@@ -14,65 +14,71 @@ from torch import Tensor
 
 from diffloom.errors import InputError
 from diffloom.families.flux import blocks
-from diffloom.families.flux.names import of_flux
+from diffloom.families.flux.names import NAMES
 from diffloom.families.flux.splitting import divide_tokens, divide_with_modulation, overflowing_layers
 from diffloom.families.shared import seeded
-from diffloom.families.shared.controlnets import config_like, count_blocks
+from diffloom.families.shared.files import config_like, count_blocks, has_key, last_dim
 from diffloom.families.shared.joint import (
     ATTENTION_LAYERS,
     FLOW,
     PATCH,
-    TOKEN_INTERFACE,
-    as_latents,
-    as_tokens,
-    from_tokens,
-    joint_blocks,
-    joint_parallelism,
+    blank_token_call,
+    pack_latents,
     patched_latents,
     positions,
     read_together,
+    token_parallelism,
+    transformer_blocks,
+    transformer_interface,
+    unpack_latents,
     with_reference,
 )
 from diffloom.families.shared.joint_attention import JointAttention
 from diffloom.io.logs import log
-from diffloom.kernels.attention import Kernel
 from diffloom.optimize.activations import InPlaceGELU
-from diffloom.runtime.interface import Inputs, LatentSpace
-from diffloom.runtime.stock import Config, Network, Pipeline, Shapes, Tokenizer
 from diffloom.runtime.wrapping import wrap
 from diffloom.spec import (
+    CALL_NAMES,
+    SHIFTED_VAE,
     AdapterSpec,
     Condition,
+    Config,
     ControlNetSpec,
     DenoiserSpec,
+    Group,
+    Inputs,
+    Kernel,
+    LatentSpace,
+    LooseFile,
     ModelSpec,
+    Network,
+    Pipeline,
     PipelineSpec,
     Sampling,
+    Shapes,
+    Source,
+    Tasks,
+    Tokenizer,
     Tuning,
-)
-from diffloom.spec.parts.autoencoders import SHIFTED_VAE, pixels_per_latent
-from diffloom.spec.parts.encoders import (
-    FIRST_PREFIXES,
-    SECOND_PREFIXES,
-    clip_encoder,
-    run_clip,
     t5_encoder,
-    tokenize,
+    usual_tasks,
 )
-from diffloom.spec.pipelines import CALL_NAMES, READS_CONTROL, Tasks
-from diffloom.split.group import Group
-from diffloom.weights.loose import LooseFile
-from diffloom.weights.original_layout import original_places
-from diffloom.weights.source import Source
+from diffloom.spec.parts.autoencoders import pixels_per_latent
+from diffloom.spec.parts.encoders import FIRST_PREFIXES, SECOND_PREFIXES, clip_encoder, embeds_named, tokenize
+from diffloom.spec.pipelines import READS_CONTROL
 
 _T5_TOKENS = 512
-_TASKS = {"text": "", "redraw": "Img2Img", "inpaint": "Inpaint"}
 _CONTROL = "controlnet_block_samples", "controlnet_single_block_samples"
-_PLACES = functools.partial(original_places, names_of=of_flux)
+_PIPELINES = {
+    "": usual_tasks("Flux") | {"edit": "FluxKontextPipeline"},
+    "FluxControlNetModel": usual_tasks("FluxControlNet"),
+    READS_CONTROL: usual_tasks("FluxControl"),
+    "fill": {"inpaint": "FluxFillPipeline"},
+}
 
 
 def _encode_clip(network: Network, tokenizer: Tokenizer, captions: Sequence[str], index: Config) -> Condition:
-    return {"pooled": run_clip(network, tokenizer, captions).pooler_output}
+    return _clip_pooled(network, tokenize(tokenizer, captions, tokenizer.model_max_length, network.device).input_ids)
 
 
 def _encode_t5(network: Network, tokenizer: Tokenizer, captions: Sequence[str], index: Config) -> Condition:
@@ -88,22 +94,18 @@ def _clip_pooled(network: Network, tokens: Tensor) -> Condition:
     return {"pooled": network(tokens).pooler_output}
 
 
-_PIPELINES = {
-    kind: {task: f"Flux{prefix}{name}Pipeline" for task, name in _TASKS.items()}
-    for kind, prefix in (("", ""), ("FluxControlNetModel", "ControlNet"), (READS_CONTROL, "Control"))
-} | {"fill": {"inpaint": "FluxFillPipeline"}}
-_PIPELINES[""]["edit"] = "FluxKontextPipeline"
-
-
 def _variant(source: Source) -> str:
-    """Fill takes the masked image and its mask beside the latents, and Canny and Depth a control image."""
+    """Return a model's key in `_PIPELINES`, from how many more channels it takes than it predicts.
+
+    Canny and Depth take a control image beside the latents, and Fill takes the masked image and its mask.
+    """
     config = source.known_config_of("transformer")
     ratio = config["in_channels"] / (config["out_channels"] or config["in_channels"]) if config else 1
-    return "" if ratio == 1 else READS_CONTROL if ratio == 2 else "fill"
+    return {1: "", 2: READS_CONTROL}.get(ratio, "fill")
 
 
-def _with_mode_by_row(forward: Any, /, *args: Any, **inputs: Any) -> Any:
-    """The pipelines that redraw give one mode for the whole batch, which the ControlNet cannot take."""
+def _with_mode_per_image(forward: Any, /, *args: Any, **inputs: Any) -> Any:
+    """Repeat a union ControlNet's mode for each batch entry. The img2img pipelines pass only one, which fails."""
     if inputs.get("controlnet_mode") is not None and not args:
         inputs["controlnet_mode"] = inputs["controlnet_mode"].expand(len(inputs["hidden_states"]), 1)
     return forward(*args, **inputs)
@@ -123,84 +125,78 @@ def _narrow_tasks(source: Source, tasks: Tasks) -> Tasks:
 
 
 def _controlnet_config(denoiser: Config, file: LooseFile) -> Config | None:
+    """Return the config of a single-file FLUX.1 ControlNet, from its shapes, or None for any other file."""
     shapes = file.shapes
-    if "controlnet_blocks.0.weight" not in shapes or not any(
-        re.search("vector_in|text_embedder", key) for key in shapes
-    ):
+    if "controlnet_blocks.0.weight" not in shapes or not has_key("vector_in|text_embedder", shapes):
         return None
-    # XLabs' read the control image's pixels, and pack them 2×2 themselves.
+    # XLabs' ControlNets take the control image's pixels, and pack them 2×2 themselves.
     from_pixels = {"conditioning_embedding_channels": denoiser["in_channels"] // 4, "patch_size": 2}
     return config_like(
         "FluxControlNetModel",
         denoiser,
         num_layers=count_blocks(shapes, "controlnet_blocks"),
         num_single_layers=count_blocks(shapes, "controlnet_single_blocks"),
-        guidance_embeds=any("guidance" in key for key in shapes),
+        guidance_embeds=has_key("guidance", shapes),
         num_mode=shapes.get("controlnet_mode_embedder.weight", [None])[0],
         **(from_pixels if count_blocks(shapes, "input_hint_block") else {}),
     )
 
 
 def _widened_by(denoiser: Config, shapes: Shapes) -> dict[str, Any]:
-    """A control LoRA turns dev into the Canny or Depth model."""
-    own = denoiser["in_channels"]
-    downs = [shape for key, shape in shapes.items() if re.search(r"(img_in|x_embedder)\.lora_(A|down)\.", key)]
-    return {"in_channels": 2 * own, "out_channels": own} if downs and downs[0][-1] == 2 * own else {}
+    """Return the config changes for a control LoRA, which doubles the input layer to turn dev into Canny or Depth."""
+    channels = denoiser["in_channels"]
+    is_control_lora = last_dim(r"(img_in|x_embedder)\.lora_(A|down)\.", shapes) == 2 * channels
+    return {"in_channels": 2 * channels, "out_channels": channels} if is_control_lora else {}
 
 
 def _base_of(shapes: Shapes, name: str) -> str | None:
-    """Kontext has the shapes of dev."""
-    is_flux = any("vector_in" in key for key in shapes)
-    return "black-forest-labs/FLUX.1-Kontext-dev" if is_flux and re.search("kontext", name, re.IGNORECASE) else None
+    """Detect Kontext by its file name, since its shapes match those of FLUX.1-dev."""
+    is_kontext = has_key("vector_in", shapes) and "kontext" in name.lower()
+    return "black-forest-labs/FLUX.1-Kontext-dev" if is_kontext else None
 
 
 def _architecture(source: Source) -> str:
     return "flux-1-dev" if source.config_of("transformer").get("guidance_embeds") else "flux-1-schnell"
 
 
-def _recognises_adapter(shapes: Shapes) -> bool:
-    signs = "single_transformer_blocks", "double_blocks", "single_blocks", "transformer_blocks_0_attn_"
-    return any(sign in key for key in shapes for sign in signs)
-
-
 def _adjust(source: Source, sampling: Sampling) -> Sampling:
-    runs_both = (sampling.true_cfg or 1) > 1
-    if sampling.negative and not runs_both:
-        raise InputError("FLUX.1 uses a negative prompt only with --true-cfg above 1; add --true-cfg 4, say")
+    """Refuse a negative prompt without true CFG, and warn about an edit with a model other than Kontext."""
+    uses_true_cfg = (sampling.true_cfg or 1) > 1
+    if sampling.negative and not uses_true_cfg:
+        raise InputError.about("FLUX.1 uses a negative prompt only with $true_cfg above 1; set $true_cfg to 4, say")
     names = source.index["_class_name"], source.choice.name, *dict(source.choice.parts).values()
     if sampling.task == "edit" and not re.search("kontext", " ".join(names), re.IGNORECASE):
-        log.warning("%s does not seem to be Kontext, the only FLUX.1 that has learnt to edit", source.choice.name)
-    return replace(sampling, negative=(sampling.negative or "") if runs_both else None)
+        log.warning(
+            "%s does not seem to be Kontext, the only FLUX.1 model that was trained to edit", source.choice.name
+        )
+    return replace(sampling, negative=(sampling.negative or "") if uses_true_cfg else None)
 
 
-def _more_arguments(pipeline: Pipeline, sampling: Sampling, images: int) -> dict[str, Any]:
-    """Kontext would scale any size to a megapixel."""
+def _more_arguments(pipeline: Pipeline, sampling: Sampling, batch_size: int) -> dict[str, Any]:
+    """Pass an edit's size as `max_area`, since Kontext's pipeline would otherwise scale it to a megapixel."""
     return {"max_area": sampling.width * sampling.height} if sampling.task == "edit" else {}
 
 
 def _reference_size(source: Source, size: tuple[int, int]) -> tuple[int, int]:
+    """Return the resolution, of those that Kontext was trained on, that is nearest to this aspect ratio."""
     from diffusers.pipelines.flux.pipeline_flux_kontext import PREFERRED_KONTEXT_RESOLUTIONS
 
-    return min(PREFERRED_KONTEXT_RESOLUTIONS, key=lambda each: abs(each[0] / each[1] - size[0] / size[1]))
-
-
-def _embeds(condition: Condition) -> Condition:
-    return {"prompt_embeds": condition["states"], "pooled_prompt_embeds": condition["pooled"]}
+    return min(PREFERRED_KONTEXT_RESOLUTIONS, key=lambda sides: abs(sides[0] / sides[1] - size[0] / size[1]))
 
 
 def _predict(denoiser: Network, noisy: Tensor, time: Tensor, condition: Condition) -> Tensor:
     images = with_reference(noisy, condition)
     prediction = denoiser(
-        hidden_states=as_tokens(images),
+        hidden_states=pack_latents(images),
         timestep=time,
-        # At 1, the distilled model predicts the plain flow, which is what the loss asks of it.
+        # At a guidance of 1, the distilled model predicts the unguided flow, which the loss expects.
         guidance=condition.get("guidance", torch.ones_like(time)) if denoiser.config.guidance_embeds else None,
         pooled_projections=condition["pooled"],
         encoder_hidden_states=condition["states"],
         txt_ids=time.new_zeros(condition["states"].shape[1], 3),
-        img_ids=torch.cat([positions(frame, each) for frame, each in enumerate(images)]),
+        img_ids=torch.cat([positions(frame, latents) for frame, latents in enumerate(images)]),
     ).sample
-    return from_tokens(prediction, noisy)
+    return unpack_latents(prediction, *noisy.shape[2:])
 
 
 def _set_attention(denoiser: Network, sequence: Group, kernel: Kernel) -> None:
@@ -209,20 +205,21 @@ def _set_attention(denoiser: Network, sequence: Group, kernel: Kernel) -> None:
 
 def _set_control_attention(controlnet: Network, kernel: Kernel) -> None:
     controlnet.set_attn_processor(JointAttention(kernel))
-    wrap(controlnet, "forward", _with_mode_by_row)
+    wrap(controlnet, "forward", _with_mode_per_image)
 
 
-def _blank_call(config: Any, rows: int, height: int, width: int) -> Inputs:
-    tokens = height * width // PATCH**2
-    return {
-        "hidden_states": torch.zeros(rows, tokens, config.in_channels),
-        "encoder_hidden_states": torch.zeros(rows, _T5_TOKENS, config.joint_attention_dim),
-        "pooled_projections": torch.zeros(rows, config.pooled_projection_dim),
-        "timestep": torch.zeros(rows),
-        "guidance": torch.zeros(rows) if config.guidance_embeds else None,
-        "img_ids": torch.zeros(tokens, 3),
-        "txt_ids": torch.zeros(_T5_TOKENS, 3),
-    }
+def _blank_call(config: Any, batch_size: int, height: int, width: int) -> Inputs:
+    return blank_token_call(
+        config,
+        batch_size,
+        height,
+        width,
+        text_tokens=_T5_TOKENS,
+        position_axes=3,
+        pooled_projections=torch.zeros(batch_size, config.pooled_projection_dim),
+        timestep=torch.zeros(batch_size),
+        guidance=torch.zeros(batch_size) if config.guidance_embeds else None,
+    )
 
 
 def _tiny_pipeline() -> Pipeline:
@@ -238,7 +235,7 @@ def _tiny_pipeline() -> Pipeline:
             pooled_projection_dim=16,
             guidance_embeds=True,
         ),
-        vae=seeded.vae(scaling_factor=0.3611, shift_factor=0.1159, use_quant_conv=False, use_post_quant_conv=False),
+        vae=seeded.flux_vae(),
         text_encoder=seeded.clip(transformers.CLIPTextModel, 16),
         text_encoder_2=seeded.t5(),
         tokenizer=seeded.clip_tokenizer(),
@@ -252,18 +249,18 @@ SPEC = ModelSpec(
     components=(
         DenoiserSpec(
             name="transformer",
-            interface=TOKEN_INTERFACE(
+            interface=transformer_interface(
                 embeddings=("pooled_projections",), exact=("guidance", "joint_attention_kwargs"), control=_CONTROL
             ),
             predict=_predict,
             blank_call=_blank_call,
-            blocks=joint_blocks,
+            blocks=transformer_blocks,
             lora_targets=ATTENTION_LAYERS,
-            original_names=of_flux,
-            places=_PLACES,
+            original_names=NAMES.original_names,
+            places=NAMES.places,
             needs_conversion=True,
             divide=divide_with_modulation,
-            parallelism=joint_parallelism(_T5_TOKENS, overflowing_layers=overflowing_layers),
+            parallelism=token_parallelism(_T5_TOKENS, overflowing_layers=overflowing_layers),
             tuning=Tuning(
                 set_attention=_set_attention,
                 read_together=read_together,
@@ -284,7 +281,7 @@ SPEC = ModelSpec(
         ControlNetSpec(
             stackable=("FluxControlNetModel",),
             config_of_file=_controlnet_config,
-            places=_PLACES,
+            places=NAMES.places,
             set_attention=_set_control_attention,
         ),
     ),
@@ -293,14 +290,16 @@ SPEC = ModelSpec(
         narrow_tasks=_narrow_tasks,
         call_names=CALL_NAMES | {"true_cfg": "true_cfg_scale"},
         more_arguments=_more_arguments,
-        embeds=_embeds,
-        as_latents=as_latents,
+        embeds=embeds_named(prompt_embeds="states", pooled_prompt_embeds="pooled"),
+        as_latents=unpack_latents,
         adjust=_adjust,
-        negative_text=lambda index, negative: None,  # The pipeline encodes it in a call of its own.
+        negative_text=lambda index, negative: None,  # The pipeline encodes the negative in a separate call.
         reference_size=_reference_size,
     ),
     adapters=AdapterSpec(
-        recognises=_recognises_adapter,
+        recognises=functools.partial(
+            has_key, "single_transformer_blocks|(double|single)_blocks|transformer_blocks_0_attn_"
+        ),
         extra_layers=rf"{AdapterSpec.extra_layers}|guidance_(in|embedder)_",  # schnell has no guidance.
         architecture=_architecture,
         kohya_header=lambda source: {"ss_base_model_version": "flux1", "ss_network_module": "networks.lora_flux"},

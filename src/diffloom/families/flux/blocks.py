@@ -1,39 +1,35 @@
-"""FLUX.1's blocks in fused kernels. Chroma's are the same, but are handed their modulations."""
+"""The blocks of FLUX.1 and Chroma with fused GPU kernels. Chroma's get their modulations from outside."""
 
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from diffloom.families.shared.fused_blocks import (
-    Stream,
-    double_block,
-    join_tokens,
-    modulate,
-    modulations_of,
-    within_fp16,
-)
+from diffloom.families.shared.fused_blocks import BlockHalf, double_block, modulate, split_modulations, within_fp16
 from diffloom.kernels.dispatch import run_fused
-from diffloom.runtime.stock import Network
+from diffloom.layers.joining import as_one
+from diffloom.spec import Network
 
-Streams = tuple[Tensor, Tensor]
-"""The text's states and the image's."""
+TextAndImage = tuple[Tensor, Tensor]
+"""A tensor for the text's tokens, and one for the image's."""
 
 
-def _double(block: Network, text: Tensor, image: Tensor, embeddings: Streams, **attention_arguments: object) -> Streams:
+def _double(
+    block: Network, text: Tensor, image: Tensor, embeddings: TextAndImage, **attention_arguments: object
+) -> TextAndImage:
     """Run a double block, given the embeddings that modulate the text and the image."""
-    of_text, of_image = (modulations_of(each, 6) for each in embeddings)
+    text_modulation, image_modulation = (split_modulations(embedding, 6) for embedding in embeddings)
     return double_block(
         block.attn,
-        Stream(text, of_text, block.norm1_context.norm, block.norm2_context, block.ff_context),
-        Stream(image, of_image, block.norm1.norm, block.norm2, block.ff),
+        BlockHalf(text, text_modulation, block.norm1_context.norm, block.norm2_context, block.ff_context),
+        BlockHalf(image, image_modulation, block.norm1.norm, block.norm2, block.ff),
         **attention_arguments,
     )
 
 
 def _single(block: Network, states: Tensor, embedding: Tensor, **attention_arguments: object) -> Tensor:
     """Run a single block on the joined tokens, given the embedding that modulates them."""
-    shift, scale, gate = modulations_of(embedding, 3)
+    shift, scale, gate = split_modulations(embedding, 3)
     normalized = modulate(block.norm.norm, states, shift, scale)
     attended = block.attn(hidden_states=normalized, **attention_arguments)
     both = run_fused("activate", block.proj_mlp(normalized), None, attended, "gelu_tanh")
@@ -46,7 +42,8 @@ def double(
     encoder_hidden_states: Tensor,
     temb: Tensor,
     image_rotary_emb: Sequence[Tensor] | None = None,
-) -> Streams:
+) -> TextAndImage:
+    """Run a `FluxTransformerBlock` with fused kernels."""
     activated = block.norm1.silu(temb)
     embeddings = block.norm1_context.linear(activated), block.norm1.linear(activated)
     return _double(block, encoder_hidden_states, hidden_states, embeddings, image_rotary_emb=image_rotary_emb)
@@ -58,9 +55,12 @@ def single(
     encoder_hidden_states: Tensor,
     temb: Tensor,
     image_rotary_emb: Sequence[Tensor] | None = None,
-) -> Streams:
+) -> TextAndImage:
+    """Run a `FluxSingleTransformerBlock` with fused kernels."""
     embedding = block.norm.linear(block.norm.silu(temb))
-    states = join_tokens(encoder_hidden_states, hidden_states)
+    states = as_one([encoder_hidden_states, hidden_states], 1)  # This avoids a copy if the last block just split them.
+    if states is None:
+        states = torch.cat([encoder_hidden_states, hidden_states], 1)
     states = _single(block, states, embedding, image_rotary_emb=image_rotary_emb)
     text_tokens = encoder_hidden_states.shape[1]
     return states[:, :text_tokens], states[:, text_tokens:]
@@ -73,10 +73,11 @@ def chroma_double(
     temb: Tensor,
     image_rotary_emb: Sequence[Tensor] | None = None,
     attention_mask: Tensor | None = None,
-) -> Streams:
-    of_image, of_text = temb.chunk(2, 1)
-    arguments = {"image_rotary_emb": image_rotary_emb, "attention_mask": _by_key(attention_mask)}
-    return _double(block, encoder_hidden_states, hidden_states, (of_text, of_image), **arguments)
+) -> TextAndImage:
+    """Run a `ChromaTransformerBlock` with fused kernels."""
+    image_modulation, text_modulation = temb.chunk(2, 1)
+    arguments = {"image_rotary_emb": image_rotary_emb, "attention_mask": _as_pair_mask(attention_mask)}
+    return _double(block, encoder_hidden_states, hidden_states, (text_modulation, image_modulation), **arguments)
 
 
 def chroma_single(
@@ -86,11 +87,12 @@ def chroma_single(
     image_rotary_emb: Sequence[Tensor] | None = None,
     attention_mask: Tensor | None = None,
 ) -> Tensor:
+    """Run a `ChromaSingleTransformerBlock` with fused kernels."""
     return _single(
-        block, hidden_states, temb, image_rotary_emb=image_rotary_emb, attention_mask=_by_key(attention_mask)
+        block, hidden_states, temb, image_rotary_emb=image_rotary_emb, attention_mask=_as_pair_mask(attention_mask)
     )
 
 
-def _by_key(mask: Tensor | None) -> Tensor | None:
-    """Give a mask of tokens the dimensions of one of pairs. Chroma's attention reads only which keys are seen."""
+def _as_pair_mask(mask: Tensor | None) -> Tensor | None:
+    """Reshape a mask of tokens to [batch, 1, 1, keys], which Chroma's attention takes in place of a mask of pairs."""
     return None if mask is None else mask[:, None, None]

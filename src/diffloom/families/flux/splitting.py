@@ -1,26 +1,28 @@
-"""Dividing FLUX.1's transformer over devices. Chroma has the same blocks, and FLUX.2 takes its tokens alike."""
+"""Tensor and sequence parallelism for FLUX.1's transformer, which Chroma and FLUX.2 reuse."""
 
 from collections.abc import Mapping
 
-from diffloom.families.shared.joint import divide_joint_attention
-from diffloom.kernels.attention import Kernel
-from diffloom.runtime.stock import Network
-from diffloom.split.group import Group
-from diffloom.split.sequence import DividedTokens
-from diffloom.split.tensor import TensorSharder, divide_feed_forward, scaled, shifted
+from diffloom.families.shared.joint import divide_joint_attention, layers_named
+from diffloom.spec import DividedTokens, Group, Kernel, Network, TensorSharder, divide_feed_forward
+from diffloom.split.tensor import scaled, shifted
 
 
 def divide_tokens(denoiser: Network, group: Group, kernel: Kernel, more: Mapping[str, int] | None = None) -> Kernel:
-    """`more` has any further arguments with an entry for each token, and the dimension that counts them."""
+    """Divide the text's and the image's tokens among the ranks, and return the kernel that attends across them.
+
+    `more` names any other arguments with an entry for each token, and the dimension that counts the tokens.
+    """
     if group.size == 1:
         return kernel
-    divided, streams = DividedTokens(group, kernel), ("encoder_hidden_states", "hidden_states")
+    divided = DividedTokens(group, kernel)
+    streams = "encoder_hidden_states", "hidden_states"
     divided.divide_inputs(denoiser, {**dict.fromkeys((*streams, "img_ids", "txt_ids"), -2), **(more or {})}, streams)
     divided.gather_after(denoiser.proj_out)
     return divided
 
 
 def divide_blocks(denoiser: Network, sharder: TensorSharder) -> None:
+    """Apply tensor parallelism to the attention and the MLP of every double and single block."""
     channels = scaled(sharder.group.share(denoiser.config.num_attention_heads), denoiser.config.attention_head_dim)
     for block in (*denoiser.transformer_blocks, *denoiser.single_transformer_blocks):
         divide_joint_attention(sharder, block.attn)
@@ -36,14 +38,15 @@ def divide_blocks(denoiser: Network, sharder: TensorSharder) -> None:
 
 
 def divide_with_modulation(denoiser: Network, sharder: TensorSharder) -> None:
+    """Apply tensor parallelism to the blocks, and divide the weights of their large modulation layers too."""
     divide_blocks(denoiser, sharder)
     norms = [norm for block in denoiser.transformer_blocks for norm in (block.norm1, block.norm1_context)]
     for norm in (*norms, *(block.norm for block in denoiser.single_transformer_blocks), denoiser.norm_out):
         sharder.gathered(norm.linear)
 
 
-def overflowing_layers(denoiser: Network) -> list[Network]:
-    double = [
-        layer for block in denoiser.transformer_blocks for layer in (block.attn.to_add_out, block.ff_context.net[2])
-    ]
-    return double + [block.proj_out for block in denoiser.single_transformer_blocks]
+overflowing_layers = layers_named(
+    "transformer_blocks.*.attn.to_add_out",
+    "transformer_blocks.*.ff_context.net.2",
+    "single_transformer_blocks.*.proj_out",
+)

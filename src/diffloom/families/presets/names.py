@@ -1,4 +1,4 @@
-"""Reading a file's name, to tell a few-step model from one that only shares a word with it."""
+"""Matching file names to presets, so that a few-step model is told from a style that only shares a word with it."""
 
 import functools
 import re
@@ -13,9 +13,9 @@ _STEPS = re.compile(
     r"(?<![\d.])(?<![-_ ][ve])(?<!ep)(?<!epoch)(?<!epoch[-_ ])"
     r"(\d{1,2})(?:[-_ ]?steps|step|[-_ ]step(?![-_ ]\d{3}))(?!\d{3}|[a-z])"
 )
-_BOUNDARY = re.compile(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])|(?<=\d)(?=[^\d])|(?<=[^\d])(?=\d)")
-_EVERYDAY = re.compile(r"\b(lightning|turbo|hyper|flash|lcm|tcd|pcm|rcm|dmd|schnell)\b")
-"""Words that a style may be named after too, or the model that it was trained on."""
+_WORD_BOUNDARY = re.compile(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])|(?<=\d)(?=[^\d])|(?<=[^\d])(?=\d)")
+_AMBIGUOUS = re.compile(r"\b(lightning|turbo|hyper|flash|lcm|tcd|pcm|rcm|dmd|schnell)\b")
+"""The words of presets that can also appear in the name of an ordinary style, or of that style's base model."""
 _TECHNICAL = re.compile(
     r"\d+|(?!fx)\w{1,2}|sdxl|ssd|sdv|flux|dev|klein|chroma|image|qwen|edit|krea|wan|base|raw|alpha|beta|preview|seko"
     r"|lora|lyco|rank|dim|weights|model|unet|transformer|diffusers|comfy|comfyui|kohya|pytorch|converted|extracted"
@@ -24,49 +24,63 @@ _TECHNICAL = re.compile(
     r"|lightning|turbo|hyper|flash|lcm|distill|distilled|merged?|sharded|shards|copy|tiny|hd"
     r"|average|comfyv|mix|fix"
 )
-_UNDONE = "de turbo", "non turbo", "no turbo", "no lightning", "de distill", "de distilled", "undistilled"
-_UNDONE_MODELS = "openflux", "libreflux"
-_GENERIC = re.compile(r"((high|low)_noise_model|diffusion_pytorch_model|model|unet|transformer)(\.\w+)?")
+"""The words that describe a file's version or format, and so are not part of a style's title."""
+_UNDISTILLED = (
+    "de turbo",
+    "non turbo",
+    "no turbo",
+    "no lightning",
+    "de distill",
+    "de distilled",
+    "undistilled",
+    "openflux",
+    "libreflux",
+)
+_STANDARD_NAME = re.compile(r"((high|low)_noise_model|diffusion_pytorch_model|model|unet|transformer)(\.\w+)?")
 _HUB_CACHE = re.compile(r"models--[^/]*--([^/]+)/snapshots/[^/]+")
 
 
 def own_name(place: str) -> str:
     """Return the name of a file, folder or Hub id. A parent folder counts only for a file with a standard name."""
     path = Path(_HUB_CACHE.sub(r"\1", Path(place).as_posix()))
-    if path.suffix and _GENERIC.fullmatch(path.name.removesuffix(".safetensors")):
+    if path.suffix and _STANDARD_NAME.fullmatch(path.name.removesuffix(".safetensors")):
         path = path.absolute().parent
     return re.sub(r"\.(gguf|sft|ckpt)$", "", adapter_name(str(path)))
 
 
 @dataclass(frozen=True)
 class FileName:
+    """The name of a checkpoint or LoRA, split into words for matching with presets."""
+
     words: str
-    """In lower case, with one space between them."""
+    """The name's words in lower case, with one space between them."""
     steps: int | None
+    """The number of sampling steps that the name states, as in `lightning_4step`."""
 
     @classmethod
     def of(cls, name: str) -> "FileName":
-        words = re.findall(r"[^\W_]+", _BOUNDARY.sub(" ", name).lower())
+        words = re.findall(r"[^\W_]+", _WORD_BOUNDARY.sub(" ", name).lower())
         stated = _STEPS.search(re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower())
         steps = int(stated[1]) if stated and 1 <= int(stated[1]) <= _MOST_STEPS else None
         return cls(" ".join(words), steps)
 
     @property
     def undoes_distillation(self) -> bool:
-        return any(_pattern_of(phrase).search(self.words) for phrase in (*_UNDONE, *_UNDONE_MODELS))
+        """Whether the name says that the model's distillation has been undone, so that it needs the usual steps."""
+        return any(_pattern_of(phrase).search(self.words) for phrase in _UNDISTILLED)
 
     def has(self, phrase: str, *, is_lora: bool) -> bool:
-        """Return whether the name has one of a `Preset`'s phrases, and means it."""
+        """Return whether the name has one of a `Preset`'s phrases, other than as part of a style's title."""
         text, _, steps = map(str.strip, phrase.partition("+"))
         if steps and (self.steps is None or steps not in ("Nstep", f"{self.steps}step")):
             return False
         if not (match := _pattern_of(text).search(self.words)):
             return False
-        if not _EVERYDAY.search(text):
+        if not _AMBIGUOUS.search(text):
             return True
-        # A checkpoint's own title comes first, as in `juggernautXL_v9Lightning`. A few-step LoRA has none.
+        # A checkpoint's own title comes first, as in `juggernautXL_v9Lightning`. A few-step LoRA has no title.
         others = self.words[match.end() :].split()
-        if self.steps:  # Then only a title such as `lightning_mcqueen_10steps` is no match.
+        if self.steps:  # With a number of steps, only a title such as `lightning_mcqueen_10steps` is refused.
             others = others[:1] if is_lora else []
         elif is_lora:
             others += " ".join([self.words[: match.start()], *match.groups()]).split()
@@ -75,6 +89,6 @@ class FileName:
 
 @functools.cache
 def _pattern_of(phrase: str) -> re.Pattern[str]:
-    """Match a phrase between word boundaries, wherever the name divides its letters."""
+    """Compile a preset's phrase to match whole words, with or without spaces between its letters."""
     parts = (" ?".join(part.replace(" ", "")) for part in phrase.split("..."))
     return re.compile(r"\b" + r"\b(.*?)\b".join(parts) + r"\b")

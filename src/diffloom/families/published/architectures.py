@@ -11,7 +11,7 @@ from typing import Any
 import diffusers
 import transformers
 
-from diffloom.runtime.stock import Config, Network
+from diffloom.spec import Config, Network
 
 Networks = dict[str, Network]
 
@@ -64,9 +64,16 @@ def _t5(sizes: Config) -> Network:
 
 def _qwen_config(width: int, layers: int, is_whole: bool, **more: Any) -> dict[str, Any]:
     """Return the config of a Qwen language model. Unless it is whole, only its width is the published one."""
-    config = {"hidden_size": width, "num_hidden_layers": layers, "head_dim": 128}
-    config |= {"intermediate_size": 9728, "num_attention_heads": 32, "num_key_value_heads": 8, "vocab_size": 151936}
-    config |= more
+    config = {
+        "hidden_size": width,
+        "num_hidden_layers": layers,
+        "head_dim": 128,
+        "intermediate_size": 9728,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+        "vocab_size": 151936,
+        **more,
+    }
     if not is_whole:
         config |= {"intermediate_size": 64, "num_attention_heads": 1, "num_key_value_heads": 1, "vocab_size": 512}
     return config
@@ -132,10 +139,9 @@ def _sana(text_layers: int = 1, vocabulary: int = 4096) -> Networks:
 
 
 def _flux(is_whole: bool = False, **vae: Any) -> Networks:
-    double, single = (19, 38) if is_whole else (2, 4)
     return {
         "transformer": diffusers.FluxTransformer2DModel(
-            num_layers=double, num_single_layers=single, guidance_embeds=True
+            num_layers=19 if is_whole else 2, num_single_layers=38 if is_whole else 4, guidance_embeds=True
         ),
         "vae": _flux_autoencoder(**vae),
         "text_encoder": _clip(layers=12 if is_whole else 1),
@@ -153,6 +159,7 @@ def _z_image(is_whole: bool = False) -> Networks:
 
 
 def klein(heads: int = 24, double: int = 1, single: int = 4, width: int = 2560, is_whole: bool = False) -> Networks:
+    """Build FLUX.2 klein's networks with these numbers of heads and blocks. `width` is the text encoder's."""
     is_4b = width == 2560
     text = _qwen_config(width, 36, is_whole, tie_word_embeddings=is_4b, intermediate_size=9728 if is_4b else 12288)
     return {
@@ -223,34 +230,40 @@ def _wan(
     width: int = 8960,
     blocks: int = 30,
     text: Config = _UMT5_XXL,
-    channels: tuple[int, int] = (16, 16),
+    in_channels: int = 16,
+    out_channels: int = 16,
     experts: int = 1,
-    **vae: Any,
+    vae: Config | None = None,
 ) -> Networks:
-    sizes = {"num_attention_heads": heads, "ffn_dim": width, "num_layers": blocks}
-    sizes |= {"in_channels": channels[0], "out_channels": channels[1]}
+    sizes = {
+        "num_attention_heads": heads,
+        "ffn_dim": width,
+        "num_layers": blocks,
+        "in_channels": in_channels,
+        "out_channels": out_channels,
+    }
     return {
         **{name: diffusers.WanTransformer3DModel(**sizes) for name in ("transformer", "transformer_2")[:experts]},
-        "vae": diffusers.AutoencoderKLWan(**vae),
+        "vae": diffusers.AutoencoderKLWan(**vae or {}),
         "text_encoder": transformers.UMT5EncoderModel(transformers.UMT5Config(d_model=4096, **text)),
     }
 
 
 ARCHITECTURES: dict[str, Callable[[], Networks]] = {
     "sd": _sd,
-    "sd-full": partial(_sd, 12),
+    "sd-full": partial(_sd, text_layers=12),
     "sdxl": _sdxl,
-    "sdxl-full": partial(_sdxl, (12, 32)),
+    "sdxl-full": partial(_sdxl, text_layers=(12, 32)),
     "sana": _sana,
-    "sana-full": partial(_sana, 26, 256000),
+    "sana-full": partial(_sana, text_layers=26, vocabulary=256000),
     "flux": _flux,
     "flux-thin-vae": partial(_flux, widths=(8,) * 4, norm_num_groups=4, mid_block_add_attention=False),
     "flux-full": partial(_flux, is_whole=True),
     "zimage": _z_image,
     "zimage-full": partial(_z_image, is_whole=True),
     "klein": klein,
-    "klein-full": partial(klein, 24, 5, 20, 2560, is_whole=True),
-    "klein-9b": partial(klein, 32, 8, 24, 4096, is_whole=True),
+    "klein-full": partial(klein, heads=24, double=5, single=20, width=2560, is_whole=True),
+    "klein-9b": partial(klein, heads=32, double=8, single=24, width=4096, is_whole=True),
     "qwen": _qwen_image,
     "qwen-full": partial(_qwen_image, is_whole=True),
     "krea": _krea,
@@ -259,11 +272,11 @@ ARCHITECTURES: dict[str, Callable[[], Networks]] = {
     "flux2-full": _flux2,
     "wan": partial(_wan, blocks=2, text=_THIN_T5),
     "wan-full": _wan,
-    "wan-5b": partial(_wan, 24, 14336, channels=(48, 48), **_WAN_22_VAE),
-    "wan-a14b": partial(_wan, 40, 13824, 40, experts=2),
-    "wan-i2v-a14b": partial(_wan, 40, 13824, 40, channels=(36, 16), experts=2),
+    "wan-5b": partial(_wan, heads=24, width=14336, in_channels=48, out_channels=48, vae=_WAN_22_VAE),
+    "wan-a14b": partial(_wan, heads=40, width=13824, blocks=40, experts=2),
+    "wan-i2v-a14b": partial(_wan, heads=40, width=13824, blocks=40, in_channels=36, experts=2),
 }
-"""Each name starts with that of its family."""
+"""The function that builds each architecture's networks. Each name starts with that of its family."""
 
 _SECOND_EXPERT: dict[str, Any] = {"transformer_2": ["diffusers", "WanTransformer3DModel"]}
 INDEX_CHANGES: dict[str, dict[str, Any]] = {
@@ -271,4 +284,4 @@ INDEX_CHANGES: dict[str, dict[str, Any]] = {
     "wan-a14b": _SECOND_EXPERT | {"boundary_ratio": 0.875},
     "wan-i2v-a14b": _SECOND_EXPERT | {"boundary_ratio": 0.9, "_class_name": "WanImageToVideoPipeline"},
 }
-"""Where an architecture's `model_index.json` differs from that of its family's tiny pipeline."""
+"""The entries in which an architecture's `model_index.json` differs from that of its family's tiny pipeline."""

@@ -12,7 +12,7 @@ from diffloom.families.published.architectures import ARCHITECTURES, INDEX_CHANG
 from diffloom.families.sana.instruction import usual_instruction
 from diffloom.families.shared.seeded import save_tiny_pipeline
 from diffloom.io.storage import read_json, remove, write_json
-from diffloom.runtime.stock import Network
+from diffloom.spec import Network
 from diffloom.weights.networks import tied_keys
 from diffloom.weights.seeded import declare_seeded
 from diffloom.weights.single_file import INDEX_NAME
@@ -42,7 +42,7 @@ def save_configs(name: str, folder: Path, networks: Networks | None = None) -> N
 
 
 def save_seeded(name: str, folder: Path, device: torch.device) -> None:
-    """Write an architecture as a model whose weights are made on `device` as they are read."""
+    """Write an architecture as a model folder whose random weights are generated on `device` when they are loaded."""
     for component, network in save_configs(name, folder).items():
         declare_seeded(folder / component, stored_tensors(network), device)
 
@@ -50,11 +50,11 @@ def save_seeded(name: str, folder: Path, device: torch.device) -> None:
 def stored_tensors(network: Network) -> dict[str, torch.Tensor]:
     """Return the tensors that a network's file would hold."""
     tied = tied_keys(network)
-    return {key: each for key, each in network.state_dict().items() if key not in tied}
+    return {key: tensor for key, tensor in network.state_dict().items() if key not in tied}
 
 
 def _teach_instruction(folder: Path) -> None:
-    """Give each word of Sana's instruction a token, so that it is about as long as it really is."""
+    """Add the words of Sana's instruction to the tiny tokenizer, so that the instruction has about its real length."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     tokenizer.add_tokens(sorted({*re.findall(r" ?[A-Za-z]+", usual_instruction())}))
     tokenizer.save_pretrained(folder)

@@ -7,7 +7,7 @@ _LARGE_ACCELERATOR_BYTES = 70 << 30
 
 @dataclass(frozen=True)
 class PublishedJob:
-    """How an architecture is run. None leaves a setting to its pipeline."""
+    """The title and settings with which an architecture is benchmarked. None leaves a setting to its pipeline."""
 
     title: str
     size: str | None = None
@@ -25,7 +25,10 @@ JOBS = {
 
 
 def usual_architectures(part: str, device_kind: str, memory: int) -> tuple[str, ...]:
-    """Return what a part runs by default: the models with published H100 figures where they fit, else a smaller one."""
+    """Return the architectures that a part of the benchmark runs by default.
+
+    They are the models with published H100 figures if those fit the device's memory, and otherwise a smaller one.
+    """
     if device_kind == "cpu":
         return ("sana",)
     if memory < _LARGE_ACCELERATOR_BYTES:

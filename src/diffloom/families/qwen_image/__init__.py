@@ -1,7 +1,6 @@
-"""Qwen-Image, and Qwen-Image-Edit in all its versions."""
+"""The Qwen-Image family: the base model, and every version of Qwen-Image-Edit."""
 
 import functools
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -15,58 +14,71 @@ from torch import Tensor
 
 from diffloom.device.capabilities import has_complex_numbers
 from diffloom.errors import InputError
-from diffloom.families.qwen_image import blocks
 from diffloom.families.qwen_image.text import ENCODER, FIRST_EDIT, LATER_EDITS, processor_of
 from diffloom.families.shared import seeded
-from diffloom.families.shared.controlnets import config_like, count_blocks
+from diffloom.families.shared.files import config_like, count_blocks, has_key
+from diffloom.families.shared.fused_blocks import BlockHalf, double_block, split_modulations, within_fp16
 from diffloom.families.shared.joint import (
     ATTENTION_LAYERS,
     FLOW,
     PATCH,
-    TOKEN_INTERFACE,
-    as_latents,
-    as_tokens,
     divide_joint_attention,
-    from_tokens,
-    joint_blocks,
-    joint_parallelism,
+    layers_named,
+    pack_latents,
     read_together,
+    token_parallelism,
+    transformer_blocks,
+    transformer_interface,
+    unpack_latents,
     with_reference,
     without_padding,
 )
-from diffloom.families.shared.joint_attention import JointAttention, as_real, bias_by_key, rope_of_complex
+from diffloom.families.shared.joint_attention import additive_mask, as_real, attend_jointly, rope_of_complex
 from diffloom.families.shared.qwen_autoencoder import QWEN_VAE, latent_space, tiny_autoencoder
-from diffloom.kernels.attention import Kernel
 from diffloom.optimize.constants import keep_constants
 from diffloom.runtime import calls
-from diffloom.runtime.interface import Forward, Inputs
-from diffloom.runtime.interface import Wrapper as Wrapper
-from diffloom.runtime.stock import Config, Network, Pipeline, Shapes, Tokenizer
 from diffloom.runtime.wrapping import wrap
 from diffloom.spec import (
+    CALL_NAMES,
     AdapterSpec,
     Condition,
+    Config,
     ControlNetSpec,
     DenoiserSpec,
+    DividedTokens,
+    Forward,
+    Group,
+    Inputs,
+    Kernel,
+    LooseFile,
     ModelSpec,
+    Network,
+    Pipeline,
     PipelineSpec,
     Sampling,
+    Shapes,
+    Source,
+    Tasks,
+    TensorSharder,
+    Tokenizer,
     Tuning,
+    divide_feed_forward,
+    usual_tasks,
 )
-from diffloom.spec.pipelines import CALL_NAMES, Tasks
-from diffloom.split.group import Group
-from diffloom.split.sequence import DividedTokens
-from diffloom.split.tensor import TensorSharder, divide_feed_forward
-from diffloom.weights.loose import LooseFile
-from diffloom.weights.source import Source
+from diffloom.spec.parts.attention import KernelProcessor
+from diffloom.spec.parts.encoders import embeds_named
 
-_MASK, _CONTROL, _TEXT_TOKENS = "encoder_hidden_states_mask", "controlnet_block_samples", 128
+_MASK = "encoder_hidden_states_mask"
+_CONTROL = "controlnet_block_samples"
+_TEXT_TOKENS = 128
+"""The number of text tokens that the planner assumes, since the real number depends on the prompt."""
 _BY_TEXT = {"encoder_hidden_states": 1, _MASK: 1, "image_rotary_emb": 0}
-_STREAMS = "encoder_hidden_states", "hidden_states"
 
 
-class _Attention(JointAttention):
-    def __call__(  # type: ignore[override]
+class _Attention(KernelProcessor):
+    """Qwen-Image's attention processor, which gets a mask of the text alone and two complex rotary tables."""
+
+    def __call__(
         self,
         attn: Network,
         hidden_states: Tensor,
@@ -75,20 +87,43 @@ class _Attention(JointAttention):
         encoder_hidden_states_mask: Tensor | None = None,
         image_rotary_emb: Sequence[Tensor] = (),
     ) -> Any:
-        mask = bias_by_key(encoder_hidden_states_mask, hidden_states)
+        mask = additive_mask(encoder_hidden_states_mask, hidden_states)
         mask = None if mask is None else F.pad(mask, (0, hidden_states.shape[1]))
-        return self.attend(attn, hidden_states, encoder_hidden_states, mask, rope_of_complex(*image_rotary_emb[::-1]))
+        rope = rope_of_complex(*image_rotary_emb[::-1])
+        return attend_jointly(self.kernel, attn, hidden_states, encoder_hidden_states, mask, rope)
+
+
+def _fused_block(
+    block: Network,
+    hidden_states: Tensor,
+    encoder_hidden_states: Tensor,
+    encoder_hidden_states_mask: Tensor | None,
+    temb: Tensor,
+    image_rotary_emb: Sequence[Tensor] | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Run a block with fused kernels. The stock block runs instead if the references have a timestep of their own."""
+    text_modulation = split_modulations(block.txt_mod(temb), 6)
+    image_modulation = split_modulations(block.img_mod(temb), 6)
+    text, image = double_block(
+        block.attn,
+        BlockHalf(encoder_hidden_states, text_modulation, block.txt_norm1, block.txt_norm2, block.txt_mlp),
+        BlockHalf(hidden_states, image_modulation, block.img_norm1, block.img_norm2, block.img_mlp),
+        encoder_hidden_states_mask=encoder_hidden_states_mask,
+        image_rotary_emb=image_rotary_emb,
+    )
+    return text, within_fp16(image)
 
 
 def _rope_of_call(forward: Callable[..., Any], /, shapes: Any, *, device: torch.device, **length: int) -> Any:
-    """The call keeps the tables, since a recorded graph reads them, and the stock cache may drop them."""
+    """Keep the rotary tables for the whole pipeline call. A CUDA graph reads them, and the stock cache may not last."""
     if torch.compiler.is_compiling():
         return forward(shapes, device=device, **length)
-    kept, key = (calls.current() or calls.Call()).caches, (_rope_of_call, repr((shapes[0], length)))
+    kept = (calls.current() or calls.Call()).caches
+    key = _rope_of_call, repr((shapes[0], length))
     if key not in kept and has_complex_numbers(device):
         kept[key] = forward(shapes, device=device, **length)
     elif key not in kept:
-        kept[key] = tuple(as_real(each).to(device) for each in forward(shapes, device=torch.device("cpu"), **length))
+        kept[key] = tuple(as_real(table).to(device) for table in forward(shapes, device=torch.device("cpu"), **length))
     return kept[key]
 
 
@@ -97,21 +132,22 @@ def _skip_padding(forward: Forward, inputs: Inputs) -> Tensor:
 
 
 def _narrow_tasks(source: Source, tasks: Tasks) -> Tasks:
-    """Only the Edit models have the processor that shows images to the text encoder."""
+    """Offer editing only for the Edit models, since only they have the processor that passes images to the encoder."""
     if any((source.known_config_of(name) or {}).get("extra_condition_channels") for name in source.controlnets):
-        raise InputError("Qwen-Image's inpainting ControlNet is not supported; --image and --mask work without it")
-    tasks, own = dict(tasks), source.index["_class_name"]
-    if tasks.pop("edit", None) and own in (FIRST_EDIT, LATER_EDITS):
-        tasks["edit"] = own
+        raise InputError.about("Qwen-Image's inpainting ControlNet is not supported; use $image and $mask without it")
+    tasks = dict(tasks)
+    if tasks.pop("edit", None) and source.index["_class_name"] in (FIRST_EDIT, LATER_EDITS):
+        tasks["edit"] = source.index["_class_name"]
     return tasks
 
 
 def _controlnet_config(denoiser: Config, file: LooseFile) -> Config | None:
+    """Return the config of a single-file Qwen-Image ControlNet, from its shapes, or None for any other file."""
     if not {"controlnet_x_embedder.weight", "txt_norm.weight"} <= file.shapes.keys():
         return None
-    further = file.shapes["controlnet_x_embedder.weight"][1] - denoiser["in_channels"]
+    extra_channels = file.shapes["controlnet_x_embedder.weight"][1] - denoiser["in_channels"]
     layers = count_blocks(file.shapes, "controlnet_blocks")
-    return config_like("QwenImageControlNetModel", denoiser, num_layers=layers, extra_condition_channels=further)
+    return config_like("QwenImageControlNetModel", denoiser, num_layers=layers, extra_condition_channels=extra_channels)
 
 
 def _load_processor(source: Source) -> Tokenizer:
@@ -120,21 +156,18 @@ def _load_processor(source: Source) -> Tokenizer:
 
 
 def _base_of(shapes: Shapes, name: str) -> str | None:
-    """All versions have the same shapes. ComfyUI marks Edit-2511's files, whose references have their own time."""
-    if not any(key.endswith("transformer_blocks.0.img_mod.1.weight") for key in shapes):
+    """Detect Qwen-Image, and its version by the file's name or ComfyUI's key for Edit-2511. The shapes are alike."""
+    if not has_key(r"transformer_blocks\.0\.img_mod\.1\.weight$", shapes):
         return None
-    if "2511" in name or any(key.endswith("__index_timestep_zero__") for key in shapes):
+    if "2511" in name or has_key("__index_timestep_zero__$", shapes):
         return "Qwen/Qwen-Image-Edit-2511"
-    return "Qwen/Qwen-Image" + ("-Edit-2509" if "2509" in name else "-Edit" * ("edit" in name.lower()))
-
-
-def _recognises_adapter(shapes: Shapes) -> bool:
-    """Qwen-Image's attention has FLUX.1's names, but in more blocks."""
-    return any(re.search(r"transformer_blocks_(\d+_(img|txt)_(mlp|mod)|[3-5]\d_attn_add)", key) for key in shapes)
+    if "2509" in name:
+        return "Qwen/Qwen-Image-Edit-2509"
+    return "Qwen/Qwen-Image-Edit" if "edit" in name.lower() else "Qwen/Qwen-Image"
 
 
 def _adjust(source: Source, sampling: Sampling) -> Sampling:
-    """Without a negative prompt, the pipeline would turn guidance off."""
+    """Check the number of references, and default to an empty negative prompt, without which guidance would be off."""
     if len(sampling.references) > 1 and source.index["_class_name"] == FIRST_EDIT:
         raise InputError("the first Qwen-Image-Edit takes one reference; for several, use Edit-2509 or Edit-2511")
     return replace(sampling, negative=sampling.negative or ("" if sampling.guidance > 1 else None))
@@ -146,20 +179,16 @@ def _reference_size(source: Source, size: tuple[int, int]) -> tuple[int, int]:
     return stock.calculate_dimensions(stock.VAE_IMAGE_SIZE, size[0] / size[1])
 
 
-def _embeds(condition: Condition) -> Condition:
-    return {"prompt_embeds": condition["states"], "prompt_embeds_mask": condition["mask"]}
-
-
 def _predict(denoiser: Network, noisy: Tensor, time: Tensor, condition: Condition) -> Tensor:
     images = with_reference(noisy, condition)
     prediction = denoiser(
-        hidden_states=as_tokens(images),
+        hidden_states=pack_latents(images),
         timestep=time,
         encoder_hidden_states=condition["states"],
         encoder_hidden_states_mask=condition["mask"] if len(noisy) > 1 else None,
-        img_shapes=[[(1, each.shape[2] // PATCH, each.shape[3] // PATCH) for each in images]] * len(noisy),
+        img_shapes=[[(1, image.shape[2] // PATCH, image.shape[3] // PATCH) for image in images]] * len(noisy),
     ).sample
-    return from_tokens(prediction, noisy)
+    return unpack_latents(prediction, *noisy.shape[2:])
 
 
 def _set_attention(denoiser: Network, sequence: Group, kernel: Kernel) -> None:
@@ -167,30 +196,30 @@ def _set_attention(denoiser: Network, sequence: Group, kernel: Kernel) -> None:
         kernel = divided = DividedTokens(sequence, kernel)
         divided.divide_inputs(denoiser, {_CONTROL: 1})
         dims = {"hidden_states": 1, "modulate_index": 1, **_BY_TEXT}
-        divided.divide_at(denoiser.transformer_blocks, dims, _STREAMS)
+        divided.divide_at(denoiser.transformer_blocks, dims, ("encoder_hidden_states", "hidden_states"))
         divided.gather_after(denoiser.proj_out)
-    _set_control_attention(denoiser, kernel)
+    _set_processors(denoiser, kernel)
     keep_constants(denoiser, until=denoiser.pos_embed)
 
 
-def _set_control_attention(controlnet: Network, kernel: Kernel) -> None:
-    wrap(controlnet.pos_embed, "forward", _rope_of_call)
-    for block in controlnet.transformer_blocks:
+def _set_processors(network: Network, kernel: Kernel) -> None:
+    wrap(network.pos_embed, "forward", _rope_of_call)
+    for block in network.transformer_blocks:
         block.attn.set_processor(_Attention(kernel))
 
 
-def _modules_without_rows(denoiser: Network) -> list[Network]:
-    """Edit-2511 stacks the references' time under the rows' own."""
+def _timestep_modules(denoiser: Network) -> list[Network]:
+    """List the modules in whose batch Edit-2511 stacks the references' timestep under the images' own."""
     timed = [denoiser.time_text_embed, *(block.img_mod for block in denoiser.transformer_blocks)]
     return timed if denoiser.zero_cond_t else []
 
 
-def _blank_call(config: Any, rows: int, height: int, width: int) -> Inputs:
+def _blank_call(config: Any, batch_size: int, height: int, width: int) -> Inputs:
     return {
-        "hidden_states": torch.zeros(rows, height * width // PATCH**2, config.in_channels),
-        "encoder_hidden_states": torch.zeros(rows, _TEXT_TOKENS, config.joint_attention_dim),
-        "timestep": torch.zeros(rows),
-        "img_shapes": [[(1, height // PATCH, width // PATCH)]] * rows,
+        "hidden_states": torch.zeros(batch_size, height * width // PATCH**2, config.in_channels),
+        "encoder_hidden_states": torch.zeros(batch_size, _TEXT_TOKENS, config.joint_attention_dim),
+        "timestep": torch.zeros(batch_size),
+        "img_shapes": [[(1, height // PATCH, width // PATCH)]] * batch_size,
     }
 
 
@@ -202,19 +231,23 @@ def _divide(denoiser: Network, sharder: TensorSharder) -> None:
             sharder.gathered(modulation[1])
 
 
-def _overflowing_layers(denoiser: Network) -> list[Network]:
-    names = "attn.to_out.0", "attn.to_add_out", "img_mlp.net.2", "txt_mlp.net.2"
-    return [block.get_submodule(name) for block in denoiser.transformer_blocks for name in names]
+_overflowing_layers = layers_named(
+    "transformer_blocks.*.attn.to_out.0",
+    "transformer_blocks.*.attn.to_add_out",
+    "transformer_blocks.*.img_mlp.net.2",
+    "transformer_blocks.*.txt_mlp.net.2",
+)
 
 
 def _tiny_pipeline() -> Pipeline:
-    tokenizer, rope = seeded.qwen_tokenizer(), {"rope_type": "default", "mrope_section": [1, 1, 1]}
-    marks = {"image": "image_pad", "video": "video_pad", "vision_start": "vision_start", "vision_end": "vision_end"}
+    tokenizer = seeded.qwen_tokenizer()
+    rope = {"rope_type": "default", "mrope_section": [1, 1, 1]}
+    special = {"image": "image_pad", "video": "video_pad", "vision_start": "vision_start", "vision_end": "vision_end"}
     vision = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1, "fullatt_block_indexes": [0]}
     qwen = transformers.Qwen2_5_VLConfig(
         text_config=seeded.qwen_sizes(2, rope_parameters=rope, bos_token_id=None, eos_token_id=None),
         vision_config=vision | {"out_hidden_size": 24},
-        **{f"{name}_token_id": tokenizer.convert_tokens_to_ids(f"<|{mark}|>") for name, mark in marks.items()},
+        **{f"{name}_token_id": tokenizer.convert_tokens_to_ids(f"<|{token}|>") for name, token in special.items()},
     )
     return diffusers.QwenImagePipeline(
         transformer=diffusers.QwenImageTransformer2DModel(
@@ -240,7 +273,7 @@ SPEC = ModelSpec(
     components=(
         DenoiserSpec(
             name="transformer",
-            interface=TOKEN_INTERFACE(
+            interface=transformer_interface(
                 exact=(_MASK, "guidance", "additional_t_cond"),
                 control=(_CONTROL,),
                 listed=("img_shapes",),
@@ -248,45 +281,42 @@ SPEC = ModelSpec(
             ),
             predict=_predict,
             blank_call=_blank_call,
-            blocks=joint_blocks,
-            modules_without_rows=_modules_without_rows,
+            blocks=transformer_blocks,
+            modules_without_rows=_timestep_modules,
             lora_targets=ATTENTION_LAYERS,
             divide=_divide,
-            parallelism=joint_parallelism(_TEXT_TOKENS, overflowing_layers=_overflowing_layers),
+            parallelism=token_parallelism(_TEXT_TOKENS, overflowing_layers=_overflowing_layers),
             tuning=Tuning(
                 set_attention=_set_attention,
                 wrappers=(_skip_padding,),
                 read_together=read_together,
-                fused_blocks={QwenImageTransformerBlock: blocks.double},
+                fused_blocks={QwenImageTransformerBlock: _fused_block},
                 dynamic_dims=_BY_TEXT,
             ),
         ),
         ENCODER,
         QWEN_VAE,
-        ControlNetSpec(config_of_file=_controlnet_config, set_attention=_set_control_attention),
+        ControlNetSpec(config_of_file=_controlnet_config, set_attention=_set_processors),
     ),
     pipelines=PipelineSpec(
         classes={
-            "": {
-                "text": "QwenImagePipeline",
-                "redraw": "QwenImageImg2ImgPipeline",
-                "inpaint": "QwenImageInpaintPipeline",
-                "edit": LATER_EDITS,
-            },
+            "": usual_tasks("QwenImage") | {"edit": LATER_EDITS},
             "QwenImageControlNetModel": {"text": "QwenImageControlNetPipeline"},
             "first edit": {"edit": FIRST_EDIT},
         },
         narrow_tasks=_narrow_tasks,
         call_names=CALL_NAMES | {"guidance": "true_cfg_scale"},
-        embeds=_embeds,
-        as_latents=as_latents,
+        embeds=embeds_named(prompt_embeds="states", prompt_embeds_mask="mask"),
+        as_latents=unpack_latents,
         adjust=_adjust,
         most_references=None,
         reference_size=_reference_size,
         unbatched_tasks=("edit",),
     ),
     adapters=AdapterSpec(
-        recognises=_recognises_adapter, kohya_header=lambda source: {"ss_network_module": "networks.lora_qwen_image"}
+        # Qwen-Image's attention layers have FLUX.1's names, but it has more blocks.
+        recognises=functools.partial(has_key, r"transformer_blocks_(\d+_(img|txt)_(mlp|mod)|[3-5]\d_attn_add)"),
+        kohya_header=lambda source: {"ss_network_module": "networks.lora_qwen_image"},
     ),
     latent_space=latent_space,
     flow=FLOW,

@@ -1,4 +1,4 @@
-"""How Qwen-Image's pipelines read a prompt, and the images that it is to edit."""
+"""Qwen-Image's text encoder, which for the Edit models also sees the image to edit."""
 
 import functools
 from collections.abc import Mapping, Sequence
@@ -9,15 +9,15 @@ import torch
 import transformers
 from PIL.Image import Image
 
-from diffloom.families.shared.language_models import language_model
-from diffloom.runtime.stock import Config, Network, Tokenizer
-from diffloom.spec import Condition
+from diffloom.families.shared.language_models import MAX_TOKENS, language_model
+from diffloom.spec import Condition, Config, Network, Tokenizer
 
-FIRST_EDIT, LATER_EDITS = "QwenImageEditPipeline", "QwenImageEditPlusPipeline"
-_MOST_TOKENS = 512
+FIRST_EDIT = "QwenImageEditPipeline"
+LATER_EDITS = "QwenImageEditPlusPipeline"
 
 
-def _by_pipeline(cls: Any, prompts: Sequence[str], components: Mapping[str, Any], **more: object) -> Condition:
+def _encode_with(cls: Any, prompts: Sequence[str], components: Mapping[str, Any], **more: object) -> Condition:
+    """Encode prompts with the `encode_prompt` of a stock pipeline that has only these components."""
     pipeline = cls(**dict.fromkeys(cls._get_signature_keys(cls)[0]) | dict(components))
     states, mask = pipeline.encode_prompt(list(prompts), device=components["text_encoder"].device, **more)
     return {"states": states, "mask": torch.ones_like(states[..., 0], dtype=torch.int64) if mask is None else mask}
@@ -25,18 +25,19 @@ def _by_pipeline(cls: Any, prompts: Sequence[str], components: Mapping[str, Any]
 
 def _encode(network: Network, tokenizer: Tokenizer, captions: Sequence[str], index: Config) -> Condition:
     components = {"text_encoder": network, "tokenizer": tokenizer}
-    return _by_pipeline(diffusers.QwenImagePipeline, captions, components, max_sequence_length=_MOST_TOKENS)
+    return _encode_with(diffusers.QwenImagePipeline, captions, components, max_sequence_length=MAX_TOKENS)
 
 
 def _encode_edit(network: Network, processor: Tokenizer, caption: str, image: Image, index: Config) -> Condition:
+    """Encode a caption together with the image to edit, resized as the model's Edit pipeline does."""
     from diffusers.image_processor import VaeImageProcessor
-    from diffusers.pipelines.qwenimage import pipeline_qwenimage_edit_plus as later
+    from diffusers.pipelines.qwenimage import pipeline_qwenimage_edit_plus as stock
 
-    area = 1024 * 1024 if index["_class_name"] == FIRST_EDIT else later.CONDITION_IMAGE_SIZE
-    width, height = later.calculate_dimensions(area, image.width / image.height)
-    shown, components = VaeImageProcessor().resize(image, height, width), {"text_encoder": network}
+    area = 1024 * 1024 if index["_class_name"] == FIRST_EDIT else stock.CONDITION_IMAGE_SIZE
+    width, height = stock.calculate_dimensions(area, image.width / image.height)
+    resized = VaeImageProcessor().resize(image, height, width)
     cls = getattr(diffusers, index["_class_name"])
-    return _by_pipeline(cls, [caption], components | {"processor": processor}, image=shown)
+    return _encode_with(cls, [caption], {"text_encoder": network, "processor": processor}, image=resized)
 
 
 ENCODER = language_model(
@@ -46,16 +47,18 @@ ENCODER = language_model(
 
 @functools.cache
 def _without_video() -> Any:
-    class Stills(transformers.Qwen2VLProcessor):
+    """Return a subclass of Qwen's processor that needs no video processor. It is defined late to import faster."""
+
+    class ImageOnlyProcessor(transformers.Qwen2VLProcessor):
         @classmethod
         def get_attributes(cls) -> list[str]:
             return ["image_processor", "tokenizer"]
 
-    return Stills
+    return ImageOnlyProcessor
 
 
 def processor_of(image_processor: object, tokenizer: Tokenizer) -> Any:
-    """Build the stock processor without its video part, whose torchvision seldom fits a vendor's torch."""
+    """Build Qwen's processor without its video part, which needs torchvision. That seldom fits a vendor's torch."""
     processor = _without_video()(image_processor, tokenizer)
     processor.__class__ = transformers.Qwen2VLProcessor
     processor.get_attributes = _without_video().get_attributes

@@ -1,4 +1,4 @@
-"""Sana (Xie et al. 2024) and Sana 1.5."""
+"""The Sana family: Sana (Xie et al. 2024) and Sana 1.5."""
 
 import functools
 import math
@@ -8,18 +8,19 @@ from typing import Any
 import diffusers
 import torch
 import transformers
-from diffusers.models.modeling_outputs import Transformer2DModelOutput
 from torch import Tensor
 
-from diffloom.families.sana.instruction import keep_instruction, usual_instruction
-from diffloom.families.sana.layers import TUNED, Bands, LinearAttention
-from diffloom.families.sana.padding import skip_padding_in_denoiser, skip_padding_in_encoder
+from diffloom.families.sana.instruction import (
+    TEXT_TOKENS,
+    encode,
+    keep_instruction,
+    skip_padding_in_denoiser,
+    skip_padding_in_encoder,
+)
+from diffloom.families.sana.layers import TUNED, LinearAttention, RowSplit
 from diffloom.families.shared import seeded
+from diffloom.families.shared.joint import layers_named, transformer_blocks, transformer_interface
 from diffloom.families.shared.language_models import divide_language_model
-from diffloom.kernels.attention import Kernel
-from diffloom.runtime.interface import DenoiserInterface, Inputs, LatentSpace
-from diffloom.runtime.interface import Wrapper as Wrapper
-from diffloom.runtime.stock import Config, Network, Pipeline, Shapes, Tokenizer
 from diffloom.runtime.wrapping import wrap
 from diffloom.spec import (
     AdapterSpec,
@@ -28,74 +29,62 @@ from diffloom.spec import (
     ControlNetSpec,
     DenoiserSpec,
     Flow,
+    Group,
+    Inputs,
+    Kernel,
+    LatentSpace,
     ModelSpec,
+    Network,
     Parallelism,
+    Pipeline,
     PipelineSpec,
+    Shapes,
+    SoftmaxAttention,
+    Source,
+    TensorSharder,
     TextEncoderSpec,
+    cross_attention_tuning,
+    divide_attention,
+    divide_feed_forward,
+    usual_tasks,
 )
-from diffloom.spec.parts.attention import SoftmaxAttention, cross_attention_tuning, divide_attention
-from diffloom.spec.parts.encoders import FIRST_PREFIXES, tokenize
-from diffloom.split.group import Group
-from diffloom.split.stages import Block
-from diffloom.split.tensor import TensorSharder, divide_feed_forward
+from diffloom.spec.parts.encoders import FIRST_PREFIXES, embeds_named
 from diffloom.weights.original_layout import prefixed_places
-from diffloom.weights.source import Source
 
-_KEPT_TOKENS = 300
-
-
-def _encode(network: Network, tokenizer: Tokenizer, captions: Sequence[str], index: Config) -> Condition:
-    """The pipeline puts an instruction before the prompt, then keeps the first token and the last ones."""
-    # An empty caption stands for the unconditional branch, which gets no instruction.
-    instruction = usual_instruction() if any(captions) else ""
-    kept = _KEPT_TOKENS
-    tokenizer.padding_side = "right"
-    texts = [instruction + caption.lower().strip() for caption in captions]
-    length = len(tokenizer.encode(instruction)) + kept - 2 if instruction else kept
-    tokens = tokenize(tokenizer, texts, length, network.device)
-    states = network(tokens.input_ids, attention_mask=tokens.attention_mask).last_hidden_state
-    positions = [0, *range(1 - kept, 0)]
-    mask = tokens.attention_mask[:, positions]
-    used = int(mask.sum(1).max()) or kept
-    return {"states": states[:, positions[:used]], "mask": mask[:, :used]}
-
-
-def _unchanged(block: Network, states: Tensor, *args: object) -> Tensor:
-    return states
+_TEXT_PREFIXES = "lora_te_", *FIRST_PREFIXES
 
 
 def _fail_when_out_of_memory(decode: Any, /, *args: object, **kwargs: object) -> Any:
-    """The pipeline catches torch's own error, and then fails for want of an image."""
+    """Raise MemoryError if decoding runs out of memory. The pipeline would swallow torch's own error."""
     try:
         return decode(*args, **kwargs)
     except torch.OutOfMemoryError as error:
-        raise MemoryError(f"decoding needs less memory with --vae-tiling: {error}") from error
+        raise MemoryError(f"decoding needs less memory with VAE tiling turned on: {error}") from error
 
 
 def _find_class(name: str) -> Any:
-    from diffloom.families.sana import img2img as redraw
+    """Return a Sana pipeline class: diffloom's own for img2img and inpainting, and otherwise diffusers'."""
+    from diffloom.families.sana import img2img
 
-    return getattr(redraw, name, None) or getattr(diffusers, name)
+    return getattr(img2img, name, None) or getattr(diffusers, name)
 
 
 def _latent_space(source: Source) -> LatentSpace:
     config = source.config_of("transformer")
     factor = 2 ** (len(source.config_of("vae")["encoder_block_out_channels"]) - 1)
     stride = factor * config["patch_size"]
-    return LatentSpace(config["in_channels"], factor, stride, math.lcm(32, stride), config["sample_size"] * factor)
+    return LatentSpace(
+        config["in_channels"], factor, stride, multiple=math.lcm(32, stride), native_side=config["sample_size"] * factor
+    )
 
 
-def _recognises_adapter(shapes: Shapes) -> bool:
+def _recognises_lora(shapes: Shapes) -> bool:
     return any("transformer_blocks_0_attn1" in key and "attentions" not in key for key in shapes)
 
 
 def _encode_image(vae: Network, pixels: Tensor) -> tuple[Tensor, Tensor]:
     latent = vae.encode(pixels).latent.float() * vae.config.scaling_factor
     return latent, torch.zeros_like(latent)
-
-
-def _embeds(condition: Condition) -> Condition:
-    return {"prompt_embeds": condition["states"], "prompt_attention_mask": condition["mask"]}
 
 
 def _predict(denoiser: Network, noisy: Tensor, time: Tensor, condition: Condition) -> Tensor:
@@ -109,28 +98,30 @@ def _predict(denoiser: Network, noisy: Tensor, time: Tensor, condition: Conditio
 
 
 def _set_attention(denoiser: Network, sequence: Group, kernel: Kernel) -> None:
-    # The first models learnt in fp16, and rely on its clamp. Sana 1.5 and the 2K and 4K models learnt in bf16.
+    # The first models were trained in fp16, and rely on its clamp. Sana 1.5 and the 2K and 4K models used bf16.
     always_clamps = denoiser.config.qk_norm is None and denoiser.config.sample_size < 64
     for block in denoiser.transformer_blocks:
         block.attn1.set_processor(LinearAttention(sequence.sum, always_clamps=always_clamps))
         block.attn2.set_processor(SoftmaxAttention(kernel))
     if sequence.size > 1:
-        Bands(denoiser, sequence)
+        RowSplit(denoiser, sequence)
 
 
-def _blank_call(config: Any, rows: int, height: int, width: int) -> Inputs:
+def _blank_call(config: Any, batch_size: int, height: int, width: int) -> Inputs:
     return {
-        "hidden_states": torch.zeros(rows, config.in_channels, height, width),
-        "encoder_hidden_states": torch.zeros(rows, _KEPT_TOKENS, config.caption_channels),
-        "encoder_attention_mask": torch.zeros(rows, _KEPT_TOKENS),
-        "timestep": torch.zeros(rows),
+        "hidden_states": torch.zeros(batch_size, config.in_channels, height, width),
+        "encoder_hidden_states": torch.zeros(batch_size, TEXT_TOKENS, config.caption_channels),
+        "encoder_attention_mask": torch.zeros(batch_size, TEXT_TOKENS),
+        "timestep": torch.zeros(batch_size),
     }
 
 
 def _sequence_traffic(denoiser: Network, grid: Sequence[int], ranks: int) -> tuple[float, int]:
-    config, columns = denoiser.config, grid[-1]
+    """Count what a split by rows sends: the linear attention's state, and the border rows for each convolution."""
+    config = denoiser.config
     width = config.num_attention_heads * config.attention_head_dim
-    state, borders = width * (config.attention_head_dim + 1), 2 * columns * 2 * int(config.mlp_ratio * width)
+    state = width * (config.attention_head_dim + 1)
+    borders = 2 * grid[-1] * 2 * int(config.mlp_ratio * width)
     return config.num_layers * (ranks - 1) * (2 * state + ranks * borders), 2 * config.num_layers
 
 
@@ -143,11 +134,6 @@ def _divide(denoiser: Network, sharder: TensorSharder) -> None:
 
 def _most_heads(denoiser: Network) -> int:
     return max(denoiser.config.num_attention_heads, denoiser.config.num_cross_attention_heads)
-
-
-def _blocks(denoiser: Network) -> list[Block]:
-    names = (f"transformer_blocks.{index}" for index in range(len(denoiser.transformer_blocks)))
-    return [Block(name, 1, _unchanged) for name in names]
 
 
 def _tiny_pipeline() -> Pipeline:
@@ -195,30 +181,26 @@ def _tiny_pipeline() -> Pipeline:
     )
 
 
-_TEXT_PREFIXES = "lora_te_", *FIRST_PREFIXES
 SPEC = ModelSpec(
     title="Sana",
     components=(
         DenoiserSpec(
             name="transformer",
-            interface=DenoiserInterface(
-                latents="hidden_states",
-                time="timestep",
-                text="encoder_hidden_states",
-                output=Transformer2DModelOutput,
+            interface=transformer_interface(
+                branches="batch",
                 exact=("encoder_attention_mask", "attention_mask", "guidance"),
                 control=("controlnet_block_samples",),
             ),
             predict=_predict,
             blank_call=_blank_call,
-            blocks=_blocks,
+            blocks=transformer_blocks,
             lora_targets=("to_q", "to_k", "to_v", "to_out.0"),
             adapter_prefixes=("lora_transformer_", *DenoiserSpec.adapter_prefixes),
             needs_conversion=True,
             divide=_divide,
             parallelism=Parallelism(
                 most_heads=_most_heads,
-                overflowing_layers=lambda denoiser: [block.attn1.to_out[0] for block in denoiser.transformer_blocks],
+                overflowing_layers=layers_named("transformer_blocks.*.attn1.to_out.0"),
                 sequence_by="rows",
                 sequence_traffic=_sequence_traffic,
             ),
@@ -227,16 +209,16 @@ SPEC = ModelSpec(
             ),
         ),
         TextEncoderSpec(
-            encode=_encode,
+            encode=encode,
             adapter_prefixes=_TEXT_PREFIXES,
             file_keys=r"(model\.)?embed_tokens\.",
             places=functools.partial(prefixed_places, _TEXT_PREFIXES, {}),
-            most_tokens=_KEPT_TOKENS,
+            most_tokens=TEXT_TOKENS,
             preamble_tokens=210,
             keep_preamble=keep_instruction,
             overflows_fp16=lambda config: True,
             divide=divide_language_model,
-            tune=skip_padding_in_encoder,
+            tune=lambda encoder, index: wrap(encoder, "forward", skip_padding_in_encoder),
         ),
         AutoencoderSpec(
             encode=_encode_image,
@@ -247,14 +229,14 @@ SPEC = ModelSpec(
     ),
     pipelines=PipelineSpec(
         classes={
-            "": {"text": "SanaPipeline", "redraw": "SanaImg2ImgPipeline", "inpaint": "SanaInpaintPipeline"},
+            "": usual_tasks("Sana"),
             "SanaControlNetModel": {"text": "SanaControlNetPipeline"},
         },
         find_class=_find_class,
         fixed_arguments={"use_resolution_binning": False},
-        embeds=_embeds,
+        embeds=embeds_named(prompt_embeds="states", prompt_attention_mask="mask"),
     ),
-    adapters=AdapterSpec(recognises=_recognises_adapter),
+    adapters=AdapterSpec(recognises=_recognises_lora),
     latent_space=_latent_space,
     flow=Flow(),
     tuned_layers=TUNED,

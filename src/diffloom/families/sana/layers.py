@@ -1,4 +1,4 @@
-"""Faster forms of Sana's own layers, and its sequence split."""
+"""Faster versions of Sana's layers, and its sequence parallelism."""
 
 import functools
 from collections.abc import Callable
@@ -11,29 +11,31 @@ from diffusers.models.normalization import RMSNorm
 from diffusers.models.transformers.sana_transformer import GLUMBConv
 from torch import Tensor, nn
 
-from diffloom.kernels.cpu import depthwise, library, linear_attention, norms
-from diffloom.kernels.cpu import products as cpp
+from diffloom.families.shared.fused_blocks import LARGEST_FP16
+from diffloom.kernels.cpu import depthwise, library, linear_attention, norms, products
 from diffloom.layers.layer import is_plain, may_bypass
 from diffloom.optimize.activations import gated
 from diffloom.optimize.blocks import may_merge
-from diffloom.runtime.stock import Network
 from diffloom.runtime.wrapping import wrap
+from diffloom.spec import Group, Network
 from diffloom.spec.parts.attention import project, project_out
-from diffloom.split.group import Group
 from diffloom.split.sequence import add_border_rows, drop_border_rows, require_enough
-
-_FP16_MAX = 65504
 
 
 class LinearAttention:
-    """ReLU linear attention (Xie et al. 2024, Sana), in fp32. `total` sums its state over ranks."""
+    """The processor for Sana's ReLU linear attention (Xie et al. 2024), computed in fp32."""
 
-    def __init__(self, total: Callable[[Tensor], Tensor], *, always_clamps: bool = False) -> None:
-        self._total, self._always_clamps = total, always_clamps
+    def __init__(self, sum_over_ranks: Callable[[Tensor], Tensor], *, always_clamps: bool = False) -> None:
+        self._sum_over_ranks = sum_over_ranks
+        self._always_clamps = always_clamps
 
-    def _project_out(self, attn: Network, mixed: Tensor) -> Tensor:
-        output = project_out(attn, mixed)
-        return output.clamp(-_FP16_MAX, _FP16_MAX) if self._always_clamps or output.dtype == torch.float16 else output
+    def _project_out(self, attn: Network, attended: Tensor) -> Tensor:
+        output = project_out(attn, attended)
+        return (
+            output.clamp(-LARGEST_FP16, LARGEST_FP16)
+            if self._always_clamps or output.dtype == torch.float16
+            else output
+        )
 
     def __call__(
         self,
@@ -42,27 +44,30 @@ class LinearAttention:
         encoder_hidden_states: Tensor | None = None,
         attention_mask: Tensor | None = None,
     ) -> Tensor:
-        dtype, (query, key, value) = hidden_states.dtype, project(attn, hidden_states, encoder_hidden_states)
+        query, key, value = project(attn, hidden_states, encoder_hidden_states)
         if linear_attention.takes(query, key, value):
-            return self._project_out(attn, linear_attention.attend(query, key, value, self._total))
+            return self._project_out(attn, linear_attention.attend(query, key, value, self._sum_over_ranks))
         query, key, value = (
             tensor.transpose(1, 2).to(torch.float32, memory_format=torch.contiguous_format)
             for tensor in (query, key, value)
         )
         with torch.autocast(query.device.type, enabled=False):  # Sums over all tokens overflow fp16.
             key = key.relu().transpose(2, 3)
-            # It is summed in the layout of the C++ kernel, which other ranks may be running.
-            state = self._total(torch.cat([key @ value, key.sum(-1).unsqueeze(-2)], -2))
+            # The state is summed in the C++ kernel's layout, since other ranks may be running that kernel.
+            state = self._sum_over_ranks(torch.cat([key @ value, key.sum(-1).unsqueeze(-2)], -2))
             weighted = query.relu() @ torch.cat([state[..., :-1, :], state[..., -1:, :].transpose(2, 3)], -1)
-            mixed = weighted[..., :-1] / (weighted[..., -1:] + 1e-15)
-        return self._project_out(attn, mixed.transpose(1, 2).to(dtype, memory_format=torch.contiguous_format))
+            attended = weighted[..., :-1] / (weighted[..., -1:] + 1e-15)
+        return self._project_out(
+            attn, attended.transpose(1, 2).to(hidden_states.dtype, memory_format=torch.contiguous_format)
+        )
 
 
 class TunedGLUMBConv(GLUMBConv):
-    """A gated convolution with channels last. Its gradient otherwise changes layout, which is slow."""
+    """Sana's gated convolution, kept in channels-last layout. Its gradient would otherwise be slow to convert."""
 
     def forward(self, image: Tensor) -> Tensor:
-        wide, depth = self.conv_inverted(image), self.conv_depth
+        wide = self.conv_inverted(image)
+        depth = self.conv_depth
         is_fusable = is_plain(depth) and may_bypass(self.nonlinearity, nn.SiLU)
         if is_fusable and library.takes(wide, depth.weight, depth.bias):
             output = self.conv_point(depthwise.mix_and_gate(wide, depth.weight, depth.bias))
@@ -73,22 +78,24 @@ class TunedGLUMBConv(GLUMBConv):
         return output + image if self.residual_connection else output
 
 
-class FoldedDCUpBlock2d(DCUpBlock2d):
+class MergedDCUpBlock2d(DCUpBlock2d):
+    """The autoencoder's upsampling block, with the upsampling merged into its convolution."""
+
     def forward(self, image: Tensor) -> Tensor:
         doubles = self.interpolate and self.interpolation_mode == "nearest" and self.factor == 2
         if not doubles or not may_merge(self.conv, image):
             return super().forward(image)
-        output = cpp.convolve(image, self.conv.weight, self.conv.bias, doubles=True)
+        output = products.convolve(image, self.conv.weight, self.conv.bias, doubles=True)
         if self.shortcut and 4 % self.repeats:
             output += F.pixel_shuffle(image.repeat_interleave(self.repeats, 1), 2)
-        elif self.shortcut:  # The same, without the two large tensors between.
+        elif self.shortcut:  # The same shortcut, without its two large intermediate tensors.
             for phase in range(4):
                 output[:, :, phase // 2 :: 2, phase % 2 :: 2] += image[:, phase // self.repeats :: 4 // self.repeats]
         return output
 
 
 class PooledDCDownBlock2d(DCDownBlock2d):
-    """The shortcut's mean of unshuffled pixels is a pooling, which keeps the channels last."""
+    """The autoencoder's downsampling block, with its shortcut computed by pooling, which keeps the channels last."""
 
     def forward(self, image: Tensor) -> Tensor:
         if self.downsample or not self.shortcut or self.group_size not in (2, 4):
@@ -99,6 +106,8 @@ class PooledDCDownBlock2d(DCDownBlock2d):
 
 
 class InPlaceResBlock(ResBlock):
+    """The autoencoder's residual block, with its norm and its addition done in place."""
+
     def forward(self, image: Tensor) -> Tensor:
         norm: Any = self.norm
         is_fusable = may_bypass(norm, RMSNorm) and not torch.is_autocast_enabled("cpu")
@@ -110,17 +119,21 @@ class InPlaceResBlock(ResBlock):
 
 TUNED: dict[type, type] = {
     GLUMBConv: TunedGLUMBConv,
-    DCUpBlock2d: FoldedDCUpBlock2d,
+    DCUpBlock2d: MergedDCUpBlock2d,
     DCDownBlock2d: PooledDCDownBlock2d,
     ResBlock: InPlaceResBlock,
 }
 
 
-class Bands:
-    """Each rank takes whole rows of the image, from the patch embedding to the last projection."""
+class RowSplit:
+    """Sana's sequence parallelism, in which each rank computes a band of whole rows of the image.
+
+    The constructor installs its hooks, which reach from the patch embedding to the output layer.
+    """
 
     def __init__(self, denoiser: Network, group: Group) -> None:
-        self._group, self._patch = group, denoiser.config.patch_size
+        self._group = group
+        self._patch = denoiser.config.patch_size
         wrap(denoiser, "forward", self._with_own_control)
         denoiser.patch_embed.register_forward_hook(self._own_band)
         for block in denoiser.transformer_blocks:
@@ -130,9 +143,10 @@ class Bands:
         denoiser.proj_out.register_forward_hook(self._all_bands)
 
     def _with_own_control(self, forward: Any, /, **inputs: Any) -> Any:
+        """Cut a ControlNet's residuals to this rank's band of rows."""
         if samples := inputs.get("controlnet_block_samples"):
             height = inputs["hidden_states"].shape[2] // self._patch
-            bands = (self._group.own_part(each.unflatten(1, (height, -1)), 1) for each in samples)
+            bands = (self._group.own_part(sample.unflatten(1, (height, -1)), 1) for sample in samples)
             inputs["controlnet_block_samples"] = [band.flatten(1, 2) for band in bands]
         return forward(**inputs)
 
@@ -143,6 +157,7 @@ class Bands:
         return self._group.own_part(tokens.unflatten(1, (height, width)), 1).flatten(1, 2)
 
     def _band_height(self, module: Network, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        """Replace the image's height in a block's arguments with the height of this rank's band."""
         *others, height, width = args
         return (*others, len(self._group.share(height)), width)
 

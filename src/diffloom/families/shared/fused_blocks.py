@@ -1,7 +1,4 @@
-"""The blocks of the joint-attention transformers, with their norms, modulations and activations in fused kernels.
-
-Each family reads its block's modulations in its own way, and then hands over to these.
-"""
+"""The parts from which each family builds the versions of its transformer blocks that use fused GPU kernels."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -10,15 +7,14 @@ import torch
 from torch import Tensor
 
 from diffloom.kernels.dispatch import run_fused
-from diffloom.layers.joining import as_one
-from diffloom.runtime.stock import Network
+from diffloom.spec import Network
 
-_LARGEST_FP16 = 65504
+LARGEST_FP16 = 65504
 
 
 @dataclass(frozen=True)
-class Stream:
-    """The text's or the image's half of a double block."""
+class BlockHalf:
+    """The tokens and the layers of the text's or the image's half of a double-stream block."""
 
     states: Tensor
     modulations: Sequence[Tensor]
@@ -31,9 +27,23 @@ class Stream:
         return modulate(self.first_norm, self.states, *self.modulations[:2])
 
     def output(self, attended: Tensor) -> Tensor:
+        """Add the attention's result to the tokens, and then apply the MLP."""
         _, _, attention_gate, shift, scale, mlp_gate = self.modulations
         states = torch.addcmul(self.states, attended, attention_gate)
         return torch.addcmul(states, self.mlp(modulate(self.second_norm, states, shift, scale)), mlp_gate)
+
+
+def double_block(attention: Network, text: BlockHalf, image: BlockHalf, **arguments: object) -> tuple[Tensor, Tensor]:
+    """Run a double-stream block, in which text and image have their own layers. Return the text, then the image."""
+    attended_image, attended_text = attention(
+        hidden_states=image.attention_input(), encoder_hidden_states=text.attention_input(), **arguments
+    )
+    return within_fp16(text.output(attended_text)), image.output(attended_image)
+
+
+def split_modulations(embedding: Tensor, count: int) -> Sequence[Tensor]:
+    """Split a time embedding into this many shifts, scales and gates, each [batch, 1, width]."""
+    return embedding.reshape(len(embedding), 1, -1).chunk(count, -1)
 
 
 def modulate(norm: Network, states: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
@@ -41,25 +51,29 @@ def modulate(norm: Network, states: Tensor, shift: Tensor, scale: Tensor) -> Ten
     return run_fused("normalize", states, None, scale, shift, None, None, norm.eps, True)
 
 
-def modulations_of(embedding: Tensor, count: int) -> Sequence[Tensor]:
-    """Divide each batch entry's embedding into this many tensors of [batch, 1, width]."""
-    return embedding.reshape(len(embedding), 1, -1).chunk(count, -1)
+def gain_of(norm: Network) -> Tensor:
+    """Return the vector that an RMS norm multiplies by: its weight, or for a zero-centred norm 1 plus its weight."""
+    return getattr(norm, "gain", norm.weight)
 
 
-def double_block(attention: Network, text: Stream, image: Stream, **arguments: object) -> tuple[Tensor, Tensor]:
-    """Return the text's and the image's states after a block in which each has its own layers."""
-    of_image, of_text = attention(
-        hidden_states=image.attention_input(), encoder_hidden_states=text.attention_input(), **arguments
-    )
-    return within_fp16(text.output(of_text)), image.output(of_image)
+def rms_modulate(
+    norm: Network,
+    states: Tensor,
+    *,
+    scale: Tensor | None = None,
+    shift: Tensor | None = None,
+    gate: Tensor | None = None,
+    residual: Tensor | None = None,
+) -> Tensor:
+    """Apply an RMS norm, and then whichever of a scale, a shift, a gate and a residual connection are given."""
+    return run_fused("normalize", states, gain_of(norm), scale, shift, gate, residual, norm.eps, False)
 
 
-def join_tokens(text: Tensor, image: Tensor) -> Tensor:
-    """Return the text's tokens and then the image's. They are not copied if the block before has just divided them."""
-    whole = as_one([text, image], 1)
-    return torch.cat([text, image], 1) if whole is None else whole
+def swiglu(gate: Network, up: Network, down: Network, states: Tensor) -> Tensor:
+    """Run the MLP `down(silu(gate(states)) * up(states))`."""
+    return down(run_fused("activate", gate(states), up(states), None, "silu"))
 
 
 def within_fp16(states: Tensor) -> Tensor:
-    """Clamp infinities in fp16, as the stock blocks do."""
-    return states.clamp_(-_LARGEST_FP16, _LARGEST_FP16) if states.dtype == torch.float16 else states
+    """Clamp infinities in place if the tensor is in fp16, as the stock blocks do."""
+    return states.clamp_(-LARGEST_FP16, LARGEST_FP16) if states.dtype == torch.float16 else states

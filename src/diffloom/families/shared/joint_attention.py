@@ -1,4 +1,4 @@
-"""Attention over text and image tokens together, with normalised and rotated queries and keys."""
+"""Attention over the text's and the image's tokens together, with RMS norms and rotary embeddings on Q and K."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -6,50 +6,46 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from diffloom.families.shared.fused_blocks import gain_of
 from diffloom.kernels import choices, fused
-from diffloom.kernels.attention import Kernel
 from diffloom.kernels.cpu import norms
 from diffloom.kernels.dispatch import run_fused
 from diffloom.layers.layer import may_bypass
 from diffloom.optimize.projections import project_together
-from diffloom.runtime.stock import Network
-from diffloom.spec.parts.attention import QKV, project_out
+from diffloom.spec import Kernel, Network
+from diffloom.spec.parts.attention import QKV, KernelProcessor, project_out
 
 Rope = tuple[Tensor, Tensor]
-"""The cosines and sines that turn each pair of channels: [tokens, width / 2], or with rows before that."""
+"""The cosines and sines of a rotary embedding, each [tokens, width / 2] or [batch, tokens, width / 2]."""
 TEXT_QKV = "add_q_proj", "add_k_proj", "add_v_proj"
 
 
 def rope_of_tables(tables: Sequence[Tensor] | None) -> Rope | None:
-    """Make the rope from diffusers' real tables, which hold each value twice."""
+    """Convert diffusers' tables of cosines and sines, which hold each value twice, to a `Rope`."""
     return None if tables is None else (tables[0][:, ::2], tables[1][:, ::2])
 
 
 def as_real(table: Tensor) -> Tensor:
-    """Return each real part and then its imaginary one, for a device without complex numbers."""
+    """Interleave a complex table's real and imaginary parts, for a device without complex numbers."""
     return torch.view_as_real(table).flatten(-2) if table.is_complex() else table
 
 
-def rope_of_complex(*streams: Tensor) -> Rope:
-    """Make the rope from complex tables, or from those of `as_real`."""
-    tables = [as_real(each).unflatten(-1, (-1, 2)) for each in streams]
-    turns = torch.cat(tables, -3) if len(tables) > 1 else tables[0]
-    return turns[..., 0], turns[..., 1]
+def rope_of_complex(*tables: Tensor) -> Rope:
+    """Join complex rotary tables, or the results of `as_real`, along the tokens into one `Rope`."""
+    pairs = _joined([as_real(table).unflatten(-1, (-1, 2)) for table in tables], -3)
+    return pairs[..., 0], pairs[..., 1]
 
 
-def bias_by_key(is_seen: Tensor | None, like: Tensor) -> Tensor | None:
-    """A mask of tokens in the form that every kernel takes."""
+def additive_mask(is_seen: Tensor | None, like: Tensor) -> Tensor | None:
+    """Convert a mask of tokens to the additive [batch, 1, 1, keys] mask that every attention kernel takes."""
     if is_seen is None:
         return None
     is_seen = is_seen.reshape(len(is_seen), 1, 1, -1)
     return like.new_zeros(is_seen.shape).masked_fill(is_seen.logical_not(), torch.finfo(like.dtype).min / 2)
 
 
-class JointAttention:
-    """The processor of a block in which text and image have layers of their own, or come joined."""
-
-    def __init__(self, kernel: Kernel) -> None:
-        self.kernel = kernel
+class JointAttention(KernelProcessor):
+    """The attention processor for FLUX-style blocks, both double-stream and single-stream."""
 
     def __call__(
         self,
@@ -59,25 +55,12 @@ class JointAttention:
         attention_mask: Tensor | None = None,
         image_rotary_emb: Sequence[Tensor] | None = None,
     ) -> Any:
-        return self.attend(attn, hidden_states, encoder_hidden_states, attention_mask, rope_of_tables(image_rotary_emb))
-
-    def attend(self, attn: Network, image: Tensor, text: Tensor | None, mask: Tensor | None, rope: Rope | None) -> Any:
-        streams = [(image, QKV, attn.norm_q, attn.norm_k)]
-        if text is not None:
-            streams.insert(0, (text, TEXT_QKV, attn.norm_added_q, attn.norm_added_k))
-        heads = [
-            Heads(*(in_heads(each, norm_q) for each in project_together(attn, names, states)), norm_q, norm_k)  # type: ignore[call-arg]
-            for states, names, norm_q, norm_k in streams
-        ]
-        mixed = self.kernel(*attention_inputs(heads, rope), mask)
-        if text is None:
-            return mixed.flatten(2)
-        text_part, image_part = mixed.split([text.shape[1], image.shape[1]], 1)
-        return project_out(attn, image_part), attn.to_add_out(text_part.flatten(2))
+        rope = rope_of_tables(image_rotary_emb)
+        return attend_jointly(self.kernel, attn, hidden_states, encoder_hidden_states, attention_mask, rope)
 
 
 class Heads(NamedTuple):
-    """One stream's projections, each [batch, tokens, heads, width], and the RMS norms of the first two."""
+    """The text's or the image's queries, keys and values, each [batch, tokens, heads, width], and their RMS norms."""
 
     query: Tensor
     key: Tensor
@@ -85,10 +68,35 @@ class Heads(NamedTuple):
     query_norm: Any
     key_norm: Any
 
+    @classmethod
+    def split(cls, projections: Sequence[Tensor], query_norm: Network, key_norm: Network) -> "Heads":
+        """Split the outputs of the Q, K and V layers into heads. The norm gives a head's width under any split."""
+        (width,) = getattr(query_norm, "normalized_shape", None) or query_norm.dim
+        query, key, value = (states.unflatten(-1, (states.shape[-1] // width, width)) for states in projections)
+        return cls(query, key, value, query_norm, key_norm)
+
+
+def attend_jointly(
+    kernel: Kernel, attn: Network, image: Tensor, text: Tensor | None, mask: Tensor | None, rope: Rope | None
+) -> Any:
+    """Run attention over the text's tokens and then the image's, and return the image's result and the text's.
+
+    Without `text`, return one result, to which the caller must still apply the output layer.
+    """
+    streams = []
+    if text is not None:
+        streams.append(Heads.split(project_together(attn, TEXT_QKV, text), attn.norm_added_q, attn.norm_added_k))
+    streams.append(Heads.split(project_together(attn, QKV, image), attn.norm_q, attn.norm_k))
+    attended = kernel(*attention_inputs(streams, rope), mask)
+    if text is None:
+        return attended.flatten(2)
+    text_part, image_part = attended.split([text.shape[1], image.shape[1]], 1)
+    return project_out(attn, image_part), attn.to_add_out(text_part.flatten(2))
+
 
 def attention_inputs(streams: Sequence[Heads], rope: Rope | None) -> tuple[Tensor, Tensor, Tensor]:
     """Return the queries, keys and values of all streams' tokens, with the queries and keys normalized and rotated."""
-    queries, keys, values, query_norms, key_norms = (list(each) for each in zip(*streams, strict=True))
+    queries, keys, values, query_norms, key_norms = map(list, zip(*streams, strict=True))
     if rope is not None and _may_fuse(queries[0], [*query_norms, *key_norms]):
         gains = [*map(gain_of, query_norms)], [*map(gain_of, key_norms)]
         to_join = values if len(values) > 1 else []
@@ -96,7 +104,7 @@ def attention_inputs(streams: Sequence[Heads], rope: Rope | None) -> tuple[Tenso
         return query, key, joined[0] if joined else values[0]
     query = normalise_and_rotate(list(zip(queries, query_norms, strict=True)), rope)
     key = normalise_and_rotate(list(zip(keys, key_norms, strict=True)), rope)
-    return query, key, torch.cat(values, 1) if len(values) > 1 else values[0]
+    return query, key, _joined(values)
 
 
 def _may_fuse(query: Tensor, rms_norms: Sequence[Network]) -> bool:
@@ -105,37 +113,28 @@ def _may_fuse(query: Tensor, rms_norms: Sequence[Network]) -> bool:
     return all(may_bypass(norm, nn.Module) and norm.eps == rms_norms[0].eps for norm in rms_norms)
 
 
-def gain_of(norm: Network) -> Tensor:
-    """Return what an RMS norm multiplies by, which for some is 1 more than their weight."""
-    return getattr(norm, "gain", norm.weight)
-
-
-def in_heads(states: Tensor, norm: Network) -> Tensor:
-    """The heads' norm knows their width, which a tensor split leaves as it is."""
-    (width,) = getattr(norm, "normalized_shape", None) or norm.dim
-    return states.unflatten(-1, (states.shape[-1] // width, width))
-
-
-def normalise_and_rotate(parts: Sequence[tuple[Tensor, Any]], rope: Rope | None) -> Tensor:
-    """Joins streams of [batch, tokens, heads, width], each with its RMS norm."""
-    first = parts[0][0]
-    # The faster ways do not call the norms, and DeepSpeed gathers their weights in hooks.
-    is_watched = torch.jit.is_tracing() or torch.compiler.is_compiling() or any(n._forward_pre_hooks for _, n in parts)
-    if rope is None or not (first.is_cpu or first.is_cuda) or is_watched:
-        return _normalised(parts) if rope is None else fused.rotate(_normalised(parts), *rope)
+def normalise_and_rotate(streams: Sequence[tuple[Tensor, Any]], rope: Rope | None) -> Tensor:
+    """Apply each stream's RMS norm to its [batch, tokens, heads, width], join the tokens, and apply the rope."""
+    if rope is None:
+        return _normalised(streams)
+    first = streams[0][0]
+    # The faster paths do not call the norms, which tracing must see, and in whose hooks DeepSpeed gathers weights.
+    has_hooks = any(norm._forward_pre_hooks for _, norm in streams)
+    if torch.jit.is_tracing() or torch.compiler.is_compiling() or has_hooks or not (first.is_cpu or first.is_cuda):
+        return fused.rotate(_normalised(streams), *rope)
     angles = _as_complex(*rope)
-    if first.is_cuda:  # As complex numbers, rotating takes three kernels and not nine.
-        return _rotate_as_complex(_normalised(parts), angles).to(first.dtype)
-    lengths, gains = [tensor.shape[1] for tensor, _ in parts], [gain_of(norm) for _, norm in parts]
+    if first.is_cuda:  # With complex numbers, rotating takes three kernels and not nine.
+        return _rotate_as_complex(_normalised(streams), angles).to(first.dtype)
+    lengths = [tensor.shape[1] for tensor, _ in streams]
+    gains = [gain_of(norm) for _, norm in streams]
     if all(lengths) and all(norms.takes(first, first.shape[-1], gain) for gain in gains):
-        streams = zip(parts, gains, angles.split(lengths, -2), strict=True)
-        rotated = [_in_cpp(tensor, gain, norm.eps, own) for (tensor, norm), gain, own in streams]
-        return torch.cat(rotated, 1) if len(rotated) > 1 else rotated[0]
+        parts = zip(streams, gains, angles.split(lengths, -2), strict=True)
+        return _joined([_in_cpp(tensor, gain, norm.eps, own_angles) for (tensor, norm), gain, own_angles in parts])
     if torch.is_grad_enabled():
-        return _rotate_as_complex(_normalised(parts), angles)
-    # In place on one fp32 buffer: the stock steps allocate and pass over it about ten times.
+        return _rotate_as_complex(_normalised(streams), angles)
+    # Work in place on one fp32 buffer. The stock steps allocate such a buffer and pass over it about ten times.
     joined = torch.empty(first.shape[0], sum(lengths), *first.shape[2:], dtype=torch.float32)
-    for slot, (tensor, norm), gain in zip(joined.split(lengths, 1), parts, gains, strict=True):
+    for slot, (tensor, norm), gain in zip(joined.split(lengths, 1), streams, gains, strict=True):
         length = torch.linalg.vector_norm(slot.copy_(tensor), dim=-1, keepdim=True)
         slot.mul_(length.square_().div_(slot.shape[-1]).add_(norm.eps).rsqrt_()).mul_(gain.float())
     torch.view_as_complex(joined.unflatten(-1, (-1, 2))).mul_(angles.unsqueeze(-2))
@@ -143,7 +142,7 @@ def normalise_and_rotate(parts: Sequence[tuple[Tensor, Any]], rope: Rope | None)
 
 
 def rotate(states: Tensor, rope: Rope) -> Tensor:
-    """Rotate [batch, tokens, heads, width] in fp32. A CPU's attention takes the result in that precision."""
+    """Apply a rotary embedding to [batch, tokens, heads, width]. On a CPU the result stays in fp32, for attention."""
     if torch.compiler.is_compiling() or not (states.is_cpu or states.is_cuda):
         return fused.rotate(states, *rope)
     rotated = _rotate_as_complex(states, _as_complex(*rope))
@@ -151,16 +150,20 @@ def rotate(states: Tensor, rope: Rope) -> Tensor:
 
 
 def _as_complex(cos: Tensor, sin: Tensor) -> Tensor:
-    """Tables that came from a complex one are still that in memory."""
-    are_pairs = sin.data_ptr() == cos.data_ptr() + 4 and cos.stride(-1) == 2
-    if are_pairs and cos.dtype == torch.float32:
+    """Return `cos + i sin`, without a copy if the two are views of one complex table."""
+    are_interleaved = sin.data_ptr() == cos.data_ptr() + 4 and cos.stride(-1) == 2
+    if are_interleaved and cos.dtype == torch.float32:
         return torch.view_as_complex(cos.as_strided((*cos.shape, 2), (*cos.stride(), 1)))
     return torch.complex(cos.float(), sin.float())
 
 
-def _normalised(parts: Sequence[tuple[Tensor, Any]]) -> Tensor:
-    streams = [norm(tensor) for tensor, norm in parts]
-    return torch.cat(streams, 1) if len(streams) > 1 else streams[0]
+def _joined(tensors: list[Tensor], dim: int = 1) -> Tensor:
+    """Concatenate tensors, without copying a single one."""
+    return torch.cat(tensors, dim) if len(tensors) > 1 else tensors[0]
+
+
+def _normalised(streams: Sequence[tuple[Tensor, Any]]) -> Tensor:
+    return _joined([norm(tensor) for tensor, norm in streams])
 
 
 def _rotate_as_complex(states: Tensor, angles: Tensor) -> Tensor:
@@ -169,6 +172,7 @@ def _rotate_as_complex(states: Tensor, angles: Tensor) -> Tensor:
 
 
 def _in_cpp(states: Tensor, gain: Tensor, eps: float, angles: Tensor) -> Tensor:
-    if angles.ndim == 3:  # The kernel has one table for all rows, so rows with their own become one.
+    """Normalize and rotate one stream with the C++ kernel."""
+    if angles.ndim == 3:  # The kernel takes one table, so a batch with a table for each entry becomes one sequence.
         return _in_cpp(states.flatten(0, 1)[None], gain, eps, angles.flatten(0, 1)).view(states.shape)
     return norms.rms_norm(states, gain, None, eps, angles)

@@ -1,4 +1,4 @@
-"""What the UNet families have in common."""
+"""The UNet, its ControlNets and its pipelines, which Stable Diffusion and SDXL share."""
 
 import functools
 import itertools
@@ -14,21 +14,40 @@ from diffusers.models.unets.unet_2d_condition import UNet2DConditionOutput
 from torch import Tensor, nn
 
 from diffloom.errors import InputError
-from diffloom.families.shared.controlnets import config_like
+from diffloom.families.shared.files import config_like, has_key, last_dim
 from diffloom.families.shared.unet_names import of_unet
-from diffloom.kernels.attention import Kernel, once_for_both_branches
-from diffloom.runtime.interface import DenoiserInterface, Inputs, LatentSpace, Wrapper
-from diffloom.runtime.stock import Config, Network, Shapes
-from diffloom.spec import ControlNetSpec, DenoiserSpec, Parallelism, PipelineSpec
-from diffloom.spec.parts.attention import SoftmaxAttention, cross_attention_tuning, divide_attention
+from diffloom.kernels.attention import once_for_both_branches
+from diffloom.spec import (
+    CALL_NAMES,
+    Block,
+    Config,
+    ControlNetSpec,
+    DenoiserInterface,
+    DenoiserSpec,
+    Group,
+    Inputs,
+    Kernel,
+    LatentSpace,
+    LooseFile,
+    Network,
+    Parallelism,
+    PipelineSpec,
+    Place,
+    Shapes,
+    SoftmaxAttention,
+    Source,
+    Tasks,
+    TensorSharder,
+    Wrapper,
+    cross_attention_tuning,
+    divide_attention,
+    divide_feed_forward,
+    usual_tasks,
+)
 from diffloom.spec.parts.autoencoders import pixels_per_latent
-from diffloom.spec.pipelines import CALL_NAMES, Tasks
-from diffloom.split.group import Group
-from diffloom.split.stages import Block, count_weights
-from diffloom.split.tensor import TensorSharder, divide_feed_forward, scaled
-from diffloom.weights.loose import LooseFile, Place
+from diffloom.split.stages import count_weights
+from diffloom.split.tensor import scaled
 from diffloom.weights.original_layout import original_places
-from diffloom.weights.source import Source
 
 SCHEDULE = {"beta_start": 0.00085, "beta_end": 0.012, "beta_schedule": "scaled_linear", "steps_offset": 1}
 _CLIP_TOKENS = 77
@@ -36,44 +55,47 @@ _PLAIN_BLOCKS = {"DownBlock2D", "CrossAttnDownBlock2D", "UpBlock2D", "CrossAttnU
 
 
 def pipelines_named(prefix: str, *further_controls: str) -> dict[str, dict[str, str]]:
-    tasks = {"text": "", "redraw": "Img2Img", "inpaint": "Inpaint"}
-    return {
-        kind and f"{kind}Model": {task: f"{prefix}{kind}{name}Pipeline" for task, name in tasks.items()}
-        for kind in ("", "ControlNet", *further_controls)
-    }
+    """Return a UNet family's `PipelineSpec.classes`: the plain pipelines, and those for each kind of ControlNet."""
+    with_control = {f"{kind}Model": usual_tasks(prefix + kind) for kind in ("ControlNet", *further_controls)}
+    return {"": usual_tasks(prefix), **with_control}
 
 
 def latent_space(source: Source) -> LatentSpace:
-    unet, factor = source.config_of("unet"), pixels_per_latent(source)
+    """Return the latent space of a model with a UNet, from its configs."""
+    unet = source.config_of("unet")
+    factor = pixels_per_latent(source)
     stride = factor * 2 ** (len(unet["block_out_channels"]) - 1)
-    return LatentSpace(unet["out_channels"], factor, stride, max(8, factor), _side(unet["sample_size"]) * factor)
+    return LatentSpace(
+        unet["out_channels"], factor, stride, multiple=max(8, factor), native_side=_side(unet["sample_size"]) * factor
+    )
 
 
 def _narrow_tasks(source: Source, tasks: Tasks) -> Tasks:
-    """An inpainting model also takes the mask and the masked image's latents."""
+    """Allow only inpainting for a UNet whose input also has the mask and the masked image's latents."""
     if (unet := source.known_config_of("unet")) and unet["in_channels"] != unet["out_channels"]:
         if unet["in_channels"] != 2 * unet["out_channels"] + 1:
             raise InputError(
                 f"{source.choice.name} takes {unet['in_channels']} latent channels, for a task that diffloom "
-                "does not have; use a model that draws or inpaints"
+                "does not have; use a text-to-image or inpainting model"
             )
         return {"inpaint": tasks["inpaint"]}
     return tasks
 
 
 def _controlnet_config(denoiser: Config, file: LooseFile) -> Config | None:
-    if not any("zero_convs" in key or "controlnet_down_blocks" in key for key in file.shapes):
+    """Return the config of a single-file ControlNet for a UNet, from its shapes, or None for any other file."""
+    if not has_key("zero_convs|controlnet_down_blocks", file.shapes):
         return None
-    if context := [shape[-1] for key, shape in file.shapes.items() if key.endswith("attn2.to_k.weight")]:
-        denoiser = {**denoiser, "cross_attention_dim": context[0]}
-    ladder = sorted(
+    if text_width := last_dim(r"attn2\.to_k\.weight$", file.shapes):
+        denoiser = {**denoiser, "cross_attention_dim": text_width}
+    convolutions = sorted(
         (int(match[1]), shape[0])
         for key, shape in file.shapes.items()
         if (match := re.search(r"(?:input_hint_block|cond_embedding\.blocks)\.(\d+)\.weight", key))
     )
-    widths = [width for _, width in ladder]
-    # The original counts the first and last convolutions among these, and diffusers does not.
-    widths = widths[:-1:2] if any("input_hint_block" in key for key in file.shapes) else [widths[0], *widths[1::2]]
+    widths = [width for _, width in convolutions]
+    # The original code numbers the control image's first and last convolutions among these, and diffusers does not.
+    widths = widths[:-1:2] if has_key("input_hint_block", file.shapes) else [widths[0], *widths[1::2]]
     own = {"in_channels": denoiser["out_channels"], "conditioning_embedding_out_channels": widths}
     if "task_embedding" in file.shapes:
         kinds, width = file.shapes["task_embedding"]
@@ -87,25 +109,30 @@ def _set_attention(denoiser: Network, sequence: Group, kernel: Kernel) -> None:
 
 
 def _skip_on_cpu(denoiser: Network) -> list[Wrapper]:
+    """Compute the first self-attention once for both guidance branches, which differ only after it."""
     if first := next(_attentions(denoiser), None):
         first.processor.kernel = functools.partial(once_for_both_branches, first.processor.kernel)
     return []
 
 
-def _blank_call(config: Any, rows: int, height: int, width: int) -> Inputs:
+def _blank_call(config: Any, batch_size: int, height: int, width: int) -> Inputs:
     call: dict[str, Any] = {
-        "sample": torch.zeros(rows, config.in_channels, height, width),
-        "timestep": torch.zeros(rows),
-        "encoder_hidden_states": torch.zeros(rows, _CLIP_TOKENS, config.cross_attention_dim),
-        "timestep_cond": torch.zeros(rows, config.time_cond_proj_dim) if config.time_cond_proj_dim else None,
+        "sample": torch.zeros(batch_size, config.in_channels, height, width),
+        "timestep": torch.zeros(batch_size),
+        "encoder_hidden_states": torch.zeros(batch_size, _CLIP_TOKENS, config.cross_attention_dim),
+        "timestep_cond": torch.zeros(batch_size, config.time_cond_proj_dim) if config.time_cond_proj_dim else None,
     }
     if config.addition_embed_type == "text_time":
         pooled = config.projection_class_embeddings_input_dim - 6 * config.addition_time_embed_dim
-        call["added_cond_kwargs"] = {"text_embeds": torch.zeros(rows, pooled), "time_ids": torch.zeros(rows, 6)}
+        call["added_cond_kwargs"] = {
+            "text_embeds": torch.zeros(batch_size, pooled),
+            "time_ids": torch.zeros(batch_size, 6),
+        }
     return call
 
 
 def _smallest_blocks(denoiser: Network) -> list[Network]:
+    """List the UNet's ResNet blocks and transformer blocks, in the order in which they run."""
     found = []
     for level in filter(None, (*denoiser.down_blocks, denoiser.mid_block, *denoiser.up_blocks)):
         for resnet, attention in itertools.zip_longest(level.resnets, getattr(level, "attentions", ())):
@@ -124,16 +151,17 @@ def _divide(denoiser: Network, sharder: TensorSharder) -> None:
 
 
 def _blocks(denoiser: Network) -> list[Block]:
-    blocks = [*denoiser.down_blocks, denoiser.mid_block, *denoiser.up_blocks]
-    if strange := {type(block).__name__ for block in blocks if block is not None} - _PLAIN_BLOCKS:
+    """List the UNet's ResNets, attentions and samplers in running order, with their costs and skip connections."""
+    levels = [*denoiser.down_blocks, denoiser.mid_block, *denoiser.up_blocks]
+    if unknown := {type(level).__name__ for level in levels if level is not None} - _PLAIN_BLOCKS:
         raise InputError(
-            f"a UNet with {', '.join(sorted(strange))} cannot be cut into stages or skip layers; "
+            f"a UNet with {', '.join(sorted(unknown))} cannot be cut into stages or skip layers; "
             "split it by tensor instead, and leave out the step cache"
         )
     names = {module: name for name, module in denoiser.named_modules()}
     order: list[Network] = []
     skips: list[nn.Module | None] = [None]  # The first comes from conv_in, which every stage has.
-    readers: dict[nn.Module | None, str] = {}
+    readers: dict[nn.Module | None, str] = {}  # The up block that reads each skip connection.
     for block in denoiser.down_blocks:
         for step in (*_steps(block), *([sampler] for sampler in block.downsamplers or ())):
             order += step
@@ -146,16 +174,17 @@ def _blocks(denoiser: Network) -> list[Block]:
             order += step
             readers[skips.pop()] = names[step[0]]
         order += block.upsamplers or ()
-    layers, positions = [], float(_side(denoiser.config.sample_size) ** 2)
+    blocks = []
+    positions = float(_side(denoiser.config.sample_size) ** 2)
     last_step = _steps(denoiser.up_blocks[-1])[-1]  # It joins the deep features to the skip connection from the input.
     for module in order:
         kind = names[module].split(".")[-2]
         positions *= {"downsamplers": 0.25, "upsamplers": 4}.get(kind, 1)
         scores = sum(2 * positions**2 * block.attn1.inner_dim for block in _transformer_blocks(module))
         cost = count_weights(module) * positions + scores
-        stand_in, is_deep = functools.partial(_stand_in, kind), module not in last_step
-        layers.append(Block(names[module], cost, stand_in, readers.get(module), may_be_skipped=is_deep))
-    return layers
+        stand_in = functools.partial(_stand_in, kind)
+        blocks.append(Block(names[module], cost, stand_in, readers.get(module), may_be_skipped=module not in last_step))
+    return blocks
 
 
 def _controlnet_places(controlnet: Network, keys: Collection[str]) -> dict[str, Place]:
@@ -165,6 +194,7 @@ def _controlnet_places(controlnet: Network, keys: Collection[str]) -> dict[str, 
 
 
 def tiny_unet(**config: object) -> Any:
+    """Build a tiny UNet with random weights. `config` must name its block types."""
     return diffusers.UNet2DConditionModel(
         sample_size=8,
         block_out_channels=(20, 40),
@@ -175,21 +205,18 @@ def tiny_unet(**config: object) -> Any:
     )
 
 
-def context_width(shapes: Shapes) -> int | None:
-    """The width of the text states that an adapter's cross-attention takes."""
-    downs = (
-        shape
-        for key, shape in shapes.items()
-        if key.endswith(("lora_A_weight", "down_weight", "hada_w1_b")) and "attn2" in key and "to_k" in key
-    )
-    return next((shape[-1] for shape in downs), None)
+def lora_text_width(shapes: Shapes) -> int | None:
+    """Return the width of the text states that a LoRA's cross-attention takes, or None if it does not change that."""
+    return last_dim("attn2.*to_k.*(lora_A_weight|down_weight|hada_w1_b)$", shapes)
 
 
-def is_unet_adapter(shapes: Shapes) -> bool:
-    return any(name in key for key in shapes for name in ("down_blocks", "up_blocks", "put_blocks", "mid_block"))
+def is_unet_lora(shapes: Shapes) -> bool:
+    """Return whether a LoRA file changes a UNet, under diffusers' names or the original ones."""
+    return has_key("down_blocks|up_blocks|put_blocks|mid_block", shapes)
 
 
 def _side(sample_size: Any) -> int:
+    """Return the side of a UNet's native latents, from its config's `sample_size`."""
     return (min(sample_size) if isinstance(sample_size, list | tuple) else sample_size) or 64
 
 
@@ -203,12 +230,13 @@ def _attentions(denoiser: Network) -> Iterator[Network]:
 
 
 def _steps(block: Network) -> list[list[Network]]:
+    """Group each ResNet of a down or up block with the attention after it. Each group has one skip connection."""
     attentions = getattr(block, "attentions", ())
     return [[resnet, *attentions[index : index + 1]] for index, resnet in enumerate(block.resnets)]
 
 
 def _divide_residual_block(block: Network, sharder: TensorSharder) -> None:
-    """Whole normalisation groups go to a rank, so the norm between the convolutions needs no exchange."""
+    """Apply tensor parallelism to a ResNet block, by whole norm groups, so that its GroupNorm needs no exchange."""
     groups = sharder.share(block.norm2.num_groups)
     if groups is None or block.time_embedding_norm != "default":
         return
@@ -219,6 +247,7 @@ def _divide_residual_block(block: Network, sharder: TensorSharder) -> None:
 
 
 def _stand_in(kind: str, block: Network, states: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Return a placeholder with the shape of a block's output, for a rank that does not run the block."""
     if kind == "attentions":
         return (states,)
     size = list(states.shape[2:])
@@ -267,7 +296,7 @@ unet_denoiser = functools.partial(
     places=functools.partial(original_places, names_of=of_unet),
     needs_conversion=True,
     divide=_divide,
-    parallelism=Parallelism(most_heads=lambda unet: max((each.heads for each in _attentions(unet)), default=1)),
+    parallelism=Parallelism(most_heads=lambda unet: max((attn.heads for attn in _attentions(unet)), default=1)),
     tuning=cross_attention_tuning(
         set_attention=_set_attention, skip_on_cpu=_skip_on_cpu, uncompiled_blocks=(ResnetBlock2D,)
     ),

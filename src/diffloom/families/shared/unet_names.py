@@ -1,9 +1,9 @@
-"""What the original code calls a UNet's layers. kohya's and ComfyUI's adapters use these names."""
+"""The names of a UNet's layers in Stable Diffusion's original code, which kohya's and ComfyUI's LoRAs use."""
 
 import itertools
 
-from diffloom.runtime.stock import Network
-from diffloom.weights.adapters import OriginalNames, Piece
+from diffloom.spec import Network, OriginalNames
+from diffloom.weights.adapters import Piece
 
 _RESIDUAL_BLOCK = {
     "norm1": "in_layers.0",
@@ -31,24 +31,27 @@ def unet_blocks(unet: Network) -> dict[str, str]:
     }
     for side, original, numbers in (("down", "input", itertools.count(1)), ("up", "output", itertools.count())):
         for level, block in enumerate(getattr(unet, f"{side}_blocks")):
-            own, has_attention = f"{side}_blocks.{level}", hasattr(block, "attentions")
+            own = f"{side}_blocks.{level}"
             for index in range(len(block.resnets)):
                 step = f"{original}_blocks.{next(numbers)}"
                 names[f"{step}.0"] = f"{own}.resnets.{index}"
-                if has_attention:
+                if hasattr(block, "attentions"):
                     names[f"{step}.1"] = f"{own}.attentions.{index}"
             if getattr(block, "downsamplers", None):
                 names[f"input_blocks.{next(numbers)}.0.op"] = f"{own}.downsamplers.0.conv"
             if getattr(block, "upsamplers", None):
-                names[f"{step}.{1 + has_attention}.conv"] = f"{own}.upsamplers.0.conv"
+                position = 2 if hasattr(block, "attentions") else 1
+                names[f"{step}.{position}.conv"] = f"{own}.upsamplers.0.conv"
     return names
 
 
 def of_unet(unet: Network) -> OriginalNames:
-    modules, names = dict(unet.named_modules()), {}
-    for original, own in unet_blocks(unet).items():
-        for inner, module in modules[own].named_modules() if own in modules else ():
-            if hasattr(module, "weight"):
-                name = f"{original}.{_RESIDUAL_BLOCK.get(inner, inner)}".rstrip(".")
-                names[name] = (Piece(f"{own}.{inner}".rstrip(".")),)
-    return names
+    """Map the original name of each of a UNet's layers to diffusers' layer."""
+    modules = dict(unet.named_modules())
+    return {
+        f"{original}.{_RESIDUAL_BLOCK.get(inner, inner)}".rstrip("."): (Piece(f"{own}.{inner}".rstrip(".")),)
+        for original, own in unet_blocks(unet).items()
+        if own in modules
+        for inner, module in modules[own].named_modules()
+        if hasattr(module, "weight")
+    }

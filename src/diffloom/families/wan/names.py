@@ -1,15 +1,14 @@
-"""What Wan's own code, ComfyUI and the trainers call the layers of its networks."""
+"""The names of Wan's layers in its original code, which ComfyUI and the trainers use, and its published models."""
 
 import re
 from collections.abc import Collection
 
-from diffloom.runtime.stock import Network, Shapes
-from diffloom.spec.parts.encoders import t5_places
-from diffloom.weights.adapters import OriginalNames, Piece
-from diffloom.weights.loose import Place
-from diffloom.weights.original_layout import original_places, renamed_layers
+from diffloom.families.shared.files import NameTable, has_key
+from diffloom.spec import Network, Place, Shapes
+from diffloom.spec.parts.encoders import T5_IN_GGUF
+from diffloom.weights.original_layout import prefixed_places
 
-_ENDS = {
+_OUTSIDE_BLOCKS = {
     "text_embedding.0": "condition_embedder.text_embedder.linear_1",
     "text_embedding.2": "condition_embedder.text_embedder.linear_2",
     "time_embedding.0": "condition_embedder.time_embedder.linear_1",
@@ -41,54 +40,50 @@ _TEXT_BLOCK = {
     "ffn.fc2": "layer.1.DenseReluDense.wo",
     "norm2": "layer.1.layer_norm",
 }
-_TEXT_ENDS = {"token_embedding.weight": "shared.weight", "norm.weight": "encoder.final_layer_norm.weight"}
+_TEXT_OUTSIDE_BLOCKS = {"token_embedding.weight": "shared.weight", "norm.weight": "encoder.final_layer_norm.weight"}
 TEXT_PREFIXES = "lora_te_", "text_encoders.umt5xxl.transformer."
 TEXT_KEYS = r"(text_encoders\.umt5xxl\.transformer\.)?(encoder\.block|enc\.blk)\.|blocks\.0\.pos_embedding\."
 
 
 def _tables(network: Network) -> dict[str, str]:
-    """Map the original names of the parameters that belong to no layer."""
+    """Map the original names of the parameters that belong to no layer to diffusers' names."""
     tables = {f"blocks.{index}.modulation": f"blocks.{index}.scale_shift_table" for index in range(len(network.blocks))}
-    tables |= {"head.modulation": "scale_shift_table"}
+    tables["head.modulation"] = "scale_shift_table"
     if network.config.pos_embed_seq_len:
         tables["img_emb.emb_pos"] = "condition_embedder.image_embedder.pos_embed"
     return tables
 
 
-def of_transformer(network: Network) -> OriginalNames:
-    tables = {original: (Piece(own),) for original, own in _tables(network).items()}
-    return renamed_layers(network, _ENDS, {"blocks": ("blocks", _BLOCK)}) | tables
-
-
-def transformer_places(network: Network, keys: Collection[str]) -> dict[str, Place]:
-    return original_places(network, keys, of_transformer, _tables(network))
+TRANSFORMER = NameTable(layers=_OUTSIDE_BLOCKS, blocks={"blocks": ("blocks", _BLOCK)}, parameters=_tables)
 
 
 def text_places(network: Network, keys: Collection[str]) -> dict[str, Place]:
+    """Find UMT5's parameters in a file with the names of transformers, of GGUF or of Wan's original code."""
+
     def renamed(match: re.Match[str]) -> str:
         return f"encoder.block.{match[1]}.{_TEXT_BLOCK[match[2]]}."
 
     in_block = rf"^blocks\.(\d+)\.({'|'.join(map(re.escape, _TEXT_BLOCK))})\."
-    places = t5_places(TEXT_PREFIXES, network, keys)
-    return {_TEXT_ENDS.get(key) or re.sub(in_block, renamed, key): place for key, place in places.items()}
+    places = prefixed_places(TEXT_PREFIXES, T5_IN_GGUF, network, keys)
+    return {_TEXT_OUTSIDE_BLOCKS.get(key) or re.sub(in_block, renamed, key): place for key, place in places.items()}
 
 
 def base_of(shapes: Shapes, name: str) -> str | None:
-    """Only its name tells a text model of Wan 2.1 from one of Wan 2.2's experts, or 480p from 720p."""
+    """Detect a Wan model by its shapes. Only the file's name tells 2.1's 14B from 2.2's experts, and 480p from 720p."""
     patches = (shape for key, shape in shapes.items() if key.endswith("patch_embedding.weight") and len(shape) == 5)
     if (shape := next(patches, None)) is None:
         return None
-    has_clip, name = any(re.search("img_emb|image_embedder", key) for key in shapes), name.lower()
+    has_image_encoder = has_key("img_emb|image_embedder", shapes)
     if shape[1] == 48:
         model = "2.2-TI2V-5B"
-    elif has_clip and any(re.search("emb_pos|pos_embed", key) for key in shapes):
+    elif has_image_encoder and has_key("emb_pos|pos_embed", shapes):
         return "Wan-AI/Wan2.1-FLF2V-14B-720P-diffusers"
-    elif has_clip:
+    elif has_image_encoder:
         model = f"2.1-I2V-14B-{720 if '720' in name else 480}P"
     elif shape[1] == 36:
         model = "2.2-I2V-A14B"
     elif shape[0] == 1536:
         model = "2.1-T2V-1.3B"
     else:
-        model = "2.2-T2V-A14B" if re.search(r"2[._]?2|a14b|(high|low)[-_ ]?noise", name) else "2.1-T2V-14B"
+        model = "2.2-T2V-A14B" if re.search(r"2[._]?2|a14b|(high|low)[-_ ]?noise", name.lower()) else "2.1-T2V-14B"
     return f"Wan-AI/Wan{model}-Diffusers"

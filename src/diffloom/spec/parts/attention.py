@@ -1,4 +1,4 @@
-"""diffusers' `Attention`: a processor that keeps tokens in [batch, tokens, heads, width], and its division."""
+"""An attention processor for diffusers' `Attention` that uses diffloom's kernels, and its tensor parallelism."""
 
 import functools
 
@@ -10,28 +10,37 @@ from diffloom.runtime.stock import Network
 from diffloom.spec.denoiser import Tuning
 from diffloom.split.tensor import TensorSharder, scaled
 
-QKV, KV = ("to_q", "to_k", "to_v"), ("to_k", "to_v")
+QKV = "to_q", "to_k", "to_v"
+_KV = "to_k", "to_v"
 
 
 def project(attn: Network, states: Tensor, context: Tensor | None) -> list[Tensor]:
+    """Return the queries, keys and values, each [batch, tokens, heads, width]. A `context` gives the last two."""
     if context is None:
         query, key, value = project_together(attn, QKV, states)
     else:
-        query, key, value = attn.to_q(states), *project_together(attn, KV, context)
+        query = attn.to_q(states)
+        key, value = project_together(attn, _KV, context)
     if attn.norm_q is not None:
-        query, key = attn.norm_q(query), attn.norm_k(key)
+        query = attn.norm_q(query)
+        key = attn.norm_k(key)
     return [tensor.reshape(*tensor.shape[:2], attn.heads, -1) for tensor in (query, key, value)]
 
 
-def project_out(attn: Network, mixed: Tensor) -> Tensor:
-    return attn.to_out[1](attn.to_out[0](mixed.flatten(2)))
+def project_out(attn: Network, attended: Tensor) -> Tensor:
+    """Apply an attention's output layer and dropout to [batch, tokens, heads, width]."""
+    return attn.to_out[1](attn.to_out[0](attended.flatten(2)))
 
 
-class SoftmaxAttention:
-    """Self- or cross-attention in a transformer block."""
+class KernelProcessor:
+    """The base of the attention processors that compute attention with one of diffloom's kernels."""
 
     def __init__(self, kernel: Kernel) -> None:
         self.kernel = kernel
+
+
+class SoftmaxAttention(KernelProcessor):
+    """The attention processor for ordinary self- or cross-attention in a transformer block."""
 
     def __call__(
         self,
@@ -45,25 +54,28 @@ class SoftmaxAttention:
         return project_out(attn, self.kernel(query, key, value, mask))
 
 
-def text_projections(denoiser: Network) -> list[Network]:
-    attentions = (each for each in denoiser.modules() if getattr(each, "is_cross_attention", False))
+def _text_projections(denoiser: Network) -> list[Network]:
+    attentions = (module for module in denoiser.modules() if getattr(module, "is_cross_attention", False))
     return [layer for attention in attentions for layer in (attention.to_k, attention.to_v)]
 
 
 def _read_together(module: Network) -> list[tuple[str, ...]]:
-    return [KV if module.is_cross_attention else QKV] if hasattr(module, "is_cross_attention") else []
+    if not hasattr(module, "is_cross_attention"):
+        return []
+    return [_KV if module.is_cross_attention else QKV]
 
 
 cross_attention_tuning = functools.partial(
     Tuning,
-    text_projections=text_projections,
+    text_projections=_text_projections,
     read_together=_read_together,
     dynamic_dims={"encoder_hidden_states": 1, "encoder_attention_mask": -1},
 )
+"""Build the `Tuning` of a denoiser that reads the text by cross-attention. It still needs `set_attention`."""
 
 
 def divide_attention(sharder: TensorSharder, attention: Network) -> None:
-    """Divide diffusers' `Attention` by heads."""
+    """Apply tensor parallelism to diffusers' `Attention`, by heads. With fewer heads than ranks, it stays whole."""
     heads = sharder.share(attention.heads)
     if heads is None:
         return

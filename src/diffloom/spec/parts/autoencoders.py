@@ -1,4 +1,4 @@
-"""diffusers' `AutoencoderKL`, which most families use."""
+"""The spec of diffusers' `AutoencoderKL`, which most families use, and helpers for other autoencoders."""
 
 import functools
 
@@ -10,15 +10,18 @@ from diffloom.weights.original_layout import prefixed_places
 from diffloom.weights.source import Source
 
 DECODER_KEYS = r"(vae\.)?decoder\."
+"""The `file_keys` of an autoencoder whose single files can all be read without diffusers' conversion."""
 vae_places = functools.partial(prefixed_places, ("vae.",), {})
 
 
 def posterior(vae: Network, pixels: Tensor, shift: Tensor | float, scale: Tensor | float) -> tuple[Tensor, Tensor]:
+    """Encode pixels, and return the mean and the standard deviation of `(latents - shift) * scale`, in fp32."""
     distribution = vae.encode(pixels).latent_dist
     return (distribution.mean.float() - shift) * scale, distribution.std.float() * scale
 
 
 def pixels_per_latent(source: Source) -> int:
+    """Return the downsampling factor of a model's `AutoencoderKL`."""
     return 2 ** (len(source.config_of("vae")["block_out_channels"]) - 1)
 
 
@@ -27,3 +30,4 @@ def _encode_shifted(vae: Network, pixels: Tensor) -> tuple[Tensor, Tensor]:
 
 
 SHIFTED_VAE = AutoencoderSpec(encode=_encode_shifted, places=vae_places)
+"""The spec of an `AutoencoderKL` whose latents are normalized by its config's `shift_factor` and `scaling_factor`."""

@@ -1,8 +1,8 @@
-"""CLIP and T5 as text encoders."""
+"""The specs of CLIP and T5 as text encoders, and helpers for encoding captions."""
 
 import functools
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -10,16 +10,15 @@ import torch
 from diffloom.errors import InputError
 from diffloom.runtime.stock import Network, Tokenizer
 from diffloom.runtime.wrapping import wrap
-from diffloom.spec.components import TextEncoderSpec
+from diffloom.spec.components import Condition, TextEncoderSpec
 from diffloom.split.tensor import TensorSharder, divide_feed_forward, scaled
-from diffloom.weights.loose import Place
 from diffloom.weights.original_layout import prefixed_places
 
 FIRST_PREFIXES = "lora_te1_", "lora_te_", "text_encoders.clip_l.transformer."
+"""The prefixes of a model's first text encoder in kohya's and ComfyUI's files."""
 SECOND_PREFIXES = "lora_te2_", "lora_te3_", "text_encoders.clip_g.transformer.", "text_encoders.t5xxl.transformer."
-
-
-_T5_IN_GGUF = {
+"""The prefixes of a model's second text encoder in kohya's and ComfyUI's files."""
+T5_IN_GGUF = {
     "enc": "encoder",
     "blk": "block",
     "token_embd": "shared",
@@ -27,15 +26,16 @@ _T5_IN_GGUF = {
     **{f"attn_{name}": f"layer.0.SelfAttention.{name}" for name in "qkvo"},
     "attn_norm": "layer.0.layer_norm",
     "attn_rel_b": "layer.0.SelfAttention.relative_attention_bias",
-    **{
-        f"ffn_{name}": f"layer.1.DenseReluDense.{own}"
-        for name, own in (("gate", "wi_0"), ("up", "wi_1"), ("down", "wo"))
-    },
+    "ffn_gate": "layer.1.DenseReluDense.wi_0",
+    "ffn_up": "layer.1.DenseReluDense.wi_1",
+    "ffn_down": "layer.1.DenseReluDense.wo",
     "ffn_norm": "layer.1.layer_norm",
 }
+"""The name in transformers for each word of a T5's keys in a GGUF file."""
 
 
 def clip_encoder(prefixes: tuple[str, ...], **fields: Any) -> TextEncoderSpec:
+    """Return the spec of a CLIP whose keys in LoRA files have these prefixes. `fields` must include `encode`."""
     return TextEncoderSpec(
         adapter_prefixes=prefixes,
         spellings=_clip_spellings,
@@ -47,42 +47,42 @@ def clip_encoder(prefixes: tuple[str, ...], **fields: Any) -> TextEncoderSpec:
 
 
 def t5_encoder(prefixes: tuple[str, ...], **fields: Any) -> TextEncoderSpec:
-    """Return the spec of a T5 whose keys in adapters start with these prefixes. `fields` must have `encode`."""
-    usual: dict[str, Any] = {
+    """Return the spec of a T5 whose keys in LoRA files have these prefixes. `fields` must include `encode`."""
+    defaults: dict[str, Any] = {
         "file_keys": r"(text_encoders\.t5xxl\.transformer\.)?(encoder\.block|enc\.blk)\.",
-        "places": functools.partial(t5_places, prefixes),
+        "places": functools.partial(prefixed_places, prefixes, T5_IN_GGUF),
     }
-    return TextEncoderSpec(adapter_prefixes=prefixes, divide=_divide_t5, **usual | fields)
-
-
-def t5_places(prefixes: tuple[str, ...], network: Network, keys: Collection[str]) -> dict[str, Place]:
-    return prefixed_places(prefixes, _T5_IN_GGUF, network, keys)
+    return TextEncoderSpec(adapter_prefixes=prefixes, divide=_divide_t5, **defaults | fields)
 
 
 def _clip_spellings(layer: str) -> list[str]:
-    """CLIP's layers have had a prefix in most versions of transformers, and every loader accepts that."""
+    """Return a CLIP layer's names in LoRA files. Those with `text_model.` come first, as every loader accepts them."""
     bare = layer.removeprefix("text_model.")
     names = bare, re.sub(r"self_attn\.(\w+)_proj$", r"self_attn.to_\1", bare)
     return [*(f"text_model.{name}" for name in names if bare.startswith("encoder.")), *names]
 
 
 def tokenize(tokenizer: Tokenizer, captions: Sequence[str], length: int, device: torch.device) -> Any:
-    options = {"padding": "max_length", "max_length": length, "truncation": True, "return_tensors": "pt"}
-    return tokenizer(list(captions), **options).to(device)
+    """Tokenize captions, each padded or truncated to exactly this length."""
+    tokens = tokenizer(list(captions), padding="max_length", max_length=length, truncation=True, return_tensors="pt")
+    return tokens.to(device)
 
 
-def run_clip(
-    network: Network, tokenizer: Tokenizer, captions: Sequence[str], *, masked: bool = False, **options: object
-) -> Any:
-    tokens = tokenize(tokenizer, captions, tokenizer.model_max_length, network.device)
-    return network(tokens.input_ids, attention_mask=tokens.attention_mask if masked else None, **options)
+def embeds_named(**keys: str) -> Callable[[Condition], Condition]:
+    """Return a `PipelineSpec.embeds` that passes entries of the condition unchanged, as in `prompt_embeds="states"`."""
+    return lambda condition: {argument: condition[key] for argument, key in keys.items()}
 
 
 def skip_clip_layers(network: Network, number: int, *, is_normalised: bool) -> None:
+    """Apply clip skip, so that a pipeline reads the output of this CLIP layer, counted from the end.
+
+    `is_normalised` is for a pipeline that reads `last_hidden_state`, as SD does. SDXL reads `hidden_states[-2]`.
+    """
     if number > network.config.num_hidden_layers:
-        raise InputError(
-            f"--clip-skip is {number}, but the text encoder has only {network.config.num_hidden_layers} layers; "
-            "give a smaller number"
+        raise InputError.about(
+            "$clip_skip is {number}, but the text encoder has only {layers} layers; give a smaller number",
+            number=number,
+            layers=network.config.num_hidden_layers,
         )
     wrap(network, "forward", functools.partial(_read_earlier_layer, network, number, is_normalised))
 
@@ -90,14 +90,13 @@ def skip_clip_layers(network: Network, number: int, *, is_normalised: bool) -> N
 def _read_earlier_layer(
     network: Network, number: int, is_normalised: bool, forward: Any, /, *args: object, **kwargs: object
 ) -> Any:
-    """SD reads the last state, after the final norm. SDXL reads the last but one, before it."""
+    """Run CLIP, and put an earlier layer's output where the pipeline reads its hidden states."""
     output = forward(*args, **kwargs | {"output_hidden_states": True})
+    states = output.hidden_states
     if is_normalised:
-        output.last_hidden_state = getattr(network, "text_model", network).final_layer_norm(
-            output.hidden_states[-number]
-        )
+        output.last_hidden_state = getattr(network, "text_model", network).final_layer_norm(states[-number])
     else:
-        output.hidden_states = (*output.hidden_states[:-2], output.hidden_states[-number], output.hidden_states[-1])
+        output.hidden_states = (*states[:-2], states[-number], states[-1])
     return output
 
 
@@ -107,12 +106,13 @@ def _divide_t5(network: Network, sharder: TensorSharder) -> None:
         return
     channels = scaled(heads, network.config.d_kv)
     for block in network.encoder.block:
-        attention, dense = block.layer[0].SelfAttention, block.layer[-1].DenseReluDense
+        attention = block.layer[0].SelfAttention
         for projection in (attention.q, attention.k, attention.v):
             sharder.column_parallel(projection, channels)
         sharder.row_parallel(attention.o, channels)
         if attention.has_relative_attention_bias:
             sharder.keep(attention.relative_attention_bias, "weight", 1, [heads])
-        attention.n_heads, attention.inner_dim = len(heads), len(channels)
-        expanding = [dense.wi_0, dense.wi_1] if hasattr(dense, "wi_0") else [dense.wi]
-        divide_feed_forward(sharder, expanding, dense.wo)
+        attention.n_heads = len(heads)
+        attention.inner_dim = len(channels)
+        dense = block.layer[-1].DenseReluDense
+        divide_feed_forward(sharder, [dense.wi_0, dense.wi_1] if hasattr(dense, "wi_0") else [dense.wi], dense.wo)
