@@ -1,5 +1,6 @@
 """The functions beside `load`, against the commands that they stand for."""
 
+import inspect
 from pathlib import Path
 
 import click
@@ -10,7 +11,6 @@ from safetensors.torch import load_file
 
 import diffloom
 from diffloom.cli import main
-from diffloom.commands import keywords
 from support.commands import refusal, succeed
 from support.runs import SMALL, metrics, train
 from support.stock import difference, draw, load_stock
@@ -18,17 +18,14 @@ from support.stock import difference, draw, load_stock
 DRAWING = {"size": "32x32", "steps": 3, "dtype": torch.float32}
 
 
-@pytest.mark.parametrize(
-    ("command", "typed", "named"),
-    [
-        ("generate", keywords.GenerateKeywords, {"output"}),
-        ("plan", keywords.PlanKeywords, {"train", "config"}),
-        ("caption", keywords.CaptionKeywords, set()),
-    ],
-)
-def test_every_option_is_a_keyword(command, typed, named):
+@pytest.mark.parametrize("command", ["generate", "plan"])
+def test_every_option_is_a_keyword_with_its_help(command):
+    function = getattr(diffloom, command)
     options = {each.name for each in main.commands[command].params if isinstance(each, click.Option)}
-    assert options - {"as_json", "log_level", "debug"} == typed.__optional_keys__ | named
+    parameters = inspect.signature(function).parameters.values()
+    keywords = {each.name for each in parameters if each.kind is each.KEYWORD_ONLY}
+    assert options - {"as_json", "log_level", "debug"} == keywords - {"settings"}
+    assert "or only enough to fit `max_memory`" in " ".join(function.__doc__.split())
 
 
 def test_generate_draws_the_stock_images(tiny, adapter, tmp_path):
@@ -46,7 +43,7 @@ def test_generate_draws_the_stock_images(tiny, adapter, tmp_path):
 def test_bad_keywords_are_named(tmp_path):
     with pytest.raises(TypeError, match=r"'step'.*'steps'"):
         diffloom.generate("starter", "a fox", output=tmp_path, step=3)
-    with pytest.raises(diffloom.InputError, match="steps is 'many'"):
+    with pytest.raises(diffloom.InputError, match="`steps` is 'many'; give a whole number"):
         diffloom.generate("starter", "a fox", output=tmp_path, steps="many")
     with pytest.raises(diffloom.InputError, match="needs the `model`"):
         diffloom.export("run", tmp_path / "out.safetensors", format="kohya")

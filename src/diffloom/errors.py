@@ -5,6 +5,7 @@ import re
 import signal
 import string
 from collections.abc import Callable, Iterable, Sequence
+from typing import Self
 
 Spelling = Callable[[str], str]
 """Returns a field's name as one front end shows it, such as `--batch-size` for `batch_size`."""
@@ -24,7 +25,7 @@ class Message:
     """Text that names fields of a request, which each front end spells in its own way.
 
     In `Message("$steps is {value}; lower $count", value=0)`, `$name` is a field and `{name}` is a value. The template
-    must be a constant, so that users' text stays text. A value may be another message or an `InputError`.
+    must be a constant, so that users' text stays text. A value may be another message or a `DiffloomError`.
     """
 
     def __init__(self, template: str = "", /, **values: object) -> None:
@@ -37,7 +38,7 @@ class Message:
             if name is None:
                 continue
             value = formatter.get_field(name, (), values)[0]
-            if isinstance(value, InputError):
+            if isinstance(value, DiffloomError):
                 value = value.message
             if isinstance(value, Message):
                 self.parts += value.parts
@@ -54,7 +55,7 @@ class Message:
     @classmethod
     def join(cls, separator: str, messages: Iterable["Message | str"]) -> "Message":
         """Join messages, as `str.join` joins text."""
-        parts = [part for each in messages for part in [(separator, False), *cls("{each}", each=each).parts]]
+        parts = [part for message in messages for part in [(separator, False), *cls("{text}", text=message).parts]]
         return cls.from_parts(parts[1:])
 
     def spelled(self, spell: Spelling) -> str:
@@ -75,21 +76,21 @@ class DiffloomError(Exception):
 
     exit_code = 1
 
-
-class InputError(DiffloomError):
-    """A file or value that cannot be used. The message names it and the remedy."""
-
-    exit_code = 2
-
     @classmethod
-    def about(cls, template: str, /, **values: object) -> "InputError":
+    def about(cls, template: str, /, **values: object) -> Self:
         """Build an error from a `Message`'s template and values."""
         return cls(Message(template, **values))
 
     @property
     def message(self) -> Message:
         """The message, with its fields still unspelled."""
-        return self.args[0] if isinstance(self.args[0], Message) else Message("{text}", text=str(self))
+        return self.args[0] if self.args and isinstance(self.args[0], Message) else Message("{text}", text=str(self))
+
+
+class InputError(DiffloomError):
+    """A file or value that cannot be used. The message names it and the remedy."""
+
+    exit_code = 2
 
     @property
     def field(self) -> str | None:
@@ -98,7 +99,7 @@ class InputError(DiffloomError):
 
 
 class StoppedError(DiffloomError):
-    """A signal ended the job."""
+    """The error raised when a signal, such as Ctrl-C, ends a job."""
 
     def __init__(self, number: int, detail: str = "") -> None:
         super().__init__(f"stopped by {signal.Signals(number).name}" + (f"; {detail}" if detail else ""))
@@ -106,27 +107,30 @@ class StoppedError(DiffloomError):
 
 
 def nearest(word: str, known: Iterable[str]) -> str:
+    """Return the known word that is most like a misspelled one."""
     return difflib.get_close_matches(word, list(known), n=1, cutoff=0)[0]
 
 
 def require_choice(what: str, value: str, choices: Iterable[str]) -> None:
+    """Refuse a value that is not one of the choices, and list those."""
     choices = list(choices)
     if value not in choices:
         raise InputError(f"unknown {what} {value!r}; choose from {', '.join(choices)}")
 
 
 def some_of(items: Sequence[object], shown: int = 3) -> str:
-    """A list that stays short in a message."""
+    """Join the first few items for a message, and say how many more there are."""
     more = f" and {len(items) - shown} more" if len(items) > shown else ""
     return ", ".join(map(str, items[:shown])) + more
 
 
 def missing_extra(extra: str, needed_by: str) -> InputError:
+    """Return the error that says how to install a missing optional dependency."""
     return InputError(f"{needed_by} needs the {extra} extra; in diffloom's checkout, run: pip install '.[{extra}]'")
 
 
 def describe(error: BaseException, spell: Spelling = as_keyword) -> str:
-    """Return an error as a user should read it: ours as it is, any other with its type."""
-    if isinstance(error, InputError):
+    """Return an error's text for a user. An error that diffloom did not raise is prefixed with its type."""
+    if isinstance(error, DiffloomError):
         return error.message.spelled(spell)
-    return str(error) if isinstance(error, DiffloomError) else f"{type(error).__name__}: {error}".rstrip(": ")
+    return f"{type(error).__name__}: {error}".rstrip(": ")

@@ -1,4 +1,7 @@
-"""The options for loading a model, parsed alike for the command and the Python API."""
+"""The options that choose a model and say how it runs, and the settings that each prompt may have.
+
+Each is declared here once. The command's flags and the Python API's keywords are derived from these dataclasses.
+"""
 
 import dataclasses
 import math
@@ -7,46 +10,87 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from diffloom.errors import InputError, require_choice
+from pydantic import BeforeValidator
+
+from diffloom.errors import InputError, Message, require_choice
 from diffloom.io.adapter_choice import AdapterChoice, is_pair
 from diffloom.io.amounts import parse_amount
+from diffloom.schema import Option, Repeatable, check_values, keywords_of, options_of, take
 
 DTYPES = ("auto", "fp32", "bf16", "fp16")
 ENGINES = ("auto", "eager", "compile", "onnx")
-QUANTIZATIONS = ("int8", "fp8", "nf4")
-"""Each is the name of a file in `layers/formats`."""
+QUANTIZATIONS = ["int8", "fp8", "nf4"]
+"""The formats that `quantize` can choose. Each is the name of a file in `layers/formats`."""
 SPACINGS = ("leading", "trailing", "linspace")
 PROMPT_SYNTAXES = ("plain", "a1111")
 NO_PRESET = "none"
 TASKS = {
-    "text": "drawing from a prompt alone",
-    "redraw": "redrawing (--image)",
-    "inpaint": "inpainting (--image and --mask)",
-    "edit": "editing by instruction (--reference)",
-    "animate": "animating a first frame (--image)",
+    "text": Message("generating from a prompt alone"),
+    "redraw": Message("img2img ($image)"),
+    "inpaint": Message("inpainting ($image and $mask)"),
+    "edit": Message("editing by instruction ($reference)"),
+    "animate": Message("animating a first frame ($image)"),
 }
+"""What each task is called in messages."""
 VAE = "vae"
-"""The part that the option of this name replaces."""
+"""The name of the component that the `vae` option replaces."""
 DEFAULT_TIMEOUT = 1800.0
 # Chosen on the starter model; docs/performance.md has the method.
 FAST_STEP_CACHE = 0.4
-MAX_TIMEOUT = 1e8
+MAX_TIMEOUT = 100_000_000
 MAX_SIDE = 16384
 MAX_STEPS = 1000
-MAX_FRAMES, MAX_FPS = 1001, 240
+MAX_FRAMES = 1001
+MAX_FPS = 240
 MAX_SHIFT = 100
 MAX_RANKS = 4096
 MAX_SEED = 2**63 - 1
 MAX_PROMPT_LENGTH = 1 << 16
-# With fewer in a call, stages mostly wait for each other.
+# With fewer images in a batch, pipeline stages mostly wait for each other.
 _IMAGES_PER_STAGE = 4
+
+
+class Recorded(Option):
+    """An option that changes the image. The image's record stores it under its keyword, and `like` repeats it."""
+
+
+def recorded_fields(request_class: type) -> list[str]:
+    """Return the names of a dataclass's `Recorded` options."""
+    return [name for name, option in options_of(request_class).items() if isinstance(option, Recorded)]
+
+
+def plain_name(value: object) -> str:
+    """Return a value as text, with diffloom's name for a `torch.dtype`. This does not import torch."""
+    names = {"torch.float32": "fp32", "torch.bfloat16": "bf16", "torch.float16": "fp16"}
+    return names.get(str(value), str(value))
+
+
+AsText = Annotated[str, BeforeValidator(plain_name)]
+"""The type of an option that a program may also give as a number, a `torch.dtype` or a `torch.device`."""
+
+
+def _as_words(value: object) -> Any:
+    """Turn a mapping into the `NAME=VALUE` words that the command line has for it."""
+    return [f"{name}={item}" for name, item in value.items()] if isinstance(value, Mapping) else value
+
+
+def _comma_separated(value: object) -> str:
+    """Turn a list or mapping into the one comma-separated word that the command line has for it."""
+    words = _as_words(value)
+    return ",".join(map(str, words)) if isinstance(words, list | tuple) else str(words)
+
+
+CommaSeparated = Annotated[str, BeforeValidator(_comma_separated)]
 
 
 @dataclass(frozen=True)
 class Split:
-    """The degree of each axis. Later axes talk more, so they get neighbouring ranks."""
+    """How many ways the work is divided along each axis of parallelism.
+
+    Later axes communicate more, so they get neighbouring ranks.
+    """
 
     data: int = 1
     cfg: int = 1
@@ -56,20 +100,20 @@ class Split:
 
     @classmethod
     def parse(cls, value: "str | Mapping[str, int] | None") -> "Split":
-        if isinstance(value, Mapping):
-            value = ",".join(f"{axis}={degree}" for axis, degree in value.items())
+        """Parse a split such as `cfg=2,tensor=2`, `none`, or a mapping from axes to degrees."""
+        text = "" if value in (None, "none") else _comma_separated(value)
         degrees: dict[str, int] = {}
-        for part in filter(str.strip, ("" if value == "none" else str(value or "")).split(",")):
-            axis, _, degree = (text.strip() for text in part.partition("="))
+        for part in filter(str.strip, text.split(",")):
+            axis, _, degree = map(str.strip, part.partition("="))
             require_choice("split axis", axis, cls().degrees)
             if not degree.isdecimal() or int(degree) < 1:
                 raise InputError(f"the split {part!r} needs a whole degree of 1 or more, as in {axis}=2")
             if axis in degrees:
-                raise InputError(f"the split {value!r} names {axis} twice; keep one")
+                raise InputError(f"the split {text!r} names {axis} twice; keep one")
             degrees[axis] = int(degree)
         split = cls(**degrees)
         if split.ranks > MAX_RANKS:
-            raise InputError(f"the split {split} needs {split.ranks} devices; the limit is {MAX_RANKS}")
+            raise InputError(f"the split {split} needs {split.ranks} devices; use at most {MAX_RANKS}")
         return split
 
     @property
@@ -81,6 +125,7 @@ class Split:
         return math.prod(self.degrees.values())
 
     def require_ranks(self, ranks: int | None, origin: str = "") -> None:
+        """Refuse a number of processes that does not match this split. `origin` starts the message."""
         if ranks not in (None, self.ranks):
             raise InputError(
                 f"{origin}the split {self} needs {self.ranks} device(s), but this job has {ranks}; "
@@ -88,6 +133,7 @@ class Split:
             )
 
     def batch_size(self, images: int, asked: int | None) -> int:
+        """Return how many of a job's images one replica generates at once."""
         default = _IMAGES_PER_STAGE * self.stages if self.stages > 1 else 1
         return min(asked or default, math.ceil(images / self.data))
 
@@ -96,18 +142,7 @@ class Split:
 
     @property
     def recorded(self) -> str:
-        """Return the split as the first release wrote it in files and results."""
         return str(self) if self.ranks > 1 else "tensor=1"
-
-
-def _parse_embedding(value: Any) -> tuple[str, str]:
-    """Parse FILE, FILE:WORD or a pair. The word is the file's name unless it is given, or the file holds one."""
-    path, word = map(os.fspath, value) if isinstance(value, tuple | list) else (os.fspath(value), "")
-    if not word and not Path(path).exists() and ":" in path:
-        path, _, word = path.rpartition(":")
-    if not Path(path := os.path.expanduser(path)).is_file():  # noqa: PTH111
-        raise InputError(f"the embedding {path} does not exist; give FILE or FILE:WORD")
-    return path, word
 
 
 def parse_size(text: str) -> tuple[int, int]:
@@ -123,21 +158,76 @@ def parse_size(text: str) -> tuple[int, int]:
 
 @dataclass(frozen=True)
 class InputFiles:
-    """The images that one call takes."""
+    """The paths of the input images of one pipeline call."""
 
-    image: str | None = None
-    mask: str | None = None
-    references: tuple[str, ...] = ()
-    controls: tuple[str, ...] = ()
-    last_image: str | None = None
+    image: Annotated[str | None, Option("The input image for img2img, or a video's first frame.", metavar="FILE")] = (
+        None
+    )
+    mask: Annotated[
+        str | None, Option("Inpaint $image only where this mask is white, painted or erased.", metavar="FILE")
+    ] = None
+    references: Annotated[
+        tuple[str, ...],
+        Option(
+            "An image to edit by instruction.",
+            keyword="reference",
+            http_name="image",
+            given_as=Repeatable[str],
+            parse=tuple,
+            metavar="FILE",
+        ),
+    ] = ()
+    controls: Annotated[
+        tuple[str, ...],
+        Option(
+            "The edges, depth or pose for each ControlNet.",
+            keyword="control",
+            given_as=Repeatable[str],
+            parse=tuple,
+            metavar="FILE",
+        ),
+    ] = ()
+    last_image: Annotated[str | None, Option("A video's last frame. $image is its first.", metavar="FILE")] = None
 
     @property
     def task(self) -> str:
-        return "edit" if self.references else "inpaint" if self.mask else "redraw" if self.image else "text"
+        return task_of(self)
 
     def over(self, others: "InputFiles") -> "InputFiles":
         """Return these files, with the others filling what these leave unset."""
         return InputFiles(**{name: own or getattr(others, name) for name, own in vars(self).items()})
+
+
+def task_of(inputs: Any) -> str:
+    """Return the task that input images ask for, given their files or the images themselves."""
+    if inputs.references:
+        return "edit"
+    if inputs.mask:
+        return "inpaint"
+    return "redraw" if inputs.image else "text"
+
+
+# These are settings of a whole request, which a prompt may also have for itself.
+Negative = Annotated[str | None, Recorded("What to steer away from.", metavar="TEXT", http_name="negative_prompt")]
+Seed = Annotated[
+    int | None, Recorded("The first image's seed; each further image adds 1.", ge=0, le=MAX_SEED, unset="random")
+]
+Size = Annotated[
+    str | None, Option("The width and height.", given_as=AsText, metavar="WxH", unset="the model's native size")
+]
+Steps = Annotated[
+    int | None,
+    Recorded(
+        "Denoising steps.", ge=1, le=MAX_STEPS, unset="the preset's, or the pipeline's", http_name="num_inference_steps"
+    ),
+]
+Guidance = Annotated[
+    float | None,
+    Recorded("The guidance scale.", ge=0, unset="the preset's, or the pipeline's", http_name="guidance_scale"),
+]
+Strength = Annotated[
+    float | None, Recorded("How much img2img changes $image, up to 1.", gt=0, le=1, metavar="S", unset="the pipeline's")
+]
 
 
 @dataclass(frozen=True)
@@ -145,24 +235,23 @@ class Prompt:
     """A prompt, with the settings that its own row in a file gives it."""
 
     text: str
-    negative: str | None = None
-    seed: int | None = None
-    size: str | None = None
-    steps: int | None = None
-    guidance: float | None = None
+    negative: Negative = None
+    seed: Seed = None
+    size: Size = None
+    steps: Steps = None
+    guidance: Guidance = None
     adapters: tuple[AdapterChoice, ...] = ()
     inputs: InputFiles = InputFiles()
-    strength: float | None = None
+    strength: Strength = None
     scheduler: str | None = None
     shift: float | None = None
     name: str | None = None
-    """Of its image's file, without the suffix."""
+    """The name of the output file, without its suffix."""
     suffix: str | None = None
-    """Of that file, which chooses its format."""
+    """The suffix of the output file, which chooses its format."""
 
     def __post_init__(self) -> None:
-        if self.strength is not None and not 0 < self.strength <= 1:
-            raise InputError(f"the strength is {self.strength}; give a number above 0, up to 1")
+        check_values(self, name_of=str)  # They are a table's columns, and no flags.
         for text in (self.text, self.negative or ""):
             if len(text) > MAX_PROMPT_LENGTH:
                 raise InputError(f"a prompt has {len(text):,} characters; the limit is {MAX_PROMPT_LENGTH:,}")
@@ -170,28 +259,55 @@ class Prompt:
                 raise InputError(
                     f"the prompt {text[:60]!r} has a character that is not valid Unicode; write it in UTF-8"
                 )
-        if self.seed is not None and not 0 <= self.seed <= MAX_SEED:
-            raise InputError(f"the seed is {self.seed}; give a number from 0 to {MAX_SEED}")
-        if self.steps is not None and not 1 <= self.steps <= MAX_STEPS:
-            raise InputError(f"the steps are {self.steps}; give a number from 1 to {MAX_STEPS}")
-        if self.guidance is not None and not 0 <= self.guidance < math.inf:
-            raise InputError(f"the guidance is {self.guidance}; give a finite number, 0 or more")
         if self.size is not None:
             parse_size(self.size)
 
 
+def parse_parts(values: Any) -> tuple[tuple[str, str], ...]:
+    """Return each replaced component's name and file, from a mapping or from `NAME=FILE` words."""
+    pairs = [word.partition("=")[::2] for word in _as_words(values) or ()]
+    names = [name for name, _ in pairs]
+    for name, file in pairs:
+        if not file or names.count(name) > 1:
+            raise InputError.about("the component {name!r} needs exactly one file; give $part as NAME=FILE", name=name)
+    return tuple(pairs)
+
+
 @dataclass(frozen=True)
 class ModelChoice:
-    """Which files make up the model."""
+    """The files that make up a model."""
 
     name: str
-    revision: str | None = None
-    variant: str | None = None
-    vae: str | None = None
-    base: str | None = None
-    parts: tuple[tuple[str, str], ...] = ()
-    """Components by name, each with the file that replaces it."""
-    controlnets: tuple[str, ...] = ()
+    """A Hub id, a folder, a single-file checkpoint or a bundled model."""
+    revision: Annotated[str | None, Recorded("A branch, tag or commit on the Hub.")] = None
+    variant: Annotated[str | None, Recorded("Which stored weights to read, such as fp16.")] = None
+    vae: Annotated[
+        str | None, Recorded("Another autoencoder: a file, a diffusers folder or a Hub id.", metavar="VAE")
+    ] = None
+    base: Annotated[
+        str | None,
+        Recorded("The model whose configs a single-file checkpoint uses.", metavar="MODEL", unset="recognised"),
+    ] = None
+    parts: Annotated[
+        tuple[tuple[str, str], ...],
+        Option(
+            "Replace one component, such as text_encoder, with a safetensors or GGUF file.",
+            keyword="part",
+            given_as=Annotated[Repeatable[str], BeforeValidator(_as_words)],
+            parse=parse_parts,
+            metavar="NAME=FILE",
+        ),
+    ] = ()
+    controlnets: Annotated[
+        tuple[str, ...],
+        Option(
+            "A ControlNet's file, folder or Hub id.",
+            keyword="controlnet",
+            given_as=Repeatable[str],
+            parse=tuple,
+            metavar="MODEL",
+        ),
+    ] = ()
 
     @property
     def replaced(self) -> dict[str, str]:
@@ -199,128 +315,172 @@ class ModelChoice:
         return dict(self.parts) | ({VAE: self.vae} if self.vae else {})
 
 
+ModelKeywords: Any = keywords_of(ModelChoice, without=["controlnet"])
+"""The options that every command which opens a model takes."""
+
+
 def listed_adapters(lora: Any) -> list[Any]:
-    """Return a list for one adapter, several, or a mapping from adapters to their scales."""
+    """Return a list of LoRAs, given none, one, several, or a mapping from their files to their scales."""
     if isinstance(lora, Mapping):
         return list(lora.items())
-    return [] if lora is None else [lora] if is_pair(lora) or not isinstance(lora, list | tuple) else list(lora)
+    if isinstance(lora, list | tuple) and not is_pair(lora):
+        return list(lora)
+    return [] if lora is None else [lora]
 
 
-def parse_parts(values: Any) -> tuple[tuple[str, str], ...]:
-    """Parse a mapping, or `NAME=FILE` words."""
-    words = [values] if isinstance(values, str) else values or ()
-    pairs = list(values.items()) if isinstance(values, Mapping) else [word.partition("=")[::2] for word in words]
-    for name, file in pairs:
-        if not file or [other for other, _ in pairs].count(name) > 1:
-            raise InputError(f"the component {name!r} needs exactly one file; write --part NAME=FILE")
-    return tuple((name, os.fspath(file)) for name, file in pairs)
+def _parse_adapters(values: list[Any]) -> tuple[AdapterChoice, ...]:
+    return tuple(map(AdapterChoice.parse, values))
+
+
+def _parse_cuts(text: str) -> tuple[str, ...]:
+    return tuple(name.strip() for name in text.split(",") if name)
+
+
+def _parse_embeddings(values: list[Any]) -> tuple[tuple[str, str], ...]:
+    """Return each textual inversion's file and trigger word. An empty word means the file's own, or else its name."""
+    embeddings = []
+    for value in values:
+        path, word = (value, "") if isinstance(value, str) else value
+        if not word and not Path(path).exists() and ":" in path:
+            path, _, word = path.rpartition(":")
+        path = os.path.expanduser(path)  # noqa: PTH111 - Path.expanduser raises on an unknown ~name
+        if not Path(path).is_file():
+            raise InputError(f"the embedding {path} does not exist; give FILE or FILE:WORD")
+        embeddings.append((path, word))
+    return tuple(embeddings)
+
+
+def _require_lora_folder(path: str) -> str:
+    if not Path(path).is_dir():
+        raise InputError.about("$loras {path} is not a folder; give the folder that holds the LoRAs", path=path)
+    return path
 
 
 @dataclass(frozen=True)
 class LoadOptions:
-    """How the model is to run. A `split` of None leaves the choice to a shard folder."""
+    """How a model is loaded and run: on which devices, in which precision, and with which LoRAs and scheduler."""
 
-    device: str = "auto"
-    dtype: str = "auto"
-    split: Split | None = None
-    cuts: tuple[str, ...] = ()
-    adapters: tuple[AdapterChoice, ...] = ()
-    scheduler: str | None = None
-    timeout: float = DEFAULT_TIMEOUT
-    attention_slice: int | None = None
-    vae_tiling: bool = False
-    max_memory: int | None = None
-    offload: bool = False
-    engine: str = "auto"
-    provider: str | None = None
-    graphs: str | None = None
-    quantize: str | None = None
-    quantize_text: bool = False
-    attention_backend: str | None = None
-    step_cache: float | None = None
-    fast: bool = False
-    spacing: str | None = None
-    shift: float | None = None
-    embeddings: tuple[tuple[str, str], ...] = ()
-    """Each file, with its word."""
-    clip_skip: int | None = None
-    prompt_syntax: str = "plain"
-    loras: str | None = None
-    preset: str | None = None
-    """The name of a row of the family's table, or `none`. By default the files are recognised."""
-    truncate: bool = False
-    """Whether a prompt is cut off at the text encoder's limit, as stock diffusers does."""
+    scheduler: Annotated[
+        str | None, Recorded("euler, euler-a, dpmpp-2m-karras, ..., or a diffusers class.", metavar="NAME")
+    ] = None
+    spacing: Annotated[str | None, Recorded("How the timesteps are spaced.", choices=SPACINGS)] = None
+    shift: Annotated[
+        float | None,
+        Recorded("Fix the shift of a flow model's schedule at this value.", ge=0.01, le=MAX_SHIFT, metavar="S"),
+    ] = None
+    adapters: Annotated[
+        tuple[AdapterChoice, ...],
+        Option(
+            "A LoRA's file, its Hub id, or a training run (also RUN@200 or RUN@best).",
+            keyword="lora",
+            given_as=Annotated[list[str | tuple[str, float]], BeforeValidator(listed_adapters)],
+            parse=_parse_adapters,
+            metavar="FILE[:SCALE]",
+        ),
+    ] = ()
+    preset: Annotated[
+        str | None,
+        Recorded("The settings of a few-step model, such as lightning.", metavar="NAME|none", unset="recognised"),
+    ] = None
+    embeddings: Annotated[
+        tuple[tuple[str, str], ...],
+        Option(
+            "A textual inversion.",
+            keyword="embedding",
+            given_as=Repeatable[str | tuple[str, str]],
+            parse=_parse_embeddings,
+            metavar="FILE[:WORD]",
+        ),
+    ] = ()
+    clip_skip: Annotated[
+        int | None, Recorded("Which text encoder layer to read: 1 is the last, 2 the one before.", ge=1, metavar="N")
+    ] = None
+    prompt_syntax: Annotated[str, Recorded("a1111 reads (word:1.3) and BREAK.", choices=PROMPT_SYNTAXES)] = "plain"
+    truncate: Annotated[bool, Recorded("Cut a prompt off at the text encoder's limit, as diffusers does.")] = False
+    loras: Annotated[
+        str | None,
+        Option(
+            "A folder of LoRAs, which <lora:name> in a prompt chooses from.", parse=_require_lora_folder, metavar="DIR"
+        ),
+    ] = None
+    split: Annotated[
+        Split | None,
+        Option(
+            "How to divide the work: by the axes tensor, stages, sequence, cfg and data. `none` uses one device.",
+            given_as=CommaSeparated,
+            parse=Split.parse,
+            metavar="AXIS=N,...",
+        ),
+    ] = None
+    """None leaves the split to a shard folder or the planner."""
+    cuts: Annotated[
+        tuple[str, ...],
+        Option(
+            "The first layer of each stage after the first.",
+            given_as=CommaSeparated,
+            parse=_parse_cuts,
+            metavar="LAYER,...",
+            unset="balanced",
+        ),
+    ] = ()
+    device: Annotated[str, Option("auto, cpu, cuda, xpu, mps, npu, ...", given_as=AsText)] = "auto"
+    dtype: Annotated[str, Recorded("The precision to compute in.", given_as=AsText, choices=DTYPES)] = "auto"
+    engine: Annotated[str, Option("What runs the denoiser.", choices=ENGINES)] = "auto"
+    attention_backend: Annotated[
+        str | None, Option("The attention back end, by diffusers' name.", metavar="NAME", unset="the best lossless one")
+    ] = None
+    step_cache: Annotated[
+        float | None,
+        Recorded(f"Reuse features between steps; try {FAST_STEP_CACHE}. Lossy.", ge=0, metavar="THRESHOLD"),
+    ] = None
+    fast: Annotated[bool, Option("Use the step cache, and the $quantize that is fastest on the device. Lossy.")] = False
+    provider: Annotated[str | None, Option("onnxruntime's execution provider.", metavar="NAME", unset="cpu")] = None
+    graphs: Annotated[
+        str | None, Option("Stages from `export onnx`, for $engine onnx.", metavar="DIR", unset="cached")
+    ] = None
+    attention_slice: Annotated[int | None, Option("Compute N attention heads at a time.", ge=1, metavar="N")] = None
+    max_memory: Annotated[
+        int | None,
+        Option(
+            "The memory to use on each device, such as 12GiB. Without $split, the planner then chooses one.",
+            given_as=AsText,
+            parse=parse_amount,
+            metavar="AMOUNT",
+            unset="what is free",
+        ),
+    ] = None
+    offload: Annotated[bool, Option("Keep weights off the device: all of them, or only enough to fit $max_memory.")] = (
+        False
+    )
+    vae_tiling: Annotated[bool, Recorded("Decode large images in tiles. Slightly lossy.")] = False
+    quantize: Annotated[
+        str | None,
+        Recorded(
+            "Store and multiply the denoiser's weights in 8 bits, or store them in 4. Lossy.", choices=QUANTIZATIONS
+        ),
+    ] = None
+    quantize_text: Annotated[bool, Recorded("Store the text encoders' weights in 8 bits. Lossy.")] = False
+    timeout: Annotated[float, Option("Seconds for which one process waits for another.", gt=0, le=MAX_TIMEOUT)] = (
+        DEFAULT_TIMEOUT
+    )
 
     @classmethod
-    def parse(
-        cls,
-        *,
-        split: Any = None,
-        cuts: Any = None,
-        lora: Any = None,
-        max_memory: Any = None,
-        embedding: Any = None,
-        **plain: Any,
-    ) -> "LoadOptions":
-        if isinstance(cuts, str):
-            cuts = [name.strip() for name in cuts.split(",")]
-        options = cls(
-            split=None if split is None else Split.parse(split),
-            cuts=tuple(cuts or ()),
-            adapters=tuple(map(AdapterChoice.parse, listed_adapters(lora))),
-            embeddings=tuple(
-                map(_parse_embedding, [embedding] if isinstance(embedding, str | os.PathLike) else embedding or ())
-            ),
-            max_memory=None if max_memory is None else parse_amount(max_memory),
-            **plain,
-        )
-        options._check_values()
-        return options
-
-    def _check_values(self) -> None:
-        require_choice("dtype", self.dtype, DTYPES)
-        require_choice("engine", self.engine, ENGINES)
-        if self.quantize is not None:
-            require_choice("quantization", self.quantize, QUANTIZATIONS)
-        require_choice("prompt syntax", self.prompt_syntax, PROMPT_SYNTAXES)
-        if self.spacing is not None:
-            require_choice("spacing", self.spacing, SPACINGS)
-        if self.shift is not None and (type(self.shift) not in (int, float) or not 0.01 <= self.shift <= MAX_SHIFT):
-            raise InputError(f"--shift is {self.shift!r}; give a number from 0.01 to {MAX_SHIFT}, such as 3")
-        if self.clip_skip is not None and (type(self.clip_skip) is not int or self.clip_skip < 1):
-            raise InputError(
-                f"--clip-skip is {self.clip_skip!r}; give 1 for the last layer, 2 for the one before, and so on"
-            )
-        if self.loras is not None and not Path(self.loras).is_dir():
-            raise InputError(f"--loras {self.loras} is not a folder; give the folder that holds the adapters")
-        heads, threshold = self.attention_slice, self.step_cache
-        if heads is not None and (type(heads) is not int or heads < 1):
-            raise InputError(f"the attention slice is {heads!r}; give a number of heads, 1 or more")
-        if threshold is not None and (type(threshold) not in (int, float) or not 0 <= threshold < math.inf):
-            raise InputError(
-                f"the step cache's threshold is {threshold!r}; give a number, 0 or more, such as {FAST_STEP_CACHE}"
-            )
-        if not 0 < self.timeout <= MAX_TIMEOUT:
-            raise InputError(
-                f"the timeout is {self.timeout}; give a number of seconds above 0, up to {MAX_TIMEOUT:.0f}"
-            )
+    def parse(cls, **keywords: Any) -> "LoadOptions":
+        """Validate options that are given as `diffloom.load` takes them."""
+        return take(cls, LoadKeywords.from_keywords(**keywords).given())
 
     def ranks_of(self, split: Split, ranks: int | None) -> Split:
-        """The part of a split that takes ranks. ONNX stages share a process, unless there are ranks for each."""
+        """Return the part of a split that needs processes. ONNX stages share one, unless there is a rank for each."""
         if self.engine == "onnx" and ranks != split.ranks:
             return dataclasses.replace(split, stages=1)
         return split
 
     @property
     def torch_device(self) -> str:
+        """The device that torch computes on, which is the CPU if onnxruntime runs the denoiser."""
         return "cpu" if self.engine == "onnx" else self.device
 
 
-OPTION_NAMES = frozenset({"lora", "embedding", *vars(LoadOptions())} - {"adapters", "embeddings"})
+LoadKeywords: Any = keywords_of(LoadOptions)
+OPTION_NAMES = frozenset(LoadKeywords.model_fields)
 """The keywords of `LoadOptions.parse`, which are also those of `load` and the command's flags."""
-
-
-def plain_name(dtype: object) -> str:
-    """Our name for a `torch.dtype`, found without importing torch."""
-    names = {"torch.float32": "fp32", "torch.bfloat16": "bf16", "torch.float16": "fp16"}
-    return names.get(str(dtype), str(dtype))

@@ -16,7 +16,7 @@ from typing import Annotated, Any, Self, TypeVar
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, create_model, model_validator
 from pydantic_core import core_schema
 
-from diffloom.errors import InputError, Spelling, as_keyword, field_named, nearest
+from diffloom.errors import InputError, Message, Spelling, as_keyword, field_named, nearest
 
 T = TypeVar("T")
 _EXPECTED = {
@@ -131,12 +131,12 @@ class Schema(BaseModel):
         }
 
     @classmethod
-    def parse(cls, values: Mapping[str, Any]) -> Self:
-        """Validate what a user gave, and raise an `InputError` for the first bad value."""
+    def parse(cls, values: Mapping[str, Any], origin: str = "") -> Self:
+        """Validate what a user gave, and raise the `input_error` for the first bad value."""
         try:
             return cls.model_validate(dict(values))
         except ValidationError as error:
-            raise input_error(error, cls) from None
+            raise input_error(error, cls, origin) from None
 
 
 class Keywords(Schema):
@@ -186,20 +186,21 @@ Repeatable = Annotated[list[T], BeforeValidator(_as_list)]
 """The type of an option that may be given several times. In Python, one value stands for a list of one."""
 
 
-def input_error(error: ValidationError, schema: type[BaseModel]) -> InputError:
+def input_error(error: ValidationError, schema: type[BaseModel], origin: str = "") -> InputError:
     """Turn pydantic's first complaint into an error that names the field, its value and what to give.
 
     A field of `Keywords` is spelled by the front end. Any other is named by its dotted key, such as `lora.rank`.
+    `origin` follows the name, as " in run.yaml" does.
     """
     problems = error.errors()
     first = problems[0]
     key, section = _key_at(first["loc"], schema)
-    name = field_named(key) if issubclass(schema, Keywords) else key
+    name = Message("{key}{origin}", key=field_named(key) if issubclass(schema, Keywords) else key, origin=origin)
     if first["type"] == "extra_forbidden":
         prefix = f"{key}." if key else ""
         unknown = str(first["loc"][-1])[:60]
         return InputError(
-            f"there is no setting {prefix}{unknown}; try {prefix}{nearest(unknown, section.model_fields)}"
+            f"there is no setting {prefix}{unknown}{origin}; try {prefix}{nearest(unknown, section.model_fields)}"
         )
     if first["type"] == "missing":
         return InputError.about("{name} is missing; give it", name=name)

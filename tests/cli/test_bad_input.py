@@ -32,7 +32,7 @@ def refused(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("name", "option", "message"),
     [
-        ("sd", "--dtype=fp8", "unknown dtype 'fp8'"),
+        ("sd", "--dtype=fp8", "--dtype is 'fp8'; choose from auto, fp32"),
         ("sd", "--device=npu", "'npu' is not available"),
         ("sd", "--size=30x64", "use 32x64"),
         ("sd", "--size=big", "is not a size"),
@@ -47,7 +47,9 @@ def refused(tmp_path, monkeypatch):
         ("sd", "--scheduler=lcm --steps=60", "cannot run 60 steps"),
         ("sd", "--scheduler=pndm --steps=1000", "cannot run 1000 steps"),
         ("sd", "--lora=~nobody-at-all/a.safetensors", "does not exist"),
-        ("sd", "--timeout=1e15", "the timeout is"),
+        ("sd", "--timeout=1e15", "--timeout is"),
+        ("flux", "--guidance-rescale=0.5", "--guidance-rescale"),
+        ("sd", "--guidance-2=3", "does not take --guidance-2"),
         ("flux", "--scheduler=pndm", "has no scheduler 'pndm'"),
         ("flux", "--negative=blurry", "only with --true-cfg"),
     ],
@@ -78,7 +80,7 @@ def test_missing_and_empty_paths(refused, tiny, tmp_path):
     assert "absent' does not exist" in refused("generate", tmp_path / "absent", "a fox")
     assert "unset HF_HUB_OFFLINE" in refused("generate", "owner/absent", "a fox")
     assert "model_index.json" in refused("generate", empty, "a fox")
-    assert "no prompt" in refused("generate", tiny("sd"))
+    assert "no prompt; give one, or a file of them with --prompts" in refused("generate", tiny("sd"))
     assert "absent' does not exist" in refused("train", tiny("sd"), tmp_path / "absent")
     assert "holds no images" in refused("train", tiny("sd"), empty)
 

@@ -72,7 +72,7 @@ def test_refusals_and_the_plan(tiny, tmp_path):
         ("sd", ["--hires", "2", "--image", photo], "from a prompt alone"),
         ("krea", ["--hires", "2"], "cannot do"),
         ("sd", ["--only-masked"], "add --image and --mask"),
-        ("sd", ["--padding", "3"], "needs --only-masked"),
+        ("sd", ["--padding", "3"], "add --only-masked"),
         ("sd", ["--variation", "7:2"], "from 0 to 1"),
     ):
         assert cause in refusal("generate", tiny(family), "a fox", "-o", tmp_path / "out", *words)

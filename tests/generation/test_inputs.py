@@ -168,7 +168,7 @@ def test_a_size_that_the_model_cannot_take_is_fitted_and_said(tiny, tmp_path):
     photo, soft = write_image(tmp_path / "odd.png", (45, 37)), box_mask((45, 37)).point(lambda value: value * 3 // 4)
     soft.save(tmp_path / "soft.png")
     words = "generate", tiny("flux"), "a fox", "--steps=2", "--dtype=fp32", "-o", tmp_path / "out", "--image", photo
-    assert "cannot take 45x37, so it draws at 48x40" in invoke(*words).stderr
+    assert "cannot take 45x37, so it generates at 48x40" in invoke(*words).stderr
     assert Image.open(tmp_path / "out" / "00000.png").size == (48, 40)
     result = Image.open(succeed(*words, "--mask", tmp_path / "soft.png")["images"][0]["path"])
     is_changed = (np.asarray(result) != np.asarray(Image.open(photo))).any(-1)
@@ -190,7 +190,7 @@ def test_a_table_mixes_tasks(tiny, photo, tmp_path):
 @pytest.mark.parametrize(
     ("name", "words", "message"),
     [
-        ("krea", "--image photo.png", "no pipeline for redrawing (--image) with"),
+        ("krea", "--image photo.png", "no pipeline for img2img (--image) with"),
         ("krea", "--image photo.png --mask mask.png", "(Krea 2); this model is for drawing from a prompt alone"),
         ("sd", "--reference large.png", "no pipeline for editing by instruction"),
         ("qwen", "--reference large.png", "no pipeline for editing by instruction"),

@@ -41,8 +41,9 @@ def with_extensions(work, *args, **kwargs):
         "diffloom.training.objectives.twin": types.SimpleNamespace(OBJECTIVE=WithTwin),
     }
     sys.modules.update(files)
-    with (
-        mock.patch.object(options, "QUANTIZATIONS", (*options.QUANTIZATIONS, "six")),
-        mock.patch.object(settings.Settings, "check"),
-    ):
-        return work(*args, **kwargs)
+    options.QUANTIZATIONS.append("six")
+    try:
+        with mock.patch.object(settings.Settings, "check"):
+            return work(*args, **kwargs)
+    finally:
+        options.QUANTIZATIONS.remove("six")

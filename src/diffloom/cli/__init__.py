@@ -21,8 +21,21 @@ from diffloom.runtime.importing import claim_process
 
 @click.group(
     commands=[
-        *(generate, serve, train, distill, data, caption, convert),
-        *(plan, shard, merge, export, compare, doctor, benchmark, demo),
+        generate,
+        serve,
+        train,
+        distill,
+        data,
+        caption,
+        convert,
+        plan,
+        shard,
+        merge,
+        export,
+        compare,
+        doctor,
+        benchmark,
+        demo,
     ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
@@ -32,5 +45,6 @@ def main() -> None:
 
 
 def program() -> None:
+    """Run the command as a process of its own, which may tune the allocator and the garbage collector."""
     claim_process()
     main()

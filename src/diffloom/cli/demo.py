@@ -1,3 +1,5 @@
+"""The `demo` command, which runs the main commands on the bundled model."""
+
 import json
 import shlex
 import shutil
@@ -23,16 +25,16 @@ _PROMPTS = (
     "a bus on a red background",
 )
 _TRAINING = ("steps=150", "batch_size=4", "lr=6e-3", "schedule.name=linear", "lora.rank=4", "data.caption_dropout=0.25")
-_REDRAWING = "a panda on a purple background", "a fox on a blue background", "a penguin on a yellow background"
+_IMG2IMG = "a panda on a purple background", "a fox on a blue background", "a penguin on a yellow background"
 _INPAINTING = "a tiger on a green background", "a panda on a blue background"
-_DRAWING = ("--seed=1", "--guidance=2.5", "--batch-size=6", "--dtype=fp32")
+_GENERATING = ("--seed=1", "--guidance=2.5", "--batch-size=6", "--dtype=fp32")
 
 
 @click.command()
 @click.option("-o", "--output", default="demo-output", show_default=True, metavar="DIR")
 @reporting
 def demo(output: str) -> Any:
-    """Draw with the bundled model, teach it a style, split it, and change images. Works offline."""
+    """Generate with the bundled model, teach it a style, split it, and change images. Works offline."""
     from diffloom.evaluation.comparison import measure
     from diffloom.evaluation.sheet import render_sheet
     from diffloom.io.hub import STARTER
@@ -40,16 +42,18 @@ def demo(output: str) -> Any:
     folder = Path(output)
     require_writable_folder(folder)
     model = STARTER / "model" if Path("starter").exists() else "starter"
-    style, run, sheet = folder / "style", folder / "run", folder / "before-and-after.png"
+    style = folder / "style"
+    run = folder / "run"
+    sheet = folder / "before-and-after.png"
     if not style.exists():
         with atomically(style) as partial:
             shutil.copytree(STARTER / "style", partial, copy_function=shutil.copyfile)
 
-    def draw(title: str, name: str, *options: object) -> list[Path]:
-        words = "generate", model, *_PROMPTS, "-o", folder / name, *_DRAWING
+    def generate(title: str, name: str, *options: object) -> list[Path]:
+        words = "generate", model, *_PROMPTS, "-o", folder / name, *_GENERATING
         return [Path(image["path"]) for image in _run(title, *words, *options)["images"]]
 
-    before = draw("1. Draw with starter, a teaching model that knows 100 emoji.", "before")
+    before = generate("1. Generate with starter, a teaching model that knows 100 emoji.", "before")
     _run(
         "2. Train a LoRA on a dozen images in another style.",
         "train",
@@ -60,13 +64,13 @@ def demo(output: str) -> Any:
         *_TRAINING,
         "dtype=fp32",
     )
-    after = draw("3. Draw subjects that were not among them.", "after", "--lora", run)
-    split = draw(
-        "4. Draw them again, split over two processes.", "split", "--lora", run, "--split=tensor=2", "--device=cpu"
+    after = generate("3. Generate subjects that were not among them.", "after", "--lora", run)
+    split = generate(
+        "4. Generate them again, split over two processes.", "split", "--lora", run, "--split=tensor=2", "--device=cpu"
     )
     table, mask = _write_changes(folder, before)
-    title = "5. Redraw three of the first images, and inpaint half of two."
-    changed = _run(title, "generate", model, "--prompts", table, "-o", folder / "changed", *_DRAWING)["images"]
+    title = "5. Run img2img on three of the first images, and inpaint half of two."
+    changed = _run(title, "generate", model, "--prompts", table, "-o", folder / "changed", *_GENERATING)["images"]
     cells = [(Path(image["path"]), image["prompt"]) for image in changed]
     difference = max(measure(*pair)["largest_difference"] for pair in zip(after, split, strict=True))
     examples = sorted(style.glob("*.png"))[::2]
@@ -74,7 +78,11 @@ def demo(output: str) -> Any:
         "Before: starter": zip(before, _PROMPTS, strict=True),
         "Six of the twelve training images": ((path, "") for path in examples),
         "After: the same prompts and seeds, with the LoRA": ((path, "") for path in after),
-        "The first row redrawn, and inpainted where the mask is white": [*cells[:3], (mask, "the mask"), *cells[3:]],
+        "The first row after img2img, and inpainted where the mask is white": [
+            *cells[:3],
+            (mask, "the mask"),
+            *cells[3:],
+        ],
     }
     render_sheet([(title, list(cells)) for title, cells in rows.items()], sheet)
     summary = f"\nThe largest difference between the images of one process and of two is {difference}/255.\nSee {sheet}"
@@ -82,14 +90,15 @@ def demo(output: str) -> Any:
 
 
 def _write_changes(folder: Path, images: list[Path]) -> tuple[Path, Any]:
-    """A prompt table that names an image in each row, and its mask in a frame."""
+    """Write the prompt table for img2img and inpainting, and its mask. Return the table, and the mask in a frame."""
     from PIL import Image, ImageOps
 
-    table, mask = folder / "changes.csv", Image.new("L", (64, 64))
+    table = folder / "changes.csv"
+    mask = Image.new("L", (64, 64))
     mask.paste(255, (32, 0, 64, 64))
     mask.save(folder / "mask.png")
     names = [path.relative_to(folder).as_posix() for path in images]
-    rows = [f"{prompt},{name},0.7," for prompt, name in zip(_REDRAWING, names, strict=False)]
+    rows = [f"{prompt},{name},0.7," for prompt, name in zip(_IMG2IMG, names, strict=False)]
     rows += [f"{prompt},{name},,mask.png" for prompt, name in zip(_INPAINTING, names, strict=False)]
     table.write_text("\n".join(["prompt,image,strength,mask", *rows, ""]))
     return table, ImageOps.expand(mask, 1, "black")

@@ -1,82 +1,121 @@
-"""`generate`: from its options to a job on this machine's devices, or to requests to a server."""
+"""The `generate` command: from its options to a job on this machine's devices, or to requests to a server."""
 
-from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal
 
-from diffloom.commands.keywords import GenerateKeywords, Given, checked, model_choice, request_of, take_load_options
+from diffloom.commands.keywords import Devices, Given, model_choice, request_of
 from diffloom.data.prompts import read_prompts
-from diffloom.errors import InputError
-from diffloom.generation.grid import Grid
-from diffloom.generation.metadata import ImageMetadata
+from diffloom.errors import InputError, field_named
+from diffloom.generation.grid import NAMES, Grid
+from diffloom.generation.metadata import ImageMetadata, is_server_address
 from diffloom.generation.output import divide_output
+from diffloom.generation.request import VIDEO_FIELDS, GenerationRequest
 from diffloom.io.adapter_choice import AdapterChoice, is_pair, split_scale
-from diffloom.options import OPTION_NAMES, ModelChoice, Prompt, listed_adapters
+from diffloom.options import InputFiles, LoadOptions, ModelChoice, Prompt
 from diffloom.runtime.importing import import_name
+from diffloom.schema import Job, Option, Repeatable, keywords_of, take
 
-_CHOSEN_BY_REQUEST = {"lora", "scheduler", "shift", "prompt_syntax", "timeout"}
-_FIXED = {*OPTION_NAMES, *vars(ModelChoice("")), "part", "controlnet", "devices"} - _CHOSEN_BY_REQUEST
+_Options: Any = keywords_of(GenerationRequest, InputFiles, LoadOptions, ModelChoice)
+_SENT_WITH_REQUESTS = {"lora", "scheduler", "shift", "prompt_syntax", "timeout"}
+_FIXED_BY_SERVER = {*keywords_of(LoadOptions, ModelChoice, without=_SENT_WITH_REQUESTS).model_fields, "devices"}
 
 
-def generate(given: Given, output: str, before_loading: Callable[[ModelChoice], None] | None = None) -> dict[str, Any]:
-    """`given` has the `model` and the `prompts` beside the options."""
-    rest = dict(given)
-    if is_remote := given.get("model", "").startswith(("http://", "https://")):
-        for name in (each for each in given if each in _FIXED):
-            raise InputError(f"--{name.replace('_', '-')} is fixed when the server starts; give it to `diffloom serve`")
-        for name in given.keys() & {"frames", "fps", "guidance_2", "last_image"}:
-            raise InputError(f"--{name.replace('_', '-')} is for video, which a server draws only at /v1/videos")
-    if likeness := (ImageMetadata.read(rest.pop("like"), given) if "like" in rest else None):
-        rest |= {name: each for name, each in _recorded(likeness).items() if not (is_remote and name in _FIXED)}
-        if is_remote and "#" not in rest["model"] and (served := likeness.record.get("served_as")):
-            rest["model"] += f"#{served}"
-    if "model" not in rest:
-        raise InputError("there is no MODEL; give a Hub id, a folder or a file, or an image with --like")
-    prompts, prompt_file, devices, varied = (
-        rest.pop(key, None) for key in ("prompts", "prompt_file", "devices", "vary")
-    )
-    parse_adapter = _named_adapter if is_remote else AdapterChoice.parse
-    adapters = tuple(map(parse_adapter, listed_adapters(rest.pop("lora", None))))
-    if likeness and "lora" not in given:
-        adapters = likeness.as_recorded(adapters)
-    switched = likeness and likeness.switched_adapters
-    folded = max(0, len(adapters) - (switched or 0))
-    model, options = model_choice(rest), replace(take_load_options(rest), adapters=adapters[:folded])
-    listed = read_prompts(Path(prompt_file), options.prompt_syntax, is_remote=is_remote) if prompt_file else ()
-    every = [
-        replace(each, adapters=adapters[folded:] + each.adapters) for each in (*map(Prompt, prompts or ()), *listed)
-    ]
-    rest |= {"keeps_switchable": bool(switched), "reads_tags": not (likeness and likeness.has_settled_tags)}
-    rest["crop"] = likeness and likeness.crop
-    output, request = divide_output(output, request_of(every, rest))
+class GenerateJob(_Options, Job):
+    """A description of a `generate` job, which can be stored as JSON."""
+
+    kind: Literal["generate"] = "generate"
+    output: str
+    model: str | None = None
+    prompts: Repeatable[str] | None = None
+    prompt_file: Annotated[
+        str | None,
+        Option("A file with one prompt a line, or a CSV, TSV or JSON Lines table.", flag="--prompts", metavar="FILE"),
+    ] = None
+    like: Annotated[
+        str | None,
+        Option("Reuse this image's model, prompt and settings, except those given here.", metavar="IMAGE.png"),
+    ] = None
+    vary: Annotated[
+        Repeatable[str] | None,
+        Option(f"Generate a grid over one or two of {', '.join(NAMES)}.", metavar="NAME=A,B,C"),
+    ] = None
+    devices: Devices = None
+
+
+def generate(job: GenerateJob) -> dict[str, Any]:
+    """Run a job, and return what `generate --json` prints."""
+    given = job.given()
+    is_remote = is_server_address(job.model)
+    if is_remote:
+        _require_remote_support(given)
+    like = None if job.like is None else ImageMetadata.read(job.like, job.given())
+    if like:
+        given |= _recorded_options(like, job.output, is_remote)
+    if "model" not in given:
+        raise InputError.about("there is no $model; give a Hub id, a folder or a file, or an image with $like")
+
+    parse_adapter = _servers_adapter if is_remote else AdapterChoice.parse
+    adapters = tuple(map(parse_adapter, given.pop("lora", ())))
+    if like and job.lora is None:
+        adapters = like.as_recorded(adapters)
+    # Unless a record says otherwise, every LoRA is merged into the weights.
+    merged = max(0, len(adapters) - like.switched_adapters) if like else len(adapters)
+    model = model_choice(given)
+    options = take(LoadOptions, given, adapters=adapters[:merged])
+
+    prompts = [Prompt(text) for text in given.get("prompts", ())]
+    if job.prompt_file:
+        prompts += read_prompts(Path(job.prompt_file), options.prompt_syntax, is_remote=is_remote)
+    if switched := adapters[merged:]:
+        prompts = [replace(prompt, adapters=switched + prompt.adapters) for prompt in prompts]
+    request = request_of(prompts, given, **like.request_fields() if like else {})
+    output, request = divide_output(job.output, request)
     grid = None
-    if varied:
-        grid, options = Grid.parse(varied, options, parse_adapter)
-        grid.expand(request, request.seed or 0)  # It refuses bad values before any rank starts.
+    if job.vary:
+        grid, options = Grid.parse(job.vary, options, parse_adapter)
+        grid.expand(request, request.seed or 0)  # This refuses bad values before any rank starts.
 
     if is_remote:
         result = import_name("diffloom.serving.client:generate")(model.name, options, request, output, grid)
     else:
-        if before_loading:
-            before_loading(model)
-        start, job = import_name("diffloom.generation.start:start"), "diffloom.generation.job:generate"
-        result = start(job, model, options, devices, request=request, output=output, grid=grid, like=likeness)
+        start = import_name("diffloom.generation.start:start")
+        arguments = {"request": request, "output": output, "grid": grid, "like": like}
+        result = start("diffloom.generation.job:generate", model, options, job.devices, **arguments)
     if grid and result["images"]:  # Under a launcher, only the first rank has any.
-        result["grid"] = str(grid.draw(result["images"], Path(output)))
+        result["grid"] = str(grid.write_sheet(result["images"], Path(output)))
     return result
 
 
-def _named_adapter(value: Any) -> AdapterChoice:
-    """A server knows its adapters by name, so nothing is looked for on this machine."""
+def _require_remote_support(given: Given) -> None:
+    """Refuse the options that a request to a server cannot carry."""
+    for name in given:
+        if name in _FIXED_BY_SERVER:
+            raise InputError.about(
+                "{field} is fixed when the server starts; give it to `diffloom serve`", field=field_named(name)
+            )
+        if name in VIDEO_FIELDS:
+            raise InputError.about(
+                "{field} is for video, which a server generates only at /v1/videos", field=field_named(name)
+            )
+
+
+def _servers_adapter(value: Any) -> AdapterChoice:
+    """Parse a LoRA that a server knows by name, without looking for its file on this machine."""
     name, scale = value if is_pair(value) else split_scale(value)
     return AdapterChoice(name, scale, has_own_scale=name != value)
 
 
-def _recorded(likeness: ImageMetadata) -> Given:
-    recorded, texts = likeness.options(), Sequence[str]
+def _recorded_options(like: ImageMetadata, output: str, is_remote: bool) -> Given:
+    """Return the options that an image's record adds to those that the user gave, validated as theirs are."""
+    recorded = like.options()
     try:
-        others = {"model": str, **dict.fromkeys(("prompts", "part", "lora", "embedding"), texts), "dtype": str}
-        return checked(recorded, GenerateKeywords, others)
+        options = GenerateJob.parse(recorded | {"output": output}).given()
     except InputError:
-        raise InputError(f"the record in {likeness.path} is damaged; give the image's settings as options") from None
+        raise like.damaged() from None
+    if not is_remote:
+        return options
+    served_as = like.record.get("served_as")
+    if served_as and "#" not in like.given["model"]:
+        options["model"] = f"{like.given['model']}#{served_as}"
+    return {name: value for name, value in options.items() if name not in _FIXED_BY_SERVER}

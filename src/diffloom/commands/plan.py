@@ -1,85 +1,142 @@
-"""`plan`: an estimate for drawing or training, with the line of options that carries it out."""
+"""The `plan` command: an estimate for generating or training, with the command-line options that carry it out."""
 
 import shlex
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from diffloom.commands.keywords import Given, ModelKeywords, model_choice, request_of, take_load_options
-from diffloom.errors import InputError
-from diffloom.io.adapter_choice import is_pair
-from diffloom.options import Prompt, listed_adapters
+from diffloom.commands.keywords import Devices, Given, model_choice, request_of
+from diffloom.errors import InputError, as_flag, field_named
+from diffloom.generation.request import GenerationRequest
+from diffloom.options import InputFiles, LoadOptions, ModelChoice, ModelKeywords, Prompt
 from diffloom.planning.gpus import gpus_named
 from diffloom.runtime.importing import import_name
+from diffloom.schema import Option, keywords_of, take
+from diffloom.training.request import read_train_request
 from diffloom.training.settings import as_typed
 
-_ALSO_SETTINGS = {"device", "dtype", "max_memory", "offload", "quantize", "engine", "batch_size", "steps"}
+# The estimate does not depend on these options of `generate`.
+_NOT_PLANNED = {
+    "negative",
+    "seed",
+    "fps",
+    "format",
+    "no_metadata",
+    "opaque",
+    "variation",
+    "guidance_rescale",
+    "scheduler",
+    "spacing",
+    "truncate",
+    "embedding",
+    "clip_skip",
+    "prompt_syntax",
+    "loras",
+    "provider",
+    "graphs",
+    "attention_slice",
+    "timeout",
+}
+_ALSO_TRAINING_SETTINGS = {"device", "dtype", "max_memory", "offload", "quantize", "engine", "batch_size", "steps"}
 # The recommended line leaves out what only `plan` takes, and what the planner's own choices say anyway.
-_NOT_REPEATED = {"model", "card", "tflops", "link", "devices", "offload"}
+_NOT_RECOMMENDED = {"model", "card", "tflops", "link", "devices", "offload"}
+_Options: Any = keywords_of(GenerationRequest, InputFiles, LoadOptions, ModelChoice, without=_NOT_PLANNED)
 
 
-def plan(given: Given, *, train: bool, config: str | None, overrides: Mapping[str, object]) -> dict[str, Any]:
-    """`given` has the `model` beside the options. `config` and `overrides` are a run's settings."""
-    rest: Given = {"model": ""} | given
-    card, tflops, link, devices = (rest.pop(name, None) for name in ("card", "tflops", "link", "devices"))
-    model, figures = model_choice(rest), {"speed": tflops and tflops * 1e12, "link": link and link * 1e9, "cards": card}
-    cards = [] if card is None else gpus_named(card)
-    devices = devices or (len(cards) if len(cards) > 1 else None)
-    is_mixed = len({each.capability for each in cards}) > 1
+class PlanKeywords(_Options):
+    """The options of `plan`: those of `generate` that change the estimate, and the hardware to plan for."""
+
+    model: str | None = None
+    devices: Devices = None
+    card: Annotated[
+        str | None,
+        Option(
+            "Plan for these NVIDIA GPUs, such as rtx4090, in place of this machine's. `help` lists them.",
+            metavar="NAME[,NAME...]",
+        ),
+    ] = None
+    tflops: Annotated[
+        float | None, Option("The TFLOP/s that one device sustains.", unset="the GPU's, or typical of its kind")
+    ] = None
+    link: Annotated[float | None, Option("The speed between devices.", metavar="GB/S", unset="typical")] = None
+
+
+def plan(keywords: PlanKeywords, *, train: bool, config: str | None, overrides: Mapping[str, object]) -> dict[str, Any]:
+    """Return what `plan --json` prints. `config` and `overrides` are the settings of a training run."""
+    given = keywords.given()
+    model = model_choice(keywords.given())
+    gpus = [] if keywords.card is None else gpus_named(keywords.card)
+    devices = keywords.devices or (len(gpus) if len(gpus) > 1 else None)
+    figures = {
+        "speed": keywords.tflops and keywords.tflops * 1e12,
+        "link": keywords.link and keywords.link * 1e9,
+        "cards": keywords.card,
+    }
     if train:
-        from diffloom.training.request import read_train_request
+        result = _plan_training(model, given, config, overrides, devices, figures)
+        words = list(_training_words(given, config, overrides, devices))
+    else:
+        if overrides or config:
+            raise InputError.about("{word} is for a training run; add $train", word=config or next(iter(overrides)))
+        if not model.name:
+            raise InputError.about("there is no $model; give a Hub id, a folder or a file")
+        words = list(_as_flags(given))
+        options = take(LoadOptions, given)
+        estimate = import_name("diffloom.generation.planner:plan")
+        result = estimate(model, options, request_of([Prompt("")], given), devices, **figures)
 
-        for name in given.keys() - _ALSO_SETTINGS - _NOT_REPEATED - ModelKeywords.__optional_keys__:
-            raise InputError(
-                f"--{name.replace('_', '-')} applies only to drawing; "
-                "give a run's settings as KEY=VALUE, such as resolution=512"
-            )
-        order = read_train_request(
-            None if config is None else Path(config), model, None, None, rest | dict(overrides), devices
+    # Unlike GPUs would each choose their own dtype.
+    if len({gpu.capability for gpu in gpus}) > 1 and keywords.dtype is None and "dtype" not in overrides:
+        dtype = result["hardware"]["dtype"]
+        words.append(f"dtype={dtype}" if train else f"--dtype {dtype}")
+    return result | {"options": _recommended_line(result["options"], words)}
+
+
+def _plan_training(
+    model: ModelChoice,
+    given: Given,
+    config: str | None,
+    overrides: Mapping[str, object],
+    devices: int | None,
+    figures: Mapping[str, object],
+) -> dict[str, Any]:
+    if others := given.keys() - _ALSO_TRAINING_SETTINGS - _NOT_RECOMMENDED - ModelKeywords.model_fields.keys():
+        raise InputError.about(
+            "{field} applies only to generating; give a run's settings as KEY=VALUE, such as resolution=512",
+            field=field_named(min(others)),
         )
-        order.require("model")
-        result = import_name("diffloom.training.workload:plan")(order.model, order.settings, devices, **figures)
-        words = _as_settings({"config": config} | given if config else given, overrides, devices)
-        return result | {"options": _line(result, words, "dtype={}" * is_mixed)}
-    if overrides or config:
-        raise InputError(f"{config or next(iter(overrides))} is for a training run; add --train")
-    if not model.name:
-        raise InputError("there is no MODEL; give a Hub id, a folder or a file")
-    options, estimate = take_load_options(rest), import_name("diffloom.generation.planner:plan")
-    result = estimate(model, options, request_of([Prompt("")], rest), devices, **figures)
-    return result | {"options": _line(result, _as_flags(given), "--dtype {}" * is_mixed)}
+    settings = {name: value for name, value in given.items() if name in _ALSO_TRAINING_SETTINGS} | dict(overrides)
+    request = read_train_request(None if config is None else Path(config), model, None, None, settings, devices)
+    request.require("model")
+    return import_name("diffloom.training.workload:plan")(request.model, request.settings, devices, **figures)
 
 
-def _line(result: dict[str, Any], given: Iterator[tuple[str, str]], dtype: str) -> str:
-    """Join the planner's choices and the options that it was given. Each of those comes with its name."""
-    chosen = {word.partition("=")[0] for word in result["options"].split()}
-    kept = [(name, words) for name, words in given if name not in chosen]
-    has_dtype = any(name.lstrip("-") == "dtype" for name, _ in kept)
-    words = [
-        result["options"],
-        *(words for _, words in kept),
-        dtype.format(result["hardware"]["dtype"]) * (not has_dtype),
-    ]
-    return " ".join(filter(None, words))
+def _recommended_line(chosen: str, given: Iterable[str]) -> str:
+    """Join the options that the planner chose, and those of the user's options that these do not replace."""
+    names = {word.partition("=")[0] for word in chosen.split()}
+    kept = [option for option in given if option.lstrip("'").split()[0].partition("=")[0] not in names]
+    return " ".join(filter(None, [chosen, *kept]))
 
 
-def _as_flags(given: Given) -> Iterator[tuple[str, str]]:
+def _as_flags(given: Given) -> Iterator[str]:
+    """Yield each option as it is typed, such as `--steps 4`."""
     for name, value in given.items():
-        if name in _NOT_REPEATED or value is False:
+        if name in _NOT_RECOMMENDED or value is False:
             continue
-        flag = "--" + name.replace("_", "-")
-        if name == "lora":
-            value = [":".join(map(str, each)) if is_pair(each) else each for each in listed_adapters(value)]
-        values = [f"{key}={each}" for key, each in value.items()] if isinstance(value, Mapping) else value
-        values = values if isinstance(values, list | tuple) else [values]
-        for each in [",".join(values)] if name in ("split", "cuts") else values:
-            yield flag, flag if each is True else f"{flag} {shlex.quote(str(each))}"
+        for item in value if isinstance(value, list) else [value]:
+            text = ":".join(map(str, item)) if isinstance(item, tuple) else str(item)  # A LoRA may have a scale.
+            yield as_flag(name) if item is True else f"{as_flag(name)} {shlex.quote(text)}"
 
 
-def _as_settings(given: Given, overrides: Mapping[str, object], devices: int | None) -> Iterator[tuple[str, str]]:
-    """`train` takes as KEY=VALUE some of what `plan` also takes as flags."""
-    yield from _as_flags({name: value for name, value in given.items() if name not in _ALSO_SETTINGS})
-    settings = {name: value for name, value in given.items() if name in _ALSO_SETTINGS - _NOT_REPEATED}
-    yield from ((key, shlex.quote(f"{key}={as_typed(value)}")) for key, value in (settings | dict(overrides)).items())
+def _training_words(
+    given: Given, config: str | None, overrides: Mapping[str, object], devices: int | None
+) -> Iterator[str]:
+    """Yield each option as `train` takes it, which is as KEY=VALUE for some that are flags of `plan`."""
+    if config:
+        yield f"--config {shlex.quote(config)}"
+    yield from _as_flags({name: value for name, value in given.items() if name not in _ALSO_TRAINING_SETTINGS})
+    settings = {name: value for name, value in given.items() if name in _ALSO_TRAINING_SETTINGS - _NOT_RECOMMENDED}
+    for key, value in (settings | dict(overrides)).items():
+        yield shlex.quote(f"{key}={as_typed(value)}")
     if devices:
-        yield "--devices", f"--devices {devices}"
+        yield f"--devices {devices}"

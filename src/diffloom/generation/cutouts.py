@@ -1,4 +1,4 @@
-"""Giving a generated image the transparency of the cut-out that it started from. The model sees that on white."""
+"""Restoring the transparency of an input image (a cut-out) in the result. The model itself sees it on white."""
 
 import numpy as np
 from PIL import Image
@@ -25,10 +25,10 @@ def inpainted_opacity(generated: Image.Image, opacity: Image.Image, mask: Image.
     """
     from skimage.measure import label
 
-    alpha, is_outside = np.asarray(opacity), np.asarray(mask) < 128
+    is_outside = np.asarray(mask) < 128
     if not is_outside.any():
         return opacity
     is_white = np.asarray(generated.convert("RGB")).min(-1) >= _WHITE
-    regions = label((alpha == 0) & (is_white | is_outside), connectivity=1)
+    regions = label((np.asarray(opacity) == 0) & (is_white | is_outside), connectivity=1)
     is_background = np.isin(regions, regions[is_outside & (regions > 0)])
     return Image.fromarray(np.where(is_background, 0, 255).astype(np.uint8))

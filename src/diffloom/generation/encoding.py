@@ -1,10 +1,11 @@
 """Encoding the prompts of several batches in one pass, so that an offloaded text encoder is fetched once for all.
 
-The stock pipeline is called with all of them, and stopped before it draws. Each batch then gets its rows.
+The stock pipeline is called with all of those prompts, and stopped before it denoises. Each batch then gets its own
+entries of the result.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
 from torch import Tensor
@@ -13,7 +14,7 @@ from torch.utils._pytree import tree_map_only
 from diffloom.assembly.pipeline import Assembly
 from diffloom.assembly.prompt_lengths import excess_tokens, main_encoder
 from diffloom.generation.pipeline_call import draw
-from diffloom.generation.sampling import Kind, kind_of
+from diffloom.generation.sampling import BatchKey
 from diffloom.options import InputFiles, Prompt
 from diffloom.runtime.stock import Pipeline
 from diffloom.runtime.wrapping import wrapped
@@ -21,7 +22,7 @@ from diffloom.spec import Sampling
 
 
 class _EncodedError(Exception):
-    pass
+    """Raised to stop a pipeline call once its prompts are encoded."""
 
 
 def _stop(*args: object, **kwargs: object) -> None:
@@ -29,65 +30,73 @@ def _stop(*args: object, **kwargs: object) -> None:
 
 
 class EncodedAhead:
-    def __init__(self, assembly: Assembly, samplings: Mapping[Kind, Sampling]) -> None:
-        self._model, self._samplings = assembly.model, samplings
-        # With A1111's syntax, the length of a prompt's states depends on its neighbours.
-        self._most = assembly.prompts_together if assembly.options.prompt_syntax == "plain" else 0
+    """The text encoders' outputs for the next few batches of a job, kept in CPU memory."""
+
+    def __init__(
+        self, assembly: Assembly, samplings: Mapping[BatchKey, Sampling], batches: Sequence[Sequence[Prompt]]
+    ) -> None:
+        self._model = assembly.model
+        self._samplings = samplings
+        self._batches = batches
+        # With A1111's syntax, the length of a prompt's embeddings depends on the other prompts of the call.
+        self._max_prompts = assembly.prompts_together if assembly.options.prompt_syntax == "plain" else 0
         self._device = assembly.world.device
         self._texts: list[str] = []
         self._results: list[Any] = []
-        self._served = range(0)
+        """What each call of `encode_prompt` returned for all those texts."""
+        self._encoded_batches = range(0)
 
-    @contextmanager
-    def texts_of(self, pipeline: Pipeline, batches: Sequence[Sequence[Prompt]], index: int) -> Iterator[None]:
-        """Within this context, the pipeline's call for that batch encodes nothing."""
-        if self._most and index not in self._served:
-            self._encode(pipeline, batches, index)
-        if index not in self._served:
-            yield
-            return
-        rows = [self._texts.index(each.text) for each in batches[index]]
+    def reused(self, pipeline: Pipeline, index: int) -> AbstractContextManager[object]:
+        """Return a context in which the pipeline's call for a batch reuses embeddings, if it can be encoded ahead."""
+        if self._max_prompts and index not in self._encoded_batches:
+            self._encode(pipeline, index)
+        if index not in self._encoded_batches:
+            return nullcontext()
+        entries = [self._texts.index(prompt.text) for prompt in self._batches[index]]
         results = iter(self._results)
-        with wrapped(pipeline, "encode_prompt", lambda *args, **kwargs: self._rows_of(next(results), rows)):
-            yield
+        return wrapped(pipeline, "encode_prompt", lambda *args, **kwargs: self._select(next(results), entries))
 
-    def _rows_of(self, result: Any, rows: list[int]) -> Any:
-        def take(tensor: Tensor) -> Tensor:  # A table of positions has no row for each prompt.
-            return (tensor[rows] if len(tensor) == len(self._texts) else tensor).to(self._device)
+    def _select(self, result: Any, entries: list[int]) -> Any:
+        """Return some batch entries of what `encode_prompt` returned, on the device."""
 
-        def of_one(each: object) -> Any:
-            if isinstance(each, list):  # With a tensor of its own length for each prompt, or empty.
-                return [each[row].to(self._device) for row in rows] if each else each
-            return tree_map_only(Tensor, take, each)
+        def of_tensor(tensor: Tensor) -> Tensor:  # A table of positions has no entry for each prompt.
+            return (tensor[entries] if len(tensor) == len(self._texts) else tensor).to(self._device)
 
-        return tuple(map(of_one, result))
+        def of_output(output: object) -> Any:
+            if isinstance(output, list):  # It has a tensor of its own length for each prompt, or is empty.
+                return [output[entry].to(self._device) for entry in entries] if output else output
+            return tree_map_only(Tensor, of_tensor, output)
 
-    def _encode(self, pipeline: Pipeline, batches: Sequence[Sequence[Prompt]], first: int) -> None:
-        kind, texts, stop = kind_of(self._model, batches[first][0]), dict[str, None](), first
-        # Without input images, so that the pipeline does nothing else before it draws.
-        most = self._most if batches[first][0].inputs == InputFiles() else 0
-        for batch in map(batches.__getitem__, range(first, len(batches))):
-            more = texts | dict.fromkeys(each.text for each in batch)
-            # Each batch brings its own adapters, which may change a text encoder.
-            if (
-                not batch
-                or kind_of(self._model, batch[0]) != kind
-                or any(each.adapters for each in batch)
-                or len(more) > most
-            ):
+        return tuple(map(of_output, result))
+
+    def _encode(self, pipeline: Pipeline, first: int) -> None:
+        """Encode the prompts of as many batches, from this one on, as can go together."""
+        key = BatchKey.of(self._model, self._batches[first][0])
+        if key.inputs != InputFiles():  # The pipeline would encode the input images too, before it is stopped.
+            return
+        texts: dict[str, None] = {}
+        stop = first
+        while stop < len(self._batches):
+            batch = self._batches[stop]
+            with_batch = texts | dict.fromkeys(prompt.text for prompt in batch)
+            if len(with_batch) > self._max_prompts or BatchKey.of(self._model, batch[0]) != key:
                 break
-            if any(self._is_long(pipeline, each.text) for each in batch):  # Its neighbours' states would grow too.
+            # A prompt's own LoRAs may change a text encoder, and a long prompt would lengthen the others' embeddings.
+            if any(prompt.adapters or self._is_long(pipeline, prompt.text) for prompt in batch):
                 break
-            texts, stop = more, stop + 1
+            texts = with_batch
+            stop += 1
         if stop - first < 2:
             return
-        self._texts, self._results, self._served = list(texts), [], range(first, stop)
+        self._texts = list(texts)
+        self._results = []
+        self._encoded_batches = range(first, stop)
         with (
             wrapped(pipeline, "encode_prompt", self._record),
             wrapped(pipeline, "prepare_latents", _stop),
             suppress(_EncodedError),
         ):
-            draw(pipeline, self._model, self._samplings[kind], range(len(texts)), prompt=self._texts)
+            draw(pipeline, self._model, self._samplings[key], range(len(texts)), prompt=self._texts)
 
     def _is_long(self, pipeline: Pipeline, text: str) -> bool:
         encoder = main_encoder(self._model)
@@ -95,5 +104,5 @@ class EncodedAhead:
 
     def _record(self, encode: Callable[..., object], /, *args: object, **kwargs: object) -> object:
         result = encode(*args, **kwargs)
-        self._results.append(tree_map_only(Tensor, lambda each: each.cpu(), result))
+        self._results.append(tree_map_only(Tensor, lambda tensor: tensor.cpu(), result))
         return result

@@ -1,4 +1,4 @@
-"""The images that a call takes: read, sized, handed to the stock pipeline, and restored outside the mask."""
+"""The input images of a pipeline call: reading them, resizing them, and restoring what lies outside the mask."""
 
 import hashlib
 import inspect
@@ -13,18 +13,20 @@ from diffloom.data.images import BadImageError, decode_image, decode_layers, hav
 from diffloom.data.masks import Mask, seen_mask
 from diffloom.errors import InputError
 from diffloom.generation.cutouts import inpainted_opacity, with_opacity
-from diffloom.options import InputFiles
+from diffloom.options import InputFiles, task_of
 from diffloom.runtime.stock import Pipeline
 from diffloom.spec import ModelSpec, Sampling
 
 T = TypeVar("T")
 MaskReader = Callable[[bytes, Image.Image], Mask]
-"""Takes a mask's file and the image that it is for."""
-_MOST_BYTES = 512 << 20
+"""Decodes a mask, given its file's content and the image that it is for."""
+_MAX_BYTES = 512 << 20
 
 
 @dataclass(frozen=True)
 class InputImages:
+    """The decoded input images of one pipeline call."""
+
     image: Image.Image | None = None
     mask: Image.Image | None = None
     references: tuple[Image.Image, ...] = ()
@@ -44,7 +46,7 @@ class InputImages:
         uploads: Mapping[str, bytes] | None = None,
         read_mask: MaskReader = seen_mask,
     ) -> "InputImages":
-        """With `uploads`, the files' names are keys of that, and no file is opened."""
+        """Read and decode the input files. With `uploads`, their names are its keys, and no file is opened."""
         records = []
 
         def read(role: str, path: str, decode: Callable[[bytes], T]) -> T:
@@ -53,45 +55,57 @@ class InputImages:
             try:
                 return decode(content)
             except BadImageError as error:
-                raise InputError(f"the {path if uploads else f'{role} {path}'} {error}") from None
+                raise InputError(f"{_subject(role, path, uploads)} {error}") from None
 
-        image = mask = cutout = reading = None
+        found: dict[str, Any] = {}
         if files.image:
             colours, opacity = read("image", files.image, decode_layers)
-            image = opaque = on_white(colours, opacity) if opacity else colours
-            cutout = opacity and Image.merge("RGBA", (*colours.split(), opacity))
-        if image and files.mask:
-            marked = read("mask", files.mask, lambda content: read_mask(content, opaque))
-            check_mask(mask := marked.image, image, files.mask)
-            reading = marked.reading and f"the {files.mask if uploads else f'mask {files.mask}'} {marked.reading}"
-        references = tuple(read("reference", path, decode_image) for path in files.references)
-        controls = tuple(read("control", path, decode_image) for path in files.controls)
-        last = read("last_image", files.last_image, decode_image) if files.last_image else None
-        return cls(image, mask, references, controls, tuple(records), cutout, reading, last)
+            found["image"] = on_white(colours, opacity) if opacity else colours
+            found["cutout"] = opacity and Image.merge("RGBA", (*colours.split(), opacity))
+        if files.image and files.mask:
+            mask = read("mask", files.mask, lambda content: read_mask(content, found["image"]))
+            check_mask(mask.image, found["image"], files.mask)
+            found["mask"] = mask.image
+            found["mask_reading"] = mask.reading and f"{_subject('mask', files.mask, uploads)} {mask.reading}"
+        return cls(
+            **found,
+            references=tuple(read("reference", path, decode_image) for path in files.references),
+            controls=tuple(read("control", path, decode_image) for path in files.controls),
+            last_image=read("last_image", files.last_image, decode_image) if files.last_image else None,
+            records=tuple(records),
+        )
 
     @property
     def task(self) -> str:
-        return "edit" if self.references else "inpaint" if self.mask else "redraw" if self.image else "text"
+        return task_of(self)
 
-    def arguments(self, pipeline: Pipeline, family: ModelSpec, sampling: Sampling, rows: int) -> dict[str, Any]:
-        """Each row gets its own copy where encoding an image draws from the row's generator."""
-        size, taken = (sampling.width, sampling.height), inspect.signature(pipeline.__call__).parameters
-        found: dict[str, Any] = {}
-        if sampling.task == "animate":  # A stretched first frame would stretch the whole clip, so it is cropped.
+    def arguments(self, pipeline: Pipeline, family: ModelSpec, sampling: Sampling, batch_size: int) -> dict[str, Any]:
+        """Return the stock pipeline's arguments for these images, resized to the call's size.
+
+        Each batch entry gets its own copy of an image whose encoding uses that entry's random generator.
+        """
+        size = sampling.width, sampling.height
+        if sampling.task == "animate":  # A stretched first frame would stretch the whole video, so it is cropped.
             frames = {"image": self.image, "last_image": self.last_image}
-            return {name: cropped(each, size) for name, each in frames.items() if each}
+            return {name: cropped(frame, size) for name, frame in frames.items() if frame}
+        found: dict[str, Any] = {}
         if self.image:
-            found["image"] = [resized(self.image, size)] * rows
+            found["image"] = [resized(self.image, size)] * batch_size
         if self.mask:
-            found["mask_image"] = [resized(self.mask, size)] * rows
+            found["mask_image"] = [resized(self.mask, size)] * batch_size
         if self.references:
-            found["image"] = list(self.references) * (rows if family.pipelines.most_references == 1 else 1)
-        by_network: dict[str, Any] = {
-            "control_image" if "control_image" in taken else "image": [resized(each, size) for each in self.controls],
+            found["image"] = list(self.references) * (batch_size if family.pipelines.most_references == 1 else 1)
+        control_name = (
+            "control_image" if "control_image" in inspect.signature(pipeline.__call__).parameters else "image"
+        )
+        by_controlnet: dict[str, Any] = {
+            control_name: [resized(image, size) for image in self.controls],
             "controlnet_conditioning_scale": sampling.control_scales,
             "control_mode": sampling.control_modes,
         }
-        return found | {name: list(each) if len(each) > 1 else each[0] for name, each in by_network.items() if each}
+        return found | {
+            name: list(values) if len(values) > 1 else values[0] for name, values in by_controlnet.items() if values
+        }
 
     def _box(self, size: tuple[int, int], padding: int) -> tuple[int, int, int, int]:
         """Return the mask's bounds with their margin, widened to the shape of `size` as far as the image allows."""
@@ -102,40 +116,50 @@ class InputImages:
         mask = self.mask.resize(self.image.size, Image.Resampling.BOX)
         return VaeImageProcessor.get_crop_region(mask, *size, pad=padding)
 
-    def to_draw(self, sampling: Sampling) -> "InputImages":
+    def for_pipeline(self, sampling: Sampling) -> "InputImages":
         """Return the images as the pipeline gets them, which may be a crop around the mask."""
         if sampling.padding is None or not (self.image and self.mask):
             return self
-        box, size = self._box((sampling.width, sampling.height), sampling.padding), self.image.size
-        controls = tuple(resized(each, size).crop(box) for each in self.controls)
-        mask = self.mask.resize(size, Image.Resampling.BOX).crop(box)
+        box = self._box((sampling.width, sampling.height), sampling.padding)
+        controls = tuple(resized(control, self.image.size).crop(box) for control in self.controls)
+        mask = self.mask.resize(self.image.size, Image.Resampling.BOX).crop(box)
         return replace(self, image=self.image.crop(box), mask=mask, controls=controls)
 
-    def restore(self, drawn: Any, *, at_own_size: bool, padding: int | None = None, is_opaque: bool = False) -> Any:
-        """Put back what the model must not change: a cut-out's transparency, and the pixels outside the mask."""
-        if not (self.image and isinstance(drawn, Image.Image)):
-            return drawn
+    to_draw = for_pipeline
+
+    def restore(self, result: Any, *, at_own_size: bool, padding: int | None = None, is_opaque: bool = False) -> Any:
+        """Put back into a result what the model must not change: the transparency, and the pixels outside the mask."""
+        if not (self.image and isinstance(result, Image.Image)):
+            return result
         opacity = self.cutout.getchannel("A") if self.cutout and not is_opaque else None
         if not self.mask:
             # Unlike Lanczos, this filter does not ring, which would put specks around the outline.
-            return with_opacity(drawn, opacity.resize(drawn.size, Image.Resampling.BILINEAR)) if opacity else drawn
+            return with_opacity(result, opacity.resize(result.size, Image.Resampling.BILINEAR)) if opacity else result
         if padding is not None:
-            (left, top, right, bottom), crop, drawn = self._box(drawn.size, padding), drawn, self.image.copy()
-            drawn.paste(resized(crop, (right - left, bottom - top)), (left, top))
-        size = self.image.size if at_own_size else drawn.size
+            left, top, right, bottom = self._box(result.size, padding)
+            crop = resized(result, (right - left, bottom - top))
+            result = self.image.copy()
+            result.paste(crop, (left, top))
+        size = self.image.size if at_own_size else result.size
         # Unlike Lanczos, this does not ring, which would reach beyond the mask.
         mask = self.mask.resize(size, Image.Resampling.BOX)
         original = resized(self.cutout or self.image, size)
-        drawn = resized(drawn, size).convert(original.mode)
+        result = resized(result, size).convert(original.mode)
         if opacity:
-            drawn = with_opacity(drawn, inpainted_opacity(drawn, original.getchannel("A"), mask))
+            result = with_opacity(result, inpainted_opacity(result, original.getchannel("A"), mask))
         if self.cutout:  # Where the mask is grey, the hidden colours of transparent pixels must not show.
-            blended = Image.composite(drawn.convert("RGBa"), original.convert("RGBa"), mask).convert("RGBA")
-            return Image.composite(blended, original, mask.point(lambda value: 255 * (value > 0)))
-        return Image.composite(drawn, original, mask)
+            blended = Image.composite(result.convert("RGBa"), original.convert("RGBa"), mask).convert("RGBA")
+            return Image.composite(blended, original, mask.point(lambda value: 255 if value else 0))
+        return Image.composite(result, original, mask)
+
+
+def _subject(role: str, path: str, uploads: object) -> str:
+    """Return how a message calls an input image. An upload's name already says its role."""
+    return f"the {path}" if uploads else f"the {role} {path}"
 
 
 def check_mask(mask: Image.Image, image: Image.Image, name: str) -> None:
+    """Refuse a mask that is empty, or whose aspect ratio is not its image's."""
     subject = "the mask" if name == "mask" else f"the mask {name}"  # A server's upload has no other name.
     if not have_one_shape(mask.size, image.size):
         raise InputError(
@@ -143,22 +167,23 @@ def check_mask(mask: Image.Image, image: Image.Image, name: str) -> None:
             "give a mask of the same shape"
         )
     if not any(mask.histogram()[128:]):
-        raise InputError(f"{subject} marks nothing; paint what is to be redrawn white, or erase it")
+        raise InputError(f"{subject} marks nothing; paint the area to inpaint white, or erase it")
 
 
 def _content_of(role: str, path: Path) -> bytes:
     try:
         with path.expanduser().open("rb") as file:
-            content = file.read(_MOST_BYTES + 1)
+            content = file.read(_MAX_BYTES + 1)
     except (OSError, RuntimeError) as error:
         reason = getattr(error, "strerror", error)
         raise InputError(f"the {role} {path} cannot be read ({reason}); give an image's file") from None
-    if len(content) > _MOST_BYTES:
-        raise InputError(f"the {role} {path} has more than {_MOST_BYTES >> 20} MiB; scale it down")
+    if len(content) > _MAX_BYTES:
+        raise InputError(f"the {role} {path} has more than {_MAX_BYTES >> 20} MiB; scale it down")
     return content
 
 
 def cropped(image: Image.Image, size: tuple[int, int]) -> Image.Image:
+    """Scale an image to cover a size, and crop it around its centre."""
     return ImageOps.fit(image, size, Image.Resampling.LANCZOS)
 
 

@@ -1,4 +1,4 @@
-"""From a model's name and options to an assembly: one path for the command and for `load`."""
+"""Opening, checking and planning a model for generation. `generate`, `serve` and `diffloom.load` all start here."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -14,11 +14,12 @@ from diffloom.device.capabilities import TORCH_DTYPES, choose_dtype, dtype_name,
 from diffloom.errors import InputError
 from diffloom.generation.planner import Plans
 from diffloom.generation.prompts import check_prompts, with_scales
-from diffloom.generation.request import Request
-from diffloom.generation.sampling import samplings_of
+from diffloom.generation.request import GenerationRequest
+from diffloom.generation.sampling import BatchKey, samplings_of
 from diffloom.generation.start import settle_split
 from diffloom.options import LoadOptions, ModelChoice, Split
 from diffloom.planning.hardware import common_dtype
+from diffloom.spec import Sampling
 from diffloom.split.mesh import Mesh
 from diffloom.split.world import World, join, launched_ranks
 from diffloom.weights.networks import LOADING
@@ -29,16 +30,18 @@ def assemble(
     options: LoadOptions,
     world: World,
     components: Mapping[str, object],
-    request: Request | None = None,
+    request: GenerationRequest | None = None,
     *,
     is_server: bool = False,
-) -> tuple[Assembly, dict[Any, Any], Plans]:
-    """Check all input, and plan if need be. Given a request, also its settings by kind of image.
+) -> tuple[Assembly, dict[BatchKey, Sampling], Plans]:
+    """Open a model, check all input, and plan its memory if that is needed. No weights are loaded yet.
 
-    Replicas then draw a request's batches apart. Without one, every rank makes every pipeline call.
-    A server's request only tells the planner what to expect.
+    Return the assembly, the request's settings by batch key, and the planner. With a request, replicas generate
+    different batches; without one, every rank makes every pipeline call. A server's request holds its defaults, which
+    only tell the planner what to expect.
     """
-    if (dtype := common_dtype(world, options.dtype)) != dtype_name(choose_dtype(options.dtype, world.device)):
+    dtype = common_dtype(world, options.dtype)
+    if dtype != dtype_name(choose_dtype(options.dtype, world.device)):
         options = replace(options, dtype=dtype)
     with world.ranks.sync_input_errors():
         options = for_device(options, world.device.type, quantized_matmuls(world.device))
@@ -50,7 +53,7 @@ def assemble(
             model.require_complete()
             request = with_scales(model, request)
         samplings = samplings_of(model, request) if request and not is_server else {}
-    passes = [each for sampling in samplings.values() for each in sampling.passes]
+    passes = [call for sampling in samplings.values() for call in sampling.passes]
     choose_kernels_for(options, world, TORCH_DTYPES[dtype])  # The planner weighs only the formats that proved faster.
     plans = Plans(model, options, world, components, request, passes, is_server=is_server)
     planned = None
@@ -62,16 +65,16 @@ def assemble(
         check_sampling(model, split, sampling)
     mesh = Mesh.of(world, options.ranks_of(split, world.ranks.size), separate_replicas=request is not None)
     assembly = Assembly(model, options, world, mesh, components)
-    for sampling in passes if assembly.graphs else ():
-        assert assembly.graphs
-        if sampling.references:
-            raise InputError("ONNX stages cannot take a reference image; use --engine eager or compile")
-        assembly.graphs.require_shapes(assembly.graphs.blank_inputs((sampling.width, sampling.height)))
+    if assembly.graphs:
+        for sampling in passes:
+            if sampling.references:
+                raise InputError.about("ONNX stages cannot take a reference image; use $engine eager or compile")
+            assembly.graphs.require_shapes(assembly.graphs.blank_inputs((sampling.width, sampling.height)))
     if request:
         with world.ranks.sync_input_errors():
             check_prompts(model, options, request, assembly.ready)
-            assembly.check_switchable(dict.fromkeys(each for prompt in request.prompts for each in prompt.adapters))
-    schedules = ((kind.scheduler, kind.shift, kind.preset, each.steps) for kind, each in samplings.items())
+            assembly.check_switchable(dict.fromkeys(lora for prompt in request.prompts for lora in prompt.adapters))
+    schedules = ((key.scheduler, key.shift, key.preset, sampling.steps) for key, sampling in samplings.items())
     for name, shift, preset, steps in dict.fromkeys(schedules):
         check_steps(model, assembly.scheduler(name, shift, preset), steps)
     if planned or plans.are_needed_for(assembly):
@@ -80,8 +83,9 @@ def assemble(
 
 
 def load_pipeline(choice: ModelChoice, options: LoadOptions, components: Mapping[str, object], task: str | None) -> Any:
-    """Load a pipeline on the ranks that the program's launcher started."""
-    options, ranks = settle_split(choice, options), launched_ranks()
+    """Load a pipeline for `diffloom.load`, on the ranks that the program's own launcher has started."""
+    options = settle_split(choice, options)
+    ranks = launched_ranks()
     split = options.ranks_of(options.split or Split(), ranks)
     if split.ranks not in (1, ranks):
         raise InputError(

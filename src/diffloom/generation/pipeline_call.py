@@ -26,7 +26,7 @@ from diffloom.spec import CheckerSpec, Sampling
 
 
 def _step_with_calls_noise(step: Callable[..., object], *args: object, **kwargs: object) -> object:
-    """Some pipelines leave the noise of each step to torch's global generator."""
+    """Run a scheduler step with the call's own generators. Some pipelines would use torch's global one."""
     call = calls.current()
     return step(*args, **{"generator": (call and call.generators) or None, **kwargs})
 
@@ -41,9 +41,10 @@ def draw(
     inputs: InputImages | None = None,
     **text: object,
 ) -> list[Any]:
-    """Return an image or a `Video` for each seed.
+    """Call a stock pipeline once, and return an image or a `Video` for each seed.
 
-    `text` is the pipeline's `prompt`, or its embeddings. `on_step` is told each step's share of the call.
+    `text` is the pipeline's `prompt`, or its embeddings. `on_step` is told each step's share of the call. `adapters`
+    has each unmerged LoRA's scale for each image.
     """
     family = model.family
     pipeline.set_progress_bar_config(disable=True)
@@ -55,7 +56,8 @@ def draw(
         wrap(pipeline.scheduler, "step", _step_with_calls_noise)
     generators = [torch.Generator("cpu").manual_seed(seed) for seed in seeds]
     images = inputs.arguments(pipeline, family, sampling, len(seeds)) if inputs else {}
-    text = {name: list(each) if isinstance(each, list) else each for name, each in text.items()}  # Some change theirs.
+    # Some pipelines change a list of prompts in place.
+    text = {name: list(value) if isinstance(value, list) else value for name, value in text.items()}
     call = calls.Call(generators, adapters, on_step, is_guided=runs_both_branches(model, sampling))
     variation = sampling.variation and Variation(generators, *sampling.variation)
     with (
@@ -67,8 +69,8 @@ def draw(
         output = pipeline(generator=generators, output_type="np", **arguments)
     pixels = output.frames if sampling.frames else output.images
     if not np.isfinite(pixels).all():
-        raise DiffloomError(
-            "the model produced values that are not finite; try --dtype fp32 or a lower guidance or adapter scale"
+        raise DiffloomError.about(
+            "the model produced values that are not finite; try $dtype fp32, or a lower guidance or LoRA scale"
         )
     for checker in family.with_role(CheckerSpec):
         for seed in itertools.compress(seeds, getattr(output, checker.verdicts, None) or ()):
@@ -88,16 +90,16 @@ def draw_passes(
     adapters: Mapping[str, Sequence[float]] | None = None,
     inputs: InputImages | None = None,
 ) -> list[Any]:
-    """Draw, and for the high-resolution fix, enlarge and redraw with the same seeds."""
+    """Generate an image for each seed, and for the high-resolution fix, enlarge it and run img2img with that seed."""
     images: list[Image.Image] = []
-    for each in sampling.passes:
-        share = each.work / sum(other.work for other in sampling.passes)
+    for call in sampling.passes:
+        share = call.work / sum(other.work for other in sampling.passes)
         advance = on_step and functools.partial(_advance, on_step, share)
-        enlarged = {"image": [resized(image, (each.width, each.height)) for image in images]} if images else {}
-        with pipeline_for(each) as pipeline:
-            images = draw(pipeline, model, each, seeds, advance, adapters, inputs, prompt=prompts, **enlarged)
+        enlarged = {"image": [resized(image, (call.width, call.height)) for image in images]} if images else {}
+        with pipeline_for(call) as pipeline:
+            images = draw(pipeline, model, call, seeds, advance, adapters, inputs, prompt=prompts, **enlarged)
     return images
 
 
-def _advance(on_step: Callable[[float], object], of_image: float, of_pass: float) -> None:
-    on_step(of_image * of_pass)
+def _advance(on_step: Callable[[float], object], pass_share: float, step_share: float) -> None:
+    on_step(pass_share * step_share)

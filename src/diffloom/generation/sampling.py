@@ -1,4 +1,4 @@
-"""From a request's settings and input images to those of each pipeline call."""
+"""Resolving a request's settings and input images into the `Sampling` of each pipeline call."""
 
 import inspect
 import math
@@ -9,19 +9,21 @@ from PIL import Image
 
 from diffloom.assembly.arguments import preset_steps, runs_both_branches, with_defaults
 from diffloom.assembly.model import Model
-from diffloom.errors import InputError
+from diffloom.errors import InputError, Message, as_flag, field_named
 from diffloom.generation.inputs import InputImages
-from diffloom.generation.request import USUAL_PADDING, Hires, Request
+from diffloom.generation.request import DEFAULT_PADDING, PIPELINE_OPTIONS, GenerationRequest, Hires
 from diffloom.io.logs import log
 from diffloom.options import MAX_SIDE, InputFiles, Prompt, parse_size
 from diffloom.spec import FewStepSettings, Sampling
 
-_SMALLEST_REFERENCE, _LONGEST_REFERENCE = 64, 8
+Size = tuple[int, int]
+_MIN_REFERENCE_SIDE = 64
+_MAX_REFERENCE_RATIO = 8
 
 
 @dataclass(frozen=True)
-class Kind:
-    """What the images of one batch share."""
+class BatchKey:
+    """The settings that prompts must share to be generated in one batch."""
 
     size: str | None
     negative: str | None
@@ -33,225 +35,277 @@ class Kind:
     shift: float | None
     preset: FewStepSettings
 
-
-def kind_of(model: Model, image: Prompt) -> Kind:
-    return Kind(
-        image.size,
-        image.negative,
-        image.steps,
-        image.guidance,
-        image.strength,
-        image.inputs,
-        image.scheduler,
-        image.shift,
-        model.preset_with(image.adapters),
-    )
+    @classmethod
+    def of(cls, model: Model, prompt: Prompt) -> "BatchKey":
+        """Return the key of a prompt that its request has completed."""
+        shared = {name: value for name, value in vars(prompt).items() if name in cls.__dataclass_fields__}
+        return cls(**shared, preset=model.preset_with(prompt.adapters))
 
 
-def samplings_of(model: Model, request: Request) -> dict[Kind, Sampling]:
-    """Return the settings for each kind of image, with the preset's or the pipeline's where the request is silent."""
-    prompts = {kind_of(model, each): each for each in map(request.complete, request.prompts)}
-    found, readings = {}, []
-    for kind, prompt in prompts.items():
-        found[kind] = sampling_of(model, request, prompt, images := InputImages.read(prompt.inputs))
-        readings.append(images.mask_reading)
-    for reading in filter(None, dict.fromkeys(readings)):
+def samplings_of(model: Model, request: GenerationRequest) -> dict[BatchKey, Sampling]:
+    """Return the resolved settings for each batch key of a request, and log what the user should know about them."""
+    prompts = {BatchKey.of(model, prompt): prompt for prompt in map(request.complete, request.prompts)}
+    samplings = {}
+    mask_readings = []
+    for key, prompt in prompts.items():
+        images = InputImages.read(prompt.inputs)
+        samplings[key] = sampling_of(model, request, prompt, images)
+        mask_readings.append(images.mask_reading)
+    for reading in dict.fromkeys(filter(None, mask_readings)):
         log.info("%s", reading)
-    for note in filter(None, dict.fromkeys(size_note(model, each) for each in found.values())):
+    notes = filter(None, (size_note(model, sampling) for sampling in samplings.values()))
+    for note in dict.fromkeys(note.spelled(as_flag) for note in notes):
         log.warning("%s", note)
-    _check_negatives(model, found)
-    for preset in dict.fromkeys(kind.preset for kind in found if kind.preset.given):
+    _check_negatives(model, samplings)
+    for preset in dict.fromkeys(key.preset for key in samplings if key.preset.given):
         settings = ", ".join(f"{name} {value}" for name, value in preset.given.items())
         log.info("this is a few-step model, so its defaults are: %s", settings)
-    return found
+    return samplings
 
 
-def _check_negatives(model: Model, samplings: dict[Kind, Sampling]) -> None:
+def _check_negatives(model: Model, samplings: dict[BatchKey, Sampling]) -> None:
     """Refuse a negative prompt that no image would use, unless the user has turned guidance off."""
-    unused = [kind for kind, each in samplings.items() if each.negative and not runs_both_branches(model, each)]
-    off = model.family.pipelines.guidance_is_off_at
-    if len(unused) == len(samplings) and all(kind.guidance is None for kind in unused):
-        remedy = "" if model.family.pipelines.ignores_guidance(model.source) else f", or give --guidance above {off:g}"
-        raise InputError(f"this model runs without guidance, so a negative prompt has no effect; leave it out{remedy}")
+    pipelines = model.family.pipelines
+    unused = [
+        key for key, sampling in samplings.items() if sampling.negative and not runs_both_branches(model, sampling)
+    ]
+    off = pipelines.guidance_is_off_at
+    if len(unused) == len(samplings) and all(key.guidance is None for key in unused):
+        raise InputError.about(
+            "this model runs without guidance, so a negative prompt has no effect; leave it out{remedy}",
+            remedy=""
+            if pipelines.ignores_guidance(model.source)
+            else Message(", or give $guidance above {off:g}", off=off),
+        )
     if unused:
         log.warning(
             "the negative prompt has no effect without guidance; use --guidance above %g, on an undistilled model", off
         )
 
 
-def sampling_of(model: Model, request: Request, prompt: Prompt, images: InputImages) -> Sampling:
-    """Return the settings for a prompt that the request has completed."""
-    family, cls = model.family, model.pipeline_class(task := model.task_for(images.task))
+def sampling_of(model: Model, request: GenerationRequest, prompt: Prompt, images: InputImages) -> Sampling:
+    """Return the settings of the pipeline call for a completed prompt, or refuse those that the model cannot take."""
+    task = model.task_for(images.task)
+    pipeline_class = model.pipeline_class(task)
+    parameters = inspect.signature(pipeline_class.__call__).parameters
     references = _reference_sizes(model, images)
-    crops = request.only_masked and images.mask is not None
+    padding = None
+    if request.only_masked and images.mask is not None:
+        padding = DEFAULT_PADDING if request.padding is None else request.padding
+        size = model.latent_space.nearest(parse_size(prompt.size)) if prompt.size else model.image_size(None)
+    else:
+        size = _size_of(model, prompt, images, references)
+    if prompt.strength and task == "animate":
+        raise InputError.about("a video model takes $image as its first frame, and keeps it; leave out $strength")
+    _check_controls(model, request, len(images.controls))
+    scales = request.control_scales or tuple(
+        parameters["controlnet_conditioning_scale"].default for _ in model.source.controlnets
+    )
     sampling = Sampling(
-        *(_size_of_crop(model, prompt) if crops else _size_of(model, prompt, images, references)),
-        prompt.steps,
-        prompt.guidance,
-        request.true_cfg,
-        prompt.negative,
-        request.guidance_rescale,
-        task,
-        prompt.strength,
-        references,
-        padding=(USUAL_PADDING if request.padding is None else request.padding) if crops else None,
+        *size,
+        steps=prompt.steps,
+        guidance=prompt.guidance,
+        negative=prompt.negative,
+        task=task,
+        strength=prompt.strength,
+        references=references,
+        control_scales=scales,
+        control_modes=request.control_modes,
+        padding=padding,
         variation=request.variation,
         preset=model.preset_with(prompt.adapters),
     )
-    sampling = with_video(model, request, sampling, has_last_frame=images.last_image is not None)
-    if prompt.strength and task == "animate":
-        raise InputError("a video model takes --image as its first frame, and does not redraw it; leave out --strength")
-    sampling = with_defaults(model, _with_control(model, request, sampling, len(images.controls), cls))
-    if prompt.strength and "strength" not in inspect.signature(cls.__call__).parameters:
-        raise InputError(f"{cls.__name__} always redraws the whole mask; leave out --strength")
-    if (
-        sampling.strength
-        and not (family.flow and family.flow.shifts_by_size)
-        and sampling.steps * sampling.strength < 1
-    ):
-        raise InputError(
-            f"a strength of {sampling.strength} leaves none of the {sampling.steps} steps; raise --strength or --steps"
+    sampling = completed(model, request, sampling, has_last_frame=images.last_image is not None)
+
+    call_names = model.family.pipelines.call_names
+    if lacking := [name for name in request.pipeline_settings if call_names[name] not in parameters]:
+        raise _unsupported(pipeline_class.__name__, lacking[0])
+    if prompt.strength and "strength" not in parameters:
+        raise InputError.about(
+            "{pipeline} always replaces the whole masked area; leave out $strength", pipeline=pipeline_class.__name__
         )
-    if not (hires := request.hires):
-        return sampling
-    if sampling.preset and not (hires.steps or prompt.steps):
+    if sampling.strength and _leaves_no_step(model, sampling.steps, sampling.strength):
+        raise InputError.about(
+            "a strength of {call.strength} leaves none of the {call.steps} steps; raise $strength or $steps",
+            call=sampling,
+        )
+    hires = request.hires
+    if hires and sampling.preset and not (hires.steps or prompt.steps):
         hires = replace(hires, steps=preset_steps(sampling.preset, hires.strength))
-    return _with_hires(model, sampling, hires)
+    return _with_hires(model, sampling, hires) if hires else sampling
 
 
-def with_video(model: Model, request: Request, sampling: Sampling, *, has_last_frame: bool | None = None) -> Sampling:
-    """Add the request's settings for a clip, or refuse them for a model that draws images."""
-    space, frames = model.latent_space, request.frames
+def completed(model: Model, request: GenerationRequest, sampling: Sampling, has_last_frame: bool | None) -> Sampling:
+    """Add to a `Sampling` the request's video and pipeline settings, and then the model's defaults."""
+    settings = request.pipeline_settings
+    named = {name: value for name, value in settings.items() if hasattr(sampling, name)}
+    extra = tuple((name, value) for name, value in settings.items() if name not in named)
+    sampling = _with_video(model, request, replace(sampling, extra=extra, **named), has_last_frame)
+    sampling = with_defaults(model, sampling)
+    if lacking := [name for name in settings if name not in model.family.pipelines.call_names]:
+        raise _unsupported(model.family.title, lacking[0])
+    return sampling
+
+
+def pipeline_settings_of(sampling: Sampling) -> dict[str, Any]:
+    """Return the value that a call has for each of the `PIPELINE_OPTIONS`, or None."""
+    return {name: getattr(sampling, name, None) for name in PIPELINE_OPTIONS} | dict(sampling.extra)
+
+
+def _unsupported(subject: str, name: str) -> InputError:
+    return InputError.about("{subject} does not take {field}; leave it out", subject=subject, field=field_named(name))
+
+
+def _leaves_no_step(model: Model, steps: int, strength: float) -> bool:
+    """Return whether img2img at this strength would run no step. Pipelines that shift by size round up, to one."""
+    return not (model.family.flow and model.family.flow.shifts_by_size) and steps * strength < 1
+
+
+def _with_video(model: Model, request: GenerationRequest, sampling: Sampling, has_last_frame: bool | None) -> Sampling:
+    """Add the request's settings for a video, or refuse them for a model that generates images."""
+    space = model.latent_space
+    frames = request.frames
     if not space.is_video:
-        given = {"frames": frames, "fps": request.fps, "guidance-2": request.guidance_2, "last-image": has_last_frame}
-        for name in (name for name, value in given.items() if value is not None and value is not False):
-            raise InputError(f"{model.family.title} draws images, and --{name} is for video; leave it out")
+        video_settings = {"frames": frames, "fps": request.fps, "last_image": has_last_frame}
+        if given := [name for name, value in video_settings.items() if value]:
+            raise InputError.about(
+                "{title} generates images, and {field} is for video; leave it out",
+                title=model.family.title,
+                field=field_named(given[0]),
+            )
         return sampling
-    if frames and frames != (nearest := space.nearest_frames(frames)):
-        raise InputError(
-            f"--frames is {frames}, but this model's clips have one frame more than a multiple of "
-            f"{space.temporal_factor}; use {nearest}"
+    if frames and frames != space.nearest_frames(frames):
+        raise InputError.about(
+            "$frames is {frames}, but this model's videos have one frame more than a multiple of {factor}; "
+            "use {nearest}",
+            frames=frames,
+            factor=space.temporal_factor,
+            nearest=space.nearest_frames(frames),
         )
     if frames == 1 and sampling.task == "animate":
-        raise InputError("a clip of one frame would only be --image itself; raise --frames")
-    rate, second = request.fps or space.fps, request.guidance_2
-    return replace(sampling, frames=frames, fps=rate, guidance_2=second, has_last_frame=has_last_frame)
+        raise InputError.about("a video of one frame would only be $image itself; raise $frames")
+    return replace(sampling, frames=frames, fps=request.fps or space.fps, has_last_frame=has_last_frame)
 
 
 def _with_hires(model: Model, first: Sampling, hires: Hires) -> Sampling:
+    """Add the second pass of the high-resolution fix, which is img2img on the enlarged image."""
+    steps = hires.steps or first.steps
     if "redraw" not in model.tasks:
-        raise InputError(
-            f"--hires redraws the enlarged image, which {model.family.title} cannot do; give a larger --size"
+        raise InputError.about(
+            "$hires needs img2img, which {title} cannot do; give a larger $size", title=model.family.title
         )
-    if (
-        not (model.family.flow and model.family.flow.shifts_by_size)
-        and (hires.steps or first.steps) * hires.strength < 1
-    ):
-        raise InputError(
-            f"--hires has the strength {hires.strength:g}, which leaves none of the second pass's "
-            f"{hires.steps or first.steps} steps; give it a higher one, or raise --steps"
+    if _leaves_no_step(model, steps, hires.strength):
+        raise InputError.about(
+            "$hires has the strength {strength:g}, which leaves none of the second pass's {steps} steps; "
+            "give it a higher one, or raise $steps",
+            strength=hires.strength,
+            steps=steps,
         )
-    size = model.latent_space.nearest((round(first.width * hires.scale), round(first.height * hires.scale)))
-    second = Request([Prompt("")], true_cfg=first.true_cfg if (first.true_cfg or 1) > 1 else None)
-    second = replace(second, guidance_rescale=first.guidance_rescale or None)
+    width, height = model.latent_space.nearest((round(first.width * hires.scale), round(first.height * hires.scale)))
     prompt = Prompt(
-        "",
-        first.negative,
-        None,
-        "{}x{}".format(*size),
-        hires.steps or first.steps,
-        first.guidance,
-        strength=hires.strength,
+        "", first.negative, size=f"{width}x{height}", steps=steps, guidance=first.guidance, strength=hires.strength
     )
-    redrawing = sampling_of(model, second, prompt, InputImages(Image.new("RGB", (1, 1))))
-    return replace(first, hires=replace(redrawing, preset=first.preset), hires_scale=hires.scale)
+    settings = {
+        name: value for name, value in pipeline_settings_of(first).items() if PIPELINE_OPTIONS[name].is_on(value)
+    }
+    second = sampling_of(model, GenerationRequest(**settings), prompt, InputImages(Image.new("RGB", (1, 1))))
+    return replace(first, hires=replace(second, preset=first.preset), hires_scale=hires.scale)
 
 
-def size_note(model: Model, sampling: Sampling) -> str | None:
+def size_note(model: Model, sampling: Sampling) -> Message | None:
     """Return a warning if the model composes an image at a size that is far from those it was trained on."""
     side = min(model.latent_space.native_side, model.preset.side or MAX_SIDE)
     is_composed = sampling.task == "text" or (sampling.strength or 1) > 0.6
-    share = sampling.width * sampling.height / side**2
+    area = sampling.width * sampling.height / side**2
     least = 1 / 5 if model.family.flow else 1 / 3  # Flow models are trained on small sizes too.
-    if not is_composed or least <= share <= 2.3:
+    if not is_composed or least <= area <= 2.3:
         return None
-    remedy = "; for a larger image, draw at that size with --hires" * (share > 1 and "redraw" in model.tasks)
-    size, usual = f"{sampling.width}x{sampling.height}", "{}x{}".format(*model.image_size(None))
-    return f"this model was trained at about {usual}, and may draw badly at {size}{remedy}"
+    can_enlarge = area > 1 and "redraw" in model.tasks
+    return Message(
+        "this model was trained at about {native[0]}x{native[1]}, "
+        "and may give poor results at {call.width}x{call.height}{remedy}",
+        native=model.image_size(None),
+        call=sampling,
+        remedy=Message("; for a larger image, generate at that size with $hires") if can_enlarge else "",
+    )
 
 
-def _size_of_crop(model: Model, prompt: Prompt) -> tuple[int, int]:
-    return model.latent_space.nearest(parse_size(prompt.size)) if prompt.size else model.image_size(None)
-
-
-def _reference_sizes(model: Model, images: InputImages) -> tuple[tuple[int, int], ...]:
-    sizes, family = [each.size for each in images.references], model.family
-    if family.pipelines.most_references and len(sizes) > family.pipelines.most_references:
+def _reference_sizes(model: Model, images: InputImages) -> tuple[Size, ...]:
+    """Return the sizes at which the denoiser sees the reference images, or refuse those that it cannot take."""
+    pipelines = model.family.pipelines
+    sizes = [image.size for image in images.references]
+    if pipelines.most_references and len(sizes) > pipelines.most_references:
         raise InputError(
-            f"{family.title} takes {family.pipelines.most_references} reference, not {len(sizes)}; "
+            f"{model.family.title} takes {pipelines.most_references} reference, not {len(sizes)}; "
             "join them into one image"
         )
-    for size in (each for each in sizes if not _SMALLEST_REFERENCE <= min(each) >= max(each) / _LONGEST_REFERENCE):
-        raise InputError(
-            f"a reference is {size[0]}x{size[1]}; give one with sides of {_SMALLEST_REFERENCE} or more, "
-            f"and at most {_LONGEST_REFERENCE} times as long as wide"
-        )
-    return tuple(family.pipelines.reference_size(model.source, size) for size in sizes)
+    for size in sizes:
+        if min(size) < _MIN_REFERENCE_SIDE or max(size) > _MAX_REFERENCE_RATIO * min(size):
+            raise InputError(
+                f"a reference is {size[0]}x{size[1]}; give one with sides of {_MIN_REFERENCE_SIDE} or more, "
+                f"and at most {_MAX_REFERENCE_RATIO} times as long as wide"
+            )
+    return tuple(pipelines.reference_size(model.source, size) for size in sizes)
 
 
-def _size_of(model: Model, prompt: Prompt, images: InputImages, references: Any) -> tuple[int, int]:
-    """An image's own size, or one that is asked for with an image, is fitted. Any other must suit the model."""
-    asked, own = parse_size(prompt.size) if prompt.size else None, [images.image, *images.controls]
-    sizes = [*references, *(each.size for each in own if each)]
-    if not sizes:
+def _size_of(model: Model, prompt: Prompt, images: InputImages, references: tuple[Size, ...]) -> Size:
+    """Return the size to generate at. With an input image it is rounded to suit the model; otherwise it must suit."""
+    asked = parse_size(prompt.size) if prompt.size else None
+    input_sizes = [*references, *(image.size for image in (images.image, *images.controls) if image)]
+    if not input_sizes:
         return model.image_size(asked)
-    wanted, space = asked or sizes[0], model.latent_space
+    wanted = asked or input_sizes[0]
+    space = model.latent_space
     if space.is_video and not asked:  # A photograph's own size would take hours.
         scale = math.sqrt(math.prod(model.image_size(None)) / math.prod(wanted))
         return space.nearest((round(wanted[0] * scale), round(wanted[1] * scale)))
     if max(wanted) > MAX_SIDE:
-        raise InputError(
-            f"the image is {wanted[0]}x{wanted[1]}, but a side can be at most {MAX_SIDE} pixels; give --size"
+        raise InputError.about(
+            "the image is {size[0]}x{size[1]}, but a side can be at most {most} pixels; give $size",
+            size=wanted,
+            most=MAX_SIDE,
         )
-    size, largest = space.nearest(wanted), model.family.pipelines.largest_areas.get(images.task)
+    size = space.nearest(wanted)
+    largest = model.family.pipelines.largest_areas.get(images.task)
     if largest and math.prod(size) > largest:
-        units = (int(side * math.sqrt(largest / math.prod(size))) // space.multiple for side in size)
-        size = space.nearest((next(units) * space.multiple, next(units) * space.multiple))
+        scale = math.sqrt(largest / math.prod(size))
+        width, height = (int(side * scale) // space.multiple * space.multiple for side in size)
+        size = space.nearest((width, height))
     if size != wanted:
-        log.info("this model cannot take %dx%d, so it draws at %dx%d", *wanted, *size)
+        log.info("this model cannot take %dx%d, so it generates at %dx%d", *wanted, *size)
     return size
 
 
-def _with_control(model: Model, request: Request, sampling: Sampling, images: int, cls: Any) -> Sampling:
-    needed, networks = model.control_images, len(model.source.controlnets)
+def _check_controls(model: Model, request: GenerationRequest, images: int) -> None:
+    """Refuse control images, scales and modes that do not match the model's ControlNets."""
     configs = [model.source.known_config_of(name) or {} for name in model.source.controlnets]
-    kinds = [each.get("num_mode") or each.get("num_control_type") or 0 for each in configs]  # Only a union has any.
-    scales, modes = request.control_scales, request.control_modes
-    for is_wrong, message in (
-        (images and not needed, "--control needs --controlnet, or a control LoRA as --lora"),
-        (
-            images != needed,
-            f"this model needs {needed} control image(s), but got {images}; give --control for each",
-        ),
-        (scales and not networks, "--control-scale is for --controlnet; a control LoRA takes --lora FILE:SCALE"),
-        (
-            len(scales) not in (0, networks),
-            f"give --control-scale for each of the {networks} ControlNet(s), or for none",
-        ),
-        (
-            modes and not any(kinds),
-            "--control-mode is for a union ControlNet, and this ControlNet is not one; leave out --control-mode",
-        ),
-        (
-            any(kinds) and len(modes) != networks,
-            "a union ControlNet must be told the kind of its image; give --control-mode N for each ControlNet, "
-            "as its model card numbers them",
-        ),
-    ):
-        if is_wrong:
-            raise InputError(message)
-    for mode, count in ((mode, count) for mode, count in zip(modes, kinds, strict=False) if count and mode >= count):
-        raise InputError(f"--control-mode is {mode}, but this ControlNet's modes run from 0 to {count - 1}")
-    if networks and not scales:
-        scales = (inspect.signature(cls.__call__).parameters["controlnet_conditioning_scale"].default,) * networks
-    return replace(sampling, control_scales=scales, control_modes=modes)
+    # Only a union ControlNet has modes.
+    mode_counts = [config.get("num_mode") or config.get("num_control_type") or 0 for config in configs]
+    if images and not model.control_images:
+        raise InputError.about("$control needs $controlnet, or a control LoRA as $lora")
+    if images != model.control_images:
+        raise InputError.about(
+            "this model needs {needed} control image(s), but got {images}; give $control for each",
+            needed=model.control_images,
+            images=images,
+        )
+    if request.control_scales and not configs:
+        raise InputError.about("$control_scale is for $controlnet; a control LoRA takes $lora FILE:SCALE")
+    if len(request.control_scales) not in (0, len(configs)):
+        raise InputError.about(
+            "give $control_scale for each of the {count} ControlNet(s), or for none", count=len(configs)
+        )
+    if request.control_modes and not any(mode_counts):
+        raise InputError.about(
+            "$control_mode is for a union ControlNet, and this ControlNet is not one; leave out $control_mode"
+        )
+    if any(mode_counts) and len(request.control_modes) != len(configs):
+        raise InputError.about(
+            "a union ControlNet must be told the kind of its image; give $control_mode N for each ControlNet, "
+            "as its model card numbers them"
+        )
+    for mode, count in zip(request.control_modes, mode_counts, strict=False):
+        if count and mode >= count:
+            raise InputError.about(
+                "$control_mode is {mode}, but this ControlNet's modes run from 0 to {last}", mode=mode, last=count - 1
+            )

@@ -1,4 +1,4 @@
-"""Settling the split and the number of ranks for drawing, and starting them. This imports no model code."""
+"""Choosing the split and the number of ranks for generation, and starting them. This imports no model code."""
 
 from dataclasses import replace
 from typing import Any
@@ -12,8 +12,9 @@ from diffloom.weights.shards import Shards, chosen_split
 
 
 def settle_split(choice: ModelChoice, options: LoadOptions) -> LoadOptions:
-    """Add the axes that a shard folder fixes, and refuse options that do not combine."""
-    if (folder := local_model(choice.name)) and (shards := Shards.open(folder)):
+    """Return the options with the split that a shard folder fixes, and refuse options that do not combine."""
+    folder = local_model(choice.name)
+    if shards := folder and Shards.open(folder):
         options = replace(options, split=chosen_split(shards, options))
     check_options(options)
     return options
@@ -28,12 +29,17 @@ def start(
     finishes_first: bool = False,
     **arguments: object,
 ) -> dict[str, Any]:
-    """Run `job`, a function named as `module:name`, on as many ranks as the split needs."""
-    asked, options, ranks = options.split, settle_split(choice, options), devices or launched_ranks()
-    if options.split and ranks != (needed := options.ranks_of(options.split, ranks).ranks):
-        options.split.require_ranks(
-            ranks, f"{choice.name} was sharded for {options.split}, and " * (asked != options.split)
-        )
+    """Run `job`, a function named as `module:name`, on as many ranks as the split needs.
+
+    With `finishes_first`, a signal lets the ranks finish their work before they are ended.
+    """
+    asked = options.split
+    options = settle_split(choice, options)
+    ranks = devices or launched_ranks()
+    if split := options.split:
+        needed = options.ranks_of(split, ranks).ranks
+        if ranks != needed:
+            split.require_ranks(ranks, "" if split == asked else f"{choice.name} was sharded for {split}, and ")
         ranks = needed
     arguments |= {"choice": choice, "options": options}
     return run_on_ranks(job, arguments, ranks or 1, options.torch_device, saves=finishes_first)

@@ -1,4 +1,4 @@
-"""The index, in the cache, of where this machine keeps the files that images name. Images hold no paths."""
+"""An index in the cache from a file's name and hash to its paths, since images' records hold only names."""
 
 import os
 from contextlib import suppress
@@ -7,7 +7,7 @@ from pathlib import Path
 from diffloom.errors import InputError
 from diffloom.io.storage import cache_folder, key_of, read_json, write_json
 
-_MOST_COPIES = 8
+_MAX_PATHS = 8
 
 
 def _entry_of(name: str, identity: object) -> Path:
@@ -21,15 +21,15 @@ def _paths_in(entry: Path) -> list[str]:
 
 
 def remember_place(name: str, identity: object, path: str) -> None:
-    """Note where the file with this name and hash is."""
+    """Note in the index where the file with this name and hash is."""
     entry = _entry_of(name, identity)
-    place = os.path.abspath(os.path.expanduser(path))  # noqa: PTH100, PTH111 - a link keeps its own name
+    absolute = os.path.abspath(os.path.expanduser(path))  # noqa: PTH100, PTH111 - a link keeps its own name
     known = _paths_in(entry)
-    if known[:1] != [place]:
+    if known[:1] != [absolute]:
         with suppress(OSError):  # Without a writable cache, `--like` asks for the files.
-            write_json(entry, {"paths": list(dict.fromkeys([place, *known]))[:_MOST_COPIES]})
+            write_json(entry, {"paths": list(dict.fromkeys([absolute, *known]))[:_MAX_PATHS]})
 
 
-def find_place(name: str, identity: object) -> str | None:
-    """Return the latest path that this file was used from, and that still exists."""
+def find_path(name: str, identity: object) -> str | None:
+    """Return the path from which the file with this name and hash was last used, among those that still exist."""
     return next(filter(os.path.exists, _paths_in(_entry_of(name, identity))), None)

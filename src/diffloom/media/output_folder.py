@@ -1,4 +1,4 @@
-"""Writing a job's files under numbers or names. Each is whole or absent, and none is ever overwritten."""
+"""Writing output files atomically, under numbers or names, without ever overwriting one."""
 
 import itertools
 import os
@@ -14,7 +14,7 @@ _ABANDONED_SECONDS = 3600
 
 
 class OutputFolder:
-    """Numbers on from what a folder holds. Several jobs may write to it at once."""
+    """A folder in which new files are numbered after those that it holds. Several jobs may write to it at once."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -43,7 +43,7 @@ class OutputFolder:
         return (f"{number:05}" for number in itertools.count(first))
 
     def _remove_abandoned(self) -> None:
-        """Remove what killed jobs left. A newer entry may be another job's."""
+        """Remove the old temporary files that killed jobs left. A recent one may belong to a running job."""
         for path in self._folder.glob(f".{_PARTIAL_STEM}.*.partial"):
             with suppress(OSError):
                 if time.time() - path.stat().st_mtime > _ABANDONED_SECONDS:
@@ -67,7 +67,7 @@ def _write(path: Path, content: bytes | Sequence[bytes]) -> None:
 
 
 def _publish(content: Path, path: Path) -> bool:
-    """Give finished content its name in one step, and return whether that name was free."""
+    """Atomically give a finished temporary file its final name, and return whether that name was free."""
     try:
         path.hardlink_to(content)
     except FileExistsError:
@@ -78,7 +78,7 @@ def _publish(content: Path, path: Path) -> bool:
 
 
 def _rename_unless_taken(content: Path, path: Path) -> bool:
-    """Rename while holding a hidden claim on the name, since a rename would replace another job's file."""
+    """Rename a file if the new name is free. A hidden lock file keeps this from replacing another job's file."""
     claim = path.with_name(f".{_PARTIAL_STEM}.{path.name}.partial")
     try:
         claim.touch(exist_ok=False)

@@ -1,4 +1,7 @@
-"""The record of how an image or a video was made. A stored one names its files by their names and hashes only."""
+"""The record of how an image or a video was made, which its file holds as JSON.
+
+A stored record names files only by their names and hashes, so that sharing an image reveals no folders.
+"""
 
 import json
 import os
@@ -7,48 +10,83 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from diffloom.errors import InputError
+from diffloom.interop.a1111.prompt_syntax import lora_tags
 from diffloom.io.saved_adapters import adapter_name
-from diffloom.media.file_index import find_place, remember_place
+from diffloom.io.versions import StoredFormat
+from diffloom.media.file_index import find_path, remember_place
 
 RECORD_KEY = "diffloom"
-RECORD_VERSION = 1
-_MINOR_VERSION = 1
-"""It rises when a default changes that older records do not state."""
-_DAMAGE = TypeError, KeyError, AttributeError, ValueError  # Anyone may have written a record.
+DAMAGE = TypeError, KeyError, AttributeError, ValueError
+"""The exceptions that reading a malformed record may raise. Anyone may have written one."""
 
 Record = dict[str, Any]
 
 
-def as_text(record: Mapping[str, object], *, ensure_ascii: bool = True) -> str:
-    versioned = {"version": RECORD_VERSION, "minor_version": _MINOR_VERSION, **record}
-    return json.dumps(versioned, ensure_ascii=ensure_ascii)
-
-
-def parse_record(text: object) -> Record | None:
-    """Return the record in a file's text, brought up to date, or None if diffloom did not write that text."""
-    record = json.loads(text) if isinstance(text, str) and text.startswith("{") else None
-    if not (record and isinstance(record.get("prompt"), str) and isinstance(record.get("seed"), int)):
-        return None
-    if "minor_version" not in record:
-        record |= {"minor_version": 0, "preset": "none", "truncate": True}
-        record |= {"opaque": True} if record.get("task") in ("redraw", "inpaint") else {}
+def _from_version_1(record: Record) -> Record:
+    """Migrate a record to version 2, which states every setting that a later default would otherwise change."""
+    if record.get("split") == "tensor=1":
+        record["split"] = "none"
+    if record.pop("minor_version", 0):
+        return record
+    # The image was generated before there were few-step presets, long prompts and transparent results.
+    record |= {"preset": "none", "truncate": True}
+    if record.get("task") in ("redraw", "inpaint"):
+        record["opaque"] = True
+    if record.get("training_step"):  # The first training samples did not list their LoRA.
+        record.setdefault("adapters", [{"path": f"step-{record['training_step']}", "scale": 1.0}])
+    with suppress(InputError, *DAMAGE):
+        loras = record["adapters"]
+        for lora in loras:
+            lora["version"] = 1
+        # The first records did not say which LoRAs a tag chose.
+        if record["prompt_syntax"] == "a1111" and not any("in_prompt" in lora for lora in loras):
+            tags = {tag.path for tag in lora_tags(record["prompt"])}
+            for lora in loras:
+                if tags & {adapter_name(lora["path"]), Path(lora["path"]).stem}:
+                    lora["in_prompt"] = True
     return record
 
 
-def public_name(place: str) -> str:
+_FORMAT = StoredFormat([_from_version_1])
+
+
+def as_text(record: Mapping[str, object], *, ensure_ascii: bool = True) -> str:
+    """Return a record as the JSON that a file stores, with the format's version."""
+    return json.dumps({"version": _FORMAT.version, **record}, ensure_ascii=ensure_ascii)
+
+
+def parse_record(text: object, file: object) -> Record | None:
+    """Return the record in a file's metadata, in today's version, or None if diffloom did not write that text."""
+    record = json.loads(text) if isinstance(text, str) and text.startswith("{") else None
+    if not (record and isinstance(record.get("prompt"), str) and isinstance(record.get("seed"), int)):
+        return None
+    return _FORMAT.migrate(record, f"the record in {file}")
+
+
+def expanded(path: str) -> Path:
+    """Return a path with `~` expanded. Unlike `Path.expanduser`, this leaves an unknown `~name` as it is."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
+def exists(path: str) -> bool:
+    """Return whether a name from a record is a path on this machine. It may be any text, of any length."""
+    return os.path.exists(os.path.expanduser(path))  # noqa: PTH110, PTH111
+
+
+def public_name(source: str) -> str:
     """Return a Hub id as it is, and a local file or folder without the folders that lead to it."""
-    path = os.path.expanduser(place)  # noqa: PTH111 - Path.expanduser raises on an unknown ~name
-    if not (os.path.exists(path) or os.path.isabs(path)):  # noqa: PTH110, PTH117
-        return place
-    own = Path(os.path.abspath(path))  # noqa: PTH100 - a link keeps its own name
+    path = expanded(source)
+    if not (exists(source) or path.is_absolute()):
+        return source
+    path = Path(os.path.abspath(path))  # noqa: PTH100 - a link keeps its own name
     # A LoRA with a standard file name is called after its run, but nothing is called after the user.
-    is_in_home = str(own.parent) == os.path.expanduser("~")  # noqa: PTH111
-    name = adapter_name(str(own))
-    return own.name if is_in_home or name == own.name.removesuffix(".safetensors") else name
+    name = adapter_name(str(path))
+    return path.name if path.parent == expanded("~") or name == path.name.removesuffix(".safetensors") else name
 
 
 def _with_files(record: Mapping[str, Any], change: Callable[[str, object], str]) -> Record:
-    """Return the record with each file's path or name changed. `change` also gets what identifies its content."""
+    """Return the record with `change` applied to each file's path or name, and to what identifies its content."""
     identities = record.get("identities", {})
     of_model = [identities.get(key) for key in ("model", "checkpoint", "embeddings")]
     changed = dict(record)
@@ -57,51 +95,55 @@ def _with_files(record: Mapping[str, Any], change: Callable[[str, object], str])
             changed[key] = change(record[key], [key, of_model])
     if parts := record.get("parts"):
         changed["parts"] = {name: change(file, [name, of_model]) for name, file in parts.items()}
-    if networks := record.get("controlnets"):
-        changed["controlnets"] = [change(each, [index, of_model]) for index, each in enumerate(networks)]
+    if controlnets := record.get("controlnets"):
+        changed["controlnets"] = [change(file, [index, of_model]) for index, file in enumerate(controlnets)]
     if embeddings := record.get("embeddings"):
         changed["embeddings"] = [[change(file, [word, of_model]), word] for file, word in embeddings]
     if inputs := record.get("inputs"):
-        changed["inputs"] = [each | {"path": change(each["path"], each["sha256"])} for each in inputs]
-    if adapters := record.get("adapters"):
+        changed["inputs"] = [file | {"path": change(file["path"], file["sha256"])} for file in inputs]
+    if loras := record.get("adapters"):
         digests = dict(enumerate(identities.get("adapters", ())))
         changed["adapters"] = [
-            each | {"path": change(each["path"], digests.get(index))} for index, each in enumerate(adapters)
+            lora | {"path": change(lora["path"], digests.get(index))} for index, lora in enumerate(loras)
         ]
     return changed
 
 
 def without_folders(record: Mapping[str, Any], names: Collection[str] = ()) -> Record:
-    """Return the record as it may be shared, and note in the cache where its files are. `names` are no paths."""
+    """Return the record with file names in place of paths, and note in the cache where those files are.
 
-    def named(place: str, identity: object) -> str:
-        if place in names:
-            return place
-        name = public_name(place)
-        if os.path.exists(os.path.expanduser(place)):  # noqa: PTH110, PTH111
-            remember_place(name, identity, place)
+    `names` are left as they are, such as a server's names for its LoRAs.
+    """
+
+    def named(source: str, identity: object) -> str:
+        if source in names:
+            return source
+        name = public_name(source)
+        if exists(source):
+            remember_place(name, identity, source)
         return name
 
     return _with_files(record, named)
 
 
 def with_folders(record: Mapping[str, Any]) -> Record:
-    """Return the record with the paths of those files that the cache knows."""
-    with suppress(*_DAMAGE):
-        return _with_files(record, lambda name, identity: find_place(name, identity) or name)
+    """Return the record with the full paths of those files that the cache knows."""
+    with suppress(*DAMAGE):
+        return _with_files(record, lambda name, identity: find_path(name, identity) or name)
     return dict(record)
 
 
 def changed_files(first: Mapping[str, Any], second: Mapping[str, Any]) -> list[str]:
     """List the files that two records name alike, but which differ in content."""
-    theirs = _contents_of(second)
-    return [name for name, identity in _contents_of(first).items() if theirs.get(name, identity) != identity]
+    theirs = _identities_of(second)
+    return [name for name, identity in _identities_of(first).items() if theirs.get(name, identity) != identity]
 
 
-def _contents_of(record: Mapping[str, Any]) -> dict[str, Any]:
+def _identities_of(record: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the hash of each file in a record, by a description such as "the mask mask.png"."""
     found = {}
-    with suppress(*_DAMAGE):
-        record = _with_files(record, lambda place, identity: public_name(place))
+    with suppress(*DAMAGE):
+        record = _with_files(record, lambda source, identity: public_name(source))
         identities = record.get("identities", {})
         replaced = {"vae": record.get("vae"), **record.get("parts", {})}
         for name, identity in identities.get("model", {}).items():
@@ -110,5 +152,5 @@ def _contents_of(record: Mapping[str, Any]) -> dict[str, Any]:
             found[f"the adapter {adapter['path']}"] = identity
         for (file, _), identity in zip(record.get("embeddings", ()), identities.get("embeddings", ()), strict=False):
             found[f"the embedding {file}"] = identity
-        found |= {f"the {each['role']} {each['path']}": each["sha256"] for each in record.get("inputs", ())}
+        found |= {f"the {file['role']} {file['path']}": file["sha256"] for file in record.get("inputs", ())}
     return found

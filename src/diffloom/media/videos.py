@@ -1,4 +1,4 @@
-"""A drawn clip, and its files, which record how it was made as a PNG does."""
+"""Generated videos, and writing and reading them as MP4, animated WebP or a folder of frames."""
 
 import io
 import itertools
@@ -8,12 +8,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from PIL import Image, ImageSequence
+from PIL import ExifTags, Image, ImageSequence
 
-FORMATS = "mp4", "webp", "png"
 SUFFIXES = ".mp4", ".webp"
-_BT709, _SRGB, _LIMITED_RANGE = 1, 13, 1
-_IMAGE_DESCRIPTION = 270
+# FFmpeg's numbers for the colour tags.
+_BT709 = 1
+_SRGB = 13
+_LIMITED_RANGE = 1
 # The same frames must give the same file. x264's result depends on its number of threads, and the vector code of its
 # macroblock tree on the CPU.
 _H264_OPTIONS = {"crf": "16", "x264-params": "threads=4:sliced-threads=0:mbtree=0:cpu-independent=1"}
@@ -21,6 +22,8 @@ _H264_OPTIONS = {"crf": "16", "x264-params": "threads=4:sliced-threads=0:mbtree=
 
 @dataclass(frozen=True)
 class Video:
+    """The frames of a generated video, and the rate at which they play."""
+
     frames: Sequence[Image.Image]
     fps: int
 
@@ -29,24 +32,30 @@ class Video:
         return self.frames[0].size
 
 
-def as_mp4(clip: Video, key: str, record: str | None) -> bytes:
-    """Return H.264 that browsers play. Without its colour tags, they would guess by the size, and often wrongly."""
+def as_mp4(video: Video, key: str, record: str | None) -> bytes:
+    """Encode a video as an H.264 MP4 that browsers play, with the record as the metadata tag `key`.
+
+    The colour space is tagged, since players would otherwise guess it from the size, and often wrongly.
+    """
     import av
 
     with tempfile.TemporaryDirectory() as folder:  # Moving the index to the front needs a file.
-        path = Path(folder, "clip.mp4")
+        path = Path(folder, "video.mp4")
         with av.open(
             str(path), "w", options={"movflags": "faststart+use_metadata_tags", "fflags": "bitexact"}
         ) as container:
             if record is not None:
                 container.metadata[key] = record
-            stream: Any = container.add_stream("libx264", clip.fps, _H264_OPTIONS)
-            (stream.width, stream.height), stream.pix_fmt, codec = clip.size, "yuv420p", stream.codec_context
-            codec.colorspace, codec.color_primaries = _BT709, _BT709
-            codec.color_trc, codec.color_range = _SRGB, _LIMITED_RANGE
+            stream: Any = container.add_stream("libx264", video.fps, _H264_OPTIONS)
+            stream.width, stream.height = video.size
+            stream.pix_fmt = "yuv420p"
+            stream.codec_context.colorspace = _BT709
+            stream.codec_context.color_primaries = _BT709
+            stream.codec_context.color_trc = _SRGB
+            stream.codec_context.color_range = _LIMITED_RANGE
             flags = av.video.reformatter.Interpolation
             exact = flags.BILINEAR | flags.ACCURATE_RND | flags.BITEXACT
-            for frame in map(av.VideoFrame.from_image, clip.frames):
+            for frame in map(av.VideoFrame.from_image, video.frames):
                 converted = frame.reformat(
                     format="yuv420p", dst_colorspace="ITU709", dst_color_range="MPEG", interpolation=exact, threads=1
                 )
@@ -55,20 +64,21 @@ def as_mp4(clip: Video, key: str, record: str | None) -> bytes:
         return path.read_bytes()
 
 
-def as_webp(clip: Video, record: str | None) -> bytes:
-    """Return an animated WebP. A frame lasts whole milliseconds, so the durations differ to keep the rate."""
+def as_webp(video: Video, record: str | None) -> bytes:
+    """Encode a video as an animated WebP. Frames last whole milliseconds, so their durations vary to keep the rate."""
     exif = Image.Exif()
     if record is not None:
-        exif[_IMAGE_DESCRIPTION] = record  # EXIF takes only ASCII.
-    ends = [round(1000 * index / clip.fps) for index in range(len(clip.frames) + 1)]
+        exif[ExifTags.Base.ImageDescription] = record  # EXIF takes only ASCII.
+    ends = [round(1000 * index / video.fps) for index in range(len(video.frames) + 1)]
     durations = [end - start for start, end in itertools.pairwise(ends)]
-    first, *others = clip.frames
+    first, *others = video.frames
     buffer = io.BytesIO()
     first.save(buffer, "WEBP", save_all=True, append_images=others, duration=durations, quality=90, exif=exif or b"")
     return buffer.getvalue()
 
 
 def is_video_file(path: Path) -> bool:
+    """Return whether a path may hold a video: an MP4, a WebP, or a folder of frames."""
     return path.suffix.lower() in SUFFIXES or (path / "0000.png").is_file()
 
 
@@ -79,13 +89,13 @@ def _open_mp4(path: Path) -> Any:
 
 
 def recorded_text(path: Path, key: str) -> str | None:
-    """Return the record of an MP4. This and `frames_in` raise OSError or ValueError for a damaged file."""
+    """Return a metadata tag of an MP4. A damaged file raises OSError or ValueError."""
     with _open_mp4(path) as container:
         return container.metadata.get(key)
 
 
 def frames_in(path: Path) -> Iterator[Image.Image]:
-    """Yield the frames of a clip in any of the formats, or the one of an image."""
+    """Yield the frames of a video, or the one frame of an image. A damaged file raises OSError or ValueError."""
     if path.suffix.lower() == ".mp4":
         with _open_mp4(path) as container:
             yield from (frame.to_image() for frame in container.decode(video=0))
@@ -96,7 +106,7 @@ def frames_in(path: Path) -> Iterator[Image.Image]:
 
 
 def overview(frames: Sequence[Image.Image]) -> Image.Image:
-    """Return four frames from the first to the last as one image, in reading order."""
+    """Return four evenly spaced frames of a video as one image, two by two."""
     width, height = frames[0].size
     sheet = Image.new("RGB", (2 * width, 2 * height))
     for index in range(4):

@@ -1,4 +1,4 @@
-"""The `parameters` text of a PNG, which A1111 and Civitai read. It names files without their folders."""
+"""Writing and parsing the `parameters` text of a PNG, from which A1111 and Civitai read an image's settings."""
 
 import json
 import re
@@ -12,47 +12,47 @@ from diffloom.io.saved_adapters import adapter_name
 
 _SETTING = re.compile(r'\s*(\w[\w /-]{1,100}):\s*("(?:\\.|[^\\"])*"|[^,]*)(?:,|$)')
 _HASH_LENGTH = 10  # What Civitai calls AutoV2.
+_SCALES_BY_NETWORKS = {"text": "{:g}:0", "denoiser": "0:{:g}"}
 
 
 def escaped(text: str) -> str:
-    """Write plain text in A1111's syntax, with its brackets made harmless."""
+    """Escape the brackets in plain text, so that A1111's syntax does not read them as weights."""
     return re.sub(r"[\\()\[\]]", r"\\\g<0>", text)
 
 
 def parameters_of(record: Mapping[str, Any]) -> str:
-    identities, is_marked = record.get("identities", {}), record.get("prompt_syntax") == "a1111"
+    """Return A1111's `parameters` text for an image's record. It names files without their folders."""
+    identities = record.get("identities", {})
+    is_a1111 = record.get("prompt_syntax") == "a1111"
     prompt, negative = (
-        text if is_marked else escaped(text) for text in (record["prompt"], record.get("negative") or "")
+        text if is_a1111 else escaped(text) for text in (record["prompt"], record.get("negative") or "")
     )
-    # A server's name for an adapter may need its folder.
-    names = [
-        each["path"]
-        if each.get("in_prompt") and not is_marked
-        else re.sub(r'[<>:,"\s]', "_", adapter_name(each["path"]))
-        for each in record.get("adapters", ())
-    ]
-    for name, adapter in zip(names, record.get("adapters", ()), strict=True):
-        if not (is_marked and adapter.get("in_prompt")):
-            scales = {"text": "{:g}:0", "denoiser": "0:{:g}"}.get(adapter.get("networks"), "{:g}").format(
-                adapter["scale"]
-            )
-            prompt += f" <lora:{name}:{scales}{':dyn={rank}'.format(**adapter) if 'rank' in adapter else ''}>"
+    names = []
+    for lora in record.get("adapters", ()):
+        name = re.sub(r'[<>:,"\s]', "_", adapter_name(lora["path"]))
+        if lora.get("in_prompt") and not is_a1111:  # A server's name for a LoRA may need its folder.
+            name = lora["path"]
+        if not (lora.get("in_prompt") and is_a1111):  # Otherwise the prompt still has its tag.
+            scales = _SCALES_BY_NETWORKS.get(lora.get("networks"), "{:g}").format(lora["scale"])
+            rank = f":dyn={lora['rank']}" if "rank" in lora else ""
+            prompt += f" <lora:{name}:{scales}{rank}>"
+        names.append(name)
     hashes = [
         f"{name}: {digest[:_HASH_LENGTH]}" for name, digest in zip(names, identities.get("adapters", ()), strict=False)
     ]
-    scheduler, guidance = record.get("scheduler") or "", record.get("a1111", {"cfg_scale": record.get("guidance")})
+    scheduler = record.get("scheduler") or ""
     sampler, schedule = parse_scheduler(scheduler)
+    if schedule is None and record.get("spacing") == "trailing":
+        schedule = "sgm-uniform"
     # Without a schedule type, A1111 would give some samplers another than the model's.
-    plain = "Uniform" if sampler in A1111_AUTOMATIC else None
-    hires, variation = record.get("hires", {}), record.get("variation", {})
+    default_schedule = "Uniform" if sampler in A1111_AUTOMATIC else None
+    guidance = record.get("a1111", {"cfg_scale": record.get("guidance")})
+    hires = record.get("hires", {})
+    variation = record.get("variation", {})
     values = {
         "Steps": record["steps"],
         "Sampler": SAMPLERS.get(sampler) or re.sub("(Discrete|Multistep)?Scheduler$", "", scheduler),
-        "Schedule type": SCHEDULES[schedule]
-        if schedule
-        else "SGM Uniform"
-        if record.get("spacing") == "trailing"
-        else plain,
+        "Schedule type": SCHEDULES[schedule] if schedule else default_schedule,
         "CFG scale": guidance["cfg_scale"],
         "Distilled CFG Scale": guidance.get("distilled_cfg_scale"),
         "Shift": record.get("shift"),
@@ -75,14 +75,16 @@ def parameters_of(record: Mapping[str, Any]) -> str:
         "Version": "diffloom",
     }
     last = ", ".join(f"{name}: {_quoted(str(value))}" for name, value in values.items() if value not in (None, ""))
-    return "\n".join([prompt, *[f"Negative prompt: {negative}"] * bool(negative.strip()), last])
+    return f"{prompt}\nNegative prompt: {negative}\n{last}" if negative.strip() else f"{prompt}\n{last}"
 
 
 def parse_parameters(text: str) -> dict[str, str]:
     """Read A1111's `parameters` text, whoever wrote it, into the keys that its `png-info` answers with."""
     prompts, _, last = text.strip().rpartition("\n")
-    if len(settings := _SETTING.findall(last)) < 3:
-        prompts, settings = text.strip(), []
+    settings = _SETTING.findall(last)
+    if len(settings) < 3:  # The last line is then part of the prompt.
+        prompts = text.strip()
+        settings = []
     prompt, _, negative = f"\n{prompts}".partition("\nNegative prompt:")
     found = {"Prompt": prompt.strip(), "Negative prompt": negative.strip()}
     for name, value in settings:

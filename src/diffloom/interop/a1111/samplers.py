@@ -22,8 +22,9 @@ SAMPLERS = {
     "pndm": "PLMS",
     "unipc": "UniPC",
 }
+"""A1111's name for each of diffloom's samplers."""
 SCHEDULES = {"karras": "Karras", "exponential": "Exponential", "beta": "Beta", "sgm-uniform": "SGM Uniform"}
-"""A scheduler's name is a sampler's, and may end in one of these. Both tables map to A1111's names."""
+"""The noise schedules, with A1111's names. diffloom's name of a scheduler is a sampler's, and may end in one."""
 A1111_AUTOMATIC = dict.fromkeys(("dpmpp-2m", "dpmpp-sde", "dpm2", "dpm2-a"), "karras") | dict.fromkeys(
     ("dpmpp-2m-sde", "dpmpp-2m-sde-heun", "dpmpp-3m-sde"), "exponential"
 )
@@ -53,7 +54,7 @@ _CLASSES = {
     "TCDScheduler": "tcd",
     "UniPCMultistepScheduler": "unipc",
 }
-_ENDINGS = {each: each for each in SCHEDULES} | {"ka": "karras", "exp": "exponential", "sgmuniform": "sgm-uniform"}
+_ENDINGS = {name: name for name in SCHEDULES} | {"ka": "karras", "exp": "exponential", "sgmuniform": "sgm-uniform"}
 
 
 def parse_scheduler(name: str) -> tuple[str, str | None]:
@@ -61,6 +62,6 @@ def parse_scheduler(name: str) -> tuple[str, str | None]:
     if name in _CLASSES:
         return _CLASSES[name], None
     sampler = re.sub(r"[\s_]+", "-", name.strip().lower().replace("++", "pp")).removeprefix("k-")
-    ending = next((each for each in _ENDINGS if sampler.endswith(f"-{each}")), "")
-    sampler = sampler.removesuffix(f"-{ending}").removesuffix("-gpu")  # ComfyUI names where its noise is drawn.
+    ending = next((ending for ending in _ENDINGS if sampler.endswith(f"-{ending}")), "")
+    sampler = sampler.removesuffix(f"-{ending}").removesuffix("-gpu")  # ComfyUI adds where it samples noise.
     return _SPELLINGS.get(sampler, sampler), _ENDINGS.get(ending)

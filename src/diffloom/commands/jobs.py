@@ -1,0 +1,43 @@
+"""The description of a job, and the one function that runs it for the command line and the Python API."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from diffloom.commands.generate import GenerateJob, generate
+from diffloom.device.plugins import explaining_broken_plugins
+from diffloom.errors import require_choice
+from diffloom.io.libraries import explaining_missing_libraries
+from diffloom.io.versions import StoredFormat
+from diffloom.runtime.importing import keep_bitsandbytes_offline
+from diffloom.training.request import DistillJob, TrainJob, run_training
+
+JobSpec = Annotated[TrainJob | DistillJob | GenerateJob, Field(discriminator="kind")]
+"""What a user asked for, in plain values. `model_dump(mode="json")` stores it, and `read_job` reads it back."""
+_KINDS: dict[str, Any] = {"train": TrainJob, "distill": DistillJob, "generate": GenerateJob}
+_FORMAT = StoredFormat()
+
+
+def read_job(stored: Mapping[str, Any]) -> JobSpec:
+    """Validate a job's description that was stored as JSON."""
+    content = _FORMAT.migrate(dict(stored), "the job")
+    require_choice("kind of job", content.get("kind", ""), _KINDS)
+    return _KINDS[content["kind"]].parse(content)
+
+
+@contextmanager
+def explaining_imports() -> Iterator[None]:
+    """Prepare for a command's heavy imports, and turn those that fail into errors that say what to install."""
+    keep_bitsandbytes_offline()
+    with explaining_broken_plugins(), explaining_missing_libraries():
+        yield
+
+
+@explaining_imports()
+def run_job(job: JobSpec, on_step: Callable[[dict[str, Any]], object] | None = None) -> dict[str, Any]:
+    """Run a job, and return what its command prints with `--json`. `on_step` gets each training step's metrics."""
+    if isinstance(job, GenerateJob):
+        return generate(job)
+    return run_training(job, on_step)

@@ -1,0 +1,43 @@
+"""A job that was stored as JSON does what its command does."""
+
+import json
+
+import pytest
+import torch
+from pydantic import TypeAdapter
+
+from diffloom import InputError
+from diffloom.commands.generate import GenerateJob
+from diffloom.commands.jobs import JobSpec, read_job, run_job
+from diffloom.media.encoding import read_record
+from support.commands import succeed
+from support.stock import difference
+
+
+def stored(job):
+    text = job.model_dump_json()
+    again = read_job(json.loads(text))
+    assert TypeAdapter(JobSpec).validate_json(text) == again
+    return again
+
+
+def test_a_stored_job_generates_what_the_command_does(tiny, adapter, tmp_path):
+    options = {"seed": 1, "steps": 2, "size": 32, "dtype": torch.float32, "lora": (adapter("sd"), 0.5)}
+    job = GenerateJob.from_keywords(model=tiny("sd"), prompts="a fox", output=tmp_path, **options)
+    ours = run_job(stored(job))["images"][0]["path"]
+    flags = "--seed=1", "--steps=2", "--size=32", "--dtype=fp32", f"--lora={adapter('sd')}:0.5"
+    theirs = succeed("generate", tiny("sd"), "a fox", "-o", tmp_path, *flags)["images"][0]["path"]
+    assert (difference(ours, theirs), read_record(ours)) == (0, read_record(theirs))
+
+    # The defaults must not come back as if they had been given, or they would override the record.
+    again = run_job(stored(GenerateJob.from_keywords(like=ours, output=tmp_path)))["images"][0]["path"]
+    assert difference(ours, again) == 0
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [({"version": 2}, "upgrade diffloom"), ({"kind": "paint"}, "choose from train"), ({"steps": 0}, "`steps` is 0")],
+)
+def test_a_bad_stored_job_is_refused(changes, message):
+    with pytest.raises(InputError, match=message):
+        read_job({"version": 1, "kind": "generate", "output": "out"} | changes)
