@@ -1,4 +1,4 @@
-"""The benchmark's reference: repeating each side's recorded denoiser call in higher precision, and counting FLOPs."""
+"""Recording one denoiser call of each benchmarked side, and repeating it in higher precision for error and FLOPs."""
 
 import math
 from collections.abc import Mapping
@@ -7,16 +7,59 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
 from diffloom.assembly.model import Model
 from diffloom.baseline.stock import StockWeights
 from diffloom.benchmarking.options import Case
-from diffloom.benchmarking.recording import RECORDED_CALL, prediction_of
 from diffloom.device.capabilities import choose_device
 from diffloom.runtime.stock import Network
+
+_RECORDED_CALL = "denoiser_call.pt"
+
+
+def _prediction_of(output: Any) -> Tensor:
+    """Return a denoiser's prediction as one tensor. Some return a list with a tensor for each batch entry."""
+    return torch.stack(list(output[0]))
+
+
+class Recorder:
+    """Counts the calls of the first denoiser of a class that runs, and records the last one before `stop`.
+
+    The commands hand out no networks, so a hook on all modules finds the denoiser. That hook is gone before any of the
+    denoiser's blocks runs, and so is never compiled.
+    """
+
+    def __init__(self, denoiser_class: type, *, only_first_call: bool) -> None:
+        self.calls = 0
+        self._class = denoiser_class
+        self._only_first_call = only_first_call
+        self._call: dict[str, Any] | None = None
+        self._hook = register_module_forward_pre_hook(self._find)
+
+    def _find(self, module: nn.Module, args: object) -> None:
+        # The planner also runs a denoiser, on the meta device.
+        if isinstance(module, self._class) and not next(module.parameters()).is_meta:
+            self._hook.remove()
+            self._hook = module.register_forward_hook(self._keep, with_kwargs=True)
+
+    def _keep(self, module: nn.Module, args: object, kwargs: object, output: object) -> None:
+        call = {"args": args, "kwargs": kwargs, "prediction": _prediction_of(output)}
+        self._call = tree_map_only(Tensor, lambda tensor: tensor.detach().clone(), call)
+        self.calls += 1
+        if self._only_first_call:
+            self.stop()
+
+    def stop(self) -> None:
+        self._hook.remove()
+
+    def save(self, folder: Path) -> None:
+        """Write the recorded arguments and prediction into a side's folder."""
+        folder.mkdir(exist_ok=True)
+        torch.save(tree_map_only(Tensor, Tensor.cpu, self._call), folder / _RECORDED_CALL)
 
 
 def check_calls(case: Case, folders: Mapping[str, Path]) -> dict[str, tuple[float | None, int]]:
@@ -33,9 +76,9 @@ def check_calls(case: Case, folders: Mapping[str, Path]) -> dict[str, tuple[floa
 
     checked = {}
     for side, folder in folders.items():
-        call = tree_map_only(Tensor, widened, torch.load(folder / RECORDED_CALL, weights_only=True))
+        call = tree_map_only(Tensor, widened, torch.load(folder / _RECORDED_CALL, weights_only=True))
         with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False), _FlopCounter() as counter:
-            expected = prediction_of(denoiser(*call["args"], **call["kwargs"]))
+            expected = _prediction_of(denoiser(*call["args"], **call["kwargs"]))
         flops = counter.layers + counter.attention
         if case.part == "train":  # Going backward, a frozen layer computes one gradient, and attention computes two.
             flops += counter.layers + 2 * counter.attention

@@ -10,7 +10,7 @@ from pathlib import Path
 from diffloom.assembly.model import Model
 from diffloom.benchmarking import own_sides, stock_sides
 from diffloom.benchmarking.options import Case, SideResult
-from diffloom.benchmarking.recording import Recorder
+from diffloom.benchmarking.reference import Recorder
 from diffloom.benchmarking.stopwatch import FinishedError, Stopwatch
 from diffloom.device.capabilities import choose_device
 from diffloom.io.logs import log

@@ -47,7 +47,7 @@ def _with_transport_errors(*others: type[Exception]) -> tuple[type[Exception], .
 
 
 @contextmanager
-def explaining_failures(repository: str) -> Iterator[None]:
+def _explaining_failures(repository: str) -> Iterator[None]:
     """Turn the Hub client's exceptions into `InputError`s that name the repository and what to do."""
     subject = f"{repository} is not a local path, and"
     try:
@@ -91,7 +91,7 @@ def _refused(subject: str, error: hub_errors.HfHubHTTPError) -> InputError:
 
 def _fetch(repository: str, download: Callable[..., T], *, local_files_only: bool = False) -> T:
     """Call `download(local_files_only=...)` online, and again for the cached copy if the Hub is unreachable or busy."""
-    with explaining_failures(repository):
+    with _explaining_failures(repository):
         if local_files_only or hub.constants.HF_HUB_OFFLINE:
             return download(local_files_only=True)
         try:

@@ -39,10 +39,6 @@ def require_onnx() -> None:
         raise missing_extra("onnx", "ONNX") from None
 
 
-def graph_name(stage: int) -> str:
-    return f"stage{stage}.onnx"
-
-
 def flatten_call(arguments: Mapping[str, object], prefix: str = "") -> dict[str, Any]:
     """Flatten a denoiser's arguments to the graph's input names, with dots for nested dictionaries and no Nones."""
     flat: dict[str, Any] = {}
@@ -93,7 +89,7 @@ class Exporter:
             output.type.CopyFrom(
                 onnx.helper.make_tensor_type_proto(output.type.tensor_type.elem_type, traced.shapes[output.name])
             )
-        path = folder / graph_name(stage)
+        path = folder / f"stage{stage}.onnx"
         self._write_weights(graph.graph, set(denoiser.state_dict()), path.with_suffix(".weights"))
         onnx.save(graph, path)
         onnx.checker.check_model(path)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from diffloom.errors import DiffloomError, InputError, some_of
-from diffloom.onnx.export import PREDICTION, flatten_call, graph_name
+from diffloom.onnx.export import PREDICTION, flatten_call
 from diffloom.runtime.interface import DenoiserInterface, Forward, Inputs
 from diffloom.split.group import Group
 
@@ -102,7 +102,7 @@ class OnnxDenoiser:
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # Stages take turns on the cores.
         with self._graphs.open_stage(stage, inputs) as (folder, described):
             session = onnxruntime.InferenceSession(
-                folder / graph_name(stage), options, providers=[self._provider], enable_fallback=False
+                folder / described["graph"], options, providers=[self._provider], enable_fallback=False
             )
         if session.get_providers()[0] != self._provider:
             raise DiffloomError(f"onnxruntime could not start {self._provider}; check its libraries and driver")
