@@ -17,8 +17,8 @@ from serving import ROUTE, started, timed
 
 import diffloom
 from diffloom.generation.loading import assemble
-from diffloom.generation.request import Request
-from diffloom.options import LoadOptions, ModelChoice, Prompt
+from diffloom.generation.request import GenerationRequest
+from diffloom.options import LoadOptions, ModelChoice
 from diffloom.serving.worker.engine import Engine
 from diffloom.split.world import join
 
@@ -81,13 +81,13 @@ def switches(scratch):
 
 def coming_back(scratch):
     """On a CPU, the weights are copied within RAM, which stands in for the way to a card."""
-    choice, defaults = ModelChoice(str(published.folder_of("sd"))), Request([Prompt("")])
+    choice, defaults = ModelChoice(str(published.folder_of("sd"))), GenerationRequest()
     assembly = assemble(choice, LoadOptions(), join("auto", 600), {}, defaults, is_server=True)[0]
     engine, rounds = Engine({"sd": assembly}, 8), []
     for _ in range(3):
         cold = timed(engine.load, "sd")[1]
-        rounds.append((cold, timed(engine._models["sd"].park)[1], timed(engine.load, "sd")[1]))
-        engine._close("sd")
+        rounds.append((cold, timed(engine._models["sd"].move_to_cpu)[1], timed(engine.load, "sd")[1]))
+        engine._unload("sd")
     cold, leaving, back = map(statistics.median, zip(*rounds, strict=True))
     print(
         f"SD 1.5: loading {cold:.2f} s, leaving {leaving:.2f} s, coming back {back:.2f} s: {back / cold:.2f} of a load"

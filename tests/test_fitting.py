@@ -7,7 +7,7 @@ import torch
 
 from diffloom.io.adapter_choice import AdapterChoice
 from diffloom.options import Split
-from diffloom.serving.requests.validation import ImageRequest
+from diffloom.serving.requests.validation import ClientRequest
 from support import fitting, jobs
 from support.datasets import blotches
 from support.marks import matrix, sampled
@@ -125,7 +125,7 @@ def test_a_server_replays_with_mixed_adapters_and_changing_batches(family, tiny,
     cases = [(4, [("ink", 0.7)]), (6, []), (8, [("oil", 0.5)]), (14, [("ink", -0.4)]), (20, [("ink", 1)])]
     settings = [{"seed": seed, "steps": steps, "size": "32x32"} for seed, (steps, _) in enumerate(cases)]
     wishes = [
-        ImageRequest("a red fox", 1, own, [AdapterChoice(*each) for each in adapters])
+        ClientRequest("a red fox", own, [AdapterChoice(*each) for each in adapters])
         for own, (_, adapters) in zip(settings, cases, strict=True)
     ]
     for images, replays in on_npus(1, fitting.serve_with_graphs, tiny(family), str(folder), wishes)[0]:

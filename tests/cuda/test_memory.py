@@ -126,6 +126,6 @@ def test_a_servers_models_leave_the_card_for_the_host_and_come_back(hollow):
     words = f"xl={hollow('sdxl')}", f"sd={hollow('sd')}", "--steps=4", "--engine=eager", "--max-ram=14GiB"
     rounds = [[{"prompt": "a fox", "model": name}] for name in ("xl", "sd", "xl", "sd")]
     (job,) = on_ranks(1, functools.partial(null_jobs.serve, "rtx3060", words, rounds))
-    assert job.said.count("back from the host") == 2
+    assert job.said.count("back from CPU memory") == 2
     assert job.counts.refused == 0
     assert job.counts.peak + CONTEXT_BYTES <= 0.95 * 12 * 2**30

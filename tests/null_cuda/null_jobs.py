@@ -180,9 +180,9 @@ def serve(card, words, rounds, **settings):
     job, step = Job(), Engine._step
 
     def timed_step(engine):
-        before, started, counts = len(engine._drawings), time.perf_counter(), null_card.counts()
+        before, started, counts = len(engine._running), time.perf_counter(), null_card.counts()
         step(engine)
-        if 0 < before == len(engine._drawings):
+        if 0 < before == len(engine._running):
             job.steps.append(Step(time.perf_counter() - started, null_card.counts() - counts))
 
     def ask():

@@ -11,7 +11,7 @@ import diffloom
 from diffloom.io.adapter_choice import AdapterChoice
 from diffloom.options import Split
 from diffloom.serving.requests.uploads import Uploads
-from diffloom.serving.requests.validation import ImageRequest
+from diffloom.serving.requests.validation import ClientRequest
 from support import jobs
 from support.datasets import blotches, encoded
 from support.marks import matrix, sampled
@@ -30,11 +30,9 @@ MIXED = [
 ]
 
 
-def wish(name, seed, prompt="a red fox", steps=3, guidance=3, adapters=(), size=None, true_cfg=None, **rest):
+def wish(name, seed, prompt="a red fox", steps=3, guidance=3, adapters=(), size=None, uploads=None, **more):
     settings = {"seed": seed, "steps": steps, "guidance": guidance, "size": "{}x{}".format(*size or SIZES[name])}
-    return ImageRequest(
-        prompt, 1, settings | {"true_cfg": true_cfg}, [AdapterChoice(*each) for each in adapters], **rest
-    )
+    return ClientRequest(prompt, settings | more, [AdapterChoice(*each) for each in adapters], uploads or Uploads())
 
 
 @pytest.fixture
@@ -173,8 +171,8 @@ def test_bad_adapters_fail_only_their_own_images(tiny, adapter, loras, tmp_path)
     for name in ("ink", "oil"):
         assert difference(results[name], as_stock(tiny("sana"), folder, "sana", 1, "a red fox", 3, 3, [(name, 1)])) <= 1
     assert [results[name].status for name in ("nan", "huge")] == [400, 422]
-    assert "its training diverged" in results["nan"].message
-    assert str(folder) not in results["nan"].message
+    assert "its training diverged" in str(results["nan"].message)
+    assert str(folder) not in str(results["nan"].message)
 
 
 def test_a_batch_that_runs_out_of_memory_goes_on_one_by_one(tiny, monkeypatch):

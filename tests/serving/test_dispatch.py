@@ -3,61 +3,55 @@ from contextlib import ExitStack
 import pytest
 
 from diffloom.planning.capacity import Capacity
-from diffloom.serving.http.errors import RefusedError
+from diffloom.serving.http.errors import ApiError
 from diffloom.serving.queue.dispatch import Dispatcher
-from diffloom.serving.queue.messages import AdapterFile, Arrived, Cancel, Drawn, ImageJob, Move
+from diffloom.serving.queue.messages import AdapterFile, Cancel, Finished, ImageJob, ModelLoaded, MoveModel
 from diffloom.serving.requests.uploads import PackedInputs
 from diffloom.serving.settings import MAX_INPUT_PIXELS, ServerSettings
 from diffloom.spec import Sampling
 
 
 class Queue(ExitStack):
-    def __init__(self, replicas=((0,),), models="a", budget=10, host_budget=0, **settings):
+    def __init__(self, replicas=((0,),), models="a", budget=10, cpu_budget=0, **settings):
         """Each model takes 4 of the budget, of which 1 is for an image of the usual size."""
         super().__init__()
         self.sent, self.count = [], 0
         capacities = dict.fromkeys(models, Capacity(budget - 4, 0, 1 / 64**2, False, budget, 4))
-        parts = ServerSettings(**settings), capacities, host_budget
+        parts = ServerSettings(**settings), capacities, cpu_budget
         self.dispatcher = Dispatcher(replicas, lambda *order: self.sent.append(order), *parts)
-        self.dispatcher.pool.note_arrival("a", has_failed=False)
+        self.dispatcher.pool.finish_loading("a", has_failed=False)
 
     def add(self, steps=20, adapters="", max_batch=8, pixels=0, model="a", key="", side=64):
         files = tuple((AdapterFile(name, name, (0, 0)), 1.0) for name in adapters)
         job = ImageJob(
-            self.count,
-            "",
-            0,
-            Sampling(side, side, steps),
-            PackedInputs(reference_pixels=pixels),
-            files,
-            None,
-            None,
-            "plain",
-            max_batch,
-            0,
-            False,
-            False,
-            model,
-            key,
+            number=self.count,
+            model=model,
+            key=key,
+            prompt="",
+            seed=0,
+            sampling=Sampling(side, side, steps),
+            inputs=PackedInputs(reference_pixels=pixels),
+            adapters=files,
+            max_batch=max_batch,
         )
         self.count += 1
         return self.enter_context(self.dispatcher.queued([job]))
 
     def finish(self, number):
-        self.dispatcher.receive(Drawn(number, None, {}, 1))
+        self.dispatcher.receive(Finished(number, None, {}, 1))
 
     def arrive(self, error=None):
-        self.dispatcher.receive(Arrived(self.dispatcher.pool.arriving, error))
+        self.dispatcher.receive(ModelLoaded(self.dispatcher.pool.loading, error))
 
-    def draw(self, model):
+    def generate(self, model):
         self.add(model=model)
-        if self.dispatcher.pool.arriving:
+        if self.dispatcher.pool.loading:
             self.arrive()
         self.finish(self.count - 1)
 
     @property
     def moves(self):
-        return [(order.model, order.place) for rank, order in self.sent if isinstance(order, Move) and not rank]
+        return [(order.model, order.place) for rank, order in self.sent if isinstance(order, MoveModel) and not rank]
 
     @property
     def started(self):
@@ -83,7 +77,7 @@ def test_jobs_of_which_few_fit_in_memory_wait():
 def test_a_full_queue_refuses_and_a_cancelled_job_makes_room():
     with Queue(max_batch=1, queue=1) as queue:
         first, _ = queue.add(), queue.add()
-        with pytest.raises(RefusedError) as refusal:
+        with pytest.raises(ApiError) as refusal:
             queue.add()
         assert (refusal.value.status, refusal.value.headers) == (429, {"Retry-After": "1"})
         queue.dispatcher.cancel(first)
@@ -122,7 +116,7 @@ def test_a_key_with_sixty_requests_keeps_no_other_waiting():
     with Queue(queue=52) as queue:
         for _ in range(60):
             queue.add(key="flood")
-        with pytest.raises(RefusedError):
+        with pytest.raises(ApiError):
             queue.add(key="flood")
         for _ in range(6):
             queue.add(key="other")
@@ -133,9 +127,9 @@ def test_a_key_with_sixty_requests_keeps_no_other_waiting():
 
 
 def test_the_least_recently_used_model_leaves_the_device_and_then_the_host():
-    with Queue(models="abcde", host_budget=8) as queue:
+    with Queue(models="abcde", cpu_budget=8) as queue:
         for model in "bacdeb":
-            queue.draw(model)
+            queue.generate(model)
         assert queue.moves == [
             *(("b", "device"), ("b", "host"), ("c", "device"), ("a", "host"), ("d", "device")),
             *(("b", "disk"), ("c", "host"), ("e", "device"), ("a", "disk"), ("d", "host"), ("b", "device")),
@@ -160,7 +154,7 @@ def test_a_model_is_never_taken_from_under_a_request_nor_kept_for_ever():
 
 def test_models_that_share_the_device_leave_room_for_a_large_image():
     with Queue(models="ab") as queue:
-        queue.draw("b")
+        queue.generate("b")
         queue.add()
         assert queue.sent[-1][1].max_batch == 3
         queue.add(side=128, max_batch=1)
@@ -188,9 +182,9 @@ def test_a_flood_for_one_model_holds_up_another_keys_model_for_one_image():
 
 def test_an_idle_model_leaves_if_it_shrinks_the_batches_of_a_backlog():
     with Queue(models="ab", budget=9) as queue:
-        queue.draw("b")
+        queue.generate("b")
         for _ in range(20):
             queue.add(max_batch=5)
-        assert (queue.sent[-1][1], queue.sent[-2][1].max_batch) == (Move("b", "disk"), 2)
+        assert (queue.sent[-1][1], queue.sent[-2][1].max_batch) == (MoveModel("b", "disk"), 2)
         queue.finish(1)
         assert queue.sent[-1][1].max_batch == 5

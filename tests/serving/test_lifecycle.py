@@ -92,7 +92,7 @@ def test_the_command_starts_ranks_and_stops_them(tiny):
     finally:
         process.terminate()
         stdout, stderr = finish(process)
-    assert (stdout, server.url in stderr) == ("drew 1 image(s)\n", True)
+    assert (stdout, server.url in stderr) == ("generated 1 image(s)\n", True)
 
 
 @slow
@@ -112,4 +112,4 @@ def test_two_torchrun_nodes(tiny):
         for node in nodes:
             node.terminate()
         outputs = [node.communicate(timeout=120)[0] for node in nodes]
-    assert outputs[0] == "drew 1 image(s)\n"
+    assert outputs[0] == "generated 1 image(s)\n"

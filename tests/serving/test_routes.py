@@ -14,6 +14,7 @@ import webuiapi
 from PIL import Image, ImageOps
 
 import diffloom
+from diffloom.generation.request import PIPELINE_OPTIONS
 from diffloom.interop.a1111.prompt_syntax import lora_tags, weighted_parts, without_weights
 from diffloom.io.adapter_choice import AdapterChoice
 from diffloom.media.encoding import read_record
@@ -86,7 +87,7 @@ def test_edits(client, tiny, adapter):
 
     large = client.images.edit(prompt="a fox", image=encoded(PHOTO.resize((400, 300))), extra_body={"strength": 0.4})
     assert large.size == "288x216"  # Under the server's 65,536 pixels.
-    with pytest.raises(openai.BadRequestError, match="for every adapter or for none"):
+    with pytest.raises(openai.BadRequestError, match="for every LoRA or for none"):
         uneven = {"lora": [{"name": "ink"}, {"name": "oil", "scale": 2}]}
         client.images.edit(prompt="a fox", image=encoded(PHOTO), extra_body=uneven)
 
@@ -132,7 +133,7 @@ def test_refusals(client, server, tiny, adapter):
         (400, "limit of 999", {"num_inference_steps": 1000}),
         (400, "n: ", {"n": 17}),
         (400, "8000", {"prompt": "a" * 8001}),
-        (400, "61 and 1 windows", {"prompt": "a BREAK " * 60 + "a", "prompt_syntax": "a1111"}),
+        (400, "61 and 1 chunks", {"prompt": "a BREAK " * 60 + "a", "prompt_syntax": "a1111"}),
         (400, "sides of at most 16383", {"size": "16384x8", "output_format": "webp"}),
         (400, "no parameter 'steps'", {"steps": 3}),
         (400, "no scheduler", {"scheduler": "os.system"}),
@@ -164,6 +165,27 @@ def test_refusals(client, server, tiny, adapter):
         assert server.http.post(route, content=body, headers=headers).status_code == 400
     chunks = (b" " * (1 << 20) for _ in range((MAX_BODY >> 20) + 1))
     assert server.http.post(route, content=chunks, headers=headers).status_code == 413
+
+
+def test_each_api_spells_an_errors_fields_in_its_own_way(server):
+    for route, field in (("/v1/images/generations", "num_inference_steps"), ("/sdapi/v1/txt2img", "steps")):
+        error = server.http.post(route, json={"prompt": "a fox", field: 1000}).json()["error"]
+        assert (error["param"], error["message"].endswith(f"lower {field}")) == (field, True)
+    assert server.post(strength=0.5).json()["error"]["param"] == "strength"
+    # A client's own text is not taken for a flag.
+    assert "'--steps'" in server.post(scheduler="--steps").json()["detail"]
+
+
+def test_the_schema_has_the_requests_fields_with_their_help_and_ranges(server):
+    schema = server.http.get("/openapi.json").json()
+    images = schema["components"]["schemas"]["Generation"]["properties"]
+    videos = schema["paths"]["/v1/videos"]["post"]["requestBody"]["content"]["multipart/form-data"]["schema"]
+    assert images["guidance_rescale"]["description"] == PIPELINE_OPTIONS["guidance_rescale"].help
+    assert images["guidance_scale"]["anyOf"][0] == {"type": "number", "minimum": 0, "maximum": 100}
+    assert "negative_prompt" in images["true_cfg_scale"]["description"]
+    assert {"num_frames", "fps", "guidance_scale_2"} <= videos["properties"].keys() - images.keys()
+    for fields in ({"guidance_scale": 101}, {"control_scale": [1] * 17}, {"negative_prompt": "a" * 8001}):
+        assert server.post(**fields).json()["error"]["param"] == next(iter(fields))
 
 
 def test_other_sites_are_shut_out(server):

@@ -7,13 +7,13 @@ from queue import SimpleQueue
 import pytest
 
 from diffloom.generation.loading import assemble
-from diffloom.generation.request import Request
+from diffloom.generation.request import GenerationRequest
 from diffloom.io.adapter_choice import AdapterChoice
-from diffloom.options import LoadOptions, ModelChoice, Prompt
+from diffloom.options import LoadOptions, ModelChoice
 from diffloom.planning.capacity import Capacity
-from diffloom.serving.adapters import ResidentAdapters
-from diffloom.serving.queue.messages import Cancel, Drawn, Progress, Stop
-from diffloom.serving.requests.validation import ImageRequest, RequestValidator
+from diffloom.serving.adapters import LoadedAdapters
+from diffloom.serving.queue.messages import Cancel, Finished, Progress, Stop
+from diffloom.serving.requests.validation import ClientRequest, RequestValidator
 from diffloom.serving.settings import ServerSettings
 from diffloom.serving.worker import engine as engines
 from diffloom.split.world import join
@@ -24,22 +24,22 @@ from support.stock import difference, draw, load_stock
 
 
 def wish(steps, side=32, seed=1, **more):
-    return ImageRequest("a fox", 1, {"steps": steps, "size": str(side), "seed": seed}, **more)
+    return ClientRequest("a fox", {"steps": steps, "size": str(side), "seed": seed}, **more)
 
 
 def run(model, wishes, split=None, loras=None, pauses=True, on_round=None, cancels=None):
     """`wishes` has each one's round of arrival and key. It returns their images, and the rounds of their ends."""
-    options, defaults = LoadOptions.parse(dtype="fp32", split=split), Request([Prompt("")])
+    options, defaults = LoadOptions.parse(dtype="fp32", split=split), GenerationRequest()
     assembly = assemble(ModelChoice(str(model)), options, join("cpu", 120), {}, defaults, is_server=True)[0]
-    intake = RequestValidator("model", assembly, Capacity(1e9, 1, 1, False), ServerSettings(), defaults, loras)
+    validator = RequestValidator("model", assembly, Capacity(1e9, 1, 1, False), ServerSettings(), defaults, loras)
     engine, inbox, ends, rounds = engines.Engine({"model": assembly}, 8), SimpleQueue(), {}, [0]
     engine.load("model")
-    jobs = [(start, intake.jobs(each, key)[0]) for start, key, each in wishes]
+    jobs = [(start, validator.make_jobs(each, key)[0]) for start, key, each in wishes]
     step, resume = engine._step, engine._resume
 
-    def resume_with_slice(drawing, *value):
+    def resume_with_slice(running):
         engines.SHORTEST_SLICE, engine._step_seconds = -1 if pauses else 60, -1  # Every block is then a slice.
-        resume(drawing, *value)
+        resume(running)
 
     def order():
         for start, job in jobs:
@@ -54,7 +54,7 @@ def run(model, wishes, split=None, loras=None, pauses=True, on_round=None, cance
         order()
         if on_round:
             on_round(rounds[0])
-        if not engine._drawings and inbox.empty():
+        if not engine._running and inbox.empty():
             inbox.put(Stop())
 
     engine._step, engine._resume, usual = step_and_order, resume_with_slice, engines.SHORTEST_SLICE
@@ -64,9 +64,10 @@ def run(model, wishes, split=None, loras=None, pauses=True, on_round=None, cance
     finally:
         engines.SHORTEST_SLICE = usual
     done = [ends.get(job.number, (None, None)) for _, job in jobs]
-    return [news if news is None or not isinstance(news, Drawn) else (news.image, news.batch) for news, _ in done], [
-        end for _, end in done
-    ]
+    return [
+        news if news is None or not isinstance(news, Finished) else (news.image, news.mean_batch_size)
+        for news, _ in done
+    ], [end for _, end in done]
 
 
 def test_a_single_image_shares_its_steps_with_one_of_a_flood(tiny):
@@ -96,8 +97,8 @@ def test_others_step_while_one_encodes_and_decodes(tiny):
 
 
 def test_others_step_while_an_adapter_is_read(tiny, adapter, tmp_path, monkeypatch):
-    is_due, read = threading.Event(), ResidentAdapters._read
-    monkeypatch.setattr(ResidentAdapters, "_read", lambda *args: is_due.wait(60) and read(*args))
+    is_due, read = threading.Event(), LoadedAdapters._read
+    monkeypatch.setattr(LoadedAdapters, "_read", lambda *args: is_due.wait(60) and read(*args))
     loras, inked = str(adapter_folder(tmp_path / "loras", ink=adapter("sd"))), wish(3, adapters=[AdapterChoice("ink")])
     wishes = [(0, "", inked), (0, "", wish(3)), (1, "", inked)]
     results, ends = run(

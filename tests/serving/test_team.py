@@ -30,7 +30,7 @@ def as_a_small_card(log=None):
     """The device holds one model, and the host one more. On a CPU, a model would otherwise go straight to disk."""
     measured = Capacity.of
     Capacity.of = lambda drawing: replace(measured(drawing), budget=6, footprint=4)
-    job._host_budget = lambda world, settings: 9
+    job._cpu_budget = lambda world, settings: 9
     if log:
         sys.stderr = log.open("w")
 
@@ -73,7 +73,7 @@ def test_models_take_turns_and_draw_their_own_images(server, tiny, adapter):
     for name in ("main", "fast/oil", "main", "fast/oil", "third", "main"):
         assert difference(server.image(model=name, seed=1), expected[name]) <= 1
     assert places(server) == {"main": "device", "fast": "disk", "fragile": "disk", "third": "host"}
-    assert any("back from the host" in each["message"] for each in log_of(server))
+    assert any("back from CPU memory" in each["message"] for each in log_of(server))
     with ThreadPoolExecutor(9) as pool:
         images = pool.map(lambda name: server.image(model=name, seed=1), [*expected] * 3)
         assert all(difference(*pair) <= 1 for pair in zip(images, [*expected.values()] * 3, strict=True))

@@ -18,10 +18,11 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from diffloom.cli import main
 from diffloom.generation.loading import assemble
-from diffloom.generation.request import Request
-from diffloom.options import LoadOptions, ModelChoice, Prompt
+from diffloom.generation.request import GenerationRequest
+from diffloom.options import LoadOptions, ModelChoice
 from diffloom.planning.capacity import Capacity
-from diffloom.serving.queue.messages import Drawn, Progress, Stop
+from diffloom.serving.queue.messages import Finished, Progress, Stop
+from diffloom.serving.requests.results import postprocess
 from diffloom.serving.requests.validation import RequestValidator
 from diffloom.serving.settings import ServerSettings
 from diffloom.serving.worker import engine as engines
@@ -116,20 +117,22 @@ def draw_together(model, options, wishes, controlnets=(), max_loras=8, slice_sec
     It returns each wish's image or failure, and the mean size of each image's batch. By default no image
     pauses, so that who shares a step does not depend on the clock.
     """
-    options, defaults = LoadOptions.parse(dtype="fp32", **options), Request([Prompt("")])
+    options, defaults = LoadOptions.parse(dtype="fp32", **options), GenerationRequest()
     choice, world = ModelChoice(str(model), controlnets=controlnets), join(options.torch_device, 120)
     assembly = assemble(choice, replace(options, loras=None), world, {}, defaults, is_server=True)[0]
-    intake = RequestValidator("model", assembly, Capacity(1e9, 1, 1, False), ServerSettings(), defaults, options.loras)
+    validator = RequestValidator(
+        "model", assembly, Capacity(1e9, 1, 1, False), ServerSettings(), defaults, options.loras
+    )
     engine, inbox, reports = Engine({"model": assembly}, max_loras), SimpleQueue(), {}
     engine.load("model")
-    owners = [(wish, job) for wish in wishes for job in intake.jobs(wish)]
+    owners = [(wish, job) for wish in wishes for job in validator.make_jobs(wish)]
     *jobs, late = (job for _, job in owners)
     step, steps, engines.SHORTEST_SLICE = engine._step, [], slice_seconds
 
     def step_and_order():
         step()
         steps.append(None)
-        if len(steps) == 2 or not engine._drawings:
+        if len(steps) == 2 or not engine._running:
             inbox.put(late if len(steps) <= 2 else Stop())
 
     engine._step = step_and_order
@@ -137,5 +140,5 @@ def draw_together(model, options, wishes, controlnets=(), max_loras=8, slice_sec
         inbox.put(job)
     engine.run(inbox, lambda report: isinstance(report, Progress) or reports.update({report.number: report}))
     done = [((wish, job), reports[job.number]) for wish, job in owners if job.number in reports]
-    results = [intake.finish(*owner, each)[0] if isinstance(each, Drawn) else each for owner, each in done]
-    return results, [getattr(each, "batch", 0) for _, each in done]
+    results = [postprocess(validator, *owner, each)[0] if isinstance(each, Finished) else each for owner, each in done]
+    return results, [getattr(each, "mean_batch_size", 0) for _, each in done]

@@ -15,7 +15,7 @@ from diffloom.families import wan as family
 from diffloom.io.adapter_choice import AdapterChoice
 from diffloom.io.experts import expert_in, expert_of_adapter, partner_of
 from diffloom.options import ModelChoice, Split
-from diffloom.serving.requests.validation import ImageRequest
+from diffloom.serving.requests.validation import ClientRequest
 from diffloom.weights import files
 from support import video
 from support.commands import refusal, succeed
@@ -229,7 +229,7 @@ def test_such_a_file_is_served_beside_a_request_without_it(split, wan, tmp_path)
     (tmp_path / "loras").mkdir()
     write_lora(tmp_path / "loras" / "a.safetensors", stock.transformer, style="lightx2v")(stock.transformer, 0.7)
     settings = {"size": "48x48", "frames": 9, "steps": 4, "guidance": 4.5, "seed": 1}
-    wishes = [ImageRequest("a fox", 1, settings, each, is_video=True) for each in ([AdapterChoice("a", 0.7)], [], [])]
+    wishes = [ClientRequest("a fox", settings, each, is_video=True) for each in ([AdapterChoice("a", 0.7)], [], [])]
     options = {"split": split, "loras": tmp_path / "loras"}
     serve = functools.partial(draw_together, wan(), options, wishes)
     clips, batches = on_ranks(Split.parse(split).ranks, serve)[0]

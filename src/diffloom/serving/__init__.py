@@ -1,0 +1,1 @@
+"""The server behind `diffloom serve`, and the client with which `diffloom generate` talks to one."""

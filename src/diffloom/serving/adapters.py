@@ -1,4 +1,4 @@
-"""The adapters that requests can name, and those of them that are on the device."""
+"""The LoRAs in the server's `--loras` folder: finding them by name, and caching them on the device."""
 
 import functools
 import itertools
@@ -11,7 +11,7 @@ from safetensors import SafetensorError
 
 from diffloom.assembly.switching import AdapterLoader
 from diffloom.data.adapter_folder import AdapterFolder, UnknownAdapterError
-from diffloom.errors import InputError
+from diffloom.errors import InputError, as_flag, describe
 from diffloom.io.adapter_choice import AdapterChoice
 from diffloom.io.logs import log
 from diffloom.io.storage import remembered_sha256
@@ -20,91 +20,105 @@ from diffloom.serving.worker import pauses
 from diffloom.split.group import Group
 from diffloom.weights.adapters import Adapter, AdapterTarget, adapter_file, check_header, read_adapter
 
-InUse = Callable[[], Collection[AdapterFile]]
 _READER = ThreadPoolExecutor(1)
 
 
 class AdapterCatalogue:
-    """The adapters in `--loras` that this model can use, judged by their headers."""
+    """The LoRAs in the `--loras` folder that fit one model, as far as their headers show."""
 
     def __init__(self, folder: str | None, target: AdapterTarget) -> None:
-        self._folder, self._target = folder, target
-        self._objection = functools.lru_cache(1 << 16)(self._find_objection)
+        self._folder = folder
+        self._target = target
+        self._cached_problem = functools.lru_cache(1 << 16)(self._problem_with)
 
     def names(self) -> list[str]:
-        found, folder = [], self._folder and AdapterFolder(self._folder)
-        for name, path in (folder.listed() | folder.saved_steps()).items() if folder else ():
+        """Return the names of the usable LoRAs, including the steps that training runs have saved."""
+        if not self._folder:
+            return []
+        folder = AdapterFolder(self._folder)
+        names = []
+        for name, path in (folder.listed() | folder.saved_steps()).items():
             with suppress(InputError):
-                found.append(self._usable(name, path).name)
-        return found
+                names.append(self._checked(name, path).name)
+        return names
 
     def find(self, names: Sequence[str]) -> list[AdapterFile]:
+        """Return the file for each name. Raise an InputError if one does not exist or does not fit the model."""
         if not names:
             return []
         if not self._folder:
-            raise UnknownAdapterError(f"there is no adapter {names[0][:100]!r}; the server was started without --loras")
+            raise UnknownAdapterError.about(
+                "there is no LoRA {name!r}; the server was started without $loras", name=names[0][:100]
+            )
         folder = AdapterFolder(self._folder)
-        found = {name: self._usable(*folder.find(name)) for name in dict.fromkeys(names)}
-        return [found[name] for name in names]
+        files = {name: self._checked(*folder.find(name)) for name in dict.fromkeys(names)}
+        return [files[name] for name in names]
 
-    def _usable(self, name: str, path: Path) -> AdapterFile:
+    def _checked(self, name: str, path: Path) -> AdapterFile:
         try:
-            status = (file := adapter_file(str(path))).stat()
+            weights = adapter_file(str(path))
+            status = weights.stat()
         except (InputError, OSError):
-            reason = "its run has not finished" if path.is_dir() else "its file is gone"
-            raise UnknownAdapterError(f"there is no adapter {name!r}: {reason}") from None
-        found = AdapterFile(name, str(file), (status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino))
-        if objection := self._objection(found):
-            raise InputError(objection)
-        return found
+            reason = "its training run has not finished" if path.is_dir() else "its file is gone"
+            raise UnknownAdapterError(f"there is no LoRA {name!r}: {reason}") from None
+        file = AdapterFile(name, str(weights), (status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino))
+        if problem := self._cached_problem(file):
+            raise InputError(problem)
+        return file
 
-    def _find_objection(self, file: AdapterFile) -> str | None:
+    def _problem_with(self, file: AdapterFile) -> str | None:
         try:
             check_header(Path(file.path), self._target)
         except (InputError, OSError) as error:
-            log.warning("an adapter in --loras is not offered to clients: %s", error)
-            return _for_client(error, file)
+            log.warning("a LoRA cannot be used, so it is not offered to clients: %s", describe(error, as_flag))
+            return _without_path(error, file)
         return None
 
 
-def _for_client(error: Exception, file: AdapterFile) -> str:
-    message = str(error).replace(file.path, repr(file.name)).replace(str(Path(file.path).parent), "")
-    return message if file.name in message else f"the adapter {file.name!r} cannot be used: {message}"
+def _without_path(error: Exception, file: AdapterFile) -> str:
+    """Return an error's message for a client, with the LoRA's name in place of its path on the server."""
+    message = describe(error, as_flag).replace(file.path, repr(file.name)).replace(str(Path(file.path).parent), "")
+    return message if file.name in message else f"the LoRA {file.name!r} cannot be used: {message}"
 
 
-class ResidentAdapters:
-    """The adapters on the device. When there are too many, the one that was used longest ago leaves."""
+class LoadedAdapters:
+    """A least-recently-used cache of the LoRAs on the device. It never evicts one that a running job uses."""
 
-    def __init__(self, loader: AdapterLoader, replica: Group, most: int) -> None:
-        self._loader, self._replica, self._most = loader, replica, most
-        self._loads, self._is_loading = itertools.count(), False
+    def __init__(self, loader: AdapterLoader, replica: Group, capacity: int) -> None:
+        self._loader = loader
+        self._replica = replica
+        self._capacity = capacity
+        self._load_count = itertools.count()
+        self._is_loading = False
         self._names: dict[AdapterFile, str] = {}
+        """Each loaded file's adapter name in the layers, with the least recently used first."""
         self.digests: dict[str, str] = {}
-        """By what the layers call each."""
-        self.rescaling: set[str] = set()
-        """The DoRAs, whose order in a stack matters."""
+        """The SHA-256 of each file, by its adapter name."""
+        self.doras: set[str] = set()
+        """The adapter names of the DoRAs, whose order in a stack affects the result."""
 
-    def name_of(self, file: AdapterFile, in_use: InUse) -> str:
-        """Load it if need be, and return what the layers call it. Other images keep stepping while it is read."""
+    def load(self, file: AdapterFile, in_use: Callable[[], Collection[AdapterFile]]) -> str:
+        """Load a LoRA unless it is cached, and return its adapter name. Other jobs keep running while it is read."""
         while self._is_loading and file not in self._names:
             pauses.pause()
-        self._names[file] = self._names.pop(file) if file in self._names else self._load(file, in_use)
+        self._names[file] = self._names.pop(file) if file in self._names else self._load_new(file, in_use)
         return self._names[file]
 
     def clear(self) -> None:
         while self._names:
-            self._delete(self._names.popitem()[1])
+            self._remove(self._names.popitem()[1])
 
-    def _load(self, file: AdapterFile, in_use: InUse) -> str:
-        name = f"file_{next(self._loads)}"  # A recorded graph knows an adapter's weights by this name.
-        reading, self._is_loading = _READER.submit(self._read, file), True
+    def _load_new(self, file: AdapterFile, in_use: Callable[[], Collection[AdapterFile]]) -> str:
+        name = f"file_{next(self._load_count)}"  # Never reused, since a recorded CUDA graph finds the weights by name.
+        reading = _READER.submit(self._read, file)
+        self._is_loading = True
         try:
             pauses.wait_for(reading, self._replica)
             with self._replica.sync_input_errors():
                 self._add(name, reading, in_use())
         except InputError as error:
-            self._delete(name)
-            raise InputError(_for_client(error, file)) from None
+            self._remove(name)
+            raise InputError(_without_path(error, file)) from None
         finally:
             self._is_loading = False
         return name
@@ -116,17 +130,18 @@ class ResidentAdapters:
         return adapter, remembered_sha256(Path(file.path))
 
     def _add(self, name: str, reading: Future[tuple[Adapter, str]], in_use: Collection[AdapterFile]) -> None:
-        for unused in [each for each in self._names if each not in in_use][: max(0, len(self._names) + 1 - self._most)]:
-            self._delete(self._names.pop(unused))
+        for file in list(self._names):
+            if len(self._names) >= self._capacity and file not in in_use:
+                self._remove(self._names.pop(file))
         try:
             adapter, self.digests[name] = reading.result()
             self._loader.add(name, adapter)
         except (OSError, RuntimeError, ValueError, MemoryError, SafetensorError) as error:
-            raise InputError(str(error)) from None  # So that the other ranks learn of it.
+            raise InputError(str(error)) from None  # Only an InputError is shared with the other ranks.
         if any(update.needs_whole_weight for updates in adapter.values() for update in updates.values()):
-            self.rescaling.add(name)
+            self.doras.add(name)
 
-    def _delete(self, name: str) -> None:
-        self.rescaling.discard(name)
+    def _remove(self, name: str) -> None:
+        self.doras.discard(name)
         self.digests.pop(name, None)
         self._loader.remove(name)

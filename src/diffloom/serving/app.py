@@ -1,4 +1,4 @@
-"""The web application: both APIs, the page, health and metrics."""
+"""The FastAPI application: the OpenAI and A1111 APIs, the web page, /health and /metrics."""
 
 from pathlib import Path
 from typing import Any
@@ -13,9 +13,9 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from diffloom.serving.a1111 import routes as a1111
-from diffloom.serving.http.context import ID_HEADER, Logbook
-from diffloom.serving.http.errors import ErrorBody, RefusedError, invalid
-from diffloom.serving.http.guard import Guard
+from diffloom.serving.http.context import ID_HEADER, LoggingMiddleware, current_request
+from diffloom.serving.http.errors import ApiError, ErrorBody, client_disconnected, from_validation_errors
+from diffloom.serving.http.guard import AccessMiddleware
 from diffloom.serving.openai import routes as openai
 from diffloom.serving.openai import videos
 from diffloom.serving.requests.service import Service
@@ -23,35 +23,41 @@ from diffloom.serving.requests.service import Service
 _PAGE = Path(__file__).with_name("page")
 
 
-async def _refuse(request: Request, error: Any) -> Response:
+async def _error_response(request: Request, error: Any) -> Response:
+    """Answer with our own error body, for FastAPI's and Starlette's errors too."""
     if isinstance(error, RequestValidationError):
-        error = invalid(error.errors())
+        error = from_validation_errors(error.errors())
     elif isinstance(error, HTTPException):
-        error = RefusedError(error.status_code, error.detail, headers=dict(error.headers or {}))
+        error = ApiError(error.status_code, error.detail, headers=dict(error.headers or {}))
     elif isinstance(error, ClientDisconnect):
-        error = RefusedError(499, "the client has left")
-    return error.response()
+        error = client_disconnected()
+    return error.response(current_request.get().id)
 
 
 def make_app(service: Service) -> FastAPI:
-    errors: Any = {status: {"model": ErrorBody} for status in ("4XX", "5XX")}
-    # FastAPI's own pages for the schema would load scripts from elsewhere.
-    app = FastAPI(title="diffloom", version="1", docs_url=None, redoc_url=None, responses=errors)
-    settings = service.settings
-    app.add_middleware(Guard, settings=settings)  # Each one that is added encloses those before it.
-    if settings.allow_origin:
-        sent = {
-            "allow_methods": ["GET", "POST", "DELETE"],
-            "allow_headers": ["*"],
-            "expose_headers": [ID_HEADER, "Retry-After"],
-        }
-        app.add_middleware(CORSMiddleware, allow_origins=settings.allow_origin, **sent)  # type: ignore[arg-type]
-    app.add_middleware(Logbook, settings=settings, metrics=service.dispatcher.metrics)
-    for kind in (RefusedError, RequestValidationError, HTTPException, ClientDisconnect):
-        app.add_exception_handler(kind, _refuse)
-    app.include_router(openai.routes(service))
-    app.include_router(videos.routes(service))
-    app.include_router(a1111.routes(service))
+    """Build the application, with its middleware and all its routes."""
+    app = FastAPI(
+        title="diffloom",
+        version="1",
+        docs_url=None,  # FastAPI's documentation pages would load scripts from other sites.
+        redoc_url=None,
+        responses={"4XX": {"model": ErrorBody}, "5XX": {"model": ErrorBody}},
+        exception_handlers=dict.fromkeys(
+            (ApiError, RequestValidationError, HTTPException, ClientDisconnect), _error_response
+        ),
+    )
+    app.add_middleware(AccessMiddleware, settings=service.settings)  # Each middleware wraps those added before it.
+    if service.settings.allow_origin:
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=service.settings.allow_origin,
+            allow_methods=["GET", "POST", "DELETE"],
+            allow_headers=["*"],
+            expose_headers=[ID_HEADER, "Retry-After"],
+        )
+    app.add_middleware(LoggingMiddleware, settings=service.settings, metrics=service.dispatcher.metrics)
+    for api in (openai, videos, a1111):
+        app.include_router(api.routes(service))
     app.mount("/page", StaticFiles(directory=_PAGE))
 
     @app.get("/", include_in_schema=False)
@@ -60,13 +66,15 @@ def make_app(service: Service) -> FastAPI:
 
     @app.get("/health")
     async def health() -> dict[str, str]:
-        """The server listens only once it can draw. It answers 503 once it has been told to stop."""
+        """Answer 200 while the server is ready for requests, and 503 once it has been told to stop."""
         if service.is_draining:
-            raise RefusedError(503, "the server is stopping")
+            raise ApiError(503, "the server is shutting down")
         return {"status": "ok"}
 
     @app.get("/metrics", response_class=PlainTextResponse, responses={"4XX": {"content": {"application/json": {}}}})
     async def metrics() -> Response:
+        """Return the server's metrics in Prometheus' text format."""
+        service.dispatcher.update_gauges()
         return Response(generate_latest(service.dispatcher.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     return app

@@ -1,6 +1,7 @@
-"""`generate` through a server. It imports no torch."""
+"""Running `diffloom generate` through a server's OpenAI API. This module imports no torch."""
 
 import base64
+import functools
 import hashlib
 import io
 import json
@@ -18,16 +19,17 @@ from diffloom.data.images import BadImageError, decode_image, decode_layers
 from diffloom.errors import DiffloomError, InputError
 from diffloom.generation.grid import Grid
 from diffloom.generation.output import Output
-from diffloom.generation.request import Request
+from diffloom.generation.request import GenerationRequest, as_http_field
 from diffloom.io.logs import log
 from diffloom.io.storage import require_writable_folder
 from diffloom.media.encoding import record_in
 from diffloom.media.records import without_folders
-from diffloom.options import InputFiles, LoadOptions, Prompt, parse_size
+from diffloom.options import LoadOptions, Prompt, parse_size
+from diffloom.serving.requests.fields import HTTP_OPTIONS, PER_REQUEST_OPTIONS
 from diffloom.serving.settings import KEY_VARIABLE, is_loopback
 
-_AT_ONCE = 8
-_PER_IMAGE = (
+_CONCURRENT_REQUESTS = 8
+_PER_IMAGE_KEYS = (
     "prompt",
     "seed",
     "negative",
@@ -45,78 +47,42 @@ _PER_IMAGE = (
     "variation",
     "preset_settings",
 )
-_ALSO_PER_IMAGE = "steps", "guidance", "adapters"
-_NO_SETTINGS = "version", "minor_version", "identities"
+"""The keys of an image's record that the command's result lists for each image, and not under `settings`."""
+_KEYS_IN_BOTH = "steps", "guidance", "adapters"
+_UNLISTED_KEYS = "version", "identities"
 
 
-def generate(address: str, options: LoadOptions, request: Request, output: str, grid: Grid | None) -> dict[str, Any]:
+def generate(
+    address: str, options: LoadOptions, request: GenerationRequest, output: str, grid: Grid | None
+) -> dict[str, Any]:
+    """Ask the server at `URL[#MODEL]` for each image, write the files, and return the same result as a local run."""
     started = time.perf_counter()
     require_writable_folder(Path(output))
     seed = secrets.randbelow(2**32) if request.seed is None else request.seed
-    images = (grid.expand(request, seed) if grid else request).images(seed)
-    shared: dict[str, Any] = {"true_cfg_scale": request.true_cfg, "shift": options.shift}
-    shared |= {"guidance_rescale": request.guidance_rescale, "prompt_syntax": options.prompt_syntax}
-    shared |= {"control_scale": list(request.control_scales), "control_mode": list(request.control_modes)}
-    address, _, model = address.partition("#")
-    shared |= {"model": model or None, "only_masked": request.only_masked or None, "padding": request.padding}
-    if hires := request.hires:
-        shared |= {"hires_scale": hires.scale, "hires_strength": hires.strength, "hires_steps": hires.steps}
-    if request.variation:
-        shared |= dict(zip(("variation_seed", "variation_strength"), request.variation, strict=True))
+    prompts = (grid.expand(request, seed) if grid else request).images(seed)
     files = Output(output, request, is_video=False)
     for prompt in map(request.complete, request.prompts) if files.is_limited else ():
-        size = parse_size(prompt.size or "1")
-        files.check(prompt, size, is_transparent=not request.opaque and _is_cutout(prompt.inputs.image))
-    written: list[dict[str, Any]] = []
-    settings: dict[str, Any] = {}
-    at_once = request.batch_size or _AT_ONCE
-    pool = ThreadPoolExecutor(at_once)
-    with _connect(address, options.timeout) as client:
-
-        def draw(prompt: Prompt) -> tuple[Image.Image, dict[str, Any]]:
-            adapters = [
-                {"name": each.path, "scale": each.scale} if each.has_own_scale else {"name": each.path}
-                for each in (*options.adapters, *prompt.adapters)
-            ]
-            own = {"lora": adapters, "scheduler": prompt.scheduler or options.scheduler}
-            if request.opaque and prompt.inputs.image and not prompt.inputs.mask:
-                own["background"] = "opaque"
-            return _draw(client, prompt, shared | own)
-
+        is_transparent = not request.opaque and _has_transparency(prompt.inputs.image)
+        files.check(prompt, parse_size(prompt.size or "1"), is_transparent=is_transparent)
+    url, _, model = address.partition("#")
+    written = []
+    settings = {}
+    concurrency = request.batch_size or _CONCURRENT_REQUESTS
+    pool = ThreadPoolExecutor(concurrency)
+    with _connect(url, options.timeout) as client:
+        fetch = functools.partial(_fetch_image, client, model, request, options)
         try:
-            for start in range(0, len(images), 16 * at_once):
-                part = images[start : start + 16 * at_once]
-                for prompt, (image, record) in zip(part, pool.map(draw, part), strict=True):
-                    if request.crop:
-                        image = ImageOps.fit(image, request.crop, Image.Resampling.LANCZOS)
-                        record |= {
-                            "width": image.width,
-                            "height": image.height,
-                            "hires": record["hires"] | {"cropped": True},
-                        }
-                    path = files.write(files.encode(image, _to_store(record), prompt), prompt)
-                    own = {name: record[name] for name in (*_PER_IMAGE, *_ALSO_PER_IMAGE) if name in record}
+            # Submitting in chunks bounds the number of finished images that wait in memory.
+            for start in range(0, len(prompts), 16 * concurrency):
+                chunk = prompts[start : start + 16 * concurrency]
+                for prompt, (image, record) in zip(chunk, pool.map(fetch, chunk), strict=True):
+                    path = files.write(files.encode(image, _record_to_store(record), prompt), prompt)
+                    own = {key: record[key] for key in (*_PER_IMAGE_KEYS, *_KEYS_IN_BOTH) if key in record}
                     written.append({"path": str(path), **own})
-                    settings = {
-                        name: value for name, value in record.items() if name not in (*_PER_IMAGE, *_NO_SETTINGS)
-                    }
+                    settings = {key: record[key] for key in record if key not in (*_PER_IMAGE_KEYS, *_UNLISTED_KEYS)}
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
     return {"images": written, "settings": settings, "seconds": round(time.perf_counter() - started, 2)}
-
-
-def _to_store(record: dict[str, Any]) -> dict[str, Any] | None:
-    """Return the record for the file. Only its inputs are this machine's. A server may send no record at all."""
-    if "version" not in record:
-        return None
-    return record | without_folders({"inputs": record["inputs"]}) if "inputs" in record else record
-
-
-def _is_cutout(path: str | None) -> bool:
-    try:
-        return path is not None and decode_layers(_read("image", path))[1] is not None
-    except BadImageError as error:
-        raise InputError(f"the image {path} {error}") from None
 
 
 def _connect(address: str, timeout: float) -> httpx.Client:
@@ -129,82 +95,115 @@ def _connect(address: str, timeout: float) -> httpx.Client:
         raise InputError(f"{address} is not a valid address ({error}); write one like http://127.0.0.1:8000") from None
 
 
-def _draw(client: httpx.Client, prompt: Prompt, shared: dict[str, Any]) -> tuple[Image.Image, dict[str, Any]]:
+def _http_fields(model: str, request: GenerationRequest, options: LoadOptions, prompt: Prompt) -> dict[str, Any]:
+    """Return the HTTP fields for one image, without its input files."""
+    fields: dict[str, Any] = {}
+    for name, option in HTTP_OPTIONS.items():
+        if name in PER_REQUEST_OPTIONS:
+            value = getattr(prompt, name, None) or getattr(options, name)
+        else:  # The prompt is complete, so it has the request's value for each setting that a prompt can have.
+            value = getattr(prompt if hasattr(prompt, name) else request, name)
+        fields[as_http_field(str(option.keyword))] = None if value is False else value
+    fields |= {"prompt": prompt.text, "n": 1, "size": prompt.size, "model": model or None}
+    fields["lora"] = [
+        {"name": lora.path, "scale": lora.scale} if lora.has_own_scale else {"name": lora.path}
+        for lora in (*options.adapters, *prompt.adapters)
+    ]
+    if hires := request.hires:
+        fields |= {"hires_scale": hires.scale, "hires_strength": hires.strength, "hires_steps": hires.steps}
+    if request.variation:
+        fields["variation_seed"], fields["variation_strength"] = request.variation
+    if not prompt.inputs.mask:
+        fields |= {"only_masked": None, "padding": None}
+        if request.opaque and prompt.inputs.image:
+            fields["background"] = "opaque"
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def _fetch_image(
+    client: httpx.Client, model: str, request: GenerationRequest, options: LoadOptions, prompt: Prompt
+) -> tuple[Image.Image, dict[str, Any]]:
+    """Have the server generate one image. Return it with its record, which names this machine's input files."""
     inputs = prompt.inputs
-    named = [("image", inputs.image), ("mask", inputs.mask)]
-    named += [*(("reference", each) for each in inputs.references), *(("control", each) for each in inputs.controls)]
-    files = [(role, path, _read(role, path)) for role, path in named if path]
-    fields = shared | {"prompt": prompt.text, "seed": prompt.seed, "size": prompt.size, "strength": prompt.strength}
-    fields |= {
-        "negative_prompt": prompt.negative,
-        "num_inference_steps": prompt.steps,
-        "guidance_scale": prompt.guidance,
-    }
+    paths = {"image": [inputs.image], "mask": [inputs.mask], "reference": inputs.references, "control": inputs.controls}
+    files = [(role, path, _read(role, path)) for role in paths for path in paths[role] if path]
+    fields = _http_fields(model, request, options, prompt)
     fields["control"] = [base64.b64encode(content).decode() for role, _, content in files if role == "control"]
-    unused = () if inputs.mask else ("only_masked", "padding")
-    fields = {name: value for name, value in fields.items() if value is not None and name not in unused}
-    if inputs.image or inputs.references:
+    if uploads := [("image", content) for role, _, content in files if role in ("image", "reference")]:
+        if inputs.image and inputs.mask:
+            uploads.append(("mask", _black_and_white_mask(inputs.image, inputs.mask)))
         fields |= {"lora": json.dumps(fields["lora"]), "task": "edit" if inputs.references else "redraw"}
-        uploads = [
-            ("mask", _plain_mask(inputs)) if role == "mask" else ("image", content)
-            for role, _, content in files
-            if role != "control"
-        ]
-        answer = _post(client, "/v1/images/edits", data=fields, files=uploads)
+        response = _post(client, "/v1/images/edits", data=fields, files=uploads)
     else:
-        answer = _post(client, "/v1/images/generations", json=fields)
-    image = Image.open(io.BytesIO(base64.b64decode(answer["data"][0]["b64_json"])))
-    record = record_in(image) or {
-        "prompt": prompt.text,
-        "seed": prompt.seed,
-        "width": image.width,
-        "height": image.height,
-    }
-    for note in answer.get("notes", ()):
+        response = _post(client, "/v1/images/generations", json=fields)
+    for note in response.get("notes", ()):
         log.info("%s", note)
+
+    image: Image.Image = Image.open(io.BytesIO(base64.b64decode(response["data"][0]["b64_json"])))
+    record = record_in(image) or {"prompt": prompt.text, "seed": prompt.seed}
     if files:
         record["asked_size"] = record["asked_size"] if "padding" in record else prompt.size
         record["inputs"] = [
             {"role": role, "path": path, "sha256": hashlib.sha256(content).hexdigest()} for role, path, content in files
         ]
-    return image, record
+    if request.crop:
+        image = ImageOps.fit(image, request.crop, Image.Resampling.LANCZOS)
+        record["hires"] = record.get("hires", {}) | {"cropped": True}
+    return image, record | {"width": image.width, "height": image.height}
+
+
+def _record_to_store(record: dict[str, Any]) -> dict[str, Any] | None:
+    """Return the record for the file, without this machine's folders, or None if the server embeds no metadata."""
+    if "version" not in record:
+        return None
+    return record | without_folders({"inputs": record["inputs"]}) if "inputs" in record else record
 
 
 def _read(role: str, path: str) -> bytes:
     try:
         return Path(path).expanduser().read_bytes()
     except (OSError, RuntimeError) as error:
-        raise InputError(f"the {role} {path} cannot be read ({getattr(error, 'strerror', error)})") from None
+        reason = getattr(error, "strerror", error)
+        raise InputError(f"the {role} {path} cannot be read ({reason}); give an image file") from None
 
 
-def _plain_mask(inputs: InputFiles) -> bytes:
-    """Return the mask in black and white, since the route reads transparency as OpenAI does, and not as people do."""
+def _has_transparency(path: str | None) -> bool:
+    try:
+        return path is not None and decode_layers(_read("image", path))[1] is not None
+    except BadImageError as error:
+        raise InputError(f"the image {path} {error}") from None
+
+
+def _black_and_white_mask(image_path: str, mask_path: str) -> bytes:
+    """Return a mask as an opaque PNG, since the server would read its transparency by OpenAI's rules, and not ours."""
     from diffloom.data.masks import seen_mask
 
-    subject = f"the image {inputs.image}"
+    subject = f"the image {image_path}"
     try:
-        image, subject = decode_image(_read("image", str(inputs.image))), f"the mask {inputs.mask}"
-        mask = seen_mask(_read("mask", str(inputs.mask)), image)
+        image = decode_image(_read("image", image_path))
+        subject = f"the mask {mask_path}"
+        mask = seen_mask(_read("mask", mask_path), image)
     except BadImageError as error:
         raise InputError(f"{subject} {error}") from None
     if mask.reading:
         log.info("%s %s", subject, mask.reading)
-    mask.image.save(buffer := io.BytesIO(), "PNG")
+    buffer = io.BytesIO()
+    mask.image.save(buffer, "PNG")
     return buffer.getvalue()
 
 
 def _post(client: httpx.Client, route: str, **body: Any) -> Any:
+    """Send a request, retrying while the server's queue is full, and return the response's JSON."""
     try:
         while (response := client.post(route, **body)).status_code == httpx.codes.TOO_MANY_REQUESTS:
             time.sleep(float(response.headers.get("Retry-After", 1)))
-        answer = response.json()
         if response.is_success:
-            return answer
-        message = answer["error"]["message"]
+            return response.json()
+        message = response.json()["error"]["message"]
     except httpx.HTTPError as error:
         raise DiffloomError(f"no answer from {client.base_url} ({error}); is `diffloom serve` running?") from None
     except (ValueError, KeyError, TypeError):
-        raise DiffloomError(f"{client.base_url} does not answer as `diffloom serve` does") from None
+        raise DiffloomError(f"{client.base_url} is not a diffloom server; check the address") from None
     if response.status_code == httpx.codes.UNAUTHORIZED:
         message = f"the API key is missing or wrong; set {KEY_VARIABLE} to the server's key"
     raise (InputError if response.is_client_error else DiffloomError)(f"the server refused: {message}")

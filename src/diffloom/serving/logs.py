@@ -1,4 +1,4 @@
-"""A server's log: each record is one line, or one that only indented lines follow, and none has a client's prompt."""
+"""The server's log format: one line of text or JSON for each record, with any further lines of text indented."""
 
 import json
 import logging
@@ -11,25 +11,27 @@ _LIBRARIES = "uvicorn", "diffusers", "transformers", "py.warnings"
 
 
 class _Handler(ConsoleHandler):
-    def __init__(self, level: int, *, as_json: bool) -> None:
-        super().__init__(level)
-        self._as_json = as_json
+    as_json = False
 
     def emit(self, record: logging.LogRecord) -> None:
-        text, level = self.format(record), record.levelname.lower()
-        if "input was truncated" in text:  # diffusers' warning quotes the prompt.
-            text = "a prompt was longer than the text encoder reads, and was cut off"
-        if self._as_json:
+        text = self.format(record)
+        level = record.levelname.lower()
+        if "input was truncated" in text:  # diffusers' warning quotes the prompt, which must stay out of the log.
+            text = "a prompt was longer than the text encoder's limit, and was truncated"
+        if self.as_json:
             stamp = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
             text = json.dumps({"time": stamp, "level": level} | getattr(record, "fields", {"message": text}))
         else:
-            text = printable(f"{level}: " * (record.levelno > logging.INFO) + "\n  ".join(text.splitlines()))
+            prefix = f"{level}: " if record.levelno > logging.INFO else ""
+            text = printable(prefix + "\n  ".join(text.splitlines()))
         print(text, file=sys.stderr, flush=True)
 
 
 def configure(log_format: str) -> None:
-    """Take over the console from the command's own handler. Call this after the libraries have added theirs."""
-    handler = _Handler(console_level(), as_json=log_format == "json")
+    """Replace diffloom's and the libraries' log handlers by the server's. Call this after importing the libraries."""
+    handler = _Handler(console_level())
+    handler.as_json = log_format == "json"
     logging.captureWarnings(capture=True)
     for logger in (log, *map(logging.getLogger, _LIBRARIES)):
-        logger.handlers, logger.propagate = [handler], False
+        logger.handlers = [handler]
+        logger.propagate = False

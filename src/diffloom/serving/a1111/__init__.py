@@ -1,0 +1,1 @@
+"""The routes and request bodies of the AUTOMATIC1111 (A1111) web UI API."""

@@ -1,4 +1,4 @@
-"""Masks as A1111 reads them, and what it puts under one before inpainting."""
+"""Reading inpainting masks as A1111 does, and its "fill" mode for the masked content."""
 
 from dataclasses import dataclass, replace
 
@@ -8,13 +8,16 @@ from PIL import Image, ImageChops, ImageFilter, ImageOps
 from diffloom.data.masks import Mask, a1111_mask
 
 _FILL_RADII = 256, 64, 16, 4, 2
-_ENOUGH_KNOWN = 0.25
-"""A blur replaces the wider ones where this share of what it averages lies outside the mask."""
+_ENOUGH_UNMASKED = 0.25
+"""The fraction of unmasked pixels under a blur at which it fully replaces the wider blurs."""
 
 
 @dataclass(frozen=True)
-class MaskReading:
-    """Reads a request's mask. It keeps only these fields, since the body's base64 would wait in the queue too."""
+class A1111MaskReader:
+    """A function that decodes a mask with a request's options.
+
+    It copies the options, so that the request's body and its base64 images need not be kept while the job waits.
+    """
 
     rounds: bool
     inverts: bool
@@ -22,22 +25,21 @@ class MaskReading:
 
     def __call__(self, content: bytes, image: Image.Image) -> Mask:
         mask = a1111_mask(content, image, rounds=self.rounds)
-        marked = ImageOps.invert(mask.image) if self.inverts else mask.image
-        # The blur only reaches outwards, so that a thin stroke is still redrawn whole.
-        blurred = marked.filter(ImageFilter.GaussianBlur(self.blur))
-        return replace(mask, image=ImageChops.lighter(marked, blurred))
+        sharp = ImageOps.invert(mask.image) if self.inverts else mask.image
+        # The blur only grows the mask, so that a thin stroke is still fully inpainted.
+        return replace(mask, image=ImageChops.lighter(sharp, sharp.filter(ImageFilter.GaussianBlur(self.blur))))
 
 
 def filled(image: Image.Image, mask: Image.Image) -> Image.Image:
-    """Replace the masked part by the colours around it, which are blurred the more the farther away they are."""
-    known = ImageOps.invert(mask)
-    outside = Image.merge("RGBA", (*image.split(), known)).convert("RGBa")
-    weights = np.asarray(known, np.float32)[..., None]
+    """Fill the masked part of an image with the colours around it, blurred more with distance."""
+    unmasked = ImageOps.invert(mask)
+    outside = Image.merge("RGBA", (*image.split(), unmasked)).convert("RGBa")
+    weights = np.asarray(unmasked, np.float32)[..., None]
     mean = (np.asarray(image, np.float32) * weights).sum((0, 1)) / max(weights.sum(), 1)
     colours = np.broadcast_to(mean, (image.height, image.width, 3))
     for radius in _FILL_RADII:
         blurred = np.asarray(outside.filter(ImageFilter.GaussianBlur(radius)), np.float32)
-        share = blurred[..., 3:] / 255
-        trust = np.minimum(share / _ENOUGH_KNOWN, 1)
-        colours = colours + trust * (blurred[..., :3] / np.maximum(share, 1e-6) - colours)
-    return Image.composite(image, Image.fromarray(colours.clip(0, 255).round().astype(np.uint8)), known)
+        coverage = blurred[..., 3:] / 255
+        blend = np.minimum(coverage / _ENOUGH_UNMASKED, 1)
+        colours = colours + blend * (blurred[..., :3] / np.maximum(coverage, 1e-6) - colours)
+    return Image.composite(image, Image.fromarray(colours.clip(0, 255).round().astype(np.uint8)), unmasked)

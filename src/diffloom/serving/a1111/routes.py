@@ -1,4 +1,4 @@
-"""The routes of A1111's API that apps use to draw."""
+"""The routes under /sdapi/v1: the part of A1111's API that apps use to generate images."""
 
 import asyncio
 import json
@@ -9,227 +9,224 @@ from typing import Any
 
 from fastapi import APIRouter, Request
 from PIL.Image import Image
-from pydantic import BaseModel
 
 from diffloom.assembly.arguments import a1111_guidance
 from diffloom.data.images import BadImageError, text_in
 from diffloom.interop.a1111.parameters import parameters_of, parse_parameters
 from diffloom.interop.a1111.samplers import SAMPLERS
-from diffloom.serving.a1111.finishing import UPSCALERS, Enlarging, enlarged
-from diffloom.serving.a1111.requests import (
-    Img2Img,
-    Txt2Img,
-    image_request_of,
-    require_fixed_settings,
-    samplers_of,
-    schedules_of,
-)
-from diffloom.serving.http.context import current_context
-from diffloom.serving.http.errors import RefusedError
+from diffloom.serving.a1111.bodies import GeneratedImages, Img2Img, PngInfo, Txt2Img, Upscale
+from diffloom.serving.a1111.requests import check_fixed_settings, samplers_of, schedules_of, translate
+from diffloom.serving.a1111.upscaling import UPSCALERS, upscale
+from diffloom.serving.http.context import current_request
+from diffloom.serving.http.errors import ApiError
 from diffloom.serving.http.keys import ANONYMOUS, SHARED
-from diffloom.serving.queue.dispatch import Ticket
+from diffloom.serving.queue.dispatch import QueuedRequest
 from diffloom.serving.queue.messages import ImageJob
-from diffloom.serving.requests.service import EncodedImage, Encoding, Service, as_base64
-from diffloom.serving.requests.validation import ImageRequest, RequestValidator, from_base64
+from diffloom.serving.requests.results import EncodedImage, Encoding, as_base64
+from diffloom.serving.requests.service import Service
+from diffloom.serving.requests.uploads import from_base64
+from diffloom.serving.requests.validation import ClientRequest, RequestValidator
 
-_NO_LISTS = "sd-vae", "sd-modules", "latent-upscale-modes", "prompt-styles", "hypernetworks", "face-restorers"
-_LONGEST_PNG_TEXT = 1 << 20
-_MOST_OWNERS = 4096
-Owner = tuple[str, str | None]
-_REFRESHED = "checkpoints", "loras", "vae", "embeddings"
-
-
-class PngInfo(BaseModel):
-    image: str
-
-
-class Answer(BaseModel):
-    images: list[str]
-    parameters: dict[str, Any]
-    info: str
+_EMPTY_LISTS = "sd-vae", "sd-modules", "latent-upscale-modes", "prompt-styles", "hypernetworks", "face-restorers"
+_MAX_PNG_TEXT = 1 << 20
+_MAX_CALLERS = 4096
+Caller = tuple[str, str | None]
+"""The name of an API key, and the client's address unless the key identifies one user."""
 
 
 @dataclass(eq=False)
-class _Watched:
-    owner: Owner
-    ticket: Ticket
-    started: float = field(default_factory=time.monotonic)
-    shares: dict[int, float] = field(default_factory=dict)
+class _ActiveRequest:
+    """An unfinished request, as the `progress` and `interrupt` routes see it."""
+
+    caller: Caller
+    queued: QueuedRequest
+    fractions: dict[int, float] = field(default_factory=dict)
     preview: Image | None = None
 
 
-def _owner_of(request: Request) -> Owner:
-    """`progress`, `interrupt` and `options` name no request, so they belong to a named key, or else to an address."""
-    key = current_context().key
-    return key, request.client.host if request.client and key in (ANONYMOUS, SHARED) else None
+def _caller_of(http: Request) -> Caller:
+    """Identify the client. `progress`, `interrupt` and `options` carry no request id, so they apply to a caller."""
+    key = current_request.get().key
+    return key, http.client.host if http.client and key in (ANONYMOUS, SHARED) else None
 
 
 def routes(service: Service) -> APIRouter:
+    """Return the router for A1111's API."""
     router = APIRouter(prefix="/sdapi/v1", tags=["A1111"])
-    watched: list[_Watched] = []
-    chosen: dict[Owner, str] = {}
+    active: list[_ActiveRequest] = []
+    chosen_models: dict[Caller, str] = {}
 
-    def validator_of(request: Request, settings: Mapping[str, Any] | None = None) -> RequestValidator:
+    def validator_for(http: Request, settings: Mapping[str, Any] | None = None) -> RequestValidator:
+        """Return the validator of the model that the settings name, or else of the caller's chosen model."""
         if (name := (settings or {}).get("sd_model_checkpoint")) in (None, ""):
-            return service.intake(chosen.get(_owner_of(request)))
-        if name not in service.names:
-            message = f"this server has only the model(s) {', '.join(map(repr, service.names))}"
-            raise RefusedError(400, message, "sd_model_checkpoint")
-        return service.intake(name)
+            return service.validator(chosen_models.get(_caller_of(http)))
+        if name not in service.model_names:
+            message = f"this server has no such model; choose from {', '.join(map(repr, service.model_names))}"
+            raise ApiError(400, message, "sd_model_checkpoint")
+        return service.validator(name)
 
-    def choose_model(request: Request, intake: RequestValidator) -> None:
-        chosen.pop(owner := _owner_of(request), None)
-        chosen[owner] = intake.name
-        if len(chosen) > _MOST_OWNERS:
-            del chosen[next(iter(chosen))]
+    def choose_model(http: Request, name: str) -> None:
+        chosen_models.pop(_caller_of(http), None)  # The caller moves to the end, and the oldest is forgotten first.
+        chosen_models[_caller_of(http)] = name
+        if len(chosen_models) > _MAX_CALLERS:
+            del chosen_models[next(iter(chosen_models))]
 
-    async def draw(body: Txt2Img, request: Request) -> Answer:
-        intake = validator_of(request, body.override_settings)
-        asked = await asyncio.to_thread(image_request_of, body, intake)
+    @router.post("/txt2img")
+    async def txt2img(body: Txt2Img, http: Request) -> GeneratedImages:
+        validator = validator_for(http, body.override_settings)
+        request = await asyncio.to_thread(translate, body, validator)
         if not body.override_settings_restore_afterwards:
-            choose_model(request, intake)
-        found: dict[int, EncodedImage] = {}
-        async with service.queued(asked, request) as ticket:
-            watched.append(own := _Watched(_owner_of(request), ticket))
+            choose_model(http, validator.name)
+        finished: dict[int, EncodedImage] = {}
+        async with service.queued(request, http) as queued:
+            state = _ActiveRequest(_caller_of(http), queued)
+            active.append(state)
             try:
-                async for index, news in service.follow(asked, ticket, Encoding()):
-                    if isinstance(news, EncodedImage):
-                        found[index] = news
+                async for index, event in service.events(request, queued, Encoding()):
+                    if isinstance(event, EncodedImage):
+                        finished[index] = event
                     else:
-                        own.shares[index], own.preview = news.share, news.preview or own.preview
+                        state.fractions[index] = event.fraction
+                        state.preview = event.preview or state.preview
             finally:
-                watched.remove(own)
-        encoded = [found[index] for index in sorted(found)]
-        info = _info(body, asked, ticket.jobs[0], encoded, intake)
+                active.remove(state)
+        images = [finished[index] for index in sorted(finished)]
         parameters = body.model_dump(include={*type(body).model_fields} - {"override_settings", "alwayson_scripts"})
         if isinstance(body, Img2Img) and not body.include_init_images:
             parameters |= {"init_images": None, "mask": None}
-        images = [as_base64(each.content) for each in encoded] if body.send_images else []
-        return Answer(images=images, parameters=parameters, info=json.dumps(info))
-
-    @router.post("/txt2img")
-    async def txt2img(body: Txt2Img, request: Request) -> Answer:
-        return await draw(body, request)
+        return GeneratedImages(
+            images=[as_base64(image.content) for image in images] if body.send_images else [],
+            parameters=parameters,
+            info=json.dumps(_info(body, request, queued.jobs[0], images, validator)),
+        )
 
     @router.post("/img2img")
-    async def img2img(body: Img2Img, request: Request) -> Answer:
-        return await draw(body, request)
+    async def img2img(body: Img2Img, http: Request) -> GeneratedImages:
+        return await txt2img(body, http)
 
     @router.post("/png-info")
-    async def png_info(body: PngInfo, request: Request) -> dict[str, Any]:
-        return await service.decoding(request, lambda: _png_info(from_base64(body.image, "image")))
+    async def png_info(body: PngInfo, http: Request) -> dict[str, Any]:
+        return await service.run_decoding(http, lambda: _png_info(from_base64(body.image, "image")))
 
     @router.get("/progress")
-    async def progress(request: Request, skip_current_image: bool = False) -> dict[str, Any]:
-        own = [each for each in watched if each.owner == _owner_of(request)]
-        state = {"skipped": False, "interrupted": False, "job": "", "job_count": len(own), "job_no": 0}
-        state |= {"sampling_step": 0, "sampling_steps": 0}
-        answer = {"progress": 0.0, "eta_relative": 0.0, "state": state, "current_image": None, "textinfo": None}
-        for first in own[:1]:
-            jobs = first.ticket.jobs
-            share, steps = min(1.0, sum(first.shares.values()) / len(jobs)), jobs[0].sampling.steps
-            state |= {"sampling_step": round(share * steps), "sampling_steps": steps}
-            answer |= {
-                "progress": share,
-                "eta_relative": share and (time.monotonic() - first.started) * (1 / share - 1),
-            }
-            if first.preview and not skip_current_image:
-                answer["current_image"] = as_base64(
-                    await asyncio.to_thread(Encoding().of_preview, first.preview, jobs[0])
-                )
-        return answer
+    async def progress(http: Request, skip_current_image: bool = False) -> dict[str, Any]:
+        """Return the progress and the latest preview of the caller's oldest unfinished request."""
+        own = [state for state in active if state.caller == _caller_of(http)]
+        fraction = eta = 0.0
+        steps = 0
+        preview = None
+        if own:
+            jobs = own[0].queued.jobs
+            steps = jobs[0].sampling.steps
+            fraction = min(1.0, sum(own[0].fractions.values()) / len(jobs))
+            eta = fraction and (time.monotonic() - own[0].queued.queued_at) * (1 / fraction - 1)
+            if own[0].preview and not skip_current_image:
+                preview = as_base64(await asyncio.to_thread(Encoding().encode_preview, own[0].preview, jobs[0]))
+        state = {
+            "skipped": False,
+            "interrupted": False,
+            "job": "",
+            "job_count": len(own),
+            "job_no": 0,
+            "sampling_step": round(fraction * steps),
+            "sampling_steps": steps,
+        }
+        return {"progress": fraction, "eta_relative": eta, "state": state, "current_image": preview, "textinfo": None}
 
     @router.post("/interrupt")
-    async def interrupt(request: Request) -> dict[str, Any]:
-        own = [each for each in watched if each.owner == _owner_of(request)]
-        if len(own) > 1:  # Behind a proxy or an app, they may be different people's.
-            raise RefusedError(
+    async def interrupt(http: Request) -> dict[str, Any]:
+        """Cancel the caller's unfinished request."""
+        own = [state for state in active if state.caller == _caller_of(http)]
+        if len(own) > 1:  # Behind a proxy or an app, they may belong to different people.
+            raise ApiError(
                 409,
                 f"{len(own)} requests are from this key or address, so it is unclear which to interrupt; "
                 "to end a request, close its connection",
             )
-        for each in own:
-            service.dispatcher.cancel(each.ticket)
+        if own:
+            service.dispatcher.cancel(own[0].queued)
         return {}
 
     @router.get("/options")
-    async def options(request: Request) -> dict[str, Any]:
-        intake = validator_of(request)
+    async def options(http: Request) -> dict[str, Any]:
+        validator = validator_for(http)
         return {
-            "sd_model_checkpoint": intake.name,
+            "sd_model_checkpoint": validator.name,
             "sd_vae": "Automatic",
-            "CLIP_stop_at_last_layers": intake.assembly.options.clip_skip or 1,
+            "CLIP_stop_at_last_layers": validator.assembly.options.clip_skip or 1,
             "samples_format": "png",
         }
 
     @router.post("/options")
-    async def set_options(body: dict[str, Any], request: Request) -> None:
-        """Clients may choose their own model, and set what is set already."""
-        intake = validator_of(request, body)
-        require_fixed_settings(body, intake)
-        choose_model(request, intake)
+    async def set_options(body: dict[str, Any], http: Request) -> None:
+        """Choose the caller's model. The VAE and the clip skip cannot be changed, and other options are ignored."""
+        validator = validator_for(http, body)
+        check_fixed_settings(body, validator)
+        choose_model(http, validator.name)
 
     @router.post("/extra-single-image")
-    async def extra_single_image(body: Enlarging, request: Request) -> dict[str, str]:
-        content = await service.decoding(request, lambda: Encoding().of(enlarged(body)))
+    async def extra_single_image(body: Upscale, http: Request) -> dict[str, str]:
+        content = await service.run_decoding(http, lambda: Encoding().encode(upscale(body)))
         return {"html_info": "", "image": as_base64(content)}
 
     @router.get("/loras")
-    def loras(request: Request) -> list[dict[str, Any]]:
-        return [
-            {"name": name, "alias": name, "path": name, "metadata": {}} for name in validator_of(request).adapters()
-        ]
+    def loras(http: Request) -> list[dict[str, Any]]:
+        names = validator_for(http).adapter_names()
+        return [{"name": name, "alias": name, "path": name, "metadata": {}} for name in names]
 
     @router.get("/samplers")
-    async def samplers(request: Request) -> list[dict[str, Any]]:
+    async def samplers(http: Request) -> list[dict[str, Any]]:
         return [
-            {"name": name, "aliases": [own], "options": {}} for own, name in samplers_of(validator_of(request)).items()
+            {"name": title, "aliases": [name], "options": {}}
+            for name, title in samplers_of(validator_for(http)).items()
         ]
 
     @router.get("/schedulers")
-    async def schedulers(request: Request) -> list[dict[str, Any]]:
-        return [{"name": name, "label": label} for name, label in schedules_of(validator_of(request)).items()]
+    async def schedulers(http: Request) -> list[dict[str, Any]]:
+        return [{"name": name, "label": label} for name, label in schedules_of(validator_for(http)).items()]
 
     @router.get("/embeddings")
-    async def embeddings(request: Request) -> dict[str, Any]:
-        words = validator_of(request).assembly.words
+    async def embeddings(http: Request) -> dict[str, Any]:
+        words = validator_for(http).assembly.words
         return {"loaded": {word: {"vectors": count} for word, count in words.items()}, "skipped": {}}
 
-    lists: dict[str, Any] = {name: [] for name in _NO_LISTS} | {
-        "sd-models": [{"title": name, "model_name": name, "filename": name, "hash": None} for name in service.intakes],
+    constants: dict[str, Any] = {name: [] for name in _EMPTY_LISTS} | {
+        "sd-models": [
+            {"title": name, "model_name": name, "filename": name, "hash": None} for name in service.validators
+        ],
         "upscalers": [{"name": name, "scale": 1 if name == "None" else 4} for name in UPSCALERS],
         "scripts": {"txt2img": [], "img2img": []},
     }
-    for name, content in lists.items():
-        router.add_api_route(f"/{name}", _answering(content), name=name)
-    for name in _REFRESHED:  # The lists are always fresh.
-        router.add_api_route(f"/refresh-{name}", _answering(None), methods=["POST"], name=f"refresh-{name}")
+    for name, content in constants.items():
+        router.add_api_route(f"/{name}", _constant_route(content), name=name)
+    for name in ("checkpoints", "loras", "vae", "embeddings"):  # The lists are never stale, so these do nothing.
+        router.add_api_route(f"/refresh-{name}", _constant_route(None), methods=["POST"], name=f"refresh-{name}")
     return router
 
 
-def _answering(content: object) -> Any:
-    async def listing() -> Any:
+def _constant_route(content: object) -> Any:
+    async def route() -> Any:
         return content
 
-    return listing
+    return route
 
 
 def _info(
-    body: Txt2Img, asked: ImageRequest, job: ImageJob, images: list[EncodedImage], intake: RequestValidator
+    body: Txt2Img, request: ClientRequest, job: ImageJob, images: list[EncodedImage], validator: RequestValidator
 ) -> dict[str, Any]:
-    """Return the keys of A1111's `info` that clients read, and diffloom's `notes`."""
-    sampling, count = job.sampling, len(images)
-    width, height = asked.crop if asked.crop and not sampling.hires else (sampling.width, sampling.height)
+    """Return a response's `info`: the keys that A1111's clients read, and diffloom's `notes`."""
+    sampling = job.sampling
+    width, height = request.crop if request.crop and not sampling.hires else (sampling.width, sampling.height)
     subseed, subseed_strength = sampling.variation or (-1, 0)
     return {
         "prompt": body.prompt,
-        "all_prompts": [body.prompt] * count,
+        "all_prompts": [body.prompt] * len(images),
         "negative_prompt": sampling.negative or "",
-        "all_negative_prompts": [sampling.negative or ""] * count,
+        "all_negative_prompts": [sampling.negative or ""] * len(images),
         "seed": job.seed,
-        "all_seeds": [each.job.seed for each in images],
+        "all_seeds": [image.job.seed for image in images],
         "subseed": subseed,
-        "all_subseeds": [(each.job.sampling.variation or (-1,))[0] for each in images],
+        "all_subseeds": [(image.job.sampling.variation or (-1,))[0] for image in images],
         "subseed_strength": subseed_strength,
         "styles": [],
         "restore_faces": False,
@@ -237,24 +234,25 @@ def _info(
         "height": height,
         "steps": sampling.steps,
         "batch_size": body.batch_size,
-        **a1111_guidance(intake.model, sampling),
-        "sampler_name": body.sampler_name or body.sampler_index or SAMPLERS.get(intake.sampler),
+        **a1111_guidance(validator.model, sampling),
+        "sampler_name": body.sampler_name or body.sampler_index or SAMPLERS.get(validator.default_sampler),
         "denoising_strength": sampling.passes[-1].strength,
-        "clip_skip": intake.assembly.options.clip_skip or 1,
-        "sd_model_name": intake.name,
+        "clip_skip": validator.assembly.options.clip_skip or 1,
+        "sd_model_name": validator.name,
         "index_of_first_image": 0,
-        "infotexts": [parameters_of(each.record) for each in images],
-        "interrupted": count < asked.count,
-        "notes": asked.notes,
+        "infotexts": [parameters_of(image.record) for image in images],
+        "interrupted": len(images) < request.settings["count"],
+        "notes": request.notes,
     }
 
 
 def _png_info(content: bytes) -> dict[str, Any]:
+    """Return an image's embedded texts, and the A1111 parameters that are parsed from them."""
     try:
         items = text_in(content)
     except BadImageError as error:
-        raise RefusedError(400, f"the image {error}", "image") from None
-    if sum(len(key) + len(text) for key, text in items.items()) > _LONGEST_PNG_TEXT:
-        raise RefusedError(400, f"the image's texts have over {_LONGEST_PNG_TEXT:,} characters", "image")
+        raise ApiError(400, f"the image {error}", "image") from None
+    if sum(len(key) + len(text) for key, text in items.items()) > _MAX_PNG_TEXT:
+        raise ApiError(400, f"the image's metadata is over the limit of {_MAX_PNG_TEXT:,} characters", "image")
     text = items.pop("parameters", "")
     return {"info": text, "items": items, "parameters": parse_parameters(text)}

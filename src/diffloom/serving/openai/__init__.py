@@ -1,0 +1,1 @@
+"""The routes and request bodies of the OpenAI image and video APIs."""

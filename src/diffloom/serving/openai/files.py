@@ -1,65 +1,84 @@
-"""Images that were asked for by URL. Whoever has the URL may fetch one, as an <img> sends no key."""
+"""Temporary storage for the images and videos that clients download later.
+
+Anyone who has an image's URL may fetch it, since an <img> tag sends no API key. The names are therefore random.
+"""
 
 import re
 import secrets
 import threading
 import time
-from collections import OrderedDict
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from diffloom.io.storage import atomically
-from diffloom.serving.http.errors import RefusedError
+from diffloom.serving.http.errors import ApiError
 
 KEPT_SECONDS = 3600
-_KEPT_BYTES, _SWEEP_SECONDS = 256 << 20, 60
+_MAX_MEMORY_BYTES = 256 << 20
+_CLEANUP_SECONDS = 60
 _NAME = re.compile(r"[\w-]{32}\.(png|jpeg|webp|mp4)", re.ASCII)
 
 
-class Files:
-    """They are kept in memory, or else in a folder that several servers can share."""
+class _StoredFile(NamedTuple):
+    content: bytes
+    expires_at: float
+
+
+class FileStore:
+    """Files that expire after an hour. They are kept in memory, or in a folder that several servers can share."""
 
     def __init__(self, folder: str | None) -> None:
-        self._folder, self._lock = None if folder is None else Path(folder), threading.Lock()
-        self._kept: OrderedDict[str, tuple[float, bytes]] = OrderedDict()
-        self._bytes, self._next_sweep = 0, 0.0
+        self._folder = None if folder is None else Path(folder)
+        self._lock = threading.Lock()
+        self._in_memory: dict[str, _StoredFile] = {}
+        self._memory_bytes = 0
+        self._next_cleanup = 0.0
 
     def add(self, content: bytes, suffix: str) -> str:
-        name, now = f"{secrets.token_urlsafe(24)}.{suffix}", time.monotonic()
+        """Store a file, remove those that have expired, and return the new file's name."""
+        name = f"{secrets.token_urlsafe(24)}.{suffix}"
         if self._folder:
             with atomically(self._folder / f"url-{name}") as partial:
                 partial.write_bytes(content)
-            self._sweep(self._folder, now)
+            self._clean_up(self._folder)
             return name
         with self._lock:
-            while self._kept and (self._bytes > _KEPT_BYTES or next(iter(self._kept.values()))[0] < now):
-                self._bytes -= len(self._kept.popitem(last=False)[1][1])
-            self._kept[name], self._bytes = (now + KEPT_SECONDS, content), self._bytes + len(content)
+            while self._in_memory:
+                oldest = next(iter(self._in_memory))
+                if self._memory_bytes <= _MAX_MEMORY_BYTES and self._in_memory[oldest].expires_at >= time.monotonic():
+                    break
+                self._memory_bytes -= len(self._in_memory.pop(oldest).content)
+            self._in_memory[name] = _StoredFile(content, time.monotonic() + KEPT_SECONDS)
+            self._memory_bytes += len(content)
         return name
+
+    def get(self, name: str) -> bytes:
+        """Return a file's content, or raise a 404 error."""
+        if self._folder and _NAME.fullmatch(name):
+            with suppress(OSError):
+                if not _has_expired(self._folder / f"url-{name}"):
+                    return (self._folder / f"url-{name}").read_bytes()
+        elif (file := self._in_memory.get(name)) and file.expires_at >= time.monotonic():
+            return file.content
+        raise ApiError(404, "there is no such file, or it has expired")
 
     def remove(self, name: str) -> None:
         if self._folder and _NAME.fullmatch(name):
             (self._folder / f"url-{name}").unlink(missing_ok=True)
         with self._lock:
-            self._bytes -= len(self._kept.pop(name, (0, b""))[1])
+            if name in self._in_memory:
+                self._memory_bytes -= len(self._in_memory.pop(name).content)
 
-    def _sweep(self, folder: Path, now: float) -> None:
-        if now < self._next_sweep:
+    def _clean_up(self, folder: Path) -> None:
+        """Delete the folder's expired files, at most once a minute."""
+        if time.monotonic() < self._next_cleanup:
             return
-        self._next_sweep = now + _SWEEP_SECONDS
-        for path in (each for each in folder.glob("url-*") if _NAME.fullmatch(each.name.removeprefix("url-"))):
-            with suppress(OSError):  # Another server may be sweeping too.
-                if _has_expired(path):
+        self._next_cleanup = time.monotonic() + _CLEANUP_SECONDS
+        for path in folder.glob("url-*"):
+            with suppress(OSError):  # Another server may have just deleted it.
+                if _NAME.fullmatch(path.name.removeprefix("url-")) and _has_expired(path):
                     path.unlink()
-
-    def get(self, name: str) -> bytes:
-        if self._folder and _NAME.fullmatch(name):
-            with suppress(OSError):
-                if not _has_expired(path := self._folder / f"url-{name}"):
-                    return path.read_bytes()
-        elif (kept := self._kept.get(name)) and kept[0] >= time.monotonic():
-            return kept[1]
-        raise RefusedError(404, "there is no such file, or it has expired")
 
 
 def _has_expired(path: Path) -> bool:

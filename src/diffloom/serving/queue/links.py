@@ -1,6 +1,6 @@
-"""A socket from the first rank to each of the others. It carries orders and reports, and shows when a rank is gone.
+"""Sockets between rank 0 and the other ranks, which carry commands and reports, and detect a dead rank.
 
-Collectives could do neither: they time out while a server idles, and an accelerator's hang when a peer dies.
+torch's collectives can do neither: they time out while the server is idle, and on a GPU they hang when a peer dies.
 """
 
 import os
@@ -11,64 +11,74 @@ from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Client, Connection, Listener
 from queue import SimpleQueue
+from typing import Any
 
 from diffloom.io.logs import log
-from diffloom.serving.queue.messages import Arrived, Order, Report, Stop
+from diffloom.serving.queue.messages import Command, ModelLoaded, Report, Stop
 from diffloom.serving.settings import is_loopback
 from diffloom.split.world import World
 
-_BEAT_SECONDS, _SILENT_SECONDS = 1, 6
-# A launcher that notices first can say how the rank died.
-_LAUNCHERS_SECONDS = 2
+_HEARTBEAT_SECONDS = 1
+_TIMEOUT_SECONDS = 6
+_LAUNCHER_GRACE_SECONDS = 2
+"""The delay before exiting, in which the launcher can notice the dead rank and report how it died."""
 
 
-class Links:
+class RankLinks:
+    """One rank's connections: rank 0 has one to every other rank, and the others have one to rank 0."""
+
     def __init__(self, world: World) -> None:
-        self.inbox: SimpleQueue[Order] = SimpleQueue()
-        self.on_report: Callable[[Report | Arrived], None] = lambda report: None
-        self._is_main, self._is_stopping = world.is_main, False
+        self.inbox: SimpleQueue[Command] = SimpleQueue()
+        """The commands for this rank's worker."""
+        self.on_report: Callable[[Report | ModelLoaded], None] = lambda report: None
+        """The function that rank 0 calls with each worker's reports."""
+        self._is_stopping = False
         self._connections = _connect(world) if world.ranks.size > 1 else {}
         self._locks = {rank: threading.Lock() for rank in self._connections}
         for rank in self._connections:
-            for work in (self._listen, self._beat):
-                threading.Thread(target=work, args=(rank,), daemon=True).start()
+            threading.Thread(target=self._listen, args=(rank,), daemon=True).start()
+            threading.Thread(target=self._send_heartbeats, args=(rank,), daemon=True).start()
 
-    def order(self, rank: int, order: Order) -> None:
-        self._send(rank, order) if rank else self.inbox.put(order)
-
-    def report(self, report: Report | Arrived) -> None:
-        self.on_report(report) if self._is_main else self._send(0, report)
-
-    def stop(self) -> None:
-        self._is_stopping = True
-        for rank in (*self._connections, 0):
-            self.order(rank, Stop())
-
-    def _send(self, rank: int, message: object) -> None:
-        with self._locks[rank], suppress(OSError):  # The listener reports a broken connection.
+    def send(self, rank: int, message: Command | Report | ModelLoaded | None) -> None:
+        """Send a command or a report to a rank. Rank 0 may send to itself. None is a heartbeat."""
+        if rank not in self._connections:
+            self._deliver(message)
+            return
+        with self._locks[rank], suppress(OSError):  # `_listen` reports a broken connection.
             self._connections[rank].send(message)
 
-    def _beat(self, rank: int) -> None:
+    def stop(self) -> None:
+        """Tell every rank's worker to stop."""
+        self._is_stopping = True
+        for rank in (*self._connections, 0):
+            self.send(rank, Stop())
+
+    def _deliver(self, message: Any) -> None:
+        if isinstance(message, Stop):
+            self._is_stopping = True
+        if isinstance(message, Command):
+            self.inbox.put(message)
+        elif message is not None:
+            self.on_report(message)
+
+    def _send_heartbeats(self, rank: int) -> None:
         while not self._is_stopping:
-            self._send(rank, None)
-            time.sleep(_BEAT_SECONDS)
+            self.send(rank, None)
+            time.sleep(_HEARTBEAT_SECONDS)
 
     def _listen(self, rank: int) -> None:
-        connection = self._connections[rank]
         with suppress(EOFError, OSError):
-            while connection.poll(_SILENT_SECONDS):
-                if (message := connection.recv()) is not None:
-                    self._is_stopping |= isinstance(message, Stop)
-                    self.on_report(message) if self._is_main else self.inbox.put(message)
-        time.sleep(_LAUNCHERS_SECONDS)
+            while self._connections[rank].poll(_TIMEOUT_SECONDS):
+                self._deliver(self._connections[rank].recv())
+        time.sleep(_LAUNCHER_GRACE_SECONDS)
         if not self._is_stopping:
-            log.error("process %d is gone or does not answer, so the server ends", rank)
+            log.error("process %d has died or does not respond, so the server exits", rank)
             os._exit(1)  # The main thread may be stuck in a collective.
 
 
 def _connect(world: World) -> dict[int, Connection]:
-    is_one_machine = world.local_ranks == world.ranks.size
-    host = "127.0.0.1" if is_one_machine else os.environ["MASTER_ADDR"]
+    """Connect every rank to rank 0, and return this rank's connections by the rank at their other end."""
+    host = "127.0.0.1" if world.local_ranks == world.ranks.size else os.environ["MASTER_ADDR"]
     if not world.is_main:
         port, key = world.ranks.broadcast_object(None)
         connection = Client((host, port), authkey=key)

@@ -1,10 +1,11 @@
-"""What the queue and the ranks tell each other. A job is one image."""
+"""The commands that the queue sends to the workers, and the reports that the workers send back."""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from PIL.Image import Image
 
+from diffloom.errors import Message
 from diffloom.io.adapter_choice import Portion
 from diffloom.serving.requests.uploads import PackedInputs
 from diffloom.spec import Sampling
@@ -12,101 +13,107 @@ from diffloom.spec import Sampling
 
 @dataclass(frozen=True)
 class AdapterFile:
+    """One version of a LoRA file in the server's `--loras` folder, with the name by which clients ask for it."""
+
     name: str
     path: str
     version: tuple[int, ...]
-    """It changes when the file is replaced, even by a copy that keeps its size and time."""
+    """The file's size, times and inode. They change when it is replaced, even by a copy of the same size and time."""
     portion: Portion = Portion()
     in_prompt: bool = field(default=False, compare=False)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ImageJob:
+    """The command to generate one image or video, with all its settings resolved."""
+
     number: int
+    model: str
+    key: str
+    """The name of the API key that asked for the image."""
     prompt: str
     seed: int
     sampling: Sampling
     inputs: PackedInputs
     adapters: tuple[tuple[AdapterFile, float], ...]
-    scheduler: str | None
-    shift: float | None
-    prompt_syntax: str
+    scheduler: str | None = None
+    shift: float | None = None
+    prompt_syntax: str = "plain"
     max_batch: int
-    """How many of its size can share a step."""
-    previews: int
-    reports_steps: bool
-    at_own_size: bool
+    """The largest batch in which this image may run."""
+    may_pause: bool = False
+    """Whether there is enough memory for other images to run while this one is partly decoded."""
+    previews: int = 0
+    reports_steps: bool = False
+    at_own_size: bool = False
     """Whether an inpainted image is returned at the size of its input."""
-    model: str = ""
-    key: str = ""
-    """The name of the API key that asked for it."""
-    has_room: bool = False
-    """Whether memory allows other images to take steps while this one is half decoded."""
 
     @property
-    def length(self) -> int:
-        """Jobs of one length differ in their work by less than a factor of two."""
-        return int(sum(each.work for each in self.sampling.passes)).bit_length()
-
-    @property
-    def pixels(self) -> tuple[int, int]:
-        """Those of its largest pass, and those of its references or its later frames."""
-        largest = self.sampling.passes[-1]
-        return largest.width * largest.height, largest.further_pixels
+    def cost_class(self) -> int:
+        """The logarithm of the job's work. Jobs of one class differ in work by less than a factor of two."""
+        return int(sum(sampling.work for sampling in self.sampling.passes)).bit_length()
 
 
 Place = Literal["device", "host", "disk"]
+"""Where a model's weights are: on the device, in CPU memory, or not loaded."""
 
 
 @dataclass(frozen=True)
-class Move:
-    """Every rank gets this, whatever its replica."""
+class MoveModel:
+    """The command to load, offload or unload a model. It goes to every rank of every replica."""
 
     model: str
     place: Place
 
 
 @dataclass(frozen=True)
-class Arrived:
-    """The answer to a `Move` to the device."""
+class Cancel:
+    """The command to abandon a job."""
+
+    number: int
+
+
+class Stop:
+    """The command that ends a worker's loop."""
+
+
+@dataclass(frozen=True)
+class ModelLoaded:
+    """The report that a model has been moved to the device, or the reason why that failed."""
 
     model: str
     error: str | None = None
 
 
 @dataclass(frozen=True)
-class Cancel:
-    number: int
-
-
-class Stop:
-    pass
-
-
-@dataclass(frozen=True)
 class Progress:
+    """The report that a job has finished a denoising step."""
+
     number: int
-    share: float
+    fraction: float
     preview: Image | None
 
 
 @dataclass(frozen=True)
-class Drawn:
+class Finished:
+    """The report that a job has succeeded, with its result."""
+
     number: int
     image: Any
-    """An image, or a `Clip`."""
+    """A PIL image or a `Video`."""
     settings: dict[str, Any]
-    batch: float
-    """The mean number of images in its runs of the denoiser."""
+    mean_batch_size: float
     adapter_digests: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
 class Failed:
+    """The report that a job has failed, with the HTTP status and the message for the client."""
+
     number: int
     status: int
-    message: str
+    message: Message
 
 
-Order = ImageJob | Cancel | Move | Stop
-Report = Progress | Drawn | Failed
+Command = ImageJob | Cancel | MoveModel | Stop
+Report = Progress | Finished | Failed

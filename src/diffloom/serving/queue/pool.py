@@ -1,86 +1,106 @@
-"""Which models are on the device, and which must leave it for another. This only keeps the accounts."""
+"""Deciding which models stay on the device, which wait in CPU memory, and which are unloaded."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping
 
 from diffloom.planning.capacity import Capacity
-from diffloom.serving.queue.messages import ImageJob, Move, Place
+from diffloom.serving.queue.messages import ImageJob, MoveModel, Place
 
 
-class Pool:
-    """`host_budget` is the bytes for models that have left the device. It is 0 on a CPU, which has no other memory."""
+class ModelPool:
+    """A least-recently-used cache of models. It only tracks where they are, and tells the workers to move them.
 
-    def __init__(self, capacities: Mapping[str, Capacity], host_budget: float, send: Callable[[Move], None]) -> None:
-        self._capacities, self._host_budget, self._send = capacities, host_budget, send
-        self._budget = min(each.budget for each in capacities.values())
+    Args:
+        cpu_budget: The bytes of CPU memory for models that have left the device. It is 0 if the device is the CPU.
+        send: Sends a command to every rank.
+    """
+
+    def __init__(
+        self, capacities: Mapping[str, Capacity], cpu_budget: float, send: Callable[[MoveModel], None]
+    ) -> None:
+        self._capacities = capacities
+        self._cpu_budget = cpu_budget
+        self._send = send
+        self._device_budget = min(capacity.budget for capacity in capacities.values())
         self.places: dict[str, Place] = dict.fromkeys(capacities, "disk")
-        """The model that was used longest ago comes first."""
-        self.arriving: str | None = None
+        """Where each model is, with the least recently used one first."""
+        self.loading: str | None = None
+        """The model that is being moved to the device."""
 
     def touch(self, name: str) -> None:
+        """Mark a model as the most recently used."""
         self.places[name] = self.places.pop(name)
 
-    def is_ready(self, name: str) -> bool:
-        return self.places[name] == "device" and name != self.arriving
+    def finish_loading(self, name: str, *, has_failed: bool) -> None:
+        """Record that the workers have moved a model to the device, or have failed to."""
+        self.loading = None
+        self.places[name] = "disk" if has_failed else "device"
+        self.touch(name)
 
-    def _at(self, place: Place) -> list[str]:
-        return [name for name, own in self.places.items() if own == place]
+    def can_run(self, job: ImageJob) -> bool:
+        """Return whether the job's model is on the device, with enough free memory for the job."""
+        return self.places[job.model] == "device" and job.model != self.loading and self.batch_limit(job) > 0
 
-    def batch_of(self, job: ImageJob, beside: Iterable[str] | None = None) -> int:
-        """Return how many images like this one can share a step beside other models, by default those present."""
+    def batch_limit(self, job: ImageJob, beside: Iterable[str] | None = None) -> int:
+        """Return the job's largest batch size when it runs beside these models, by default those on the device."""
         others = [name for name in (self._at("device") if beside is None else beside) if name != job.model]
         if not others:
             return job.max_batch
-        taken, own = sum(self._capacities[name].footprint for name in others), self._capacities[job.model]
-        return min(job.max_batch, own.beside(taken).images(*job.pixels)) * (taken + own.footprint <= self._budget)
+        taken = sum(self._capacities[name].footprint for name in others)
+        capacity = self._capacities[job.model]
+        if taken + capacity.footprint > self._device_budget:
+            return 0
+        largest = job.sampling.passes[-1]
+        return min(job.max_batch, capacity.beside(taken).images(largest.width * largest.height, largest.further_pixels))
 
-    def staying(self, job: ImageJob, busy: Iterable[str]) -> list[str]:
-        """Return the models that can be on the device with this job's. Busy ones are the last to be left out."""
-        at_work = set(busy)
-        others = sorted((name for name in self._at("device") if name != job.model), key=at_work.__contains__)
-        while not self.batch_of(job, others):
-            del others[0]
-        return [*others, job.model]
+    def make_room(self, job: ImageJob, running: Collection[ImageJob]) -> set[str]:
+        """Move models so that the job can run. If that must wait, return the models whose jobs must finish first."""
+        busy = {other.model for other in running}
+        # Idle models are evicted before busy ones.
+        staying = sorted((name for name in self._at("device") if name != job.model), key=lambda name: name in busy)
+        while not self.batch_limit(job, staying):
+            del staying[0]
+        staying.append(job.model)
+        leaving = [name for name in self._at("device") if name not in staying]
+        crowded = {other.model for other in running if self.batch_limit(other, staying) < other.max_batch}
+        if crowded or busy.intersection(leaving):
+            return crowded.union(leaving)
+        for name in leaving:
+            self._evict(name, job.model)
+        if self.places[job.model] != "device":
+            self.loading = job.model
+            self._move(job.model, "device")
+            self._free_cpu_memory(0, job.model)
+        return set()
 
-    def leaving(self, staying: Iterable[str]) -> list[str]:
-        return [name for name in self._at("device") if name not in set(staying)]
+    def evict_idle(self, job: ImageJob, in_use: Collection[str]) -> None:
+        """Move idle models off the device until the job can run at its full batch size."""
+        for name in self._at("device"):
+            if name not in in_use and self.batch_limit(job) < job.max_batch:
+                self._evict(name, job.model)
 
-    def arrange(self, name: str, staying: list[str]) -> None:
-        """Order the moves that leave just these models on the device."""
-        for other in self.leaving(staying):
-            self._vacate(other, name)
-        if self.places[name] != "device":
-            self.arriving = name
-            self._move(name, "device")
-            self._trim_host(0, name)
+    def _at(self, place: Place) -> list[str]:
+        return [name for name in self.places if self.places[name] == place]
 
-    def widen(self, job: ImageJob, in_use: Collection[str]) -> None:
-        """Move idle models off the device until this job's batches have their full size."""
-        for other in self.leaving(in_use):
-            if self.batch_of(job) < job.max_batch:
-                self._vacate(other, job.model)
-
-    def _vacate(self, name: str, wanted: str) -> None:
+    def _evict(self, name: str, wanted: str) -> None:
+        """Move a model to CPU memory if it fits there, or else unload it."""
         size = self._capacities[name].footprint
-        # The wanted model is still on the host while this one joins it there.
-        needed = self._on_host(wanted) + sum(self._capacities[each].offloaded for each in self._at("device"))
-        fits = 0 < self._host_budget >= size + needed
+        # The wanted model may still be in CPU memory when this one gets there.
+        reserved = self._cpu_bytes(wanted) + sum(self._capacities[other].offloaded for other in self._at("device"))
+        fits = self._cpu_budget > 0 and size + reserved <= self._cpu_budget
         if fits:
-            self._trim_host(size, wanted)
+            self._free_cpu_memory(size, wanted)
         self._move(name, "host" if fits else "disk")
 
-    def _on_host(self, name: str) -> float:
-        own = self._capacities[name]
-        return {"host": own.footprint + own.offloaded, "device": own.offloaded, "disk": 0}[self.places[name]]
+    def _cpu_bytes(self, name: str) -> float:
+        model = self._capacities[name]
+        return {"host": model.footprint + model.offloaded, "device": model.offloaded, "disk": 0}[self.places[name]]
 
-    def _trim_host(self, more: float, wanted: str) -> None:
-        for name in (each for each in self._at("host") if each != wanted):
-            if sum(map(self._on_host, self.places)) + more > self._host_budget:
+    def _free_cpu_memory(self, needed: float, wanted: str) -> None:
+        """Unload models from CPU memory, except the wanted one, until `needed` more bytes fit in the budget."""
+        for name in self._at("host"):
+            if name != wanted and sum(map(self._cpu_bytes, self.places)) + needed > self._cpu_budget:
                 self._move(name, "disk")
 
     def _move(self, name: str, place: Place) -> None:
         self.places[name] = place
-        self._send(Move(name, place))
-
-    def note_arrival(self, name: str, *, has_failed: bool) -> None:
-        self.arriving, self.places[name] = None, "disk" if has_failed else "device"
-        self.touch(name)
+        self._send(MoveModel(name, place))

@@ -1,0 +1,1 @@
+"""The handling that both APIs share: validating a request, reading its uploads and encoding its results."""

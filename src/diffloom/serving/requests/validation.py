@@ -1,17 +1,17 @@
-"""From what a client asks for, by either API, to jobs. All that can be refused without drawing is refused here."""
+"""Validating a client's request, before it is queued, and turning it into one job for each image."""
 
-import base64
 import functools
 import inspect
 import itertools
 import math
-import re
 import secrets
 import threading
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
+
+from PIL.Image import Image
 
 from diffloom.assembly.arguments import runs_both_branches
 from diffloom.assembly.pipeline import Assembly
@@ -22,105 +22,67 @@ from diffloom.assembly.token_windows import windows_of
 from diffloom.assembly.validation import check_sampling
 from diffloom.assembly.vocabulary import about_unknown_words, unknown_words
 from diffloom.data.adapter_folder import UnknownAdapterError
-from diffloom.errors import InputError, as_flag
-from diffloom.generation.inputs import cropped
+from diffloom.errors import InputError, Message, as_flag
+from diffloom.generation.inputs import InputImages, resized
 from diffloom.generation.planner import usual_sampling
 from diffloom.generation.prompts import text_to_read
-from diffloom.generation.records import record_of
-from diffloom.generation.request import Request
+from diffloom.generation.request import GenerationRequest
 from diffloom.generation.sampling import sampling_of, size_note
 from diffloom.interop.a1111.prompt_syntax import lora_tags, require_no_tags, require_one_prompt, words_of
 from diffloom.interop.a1111.samplers import parse_scheduler
 from diffloom.io.adapter_choice import AdapterChoice
-from diffloom.media.file_index import remember_place
-from diffloom.media.records import public_name, without_folders
-from diffloom.media.videos import Video
+from diffloom.media.encoding import LONGEST_SIDES
+from diffloom.media.records import public_name
 from diffloom.options import Prompt
 from diffloom.planning.capacity import Capacity
 from diffloom.serving.adapters import AdapterCatalogue
-from diffloom.serving.http.errors import RefusedError
-from diffloom.serving.queue.messages import AdapterFile, Drawn, ImageJob
-from diffloom.serving.requests.uploads import PackedInputs, Uploads
-from diffloom.serving.settings import MAX_INPUT_PIXELS, MAX_SCALE, MAX_WINDOWS, ServerSettings
+from diffloom.serving.http.errors import ApiError
+from diffloom.serving.queue.messages import AdapterFile, ImageJob
+from diffloom.serving.requests.fields import HTTP_NAMES, PER_REQUEST_OPTIONS
+from diffloom.serving.requests.uploads import PackedInputs, Size, Uploads, with_margins
+from diffloom.serving.settings import MAX_INPUT_PIXELS, MAX_SCALE, ServerSettings
 from diffloom.spec import FewStepSettings, Sampling
 
-_FIELDS = {
-    "--steps": "num_inference_steps",
-    "--guidance": "guidance_scale",
-    "--true-cfg": "true_cfg_scale",
-    "--negative": "negative_prompt",
-    "--reference": "image",
-    **{
-        f"--{name}": name.replace("-", "_")
-        for name in ("size", "strength", "image", "mask", "guidance-rescale", "shift")
-    },
-    **{f"--{name}": name.replace("-", "_") for name in ("control", "control-scale", "control-mode")},
-    "--hires": "hires_scale",
-    "--only-masked": "only_masked",
-    "--padding": "padding",
-    "--frames": "num_frames",
-    "--fps": "fps",
-    "--guidance-2": "guidance_scale_2",
-    "--last-image": "last_image",
-}
-_NUMBERS = itertools.count()
+_MAX_TOKEN_CHUNKS = 60
+_JOB_NUMBERS = itertools.count()
 
 
 @dataclass
-class ImageRequest:
-    """`settings` are those of a `Request`; None leaves one to the server."""
+class ClientRequest:
+    """A request from any of the APIs: a prompt, its settings and uploads, and the way to deliver the result."""
 
     prompt: str
-    count: int
     settings: dict[str, Any]
+    """Values for the fields of `GenerationRequest` and the `PER_REQUEST_OPTIONS`. None means the server's default."""
     adapters: Sequence[AdapterChoice] = ()
-    """With names for paths."""
-    scheduler: str | None = None
-    prompt_syntax: str | None = None
-    shift: float | None = None
+    """The LoRAs to use. Their `path` is a name in the server's `--loras` folder."""
     uploads: Uploads = field(default_factory=Uploads)
+    model: str | None = None
+    is_video: bool = False
+    increments_variation_seed: bool = False
+    """Whether all images share the seed, and count up the variation seed instead, as in A1111."""
+    crop: Size | None = None
+    """The size to which the result is cropped, around its centre."""
+    output_format: str = "png"
     previews: int = 0
     reports_steps: bool = False
-    longest_side: int | None = None
-    """What the output format can hold."""
     notes: list[str] = field(default_factory=list)
-    """For the client: what is done otherwise than it may expect."""
-    model: str | None = None
-    keeps_seed: bool = False
-    """As in A1111, the images then count up the variation's seed in place of their own."""
-    crop: tuple[int, int] | None = None
-    """The result is cut to this size, around its centre."""
+    """Messages for the client about anything that was done differently from what it may expect."""
     field_names: Mapping[str, str] = field(default_factory=dict)
-    """For messages, where this API has other fields for the command's options than OpenAI's."""
-    is_video: bool = False
+    """This API's names for fields in messages, where they differ from the `HTTP_NAMES`."""
 
-
-def from_base64(text: str, name: str) -> bytes:
-    """Decode base64, plain or as a data URL. Nothing is ever fetched."""
-    try:
-        content = re.sub(r"^data:[^,]*,", "", text).encode("ascii")
-        return base64.b64decode(content.translate(None, b" \t\r\n"), validate=True)
-    except ValueError:
-        raise RefusedError(400, f"{name} must be an image in base64; paths and URLs are not read", name) from None
-
-
-def _choices(adapters: Sequence[tuple[AdapterFile, float]]) -> tuple[AdapterChoice, ...]:
-    return tuple(AdapterChoice(file.path, scale, file.portion) for file, scale in adapters)
-
-
-def _cropped(result: Any, size: tuple[int, int]) -> Any:
-    """Cut an image, or each frame of a video, to a size around its centre. One that is too small is enlarged first."""
-    if isinstance(result, Video):
-        return replace(result, frames=[_cropped(frame, size) for frame in result.frames])
-    left = (result.width - size[0]) // 2
-    top = (result.height - size[1]) // 2
-    if min(left, top) < 0:
-        return cropped(result, size)
-    return result.crop((left, top, left + size[0], top + size[1]))
+    def name_of(self, keyword: str | None) -> str | None:
+        """Return this API's name for a keyword, or None if a request cannot set it."""
+        return {**HTTP_NAMES, **self.field_names}.get(keyword or "")
 
 
 class RequestValidator:
-    """Validate the requests for one model, and turn them into jobs."""
+    """Validate the requests for one model, and turn them into jobs.
+
+    Args:
+        defaults: The server's values for the settings that a request leaves out.
+        loras: The folder of LoRAs that requests may name.
+    """
 
     def __init__(
         self,
@@ -128,239 +90,266 @@ class RequestValidator:
         assembly: Assembly,
         capacity: Capacity,
         settings: ServerSettings,
-        defaults: Request,
+        defaults: GenerationRequest,
         loras: str | None,
     ) -> None:
-        self.name, self.assembly, self.model, self.settings = name, assembly, assembly.model, settings
-        self.capacity, self._defaults = capacity, defaults
-        self._catalogue = AdapterCatalogue(loras, assembly.adapter_target)
-        self.usual = usual_sampling(self.model, defaults)
+        self.name = name
+        self.assembly = assembly
+        self.model = assembly.model
+        self.capacity = capacity
+        self.settings = settings
+        self.defaults = usual_sampling(self.model, defaults)
         self.schedulers = scheduler_names(self.model)
-        own = type(assembly.ready["scheduler"]).__name__
-        self.sampler = parse_scheduler(assembly.options.scheduler or own)[0]
-        """The server's own, for a request that names only a schedule."""
-        choice, options = self.model.source.choice, assembly.options
-        places = choice.name, choice.vae, choice.base, *dict(choice.parts).values(), *choice.controlnets
-        places += (*(each.path for each in options.adapters), *dict(options.embeddings))
-        self._public = {place: public_name(place) for place in places if place}
-        self.source = self._public[choice.name]
-        """The model as its images' records name it."""
+        options = assembly.options
+        self.default_sampler = parse_scheduler(options.scheduler or type(assembly.ready["scheduler"]).__name__)[0]
+        choice = self.model.source.choice
+        paths = [choice.name, choice.vae, choice.base, *dict(choice.parts).values(), *choice.controlnets]
+        paths += [*(adapter.path for adapter in options.adapters), *dict(options.embeddings)]
+        self.public_names = {path: public_name(path) for path in paths if path}
+        """The name that clients see for each of the model's paths on the server."""
+        self._default_request = defaults
+        self._catalogue = AdapterCatalogue(loras, assembly.adapter_target)
         self._encoder = main_encoder(self.model)
         self._tokenizer = self.model.load_helper(self._encoder.tokenizer)
-        self._tokenizing = threading.Lock()
-        self._check_scheduler = functools.lru_cache(1024)(self._try_scheduler)
+        self._tokenizer_lock = threading.Lock()
+        self._check_scheduler_once = functools.lru_cache(1024)(self._check_scheduler)
 
-    def adapters(self) -> list[str]:
+    def adapter_names(self) -> list[str]:
+        """Return the names of the LoRAs that requests may use."""
         return [] if self.assembly.graphs else self._catalogue.names()
 
     def has_adapter(self, name: str) -> bool:
+        """Return whether a LoRA of this name exists, even if the model cannot use it."""
         try:
             return bool(self._catalogue.find([name]))
-        except InputError as error:  # One that is there but unusable gets its own message later.
+        except InputError as error:
             return not isinstance(error, UnknownAdapterError)
 
-    def usual_for(self, asked: ImageRequest) -> Sampling:
-        """Return the settings that a request gets where it is silent, which a few-step LoRA of its own changes."""
+    def defaults_for(self, request: ClientRequest) -> Sampling:
+        """Return the default settings for a request. They differ from the model's if it uses a few-step LoRA."""
         try:
-            preset = self.model.preset_with(_choices(self._find(asked)))
-        except InputError:  # It gets its own message later.
-            return self.usual
-        return usual_sampling(self.model, self._defaults_under(preset), preset)
+            preset = self.model.preset_with(_as_choices(self._find_adapters(request)))
+        except InputError:  # `make_jobs` reports this later.
+            return self.defaults
+        return usual_sampling(self.model, self._default_request_with(preset), preset)
 
-    def _defaults_under(self, preset: FewStepSettings) -> Request:
-        """The server's own steps and guidance are for the model as it was loaded, and not for a few-step LoRA."""
-        if preset == self.model.preset:
-            return self._defaults
-        unset: Any = dict.fromkeys(preset.given.keys() & {"steps", "guidance"})
-        return replace(self._defaults, **unset)
+    def unsupported_settings(self, task: str) -> set[str]:
+        """Return the family's settings that this task's pipeline does not take."""
+        parameters = inspect.signature(self.model.pipeline_class(task).__call__).parameters
+        return {ours for ours, theirs in self.model.family.pipelines.call_names.items() if theirs not in parameters}
 
-    def for_client(self, message: str, names: Mapping[str, str] | None = None) -> str:
-        """Reword a message with the request's fields for the command's options, and without the server's paths."""
-        for place in sorted(self._public, key=len, reverse=True):
-            message = message.replace(place, self._public[place]) if "/" in place or "\\" in place else message
-        return re.sub(r"--[a-z0-9-]+", lambda match: {**_FIELDS, **(names or {})}.get(match[0], match[0]), message)
+    def set_size(self, request: ClientRequest, size: Size, fit: Callable[[Image, Size], Image] = resized) -> None:
+        """Make a request deliver a size that the model's stride may not divide, by cropping a slightly larger image.
 
-    def jobs(self, asked: ImageRequest, key: str = "") -> list[ImageJob]:
-        if asked.is_video != self.model.latent_space.is_video:
-            kind, route = ("pictures", "/v1/images/generations") if asked.is_video else ("video", "/v1/videos")
-            raise RefusedError(400, f"the model {self.name!r} draws {kind}; ask it at {route}", "model")
+        `fit` stretches, crops or pads the input images to the delivered size.
+        """
+        width, height = (side + -side % self.model.latent_space.multiple for side in size)
+        request.settings["size"] = f"{width}x{height}"
+        if width * height > self.settings.max_pixels:
+            return  # `make_jobs` rejects this size, and must not first enlarge the inputs to it.
+        if (width, height) != size:
+            request.crop = size
+        if request.crop or fit is not resized:
+            request.uploads.resize = lambda image: with_margins(fit(image, size), (width, height))
+
+    def api_error(self, status: int, message: Message, request: ClientRequest) -> ApiError:
+        """Return the error for a client. Its `param` is the first field that the message names."""
+        return ApiError(status, self._as_text(message, request), request.name_of(InputError(message).field))
+
+    def _as_text(self, message: Message, request: ClientRequest) -> str:
+        """Spell a message with the API's field names and the server's flags, and without the server's paths."""
+        text = message.spelled(lambda keyword: request.name_of(keyword) or as_flag(keyword))
+        for path in sorted(self.public_names, key=len, reverse=True):
+            if "/" in path or "\\" in path:
+                text = text.replace(path, self.public_names[path])
+        return text
+
+    def make_jobs(self, request: ClientRequest, key: str = "") -> list[ImageJob]:
+        """Return a job for each image of a request, or raise an `ApiError`. `key` is the API key's name."""
+        if request.is_video != self.model.latent_space.is_video:
+            kind, route = ("images", "/v1/images/generations") if request.is_video else ("video", "/v1/videos")
+            raise ApiError(400, f"the model {self.name!r} generates {kind}; send the request to {route}", "model")
         try:
-            return self._jobs(asked, key)
+            return self._make_jobs(request, key)
         except UnknownAdapterError as error:
-            raise RefusedError(404, str(error), "lora", "lora_not_found") from None
+            raise ApiError(404, self._as_text(error.message, request), "lora", "lora_not_found") from None
         except InputError as error:
-            raise RefusedError(400, self.for_client(error.message.spelled(as_flag), asked.field_names)) from None
+            raise self.api_error(400, error.message, request) from None
 
-    def _jobs(self, asked: ImageRequest, key: str) -> list[ImageJob]:
-        syntax = asked.prompt_syntax or self.assembly.options.prompt_syntax
-        uploads, files = asked.uploads, asked.uploads.files
-        adapters = self._find(asked)
-        text = text_to_read(asked.prompt, syntax)
-        preset = self.model.preset_with(_choices(adapters))
-        scheduler, shift = asked.scheduler, asked.shift
+    def _make_jobs(self, request: ClientRequest, key: str) -> list[ImageJob]:
+        syntax = request.settings.get("prompt_syntax") or self.assembly.options.prompt_syntax
+        scheduler = request.settings.get("scheduler")
+        shift = request.settings.get("shift")
+        adapters = self._find_adapters(request)
+        prompt = Prompt(text_to_read(request.prompt, syntax), adapters=_as_choices(adapters))
+        preset = self.model.preset_with(prompt.adapters)
         if preset != self.model.preset:
-            scheduler, shift = scheduler or preset.scheduler, shift or preset.shift
-        given = {name: value for name, value in asked.settings.items() if value is not None}
-        defaults = self._defaults_under(preset)
-        if uploads:
-            own_size = defaults.size if given.get("only_masked") else None
-            defaults = replace(defaults, size=own_size, **self.lacking(self.model.task_for(files.task)))
-        prompt = Prompt(text, adapters=_choices(adapters))
-        request = replace(defaults, prompts=[prompt], count=asked.count, inputs=files, **given)
-        prompts = request.images(secrets.randbelow(2**32) if request.seed is None else request.seed)
-        if syntax == "a1111":
-            require_one_prompt(text)
-        require_no_tags(request.negative or "", "a negative prompt")
-        self._check_lengths([text, request.negative or ""], syntax)
-        inputs = uploads.read()
-        if reading := inputs.mask_reading:
-            asked.notes.append(reading.replace("the mask", "the image", uploads.mask is uploads.image))
-        sampling = sampling_of(self.model, request, prompts[0], inputs)
-        if uploads and request.size is None and sampling.width * sampling.height > self.settings.max_pixels:
-            sampling = sampling_of(self.model, request, replace(prompts[0], size=self._scaled_down(sampling)), inputs)
-        at_own_size, last = request.size is None or request.only_masked, sampling.passes[-1]
-        keeps_size = inputs.image and inputs.mask and at_own_size
-        size = inputs.image.size if inputs.image and keeps_size else (last.width, last.height)
-        if asked.longest_side and max(size) > asked.longest_side:
-            raise RefusedError(
-                400, f"this output_format allows sides of at most {asked.longest_side} pixels; use png", "output_format"
-            )
-        if keeps_size and math.prod(size) * asked.count > max(MAX_INPUT_PIXELS, self.settings.max_pixels * asked.count):
-            raise InputError(
-                f"{asked.count} images of the input's size have over {MAX_INPUT_PIXELS:,} pixels; "
-                "ask for fewer, or give a size"
-            )
-        fitting = min(map(self._fitting, sampling.passes))
-        for each in sampling.passes:
-            # Under the cfg axis, a request without guidance only leaves a rank idle.
-            check_sampling(self.model, replace(self.assembly.split, cfg=1), each)
-            self._check_scheduler(scheduler, shift, preset, each.steps)
-        asked.notes += self._notes(asked, sampling, syntax)
+            scheduler = scheduler or preset.scheduler
+            shift = shift or preset.shift
+        generation = self._with_defaults(request, prompt, preset)
+        images = generation.images(secrets.randbelow(2**32) if generation.seed is None else generation.seed)
+        self._check_prompts(prompt.text, generation.negative or "", syntax)
+
+        inputs = request.uploads.decode()
+        sampling = sampling_of(self.model, generation, images[0], inputs)
+        if request.uploads and generation.size is None and sampling.width * sampling.height > self.settings.max_pixels:
+            sampling = sampling_of(self.model, generation, replace(images[0], size=self._scaled_down(sampling)), inputs)
+        at_own_size = generation.size is None or generation.only_masked
+        self._check_result_size(request, generation.count, sampling, inputs if at_own_size else InputImages())
+        fitting = min(map(self._images_per_batch, sampling.passes))
+        for one_pass in sampling.passes:
+            # A request without guidance is fine under the cfg axis: it only leaves a rank idle.
+            check_sampling(self.model, replace(self.assembly.split, cfg=1), one_pass)
+            self._check_scheduler_once(scheduler, shift, preset, one_pass.steps)
+        request.notes += self._notes(request, prompt.text, sampling, inputs, syntax)
+
         is_batched = sampling.task not in self.model.family.pipelines.unbatched_tasks
-        first = ImageJob(
+        job = ImageJob(
             number=0,
-            prompt=text,
-            seed=prompts[0].seed or 0,
+            model=self.name,
+            key=key,
+            prompt=prompt.text,
+            seed=images[0].seed or 0,
             sampling=sampling,
-            inputs=PackedInputs.of(uploads, inputs, sampling),
+            inputs=PackedInputs.pack(request.uploads, inputs, sampling),
             adapters=adapters,
             scheduler=scheduler,
             shift=shift,
             prompt_syntax=syntax,
             max_batch=min(fitting, self.settings.max_batch) if is_batched else 1,
-            previews=asked.previews,
-            reports_steps=asked.reports_steps,
+            may_pause=fitting > 1,
+            previews=request.previews,
+            reports_steps=request.reports_steps,
             at_own_size=at_own_size,
-            model=self.name,
-            key=key,
-            has_room=fitting > 1,
         )
-        if asked.keeps_seed and (variation := sampling.variation):
-            varied = (replace(sampling, variation=(variation[0] + each, variation[1])) for each in range(asked.count))
-            return [replace(first, number=next(_NUMBERS), sampling=each) for each in varied]
-        return [replace(first, number=next(_NUMBERS), seed=each.seed or 0) for each in prompts]
+        if request.increments_variation_seed and sampling.variation:
+            seed, strength = sampling.variation
+            varied = [replace(sampling, variation=(seed + index, strength)) for index in range(len(images))]
+            return [replace(job, number=next(_JOB_NUMBERS), sampling=variation) for variation in varied]
+        return [replace(job, number=next(_JOB_NUMBERS), seed=image.seed or 0) for image in images]
 
-    def _notes(self, asked: ImageRequest, sampling: Sampling, syntax: str) -> list[str]:
-        notes, texts = [size_note(self.model, sampling)], [text_to_read(asked.prompt, syntax), sampling.negative or ""]
-        tokenizer = self.assembly.ready[self.model.family.text_encoders[0].tokenizer]
-        if syntax == "a1111":
-            texts = list(map(words_of, texts))
-        if asked.settings.get("negative") and not runs_both_branches(self.model, sampling):
-            notes.append("the negative prompt has no effect without guidance")
-        if words := unknown_words(tokenizer, texts):
-            notes.append(about_unknown_words(tokenizer, words))
-        return [self.for_client(each, asked.field_names) for each in notes if each]
+    def _default_request_with(self, preset: FewStepSettings) -> GenerationRequest:
+        """Return the server's defaults, without the steps and the guidance if a request's few-step LoRA sets them."""
+        if preset == self.model.preset:
+            return self._default_request
+        unset: Any = dict.fromkeys(preset.given.keys() & {"steps", "guidance"})
+        return replace(self._default_request, **unset)
 
-    def lacking(self, task: str) -> dict[str, Any]:
-        """Return None for each setting that the family's text pipeline has, and this task's has not."""
-        taken = inspect.signature(self.model.pipeline_class(task).__call__).parameters
-        return dict.fromkeys(
-            ours for ours, theirs in self.model.family.pipelines.call_names.items() if theirs not in taken
-        )
+    def _with_defaults(self, request: ClientRequest, prompt: Prompt, preset: FewStepSettings) -> GenerationRequest:
+        """Return the client's settings, completed by those of the server's defaults that apply to its task."""
+        given = {
+            name: value
+            for name, value in request.settings.items()
+            if value is not None and name not in PER_REQUEST_OPTIONS
+        }
+        files = request.uploads.files
+        if request.uploads:
+            given = dict.fromkeys(self.unsupported_settings(self.model.task_for(files.task))) | given
+            if not given.get("only_masked"):
+                given.setdefault("size", None)  # The input image's size beats the server's default.
+        return replace(self._default_request_with(preset), prompts=[prompt], inputs=files, **given)
 
-    def _scaled_down(self, sampling: Sampling) -> str:
-        multiple = self.model.latent_space.multiple
-        scale = math.sqrt(self.settings.max_pixels / (sampling.width * sampling.height))
-        return "x".join(
-            str(max(1, int(side * scale) // multiple) * multiple) for side in (sampling.width, sampling.height)
-        )
-
-    def _check_lengths(self, texts: list[str], syntax: str) -> None:
-        """Refuse a prompt and its negative if they would be cut off, or would take too much memory."""
-        is_plain, tokenizer = syntax == "plain", self._tokenizer
-        words = texts if is_plain else list(map(words_of, texts))
-        truncates = self.assembly.options.truncate
-        if not truncates:
-            with self._tokenizing:
-                require_whole(
-                    self.model, {self._encoder.tokenizer: tokenizer}, words, is_onnx=bool(self.assembly.graphs)
-                )
-        if not self._encoder.joins_chunks or (truncates and is_plain):
-            return
-        room = tokenizer.model_max_length - 2
-        with self._tokenizing:
-            counts = [len(windows_of(text, tokenizer, room, joins_chunks=True, is_plain=is_plain)) for text in texts]
-        if math.lcm(*counts) > MAX_WINDOWS:  # They are repeated until they are equally long.
-            raise InputError(
-                f"the prompt and its negative take {counts[0]} and {counts[1]} windows of {room} tokens, and the "
-                f"limit for their least common multiple is {MAX_WINDOWS}; shorten them, or use fewer BREAKs"
-            )
-
-    def _find(self, asked: ImageRequest) -> tuple[tuple[AdapterFile, float], ...]:
+    def _find_adapters(self, request: ClientRequest) -> tuple[tuple[AdapterFile, float], ...]:
         """Return the files of the LoRAs that a request's fields and its prompt's tags name, with their scales."""
-        named = [*asked.adapters, *lora_tags(asked.prompt)]
-        files = self._catalogue.find([each.path for each in named])
+        named = [*request.adapters, *lora_tags(request.prompt)]
+        files = self._catalogue.find([choice.path for choice in named])
         located = [replace(choice, path=file.path) for choice, file in zip(named, files, strict=True)]
         scales = defaultdict[AdapterFile, float](float)
         for choice, file in zip(with_preset_scales(self.model, located), files, strict=True):
             if abs(choice.scale) > MAX_SCALE:
-                raise InputError(f"the adapter {file.name!r} has the scale {choice.scale}; the limit is {MAX_SCALE}")
+                raise InputError(f"the LoRA {file.name!r} has the scale {choice.scale}; give at most {MAX_SCALE}")
             scales[replace(file, portion=choice.portion, in_prompt=choice.in_prompt)] += choice.scale
         if len(scales) > self.settings.max_loras:
-            raise InputError(f"{len(scales)} adapters were named; the limit is {self.settings.max_loras}")
+            raise InputError(f"the request has {len(scales)} LoRAs; use at most {self.settings.max_loras}")
         if scales and self.assembly.graphs:
-            raise InputError("this server runs ONNX stages, which cannot switch adapters")
+            raise InputError("this server runs an ONNX export, which cannot switch LoRAs; leave them out")
         return tuple((file, scale) for file, scale in scales.items() if scale)
 
-    def _fitting(self, sampling: Sampling) -> int:
-        """Return how many such images fit in a step, or refuse one that is over a limit."""
-        limits, pixels, size = self.settings, sampling.width * sampling.height, f"{sampling.width}x{sampling.height}"
-        if pixels > limits.max_pixels:
-            raise RefusedError(400, f"{size} has over {limits.max_pixels:,} pixels; give a smaller size", "size")
-        if sampling.steps > limits.max_steps:
-            raise RefusedError(
-                400, f"{sampling.steps} steps are over the limit of {limits.max_steps}", "num_inference_steps"
+    def _check_prompts(self, prompt: str, negative: str, syntax: str) -> None:
+        """Reject a prompt and its negative if they use unsupported syntax, or are too long."""
+        is_plain = syntax == "plain"
+        if not is_plain:
+            require_one_prompt(prompt)
+        require_no_tags(negative, "a negative prompt")
+        truncates = self.assembly.options.truncate
+        with self._tokenizer_lock:
+            if not truncates:
+                words = [text if is_plain else words_of(text) for text in (prompt, negative)]
+                tokenizers = {self._encoder.tokenizer: self._tokenizer}
+                require_whole(self.model, tokenizers, words, is_onnx=bool(self.assembly.graphs))
+            if not self._encoder.joins_chunks or (truncates and is_plain):
+                return
+            length = self._tokenizer.model_max_length - 2
+            counts = [
+                len(windows_of(text, self._tokenizer, length, joins_chunks=True, is_plain=is_plain))
+                for text in (prompt, negative)
+            ]
+        if math.lcm(*counts) > _MAX_TOKEN_CHUNKS:
+            raise InputError(
+                f"the prompt and its negative take {counts[0]} and {counts[1]} chunks of {length} tokens, and "
+                f"repeating them to an equal length takes over {_MAX_TOKEN_CHUNKS}; shorten them, or use fewer BREAKs"
+            )
+
+    def _scaled_down(self, sampling: Sampling) -> str:
+        """Return the largest size with the same aspect ratio that is within the server's limit on pixels."""
+        multiple = self.model.latent_space.multiple
+        scale = math.sqrt(self.settings.max_pixels / (sampling.width * sampling.height))
+        sides = (max(1, int(side * scale) // multiple) * multiple for side in (sampling.width, sampling.height))
+        return "{}x{}".format(*sides)
+
+    def _check_result_size(self, request: ClientRequest, count: int, sampling: Sampling, inputs: InputImages) -> None:
+        """Reject results that are too large for their format or for memory. Inpainted `inputs` keep their size."""
+        size = sampling.passes[-1].width, sampling.passes[-1].height
+        if inputs.image and inputs.mask:
+            size = inputs.image.size
+            if math.prod(size) * count > max(MAX_INPUT_PIXELS, self.settings.max_pixels * count):
+                raise InputError(
+                    f"{count} images of the input's size have over {MAX_INPUT_PIXELS:,} pixels; "
+                    "ask for fewer, or give a size"
+                )
+        if max(size) > (longest := LONGEST_SIDES.get(request.output_format, math.inf)):
+            raise ApiError(
+                400, f"this output_format allows sides of at most {longest} pixels; use png", "output_format"
+            )
+
+    def _images_per_batch(self, sampling: Sampling) -> int:
+        """Return how many such images fit in memory at once, or reject one that is over a limit."""
+        pixels = sampling.width * sampling.height
+        size = f"{sampling.width}x{sampling.height}"
+        if pixels > self.settings.max_pixels:
+            raise InputError.about(
+                "{size} has over {limit:,} pixels; lower $size", size=size, limit=self.settings.max_pixels
+            )
+        if sampling.steps > self.settings.max_steps:
+            raise InputError.about(
+                "{steps} steps are over the limit of {limit}; lower $steps",
+                steps=sampling.steps,
+                limit=self.settings.max_steps,
             )
         if not (fitting := self.capacity.images(pixels, sampling.further_pixels)):
-            remedy = "give a smaller size" + ", or a shorter clip" * bool(sampling.frames)
-            raise RefusedError(400, f"{size} would not fit in the server's memory; {remedy}", "size")
+            remedy = Message("lower $size or $frames" if sampling.frames else "lower $size")
+            raise InputError.about("{size} would not fit in the server's memory; {remedy}", size=size, remedy=remedy)
         return fitting
 
-    def _try_scheduler(self, name: str | None, shift: float | None, preset: FewStepSettings, steps: int) -> None:
+    def _check_scheduler(self, name: str | None, shift: float | None, preset: FewStepSettings, steps: int) -> None:
         check_steps(self.model, self.assembly.scheduler(name, shift, preset), steps)
 
-    def finish(self, asked: ImageRequest, job: ImageJob, drawn: Drawn) -> tuple[Any, dict[str, Any]]:
-        """The image, and its record with names in place of paths."""
-        image = asked.uploads.restore(drawn.image, at_own_size=job.at_own_size, padding=job.sampling.padding)
-        image = _cropped(image, asked.crop) if asked.crop else image
-        adapters = tuple(AdapterChoice(file.name, scale, file.portion, file.in_prompt) for file, scale in job.adapters)
-        size = None if job.at_own_size else "{}x{}".format(*image.size)
-        prompt = Prompt(
-            job.prompt, seed=job.seed, adapters=adapters, size=size, scheduler=job.scheduler, shift=job.shift
-        )
-        digests = [*drawn.settings["identities"]["adapters"], *drawn.adapter_digests]
-        record = drawn.settings | record_of(self.assembly, prompt, job.sampling, job.inputs.records, image.size)
-        record |= {"prompt_syntax": job.prompt_syntax, "served_as": self.name}
-        if image.size != drawn.image.size and "hires" in record:
-            record["hires"]["cropped"] = True
-        elif asked.crop:
-            record["asked_size"] = "{}x{}".format(*drawn.image.size)
-        record["identities"] = record["identities"] | {"adapters": digests}
-        for (file, _), digest in zip(job.adapters, drawn.adapter_digests, strict=False):
-            remember_place(file.name, digest, file.path)
-        names = {*(each.path for each in adapters), *(each["path"] for each in job.inputs.records)}
-        return image, without_folders(record, names - self._public.keys())
+    def _notes(
+        self, request: ClientRequest, prompt: str, sampling: Sampling, inputs: InputImages, syntax: str
+    ) -> list[str]:
+        """Return the warnings about a valid request: how its mask was read, an unusual size, and ignored text."""
+        mask_note = inputs.mask_reading
+        if mask_note and request.uploads.mask is request.uploads.image:
+            mask_note = mask_note.replace("the mask", "the image", 1)
+        notes: list[object] = [mask_note, size_note(self.model, sampling)]
+        if request.settings.get("negative") and not runs_both_branches(self.model, sampling):
+            notes.append("the negative prompt has no effect without guidance")
+        tokenizer = self.assembly.ready[self.model.family.text_encoders[0].tokenizer]
+        texts = [words_of(text) if syntax == "a1111" else text for text in (prompt, sampling.negative or "")]
+        if words := unknown_words(tokenizer, texts):
+            notes.append(about_unknown_words(tokenizer, words))
+        return [self._as_text(Message("{note}", note=note), request) for note in notes if note]
 
-    def without_paths(self, listed: Mapping[str, Sequence[dict[str, Any]]]) -> dict[str, Any]:
-        """Return lists of the merged LoRAs with names in place of their paths."""
-        return {key: [each | {"path": self._public[each["path"]]} for each in loras] for key, loras in listed.items()}
+
+def _as_choices(adapters: Sequence[tuple[AdapterFile, float]]) -> tuple[AdapterChoice, ...]:
+    return tuple(AdapterChoice(file.path, scale, file.portion) for file, scale in adapters)

@@ -1,7 +1,7 @@
-"""Where the denoiser calls of several stock pipelines meet, and run as one.
+"""Joining the denoiser calls of several stock pipelines into one batch.
 
-Each pipeline call runs in a greenlet. It stops at the denoiser, and goes on when it has its rows of the result.
-Greenlets take their turns in a fixed order, so all ranks of a split make the same collectives.
+Each pipeline runs in a greenlet, which stops when it calls the denoiser and resumes with its part of the batch's
+result. The greenlets run in a fixed order, so all ranks of a split make the same collectives.
 """
 
 from collections import defaultdict
@@ -21,162 +21,206 @@ from diffloom.runtime import calls
 from diffloom.runtime.interface import DenoiserInterface, Forward, Inputs
 
 
+@dataclass(frozen=True, kw_only=True)
+class BatchKey:
+    """The settings that images must share to be batched. Their denoiser inputs must also have the same shapes."""
+
+    width: int
+    height: int
+    frames: int | None
+    reference_sizes: tuple[tuple[int, int], ...]
+    extra: tuple[tuple[str, Any], ...]
+    """The request's further pipeline settings. Nothing says that they may differ within a batch, so they may not."""
+    adapter_order: tuple[str, ...]
+    """The image's adapters if their order affects the result, as it does when one is a DoRA. Otherwise empty."""
+    unbatched_job: int | None
+    """The job's number if it must run alone."""
+
+
 @dataclass(eq=False)
-class Turn:
-    """One pipeline's request to run the denoiser."""
+class DenoiserCall:
+    """One pipeline's pending call of the denoiser, and later its result or error."""
 
     denoiser: str
     forward: Forward
     inputs: Inputs
-    call: calls.Call
-    kind: Hashable = None
-    """Turns may share a run if these are equal, and so are their inputs' shapes."""
+    pipeline_call: calls.Call
+    key: BatchKey | None = None
     max_batch: int = 1
-    batch: int = 1
-    result: Tensor | Exception | None = None
+    batch_size: int = 1
+    """The number of images in the batch in which the call ran."""
+    result: Any = None
 
 
-def meet(denoiser: str, forward: Forward, inputs: Inputs) -> Tensor:
-    """Stop this pipeline at the named denoiser, until the engine has run that for all who are waiting."""
-    parent, call = greenlet.getcurrent().parent, calls.current()
-    assert parent is not None
-    assert call is not None
-    return parent.switch(Turn(denoiser, forward, inputs, call))
+def wait_for_batch(denoiser: str, forward: Forward, inputs: Inputs) -> Tensor:
+    """Suspend this pipeline until the engine has run its denoiser call in a batch, and return the result."""
+    pipeline_call = calls.current()
+    assert pipeline_call is not None
+    pending = DenoiserCall(denoiser, forward, inputs, pipeline_call)
+    greenlet.getcurrent().parent.switch(pending)
+    if isinstance(pending.result, Exception):
+        raise pending.result
+    return pending.result
 
 
 class _Batch:
-    """Some turns' rows as those of one call. It lasts while the same pipelines meet, and so does its cached text."""
+    """Several pipelines' denoiser calls joined into one. It is reused, with its text caches, while they stay together.
 
-    def __init__(self, interface: DenoiserInterface, turns: Sequence[Turn], *, by_branch: bool) -> None:
-        rows = [range(turn.call.all_rows) for turn in turns]
-        self._interface, self._parts = interface, list(enumerate(rows))
-        if by_branch:  # A branch then stays on its rank, where the step cache has its features.
-            self._parts = [(index, own[row : row + 1]) for row in range(len(rows[0])) for index, own in self._parts]
-        owners = [(turns[index].call, row) for index, part in self._parts for row in part]
+    With `by_branch`, the batch entries are ordered by guidance branch and not by image. Each branch then stays on one
+    rank of the cfg axis, which holds its step cache.
+    """
+
+    def __init__(self, interface: DenoiserInterface, members: Sequence[DenoiserCall], *, by_branch: bool) -> None:
+        self._interface = interface
+        self._slices = [(index, range(member.pipeline_call.all_rows)) for index, member in enumerate(members)]
+        """The parts of the batch in order. Each is a member's index, and a range of that member's batch entries."""
+        if by_branch:
+            branches = range(members[0].pipeline_call.all_rows)
+            self._slices = [(index, part[branch : branch + 1]) for branch in branches for index, part in self._slices]
+        owners = [(members[index].pipeline_call, entry) for index, part in self._slices for entry in part]
         names = dict.fromkeys(name for call, _ in owners for name in call.adapters or ())
-        scales = {name: [(call.adapters or {}).get(name, [0.0])[0] for call, _ in owners] for name in names}
         self._call = calls.Call(
-            adapters=scales, loop=turns[0].call.loop, rows=range(len(owners)), all_rows=len(owners), owners=owners
+            adapters={name: [(call.adapters or {}).get(name, [0.0])[0] for call, _ in owners] for name in names},
+            loop=members[0].pipeline_call.loop,
+            rows=range(len(owners)),
+            all_rows=len(owners),
+            owners=owners,
         )
         self._texts: list[tuple[list[Any], Inputs]] = []
-        """The joined texts with the tensors that they came from. Guidance branches that take turns have one each."""
+        """The last two joined text inputs, with their source tensors. Branches that run separately have one each."""
 
-    def run(self, turns: Sequence[Turn]) -> list[Tensor]:
+    def run(self, members: Sequence[DenoiserCall]) -> list[Tensor]:
+        """Run the denoiser once, and return each member's part of the prediction."""
         with calls.continuing(self._call):
-            prediction = turns[0].forward(self._join([turn.inputs for turn in turns]))
-        pieces = defaultdict(list)
-        for (index, _), piece in zip(
-            self._parts, prediction.split([len(part) for _, part in self._parts]), strict=True
-        ):
-            pieces[index].append(piece)
-        return [torch.cat(pieces[index]) for index in range(len(turns))]
+            prediction = members[0].forward(self._join([member.inputs for member in members]))
+        pieces = prediction.split([len(part) for _, part in self._slices])
+        by_member = defaultdict(list)
+        for (index, _), piece in zip(self._slices, pieces, strict=True):
+            by_member[index].append(piece)
+        return [torch.cat(by_member[index]) for index in range(len(members))]
 
-    def _join(self, given: Sequence[Inputs]) -> Inputs:
+    def _join(self, all_inputs: Sequence[Inputs]) -> Inputs:
+        """Concatenate the members' inputs. Those that stay the same from step to step are concatenated only once."""
         interface = self._interface
-        constant = [name for name in (interface.text, *interface.exact) if any(name in each for each in given)]
-        sources = [each.get(name) for each in given for name in constant]
-        known = [[*map(id, earlier)] for earlier, _ in self._texts]
-        if (identity := [*map(id, sources)]) not in known:
-            self._texts = [*self._texts[-1:], (sources, self._rows_of(_padded(interface, given), constant))]
-            known = [*known[-1:], identity]
-        self._call.turn = known.index(identity)
+        constant = [name for name in (interface.text, *interface.exact) if any(name in inputs for inputs in all_inputs)]
+        sources = [inputs.get(name) for inputs in all_inputs for name in constant]
+        source_ids = list(map(id, sources))
+        cached_ids = [list(map(id, cached)) for cached, _ in self._texts]
+        if source_ids not in cached_ids:
+            self._texts = [*self._texts[-1:], (sources, self._concatenate(_padded(interface, all_inputs), constant))]
+            cached_ids = [*cached_ids[-1:], source_ids]
+        self._call.turn = cached_ids.index(source_ids)
         changing = [
             name for name in (*interface.activations, interface.time, *interface.listed) if name not in constant
         ]
-        return given[0] | self._texts[self._call.turn][1] | self._rows_of(given, changing)
+        return all_inputs[0] | self._texts[self._call.turn][1] | self._concatenate(all_inputs, changing)
 
-    def _rows_of(self, given: Sequence[Inputs], names: Sequence[str]) -> Inputs:
-        interface, joined = self._interface, {}
-        counts, device = [interface.rows(each) for each in given], given[0][interface.latents][0].device
+    def _concatenate(self, all_inputs: Sequence[Inputs], names: Sequence[str]) -> Inputs:
+        """Return the named arguments of the joined call. The text's mask is included with the text."""
+        interface = self._interface
+        device = all_inputs[0][interface.latents][0].device
 
-        def join(*leaves: Any) -> Any:
+        def concatenate(*leaves: Any) -> Any:
             if not isinstance(leaves[0], Tensor):
                 return leaves[0]
-            # A time or condition may be one value for all rows.
-            whole = [
-                upload(each, device).expand(count, *each.shape[1:]) for each, count in zip(leaves, counts, strict=True)
+            # A timestep or a condition may be one value for the whole batch.
+            expanded = [
+                upload(leaf, device).expand(interface.rows(inputs), *leaf.shape[1:])
+                for leaf, inputs in zip(leaves, all_inputs, strict=True)
             ]
-            return torch.cat([whole[index][part.start : part.stop] for index, part in self._parts])
+            return torch.cat([expanded[index][part.start : part.stop] for index, part in self._slices])
 
-        for name in (name for name in {*names, interface.text_mask if interface.text in names else None} if name):
-            values = [each.get(name) for each in given]
+        joined = {}
+        for name in filter(None, {*names, interface.text_mask if interface.text in names else None}):
+            values: list[Any] = [inputs.get(name) for inputs in all_inputs]
             if values[0] is not None and name in interface.lists:
-                joined[name] = [values[index][row] for index, part in self._parts for row in part]  # type: ignore[index]
+                joined[name] = [values[index][entry] for index, part in self._slices for entry in part]
             elif values[0] is not None:
-                joined[name] = tree_map(join, *values)
+                joined[name] = tree_map(concatenate, *values)
         return joined
 
 
-def _padded(interface: DenoiserInterface, given: Sequence[Inputs]) -> Sequence[Inputs]:
-    """Pad the texts to one length, with a mask for each if any needs one."""
+def _padded(interface: DenoiserInterface, all_inputs: Sequence[Inputs]) -> Sequence[Inputs]:
+    """Pad the text embeddings to one length. If any of them needs an attention mask, all get one."""
     if (mask_name := interface.text_mask) is None:
-        return given
-    lengths = {each[interface.text].shape[1] for each in given}
-    if len(lengths) == 1 and all(each.get(mask_name) is None for each in given):
-        return given
+        return all_inputs
+    lengths = {inputs[interface.text].shape[1] for inputs in all_inputs}
+    if len(lengths) == 1 and all(inputs.get(mask_name) is None for inputs in all_inputs):
+        return all_inputs
+    padded = []
+    for inputs in all_inputs:
+        text = inputs[interface.text]
+        mask = text.new_ones(text.shape[:2]) if inputs.get(mask_name) is None else inputs[mask_name]
+        missing = max(lengths) - text.shape[1]
+        padded.append(
+            inputs | {interface.text: F.pad(text, (0, 0, 0, missing)), mask_name: F.pad(mask.bool(), (0, missing))}
+        )
+    return padded
 
-    def padded(inputs: Inputs) -> Inputs:
-        text, mask = inputs[interface.text], inputs.get(mask_name)
-        mask, more = text.new_ones(text.shape[:2]) if mask is None else mask, max(lengths) - text.shape[1]
-        return inputs | {interface.text: F.pad(text, (0, 0, 0, more)), mask_name: F.pad(mask.bool(), (0, more))}
 
-    return list(map(padded, given))
-
-
-def _shapes_of(interface: DenoiserInterface, inputs: Inputs) -> Iterator[Hashable]:
-    free = {interface.time, *interface.lists, *((interface.text, interface.text_mask) if interface.text_mask else ())}
-    by_row = {*interface.activations, *interface.exact}
+def _signature(interface: DenoiserInterface, inputs: Inputs) -> Iterator[Hashable]:
+    """Yield what must match for two calls to be batched: the shapes of their tensors, and their other arguments."""
+    may_differ = {interface.time, *interface.lists}
+    if interface.text_mask:
+        may_differ |= {interface.text, interface.text_mask}
     for name, value in inputs.items():
-        if name not in free and value is not None:
+        if name not in may_differ and value is not None:
+            first_axis = 1 if name in interface.activations or name in interface.exact else 0
             leaves, _ = tree_flatten(value)
-            yield name, *(each.shape[name in by_row :] if isinstance(each, Tensor) else repr(each) for each in leaves)
+            yield name, *(leaf.shape[first_axis:] if isinstance(leaf, Tensor) else repr(leaf) for leaf in leaves)
 
 
 class Batcher:
-    """Gives each turn its result or its error.
+    """The runner of one model's pending denoiser calls, which batches those that are compatible.
 
     Args:
-        by_branch: Whether ranks divide the guidance branches of a run between them.
-        after_failure: Called when a run has raised, before anything else is run.
+        by_branch: Whether the guidance branches are split across ranks.
+        after_failure: Called when the denoiser has raised, before anything else runs.
     """
 
     def __init__(
         self, interface: DenoiserInterface, *, by_branch: bool, after_failure: Callable[[Exception], None]
     ) -> None:
-        self._interface, self._by_branch, self._after_failure = interface, by_branch, after_failure
+        self._interface = interface
+        self._by_branch = by_branch
+        self._after_failure = after_failure
         self._batches: dict[Hashable, _Batch] = {}
 
-    def run(self, turns: Sequence[Turn]) -> None:
-        alike: dict[Hashable, list[Turn]] = defaultdict(list)
-        for turn in turns:
-            shapes = frozenset(_shapes_of(self._interface, turn.inputs)) if len(turns) > 1 else None
-            alike[turn.kind, turn.call.is_reusing, shapes].append(turn)
-        earlier, self._batches = self._batches, {}
-        for members in alike.values():
-            most = min(each.max_batch for each in members)
-            for group in (members[start : start + most] for start in range(0, len(members), most)):
-                if len(group) == 1 or not self._run_together(group, earlier):
-                    for turn in group:
-                        self._run_alone(turn)
+    def run(self, pending: Sequence[DenoiserCall]) -> None:
+        """Run the calls, and set each one's `result` to its prediction or its error."""
+        groups: dict[Hashable, list[DenoiserCall]] = defaultdict(list)
+        for call in pending:
+            signature = frozenset(_signature(self._interface, call.inputs)) if len(pending) > 1 else None
+            groups[call.key, call.denoiser, call.pipeline_call.is_reusing, signature].append(call)
+        previous = self._batches
+        self._batches = {}
+        for group in groups.values():
+            limit = min(call.max_batch for call in group)
+            for start in range(0, len(group), limit):
+                members = group[start : start + limit]
+                if len(members) == 1 or not self._try_together(members, previous):
+                    self._run_separately(members)
 
-    def _run_together(self, turns: Sequence[Turn], earlier: dict[Hashable, _Batch]) -> bool:
-        """If that fails, running them apart shows whose fault it was."""
-        key = tuple((id(turn.call), turn.call.all_rows) for turn in turns)
-        batch = self._batches[key] = earlier.get(key) or _Batch(self._interface, turns, by_branch=self._by_branch)
+    def _try_together(self, members: Sequence[DenoiserCall], previous: dict[Hashable, _Batch]) -> bool:
+        """Run the calls as one batch, and return whether that worked. If not, running them apart finds the bad one."""
+        ids = tuple((id(member.pipeline_call), member.pipeline_call.all_rows) for member in members)
+        batch = self._batches[ids] = previous.get(ids) or _Batch(self._interface, members, by_branch=self._by_branch)
         try:
-            results = batch.run(turns)
+            results = batch.run(members)
         except Exception as error:
-            log.warning("%d images could not share a step, so they take it one by one: %r", len(turns), error)
+            log.warning("a batch of %d images failed, so they run this step one by one: %r", len(members), error)
             self._after_failure(error)
             return False
-        for turn, result in zip(turns, results, strict=True):
-            turn.result, turn.batch = result, len(turns)
+        for member, result in zip(members, results, strict=True):
+            member.result = result
+            member.batch_size = len(members)
         return True
 
-    def _run_alone(self, turn: Turn) -> None:
-        try:
-            with calls.continuing(turn.call):
-                turn.result = turn.forward(turn.inputs)
-        except Exception as error:
-            self._after_failure(error)
-            turn.result = error
+    def _run_separately(self, members: Sequence[DenoiserCall]) -> None:
+        for member in members:
+            try:
+                with calls.continuing(member.pipeline_call):
+                    member.result = member.forward(member.inputs)
+            except Exception as error:
+                self._after_failure(error)
+                member.result = error

@@ -1,7 +1,7 @@
-"""Long work between an image's steps, done in slices so that the other images keep stepping.
+"""Pausing one image's text encoding or VAE decoding between blocks, so that other images can keep denoising.
 
-A pipeline pauses between the blocks of a text encoder or decoder. The lead decides by its clock and tells the other
-ranks of its replica, so that all of them still do the same things in the same order.
+The lead rank decides by its clock when to pause, and tells the other ranks of its replica. All of them therefore run
+the same operations in the same order.
 """
 
 import functools
@@ -21,76 +21,75 @@ from diffloom.runtime.wrapping import wrap
 from diffloom.split.group import Group
 from diffloom.split.lead import Interlude
 
-PAUSED = object()
-"""What a paused greenlet hands to the engine."""
 _is_pausable = ContextVar("is_pausable", default=False)
 
 
 class Task(greenlet.greenlet):
-    """One image's pipeline calls."""
+    """The greenlet in which one image's pipeline runs."""
 
     deadline = 0.0
-    """When its present slice ends."""
+    """The `time.monotonic()` at which its time slice ends."""
     may_pause = False
 
 
-def _task() -> Task | None:
-    return current if isinstance(current := greenlet.getcurrent(), Task) else None
-
-
 def pause() -> None:
-    parent = greenlet.getcurrent().parent
-    assert parent is not None
-    parent.switch(PAUSED)
+    """Return control to the engine, which resumes this image in its next round."""
+    greenlet.getcurrent().parent.switch(None)
 
 
 @dataclass
-class _Decision(Interlude):
-    pauses: bool
+class _PauseDecision(Interlude):
+    """The lead rank's message to its replica that says whether to pause at this block."""
+
+    should_pause: bool
 
     def follow(self) -> None:
-        if self.pauses:
+        if self.should_pause:
             pause()
 
 
 def wait_for(future: Future[Any], replica: Group) -> None:
-    """Pause until every rank's thread has done its work."""
-    task = _task()
-    assert task is not None
-    while not all(replica.all_gather_object(bool(wait([future], max(0, task.deadline - time.monotonic())).done))):
+    """Pause repeatedly until the future is done on every rank of the replica."""
+    while True:
+        wait([future], timeout=max(0, greenlet.getcurrent().deadline - time.monotonic()))
+        if all(replica.all_gather_object(future.done())):
+            return
         pause()
 
 
 def install(network: nn.Module, method: str, replica: Group, device: torch.device, *, by_size: bool) -> None:
-    """Let a network's method pause. Its calls wait for each other, so that their memory does not add up.
+    """Let a network's method pause between blocks. Its calls run one at a time, so that their memory does not add up.
 
-    With `by_size`, a call may pass those whose input is at least twice as large, which at most doubles the memory.
+    With `by_size`, a call may overtake those whose input is at least twice as large, which at most doubles the memory.
     """
-    wrap(network, method, functools.partial(_in_turn, [], by_size))
-    for blocks in (each for each in network.modules() if isinstance(each, nn.ModuleList | nn.Sequential)):
-        for block in blocks:
-            block.register_forward_pre_hook(functools.partial(_between_blocks, replica, device))
+    wrap(network, method, functools.partial(_one_at_a_time, [], by_size))
+    for module in network.modules():
+        for block in module if isinstance(module, nn.ModuleList | nn.Sequential) else ():
+            block.register_forward_pre_hook(functools.partial(_pause_if_due, replica, device))
 
 
-def _in_turn(running: list[int], by_size: bool, method: Callable[..., object], /, *args: Any, **kwargs: Any) -> object:
-    if (task := _task()) is None:
+def _one_at_a_time(
+    running_sizes: list[int], by_size: bool, method: Callable[..., object], /, *args: Any, **kwargs: Any
+) -> object:
+    task = greenlet.getcurrent()
+    if not isinstance(task, Task):
         return method(*args, **kwargs)
     size = args[0].numel() if by_size else 1
-    while running and 2 * size > min(running):
+    while running_sizes and 2 * size > min(running_sizes):
         pause()
-    running.append(size)
+    running_sizes.append(size)
     token = _is_pausable.set(task.may_pause)
     try:
         return method(*args, **kwargs)
     finally:
         _is_pausable.reset(token)
-        running.remove(size)
+        running_sizes.remove(size)
 
 
-def _between_blocks(replica: Group, device: torch.device, block: nn.Module, inputs: object) -> None:
-    if _is_pausable.get() and (task := _task()) is not None:
-        synchronize(device)  # The host would otherwise queue all blocks before the first has run.
-        decision = replica.broadcast_object(_Decision(time.monotonic() > task.deadline))
+def _pause_if_due(replica: Group, device: torch.device, block: nn.Module, inputs: object) -> None:
+    if _is_pausable.get():
+        synchronize(device)  # Otherwise the CPU would queue all blocks before the GPU has run the first.
+        decision = replica.broadcast_object(_PauseDecision(time.monotonic() > greenlet.getcurrent().deadline))
         if isinstance(decision, Exception):
             raise decision
         decision.follow()
