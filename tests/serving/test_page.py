@@ -86,13 +86,13 @@ def page(browser, server):
         yield page
 
 
-def drawn(page, prompt="a fox"):
-    """Draw in two steps, and return the image."""
+def generated(page, prompt="a fox"):
+    """Generate in two steps, and return the image."""
     count = page.locator("#history button").count()
     if prompt:
         page.get_by_label("Prompt", exact=True).fill(prompt)
         page.get_by_label("Steps", exact=True).fill("2")
-    page.get_by_role("button", name="Draw").click()
+    page.get_by_role("button", name="Generate").click()
     expect(page.locator("#history button")).to_have_count(count + 1)
     expect(page.get_by_role("button", name="Cancel")).to_be_disabled()
     return Image.open(io.BytesIO(bytes(page.evaluate(SHOWN))))
@@ -142,7 +142,7 @@ def downloaded(page, count):
     return download.value.path().read_bytes()
 
 
-def test_drawing_changing_and_restoring_by_keyboard_on_a_phone(page, server):
+def test_generating_changing_and_restoring_by_keyboard_on_a_phone(page, server):
     prompt, seed = f"a fox on a blue background {HOSTILE} ☃", 2**62 + 1
     page.get_by_label("Prompt", exact=True).fill(prompt)
     page.get_by_label("Seed").fill(str(seed))
@@ -171,7 +171,7 @@ def test_drawing_changing_and_restoring_by_keyboard_on_a_phone(page, server):
     expect(page.locator("#history button")).to_have_count(2)
     page.evaluate(DROP, base64.b64encode(content).decode())
     expect(page.get_by_label("Seed")).to_have_value(str(seed))
-    page.get_by_role("button", name="Draw").press("Enter")
+    page.get_by_role("button", name="Generate").press("Enter")
     assert record_of(Image.open(io.BytesIO(downloaded(page, 3)))) == record_of(first)
 
 
@@ -183,7 +183,7 @@ def test_cancelling_and_a_refusal(page, server):
     page.get_by_label("Size").fill("256")
     page.get_by_label("Steps", exact=True).fill("999")
     page.keyboard.press("Enter")
-    expect(page.locator("#status")).to_have_text("Drawing…")
+    expect(page.locator("#status")).to_have_text("Generating…")
     page.keyboard.press("Escape")
     expect(page.locator("#status")).to_have_text("Cancelled.")
     wait_until(lambda: server.metric("diffloom_pictures_total", outcome="cancelled") == 1, 60)
@@ -207,13 +207,13 @@ def test_a_stroke_that_turns_back_leaves_a_round_trail_which_can_be_undone_and_e
     assert colours[len(colours) // 4, len(colours) * 2 // 5].min() < 160
     stroke(page, (0.5, 0.8))
     page.get_by_role("button", name="Undo stroke").click()
-    rows, columns = np.nonzero(changed(drawn(page), white))
+    rows, columns = np.nonzero(changed(generated(page), white))
     bounds = np.array([rows.min(), rows.max(), columns.min(), columns.max()]) / 128
     assert bounds == pytest.approx([0.25 - 0.06, 0.27 + 0.06, 0.2 - 0.06, 0.6 + 0.06], abs=0.02)
     page.get_by_role("button", name="Eraser").click()
     stroke(page, (0.4, 0.1), (0.4, 0.5))
     page.get_by_label("Only masked").check()
-    result = drawn(page)
+    result = generated(page)
     assert (changed(result, white)[33, [28, 51, 72]].tolist(), record_of(result)["padding"]) == (
         [True, False, True],
         32,
@@ -223,27 +223,27 @@ def test_a_stroke_that_turns_back_leaves_a_round_trail_which_can_be_undone_and_e
 def test_a_dropped_image_replaces_the_upload_and_its_size_squashes_no_other(page, tmp_path):
     page.get_by_text("More settings").click()
     page.get_by_label("Hires scale").fill("1.5")
-    first = drawn(page)
+    first = generated(page)
     upload(page, blotches((64, 64), 0), tmp_path)
     stroke(page, (0.5, 0.5))
     drop(page, first)
     expect(page.locator("#editor")).to_be_hidden()
-    assert (first.size, difference(drawn(page, None), first)) == ((96, 96), 0)
+    assert (first.size, difference(generated(page, None), first)) == ((96, 96), 0)
     upload(page, blotches((96, 32), 0), tmp_path)
-    assert drawn(page).size == (96, 32)
+    assert generated(page).size == (96, 32)
 
 
-def test_a_image_of_another_model_or_adapter_gets_a_warning(page):
-    image = drawn(page)
+def test_an_image_of_another_model_or_lora_gets_a_warning(page):
+    image = generated(page)
     drop(page, image, model="/models/dream.safetensors", adapters=[{"path": "/loras/ink.safetensors", "scale": 1}])
-    expect(page.locator("#notes li")).to_contain_text(["the model dream", "no adapter ink"])
+    expect(page.locator("#notes li")).to_contain_text(["the model dream", "no LoRA ink"])
     drop(page, image, prompt="<lora:oil:1>", adapters=[{"path": "oil", "scale": 1, "in_prompt": True}])
-    expect(page.locator("#notes li")).to_contain_text(["no adapter oil"])
+    expect(page.locator("#notes li")).to_contain_text(["no LoRA oil"])
 
 
 def test_a_double_click_deletes_one_image_which_comes_back(page):
     for prompt in ("a fox", "an owl", "a cat"):
-        drawn(page, prompt)
+        generated(page, prompt)
     page.get_by_role("button", name="Delete", exact=True).dblclick(delay=30)
     expect(page.locator("#history button")).to_have_count(2)
     page.get_by_role("button", name="Undo delete").click()
@@ -262,9 +262,9 @@ def test_on_a_phone_the_preview_and_errors_stay_in_view(page):
     expect(page.locator("#status")).to_contain_text("over the limit")
     assert is_in_view(page, "#status")
     page.get_by_label("Steps", exact=True).fill("60")
-    page.get_by_role("button", name="Draw").click()
-    expect(page.locator("#picture")).to_be_visible()
-    assert all(is_in_view(page, each) for each in ("#picture", "#progress", "#status"))
+    page.get_by_role("button", name="Generate").click()
+    expect(page.locator("#image")).to_be_visible()
+    assert all(is_in_view(page, each) for each in ("#image", "#progress", "#status"))
 
 
 def test_the_message_of_a_stopped_server_clears_when_it_is_back(browser):
@@ -273,11 +273,11 @@ def test_the_message_of_a_stopped_server_clears_when_it_is_back(browser):
             page = stack.enter_context(opened(browser, first.url))
             expect(page.locator("#model")).to_have_text("starter")
         page.get_by_label("Prompt", exact=True).fill("a fox")
-        page.get_by_role("button", name="Draw").click()
+        page.get_by_role("button", name="Generate").click()
         expect(page.locator("#status")).to_contain_text("The server cannot be reached.")
         with serving("starter", port=first.port):
             expect(page.locator("#status")).to_be_empty()
-            drawn(page)
+            generated(page)
 
 
 def test_a_bad_value_in_a_folded_field_is_shown(page):
@@ -285,7 +285,7 @@ def test_a_bad_value_in_a_folded_field_is_shown(page):
     page.get_by_text("More settings").click()
     page.get_by_label("Hires scale").fill("99")
     page.get_by_text("More settings").click()
-    page.get_by_role("button", name="Draw").click()
+    page.get_by_role("button", name="Generate").click()
     expect(page.get_by_label("Hires scale")).to_be_focused()
     assert is_in_view(page, "[name=hires_scale]")
 
@@ -303,23 +303,23 @@ def test_the_same_file_loads_twice_and_a_transparent_one_changes_whole(page, tmp
             expect(page.locator("#mask")).to_be_visible()
             stroke(page, (0.5, 0.5))
     page.get_by_label("Strength", exact=True).fill("1")
-    assert changed(drawn(page), holed).mean() > 0.95
+    assert changed(generated(page), holed).mean() > 0.95
 
 
 def test_the_page_understands_or_explains_in_its_own_words(page):
     session = page.context.new_cdp_session(page)
     session.send("Storage.overrideQuotaForOrigin", {"origin": page.url.rstrip("/"), "quotaSize": 1})
     page.get_by_label("Size").fill("128 x 64 ")
-    assert drawn(page, "a foxx").size == (128, 64)
+    assert generated(page, "a foxx").size == (128, 64)
     expect(page.locator("#notes li")).to_contain_text(["the unknown word 'foxx' (try 'fox')"])
     page.get_by_label("Size").fill("128")
-    drawn(page)
+    generated(page)
     expect(page.locator("#notes li")).to_contain_text(["draw at that size with Hires scale", "storage is full"])
     page.get_by_label("Guidance", exact=True).fill("101")
-    page.get_by_role("button", name="Draw").click()
-    expect(page.locator("#status")).to_have_text("Guidance: Input should be less than or equal to 100.")
+    page.get_by_role("button", name="Generate").click()
+    expect(page.locator("#status")).to_have_text("Guidance: give a number from 0 to 100.")
     page.evaluate("() => sessionStorage.setItem('key', 'revoked')")
-    page.get_by_role("button", name="Draw").click()
+    page.get_by_role("button", name="Generate").click()
     expect(page.locator("#status")).to_contain_text("This API key is not valid.")
     expect(page.get_by_label("API key")).to_be_focused()
 
@@ -342,7 +342,7 @@ def test_a_model_offers_only_what_it_takes(page):
     assert offered() == ({"shift"}, False)
     expect(page.get_by_label(HOSTILE)).to_have_count(0)
     page.get_by_label("Size").fill("32")
-    assert record_of(drawn(page))["model"].startswith("krea")
+    assert record_of(generated(page))["model"].startswith("krea")
 
 
 @pytest.fixture
@@ -381,7 +381,7 @@ def test_the_main_paths_in_firefox(firefox, server, tmp_path):
         wait_until(lambda: len(firefox.find_elements("css selector", "#history button")) == count, 60)
 
     def draw(count):
-        find("#draw").click()
+        find("#generate").click()
         wait_for_history(count)
         wait_until(lambda: not find("#cancel").is_enabled(), 60)
         return decoded(firefox.execute_async_script(PIXELS).partition(",")[2]).convert("RGB")
@@ -418,6 +418,6 @@ def test_a_server_without_metadata_shows_results_and_restores_a_jpeg(browser, se
     jpeg = server.post(prompt="an owl ☃", seed=5, num_inference_steps=2, output_format="jpeg").json()["data"][0]
     with serving("starter", "--no-metadata") as bare, opened(browser, bare.url) as page:
         expect(page.locator("#model")).to_have_text("starter")
-        assert drawn(page).info == {}
+        assert generated(page).info == {}
         page.evaluate(DROP, jpeg["b64_json"])
         expect(page.get_by_label("Prompt", exact=True)).to_have_value("an owl ☃")

@@ -161,10 +161,10 @@ def test_the_page_plays_a_clip_and_keeps_it(server):
         page.get_by_text("Connect").click()
         for name, value in {"prompt": "a fox", "size": "48x32", "num_frames": "17", "num_inference_steps": "2"}.items():
             page.fill(f"[name={name}]", value)
-        page.click("#draw")
-        expect(page.locator("#clip")).to_be_visible(timeout=60_000)
-        wait_until(lambda: page.evaluate("clip.currentTime") > 0, 60)
-        assert page.evaluate("[clip.videoWidth, clip.videoHeight, clip.duration]") == pytest.approx(
+        page.click("#generate")
+        expect(page.locator("#video")).to_be_visible(timeout=60_000)
+        wait_until(lambda: page.evaluate("video.currentTime") > 0, 60)
+        assert page.evaluate("[video.videoWidth, video.videoHeight, video.duration]") == pytest.approx(
             [48, 32, 17 / 16], abs=0.01
         )
         page.reload()

@@ -1,4 +1,4 @@
-// The input picture, and the strokes that are painted over it. Places and widths are shares of its sides.
+// The inpainting editor: the input image, and the mask's brush strokes. Positions and widths are fractions of the image's sides.
 
 import { byId, chosenModel, state, update, watch } from "./state.js";
 
@@ -6,9 +6,9 @@ const LONGEST_SIDE = 1024;
 const MOVES = { ArrowLeft: [-1, 0], ArrowRight: [1, 0], ArrowUp: [0, -1], ArrowDown: [0, 1] };
 const [source, mask, cursor, brush] = ["source", "mask", "cursor", "brush"].map(byId);
 const pen = mask.getContext("2d", { willReadFrequently: true });
-let place = [0.5, 0.5];
+let position = [0.5, 0.5];
 
-// Two colours, so that it shows on any picture.
+// The mask is striped in two colours, so that it shows on any image.
 const stripes = (() => {
   const context = new OffscreenCanvas(24, 24).getContext("2d");
   for (const [colour, height] of [["#ff1f8e", 24], ["#3a0020", 8]]) {
@@ -47,19 +47,20 @@ watch((changed) => {
   const tasks = chosenModel()?.tasks ?? [];
   const paints = tasks.includes("inpaint");
   byId("editor").hidden = !state.upload;
-  for (const each of [mask, byId("tools"), brush.parentNode]) each.hidden = !paints;
-  byId("how").textContent = paints ? "Paint what is to change, or leave it clear to change all. Arrow keys and Space paint too." : tasks.includes("animate") ? "It becomes the first frame." : "All of it changes.";
+  for (const element of [mask, byId("tools"), brush.parentNode]) element.hidden = !paints;
+  const withoutMask = tasks.includes("animate") ? "This image becomes the first frame." : "The whole image will change.";
+  byId("how").textContent = paints ? "Paint the area to change, or paint nothing to change the whole image. Arrow keys and Space paint too." : withoutMask;
   byId("erase").ariaPressed = String(state.erases);
   byId("undo").disabled = !state.strokes.length;
 });
 
-export async function setPicture(blob) {
-  const bitmap = await createImageBitmap(blob).catch(() => Promise.reject(new Error("This browser cannot read that picture.")));
-  // A size that was meant for another picture would squash this one.
+export async function setInputImage(blob) {
+  const bitmap = await createImageBitmap(blob).catch(() => Promise.reject(new Error("This browser cannot read that image. Choose a PNG, JPEG or WebP.")));
+  // Clear the size, since one that was meant for another image would distort this one.
   update({ upload: { blob, bitmap }, strokes: [], erases: false, fields: { ...state.fields, size: "" } });
 }
 
-// As OpenAI's API has it: transparent where the picture is to change.
+// Return the mask as OpenAI's API takes it: transparent where the image is to change.
 export function paintedMask() {
   const [strokes, sheet] = [0, 1].map(() => new OffscreenCanvas(mask.width, mask.height).getContext("2d"));
   paint(strokes, state.strokes, "#000");
@@ -77,11 +78,11 @@ function end() {
 }
 
 function moveCursor(next) {
-  place = next;
-  Object.assign(cursor.style, { left: `${100 * place[0]}%`, top: `${100 * place[1]}%`, width: `${brush.value}%` });
+  position = next;
+  Object.assign(cursor.style, { left: `${100 * position[0]}%`, top: `${100 * position[1]}%`, width: `${brush.value}%` });
 }
 
-function placeOf(event) {
+function positionOf(event) {
   const box = mask.getBoundingClientRect();
   return [(event.clientX - box.left) / box.width, (event.clientY - box.top) / box.height];
 }
@@ -89,24 +90,25 @@ function placeOf(event) {
 mask.onpointerdown = (event) => {
   if (event.button || !event.isPrimary) return;
   mask.setPointerCapture(event.pointerId);
-  moveCursor(placeOf(event));
-  begin(place);
+  moveCursor(positionOf(event));
+  begin(position);
 };
 mask.onpointermove = (event) => {
-  moveCursor(placeOf(event));
-  if (mask.hasPointerCapture(event.pointerId) && state.strokes.length) amend({ points: [...state.strokes.at(-1).points, place] });
+  moveCursor(positionOf(event));
+  if (mask.hasPointerCapture(event.pointerId) && state.strokes.length) amend({ points: [...state.strokes.at(-1).points, position] });
 };
 mask.onlostpointercapture = end;
-mask.onfocus = () => moveCursor(place);
+mask.onfocus = () => moveCursor(position);
 const undo = () => update({ strokes: state.strokes.slice(0, -1) });
 mask.onkeydown = (event) => {
   if (event.key === "z" && (event.ctrlKey || event.metaKey)) return undo();
-  const [move, before] = [event.key === " " ? [0, 0] : MOVES[event.key], place];
+  const move = event.key === " " ? [0, 0] : MOVES[event.key];
+  const before = position;
   if (!move) return;
   event.preventDefault();
-  moveCursor(place.map((each, axis) => Math.min(1, Math.max(0, each + 0.04 * move[axis]))));
+  moveCursor(position.map((value, axis) => Math.min(1, Math.max(0, value + 0.04 * move[axis]))));
   if (event.key !== " " && !event.shiftKey) return;
-  begin(before, place);
+  begin(before, position);
   end();
 };
 byId("undo").onclick = undo;

@@ -1,17 +1,19 @@
-// From a picture's record to the state that draws it again.
+// Restoring the form from the settings that are embedded in an image.
 
-import { adaptersOf, chosenModel, message, state } from "./state.js";
+import { lorasOf, chosenModel, message, state } from "./state.js";
 
 const lastPart = (path) => String(path).replace(/[\\/]+$/, "").split(/[\\/]/).pop().replace(/\.safetensors$/, "");
 
+// Return the sliders' scales, the image's LoRAs that the server lacks, and the server's merged LoRAs that the image lacks.
 function scalesOf(record, model) {
-  const known = adaptersOf(model);
-  const nameOf = (path) => [path, lastPart(path), lastPart(path).replace(/-(\d+)$/, "@$1")].find((each) => known.includes(each)) ?? lastPart(path);
-  // Those that the prompt names, or that the server has folded in, would otherwise count twice.
+  const known = lorasOf(model);
+  const nameOf = (path) => [path, lastPart(path), lastPart(path).replace(/-(\d+)$/, "@$1")].find((name) => known.includes(name)) ?? lastPart(path);
+  // LoRAs that the prompt names, or that the server has merged in, would otherwise count twice.
   const isInPrompt = (name) => [":", ">"].some((end) => record.prompt.includes(`<lora:${name}${end}`));
-  const [scales, missing] = [new Map(), new Set()];
+  const scales = new Map();
+  const missing = new Set();
   for (const [list, sign] of [[record.adapters ?? [], 1], [model.folded, -1]]) {
-    for (const [name, scale] of list.map((each) => [nameOf(each.path), each.scale])) {
+    for (const [name, scale] of list.map((lora) => [nameOf(lora.path), lora.scale])) {
       if (!isInPrompt(name)) scales.set(name, (scales.get(name) ?? 0) + sign * scale);
       else if (!known.includes(name)) missing.add(name);
     }
@@ -20,11 +22,12 @@ function scalesOf(record, model) {
   return [scales, [...missing, ...unknown.filter((name) => scales.get(name) > 0)], unknown.filter((name) => scales.get(name) < 0)];
 }
 
+// Return the changes to the state that generate the recorded image again, with a note for each difference.
 export function restored(record) {
   if (typeof record?.prompt !== "string") throw new Error("The settings in this file are damaged.");
   if (!chosenModel()) throw new Error("Connect to the server first.");
-  const named = state.models.filter((each) => each.id === record.served_as);
-  const same = [...named, chosenModel(), ...state.models].find((each) => lastPart(each.source) === lastPart(record.model));
+  const named = state.models.filter(({ id }) => id === record.served_as);
+  const same = [...named, chosenModel(), ...state.models].find(({ source }) => lastPart(source) === lastPart(record.model));
   const model = same ?? chosenModel();
   const fields = {
     model: model.id,
@@ -34,10 +37,10 @@ export function restored(record) {
     size: "asked_size" in record ? record.asked_size : record.width && `${record.width}x${record.height}`,
     num_inference_steps: record.steps,
     guidance_scale: record.guidance,
-    // Where these are off, the pipeline of another task may refuse them.
+    // Leave these blank if they are off, since another task's pipeline may not accept them.
     true_cfg_scale: record.true_cfg > 1 || model.defaults.true_cfg_scale > 1 ? record.true_cfg : "",
     guidance_rescale: record.guidance_rescale || "",
-    // Left blank, the model's own follows a later change of the guidance.
+    // Leave the default blank, so that it follows a later change of the guidance.
     guidance_scale_2: record.guidance === model.defaults.guidance_scale && record.guidance_2 === model.defaults.guidance_scale_2 ? "" : record.guidance_2,
     num_frames: record.frames,
     fps: record.fps,
@@ -54,12 +57,12 @@ export function restored(record) {
   };
   const [scales, missing, extra] = scalesOf(record, model);
   const notes = [
-    !same && `It was drawn with the model ${lastPart(record.model)}, which this server does not have, so the picture will differ.`,
-    missing.length && `This model has no adapter ${missing.join(", ")} on this server, so the picture will differ.`,
-    extra.length && `This server always uses the adapter ${extra.join(", ")}, so the picture will differ.`,
-    record.variation && "It has a variation seed, which this page does not offer, so the picture will differ.",
-    record.hires?.cropped && "It was cropped after it was drawn, and the new picture will be whole.",
-    record.inputs && "It was made from a picture, which you must give again.",
+    !same && `It was generated with the model ${lastPart(record.model)}, which this server does not have, so the image will differ.`,
+    missing.length && `This model has no LoRA ${missing.join(", ")} on this server, so the image will differ.`,
+    extra.length && `This server always uses the LoRA ${extra.join(", ")}, so the image will differ.`,
+    record.variation && "It has a variation seed, which this page does not offer, so the image will differ.",
+    record.hires?.cropped && "It was cropped after it was generated, and the new image will be whole.",
+    record.inputs && "It was made from an input image, which you must upload again.",
   ];
   const inputs = record.inputs ? {} : { upload: null, strokes: [] };
   return { fields, scales, ...inputs, ...message("Settings restored.", notes.filter(Boolean)) };

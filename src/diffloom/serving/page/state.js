@@ -1,19 +1,19 @@
-// All that the page knows. Only `update` changes it, and every view is drawn from it.
+// The page's state. Only `update` changes it, and then renders every view that was registered with `watch`.
 
 export const state = {
   models: [],
-  adapters: [],
+  loras: [],
   needsKey: false,
   isOffline: false,
   fields: {}, // The form's values, by the API's names.
-  scales: new Map(),
-  upload: null, // Its blob and its bitmap.
+  scales: new Map(), // Each LoRA's scale, by its name.
+  upload: null, // The input image, as { blob, bitmap }.
   strokes: [],
   erases: false,
   history: [], // The newest comes first.
-  shown: null,
+  shown: null, // The history entry that is displayed.
   deleted: [],
-  running: null,
+  running: null, // The AbortController of the running request.
   progress: 0,
   preview: null,
   message: { text: "", isError: false, notes: [] },
@@ -28,15 +28,15 @@ export function update(changes) {
 }
 
 export const message = (text, notes = [], isError = false) => ({ message: { text, notes, isError } });
-export const chosenModel = () => state.models.find((each) => each.id === state.fields.model) ?? state.models[0];
-export const drawsVideo = () => chosenModel()?.draws === "video";
-export const adaptersOf = (model) => state.adapters.filter((each) => each.parent === model?.id).map((each) => each.name);
+export const chosenModel = () => state.models.find((model) => model.id === state.fields.model) ?? state.models[0];
+export const isVideoModel = () => chosenModel()?.draws === "video";
+export const lorasOf = (model) => state.loras.filter((lora) => lora.parent === model?.id).map((lora) => lora.name);
 
-// What Draw would do.
+// Return the task that the Generate button would run.
 export function task() {
   const tasks = chosenModel()?.tasks ?? [];
-  if (!state.upload || tasks.every((each) => each === "text")) return "text";
-  if (drawsVideo()) return "animate";
+  if (!state.upload || tasks.every((name) => name === "text")) return "text";
+  if (isVideoModel()) return "animate";
   if (state.strokes.at(-1)?.leavesPaint && tasks.includes("inpaint")) return "inpaint";
   return tasks.includes("edit") && (state.fields.task === "edit" || !tasks.includes("redraw")) ? "edit" : "redraw";
 }
