@@ -1,6 +1,5 @@
-"""Measuring the machine, and settling the cases to run on it. Bad input is refused here, before any is run."""
+"""Preparing a benchmark: measuring the machine, and choosing the cases. Bad input is refused before any case runs."""
 
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +8,7 @@ import torch
 
 from diffloom.assembly.arguments import with_defaults
 from diffloom.assembly.model import Model
-from diffloom.benchmarking.options import BenchmarkOptions, Case
+from diffloom.benchmarking.options import SIDES, BenchmarkOptions, Case
 from diffloom.benchmarking.peak import matmul_peak
 from diffloom.device.capabilities import choose_device, choose_dtype, device_name, dtype_name
 from diffloom.device.memory import total_memory
@@ -26,19 +25,20 @@ _TRAINING_ROUNDS_ON_ACCELERATOR = 10  # A step is short there, and so its time i
 
 
 def prepare(options: BenchmarkOptions, scratch: Path) -> tuple[dict[str, Any], list[Case]]:
-    """Return a description of the machine, and the cases. Seeded models are written to `scratch`."""
-    for name in options.architectures:
+    """Return a description of the machine, and the cases. Models with random weights are written to `scratch`."""
+    for name in options.architecture or ():
         require_choice("architecture", name, ARCHITECTURES)
     device = choose_device(options.device)
     dtype = choose_dtype(options.dtype, device)
-    settled = replace(options, device=str(device), dtype=dtype_name(dtype))
+    settled = options.model_copy(update={"device": str(device), "dtype": dtype_name(dtype)})
 
     cases = []
-    for part in options.chosen_parts:
+    for part in [part for part in SIDES if part in (options.part or SIDES) and options.sides_of(part)]:
         if options.model:
-            cases.append(_case(part, options.model, None, settled))
+            choice = ModelChoice(options.model, options.revision, options.variant, base=options.base)
+            cases.append(_case(part, choice, None, settled))
             continue
-        for name in options.architectures or usual_architectures(part, device.type, total_memory(device)):
+        for name in options.architecture or usual_architectures(part, device.type, total_memory(device)):
             if not (scratch / name).exists():
                 save_seeded(name, scratch / name, device)
             cases.append(_case(part, ModelChoice(str(scratch / name)), name, settled))
@@ -57,6 +57,7 @@ def prepare(options: BenchmarkOptions, scratch: Path) -> tuple[dict[str, Any], l
 
 
 def _case(part: str, choice: ModelChoice, architecture: str | None, options: BenchmarkOptions) -> Case:
+    """Fix every setting of one case, from the options, the architecture's usual job and the model's defaults."""
     model = Model.open(choice)  # Any download happens here, and so is not timed.
     model.require_complete()
     if architecture:
@@ -74,7 +75,9 @@ def _case(part: str, choice: ModelChoice, architecture: str | None, options: Ben
     sampling = with_defaults(model, Sampling(width, height, options.steps or job.steps, guidance))
     rounds = _TRAINING_ROUNDS_ON_ACCELERATOR if part == "train" and options.device != "cpu" else _ROUNDS
     if part == "train" and width != height:
-        raise InputError(f"a LoRA step is timed on a square image, but --size is {size}; give one side, as in 512")
+        raise InputError.about(
+            "a LoRA step is timed on a square image, but $size is {value}; give one side, as in 512", value=size
+        )
     return Case(
         part=part,
         name=name,

@@ -1,68 +1,97 @@
-"""What `diffloom benchmark` was asked for, and the cases and sides that this comes to. It imports no torch."""
+"""The options of `diffloom benchmark`, and its cases and results. This module imports no torch."""
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
 from diffloom.errors import InputError
 from diffloom.io.hub import local_model
 from diffloom.io.storage import require_writable_folder
-from diffloom.options import ModelChoice, Prompt
+from diffloom.options import DTYPES, MAX_STEPS, ModelChoice, parse_size
+from diffloom.schema import Keywords, Option, Repeatable
 
 SIDES = {
     "generate": ("stock", "stock-compiled", "diffloom", "diffloom-fast"),
     "train": ("peft", "diffloom", "diffloom-fast"),
     "serve": ("stock", "stock-compiled", "diffloom", "diffloom-fast"),
 }
-"""What each part compares."""
-SIDE_NAMES = tuple(sorted({side for sides in SIDES.values() for side in sides}))
+"""The implementations, or sides, that each part of the benchmark compares."""
+_SIDE_NAMES = sorted({side for sides in SIDES.values() for side in sides})
 
 
-@dataclass(frozen=True)
-class BenchmarkOptions:
-    """None, or an empty tuple, leaves a choice to the device and the model."""
+class BenchmarkOptions(Keywords):
+    """The options of `diffloom benchmark`. One that is not given is chosen to suit the device and the model."""
 
-    model: ModelChoice | None = None
-    architectures: tuple[str, ...] = ()
-    parts: tuple[str, ...] = ()
-    sides: tuple[str, ...] = ()
-    device: str = "auto"
-    dtype: str = "auto"
-    engine: str = "auto"
-    size: str | None = None
-    steps: int | None = None
-    guidance: float | None = None
-    clients: int = 4
-    rounds: int | None = None
-    profile: Path | None = None
+    model: str | None = None
+    part: Annotated[Repeatable[str] | None, Option("What to benchmark.", choices=SIDES, unset="all")] = None
+    side: Annotated[Repeatable[str] | None, Option("An implementation to time.", choices=_SIDE_NAMES, unset="all")] = (
+        None
+    )
+    architecture: Annotated[
+        Repeatable[str] | None,
+        Option(
+            "A published model to build with random weights, such as flux-full.", metavar="NAME", unset="by the device"
+        ),
+    ] = None
+    device: Annotated[str, Option("auto, cpu, cuda, xpu, mps, npu, ...")] = "auto"
+    dtype: Annotated[str, Option("The precision to compute in.", choices=DTYPES)] = "auto"
+    engine: Annotated[
+        str, Option("What runs the denoiser on diffloom's sides.", choices=("auto", "eager", "compile"))
+    ] = "auto"
+    size: Annotated[str | None, Option("The width and height.", metavar="WxH", unset="the model's")] = None
+    steps: Annotated[
+        int | None, Option("The denoising steps of an image.", ge=1, le=MAX_STEPS, unset="the model's")
+    ] = None
+    guidance: Annotated[float | None, Option("The guidance scale.", ge=0, unset="the model's")] = None
+    clients: Annotated[int, Option("How many requests the server gets at once.", ge=1, le=64)] = 4
+    rounds: Annotated[
+        int | None,
+        Option(
+            "How often to time each side, after warming up.",
+            ge=1,
+            le=1000,
+            unset="2, or 10 training steps on an accelerator",
+        ),
+    ] = None
+    profile: Annotated[Path | None, Option("Write each side's slowest kernels to this folder.", metavar="DIR")] = None
+    revision: Annotated[str | None, Option("A branch, tag or commit on the Hub.")] = None
+    variant: Annotated[str | None, Option("Which stored weights to read, such as fp16.")] = None
+    base: Annotated[str | None, Option("The model whose configs a single-file checkpoint uses.", metavar="MODEL")] = (
+        None
+    )
 
-    def __post_init__(self) -> None:
-        if self.model and self.architectures:
-            raise InputError("--architecture builds a model with seeded weights; give either that or a MODEL")
-        if self.model:
-            local_model(self.model.name)
-        Prompt("", size=self.size, steps=self.steps, guidance=self.guidance)  # It checks these values.
-        for part in self.parts:
+    def model_post_init(self, context: object) -> None:
+        """Refuse options that contradict each other, and a bad model path, size or profile folder."""
+        if self.model is None and (self.revision or self.variant or self.base):
+            raise InputError.about("$revision, $variant and $base describe a MODEL; give one, or leave them out")
+        if self.model is not None and self.architecture:
+            raise InputError.about("$architecture builds a model with random weights; give either that or a MODEL")
+        if self.model is not None:
+            local_model(self.model)
+        if self.size is not None:
+            parse_size(self.size)
+        for part in self.part or ():
             if not self.sides_of(part):
-                raise InputError(f"--side names nothing that {part} compares; choose from {', '.join(SIDES[part])}")
+                raise InputError.about(
+                    "$side names nothing that {part} compares; choose from {sides}",
+                    part=part,
+                    sides=", ".join(SIDES[part]),
+                )
         if self.profile:
             require_writable_folder(self.profile)
 
     def sides_of(self, part: str) -> list[str]:
-        return [side for side in SIDES[part] if side in (self.sides or SIDE_NAMES)]
-
-    @property
-    def chosen_parts(self) -> list[str]:
-        return [part for part in SIDES if part in (self.parts or SIDES) and self.sides_of(part)]
+        """Return the sides to time for one part of the benchmark."""
+        return [side for side in SIDES[part] if not self.side or side in self.side]
 
 
 @dataclass(frozen=True)
 class Case:
-    """One part on one model, with every setting settled, so that all sides do the same work."""
+    """One part of the benchmark on one model, with every setting fixed, so that all sides do the same work."""
 
     part: str
     name: str
-    """The architecture's name, or else the family's."""
+    """The name of the published architecture, or else of the model's family."""
     title: str
     model: ModelChoice
     device: str
@@ -73,7 +102,7 @@ class Case:
     steps: int
     guidance: float
     batch: int
-    """The images in a round."""
+    """The number of images in a round."""
     rounds: int
     """How many rounds are timed."""
 
@@ -84,7 +113,7 @@ class Case:
 
 @dataclass
 class SideResult:
-    """What one side of a case came to. Times and work are for an image, or for a training step."""
+    """The measurements of one side of a benchmark case. Times and FLOPs are for one image or one training step."""
 
     side: str
     status: Literal["ok", "skipped", "failed"] = "ok"
@@ -92,7 +121,7 @@ class SideResult:
     seconds: float | None = None
     rounds: tuple[float, ...] = ()
     first_seconds: float | None = None
-    """Until the first round had ended, with loading, planning and compiling."""
+    """The time until the first round ended, including loading, planning and compiling."""
     speedup: float | None = None
     peak_bytes: int | None = None
     denoiser_calls: float | None = None
