@@ -20,7 +20,7 @@ from diffloom.benchmarking.options import Case
 from diffloom.benchmarking.stopwatch import Stopwatch
 from diffloom.errors import DiffloomError
 from diffloom.generation import job as generation
-from diffloom.generation.request import Request
+from diffloom.generation.request import GenerationRequest
 from diffloom.options import MAX_STEPS, LoadOptions, Prompt
 from diffloom.serving.models import ServedModel
 from diffloom.serving.settings import ServerSettings
@@ -41,7 +41,7 @@ def _load_options(case: Case, fast: bool) -> LoadOptions:
 def generate(case: Case, watch: Stopwatch, scratch: Path, *, fast: bool) -> None:
     count = max(_PLANNED_IMAGES, case.rounds + _UNTIMED_ROUNDS)
     prompts = [Prompt(prompt_number(number)) for number in range(count)]
-    request = Request(prompts, size=case.size, steps=case.steps, guidance=case.guidance, seed=0)
+    request = GenerationRequest(prompts, size=case.size, steps=case.steps, guidance=case.guidance, seed=0)
     generation.generate(case.model, _load_options(case, fast), request, str(scratch), around_batch=watch.round)
 
 
@@ -87,7 +87,7 @@ class _Server:
         self._settings = ServerSettings(
             port=port, api_key=secrets.token_hex(), max_pixels=case.width * case.height, max_steps=MAX_STEPS
         )
-        defaults = Request([Prompt("")], size=case.size, steps=case.steps, guidance=case.guidance)
+        defaults = GenerationRequest([Prompt("")], size=case.size, steps=case.steps, guidance=case.guidance)
         self._model = ServedModel(case.name, case.model, options, defaults, None)
         self._ended: Future[None] = Future()
         threading.Thread(target=self._run, daemon=True).start()

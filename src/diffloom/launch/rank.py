@@ -14,11 +14,13 @@ from typing import Any
 import psutil
 
 from diffloom.device.plugins import explaining_broken_plugins
-from diffloom.errors import DiffloomError, InputError, StoppedError, describe
+from diffloom.errors import DiffloomError, InputError, Message, StoppedError, describe
 from diffloom.io import logs
 from diffloom.io.libraries import explaining_missing_libraries
 from diffloom.io.storage import write_json
 from diffloom.runtime.importing import claim_process, import_name
+
+_TIMED_OUT = re.compile(r"timed out|wait timeout", re.IGNORECASE)
 
 
 def _die_with(launcher: int) -> None:
@@ -32,13 +34,13 @@ def _die_with(launcher: int) -> None:
 
 def _failure(error: BaseException) -> dict[str, Any]:
     """Describe an exception as JSON, from which the supervisor picks the cause and raises it again."""
-    is_ours = isinstance(error, DiffloomError)
+    message = error.message if isinstance(error, DiffloomError) else Message("{text}", text=describe(error))
     return {
-        "error": describe(error),
-        "parts": error.message.parts if isinstance(error, InputError) else None,
+        "error": message.parts,
+        "bad_input": isinstance(error, InputError),
         "exit_code": getattr(error, "exit_code", 1),
         "stopped": isinstance(error, StoppedError),
-        "timed_out": not is_ours and bool(re.search(r"timed out|wait timeout", str(error), re.IGNORECASE)),
+        "timed_out": not isinstance(error, DiffloomError) and bool(_TIMED_OUT.search(str(error))),
         "relayed": any(hasattr(raised, "relayed") for raised in (error, error.__cause__)),
         "time": time.time(),
         "traceback": "".join(traceback.format_exception(error)),

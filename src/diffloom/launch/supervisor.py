@@ -162,15 +162,19 @@ def _first_cause(codes: list[int | None], reports: dict[int, dict[str, Any]]) ->
     failures = {rank: report for rank, report in reports.items() if "error" in report}
     rank = min(failures, key=lambda rank: (failures[rank]["relayed"], failures[rank]["time"]))
     report = failures[rank]
-    message = report["error"]
-    if report["parts"]:
-        return InputError(Message.from_parts(report["parts"]))
+    message = Message.from_parts(report["error"])
+    if report["bad_input"]:
+        return InputError(message)
     if report["timed_out"]:
         silent = [str(other) for other, code in enumerate(codes) if code is None and other not in reports]
         culprit = f"process {', '.join(silent)}" if silent else "another process"
-        message = f"{culprit} did not answer process {rank} in time; if it was only slow, raise the timeout"
+        message = Message(
+            "{culprit} did not answer process {rank} in time; if it was only slow, raise the timeout",
+            culprit=culprit,
+            rank=rank,
+        )
     elif not report["stopped"]:
-        message = f"process {rank} failed: {message}"
+        message = Message("process {rank} failed: {message}", rank=rank, message=message)
     error = DiffloomError(message)
     error.exit_code = report["exit_code"]
     error.add_note(report["traceback"])
