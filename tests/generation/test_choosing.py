@@ -156,7 +156,7 @@ def test_what_is_no_image_of_ours_is_refused(tiny, tmp_path):
         ("does not name a model", {"model": "http://127.0.0.1:1"}),
         ("is damaged", {"model": "starter", "steps": "many"}),
         ("is damaged", {"model": "starter", "adapters": 3}),
-        ("upgrade diffloom", {"version": 2}),
+        ("upgrade diffloom", {"version": 3}),
     ):
         (tmp_path / "odd.png").write_bytes(encode_png(blank, ours | record))
         assert message in refusal("generate", "--like", tmp_path / "odd.png", "-o", tmp_path)

@@ -154,7 +154,7 @@ def test_a_photograph_is_animated_at_the_models_area(wan, tmp_path):
         ("clip", "--last-image=photo.png", "add --image"),
         ("5b", "--image=photo.png --last-image=photo.png", "cannot end a video on a given frame"),
         ("between", "--image=photo.png", "add --last-image"),
-        (None, "--frames=9", "draws images"),
+        (None, "--frames=9", "generates images"),
         (None, "--format=mp4", "makes images"),
     ],
 )

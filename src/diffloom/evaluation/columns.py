@@ -13,16 +13,7 @@ from diffloom.media.encoding import FORMATS_BY_SUFFIX, read_record
 from diffloom.media.records import changed_files
 from diffloom.media.videos import is_video_file
 
-_NOT_SETTINGS = {
-    "prompt",
-    "seed",
-    "version",
-    "minor_version",
-    "identities",
-    "preset_settings",
-    "switched_adapters",
-    "a1111",
-}
+_NOT_SETTINGS = {"prompt", "seed", "version", "identities", "preset_settings", "switched_adapters", "a1111"}
 
 
 class RecordedImage(NamedTuple):
