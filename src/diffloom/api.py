@@ -1,4 +1,4 @@
-"""The Python API. torch is imported only when a function is called."""
+"""The Python API. Heavy imports wait until a function is called."""
 
 import inspect
 import json
@@ -8,18 +8,16 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
+from diffloom.commands import explaining_imports
 from diffloom.commands import plan as plan_command
 from diffloom.commands.export import LoraExportKeywords, OnnxExportKeywords, export_lora, export_onnx
 from diffloom.commands.generate import GenerateJob
-from diffloom.commands.jobs import explaining_imports, run_job
 from diffloom.commands.keywords import model_choice
 from diffloom.errors import InputError, require_choice
 from diffloom.io.adapter_choice import AdapterChoice
 from diffloom.options import LoadOptions, ModelChoice, ModelKeywords, listed_adapters
 from diffloom.results import Captioned, Exported, Generated, Picture, Planned
 from diffloom.schema import Keywords, keywords_of, take
-from diffloom.training.config import flatten
-from diffloom.training.request import DistillJob, TrainJob
 
 PathLike = str | os.PathLike[str]
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -96,6 +94,8 @@ def generate(
         model: What `load` takes, or the address of a `diffloom serve`. With `like` it may be left out.
         prompts: One or several. `prompt_file` adds those of a text file or a table.
     """
+    from diffloom.commands.jobs import run_job
+
     result = run_job(GenerateJob.from_keywords(model=model, prompts=prompts or None, output=output, **options))
     pictures = [
         Picture(Path(image["path"]), image["prompt"], image["seed"], image["width"], image["height"])
@@ -119,6 +119,8 @@ def plan(
     Args:
         train: Size a training run, which `config` and `settings` describe as they do for `train`.
     """
+    from diffloom.training.config import flatten
+
     keywords = plan_command.PlanKeywords.from_keywords(model=model, **options)
     result = plan_command.plan(keywords, train=train, config=_text(config), overrides=dict(flatten(settings or {})))
     result = json.loads(json.dumps(result))  # Tuples become lists, as in the command's output.
@@ -190,6 +192,8 @@ def train(
             run, which can be resumed. Under `torchrun`, only the first process calls it.
         **settings: They override the file. Nested ones are `lora={"rank": 8}` or `**{"lora.rank": 8}`.
     """
+    from diffloom.commands.jobs import TrainJob, run_job
+
     job = TrainJob(**_training_fields(model, dataset, output, config, devices, settings))
     return Path(run_job(job, on_step)["weights"])
 
@@ -213,6 +217,8 @@ def distill(
         lora: One LoRA or a list, which the result includes. A mapping has the `lora.*` settings, as for `train`.
         **settings: As for `train`, with `student={"steps": 4}` and `teacher={"guidance": 5}`.
     """
+    from diffloom.commands.jobs import DistillJob, run_job
+
     included = []
     if isinstance(lora, Mapping):
         settings["lora"] = lora

@@ -460,9 +460,15 @@ class LoadOptions:
         ),
     ] = None
     quantize_text: Annotated[bool, Recorded("Store the text encoders' weights in 8 bits. Lossy.")] = False
-    timeout: Annotated[float, Option("Seconds for which one process waits for another.", gt=0, le=MAX_TIMEOUT)] = (
-        DEFAULT_TIMEOUT
-    )
+    timeout: Annotated[
+        float,
+        Option(
+            "Seconds for which one process waits for another.",
+            gt=0,
+            le=MAX_TIMEOUT,
+            unset=f"{DEFAULT_TIMEOUT:g}",
+        ),
+    ] = DEFAULT_TIMEOUT
 
     @classmethod
     def parse(cls, **keywords: Any) -> "LoadOptions":

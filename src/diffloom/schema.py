@@ -63,14 +63,13 @@ class Option:
 
     def remedy_for(self, value: object) -> str | None:
         """Return what to give in place of an invalid value, or None if the value is valid."""
-        if isinstance(value, dict):
-            value = list(value.values())
-        if isinstance(value, list | tuple):
-            return next(filter(None, map(self.remedy_for, value)), None)
-        if isinstance(value, str) and self.choices and value not in self.choices:
-            return f"choose from {', '.join(self.choices)}"
-        if isinstance(value, int | float) and not self._is_in_range(value):
-            return f"give {self._range}"
+        if isinstance(value, str):
+            return f"choose from {', '.join(self.choices)}" if self.choices and value not in self.choices else None
+        if isinstance(value, int | float):
+            return None if self._is_in_range(value) else f"give {self._range}"
+        if isinstance(value, list | tuple | dict):
+            items = value.values() if isinstance(value, dict) else value
+            return next(filter(None, map(self.remedy_for, items)), None)
         return None
 
     def _is_in_range(self, number: float) -> bool:

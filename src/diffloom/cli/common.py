@@ -18,7 +18,7 @@ from typing import Any, NoReturn
 import click
 from click.core import ParameterSource
 
-from diffloom.commands.jobs import explaining_imports
+from diffloom.commands import explaining_imports
 from diffloom.commands.keywords import ServedKeywords
 from diffloom.errors import DiffloomError, InputError, StoppedError, as_flag, describe
 from diffloom.io import logs

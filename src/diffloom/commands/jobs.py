@@ -1,17 +1,14 @@
 """The description of a job, and the one function that runs it for the command line and the Python API."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any
 
 from pydantic import Field
 
+from diffloom.commands import explaining_imports
 from diffloom.commands.generate import GenerateJob, generate
-from diffloom.device.plugins import explaining_broken_plugins
 from diffloom.errors import require_choice
-from diffloom.io.libraries import explaining_missing_libraries
 from diffloom.io.versions import StoredFormat
-from diffloom.runtime.importing import keep_bitsandbytes_offline
 from diffloom.training.request import DistillJob, TrainJob, run_training
 
 JobSpec = Annotated[TrainJob | DistillJob | GenerateJob, Field(discriminator="kind")]
@@ -25,14 +22,6 @@ def read_job(stored: Mapping[str, Any]) -> JobSpec:
     content = _FORMAT.migrate(dict(stored), "the job")
     require_choice("kind of job", content.get("kind", ""), _KINDS)
     return _KINDS[content["kind"]].parse(content)
-
-
-@contextmanager
-def explaining_imports() -> Iterator[None]:
-    """Prepare for a command's heavy imports, and turn those that fail into errors that say what to install."""
-    keep_bitsandbytes_offline()
-    with explaining_broken_plugins(), explaining_missing_libraries():
-        yield
 
 
 @explaining_imports()

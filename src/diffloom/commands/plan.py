@@ -12,8 +12,6 @@ from diffloom.options import InputFiles, LoadOptions, ModelChoice, ModelKeywords
 from diffloom.planning.gpus import gpus_named
 from diffloom.runtime.importing import import_name
 from diffloom.schema import Option, keywords_of, take
-from diffloom.training.request import read_train_request
-from diffloom.training.settings import as_typed
 
 # The estimate does not depend on these options of `generate`.
 _NOT_PLANNED = {
@@ -100,6 +98,8 @@ def _plan_training(
     devices: int | None,
     figures: Mapping[str, object],
 ) -> dict[str, Any]:
+    from diffloom.training.request import read_train_request
+
     if others := given.keys() - _ALSO_TRAINING_SETTINGS - _NOT_RECOMMENDED - ModelKeywords.model_fields.keys():
         raise InputError.about(
             "{field} applies only to generating; give a run's settings as KEY=VALUE, such as resolution=512",
@@ -132,6 +132,8 @@ def _training_words(
     given: Given, config: str | None, overrides: Mapping[str, object], devices: int | None
 ) -> Iterator[str]:
     """Yield each option as `train` takes it, which is as KEY=VALUE for some that are flags of `plan`."""
+    from diffloom.training.settings import as_typed
+
     if config:
         yield f"--config {shlex.quote(config)}"
     yield from _as_flags({name: value for name, value in given.items() if name not in _ALSO_TRAINING_SETTINGS})

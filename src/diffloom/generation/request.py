@@ -229,6 +229,7 @@ class GenerationRequest:
         if not self.prompts:
             raise InputError.about("there is no prompt; give one, or a file of them with $prompt_file")
         check_values(self)
+        Prompt("", self.negative, size=self.size)  # A prompt checks the text and the size that it inherits.
         inputs = {self._checked_inputs(prompt) for prompt in self.prompts}
         if self.hires and inputs != {InputFiles()}:
             raise InputError.about("$hires starts from a prompt alone; to enlarge an image, give a larger $size")
@@ -244,7 +245,7 @@ class GenerationRequest:
 
     def _checked_inputs(self, prompt: Prompt) -> InputFiles:
         """Return the input files of a prompt, or refuse those that do not go together."""
-        inputs = self.complete(prompt).inputs
+        inputs = prompt.inputs.over(self.inputs)
         if inputs.mask and not inputs.image:
             raise InputError.about("the mask {mask} needs the image that it is for; add $image", mask=inputs.mask)
         if inputs.image and inputs.references:
