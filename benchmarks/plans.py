@@ -18,7 +18,7 @@ from published import PROMPT, TARGETED, TITLES, folder_of
 
 from diffloom.generation import job
 from diffloom.generation import planner as plans
-from diffloom.generation.request import Request
+from diffloom.generation.request import GenerationRequest
 from diffloom.io import logs
 from diffloom.launch.supervisor import run_on_ranks
 from diffloom.options import LoadOptions, ModelChoice, Prompt, Split
@@ -34,7 +34,10 @@ def measured(folder, options, size):
     loops._end_step = lambda *call: marks.append(time.perf_counter()) or end_step(*call)
     with tempfile.TemporaryDirectory() as output:
         job.generate(
-            ModelChoice(folder), LoadOptions.parse(**options), Request([Prompt(PROMPT)], size=size, steps=2), output
+            ModelChoice(folder),
+            LoadOptions.parse(**options),
+            GenerationRequest([Prompt(PROMPT)], size=size, steps=2),
+            output,
         )
     peak = int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
     return join("cpu", 1800).ranks.all_gather_object(peak), marks[-1] - marks[-2]
@@ -66,7 +69,7 @@ def compare_training(name, settings):
 @click.option("--train", is_flag=True)
 def main(cases, dtype, size, train):
     logs.configure(logging.WARNING)
-    request, options = Request([Prompt("")], size=size), {"device": "cpu", "dtype": dtype}
+    request, options = GenerationRequest(size=size), {"device": "cpu", "dtype": dtype}
     for case in cases or TARGETED:
         name, _, only = case.partition(":")
         if train:

@@ -9,7 +9,7 @@ from safetensors.torch import save_file
 
 import diffloom
 from diffloom.generation.prompts import settle_adapters
-from diffloom.generation.request import Request
+from diffloom.generation.request import GenerationRequest
 from diffloom.options import LoadOptions, Prompt
 from support.commands import refusal, succeed
 from support.servers import adapter_folder, serving
@@ -114,7 +114,7 @@ def test_an_embedding_counts_in_any_letter_case(tiny, tmp_path):
 def test_many_tags_scan_the_folder_once(adapter, tmp_path, monkeypatch):
     loras, scans, walk = adapter_folder(tmp_path / "loras", a=adapter("sd"), b=adapter("sd")), [], os.walk
     monkeypatch.setattr(os, "walk", lambda *args, **kwargs: scans.append(args) or walk(*args, **kwargs))
-    request = Request([Prompt(f"{index} <lora:{'ab'[index % 2]}>") for index in range(50)])
+    request = GenerationRequest([Prompt(f"{index} <lora:{'ab'[index % 2]}>") for index in range(50)])
     settled = settle_adapters(LoadOptions(loras=str(loras)), request)[1]
     assert (len(scans), settled.prompts[1].adapters[0].path) == (1, str(loras / "b.safetensors"))
 

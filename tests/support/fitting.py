@@ -11,7 +11,7 @@ import diffloom
 from diffloom.families import FAMILIES
 from diffloom.families.shared.seeded import save_tiny_pipeline
 from diffloom.generation.planner import plan
-from diffloom.generation.request import Request
+from diffloom.generation.request import GenerationRequest
 from diffloom.optimize import compile as compiling
 from diffloom.optimize import offload
 from diffloom.options import LoadOptions, ModelChoice, Prompt
@@ -66,7 +66,7 @@ class _Said(logging.Handler):
 
 def generate_within(model, output, options, request, shares, controlnets=()):
     """With no flags, on devices whose memory is these shares of the way from the least that fits to all."""
-    asked = Request(**request | {"prompts": [Prompt(**prompt) for prompt in request["prompts"]]})
+    asked = GenerationRequest(**request | {"prompts": [Prompt(**prompt) for prompt in request["prompts"]]})
 
     def planned(**more):
         return plan(ModelChoice(str(model), controlnets=controlnets), LoadOptions.parse(**options | more), asked, None)
@@ -132,7 +132,7 @@ def draw_each(model, variants, adapter=None):
 def fuse_after_offloading(model, adapter):
     """The planner chooses to offload, and then the device turns out to have room."""
     options = LoadOptions.parse(dtype="fp32", offload=True)
-    _start_counting(max(plan(ModelChoice(str(model)), options, Request([Prompt("")]), None)["peak_bytes"]) + 10_000)
+    _start_counting(max(plan(ModelChoice(str(model)), options, GenerationRequest(), None)["peak_bytes"]) + 10_000)
     pipeline = diffloom.load(model, dtype="fp32")
     was_empty, state.limit = any(not each.numel() for each in denoiser_of(pipeline).parameters()), 1 << 40
     stored = {key: each.cpu() for key, each in denoiser_of(pipeline).state_dict().items()}

@@ -8,7 +8,7 @@ import torch
 from diffusers.models.modeling_outputs import Transformer2DModelOutput
 
 import diffloom
-from diffloom.generation.request import Request
+from diffloom.generation.request import GenerationRequest
 from diffloom.generation.start import start
 from diffloom.options import LoadOptions, ModelChoice, Prompt
 from diffloom.runtime.interface import DenoiserInterface
@@ -18,7 +18,7 @@ LISTS = DenoiserInterface("x", "t", "cap_feats", Transformer2DModelOutput, rows_
 
 
 def generate(model, output, options, request, controlnets=()):
-    request = Request(**request | {"prompts": [Prompt(**prompt) for prompt in request["prompts"]]})
+    request = GenerationRequest(**request | {"prompts": [Prompt(**prompt) for prompt in request["prompts"]]})
     choice, job = ModelChoice(str(model), controlnets=controlnets), "diffloom.generation.job:generate"
     return start(job, choice, LoadOptions.parse(**options), None, request=request, output=str(output))
 

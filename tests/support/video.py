@@ -15,9 +15,9 @@ import diffloom
 from diffloom.families import wan
 from diffloom.families.shared.seeded import save_tiny_pipeline
 from diffloom.generation.planner import plan
-from diffloom.generation.request import Request
+from diffloom.generation.request import GenerationRequest
 from diffloom.optimize import offload
-from diffloom.options import LoadOptions, ModelChoice, Prompt
+from diffloom.options import LoadOptions, ModelChoice
 from support.clips import write_clip
 from support.datasets import blotches
 from support.stock import load_stock
@@ -112,7 +112,7 @@ def clips_on_splits(jobs):
 def in_tight_memory(folder):
     """The clip, and at each step which experts had weights on the device, in a little more than the least memory."""
     options, present = {"dtype": "fp32", "device": "npu"}, set()
-    planned = plan(ModelChoice(str(folder)), LoadOptions(**options, offload=True), Request([Prompt("")]), 1)
+    planned = plan(ModelChoice(str(folder)), LoadOptions(**options, offload=True), GenerationRequest(), 1)
     pipeline = diffloom.load(folder, max_memory=planned["peak_bytes"][0] + 300_000, **options)
 
     def note(pipeline, step, time, tensors):

@@ -19,11 +19,10 @@ import click
 from click.core import ParameterSource
 
 from diffloom.commands import explaining_imports
-from diffloom.commands.keywords import ServedKeywords
 from diffloom.errors import DiffloomError, InputError, StoppedError, as_flag, describe
 from diffloom.io import logs
 from diffloom.io.storage import require_new_file
-from diffloom.options import OPTION_NAMES, LoadKeywords, ModelKeywords
+from diffloom.options import LoadKeywords, ModelKeywords
 from diffloom.runtime.signals import catching_signals
 from diffloom.schema import Schema
 
@@ -78,11 +77,6 @@ model_options = flags_of(ModelKeywords)
 # TRANSITION
 timeout_option = flags_of(LoadKeywords, "timeout")
 device_options = flags_of(LoadKeywords, "device", "dtype")
-controlnet_option = flags_of(ServedKeywords, "controlnet")
-frames_option = flags_of(ServedKeywords, "frames")
-sampling_options = flags_of(ServedKeywords, "size", "steps", "guidance", "true_cfg", "guidance_rescale")
-loading_options = together(flags_of(ServedKeywords, *sorted(OPTION_NAMES), "devices"), model_options)
-metadata_option = click.option("--no-metadata", is_flag=True, help="Write only pixels.")
 
 
 def given_on_command_line(arguments: dict[str, Any]) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 from typing import Annotated, Any
 
 from diffloom.generation.request import SERVER_DEFAULTS, GenerationRequest
-from diffloom.options import MAX_RANKS, OPTION_NAMES, InputFiles, LoadOptions, ModelChoice, Prompt
+from diffloom.options import MAX_RANKS, InputFiles, LoadOptions, ModelChoice, Prompt
 from diffloom.schema import Option, keywords_of, take
 
 Given = dict[str, Any]
@@ -35,15 +35,3 @@ def model_choice(given: Given) -> ModelChoice:
 def request_of(prompts: list[Prompt], given: Given, **others: Any) -> GenerationRequest:
     """Remove the keywords of a generation request from `given`, and return the request, with its `others` fields."""
     return take(GenerationRequest, given, prompts=prompts, inputs=take(InputFiles, given), **others)
-
-
-# TRANSITION
-GenerateKeywords = ServedKeywords
-
-
-def checked(values: Given, keywords: Any, others: Any) -> Given:
-    return keywords.parse(values).given()
-
-
-def take_load_options(given: Given) -> LoadOptions:
-    return LoadOptions.parse(**{name: given.pop(name) for name in given.keys() & OPTION_NAMES})

@@ -125,8 +125,6 @@ class InputImages:
         mask = self.mask.resize(self.image.size, Image.Resampling.BOX).crop(box)
         return replace(self, image=self.image.crop(box), mask=mask, controls=controls)
 
-    to_draw = for_pipeline
-
     def restore(self, result: Any, *, at_own_size: bool, padding: int | None = None, is_opaque: bool = False) -> Any:
         """Put back into a result what the model must not change: the transparency, and the pixels outside the mask."""
         if not (self.image and isinstance(result, Image.Image)):

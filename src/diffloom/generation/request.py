@@ -6,7 +6,6 @@ derived from `GenerationRequest`. To add an input that the stock pipeline takes,
 """
 
 import re
-from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from typing import Annotated, Any
 
@@ -299,12 +298,3 @@ def as_http_field(keyword: str) -> str:
     """Spell a field as the server's HTTP API does, such as `num_inference_steps` for `steps`."""
     option = _OPTIONS.get(keyword)
     return (option and option.http_name) or keyword
-
-
-def http_fields(keywords: Collection[str]) -> dict[str, Any]:
-    """Return optional fields for `pydantic.create_model`, with their help and ranges, under their HTTP names."""
-    fields = {}
-    for keyword in keywords:
-        option = replace(_OPTIONS[keyword], help=_OPTIONS[keyword].described(as_http_field))
-        fields[as_http_field(keyword)] = Annotated[option.given_as | None, option], None
-    return fields
