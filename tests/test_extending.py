@@ -5,13 +5,15 @@ import functools
 
 import pytest
 import torch
+import yaml
 from safetensors.torch import load_file
 
 import diffloom
 from diffloom.families import FAMILIES
+from support.commands import invoke, refusal, succeed
 from support.extensions import SixBits, with_extensions
 from support.ranks import on_ranks
-from support.runs import metrics, train
+from support.runs import assert_identical, metrics, train
 from support.stock import difference, draw, load_stock
 
 
@@ -54,3 +56,30 @@ def test_each_learner_has_its_own_adapter_and_optimizer(ranks, parallel, tiny, p
     torch.testing.assert_close(load_file(tmp_path / "twin" / start.name), plain, rtol=0, atol=1e-4)
     rows = metrics(tmp_path / "twin")
     assert [row["twin_loss"] for row in rows] == pytest.approx([row["loss"] for row in rows], rel=1e-5)
+
+
+def test_an_objective_with_a_setting_is_one_file(tiny, photos, tmp_path):
+    def command(run, *words):
+        return "train", tiny("sd"), photos, "-o", tmp_path / run, "resolution=32", "dtype=fp32", "lr=1e-2", *words
+
+    shown = " ".join(with_extensions(invoke, "train", "objective=toy", "--help").stdout.split())
+    assert "toy.factor • Multiplies the loss. [1]" in shown
+    assert "distillation, toy" in with_extensions(invoke, "train", "--help").stdout
+    for words, message in {
+        ("objective=toy", "toy.factor=0"): "toy.factor is 0; give a finite number above 0",
+        ("objective=toy", "toy.fator=2"): "nearest known one is toy.factor",
+        ("objective=toy", "quantize=seven"): "quantize is 'seven'",
+        ("toy.factor=2",): "with objective=toy",
+    }.items():
+        assert message in with_extensions(refusal, *command("bad", *words))
+
+    toy = "objective=toy", "toy.factor=2", "toy.note=007: a"
+    with_extensions(succeed, *command("run", *toy, "steps=1"))
+    config = tmp_path / "run" / "config.yaml"
+    assert yaml.safe_load(config.read_text())["toy"] == {"factor": 2, "note": "007: a"}
+    assert "toy.factor from 2.0 to 3.0" in with_extensions(refusal, *command("run", *toy, "toy.factor=3"))
+    with_extensions(succeed, *command("run", "--config", config, "steps=2"))
+    with_extensions(succeed, *command("unbroken", *toy, "steps=2"))
+    assert_identical(tmp_path / "run", tmp_path / "unbroken")
+    succeed(*command("plain", "steps=1"))
+    assert metrics(tmp_path / "run")[0]["loss"] == pytest.approx(2 * metrics(tmp_path / "plain")[0]["loss"])

@@ -31,12 +31,13 @@ def test_a_run_draws_as_it_did_and_resumes_as_it_would_have(stored):
     assert succeed("compare", stored / "pictures", stored / "now")["largest_difference"] <= 1
 
     before = losses(run)
+    has_history = "history" in json.loads((run / "checkpoints/step-000002/state.json").read_text())
     succeed("train", model, stored / "photos", "-o", run, "--config", run / "config.yaml", "steps=4")
     unbroken = [json.loads(line)["loss"] for line in (stored / "unbroken.jsonl").read_text().splitlines()]
     assert "resuming" in next(run.glob("logs/*")).read_text()
     assert losses(run)[:2] == before
     assert losses(run) == pytest.approx(unbroken, rel=1e-4)
-    assert "before step 2 were not recorded" in (run / "README.md").read_text()
+    assert ("before step 2 were not recorded" in (run / "README.md").read_text()) != has_history
     succeed("generate", model, "--like", stored / "pictures/00000.png", "--lora", f"{run}@2", "-o", stored / "like")
     assert succeed("compare", stored / "pictures", stored / "like")["largest_difference"] <= 1
 

@@ -145,12 +145,12 @@ def test_the_graphs_memory_is_back_before_a_sample_loads_its_networks(tiny, phot
 
 
 def pooled_bytes_at_each_sample(*words):
-    pooled, draw = [], Sampler.draw
+    pooled, generate = [], Sampler.generate
 
     def watched(*args):
         segments = torch.cuda.memory_snapshot()
         pooled.append(sum(each["total_size"] for each in segments if each["segment_pool_id"] != (0, 0)))
-        return draw(*args)
+        return generate(*args)
 
-    Sampler.draw = watched
+    Sampler.generate = watched
     return null_jobs.command("rtx4090", *words).counts.replays, pooled

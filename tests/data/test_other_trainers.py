@@ -13,7 +13,7 @@ from diffloom.errors import InputError
 from diffloom.training.config import read_settings
 from support.commands import refusal, succeed
 from support.datasets import blotches
-from support.runs import assert_identical, losses, train
+from support.runs import assert_identical, losses, rewrite_as_version_1, train
 
 
 @pytest.fixture
@@ -183,9 +183,7 @@ def test_a_run_that_began_without_the_files_options_resumes_without_them(write, 
     )
     train(tiny("sd"), file.parent / "img", tmp_path / "unbroken", steps=4)
     train(tiny("sd"), file.parent / "img", run := tmp_path / "run", steps=2)
-    stored = yaml.safe_load((run / "config.yaml").read_text())
-    del stored["data"]["ignore"]  # As the releases wrote it.
-    (run / "config.yaml").write_text(yaml.safe_dump(stored))
+    rewrite_as_version_1(run, without=["data.ignore"])
     for steps in (3, 4):
         train(tiny("sd"), file, run, steps=steps)
     assert_identical(run, tmp_path / "unbroken")

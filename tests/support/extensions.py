@@ -1,16 +1,15 @@
-"""A number format and an objective, each of which would be one file in the package and one name in a list."""
+"""A quantization format, which would be one file and one name in a list, and objectives, which are one file each."""
 
 import sys
 import types
+from pathlib import Path
 from unittest import mock
 
 import torch
 
 from diffloom import options
 from diffloom.layers.formats.base import WeightFormat
-from diffloom.training import settings
-from diffloom.training.adapters import RESULT
-from diffloom.training.objectives.denoising import Denoising
+from diffloom.training import objectives
 
 
 class SixBits(WeightFormat):
@@ -26,24 +25,13 @@ class SixBits(WeightFormat):
         return layer.weight.numel(), 4 * len(layer.weight)
 
 
-class WithTwin(Denoising):
-    """A second learner makes the same update first, so it must end as the result does."""
-
-    learners = types.MappingProxyType({RESULT: 1.0, "twin": 1.0})
-
-    def updates(self, examples, step):
-        return [(learner, examples.of_step(step)) for learner in ("twin", RESULT)]
-
-
 def with_extensions(work, *args, **kwargs):
-    files = {
-        "diffloom.layers.formats.six": types.SimpleNamespace(QUANTIZED=SixBits),
-        "diffloom.training.objectives.twin": types.SimpleNamespace(OBJECTIVE=WithTwin),
-    }
-    sys.modules.update(files)
+    """Call `work` as if the format, and the files in `objectives/` beside this one, were in the package."""
+    sys.modules["diffloom.layers.formats.six"] = types.SimpleNamespace(QUANTIZED=SixBits)
+    folders = [*objectives.__path__, str(Path(__file__).with_name("objectives"))]
     options.QUANTIZATIONS.append("six")
     try:
-        with mock.patch.object(settings.Settings, "check"):
+        with mock.patch.object(objectives, "__path__", folders):
             return work(*args, **kwargs)
     finally:
         options.QUANTIZATIONS.remove("six")

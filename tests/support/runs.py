@@ -6,6 +6,9 @@ import json
 from safetensors.torch import load_file
 
 import diffloom
+from diffloom.io.manifests import write_manifest
+from diffloom.io.versions import StoredFormat
+from diffloom.training.config import with_value
 from support.ranks import Ranks
 
 ADAPTER = "pytorch_lora_weights.safetensors"
@@ -49,6 +52,16 @@ def weights(run):
     paths = [*run.glob(ADAPTER), *run.glob("model/unet/*.safetensors"), *run.glob("model/transformer/*.safetensors")]
     assert paths
     return {key: tensor for path in paths for key, tensor in load_file(path).items()}
+
+
+def rewrite_as_version_1(run, changes=None, without=()):
+    """Make the newest checkpoint look as if an earlier release had written it, with other settings or fewer."""
+    path = max(run.glob("checkpoints/*/state.json"))
+    state = json.loads(path.read_text())
+    flat = {key: value for key, value in (state["settings"] | (changes or {})).items() if key not in without}
+    nested = functools.reduce(lambda outer, item: with_value(outer, *item), flat.items(), {})
+    kept = {key: state[key] for key in ("step", "model", "data", "loss_scale", "optimizer", "files")}
+    write_manifest(path, StoredFormat(), kept | {"settings": nested})
 
 
 def assert_identical(run, unbroken):

@@ -4,6 +4,7 @@ import pytest
 
 from diffloom import InputError
 from diffloom.training.config import parse_overrides, read_settings
+from diffloom.training.settings import settings_class
 
 
 def test_overrides_beat_the_file(tmp_path):
@@ -38,11 +39,16 @@ def test_prompts_stay_text(text):
         ("steps=0", "steps is 0"),
         ("lr=.nan", "lr is nan"),
         ("lr=${steps}", "give a number"),
-        ("dtype=fp8", "unknown dtype 'fp8'"),
+        ("dtype=fp8", "dtype is 'fp8'; choose from auto"),
         ("steps", "write key=value"),
         ("sample.prompts=[a: b]", "list of texts"),
         ("sample.every=5", "needs sample.prompts"),
-        ("version=2", "version is 2"),
+        ("version=3", "format version 3"),
+        ("steps=true", "steps is True"),
+        ("steps=1e12", "give a number up to"),
+        ("prior.own={flip: maybe}", "prior.own is 'maybe'; give true or false"),
+        ("objective=nonsense", "choose from denoising, distillation"),
+        ("critic.updates=2", "run `diffloom distill`"),
     ],
 )
 def test_bad_settings_are_named(word, message):
@@ -71,6 +77,37 @@ def test_text_that_looks_like_a_number_stays_as_typed(tmp_path):
     settings = read_settings(tmp_path / "a.yaml", {})
     assert (settings.data.prompt, settings.sample.prompts) == ("007", ["12:30", "1.10", "no", "\ufdd0"])
     assert read_settings(None, parse_overrides(["sample.prompts=[1.10, no]"])).sample.prompts == ["1.10", "no"]
+
+
+def test_a_bad_value_in_a_file_names_the_file(tmp_path):
+    (tmp_path / "a.yaml").write_text("lora: {rank: 0}")
+    with pytest.raises(InputError, match=r"lora\.rank in .*a\.yaml is 0; give a number from 1 to 4096"):
+        read_settings(tmp_path / "a.yaml", {"steps": 5})
+
+
+def test_shorthands_and_mappings_from_several_sources(tmp_path):
+    (tmp_path / "a.yaml").write_text("lora: {ranks: {a: 1}}\noptimizer: {args: {eps: 1}}\ncritic: {updates: 1}")
+    words = ["lora.ranks={b: 2}", "data.frames=1,33", "checkpoint.keep=true", "checkpoint.keep_adapters=false"]
+    from_python = {"optimizer.args.betas": (0, 1), "lora": {"init": Path("a")}, "publish.step": 5}
+    settings = read_settings(tmp_path / "a.yaml", parse_overrides(words) | from_python)
+    assert (settings.lora.ranks, settings.optimizer.args) == ({"a": 1, "b": 2}, {"eps": 1, "betas": [0, 1]})
+    assert (settings.checkpoint.keep, settings.checkpoint.keep_adapters) == ("all", 0)
+    assert (settings.data.frames, settings.lora.init, settings.publish.step) == ([1, 33], "a", "5")
+
+
+def test_a_default_that_is_filled_in_later_does_not_count_as_given():
+    settings = read_settings(None, {"lora.rank": 4}).with_values({"lora.alpha": 2, "steps": 3})
+    assert [settings.was_given(key) for key in ("lora.rank", "lora.alpha", "steps")] == [True, False, False]
+
+
+def test_the_json_schema_has_what_a_form_needs():
+    schema = settings_class("distillation").model_json_schema()
+    steps = schema["$defs"]["Student"]["properties"]["steps"]
+    assert {"minimum": 1, "maximum": 8, "default": 4, "fixed_on_resuming": True}.items() <= steps.items()
+    assert "Denoising steps" in steps["description"]
+    assert "fsdp" in schema["properties"]["parallel"]["enum"]
+    assert schema["properties"]["objective"]["enum"] == ["denoising", "distillation"]
+    assert "noise" not in schema["properties"]
 
 
 def test_an_empty_sample_prompt():

@@ -19,8 +19,8 @@ from safetensors.torch import load_file, save_file
 
 import diffloom
 from diffloom.families import FAMILIES
+from diffloom.training.diffusion import CLEAN, Diffusion
 from diffloom.training.objectives import distillation
-from diffloom.training.objectives.diffusion import CLEAN, Diffusion
 from support.commands import refusal, succeed
 from support.marks import sampled
 from support.ranks import on_ranks
@@ -111,7 +111,7 @@ def test_the_student_is_trained_on_the_steps_that_stock_diffusers_takes(family, 
     monkeypatch.setattr(diffusers.DiffusionPipeline, "from_pretrained", lambda name: stock)
     monkeypatch.chdir(run)
     exec(program, {})
-    assert difference(run / "picture.png", image.pictures[0].path) <= 1
+    assert difference(run / "image.png", image.pictures[0].path) <= 1
 
     def rolling_out(learner, predict, diffusion, steps, *rest):
         if len(steps) == 4 and not rollouts:
@@ -139,7 +139,7 @@ def test_the_student_is_trained_on_the_steps_that_stock_diffusers_takes(family, 
 def test_the_teacher_is_guided_as_the_pipeline_is(family, tiny, prompts, tmp_path, monkeypatch):
     stock, seen, losses = load_stock(tiny(family)), [], distillation.matching_losses
     stock.scheduler = type(stock.scheduler).from_config(stock.scheduler.config)
-    step = stock.scheduler.step
+    step, teachers = stock.scheduler.step, []
 
     def looking(prediction, time, sample, **options):
         seen.append(
@@ -148,10 +148,9 @@ def test_the_teacher_is_guided_as_the_pipeline_is(family, tiny, prompts, tmp_pat
         return step(prediction, time, sample, **options)
 
     def asking(learner, predict, diffusion, *rest):
-        expected, time, noisy = seen[1]
+        _, time, noisy = seen[1]
         with torch.no_grad():
-            ours = predict(None, noisy, diffusion.level(time if family == "sdxl" else time / 1000))
-        torch.testing.assert_close(ours, expected, rtol=0, atol=1e-3)
+            teachers.append(predict(None, noisy, diffusion.level(time if family == "sdxl" else time / 1000)))
         return losses(learner, predict, diffusion, *rest)
 
     stock.scheduler.step = looking
@@ -159,6 +158,8 @@ def test_the_teacher_is_guided_as_the_pipeline_is(family, tiny, prompts, tmp_pat
     prompts.write_text("a red fox")
     monkeypatch.setattr(distillation, "matching_losses", asking)
     diffloom.distill(tiny(family), prompts, tmp_path / "run", **SMALL, teacher={"guidance": 3})
+    # Each of the two steps has an update of the critic and one of the student.
+    torch.testing.assert_close(teachers, [seen[1][0]] * 4, rtol=0, atol=1e-3)
 
 
 def distil_in_parts(model, prompts, run, *stops, **settings):
@@ -177,7 +178,7 @@ def test_it_is_the_same_run_after_resuming_and_on_two_ranks(tiny, prompts, tmp_p
         assert ours == pytest.approx(expected, rel=1e-3)
 
 
-def test_the_result_includes_the_adapters_that_were_folded_in(tiny, adapter, photos, tmp_path):
+def test_the_result_includes_the_adapters_that_were_merged(tiny, adapter, photos, tmp_path):
     style = adapter("sd")
     succeed("merge", tiny("sd"), "--lora", f"{style}:0.7", "-o", merged := tmp_path / "merged")
     alone = diffloom.distill(merged, photos, tmp_path / "alone", **SMALL)
@@ -245,7 +246,7 @@ def test_bad_input_is_refused(tiny, adapter, prompts, photos, tmp_path):
     for more, cause in (
         (["student.steps=9"], "from 1 to 8"),
         (["student.shift=3"], "not a flow"),
-        (["noise_offset=0.1"], "no meaning in distilling"),
+        (["noise_offset=0.1"], "no meaning with objective=distillation"),
         (["teacher.guidance=1", "teacher.negative=blur"], "no second guidance branch"),
         (["--lora", adapter("sd"), f"lora.init={adapter('sd')}"], "twice"),
         (["method=full"], "plain LoRA"),

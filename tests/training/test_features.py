@@ -21,8 +21,8 @@ from diffloom.families.sana.instruction import usual_instruction
 from diffloom.options import ModelChoice
 from diffloom.training import optimizers, process, steps
 from diffloom.training.config import read_settings
+from diffloom.training.listeners import tracking
 from diffloom.training.objectives.denoising import Denoising
-from diffloom.training.run import tracking
 from support.datasets import blotches, write_photos
 from support.runs import assert_identical, losses, metrics, train, weights
 from support.stock import difference, draw, load_stock

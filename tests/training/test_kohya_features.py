@@ -1,6 +1,5 @@
 """The settings that other trainers' configs use, against their libraries or their published formulas."""
 
-import json
 import math
 import shutil
 from collections import Counter
@@ -19,7 +18,6 @@ import diffloom
 from diffloom.assembly.model import Model
 from diffloom.data.dataset import Sample
 from diffloom.data.files import File
-from diffloom.io.storage import write_manifest
 from diffloom.layers.adapters.dropout import Dropout
 from diffloom.media.encoding import read_record
 from diffloom.options import ModelChoice
@@ -27,10 +25,10 @@ from diffloom.training import optimizers
 from diffloom.training.config import read_settings
 from diffloom.training.inputs.examples import Examples
 from diffloom.training.objectives.denoising import Denoising
-from diffloom.training.objectives.noise import sample_noise
+from diffloom.training.objectives.denoising_noise import sample_noise
 from diffloom.training.resolution import resolve
 from support.marks import exhaustive
-from support.runs import assert_identical, losses, metrics, train, weights
+from support.runs import assert_identical, losses, metrics, rewrite_as_version_1, train, weights
 from support.stock import difference, draw, load_stock
 
 
@@ -118,9 +116,7 @@ def test_a_run_with_the_earlier_shift_keeps_it(tiny, photos, tmp_path):
     drawing = {"timesteps": {"shift": "drawing"}}
     train(tiny("zimage"), photos, unbroken := tmp_path / "unbroken", **drawing)
     train(tiny("zimage"), photos, run := tmp_path / "run", steps=2, **drawing)
-    state = json.loads((path := run / "checkpoints/step-000002/state.json").read_text())
-    state["settings"]["timesteps"] = {"sampling": "logit_normal", "mean": 0.0, "std": 1.0, "shift": None}
-    write_manifest(path, 1, {key: value for key, value in state.items() if key != "checksum"})
+    rewrite_as_version_1(run, {"timesteps.shift": None})
     for steps in (3, 4):
         train(tiny("zimage"), photos, run, steps=steps)
     assert_identical(run, unbroken)

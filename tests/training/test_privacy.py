@@ -55,7 +55,7 @@ def test_an_export_drops_what_a_release_wrote_into_the_header(tiny, adapter, tmp
     [
         ("[trigger] in snow", [], "0.png; set data.trigger"),
         ("a fox", ["sample.prompts=[trigger] in snow"], "sample.prompts; set data.trigger"),
-        ("a fox <lora:ink:0.8>", [], "<lora:…> stands in 0.png"),
+        ("a fox <lora:ink:0.8>", [], "<lora:…> appears in 0.png"),
     ],
 )
 def test_tags_are_not_learnt_as_words(caption, words, message, tiny, tmp_path):

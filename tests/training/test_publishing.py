@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import runpy
 import shlex
 import shutil
 import signal
@@ -17,6 +18,8 @@ from safetensors.torch import load_file
 from diffloom.cli.settings_help import described_settings
 from diffloom.io.adapter_choice import AdapterChoice
 from diffloom.training import steps
+from diffloom.training.objectives import objective_names
+from diffloom.training.settings import settings_class
 from support.commands import invoke, refusal, succeed
 from support.datasets import blotches, write_photos
 from support.runs import ADAPTER, train
@@ -123,7 +126,7 @@ def test_the_cards_command_and_snippet_draw_the_first_sample(kind, tiny, photos,
     )  # So that auto is fp32.
     succeed(*shlex.split(command.replace('"$BASE_MODEL"', str(model)))[1:])
     exec(program, {})
-    for path in ("pictures/00000.png", "picture.png"):
+    for path in ("images/00000.png", "image.png"):
         assert difference(Path(path), Path("samples/step-000004-0.png")) <= 1
 
 
@@ -167,11 +170,19 @@ def test_other_trainers_names_are_answered_with_ours(tiny, photos, tmp_path):
         assert answer in refusal("train", tiny("sd"), photos, "-o", tmp_path / "run", word)
 
 
-def test_the_help_and_the_docs_give_the_same_defaults():
-    page, shown = (DOCS / "settings.md").read_text(), " ".join(invoke("train", "--help").stdout.split())
-    for key, is_fixed, usual, meaning in (row for rows in described_settings().values() for row in rows):
-        assert f"| `{key}`{' •' * is_fixed} | {usual} | " in page
-        assert f"{key}{' •' * is_fixed} {meaning}. [{usual}]" in shown.replace("- ", "-")
+def test_the_help_lists_each_setting():
+    for command, objective in (("train", "denoising"), ("distill", "distillation")):
+        shown = "".join(invoke(command, "--help").stdout.split())
+        for row in (row for rows in described_settings(objective).values() for row in rows):
+            assert f"{row.key}{row.mark}{row.meaning}.[{row.default}]".replace(" ", "") in shown
+
+
+def test_the_page_of_settings_is_current():
+    page = (DOCS / "settings.md").read_text()
+    with_tables = runpy.run_path(DOCS.parent / "tools" / "settings_page.py")["with_tables"]
+    assert page == with_tables(page), "run tools/settings_page.py"
+    for objective in objective_names():
+        assert all(f"| `{key}`" in page for key in settings_class(objective).by_key())
 
 
 def test_data_names_what_needs_a_look(tmp_path):

@@ -131,7 +131,7 @@ def test_a_result_without_checkpoints_is_not_overwritten(finished):
 def test_a_failure_in_sampling_loses_no_step(tiny, photos, tmp_path, monkeypatch):
     resume = functools.partial(train, tiny("sd"), photos, tmp_path / "run", sample={"prompts": ["a fox"], "steps": 1})
     with monkeypatch.context() as patch:
-        patch.setattr(samples.Sampler, "draw", lambda *arguments: 1 / 0 if metrics(tmp_path / "run") else [])
+        patch.setattr(samples.Sampler, "generate", lambda *arguments: 1 / 0 if metrics(tmp_path / "run") else [])
         with pytest.raises(ZeroDivisionError):
             resume()
     before = metrics(tmp_path / "run")
@@ -194,7 +194,7 @@ def test_changes_that_cannot_apply_are_refused_by_name(finished, tiny, photos, t
 
 def test_a_lora_checkpoint_is_versioned_and_holds_no_base_weights(finished):
     folder = finished[0] / "checkpoints" / "step-000004"
-    assert json.loads((folder / "state.json").read_text())["version"] == 1
+    assert json.loads((folder / "state.json").read_text())["version"] == 2
     keys = [key for path in folder.rglob("*.safetensors") for key in load_file(path)]
     assert keys
     assert all(".lora_" in key for key in keys)

@@ -1,6 +1,7 @@
 """Runs resume as they began. `released/make_runs.py` wrote these with the release's code."""
 
 import json
+import shutil
 import tarfile
 from pathlib import Path
 
@@ -14,8 +15,8 @@ from support.runs import losses, train
 RELEASED = Path(__file__).parents[1] / "released"
 
 
-def unpack(folder):
-    for file, prefix in (("7fb2a15", "./model"), ("3a6cdf4-runs", ".")):
+def unpack(folder, runs="3a6cdf4-runs"):
+    for file, prefix in (("7fb2a15", "./model"), (runs, ".")):
         with tarfile.open(RELEASED / f"{file}.tar.xz") as archive:
             archive.extractall(folder, [each for each in archive if each.name.startswith(prefix)], filter="data")
 
@@ -34,6 +35,21 @@ def test_the_same_command_goes_on_as_the_release_would_have(name, tmp_path, monk
     assert losses(tmp_path / name) == pytest.approx(unbroken, rel=1e-4)
     diffloom.train(output="new", steps=4, **arguments | {"lora.rank": 2})
     assert losses(tmp_path / "new") != pytest.approx(unbroken, rel=1e-4)
+
+
+@pytest.mark.parametrize("release", ["3a6cdf4", "b1cc1c2"])
+def test_a_distilling_run_goes_on_as_the_release_would_have(release, tmp_path, monkeypatch):
+    """`released/make_distilling_run.py` wrote these."""
+    unpack(tmp_path, f"{release}-distilling")
+    monkeypatch.chdir(tmp_path)
+    arguments = json.loads(Path("arguments.json").read_text())
+    unbroken = [json.loads(line)["loss"] for line in Path("unbroken.jsonl").read_text().splitlines()]
+    shutil.copytree("run", "copy")
+    for steps in (3, 4):
+        diffloom.distill(output="run", steps=steps, **arguments)
+    diffloom.distill("model", "prompts.txt", "copy", config="copy/config.yaml", steps=4)
+    for run in ("run", "copy"):
+        assert losses(tmp_path / run) == pytest.approx(unbroken, rel=1e-4)
 
 
 def test_a_released_adapter_is_exported_with_its_alpha(tmp_path):

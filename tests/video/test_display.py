@@ -208,7 +208,7 @@ def test_a_limited_number_of_windows_is_spread_over_the_video(tmp_path):
 
 def test_an_epoch_has_every_window_and_a_video_is_held_out_whole(tmp_path):
     samples = [read(write_clip(tmp_path / f"{name}.mp4", [*map(Image.fromarray, numbered(16))])) for name in "ab"]
-    examples = Examples(samples, [], Settings.from_dict({"resolution": 64, "validation": {"count": 1}}), 16)
+    examples = Examples(samples, [], Settings.model_validate({"resolution": 64, "validation": {"count": 1}}), 16)
     epoch = [examples.of_step(1 + step)[0].sample for step in range(examples.steps_per_epoch)]
     assert sorted(numbers_of(each)[0] for each in epoch) == [0, 5, 10]
     assert examples.for_validation()[0].sample.name not in {each.name for each in epoch}

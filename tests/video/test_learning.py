@@ -96,7 +96,7 @@ def test_stock_diffusers_draws_what_training_drew(wan, clips, tmp_path, monkeypa
     monkeypatch.chdir(tmp_path / "run")
     monkeypatch.setenv("BASE_MODEL", str(wan()))
     exec((tmp_path / "run" / "README.md").read_text().split("```python")[1].split("```")[0])
-    assert Image.open("clip.webp").n_frames == 9
+    assert Image.open("video.webp").n_frames == 9
 
 
 @pytest.mark.parametrize("kind", ["clip", "animating experts"])
@@ -177,7 +177,7 @@ def test_distilling(wan, tmp_path):
         ("text", "data.frames=[10]", "use 9"),
         ("text", "data.frames=[9]", "1.mp4 has 6 frame(s)"),
         ("text", "lora.expert=low", "only one denoiser"),
-        ("experts", "method=full", "take only adapters"),
+        ("experts", "method=full", "only an adapter can train"),
         ("clip", "data.frames=[5]", "still.png"),
         ("between", "data.frames=[5]", "between two frames"),
         (None, "data.fps=8", "draws images"),

@@ -160,7 +160,7 @@ def test_training_keeps_it_packed(case, photos, tmp_path, monkeypatch):
     held, step = [], Stepper.train
 
     def measuring(stepper, batch):
-        held.append(sum(each.nbytes for each in stepper._trainee.state_dict().values()))
+        held.append(sum(each.nbytes for each in stepper._trainable.state_dict().values()))
         return step(stepper, batch)
 
     settings = {"steps": 2, "lora": {"rank": 1}}

@@ -1,19 +1,31 @@
-"""The training settings as `train --help` lists them."""
+"""The rows that describe the training settings, in `train --help` and in docs/settings.md."""
 
-from diffloom.training.settings import Settings, as_typed, entries
+from dataclasses import dataclass
+
+from diffloom.training.objectives import objective_names
+from diffloom.training.settings import as_typed, settings_class
 
 
-def described_settings(objective: str = "denoising") -> dict[str, list[tuple[str, bool, str, str]]]:
-    """List by section each key, whether it is fixed, its default in words, and its meaning."""
-    sections: dict[str, list[tuple[str, bool, str, str]]] = {}
-    for key, described, value in entries(Settings()):
-        if key != "version" and Settings(objective=objective).applies(key):
-            about = described.metadata
-            row = (
-                key,
-                about["fixed"],
-                about["unset"] if value is None else "none" if value in ([], {}) else as_typed(value),
-                about["meaning"],
-            )
-            sections.setdefault(key.rpartition(".")[0], []).append(row)
+@dataclass(frozen=True)
+class SettingRow:
+    key: str
+    mark: str
+    """The bullet that follows the key of a setting that cannot change when a run resumes."""
+    default: str
+    meaning: str
+
+
+def described_settings(objective: str) -> dict[str, list[SettingRow]]:
+    """Return a row for each of an objective's settings, by the name of its section."""
+    schema = settings_class(objective)
+    sections: dict[str, list[SettingRow]] = {}
+    for key, default in (schema.defaults() | {"objective": objective}).items():
+        setting = schema.described(key)
+        choices = objective_names() if key == "objective" else setting.choices
+        meaning = f"{setting.help}: {', '.join(choices)}" if choices else setting.help
+        shown = "none" if default in ([], {}, "") else as_typed(default)
+        if default is None:
+            shown = setting.unset or "off"
+        row = SettingRow(key, " •" if setting.fixed else "", shown, meaning)
+        sections.setdefault(key.rpartition(".")[0] or "general", []).append(row)
     return sections

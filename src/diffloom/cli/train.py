@@ -1,55 +1,58 @@
-import functools
+"""The `train` and `distill` commands."""
+
 from typing import Any
 
 import click
 
-from diffloom.cli.common import model_options, reporting, take_names, timeout_option
+from diffloom.cli.common import flags_of, model_options, reporting, take_names, together
 from diffloom.cli.settings_help import described_settings
+from diffloom.commands.jobs import run_job
 from diffloom.commands.keywords import model_choice
-from diffloom.options import DTYPES
+from diffloom.options import LoadKeywords
 from diffloom.training.config import parse_overrides
+from diffloom.training.objectives import DEFAULT_OBJECTIVE, objective_names
 from diffloom.training.other_trainers import our_name_for
-from diffloom.training.request import DistillJob, TrainJob, run_training
-from diffloom.training.settings import Settings
+from diffloom.training.request import DistillJob, TrainJob
+from diffloom.training.settings import settings_class
+
+_FLAGS_FOR_SETTINGS = "device", "dtype", "max_memory", "timeout"
 
 
 class _TrainCommand(click.Command):
+    """A command that lists its objective's settings in its help, and explains a setting that is typed as a flag."""
+
     def format_epilog(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         formatter.write_paragraph()
         formatter.write_text(
-            "Settings are KEY=VALUE. Defaults are in brackets, and • cannot change when a run resumes."
+            "Settings are KEY=VALUE. Defaults are in brackets, and • cannot change when a run resumes. "
+            "`objective=NAME --help` lists the settings of another objective."
         )
-        for section, rows in described_settings("distillation" if self.name == "distill" else "denoising").items():
-            with formatter.section(section or "general"):
-                formatter.write_dl(
-                    [(key + " •" * fixed, f"{meaning}.  [{usual}]") for key, fixed, usual, meaning in rows]
-                )
+        for section, rows in described_settings(ctx.meta.get("objective", DEFAULT_OBJECTIVE)).items():
+            with formatter.section(section):
+                formatter.write_dl([(row.key + row.mark, f"{row.meaning}.  [{row.default}]") for row in rows])
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        # click shows the help before it parses the other words.
+        named = next((name for name in objective_names() if f"objective={name}" in args), DEFAULT_OBJECTIVE)
+        ctx.meta["objective"] = objective = DistillJob.objective if self.name == "distill" else named
         try:
             return super().parse_args(ctx, args)
         except click.NoSuchOption as error:
             name = error.option_name.lstrip("-")
-            own = name in Settings().flat() and f"write {name}=VALUE, without dashes"
-            if answer := own or our_name_for(name):
-                raise click.UsageError(f"there is no option {error.option_name}; {answer}", ctx) from None
+            is_setting = name in settings_class(objective).by_key()
+            remedy = f"write {name}=VALUE, without dashes" if is_setting else our_name_for(name)
+            if remedy:
+                raise click.UsageError(f"there is no option {error.option_name}; {remedy}", ctx) from None
             raise
 
 
-def _run_options(command: Any) -> Any:
-    options = (
-        click.option("-o", "--output", metavar="RUN", help="The run's folder. An existing run resumes."),
-        click.option("--devices", type=int, help="How many devices to train on, with a process for each."),
-        click.option("--device", help="auto, cpu, cuda, xpu, mps, npu, ..."),
-        click.option("--dtype", metavar="|".join(DTYPES)),
-        click.option(
-            "--max-memory",
-            metavar="AMOUNT",
-            help="The memory to use on each device, such as 12GiB.  [default: what is free]",
-        ),
-        *(timeout_option, model_options, reporting),
-    )
-    return functools.reduce(lambda inner, option: option(inner), reversed(options), command)
+_run_options = together(
+    click.option("-o", "--output", metavar="RUN", help="The run's folder. An existing run resumes."),
+    click.option("--devices", type=int, help="How many devices to train on, with a process for each."),
+    flags_of(LoadKeywords, *_FLAGS_FOR_SETTINGS),
+    model_options,
+    reporting,
+)
 
 
 @click.command(cls=_TrainCommand)
@@ -74,7 +77,7 @@ def train(**options: Any) -> Any:
 @click.option("--lora", multiple=True, metavar="FILE[:SCALE]", help="A LoRA that the result includes; repeatable.")
 @_run_options
 def distill(lora: tuple[str, ...], **options: Any) -> Any:
-    """Train a LoRA with which MODEL draws in a few steps, without guidance.
+    """Train a LoRA with which MODEL generates in a few steps, without guidance.
 
     PROMPTS is a file of prompts, or a dataset, of which only the captions are used.
     """
@@ -86,7 +89,7 @@ def _job_fields(
 ) -> dict[str, Any]:
     """Sort the command's arguments into the fields of a job."""
     (name, dataset), settings = take_names(words, 2, has_config=config is not None)
-    flags = {key: options[key] for key in ("device", "dtype", "max_memory", "timeout") if options[key] is not None}
+    flags = {key: options[key] for key in _FLAGS_FOR_SETTINGS if options[key] is not None}
     return {
         "model": model_choice(options | {"model": name or ""}),
         "dataset": dataset,
@@ -98,5 +101,5 @@ def _job_fields(
 
 
 def _run(job: TrainJob | DistillJob) -> tuple[dict[str, Any], str]:
-    result = run_training(job)
+    result = run_job(job)
     return result, result["weights"]

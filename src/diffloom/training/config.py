@@ -1,48 +1,49 @@
-"""Filling the settings from a YAML file and overrides."""
+"""Reading the training settings from a YAML file, KEY=VALUE words, a dataset file and a stored run."""
 
-import dataclasses
-import functools
 import re
-import typing
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import yaml
-from pydantic import ConfigDict, TypeAdapter
+from pydantic import ValidationError
+from pydantic.fields import FieldInfo
 
 from diffloom.errors import InputError, nearest
 from diffloom.interop.trainers import MAX_CONFIG_BYTES
 from diffloom.interop.trainers.datasets.files import ALL, is_dataset_file, parse_file
-from diffloom.interop.trainers.datasets.subsets import OWN_FOR_PRIORS, implied_settings
+from diffloom.interop.trainers.datasets.subsets import implied_settings
 from diffloom.io.logs import log
-from diffloom.io.saved_adapters import is_run
 from diffloom.io.text import read_text
 from diffloom.io.yaml_files import BoundedLoader
-from diffloom.options import plain_name
+from diffloom.schema import input_error
+from diffloom.training.conflicts import refuse_conflicts
+from diffloom.training.objectives import DEFAULT_OBJECTIVE, objective_names
 from diffloom.training.other_trainers import our_name_for
-from diffloom.training.sections import CountOrAll, OneOrSeveral, ShiftOrRule
-from diffloom.training.settings import Settings, as_typed, entries
-from diffloom.training.stored_runs import kept_defaults, stored_settings
+from diffloom.training.sections import Section, base_type
+from diffloom.training.settings import Settings, as_typed, settings_class
+from diffloom.training.stored_runs import CONFIG_FORMAT, newest_record
 
-_TYPES: dict[str, Any] = {key: described.type for key, described, _ in entries(Settings())}
-PLACES = "model", "dataset", "output", "vae", "base"
-"""The keys by which a config may name what the command line otherwise does. `part` is a mapping."""
-_SECTIONS = {key.partition(".")[0] for key in _TYPES if "." in key}
+PATH_KEYS = "model", "dataset", "output", "vae", "base"
+"""The keys of a config that name what the command line otherwise does. A config may have a `part` mapping too."""
 _FREE_FORM = "optimizer.args."
-# Giving the first of each pair turns off the second, which would otherwise take its place.
 _ALTERNATIVES = {
     "steps": "epochs",
     "schedule.warmup": "schedule.warmup_ratio",
     "validation.count": "validation.share",
-    **{f"{section}.every": f"{section}.every_epochs" for section in ("checkpoint", "sample", "validation")},
+    "validation.every": "validation.every_epochs",
+    "checkpoint.every": "checkpoint.every_epochs",
+    "sample.every": "sample.every_epochs",
 }
-_NULL = "tag:yaml.org,2002:null"
+"""Giving the first key of a pair clears the second, which would otherwise take its place."""
+
+Layer = tuple[object, dict[str, Any]]
+"""The file or folder that some settings came from, or None, and their values by dotted keys."""
 
 
 class _Loader(BoundedLoader):
-    """YAML 1.1 would take 1e-4 for text."""
+    """A YAML loader that reads 1e-4 as a number, which YAML 1.1 takes for text."""
 
 
 _Loader.add_implicit_resolver(
@@ -53,197 +54,220 @@ _Loader.add_implicit_resolver(
 def read_settings(
     file: Path | None, overrides: Mapping[str, object], dataset: str | None = None, run: Path | None = None
 ) -> Settings:
-    """Read the settings alone, from a file of diffloom's own."""
-    return merge_settings(f" in {file}", read_config(file) if file else {}, overrides, dataset, run)
+    """Read and validate the settings in an optional diffloom config, with overrides."""
+    return merge_settings(file, read_config(file) if file else {}, overrides, dataset, run)
 
 
 def merge_settings(
-    origin: str, values: Mapping[str, object], overrides: Mapping[str, object], dataset: str | None, run: Path | None
+    file: Path | None,
+    values: Mapping[str, object],
+    overrides: Mapping[str, object],
+    dataset: str | None,
+    run: Path | None,
 ) -> Settings:
-    """The overrides beat a file's values, and both beat the options of another trainer's datasets."""
-    kept = kept_defaults(stored_settings(run))
-    layers = [(f" in {run}", kept), (origin, values), ("", overrides)]
-    settings, given = _merged(layers)
-    folders = settings.data.folders
-    files = [each for each in (dataset, settings.prior.data) if each and is_dataset_file(each)]
-    if files and not folders and "data.ignore" not in given and run and _ignores_dataset_options(run):
-        layers.append(("", {"data.ignore": [ALL]}))
-        settings, given = _merged(layers)
-    for name in dict.fromkeys([*[dataset or "data.folders"] * bool(folders), *files]):
-        is_main = name != settings.prior.data or name == dataset
-        implied = implied_settings(name, settings.data.ignore, folders * is_main)
-        if implied.unsupported:
-            raise InputError(implied.unsupported)
-        if is_main:
-            if conflicts := [message for key, message in implied.conflicts.items() if key not in given]:
-                raise InputError("; ".join(conflicts))
-            for note in implied.notes:
-                log.info("%s", note)
-            taken = {key: value for key, value in implied.values.items() if key not in given}
-            if "data.shuffle_tags" in given and not (settings.data.varies_tags or taken.get("data.tag_dropout")):
-                taken.pop("data.keep_tags", None)
-            if settings.distills:  # It reads no regularisation images.
-                taken.pop("prior.own", None)
-            if taken and not folders:
-                log.info("%s sets %s", name, " ".join(f"{key}={as_typed(value)}" for key, value in taken.items()))
-            settings = _merged([(f" from {name}", taken), *layers])[0]
-    settings.check()
+    """Combine and validate all sources of settings.
+
+    From the highest priority down, those are the overrides, the file's values, what a resumed run keeps, and the
+    options in another trainer's dataset file.
+    """
+    values = _migrated(values, file)
+    overrides = _migrated(overrides, "the settings")
+    objective = str((values | overrides).get("objective", DEFAULT_OBJECTIVE))
+    layers: list[Layer] = [(run, _kept_by(run, objective)), (file, values), (None, overrides)]
+    settings = _validate(objective, layers)
+    if implied := _implied_by_datasets(settings, dataset):
+        settings = _validate(objective, [(dataset or "data.folders", implied), *layers])
+    refuse_conflicts(settings)
     return settings
 
 
-def _ignores_dataset_options(run: Path) -> bool:
-    """A run that was begun before diffloom followed them must resume without them."""
-    if not (is_run(run) and (stored := run / "config.yaml").is_file()):
-        return False
-    return ALL in dict(flatten(read_config(stored))).get("data.ignore", [ALL])
+def _migrated(values: Mapping[str, object], origin: object) -> dict[str, Any]:
+    """Return flat settings in the current format. Without a `version`, they already are."""
+    flat = CONFIG_FORMAT.migrate({"version": CONFIG_FORMAT.version} | dict(flatten(values)), origin)
+    del flat["version"]
+    return flat
 
 
-def _merged(layers: Sequence[tuple[str, Mapping[str, object]]]) -> tuple[Settings, set[str]]:
-    """Return the settings, and the keys that any layer gave. Each layer has its origin for messages."""
-    settings = dataclasses.asdict(Settings())
-    given = set()
-    for origin, values in layers:
-        flat = dict(flatten(values))
-        for key in (key for key in flat if key not in _TYPES and not key.startswith(_FREE_FORM)):
-            _refuse(key, origin)
-        flat = {other: None for key, other in _ALTERNATIVES.items() if key in flat} | flat
-        for key, value in flat.items():
-            given.add(key)
-            *sections, leaf = key.split(".")
-            try:
-                section = functools.reduce(lambda outer, name: outer.setdefault(name, {}), sections, settings)
-                section[leaf] = (
-                    section[leaf] | _coerce(key, value) if _base_type(_TYPES.get(key)) is dict else _coerce(key, value)
-                )
-            except (ValueError, TypeError, AttributeError):
-                raise InputError(f"{key}{origin} is {value!r}; give {_describe(_TYPES.get(key))}") from None
-    result = Settings.from_dict(settings)
-    if result.optimizer.name.lower() == "prodigy" and "lr" not in given:
-        result.lr = 1.0  # It finds the step size itself, and this only multiplies it.
-    result.given = frozenset(given)
-    return result, given
+def _kept_by(run: Path | None, objective: str) -> dict[str, Any]:
+    """Return the settings that a resumed run takes from its checkpoint, unless they are given again."""
+    record = newest_record(run)
+    if record is None:
+        return {}
+    schema = settings_class(objective)
+    keys = [key for key in schema.kept_on_resuming if key in schema.by_key() and key in record.settings]
+    if ALL in record.settings["data.ignore"]:  # Following a dataset file's options now would change the run.
+        keys.append("data.ignore")
+    return {key: record.settings[key] for key in keys}
+
+
+def _implied_by_datasets(settings: Settings, dataset: str | None) -> dict[str, Any]:
+    """Return the settings that another trainer's datasets ask for and that nobody gave, or refuse those datasets."""
+    data = settings.data
+    prior = settings.prior.data
+    if prior and is_dataset_file(prior) and (problem := implied_settings(prior, data.ignore).unsupported):
+        raise InputError(problem)
+    name = dataset or "data.folders"
+    if not (data.folders or is_dataset_file(name)):
+        return {}
+    implied = implied_settings(name, data.ignore, data.folders)
+    if implied.unsupported:
+        raise InputError(implied.unsupported)
+    if conflicts := [message for key, message in implied.conflicts.items() if not settings.was_given(key)]:
+        raise InputError("; ".join(conflicts))
+    for note in implied.notes:
+        log.info("%s", note)
+    taken = {key: value for key, value in implied.values.items() if key in settings.by_key()}
+    taken = {key: value for key, value in taken.items() if not settings.was_given(key)}
+    if data.was_given("shuffle_tags") and not (data.varies_tags or taken.get("data.tag_dropout")):
+        taken.pop("data.keep_tags", None)
+    if taken and not data.folders:
+        log.info("%s sets %s", name, " ".join(f"{key}={as_typed(value)}" for key, value in taken.items()))
+    return taken
+
+
+def _validate(objective: str, layers: Sequence[Layer]) -> Settings:
+    """Build an objective's settings from layers, of which a later one overrides an earlier one."""
+    schema = settings_class(objective)
+    origins = {}
+    foreign = {}
+    nested: dict[str, Any] = {}
+    for source, values in layers:
+        cleared = {other: None for key, other in _ALTERNATIVES.items() if key in values}
+        for key, value in (cleared | values).items():
+            origins[key] = f" in {source}" if source else ""
+            if key in schema.by_key() or key.startswith(_FREE_FORM):
+                nested = with_value(nested, key, value)
+            else:
+                foreign[key] = value
+    for key, value in foreign.items():
+        _check_foreign_key(objective, key, value, origins[key])
+    try:
+        return schema.model_validate(nested)
+    except ValidationError as error:
+        location = ".".join(map(str, error.errors()[0]["loc"])) + "."
+        origin = next((origins[key] for key in origins if location.startswith(f"{key}.")), "")
+        raise input_error(error, schema, origin) from None
+
+
+def with_value(nested: Mapping[str, Any], key: str, value: object) -> dict[str, Any]:
+    """Return a copy of nested settings with a dotted key set. A mapping is merged into the one that is there."""
+    name, _, rest = key.partition(".")
+    before = nested[name] if isinstance(nested.get(name), dict) else {}
+    if rest:
+        value = with_value(before, rest, value)
+    elif isinstance(value, Mapping):
+        value = before | dict(value)
+    return {**nested, name: value}
+
+
+def _check_foreign_key(objective: str, key: str, value: object, origin: str) -> None:
+    """Refuse a key that an objective lacks, unless it is another objective's and has its default value."""
+    for other in objective_names():
+        owner = settings_class(other)
+        if key in owner.by_key():
+            if value == owner.defaults()[key]:
+                return
+            raise InputError(
+                f"{key}{origin} has no meaning with objective={objective}; "
+                f"leave it out, or run `{owner.command}` with objective={other}"
+            )
+    known = settings_class(objective).by_key()
+    same_name = [other for other in known if other.rpartition(".")[2] == key]
+    suggestion = nearest(key, same_name or known)
+    if _is_section(key):
+        raise InputError(f"{key}{origin} is a section; set one of its keys, such as {suggestion}")
+    remedy = our_name_for(key) or f"the nearest known one is {suggestion}"
+    raise InputError(f"unknown setting {key}{origin}; {remedy}")
+
+
+def _find_field(key: str) -> FieldInfo | None:
+    """Return the field of a setting or a section, from the first objective that has it."""
+    for objective in objective_names():
+        schema = settings_class(objective)
+        if field := schema.by_key().get(key) or schema.model_fields.get(key):
+            return field
+    return None
+
+
+def _type_of(key: str) -> Any:
+    field = _find_field(key)
+    return field and base_type(field.annotation)
+
+
+def _is_section(key: str) -> bool:
+    return isinstance(_type_of(key), type(Section))
+
+
+def _is_text(key: str) -> bool:
+    return key in PATH_KEYS or (key != "data.folders" and _type_of(key) in (str, list))
+
+
+def flatten(values: Mapping[str, object], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield the dotted key and the value of each setting in a nested mapping."""
+    for name, value in values.items():
+        key = f"{prefix}{name}"
+        if isinstance(value, Mapping) and not key.startswith(_FREE_FORM) and (_is_section(key) or not _type_of(key)):
+            yield from flatten(value, f"{key}.")
+        elif value is not None or not _is_section(key):  # A section is None if all its lines are commented out.
+            yield key, value
+
+
+def to_yaml(flat: Mapping[str, Any]) -> str:
+    """Return the text of a config with these values, which are given by their dotted keys."""
+    nested: dict[str, Any] = {"version": CONFIG_FORMAT.version}
+    for key, value in flat.items():
+        nested = with_value(nested, key, value)
+    return yaml.safe_dump(nested, sort_keys=False, allow_unicode=True, width=120)
 
 
 def parse_overrides(words: Sequence[str]) -> dict[str, Any]:
-    """`key=value` words. The value of a text setting is taken as typed, colons and commas included."""
+    """Parse KEY=VALUE words. The value of a text setting is taken as typed, with any colons and commas."""
     overrides: dict[str, Any] = {}
     for word in words:
         key, equals, text = word.partition("=")
         if not equals:
             raise InputError(f"{word!r} is not a setting; write key=value, as in steps=500")
-        is_text = _is_text(key) and text != "null"
-        is_list = _base_type(_TYPES.get(key)) is list and text.startswith("[") and text.endswith("]")
-        overrides[key] = text if is_text and not is_list else _parse_yaml(text, word, key)
+        is_list = _type_of(key) is list and text.startswith("[") and text.endswith("]")
+        is_plain_text = _is_text(key) and text != "null" and not is_list
+        overrides[key] = text if is_plain_text else _parse_yaml(text, word, key)
     return overrides
 
 
-def to_yaml(settings: Settings) -> str:
-    return yaml.safe_dump(dataclasses.asdict(settings), sort_keys=False, allow_unicode=True)
-
-
 def read_config(file: Path) -> dict[str, Any]:
+    """Parse a config in diffloom's own form, as YAML or TOML, without validating it."""
     text = read_text(file, MAX_CONFIG_BYTES)
-    if file.suffix.lower() == ".toml":
-        return parse_file(file)
-    values = _parse_yaml(text, str(file))
+    values = parse_file(file) if file.suffix.lower() == ".toml" else _parse_yaml(text, str(file))
     if not isinstance(values, dict | None):
         raise InputError(f"{file} should hold lines of the form `key: value`")
     return values or {}
 
 
-def _parse_yaml(text: str, name: str, key: str = "") -> Any:
-    def value_of(node: object, key: str) -> Any:
-        """A setting that is text is taken as typed: YAML would make numbers of 007 and 12:30, and False of no."""
-        is_text = _is_text(key) or key in PLACES
-        if is_text and isinstance(node, yaml.ScalarNode):
-            return None if node.tag == _NULL else node.value
-        if is_text and isinstance(node, yaml.SequenceNode):
-            return [
-                each.value
-                if isinstance(each, yaml.ScalarNode) and (each.value or each.style)
-                else value_of(each, "item")
-                for each in node.value
-            ]
-        if not isinstance(node, yaml.MappingNode) or key not in ("", *_SECTIONS):
-            return loader.construct_object(node, deep=True)
-        names = [str(each.value) for each, _ in node.value]
-        if twice := [each for each, count in Counter(names).items() if count > 1]:
-            raise InputError(f"{name} has the duplicate key {twice[0]}; keep one")
-        loader.flatten_mapping(node)
-        return {str(each.value): value_of(inner, f"{key}.{each.value}".lstrip(".")) for each, inner in node.value}
+def _parse_yaml(text: str, origin: str, key: str = "") -> Any:
+    """Parse a whole config, or the value of `key`.
+
+    Text settings stay as typed, although YAML would make numbers of 007 and 12:30, and False of no.
+    """
+
+    def value_of(node: Any, key: str) -> Any:
+        if isinstance(node, yaml.MappingNode) and (not key or _is_section(key)):
+            counts = Counter(str(name.value) for name, _ in node.value)
+            if duplicates := [name for name, count in counts.items() if count > 1]:
+                raise InputError(f"{origin} has the duplicate key {duplicates[0]}; keep one")
+            loader.flatten_mapping(node)
+            return {str(name.value): value_of(item, f"{key}.{name.value}".lstrip(".")) for name, item in node.value}
+        if isinstance(node, yaml.ScalarNode) and _is_text(key):
+            return None if node.tag == "tag:yaml.org,2002:null" else node.value
+        if isinstance(node, yaml.SequenceNode) and _is_text(key):
+            return list(map(text_item, node.value))
+        return loader.construct_object(node, deep=True)
+
+    def text_item(node: Any) -> Any:
+        is_written = isinstance(node, yaml.ScalarNode) and (node.value or node.style)
+        return node.value if is_written else loader.construct_object(node, deep=True)
 
     try:
-        root = (loader := _Loader(text)).get_single_node()
+        loader = _Loader(text)
+        root = loader.get_single_node()
         return root and value_of(root, key)
     except (yaml.YAMLError, RecursionError, ValueError) as error:
-        raise InputError(f"{name} is not valid YAML: {' '.join(str(error).split())}") from None
-
-
-def flatten(values: Mapping[str, object], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, value in values.items():
-        key = f"{prefix}{name}"
-        if isinstance(value, Mapping) and key not in _TYPES and not key.startswith(_FREE_FORM):
-            yield from flatten(value, f"{key}.")
-        elif value is not None or key not in _SECTIONS:  # A section whose lines are all commented out.
-            yield key, value
-
-
-def _refuse(key: str, origin: str) -> NoReturn:
-    same_leaf = [known for known in _TYPES if known.rpartition(".")[2] == key.rpartition(".")[2]]
-    suggestion = nearest(key, same_leaf if "." not in key and same_leaf else _TYPES)
-    if key in _SECTIONS:
-        raise InputError(f"{key}{origin} is a section; set one of its keys, such as {suggestion}")
-    if answer := our_name_for(key):
-        raise InputError(f"unknown setting {key}{origin}; {answer}")
-    raise InputError(f"unknown setting {key}{origin}; the nearest known one is {suggestion}")
-
-
-def _is_text(key: str) -> bool:
-    return _base_type(_TYPES.get(key)) in (str, list) and key != "data.folders"
-
-
-def _base_type(annotation: object) -> Any:
-    """`list` for `list[str] | None`, and so on."""
-    if type(None) in typing.get_args(annotation):
-        annotation = typing.get_args(annotation)[0]
-    return typing.get_origin(annotation) or annotation
-
-
-def _coerce(key: str, value: Any) -> Any:
-    """Convert a value to its setting's type. pydantic does that, after diffloom's own shorthands are spelt out."""
-    if key.startswith(_FREE_FORM):
-        return list(value) if isinstance(value, tuple) else value
-    kind = _base_type(_TYPES[key])
-    if _TYPES[key] == CountOrAll and isinstance(value, bool):
-        return "all" if value else 0
-    if kind in (int, float) and isinstance(value, bool):
-        raise ValueError
-    if key == "prior.own":
-        if value.keys() - {*OWN_FOR_PRIORS}:
-            raise InputError(f"prior.own is {value}; give a mapping with some of {', '.join(OWN_FOR_PRIORS)}")
-        return {name: _coerce(f"data.{name}", each) for name, each in value.items()}
-    if key == "optimizer.args":
-        return {name: _coerce(f"{key}.{name}", each) for name, each in value.items()}
-    if kind is list and isinstance(value, str):
-        return [value] if key == "sample.prompts" else [part.strip() for part in value.split(",") if part.strip()]
-    if kind is str and not isinstance(value, dict | list | tuple | None):  # Such as a path, or a dtype of torch's.
-        return plain_name(value)
-    return _validator(key).validate_python(value)
-
-
-@functools.cache
-def _validator(key: str) -> TypeAdapter[Any]:
-    return TypeAdapter(_TYPES[key], config=ConfigDict(coerce_numbers_to_str=True))
-
-
-def _describe(annotation: object) -> str:
-    names = {int: "a whole number", float: "a number", bool: "true or false", str: "text", dict: "a mapping"}
-    if annotation in (CountOrAll, CountOrAll | None):
-        return "a whole number, or all"
-    if annotation == OneOrSeveral | None:
-        return "a whole number, or a list such as [512,768]"
-    if annotation == ShiftOrRule | None:
-        return "a number, or drawing, flux, qwen or krea"
-    if typing.get_origin(annotation) is dict and annotation != _TYPES["optimizer.args"]:
-        return 'a mapping from patterns to numbers, such as {"attn2.*": 4}'
-    return names.get(_base_type(annotation), 'a list of texts, as in ["one, two", "three"]')
+        raise InputError(f"{origin} is not valid YAML: {' '.join(str(error).split())}") from None

@@ -1,24 +1,20 @@
-"""The settings that cannot be combined."""
+"""The combinations of settings that cannot work, whatever the model and the objective."""
 
 import re
-from typing import TYPE_CHECKING
 
-from diffloom.training import sections
+from diffloom.errors import InputError
+from diffloom.training.sections import Lora
+from diffloom.training.settings import Settings
 
-if TYPE_CHECKING:
-    from diffloom.training.settings import Settings
+_FOR_FULL_FINE_TUNES = ("text_encoder", "text_encoder_lr", "lrs")
+"""The `lora.*` settings that also apply to `method=full`."""
 
 
-def first_conflict(settings: "Settings") -> str | None:
-    """Return a message about the first combination that cannot work, if there is one."""
-    lora, is_full = settings.lora, settings.method == "full"
-    of_whole_networks = {name: getattr(lora, name) for name in ("text_encoder", "text_encoder_lr", "lrs") if is_full}
+def refuse_conflicts(settings: Settings) -> None:
+    """Raise an `InputError` for the first combination of settings that cannot work."""
+    lora = settings.lora
+    changed = {name for name, default in Lora() if getattr(lora, name) != default}
     rules = (
-        (
-            settings.teacher.adapters and lora.init,
-            "an earlier result already includes --lora, and lora.init would add it twice; leave out one of the two",
-        ),
-        (settings.distills and settings.method != "lora", "distilling trains a plain LoRA; leave out method"),
         (
             settings.offload and not settings.trains_adapter,
             "offload moves frozen blocks, and so needs an adapter, such as method=lora",
@@ -36,14 +32,14 @@ def first_conflict(settings: "Settings") -> str | None:
             settings.engine == "compile" and settings.deterministic,
             "the compiler chooses kernels by timing them, which is not deterministic; set engine=eager",
         ),
+        (settings.method == "scratch" and changed, "method=scratch takes no lora.* settings; leave them out"),
         (
-            not settings.trains_adapter and lora != sections.Lora(**of_whole_networks),
-            f"method={settings.method} takes no lora.* settings"
-            + " but text_encoder, text_encoder_lr and lrs" * is_full,
+            settings.method == "full" and changed - {*_FOR_FULL_FINE_TUNES},
+            f"method=full takes no lora.* settings but {', '.join(_FOR_FULL_FINE_TUNES)}; leave out the others",
         ),
         (
             settings.quantize and not settings.may_quantize,
-            "quantize keeps the base fixed, and so needs method=lora, lokr or loha",
+            "quantize freezes the base weights, and so needs method=lora, lokr or loha",
         ),
         (
             settings.fast and not settings.keeps_packed,
@@ -65,51 +61,51 @@ def first_conflict(settings: "Settings") -> str | None:
             settings.publish.step == "best" and not (settings.validation.count or settings.validation.share),
             "publish.step=best needs validation.count",
         ),
-        (lora.fused and settings.method != "lora", "lora.fused is for method=lora"),
+        (lora.fused and settings.method != "lora", "lora.fused needs method=lora"),
         (
             lora.fused and settings.parallel == "zero3",
             "parallel=zero3 fetches each layer's weights alone, but lora.fused shares them; use parallel=fsdp",
         ),
         (
             settings.follows.clips_each_network and lora.text_encoder and settings.parallel.startswith("zero"),
-            f"{settings.conventions} clips each network's gradients apart, which DeepSpeed cannot; use parallel=fsdp",
+            f"{settings.conventions} clips each network's gradients separately, which DeepSpeed cannot do; "
+            "use parallel=fsdp",
         ),
-        (settings.lora.factor and settings.method != "lokr", "lora.factor is for method=lokr"),
+        (lora.factor and settings.method != "lokr", "lora.factor needs method=lokr"),
         (
-            settings.lora.init and settings.method in ("lokr", "loha"),
+            lora.init and settings.method in ("lokr", "loha"),
             f"method={settings.method} cannot start from lora.init; leave out lora.init",
         ),
         (
-            settings.method != "lora" and settings.lora.has_dropout,
-            "lora.dropout, lora.rank_dropout and lora.module_dropout are for method=lora",
+            settings.method != "lora" and lora.has_dropout,
+            "lora.dropout, lora.rank_dropout and lora.module_dropout need method=lora",
         ),
         (settings.method == "dora" and lora.max_norm, "a DoRA learns its own norms; leave out lora.max_norm"),
-        (settings.lora.max_norm and settings.parallel != "ddp", "lora.max_norm needs whole weights; use parallel=ddp"),
+        (lora.max_norm and settings.parallel != "ddp", "lora.max_norm needs whole weights; use parallel=ddp"),
         (
-            settings.lora.up_lr_ratio != 1 and settings.method not in ("lora", "dora"),
-            "lora.up_lr_ratio is for method=lora or dora",
+            lora.up_lr_ratio != 1 and settings.method not in ("lora", "dora"),
+            "lora.up_lr_ratio needs method=lora or dora",
         ),
         (
-            settings.lora.text_encoder_targets is not None and not settings.lora.text_encoder,
+            lora.text_encoder_targets is not None and not lora.text_encoder,
             "lora.text_encoder_targets needs lora.text_encoder=true",
         ),
         (settings.resolution == [], "resolution is an empty list; give sizes, as in resolution=[512,768]"),
-        (settings.timesteps.min > settings.timesteps.max, "timesteps.min is above timesteps.max"),
         (
             settings.schedule.cycles > 1 and not settings.schedule.name.startswith("cosine"),
-            "schedule.cycles is for schedule.name=cosine_with_restarts or cosine",
+            "schedule.cycles needs schedule.name=cosine_with_restarts or cosine",
         ),
         (
             settings.schedule.length and settings.schedule.name != "cosine",
-            "schedule.length is for schedule.name=cosine",
+            "schedule.length needs schedule.name=cosine",
         ),
         (
             settings.batch_size % (settings.data.bucket_batch or 1),
-            f"batch_size={settings.batch_size} is no multiple of data.bucket_batch={settings.data.bucket_batch}; "
+            f"batch_size={settings.batch_size} is not a multiple of data.bucket_batch={settings.data.bucket_batch}; "
             "change one of them, or set data.bucket_batch=null",
         ),
         (
-            settings.lora.text_encoder_lr is not None and not settings.lora.text_encoder,
+            lora.text_encoder_lr is not None and not lora.text_encoder,
             "lora.text_encoder_lr needs lora.text_encoder=true",
         ),
         (
@@ -121,7 +117,7 @@ def first_conflict(settings: "Settings") -> str | None:
             "publish.base_model should be a Hub id, such as owner/name",
         ),
         (settings.quantize and settings.parallel != "ddp", "quantized weights cannot be sharded; use parallel=ddp"),
-        (settings.lora.targets == [], "lora.targets is empty; name some layers, such as [to_q,to_v]"),
+        (lora.targets == [], "lora.targets is empty; name some layers, such as [to_q,to_v]"),
         (
             (settings.sample.every or settings.sample.every_epochs) and not settings.sample.prompts,
             "sample.every needs sample.prompts",
@@ -136,4 +132,6 @@ def first_conflict(settings: "Settings") -> str | None:
         ),
         (settings.prior.prompt is not None and not settings.prior.data, "prior.prompt needs a folder in prior.data"),
     )
-    return next((message for is_wrong, message in rules if is_wrong), None)
+    for is_wrong, message in rules:
+        if is_wrong:
+            raise InputError(message)

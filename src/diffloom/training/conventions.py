@@ -6,7 +6,7 @@ from typing import Literal
 
 @dataclass(frozen=True, kw_only=True)
 class Conventions:
-    """The defaults are diffloom's own."""
+    """One trainer's behaviour in the details where trainers differ. The defaults are diffloom's own."""
 
     warms_up_from_zero: bool = False
     """Whether the first step of a warm-up has a rate of 0."""
@@ -17,16 +17,16 @@ class Conventions:
     has_fixed_windows: bool = False
     """Whether every caption, an empty one too, gets all of `data.max_tokens`, cut into windows regardless of commas."""
     size_condition: Literal["crop", "fit", "bucket"] = "crop"
-    """What a model is told of the original: its size and the crop, its size and the margin with which it would fit
-    into its bucket, or only the bucket's size."""
+    """What a size-conditioned model is told of an original image: its size and the crop, its size and the margin
+    with which it would fit into its bucket, or only the bucket's size."""
     last_step: Literal["short", "light", "filled"] = "short"
-    """An epoch's last step may lack batches. The others then weigh more, weigh as ever, or are joined by repeats."""
+    """How an epoch's incomplete last step is treated: its batches weigh more, keep their weight, or are repeated."""
     clips_each_network: bool = False
-    """Whether the text encoders' gradients and the denoiser's are clipped apart."""
+    """Whether the text encoders' gradients and the denoiser's are clipped separately."""
     resizes_start: bool = False
     """Whether a starting LoRA of another rank is cut or padded with zeros, rather than refused."""
     ignores_stray_patterns: bool = False
-    """Whether a word by which layers are chosen may fit none."""
+    """Whether a pattern that chooses layers may match none."""
     has_plain_trigger: bool = False
     """Whether the trigger goes before a caption without a comma, and commas get one more space."""
 

@@ -19,7 +19,7 @@ else:
 class _WithoutWaiting(_Optimizer):
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
-        """The library's own loop waits for the GPU after each of a LoRA's thousand tensors, which only paging needs."""
+        """Update the weights without waiting for the GPU after each tensor, as the library does for paging."""
         for group_index, group in enumerate(self.param_groups):
             for index, weight in enumerate(group["params"]):
                 if not self.state[weight]:

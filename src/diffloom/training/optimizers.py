@@ -20,7 +20,7 @@ _ELEMENTWISE = {
     name.lower(): getattr(torch.optim, name)
     for name in ("AdamW", "Adam", "Adamax", "Adadelta", "Adagrad", "NAdam", "RAdam", "RMSprop", "SGD")
 }
-# By kohya's names, whatever their case and hyphens.
+# The optimizers of other packages, by kohya's names in lower case and without hyphens.
 _FROM_LIBRARIES = {
     "adamw8bit": "diffloom.training.eight_bit:AdamW8bit",
     "adam8bit": "diffloom.training.eight_bit:Adam8bit",
@@ -36,7 +36,8 @@ _FROM_LIBRARIES = {
 
 
 def _optimizer_class(name: str) -> Any:
-    # Paging only moves the state to the host when memory runs out, which the planner rules out beforehand.
+    """Import the optimizer that a short name or a full class name stands for."""
+    # Paging only moves the state to CPU memory when memory runs out, which the planner rules out beforehand.
     plain = re.sub(r"^paged|32bit$|[-_]", "", name.lower())
     if name.startswith("bitsandbytes."):
         allow_bitsandbytes()
@@ -55,13 +56,14 @@ def _optimizer_class(name: str) -> Any:
 
 
 def is_schedule_free(settings: Settings) -> bool:
-    """A schedule-free optimizer trains one set of weights, and its result is another."""
+    """Return whether the optimizer is schedule-free, and so trains one set of weights while its result is another."""
     return hasattr(_optimizer_class(settings.optimizer.name), "eval")
 
 
 def make_optimizer(groups: Mapping[float, Sequence[Tensor]], settings: Settings) -> torch.optim.Optimizer:
-    """`groups` has the weights for each learning rate."""
-    cls, device = _optimizer_class(settings.optimizer.name), next(iter(groups.values()))[0].device
+    """Build the run's optimizer. `groups` has the weights for each learning rate."""
+    cls = _optimizer_class(settings.optimizer.name)
+    device = next(iter(groups.values()))[0].device
     arguments = {
         key: tuple(value) if isinstance(value, list) else value for key, value in settings.optimizer.args.items()
     }
@@ -77,6 +79,7 @@ def make_optimizer(groups: Mapping[float, Sequence[Tensor]], settings: Settings)
 
 
 def check_optimizer(settings: Settings) -> None:
+    """Refuse an optimizer that does not suit the other settings, or that does not accept its arguments."""
     name = settings.optimizer.name
     if settings.parallel != "ddp" and _optimizer_class(name) not in _ELEMENTWISE.values():
         raise InputError(
@@ -103,18 +106,19 @@ def check_optimizer(settings: Settings) -> None:
 def state_per_weight(settings: Settings) -> float:
     """Return how many numbers the optimizer keeps for each weight, in units of fp32."""
     weight = torch.nn.Parameter(torch.ones(256, 256))
-    weight.grad, optimizer = torch.ones_like(weight), make_optimizer({settings.lr: [weight]}, settings)
+    weight.grad = torch.ones_like(weight)
+    optimizer = make_optimizer({settings.lr: [weight]}, settings)
     try:
         optimizer.step()
     except Exception:  # One that runs only on an accelerator is counted as Adam.
         return 2
-    return sum(each.nbytes for each in optimizer.state[weight].values() if isinstance(each, Tensor)) / weight.nbytes
+    return sum(value.nbytes for value in optimizer.state[weight].values() if isinstance(value, Tensor)) / weight.nbytes
 
 
 def rate_factor(settings: Settings, step: int) -> float:
     """Return the share of its learning rate that a step, counted from 1, gets.
 
-    It has no state, so a resumed run cannot get it wrong.
+    The schedule has no state, so a resumed run cannot get it wrong.
     """
     schedule = settings.schedule
     if step - 1 < schedule.warmup:
@@ -132,7 +136,10 @@ def rate_factor(settings: Settings, step: int) -> float:
 
 @dataclass
 class LossScale:
-    """Keeps fp16 gradients in range (Micikevicius et al. 2018). torch's scaler cannot drive DeepSpeed."""
+    """The dynamic loss scale that keeps fp16 gradients in range (Micikevicius et al. 2018).
+
+    torch's own scaler is not used, since it cannot drive DeepSpeed.
+    """
 
     value: float = 2.0**16
     good_steps: int = 0
@@ -147,4 +154,5 @@ class LossScale:
 
 @torch.no_grad()
 def update_average(average: Mapping[str, Tensor], weights: Mapping[str, Tensor], decay: float) -> None:
+    """Move the exponential moving average towards the weights, in place."""
     torch._foreach_lerp_(list(average.values()), [weights[name] for name in average], 1 - decay)

@@ -1,4 +1,4 @@
-"""How a training run holds each network, and which kernels it uses, before the planner offloads anything."""
+"""The dtype, quantization and kernels of each network in training, before the planner offloads anything."""
 
 from diffloom.assembly.model import Model
 from diffloom.assembly.plan import ComponentPlan, Plan, resident_plan
@@ -27,10 +27,10 @@ def choose_training_kernels(settings: Settings, world: World, earlier: str) -> N
 
 
 def resident_training_plan(model: Model, settings: Settings, hardware: Hardware) -> Plan:
-    """Return the plan that the settings mean, with every weight on the device. Frozen encoders load as for drawing."""
+    """Return the plan for these settings with nothing offloaded. Frozen encoders load as they do for generation."""
     dtype = TORCH_DTYPES[settings.dtype]
     plan = resident_plan(model, LoadOptions(), dtype, hardware.kind, ())
-    trained = {each.name: ComponentPlan(dtype, keeps_packed=False) for each in trained_encoders(model, settings)}
+    trained = {spec.name: ComponentPlan(dtype, keeps_packed=False) for spec in trained_encoders(model, settings)}
     native = frozenset(name for name in hardware.products if settings.fast and name in narrow.CODES)
     denoiser = ComponentPlan(
         dtype, _quantization(settings, native), settings.keeps_packed, requantizes=False, native=native
@@ -39,8 +39,8 @@ def resident_training_plan(model: Model, settings: Settings, hardware: Hardware)
 
 
 def _quantization(settings: Settings, native: frozenset[str]) -> Quantization | None:
-    """Return how the frozen blocks are held. By itself `fast` takes int8, whose rounding is finer than fp8's."""
-    name = settings.quantize or next((each for each in ("int8", "fp8") if each in native), None)
+    """Return how the frozen blocks are quantized. By itself `fast` takes int8, whose rounding is finer than fp8's."""
+    name = settings.quantize or next((option for option in ("int8", "fp8") if option in native), None)
     if name is None:
         return None
     return Quantization(name, name in native, is_compiled=settings.engine == "compile", trains=True)

@@ -9,15 +9,22 @@ _COLLECT_EVERY = 10
 
 
 def interrupt_at_second_ctrl_c(caught: list[int]) -> None:
-    """Any other signal lets the run save first. Launchers and schedulers send SIGTERM more than once."""
+    """Interrupt at a second Ctrl-C. Any other signal lets the run save first.
+
+    Launchers and schedulers send SIGTERM more than once.
+    """
     if caught.count(signal.SIGINT) > 1:
         raise KeyboardInterrupt
 
 
 @contextmanager
 def scheduled_collection() -> Iterator[None]:
-    """Left alone, the collector walks every imported object, and stalls each rank at a different step."""
-    was_enabled, was_frozen = gc.isenabled(), gc.get_freeze_count() > 0
+    """Turn off automatic garbage collection, in favour of `collect_on_schedule`.
+
+    Left alone, the collector walks every imported object, and stalls each rank at a different step.
+    """
+    was_enabled = gc.isenabled()
+    was_frozen = gc.get_freeze_count() > 0
     gc.collect()
     if not was_frozen:  # A caller's frozen objects could not be told from ours afterwards.
         gc.freeze()
@@ -32,5 +39,6 @@ def scheduled_collection() -> Iterator[None]:
 
 
 def collect_on_schedule(step: int) -> None:
+    """Collect garbage every few steps, at the same step on all ranks."""
     if step % _COLLECT_EVERY == 0:
         gc.collect()

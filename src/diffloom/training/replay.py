@@ -29,18 +29,22 @@ _SEEDS = "dropout_seeds"
 
 @dataclass(frozen=True)
 class _Recording:
+    """The two graphs for one shape of batch, and the tensors that they read and write."""
+
     forward: Graph
     prediction: Tensor
     backward: Graph
     prediction_gradient: Tensor
     input_gradients: list[Tensor | None]
-    """Only the outputs of a text encoder that is trained too have one."""
+    """The gradient of each input. Only the outputs of a trained text encoder have one."""
 
 
 class _Replayed(torch.autograd.Function):
+    """A recorded denoiser, as one node of autograd's graph."""
+
     @staticmethod
     def forward(ctx: Any, form: Form[_Recording], anchor: Tensor, *tensors: Tensor) -> Tensor:
-        """`anchor` requires a gradient in the weights' place, so that autograd calls `backward`."""
+        """Replay the forward graph. `anchor` requires a gradient so that autograd calls `backward`."""
         assert form.recording
         ctx.recording = form.recording
         ctx.form = form  # It owns the inputs, which the backward graph reads too.
@@ -53,11 +57,11 @@ class _Replayed(torch.autograd.Function):
         recording: _Recording = ctx.recording
         recording.prediction_gradient.copy_(gradient)
         recording.backward.replay()
-        return None, None, *(None if each is None else each.clone() for each in recording.input_gradients)
+        return None, None, *(None if grad is None else grad.clone() for grad in recording.input_gradients)
 
 
 class TrainingReplay:
-    """Replays the first run of a denoiser within `one_pass`. Any other run is eager."""
+    """Records and replays a denoiser's passes. Only its first call within `one_pass` is replayed."""
 
     def __init__(self, device: torch.device, switches: Mapping[str, Switch], dropout: Dropout | None) -> None:
         self._device = device
@@ -66,7 +70,7 @@ class TrainingReplay:
         self._graphs = GraphCache[_Recording](device, _MOST_FORMS)
         self._may_replay = False
         self.streamers: dict[nn.Module, Streamer] = {}
-        """Those of the denoisers that have offloaded weights."""
+        """The streamer of each denoiser that has offloaded weights."""
 
     @contextmanager
     def one_pass(self) -> Iterator[None]:
@@ -82,13 +86,13 @@ class TrainingReplay:
         self._graphs.make_room()
 
     def run(self, denoiser: nn.Module, forward: Forward, inputs: Inputs) -> Tensor:
-        """Wrap a denoiser, outside autocast: a graph must make its own casts of the weights, which change."""
+        """Call a denoiser, or replay it. This wraps it outside autocast, since a graph must cast the weights anew."""
         if not (self._may_replay and torch.is_grad_enabled()):
             self.make_room()
             return forward(inputs)
         self._may_replay = False  # A second graph would overwrite what the first has kept for its backward pass.
         given = inputs | {_SEEDS: self._dropout.seeds if self._dropout else None}
-        key = denoiser, signature_of(given), *(each.is_on for each in self._switches.values())
+        key = denoiser, signature_of(given), *(switch.is_on for switch in self._switches.values())
         form = self._graphs.form(key, given, calls.Call)
         streamer = self.streamers.get(denoiser)
         with calls.continuing(form.call):
@@ -127,7 +131,10 @@ class TrainingReplay:
 
 
 def _run_eagerly(forward: Forward, inputs: Inputs) -> Tensor:
-    """Run with the memory layouts of a replay, and so with its kernels. A resumed run has other steps eager."""
+    """Call a denoiser eagerly, with the memory layouts and so the kernels of a replay.
+
+    A resumed run makes other steps eagerly than an unbroken one, and must get the same results.
+    """
     prediction = forward(tree_map_only(Tensor, Tensor.clone, inputs))
     if prediction.requires_grad:
         prediction.register_hook(Tensor.contiguous)
@@ -138,7 +145,7 @@ def _backward(prediction: Tensor, gradient: Tensor, inputs: list[Tensor]) -> lis
     """Add to the weights' gradients, and return those of the inputs."""
     try:
         prediction.backward(gradient)
-        return [each.grad for each in inputs]
+        return [tensor.grad for tensor in inputs]
     finally:
-        for each in inputs:
-            each.grad = None
+        for tensor in inputs:
+            tensor.grad = None

@@ -1,29 +1,27 @@
-"""What `train` was asked for: a model, a dataset, a folder and settings, from a config and what overrides it."""
+"""The description of a `train` or `distill` job, and reading it into a model, a dataset, a folder and settings."""
 
-import dataclasses
 import os
-import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
-import yaml
-from pydantic import BaseModel, ConfigDict, Field, field_serializer
+from pydantic import Field, field_serializer
 from pydantic_core import to_jsonable_python
 
 from diffloom.data.paths import located
 from diffloom.errors import InputError
 from diffloom.interop.trainers import translate
 from diffloom.interop.trainers.translation import Translation
+from diffloom.io.hub import local_model, local_path
 from diffloom.io.logs import log
-from diffloom.options import ModelChoice, parse_parts, plain_name
+from diffloom.options import MAX_RANKS, ModelChoice, parse_parts, plain_name
 from diffloom.runtime.importing import import_name
-from diffloom.training.config import PLACES, flatten, merge_settings, read_config
+from diffloom.schema import Job
+from diffloom.training.config import PATH_KEYS, flatten, merge_settings, read_config, read_settings, to_yaml
 from diffloom.training.settings import Settings
-from diffloom.training.stored_runs import stored_settings
+from diffloom.training.stored_runs import RunRecord, newest_record
 
-# Overriding one of these takes away the translated settings that belong to it, which the user never wrote.
 _DEPENDENTS = {
     "batch_size": ("data.bucket_batch", "micro_batch_size", "gradient_scale"),
     "method": ("lora.fused",),
@@ -32,19 +30,13 @@ _DEPENDENTS = {
     "optimizer.name": ("optimizer.args",),
     "schedule.name": ("schedule.cycles", "schedule.power", "schedule.length", "schedule.floor"),
 }
-_RETRANSLATED = re.compile(
-    r"(lora|optimizer|schedule|timesteps|loss|noise|prior)\..*|data\..*|conventions|processes"
-    r"|dtype|resolution|(micro_)?batch_size|max_grad_norm|gradient_scale|embedded_guidance|clip_skip"
-)
-"""The settings that another trainer's config may now give otherwise than before there were `conventions`."""
-_PLACES = ("lora.init", "prior.data", "data.references", "data.folders", "data.ignore", "data.skip_bad")
-"""Of those, the ones that say where files are and how to get through them, which may change at any time."""
+"""Overriding one of these keys drops the translated settings that go with it, which the user never wrote."""
+_ABOUT_FILES = ("lora.init", "prior.data", "data.references", "data.folders", "data.ignore", "data.skip_bad")
+"""The settings that say where files are and how to read them. A resumed run always takes those from its config."""
 
 
-class _TrainingJob(BaseModel):
+class _TrainingJob(Job):
     """The fields that `train` and `distill` share. A config may name the model, the dataset and the output."""
-
-    model_config = ConfigDict(extra="forbid", frozen=True)
 
     model: ModelChoice = ModelChoice("")
     dataset: str | None = None
@@ -72,13 +64,14 @@ class TrainJob(_TrainingJob):
 class DistillJob(_TrainingJob):
     """A description of a `distill` job, which can be stored as JSON. Its dataset may be a file of prompts."""
 
+    objective: ClassVar[str] = "distillation"
     kind: Literal["distill"] = "distill"
     lora: tuple[str, ...] = ()
     """The LoRAs that the result includes, each as FILE[:SCALE]."""
 
     def all_overrides(self) -> dict[str, Any]:
         teacher = {"teacher.adapters": list(self.lora)} if self.lora else {}
-        return self.overrides | {"objective": "distillation"} | teacher
+        return self.overrides | {"objective": self.objective} | teacher
 
 
 def run_training(
@@ -88,14 +81,29 @@ def run_training(
     config = None if job.config is None else Path(job.config)
     request = read_train_request(config, job.model, job.dataset, job.output, job.all_overrides(), job.devices)
     request.require("model", "dataset", "output")
-    announce(request)
-    start = import_name("diffloom.training.start:start")
-    return start(request.model, request.dataset, request.output, request.settings, job.devices, on_step)
+    if request.translation:
+        log.info("%s", request.translation.summary())
+    if job.devices is not None and not 1 <= job.devices <= MAX_RANKS:
+        raise InputError.about("$devices is {count}; give a number from 1 to {most}", count=job.devices, most=MAX_RANKS)
+    local_model(request.model.name)  # A mistyped path should not have to wait for the ranks to start.
+    for dataset in filter(None, (request.dataset, request.settings.prior.data)):
+        path = local_path(dataset)
+        if path and path.resolve() == Path(request.output).resolve():
+            raise InputError(f"{request.output} is the dataset's own folder; give the run another folder")
+    run_on_ranks = import_name("diffloom.launch.supervisor:run_on_ranks")  # It imports torch.
+    return run_on_ranks(
+        "diffloom.training.job:train",
+        {"model": request.model, "data": request.dataset, "output": request.output, "settings": request.settings},
+        job.devices,
+        request.settings.device,
+        saves=True,
+        callbacks={"on_step": on_step} if on_step else {},
+    )
 
 
 @dataclass(frozen=True)
 class TrainRequest:
-    """The model's name, the dataset and the output are empty if nothing gave them."""
+    """A job with its config read. The model's name, the dataset and the output are empty if nothing gave them."""
 
     model: ModelChoice
     dataset: str
@@ -104,26 +112,33 @@ class TrainRequest:
     translation: Translation | None = None
 
     def require(self, *names: str) -> None:
+        """Refuse a request that lacks one of these: "model", "dataset" or "output"."""
+        values = {"model": self.model.name, "dataset": self.dataset, "output": self.output}
         remedies = {
-            "model": (self.model.name, "give MODEL, such as a Hub id or a folder"),
-            "dataset": (self.dataset, "give DATA after MODEL"),
-            "output": (self.output, "give a folder with -o"),
+            "model": "MODEL, such as a Hub id or a folder",
+            "dataset": "DATA after MODEL",
+            "output": "a folder with -o",
         }
-        for name in (each for each in names if not remedies[each][0]):
-            raise InputError(f"the run has no {name}; {remedies[name][1]}, or a --config that names it")
+        for name in names:
+            if not values[name]:
+                raise InputError.about(
+                    "the run has no {name}; give {remedy}, or a $config that names it", name=name, remedy=remedies[name]
+                )
 
     def as_yaml(self) -> str:
         """Return a config that has only what differs from the defaults."""
-        model, usual = self.model, Settings().flat()
-        values: dict[str, Any] = {"version": self.settings.version, "model": model.name, "base": model.base}
-        values |= {"vae": model.vae, "part": dict(model.parts), "output": self.output}
-        values |= {} if self.settings.data.folders else {"dataset": self.dataset}
-        values = {key: value for key, value in values.items() if value}
-        for key, value in self.settings.flat().items():
-            if (value != usual[key] and key != "data.ignore") or key == "lr":
-                section, _, name = key.rpartition(".")
-                (values.setdefault(section, {}) if section else values)[name] = value
-        return yaml.safe_dump(values, sort_keys=False, allow_unicode=True, width=120)
+        paths = {
+            "model": self.model.name,
+            "base": self.model.base,
+            "vae": self.model.vae,
+            "part": dict(self.model.parts),
+            "output": self.output,
+            "dataset": None if self.settings.data.folders else self.dataset,
+        }
+        defaults = self.settings.defaults()
+        changed = {key: value for key, value in self.settings.flat().items() if value != defaults[key] or key == "lr"}
+        changed.pop("data.ignore", None)
+        return to_yaml({key: value for key, value in paths.items() if value} | changed)
 
 
 def read_train_request(
@@ -134,68 +149,76 @@ def read_train_request(
     overrides: Mapping[str, object],
     devices: int | None = None,
 ) -> TrainRequest:
-    """Read what a run is asked to do. What is given here beats the config, which may be another trainer's."""
+    """Read a config, which may be another trainer's, and apply the other arguments over it."""
+    overrides = dict(flatten(overrides))
     values: dict[str, Any] = {}
-    early = _read_early(overrides)
-    processes = early.processes if "processes" in early.given else None
-    # Under a launcher, a process starts with the number of all in its environment.
-    available = devices or int(os.environ.get("WORLD_SIZE", 1) if "RANK" in os.environ else 1)
-    translation = config and translate(config, dataset, early.data.ignore, processes, available)
-    if config and translation:
-        run = output or translation.ours.get("output")
-        stored = stored_settings(Path(run) if run else None)
-        if not processes and stored.get("processes", available) != available:  # It resumes on other devices.
-            translation = translate(config, dataset, early.data.ignore, None, stored["processes"]) or translation
-        translation.require_support()
-        values = _still_fitting(_kept_translation(stored, translation), dict(flatten(overrides)))
-    elif config:
-        values = read_config(config)
-        overrides = {"data.folders": [], **overrides} if dataset is not None else overrides
-    named = {key: values.pop(key, None) for key in (*PLACES, "part")}
-    if not isinstance(named["part"], dict | None) or any(not isinstance(named[key], str | None) for key in PLACES):
-        raise InputError(f"in {config}, {', '.join(PLACES)} should each be one name, and part a mapping of names")
+    translation = None
     if config:
-        places = {key: located(named[key], config) for key in PLACES if named[key] and key != "output"}
-        parts = {str(name): located(str(file), config) for name, file in (named["part"] or {}).items()}
-        own = {"name": places.get("model", ""), "vae": places.get("vae"), "base": not model.name and places.get("base")}
-        given: dict[str, Any] = {key: value for key, value in dataclasses.asdict(model).items() if value}
-        given = {key: value for key, value in own.items() if value} | given
-        model = replace(model, **given)
-        model = replace(model, parts=parse_parts(parts | dict(model.parts)))
-        dataset = places.get("dataset") if dataset is None else dataset
-        output = named["output"] if output is None else output
-    settings = merge_settings(f" in {config}", values, overrides, dataset, Path(output) if output else None)
+        translation, values = _read_any_config(config, dataset, output, overrides, devices)
+        if dataset is not None and not translation:
+            overrides = {"data.folders": []} | overrides
+        paths = {key: values.pop(key, None) for key in PATH_KEYS}
+        parts = values.pop("part", None)
+        if not isinstance(parts, dict | None) or not all(isinstance(path, str | None) for path in paths.values()):
+            raise InputError(
+                f"in {config}, {', '.join(PATH_KEYS)} should each be one name, and part a mapping of names"
+            )
+        found = {key: located(path, config) for key, path in paths.items() if path and key != "output"}
+        parts = {str(name): located(str(file), config) for name, file in (parts or {}).items()}
+        model = replace(
+            model,
+            name=model.name or found.get("model", ""),
+            vae=model.vae or found.get("vae"),
+            base=model.base or (None if model.name else found.get("base")),
+            parts=parse_parts(parts | dict(model.parts)),
+        )
+        dataset = found.get("dataset") if dataset is None else dataset
+        output = paths["output"] if output is None else output
+    settings = merge_settings(config, values, overrides, dataset, Path(output) if output else None)
     if settings.data.folders and not dataset:
         dataset = str(config or "data.folders")
-    return TrainRequest(model, dataset or "", output or "", settings, translation or None)
+    return TrainRequest(model, dataset or "", output or "", settings, translation)
 
 
-def _kept_translation(stored: Mapping[str, Any], translation: Translation) -> dict[str, Any]:
-    """Return what a config translates to for a run, which keeps what an earlier translation gave it."""
-    if not stored or stored.get("conventions", "diffloom") != "diffloom":
+def _read_any_config(
+    config: Path, dataset: str | None, output: str | None, overrides: Mapping[str, object], devices: int | None
+) -> tuple[Translation | None, dict[str, Any]]:
+    """Return a config's values, and the translation that gave them if the config is another trainer's."""
+    early = read_settings(None, {key: overrides[key] for key in ("data.ignore", "processes") if key in overrides})
+    processes = early.processes if "processes" in overrides else None
+    # A launcher such as torchrun puts the number of processes into the environment.
+    available = devices or int(os.environ.get("WORLD_SIZE", 1) if "RANK" in os.environ else 1)
+    translation = translate(config, dataset, early.data.ignore, processes, available)
+    if not translation:
+        return None, read_config(config)
+    run = output or translation.ours.get("output")
+    record = newest_record(Path(run) if run else None)
+    began_on = record.settings.get("processes", available) if record else available
+    if not processes and began_on != available:  # The run keeps the batch size that it began with.
+        translation = translate(config, dataset, early.data.ignore, None, began_on) or translation
+    translation.require_support()
+    return translation, _without_dependents(_with_kept_values(translation, record), overrides)
+
+
+def _with_kept_values(translation: Translation, record: RunRecord | None) -> dict[str, Any]:
+    """Return the translated settings, with the stored values of those that a resumed run keeps."""
+    if not record or not record.kept_translation:
         return translation.ours
+    kept = {*record.kept_translation, *translation.retranslated}
 
     def is_kept(key: str) -> bool:
-        return (bool(_RETRANSLATED.fullmatch(key)) and key not in _PLACES) or key in translation.retranslated
+        return key.partition(".")[0] in kept and key not in _ABOUT_FILES
 
-    present = {key: value for key, value in translation.ours.items() if not is_kept(key)}
-    return present | {key: value for key, value in stored.items() if is_kept(key)}
+    translated = {key: value for key, value in translation.ours.items() if not is_kept(key)}
+    return translated | {key: value for key, value in record.settings.items() if is_kept(key)}
 
 
-def _still_fitting(translated: Mapping[str, Any], overrides: Mapping[str, object]) -> dict[str, Any]:
+def _without_dependents(translated: Mapping[str, Any], overrides: Mapping[str, object]) -> dict[str, Any]:
+    """Drop the translated settings that only made sense with a value that the user has overridden."""
     changed = [key for key in _DEPENDENTS if key in overrides and overrides[key] != translated.get(key)]
-    values = {key: each for key, each in translated.items() if not any(key in _DEPENDENTS[own] for own in changed)}
-    for key in values.keys() & {"lora.lrs", "lora.ranks"} if "lora.text_encoder" in changed else ():
-        values[key] = {layers: each for layers, each in values[key].items() if not layers.startswith("text_encoder")}
+    dropped = {dependent for key in changed for dependent in _DEPENDENTS[key]}
+    values = {key: value for key, value in translated.items() if key not in dropped}
+    if "lora.text_encoder" in changed:
+        for key in values.keys() & {"lora.lrs", "lora.ranks"}:
+            values[key] = {name: value for name, value in values[key].items() if not name.startswith("text_encoder")}
     return values
-
-
-def announce(order: TrainRequest) -> None:
-    if order.translation:
-        log.info("%s", order.translation.summary())
-
-
-def _read_early(overrides: Mapping[str, object]) -> Settings:
-    """Return the settings that a translation depends on."""
-    given = {key: value for key, value in flatten(overrides) if key in ("data.ignore", "processes")}
-    return merge_settings("", {}, given, None, None)

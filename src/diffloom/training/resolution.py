@@ -1,8 +1,7 @@
 """Filling in the settings that depend on the model and the machine, and refusing those that do not suit."""
 
-import copy
 import importlib.util
-from typing import Any
+import math
 
 from diffloom.assembly.model import Model
 from diffloom.assembly.validation import check_clip_skip
@@ -11,18 +10,20 @@ from diffloom.interop.trainers.kohya_networks import FIRST_MIDDLE_BLOCK, OUTSIDE
 from diffloom.io.logs import log
 from diffloom.training.inputs.examples import Examples
 from diffloom.training.inputs.windows import Windows, joins_windows
-from diffloom.training.objectives import objective_named
+from diffloom.training.objective import objective_class
 from diffloom.training.optimizers import check_optimizer
 from diffloom.training.settings import Settings
 from diffloom.training.video import needs_first_frames, resolve_video
 from diffloom.weights.networks import empty_network
 
-DEFAULT_RANK = 16
 _MOST_TOKENS_IN_A_BATCH = 225
 
 
 def resolve(asked: Settings, model: Model, dtype: str, ranks: int) -> Settings:
-    settings, family = copy.deepcopy(asked), model.family
+    """Return a copy of the settings with the defaults that suit the model, or refuse settings that do not suit it."""
+    settings = asked.model_copy(deep=True)
+    family = model.family
+    objective = objective_class(settings)
     if settings.conventions == "kohya" and len(family.text_encoders) > 1:
         _as_kohya_for_two_encoders(settings)
     _refuse_unsuitable(settings, model)
@@ -31,24 +32,24 @@ def resolve(asked: Settings, model: Model, dtype: str, ranks: int) -> Settings:
     settings.resolution = settings.resolution or model.latent_space.native_side
     if settings.resolutions[0] < model.latent_space.stride:
         raise InputError(f"resolution is {settings.resolution}; this model needs {model.latent_space.stride} or more")
-    objective_named(settings.objective).resolve(settings, model)
-    settings.micro_batch_size = settings.micro_batch_size or -(-settings.batch_size // ranks)
-    # Dropout is drawn by position, and these families move a sample's tokens to suit its neighbours in a pass.
+    objective.resolve(settings, model)
+    settings.micro_batch_size = settings.micro_batch_size or math.ceil(settings.batch_size / ranks)
+    # Dropout masks go by position, and these families move an example's tokens to suit the others in its pass.
     if settings.lora.has_dropout and not _keeps_positions(model):
         settings.micro_batch_size = 1
-    if settings.applies("sample.steps") and "sample.steps" not in settings.given:
+    if "sample.steps" in settings.by_key() and not settings.was_given("sample.steps"):
         settings.sample.steps = model.preset.steps or settings.sample.steps
-    encodes_in_steps = settings.lora.text_encoder and all(each.lora_targets for each in family.text_encoders)
-    if encodes_in_steps and settings.conventions != "diffloom" and "data.tag_orders" not in settings.given:
+    encodes_in_steps = settings.lora.text_encoder and all(encoder.lora_targets for encoder in family.text_encoders)
+    if encodes_in_steps and settings.conventions != "diffloom" and not settings.was_given("data.tag_orders"):
         settings.data.tag_orders = None
     if settings.data.tag_orders is None and not encodes_in_steps:
         raise InputError("data.tag_orders=null needs every text encoder to be trained; give a number")
     trigger = settings.data.trigger
     if trigger or settings.follows.has_plain_trigger:
-        settings.sample.prompts = [each.replace("[trigger]", trigger or "") for each in settings.sample.prompts]
+        settings.sample.prompts = [prompt.replace("[trigger]", trigger or "") for prompt in settings.sample.prompts]
     lora = settings.lora
     if settings.trains_adapter and (not lora.init or lora.init_takes == "matrices"):
-        lora.rank = lora.rank or DEFAULT_RANK * (1 + settings.distills)
+        lora.rank = lora.rank or objective.default_rank
         lora.alpha = lora.alpha or float(lora.rank)
         lora.targets = lora.targets or list(family.denoiser.lora_targets)
     if settings.quantize and model.is_packed(family.denoiser.name):
@@ -59,17 +60,19 @@ def resolve(asked: Settings, model: Model, dtype: str, ranks: int) -> Settings:
 
 
 def _as_kohya_for_two_encoders(settings: Settings) -> None:
-    """Apply what kohya's scripts do otherwise for a model with two text encoders, which a config need not reveal."""
+    """Apply what kohya's scripts do differently for a model with two text encoders, which a config may not show."""
     settings.clip_skip = None
-    if (targets := settings.lora.targets) and {*targets} > {*OUTSIDE_BLOCKS}:
-        settings.lora.targets = [each for each in targets if each not in OUTSIDE_BLOCKS]
-    mappings: list[dict[str, Any]] = [settings.lora.ranks, settings.lora.lrs]
+    lora = settings.lora
+    if lora.targets and {*lora.targets} > {*OUTSIDE_BLOCKS}:
+        lora.targets = [target for target in lora.targets if target not in OUTSIDE_BLOCKS]
+    mappings: list[dict] = [lora.ranks, lora.lrs]
     for by_layer in mappings:
         if FIRST_MIDDLE_BLOCK in by_layer:
             by_layer["mid_block.resnets.0.*"] = by_layer.pop(FIRST_MIDDLE_BLOCK)
 
 
 def _keeps_positions(model: Model) -> bool:
+    """Return whether an example's tokens have the same positions whatever else is in its batch."""
     spec = model.family.denoiser
     return not spec.text_in_blocks and not spec.modules_without_rows(empty_network(model.source, spec.name))
 
@@ -80,16 +83,17 @@ def fit_windows(settings: Settings, examples: Examples, model: Model) -> None:
         settings.data.max_tokens = Windows.for_all_of(model, (text for text, _ in examples.every_text())).max_tokens
     windows = Windows.of_captions(model, settings)
     if windows.max_tokens and not windows.is_fixed:
-        # The captions of a pass are repeated to a common length. That moves the positions by which dropout is drawn,
+        # The captions of a pass are repeated to a common length. That moves the positions by which dropout is sampled,
         # and with many windows it is far longer than any of them.
-        is_long = windows.max_tokens > _MOST_TOKENS_IN_A_BATCH and "micro_batch_size" not in settings.given
+        is_long = windows.max_tokens > _MOST_TOKENS_IN_A_BATCH and not settings.was_given("micro_batch_size")
         if settings.lora.has_dropout or is_long:
             settings.micro_batch_size = 1
 
 
 def fill_in_counts(settings: Settings, examples: Examples) -> None:
     """Fill in the numbers that were given in epochs, or as a share."""
-    steps_per_epoch, settings.validation.count = examples.steps_per_epoch, examples.held_out_count
+    steps_per_epoch = examples.steps_per_epoch
+    settings.validation.count = examples.held_out_count
     if lengths := examples.cut_lengths:
         settings.data.frames = lengths
     if settings.epochs:
@@ -111,11 +115,10 @@ def _refuse_unsuitable(settings: Settings, model: Model) -> None:
     if not ("text" in model.tasks or needs_first_frames(model)) or model.control_images:
         raise InputError(
             f"{model.source.choice.name} takes a mask or a control image, which a dataset does not give it; "
-            "train on the model that it was made from, whose adapters fit it too"
+            "train on the model that it was made from, whose LoRAs fit it too"
         )
-    if len(objective_named(settings.objective).learners) > 1 and not (
-        settings.trains_adapter and settings.parallel in ("ddp", "fsdp")
-    ):
+    has_several_learners = len(objective_class(settings).learners(settings)) > 1
+    if has_several_learners and not (settings.trains_adapter and settings.parallel in ("ddp", "fsdp")):
         raise InputError(
             f"objective={settings.objective} trains several adapters on one frozen model; "
             "use an adapter, such as method=lora, with parallel=ddp or fsdp"
@@ -129,19 +132,6 @@ def _refuse_unsuitable(settings: Settings, model: Model) -> None:
         raise InputError(f"{family.title} has no text encoder that can be trained; set lora.text_encoder=false")
     if settings.data.token_limit and not joins_windows(model):
         raise InputError(f"{family.title} reads a long caption in one piece; leave out data.max_tokens")
-    if settings.min_snr_gamma and family.flow:
-        raise InputError(f"min_snr_gamma is not defined for {family.title}'s flow; use timesteps.* instead")
-    loss = settings.loss
-    only_for_diffusion = {
-        "loss.prediction": loss.prediction,
-        "noise.zero_terminal_snr": settings.noise.zero_terminal_snr,
-        "loss.weighting=debiased": loss.weighting == "debiased",
-        "loss.huber_schedule=snr": loss.huber_schedule == "snr",
-    }
-    if family.flow and (used := [name for name, is_used in only_for_diffusion.items() if is_used]):
-        raise InputError(f"{used[0]} is not defined for {family.title}'s flow; leave it out")
-    if not family.flow and loss.weighting not in (None, "debiased"):
-        raise InputError(f"loss.weighting={loss.weighting} is for flow models, and {family.title} is none")
     check_clip_skip(model, settings.clip_skip)
     check_optimizer(settings)
     extras = {name: f"tracking.to={name}" for name in settings.tracking.to}

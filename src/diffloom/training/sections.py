@@ -1,150 +1,183 @@
-"""The sections of the training settings, such as `lora` and `data`."""
+"""The sections of the training settings that every objective shares, such as `lora` and `data`."""
 
-from dataclasses import dataclass, field
-from typing import Any, Literal
+import typing
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
 
+from pydantic import BaseModel, ConfigDict, ValidationInfo, field_validator
 
-def setting(
-    default: object,
-    meaning: str,
-    *,
-    unset: str = "off",
-    choices: tuple[str, ...] = (),
-    within: tuple[float, float] | None = None,
-    fixed: bool = False,
-    is_path: bool = False,
-) -> Any:
-    """A field with its line of help and its valid values. `unset` says what None means.
-
-    One that is `fixed` cannot change when a run resumes.
-    """
-    metadata = {"meaning": meaning, "unset": unset, "choices": choices, "within": within, "fixed": fixed}
-    metadata["is_path"] = is_path
-    if isinstance(default, list | dict):
-        return field(default_factory=default.copy, metadata=metadata)
-    return field(default=default, metadata=metadata)
-
+from diffloom.interop.trainers.datasets.subsets import OWN_FOR_PRIORS
+from diffloom.options import plain_name
+from diffloom.schema import Option, Schema
 
 CountOrAll = int | Literal["all"]
-COUNT = (1, 10**9)
-OFF_OR_COUNT = (0, 10**9)
-POSITIVE = (1e-30, 1e30)
-ZERO_OR_MORE = (0, 1e30)
-_SHARE = (0, 0.99)
-ShiftOrRule = float | Literal["drawing", "flux", "qwen", "krea"]
-OneOrSeveral = int | list[int]
+MAX_SEED = 2**63 - 1
+_LARGEST = {int: 10**9, float: 1e30}
+"""The limit for a number whose setting states none."""
 
 
-@dataclass
-class Lora:
-    rank: int | None = setting(None, "The adapter's size", unset="16, or 32 to distil", within=(1, 4096), fixed=True)
-    alpha: float | None = setting(
-        None,
-        "The adapter's effect is multiplied by alpha / lora.rank",
-        unset="lora.rank, or that of lora.init",
-        within=POSITIVE,
-        fixed=True,
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Setting(Option):
+    """A training setting's help and valid values, for `Annotated`. `unset` says what None means."""
+
+    fixed: bool = False
+    """Whether the setting cannot change when a run resumes."""
+    is_private: bool = False
+    """Whether the value, such as a path, is left out of model cards and of adapters' headers."""
+
+    def remedy_for(self, value: object) -> str | None:
+        remedy = super().remedy_for(value)
+        largest = _LARGEST.get(type(value))
+        if not remedy and self.le is None and largest and typing.cast(float, value) > largest:
+            return f"give a number up to {largest:g}"
+        return remedy
+
+    def __get_pydantic_json_schema__(self, schema: Any, handler: Any) -> dict[str, Any]:
+        described = super().__get_pydantic_json_schema__(schema, handler)
+        return described | {"fixed_on_resuming": self.fixed, "unset": self.unset}
+
+
+class Section(BaseModel):
+    """A group of training settings. Its fields also accept the shorthands that are easy to type as KEY=VALUE."""
+
+    # It is no subclass of `Schema`, whose method `options` would clash with `sample.options`.
+    model_config = Schema.model_config | ConfigDict(coerce_numbers_to_str=True)
+    _given: frozenset[str] = frozenset()
+
+    def model_post_init(self, context: object) -> None:
+        self._given = frozenset(self.model_fields_set)
+
+    def was_given(self, key: str) -> bool:
+        """Return whether the user, a config or a stored run gave a setting, by its name or its dotted key.
+
+        Unlike `model_fields_set`, this does not count the defaults that are assigned later to suit the model.
+        """
+        name, _, rest = key.partition(".")
+        return name in self._given and (not rest or getattr(self, name).was_given(rest))
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _expand_shorthand(cls, value: object, info: ValidationInfo) -> object:
+        annotation = cls.model_fields[str(info.field_name)].annotation
+        if annotation == CountOrAll and isinstance(value, bool):
+            return "all" if value else 0
+        if base_type(annotation) is list and isinstance(value, str):
+            return [item.strip() for item in value.split(",") if item.strip()]
+        if base_type(annotation) is str and not isinstance(value, dict | list | tuple | None):
+            return plain_name(value)  # Such as a path, or a torch dtype.
+        return value
+
+
+def base_type(annotation: object) -> Any:
+    """Return a type without its None and its items' type, such as `list` for `list[str] | None`."""
+    if type(None) in typing.get_args(annotation):
+        annotation = typing.get_args(annotation)[0]
+    return typing.get_origin(annotation) or annotation
+
+
+class Lora(Section):
+    """The adapter that is trained."""
+
+    rank: Annotated[int | None, Setting("The LoRA's rank", unset="16, or 32 to distil", ge=1, le=4096, fixed=True)] = (
+        None
     )
-    targets: list[str] | None = setting(
-        None, "Endings of layer names, such as [to_q,ff.*]", unset="the family's", fixed=True
-    )
-    ranks: dict[str, int] = setting(
-        {}, "Sizes by layer, such as {attn2.*: 4}; 0 leaves those layers out", within=(0, 4096), fixed=True
-    )
-    alphas: dict[str, float] = setting({}, "Alphas by layer, likewise", within=POSITIVE, fixed=True)
-    lrs: dict[str, float] = setting({}, "Learning rates by layer, likewise", within=ZERO_OR_MORE)
-    up_lr_ratio: float = setting(1.0, "LoRA+: the second matrix learns this many times as fast", within=POSITIVE)
-    dropout: float = setting(0.0, "The share of the adapter's inner values that is dropped", within=_SHARE)
-    rank_dropout: float = setting(0.0, "The share of its ranks that a sample does without", within=_SHARE)
-    module_dropout: float = setting(0.0, "The share of its layers that a sample does without", within=_SHARE)
-    max_norm: float | None = setting(None, "A layer's change is scaled down to this norm", within=POSITIVE)
-    factor: int | None = setting(
-        None, "The side of LoKr's small matrix; lower learns more", unset="the square root", within=COUNT, fixed=True
-    )
-    text_encoder: bool = setting(
-        False, "Also train the text encoders that allow it; method=full trains them whole", fixed=True
-    )
-    text_encoder_targets: list[str] | None = setting(
-        None, "Endings of the text encoders' layer names", unset="their attention", fixed=True
-    )
-    text_encoder_lr: float | None = setting(None, "The text encoders' learning rate", unset="lr", within=ZERO_OR_MORE)
-    init: str | None = setting(None, "An adapter to start from", fixed=True, is_path=True)
-    init_takes: str = setting(
-        "all",
-        "all of its layers, sizes and alphas; sizes, without the alphas; or matrices, for the layers that are set here",
-        choices=("all", "sizes", "matrices"),
-        fixed=True,
-    )
-    fused: bool = setting(False, "Layers that the original model has as one, such as qkv, share a LoRA", fixed=True)
-    expert: str | None = setting(
-        None, "Of two experts, train high, low or both", unset="both", choices=("high", "low", "both"), fixed=True
-    )
+    alpha: Annotated[
+        float | None, Setting("The LoRA is scaled by alpha / rank", unset="the rank, or lora.init's", gt=0, fixed=True)
+    ] = None
+    targets: Annotated[
+        list[str] | None, Setting("Endings of layer names, such as [to_q,ff.*]", unset="the family's", fixed=True)
+    ] = None
+    ranks: Annotated[
+        dict[str, int], Setting("Ranks by layer, such as {attn2.*: 4}; 0 skips a layer", ge=0, le=4096, fixed=True)
+    ] = {}
+    alphas: Annotated[dict[str, float], Setting("Alphas by layer", gt=0, fixed=True)] = {}
+    lrs: Annotated[dict[str, float], Setting("Learning rates by layer", ge=0)] = {}
+    up_lr_ratio: Annotated[float, Setting("LoRA+: the up matrix's learning rate, as a multiple", gt=0)] = 1.0
+    dropout: Annotated[float, Setting("Dropout between the LoRA's two matrices", ge=0, le=0.99)] = 0.0
+    rank_dropout: Annotated[float, Setting("The share of ranks dropped for each example", ge=0, le=0.99)] = 0.0
+    module_dropout: Annotated[float, Setting("The share of layers dropped for each example", ge=0, le=0.99)] = 0.0
+    max_norm: Annotated[float | None, Setting("The largest norm of a layer's change", gt=0)] = None
+    factor: Annotated[
+        int | None, Setting("LoKr's factor; lower learns more", unset="the square root", ge=1, fixed=True)
+    ] = None
+    text_encoder: Annotated[bool, Setting("Also train the text encoders that allow it", fixed=True)] = False
+    text_encoder_targets: Annotated[
+        list[str] | None, Setting("Endings of the text encoders' layer names", unset="their attention", fixed=True)
+    ] = None
+    text_encoder_lr: Annotated[float | None, Setting("The text encoders' learning rate", unset="lr", ge=0)] = None
+    init: Annotated[str | None, Setting("A LoRA or DoRA to start from", fixed=True, is_private=True)] = None
+    init_takes: Annotated[
+        str,
+        Setting(
+            "What lora.init decides; sizes omits its alphas, matrices its layers and ranks too",
+            choices=("all", "sizes", "matrices"),
+            fixed=True,
+        ),
+    ] = "all"
+    fused: Annotated[bool, Setting("Share one LoRA among originally fused layers, such as qkv", fixed=True)] = False
+    expert: Annotated[
+        str | None, Setting("Which of two experts to train", unset="both", choices=("high", "low", "both"), fixed=True)
+    ] = None
 
     @property
     def has_dropout(self) -> bool:
         return bool(self.dropout or self.rank_dropout or self.module_dropout)
 
 
-@dataclass
-class Data:
-    prompt: str | None = setting(None, "One caption for all images, in place of their own", fixed=True)
-    trigger: str | None = setting(None, "A word to put before each caption that lacks it", fixed=True)
-    literal: bool = setting(False, "Take [trigger] and <lora:…> in captions as words, and do not refuse them")
-    captions: str = setting(
-        "joined", "joined, or lines to draw one line of a caption at each use", choices=("joined", "lines"), fixed=True
+class Data(Section):
+    """How the dataset is read and augmented."""
+
+    prompt: Annotated[str | None, Setting("One caption that replaces all others", fixed=True)] = None
+    trigger: Annotated[str | None, Setting("A word put before each caption that lacks it", fixed=True)] = None
+    literal: Annotated[bool, Setting("Accept [trigger] and <lora:…> in captions as plain words")] = False
+    captions: Annotated[
+        str, Setting("Join a caption's lines, or pick one at random", choices=("joined", "lines"), fixed=True)
+    ] = "joined"
+    shuffle_tags: Annotated[bool, Setting("Shuffle a caption's comma-separated tags")] = False
+    tag_dropout: Annotated[float, Setting("The share of tags that is dropped", ge=0, le=1)] = 0.0
+    keep_tags: Annotated[int, Setting("Tags that stay in front, besides the trigger", ge=0)] = 0
+    tag_orders: Annotated[
+        int | None, Setting("Cached tag variants of each caption; null varies every use", ge=1, le=1000)
+    ] = 8
+    max_tokens: Annotated[
+        CountOrAll | None, Setting("Tokens read from a caption; null is the encoder's limit", ge=1, fixed=True)
+    ] = "all"
+    caption_dropout: Annotated[float, Setting("The share of examples without a caption", ge=0, le=1)] = 0.0
+    keep_trigger: Annotated[bool, Setting("Keep the trigger in a dropped caption")] = False
+    repeats: Annotated[int, Setting("Uses of each image in an epoch", ge=1, le=10**4, fixed=True)] = 1
+    buckets: Annotated[bool, Setting("Keep aspect ratios; false crops to squares", fixed=True)] = True
+    bucket_batch: Annotated[
+        int | None, Setting("Build steps from single-bucket groups of up to this size", ge=1, fixed=True)
+    ] = None
+    enlarge: Annotated[bool, Setting("Scale small images up to the resolution", fixed=True)] = True
+    crop: Annotated[str, Setting("Where images are cropped", choices=("center", "random"))] = "center"
+    crop_positions: Annotated[int, Setting("Cached random crops of each image", ge=2, le=64)] = 5
+    flip: Annotated[bool, Setting("Mirror half of the examples")] = False
+    skip_bad: Annotated[bool, Setting("Skip bad files with a warning")] = False
+    caption_column: Annotated[str | None, Setting("A table's column of captions", unset="guessed")] = None
+    image_column: Annotated[str | None, Setting("A table's column of images", unset="guessed")] = None
+    references: Annotated[str | None, Setting("The folder or column of an edit's source images", is_private=True)] = (
+        None
     )
-    shuffle_tags: bool = setting(False, "Shuffle what stands between a caption's commas")
-    tag_dropout: float = setting(0.0, "The share of those tags that is left out", within=(0, 1))
-    keep_tags: int = setting(0, "How many tags stay in front, besides the trigger", within=OFF_OR_COUNT)
-    tag_orders: int | None = setting(
-        8, "Variants of each caption's tags, which are encoded ahead; null draws one at each use", within=(1, 1000)
-    )
-    max_tokens: CountOrAll | None = setting(
-        "all", "How much of a caption is read; null cuts it off where the text encoder ends", within=COUNT, fixed=True
-    )
-    caption_dropout: float = setting(0.0, "The share of samples that get no caption", within=(0, 1))
-    keep_trigger: bool = setting(False, "Those samples still get the trigger")
-    repeats: int = setting(1, "Uses of each image in an epoch", within=(1, 10**4), fixed=True)
-    buckets: bool = setting(True, "Keep each image's shape; false crops it to a square", fixed=True)
-    bucket_batch: int | None = setting(
-        None, "Fill each step with groups of up to this many from one bucket", within=COUNT, fixed=True
-    )
-    enlarge: bool = setting(True, "Scale small images up to the resolution; false keeps their size", fixed=True)
-    crop: str = setting("center", "random draws one of several evenly spaced crops", choices=("center", "random"))
-    crop_positions: int = setting(5, "How many such crops; each is encoded ahead", within=(2, 64))
-    flip: bool = setting(False, "Mirror half of the samples")
-    skip_bad: bool = setting(False, "Warn of bad files, and go on without them")
-    caption_column: str | None = setting(
-        None, "The captions' column, if a table has several likely ones", unset="guessed"
-    )
-    image_column: str | None = setting(None, "The images' column, likewise", unset="guessed")
-    references: str | None = setting(None, "The folder or column of source images, to learn an edit", is_path=True)
-    masks: bool = setting(False, "Weight the loss by the dataset's masks", fixed=True)
-    frames: list[int] | None = setting(
-        None,
-        "For video, each clip gives the longest of these that it fills",
-        unset="[1,33]",
-        within=(1, 1001),
-        fixed=True,
-    )
-    fps: int | None = setting(
-        None, "The rate at which clips are read", unset="the model's", within=(1, 240), fixed=True
-    )
-    windows: int | None = setting(
-        None,
-        "The most samples that a long video gives",
-        unset="as many as it fills, up to 64",
-        within=(1, 10**4),
-        fixed=True,
-    )
-    display: bool = setting(True, "Read videos as a player shows them; false takes the frames as stored", fixed=True)
-    follow_trainer: bool = setting(True, "Another trainer's dataset file gets that trainer's buckets", fixed=True)
-    ignore: list[str] = setting([], "Options to pass over in another trainer's config or dataset file")
-    folders: list[dict[str, Any]] = setting([], "Such a trainer's datasets, in place of DATA; `convert` writes them")
+    masks: Annotated[bool, Setting("Weight the loss by the dataset's masks", fixed=True)] = False
+    frames: Annotated[
+        list[int] | None,
+        Setting("Lengths in frames; a video gets the longest it fills", unset="[1,33]", ge=1, le=1001, fixed=True),
+    ] = None
+    fps: Annotated[
+        int | None, Setting("The frame rate for reading videos", unset="the model's", ge=1, le=240, fixed=True)
+    ] = None
+    windows: Annotated[
+        int | None, Setting("The most examples cut from one video", unset="up to 64", ge=1, le=10**4, fixed=True)
+    ] = None
+    display: Annotated[bool, Setting("Read videos as a player shows them", fixed=True)] = True
+    follow_trainer: Annotated[bool, Setting("Use another trainer's buckets for its dataset file", fixed=True)] = True
+    ignore: Annotated[list[str], Setting("Options to ignore in another trainer's files")] = []
+    folders: Annotated[list[dict[str, Any]], Setting("Another trainer's datasets, as convert writes them")] = []
 
     @property
     def token_limit(self) -> int | None:
-        """The most tokens read from a caption, or None if it is unset or `all` has not been counted yet."""
+        """The most tokens read from a caption, or None if `max_tokens` is unset or is still `all`."""
         return None if self.max_tokens == "all" else self.max_tokens
 
     @property
@@ -152,182 +185,118 @@ class Data:
         return self.shuffle_tags or self.tag_dropout > 0
 
 
-@dataclass
-class Prior:
-    data: str | None = setting(None, "DreamBooth's class images; each batch gets as many again", is_path=True)
-    prompt: str | None = setting(None, "One caption for all class images", unset="their own", fixed=True)
-    weight: float = setting(1.0, "The weight of their loss", within=ZERO_OR_MORE)
-    own: dict[str, Any] = setting({}, "The data.* settings that differ for them, such as {flip: false}")
-    mixed: bool = setting(False, "They take places in the batches instead, so an epoch doubles", fixed=True)
+class Prior(Section):
+    """Prior preservation, which adds DreamBooth's class images to the dataset."""
+
+    data: Annotated[str | None, Setting("DreamBooth's class images, which double each batch", is_private=True)] = None
+    prompt: Annotated[
+        str | None, Setting("One caption for all class images", unset="their own", fixed=True, is_private=True)
+    ] = None
+    weight: Annotated[float, Setting("The weight of the class images' loss", ge=0)] = 1.0
+    own: Annotated[dict[str, Any], Setting("data.* settings for class images, such as {flip: false}")] = {}
+    mixed: Annotated[bool, Setting("Class images double the epoch instead of the batch", fixed=True)] = False
+
+    @field_validator("own")
+    @classmethod
+    def _validate_as_data(cls, values: dict[str, Any]) -> dict[str, Any]:
+        if values.keys() - {*OWN_FOR_PRIORS}:
+            raise ValueError(f"give a mapping with some of {', '.join(OWN_FOR_PRIORS)}")
+        return Data.model_validate(values).model_dump(exclude_unset=True)
 
 
-@dataclass
-class Student:
-    steps: int = setting(4, "The steps in which the distilled model draws", within=(1, 8), fixed=True)
-    shift: float | None = setting(
-        None, "The shift of those steps, for a flow", unset="the model's", within=(0.01, 100), fixed=True
-    )
-    warmup: int | None = setting(
-        None,
-        "Steps in which its first step only imitates the teacher",
-        unset="a quarter of steps, up to 750",
-        within=OFF_OR_COUNT,
-    )
+class Optimizer(Section):
+    """The optimizer and its arguments."""
+
+    name: Annotated[str, Setting("Such as adamw8bit, prodigy, adafactor, or a class", fixed=True)] = "adamw"
+    args: Annotated[dict[str, Any], Setting("Arguments, as in optimizer.args.weight_decay=0", fixed=True)] = {}
+
+    @field_validator("args")
+    @classmethod
+    def _tuples_to_lists(cls, arguments: dict[str, Any]) -> dict[str, Any]:
+        """Use lists, as a checkpoint does, so that a resumed run sees no change."""
+        return {name: list(value) if isinstance(value, tuple) else value for name, value in arguments.items()}
 
 
-@dataclass
-class Teacher:
-    guidance: float | None = setting(
-        None,
-        "The guidance that the student learns to do without",
-        unset="the pipeline's, or less for under 4 steps",
-        within=ZERO_OR_MORE,
-    )
-    negative: str = setting("", "What that guidance steers away from")
-    adapters: list[str] = setting([], "LoRAs that the result includes, as --lora gives them", is_path=True)
-    anchor: float = setting(
-        0.15, "How strongly the first step is tied to the teacher's, which keeps variety", within=ZERO_OR_MORE
-    )
-    unbiased_merge: bool = setting(True, "Merge them with unbiased rounding, which keeps a faint one", fixed=True)
+class Schedule(Section):
+    """The learning rate schedule."""
+
+    name: Annotated[
+        str,
+        Setting(
+            "The learning rate curve", choices=("constant", "linear", "cosine", "cosine_with_restarts", "polynomial")
+        ),
+    ] = "constant"
+    warmup: Annotated[float, Setting("Warm-up steps", ge=0)] = 0
+    warmup_ratio: Annotated[float | None, Setting("The warm-up as a share of all steps", ge=0, le=1)] = None
+    cycles: Annotated[int, Setting("Restarts, or half waves of cosine", ge=1)] = 1
+    power: Annotated[float, Setting("The exponent of polynomial", gt=0)] = 1.0
+    floor: Annotated[float, Setting("The share of lr left at the end", ge=0, le=1)] = 0.0
+    length: Annotated[float | None, Setting("Steps until cosine rises again", unset="all", gt=0)] = None
 
 
-@dataclass
-class Critic:
-    updates: int = setting(1, "The critic's updates for each of the student's", within=(1, 100))
-    lr_ratio: float = setting(1.0, "The critic learns this many times as fast", within=POSITIVE)
+class Ema(Section):
+    """The exponential moving average of the weights."""
+
+    decay: Annotated[
+        float | None, Setting("Export the weights' moving average, with this decay", ge=0, le=0.9999999, fixed=True)
+    ] = None
+    warmup: Annotated[bool, Setting("Start with a lower decay", fixed=True)] = True
 
 
-@dataclass
-class Optimizer:
-    name: str = setting("adamw", "Such as adamw8bit, prodigy or adafactor, or a class", fixed=True)
-    args: dict[str, Any] = setting({}, "Its arguments, as in optimizer.args.weight_decay=0", fixed=True)
+class CheckpointSettings(Section):
+    """When checkpoints are saved, and how many are kept."""
+
+    every: Annotated[int, Setting("Steps between saves; the last is always saved", ge=0)] = 100
+    every_epochs: Annotated[int | None, Setting("Epochs between saves", ge=1)] = None
+    keep: Annotated[CountOrAll, Setting("Checkpoints to keep, or all", ge=1)] = 2
+    keep_adapters: Annotated[CountOrAll, Setting("Recent LoRAs to keep, besides the best", ge=0)] = "all"
 
 
-@dataclass
-class Schedule:
-    name: str = setting(
-        "constant",
-        "constant, linear, cosine, cosine_with_restarts or polynomial",
-        choices=("constant", "linear", "cosine", "cosine_with_restarts", "polynomial"),
-    )
-    warmup: float = setting(0, "Steps over which the learning rate rises", within=OFF_OR_COUNT)
-    warmup_ratio: float | None = setting(None, "The same as a share of all steps", within=(0, 1))
-    cycles: int = setting(1, "How often cosine_with_restarts falls, or cosine falls and rises in turn", within=COUNT)
-    power: float = setting(1.0, "The exponent of polynomial", within=POSITIVE)
-    floor: float = setting(0.0, "The share of the rate that is left at the end", within=(0, 1))
-    length: float | None = setting(
-        None, "Steps in which cosine falls, before it rises again", unset="all", within=POSITIVE
-    )
+class Validation(Section):
+    """The validation loss, which is measured on held-out images at fixed noise."""
+
+    count: Annotated[int, Setting("Images held out for a validation loss", ge=0, fixed=True)] = 0
+    share: Annotated[float | None, Setting("The share of images held out", ge=0, le=0.99, fixed=True)] = None
+    every: Annotated[int, Setting("Steps between validations", ge=1)] = 100
+    every_epochs: Annotated[int | None, Setting("Epochs between validations", ge=1)] = None
 
 
-@dataclass
-class Timesteps:
-    sampling: str | None = setting(
-        None,
-        "uniform, logit_normal as for flows, or mode",
-        unset="the family's",
-        choices=("uniform", "logit_normal", "mode"),
-    )
-    mean: float = setting(0.0, "The mean of logit_normal", within=(-10, 10))
-    std: float = setting(1.0, "The deviation of logit_normal", within=(0, 10))
-    mode_scale: float = setting(1.29, "How much mode favours the middle", within=(-1, 1.75))
-    shift: ShiftOrRule | None = setting(
-        None,
-        "Above 1 favours high noise; drawing, flux, qwen and krea go by the size",
-        unset="the family's",
-        within=(0.01, 100),
-    )
-    patch: int = setting(2, "The last three count a token for this many latents squared", within=(1, 2))
-    min: float = setting(0.0, "The levels are then squeezed into a range from this", within=(0, 1))
-    max: float = setting(1.0, "The end of that range; 1 is pure noise", within=(0, 1))
-    offset: float = setting(0.0, "A flow is told a level that is this much higher", within=(0, 0.1))
+class SampleSettings(Section):
+    """The images or videos that are generated during training."""
+
+    every: Annotated[int, Setting("Steps between samples, besides step 0 and the last", ge=0)] = 0
+    every_epochs: Annotated[int | None, Setting("Epochs between samples", ge=1)] = None
+    prompts: Annotated[list[str], Setting("Prompts to generate while training")] = []
+    options: Annotated[bool, Setting("Read kohya's options in prompts, such as --w 512")] = False
+    negative: Annotated[str, Setting("The samples' negative prompt")] = ""
+    seed: Annotated[int | None, Setting("The first sample's seed", unset="seed", ge=0, le=MAX_SEED)] = None
+    steps: Annotated[int, Setting("Denoising steps; a few-step model has its own", ge=1, le=1000)] = 20
+    guidance: Annotated[float | None, Setting("The samples' guidance", unset="the pipeline's", ge=0)] = None
+    size: Annotated[str | None, Setting("Such as 512x768", unset="resolution")] = None
+    frames: Annotated[int | None, Setting("A sample video's length", unset="the longest trained", ge=1, le=1001)] = None
+
+    @field_validator("prompts", mode="before")
+    @classmethod
+    def _keep_commas(cls, value: object) -> object:
+        """Take one text as one prompt. Other lists are split at commas."""
+        if isinstance(value, list) and any(isinstance(item, dict) for item in value):
+            raise ValueError('give a list of texts, as in ["one: two", "three"]')
+        return [value] if isinstance(value, str) else value
 
 
-@dataclass
-class Noise:
-    offset_adaptive: float = setting(0.0, "Adds this much of a channel's mean to noise_offset", within=(-10, 10))
-    offset_random: bool = setting(False, "Each sample gets a random share of noise_offset")
-    levels: int = setting(0, "Multi-resolution noise: how many coarser layers to add; 6 is usual", within=(0, 32))
-    discount: float = setting(0.3, "Each of those layers is this much weaker", within=(0, 1))
-    perturbation: float = setting(0.0, "Further noise in the input alone; 0.1 is usual", within=(0, 10))
-    perturbation_random: bool = setting(False, "Each sample gets a random share of it")
-    zero_terminal_snr: bool = setting(False, "End the schedule in pure noise; not for flows", fixed=True)
+class Tracking(Section):
+    """The experiment trackers that get metrics and samples."""
+
+    to: Annotated[list[str], Setting("A list of trackers", choices=("tensorboard", "wandb"))] = []
+    project: Annotated[str, Setting("The project in wandb")] = "diffloom"
+    name: Annotated[str | None, Setting("The run's name in wandb", unset="the folder's")] = None
 
 
-@dataclass
-class Loss:
-    name: str = setting("l2", "l2, l1, huber or smooth_l1", choices=("l2", "l1", "huber", "smooth_l1"))
-    huber_c: float = setting(0.1, "The error at which the last two turn from l2 to l1", within=POSITIVE)
-    huber_schedule: str = setting(
-        "constant",
-        "constant, or exponential or snr, which fall from 1 to huber_c as noise rises",
-        choices=("constant", "exponential", "snr"),
-    )
-    weighting: str | None = setting(
-        None,
-        "debiased, or for flows sigma_sqrt, cosmap or weighted",
-        choices=("debiased", "sigma_sqrt", "cosmap", "weighted"),
-    )
-    prediction: str | None = setting(
-        None,
-        "epsilon or v_prediction; not for flows",
-        unset="the model's",
-        choices=("epsilon", "v_prediction"),
-        fixed=True,
-    )
+class Publish(Section):
+    """The final weights, their header and the model card."""
 
-
-@dataclass
-class Ema:
-    decay: float | None = setting(
-        None, "The result is then the weights' moving average", within=(0, 0.9999999), fixed=True
-    )
-    warmup: bool = setting(True, "Start with a lower decay, to forget the untrained weights", fixed=True)
-
-
-@dataclass
-class CheckpointSettings:
-    every: int = setting(100, "Steps between saves; the last step is always saved", within=OFF_OR_COUNT)
-    every_epochs: int | None = setting(None, "The same in epochs", within=COUNT)
-    keep: CountOrAll = setting(2, "How many checkpoints stay to resume from, or all", within=COUNT)
-    keep_adapters: CountOrAll = setting(
-        "all", "How many recent adapters to keep, or all; the best always stays", within=OFF_OR_COUNT
-    )
-
-
-@dataclass
-class Validation:
-    count: int = setting(0, "Images that are held out, and scored at fixed noise", within=OFF_OR_COUNT, fixed=True)
-    share: float | None = setting(None, "The same as a share of all images", within=_SHARE, fixed=True)
-    every: int = setting(100, "Steps between scores", within=COUNT)
-    every_epochs: int | None = setting(None, "The same in epochs", within=COUNT)
-
-
-@dataclass
-class SampleSettings:
-    every: int = setting(0, "Steps between samples, besides step 0 and the last", within=OFF_OR_COUNT)
-    every_epochs: int | None = setting(None, "The same in epochs", within=COUNT)
-    prompts: list[str] = setting([], "What to draw while training; prompt i has sample.seed + i")
-    options: bool = setting(False, "Prompts may end in kohya's options, as in --w 512 --h 768 --d 1")
-    negative: str = setting("", "What samples steer away from")
-    seed: int | None = setting(None, "The first sample's seed", unset="seed", within=(0, 2**63 - 1))
-    steps: int = setting(20, "Denoising steps for a sample; a few-step model has its own", within=(1, 1000))
-    guidance: float | None = setting(None, "The guidance for a sample", unset="the pipeline's", within=ZERO_OR_MORE)
-    size: str | None = setting(None, "A sample's size, such as 512x768", unset="resolution")
-    frames: int | None = setting(None, "A video sample's length", unset="the longest of data.frames", within=(1, 1001))
-
-
-@dataclass
-class Tracking:
-    to: list[str] = setting([], "tensorboard, wandb or both", choices=("tensorboard", "wandb"))
-    project: str = setting("diffloom", "The project in wandb")
-    name: str | None = setting(None, "The run's name in wandb", unset="the folder's")
-
-
-@dataclass
-class Publish:
-    title: str | None = setting(None, "For the model card and the adapter's header", unset="the folder's name")
-    trigger: str | None = setting(None, "The trigger words to name there", unset="data.trigger or data.prompt")
-    step: str = setting("last", "The step whose adapter is the result: last, best or a number")
-    dtype: str = setting("fp32", "Of the result's weights: fp32, fp16 or bf16", choices=("fp32", "fp16", "bf16"))
-    base_model: str | None = setting(None, "The Hub id of a MODEL that is on your disk", unset="MODEL")
+    title: Annotated[str | None, Setting("The title in the model card and header", unset="the folder's name")] = None
+    trigger: Annotated[str | None, Setting("The trigger words to publish", unset="data.trigger or data.prompt")] = None
+    step: Annotated[str, Setting("The step to export: last, best or a number")] = "last"
+    dtype: Annotated[str, Setting("The exported precision", choices=("fp32", "fp16", "bf16"))] = "fp32"
+    base_model: Annotated[str | None, Setting("The Hub id of a local MODEL", unset="MODEL")] = None

@@ -1,4 +1,4 @@
-"""The memory and time of a run, from configs alone."""
+"""Estimating the memory and the time of a training run, from configs alone."""
 
 import functools
 import math
@@ -23,43 +23,51 @@ from diffloom.planning.tracing import Trace, trace
 from diffloom.runtime.interface import map_inputs
 from diffloom.runtime.stock import Network
 from diffloom.training.adapters import RunAdapters
-from diffloom.training.objectives import objective_named
+from diffloom.training.objective import objective_class
 from diffloom.training.optimizers import state_per_weight
 from diffloom.training.placement import resident_training_plan
 from diffloom.training.samples import sample_prompt
 from diffloom.training.settings import Settings
-from diffloom.training.trainable import is_replayed, trained_encoders, trained_networks
+from diffloom.training.trainable import may_replay, trained_encoders, trained_networks
 from diffloom.training.video import held_denoisers, longest_video, trained_denoisers
 
 # An accelerator's autocast computes norms in fp32, and keeps that. For CUDA, the trace counts it.
 _AUTOCAST = 1.3
-# Factors on a plain forward pass. docs/planning.md says where they come from.
-_AUTOCAST_TRAFFIC, _BACKWARD_TRAFFIC, _BACKWARD_ATTENTION = 1.7, 2, 2.5
+# Memory traffic and attention work, as factors on those of a plain forward pass.
+_AUTOCAST_TRAFFIC = 1.7
+_BACKWARD_TRAFFIC = 2
+_BACKWARD_ATTENTION = 2.5
 # The seconds of Python for one layer and its neighbours in a forward pass, and the share that compiling leaves.
-_LAUNCHING_A_LAYER, _COMPILED_LAUNCHING = 2.5e-4, 0.4
+_LAUNCHING_A_LAYER = 2.5e-4
+_COMPILED_LAUNCHING = 0.4
 
 
 class Sizer:
-    """Estimates for the variants of one run, which share its model, adapter and resolution."""
+    """Estimates the memory and time of the variants of one run, which share its model, adapter and resolution."""
 
     def __init__(self, model: Model, settings: Settings, hardware: Hardware, *, has_priors: bool = False) -> None:
-        self._model, self._hardware, self._profile = model, hardware, ModelProfile(model)
-        self._dtype, family, stride = TORCH_DTYPES[hardware.dtype], model.family, model.latent_space.stride
+        self._model = model
+        self._hardware = hardware
+        self._profile = ModelProfile(model)
+        self._objective = objective_class(settings)
+        self._dtype = TORCH_DTYPES[hardware.dtype]
         self._slack = allowances_of(hardware.kind)
         self._is_cuda_autocast = hardware.kind == "cuda" and self._dtype != torch.float32
+        stride = model.latent_space.stride
         self._side = max(1, round(settings.resolutions[-1] / stride)) * stride
-        self._height = self._side * (1 + bool(settings.data.references))
-        """A reference brings as many tokens again."""
-        self._windows = -(-(settings.data.token_limit or 1) // 75)
-        self._samples = settings.batch_size * (1 + has_priors)
-        self._trained = [each.name for each in trained_encoders(model, settings)]
-        networks, self._frames = trained_networks(model, settings), longest_video(settings)
+        self._height = 2 * self._side if settings.data.references else self._side
+        """The height that is traced. A reference image doubles the tokens."""
+        self._windows = math.ceil((settings.data.token_limit or 1) / 75)
+        self._examples = 2 * settings.batch_size if has_priors else settings.batch_size
+        self._trained = [encoder.name for encoder in trained_encoders(model, settings)]
+        self._frames = longest_video(settings)
+        networks = trained_networks(model, settings)
         self._experts = trained_denoisers(model, settings)
         self._denoiser = self._experts[0]
-        """Any other expert is built alike, and runs in passes of its own."""
-        self._blocks = family.denoiser.streamed_blocks(networks[self._denoiser])
-        RunAdapters(networks, model, settings, list(objective_named(settings.objective).learners))
-        self._trainable = sum(each.numel() for each in nn.ModuleDict(networks).parameters() if each.requires_grad)
+        """The denoiser that is traced. Any other expert is built alike, and runs in passes of its own."""
+        self._blocks = model.family.denoiser.streamed_blocks(networks[self._denoiser])
+        RunAdapters(networks, model, settings, list(self._objective.learners(settings)))
+        self._trainable = sum(weight.numel() for weight in nn.ModuleDict(networks).parameters() if weight.requires_grad)
         self._kept = {
             name: self._trace(name, network)
             for name, network in networks.items()
@@ -68,6 +76,7 @@ class Sizer:
         self._step = self._profile.denoising(self._side, self._height, (), self._frames)
 
     def _trace(self, name: str, network: Network) -> Trace:
+        """Run a network on the meta device with gradients, to learn which activations it keeps."""
         spec = self._model.family.denoiser
         if name != self._denoiser:
             tokens = torch.zeros(1, network.config.max_position_embeddings, dtype=torch.int64, device="meta")
@@ -90,21 +99,25 @@ class Sizer:
         return self._profile.footprint(name, 1, self._hardware, plan.components[name])
 
     def estimate(self, settings: Settings) -> Estimate[Settings]:
-        """The settings must leave nothing open. With `offload` and a budget, as many blocks stay as fit."""
-        hardware, name = self._hardware, self._denoiser
+        """Estimate settings that leave nothing open. With `offload` and a budget, as many blocks stay as fit."""
+        hardware = self._hardware
+        name = self._denoiser
         plan = resident_training_plan(self._model, settings, hardware)
-        own, mine = self._footprint(name, plan), math.ceil(self._samples / hardware.devices)
-        rows = min(settings.micro_batch_size or mine, mine)
+        own = self._footprint(name, plan)
+        device_batch = math.ceil(self._examples / hardware.devices)
+        micro_batch = min(settings.micro_batch_size or device_batch, device_batch)
         storage = self._profile.storage(name, 1, plan.components[name])
-        forward, backward = self._seconds_by_block(settings, plan.components[name].quantization, storage, own, rows)
+        forward, backward = self._seconds_by_block(
+            settings, plan.components[name].quantization, storage, own, micro_batch
+        )
         held = hardware.idle_bytes + self._weights_and_state(settings, plan, own) + own.unpacking
         in_arena = storage.in_arena(plan.components[name].quantization)
         held += self._slack.beside(own.total - own.size_of(part for part in own.parts if part[0] in in_arena))
-        if in_arena:  # A product with gradients unpacks its whole layer.
-            held += max(each.numel() for each in self._profile.denoiser.parameters()) * self._dtype.itemsize
-        needs = {"steps": self._activations(settings, rows)} | (
-            {"samples": self._sampling(settings, plan)} if settings.sample.prompts else {}
-        )
+        if in_arena:  # A matmul with gradients unpacks its whole layer.
+            held += max(weight.numel() for weight in self._profile.denoiser.parameters()) * self._dtype.itemsize
+        needs = {"steps": self._activations(settings, micro_batch)}
+        if settings.sample.prompts:
+            needs["samples"] = self._sampling(settings, plan)
         denoisers = held_denoisers(self._model, settings)
         held += (len(denoisers) - 1) * own.total
         spare = (hardware.memory - held - max(needs.values())) / len(denoisers)
@@ -112,114 +125,118 @@ class Sizer:
         streamed = own.to_stream(room, hardware, blocks_only=True) if settings.offload else set()
         held += len(denoisers) * (own.window(streamed, hardware) - own.size_of(streamed))
         offloaded, encoding = self._encoding(plan)
-        forwards, backwards = objective_named(settings.objective).passes(settings)
-        passes = math.ceil(mine / rows) * len(self._experts)
+        forwards, backwards = self._objective.passes(settings)
+        passes = math.ceil(device_batch / micro_batch) * len(self._experts)
         step = forwards * own.seconds(streamed, forward, hardware)
         step += backwards * own.seconds(streamed, backward, hardware)
         step = max(step, self._launching_seconds(settings, forwards, backwards))
         phases = {"encoding": round(encoding)} | {phase: round(held + need) for phase, need in needs.items()}
+        compiling = 2 * COMPILING_SECONDS if settings.engine == "compile" else 0
         return Estimate(
             choice=settings,
             plans=[plan.offloading(offloaded | dict.fromkeys(denoisers, layers_in(streamed)))] * hardware.devices,
             peaks=[max(phases.values())] * hardware.devices,
             phases=phases,
-            seconds=settings.steps * passes * step + 2 * COMPILING_SECONDS * (settings.engine == "compile"),
-            host_bytes=len(denoisers) * own.size_of(streamed) * hardware.has_own_memory,
+            seconds=settings.steps * passes * step + compiling,
+            host_bytes=len(denoisers) * own.size_of(streamed) if hardware.has_own_memory else 0,
             streamed_bytes=round((forwards + backwards) * passes * own.size_of(streamed)),
         )
 
     def _seconds_by_block(
-        self, settings: Settings, quantization: Quantization | None, storage: Storage, own: Footprint, rows: int
+        self, settings: Settings, quantization: Quantization | None, storage: Storage, own: Footprint, micro_batch: int
     ) -> tuple[dict[str, float], dict[str, float]]:
         """Return each block's seconds in a forward pass, and in a backward pass with any recomputing."""
         fusion: Fusion = "compiler" if settings.engine == "compile" else "none"
         traffic = _AUTOCAST_TRAFFIC if self._is_cuda_autocast else 1
         speeds = Speeds(self._hardware, self._profile.denoiser, quantization, storage, fusion, traffic)
         work = self._step.work
-        forward = speeds.by_block(self._step, work, 1, own.blocks, rows)
+        forward = speeds.by_block(self._step, work, 1, own.blocks, micro_batch)
         # The backward pass multiplies once for the inputs' gradients, and once more for those of trained weights.
         matmuls = 1 if settings.trains_adapter else 2
-        work_back = {path: matmuls * each for path, each in work.items()}
+        work_back = {path: matmuls * amount for path, amount in work.items()}
         speeds = replace(speeds, traffic=_BACKWARD_TRAFFIC * traffic / matmuls)
-        backward = speeds.by_block(self._step, work_back, _BACKWARD_ATTENTION, own.blocks, rows)
+        backward = speeds.by_block(self._step, work_back, _BACKWARD_ATTENTION, own.blocks, micro_batch)
         if settings.gradient_checkpointing:
-            backward = {block: each + forward[block] for block, each in backward.items()}
+            backward = {block: seconds + forward[block] for block, seconds in backward.items()}
         return forward, backward
 
     def _launching_seconds(self, settings: Settings, forwards: float, backwards: float) -> float:
         """Return how long Python takes to launch a micro-batch's passes on a GPU, unless they are replayed."""
-        if not self._hardware.has_graphs or is_replayed(settings):
+        if not self._hardware.has_graphs or (self._objective.replayable and may_replay(settings)):
             return 0
         launched = forwards + backwards * (4 if settings.gradient_checkpointing else 2)
         share = _COMPILED_LAUNCHING if settings.engine == "compile" else 1
         return launched * len(self._step.work) * _LAUNCHING_A_LAYER * share
 
     def _weights_and_state(self, settings: Settings, plan: Plan, own: Footprint) -> float:
-        ranks, parallel = self._hardware.devices, settings.parallel
-        frozen: float = (
-            own.total + sum(self._footprint(name, plan).total for name in self._trained)
-            if settings.trains_adapter
-            else 0
-        )
-        each = 4 * self._trainable
-        weights, gradients = (
-            frozen + each * (1 + (settings.ema.decay is not None)),
-            each / (ranks if parallel not in ("ddp", "zero1") else 1),
-        )
-        state = each * (state_per_weight(settings) + parallel.startswith("zero")) / (1 if parallel == "ddp" else ranks)
+        """Return the bytes of one rank's weights, gradients and optimizer state."""
+        ranks = self._hardware.devices
+        parallel = settings.parallel
+        trained = 4 * self._trainable
+        weights: float = trained if settings.ema.decay is None else 2 * trained
+        if settings.trains_adapter:
+            weights += own.total + sum(self._footprint(name, plan).total for name in self._trained)
+        gradients = trained if parallel in ("ddp", "zero1") else trained / ranks
+        master_copies = 1 if parallel.startswith("zero") else 0
+        state = trained * (state_per_weight(settings) + master_copies) / (1 if parallel == "ddp" else ranks)
         if parallel in ("fsdp", "zero3"):  # A block or two, and all that is outside them, are gathered.
             outside = own.total - own.size_of(own.in_blocks)
             widening = 1 if settings.trains_adapter else 2 * 4 / self._dtype.itemsize
             weights = weights / ranks + widening * (outside + 2 * max(map(own.size_of, own.blocks.values())))
         is_cast = not settings.trains_adapter and self._dtype != torch.float32 and not settings.gradient_checkpointing
-        return weights + gradients + state + own.total * is_cast
+        return weights + gradients + state + (own.total if is_cast else 0)
 
-    def _activations(self, settings: Settings, rows: int) -> float:
-        kept, denoiser = sum(each.kept for each in self._kept.values()), self._kept[self._denoiser]
+    def _activations(self, settings: Settings, micro_batch: int) -> float:
+        """Return the bytes that a micro-batch keeps for its backward pass, and needs during that."""
+        kept = sum(traced.kept for traced in self._kept.values())
+        denoiser = self._kept[self._denoiser]
         if settings.gradient_checkpointing:
             within = [denoiser.kept_by[block] for block in self._blocks]
             kept = max(0, kept - sum(within)) + max(within) + sum(denoiser.outputs[block] for block in self._blocks)
         is_mixed = self._hardware.kind not in ("cpu", "cuda") and self._dtype != torch.float32
         return (
             (self._slack.kept * kept + self._slack.backward * self._step.peak)
-            * rows
+            * micro_batch
             * self._dtype.itemsize
             * (_AUTOCAST if is_mixed else 1)
         )
 
     def _sampling(self, settings: Settings, plan: Plan) -> float:
+        """Return the bytes that generating the largest sample needs, beyond the denoiser's weights."""
         prompts = (sample_prompt(self._model, settings, line=line).sampling for line in settings.sample.prompts)
-        size = max(((each.width, each.height) for each in prompts), key=math.prod)
-        decoding = self._slack.decoding * self._profile.decoding(*size, False).peak * self._width(self._profile.vae)
+        size = max(((sampling.width, sampling.height) for sampling in prompts), key=math.prod)
+        decoding = self._slack.decoding * self._profile.decoding(*size, False).peak * self._itemsize(self._profile.vae)
         references = (
             (self._model.family.pipelines.reference_size(self._model.source, size),) if settings.data.references else ()
         )
         step = self._profile.denoising(*size, references, settings.sample.frames or self._frames)
         denoising = self._slack.step * 2 * step.peak * self._dtype.itemsize
-        return self._footprint(self._profile.vae, plan).total + max(decoding, denoising)
+        autoencoders = sum(self._footprint(name, plan).total for name in self._model.family.autoencoders)
+        return autoencoders + max(decoding, denoising)
 
-    def _width(self, name: str) -> int:
+    def _itemsize(self, name: str) -> int:
         return self._model.dtype_of(name, self._dtype).itemsize
 
     @functools.cached_property
     def _encoders(self) -> Mapping[str, Trace]:
+        """The traces of the autoencoder's encoder and of the frozen text encoders."""
         vae = self._profile.share(self._profile.vae, 1).network
         time = [min(self._frames or 1, TRACED_FRAMES)] if self._model.latent_space.temporal_factor else []
         pixels = torch.empty(1, 3, *time, self._side, self._side, device="meta")
-        frozen = [each.name for each in self._model.family.text_encoders if each.name not in self._trained]
+        frozen = [spec.name for spec in self._model.family.text_encoders if spec.name not in self._trained]
         return {self._profile.vae: trace(vae, lambda: vae.encode(pixels))} | {
             name: self._profile.encoding(name) for name in frozen
         }
 
     def _encoding(self, plan: Plan) -> tuple[dict[str, set[str]], float]:
-        """One encoder is loaded at a time. What does not fit of a text encoder is streamed."""
-        hardware, offloaded, peak = self._hardware, {}, 0.0
+        """Return the layers of each encoder to offload, and the peak bytes of encoding. One is loaded at a time."""
+        hardware = self._hardware
+        offloaded = {}
+        peak = 0.0
         for name, traced in self._encoders.items():
-            own, slack = (
-                self._footprint(name, plan),
-                self._slack.decoding if name == self._profile.vae else self._slack.encoding,
-            )
-            need = hardware.idle_bytes + own.fixed + own.unpacking + slack * traced.peak * self._width(name)
+            own = self._footprint(name, plan)
+            slack = self._slack.decoding if name == self._profile.vae else self._slack.encoding
+            need = hardware.idle_bytes + own.fixed + own.unpacking + slack * traced.peak * self._itemsize(name)
             streamed = set() if name == self._profile.vae else own.to_stream(hardware.memory - need, hardware)
             offloaded[name] = layers_in(streamed)
             peak = max(peak, need + own.size_of(own.parts.keys() - streamed) + own.window(streamed, hardware))

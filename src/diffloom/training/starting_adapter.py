@@ -17,18 +17,20 @@ from diffloom.weights.alphas import read_alpha_scales
 
 
 class StartingAdapter:
+    """The LoRA or DoRA in `lora.init`, checked against the run's settings."""
+
     def __init__(self, model: Model, settings: Settings, networks: Collection[str]) -> None:
-        """`networks` are the names of those that the run holds."""
+        """`networks` names the networks that the run loads."""
         assert settings.lora.init
         self._settings = settings
         self._target = model.adapter_target()
         choice = AdapterChoice.parse(settings.lora.init)
         trained = trained_denoisers(model, settings)
         left_out = {*model.denoisers} - {*trained}
-        if settings.conventions != "diffloom":  # Other trainers pass over the layers that they do not train.
-            left_out |= {each.name for each in model.family.text_encoders} - {*networks}
+        if settings.conventions != "diffloom":  # Other trainers ignore the layers that they do not train.
+            left_out |= {encoder.name for encoder in model.family.text_encoders} - {*networks}
         adapter = read_adapter(choice, self._target)
-        self._updates = {name: each for name, each in adapter.items() if name not in left_out}
+        self._updates = {name: updates for name, updates in adapter.items() if name not in left_out}
         self._scales = read_alpha_scales(adapter_file(choice.path), self._target)
         if len(model.denoisers) > 1 and {*trained} - self._updates.keys():
             raise self._refusal(
@@ -37,14 +39,15 @@ class StartingAdapter:
         self._check(networks)
 
     def _refusal(self, reason: str) -> InputError:
-        return InputError(f"the adapter {self._settings.lora.init} in lora.init {reason}")
+        return InputError(f"the LoRA {self._settings.lora.init} in lora.init {reason}")
 
     @property
     def decides_layers(self) -> bool:
+        """Whether the run takes its layers and ranks from this adapter."""
         return self._settings.lora.init_takes != "matrices"
 
     def ranks(self, component: str) -> dict[str, int]:
-        """Return the rank of each of a network's layers that it adapts."""
+        """Return the rank of each of a network's layers that this adapter changes."""
         pairs = ((key, low_rank_in(update)) for key, update in self._updates.get(component, {}).items())
         return {key.removesuffix(".weight"): len(lora.down) for key, lora in pairs if lora}
 
@@ -53,7 +56,7 @@ class StartingAdapter:
         return self._scales.of(component, f"{layer}.weight", self._target)
 
     def update(self, component: str, layer: str, rank: int, scale: float) -> Update | None:
-        """Return the change with which a layer of this rank and this alpha / rank starts."""
+        """Return the update that a layer starts with, converted to this rank and this alpha / rank."""
         update = self._updates.get(component, {}).get(f"{layer}.weight")
         if update is None or self.decides_layers:
             return update
@@ -73,7 +76,7 @@ class StartingAdapter:
     def _check(self, networks: Collection[str]) -> None:
         lora = self._settings.lora
         updates = [update for changes in self._updates.values() for update in changes.values()]
-        ranks = {len(each.down) if each else None for each in map(low_rank_in, updates)}
+        ranks = {len(matrices.down) if matrices else None for matrices in map(low_rank_in, updates)}
         is_own = self._settings.conventions == "diffloom"
         rules = (
             (None in ranks, "is not a LoRA or DoRA; `diffloom merge` can add it to the model instead"),
@@ -82,18 +85,21 @@ class StartingAdapter:
                 is_own and self.decides_layers and lora.text_encoder and len(self._updates) < len(networks),
                 "lacks a text encoder's layers; set lora.text_encoder=false",
             ),
-            (any(map(scales_inputs, updates)), "has DoRA magnitudes by input, which cannot be trained"),
+            (
+                any(map(scales_inputs, updates)),
+                "has DoRA magnitudes by input, which cannot be trained; leave out lora.init",
+            ),
             (self.decides_layers and lora.targets, "already decides which layers are trained; leave out lora.targets"),
             (
                 self.decides_layers and any(lora.ranks.values()),
-                "already decides each layer's size; leave out lora.ranks",
+                "already decides each layer's rank; leave out lora.ranks",
             ),
             (
                 self.decides_layers and lora.rank and ranks != {lora.rank},
                 "has another rank than lora.rank; leave out lora.rank",
             ),
             (
-                self._settings.method == "lora" and any(isinstance(each, Dora) for each in updates),
+                self._settings.method == "lora" and any(isinstance(update, Dora) for update in updates),
                 "is a DoRA; set method=dora",
             ),
         )

@@ -1,36 +1,35 @@
-"""Everything that a run carries from step to step, and its way into and out of a checkpoint."""
+"""The state that a run carries from step to step, and how it is saved to and restored from a checkpoint."""
 
 import json
 from collections import defaultdict, deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from diffloom.errors import DiffloomError
-from diffloom.io.saved_adapters import ADAPTER_NAME
 from diffloom.split.world import World
 from diffloom.training.adapters import RESULT
 from diffloom.training.optimizers import LossScale, is_schedule_free
 from diffloom.training.run.checkpoints import Checkpoint, Checkpoints
 from diffloom.training.settings import Settings
+from diffloom.training.stored_runs import RunRecord
 from diffloom.training.strategies import make_strategy
 from diffloom.training.trainable import TrainableModel
-from diffloom.weights.adapter_export import write_diffusers
 from diffloom.weights.files import WeightFiles
 
 _ONE_MESSAGE_BYTES = 128 << 20
+# The names of an optimizer's first parameter groups in a checkpoint.
 _GROUPS = "param_group", "text_encoder_group"
-# The loop sets the rate, and the rest say how this process computes, not what.
+# These entries of a parameter group are not saved: the loop sets the rate, and the rest depend on the process.
 _NOT_STATE = ("params", "lr", "fused", "foreach", "capturable")
 
 
-class _Section:
-    """Tensors that the main rank reads from a checkpoint and hands to the others."""
+class _SharedTensors:
+    """Tensors that the main rank reads from a checkpoint and broadcasts to the others."""
 
     def __init__(self, checkpoint: Checkpoint | None, name: str, world: World) -> None:
         self._world = world
@@ -48,16 +47,19 @@ class _Section:
 
 
 class TrainingState:
+    """The step count, the trained weights, the optimizers, the moving average and the loss scale of a run."""
+
     def __init__(
-        self, trainee: TrainableModel, settings: Settings, world: World, checkpoint: Checkpoint | None
+        self, trainable: TrainableModel, settings: Settings, world: World, checkpoint: Checkpoint | None
     ) -> None:
         """Start afresh, or from the checkpoint that the main rank has."""
-        self._trainee, self._settings, self._world = trainee, settings, world
+        self._settings = settings
+        self._world = world
         self.checkpoint = checkpoint
         stored = world.ranks.broadcast_object(checkpoint and checkpoint.state)
         self.step: int = stored["step"] if stored else 0
         self.strategy = make_strategy(
-            trainee, settings, world, _Section(checkpoint, "weights", world).read if stored else None
+            trainable, settings, world, _SharedTensors(checkpoint, "weights", world).read if stored else None
         )
         self.loss_scale = None
         if settings.dtype == "fp16":
@@ -70,10 +72,11 @@ class TrainingState:
 
     def _restore(self, stored: Mapping[str, Any]) -> None:
         if self.average:
-            section = _Section(self.checkpoint, "ema", self._world)
+            section = _SharedTensors(self.checkpoint, "ema", self._world)
             for name, value in self.average.items():
                 value.copy_(self.strategy.local(name, section.read(name)))
-        section, numbers = _Section(self.checkpoint, "optimizer", self._world), stored["optimizer"]
+        section = _SharedTensors(self.checkpoint, "optimizer", self._world)
+        numbers = stored["optimizer"]
         keys = defaultdict(list)
         for key in (*section.keys, *numbers):
             keys[key.partition("/")[0]].append(key)
@@ -82,7 +85,7 @@ class TrainingState:
             return {key.partition("/")[2]: numbers[key] if key in numbers else section.read(key) for key in keys[name]}
 
         self.strategy.restore_optimizer(read)
-        values: dict[str, Any] = {}  # Some optimizers adapt a step size, and keep it here.
+        values: dict[str, Any] = {}  # Some optimizers adapt a step size, and keep it in their groups.
         for name, group in self._groups():
             values = read(name) or values
             group |= {key: tuple(value) if isinstance(value, list) else value for key, value in values.items()}
@@ -94,7 +97,7 @@ class TrainingState:
                 yield name if learner == RESULT else f"{learner}_{name}", group
 
     def _optimizer_tensors(self, numbers: dict[str, Any]) -> Iterator[tuple[str, Tensor]]:
-        """Entries that are no tensors go into `numbers`."""
+        """Yield the tensors of the optimizers' state, and put its other entries into `numbers`."""
         shared = [
             (name, key, value)
             for name, group in self._groups()
@@ -104,10 +107,8 @@ class TrainingState:
         for entries in (self.strategy.optimizer_state(), shared):
             for name, key, value in entries:
                 if isinstance(value, Tensor):
-                    yield (
-                        f"{name}/{key}",
-                        value.clone() if key.startswith("qmap") else value,
-                    )  # bitsandbytes shares those.
+                    # bitsandbytes shares its `qmap` tensors among parameters, which safetensors refuses.
+                    yield f"{name}/{key}", value.clone() if key.startswith("qmap") else value
                     continue
                 try:
                     numbers[f"{name}/{key}"] = json.loads(json.dumps(value))
@@ -150,15 +151,17 @@ class TrainingState:
             yield
         finally:
             optimizer.train()
-            for name, weight in weights.items():  # Its own way back rounds, and looking must not change a run.
+            for name, weight in weights.items():  # `train()` rounds, and evaluating must not change a run.
                 weight.copy_(trained[name])
 
     @torch.no_grad()
-    def save(self, checkpoints: Checkpoints, identity: Mapping[str, Any], header: dict[str, str]) -> None:
-        """`header` is for the adapter's file."""
+    def save(self, checkpoints: Checkpoints, record: RunRecord, add_files: Callable[[Checkpoint], None]) -> None:
+        """Gather the state, and write it on the main rank. `add_files` may add to the checkpoint before it appears."""
         numbers: dict[str, Any] = {}
-        sections: dict[str, Any] = {"weights": self._gathered(self.strategy.local_weights())}
-        sections["optimizer"] = self._optimizer_tensors(numbers)
+        sections: dict[str, Any] = {
+            "weights": self._gathered(self.strategy.local_weights()),
+            "optimizer": self._optimizer_tensors(numbers),
+        }
         if self.average:
             sections["ema"] = self._gathered(self.average)
         elif is_schedule_free(self._settings):
@@ -167,18 +170,13 @@ class TrainingState:
             sections["ema"] = self._gathered(result)
         if self._world.is_main:
             scale = asdict(self.loss_scale) if self.loss_scale else None
-            state = {"step": self.step, **identity, "loss_scale": scale, "optimizer": numbers}
-            self.checkpoint = checkpoints.save(state, sections, lambda new: self.write_adapter(new, new.folder, header))
+            state = {"step": self.step, **record.model_dump(), "loss_scale": scale, "optimizer": numbers}
+            self.checkpoint = checkpoints.save(state, sections, add_files)
         else:
             for tensors in sections.values():
                 deque(tensors, maxlen=0)  # Take part in the gathering.
         self._world.ranks.all_gather_object(None)
 
     def result_in(self, checkpoint: Checkpoint) -> WeightFiles:
+        """Return the weights of a checkpoint that are the result: the averaged ones, if there are any."""
         return checkpoint.tensors("ema" if self.average or is_schedule_free(self._settings) else "weights")
-
-    def write_adapter(self, checkpoint: Checkpoint, folder: Path, header: dict[str, str]) -> None:
-        if self._settings.trains_adapter:
-            adapters = self._trainee.adapters
-            adapter = adapters.export(self.result_in(checkpoint), self._trainee.folded)
-            write_diffusers(folder / ADAPTER_NAME, adapter, adapters.target, header | adapters.alpha_scales.header)

@@ -34,26 +34,26 @@ from diffloom.weights.networks import NetworkReader, empty_network
 
 
 def trained_encoders(model: Model, settings: Settings) -> list[TextEncoderSpec]:
-    return [each for each in model.family.text_encoders if each.lora_targets and settings.lora.text_encoder]
+    """Return the text encoders that the run trains."""
+    return [spec for spec in model.family.text_encoders if spec.lora_targets and settings.lora.text_encoder]
 
 
 def trained_networks(model: Model, settings: Settings) -> dict[str, Network]:
     """Return the networks that take part in each step, without weights. Only a full fine-tune trains their own."""
-    names = *held_denoisers(model, settings), *(each.name for each in trained_encoders(model, settings))
+    names = *held_denoisers(model, settings), *(encoder.name for encoder in trained_encoders(model, settings))
     return {name: empty_network(model.source, name).requires_grad_(not settings.trains_adapter) for name in names}
 
 
-def is_replayed(settings: Settings) -> bool:
-    """Return whether a run's steps are replayed on a device that has graphs.
-
-    Sharded strategies communicate within a pass, and distilling runs the denoiser several times for each loss.
-    """
-    is_suited = settings.trains_adapter and settings.parallel == "ddp" and not settings.distills
-    return is_suited and settings.engine != "eager"
+def may_replay(settings: Settings) -> bool:
+    """Return whether the settings allow replaying steps as CUDA graphs. Sharded strategies communicate mid-pass."""
+    return settings.trains_adapter and settings.parallel == "ddp" and settings.engine != "eager"
 
 
 class TrainableModel(nn.Module):
-    """The networks in training. They stay in evaluation mode, since dropout would depend on the micro-batches."""
+    """The networks that a training step runs, with their adapters.
+
+    They stay in evaluation mode, since torch's dropout would depend on how a batch is divided into micro-batches.
+    """
 
     def __init__(
         self,
@@ -64,19 +64,26 @@ class TrainableModel(nn.Module):
         plan: Plan,
         *,
         must_compile: bool,
+        replayable: bool,
     ) -> None:
         """`learners` has the name of each set of trained weights, with its factor on the learning rate."""
         super().__init__()
-        self.model, self._settings, self.learners, self.device = model, settings, learners, device
-        self._plan, self._must_compile, self._dtype = plan, must_compile, TORCH_DTYPES[settings.dtype]
-        self.encoders, networks = trained_encoders(model, settings), trained_networks(model, settings)
-        self._tokenizers = {each.name: model.load_helper(each.tokenizer) for each in self.encoders}
+        self.model = model
+        self.learners = learners
+        self.device = device
+        self._settings = settings
+        self._plan = plan
+        self._must_compile = must_compile
+        self._dtype = TORCH_DTYPES[settings.dtype]
+        self.encoders = trained_encoders(model, settings)
+        self._tokenizers = {encoder.name: model.load_helper(encoder.tokenizer) for encoder in self.encoders}
         self.windows = Windows.of_captions(model, settings)
         self._readers: dict[str, NetworkReader] = {}
-        self.folded = read_merged(model, settings)
+        self.merged = read_merged(model, settings)
+        networks = trained_networks(model, settings)
         for name, network in networks.items():
             self.add_module(name, network)
-            reader = settings.method != "scratch" and open_weights(model, name, network, updates=self.folded.get(name))
+            reader = settings.method != "scratch" and open_weights(model, name, network, updates=self.merged.get(name))
             if isinstance(reader, NetworkReader):
                 self._readers[name] = reader
         self.adapters = RunAdapters(networks, model, settings, list(learners))
@@ -84,13 +91,14 @@ class TrainableModel(nn.Module):
             self.adapters.add_helper(settings.helper_adapter, self._dtype)
         self.shapes = {name: parameter.shape for name, parameter in self.trainable().items()}
         self.replay: TrainingReplay | None = None
-        if has_graphs(device) and is_replayed(settings):
+        if has_graphs(device) and replayable and may_replay(settings):
             self.replay = TrainingReplay(device, self.adapters.switches, self.adapters.dropout)
         self._prepare_networks()
 
     def _prepare_networks(self) -> None:
         self.eval()
-        spec, attend = self.model.family.denoiser, choose_attention(None, self.device, self._dtype, trains=True)
+        spec = self.model.family.denoiser
+        attend = choose_attention(None, self.device, self._dtype, trains=True)
         for denoiser in self.denoisers.values():
             spec.tuning.set_attention(denoiser, Group(), attend)
             if wrappers := self._wrappers_of(denoiser):
@@ -142,25 +150,25 @@ class TrainableModel(nn.Module):
     def trainable(self, learner: str | None = None) -> dict[str, nn.Parameter]:
         """Return the weights of one learner, or of all, by their names in checkpoints."""
         return {
-            self.adapters.stored_name(name): each
-            for name, each in self.named_parameters()
-            if each.requires_grad and learner in (None, self.adapters.learner_of(name))
+            self.adapters.stored_name(name): parameter
+            for name, parameter in self.named_parameters()
+            if parameter.requires_grad and learner in (None, self.adapters.learner_of(name))
         }
 
     def groups(self, learner: str = RESULT) -> dict[float, list[nn.Parameter]]:
         """Return a learner's weights by their learning rate."""
         groups = defaultdict(list)
-        for name, each in self.named_parameters():
-            if each.requires_grad and self.adapters.learner_of(name) == learner:
-                groups[self.adapters.learning_rate(name, self._settings) * self.learners[learner]].append(each)
+        for name, parameter in self.named_parameters():
+            if parameter.requires_grad and self.adapters.learner_of(name) == learner:
+                groups[self.adapters.learning_rate(name, self._settings) * self.learners[learner]].append(parameter)
         return groups
 
     def forward(self, work: Callable[[], Any]) -> Any:
-        """Engines gather weights around this call, so every use of the networks goes through it."""
+        """Call `work`. Every use of the networks goes through here, since sharding strategies hook this call."""
         return work()
 
     def encode(self, captions: Sequence[str], windows: Windows | None = None) -> Condition:
-        """Return the outputs of the text encoders that are being trained. The usual `windows` are the captions'."""
+        """Return the outputs of the text encoders that are being trained. `windows` defaults to the captions'."""
         windows = windows or self.windows
         condition: Condition = {}
         for encoder in self.encoders:
@@ -175,9 +183,11 @@ class TrainableModel(nn.Module):
         """
         builders = {}
         for name, _ in self.named_children():
-            network, supply = self.network(name), functools.partial(self._first_value, restored, name)
-            parts = network, self._readers.get(name), self._plan.components[name], self.device
-            builders[name] = builder = NetworkBuilder(self.model, name, *parts)
+            network = self.network(name)
+            supply = functools.partial(self._first_value, restored, name)
+            builders[name] = builder = NetworkBuilder(
+                self.model, name, network, self._readers.get(name), self._plan.components[name], self.device
+            )
             for path in self.model.family.component(name).streamed_blocks(network):
                 yield builder.fill(path, supply)
             builder.fill("", supply)
@@ -189,8 +199,12 @@ class TrainableModel(nn.Module):
             self._wrap_blocks(builders[name])
 
     def _wrap_blocks(self, builder: NetworkBuilder) -> None:
-        """Wrap from the inside out, so that recomputing a block fetches its weights and runs its graph again."""
-        spec, denoiser = self.model.family.denoiser, builder.network
+        """Compile, offload and checkpoint a denoiser's blocks.
+
+        They are wrapped from the inside out, so that recomputing a block fetches its weights and runs its graph again.
+        """
+        spec = self.model.family.denoiser
+        denoiser = builder.network
         if self._settings.engine == "compile":
             # Buckets differ in size, and a block must be recomputed by the graph that first ran it.
             CompiledBlocks(spec.compiled_blocks(denoiser), {}, is_required=self._must_compile, dynamic=True)
@@ -204,7 +218,9 @@ class TrainableModel(nn.Module):
     def _first_value(
         self, restored: Callable[[str], Tensor] | None, component: str, own: str, shape: torch.Size
     ) -> Tensor:
-        stored = self.adapters.stored_name(name := f"{component}.{own}")
+        """Return the value with which a trained weight starts: restored, random, or the base model's."""
+        name = f"{component}.{own}"
+        stored = self.adapters.stored_name(name)
         if restored:
             return restored(stored)
         # Seeded by name, a value does not depend on the order in which blocks are filled.
@@ -223,6 +239,7 @@ class TrainableModel(nn.Module):
 
 
 def _recomputed(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call a block with gradient checkpointing."""
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
     # Recomputing stops early by an exception, which the callbacks of torch's stream sanitizer would swallow.
@@ -231,7 +248,7 @@ def _recomputed(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> An
 
 
 def _fresh_value(module: nn.Module, name: str, shape: torch.Size, generator: torch.Generator) -> Tensor:
-    """Draw from the distributions that the stock constructors use."""
+    """Sample an untrained weight from the distribution that the stock constructor uses."""
     if isinstance(module, nn.Linear | nn.Conv2d | nn.Conv3d):
         bound = module.weight.shape[1:].numel() ** -0.5
         return torch.empty(shape).uniform_(-bound, bound, generator=generator)

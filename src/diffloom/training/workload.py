@@ -23,12 +23,15 @@ from diffloom.training.sizing import Sizer
 from diffloom.training.video import longest_video
 from diffloom.weights.networks import empty_network
 
-# No model has come near these, with all of its weights trained and all of its activations kept.
-_MOST_BYTES_A_WEIGHT, _MOST_BYTES_A_PIXEL = 24, 100_000
+# Upper bounds that no model has come near, even with all weights trained and all activations kept.
+_MOST_BYTES_A_WEIGHT = 24
+_MOST_BYTES_A_PIXEL = 100_000
 
 
 @dataclass(frozen=True)
 class Training:
+    """A training run as the planner sees it: the variants that it may choose from, and their estimates."""
+
     model: Model
     settings: Settings
     hardware: Hardware
@@ -45,51 +48,64 @@ class Training:
     def variants(self) -> Iterator[Settings]:
         """Yield what the settings leave open, from the fastest to the smallest."""
         settings = self.settings
-        may_offload = settings.trains_adapter and settings.parallel == "ddp"
-        for checkpoints, offloads in ((False, False), (True, False), (True, True))[: 2 + may_offload]:
+        options = [(False, False), (True, False)]
+        if settings.trains_adapter and settings.parallel == "ddp":
+            options.append((True, True))
+        for checkpoints, offloads in options:
             if settings.gradient_checkpointing in (None, checkpoints) and settings.offload in (None, offloads):
                 # Offloading that nobody asked for goes no further than it must.
                 budget = settings.max_memory if settings.offload else exact_amount(self.hardware.memory)
-                yield replace(settings, gradient_checkpointing=checkpoints, offload=offloads, max_memory=budget)
+                yield settings.with_values(
+                    {"gradient_checkpointing": checkpoints, "offload": offloads, "max_memory": budget}
+                )
 
     def candidates(self) -> list[Estimate[Settings]]:
-        settings, found = self.settings, []
+        """Estimate each variant with its faster engine, up to the first that fits. The later ones are only slower."""
+        settings = self.settings
         may_compile = self.hardware.compiles and not settings.deterministic and settings.parallel != "zero3"
+        engines = ["auto", "compile"] if may_compile and settings.engine == "auto" else [settings.engine]
+        found = []
         for variant in self.variants():
-            engines = variant, *[replace(variant, engine="compile")] * (may_compile and settings.engine == "auto")
-            found.append(min(map(self._sizer.estimate, engines), key=lambda each: each.seconds))
-            if found[-1].peak <= self.hardware.memory:  # The later ones are only slower.
+            estimates = [self._sizer.estimate(variant.with_values({"engine": engine})) for engine in engines]
+            found.append(min(estimates, key=lambda estimate: estimate.seconds))
+            if found[-1].peak <= self.hardware.memory:
                 break
         return found
 
     def remedies(self) -> Iterator[tuple[str, "Training"]]:
-        settings, half = self.settings, self.settings.resolutions[-1] // 2
+        """Yield each change that would save memory, as a user would type it, with the changed workload."""
+        settings = self.settings
+        half = settings.resolutions[-1] // 2
         remedies: dict[str, tuple[object, dict[str, Any]]] = {
             "micro_batch_size=1": (True, {"micro_batch_size": 1}),
             "": (True, {"gradient_checkpointing": None, "offload": None}),  # `words_for` names these two.
             "parallel=fsdp": (not settings.quantize and not settings.offload, {"parallel": "fsdp"}),
-            "sample.prompts=[]": (settings.sample.prompts, {"sample": replace(settings.sample, prompts=[])}),
+            "sample.prompts=[]": (settings.sample.prompts, {"sample.prompts": []}),
             "dtype=bf16": (settings.dtype == "fp32", {"dtype": "bf16"}),
-            "quantize=int8": (settings.may_quantize and settings.parallel == "ddp", {"quantize": "int8"}),
-            "quantize=nf4": (settings.may_quantize and settings.parallel == "ddp", {"quantize": "nf4"}),
+            "quantize=int8": (settings.keeps_packed, {"quantize": "int8"}),
+            "quantize=nf4": (settings.keeps_packed, {"quantize": "nf4"}),
             f"resolution={half}": (half, {"resolution": half}),
         }
-        for change, values in ((change, values) for change, (applies, values) in remedies.items() if applies):
-            hardware = replace(self.hardware, dtype=values.get("dtype", self.hardware.dtype))
-            like = self if values.keys().isdisjoint({"dtype", "resolution"}) else None
-            yield change, replace(self, settings=replace(settings, **values), hardware=hardware, sized_like=like)
+        for change, (applies, values) in remedies.items():
+            if applies:
+                hardware = replace(self.hardware, dtype=values.get("dtype", self.hardware.dtype))
+                like = self if values.keys().isdisjoint({"dtype", "resolution"}) else None
+                yield change, replace(self, settings=settings.with_values(values), hardware=hardware, sized_like=like)
 
     def words_for(self, estimate: Estimate[Settings]) -> str:
+        """Return the KEY=VALUE words that make `train` follow an estimate."""
         chosen = estimate.choice
         words = [f"{name}={as_typed(getattr(chosen, name))}" for name in ("gradient_checkpointing", "offload")]
-        # Without a budget, every block is offloaded.
-        if chosen.offload and (budget := _budget(chosen)) and estimate.peak <= self.hardware.memory:
+        budget = _budget(chosen)  # Without a budget, every block is offloaded.
+        if chosen.offload and budget and estimate.peak <= self.hardware.memory:
             words.append(f"max_memory={exact_amount(budget)}")
-        return " ".join(words + ["engine=compile"] * (chosen.engine == "compile"))
+        if chosen.engine == "compile":
+            words.append("engine=compile")
+        return " ".join(words)
 
 
 def _is_ample(model: Model, settings: Settings, hardware: Hardware) -> bool:
-    """Planning takes seconds, which a small run on a CPU can save."""
+    """Return whether a run on a CPU clearly fits, so that it can skip the seconds that planning takes."""
     if hardware.kind != "cpu" or settings.max_memory or settings.offload:
         return False
     weights = sum(count_weights(empty_network(model.source, name)) for name in model.adaptable)
@@ -99,8 +115,9 @@ def _is_ample(model: Model, settings: Settings, hardware: Hardware) -> bool:
 
 
 def follow_plan(model: Model, settings: Settings, world: World, *, has_priors: bool) -> tuple[Settings, Plan]:
-    """Return the settings with all that the first rank's planner chooses, and the plan that they mean."""
-    hardware, chosen = Hardware.of_ranks(world, settings.dtype, _budget(settings)), None
+    """Plan a run on the main rank. Return the settings with the planner's choices, and the plan."""
+    hardware = Hardware.of_ranks(world, settings.dtype, _budget(settings))
+    chosen = None
     training = Training(model, settings, hardware, has_priors)
     limit_cache(world.device, _budget(settings))
     with world.ranks.sync_input_errors():
@@ -111,7 +128,7 @@ def follow_plan(model: Model, settings: Settings, world: World, *, has_priors: b
             chosen = best.choice, best.plans[0]
     planned, plan = world.ranks.broadcast_object(chosen)
     added = {name: getattr(planned, name) for name in ("gradient_checkpointing", "offload", "engine")}
-    return replace(settings, **added), plan
+    return settings.with_values(added), plan
 
 
 def _budget(settings: Settings) -> int | None:
@@ -119,14 +136,15 @@ def _budget(settings: Settings) -> int | None:
 
 
 def plan(choice: ModelChoice, asked: Settings, devices: int | None, **figures: Any) -> dict[str, Any]:
+    """Estimate a run from configs alone, and return what `plan --train --json` prints."""
     quiet_libraries()
-    model, ranks = Model.open(choice, weights=False), devices or 1
+    model = Model.open(choice, weights=False)
+    ranks = devices or 1
     model.require_complete()
     hardware = Hardware.describe(asked.device, asked.dtype, ranks, _budget(asked), **figures)
     settings = resolve(asked, model, hardware.dtype, ranks)
-    best = require_fitting(
-        training := Training(model, settings, hardware, bool(settings.prior.data) and not settings.prior.mixed)
-    )[0]
+    training = Training(model, settings, hardware, has_priors=bool(settings.prior.data) and not settings.prior.mixed)
+    best = require_fitting(training)[0]
     return {
         "split": Split(data=ranks).degrees,
         "peak_bytes": best.peaks,

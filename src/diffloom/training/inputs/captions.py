@@ -10,20 +10,17 @@ from diffloom.assembly.model import Model
 from diffloom.assembly.prompt_lengths import excess_tokens, main_encoder
 from diffloom.assembly.vocabulary import warn_of_unknown_words
 from diffloom.data.dataset import Sample
-from diffloom.data.layouts import NETWORK_TAG
 from diffloom.errors import InputError, some_of
+from diffloom.interop.a1111.prompt_syntax import has_tags
 from diffloom.io.logs import log
 from diffloom.io.storage import key_of
 from diffloom.training.inputs.windows import joins_windows
+from diffloom.training.sections import Data
 from diffloom.training.settings import Settings
 
 
-def _tags_of(caption: str) -> list[str]:
-    return [tag for part in caption.split(",") if (tag := part.strip())]
-
-
 def lines_of(sample: Sample, settings: Settings, trigger: str | None) -> list[str]:
-    """Return the captions to draw from, before any shuffling."""
+    """Return the captions that a sample can get, with the trigger and before any shuffling."""
     data = settings.data
     lines = sample.lines if data.captions == "lines" and sample.lines else (sample.caption,)
     if settings.follows.has_plain_trigger:
@@ -38,19 +35,21 @@ def _with_plain_trigger(caption: str, trigger: str, *, adds: bool) -> str:
 
 
 def _with_trigger(caption: str, trigger: str) -> str:
+    """Put the trigger before a caption that lacks it."""
     caption = caption.replace("[trigger]", trigger)  # As ai-toolkit's datasets have it.
     if re.search(rf"(?<!\w){re.escape(trigger)}(?!\w)", caption, re.IGNORECASE):
         return caption
     return f"{trigger}, {caption}" if caption else trigger
 
 
-def varied(caption: str, variant: int, settings: Settings, trigger: str | None) -> str:
-    """Return one of a few variants of the tags, as each is encoded ahead. Stored runs depend on these numbers."""
-    tags, data = _tags_of(caption), settings.data
-    kept = data.keep_tags + (tags[:1] == [trigger])
+def varied(caption: str, variant: int, data: Data, seed: int, trigger: str | None) -> str:
+    """Return one variant of a caption, with its tags shuffled or dropped. Stored runs depend on these numbers."""
+    tags = [tag.strip() for tag in caption.split(",") if tag.strip()]
+    kept = data.keep_tags + 1 if tags[:1] == [trigger] else data.keep_tags
     if not (data.tag_dropout or (data.shuffle_tags and len(tags) - kept > 1)):
         return caption
-    random, free = np.random.RandomState(int(key_of(settings.seed, caption, variant)[:8], 16)), tags[kept:]
+    random = np.random.RandomState(int(key_of(seed, caption, variant)[:8], 16))
+    free = tags[kept:]
     if data.shuffle_tags:
         free = [free[index] for index in random.permutation(len(free))]
     return ", ".join(tags[:kept] + [tag for tag in free if random.random_sample() >= data.tag_dropout])
@@ -58,14 +57,16 @@ def varied(caption: str, variant: int, settings: Settings, trigger: str | None) 
 
 def _refuse_tags(texts: Sequence[Sample], settings: Settings) -> None:
     """Refuse the tags that other programs replace, and that would be learnt as words here."""
-    named = [(each.name, each.caption) for each in texts]
+    named = [(sample.name, sample.caption) for sample in texts]
     trigger = settings.data.trigger or "[trigger]"
-    named += [("sample.prompts", each.replace("[trigger]", trigger)) for each in settings.sample.prompts]
+    named += [("sample.prompts", prompt.replace("[trigger]", trigger)) for prompt in settings.sample.prompts]
     if names := [name for name, text in named if "[trigger]" in text]:
-        raise InputError(f"[trigger] stands in {some_of(names)}; set data.trigger to the word that replaces it")
-    if names := [name for name, text in named if NETWORK_TAG.search(text)]:
-        remedy = "give the LoRA as --lora" if settings.distills else "give a LoRA to go on from as lora.init"
-        raise InputError(f"a tag such as <lora:…> stands in {some_of(names)}; remove it, and {remedy}")
+        raise InputError(f"[trigger] appears in {some_of(names)}; set data.trigger to the word that replaces it")
+    if names := [name for name, text in named if has_tags(text)]:
+        raise InputError(
+            f"a tag such as <lora:…> appears in {some_of(names)}; remove it, and give a LoRA to build on as "
+            f"{settings.lora_key}, or set data.literal=true to train on the tag as words"
+        )
 
 
 def _too_long(model: Model, texts: Sequence[tuple[str, str]]) -> list[str]:
@@ -80,11 +81,11 @@ def check_lengths(model: Model, samples: Sequence[Sample], settings: Settings, t
     limit = settings.data.max_tokens
     if not samples or (limit == "all" and joins_windows(model)):
         return
-    texts = [replace(each, caption=line) for each in samples for line in lines_of(each, settings, trigger)]
+    texts = [replace(sample, caption=line) for sample in samples for line in lines_of(sample, settings, trigger)]
     if joins_windows(model):
         names = max(model.cut_off(texts, settings.data.token_limit).values(), key=len)
     else:
-        names = _too_long(model, [(each.name, each.caption) for each in texts])
+        names = _too_long(model, [(sample.name, sample.caption) for sample in texts])
     if names and limit == "all":
         raise InputError(
             f"the captions of {len(names)} image(s) are longer than {model.family.title} reads: {some_of(names)}; "
@@ -95,15 +96,14 @@ def check_lengths(model: Model, samples: Sequence[Sample], settings: Settings, t
 
 
 def check_captions(model: Model, samples: Sequence[Sample], settings: Settings) -> None:
-    """Refuse what the text encoders would not read as it is meant."""
+    """Refuse captions and sample prompts that are too long or hold tags, and warn of unknown words."""
     data = settings.data
-    encoders = model.family.text_encoders
     check_lengths(model, samples, settings, data.trigger)
-    texts = [replace(each, caption=line) for each in samples for line in lines_of(each, settings, data.trigger)]
-    prompts = [("sample.prompts", each) for each in settings.sample.prompts]
+    texts = [replace(sample, caption=line) for sample in samples for line in lines_of(sample, settings, data.trigger)]
+    prompts = [("sample.prompts", prompt) for prompt in settings.sample.prompts]
     if prompts and data.max_tokens == "all" and not joins_windows(model) and _too_long(model, prompts):
         raise InputError(f"one of sample.prompts is longer than {model.family.title} reads; shorten it")
     if not data.literal:
         _refuse_tags(texts, settings)
-    words = [*(each.caption for each in texts), *settings.sample.prompts]
-    warn_of_unknown_words(model.source.load_helper(encoders[0].tokenizer), words, set())
+    words = [*(sample.caption for sample in texts), *settings.sample.prompts]
+    warn_of_unknown_words(model.source.load_helper(model.family.text_encoders[0].tokenizer), words, set())

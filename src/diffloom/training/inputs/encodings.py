@@ -1,4 +1,4 @@
-"""Latents and text states, computed once and stored under a key of all that they depend on."""
+"""The cache of latents and text embeddings. Each is computed once, and stored under a key of all it depends on."""
 
 import functools
 import gc
@@ -31,8 +31,7 @@ from diffloom.io.storage import atomically, cache_folder, key_of, require_cache
 from diffloom.runtime.stock import Network
 from diffloom.spec import Condition, ImageEncoderSpec, TextEncoderSpec
 from diffloom.split.world import World
-from diffloom.training.adapters import teacher_adapters
-from diffloom.training.inputs.examples import Picture, Text, reference_of
+from diffloom.training.inputs.examples import Cropped, Text, reference_of
 from diffloom.training.inputs.windows import Windows, stacked
 from diffloom.training.settings import Settings
 from diffloom.training.video import needs_first_frames
@@ -44,7 +43,14 @@ _FOLDER = "encodings-v1"
 Encode = Callable[[Any], Condition]
 
 
+def image_encoders(model: Model) -> list[ImageEncoderSpec]:
+    """Return the image encoders that a model has, such as the CLIP that reads a video's first frame."""
+    return [spec for spec in model.family.with_role(ImageEncoderSpec) if spec.name in model.source.components]
+
+
 class Encodings:
+    """Fills the cache before a run's first step, and reads each batch's encodings from it."""
+
     def __init__(
         self,
         model: Model,
@@ -52,26 +58,29 @@ class Encodings:
         settings: Settings,
         world: World,
         plan: Plan,
-        folded: Updates,
+        merged: Updates,
     ) -> None:
-        """`encoders` are the text encoders that stay frozen. Some may have adapters `folded` in."""
-        self._folded = folded
-        dtype = TORCH_DTYPES[settings.dtype]
-        clip_skip = settings.clip_skip
+        """`encoders` are the text encoders that stay frozen. `merged` has the LoRAs to merge into them."""
+        self._model = model
+        self._encoders = encoders
+        self._vae = model.family.autoencoder
+        self._image_encoders = image_encoders(model)
+        self._world = world
+        self._plan = plan
+        self._merged = merged
+        self._clip_skip = clip_skip = settings.clip_skip
         self._windows = Windows.of_captions(model, settings)
-        self._model, self._encoders, self._vae, self._world = model, encoders, model.family.autoencoder, world
-        self._folder, self._clip_skip, self._plan = cache_folder() / _FOLDER, clip_skip, plan
+        self._animates = needs_first_frames(model)
+        self._folder = cache_folder() / _FOLDER
         self._limit = limit_from()
         self._lease = Lease(self._folder)
+        dtype = TORCH_DTYPES[settings.dtype]
         options = {key: value for key, value in model.source.index.items() if isinstance(value, bool)}
-        parts = {self._vae.name: [self._vae.name]} | {
-            encoder.name: [encoder.name, encoder.tokenizer] for encoder in encoders
+        parts = {
+            self._vae.name: [self._vae.name],
+            **{encoder.name: [encoder.name, encoder.tokenizer] for encoder in encoders},
+            **{encoder.name: [encoder.name, encoder.processor] for encoder in self._image_encoders},
         }
-        self._animates = needs_first_frames(model)
-        self._viewers = [
-            each for each in model.family.with_role(ImageEncoderSpec) if each.name in model.source.components
-        ]
-        parts |= {each.name: [each.name, each.processor] for each in self._viewers}
         self._keys = {
             name: key_of(
                 model.family.title, name, options, str(model.dtype_of(name, dtype)), [*map(model.fingerprint, used)]
@@ -79,41 +88,44 @@ class Encodings:
             for name, used in parts.items()
         }
         self._keys |= {encoder.name: key_of(self._keys[encoder.name], clip_skip) for encoder in encoders if clip_skip}
-        for name in self._keys.keys() & folded.keys():
-            adapters = model.adapters_identity(teacher_adapters(settings))
-            self._keys[name] = key_of(self._keys[name], adapters, settings.teacher.unbiased_merge)
+        for name in self._keys.keys() & merged.keys():
+            is_unbiased = any(adapter.version != 1 for adapter in settings.merged_adapters)
+            self._keys[name] = key_of(self._keys[name], model.adapters_identity(settings.merged_adapters), is_unbiased)
 
     def _path(self, component: str, *content: object) -> Path:
         key = key_of(self._keys[component], content)
         return self._folder / key[:2] / f"{key}.safetensors"
 
-    def _latent_path(self, item: Picture) -> Path:
+    def _latent_path(self, item: Cropped) -> Path:
         sample, crop = item
-        clip = (*_window_key(sample), self._animates) if sample.playback else ()
-        return self._path(self._vae.name, sample.digest, astuple(crop), *clip)
+        video = (*_window_key(sample), self._animates) if sample.playback else ()
+        return self._path(self._vae.name, sample.digest, astuple(crop), *video)
 
-    def _view_path(self, encoder: ImageEncoderSpec, item: Picture) -> Path:
-        return self._path(encoder.name, item[0].digest, astuple(item[1]), *_window_key(item[0]))
+    def _first_frame_path(self, encoder: ImageEncoderSpec, item: Cropped) -> Path:
+        sample, crop = item
+        return self._path(encoder.name, sample.digest, astuple(crop), *_window_key(sample))
 
-    def first_frames(self, clips: Sequence[Picture]) -> Condition:
-        """Return what a model that only animates is told of these clips."""
+    def first_frames(self, videos: Sequence[Cropped]) -> Condition:
+        """Return the encoded first frames of a batch, if the model is image-to-video only."""
         if not self._animates:
             return {}
-        stored = [{"first_frame": load_file(self._latent_path(each))["first_frame"]} for each in clips]
-        for encoder, (own, clip) in itertools.product(self._viewers, zip(stored, clips, strict=True)):
-            own |= load_file(self._view_path(encoder, clip))
-        return {name: upload(torch.stack([each[name] for each in stored]), self._world.device) for name in stored[0]}
+        stored = [{"first_frame": load_file(self._latent_path(video))["first_frame"]} for video in videos]
+        for encoder, (entry, video) in itertools.product(self._image_encoders, zip(stored, videos, strict=True)):
+            entry |= load_file(self._first_frame_path(encoder, video))
+        return {name: upload(torch.stack([entry[name] for entry in stored]), self._world.device) for name in stored[0]}
 
     def posterior(self, sample: Sample, crop: Crop) -> tuple[Tensor, Tensor]:
+        """Return the mean and the standard deviation of a crop's latents."""
         stored = load_file(self._latent_path((sample, crop)))
         return stored["mean"], stored["std"]
 
-    def _mask_path(self, item: Picture) -> Path:
-        return self._path(self._vae.name, "mask", item[0].channel, item[0].digest, astuple(item[1]))
+    def _mask_path(self, item: Cropped) -> Path:
+        mask, crop = item
+        return self._path(self._vae.name, "mask", mask.channel, mask.digest, astuple(crop))
 
-    def mask(self, sample: Sample, crop: Crop) -> Tensor | None:
+    def mask(self, mask: Sample, crop: Crop) -> Tensor:
         """Return the loss's weight at each position of the latents."""
-        return load_file(self._mask_path((sample.mask, crop)))["weights"] if sample.mask else None
+        return load_file(self._mask_path((mask, crop)))["weights"]
 
     def _text_path(self, encoder: TextEncoderSpec, item: tuple[Text, Windows]) -> Path:
         (caption, image), windows = item
@@ -123,20 +135,22 @@ class Encodings:
     def text(self, texts: Sequence[Text], windows: Windows | None = None) -> Condition:
         """Return the frozen encoders' outputs for a batch. Shorter ones are padded with zeros, masks included.
 
-        The usual `windows` are the captions'.
+        `windows` defaults to the captions'.
         """
         windows = windows or self._windows
         condition: Condition = {}
         stack: Any = stacked if windows.max_tokens else functools.partial(pad_sequence, batch_first=True)
         for encoder in self._encoders:
             stored = [load_file(self._text_path(encoder, (text, windows))) for text in texts]
-            condition |= {name: stack([each[name] for each in stored]) for name in stored[0]}
+            condition |= {name: stack([entry[name] for entry in stored]) for name in stored[0]}
         condition = windows.with_same_length(condition)
-        on_host = self._model.family.denoiser.conditions_on_host
-        return {name: each if name in on_host else upload(each, self._world.device) for name, each in condition.items()}
+        on_cpu = self._model.family.denoiser.conditions_on_host
+        return {
+            name: tensor if name in on_cpu else upload(tensor, self._world.device) for name, tensor in condition.items()
+        }
 
     @torch.no_grad()
-    def prepare(self, crops: Sequence[Picture], texts: Sequence[Text], prompts: Sequence[Text] = ()) -> None:
+    def prepare(self, crops: Sequence[Cropped], texts: Sequence[Text], prompts: Sequence[Text] = ()) -> None:
         """Encode what the cache lacks. One encoder is in memory at a time, and none afterwards.
 
         `prompts` are those of the samples, which are read whole whatever the captions' limit is.
@@ -145,57 +159,60 @@ class Encodings:
         items = [(text, self._windows) for text in texts] + [(text, whole) for text in prompts]
         references = filter(None, itertools.starmap(reference_of, crops))
         if crops:
-            self._fill("images", [*crops, *references], self._latent_path, self._image_encoder)
-        for viewer in self._viewers:
-            path_of, start = (functools.partial(each, viewer) for each in (self._view_path, self._viewer))
-            self._fill("first frames", crops, path_of, start)  # type: ignore[arg-type]
+            self._fill("images", [*crops, *references], self._latent_path, self._load_autoencoder)
+        for spec in self._image_encoders:
+            load = functools.partial(self._load_image_encoder, spec)
+            self._fill("first frames", crops, functools.partial(self._first_frame_path, spec), load)
         if masks := [(sample.mask, crop) for sample, crop in crops if sample.mask]:
             self._fill("masks", masks, self._mask_path, lambda: self._encode_mask)
         for encoder in self._encoders:
-            path_of, start = (functools.partial(each, encoder) for each in (self._text_path, self._text_encoder))
-            self._fill(f"captions for {encoder.name}", items, path_of, start)  # type: ignore[arg-type]
+            load = functools.partial(self._load_text_encoder, encoder)
+            self._fill(f"captions for {encoder.name}", items, functools.partial(self._text_path, encoder), load)
         if self._world.local_rank == 0:
             self._lease.tidy(self._limit, "*/*")
 
     def _fill(
-        self, what: str, items: Sequence[object], path_of: Callable[[Any], Path], start: Callable[[], Encode]
+        self, what: str, items: Sequence[object], path_of: Callable[[Any], Path], load: Callable[[], Encode]
     ) -> None:
+        """Encode the items that the cache lacks, divided among the ranks. `load` is called only if there are any."""
         by_path = {path_of(item): item for item in items}
         if self._world.local_rank == 0:
             self._lease.claim(by_path)
         self._world.ranks.all_gather_object(None)  # No rank counts on an entry before it is claimed.
         items = list(by_path.values())
-        world, encode, computed, total = self._world, None, 0, len(items)
+        world = self._world
+        encode = None
+        computed = 0
         # The second round finds work only on machines that do not share their cache.
         for index, count in ((world.ranks.index, world.ranks.size), (world.local_rank, world.local_ranks)):
-            # Every rank needs the same list. The second round need not read again what the first found whole.
-            items = missing = [item for item in items if not _is_whole(path_of(item))]
+            # Every rank needs the same list. The second round need not read again what the first found intact.
+            items = [item for item in items if not _is_intact(path_of(item))]
             world.ranks.all_gather_object(None)  # Every rank has its list before any of them writes.
             with world.ranks.sync_input_errors():
-                if mine := missing[index::count]:
+                if mine := items[index::count]:
                     require_cache(self._folder)
-                    encode = encode or start()
+                    encode = encode or load()
                     with progress_bar(f"encoding {what}", len(mine), shown=world.is_main) as bar:
                         for item in mine:
                             # One at a time, so that an entry does not depend on its neighbours in a batch.
                             _store(encode(item), path_of(item), item)
                             bar.update()
             computed += len(mine)
-        computed = min(total, sum(world.ranks.all_gather_object(computed)))
-        log.info("%s: %d encoded, %d from the cache", what, computed, total - computed)
+        computed = min(len(by_path), sum(world.ranks.all_gather_object(computed)))
+        log.info("%s: %d encoded, %d from the cache", what, computed, len(by_path) - computed)
         if encode:
             del encode
             gc.collect()
             release_memory(world.device)
 
     def _load(self, name: str) -> Network:
-        return load_alone(self._model, name, self._plan.components[name], self._world.device, self._folded.get(name))
+        return load_alone(self._model, name, self._plan.components[name], self._world.device, self._merged.get(name))
 
-    def _image_encoder(self) -> Encode:
+    def _load_autoencoder(self) -> Encode:
         vae = self._load(self._vae.name)
         decode = functools.lru_cache(1)(Sample.image)
 
-        def encode(item: Picture) -> Condition:
+        def encode(item: Cropped) -> Condition:
             sample, crop = item
             values = np.array([*map(crop.of, sample.images())] if sample.playback else crop.of(decode(sample)))
             pixels = (torch.from_numpy(values).movedim(-1, 0)[None] / 127.5 - 1).to(self._world.device, vae.dtype)
@@ -205,19 +222,18 @@ class Encodings:
 
         return encode
 
-    def _viewer(self, encoder: ImageEncoderSpec) -> Encode:
-        network, processor = self._load(encoder.name), self._model.load_helper(encoder.processor)
+    def _load_image_encoder(self, encoder: ImageEncoderSpec) -> Encode:
+        network = self._load(encoder.name)
+        processor = self._model.load_helper(encoder.processor)
         return lambda item: encoder.encode(network, processor, item[1].of(item[0].image()))
 
-    def _encode_mask(self, item: Picture) -> Condition:
-        weights = (
-            item[1]
-            .of(item[0].image(functools.partial(loss_weights, channel=item[0].channel)))
-            .reduce(self._model.latent_space.factor)
-        )
+    def _encode_mask(self, item: Cropped) -> Condition:
+        mask, crop = item
+        image = mask.image(functools.partial(loss_weights, channel=mask.channel))
+        weights = crop.of(image).reduce(self._model.latent_space.factor)
         return {"weights": torch.from_numpy(np.array(weights))[None] / 255}
 
-    def _text_encoder(self, encoder: TextEncoderSpec) -> Encode:
+    def _load_text_encoder(self, encoder: TextEncoderSpec) -> Encode:
         source = self._model.source
         network = self._load(encoder.name)
         if self._clip_skip and encoder.skip_layers:
@@ -239,11 +255,12 @@ class Encodings:
 
 
 def _window_key(sample: Sample) -> tuple[object, ...]:
-    """Return what tells a video's frames from its others."""
+    """Return the part of a cache key that says which frames of a video a sample has."""
     return (sample.starts[0], sample.frames, astuple(sample.playback)) if sample.playback else ()
 
 
 def _store(encoding: Condition, path: Path, item: Any) -> None:
+    """Write one cache entry with a checksum, unless a value is not finite."""
     if not all(tensor.isfinite().all() for tensor in encoding.values()):
         name = f"the caption {item[0][0]!r}" if isinstance(item[0], tuple) else item[0].name
         raise DiffloomError(f"the encoding of {name} is not finite; check the model's weights, or try dtype=fp32")
@@ -256,7 +273,8 @@ def _digest(tensors: Condition) -> str:
     return hashlib.sha256(save({name: tensor.contiguous() for name, tensor in tensors.items()})).hexdigest()
 
 
-def _is_whole(path: Path) -> bool:
+def _is_intact(path: Path) -> bool:
+    """Return whether a cache entry exists and matches its checksum."""
     try:
         return read_header(path).metadata.get("sha256") == _digest(load_file(path))
     except InputError:

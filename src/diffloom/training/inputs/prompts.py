@@ -1,6 +1,6 @@
-"""Examples without images, for an objective that makes its own."""
+"""Examples that have a prompt but no image, for an objective that generates its own images."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -11,13 +11,15 @@ from diffloom.interop.trainers.datasets.files import is_dataset_file
 from diffloom.io.logs import log
 from diffloom.options import Prompt, parse_size
 from diffloom.training.inputs.captions import check_captions
-from diffloom.training.inputs.examples import Examples, Picture, Text, read_samples
+from diffloom.training.inputs.examples import Cropped, Examples, Text, read_samples
 from diffloom.training.settings import Settings
 from diffloom.training.video import longest_video
 
 
 @dataclass(frozen=True)
-class _NoPicture:
+class _NoImage:
+    """Stands in for the file of a sample that is only a prompt."""
+
     name: str
 
     def read(self) -> bytes:
@@ -25,32 +27,39 @@ class _NoPicture:
 
 
 class PromptExamples(Examples):
-    """A sample gives only its caption, and by its shape a bucket."""
+    """Examples of which only the captions and the shapes are used."""
 
     noun = "prompts"
+    other_texts: Sequence[str] = ()
+    """Further texts that the objective needs encoded, such as a negative prompt."""
 
-    def every_crop(self) -> Iterator[Picture]:
+    def every_crop(self) -> Iterator[Cropped]:
         return iter(())
 
     def every_text(self) -> Iterator[Text]:
         yield from super().every_text()
-        yield self._settings.teacher.negative, None
+        yield from ((text, None) for text in self.other_texts)
 
 
-def read_prompt_examples(model: Model, data: str, settings: Settings) -> PromptExamples:
+def read_prompt_examples(
+    model: Model, data: str, settings: Settings, other_texts: Sequence[str] = ()
+) -> PromptExamples:
     """Read a file of prompts as `generate` does, or else the captions of a dataset."""
     path = Path(data).expanduser()
     if path.is_file() and path.suffix.lower() not in (".zip", ".parquet") and not is_dataset_file(data):
-        prompts, side = read_prompts(path), settings.resolutions[-1]
-        if any(each != Prompt(each.text, size=each.size) for each in prompts):
+        prompts = read_prompts(path)
+        side = settings.resolutions[-1]
+        if any(prompt != Prompt(prompt.text, size=prompt.size) for prompt in prompts):
             log.warning("of the columns in %s, only the prompts and the shapes of their sizes are used", path)
-        shapes = (parse_size(each.size) if each.size else (1, 1) for each in prompts)
+        shapes = (parse_size(prompt.size) if prompt.size else (1, 1) for prompt in prompts)
         samples = [
-            Sample(_NoPicture(f"prompt {number}"), each.text, (width * side, height * side), f"{width}x{height}")
-            for number, (each, (width, height)) in enumerate(zip(prompts, shapes, strict=True), 1)
+            Sample(_NoImage(f"prompt {number}"), prompt.text, (width * side, height * side), f"{width}x{height}")
+            for number, (prompt, (width, height)) in enumerate(zip(prompts, shapes, strict=True), 1)
         ]
     else:
         samples = read_samples(data, settings)[0]
-    samples = [replace(each, frames=longest_video(settings) or 1) for each in samples]
+    samples = [replace(sample, frames=longest_video(settings) or 1) for sample in samples]
     check_captions(model, samples, settings)
-    return PromptExamples(samples, [], settings, model.latent_space.stride)
+    examples = PromptExamples(samples, [], settings, model.latent_space.stride)
+    examples.other_texts = other_texts
+    return examples

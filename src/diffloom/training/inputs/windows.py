@@ -17,7 +17,7 @@ from diffloom.training.settings import Settings
 
 @dataclass(frozen=True)
 class Windows:
-    """How texts are encoded. Without `max_tokens`, that is as the stock pipeline does, which cuts them off."""
+    """How long texts are split for encoding. Without `max_tokens` they are cut off, as by the stock pipeline."""
 
     max_tokens: int | None = None
     is_fixed: bool = False
@@ -25,6 +25,7 @@ class Windows:
 
     @classmethod
     def of_captions(cls, model: Model, settings: Settings) -> "Windows":
+        """Return the windows in which a run's captions are read."""
         if settings.follows.has_fixed_windows and joins_windows(model):
             return cls(settings.data.token_limit or 1, is_fixed=True)
         return cls(settings.data.token_limit)
@@ -37,7 +38,7 @@ class Windows:
         for encoder in model.family.text_encoders if distinct and joins_windows(model) else ():
             tokenizer = model.source.load_helper(encoder.tokenizer)
             room = tokenizer.model_max_length - 2
-            long = [each for each in distinct if len(tokenizer.tokenize(each, verbose=False)) > room]
+            long = [text for text in distinct if len(tokenizer.tokenize(text, verbose=False)) > room]
             for text in long:
                 most = max(most or 0, room * len(windows_of(escaped(text), tokenizer, room, joins_chunks=True)))
         return cls(most)
@@ -45,6 +46,7 @@ class Windows:
     def encode(
         self, model: Model, encoder: TextEncoderSpec, network: Network, tokenizer: Tokenizer, texts: Sequence[str]
     ) -> Condition:
+        """Encode a batch of texts with one text encoder, and join each text's windows."""
         index = model.source.index
         if not self.max_tokens:
             return encoder.encode(network, tokenizer, texts, index)
@@ -52,10 +54,10 @@ class Windows:
         room = tokenizer.model_max_length - 2
         most = math.ceil(self.max_tokens / room)
         if self.is_fixed:
-            rows = [_fixed_windows(each, tokenizer, most) for each in texts]
+            rows = [_fixed_windows(text, tokenizer, most) for text in texts]
         else:
-            split = [windows_of(escaped(each), tokenizer, room, joins_chunks=True)[:most] for each in texts]
-            rows = [[[token for token, _ in padded(each, tokenizer, room + 2)] for each in own] for own in split]
+            split = [windows_of(escaped(text), tokenizer, room, joins_chunks=True)[:most] for text in texts]
+            rows = [[[token for token, _ in padded(window, tokenizer, room + 2)] for window in own] for own in split]
         # In one call, since sharded weights need the same number of calls on every rank.
         ids = torch.tensor([row for own in rows for row in own]).to(network.device)
         zeroes_empty = not self.is_fixed and model.family.pipelines.negative_text(index, None) is None
@@ -63,7 +65,7 @@ class Windows:
         for name, output in encoder.from_tokens(network, ids).items():
             joined = map(self._joined, output.split([len(own) for own in rows]))
             pairs = zip(joined, texts, strict=True)
-            condition[name] = stacked([each * 0 if zeroes_empty and not text else each for each, text in pairs])
+            condition[name] = stacked([states * 0 if zeroes_empty and not text else states for states, text in pairs])
         return condition
 
     def _joined(self, outputs: Tensor) -> Tensor:
@@ -78,19 +80,20 @@ class Windows:
         """Repeat the states of an encoder whose tokenizer needed fewer windows than another's."""
         if not self.max_tokens:
             return condition
-        length = math.lcm(*(each.shape[1] for each in condition.values() if each.ndim == 3))
+        length = math.lcm(*(tensor.shape[1] for tensor in condition.values() if tensor.ndim == 3))
         return {
-            name: each.repeat(1, length // each.shape[1], 1) if each.ndim == 3 else each
-            for name, each in condition.items()
+            name: tensor.repeat(1, length // tensor.shape[1], 1) if tensor.ndim == 3 else tensor
+            for name, tensor in condition.items()
         }
 
 
 def joins_windows(model: Model) -> bool:
+    """Return whether all of a model's text encoders can read a long text in several windows."""
     return all(encoder.joins_chunks for encoder in model.family.text_encoders)
 
 
 def _fixed_windows(text: str, tokenizer: Tokenizer, count: int) -> list[list[int]]:
-    """Fill this many windows in order. Each ends as a text does, also one that is empty."""
+    """Split a text's tokens into exactly `count` windows. Each has a start and an end token, even an empty one."""
     room = tokenizer.model_max_length - 2
     tokens = tokenizer.encode(text, add_special_tokens=False, verbose=False)
     rows = []

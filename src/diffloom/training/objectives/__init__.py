@@ -1,66 +1,36 @@
-"""What a run minimises. Each objective is one file here, whose name is listed in `settings.OBJECTIVES`."""
+"""The training objectives, which are found by their file names.
+
+`NAME.py` holds `objective=NAME`, as a subclass of `training.objective.Objective` that it assigns to `OBJECTIVE`.
+Files named `NAME_*.py` are its helpers. If `NAME_settings.py` exists, it has the settings' class as `SETTINGS`, and
+the settings can be checked and listed without importing torch.
+"""
 
 import importlib
-from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+import importlib.util
+import pkgutil
+from typing import Any
 
-from torch import Tensor
+from diffloom.errors import require_choice
 
-from diffloom.assembly.model import Model
-from diffloom.training.adapters import RESULT
-from diffloom.training.inputs.encodings import Encodings
-from diffloom.training.inputs.examples import Example, Examples, read_examples
-from diffloom.training.settings import Settings
-from diffloom.training.trainable import TrainableModel
-from diffloom.weights.few_step_settings import FewStepSettings
-
-Updates = Sequence[tuple[str, Sequence[Example]]]
-"""The optimizer steps within one step of a run, in their order: each a learner, with the examples that it gets."""
+DEFAULT_OBJECTIVE = "denoising"
 
 
-class Objective(ABC):
-    """The training loop knows nothing of a loss but this. The objective's file names its class `OBJECTIVE`."""
-
-    learners: Mapping[str, float] = {RESULT: 1.0}
-    """The sets of weights to train, each with a factor on the learning rate.
-
-    Each gets its own optimizer, and its own adapter on the one frozen model. Only `RESULT` is exported.
-    """
-
-    def __init__(self, model: Model, settings: Settings) -> None:
-        self.model, self.settings = model, settings
-
-    @classmethod  # noqa: B027
-    def resolve(cls, settings: Settings, model: Model) -> None:
-        """Fill in the objective's own settings that depend on the model."""
-
-    @classmethod
-    def drawing(cls, settings: Settings, model: Model) -> FewStepSettings:
-        """Return the settings that the result needs for drawing, if those are not the model's own."""
-        return FewStepSettings()
-
-    @classmethod
-    def passes(cls, settings: Settings) -> tuple[float, float]:
-        """Return the denoiser's forward and backward passes for each example of a step, for the planner."""
-        return 1, 1
-
-    def read_examples(self, data: str) -> Examples:
-        """Check the run's data, and return the source of its batches."""
-        return read_examples(self.model, data, self.settings)
-
-    def updates(self, examples: Examples, step: int) -> Updates:
-        """Return what a step, counted from 1, trains. It must depend on nothing else, and have `RESULT` once."""
-        return [(RESULT, examples.of_step(step))]
-
-    @abstractmethod
-    def losses(
-        self, learner: str, examples: Sequence[Example], trainee: TrainableModel, encodings: Encodings
-    ) -> Tensor:
-        """Return each example's loss, times its `weight`. It may depend on its seed, but not on the other examples.
-
-        The learner's adapter is on. Another one, or none, can compute without gradients within `trainee.using`.
-        """
+def objective_names() -> list[str]:
+    """Return the names of all objectives, the default first. None of them is imported."""
+    files = [module.name for module in pkgutil.iter_modules(__path__)]
+    names = [file for file in files if not any(file.startswith(f"{other}_") for other in files)]
+    return sorted(names, key=lambda name: name != DEFAULT_OBJECTIVE)
 
 
-def objective_named(name: str) -> type[Objective]:
+def import_objective(name: str) -> Any:
+    """Return an objective's class."""
     return importlib.import_module(f"{__name__}.{name}").OBJECTIVE
+
+
+def import_settings_class(name: str) -> Any:
+    """Return the class of an objective's settings, or refuse an unknown objective."""
+    require_choice("objective", name, objective_names())
+    module = f"{__name__}.{name}_settings"
+    if importlib.util.find_spec(module):
+        return importlib.import_module(module).SETTINGS
+    return import_objective(name).settings_class

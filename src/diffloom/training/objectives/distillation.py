@@ -1,6 +1,6 @@
 """Distilling a model to a few steps by Trajectory Distribution Matching (Luo et al. 2025, arXiv 2503.06674).
 
-The student draws from noise. A critic learns to denoise what the student draws. Where the guided teacher's estimate of
+The student generates from noise. A critic learns to denoise the results. Where the guided teacher's estimate of
 the clean latent differs from the critic's, the student's is moved by that difference, which is the gradient of the
 reverse KL divergence between the two noisy distributions (Yin et al. 2024, arXiv 2311.18828). All three are the one
 frozen model, with the student's adapter, the critic's, or none.
@@ -12,7 +12,6 @@ regression loss, ties the student's first step to where the teacher goes from th
 import functools
 import itertools
 import math
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
@@ -24,25 +23,28 @@ from torch import Tensor
 from diffloom.assembly.arguments import a1111_guidance, runs_both_branches, with_defaults
 from diffloom.assembly.model import Model
 from diffloom.assembly.schedulers import make_scheduler
-from diffloom.device.streams import upload
 from diffloom.errors import InputError
+from diffloom.layers.adapters.lora import LowRank
 from diffloom.spec import Condition, Sampling
 from diffloom.training.adapters import RESULT
+from diffloom.training.diffusion import CLEAN, Diffusion, Level, as_tensor
 from diffloom.training.inputs.encodings import Encodings
 from diffloom.training.inputs.examples import Example, Examples
 from diffloom.training.inputs.prompts import read_prompt_examples
-from diffloom.training.objectives import Objective, Updates
-from diffloom.training.objectives.diffusion import CLEAN, Diffusion, Level
-from diffloom.training.objectives.distilling_defaults import fill_in_defaults
-from diffloom.training.settings import Settings
+from diffloom.training.objective import Objective, Updates
+from diffloom.training.objectives.distillation_defaults import fill_in_defaults
+from diffloom.training.objectives.distillation_settings import DistillationSettings
 from diffloom.training.trainable import TrainableModel
+from diffloom.training.video import needs_first_frames
+from diffloom.weights.adapters import Adapter
 from diffloom.weights.few_step_settings import FewStepSettings
+from diffloom.weights.files import WeightFiles
 
 CRITIC = "critic"
-# Near either end, the teacher's estimate says little.
+# Near a clean latent or pure noise, the teacher's estimate says little.
 _MARGIN = 0.02
 # The critic's loss is that of a velocity, up to this weight. Weighting by the signal-to-noise ratio would leave it
-# ignorant of the noisiest levels, where it must notice that the student has stopped drawing some kind of image.
+# ignorant of the noisiest levels, where it must notice that the student has stopped generating some kind of image.
 _MOST_WEIGHT = 5
 # The anchor follows the teacher in this many steps from pure noise to a clean latent. They are unguided, since guidance
 # at high noise costs variety (Kynkäänniemi et al. 2024, arXiv 2404.07724).
@@ -57,6 +59,8 @@ Predict = Callable[[str | None, Tensor, Level], Tensor]
 
 @dataclass(frozen=True)
 class Anchor:
+    """The regression loss that ties the student's first step to the teacher's result from the same noise."""
+
     weight: float
     levels: Sequence[Level]
     """Where the teacher's steps start, between pure noise and the end of the student's first step."""
@@ -64,7 +68,7 @@ class Anchor:
     """Whether the first step learns from the anchor only, as it does at the start of a run."""
 
     def losses(self, predict: Predict, diffusion: Diffusion, noise: Tensor, result: Tensor, end: Level) -> Tensor:
-        """Return each row's distance between the student's result and the teacher's from the same noise."""
+        """Return each example's distance between the student's result and the teacher's from the same noise."""
         latents = noise
         with torch.no_grad():
             for level, following in itertools.pairwise([*self.levels, end]):
@@ -74,7 +78,7 @@ class Anchor:
             difference, [math.ceil(side / _ANCHOR_SIDE) for side in difference.shape[-2:]], ceil_mode=True
         )
         # A squared distance would ask for the mean of the likely results, which is a blend of their colours.
-        return self.weight * (_by_row(coarse.square()) + 1e-3).sqrt().flatten()
+        return self.weight * (_mean_by_example(coarse.square()) + 1e-3).sqrt().flatten()
 
 
 def matching_losses(
@@ -86,11 +90,12 @@ def matching_losses(
     at: Level,
     anchor: Anchor | None = None,
 ) -> Tensor:
-    """Return each row's loss for the student's step between the last two of `steps`.
+    """Return each example's loss for the student's step between the last two of `steps`.
 
     The first of `noises` is the student's input. The second takes that step's result on to `at`, where it is judged.
     """
-    (latents, fresh), (*_, start, end) = noises, steps
+    latents, fresh = noises
+    start, end = steps[-2:]
     for level, following in itertools.pairwise(steps[:-1]):
         with torch.no_grad():
             latents = following.mix(*diffusion.parts_of(latents, predict(RESULT, latents, level), level))
@@ -101,85 +106,100 @@ def matching_losses(
     if learner == CRITIC:
         estimate, _ = diffusion.parts_of(noisy, predict(CRITIC, noisy, at), at)
         weight = torch.as_tensor(at.noise**-2).clamp(max=_MOST_WEIGHT)
-        return _by_row((estimate - clean).square() * weight).flatten()
+        return _mean_by_example((estimate - clean).square() * weight).flatten()
     anchoring = clean.new_zeros(len(clean))
     if anchor and len(steps) == 2:
         anchoring = anchor.losses(predict, diffusion, latents, end.mix(clean, noise), end)
         if anchor.is_alone:
             return anchoring
     with torch.no_grad():
-        real, fake = (diffusion.parts_of(noisy, predict(each, noisy, at), at)[0] for each in (None, CRITIC))
-        goal, distance = clean + real - fake, _by_row((clean - real).abs())
-    return (_by_row((clean - goal).square()) / distance.clamp(min=1e-5)).flatten() + anchoring
+        real, fake = (diffusion.parts_of(noisy, predict(judge, noisy, at), at)[0] for judge in (None, CRITIC))
+        goal = clean + real - fake
+        distance = _mean_by_example((clean - real).abs())
+    return (_mean_by_example((clean - goal).square()) / distance.clamp(min=1e-5)).flatten() + anchoring
 
 
-def _by_row(values: Tensor) -> Tensor:
+def _mean_by_example(values: Tensor) -> Tensor:
     return values.mean(tuple(range(1, values.ndim)), keepdim=True)
 
 
-def _teachers_sampling(settings: Settings, model: Model) -> Sampling:
+def _teachers_sampling(settings: DistillationSettings, model: Model) -> Sampling:
     return with_defaults(model, Sampling(*model.image_size(None), guidance=settings.teacher.guidance))
 
 
-def _anchor_steps(settings: Settings) -> int:
+def _anchor_steps(settings: DistillationSettings) -> int:
     """Return how many steps the teacher takes in place of the student's first."""
     return max(2, math.ceil(_ANCHOR_STEPS / settings.student.steps)) if settings.teacher.anchor else 0
 
 
-class Distillation(Objective):
-    learners = {RESULT: 1.0, CRITIC: 1.0}  # noqa: RUF012
+class Distillation(Objective[DistillationSettings]):
+    """Trains a LoRA with which a model generates in a few steps, without guidance."""
 
-    def __init__(self, model: Model, settings: Settings) -> None:
+    settings_class = DistillationSettings
+    default_rank = 32
+    replayable = False
+
+    def __init__(self, model: Model, settings: DistillationSettings) -> None:
         super().__init__(model, settings)
-        self.learners = {RESULT: 1.0, CRITIC: settings.critic.lr_ratio}
-        self._diffusion, self._guidance = (
-            Diffusion(model, settings),
-            a1111_guidance(model, _teachers_sampling(settings, model)),
-        )
+        self._diffusion = Diffusion(model, settings)
+        self._guidance = a1111_guidance(model, _teachers_sampling(settings, model))
         self.steps = [*self._students_levels(), CLEAN]
         count = _anchor_steps(settings)
-        levels = [self.steps[0], *(self._level_above(self.steps[1], 1 - index / count) for index in range(1, count))]
-        self._anchor = Anchor(settings.teacher.anchor, levels) if count else None
+        later = [self._level_above(self.steps[1], 1 - index / count) for index in range(1, count)]
+        self._anchor_levels = [self.steps[0], *later]
 
     @classmethod
-    def resolve(cls, settings: Settings, model: Model) -> None:
-        sampling, student = _teachers_sampling(settings, model), settings.student
+    def resolve(cls, settings: DistillationSettings, model: Model) -> None:
+        if len(model.denoisers) > 1 or needs_first_frames(model):
+            raise InputError(
+                f"{model.source.choice.name} has two experts or needs a first frame, and diffloom cannot distil such "
+                "a model; use a text-to-video model with one denoiser"
+            )
+        sampling = _teachers_sampling(settings, model)
         fill_in_defaults(settings, model, sampling)
         if settings.teacher.negative and not runs_both_branches(model, sampling):
             raise InputError("this teacher has no second guidance branch to steer with; leave out teacher.negative")
+        student = settings.student
         if flow := model.family.flow:
             shape = torch.Size(model.latent_space.shape(settings.resolutions[-1], settings.resolutions[-1]))
             student.shift = student.shift or round(flow.shift(model.source.config_of("scheduler"), shape), 2)
         elif student.shift:
             raise InputError(f"{model.family.title} is not a flow model, so it has no shift; leave out student.shift")
-        if re.search(r"adamw?[-_]?(8bit|32bit)?$", settings.optimizer.name.lower()):  # Each learner's goal moves.
-            settings.optimizer.args.setdefault("betas", [0.0, 0.99])
 
     @classmethod
-    def drawing(cls, settings: Settings, model: Model) -> FewStepSettings:
-        """Each of these schedulers takes first-order steps from pure noise. An embedded guidance costs nothing."""
-        flow, pipelines = model.family.flow, model.family.pipelines
+    def learners(cls, settings: DistillationSettings) -> dict[str, float]:
+        return {RESULT: 1.0, CRITIC: settings.critic.lr_ratio}
+
+    @classmethod
+    def generation_settings(cls, settings: DistillationSettings, model: Model) -> FewStepSettings:
+        """Return the student's steps, and a scheduler that takes first-order steps from pure noise.
+
+        An embedded guidance costs nothing, so a model that has one keeps the teacher's value.
+        """
+        scheduler = "euler-sgm-uniform"
+        if flow := model.family.flow:
+            scheduler = "euler" if flow.shifts_by_size else "ddim"
+        pipelines = model.family.pipelines
         return FewStepSettings(
             steps=settings.student.steps,
             guidance=settings.teacher.guidance if "true_cfg" in pipelines.call_names else pipelines.guidance_is_off_at,
-            scheduler="euler-sgm-uniform" if not flow else "euler" if flow.shifts_by_size else "ddim",
+            scheduler=scheduler,
             shift=settings.student.shift,
         )
 
     @classmethod
-    def passes(cls, settings: Settings) -> tuple[float, float]:
-        critics, drawing = settings.critic.updates, (settings.student.steps + 1) / 2
+    def passes(cls, settings: DistillationSettings) -> tuple[float, float]:
+        critics = settings.critic.updates
+        generating = (settings.student.steps + 1) / 2
         anchoring = _anchor_steps(settings) / settings.student.steps
-        return critics * (drawing + 1) + drawing + 3 + anchoring, critics + 1
+        return critics * (generating + 1) + generating + 3 + anchoring, critics + 1
 
     def _students_levels(self) -> list[Level]:
-        """Ask the scheduler that will draw, in the way that the pipeline does."""
-        drawing, count, flow = (
-            self.drawing(self.settings, self.model),
-            self.settings.student.steps,
-            self.model.family.flow,
-        )
-        scheduler = make_scheduler(self.model, drawing.scheduler, shift=drawing.shift)
+        """Return the noise levels of the student's steps, as the scheduler will give them to the pipeline."""
+        needed = self.generation_settings(self.settings, self.model)
+        count = self.settings.student.steps
+        flow = self.model.family.flow
+        scheduler = make_scheduler(self.model, needed.scheduler, shift=needed.shift)
         if flow and flow.shifts_by_size:
             scheduler.set_timesteps(sigmas=np.linspace(1, 1 / count, count))
         else:
@@ -191,75 +211,89 @@ class Distillation(Objective):
         return [replace(self._diffusion.level(sigma), time=time / 1000) for sigma, time in pairs]
 
     def read_examples(self, data: str) -> Examples:
-        return read_prompt_examples(self.model, data, self.settings)
+        return read_prompt_examples(self.model, data, self.settings, other_texts=[self.settings.teacher.negative])
 
     def updates(self, examples: Examples, step: int) -> Updates:
-        """A seed's remainder is the student's step to train. A batch shares it, so all ranks make the same calls."""
-        if self._anchor:
-            self._anchor = replace(self._anchor, is_alone=step <= (self.settings.student.warmup or 0))
-        batch, count = examples.of_step(step), self.settings.student.steps
-        return [
-            (
-                learner,
-                [
-                    replace(each, seed=(each.seed // 2 // count + turn) * count + (step + turn) % count)
-                    for each in batch
-                ],
-            )
-            for turn, learner in enumerate([*[CRITIC] * self.settings.critic.updates, RESULT])
-        ]
+        """Return the critic's updates, and then the student's, each with seeds of its own.
+
+        A seed's remainder says which of the student's steps is trained. A batch shares it, so that all ranks make
+        the same calls.
+        """
+        batch = examples.of_step(step)
+        count = self.settings.student.steps
+
+        def reseeded(example: Example, turn: int) -> Example:
+            return replace(example, seed=(example.seed // 2 // count + turn) * count + (step + turn) % count)
+
+        learners = [CRITIC] * self.settings.critic.updates + [RESULT]
+        return [(learner, [reseeded(example, turn) for example in batch]) for turn, learner in enumerate(learners)]
 
     def losses(
-        self, learner: str, examples: Sequence[Example], trainee: TrainableModel, encodings: Encodings
+        self, learner: str, examples: Sequence[Example], trainable: TrainableModel, encodings: Encodings
     ) -> Tensor:
-        def on_device(values: object) -> Tensor:
-            return upload(torch.as_tensor(values, dtype=torch.float32), trainee.device)
-
+        on_device = functools.partial(as_tensor, device=trainable.device)
         steps = self.steps[: examples[0].seed % self.settings.student.steps + 2]
-        (width, height), space = examples[0].crop.size, self.model.latent_space
+        width, height = examples[0].crop.size
+        space = self.model.latent_space
         shape = space.channels, *space.sides(width, height, examples[0].sample.frames)
-        generators = [torch.Generator().manual_seed(each.seed) for each in examples]
-        first, fresh = (torch.stack([torch.randn(shape, generator=each) for each in generators]) for _ in range(2))
-        judged = [self._draw_level(steps[-1], each) for each in generators]
+        generators = [torch.Generator().manual_seed(example.seed) for example in examples]
+        first = torch.stack([torch.randn(shape, generator=generator) for generator in generators])
+        fresh = torch.stack([torch.randn(shape, generator=generator) for generator in generators])
+        judged = [self._sample_level(steps[-1], generator) for generator in generators]
+        by_example = -1, *[1] * len(shape)
         at = Level(
-            on_device([each.time for each in judged]),
-            *(
-                on_device([getattr(each, name) for each in judged]).view(-1, *[1] * len(shape))
-                for name in ("signal", "noise")
-            ),
+            time=on_device([level.time for level in judged]),
+            signal=on_device([level.signal for level in judged]).view(by_example),
+            noise=on_device([level.noise for level in judged]).view(by_example),
         )
         shared = {"frame": on_device([(height, width, 0, 0, height, width)] * len(examples))}
         if (embedded := self._guidance.get("distilled_cfg_scale")) is not None:
             shared["guidance"] = on_device([embedded] * len(examples))
-        texts = encodings.text([(each.caption, None) for each in examples]) | shared
+        texts = encodings.text([(example.caption, None) for example in examples]) | shared
         predict = functools.partial(
-            self._predict, trainee, texts, lambda: self._negative(encodings, len(examples)) | shared
+            self._predict, trainable, texts, lambda: self._negative(encodings, len(examples)) | shared
         )
         noises = on_device(first if self.model.family.flow else first * steps[0].noise), on_device(fresh)
-        losses = matching_losses(learner, predict, self._diffusion, steps, noises, at, self._anchor)
-        return losses * on_device([each.weight for each in examples])
+        is_warming_up = examples[0].step <= (self.settings.student.warmup or 0)
+        weight = self.settings.teacher.anchor
+        anchor = Anchor(weight, self._anchor_levels, is_alone=is_warming_up) if weight else None
+        losses = matching_losses(learner, predict, self._diffusion, steps, noises, at, anchor)
+        return losses * on_device([example.weight for example in examples])
 
-    def _draw_level(self, lowest: Level, generator: torch.Generator) -> Level:
-        """Draw a level between the end of the student's step and pure noise."""
+    def exported_adapter(self, trainable: TrainableModel, weights: WeightFiles) -> Adapter:
+        """Return the student's LoRA, concatenated with the teacher's LoRAs that were merged into the frozen model."""
+        adapter = super().exported_adapter(trainable, weights)
+        for component, changes in trainable.merged.items():
+            exported = adapter.setdefault(component, {})
+            for weight, updates in changes.items():
+                loras = [update for update in (*updates, exported.get(weight)) if isinstance(update, LowRank)]
+                down = torch.cat([lora.down for lora in loras])
+                exported[weight] = LowRank(down, torch.cat([lora.up for lora in loras], 1))
+        return adapter
+
+    def _sample_level(self, lowest: Level, generator: torch.Generator) -> Level:
+        """Sample a level between the end of the student's step and pure noise."""
         return self._level_above(lowest, _MARGIN + (1 - 2 * _MARGIN) * torch.rand((), generator=generator).item())
 
     def _level_above(self, lowest: Level, share: float) -> Level:
         """Return the level that lies this share of the way from `lowest` to pure noise, in the scheduler's spacing."""
-        if not (shift := self.settings.student.shift):
+        shift = self.settings.student.shift
+        if not shift:
             return self._diffusion.level(float(lowest.time + share * (self.steps[0].time - lowest.time)))
         start = float(lowest.noise / (shift - (shift - 1) * lowest.noise))
         even = start + share * (1 - start)
         return self._diffusion.level(shift * even / (1 + (shift - 1) * even))
 
-    def _negative(self, encodings: Encodings, rows: int) -> Condition:
+    def _negative(self, encodings: Encodings, count: int) -> Condition:
+        """Return the condition of the teacher's negative branch, which some pipelines zero for an empty prompt."""
         text = self.settings.teacher.negative
-        condition = encodings.text([(text, None)] * rows)
+        condition = encodings.text([(text, None)] * count)
         is_blank = self.model.family.pipelines.negative_text(self.model.source.index, text or None) is None
-        return {name: torch.zeros_like(each) for name, each in condition.items()} if is_blank else condition
+        return {name: torch.zeros_like(tensor) for name, tensor in condition.items()} if is_blank else condition
 
     def _predict(
         self,
-        trainee: TrainableModel,
+        trainable: TrainableModel,
         texts: Condition,
         negative: Callable[[], Condition],
         learner: str | None,
@@ -267,9 +301,10 @@ class Distillation(Objective):
         level: Level,
     ) -> Tensor:
         time = level.time if isinstance(level.time, Tensor) else noisy.new_full((len(noisy),), level.time)
-        with trainee.using(None if learner == UNGUIDED else learner):
-            predict = functools.partial(self.model.family.denoiser.predict, trainee.denoiser, noisy, time)
-            prediction, scale = predict(texts).float(), self._guidance["cfg_scale"]
+        with trainable.using(None if learner == UNGUIDED else learner):
+            predict = functools.partial(self.model.family.denoiser.predict, trainable.denoiser, noisy, time)
+            prediction = predict(texts).float()
+            scale = self._guidance["cfg_scale"]
             return predict(negative()).float().lerp(prediction, scale) if learner is None and scale > 1 else prediction
 
 

@@ -1,4 +1,4 @@
-"""Checkpoint folders: whole tensors under plain names, which belong to no strategy or number of ranks."""
+"""A run's checkpoint folders. They hold unsharded tensors, so any strategy and number of ranks can resume them."""
 
 import re
 from collections.abc import Callable, Iterable
@@ -10,33 +10,23 @@ from torch import Tensor
 
 from diffloom.errors import InputError
 from diffloom.io.logs import log
-from diffloom.io.storage import (
-    atomically,
-    checksums_in,
-    key_of,
-    partial_name,
-    read_json,
-    remove,
-    remove_partials,
-    sha256_of,
-    write_manifest,
-)
+from diffloom.io.manifests import DamagedManifestError, read_manifest, write_manifest
+from diffloom.io.storage import atomically, checksums_in, partial_name, remove, remove_partials, sha256_of
 from diffloom.training.sections import CountOrAll
+from diffloom.training.stored_runs import STATE_FORMAT, STATE_NAME, RunRecord
 from diffloom.weights.files import WeightFiles, write_weights
-
-VERSION = 1
-_STATE_NAME = "state.json"
-_FOLDER_NAME = re.compile(r"step-(\d+)")
-
-
-class _DamagedError(Exception):
-    pass
 
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """One checkpoint's folder, and the content of its `state.json` in the current format."""
+
     folder: Path
     state: dict[str, Any]
+
+    @property
+    def record(self) -> RunRecord:
+        return RunRecord.model_validate(self.state)
 
     def tensors(self, section: str) -> WeightFiles:
         return WeightFiles(self.folder / section)
@@ -49,17 +39,17 @@ class Checkpoints:
         self._folder = folder
 
     def _oldest_first(self) -> list[Path]:
-        named = ((_FOLDER_NAME.fullmatch(path.name), path) for path in self._folder.glob("step-*"))
-        return [path for _, path in sorted((int(match[1]), path) for match, path in named if match)]
+        folders = [path for path in self._folder.glob("step-*") if re.fullmatch(r"step-\d+", path.name)]
+        return sorted(folders, key=lambda path: int(path.name.removeprefix("step-")))
 
     def newest(self) -> Checkpoint | None:
-        """The newest checkpoint that is whole. Damaged ones after it are set aside, not deleted."""
+        """Return the newest intact checkpoint. Damaged ones after it are set aside, not deleted."""
         remove_partials(self._folder)
         damaged: dict[Path, str] = {}
         for folder in reversed(self._oldest_first()):
             try:
                 checkpoint = Checkpoint(folder, _verified_state(folder))
-            except _DamagedError as error:
+            except DamagedManifestError as error:
                 damaged[folder] = str(error)
                 continue
             for bad, reason in damaged.items():
@@ -81,31 +71,26 @@ class Checkpoints:
         sections: dict[str, Iterable[tuple[str, Tensor]]],
         add_files: Callable[[Checkpoint], None],
     ) -> Checkpoint:
-        """`state` is written last, so reading `sections` may add to it."""
+        """Write a checkpoint atomically. `state` is written last, so reading `sections` may add to it."""
         folder = self._folder / f"step-{state['step']:06}"
         with atomically(folder) as partial:
             for section, tensors in sections.items():
                 write_weights(partial / section, "transformers", tensors)
             add_files(Checkpoint(partial, state))
-            write_manifest(partial / _STATE_NAME, VERSION, state | {"files": checksums_in(partial)})
+            write_manifest(partial / STATE_NAME, STATE_FORMAT, state | {"files": checksums_in(partial)})
         return Checkpoint(folder, state)
 
     def prune(self, keep: CountOrAll) -> None:
+        """Delete all but the newest `keep` checkpoints."""
         for old in () if keep == "all" else self._oldest_first()[:-keep]:
             # Renamed first, a half-deleted folder is never mistaken for a damaged checkpoint.
             remove(old.rename(partial_name(old)))
 
 
 def _verified_state(folder: Path) -> dict[str, Any]:
-    try:
-        state = read_json(folder / _STATE_NAME)
-    except InputError:
-        raise _DamagedError(f"{_STATE_NAME} is missing or unreadable") from None
-    if state.pop("checksum", None) != key_of(state):
-        raise _DamagedError(f"{_STATE_NAME} does not match its checksum")
-    if state["version"] > VERSION:
-        raise InputError(f"{folder} has format version {state['version']}, newer than {VERSION}; upgrade diffloom")
+    """Read a checkpoint's state, and verify each of its files against the checksum there."""
+    state = read_manifest(folder / STATE_NAME, STATE_FORMAT)
     for name, digest in state["files"].items():
         if not (folder / name).is_file() or sha256_of(folder / name) != digest:
-            raise _DamagedError(f"{name} is missing or does not match its checksum")
+            raise DamagedManifestError(f"{name} is missing or does not match its checksum")
     return state

@@ -1,6 +1,8 @@
-"""What a run tells other people about itself. It names no file but the base model, and nothing from the captions."""
+"""The metadata that a run publishes in its adapters' headers and its model card.
 
-import json
+It names no file but the base model, and holds nothing from the captions.
+"""
+
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -10,23 +12,31 @@ from typing import Any
 from diffloom.assembly.model import Model
 from diffloom.io.hub import BUNDLED, local_model
 from diffloom.io.logs import printable
-from diffloom.training.objectives import objective_named
-from diffloom.training.other_trainers import in_kohyas_words
-from diffloom.training.settings import Settings, entries
+from diffloom.training.objective import objective_class
+from diffloom.training.objectives import objective_names
+from diffloom.training.settings import Settings, settings_class
+from diffloom.weights.training_record import TRAINING_RECORD_KEY, read_training_record, training_record_entry
 
-HEADER_VERSION = 1
-# These say where and how a run was computed and watched, not what it learnt.
 _INCIDENTAL = re.compile(
-    r"(checkpoint|sample|tracking)\..*|publish\.(?!trigger).*|version|device|parallel|timeout|max_memory|offload|engine"
+    r"(checkpoint|sample|tracking)\..*|publish\.(?!trigger).*|device|parallel|timeout|max_memory|offload|engine"
     r"|gradient_checkpointing|micro_batch_size|deterministic|validation\.every\w*|data\.(skip_bad|ignore|folders|\w+_column)"
 )
-_PRIVATE = {"prior.prompt", *(key for key, described, _ in entries(Settings()) if described.metadata["is_path"])}
+"""The settings that say where and how a run was computed and watched, and not what it learnt."""
+_RENAMABLE = (
+    "modelspec.title",
+    "modelspec.description",
+    "modelspec.trigger_phrase",
+    "ss_sd_model_name",
+    "ss_output_name",
+)
 
 
 def shared_settings(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Return those of the flat settings that decide the result. Of a private one, only its use is told."""
+    """Return the flat settings that decide the result, with the values of the private ones hidden."""
+    schemas = map(settings_class, objective_names())
+    private = {key for schema in schemas for key in schema.by_key() if schema.described(key).is_private}
     return {
-        key: "(not published)" if value and key in _PRIVATE else value
+        key: "(not published)" if value and key in private else value
         for key, value in values.items()
         if not _INCIDENTAL.fullmatch(key)
     }
@@ -35,24 +45,29 @@ def shared_settings(values: Mapping[str, Any]) -> dict[str, Any]:
 def without_private(header: Mapping[str, str]) -> dict[str, str]:
     """Return the header of an adapter that diffloom trained, without file names or a trigger that nobody chose."""
     cleaned = dict(header)
-    about = json.loads(header["diffloom"])
-    about["settings"] = shared_settings(about.get("settings", {}))
-    if not any(map(about["settings"].get, ("publish.trigger", "data.trigger", "data.prompt"))):
-        about["trigger"] = None
+    record = read_training_record(header, "being exported")
+    record["settings"] = shared_settings(record.get("settings", {}))
+    if not any(map(record["settings"].get, ("publish.trigger", "data.trigger", "data.prompt"))):
+        record["trigger"] = None
         cleaned.pop("modelspec.trigger_phrase", None)
-    return cleaned | {"diffloom": json.dumps(about)}
+    return cleaned | training_record_entry(record)
 
 
 @dataclass(frozen=True)
 class Publication:
+    """The names and the header under which a run's result is published."""
+
     model: Model
     settings: Settings
     run: Path
-    images: int
+    examples: int
+    """The size of the dataset."""
+    noun: str
+    """What the dataset consists of, such as "images"."""
 
     @property
     def trigger(self) -> str | None:
-        """Return the words that a prompt should contain, if the user has named them."""
+        """The words that a prompt should contain, if the user has named them."""
         return self.settings.publish.trigger or self.settings.data.trigger or self.settings.data.prompt
 
     @property
@@ -61,70 +76,102 @@ class Publication:
 
     @property
     def hub_id(self) -> str | None:
-        """Return the base model's Hub id, also if it was given as a folder in the Hub's cache."""
+        """The base model's Hub id, also if the model was given as a folder in the Hub's cache."""
         name = self.model.source.choice.name
-        if self.settings.publish.base_model or (folder := local_model(name)) is None:
+        folder = local_model(name)
+        if self.settings.publish.base_model or folder is None:
             return self.settings.publish.base_model or name
         match = re.search(r"/models--([\w.-]+?)--([\w.-]+)/snapshots/\w+$", folder.absolute().as_posix())
         return f"{match[1]}/{match[2]}" if match else None
 
     @property
     def bundled_name(self) -> str | None:
+        """The base model's name if it comes with diffloom, such as `starter`."""
         folder = self.model.source.folder.resolve()
         return next((name for name, path in BUNDLED.items() if path.resolve() == folder), None)
 
     @property
     def own_name(self) -> str:
-        """Return the name of a model on the disk."""
-        own = Path(self.model.source.choice.name)
-        return self.bundled_name or printable(own.name or own.resolve().name)
+        """The name of a local base model, without its folders."""
+        path = Path(self.model.source.choice.name)
+        return self.bundled_name or printable(path.name or path.resolve().name)
 
     @property
     def base(self) -> str:
+        """The base model's name to publish."""
         return self.hub_id or self.own_name
 
-    def renamed(self, header: Mapping[str, str]) -> dict[str, str]:
-        """Return an earlier adapter's header, with the present title, trigger and base model."""
-        about = json.loads(header["diffloom"]) | {"base_model": self.base, "trigger": self.trigger}
-        about["settings"] = shared_settings(about.get("settings", {}))
-        about["settings"]["publish.trigger"] = self.settings.publish.trigger
-        names = {
-            "modelspec.title",
-            "modelspec.description",
-            "modelspec.trigger_phrase",
-            "ss_sd_model_name",
-            "ss_output_name",
-        }
-        kept = {name: value for name, value in header.items() if name not in names}
-        present = {name: value for name, value in self.header(about["step"]).items() if name in names}
-        return kept | present | {"diffloom": json.dumps(about)}
+    def renamed(self, header: Mapping[str, str], adapter: Path) -> dict[str, str] | None:
+        """Return an earlier adapter's header with the present title, trigger and base model, or None if it has them.
+
+        An adapter is not rewritten needlessly, because images record its hash.
+        """
+        if TRAINING_RECORD_KEY not in header:
+            return None
+        stored = read_training_record(header, adapter)
+        settings = shared_settings(stored.get("settings", {})) | {"publish.trigger": self.settings.publish.trigger}
+        record = stored | {"base_model": self.base, "trigger": self.trigger, "settings": settings}
+        renamed = {name: value for name, value in header.items() if name not in _RENAMABLE}
+        renamed |= {name: value for name, value in self.header(stored["step"]).items() if name in _RENAMABLE}
+        return None if renamed == header and record == stored else renamed | training_record_entry(record)
 
     def header(self, step: int) -> dict[str, str]:
-        """Return an adapter's header: Stability AI's model specification, and the keys of kohya's that tools show."""
-        settings, family = self.settings, self.model.family
-        about: dict[str, object] = {
-            "version": HEADER_VERSION,
-            "base_model": self.base,
-            "step": step,
-            "trigger": self.trigger,
-        }
-        if needed := objective_named(settings.objective).drawing(settings, self.model).given:
-            about["drawing"] = needed
-        used = {key: value for key, value in settings.flat().items() if settings.applies(key)}
-        named = family.adapters.architecture
-        specified = {
+        """Return an adapter's header: our record, Stability AI's model specification, and kohya's keys."""
+        family = self.model.family
+        record: dict[str, object] = {"base_model": self.base, "step": step, "trigger": self.trigger}
+        if needed := objective_class(self.settings).generation_settings(self.settings, self.model).given:
+            record["drawing"] = needed
+        header = training_record_entry(record | {"settings": shared_settings(self.settings.flat())})
+        for prefix, values in (("modelspec.", self._model_spec(step)), ("ss_", self._kohya_metadata(step))):
+            header |= {prefix + key: printable(str(value)) for key, value in values.items() if value is not None}
+        return header | family.adapters.kohya_header(self.model.source)
+
+    def _model_spec(self, step: int) -> dict[str, object]:
+        family = self.model.family
+        architecture = family.adapters.architecture
+        name = architecture(self.model.source) if architecture else family.title.replace(" ", "-")
+        side = self.settings.resolutions[-1]
+        return {
             "sai_model_spec": "1.0.0",
-            "architecture": f"{named(self.model.source) if named else family.title.replace(' ', '-')}/lora",
+            "architecture": f"{name}/lora",
             "implementation": "diffusers",
             "title": self.title,
             "description": f"Trained with diffloom on {self.base}, for {step} steps",
-            "resolution": "{0}x{0}".format(settings.resolutions[-1]),
+            "resolution": f"{side}x{side}",
             "trigger_phrase": self.trigger,
-            "encoder_layer": settings.clip_skip,
+            "encoder_layer": self.settings.clip_skip,
         }
-        kohyas = {"sd_model_name": self.base, "output_name": self.title, "steps": step, "num_train_images": self.images}
-        kohyas |= in_kohyas_words(settings)
-        header = {"diffloom": json.dumps(about | {"settings": shared_settings(used)})}
-        for prefix, values in (("modelspec.", specified), ("ss_", kohyas)):
-            header |= {prefix + key: printable(str(value)) for key, value in values.items() if value is not None}
-        return header | family.adapters.kohya_header(self.model.source)
+
+    def _kohya_metadata(self, step: int) -> dict[str, object]:
+        """Return what kohya's scripts record in an adapter, for tools that show it. Paths and tags are left out."""
+        settings = self.settings
+        flat = settings.flat()
+        side = settings.resolutions[-1]
+        return {
+            "sd_model_name": self.base,
+            "output_name": self.title,
+            "steps": step,
+            "num_train_images": self.examples,
+            "seed": settings.seed,
+            "network_dim": settings.lora.rank,
+            "network_dropout": settings.lora.dropout or None,
+            "learning_rate": settings.lr,
+            "unet_lr": settings.lr,
+            "text_encoder_lr": settings.lora.text_encoder_lr,
+            "optimizer": settings.optimizer.name,
+            "lr_scheduler": settings.schedule.name,
+            "lr_warmup_steps": round(settings.schedule.warmup * settings.processes),
+            "max_train_steps": settings.steps,
+            "num_epochs": settings.epochs,
+            "total_batch_size": settings.batch_size,
+            "max_grad_norm": settings.max_grad_norm,
+            "mixed_precision": "no" if settings.dtype == "fp32" else settings.dtype,
+            "resolution": (side, side),
+            "enable_bucket": settings.data.buckets,
+            "clip_skip": settings.clip_skip,
+            "max_token_length": settings.data.token_limit,
+            "noise_offset": flat.get("noise_offset") or None,
+            "min_snr_gamma": flat.get("min_snr_gamma"),
+            "zero_terminal_snr": flat.get("noise.zero_terminal_snr"),
+            "loss_type": flat.get("loss.name"),
+        }

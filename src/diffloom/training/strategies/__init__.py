@@ -15,10 +15,11 @@ from diffloom.training.trainable import TrainableModel
 
 
 def make_strategy(
-    trainee: TrainableModel, settings: Settings, world: World, restored: Callable[[str], Tensor] | None
+    trainable: TrainableModel, settings: Settings, world: World, restored: Callable[[str], Tensor] | None
 ) -> Strategy:
-    kind = {"ddp": ReplayedDdp if trainee.replay else Ddp, "fsdp": Fsdp}.get(settings.parallel, Zero)
-    strategy = kind(trainee, trainee.fill_blocks(restored), settings, world)
+    """Load the weights under the strategy that `parallel` names. `restored` supplies a checkpoint's weights."""
+    kind = {"ddp": ReplayedDdp if trainable.replay else Ddp, "fsdp": Fsdp}.get(settings.parallel, Zero)
+    strategy = kind(trainable, trainable.fill_blocks(restored), settings, world)
     if strategy.name != settings.parallel:
         raise DiffloomError(f"parallel={settings.parallel} was asked for, but {strategy.name} started")
     return strategy

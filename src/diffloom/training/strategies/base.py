@@ -9,17 +9,19 @@ from torch import Tensor
 
 Work = Callable[[], Any]
 ReadState = Callable[[str], dict[str, Any]]
-"""From a parameter's name, its whole optimizer state."""
+"""Returns the unsharded optimizer state of a parameter, by the parameter's name."""
 
 
 class Strategy(ABC):
+    """One way of sharing the weights, gradients and optimizer state among ranks, such as DDP or FSDP."""
+
     optimizers: dict[str, torch.optim.Optimizer]
-    """One for each learner."""
+    """Each learner's optimizer."""
 
     @property
     @abstractmethod
     def name(self) -> str:
-        """What really runs, read from the running objects and not from the settings."""
+        """The name of the strategy that really runs, read from the running objects and not from the settings."""
 
     @abstractmethod
     def accumulate(self, loss: Work, scale: float, *, is_last: bool) -> None:
@@ -31,7 +33,7 @@ class Strategy(ABC):
 
     @abstractmethod
     def evaluate(self, work: Work) -> Any:
-        """Use the networks without gradients."""
+        """Call `work`, which uses the networks, without gradients."""
 
     @abstractmethod
     def local_weights(self) -> dict[str, Tensor]:
@@ -42,15 +44,17 @@ class Strategy(ABC):
         return self.local_weights()
 
     def whole(self, name: str, local: Tensor) -> Tensor:
-        """Gather a tensor that is divided as the named weight is."""
+        """Gather a tensor that is sharded as the named weight is."""
         return local
 
     def local(self, name: str, whole: Tensor) -> Tensor:
+        """Return this rank's shard of a tensor that has the named weight's shape."""
         return whole
 
     @abstractmethod
     def optimizer_state(self) -> Iterator[tuple[str, str, Any]]:
-        """Yield the parameter's name, the key and the whole value of each entry, one at a time."""
+        """Yield the parameter's name, the key and the unsharded value of each entry of the optimizers' state."""
 
     @abstractmethod
-    def restore_optimizer(self, read: ReadState) -> None: ...
+    def restore_optimizer(self, read: ReadState) -> None:
+        """Load the optimizers' state from a checkpoint."""

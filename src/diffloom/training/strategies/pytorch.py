@@ -30,18 +30,30 @@ def _local(tensor: Tensor) -> Tensor:
 
 
 class TorchStrategy(Strategy):
-    """What the strategies with torch's own optimizers have in common."""
+    """The base of the strategies that clip gradients and step the optimizers themselves, without DeepSpeed."""
 
-    def __init__(self, trainee: TrainableModel, settings: Settings, world: World) -> None:
-        self._trainee, self._world, self._max_norm = trainee, world, settings.max_grad_norm
-        self._clips_apart = settings.follows.clips_each_network and settings.lora.text_encoder
-        self._parameters = trainee.trainable()
-        self._by_learner = {learner: trainee.trainable(learner) for learner in trainee.learners}
-        self.optimizers = {learner: make_optimizer(trainee.groups(learner), settings) for learner in trainee.learners}
+    def __init__(
+        self, trainable: TrainableModel, blocks: Iterable[nn.Module], settings: Settings, world: World
+    ) -> None:
+        """Iterating over `blocks` loads their weights."""
+        for block in blocks:
+            self._shard(block, world)
+        self._trainable = trainable
+        self._world = world
+        self._max_norm = settings.max_grad_norm
+        self._clips_separately = settings.follows.clips_each_network and settings.lora.text_encoder
+        self._parameters = trainable.trainable()
+        self._by_learner = {learner: trainable.trainable(learner) for learner in trainable.learners}
+        self.optimizers = {
+            learner: make_optimizer(trainable.groups(learner), settings) for learner in trainable.learners
+        }
+
+    def _shard(self, block: nn.Module, world: World) -> None:
+        """Shard a block that has just been loaded, if the strategy shards weights."""
 
     @property
     def name(self) -> str:
-        return "fsdp" if all(isinstance(each, DTensor) for each in self._parameters.values()) else "ddp"
+        return "fsdp" if all(isinstance(weight, DTensor) for weight in self._parameters.values()) else "ddp"
 
     @torch.no_grad()
     def step(self, learner: str, loss_scale: float) -> float:
@@ -61,16 +73,16 @@ class TorchStrategy(Strategy):
         if not math.isfinite(norm):
             return False
         factor = min(1.0, self._max_norm / (norm + 1e-6)) if self._max_norm else 1.0
-        if factor < 1 and self._clips_apart:
+        if factor < 1 and self._clips_separately:
             self._clip_each_network(loss_scale)
         elif factor != loss_scale:
             torch._foreach_mul_(gradients, factor / loss_scale)
         return True
 
     def _clip_each_network(self, loss_scale: float) -> None:
-        """Unscale and clip the denoiser's gradients, and apart from those the text encoders'."""
+        """Unscale and clip the denoiser's gradients, and separately the text encoders'."""
         groups = defaultdict(list)
-        denoisers = self._trainee.denoisers
+        denoisers = self._trainable.denoisers
         for name, parameter in self._parameters.items():
             assert parameter.grad is not None
             groups[name.partition(".")[0] in denoisers].append(_local(parameter.grad))
@@ -83,7 +95,7 @@ class TorchStrategy(Strategy):
 
     @torch.no_grad()
     def evaluate(self, work: Work) -> Any:
-        return self._trainee(work)
+        return self._trainable(work)
 
     def local_weights(self) -> dict[str, Tensor]:
         return {name: _local(parameter.detach()) for name, parameter in self._parameters.items()}
@@ -96,10 +108,12 @@ class TorchStrategy(Strategy):
 
     def restore_optimizer(self, read: ReadState) -> None:
         for learner, optimizer in self.optimizers.items():
-            state, grouped = {}, (each for group in optimizer.param_groups for each in group["params"])
+            state = {}
+            grouped = (parameter for group in optimizer.param_groups for parameter in group["params"])
             places = {id(parameter): index for index, parameter in enumerate(grouped)}
             for name, parameter in self._by_learner[learner].items():
-                state[index := places[id(parameter)]] = read(name)
+                index = places[id(parameter)]
+                state[index] = read(name)
                 for key, value in state[index].items():
                     if isinstance(parameter, DTensor) and isinstance(value, Tensor) and value.ndim:
                         state[index][key] = torch.empty_like(parameter)
@@ -109,51 +123,59 @@ class TorchStrategy(Strategy):
 
 
 class Ddp(TorchStrategy):
-    def __init__(self, trainee: TrainableModel, blocks: Iterable[nn.Module], settings: Settings, world: World) -> None:
-        for _ in blocks:
-            pass
-        super().__init__(trainee, settings, world)
-        self._module: Any = trainee
+    """Data parallelism: every rank has all weights, and the gradients are averaged."""
+
+    def __init__(
+        self, trainable: TrainableModel, blocks: Iterable[nn.Module], settings: Settings, world: World
+    ) -> None:
+        super().__init__(trainable, blocks, settings, world)
+        self._module: Any = trainable
         if world.ranks.size > 1:
             # Looking for unused parameters also stops DDP from regrouping its buckets after the first
             # step, which would change the order of sums in a resumed run.
             self._module = DistributedDataParallel(
-                trainee, find_unused_parameters=True, init_sync=False, gradient_as_bucket_view=True, **_NO_BUFFER_SYNC
+                trainable, find_unused_parameters=True, init_sync=False, gradient_as_bucket_view=True, **_NO_BUFFER_SYNC
             )
 
     def accumulate(self, loss: Work, scale: float, *, is_last: bool) -> None:
-        with nullcontext() if is_last or self._module is self._trainee else self._module.no_sync():
+        with nullcontext() if is_last or self._module is self._trainable else self._module.no_sync():
             (self._module(loss) * scale).backward()
 
 
 class Fsdp(TorchStrategy):
-    def __init__(self, trainee: TrainableModel, blocks: Iterable[nn.Module], settings: Settings, world: World) -> None:
-        mesh = DeviceMesh.from_group(process_group(world), world.device.type)
-        for block in blocks:
-            fully_shard(block, mesh=mesh)
-            trainable = next((each for each in block.parameters() if each.requires_grad), None)
-            if world.device.type == "cpu" and trainable is not None:
-                # Gradients do not fit the holes that activations leave in the heap, so those go back to the system.
-                trainable.register_post_accumulate_grad_hook(lambda parameter: release_memory(world.device))
-        super().__init__(trainee, settings, world)
+    """Fully sharded data parallelism: each rank holds a shard of every weight, gradient and optimizer state."""
+
+    def __init__(
+        self, trainable: TrainableModel, blocks: Iterable[nn.Module], settings: Settings, world: World
+    ) -> None:
+        self._mesh = DeviceMesh.from_group(process_group(world), world.device.type)
+        super().__init__(trainable, blocks, settings, world)
+
+    def _shard(self, block: nn.Module, world: World) -> None:
+        fully_shard(block, mesh=self._mesh)
+        trained = next((weight for weight in block.parameters() if weight.requires_grad), None)
+        if world.device.type == "cpu" and trained is not None:
+            # Gradients do not fit the holes that activations leave in the heap, so those go back to the system.
+            trained.register_post_accumulate_grad_hook(lambda parameter: release_memory(world.device))
 
     def accumulate(self, loss: Work, scale: float, *, is_last: bool) -> None:
         # Reducing after every pass keeps only a shard of the gradients in memory.
-        (self._trainee(loss) * scale).backward()
+        (self._trainable(loss) * scale).backward()
 
     def _total_norm(self, local_norm: Tensor) -> float:
         return self._world.ranks.sum(local_norm.square().reshape(1)).sqrt().item()
 
     def evaluate(self, work: Work) -> Any:
         result = super().evaluate(work)
-        assert isinstance(self._trainee, FSDPModule)
-        self._trainee.reshard()  # The root otherwise stays gathered, for a backward pass that will not come.
+        assert isinstance(self._trainable, FSDPModule)
+        self._trainable.reshard()  # The root otherwise stays gathered, for a backward pass that will not come.
         return result
 
     def _rows(self, name: str) -> list[int]:
         """Return how many rows each rank holds: FSDP fills equal chunks, and the last may be short or empty."""
-        rows, ranks = self._trainee.shapes[name][0], self._world.ranks.size
-        chunk = -(-rows // ranks)
+        rows = self._trainable.shapes[name][0]
+        ranks = self._world.ranks.size
+        chunk = math.ceil(rows / ranks)
         return [max(0, min(chunk, rows - rank * chunk)) for rank in range(ranks)]
 
     def whole(self, name: str, local: Tensor) -> Tensor:

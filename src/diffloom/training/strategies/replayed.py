@@ -23,7 +23,7 @@ _ALIGNMENT = 64
 
 def _flat_gradients(weights: Sequence[nn.Parameter]) -> Tensor:
     """Give each weight a gradient of zeros, as a view of the one tensor that is returned."""
-    sizes = (each.numel() + -each.numel() % _ALIGNMENT for each in weights)
+    sizes = (weight.numel() + -weight.numel() % _ALIGNMENT for weight in weights)
     *starts, total = itertools.accumulate(sizes, initial=0)
     flat = weights[0].new_zeros(total)
     for weight, start in zip(weights, starts, strict=True):
@@ -32,7 +32,7 @@ def _flat_gradients(weights: Sequence[nn.Parameter]) -> Tensor:
 
 
 class _ReplayedAdam:
-    """Steps torch's fused Adam or AdamW, which counts its steps on the GPU and can read its rate there.
+    """Replays the step of torch's fused Adam or AdamW, which can keep its count and its rate on the GPU.
 
     The first step is eager, since it makes the optimizer's state.
     """
@@ -74,17 +74,18 @@ class _ReplayedAdam:
 
 
 class ReplayedDdp(TorchStrategy):
-    """Keeps a learner's gradients in one tensor, so that summing, clipping and zeroing them are a kernel each.
+    """Data parallelism for steps that are replayed as CUDA graphs.
 
+    A learner's gradients are views of one tensor, so that summing, clipping and zeroing them take a kernel each.
     The sum over ranks is outside the graphs, so each rank records and replays as its own batches require.
     """
 
-    def __init__(self, trainee: TrainableModel, blocks: Iterable[nn.Module], settings: Settings, world: World) -> None:
-        for _ in blocks:
-            pass
-        super().__init__(trainee, settings, world)
-        assert trainee.replay
-        self._replay = trainee.replay
+    def __init__(
+        self, trainable: TrainableModel, blocks: Iterable[nn.Module], settings: Settings, world: World
+    ) -> None:
+        super().__init__(trainable, blocks, settings, world)
+        assert trainable.replay
+        self._replay = trainable.replay
         self._gradients = {learner: _flat_gradients([*own.values()]) for learner, own in self._by_learner.items()}
         self._updates: dict[str, Callable[[], object]] = {}
         for learner, optimizer in self.optimizers.items():
@@ -93,7 +94,7 @@ class ReplayedDdp(TorchStrategy):
 
     def accumulate(self, loss: Work, scale: float, *, is_last: bool) -> None:
         with self._replay.one_pass():
-            (self._trainee(loss) * (scale / self._world.ranks.size)).backward()
+            (self._trainable(loss) * (scale / self._world.ranks.size)).backward()
 
     @torch.no_grad()
     def step(self, learner: str, loss_scale: float) -> float:

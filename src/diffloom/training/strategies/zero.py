@@ -47,7 +47,7 @@ def _config(settings: Settings) -> dict[str, Any]:
 
 @contextmanager
 def _on_own_device(world: World) -> Iterator[None]:
-    """DeepSpeed takes the local rank for the device's index, which `device=cuda:1` shifts."""
+    """Set LOCAL_RANK to the device's index, since DeepSpeed takes one for the other even with `device=cuda:1`."""
     before = os.environ.setdefault("LOCAL_RANK", "0")
     if world.device.index is not None:
         os.environ["LOCAL_RANK"] = str(world.device.index)
@@ -60,7 +60,8 @@ def _on_own_device(world: World) -> Iterator[None]:
 def _import_deepspeed(world: World) -> Any:
     os.environ["DS_ACCELERATOR"] = world.device.type
     # It builds an extension with ninja, which is not on the path of an environment that is not activated.
-    scripts, path = sysconfig.get_path("scripts"), os.environ.get("PATH", "")
+    scripts = sysconfig.get_path("scripts")
+    path = os.environ.get("PATH", "")
     if scripts not in path.split(os.pathsep):
         os.environ["PATH"] = os.pathsep.join([path, scripts])
     import deepspeed
@@ -73,13 +74,14 @@ def _import_deepspeed(world: World) -> Any:
 
 
 def _build_extension(build: Callable[[], object]) -> None:
-    """torch guards a build with a plain file. Left behind by a kill, it would hang every later start."""
+    """Build DeepSpeed's extension, after removing any lock file that a killed build left, which would hang torch."""
     from torch.utils.cpp_extension import get_default_build_root
 
     root = Path(os.environ.get("TORCH_EXTENSIONS_DIR") or get_default_build_root())
     root.mkdir(parents=True, exist_ok=True)
     with FileLock(root / "diffloom.lock"):
-        if (building := root / "diffloom.building").exists():
+        building = root / "diffloom.building"
+        if building.exists():
             for stale in root.glob("**/deepspeed_shm_comm/lock"):
                 stale.unlink()
         building.touch()
@@ -88,25 +90,34 @@ def _build_extension(build: Callable[[], object]) -> None:
 
 
 class Zero(Strategy):
-    def __init__(self, trainee: TrainableModel, blocks: Iterable[nn.Module], settings: Settings, world: World) -> None:
-        with _on_own_device(world):
-            self._start(trainee, blocks, settings, world)
+    """DeepSpeed's ZeRO, which shards the optimizer state (1), the gradients too (2), or also the weights (3)."""
 
-    def _start(self, trainee: TrainableModel, blocks: Iterable[nn.Module], settings: Settings, world: World) -> None:
-        deepspeed, config = _import_deepspeed(world), _config(settings)
-        self._tools, self._ranks, self._shapes = deepspeed.utils, world.ranks, trainee.shapes
-        self._divides_weights = settings.parallel == "zero3"
-        divided: Any = None
+    def __init__(
+        self, trainable: TrainableModel, blocks: Iterable[nn.Module], settings: Settings, world: World
+    ) -> None:
+        with _on_own_device(world):
+            self._start(trainable, blocks, settings, world)
+
+    def _start(self, trainable: TrainableModel, blocks: Iterable[nn.Module], settings: Settings, world: World) -> None:
+        deepspeed = _import_deepspeed(world)
+        config = _config(settings)
+        self._tools = deepspeed.utils
+        self._ranks = world.ranks
+        self._shapes = trainable.shapes
+        self._shards_weights = settings.parallel == "zero3"
+        sharded: Any = None
         for block in blocks:
-            if divided is not None:
-                divided.convert_to_zero_parameters(param_list=list(block.parameters()))
-            elif self._divides_weights:
+            if sharded is not None:
+                sharded.convert_to_zero_parameters(param_list=list(block.parameters()))
+            elif self._shards_weights:
                 deepspeed.zero.Init(module=block, config_dict_or_path=config)
-                divided = next(block.parameters())  # It can divide others, without a new `Init` for each.
-        self._parameters = trainee.trainable()
-        self._optimizer = make_optimizer(trainee.groups(), settings)
-        self.optimizers = dict.fromkeys(trainee.learners, self._optimizer)  # There is only one learner here.
-        self._engine = deepspeed.initialize(model=trainee, optimizer=self._optimizer, config=config)[0]
+                sharded = next(
+                    block.parameters()
+                )  # A sharded parameter can shard others, without a new `Init` for each.
+        self._parameters = trainable.trainable()
+        self._optimizer = make_optimizer(trainable.groups(), settings)
+        self.optimizers = dict.fromkeys(trainable.learners, self._optimizer)  # There is only one learner here.
+        self._engine = deepspeed.initialize(model=trainable, optimizer=self._optimizer, config=config)[0]
 
     @property
     def name(self) -> str:
@@ -116,9 +127,9 @@ class Zero(Strategy):
 
     @property
     def _flat_partitions(self) -> list[Tensor]:
-        """What the optimizer really updates on this rank."""
+        """The flat fp32 tensors that the optimizer updates on this rank."""
         zero = self._engine.optimizer
-        return zero.fp32_partitioned_groups_flat if self._divides_weights else zero.single_partition_of_fp32_groups
+        return zero.fp32_partitioned_groups_flat if self._shards_weights else zero.single_partition_of_fp32_groups
 
     def accumulate(self, loss: Work, scale: float, *, is_last: bool) -> None:
         self._engine.set_gradient_accumulation_boundary(is_last)
@@ -139,27 +150,28 @@ class Zero(Strategy):
         return self._engine(work)
 
     def local_weights(self) -> dict[str, Tensor]:
-        if self._divides_weights:
+        if self._shards_weights:
             return {
-                name: self._tools.safe_get_local_fp32_param(each).detach() for name, each in self._parameters.items()
+                name: self._tools.safe_get_local_fp32_param(weight).detach()
+                for name, weight in self._parameters.items()
             }
         return {name: parameter.detach() for name, parameter in self._parameters.items()}
 
     def weights_in_use(self) -> dict[str, Tensor]:
-        if not self._divides_weights:
+        if not self._shards_weights:
             return self.local_weights()
         self._engine.empty_partition_cache()
         parameters: Any = self._parameters
-        return {name: each.ds_tensor.detach() for name, each in parameters.items()}
+        return {name: weight.ds_tensor.detach() for name, weight in parameters.items()}
 
     def whole(self, name: str, local: Tensor) -> Tensor:
-        if not self._divides_weights:
+        if not self._shards_weights:
             return local
         shape = self._shapes[name]
         return self._ranks.concatenate(local, 0, [len(local)] * self._ranks.size)[: shape.numel()].view(shape)
 
     def local(self, name: str, whole: Tensor) -> Tensor:
-        if not self._divides_weights:
+        if not self._shards_weights:
             return whole
         return F.pad(whole.flatten(), (0, -whole.numel() % self._ranks.size)).chunk(self._ranks.size)[self._ranks.index]
 
@@ -169,7 +181,7 @@ class Zero(Strategy):
             for key, value in flat_state.items():
                 if not _is_per_element(value):
                     yield name, key, value.clone() if isinstance(value, Tensor) else value
-                elif self._divides_weights:
+                elif self._shards_weights:
                     yield (name, key, self.whole(name, self._tools.safe_get_local_optimizer_state(parameter, key)))
                 else:
                     yield name, key, self._tools.safe_get_full_optimizer_state(parameter, key)
@@ -180,13 +192,13 @@ class Zero(Strategy):
             if index == 0 and state:
                 self._allocate_state(state)
             for key, value in state.items():
-                if _is_per_element(value) and self._divides_weights:
+                if _is_per_element(value) and self._shards_weights:
                     self._tools.safe_set_local_optimizer_state(parameter, self.local(name, value), key)
                 elif _is_per_element(value):
                     self._tools.safe_set_full_optimizer_state(parameter, value, key)
 
     def _allocate_state(self, like: dict[str, Any]) -> None:
-        """Make the state that a first step would. A dummy step would do so too, but is not exactly neutral."""
+        """Allocate the optimizer state that a first step would. A dummy step would change the weights slightly."""
         is_on_device = any(self._optimizer.param_groups[0].get(key) for key in ("fused", "capturable"))
         for flat in self._flat_partitions:
             state = self._optimizer.state[flat]
@@ -196,7 +208,7 @@ class Zero(Strategy):
                 else:
                     device = flat.device if is_on_device else "cpu"
                     state[key] = value.to(device, copy=True) if isinstance(value, Tensor) else value
-        if not self._divides_weights:
+        if not self._shards_weights:
             self._engine.optimizer._lazy_init_hp_params_optimizer_state()
 
 

@@ -4,10 +4,12 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+import torch
 from diffusers import DDPMScheduler
 from torch import Tensor
 
 from diffloom.assembly.model import Model
+from diffloom.device.streams import upload
 from diffloom.errors import InputError
 from diffloom.training.settings import Settings
 
@@ -16,10 +18,10 @@ _SCHEDULE = "num_train_timesteps", "beta_start", "beta_end", "beta_schedule", "t
 
 @dataclass(frozen=True)
 class Level:
-    """A noisy latent is `signal * clean + noise * ε`. The fields are numbers, or tensors with one for each row."""
+    """A noise level, at which a latent is `signal * clean + noise * ε`. Tensors have a value for each batch entry."""
 
     time: float | Tensor
-    """What the denoiser is told."""
+    """The timestep that the denoiser gets."""
     signal: float | Tensor
     noise: float | Tensor
 
@@ -31,7 +33,7 @@ CLEAN = Level(0, 1, 0)
 
 
 class Diffusion:
-    """A rectified flow (Liu et al. 2022), or diffusion with ε, v (Salimans and Ho 2022) or x₀ as its target."""
+    """A model's forward process: a rectified flow (Liu et al. 2022), or diffusion that predicts ε, v or x₀."""
 
     def __init__(self, model: Model, settings: Settings) -> None:
         self.config = {**model.source.config_of("scheduler"), **settings.scheduler_changes}
@@ -52,20 +54,25 @@ class Diffusion:
         return DDPMScheduler(**{**schedule, **changes}).alphas_cumprod.tolist()
 
     def level(self, time: float) -> Level:
-        """The time is σ for a flow, and else a timestep."""
+        """Return the noise level at a time, which is σ for a flow and otherwise a timestep."""
         if self.target == "flow":
             return Level(time, 1 - time, time)
         power = self.signal_powers[int(time)]
         return Level(int(time), math.sqrt(power), math.sqrt(1 - power))
 
     def target_at(self, level: Level, clean: Tensor, noise: Tensor) -> Tensor:
-        if self.target == "v_prediction":
-            return level.signal * noise - level.noise * clean
-        return noise - clean if self.target == "flow" else noise if self.target == "epsilon" else clean
+        """Return what the denoiser should predict for a clean latent that was mixed with this noise."""
+        match self.target:
+            case "flow":
+                return noise - clean
+            case "v_prediction":
+                return level.signal * noise - level.noise * clean
+        return noise if self.target == "epsilon" else clean
 
     def parts_of(self, noisy: Tensor, prediction: Tensor, level: Level) -> tuple[Tensor, Tensor]:
         """Return the clean latent and the noise that a prediction stands for."""
-        signal, noise = level.signal, level.noise
+        signal = level.signal
+        noise = level.noise
         match self.target:
             case "flow":
                 return noisy - noise * prediction, noisy + signal * prediction
@@ -74,3 +81,8 @@ class Diffusion:
             case "epsilon":
                 return (noisy - noise * prediction) / signal, prediction
         return prediction, (noisy - signal * prediction) / noise
+
+
+def as_tensor(values: object, device: torch.device) -> Tensor:
+    """Copy numbers to a device as fp32, without waiting for the device."""
+    return upload(torch.as_tensor(values, dtype=torch.float32), device)

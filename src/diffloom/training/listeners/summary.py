@@ -1,4 +1,4 @@
-"""`summary.png`: a run's curves, above its samples by prompt and step."""
+"""The listener that writes `summary.png`: a run's loss curves, above its samples by prompt and step."""
 
 import functools
 from collections import defaultdict
@@ -17,25 +17,45 @@ from diffloom.io.logs import log
 from diffloom.io.saved_adapters import validation_losses
 from diffloom.io.storage import atomically
 from diffloom.media.encoding import read_record
+from diffloom.training.events import Event, Sampled, Saved, StepEnded, best_step_in
 from diffloom.training.run.folder import RunFolder
 
-_MOST_COLUMNS, _CELL, _WIDTH, _HEIGHT, _DPI = 8, 224, 900, 320, 100
+_MOST_COLUMNS = 8
+_CELL = 224
+_WIDTH = 900
+_HEIGHT = 320
+_DPI = 100
+
+
+class SummaryWriter:
+    """Writes `summary.png` at the end of each step that saved a checkpoint or generated samples."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        self._folder = folder
+        self._is_stale = False
+
+    def __call__(self, event: Event) -> None:
+        if isinstance(event, Saved | Sampled):
+            self._is_stale = True
+        elif isinstance(event, StepEnded) and self._is_stale:
+            write_summary(self._folder, event.step)
+            self._is_stale = False
 
 
 def write_summary(run: RunFolder, step: int) -> None:
+    """Write `summary.png` from the run's metrics, and from its samples up to `step`."""
     held_out = validation_losses(run.path)
-    best = min(held_out, key=held_out.__getitem__, default=None)
-    parts = [sheet_of(rows, _CELL, _WIDTH)] if (rows := _sample_rows(run, step, best)) else []
-    width = parts[0].width if parts else _WIDTH
+    best = best_step_in(held_out)
+    rows = _sample_rows(run, step, best)
+    sheet = sheet_of(rows, _CELL, _WIDTH) if rows else Image.new("RGB", (_WIDTH, 0))
     try:
         require_library("matplotlib")
+        top = _curves(list(run.metrics()), held_out, best, sheet.width)
     except MissingLibraryError as error:
-        parts.insert(0, _notice(str(error), width))
-    else:
-        parts.insert(0, _curves(list(run.metrics()), held_out, best, width))
-    summary = Image.new("RGB", (max(each.width for each in parts), sum(each.height for each in parts)), "white")
-    for part, top in zip(parts, (0, parts[0].height), strict=False):
-        summary.paste(part, (0, top))
+        top = _notice(str(error), sheet.width)
+    summary = Image.new("RGB", (max(top.width, sheet.width), top.height + sheet.height), "white")
+    summary.paste(top)
+    summary.paste(sheet, (0, top.height))
     with atomically(run.path / "summary.png") as partial:
         summary.save(partial, "PNG", compress_level=3)
 
@@ -50,32 +70,37 @@ def _notice(reason: str, width: int) -> Image.Image:
 
 
 def _sample_rows(run: RunFolder, last: int, best: int | None) -> list[Any]:
-    """Prompts come from the images' records, since they may have changed when the run resumed."""
+    """Return a row of labelled samples for each prompt.
+
+    The prompts come from the images' metadata, since they may have changed when the run resumed.
+    """
     found: dict[tuple[str, int], dict[int, Path]] = defaultdict(dict)
     for path in sorted(run.samples.glob("step-*.png")):
         with suppress(InputError):  # A damaged sample is no reason to end a run.
-            if (record := read_record(path)) and record.get("training_step", last + 1) <= last:
+            record = read_record(path)
+            if record and record.get("training_step", last + 1) <= last:
                 found[record["prompt"], record["seed"]][record["training_step"]] = path
     steps = sorted({step for images in found.values() for step in images})
     if len(steps) > _MOST_COLUMNS:
         spread = np.linspace(0, len(steps) - 1, _MOST_COLUMNS - 1).round().astype(int)
         steps = sorted({steps[index] for index in spread} | {step for step in steps if step == best})
-    labels = {step: f"step {step}" + ", best" * (step == best) for step in steps}
+    labels = {step: f"step {step}, best" if step == best else f"step {step}" for step in steps}
     return [
-        (prompt, [(images.get(step), labels[step] * (step in images)) for step in steps])
+        (prompt, [(images.get(step), labels[step] if step in images else "") for step in steps])
         for (prompt, _), images in found.items()
     ]
 
 
 def _curves(rows: Sequence[dict[str, Any]], held_out: dict[int, float], best: int | None, width: int) -> Image.Image:
-    """Each curve has its own scale, as the training loss is far noisier than the validation loss ever moves."""
+    """Plot the training loss, and any validation loss. Each has its own scale, as the former is far noisier."""
     from matplotlib.backends.backend_agg import FigureCanvasAgg
     from matplotlib.figure import Figure
     from matplotlib.ticker import MaxNLocator
 
     figure = Figure(figsize=(width / _DPI, _HEIGHT / _DPI), dpi=_DPI, layout="constrained")
-    axes = figure.subplots(1, 1 + bool(held_out), squeeze=False, sharex=True)[0]
-    steps, losses = [row["step"] for row in rows], [row["loss"] for row in rows]
+    axes = figure.subplots(1, 2 if held_out else 1, squeeze=False, sharex=True)[0]
+    steps = [row["step"] for row in rows]
+    losses = [row["loss"] for row in rows]
     axes[0].plot(steps, losses, color="0.75", linewidth=0.8, marker="." if len(rows) < 20 else "", label="each step")
     if (window := len(rows) // 15) > 1:
         smooth = np.convolve(losses, np.ones(window) / window, "valid")
@@ -91,5 +116,6 @@ def _curves(rows: Sequence[dict[str, Any]], held_out: dict[int, float], best: in
         frame.set(title=title, xlabel="step")
         frame.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
         frame.legend(loc="upper right")
-    (canvas := FigureCanvasAgg(figure)).draw()
+    canvas = FigureCanvasAgg(figure)
+    canvas.draw()
     return Image.fromarray(np.asarray(canvas.buffer_rgba())).convert("RGB")

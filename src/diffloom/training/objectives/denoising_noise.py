@@ -1,4 +1,4 @@
-"""The noise of a training sample, and its level. Everything is drawn on the CPU in fp32, so no device changes it."""
+"""Sampling a training example's noise and noise level. That happens on the CPU in fp32, so no device changes it."""
 
 import math
 
@@ -6,20 +6,21 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from diffloom.training.sections import Timesteps
-from diffloom.training.settings import Settings
+from diffloom.training.objectives.denoising_settings import DenoisingSettings, Timesteps
 
 # The logarithm of the shift is a line from 0.5 at 256 tokens to this number of tokens and this value.
 _SHIFT_LINES = {"flux": (4096, 1.15), "qwen": (8192, 0.9), "krea": (6400, 1.15)}
 
 
-def shift_by_size(rule: str, shape: torch.Size, patch: int = 2) -> float:
-    (most, highest), tokens = _SHIFT_LINES[rule], (shape[-2] // patch) * (shape[-1] // patch)
+def shift_by_size(rule: str, shape: torch.Size, patch: int) -> float:
+    """Return the shift that a named rule gives a latent of this shape."""
+    most, highest = _SHIFT_LINES[rule]
+    tokens = (shape[-2] // patch) * (shape[-1] // patch)
     return math.exp(0.5 + (highest - 0.5) * (tokens - 256) / (most - 256))
 
 
 def sample_level(timesteps: Timesteps, shift: float, generator: torch.Generator) -> float:
-    """Draw a level from 0, clean, to 1, pure noise. The distributions and the shift are from Esser et al. 2024."""
+    """Sample a level from 0, clean, to 1, pure noise. The distributions and the shift are from Esser et al. 2024."""
     if timesteps.sampling == "logit_normal":
         level = torch.sigmoid(timesteps.mean + timesteps.std * torch.randn((), generator=generator)).item()
     else:
@@ -29,9 +30,10 @@ def sample_level(timesteps: Timesteps, shift: float, generator: torch.Generator)
     return timesteps.min + (timesteps.max - timesteps.min) * shift * level / (1 + (shift - 1) * level)
 
 
-def sample_noise(clean: Tensor, settings: Settings, generator: torch.Generator) -> tuple[Tensor, Tensor]:
-    """Return the noise to predict, and the noise to add. Stored runs depend on the order of these draws."""
-    options, noise = settings.noise, torch.randn(clean.shape, generator=generator)
+def sample_noise(clean: Tensor, settings: DenoisingSettings, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+    """Return the noise to predict, and the noise to add. Stored runs depend on the order of these random numbers."""
+    options = settings.noise
+    noise = torch.randn(clean.shape, generator=generator)
     if settings.noise_offset:  # Guttenberg 2023. One value for each channel.
         offset = _strength(settings.noise_offset, options.offset_random, generator)
         brightness = clean.mean(tuple(range(1, clean.ndim)), keepdim=True).abs()
@@ -51,7 +53,8 @@ def _strength(most: float, is_random: bool, generator: torch.Generator) -> float
 
 def _with_coarser_layers(noise: Tensor, levels: int, discount: float, generator: torch.Generator) -> Tensor:
     """Add multi-resolution noise (Whitaker 2023): each layer is two to four times coarser than the one before."""
-    planes, sides = noise.shape[:-2].numel(), noise.shape[-2:]
+    planes = noise.shape[:-2].numel()
+    sides = noise.shape[-2:]
     for level in range(levels):
         coarseness = (2 + 2 * torch.rand((), generator=generator).item()) ** level
         small = [max(1, int(side / coarseness)) for side in sides]

@@ -1,0 +1,1 @@
+"""The listeners that turn the events of a `Trainer` into files, logs and reports."""
