@@ -65,14 +65,19 @@ def test_a_profile_is_applied():
     assert decode_image(content).getpixel((1, 1)) == pytest.approx((0, 0, 255), abs=2)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "utf-16-le"])
 def test_text_encodings(encoding):
     assert decode("a café – “open”\r\n".encode(encoding), "caption") == "a café – “open”\n"  # noqa: RUF001
 
 
 @pytest.mark.parametrize(
     "content",
-    ["рыжая лиса".encode("cp1251"), "a photo of кот".encode("cp1251"), b"a red fox\0", "a fox".encode("utf-16-le")],
+    [
+        "рыжая лиса".encode("cp1251"),
+        "a photo of кот".encode("cp1251"),
+        b"a red fox\0",
+        b"a fox\n" + "an owl".encode("utf-16-le"),
+    ],
 )
 def test_text_in_an_unknown_code_page_is_not_guessed(content):
     with pytest.raises(InputError, match="save it as UTF-8"):
@@ -80,8 +85,10 @@ def test_text_in_an_unknown_code_page_is_not_guessed(content):
 
 
 @pytest.mark.parametrize("caption", ["© 2020", "20°C", "“hi”", "été à Noël", "créée"])
-def test_short_western_captions(caption):
-    assert decode(caption.encode("cp1252"), "caption") == caption
+def test_short_western_captions_are_read_as_utf8_and_refused_in_a_code_page(caption):
+    assert decode(caption.encode(), "a.txt") == caption
+    with pytest.raises(InputError, match=r"a\.txt is not text .* save it as UTF-8"):
+        decode(caption.encode("cp1252"), "a.txt")
 
 
 def test_utf8_is_read_as_such_however_unlikely_its_words():

@@ -1,23 +1,19 @@
-"""Reading text files as editors on any system save them."""
+"""Reading the text files that users write: captions, prompts, tables and configs."""
 
-import re
+import io
+import json
 import unicodedata
 from pathlib import Path
 
 from diffloom.errors import InputError
 
-# With more choices, other code pages would be misread and not refused.
-_OLDER_ENCODINGS = ["utf_16", "utf_32", "cp1252"]
-# Nearly any bytes are valid cp1252. These are UTF-8 with a stray byte, a word of another alphabet, and UTF-16's mark.
-_NOT_WESTERN = re.compile(rb"(?:[\xc2\xc3]|\xe2\x80)[\x80-\xbf]|[\xc0-\xff]{3}|\A(?:\xff\xfe|\xfe\xff)")
-_MOST_CHAOS = 0.6  # The library's own limit refuses short captions such as 20°C.
-
 
 def read_text(path: Path, limit: int) -> str:
+    """Return a file's text, or raise an `InputError` if it cannot be read or has more than `limit` bytes."""
     try:
         with path.open("rb") as file:
             content = b""
-            # In pieces, since one read would reserve the whole limit.
+            # Read in growing pieces, since a single read would allocate the whole limit.
             while len(content) <= limit and (piece := file.read(max(len(content), 1 << 20))):
                 content += piece
     except OSError as error:
@@ -28,15 +24,14 @@ def read_text(path: Path, limit: int) -> str:
 
 
 def decode(content: bytes, name: str) -> str:
-    """Return text with `\\n` line ends and composed accents."""
-    try:
-        text: str | None = content.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        import charset_normalizer
+    """Decode UTF-8, UTF-16 or UTF-32 into NFC text with `\\n` line ends, and without DOS's end-of-file character.
 
-        # Asked second: it goes by how likely the text looks, and took rare Chinese words in UTF-8 for cp1252.
-        match = charset_normalizer.from_bytes(content, threshold=_MOST_CHAOS, cp_isolation=_OLDER_ENCODINGS).best()
-        text = None if match is None or (match.encoding == "cp1252" and _NOT_WESTERN.search(content)) else str(match)
-    if text is None or "\0" in text:
-        raise InputError(f"{name} is not text in a known encoding; save it as UTF-8")
-    return unicodedata.normalize("NFC", text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a"))
+    Code pages such as Windows-1252 are refused, since a short caption does not show which one it is in.
+    """
+    try:
+        text = io.TextIOWrapper(io.BytesIO(content), json.detect_encoding(content)).read()
+    except UnicodeError:
+        raise InputError(f"{name} is not text in a known encoding; save it as UTF-8") from None
+    if "\0" in text:
+        raise InputError(f"{name} has NUL characters, so it is not plain text; save it as UTF-8")
+    return unicodedata.normalize("NFC", text.rstrip("\x1a"))

@@ -1,19 +1,26 @@
-"""Reading YAML. Aliases within aliases can make a short text stand for billions of values, so they are counted."""
+"""Parsing config files in TOML, JSON or YAML, with a limit on how far YAML's aliases may expand."""
 
+import json
+import tomllib
+from pathlib import Path
 from typing import Any
 
 import yaml
 
-_MOST_GROWTH = 1 << 20
-"""How many values and characters aliases may add to a file."""
+from diffloom.errors import InputError
+from diffloom.io.text import read_text
+
+_MAX_FILE_BYTES = 1 << 30
+_MAX_GROWTH = 1 << 20
+"""The number of values and characters that aliases may add to a YAML file. Nested ones could add billions."""
 
 
 class BoundedLoader(yaml.SafeLoader):
-    """A safe loader that refuses a document whose aliases are circular, or expand to far more than was written."""
+    """A safe YAML loader that refuses aliases that are circular, or expand to far more than was written."""
 
     def __init__(self, text: str) -> None:
         super().__init__(text)
-        self._most = 2 * len(text) + _MOST_GROWTH
+        self._max_size = 2 * len(text) + _MAX_GROWTH
         self._sizes: dict[int, int | None] = {}
 
     def compose_document(self) -> Any:
@@ -22,7 +29,7 @@ class BoundedLoader(yaml.SafeLoader):
         return root
 
     def _expanded_size(self, node: Any) -> int:
-        """Return how many values and characters a node stands for. Each node is visited once."""
+        """Return how many values and characters a node has once its aliases are expanded. Each is visited once."""
         if id(node) in self._sizes:
             if (known := self._sizes[id(node)]) is None:
                 raise yaml.YAMLError("an alias is inside its own anchor, which makes endless levels; write it out")
@@ -34,12 +41,25 @@ class BoundedLoader(yaml.SafeLoader):
             size = 1 + sum(map(self._expanded_size, node.value))
         else:
             size = 1 + sum(self._expanded_size(key) + self._expanded_size(value) for key, value in node.value)
-        if size > self._most:
-            raise yaml.YAMLError(f"its aliases expand to more than {self._most:,} characters; use fewer aliases")
+        if size > self._max_size:
+            raise yaml.YAMLError(f"its aliases expand to more than {self._max_size:,} characters; use fewer aliases")
         self._sizes[id(node)] = size
         return size
 
 
 def load_yaml(text: str) -> Any:
-    """Return a document's values, or raise `yaml.YAMLError`."""
+    """Parse YAML text, or raise `yaml.YAMLError`."""
     return yaml.load(text, BoundedLoader)
+
+
+def parse_file(path: Path) -> Any:
+    """Parse a file as TOML or JSON if its extension says so, and otherwise as YAML."""
+    text = read_text(path, _MAX_FILE_BYTES)
+    suffix = path.suffix.lower()
+    parsers: dict[str, Any] = {".toml": tomllib.loads, ".json": json.loads}
+    try:
+        return parsers.get(suffix, load_yaml)(text)
+    except (ValueError, yaml.YAMLError, RecursionError) as error:
+        reason = " ".join(str(error).split())
+        remedy = "write a Windows path in single quotes" if suffix != ".json" and ":\\" in text else "correct it"
+        raise InputError(f"{path} is not valid {suffix[1:].upper()} ({reason}); {remedy}") from None
