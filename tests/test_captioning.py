@@ -130,7 +130,7 @@ def test_clips_are_described_by_their_frames(asked, tmp_path):
 def test_bad_input_is_refused(tiny, tmp_path):
     folder = write(tmp_path / "photos", **{"a.png": 20})
     assert "not a folder" in refusal("caption", folder / "a.png")
-    assert "no images or clips" in refusal("caption", tmp_path / "cache")
+    assert "no images or videos" in refusal("caption", tmp_path / "cache")
     assert "--batch-size is 0" in refusal("caption", folder, "--batch-size", 0)
     assert "not a vision-language model" in refusal("caption", folder, "--model", tiny("sd") / "text_encoder")
     assert not list(folder.glob("*.txt"))

@@ -7,6 +7,7 @@ from PIL import Image
 
 from diffloom.data.dataset import read_dataset
 from diffloom.data.layouts import Reading
+from diffloom.interop.trainers.datasets.entries import find_entries
 from support.commands import refusal, succeed
 from support.datasets import blotches
 from support.runs import losses, train
@@ -107,5 +108,5 @@ def test_metadata_written_on_windows_finds_its_images(file, key, tmp_path):
     (tmp_path / file).write_text(
         json.dumps({name: own | {"train_resolution": [32, 32]} for name, own in listed.items()})
     )
-    samples = read_dataset(str(tmp_path / file), Reading())
+    samples = read_dataset(str(tmp_path / file), Reading(), find_entries)
     assert [(each.size, each.caption) for each in samples] == [((40, 40), "fox"), ((32, 32), "")]

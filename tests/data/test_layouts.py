@@ -77,7 +77,7 @@ LAYOUTS = {
     | SIDECARS
     | {"a.png.bak": PNGS["a.b.png"]},
     "jsonl": PNGS | {"metadata.jsonl": jsonl_of(ROWS[::-1])},
-    "spreadsheet": PNGS | {"Metadata.CSV": SPREADSHEET.encode("cp1252")},
+    "spreadsheet": PNGS | {"Metadata.CSV": SPREADSHEET.encode("utf-16")},
     "parquet-metadata": PNGS | {"metadata.parquet": parquet_of(ROWS)},
     "parquet-images": {"data/train-0.parquet": parquet_of(EMBEDDED), "data/test-0.parquet": parquet_of(EMBEDDED[:1])},
     "webdataset": {"000.tar": tar_of(PNGS | SIDECARS)},
@@ -128,6 +128,12 @@ def test_a_hub_dataset(tmp_path, monkeypatch):
     write(repository, {"refs/main": b"1" * 40})
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
     assert [each["caption"] for each in succeed("data", "owner/photos")["samples"]] == list(CAPTIONS.values())
+
+
+@pytest.mark.parametrize("tag", ["<lora:ink:1>", "<locon:ink:1>", "<embedding:ink>"])
+def test_a_prompt_tag_in_a_caption_is_reported(tag, tmp_path):
+    data = write(tmp_path / "data", PNGS | SIDECARS | {"a.c.txt": f"a fox {tag}".encode()})
+    assert "tags such as <lora:…> in the captions of a.c.png" in succeed("data", data)["problems"][0]
 
 
 def test_kohya_folders(tmp_path):

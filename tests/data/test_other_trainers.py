@@ -10,6 +10,7 @@ from PIL import Image
 from diffloom.data.dataset import read_dataset
 from diffloom.data.layouts import Reading
 from diffloom.errors import InputError
+from diffloom.interop.trainers.datasets.entries import find_entries
 from diffloom.training.config import read_settings
 from support.commands import refusal, succeed
 from support.datasets import blotches
@@ -140,7 +141,7 @@ def test_kohyas_captions(write):
     )
     assert samples(file) == [("a.png", "a {red|grey} fox {{1}}")]
     file.write_text(kohya("enable_wildcard = true", "image_dir = 'C:\\Users\\me\\IMG'"))
-    assert Counter(read_dataset(str(file), Reading())[0].lines) == {
+    assert Counter(read_dataset(str(file), Reading(), find_entries)[0].lines) == {
         "a red fox {1}": 1,
         "a grey fox {1}": 1,
         "an owl": 2,

@@ -78,7 +78,7 @@ def test_kohyas_sample_prompts(tmp_path, caplog):
         Prompt("an owl", seed=9),
     ]
     assert not caplog.text
-    with pytest.raises(InputError, match="--prompt-syntax a1111"):
+    with pytest.raises(InputError, match="`prompt_syntax` a1111"):
         read_prompts(path)
     path.write_text("a fox --g 3.5 --l 1")
     assert read_prompts(path, "a1111")[0].guidance == 3.5

@@ -11,6 +11,7 @@ from diffloom.data.dataset import read_dataset
 from diffloom.data.layouts import Reading
 from diffloom.data.resampling import resized
 from diffloom.errors import InputError
+from diffloom.interop.trainers.datasets.entries import find_entries
 from diffloom.training.config import read_settings
 from diffloom.training.inputs.examples import read_samples
 from support.clips import write_clip
@@ -48,7 +49,7 @@ def test_images_fall_into_the_trainers_buckets(content, expected, common_sizes):
     file = common_sizes / ("a.yaml" if content == AI_TOOLKIT else "a.toml")
     file.write_text(content)
     grid = BucketGrid(64, 8, enlarges=NO_UPSCALE not in content and content != AI_TOOLKIT)
-    crops = [each.crop(1024, grid) for each in read_dataset(str(file), Reading())]
+    crops = [each.crop(1024, grid) for each in read_dataset(str(file), Reading(), find_entries)]
     assert " ".join("{}x{}".format(*each.size) for each in crops) == expected
 
 
@@ -134,4 +135,4 @@ def test_a_lone_numbered_reference_goes_with_its_image(tmp_path):
 def test_kohyas_metadata_among_the_images_gives_their_captions(tmp_path):
     blotches((32, 32), 0).save(tmp_path / "a.png")
     (tmp_path / "meta_lat.json").write_text(json.dumps({"D:\\set\\a.png": {"caption": "a fox", "tags": "red"}}))
-    assert [each.caption for each in read_dataset(str(tmp_path), Reading())] == ["a fox, red"]
+    assert [each.caption for each in read_dataset(str(tmp_path), Reading(), find_entries)] == ["a fox, red"]

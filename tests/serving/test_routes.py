@@ -140,8 +140,8 @@ def test_refusals(client, server, tiny, adapter):
         (400, "add image", {"strength": 0.5}),
         (400, "paths and URLs are not read", {"control": ["http://127.0.0.1:1/a.png"]}),
         (404, "try 'ink'", {"lora": [{"name": "inks"}]}),
-        (404, "no adapter", {"lora": [{"name": str(adapter("sd"))}]}),
-        (404, "no adapter", {"lora": [{"name": f"../{server.loras.name}/ink"}]}),
+        (404, "no LoRA", {"lora": [{"name": str(adapter("sd"))}]}),
+        (404, "no LoRA", {"lora": [{"name": f"../{server.loras.name}/ink"}]}),
         (404, "no model", {"model": "owner/repository"}),
     ):
         response = server.post(**fields)
@@ -281,7 +281,7 @@ def test_generate_through_the_server_writes_the_same_files(server, tiny, tmp_pat
         ]
         assert records[0] == records[1]
     output = "a fox", "-o", tmp_path / "none"
-    assert "no adapter 'pencil'" in refusal("generate", server.url, *output, "--lora=pencil")
+    assert "no LoRA 'pencil'" in refusal("generate", server.url, *output, "--lora=pencil")
     assert "--dtype is fixed when the server starts" in refusal("generate", server.url, *output, "--dtype=bf16")
     assert "running?" in invoke("generate", f"http://127.0.0.1:{free_port()}", *output).stderr
 

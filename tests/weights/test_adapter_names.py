@@ -49,7 +49,7 @@ def test_names_in_a_folder(tmp_path):
     folder = AdapterFolder(str(tmp_path / "loras"))
     assert set(folder.listed()) == {"a/ink", "b/ink", "oil", "墨\u3000絵", "no\xa0break", "café", "linked"}
     assert {folder.find(each)[0] for each in ("oil", "a/oil", "a\\oil.safetensors", "as trained")} == {"oil"}
-    for name, message in (("ink", "a/ink, b/ink"), ("old", "pickle"), ("../away/linked", "no adapter")):
+    for name, message in (("ink", "a/ink, b/ink"), ("old", "pickle"), ("../away/linked", "no LoRA")):
         with pytest.raises(InputError, match=message):
             folder.find(name)
 

@@ -1,3 +1,5 @@
+"""The `diffloom convert` command."""
+
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +17,7 @@ from diffloom.options import ModelChoice
 @click.option("-o", "--output", required=True, metavar="FILE.yaml", help="A new file, for `train --config`.")
 @reporting
 def convert(config: str, words: tuple[str, ...], output: str) -> Any:
-    """Write diffloom's config from one of kohya, musubi-tuner or ai-toolkit.
+    """Convert a training config of kohya, musubi-tuner or ai-toolkit into diffloom's.
 
     THEIR_CONFIG is a TOML file, the GUI's JSON, ai-toolkit's YAML, or a script with the training command.
     """

@@ -1,101 +1,82 @@
-"""`caption`: the missing captions of a folder, written one batch at a time so that nothing is lost by stopping."""
+"""The `caption` command, which writes a folder's missing captions batch by batch, so that stopping loses nothing."""
 
-from collections.abc import Collection, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal
 
-from PIL import Image
-
-from diffloom.captioning.folder import CaptionFolder
-from diffloom.data import videos as clips
-from diffloom.data.files import File
-from diffloom.data.images import BadImageError, decode_image
-from diffloom.errors import InputError, require_choice
 from diffloom.io.hub import local_path
 from diffloom.io.logs import log, progress_bar
 from diffloom.io.storage import key_of
-from diffloom.options import DTYPES, Prompt
+from diffloom.options import DTYPES, AsText, Prompt
 from diffloom.runtime.importing import import_name
+from diffloom.schema import Job, Option
 
-# It follows instructions well, has the Apache licence, and fits an 8 GB card.
+# This model follows instructions well, has the Apache licence, and fits an 8 GB GPU.
 DEFAULT_MODEL = "Qwen/Qwen3-VL-2B-Instruct"
 DEFAULT_PROMPT = (
     "Write a caption of one or two sentences. Say what is shown, where, and in what style. "
     "Begin with the subject itself."
 )
-_OF_CLIPS = "These are frames of one video clip, in their order. Describe the clip as a whole, with its motion. "
-_FRAMES = 4
+_VIDEO_PROMPT = "These are frames of one video clip, in their order. Describe the clip as a whole, with its motion. "
 _FRAME_SIDE = 512
-# Some models would take a photo whole, as thousands of tokens.
+# Without a limit, some models would turn a large photo into thousands of tokens.
 _IMAGE_SIDE = 1024
 
 
-def caption(
-    data: str,
-    *,
-    model: str = DEFAULT_MODEL,
-    prompt: str = DEFAULT_PROMPT,
-    trigger: str | None = None,
-    overwrite: bool = False,
-    batch_size: int = 4,
-    max_tokens: int = 128,
-    resolution: int | None = None,
-    device: str = "auto",
-    dtype: str = "auto",
-) -> dict[str, Any]:
-    require_choice("dtype", dtype, DTYPES)
-    for name, value, most in (("batch-size", batch_size, 256), ("max-tokens", max_tokens, 2048)):
-        if not 1 <= value <= most:
-            raise InputError(f"--{name} is {value}; give a number from 1 to {most}")
-    if resolution is not None and not 64 <= resolution <= 4096:
-        raise InputError(f"--resolution is {resolution}; give a number from 64 to 4096")
-    Prompt(prompt, trigger)  # They have a prompt's limits.
-    local_path(model)
-    folder = CaptionFolder(Path(data).expanduser(), key_of(model, prompt, trigger), overwrite)
+class CaptionJob(Job):
+    """A request to caption the images and videos in the folder `data`."""
+
+    kind: Literal["caption"] = "caption"
+    data: str
+    model: Annotated[str, Option("A vision-language model's Hub id or folder.", metavar="MODEL")] = DEFAULT_MODEL
+    prompt: Annotated[
+        str,
+        Option('What to ask, such as "Describe everything but the style."', metavar="TEXT", unset="a short caption"),
+    ] = DEFAULT_PROMPT
+    trigger: Annotated[str | None, Option("A word to put before each new caption.", metavar="WORD")] = None
+    overwrite: Annotated[bool, Option("Replace the captions that exist.")] = False
+    batch_size: Annotated[int, Option("How many files to caption at once.", ge=1, le=256)] = 4
+    max_tokens: Annotated[int, Option("The maximum length of a caption, in tokens.", ge=1, le=2048)] = 128
+    resolution: Annotated[
+        int | None, Option("The longest side at which the model sees an image.", ge=64, le=4096, unset="the model's")
+    ] = None
+    device: Annotated[AsText, Option("auto, cpu, cuda, xpu, mps, npu, ...")] = "auto"
+    dtype: Annotated[AsText, Option("The precision to compute in.", choices=DTYPES)] = "auto"
+
+
+def run_captioning(job: CaptionJob) -> dict[str, Any]:
+    """Write the captions, and return them by their files' paths, with the number kept and any problems."""
+    from diffloom.captioning.folder import CaptionFolder, read_images
+    from diffloom.data.videos import has_video_suffix
+
+    Prompt(job.prompt, job.trigger)  # This checks their length and their characters.
+    local_path(job.model)  # This refuses a path that does not exist.
+    key = key_of(job.model, job.prompt, job.trigger)
+    folder = CaptionFolder(Path(job.data).expanduser(), key, overwrite=job.overwrite)
     written = {}
     if folder.wanted:
-        captioner = import_name("diffloom.captioning.captioner:Captioner")(model, device, dtype)
+        captioner = import_name("diffloom.captioning.captioner:Captioner")(job.model, job.device, job.dtype)
     with progress_bar("captioning", len(folder.wanted), shown=bool(folder.wanted), unit="file") as bar:
-        for files in _batches(folder.wanted, batch_size):
-            is_video = _is_video(files[0])
-            side = resolution or (_FRAME_SIDE if is_video else None)
+        for files in folder.batches(job.batch_size):
+            is_video = has_video_suffix(files[0].name)
+            side = job.resolution or (_FRAME_SIDE if is_video else None)
+            prompt = _VIDEO_PROMPT + job.prompt if is_video else job.prompt
             batch = {}
             for file in files:
-                try:
-                    batch[file] = _images_of(file, side or _IMAGE_SIDE), (_OF_CLIPS + prompt if is_video else prompt)
-                except InputError as error:
-                    folder.problems.append(str(error))
-            texts = captioner.describe([*batch.values()], max_tokens, side) if batch else []
-            for file, text in zip(batch, texts, strict=True):
-                if not text:
-                    folder.problems.append(f"the model said nothing about {file.name}; try another --prompt")
-                    continue
-                whole = f"{' '.join(trigger.split())}, {text}" if trigger else text
-                if path := folder.write(file, whole):
-                    written[str(path)] = whole
+                with folder.findings.recording_problems():
+                    batch[file] = (read_images(file, side or _IMAGE_SIDE), prompt)
+            answers = captioner.describe([*batch.values()], job.max_tokens, side) if batch else []
+            for file, answer in zip(batch, answers, strict=True):
+                text = f"{' '.join(job.trigger.split())}, {answer}" if job.trigger else answer
+                if not answer:
+                    folder.findings.problems.append(f"the model said nothing about {file.name}; try another prompt")
+                elif path := folder.write(file, text):
+                    written[str(path)] = text
             bar.update(len(files))
     folder.finish()
-    for problem in folder.problems:
+    for problem in folder.findings.problems:
         log.warning("%s", problem)
-    return {"captions": written, "kept": folder.kept, "problems": folder.problems}
+    return {"captions": written, "kept": folder.kept, "problems": folder.findings.problems}
 
 
-def _is_video(file: File) -> bool:
-    return file.name.lower().endswith(clips.SUFFIXES)
-
-
-def _batches(files: Collection[File], size: int) -> Iterator[list[File]]:
-    """Yield images and videos in separate batches, since a batch is padded to its longest member."""
-    for is_video in (False, True):
-        alike = [each for each in files if _is_video(each) == is_video]
-        yield from (alike[start : start + size] for start in range(0, len(alike), size))
-
-
-def _images_of(file: File, side: int) -> list[Image.Image]:
-    try:
-        images = clips.spaced_frames(file, _FRAMES) if _is_video(file) else [decode_image(file.read())]
-    except BadImageError as error:
-        raise InputError(f"{file.name} {error}") from None
-    for image in images:
-        image.thumbnail((side, side), Image.Resampling.LANCZOS)
-    return images
+def caption(data: str, **options: Any) -> dict[str, Any]:
+    return run_captioning(CaptionJob.from_keywords(data=data, **options))

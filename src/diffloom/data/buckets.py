@@ -1,8 +1,9 @@
-"""The size at which an image is trained on, and the crops that bring it there."""
+"""Aspect-ratio buckets, which are the sizes at which images are trained, and the crops that bring an image there."""
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Protocol
 
 from PIL import Image
 
@@ -13,12 +14,12 @@ MAX_ASPECT = 4.0
 
 @dataclass(frozen=True)
 class BucketGrid:
-    """What a model and a run ask of every bucket."""
+    """The constraints that a model and a run put on the size of every bucket."""
 
     stride: int
-    """The pixels per position at the denoiser's coarsest level, by which diffloom's own buckets go."""
+    """The step between diffloom's own bucket sizes: the pixels per position at the denoiser's coarsest level."""
     multiple: int
-    """What each side must be a multiple of in any case."""
+    """The number that every width and height must be a multiple of, also in another trainer's buckets."""
     keeps_shape: bool = True
     enlarges: bool = True
 
@@ -26,7 +27,7 @@ class BucketGrid:
 def bucket_of(
     width: int, height: int, resolution: int, stride: int, *, keeps_shape: bool = True, enlarges: bool = True
 ) -> tuple[int, int]:
-    """A width and height of about `resolution` squared pixels, in the image's shape."""
+    """Return an image's bucket: a width and height of about `resolution` squared pixels, in its aspect ratio."""
     if not keeps_shape:
         width = height = min(width, height)
     elif not enlarges and width * height <= resolution**2:
@@ -39,7 +40,7 @@ def bucket_of(
 
 @dataclass(frozen=True)
 class Crop:
-    """A window on an image that has been scaled to just cover it, and perhaps mirrored first."""
+    """A crop of `size` pixels from an image that is first mirrored if `flip`, and scaled to just cover the crop."""
 
     original: tuple[int, int]
     size: tuple[int, int]
@@ -49,31 +50,34 @@ class Crop:
 
     @classmethod
     def at(cls, original: tuple[int, int], size: tuple[int, int], position: float, flip: bool) -> "Crop":
-        """`position` runs from 0 to 1 along the side that sticks out."""
+        """Return the crop at `position`, which runs from 0 to 1 along the side where the scaled image is too long."""
         width, height = covering(original, size)
         return cls(original, size, round((width - size[0]) * position), round((height - size[1]) * position), flip)
 
     def of(self, image: Image.Image) -> Image.Image:
+        """Apply the crop to an image."""
         if self.flip:
             image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
         width, height = covering(self.original, self.size)
-        right, bottom = self.left + self.size[0], self.top + self.size[1]
         box = (
             self.left * image.width / width,
             self.top * image.height / height,
-            right * image.width / width,
-            bottom * image.height / height,
+            (self.left + self.size[0]) * image.width / width,
+            (self.top + self.size[1]) * image.height / height,
         )
         return image.resize(self.size, Image.Resampling.LANCZOS, box=box)
 
     def size_condition(self, kind: str) -> tuple[int, ...]:
-        """Return `frame`, or what another trainer tells a model in its place."""
+        """Return the six numbers on which a model is conditioned: original size, crop offset and target size.
+
+        The `kind` is `crop` for the true values, or `bucket` or `fit` for those that other trainers give.
+        """
         width, height = self.size
         if kind == "bucket":
             return height, width, 0, 0, height, width
         if kind == "crop":
             return self.frame
-        # The margins around the whole image, if it were scaled to fit inside the bucket.
+        # With `fit`, the offsets are the margins that the whole image would leave if it were fitted into the bucket.
         aspect = self.original[0] / self.original[1]
         inner = (height * aspect, height) if width / height > aspect else (width, width / aspect)
         left = (width - inner[0]) // 2
@@ -82,13 +86,13 @@ class Crop:
 
     @property
     def frame(self) -> tuple[int, ...]:
-        """Return the original height and width, the top and left, and the final height and width."""
+        """The original height and width, the crop's top and left, and the crop's height and width."""
         return (*self.original[::-1], self.top, self.left, *self.size[::-1])
 
 
 @dataclass(frozen=True)
 class ScaledCrop(Crop):
-    """A window that is cut as other trainers do: from the image at a given size, and before it is mirrored."""
+    """A crop as other trainers take it: resize to `scaled` with their `filter`, then crop, then mirror."""
 
     scaled: tuple[int, int]
     filter: str
@@ -99,9 +103,33 @@ class ScaledCrop(Crop):
         return image.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if self.flip else image
 
 
+class BucketRule(Protocol):
+    """Another trainer's way to choose an image's bucket and crop, which replaces `bucket_of` and `Crop.at`."""
+
+    @property
+    def dataset(self) -> int:
+        """The number of the image's dataset. A batch never mixes two datasets."""
+
+    @property
+    def batch_size(self) -> int | None:
+        """The dataset's own batch size, if it has one."""
+
+    def crop(
+        self,
+        original: tuple[int, int],
+        resolution: int,
+        grid: BucketGrid,
+        position: float,
+        flip: bool,
+        *,
+        is_video: bool,
+    ) -> Crop:
+        """Return the crop for an image or video of the size `original`."""
+
+
 def covering(
     original: tuple[int, int], size: tuple[int, int], rounded: Callable[[float], int] = round
 ) -> tuple[int, int]:
-    """Return the size at which an image just covers a window."""
+    """Return the smallest size, in the aspect ratio of `original`, that covers a rectangle of `size`."""
     scale = max(size[0] / original[0], size[1] / original[1])
     return max(size[0], rounded(original[0] * scale)), max(size[1], rounded(original[1] * scale))

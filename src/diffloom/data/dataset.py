@@ -1,4 +1,4 @@
-"""A dataset as a list of checked samples. Only this index is held in memory, never the images."""
+"""Reading a dataset into a list of checked samples. Only that list is kept in memory, never the images."""
 
 import hashlib
 import os
@@ -7,28 +7,29 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 from PIL import Image
 
-from diffloom.data import videos as clips
-from diffloom.data.buckets import BucketGrid, Crop, bucket_of
+from diffloom.data import videos
+from diffloom.data.buckets import BucketGrid, BucketRule, Crop, bucket_of
 from diffloom.data.files import File, find_dataset, list_files
-from diffloom.data.images import BadImageError, checked_size, decode_image, have_one_shape
-from diffloom.data.layouts import MAX_CAPTION_BYTES, Entry, Findings, Reading, find_entries, find_images
-from diffloom.data.pairs import Partners, reference_folder
+from diffloom.data.images import checked_size, decode_image, have_one_shape, naming_image
+from diffloom.data.layouts import MAX_CAPTION_BYTES, Entry, Findings, Reading, find_images
+from diffloom.data.pairs import PairedFiles, reference_folder
 from diffloom.errors import DiffloomError, InputError, some_of
-from diffloom.interop.trainers.datasets import subsets
-from diffloom.interop.trainers.datasets.buckets import Bucketing
-from diffloom.interop.trainers.datasets.files import is_dataset_file
-from diffloom.interop.trainers.datasets.frames import Cutting
 from diffloom.io.logs import log
 from diffloom.io.storage import remembered_sha256
 
-_IMAGES_AT_ONCE, _BYTES_AT_ONCE = 16, 64 << 20
+EntryFinder = Callable[[str, Reading, Findings], Iterator[Entry]]
+"""A function that lists a dataset's images with their captions, such as `layouts.find_entries`."""
+_IMAGES_AT_ONCE = 16
+_BYTES_AT_ONCE = 64 << 20
 
 
 class Stored(Protocol):
+    """The source of a sample's bytes, such as a file or a cell of a Parquet table."""
+
     @property
     def name(self) -> str: ...
 
@@ -37,134 +38,143 @@ class Stored(Protocol):
 
 @dataclass(frozen=True, slots=True)
 class Sample:
-    """An image and its caption travel as one record, so they cannot be mixed up."""
+    """One checked image or video of a dataset, with its caption. It is read from its file whenever it is needed."""
 
     stored: Stored
     caption: str
     size: tuple[int, int]
     digest: str
+    """The SHA-256 of the file's content."""
     repeats: int = 1
     reference: "Sample | None" = None
-    """The image from which an edit makes this one."""
+    """The source image from which an edit model should make this one."""
     mask: "Sample | None" = None
     lines: tuple[str, ...] = ()
-    """Those of the caption, if it had several."""
+    """The caption's lines, if it has several."""
     channel: str = "any"
-    """Of a mask, where its weights are: `red`, `alpha`, or `any` that it has."""
+    """For a mask, the channel that holds its loss weights: `red`, `alpha`, or `any` to detect it."""
     resolutions: tuple[int, ...] = ()
-    """Those of the run's resolutions that are for this image, if not all are."""
+    """The resolutions at which this image is trained, or none for all of the run's."""
     frames: int = 1
-    playback: clips.Playback | None = None
-    """Of a video, how its `frames` are taken."""
+    playback: videos.Playback | None = None
+    """For a video, the rate and way in which its frames are read."""
     starts: tuple[int, ...] = (0,)
-    """Of a video, the first frame of each window."""
-    cuts: tuple[clips.Playback, ...] = ()
-    """Of a video in another trainer's dataset file, the windows that take the place of those."""
-    bucketing: Bucketing | None = None
-    """How another trainer's dataset file wants it scaled."""
+    """For a video, the index of the first frame of each training window."""
+    cuts: tuple[videos.Playback, ...] = ()
+    """For a video in another trainer's dataset file, that trainer's windows, which replace `starts`."""
+    bucketing: BucketRule | None = None
+    """For an image in another trainer's dataset file, that trainer's rules for its bucket and crop."""
 
     @property
     def name(self) -> str:
         return self.stored.name
 
     def windows(self) -> list["Sample"]:
-        """Return a sample for each window of a video. A still has one."""
+        """Return a sample for each training window of a video. A still image gives one."""
         if self.cuts:
             return [replace(self, playback=cut, frames=len(cut.times), cuts=()) for cut in self.cuts]
         return [replace(self, starts=(start,)) for start in self.starts]
 
     def crop(self, resolution: int, grid: BucketGrid, position: float = 0.5, flip: bool = False) -> Crop:
-        """Return the window in which it is trained on. `position` runs from 0 to 1 along the side that sticks out."""
-        shape = {"keeps_shape": grid.keeps_shape, "enlarges": grid.enlarges}
-        if not self.bucketing:
-            return Crop.at(self.size, bucket_of(*self.size, resolution, grid.stride, **shape), position, flip)
-        if self.playback and self.bucketing.trainer == "musubi":  # It heeds those two options only for images.
-            shape = dict.fromkeys(shape, True)
-        return self.bucketing.crop(self.size, resolution, grid.multiple, position, flip, **shape)
+        """Return the crop that brings the sample into its bucket. `position` is as in `Crop.at`."""
+        if self.bucketing:
+            return self.bucketing.crop(self.size, resolution, grid, position, flip, is_video=bool(self.playback))
+        size = bucket_of(*self.size, resolution, grid.stride, keeps_shape=grid.keeps_shape, enlarges=grid.enlarges)
+        return Crop.at(self.size, size, position, flip)
 
     def image(self, decode: Callable[[bytes], Image.Image] = decode_image) -> Image.Image:
-        """Return the image, or a clip's first frame."""
+        """Read and decode the image, or the first frame of a video."""
         if self.playback:
             return next(self.images())
         content = self.stored.read()
-        if hashlib.sha256(content).hexdigest() != self.digest:
-            raise DiffloomError(f"{self.name} changed while it was being read; start again")
-        try:
+        self._require_unchanged(hashlib.sha256(content).hexdigest())
+        with naming_image(self.name):
             return decode(content)
-        except BadImageError as error:
-            raise InputError(f"{self.name} {error}") from None
 
     def images(self) -> Iterator[Image.Image]:
-        """Return the frames of a video's first window, or the one image."""
+        """Read and decode the frames of a video's first window, or the one image."""
         if not (self.playback and isinstance(self.stored, File)):
             return iter([self.image()])
-        if remembered_sha256(Path(self.stored.path)) != self.digest:
+        self._require_unchanged(remembered_sha256(Path(self.stored.path)))
+        return videos.read_window(self.stored, self.playback, self.starts[0], self.frames)
+
+    def _require_unchanged(self, digest: str) -> None:
+        if digest != self.digest:
             raise DiffloomError(f"{self.name} changed while it was being read; start again")
-        return clips.window(self.stored, self.playback, self.starts[0], self.frames)
 
 
-def scan_dataset(name: str, reading: Reading) -> tuple[list[Sample], Findings]:
-    """Decode every image, and collect all that is wrong. A dataset without a usable image is refused."""
+def scan_dataset(name: str, reading: Reading, find_entries: EntryFinder | None = None) -> tuple[list[Sample], Findings]:
+    """Decode every image of a dataset, and return the usable samples with a report of all that is wrong.
+
+    A dataset without a usable image raises an `InputError`. To accept other trainers' dataset files too, pass the
+    `find_entries` of `interop.trainers.datasets.entries`.
+    """
     findings = Findings()
     samples: list[Sample] = []
-    short: list[str] = []
-    entries = (subsets.find_entries if reading.folders or is_dataset_file(name) else find_entries)(
-        name, reading, findings
-    )
+    too_short: list[str] = []
+    from diffloom.interop.trainers.datasets.entries import find_entries as find_any
+
+    entries = (find_entries or find_any)(name, reading, findings)
     if not reading.display:
-        entries = (each for each in entries if not each.image.name.lower().endswith(clips.RARER_SUFFIXES))
+        entries = (entry for entry in entries if not entry.image.name.lower().endswith(videos.RARER_SUFFIXES))
     if reading.references:
         entries = _with_references(entries, name, reading.references, findings)
     with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
-        for batch in _batches(entries, findings):
-            # Reading stays in order, which Parquet needs. Decoding is what takes the time.
-            results = pool.map(lambda pair: _check(pair[0], pair[1], reading), batch)
-            for (entry, _), result in zip(batch, results, strict=True):
-                if isinstance(result, Sample):
-                    samples.append(result)
-                elif result:
-                    findings.problems.append(result)
-                else:
-                    short.append(entry.image.name)
-    if short:
-        message = f"{len(short)} video(s) have fewer frames than target_frames asks for: {some_of(short)}"
-        (findings.notes if samples else findings.problems).append(f"{message}; musubi-tuner leaves those out too")
+        # Files are read in order, as Parquet needs. Only the decoding, which takes the time, is done in parallel.
+        for batch in _read_batches(entries, findings):
+            for entry, result in [(entry, pool.submit(_check, entry, contents, reading)) for entry, contents in batch]:
+                try:
+                    samples.append(result.result())
+                except _TooShortError:
+                    too_short.append(entry.image.name)
+                except InputError as error:
+                    findings.problems.append(str(error))
+    if too_short:
+        messages = findings.notes if samples else findings.problems
+        messages.append(
+            f"{len(too_short)} video(s) have fewer frames than target_frames asks for: {some_of(too_short)}; "
+            "musubi-tuner leaves those out too"
+        )
     if not samples and findings.problems:
         raise InputError(f"the dataset {name} has no usable image:{_listing(findings.problems)}")
     if not samples:
         kinds = "MP4, JPEG or PNG" if reading.frames else "JPEG or PNG"
         raise InputError(f"the dataset {name} is empty: it holds no images; give a folder of {kinds} files")
-    if reading.masks and (whole := [sample.name for sample in samples if not sample.mask]):
-        if len(whole) == len(samples):
+    if reading.masks and (unmasked := [sample.name for sample in samples if not sample.mask]):
+        if len(unmasked) == len(samples):
             raise InputError(
                 f"data.masks is set, but {name} has no masks; name them as in fox_mask.png or masks/fox.png"
             )
         findings.notes.append(
-            f"{len(whole)} image(s) have no mask, so all their pixels count in the loss: {some_of(whole)}"
+            f"{len(unmasked)} image(s) have no mask, so all their pixels count in the loss: {some_of(unmasked)}"
         )
-    if unlike := [
-        each.name for each in samples if each.reference and not have_one_shape(each.size, each.reference.size)
-    ]:
+    mismatched = [
+        sample.name for sample in samples if sample.reference and not have_one_shape(sample.size, sample.reference.size)
+    ]
+    if mismatched:
         findings.notes.append(
-            f"the references of {some_of(unlike)} differ in shape from their images, and are cropped at the centre"
+            f"the references of {some_of(mismatched)} differ in shape from their images, and are cropped at the centre"
         )
-    if reading.shared_caption is None and (bare := [sample.name for sample in samples if not sample.caption]):
+    if reading.shared_caption is None and (uncaptioned := [sample.name for sample in samples if not sample.caption]):
         findings.notes.append(
-            f"{len(bare)} of {len(samples)} images have no caption, or an empty one: {some_of(bare, 20)}; "
-            "`diffloom caption` can write them"
+            f"{len(uncaptioned)} of {len(samples)} images have no caption, or an empty one: "
+            f"{some_of(uncaptioned, 20)}; `diffloom caption` can write them"
         )
     return samples, findings
 
 
-def read_dataset(name: str, reading: Reading, *, skip_bad: bool = False) -> list[Sample]:
-    samples, findings = scan_dataset(name, reading)
-    if (problems := findings.problems) and not skip_bad:
+def read_dataset(
+    name: str, reading: Reading, find_entries: EntryFinder | None = None, *, skip_bad: bool = False
+) -> list[Sample]:
+    """Return a dataset's samples for training, and log what was noticed. A bad file is an error unless `skip_bad`."""
+    samples, findings = scan_dataset(name, reading, find_entries)
+    if findings.problems and not skip_bad:
         raise InputError(
-            f"the dataset {name} has {len(problems)} problem(s); mend them, or set data.skip_bad=true:"
-            + _listing(problems)
+            f"the dataset {name} has {len(findings.problems)} problem(s); fix them, or set data.skip_bad=true:"
+            + _listing(findings.problems)
         )
-    if problems:
-        log.warning("skipping what cannot be used in %s:%s", name, _listing(problems))
+    if findings.problems:
+        log.warning("skipping what cannot be used in %s:%s", name, _listing(findings.problems))
     if strays := findings.stray_captions:
         log.warning("%s: %d caption(s) have no image: %s", name, len(strays), some_of(strays))
     for line in findings.information:
@@ -175,94 +185,94 @@ def read_dataset(name: str, reading: Reading, *, skip_bad: bool = False) -> list
 
 
 def _with_references(entries: Iterator[Entry], dataset: str, references: str, findings: Findings) -> Iterator[Entry]:
+    """Yield the entries with their source images, taking those that they lack from the folder `references`."""
     folder = reference_folder(find_dataset(dataset), references)
     listed = list(entries) if folder else []
-    files = find_images(list_files(folder, findings.problems), (), findings) if folder else ()
-    partners = Partners(files, numbered_after=[each.image.name for each in listed], prefers_own_name=True)
+    files = find_images(list_files(folder, findings.problems), findings) if folder else ()
+    sources = PairedFiles(files, numbered_after=[entry.image.name for entry in listed], prefers_same_name=True)
     for entry in listed or entries:
-        try:
-            if reference := entry.reference or partners.of(entry.image.name):
-                yield replace(entry, reference=reference)
-            else:
+        with findings.recording_problems():
+            if not (reference := entry.reference or sources.find(entry.image.name)):
                 where = folder or f"{references!r}, which is not a folder"
-                raise InputError(f"{entry.image.name} has no reference in {where}")
-        except InputError as error:
-            findings.problems.append(str(error))
+                raise InputError(f"{entry.image.name} has no reference in {where}; add its source image")
+            yield replace(entry, reference=reference)
 
 
 def _listing(problems: list[str]) -> str:
     return "".join(f"\n  {problem}" for problem in problems)
 
 
-def _batches(entries: Iterator[Entry], findings: Findings) -> Iterator[list[tuple[Entry, list[bytes]]]]:
-    """Yield each entry with the contents of its image, reference and mask."""
+def _read_batches(entries: Iterator[Entry], findings: Findings) -> Iterator[list[tuple[Entry, list[bytes]]]]:
+    """Yield small batches of entries, each with the bytes of its image, reference and mask. Videos are not read."""
     batch: list[tuple[Entry, list[bytes]]] = []
     for entry in entries:
-        try:
-            image = None if entry.image.name.lower().endswith(clips.SUFFIXES) else entry.image  # A clip is streamed.
-            batch.append((entry, [each.read() if each else b"" for each in (image, entry.reference, entry.mask)]))
-        except InputError as error:
-            findings.problems.append(str(error))
+        image = None if videos.has_video_suffix(entry.image.name) else entry.image
+        with findings.recording_problems():
+            batch.append((entry, [file.read() if file else b"" for file in (image, entry.reference, entry.mask)]))
         if len(batch) == _IMAGES_AT_ONCE or sum(sum(map(len, contents)) for _, contents in batch) > _BYTES_AT_ONCE:
             yield batch
             batch.clear()
     yield batch
 
 
-def _check(entry: Entry, contents: list[bytes], reading: Reading) -> Sample | str | None:
-    """Return a sample, or what is wrong with it. None is for a video that its trainer would leave out."""
-    name, caption = (entry.image.name, entry.caption if reading.shared_caption is None else reading.shared_caption)
-    written = entry.lines if entry.lines and reading.shared_caption is None else caption.split("\n")
-    caption, lines = _tidied(caption), tuple(filter(None, map(_tidied, written)))
+def _check(entry: Entry, contents: list[bytes], reading: Reading) -> Sample:
+    """Decode an entry's image, reference and mask into a sample, or raise an `InputError` that says what is wrong."""
+    name = entry.image.name
+    if reading.shared_caption is not None:
+        entry = replace(entry, caption=reading.shared_caption, lines=())
+    caption = _tidy_caption(entry.caption)
+    lines = tuple(filter(None, map(_tidy_caption, entry.lines or entry.caption.split("\n"))))
     try:
         if len(caption.encode()) > MAX_CAPTION_BYTES:
-            return f"{name} has a caption of more than {MAX_CAPTION_BYTES:,} bytes"
-        is_video_file = reading.frames and clips.is_video_file(entry.image, display=reading.display)
-        sample = (
-            _checked_clip(entry.image, entry.cutting, reading) if is_video_file else _checked(entry.image, contents[0])
-        )
-        reference, mask = (
-            _checked(each, content) if each else None
-            for each, content in zip((entry.reference, entry.mask), contents[1:], strict=True)
-        )
-    except _TooShortError:
-        return None
+            raise InputError(f"{name} has a caption of more than {MAX_CAPTION_BYTES:,} bytes; shorten it")
     except UnicodeEncodeError:
-        return f"{name} has a caption with a character that is not valid Unicode"
-    except InputError as error:
-        return str(error)
+        raise InputError(f"{name} has a caption with a character that is not valid Unicode; remove it") from None
+    if reading.frames and isinstance(entry.image, File) and videos.is_video_file(entry.image, display=reading.display):
+        sample = _check_video(entry.image, entry.window_rule, reading)
+    else:
+        sample = _check_image(entry.image, contents[0])
+    reference = _check_image(entry.reference, contents[1]) if entry.reference else None
+    mask = replace(_check_image(entry.mask, contents[2]), channel=entry.mask_channel) if entry.mask else None
     if mask and not have_one_shape(mask.size, sample.size):
-        return "{} is {}x{}, but its mask is {}x{}".format(name, *sample.size, *mask.size)
-    mask = mask and replace(mask, channel=entry.mask_channel)
-    own = {"repeats": entry.repeats, "resolutions": entry.resolutions, "lines": lines * (len(lines) > 1)}
-    sample = replace(sample, bucketing=entry.bucketing if reading.follows_trainer else None)
-    return replace(sample, caption=caption, reference=reference, mask=mask, **own)  # type: ignore[arg-type]
+        raise InputError(
+            "{} is {}x{}, but its mask is {}x{}; give them one shape".format(name, *sample.size, *mask.size)
+        )
+    return replace(
+        sample,
+        caption=caption,
+        lines=lines if len(lines) > 1 else (),
+        reference=reference,
+        mask=mask,
+        repeats=entry.repeats,
+        resolutions=entry.resolutions,
+        bucketing=entry.bucketing if reading.follows_trainer else None,
+    )
 
 
-def _tidied(caption: str) -> str:
+def _tidy_caption(caption: str) -> str:
+    """Return a caption as one line, without the byte-order marks that joining files leaves inside it."""
     return unicodedata.normalize("NFC", " ".join(caption.replace("\ufeff", "").split()))
 
 
 class _TooShortError(Exception):
-    """A video gives none of the windows that its dataset file asks for."""
+    """A video is too short for all the windows that its dataset file asks for."""
 
 
-def _checked_clip(file: Any, cutting: Cutting | None, reading: Reading) -> Sample:
-    if cutting:
-        size, cuts = cutting.cuts(file, reading.frames, reading.fps, reading.windows)
+def _check_video(file: File, rule: videos.WindowRule | None, reading: Reading) -> Sample:
+    """Cut a video into training windows, by another trainer's `rule` if there is one."""
+    if rule:
+        size, cuts = rule.windows(file, reading.frames, reading.fps, reading.windows)
         if not cuts:
             raise _TooShortError
         longest = max(cuts, key=lambda cut: len(cut.times))
         digest = remembered_sha256(Path(file.path))
         return Sample(file, "", size, digest, frames=len(longest.times), playback=longest, cuts=tuple(cuts))
-    playback = clips.Playback(reading.fps, reading.display)
-    size, frames = clips.measure(file, playback, reading.frames)
-    starts = clips.window_starts(file, reading.fps, frames, reading.windows)
+    playback = videos.Playback(reading.fps, reading.display)
+    size, frames = videos.measure(file, playback, reading.frames)
+    starts = videos.window_starts(file, reading.fps, frames, reading.windows)
     return Sample(file, "", size, remembered_sha256(Path(file.path)), frames=frames, playback=playback, starts=starts)
 
 
-def _checked(stored: Stored, content: bytes) -> Sample:
-    try:
+def _check_image(stored: Stored, content: bytes) -> Sample:
+    with naming_image(stored.name):
         return Sample(stored, "", checked_size(content), hashlib.sha256(content).hexdigest())
-    except BadImageError as error:
-        raise InputError(f"{stored.name} {error}") from None

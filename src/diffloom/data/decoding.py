@@ -1,4 +1,4 @@
-"""Decoding a video or an animated image into timed frames. A long one costs no more memory than a short one."""
+"""Decoding a video or an animated image frame by frame, so that a long one needs no more memory than a short one."""
 
 import bisect
 import functools
@@ -18,53 +18,60 @@ from diffloom.data.images import MAX_PIXELS, on_white, to_srgb
 from diffloom.errors import InputError
 
 ANIMATIONS = (".webp", ".png", ".apng", ".avif")
-"""The animated formats that Pillow decodes. FFmpeg takes GIF."""
-# FFmpeg goes by a file's content, and would otherwise follow a playlist to other files or addresses.
+"""The extensions of the animated formats that Pillow decodes. GIF goes to FFmpeg."""
+# FFmpeg detects a format by content. Without this list it would follow a playlist to other files or addresses.
 _CONTAINERS = {"format_whitelist": "mov,mp4,m4a,3gp,3g2,mj2,matroska,webm,avi,gif,flv,asf,mpeg,mpegts,ogg,mxf,dv"}
-# These store only the order of decoding, and FFmpeg's guesses at the times of B-frames are out of order.
+# These containers store only the order of decoding, and FFmpeg's guesses at the times of B-frames are out of order.
 _WITHOUT_DISPLAY_TIMES = ("avi", "asf")
-# In these, the clock may start anew where two recordings were joined.
-_WITH_JUMPS, _LONGEST_GAP = ("mpeg", "mpegts", "ogg"), 10
+# In these containers, the timestamps may start anew where two recordings were joined.
+_WITH_JUMPS = ("mpeg", "mpegts", "ogg")
+_MAX_GAP_SECONDS = 10
 # FFmpeg's own decoders for WebM leave out its transparency.
 _ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}
 # Decoding starts this many seconds early, since frames may depend on those before their keyframe.
-_LEAD_IN = 1
+_LEAD_IN_SECONDS = 1
 # Browsers show an animation's frame for 100 ms if it asks for 10 ms or less.
-_SHORTEST_DELAY, _USUAL_DELAY = 10, 100
-_USUAL_RATE = 25
+_SHORTEST_DELAY = 10
+_DEFAULT_DELAY = 100
+_DEFAULT_FPS = 25
 
 
 @dataclass(frozen=True)
 class Frame:
+    """A decoded frame of a video, with the time span in which it is shown."""
+
     start: float
-    """In seconds from the first frame."""
+    """The time at which the frame appears, in seconds from the first frame."""
     end: float
-    """When it ends, unless another frame follows."""
+    """The time at which the frame ends, unless the next frame's start says otherwise."""
     size: tuple[int, int]
     image: Callable[[], Image.Image]
-    """Converts the frame, which is wasted on those that are skipped."""
+    """A function that converts the frame to an image, so that skipped frames cost no conversion."""
 
 
 @dataclass(frozen=True)
 class _Index:
+    """What must be known of a video to seek in it and to display its frames."""
+
     origin: float
-    """The time of the first frame."""
+    """The timestamp of the first frame, in seconds."""
     geometry: display.Geometry
     keyframes: list[tuple[float, int]]
-    """The time of each, and the number of its packet."""
+    """The timestamp and the packet number of each keyframe."""
 
 
 def frames_of(file: File, after: float = 0) -> Iterator[Frame]:
-    """Yield the frames as a player shows them, from one that starts no later than `after` seconds."""
+    """Yield a video's frames as a player shows them, from one that starts no later than `after` seconds."""
     if file.size is not None:
-        raise InputError(f"{file.name} is inside a tar, where a video cannot be read; unpack that")
+        raise InputError(f"{file.name} is inside a tar, where a video cannot be read; unpack the tar")
     return _animation_frames(file) if file.name.lower().endswith(ANIMATIONS) else _video_frames(file, after)
 
 
 def stored_frames_of(file: File) -> Iterator[Frame]:
-    """Yield the frames as they are stored, only turned upright. That is `data.display=false`."""
+    """Yield a video's frames as they are stored, only rotated upright, for `data.display=false`."""
     with _opened(file) as stream:
-        origin, end = None, 0.0
+        origin = None
+        end = 0.0
         for frame in stream.container.decode(stream):
             start = end if frame.time is None else frame.time
             origin = start if origin is None else origin
@@ -86,29 +93,30 @@ def _opened(file: File) -> Iterator[Any]:
         with av.open(f"file:{file.path}", options=_CONTAINERS, metadata_errors="ignore") as container:
             stream: Any = container.streams.best("video")
             if stream is None or stream.disposition & av.stream.Disposition.attached_pic:
-                raise InputError(f"{file.name} has no image, only sound or text")
+                raise InputError(f"{file.name} has no image, only sound or text; remove it from the dataset")
             if stream.codec_context is None:
                 raise InputError(f"{file.name} has a codec that FFmpeg cannot decode; convert it to H.264")
             yield stream
     except av.FFmpegError as error:
-        raise InputError(f"{file.name} is damaged, or is no video ({error.strerror})") from None
+        raise InputError(f"{file.name} is damaged, or is no video ({error.strerror}); replace or remove it") from None
 
 
 def _duration(frame: Any, stream: Any) -> float:
     if frame.duration:
         return float(frame.duration * stream.time_base)
-    return 1 / float(stream.average_rate or stream.guessed_rate or _USUAL_RATE)
+    return 1 / float(stream.average_rate or stream.guessed_rate or _DEFAULT_FPS)
 
 
 def _packets(stream: Any) -> Iterator[Any]:
-    """Yield the stream's packets, on a clock that runs on without jumps."""
+    """Yield a stream's packets, with their timestamps shifted to remove any jumps."""
     may_jump = stream.container.format.name in _WITH_JUMPS
-    offset, expected = 0, None
+    offset = 0
+    expected = None
     for packet in stream.container.demux(stream):
         if may_jump and packet.dts is not None:
             if expected is not None:
                 gap = packet.dts + offset - expected
-                if not -2 * (packet.duration or 0) <= gap <= _LONGEST_GAP / stream.time_base:
+                if not -2 * (packet.duration or 0) <= gap <= _MAX_GAP_SECONDS / stream.time_base:
                     offset -= gap
             packet.dts += offset
             packet.pts = None if packet.pts is None else packet.pts + offset
@@ -117,7 +125,7 @@ def _packets(stream: Any) -> Iterator[Any]:
 
 
 def _decoded(stream: Any, first_packet: int = 0) -> Iterator[tuple[tuple[float, float], Any]]:
-    """Yield each frame after its start and end."""
+    """Decode a stream from a given packet on, and yield each frame as `((start, end), frame)`."""
     import av
 
     decoder = stream.codec_context
@@ -136,17 +144,20 @@ def _decoded(stream: Any, first_packet: int = 0) -> Iterator[tuple[tuple[float, 
 
 @functools.lru_cache(16)
 def _index(file: File, modified: int) -> _Index:
-    """Decode the first frame, and list the keyframes. Headers may lack both, as those of a browser's recordings do."""
+    """Index a video by decoding its first frame and listing its keyframes. `modified` is only a cache key.
+
+    The headers cannot be relied on for this: those of a browser's recordings, for example, lack both.
+    """
     with _opened(file) as stream:
         times, first = next(_decoded(stream), (None, None))
         if times is None:
-            raise InputError(f"{file.name} has no frame that can be decoded")
+            raise InputError(f"{file.name} has no frame that can be decoded; replace or remove it")
         if display.needs_dolby_vision(first):
             raise InputError(f"{file.name} has Dolby Vision colours without an HDR10 or HLG layer; export it as SDR")
         geometry = display.Geometry.of(stream, first)
-    if min(geometry.unturned_size) < 1 or math.prod(geometry.unturned_size) > MAX_PIXELS:
+    if min(geometry.unrotated_size) < 1 or math.prod(geometry.unrotated_size) > MAX_PIXELS:
         raise InputError(
-            "{} asks to be shown at {}x{} pixels; export it again".format(file.name, *geometry.unturned_size)
+            "{} asks to be shown at {}x{} pixels; export it again".format(file.name, *geometry.unrotated_size)
         )
     with _opened(file) as stream:
         keyframes = [
@@ -159,12 +170,12 @@ def _index(file: File, modified: int) -> _Index:
 
 def _video_frames(file: File, after: float) -> Iterator[Frame]:
     index = _index(file, Path(file.path).stat().st_mtime_ns)
-    # One keyframe further back, since the last one before a time may have no frame that can be shown without it.
-    earlier = bisect.bisect(index.keyframes, (index.origin + after - _LEAD_IN, 0)) - 2
+    # Start one keyframe earlier still, since frames just after a keyframe may depend on those before it.
+    earlier = bisect.bisect(index.keyframes, (index.origin + after - _LEAD_IN_SECONDS, 0)) - 2
     first_packet = index.keyframes[earlier][1] if earlier > 0 else 0
     size = index.geometry.size
 
-    def shown(frame: Any) -> Image.Image:
+    def to_image(frame: Any) -> Image.Image:
         import av
 
         try:
@@ -175,11 +186,11 @@ def _video_frames(file: File, after: float) -> Iterator[Frame]:
     with _opened(file) as stream:
         frames = display.deinterlaced(_decoded(stream, first_packet), stream.codec_context.field_order)
         for (start, end), frame in frames:
-            yield Frame(start - index.origin, end - index.origin, size, functools.partial(shown, frame))
+            yield Frame(start - index.origin, end - index.origin, size, functools.partial(to_image, frame))
 
 
 def _animation_frames(file: File) -> Iterator[Frame]:
-    def shown(frame: Image.Image) -> Image.Image:
+    def to_image(frame: Image.Image) -> Image.Image:
         return on_white(to_srgb(frame, frame.info.get("icc_profile")), frame.getchannel("A"))
 
     try:
@@ -191,7 +202,7 @@ def _animation_frames(file: File) -> Iterator[Frame]:
                 upright = ImageOps.exif_transpose(frame.convert("RGBA"))
                 delay = frame.info.get("duration", 0)
                 start = milliseconds
-                milliseconds += delay if delay > _SHORTEST_DELAY else _USUAL_DELAY
-                yield Frame(start / 1000, milliseconds / 1000, upright.size, functools.partial(shown, upright))
+                milliseconds += delay if delay > _SHORTEST_DELAY else _DEFAULT_DELAY
+                yield Frame(start / 1000, milliseconds / 1000, upright.size, functools.partial(to_image, upright))
     except (OSError, EOFError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
-        raise InputError(f"{file.name} is cut off or damaged ({error})") from None
+        raise InputError(f"{file.name} is cut off or damaged ({error}); replace or remove it") from None

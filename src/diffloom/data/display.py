@@ -15,16 +15,18 @@ from PIL import Image, ImageOps
 
 from diffloom.data.images import on_white, to_srgb
 
-# The numbers of ITU-T H.273, which FFmpeg uses too.
+# The codes for colour primaries and transfer functions in ITU-T H.273, which FFmpeg uses too.
 _UNSPECIFIED = 2
 _WIDE_PRIMARIES = (9, 11, 12)
-_LINEAR, _PQ, _HLG = 8, 16, 18
-# FFmpeg's field orders, by the field that its own tools show first.
+_LINEAR = 8
+_PQ = 16
+_HLG = 18
+# For each of FFmpeg's field orders, the field that its own tools show first.
 _FIRST_FIELDS = {2: "tff", 3: "bff", 4: "tff", 5: "bff"}
 
 # In HDR, light is unchanged up to this share of reference white, and then approaches white smoothly.
 _HDR_KNEE = 0.65
-_EXACT = "bicubic+accurate_rnd+full_chroma_int"
+_ACCURATE_SCALING = "bicubic+accurate_rnd+full_chroma_int"
 _CONVERTING = threading.Lock()
 _READING_LOGS = threading.Lock()
 
@@ -32,8 +34,8 @@ Filter = tuple[str, dict[str, str]]
 
 
 @dataclass(frozen=True)
-class _Format:
-    """All that FFmpeg's filters must know of a frame before they get it."""
+class _FrameFormat:
+    """The size, pixel format and colour tags of a frame, which an FFmpeg filter graph is configured for."""
 
     size: tuple[int, int]
     pixel_format: str
@@ -43,23 +45,23 @@ class _Format:
     transfer: int
 
     @classmethod
-    def of(cls, frame: Any) -> "_Format":
+    def of(cls, frame: Any) -> "_FrameFormat":
         size = frame.width, frame.height
         return cls(size, frame.format.name, frame.colorspace, frame.color_range, frame.color_primaries, frame.color_trc)
 
     @property
     def needs_conversion(self) -> bool:
-        """Whether its colours are far from sRGB's."""
+        """Whether the frame is HDR, linear or wide-gamut, and so must be converted to sRGB."""
         return self.transfer in (_LINEAR, _PQ, _HLG) or self.primaries in _WIDE_PRIMARIES
 
 
 @dataclass(frozen=True)
 class Geometry:
-    """How a stream's frames are cropped, stretched and turned."""
+    """The crop, pixel aspect ratio, mirroring and rotation that a player applies to a video's frames."""
 
     stored_size: tuple[int, int]
     border: tuple[int, int, int, int]
-    """What the container crops from the left, top, right and bottom."""
+    """The pixels that the container crops from the left, top, right and bottom."""
     pixel_aspect: float
     is_mirrored: bool
     rotation: int
@@ -71,8 +73,8 @@ class Geometry:
         return cls(size, _border(stream), float(stream.sample_aspect_ratio or 1), is_mirrored, rotation)
 
     @property
-    def unturned_size(self) -> tuple[int, int]:
-        """The size after cropping, in square pixels. The side that was squeezed grows, so no detail is lost."""
+    def unrotated_size(self) -> tuple[int, int]:
+        """The frame size after cropping, in square pixels. The squeezed side is enlarged, so no detail is lost."""
         left, top, right, bottom = self.border
         width = self.stored_size[0] - left - right
         height = self.stored_size[1] - top - bottom
@@ -80,15 +82,15 @@ class Geometry:
 
     @property
     def size(self) -> tuple[int, int]:
-        """The size that a player shows."""
-        return self._turn(Image.new("1", self.unturned_size)).size
+        """The frame size that a player shows."""
+        return self._rotate(Image.new("1", self.unrotated_size)).size
 
     def apply(self, image: Image.Image) -> Image.Image:
-        """Crop, stretch and turn a frame. All get the first frame's size, even if the stream changes its own."""
+        """Crop, stretch and rotate a frame. It gets the first frame's size, even if the stream's size changes."""
         image = ImageOps.crop(image.resize(self.stored_size, Image.Resampling.LANCZOS), self.border)
-        return self._turn(image.resize(self.unturned_size, Image.Resampling.LANCZOS))
+        return self._rotate(image.resize(self.unrotated_size, Image.Resampling.LANCZOS))
 
-    def _turn(self, image: Image.Image) -> Image.Image:
+    def _rotate(self, image: Image.Image) -> Image.Image:
         if self.is_mirrored:
             image = ImageOps.flip(image)
         return image.rotate(self.rotation, Image.Resampling.BICUBIC, expand=True)
@@ -104,7 +106,7 @@ def _orientation(frame: Any) -> tuple[bool, int]:
 
 
 def _border(stream: Any) -> tuple[int, int, int, int]:
-    """Return a MOV's clean aperture or a Matroska file's crop, which PyAV gives only in the text of a summary."""
+    """Return the pixels that a MOV or Matroska container crops from each side. PyAV reports them only as text."""
     import av.logging
 
     with _READING_LOGS:
@@ -114,18 +116,19 @@ def _border(stream: Any) -> tuple[int, int, int, int]:
             summary = stream.container.dumps_format()
         finally:
             av.logging.set_level(level)
-    own = summary.partition(f"\n  Stream #0:{stream.index}")[2].partition("\n  Stream #")[0]
-    found = re.search(r"^ +Frame Cropping: (\d+)/(\d+)/(\d+)/(\d+)$", own, re.MULTILINE)
+    about_stream = summary.partition(f"\n  Stream #0:{stream.index}")[2].partition("\n  Stream #")[0]
+    found = re.search(r"^ +Frame Cropping: (\d+)/(\d+)/(\d+)/(\d+)$", about_stream, re.MULTILINE)
     left, right, top, bottom = map(int, found.groups()) if found else (0, 0, 0, 0)
     return left, top, right, bottom
 
 
 def needs_dolby_vision(frame: Any) -> bool:
-    """Return whether the frame's colours mean nothing without Dolby's decoder, as in its profile 5."""
+    """Return whether a frame's colours are wrong without a Dolby Vision decoder, as in profile 5."""
     return frame.color_trc == _UNSPECIFIED and frame.side_data.get("DOVI_RPU_BUFFER") is not None
 
 
-def _graph(source: _Format, filters: Iterable[Filter]) -> Any:
+def _graph(source: _FrameFormat, filters: Iterable[Filter]) -> Any:
+    """Build an FFmpeg filter graph that passes frames of the `source` format through `filters` in turn."""
     import av
 
     graph = av.filter.Graph()
@@ -144,19 +147,19 @@ def _graph(source: _Format, filters: Iterable[Filter]) -> Any:
 
 
 def deinterlaced(frames: Iterable[tuple[Any, Any]], field_order: int) -> Iterator[tuple[Any, Any]]:
-    """Deinterlace the frames that the codec or the container marks as interlaced. Each keeps its label."""
+    """Deinterlace the frames that the codec or container flags as interlaced, in a stream of `(label, frame)`."""
 
-    def kind(pair: tuple[Any, Any]) -> tuple[_Format, str | None]:
+    def kind(pair: tuple[Any, Any]) -> tuple[_FrameFormat, str | None]:
         frame = pair[1]
-        return _Format.of(frame), "auto" if frame.interlaced_frame else _FIRST_FIELDS.get(field_order)
+        return _FrameFormat.of(frame), "auto" if frame.interlaced_frame else _FIRST_FIELDS.get(field_order)
 
-    for (source, parity), alike in itertools.groupby(frames, kind):
+    for (source, parity), group in itertools.groupby(frames, kind):
         if parity is None:
-            yield from alike
+            yield from group
             continue
         graph = _graph(source, [("bwdif", {"mode": "send_frame", "parity": parity})])
         waiting: deque[Any] = deque()
-        for label, frame in itertools.chain(alike, [(None, None)]):
+        for label, frame in itertools.chain(group, [(None, None)]):
             graph.push(frame)
             waiting.append(label)
             if len(waiting) > 1:  # The filter looks one frame ahead.
@@ -164,7 +167,7 @@ def deinterlaced(frames: Iterable[tuple[Any, Any]], field_order: int) -> Iterato
 
 
 def _pq_to_srgb(knee: float) -> str:
-    """Return the expression for `lutrgb`. Reference white is 203 nits (ITU-R BT.2408)."""
+    """Return the `lutrgb` expression that tone-maps PQ to sRGB. Reference white is 203 nits (ITU-R BT.2408)."""
     return (
         "st(0, pow(val / maxval, 1 / 78.84375));"
         "st(1, pow(max(ld(0) - 0.8359375, 0) / (18.8515625 - 18.6875 * ld(0)), 1 / 0.1593017578125) * 10000 / 203);"
@@ -173,8 +176,9 @@ def _pq_to_srgb(knee: float) -> str:
     )
 
 
-def _colour_filters(source: _Format) -> list[Filter]:
-    scaling = {"flags": _EXACT}
+def _colour_filters(source: _FrameFormat) -> list[Filter]:
+    """Return the FFmpeg filters that convert frames of this format to sRGB."""
+    scaling = {"flags": _ACCURATE_SCALING}
     width, height = source.size
     if source.matrix == _UNSPECIFIED and (width >= 1280 or height > 576):  # Players then assume HD's colours.
         scaling["in_color_matrix"] = "bt709"
@@ -190,18 +194,23 @@ def _colour_filters(source: _Format) -> list[Filter]:
     if not is_hdr and source.transfer != _LINEAR:
         scaling["in_transfer"] = "iec61966-2-1"
     curve = dict.fromkeys("rgb", _pq_to_srgb(_HDR_KNEE if is_hdr else 1))
-    return [("scale", scaling), ("format", {"pix_fmts": "gbrap16le"}), ("lutrgb", curve), ("scale", {"flags": _EXACT})]
+    return [
+        ("scale", scaling),
+        ("format", {"pix_fmts": "gbrap16le"}),
+        ("lutrgb", curve),
+        ("scale", {"flags": _ACCURATE_SCALING}),
+    ]
 
 
 @functools.lru_cache(8)
-def _colour_graph(source: _Format) -> Any:
-    """Return the filters that convert such frames to RGBA. They are kept, since HDR's tables take a second to build."""
+def _colour_graph(source: _FrameFormat) -> Any:
+    """Return the filter graph that converts frames to RGBA. It is cached, since HDR's tables take a second to build."""
     return _graph(source, [*_colour_filters(source), ("format", {"pix_fmts": "rgba"})])
 
 
 def image_of(frame: Any) -> Image.Image:
-    """Convert a frame to 8-bit sRGB, with transparency on white as for a still image."""
-    source = _Format.of(frame)
+    """Convert a video frame to 8-bit sRGB, with transparency on white as for a still image."""
+    source = _FrameFormat.of(frame)
     with _CONVERTING:
         graph = _colour_graph(source)
         graph.push(frame)

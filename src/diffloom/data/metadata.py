@@ -1,4 +1,4 @@
-"""Captions from `metadata.jsonl`, `.csv` or `.parquet`, matched with the files that a dataset has."""
+"""Reading captions from a table such as `metadata.jsonl` or `metadata.csv`, and matching its rows with image files."""
 
 import posixpath
 import re
@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 from urllib.parse import unquote
 
 from diffloom.data import parquet, tables
-from diffloom.data.columns import FILE_COLUMNS, caption_column, caption_of, is_named_like_a_caption, text_columns
 from diffloom.data.files import File
 from diffloom.errors import InputError
 from diffloom.io.text import decode
@@ -18,103 +17,120 @@ SUFFIXES = (*tables.SUFFIXES, ".parquet")
 
 
 def is_metadata(file: File) -> bool:
+    """Return whether a file's name makes it a table of captions that is read without being asked for."""
     stem, suffix = posixpath.splitext(posixpath.basename(file.name).lower())
     return stem == "metadata" and suffix in SUFFIXES and suffix != ".json"
 
 
 @dataclass
 class Metadata:
+    """The caption, mask and source image that a dataset's tables give each of its images."""
+
     captions: dict[File, str] = field(default_factory=dict)
     companions: set[File] = field(default_factory=set)
-    """Masks and conditioning images, which other `*_file_name` columns point to."""
+    """The masks and conditioning images that further `*_file_name` columns name, which are not trained on."""
     masks: dict[File, File] = field(default_factory=dict)
     references: dict[File, File] = field(default_factory=dict)
 
 
-class _Finder:
-    """Paths are looked up among the dataset's own files, and so can never lead outside it."""
+class _ImageIndex:
+    """An index of a dataset's images by path. It knows no other files, so a table's path can never lead outside."""
 
     def __init__(self, images: Sequence[File]) -> None:
         self._exact = {file.name: file for file in images}
-        self._loose: dict[str, list[File]] = defaultdict(list)
+        self._by_casefolded: dict[str, list[File]] = defaultdict(list)
         for file in images:
-            self._loose[_loosely(file.name)].append(file)
+            self._by_casefolded[_casefolded(file.name)].append(file)
 
     def find(self, folder: str, written: str) -> File:
+        """Return the image whose path is `written` in a table that lies in `folder`."""
         path = written.strip().strip('"').removeprefix("file://").replace("\\", "/")
         is_absolute = re.match(r"/|[A-Za-z]:/|~/", path)
-        if is_absolute:  # As on the machine that wrote it: only its end can still be right.
+        if is_absolute:  # It is from the machine that wrote the table, so only its end can still be right.
             parts = posixpath.normpath(path).split("/")
             names = [posixpath.join(folder, *parts[start:]) for start in range(1, len(parts))]
         else:
-            names = [posixpath.normpath(posixpath.join(folder, each)) for each in (path, unquote(path))]
+            names = [posixpath.normpath(posixpath.join(folder, spelling)) for spelling in (path, unquote(path))]
             if names[0].partition("/")[0] == "..":
-                raise InputError(f"{written!r} points outside the dataset")
+                raise InputError(f"{written!r} points outside the dataset; move the image into it")
             names.append(posixpath.normpath(path))
         for name in names:
-            matches = [self._exact[name]] if name in self._exact else self._loose.get(_loosely(name), [])
+            matches = [self._exact[name]] if name in self._exact else self._by_casefolded.get(_casefolded(name), [])
             if len(matches) > 1:
-                raise InputError(f"{written!r} could be {' or '.join(file.name for file in matches)}")
+                raise InputError(
+                    f"{written!r} could be {' or '.join(file.name for file in matches)}; write its exact name"
+                )
             if matches:
                 return matches[0]
-        raise InputError(f"{written!r} " + ("points outside the dataset" if is_absolute else "is not among its images"))
+        problem = "points outside the dataset" if is_absolute else "is not among its images"
+        raise InputError(f"{written!r} {problem}; give a path relative to the table's folder")
 
 
-def _loosely(name: str) -> str:
+def _casefolded(name: str) -> str:
     return unicodedata.normalize("NFC", name).casefold()
 
 
 def read_metadata(
-    sheets: Sequence[File],
+    files: Sequence[File],
     images: Sequence[File],
-    asked: str | None,
+    caption_column: str | None,
     problems: list[str],
     *,
     guess: bool,
     references: str | None = None,
 ) -> Metadata:
-    """With `guess`, a sheet's only column of text is the caption, whatever its name."""
-    found, finder = Metadata(), _Finder(images)
-    for sheet in sheets:
-        if sheet.name.lower().endswith(".parquet"):
-            rows, unit = parquet.read_rows(sheet), "row"
+    """Read the tables in `files`, and match their rows with `images`. Bad rows are added to `problems`.
+
+    With `guess`, a table's only column of text is taken for the caption, whatever its name.
+    """
+    found = Metadata()
+    index = _ImageIndex(images)
+    for table in files:
+        if table.suffix == ".parquet":
+            rows = parquet.read_rows(table)
         else:
-            rows, unit = tables.read_table(decode(sheet.read(), sheet.name), sheet.name, FILE_COLUMNS), "line"
+            rows = tables.read_table(decode(table.read(), table.name), table.name, tables.FILE_COLUMNS)
         columns = list(dict.fromkeys(column for _, row in rows for column in row))
-        paired = _reference_column(columns, references, sheet.name)
-        file_column = next((column for column in FILE_COLUMNS if column in columns and column != paired), None)
+        reference_column = _reference_column(columns, references, table.name)
+        file_column = next((name for name in tables.FILE_COLUMNS if name in columns and name != reference_column), None)
         if file_column is None:
-            raise InputError(f"{sheet.name} has no rows with a file_name; add that column, or remove the file")
-        texts = [
-            column for column in text_columns([row for _, row in rows]) if guess or is_named_like_a_caption(column)
+            raise InputError(f"{table.name} has no rows with a file_name; add that column, or remove the file")
+        candidates = [
+            column
+            for column in tables.text_columns([row for _, row in rows])
+            if column != reference_column and (guess or tables.is_named_like_a_caption(column))
         ]
-        chosen = caption_column(columns, [each for each in texts if each != paired], asked, sheet.name)
-        folder = posixpath.dirname(sheet.name)
+        chosen = tables.caption_column(columns, candidates, caption_column, table.name)
+        folder = posixpath.dirname(table.name)
         for number, row in rows:
             try:
                 if not (written := tables.as_text(row.get(file_column))):
-                    raise InputError(f"its {file_column} is empty")
-                file, caption = finder.find(folder, written), caption_of(row.get(chosen or ""))
-                if found.captions.setdefault(file, caption).split() != caption.split():
-                    raise InputError(f"{file.name} already has a different caption")
-                for key in (
-                    key for key in row if (key.endswith("_file_name") or key == paired) and tables.as_text(row[key])
-                ):
-                    found.companions.add(other := finder.find(folder, tables.as_text(row[key])))
-                    if key == paired or "mask" in key:
-                        (found.references if key == paired else found.masks)[file] = other
+                    raise InputError(f"its {file_column} is empty; fill it in, or remove the row")
+                image = index.find(folder, written)
+                caption = tables.caption_of(row.get(chosen or ""))
+                if found.captions.setdefault(image, caption).split() != caption.split():
+                    raise InputError(f"{image.name} already has a different caption; keep one")
+                for column, cell in row.items():
+                    if (column.endswith("_file_name") or column == reference_column) and tables.as_text(cell):
+                        companion = index.find(folder, tables.as_text(cell))
+                        found.companions.add(companion)
+                        if column == reference_column:
+                            found.references[image] = companion
+                        elif "mask" in column:
+                            found.masks[image] = companion
             except InputError as error:
-                problems.append(f"{sheet.name}, {unit} {number}: {error}")
+                problems.append(f"{table.name}, {'row' if table.suffix == '.parquet' else 'line'} {number}: {error}")
     return found
 
 
 def _reference_column(columns: Sequence[str], asked: str | None, name: str) -> str | None:
+    """Return the column that `data.references` names, which may also have the suffix `_file_name`."""
     if asked is None:
         return None
     spellings = tables.column_name(asked), f"{tables.column_name(asked)}_file_name"
-    if (found := next((each for each in spellings if each in columns), None)) is None:
+    if not (found := [spelling for spelling in spellings if spelling in columns]):
         raise InputError(
             f"data.references is {asked!r}, which is neither a folder nor among the columns of {name}: "
             f"{', '.join(columns)}"
         )
-    return found
+    return found[0]

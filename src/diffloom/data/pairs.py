@@ -16,18 +16,22 @@ MASK_FOLDER = re.compile(r"(?:(?:img|images?)[-_ ])?masks?(?:[-_ ](?:img|images?
 CONTROL_FOLDER = re.compile(r"(?:controls?|cond|conditioning)(?:[-_ ](?:img|images?|data|dir))?")
 
 
-def is_helper(name: str) -> bool:
-    """Return whether a trainer made this image: ai-toolkit's `_controls`, or OneTrainer's `-condlabel`."""
+def is_trainer_output(name: str) -> bool:
+    """Return whether a trainer generated an image, as in ai-toolkit's `_controls` or OneTrainer's `-condlabel`."""
     return "_controls" in name.split("/")[:-1] or posixpath.splitext(name)[0].endswith("-condlabel")
 
 
 def reference_folder(dataset: Path, references: str | None) -> Path | None:
-    """Find the folder in the dataset, beside it, or anywhere. Return None if `references` can only be a column."""
+    """Return the folder of source images that `data.references` names, or None if it can only name a column.
+
+    The folder may be in the dataset, in the working folder, or beside the dataset.
+    """
     places = (start / Path(references).expanduser() for start in (dataset, Path(), dataset.parent) if references)
     return next((place.resolve() for place in places if place.is_dir()), None)
 
 
 def _parts(name: str, *, is_mask: bool = False) -> tuple[str, ...]:
+    """Split a path into case-folded parts for matching, without extensions, and for a mask without `mask`."""
     stem = posixpath.splitext(unicodedata.normalize("NFC", name).casefold())[0]
     if is_mask and (match := MASK_NAME.fullmatch(stem)):
         stem = match[1]
@@ -37,8 +41,11 @@ def _parts(name: str, *, is_mask: bool = False) -> tuple[str, ...]:
     return *(folder for folder in folders if not (is_mask and MASK_FOLDER.fullmatch(folder))), last
 
 
-class Partners:
-    """A file belongs to the image of its name, whatever the extensions. Among several, the folders decide."""
+class PairedFiles:
+    """An index of masks or source images, by the name of the training image that each belongs to.
+
+    Extensions are ignored. Among files of the same name, the one in the most similar folders is chosen.
+    """
 
     def __init__(
         self,
@@ -46,27 +53,31 @@ class Partners:
         *,
         are_masks: bool = False,
         numbered_after: Collection[str] = (),
-        prefers_own_name: bool = False,
+        prefers_same_name: bool = False,
     ) -> None:
-        """As in musubi-tuner, `fox_0.png` goes with a `fox` in `numbered_after`, unless that has a `fox_0`.
+        """Index `files`.
 
-        With `prefers_own_name`, it does so only where there is no `fox.png`.
+        Args:
+            numbered_after: The training images' names. As in musubi-tuner, `fox_0.png` then goes with the image
+                `fox`, unless there is an image `fox_0`.
+            prefers_same_name: Whether `fox.png` wins over `fox_0.png`. Otherwise having both is an error.
         """
-        self._prefers_own_name = prefers_own_name
-        taken = {_parts(name)[-1] for name in numbered_after}
-        self._by_name: dict[str, list[tuple[Collection[str], File]]] = defaultdict(list)
+        self._prefers_same_name = prefers_same_name
+        image_names = {_parts(name)[-1] for name in numbered_after}
+        self._by_name: dict[str, list[tuple[set[str], File]]] = defaultdict(list)
         self._numbered: dict[str, list[File]] = defaultdict(list)
         for file in files:
             *folders, name = _parts(file.name, is_mask=are_masks)
             self._by_name[name].append((set(folders), file))
-            if taken and name not in taken and (match := re.fullmatch(r"(.+)_\d+", name)):
+            if image_names and name not in image_names and (match := re.fullmatch(r"(.+)_\d+", name)):
                 self._numbered[match[1]].append(file)
 
-    def of(self, image: str) -> File | None:
+    def find(self, image: str) -> File | None:
+        """Return the file that belongs to the training image of this name, if there is one."""
         *folders, name = _parts(image)
-        distances = {file: len({*own} ^ {*folders}) for own, file in self._by_name.get(name, ())}
+        distances = {file: len(other_folders ^ set(folders)) for other_folders, file in self._by_name.get(name, ())}
         nearest = [file for file, distance in distances.items() if distance == min(distances.values())]
-        if not (nearest and self._prefers_own_name):
+        if not (nearest and self._prefers_same_name):
             nearest += self._numbered.get(name, ())
         if len(nearest) > 1:
             raise InputError(f"{image} could go with {some_of([file.name for file in nearest])}; keep one")

@@ -1,4 +1,4 @@
-"""Parquet files, read a few rows at a time: as metadata, or with the images inside them."""
+"""Reading Parquet files a few rows at a time, either as tables of captions or with the images inside them."""
 
 import functools
 import threading
@@ -8,9 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from diffloom.data.columns import caption_column, caption_of
 from diffloom.data.files import File
-from diffloom.data.tables import Row, column_name
+from diffloom.data.tables import Row, caption_column, caption_of, column_name
 from diffloom.errors import InputError
 
 _BATCH_ROWS = 32
@@ -18,6 +17,7 @@ _BATCH_ROWS = 32
 
 @contextmanager
 def _explaining(name: str) -> Iterator[None]:
+    """Turn pyarrow's errors into an `InputError` that names the file."""
     import pyarrow
 
     try:
@@ -38,29 +38,32 @@ def _values(table: Any, columns: list[str]) -> Iterator[dict[str, Any]]:
         yield from batch.to_pylist()
 
 
-def _image_bytes(value: Any) -> bytes:
-    return (value.get("bytes") if isinstance(value, dict) else value) or b""
-
-
 class _Cursor:
-    """Rows are asked for in rising order, so the file is read on from where the last one was."""
+    """A reader of one image column that continues from its last row, since rows are usually asked for in order."""
 
     def __init__(self, path: str, column: str) -> None:
-        self._path, self._column, self._lock = path, column, threading.Lock()
+        self._path = path
+        self._column = column
+        self._lock = threading.Lock()
         self._rows: Iterator[dict[str, Any]] = iter(())
-        self._last, self._value = -1, b""
+        self._last = -1
+        self._value: Any = None
 
     def read(self, row: int) -> bytes:
         with self._lock:
             if row < self._last or self._last < 0:
-                self._rows, self._last = _values(_open(self._path), [self._column]), -1
+                self._rows = _values(_open(self._path), [self._column])
+                self._last = -1
             while self._last < row:
-                self._value = _image_bytes(next(self._rows, {}).get(self._column))
+                self._value = next(self._rows, {}).get(self._column)
                 self._last += 1
-            return self._value
+            return (self._value.get("bytes") if isinstance(self._value, dict) else self._value) or b""
 
 
-_cursor = functools.lru_cache(3)(lambda path, column, modified: _Cursor(path, column))
+@functools.lru_cache(3)
+def _cursor(path: str, column: str, modified: int) -> _Cursor:
+    """Return the shared cursor for a column. `modified` is only a cache key, so that a changed file gets a new one."""
+    return _Cursor(path, column)
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,23 +79,26 @@ class Cell:
         with _explaining(self.name):
             return _cursor(self.path, self.column, Path(self.path).stat().st_mtime_ns).read(self.row)
 
-    def beside(self, column: str | None) -> "Cell | None":
+    def in_column(self, column: str | None) -> "Cell | None":
+        """Return the cell of the same row in another column, or None if no column is given."""
         return None if column is None else Cell(f"{self.name} ({column})", self.path, column, self.row)
 
 
 def _image_columns(schema: Any) -> list[str]:
-    def holds_bytes(kind: object) -> bool:
-        return "binary" in str(kind) and not str(kind).startswith(("list", "large_list"))
-
-    return [field.name for field in schema if holds_bytes(field.type)]
+    types = {field.name: str(field.type) for field in schema}
+    return [name for name, kind in types.items() if "binary" in kind and not kind.startswith(("list", "large_list"))]
 
 
 def has_images(file: File) -> bool:
+    """Return whether a file is a Parquet table with a column of images."""
+    if file.suffix != ".parquet":
+        return False
     with _explaining(file.name):
         return bool(_image_columns(_open(file.path).schema_arrow))
 
 
 def read_rows(file: File) -> list[Row]:
+    """Return all rows of a Parquet table of captions."""
     with _explaining(file.name):
         table = _open(file.path)
         rows = _values(table, table.schema_arrow.names)
@@ -100,7 +106,7 @@ def read_rows(file: File) -> list[Row]:
 
 
 def paired_columns(file: File, references: str | None, *, masks: bool) -> tuple[str | None, str | None]:
-    """Return the columns of the references and of the masks."""
+    """Return the names of a Parquet file's columns of source images and of masks, each if it is wanted."""
     with _explaining(file.name):
         images = {column_name(name): name for name in _image_columns(_open(file.path).schema_arrow)}
     if references is not None and column_name(references) not in images:
@@ -117,23 +123,25 @@ def embedded_images(
     image_column: str | None,
     asked_captions: str | None,
     *,
-    captions: bool,
-    others: Collection[str | None] = (),
+    with_captions: bool,
+    other_columns: Collection[str | None] = (),
 ) -> Iterator[tuple[Cell, str]]:
+    """Yield each training image in a Parquet file with its caption. `other_columns` hold source images or masks."""
     with _explaining(file.name):
         table = _open(file.path)
-        schema, images = table.schema_arrow, _image_columns(table.schema_arrow)
-        targets = [name for name in images if name not in others]
+        schema = table.schema_arrow
+        images = _image_columns(schema)
+        targets = [name for name in images if name not in other_columns]
         likely = [name for name in targets if column_name(name) == column_name(image_column or "image")]
         likely = likely if likely or image_column else targets
         if len(likely) != 1:
             raise InputError(
-                f"{file.name} has images in {' and '.join(images)}; choose with data.image_column "
-                "(for `diffloom data`, --image-column)"
+                f"{file.name} has images in {' and '.join(images)}; choose with data.image_column, "
+                "or with `diffloom data DATA --image-column NAME`"
             )
         names = {column_name(name): name for name in schema.names if name not in images}
         texts = [key for key, name in names.items() if "string" in str(schema.field(name).type)]
-        chosen = caption_column(list(names), texts, asked_captions, file.name) if captions else None
+        chosen = caption_column(list(names), texts, asked_captions, file.name) if with_captions else None
         values = _values(table, [names[chosen]]) if chosen else ({} for _ in range(table.metadata.num_rows))
         for row, value in enumerate(values):
             yield (Cell(f"{file.name}#{row}", file.path, likely[0], row), caption_of(next(iter(value.values()), None)))

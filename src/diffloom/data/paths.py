@@ -1,4 +1,4 @@
-"""Finding what a config names, even if it was written on another machine."""
+"""Finding the files and folders that a config names, even if it was written on another machine."""
 
 import itertools
 import re
@@ -9,38 +9,40 @@ from diffloom.errors import InputError
 
 
 def locate(written: str | None, origin: Path, *others: Path) -> Path:
-    """Find a path from the file that names it, or from the working folder, as the trainers do.
+    """Find a path that is `written` in the file `origin`, relative to that file, to `others` or to the working folder.
 
-    One from another machine, such as `C:\\data\\img`, is found by its end. Windows ignores letter case.
+    An absolute path from another machine, such as `C:\\data\\img`, is found by its last parts. Letter case is ignored
+    where it must be, since Windows ignores it.
     """
     if not written:
         raise InputError(f"{origin} has a dataset that names no folder; give it one, such as image_dir")
     text = written.strip().replace("\\", "/")
-    parts, is_absolute = [each for each in text.split("/") if each not in ("", ".")], re.match("/|~|[A-Za-z]:", text)
+    parts = [part for part in text.split("/") if part not in ("", ".")]
+    is_absolute = re.match("/|~|[A-Za-z]:", text)
     endings = [parts[start:] for start in range(1, len(parts))] if is_absolute else [parts]
     exact = [Path(text).expanduser()] if text.startswith(("/", "~/")) or Path(text).is_absolute() else []
-    starts = origin.parent, *others, *(() if is_absolute else (Path(),))
-    loose = (_in_any_case(start, each) for each in endings for start in starts)
-    if found := next((each for each in itertools.chain(exact, loose) if each and each.exists()), None):
-        return found
+    starts = [origin.parent, *others] if is_absolute else [origin.parent, *others, Path()]
+    candidates = (_join_ignoring_case(start, ending) for ending in endings for start in starts)
+    for path in itertools.chain(exact, candidates):
+        if path and path.exists():
+            return path
     raise InputError(f"{written!r} in {origin} does not exist; give it relative to that file")
 
 
-def _in_any_case(folder: Path, parts: Sequence[str]) -> Path | None:
+def _join_ignoring_case(folder: Path, parts: Sequence[str]) -> Path | None:
+    """Return the existing path `folder/parts`, whatever the case of its parts, or None if there is none."""
     for part in parts:
-        if (folder / part).exists():
-            folder /= part
-        elif folder.is_dir() and (
-            alike := [each for each in folder.iterdir() if each.name.casefold() == part.casefold()]
-        ):
-            folder = alike[0]
-        else:
-            return None
+        if not (folder / part).exists():
+            names = [path.name for path in folder.iterdir()] if folder.is_dir() else []
+            if not (matches := [name for name in names if name.casefold() == part.casefold()]):
+                return None
+            part = matches[0]
+        folder /= part
     return folder
 
 
 def located(written: str, origin: Path) -> str:
-    """Return the path in full if it can be found, and otherwise as it was written, since it may be a Hub id."""
+    """Return the absolute path that `locate` finds, or else the text as it was written, since it may be a Hub id."""
     try:
         return str(locate(written, origin).absolute())
     except (InputError, OSError):

@@ -1,4 +1,4 @@
-"""Reading a file of prompts: text with one a line, or a table that may also give each one's settings."""
+"""Reading a file of prompts: either text with one prompt a line, or a table that may also give each one's settings."""
 
 import os
 import re
@@ -13,7 +13,8 @@ from diffloom.io.text import read_text
 from diffloom.media.encoding import FORMATS_BY_SUFFIX
 from diffloom.options import InputFiles, Prompt
 
-MAX_FILE_BYTES, MAX_LINES = 64 << 20, 1_000_000
+MAX_FILE_BYTES = 64 << 20
+MAX_LINES = 1_000_000
 _COLUMNS = {
     "prompt": ("prompt", "prompts", "text", "caption"),
     "negative": ("negative", "negative_prompt"),
@@ -27,18 +28,27 @@ _COLUMNS = {
     "control": ("control", "controls", "control_image"),
     **{name: (name,) for name in ("seed", "size", "width", "height", "strength")},
 }
+"""The settings that a row may give, each with the column names that are accepted for it."""
 # The options that may end a line of kohya's sample prompts.
-_KOHYA = {"n": "negative", "w": "width", "h": "height", "d": "seed", "l": "guidance", "g": "guidance", "s": "steps"}
-_UNREAD_SETTING = re.compile(
+_KOHYA_OPTIONS = {
+    "n": "negative",
+    "w": "width",
+    "h": "height",
+    "d": "seed",
+    "l": "guidance",
+    "g": "guidance",
+    "s": "steps",
+}
+_UNSUPPORTED_SETTING = re.compile(
     r"--\w+|sampler(_name)?|scheduler|(flow_)?shift|clip_skip|true_cfg(_scale)?|(num_)?frames|fps|denoising_strength"
     r"|lora_(scale|weight|strength)|last_image"
 )
-"""Columns and options that would change the image. Any other column is taken for a note."""
+"""The columns and options that are refused, since they would change the image. Other unknown ones are ignored."""
 _OPTION = re.compile(r"\s--([a-z]{1,4})\s+")
 
 
 def read_prompts(path: Path, syntax: str = "plain", *, is_remote: bool = False) -> list[Prompt]:
-    """Read a file of prompts. For a server, adapters are its names, and not files."""
+    """Read a file of prompts. With `is_remote`, LoRAs are names on a server, and not local files."""
     text = read_text(path, MAX_FILE_BYTES).replace("\xa0", " ")
     if text.count("\n") > MAX_LINES:
         raise InputError(f"{path} has more than {MAX_LINES:,} lines; split it into several files")
@@ -47,20 +57,22 @@ def read_prompts(path: Path, syntax: str = "plain", *, is_remote: bool = False) 
     if path.suffix.lower() in tables.SUFFIXES:
         rows = tables.read_table(text, str(path), _COLUMNS["prompt"])
     elif syntax == "a1111":
-        rows = [(number, _with_options(line)) for number, line in lines if not line.lstrip().startswith("#")]
+        rows = [(number, _row_of_line(line)) for number, line in lines if not line.lstrip().startswith("#")]
     else:
         rows = [(number, {"prompt": line}) for number, line in lines]
-        if option := next((match[0].strip() for match in _OPTION.finditer(text) if match[1] in _KOHYA), None):
-            raise InputError(
-                f"{path} has kohya's option {option}; add --prompt-syntax a1111, "
-                "or to keep it as text, put the prompts in a table"
+        if letters := [letter for letter in _OPTION.findall(text) if letter in _KOHYA_OPTIONS]:
+            raise InputError.about(
+                "{path} has kohya's option --{letter}; add $prompt_syntax a1111, "
+                "or to keep it as text, put the prompts in a table",
+                path=path,
+                letter=letters[0],
             )
     if not rows:
         raise InputError(f"{path} holds no prompt; write one on each line")
     filled = {column for _, row in rows for column, value in row.items() if tables.as_text(value)}
     if unknown := sorted(filled - {name for names in _COLUMNS.values() for name in names}):
         known = ", ".join(_COLUMNS)
-        if settings := [each for each in unknown if _UNREAD_SETTING.fullmatch(each)]:
+        if settings := [column for column in unknown if _UNSUPPORTED_SETTING.fullmatch(column)]:
             raise InputError(
                 f"{path} sets {some_of(settings, 9)}, which cannot differ by prompt; "
                 f"give that as an option, and keep only {known}"
@@ -71,26 +83,29 @@ def read_prompts(path: Path, syntax: str = "plain", *, is_remote: bool = False) 
         try:
             prompts.append(_prompt_of(row, path.parent, is_remote))
         except InputError as error:
-            raise InputError(f"{path}, line {line}: {error}") from None
+            raise InputError.about("{path}, line {line}: {error}", path=path, line=line, error=error) from None
     return prompts
 
 
 def prompt_with_options(line: str) -> Prompt:
-    """Read one line of kohya's sample prompts."""
-    return _prompt_of(_with_options(line), Path(), is_remote=False)
+    """Parse one line of kohya's sample prompts, such as `a fox --w 512 --d 1`."""
+    return _prompt_of(_row_of_line(line), Path(), is_remote=False)
 
 
-def _with_options(line: str) -> dict[str, str]:
+def _row_of_line(line: str) -> dict[str, str]:
+    """Split a line of kohya's sample prompts into a table row."""
     prompt, *rest = _OPTION.split(line)
     options = dict(zip(rest[::2], rest[1::2], strict=True))
-    # Beside --g, which is the guidance that FLUX embeds, --l is for a second branch, and 1 turns that off.
+    # With --g, which is FLUX's embedded guidance, --l is true classifier-free guidance, and 1 turns that off.
     if "g" in options and re.fullmatch(r"1(\.0*)?\s*", options.get("l", "")):
         del options["l"]
-    columns = _KOHYA | ({"l": "--l"} if "g" in options else {})
+    columns = _KOHYA_OPTIONS | ({"l": "--l"} if "g" in options else {})
     return {"prompt": prompt} | {columns.get(name, f"--{name}"): value for name, value in options.items()}
 
 
 def _prompt_of(row: Mapping[str, object], folder: Path, is_remote: bool) -> Prompt:
+    """Convert a table row to a prompt with its settings. Paths in it are relative to `folder`."""
+
     def cell(name: str) -> str | None:
         value = next((row[column] for column in _COLUMNS[name] if column in row), None)
         if name in ("lora", "reference", "control") and isinstance(value, list):
@@ -104,30 +119,42 @@ def _prompt_of(row: Mapping[str, object], folder: Path, is_remote: bool) -> Prom
     seed, steps, width, height = (_whole_number(name, cell(name)) for name in ("seed", "steps", "width", "height"))
     if (width is None) != (height is None):
         raise InputError("it needs both a width and a height, or neither")
-    size = cell("size") or (f"{width}x{height}" if width else None)
     adapters = tuple(
         AdapterChoice(*split_scale(name)) if is_remote else _adapter(name, folder) for name in _names(cell("lora"))
     )
     image, mask = (name and _image(name, folder) for name in (cell("image"), cell("mask")))
-    references, controls = (
-        tuple(_image(name, folder) for name in _names(cell(column))) for column in ("reference", "control")
-    )
-    guidance, strength = (_decimal(name, cell(name)) for name in ("guidance", "strength"))
-    inputs = InputFiles(image, mask, references, controls)
+    references = tuple(_image(name, folder) for name in _names(cell("reference")))
+    controls = tuple(_image(name, folder) for name in _names(cell("control")))
     name, suffix = _file_name(cell("output"))
     return Prompt(
-        text, cell("negative"), seed, size, steps, guidance, adapters, inputs, strength, name=name, suffix=suffix
+        text,
+        negative=cell("negative"),
+        seed=seed,
+        size=cell("size") or (f"{width}x{height}" if width else None),
+        steps=steps,
+        guidance=_decimal("guidance", cell("guidance")),
+        adapters=adapters,
+        inputs=InputFiles(image, mask, references, controls),
+        strength=_decimal("strength", cell("strength")),
+        name=name,
+        suffix=suffix,
     )
 
 
 def _file_name(text: str | None) -> tuple[str | None, str | None]:
-    """Return the name and any suffix of a format. It must stay inside the output folder, and suit every system."""
+    """Split a row's output file name into its stem and its image extension, if it has one.
+
+    The name must stay inside the output folder, and be valid on every system.
+    """
     if text is None:
         return None, None
     stem, dot, ending = text.rpartition(".")
-    name, suffix = (stem, f".{ending.lower()}") if dot + ending.lower() in FORMATS_BY_SUFFIX else (text, None)
+    suffix = dot + ending.lower() if dot + ending.lower() in FORMATS_BY_SUFFIX else None
+    name = stem if suffix else text
     if re.search(r"(?i)\.(gif|bmp|tiff?|avif)$", text):
-        raise InputError(f"its output is {text[:60]!r}, a format that is not written; end it in .png, .jpg or .webp")
+        raise InputError(
+            f"its output is {text[:60]!r}, a format that diffloom does not write; end it in .png, .jpg or .webp"
+        )
     if (
         not re.fullmatch(r'[^.\x00-\x1f<>:"/\\|?*][^\x00-\x1f<>:"/\\|?*]*', name)
         or len(name.encode(errors="replace")) > 200
@@ -141,21 +168,21 @@ def _names(cell: str | None) -> list[str]:
 
 
 def _image(name: str, folder: Path) -> str:
-    """Find an image beside the table, or else from the working folder. A table from Windows has backslashes."""
-    places = (start / each for each in (name, name.replace("\\", "/")) for start in (folder, Path()))
-    if (path := next(filter(os.path.isfile, places), None)) is None:
+    """Find an image relative to the table's folder or the working folder, also if its path has backslashes."""
+    candidates = (start / spelling for spelling in (name, name.replace("\\", "/")) for start in (folder, Path()))
+    if (path := next(filter(os.path.isfile, candidates), None)) is None:
         raise InputError(f"its image {name} does not exist; give a path relative to the table's folder")
     return str(path)
 
 
 def _adapter(name: str, folder: Path) -> AdapterChoice:
-    """Find an adapter beside the table, or else as `--lora` would."""
-    is_beside = any((folder / each).exists() for each in (name, name.rpartition(":")[0] or name))
+    """Find a LoRA relative to the table's folder, or else as the `lora` option would."""
+    is_beside = any((folder / path).exists() for path in (name, name.rpartition(":")[0] or name))
     return AdapterChoice.parse(folder / name if is_beside else name)
 
 
 def _decimal(name: str, text: str | None) -> float | None:
-    """Parse a number. No such setting is in the thousands, so a comma is a decimal one."""
+    """Parse a decimal number, also with a decimal comma. These settings never reach the thousands."""
     try:
         return None if text is None else float(text.replace(",", "."))
     except ValueError:
@@ -163,7 +190,10 @@ def _decimal(name: str, text: str | None) -> float | None:
 
 
 def _whole_number(name: str, text: str | None) -> int | None:
-    """Spreadsheets write 42 as 42.0 or 4.2E+01. Their 1.2E+11 has lost digits, and 1.000 is ambiguous."""
+    """Parse a whole number, also as spreadsheets write it: 42.0 or 4.2E+01.
+
+    1.2E+11 is refused since it has lost digits, and 1.000 since it is ambiguous.
+    """
     if text is None:
         return None
     if (match := re.fullmatch(r"([1-9])[.,](\d+)[eE]\+?(\d\d?)", text)) and len(match[2].rstrip("0")) == int(match[3]):

@@ -1,4 +1,4 @@
-"""Showing a dataset as the trainer will see it."""
+"""The report of `diffloom data`, which shows a dataset as training will see it."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -15,31 +15,40 @@ from diffloom.errors import InputError, some_of
 from diffloom.io.storage import filling
 
 Cropper = Callable[[Sample], Crop]
-MOST_ON_SHEET = 96
-_CELL, _MOST_LINES = 224, 30
+_MAX_ON_SHEET = 96
+_CELL_SIDE = 224
+_MAX_LINES = 30
 
 
 def describe_dataset(
     samples: Sequence[Sample], findings: Findings, resolution: int, crop: Cropper, cut_off: dict[str, list[str]]
 ) -> dict[str, Any]:
+    """Return the report as JSON data. `cut_off` has, for each tokenizer, the images whose captions it truncates."""
     buckets = [crop(sample).size for sample in samples]
-    sizes = zip(samples, buckets, strict=True)
-    enlarged = [each.name for each, (width, height) in sizes if each.size[0] < width or each.size[1] < height]
-    twins = defaultdict(list)
+    enlarged = [
+        sample.name
+        for sample, (width, height) in zip(samples, buckets, strict=True)
+        if sample.size[0] < width or sample.size[1] < height
+    ]
+    names_by_digest = defaultdict(list)
     for sample in samples:
-        twins[sample.digest].append(sample.name)
+        names_by_digest[sample.digest].append(sample.name)
     return {
         "samples": [
             {
-                "image": each.name,
-                "caption": each.caption,
-                "width": each.size[0],
-                "height": each.size[1],
-                "repeats": each.repeats,
-                **({"frames": each.frames, "windows": len(each.windows())} if each.playback else {}),
-                **{role: own.name for role, own in (("reference", each.reference), ("mask", each.mask)) if own},
+                "image": sample.name,
+                "caption": sample.caption,
+                "width": sample.size[0],
+                "height": sample.size[1],
+                "repeats": sample.repeats,
+                **({"frames": sample.frames, "windows": len(sample.windows())} if sample.playback else {}),
+                **{
+                    role: other.name
+                    for role, other in (("reference", sample.reference), ("mask", sample.mask))
+                    if other
+                },
             }
-            for each in samples
+            for sample in samples
         ],
         "problems": findings.problems + findings.notes,
         "information": findings.information,
@@ -50,12 +59,13 @@ def describe_dataset(
         "enlarged": len(enlarged),
         "enlarged_images": enlarged,
         "stray_captions": findings.stray_captions,
-        "duplicates": [names for names in twins.values() if len(names) > 1],
+        "duplicates": [names for names in names_by_digest.values() if len(names) > 1],
         "near_duplicates": near_duplicates(samples),
     }
 
 
 def as_text(report: dict[str, Any]) -> str:
+    """Format the result of `describe_dataset` for the terminal."""
     samples = report["samples"]
     distinct = {sample["caption"] for sample in samples} - {""}
     sizes = {sample["image"]: "{width}x{height}".format(**sample) for sample in samples}
@@ -72,13 +82,13 @@ def as_text(report: dict[str, Any]) -> str:
         f"buckets at resolution {report['resolution']}:",
         *(f"  {size}: {count}" for size, count in report["buckets"].items()),
         f"enlarged to fill their bucket: {report['enlarged']}",
-        *_some_lines([f"{name} ({sizes[name]})" for name in report["enlarged_images"]]),
+        *_indented_list([f"{name} ({sizes[name]})" for name in report["enlarged_images"]]),
         f"captions without an image: {len(report['stray_captions'])}",
-        *_some_lines(report["stray_captions"]),
+        *_indented_list(report["stray_captions"]),
         f"duplicates: {len(report['duplicates'])}",
         *(f"  {' = '.join(names)}" for names in report["duplicates"]),
         f"near-duplicates: {len(report['near_duplicates'])}",
-        *_some_lines([" ≈ ".join(names) for names in report["near_duplicates"]]),
+        *_indented_list([" ≈ ".join(names) for names in report["near_duplicates"]]),
         *report["information"],
         f"problems: {len(report['problems'])}",
         *(f"  {problem}" for problem in report["problems"]),
@@ -97,14 +107,15 @@ def _video_lines(samples: Sequence[dict[str, Any]]) -> list[str]:
     ]
 
 
-def _some_lines(items: Sequence[str]) -> list[str]:
-    more = [f"and {len(items) - _MOST_LINES} more, which --json lists"] * (len(items) > _MOST_LINES)
-    return [f"  {item}" for item in (*items[:_MOST_LINES], *more)]
+def _indented_list(items: Sequence[str]) -> list[str]:
+    more = [f"and {len(items) - _MAX_LINES} more, which --json lists"] if len(items) > _MAX_LINES else []
+    return [f"  {item}" for item in (*items[:_MAX_LINES], *more)]
 
 
 def export_samples(samples: Sequence[Sample], folder: Path) -> None:
-    if clip := next((each for each in samples if each.playback), None):
-        raise InputError(f"--export writes images, but {clip.name} is a clip; leave out --export")
+    """Write each sample into a new folder as a numbered PNG file, with its caption in a text file."""
+    if videos := [sample.name for sample in samples if sample.playback]:
+        raise InputError.about("$export writes images, but {name} is a video; leave out $export", name=videos[0])
     with filling(folder) as partial:
         for number, sample in enumerate(samples):
             sample.image().save(partial / f"{number:05}.png")
@@ -112,8 +123,8 @@ def export_samples(samples: Sequence[Sample], folder: Path) -> None:
 
 
 def crops_with_captions(samples: Sequence[Sample], crop: Cropper) -> Iterator[tuple[Image.Image, str]]:
-    """Yield centre crops for a sheet. A large set is sampled from all over."""
-    for sample in samples[:: -(-len(samples) // MOST_ON_SHEET)]:
+    """Yield a labelled centre crop of each sample for a contact sheet, or of evenly spaced ones if there are many."""
+    for sample in samples[:: -(-len(samples) // _MAX_ON_SHEET)]:
         image = crop(sample).of(sample.image())
         label = f"{sample.name[-20:]} {image.width}x{image.height}\n{sample.caption or '(no caption)'}"
-        yield ImageOps.contain(image, (_CELL, _CELL), Image.Resampling.LANCZOS), label
+        yield ImageOps.contain(image, (_CELL_SIDE, _CELL_SIDE), Image.Resampling.LANCZOS), label

@@ -1,23 +1,23 @@
-"""Scaling an image as other trainers do. Most use OpenCV, whose filters give other pixels than Pillow's."""
+"""Resizing an image as other trainers do. Most use OpenCV, whose filters give other pixels than Pillow's."""
 
 import numpy as np
 from PIL import Image
 
-_OF_PILLOW = {
+_PILLOW_FILTERS = {
     "lanczos": Image.Resampling.LANCZOS,
     "nearest": Image.Resampling.NEAREST,
     "box": Image.Resampling.BOX,
     "pillow_bicubic": Image.Resampling.BICUBIC,
 }
-FILTERS = ("area", "bilinear", "bicubic", *_OF_PILLOW)
+FILTERS = ("area", "bilinear", "bicubic", *_PILLOW_FILTERS)
 
 
 def resized(image: Image.Image, size: tuple[int, int], name: str) -> Image.Image:
-    """Scale an image with the named filter. `area` is only for scaling down, and leaves scaling up to Lanczos."""
+    """Resize an image with the named filter. `area` only shrinks, and is replaced by Lanczos for enlarging."""
     if name == "area" and (size[0] > image.width or size[1] > image.height):
         name = "lanczos"
-    if name in _OF_PILLOW or size == image.size:
-        return image.resize(size, _OF_PILLOW.get(name))
+    if name in _PILLOW_FILTERS or size == image.size:
+        return image.resize(size, _PILLOW_FILTERS.get(name))
     values = np.asarray(image)
     for length in reversed(size):  # The rows, and then the columns.
         indices, weights = _taps(len(values), length, name)
@@ -29,7 +29,7 @@ def resized(image: Image.Image, size: tuple[int, int], name: str) -> Image.Image
 
 
 def _taps(before: int, after: int, name: str) -> tuple[np.ndarray, np.ndarray]:
-    """Return, for each new position along one side, the old positions that it mixes and their weights."""
+    """Return the source indices and weights of each output pixel, for resizing one axis from `before` to `after`."""
     step = before / after
     starts = np.arange(after)[:, None] * step
     if name == "area":  # Each old pixel counts by how much of it the new one covers.

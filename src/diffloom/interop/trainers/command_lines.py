@@ -1,4 +1,4 @@
-"""The options of kohya's and musubi-tuner's scripts, from a saved command line."""
+"""Reading the options of kohya's and musubi-tuner's training scripts from a saved command line."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -8,27 +8,27 @@ from typing import Any
 
 from diffloom.data.paths import locate
 from diffloom.errors import InputError
-from diffloom.interop.trainers.datasets.files import parse_file
 from diffloom.interop.trainers.shells import UNKNOWN, commands_of, shell_of
+from diffloom.io.yaml_files import parse_file
 
 _SCRIPT = re.compile(r"\w*(?:train\w*|fine_tune)\.py$")
-_LISTS = ("optimizer_args", "network_args", "lr_scheduler_args", "text_encoder_lr", "base_weights")
-_FOR_UNETS = ("train_network.py", "sdxl_train_network.py", "sdxl_train.py", "train_db.py", "fine_tune.py")
-# The script's name tells what its options do not.
-_IMPLIED: dict[str, dict[str, Any]] = {
+_LIST_OPTIONS = ("optimizer_args", "network_args", "lr_scheduler_args", "text_encoder_lr", "base_weights")
+_UNET_SCRIPTS = ("train_network.py", "sdxl_train_network.py", "sdxl_train.py", "train_db.py", "fine_tune.py")
+# The options that a script's name implies.
+_IMPLIED_OPTIONS: dict[str, dict[str, Any]] = {
     "flux_train.py": {"model_type": "flux"},
     "train_db.py": {"train_text_encoder": True},
 }
 
 
 def without_sections(content: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the options of a TOML file, whose sections the scripts ignore."""
+    """Flatten a TOML config into one dict of options, since kohya's scripts ignore its sections."""
     sections = (value if isinstance(value, dict) else {key: value} for key, value in content.items())
     return {key: value for section in sections for key, value in section.items()}
 
 
 def options_of(words: Sequence[str], origin: object) -> dict[str, Any]:
-    """Return True for a flag, and a list for an option that takes several values."""
+    """Parse command-line words into options. A flag becomes True, and an option with several values a list."""
     options: dict[str, list[str]] = {}
     values: list[str] | None = None
     for word in words:
@@ -38,14 +38,14 @@ def options_of(words: Sequence[str], origin: object) -> dict[str, Any]:
         elif values is None or word == "...":
             raise InputError(f"{origin} has {word[:60]!r} where an option such as --network_dim=16 should be")
         elif word.isspace():
-            raise InputError(f"{origin} has a space after the mark that joins two lines; remove that space")
+            raise InputError(f"{origin} has a space after the character that joins two lines; remove that space")
         else:
             values.append(word)
-    return {name: _value_of(name, each) for name, each in options.items()}
+    return {name: _value_of(name, given) for name, given in options.items()}
 
 
 def _value_of(name: str, words: list[str]) -> Any:
-    if name in _LISTS and len(words) != 1:
+    if name in _LIST_OPTIONS and len(words) != 1:
         return words
     return " ".join(words) if words else True
 
@@ -55,28 +55,29 @@ def options_of_script(text: str, path: Path) -> dict[str, Any] | None:
     if not re.search(r"(train\w*|fine_tune)\.py", text):
         return None
     commands = commands_of(text, shell_of(text, path.suffix.lower()), path)
-    found = [
+    calls = [
         (words[:index], script[0], words[index + 1 :])
         for words in commands
         for index, word in enumerate(words)
         if (script := _SCRIPT.search(word)) and words[0].lower() not in ("echo", "@echo", "write-host", "if", "[")
     ]
-    if not found:
+    if not calls:
         return None
-    if len(found) > 1:
-        raise InputError(f"{path} starts {len(found)} training runs; keep one")
-    launcher, name, words = found[0]
+    if len(calls) > 1:
+        raise InputError(f"{path} starts {len(calls)} training runs; keep one")
+    launcher, name, words = calls[0]
     for word in words:
         _require_known(word, path)
     options = options_of(words, path)
     if isinstance(file := options.pop("config_file", None), str):
         options = without_sections(parse_file(locate(file.removesuffix(".toml") + ".toml", path))) | options
-    if name in _FOR_UNETS:  # These do not look at the options by which FLUX is told otherwise.
+    if name in _UNET_SCRIPTS:  # These ignore FLUX's options, which would otherwise make it a FLUX config.
         options["model_type"] = "unet"
-    return _launcher_options(launcher, path) | _IMPLIED.get(name, {}) | options
+    return _launcher_options(launcher, path) | _IMPLIED_OPTIONS.get(name, {}) | options
 
 
 def _require_known(word: str, path: Path) -> None:
+    """Raise an `InputError` if a word has a shell variable whose value is not known."""
     if UNKNOWN in word:
         raise InputError(f"{path} has a variable in {word.replace(UNKNOWN, '')[:60]!r}; write its value there")
 
@@ -96,7 +97,7 @@ def _launcher_options(words: Sequence[str], path: Path) -> dict[str, Any]:
     if str(processes).isdigit() and str(given.get("nnodes")).isdigit():
         processes = int(str(processes)) * int(given["nnodes"])
     options = {"mixed_precision": given.get("mixed_precision") or stored.get("mixed_precision")}
-    # torchrun's `gpu` and `auto` mean as many as there are, which is what --devices says here.
+    # torchrun's `gpu` and `auto` mean as many as there are, which diffloom's own number of devices decides.
     options["num_processes"] = None if processes in ("gpu", "auto") else processes
     for value in options.values():
         _require_known(str(value), path)

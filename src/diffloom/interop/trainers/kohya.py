@@ -1,13 +1,18 @@
-"""The options of kohya's sd-scripts, and of musubi-tuner, which grew out of them."""
+"""Translating the options of kohya's sd-scripts, and of musubi-tuner, which shares most of them.
+
+`kind` says throughout which scripts a config is for: `unet` (SD and SDXL), `flux` or `musubi`.
+"""
 
 import ast
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from diffloom.interop.trainers import kohya_data, kohya_networks, kohya_noise
+from diffloom.interop.trainers.options import OPTIONS
 from diffloom.interop.trainers.translation import Translation, is_off
 
-# These concern speed, memory, caches and logs, which diffloom settles itself.
-_IDLE = """
+SPEED_AND_MEMORY = """
     xformers sdpa mem_eff_attn diffusers_xformers flash_attn flash3 sage_attn split_attn use_32bit_attention
     gradient_checkpointing gradient_checkpointing_cpu_offload cpu_offload_checkpointing blocks_to_swap split_mode
     double_blocks_to_swap single_blocks_to_swap use_pinned_memory_for_block_swap block_swap_h2d_only
@@ -21,7 +26,12 @@ _IDLE = """
     dynamo_backend dynamo_mode dynamo_fullgraph dynamo_dynamic cuda_allow_tf32 cuda_cudnn_benchmark
     ddp_timeout ddp_gradient_as_bucket_view ddp_static_graph deepspeed zero_stage offload_optimizer_device
     offload_param_device zero3_init_flag zero3_save_16bit_model fp16_master_weights_and_gradients
-    save_state save_state_on_train_end save_last_n_epochs_state save_last_n_steps_state save_model_as use_safetensors
+    save_state save_state_on_train_end
+"""
+"""The options for speed, memory and caches, which diffloom decides by itself."""
+# These concern logs and file formats, or are read only together with another option.
+_NO_EFFECT = """
+    save_last_n_epochs_state save_last_n_steps_state save_model_as use_safetensors
     logging_dir log_prefix log_config log_tracker_config console_log_level console_log_file console_log_simple
     sample_at_first no_metadata v2 dim_from_weights max_validation_steps validation_seed num_timestep_buckets
     epoch noise_offset_type config_file async_upload huggingface_repo_type huggingface_repo_visibility
@@ -46,7 +56,7 @@ _NOT_IN_MUSUBI = """
     network_train_unet_only text_encoder_lr unet_lr train_batch_size model_prediction_type apply_t5_attn_mask
     noise_offset min_snr_gamma multires_noise_iterations ip_noise_gamma loss_type
 """
-_NEEDS = {
+_DEPENDS_ON = {
     "resume_from_huggingface": "resume",
     "ip_noise_gamma_random_strength": "ip_noise_gamma",
     "noise_offset_random_strength": "noise_offset",
@@ -55,8 +65,8 @@ _NEEDS = {
     "offload_optimizer_nvme_path": "offload_optimizer_device",
     "offload_param_nvme_path": "offload_param_device",
 }
-"""Maps an option to the one that must be on for kohya's scripts to read it."""
-_HARMLESS = {
+"""For each option, the one that must be on for kohya's scripts to read it."""
+HARMLESS = {
     "sample_sampler": "samples use the model's own scheduler",
     "wandb_api_key": "log in with `wandb login`",
     **dict.fromkeys(("turbo_dit", "turbo_dit_cache"), "samples use the model that is trained"),
@@ -64,18 +74,14 @@ _HARMLESS = {
         ("huggingface_repo_id", "huggingface_token", "save_state_to_huggingface"), "upload the run with `hf upload`"
     ),
     **dict.fromkeys(
-        ("training_comment", *(f"metadata_{each}" for each in ("author", "description", "license", "tags"))),
+        ("training_comment", *(f"metadata_{name}" for name in ("author", "description", "license", "tags"))),
         "add it to the run's model card",
     ),
     "save_n_epoch_ratio": "set checkpoint.every",
 }
-_USUAL = {"model_type": "flux", "t5xxl_max_token_length": 512, "max_timestep": 1000}
-_SCHEDULES = {
-    **dict.fromkeys(("constant", "constant_with_warmup", "adafactor"), "constant"),
-    **{name: name for name in ("linear", "cosine", "cosine_with_restarts", "polynomial")},
-    "cosine_with_min_lr": "cosine",
-}
-_BASES = {
+"""The unsupported options that do not change what is learnt, each with advice for the user."""
+_NEUTRAL = {"model_type": "flux", "t5xxl_max_token_length": 512, "max_timestep": 1000}
+_BASE_MODELS = {
     **{f"edit{date}": f"Qwen/Qwen-Image-Edit{date}" for date in ("", "-2509", "-2511")},
     "original": "Qwen/Qwen-Image",
     "dev": "black-forest-labs/FLUX.2-dev",
@@ -85,180 +91,218 @@ _BASES = {
         for size in (4, 9)
     },
 }
-_PRECISIONS = {"no": "fp32", "float": "fp32", "fp32": "fp32", "fp16": "fp16", "bf16": "bf16"}
+_TEXT_ENCODER_FILES = {
+    "flux": {"clip_l": "text_encoder", "t5xxl": "text_encoder_2"},
+    "chroma": {"t5xxl": "text_encoder"},
+    "musubi": {"text_encoder": "text_encoder", "text_encoder1": "text_encoder_2", "text_encoder2": "text_encoder"},
+    "unet": {},
+}
+"""The options that name a text encoder's file, each with that component's name in diffusers."""
+_RECORDED_OPTIONS = """
+    seed network_dim learning_rate unet_lr text_encoder_lr lr_scheduler max_train_steps max_grad_norm clip_skip
+    max_token_length min_snr_gamma zero_terminal_snr loss_type
+"""
+"""The options that kohya's scripts record in a LoRA's metadata under their own names."""
 
 
-def translate(found: Translation, dataset: str | None) -> Translation:
-    if module := str(found.theirs.get("network_module") or "").removeprefix("musubi_tuner."):
-        found.theirs["network_module"] = module
-    is_musubi = "dit" in found.theirs or module.endswith(("flux_2", "qwen_image", "zimage", "krea2"))
-    has_flux_options = any(map(found.peek, ("t5xxl", "ae", "timestep_sampling", "model_type")))
-    if found.theirs.get("model_type") == "unet":
-        del found.theirs["model_type"]
-        has_flux_options = False
-    is_flux = not is_musubi and ("flux" in module or (has_flux_options and not module.startswith("networks.")))
-    kind = "musubi" if is_musubi else "flux" if is_flux else "unet"
-    found.trainer = found.trainer or ("musubi-tuner" if is_musubi else "kohya's sd-scripts")
-    _remove_ignored(found, kind)
-    found.ours |= {"conventions": "musubi" if is_musubi else "kohya", "processes": found.processes}
-    _model(found, kind)
-    _optimizer(found)
-    shared_rate = found.ours["lr"]
-    kohya_networks.translate(found, kind)
-    if found.peek("model_type") == "chroma":  # Those settings are for FLUX.1's CLIP.
-        found.ours |= {key: None for key in found.ours if key.startswith("lora.text_encoder")}
-    kohya_noise.translate(found, kind)
-    kohya_data.translate(found, "musubi" if is_musubi else "kohya", dataset)
-    _length(found)
-    _schedule(found, shared_rate)
-    _outputs(found)
-    if found.ours.get("method") != "dora" and found.get("fp8_base", bool, False) | found.get(
-        "fp8_base_unet", bool, False
-    ):
-        if found.ours.get("method") == "full":
-            found.pass_over(["fp8_base", "fp8_base_unet"])
-        else:
-            found.ours["quantize"] = "int8"
-            found.notes.append("The frozen weights are stored as int8, which is as small as fp8.")
-    if not is_off(found.peek("resume")):
-        found.refuse("resume", "diffloom cannot read that state, but lora.init=FILE goes on from its adapter")
-    found.finish(_IDLE.split(), _HARMLESS, _USUAL)
-    found.ours.setdefault("data.max_tokens", None)  # They cut a caption off where the text encoder ends.
-    return found
+def lora_metadata(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the `ss_*` metadata that kohya's scripts would record for a run, without that prefix.
 
+    `settings` are diffloom's, by their dotted keys, with a single `resolution`. No path, hash or caption is recorded.
+    """
 
-def _remove_ignored(found: Translation, kind: str) -> None:
-    """Remove the options that the script for this run lacks, or reads only together with another that is off."""
-    found.remove(_ONLY_FOR_FINE_TUNES.split() if found.theirs.get("network_module") else _ONLY_FOR_NETWORKS.split())
-    if kind == "unet":
-        found.remove(_ONLY_FOR_FLOWS.split())
-    if kind == "musubi":
-        found.remove(_NOT_IN_MUSUBI.split())
-    for key, needed in _NEEDS.items():
-        if is_off(found.peek(needed)):
-            found.remove([key])
+    def value_of(option: str) -> Any:
+        return settings.get(OPTIONS[option].setting)
 
-
-def _model(found: Translation, kind: str) -> None:
-    ours = found.ours
-    ours["model"] = found.place("dit" if kind == "musubi" else "pretrained_model_name_or_path")
-    ours["vae"] = found.place("ae" if kind == "flux" else "vae")
-    names = {
-        "flux": {"clip_l": "text_encoder", "t5xxl": "text_encoder_2"},
-        "musubi": {"text_encoder": "text_encoder", "text_encoder1": "text_encoder_2", "text_encoder2": "text_encoder"},
+    return {option: value_of(option) for option in _RECORDED_OPTIONS.split()} | {
+        "network_dropout": value_of("network_dropout") or None,
+        "noise_offset": value_of("noise_offset") or None,
+        "optimizer": value_of("optimizer_type"),
+        "num_epochs": value_of("max_train_epochs"),
+        "total_batch_size": value_of("train_batch_size"),
+        "lr_warmup_steps": round(value_of("lr_warmup_steps") * settings["processes"]),
+        "mixed_precision": "no" if settings["dtype"] == "fp32" else settings["dtype"],
+        "resolution": (settings["resolution"], settings["resolution"]),
+        "enable_bucket": settings["data.buckets"],
     }
-    if (
-        kind == "flux" and found.peek("model_type") == "chroma"
-    ):  # It has no CLIP or embedded guidance, and always masks.
-        names["flux"] = {"t5xxl": "text_encoder"}
-        found.pass_over(["model_type", "clip_l", "apply_t5_attn_mask"])
-    ours["part"] = {name: file for key, name in names.get(kind, {}).items() if (file := found.place(key))} or None
-    flags = [version for key, version in (("edit_plus", "edit-2509"), ("edit", "edit")) if found.get(key, bool)]
-    base = found.choose("model_version", _BASES, "".join(flags[:1])) if flags or found.peek("model_version") else None
-    if "flux_2" in str(found.peek("network_module")):
-        base = base or _BASES["dev"]
-    if kind == "musubi" and found.peek("text_encoder1"):
-        base = "black-forest-labs/FLUX.1-Kontext-dev"
+
+
+def translate(translation: Translation, dataset: str | None) -> Translation:
+    """Translate the options of kohya's scripts or musubi-tuner. A `dataset` replaces the one that they name."""
+    ours = translation.ours
+    kind = _detect_kind(translation)
+    trainer = "musubi" if kind == "musubi" else "kohya"
+    translation.trainer = translation.trainer or ("musubi-tuner" if kind == "musubi" else "kohya's sd-scripts")
+    _discard_unread_options(translation, kind)
+    ours |= {"conventions": trainer, "processes": translation.processes}
+    _translate_model(translation, kind)
+    _translate_optimizer(translation)
+    shared_lr = ours["lr"]
+    kohya_networks.translate(translation, kind)
+    if translation.peek("model_type") == "chroma":  # Those settings are for FLUX.1's CLIP, which Chroma lacks.
+        ours |= {key: None for key in ours if key.startswith("lora.text_encoder")}
+    kohya_noise.translate(translation, kind)
+    kohya_data.translate(translation, trainer, dataset)
+    _translate_intervals(translation)
+    _translate_schedule(translation, shared_lr)
+    _translate_outputs(translation)
+    if ours["method"] == "full":
+        translation.record_no_effect("fp8_base", "fp8_base_unet")
+    elif ours["method"] != "dora" and any([translation.read("fp8_base"), translation.read("fp8_base_unet")]):
+        ours["quantize"] = "int8"
+        translation.notes.append("The frozen weights are stored as int8, which is as small as fp8.")
+    if not is_off(translation.peek("resume")):
+        translation.refuse("resume", "diffloom cannot read that state, but lora.init=FILE goes on from its LoRA")
+    translation.finish([*SPEED_AND_MEMORY.split(), *_NO_EFFECT.split()], HARMLESS, _NEUTRAL)
+    translation.ours.setdefault("data.max_tokens", None)  # The scripts cut a caption off at the text encoder's limit.
+    return translation
+
+
+def _detect_kind(translation: Translation) -> str:
+    """Return which scripts the options are for: `unet`, `flux` or `musubi`."""
+    theirs = translation.theirs
+    if module := str(theirs.get("network_module") or "").removeprefix("musubi_tuner."):
+        theirs["network_module"] = module
+    has_flux_options = any(map(translation.peek, ("t5xxl", "ae", "timestep_sampling", "model_type")))
+    if theirs.get("model_type") == "unet":  # `command_lines` has seen that in the script's name.
+        del theirs["model_type"]
+        has_flux_options = False
+    if "dit" in theirs or module.endswith(("flux_2", "qwen_image", "zimage", "krea2")):
+        return "musubi"
+    return "flux" if "flux" in module or (has_flux_options and not module.startswith("networks.")) else "unet"
+
+
+def _discard_unread_options(translation: Translation, kind: str) -> None:
+    """Discard the options that this run's script lacks, or reads only together with another that is off."""
+    other_method = _ONLY_FOR_FINE_TUNES if translation.theirs.get("network_module") else _ONLY_FOR_NETWORKS
+    other_models = {"unet": _ONLY_FOR_FLOWS, "musubi": _NOT_IN_MUSUBI, "flux": ""}[kind]
+    translation.discard(*other_method.split(), *other_models.split())
+    translation.discard(*(key for key, needed in _DEPENDS_ON.items() if is_off(translation.peek(needed))))
+
+
+def _translate_model(translation: Translation, kind: str) -> None:
+    """Translate the model's files, its precision, how it reads captions, and the seed."""
+    ours = translation.ours
+    translation.copy("dit" if kind == "musubi" else "pretrained_model_name_or_path", "ae" if kind == "flux" else "vae")
+    encoders = _TEXT_ENCODER_FILES[kind]
+    if kind == "flux" and translation.peek("model_type") == "chroma":  # Chroma has no CLIP, and always masks padding.
+        encoders = _TEXT_ENCODER_FILES["chroma"]
+        translation.record_no_effect("model_type", "clip_l", "apply_t5_attn_mask")
+    ours["part"] = {name: translation.get(key, Path) for key, name in encoders.items() if translation.peek(key)} or None
+    base = _base_model(translation, kind)
     ours["base"] = base if str(ours["model"]).endswith((".safetensors", ".sft", ".gguf")) else None
-    ours["dtype"] = found.choose("mixed_precision", _PRECISIONS, "no")
+    translation.copy("mixed_precision")
     if kind == "unet":
-        ours["clip_skip"] = skip if (skip := found.get("clip_skip", int, 1)) > 1 else None  # 1 is SD's own.
-        ours["data.max_tokens"] = most if (most := found.get("max_token_length", int, 75)) > 75 else None
+        for key in ("clip_skip", "max_token_length"):
+            if translation.read(key) > OPTIONS[key].default:  # Their defaults are what SD does anyway.
+                translation.copy(key)
     else:
-        found.pass_over(["clip_skip", "max_token_length", *["vae"] * (kind == "flux")])
-    found.copy(int, {"seed": "seed"})
+        translation.record_no_effect("clip_skip", "max_token_length", *(["vae"] if kind == "flux" else []))
+    translation.copy_if_on("seed")
 
 
-def _assignments(found: Translation, key: str) -> dict[str, Any]:
-    """Read `name=value` words, whose values are Python's literals."""
+def _base_model(translation: Translation, kind: str) -> str | None:
+    """Return the Hub id of the model whose configs a single-file checkpoint needs, if the options tell."""
+    flags = [version for key, version in (("edit_plus", "edit-2509"), ("edit", "edit")) if translation.get(key, bool)]
+    base = None
+    if flags or translation.peek("model_version"):
+        base = translation.get("model_version", _BASE_MODELS, flags[0] if flags else "")
+    if kind == "musubi" and translation.peek("text_encoder1"):
+        return "black-forest-labs/FLUX.1-Kontext-dev"
+    return base or (_BASE_MODELS["dev"] if "flux_2" in str(translation.peek("network_module")) else None)
+
+
+def _keyword_arguments(translation: Translation, key: str) -> dict[str, Any]:
+    """Parse an option such as `optimizer_args`, which lists `name=value` words whose values are Python literals."""
     values: dict[str, Any] = {}
-    for word in kohya_networks.listed(found, key):
+    for word in kohya_networks.words_of(translation, key):
         name, _, text = word.partition("=")
         try:
             value = ast.literal_eval(text)
+            values[name] = list(value) if isinstance(value, tuple) else value
         except (ValueError, SyntaxError, RecursionError):
-            found.refuse(key, f"{word[:60]!r} is not of the form name=number")
-            continue
-        values[name] = list(value) if isinstance(value, tuple) else value
+            translation.refuse(key, f"{word[:60]!r} is not of the form name=number")
     return values
 
 
-def _optimizer(found: Translation) -> None:
-    older = {"use_8bit_adam": "AdamW8bit", "use_lion_optimizer": "Lion"}
-    name = found.get("optimizer_type", str) or next((each for key, each in older.items() if found.get(key, bool)), None)
-    name, arguments = name or "AdamW", _assignments(found, "optimizer_args")
+def _translate_optimizer(translation: Translation) -> None:
+    older_flags = {"use_8bit_adam": "AdamW8bit", "use_lion_optimizer": "Lion"}
+    flagged = (name for key, name in older_flags.items() if translation.get(key, bool))
+    name = translation.read("optimizer_type") or next(flagged, "AdamW")
+    arguments = _keyword_arguments(translation, "optimizer_args")
     if name.lower() == "sgdnesterov":
-        name, arguments = "sgd", {"momentum": 0.9, "nesterov": True} | arguments
+        name = "sgd"
+        arguments = {"momentum": 0.9, "nesterov": True} | arguments
     if name.lower() == "adafactor" and arguments.get("warmup_init"):
         arguments["relative_step"] = True
-    found.ours |= {"optimizer.name": name if "." in name else name.lower(), "optimizer.args": arguments or None}
-    found.ours |= {"lr": found.get("learning_rate", float, 2e-6), "max_grad_norm": found.get("max_grad_norm", float)}
+    translation.ours |= {"optimizer.name": name if "." in name else name.lower(), "optimizer.args": arguments or None}
+    translation.copy("learning_rate", "max_grad_norm")
 
 
-def _length(found: Translation) -> None:
-    if epochs := found.get("max_train_epochs", int):
-        found.ours["epochs"] = epochs
-        found.pass_over(["max_train_steps"])
+def _translate_intervals(translation: Translation) -> None:
+    """Translate the length of the run, and how often it saves, samples and validates."""
+    ours = translation.ours
+    if translation.read("max_train_epochs"):
+        translation.copy("max_train_epochs")
+        translation.record_no_effect("max_train_steps")
     else:
-        found.ours["steps"] = found.get("max_train_steps", int) or 1600
-    for ours, stem in (("checkpoint", "save"), ("sample", "sample"), ("validation", "validate")):
-        by_steps, by_epochs = (found.get(f"{stem}_every_n_{unit}", int) for unit in ("steps", "epochs"))
-        if ours == "sample" and not found.ours.get("sample.prompts"):
+        ours["steps"] = translation.read("max_train_steps") or 1600
+    for action in ("save", "sample", "validate"):
+        by_steps = translation.read(f"{action}_every_n_steps")
+        by_epochs = translation.read(f"{action}_every_n_epochs")
+        if action == "sample" and not ours.get("sample.prompts"):
             continue
-        if by_epochs and not (by_steps and ours == "checkpoint"):
-            found.ours[f"{ours}.every_epochs"] = by_epochs
+        if by_epochs and not (by_steps and action == "save"):
+            translation.copy(f"{action}_every_n_epochs")
         elif by_steps:
-            found.ours[f"{ours}.every"] = by_steps
-        elif ours == "validation" and found.ours.get("validation.share"):
-            found.ours["validation.every_epochs"] = 1
-    last, every = found.get("save_last_n_steps", int), found.ours.get("checkpoint.every")
-    found.ours["checkpoint.keep_adapters"] = last // every + 1 if last and every else None
-    found.copy(int, {"save_last_n_epochs": "checkpoint.keep_adapters"})
+            translation.copy(f"{action}_every_n_steps")
+        elif action == "validate" and ours.get("validation.share"):
+            ours["validation.every_epochs"] = 1
+    if (kept_steps := translation.read("save_last_n_steps")) and "checkpoint.every" in ours:
+        ours["checkpoint.keep_adapters"] = kept_steps // ours["checkpoint.every"] + 1
+    translation.copy_if_on("save_last_n_epochs")
 
 
-def _schedule(found: Translation, shared_rate: float) -> None:
-    """Translate the schedule, which advances once for each process in a step."""
-    ours = found.ours
-    name = ours["optimizer.name"].lower()
-    has_own_rate = name == "adafactor" and (ours["optimizer.args"] or {}).get("relative_step", True)
-    if "schedulefree" in name or has_own_rate:
-        found.pass_over(["lr_scheduler", "lr_warmup_steps", "lr_scheduler_type", "lr_scheduler_args"])
+def _translate_schedule(translation: Translation, shared_lr: float) -> None:
+    """Translate the learning rate schedule. In kohya's scripts it advances once for each process in a step."""
+    ours = translation.ours
+    optimizer = ours["optimizer.name"].lower()
+    sets_own_lr = optimizer == "adafactor" and (ours["optimizer.args"] or {}).get("relative_step", True)
+    if "schedulefree" in optimizer or sets_own_lr:
+        translation.record_no_effect("lr_scheduler", "lr_warmup_steps", "lr_scheduler_type", "lr_scheduler_args")
         return
-    if (warmup := found.get("lr_warmup_steps", float, 0)) >= 1:
-        ours["schedule.warmup"] = int(warmup) / found.processes
+    if (warmup := translation.read("lr_warmup_steps")) >= 1:
+        ours["schedule.warmup"] = int(warmup) / translation.processes
     elif warmup:
         ours["schedule.warmup_ratio"] = warmup
-    if found.peek("lr_scheduler_type"):
-        found.pass_over(["lr_scheduler"])
-        ours["schedule.name"] = found.choose("lr_scheduler_type", {"cosineannealinglr": "cosine"}, "")
-        arguments = _assignments(found, "lr_scheduler_args")
+    if translation.peek("lr_scheduler_type"):
+        translation.record_no_effect("lr_scheduler")
+        translation.copy("lr_scheduler_type")
+        arguments = _keyword_arguments(translation, "lr_scheduler_args")
         length = arguments.get("T_max")
-        ours["schedule.length"] = length / found.processes if isinstance(length, int | float) else length
-        if isinstance(least := arguments.get("eta_min", 0), int | float):
-            ours["schedule.floor"] = least / (ours["lr"] or 1) or None
+        ours["schedule.length"] = length / translation.processes if isinstance(length, int | float) else length
+        if isinstance(min_lr := arguments.get("eta_min", 0), int | float):
+            ours["schedule.floor"] = min_lr / (ours["lr"] or 1) or None
         else:
-            found.refuse("lr_scheduler_args", "eta_min is no number")
+            translation.refuse("lr_scheduler_args", "eta_min is no number")
         return
-    ours["schedule.name"] = name = found.choose("lr_scheduler", _SCHEDULES, "constant")
-    if name == "cosine_with_restarts":
-        found.copy(int, {"lr_scheduler_num_cycles": "schedule.cycles"})
-    elif name == "polynomial":
-        found.copy(float, {"lr_scheduler_power": "schedule.power"})
-        last_rate = _assignments(found, "lr_scheduler_args").get("lr_end", 1e-7)  # That is transformers' default.
-        ours["schedule.floor"] = (
-            min(1, last_rate / (shared_rate or 1)) if isinstance(last_rate, int | float) else last_rate
-        )
-    elif found.peek("lr_scheduler") == "cosine_with_min_lr":
-        found.copy(float, {"lr_scheduler_min_lr_ratio": "schedule.floor"})
-        found.copy(int, {"lr_scheduler_num_cycles": "schedule.cycles"})
+    translation.copy("lr_scheduler")
+    if ours["schedule.name"] == "cosine_with_restarts":
+        translation.copy_if_on("lr_scheduler_num_cycles")
+    elif ours["schedule.name"] == "polynomial":
+        translation.copy_if_on("lr_scheduler_power")
+        end_lr = _keyword_arguments(translation, "lr_scheduler_args").get("lr_end", 1e-7)  # transformers' default.
+        ours["schedule.floor"] = min(1, end_lr / (shared_lr or 1)) if isinstance(end_lr, int | float) else end_lr
+    elif translation.peek("lr_scheduler") == "cosine_with_min_lr":
+        translation.copy_if_on("lr_scheduler_min_lr_ratio", "lr_scheduler_num_cycles")
 
 
-def _outputs(found: Translation) -> None:
-    name = found.get("output_name", str)
-    found.set_output(found.get("output_dir", str), name or "last")
-    found.ours["publish.title"] = found.get("metadata_title", str) or name
-    found.ours["publish.dtype"] = found.choose("save_precision", _PRECISIONS, "float")
-    if found.peek("log_with"):
-        trackers = {"tensorboard": ["tensorboard"], "wandb": ["wandb"], "all": ["tensorboard", "wandb"]}
-        found.ours["tracking.to"] = found.choose("log_with", trackers, "tensorboard")
-    found.copy(str, {"log_tracker_name": "tracking.project", "wandb_run_name": "tracking.name"})
+def _translate_outputs(translation: Translation) -> None:
+    """Translate the output folder, the saved file's title and precision, and the trackers."""
+    name = translation.read("output_name")
+    translation.set_output(translation.read("output_dir"), name or "last")
+    translation.ours["publish.title"] = translation.read("metadata_title") or name
+    translation.copy("save_precision")
+    if translation.peek("log_with"):
+        translation.copy("log_with")
+    translation.copy_if_on("log_tracker_name", "wandb_run_name")

@@ -1,27 +1,28 @@
-"""Which layers kohya's and musubi-tuner's networks adapt, with what size and at what rate."""
+"""Translating the network options of kohya's scripts and musubi-tuner: the layers, ranks, alphas and learning rates."""
 
 import re
-from typing import Any
 
+from diffloom.interop.trainers.options import same_names
 from diffloom.interop.trainers.translation import Translation, is_off
 
 BLOCKS = ["transformer_blocks.*", "single_transformer_blocks.*"]
 LARGE_KERNELS = ["resnets.*.conv1", "resnets.*.conv2", "*samplers.0.conv"]
+"""The patterns of the 3x3 convolutions in a UNet's blocks."""
 CLIP_LAYERS = ["self_attn.*", "mlp.*"]
 OUTSIDE_BLOCKS = ["time_embedding.linear_[12]", "unet.conv_in", "unet.conv_out"]
-"""LyCORIS finds these by their names, which they do not have in kohya's SDXL."""
+"""The layers outside a UNet's blocks that LyCORIS adapts. It misses them in kohya's SDXL, where their names differ."""
 FIRST_MIDDLE_BLOCK = "mid_block.**"
-"""The whole middle block, as in SD. kohya counts three in SDXL, for which a run narrows this pattern."""
+"""The pattern of what kohya numbers as the first middle block. That is all of it in SD; for SDXL a run narrows it."""
 AROUND_ATTENTION = ["resnets.*", "*samplers.0.conv"]
-_MUSUBI = {
+_MUSUBI_TARGETS = {
     "networks.lora_flux": ["attn.*", "ff.*", "ff_context.*", "single_transformer_blocks.*.proj_*"],
     "networks.lora_flux_2": BLOCKS,
-    "networks.lora_qwen_image": ["transformer_blocks.*"],  # Its pattern against the modulations matches none.
+    "networks.lora_qwen_image": ["transformer_blocks.*"],  # Its pattern to exclude modulations matches none.
     "networks.lora_zimage": ["layers.*.attention.*", "layers.*.feed_forward.*"],
     "networks.lora_krea2": ["*"],
 }
-_METHODS = {"networks.lora": "lora", "networks.loha": "loha", "networks.lokr": "lokr", "lycoris.kohya": "lora"}
-_FLUX_SIZES = {
+"""The layers that each of musubi-tuner's network modules adapts."""
+_FLUX_RANK_ARGUMENTS = {
     "img_attn_dim": ["transformer_blocks.*.attn.to_[qkv]", "attn.to_out.0"],
     "txt_attn_dim": ["attn.add_*", "attn.to_add_out"],
     "img_mlp_dim": ["ff.*"],
@@ -31,246 +32,267 @@ _FLUX_SIZES = {
     "single_dim": ["single_transformer_blocks.*.attn.*", "single_transformer_blocks.*.proj_*"],
     "single_mod_dim": ["single_transformer_blocks.*.norm.linear"],
 }
-_OF_ALL_LORAS = (
+_COMMON_ARGUMENTS = (
     "rank_dropout",
     "module_dropout",
     "loraplus_lr_ratio",
     "loraplus_unet_lr_ratio",
     "loraplus_text_encoder_lr_ratio",
 )
-_BLOCK_RATES = ("down_lr_weight", "mid_lr_weight", "up_lr_weight", "block_lr_zero_threshold")
-_BLOCK_SIZES = ("block_dims", "block_alphas", "conv_block_dims", "conv_block_alphas")
-_OF_LYCORIS = ("algo", "preset", "factor", "dora_wd", "use_tucker", "use_scalar", "train_norm", "dropout")
-_MOST_RANK = 4096
+_BLOCK_LR_ARGUMENTS = ("down_lr_weight", "mid_lr_weight", "up_lr_weight", "block_lr_zero_threshold")
+_BLOCK_SIZE_ARGUMENTS = ("block_dims", "block_alphas", "conv_block_dims", "conv_block_alphas")
+_LYCORIS_ARGUMENTS = ("algo", "preset", "factor", "dora_wd", "use_tucker", "use_scalar", "train_norm", "dropout")
+MAX_RANK = 4096
 
 
-def listed(found: Translation, key: str) -> list[str]:
-    value = found.get(key, list[str] | str, [])
+def words_of(translation: Translation, key: str) -> list[str]:
+    """Return the words of an option such as `network_args`, which may be one text or a list."""
+    value = translation.get(key, list[str] | str, [])
     return [value] if isinstance(value, str) else value
 
 
-def translate(found: Translation, kind: str) -> None:
-    if not found.theirs.get("network_module"):  # Ignoring an unknown network leaves a plain LoRA.
-        _fine_tune(found, kind)
+def translate(translation: Translation, kind: str) -> None:
+    """Translate which layers are trained, by which method, and with what ranks and learning rates."""
+    ours = translation.ours
+    # Not `peek`, since a network that the user ignores leaves a plain LoRA, and not a full fine-tune.
+    if not (module := translation.theirs.get("network_module")):
+        _translate_fine_tune(translation, kind)
         return
-    for word in listed(found, "network_args"):
+    for word in words_of(translation, "network_args"):
         name, _, value = word.partition("=")
-        found.theirs[f"network_args.{name}"] = value.strip("\"'")
-    found.pass_over(["network_args.verbose", "network_args.bypass_mode"])
-    takes_sizes = found.get("dim_from_weights", bool, False)
-    _remove_unread_arguments(found, kind, takes_sizes=takes_sizes)
-    ours = found.ours
-    rank, alpha = found.get("network_dim", int, 4), found.get("network_alpha", float, 1.0)
-    ours |= {"method": "lora", "lora.rank": min(rank, _MOST_RANK), "lora.alpha": alpha or None}
-    ours |= {"lora.ranks": {}, "lora.alphas": {}, "lora.lrs": {}}
+        translation.theirs[f"network_args.{name}"] = value.strip("\"'")
+    translation.record_no_effect("network_args.verbose", "network_args.bypass_mode")
+    has_ranks_in_file = translation.get("dim_from_weights", bool, False)
+    _discard_unread_arguments(translation, kind, has_ranks_in_file=has_ranks_in_file)
+    ours |= {
+        "method": "lora",
+        "lora.rank": min(translation.read("network_dim"), MAX_RANK),
+        "lora.alpha": translation.read("network_alpha") or None,
+        "lora.ranks": {},
+        "lora.alphas": {},
+        "lora.lrs": {},
+    }
     if kind == "musubi":
-        own = str(found.theirs["network_module"])
-        ours["lora.targets"] = found.choose("network_module", _MUSUBI, own if own in _MUSUBI else "")
+        fallback = module if str(module) in _MUSUBI_TARGETS else ""
+        ours["lora.targets"] = translation.get("network_module", _MUSUBI_TARGETS, fallback)
     elif kind == "flux":
-        ours["lora.targets"] = found.choose("network_module", {"networks.lora_flux": BLOCKS}, "networks.lora_flux")
-        _flux_layers(found)
+        ours["lora.targets"] = translation.get("network_module", {"networks.lora_flux": BLOCKS}, "networks.lora_flux")
+        _translate_flux_layers(translation)
     else:
-        _unet_layers(found)
-    if kind == "flux" or ours["lora.targets"] in (_MUSUBI["networks.lora_flux"], BLOCKS):
-        ours["lora.fused"] = found.get("network_args.split_qkv", str) != "True"
-    _rates(found, kind)
+        _translate_unet_layers(translation)
+    if ours["lora.targets"] in (_MUSUBI_TARGETS["networks.lora_flux"], BLOCKS):
+        ours["lora.fused"] = translation.get("network_args.split_qkv", str) != "True"
+    _translate_learning_rates(translation, kind)
     if ours["method"] != "dora":
-        found.copy(float, {"scale_weight_norms": "lora.max_norm"})
+        translation.copy_if_on("scale_weight_norms")
     if ours["method"] == "lora":
-        found.copy(float, {"network_dropout": "lora.dropout"})
-        found.copy(float, {f"network_args.{name}": f"lora.{name}" for name in ("rank_dropout", "module_dropout")})
-    if start := found.place("network_weights"):
-        ours |= {"lora.init": start, "lora.init_takes": "all" if takes_sizes else "matrices"}
-    if takes_sizes:  # Only the ranks of 0 stay, which leave out the networks and blocks that are not trained.
-        ours |= dict.fromkeys(("lora.rank", "lora.alpha", "lora.targets"))
+        translation.copy_if_on("network_dropout", "network_args.rank_dropout", "network_args.module_dropout")
+    if initial := translation.read("network_weights"):
+        ours |= {"lora.init": initial, "lora.init_takes": "all" if has_ranks_in_file else "matrices"}
+    if has_ranks_in_file:  # Keep only the ranks of 0, which leave out the networks and blocks that are not trained.
+        ours |= dict.fromkeys(("lora.rank", "lora.alpha", "lora.targets", "lora.alphas"))
         ours["lora.ranks"] = {pattern: rank for pattern, rank in ours["lora.ranks"].items() if not rank}
-        ours["lora.alphas"] = {}
     ours |= {key: None for key in ("lora.ranks", "lora.alphas", "lora.lrs") if not ours[key]}
 
 
-def _remove_unread_arguments(found: Translation, kind: str, *, takes_sizes: bool) -> None:
-    """Remove the network's arguments that are for another network, or that it does not read in this case."""
-    given = {key.removeprefix("network_args.") for key in found.theirs if key.startswith("network_args.")}
-    module = found.theirs["network_module"]
+def _discard_unread_arguments(translation: Translation, kind: str, *, has_ranks_in_file: bool) -> None:
+    """Discard the `network_args` that belong to another network module, or that this one would not read here."""
+    given = {key.removeprefix("network_args.") for key in translation.theirs if key.startswith("network_args.")}
+    module = translation.theirs["network_module"]
+    for_unets = {*_BLOCK_LR_ARGUMENTS, *_BLOCK_SIZE_ARGUMENTS, "conv_dim", "conv_alpha"}
     unread = set()
-    if takes_sizes:
-        found.remove(["network_dim", "network_alpha", "network_dropout"])
-        unread = given - {*_BLOCK_RATES, "algo"}
+    if has_ranks_in_file:
+        translation.discard("network_dim", "network_alpha", "network_dropout")
+        unread = given - {*_BLOCK_LR_ARGUMENTS, "algo"}
     elif module == "networks.lora":
-        unread = given - {*_OF_ALL_LORAS, *_BLOCK_RATES, *_BLOCK_SIZES, "conv_dim", "conv_alpha"}
-        if not given & {"block_dims", *_BLOCK_RATES[:3]}:
-            unread |= {*_BLOCK_SIZES, "block_lr_zero_threshold"}
+        unread = given - {*_COMMON_ARGUMENTS, *for_unets}
+        if not given & {"block_dims", "down_lr_weight", "mid_lr_weight", "up_lr_weight"}:
+            unread |= {*_BLOCK_SIZE_ARGUMENTS, "block_lr_zero_threshold"}
         if "conv_block_dims" not in given:
             unread.add("conv_block_alphas")
     elif kind != "unet":  # These models have no convolutions in their blocks, and their networks are not LyCORIS.
-        unread = given & {*_BLOCK_RATES, *_BLOCK_SIZES, *_OF_LYCORIS, "conv_dim", "conv_alpha"}
+        unread = given & {*for_unets, *_LYCORIS_ARGUMENTS}
     if module != "lycoris.kohya" and not given & {"conv_dim", "conv_block_dims"}:
         unread.add("conv_alpha")
     if not {"ggpo_beta", "ggpo_sigma"} <= given:
         unread.add("ggpo_sigma")
-    found.remove(f"network_args.{name}" for name in sorted(unread))
+    translation.discard(*(f"network_args.{name}" for name in sorted(unread)))
 
 
-def _fine_tune(found: Translation, kind: str) -> None:
-    ours, names = found.ours, ["learning_rate_te", "learning_rate_te1", "learning_rate_te2"]
+def _translate_fine_tune(translation: Translation, kind: str) -> None:
+    """Translate a full fine-tune, with whether it trains the text encoders and at what learning rates."""
+    ours = translation.ours
     ours["method"] = "full"
-    # DreamBooth's script trains the text encoder unless it is told to stop before the first step.
-    if (stop := found.get("stop_text_encoder_training", int)) and stop > 0:
-        found.refuse("stop_text_encoder_training", "diffloom trains the text encoder for the whole run, or not at all")
-    is_asked = found.get("train_text_encoder", bool, bool(stop is not None or found.peek("learning_rate_te")))
-    if kind != "unet" or not is_asked or stop == -1:
-        found.pass_over(names)
+    # The DreamBooth script trains the text encoder unless this is -1.
+    stop_step = translation.get("stop_text_encoder_training", int)
+    if stop_step and stop_step > 0:
+        reason = "diffloom trains the text encoder for the whole run, or not at all"
+        translation.refuse("stop_text_encoder_training", reason)
+    is_implied = stop_step is not None or bool(translation.peek("learning_rate_te"))
+    if not translation.get("train_text_encoder", bool, is_implied) or kind != "unet" or stop_step == -1:
+        translation.record_no_effect("learning_rate_te", "learning_rate_te1", "learning_rate_te2")
         return
-    only, first, second = (found.get(name, float) for name in names)
-    rate = next(each for each in (first, only, ours["lr"]) if each is not None)
-    ours |= {"lora.text_encoder": True, "lora.text_encoder_lr": rate}
-    if first is not None or second is not None:
-        ours["lora.lrs"] = {"text_encoder_2.*": ours["lr"] if second is None else second}
+    single_lr = translation.read("learning_rate_te", default=ours["lr"])
+    ours |= {"lora.text_encoder": True, "lora.text_encoder_lr": translation.get("learning_rate_te1", float, single_lr)}
+    if translation.peek("learning_rate_te1") is not None or translation.peek("learning_rate_te2") is not None:
+        ours["lora.lrs"] = {"text_encoder_2.*": translation.get("learning_rate_te2", float, ours["lr"])}
 
 
-def _unet_layers(found: Translation) -> None:
-    ours = found.ours
-    ours["method"], is_lycoris = found.choose("network_module", _METHODS, "networks.lora"), False
-    ours["lora.targets"], rank, alpha = ["attentions.*"], 0, 1.0
-    if found.peek("network_module") == "lycoris.kohya":
-        methods = {"lora": "lora", "locon": "lora", "loha": "loha", "lokr": "lokr"}
-        ours["method"] = found.choose("network_args.algo", methods, "lora")
-        presets = {"full": True, "attn-mlp": False}
-        is_lycoris = bool(found.choose("network_args.preset", presets, "full"))
-        found.pass_over(["network_args.conv_dim", "network_args.conv_alpha"] * (not is_lycoris))
-        rank, alpha = ours["lora.rank"] * is_lycoris, ours["lora.alpha"] or 1.0
-        if ours["method"] == "lora" and found.get("network_args.dora_wd", bool):
+def _translate_unet_layers(translation: Translation) -> None:
+    """Translate the method, the targets, and the ranks and alphas of a UNet's layers."""
+    ours = translation.ours
+    translation.copy("network_module")
+    ours["lora.targets"] = ["attentions.*"]
+    is_lycoris = translation.peek("network_module") == "lycoris.kohya"
+    may_adapt_convolutions = True
+    if is_lycoris:
+        translation.copy("network_args.algo")
+        may_adapt_convolutions = translation.get("network_args.preset", {"full": True, "attn-mlp": False}, "full")
+        if ours["method"] == "lora" and translation.get("network_args.dora_wd", bool):
             ours["method"] = "dora"
-    if ours["method"] == "lokr" and (factor := found.get("network_args.factor", int, -1)) > 0:
-        ours["lora.factor"] = factor
-    has_convolutions = is_lycoris or found.peek("network_module") != "lycoris.kohya"
-    given_rank = found.get("network_args.conv_dim", int) if has_convolutions else None
-    if has_convolutions and (given_rank is not None or rank):
-        rank = min(given_rank or rank, _MOST_RANK)  # 0 leaves only 1x1 kernels.
-        ours["lora.targets"] += AROUND_ATTENTION
-        large = LARGE_KERNELS
-        if is_lycoris:
-            ours["lora.targets"] += OUTSIDE_BLOCKS
-            large = [*LARGE_KERNELS, "conv_in", "conv_out"]
-        ours["lora.ranks"] |= dict.fromkeys(large, rank)
-        ours["lora.alphas"] |= dict.fromkeys(large, found.get("network_args.conv_alpha", float, alpha) or rank or 1)
-    if found.peek("network_args.conv_block_dims"):
+    if ours["method"] == "lokr" and translation.read("network_args.factor") > 0:
+        translation.copy("network_args.factor")
+    default_rank = ours["lora.rank"] if is_lycoris else 0
+    if not may_adapt_convolutions:
+        translation.record_no_effect("network_args.conv_dim", "network_args.conv_alpha")
+    elif (conv_rank := translation.read("network_args.conv_dim")) is not None or default_rank:
+        rank = min(conv_rank or default_rank, MAX_RANK)  # A rank of 0 leaves only the 1x1 kernels.
+        default_alpha = (is_lycoris and ours["lora.alpha"]) or 1.0
+        alpha = translation.get("network_args.conv_alpha", float, default_alpha) or rank or 1
+        ours["lora.targets"] += [*AROUND_ATTENTION, *OUTSIDE_BLOCKS] if is_lycoris else AROUND_ATTENTION
+        convolutions = [*LARGE_KERNELS, "conv_in", "conv_out"] if is_lycoris else LARGE_KERNELS
+        ours["lora.ranks"] |= dict.fromkeys(convolutions, rank)
+        ours["lora.alphas"] |= dict.fromkeys(convolutions, alpha)
+    if translation.peek("network_args.conv_block_dims"):
         ours["lora.targets"] = ["attentions.*", *AROUND_ATTENTION]
-        ours["lora.alphas"] |= dict.fromkeys(LARGE_KERNELS, found.get("network_args.conv_alpha", float, 1.0))
-    _block_sizes(found, "dims", "lora.ranks", ours["lora.rank"])
-    _block_sizes(found, "alphas", "lora.alphas", float(ours["lora.alpha"] or ours["lora.rank"]))
+        ours["lora.alphas"] |= dict.fromkeys(LARGE_KERNELS, translation.get("network_args.conv_alpha", float, 1.0))
+    _translate_block_sizes(translation, "dims", "lora.ranks", ours["lora.rank"])
+    _translate_block_sizes(translation, "alphas", "lora.alphas", float(ours["lora.alpha"] or ours["lora.rank"]))
 
 
-def _block_sizes(found: Translation, key: str, setting: str, usual: float) -> None:
-    """Translate ranks or alphas by block. The `conv_` list is for 3x3 kernels, and the plain one for the rest."""
-    plain, large = (_numbers(found, f"network_args.{prefix}block_{key}", (23, 25)) for prefix in ("", "conv_"))
-    if not (plain or large):
+def _translate_block_sizes(translation: Translation, what: str, setting: str, default: float) -> None:
+    """Translate `block_dims` or `block_alphas`, and the `conv_` list of the same name, which is for 3x3 kernels."""
+    linear = _number_list(translation, f"network_args.block_{what}", lengths=(23, 25))
+    conv = _number_list(translation, f"network_args.conv_block_{what}", lengths=(23, 25))
+    if not (count := len(linear or conv)):
         return
-    count = len(plain or large)
-    has_resnets = "resnets.*" in found.ours["lora.targets"]
-    values = found.ours[setting]
-    for index, patterns in enumerate(_unet_blocks(is_xl=count == 23), int(count == 23)):
-        own = type(usual)(plain[index]) if plain else usual
+    has_resnets = "resnets.*" in translation.ours["lora.targets"]
+    values = translation.ours[setting]
+    number_type = type(default)
+    is_xl = count == 23
+    for index, patterns in enumerate(_unet_blocks(is_xl=is_xl), start=1 if is_xl else 0):
+        size = number_type(linear[index]) if linear else default
         for pattern in patterns:
             if "attentions" in pattern:
-                values[pattern] = own
-                continue
-            if len(large) == count:
-                values[pattern] = type(usual)(large[index])
-            if has_resnets and "resnets" in pattern and values.get(pattern) != own:
-                values[f"{pattern}_*"] = own  # That is time_emb_proj and conv_shortcut.
+                values[pattern] = size
+            elif len(conv) == count:
+                values[pattern] = number_type(conv[index])
+            if has_resnets and "resnets" in pattern and values.get(pattern) != size:
+                values[f"{pattern}_*"] = size  # That matches time_emb_proj and conv_shortcut.
 
 
 def _unet_blocks(*, is_xl: bool) -> list[list[str]]:
-    """List the patterns of each block in the original UNet, which is how kohya numbers them."""
-    levels, attended = (3, (1, 2)) if is_xl else (4, (0, 1, 2))
+    """Return the layer patterns of each block of the original UNet, in the order in which kohya numbers them."""
+    levels = 3 if is_xl else 4
+    levels_with_attention = (1, 2) if is_xl else (0, 1, 2)
 
-    def block(side: str, level: int, index: int, *, attends: bool) -> list[str]:
-        return [f"{side}_blocks.{level}.{kind}.{index}.*" for kind in ("resnets", "attentions")[: 1 + attends]]
+    def block(side: str, level: int, index: int, depth: int) -> list[str]:
+        kinds = ("resnets", "attentions") if depth in levels_with_attention else ("resnets",)
+        return [f"{side}_blocks.{level}.{kind}.{index}.*" for kind in kinds]
 
     blocks: list[list[str]] = [[]]
     for level in range(levels):
-        blocks += [block("down", level, index, attends=level in attended) for index in range(2)]
-        blocks += [[f"down_blocks.{level}.downsamplers.*"]] * (level < levels - 1)
+        blocks += [block("down", level, index, depth=level) for index in range(2)]
+        if level < levels - 1:
+            blocks.append([f"down_blocks.{level}.downsamplers.*"])
     middle = ["mid_block.resnets.0.*", "mid_block.attentions.*", "mid_block.resnets.1.*"]
-    blocks += [[each] for each in middle] if is_xl else [middle]
+    blocks += [[pattern] for pattern in middle] if is_xl else [middle]
     for level in range(levels):
-        blocks += [block("up", level, index, attends=levels - 1 - level in attended) for index in range(3)]
-        blocks[-1] += [f"up_blocks.{level}.upsamplers.*"] * (level < levels - 1)
+        blocks += [block("up", level, index, depth=levels - 1 - level) for index in range(3)]
+        if level < levels - 1:
+            blocks[-1].append(f"up_blocks.{level}.upsamplers.*")
     return blocks
 
 
-def _numbers(found: Translation, key: str, counts: tuple[int, ...]) -> list[float]:
-    if not (text := found.get(key, str)):
+def _number_list(translation: Translation, key: str, lengths: tuple[int, ...]) -> list[float]:
+    """Parse an option that lists numbers between commas. A list of any length but `lengths` is refused."""
+    if not (text := translation.get(key, str)):
         return []
-    if not re.fullmatch(r"(\s*\d*\.?\d+\s*,)+", text + ",") or text.count(",") + 1 not in counts:
-        found.refuse(key, f"diffloom takes a list of {' or '.join(map(str, counts))} numbers there")
+    if not re.fullmatch(r"(\s*\d*\.?\d+\s*,)+", text + ",") or text.count(",") + 1 not in lengths:
+        translation.refuse(key, f"diffloom takes a list of {' or '.join(map(str, lengths))} numbers there")
         return []
-    return [float(each) for each in text.split(",")]
+    return [float(number) for number in text.split(",")]
 
 
-def _flux_layers(found: Translation) -> None:
-    ranks = found.ours["lora.ranks"]
-    for name, patterns in _FLUX_SIZES.items():
-        if (rank := found.get(f"network_args.{name}", int)) is not None:
+def _translate_flux_layers(translation: Translation) -> None:
+    """Translate the ranks of FLUX's kinds of layers, and which of its blocks are trained."""
+    ranks = translation.ours["lora.ranks"]
+    for name, patterns in _FLUX_RANK_ARGUMENTS.items():
+        if (rank := translation.get(f"network_args.{name}", int)) is not None:
             ranks |= dict.fromkeys(patterns, rank)
-    trained = found.choose("network_args.train_blocks", {each: each for each in ("all", "double", "single")}, "all")
+    trained = translation.get("network_args.train_blocks", same_names("all", "double", "single"), "all")
     for kind, blocks, count in (("double", "transformer_blocks", 19), ("single", "single_transformer_blocks", 38)):
         key = f"network_args.train_{kind}_block_indices"
-        text = "none" if found.theirs.get(key) == "" else found.get(key, str, "all").replace(" ", "")
+        text = "none" if translation.theirs.get(key) == "" else translation.get(key, str, "all").replace(" ", "")
         if trained not in ("all", kind) or text == "none":
             ranks[f"{blocks}.*"] = 0
         elif re.fullmatch(r"(\d{1,2}(-\d{1,2})?,)+", text + ","):
-            spans = [[int(each) for each in span.split("-")] for span in text.split(",")]
-            left_out = (index for index in range(count) if not any(span[0] <= index <= span[-1] for span in spans))
-            ranks |= {f"{blocks}.{index}.*": 0 for index in left_out}
+            spans = [span.split("-") for span in text.split(",")]
+            chosen = {index for span in spans for index in range(int(span[0]), int(span[-1]) + 1)}
+            ranks |= {f"{blocks}.{index}.*": 0 for index in range(count) if index not in chosen}
         elif text != "all":
-            found.refuse(key, "diffloom takes all, none, or a list such as 0,3-5")
+            translation.refuse(key, "diffloom takes all, none, or a list such as 0,3-5")
 
 
-def _rates(found: Translation, kind: str) -> None:
-    ours, shared = found.ours, found.ours["lr"]
-    ours["lr"] = found.get("unet_lr", float, shared)
-    found.copy(float, {"network_args.loraplus_lr_ratio": "lora.up_lr_ratio"})
+def _translate_learning_rates(translation: Translation, kind: str) -> None:
+    """Translate the learning rates of the denoiser and the text encoders. A rate of 0 leaves a network out."""
+    ours = translation.ours
+    shared_lr = ours["lr"]
+    ours["lr"] = translation.read("unet_lr", default=shared_lr)
+    translation.copy_if_on("network_args.loraplus_lr_ratio")
     if kind == "musubi":
         return
-    given: Any = found.get("text_encoder_lr", list[float] | float, [])
-    rates = given if isinstance(given, list) else [given]
-    rates = rates or [found.get(f"text_encoder_lr{number}", float, shared) for number in (1, 2)]
+    given = translation.read("text_encoder_lr", default=[])
+    text_lrs = given if isinstance(given, list) else [given]
+    text_lrs = text_lrs or [translation.get(f"text_encoder_lr{number}", float, shared_lr) for number in (1, 2)]
     if kind == "unet":
-        _block_rates(found)
-    if found.get("network_train_text_encoder_only", bool) or not ours["lr"]:
+        _translate_block_learning_rates(translation)
+    if translation.get("network_train_text_encoder_only", bool) or not ours["lr"]:
         ours["lora.ranks"]["unet.*" if kind == "unet" else "transformer.*"] = 0
-    if found.get("network_train_unet_only", bool) or not rates[0]:
-        found.copy(float, {"network_args.loraplus_unet_lr_ratio": "lora.up_lr_ratio"})
+    if translation.read("network_train_unet_only") or not text_lrs[0]:
+        translation.copy_if_on("network_args.loraplus_unet_lr_ratio")
         return
     ours |= {"lora.text_encoder": True, "lora.text_encoder_targets": CLIP_LAYERS}
-    ratios = [f"network_args.loraplus_{part}_lr_ratio" for part in ("unet", "text_encoder")]
-    if len({float(found.get(key, float) or ours.get("lora.up_lr_ratio", 1)) for key in ratios}) == 1:
-        found.copy(float, dict.fromkeys(ratios, "lora.up_lr_ratio"))
+    ratio_keys = ["network_args.loraplus_unet_lr_ratio", "network_args.loraplus_text_encoder_lr_ratio"]
+    if len({translation.read(key) or ours.get("lora.up_lr_ratio", 1) for key in ratio_keys}) == 1:
+        translation.copy_if_on(*ratio_keys)
     else:
-        for key in (each for each in ratios if not is_off(found.theirs.get(each))):
-            found.refuse(key, "diffloom has one LoRA+ ratio for all networks, as loraplus_lr_ratio gives it")
-    ours["lora.text_encoder_lr"] = rates[0] if rates[0] != ours["lr"] else None
-    if kind == "unet" and rates[-1] != rates[0]:
-        ours["lora.lrs" if rates[-1] else "lora.ranks"]["text_encoder_2.*"] = rates[-1] or 0
+        for key in ratio_keys:
+            if not is_off(translation.theirs.get(key)):
+                translation.refuse(key, "diffloom has one LoRA+ ratio for all networks, as loraplus_lr_ratio gives it")
+    ours["lora.text_encoder_lr"] = text_lrs[0] if text_lrs[0] != ours["lr"] else None
+    if kind == "unet" and text_lrs[-1] != text_lrs[0]:
+        ours["lora.lrs" if text_lrs[-1] else "lora.ranks"]["text_encoder_2.*"] = text_lrs[-1] or 0
 
 
-def _block_rates(found: Translation) -> None:
-    keys = [f"network_args.{side}_lr_weight" for side in ("down", "mid", "up")]
-    if all(found.peek(key) is None for key in keys):
+def _translate_block_learning_rates(translation: Translation) -> None:
+    """Translate `down_lr_weight`, `mid_lr_weight` and `up_lr_weight`, which scale the learning rate by block."""
+    if all(translation.peek(f"network_args.{side}_lr_weight") is None for side in ("down", "mid", "up")):
         return
-    down, middle, up = (_numbers(found, key, (1, 3) if "mid" in key else (9, 12)) for key in keys)
-    least = found.get("network_args.block_lr_zero_threshold", float, 0)
-    if not (down or up or len(middle) == 3):
-        weights, blocks = middle, [[FIRST_MIDDLE_BLOCK]] * len(middle)
-    else:
+    down = _number_list(translation, "network_args.down_lr_weight", lengths=(9, 12))
+    middle = _number_list(translation, "network_args.mid_lr_weight", lengths=(1, 3))
+    up = _number_list(translation, "network_args.up_lr_weight", lengths=(9, 12))
+    threshold = translation.get("network_args.block_lr_zero_threshold", float, 0)
+    if down or up or len(middle) == 3:
         is_xl = 9 in (len(down), len(up)) or len(middle) == 3
-        side, centre = (9, 3) if is_xl else (12, 1)
-        padded = ((values + [1.0] * size)[:size] for values, size in ((down, side), (middle, centre), (up, side)))
-        weights, blocks = [each for values in padded for each in values], _unet_blocks(is_xl=is_xl)
+        sections = zip((down, middle, up), (9, 3, 9) if is_xl else (12, 1, 12), strict=True)
+        weights = [weight for given, length in sections for weight in (given + [1.0] * length)[:length]]
+        blocks = _unet_blocks(is_xl=is_xl)
+    else:  # A single middle weight does not tell SD from SDXL.
+        weights = middle
+        blocks = [[FIRST_MIDDLE_BLOCK] for _ in middle]
     for patterns, weight in zip(blocks, weights, strict=True):
-        if weight <= least:
-            found.ours["lora.ranks"] |= dict.fromkeys(patterns, 0)
+        if weight <= threshold:
+            translation.ours["lora.ranks"] |= dict.fromkeys(patterns, 0)
         elif weight != 1:
-            found.ours["lora.lrs"] |= dict.fromkeys(patterns, weight * found.ours["lr"])
+            translation.ours["lora.lrs"] |= dict.fromkeys(patterns, weight * translation.ours["lr"])

@@ -1,15 +1,16 @@
-"""How kohya's scripts and musubi-tuner draw noise and its levels, and weight the loss."""
+"""Translating the noise, timestep and loss options of kohya's scripts and musubi-tuner."""
 
 from diffloom.interop.trainers.translation import Translation
 
-_SHIFTS: dict[str, str | None] = {
+_SHIFT_RULES: dict[str, str | None] = {
     **dict.fromkeys(("sigma", "uniform", "sigmoid", "shift", "logsnr")),
     "flux_shift": "flux",
     "flux2_shift": "flux",
     "qwen_shift": "qwen",
     "krea2_shift": "krea",
 }
-# FLUX's script accepts these, and never looks at them.
+"""The choices of `timestep_sampling`, each with the rule by which its shift follows the resolution, if it does."""
+# kohya's FLUX script accepts these options, but never reads them.
 _ONLY_FOR_UNETS = """
     noise_offset noise_offset_random_strength adaptive_noise_scale multires_noise_iterations min_snr_gamma
     debiased_estimation_loss min_timestep max_timestep v_parameterization zero_terminal_snr v_pred_like_loss
@@ -17,70 +18,74 @@ _ONLY_FOR_UNETS = """
 """
 
 
-def translate(found: Translation, kind: str) -> None:
+def translate(translation: Translation, kind: str) -> None:
+    """Translate how the run adds noise, samples timesteps and computes its loss."""
+    ours = translation.ours
     if kind == "unet":
-        _diffusion(found)
+        _translate_diffusion(translation)
     else:
-        _flow(found, is_musubi=kind == "musubi")
-    found.copy(float, {"ip_noise_gamma": "noise.perturbation"})
-    found.copy(bool, {"ip_noise_gamma_random_strength": "noise.perturbation_random"})
-    found.ours["loss.name"] = name = found.choose(
-        "loss_type", {each: each for each in ("l2", "l1", "huber", "smooth_l1")}, "l2"
-    )
-    if name in ("huber", "smooth_l1"):
-        schedule, scale = found.get("huber_schedule", str, "snr"), found.get("huber_scale", float, 1)
-        threshold = found.get("huber_c", float, 0.1) * (scale if schedule == "constant" else 1)
-        found.ours |= {"loss.huber_schedule": schedule, "loss.huber_c": threshold}
+        _translate_flow_matching(translation, is_musubi=kind == "musubi")
+    translation.copy_if_on("ip_noise_gamma", "ip_noise_gamma_random_strength")
+    translation.copy("loss_type")
+    if ours["loss.name"] in ("huber", "smooth_l1"):
+        translation.copy("huber_schedule")
+        schedule = ours["loss.huber_schedule"]
+        scale = translation.get("huber_scale", float, 1)
+        ours["loss.huber_c"] = translation.get("huber_c", float, 0.1) * (scale if schedule == "constant" else 1)
         if schedule == "exponential" and scale != 1:
-            found.refuse("huber_scale", "diffloom's exponential schedule always starts at 1")
+            translation.refuse("huber_scale", "diffloom's exponential schedule always starts at 1")
 
 
-def _range(found: Translation) -> None:
-    found.ours["timesteps.min"] = found.get("min_timestep", float, 0) / 1000
-    found.ours["timesteps.max"] = (found.get("max_timestep", float) or 1000) / 1000
+def _translate_timestep_range(translation: Translation) -> None:
+    translation.ours["timesteps.min"] = translation.get("min_timestep", float, 0) / 1000
+    translation.ours["timesteps.max"] = (translation.get("max_timestep", float) or 1000) / 1000
 
 
-def _diffusion(found: Translation) -> None:
-    found.copy(float, {"noise_offset": "noise_offset", "min_snr_gamma": "min_snr_gamma"})
-    found.copy(float, {"adaptive_noise_scale": "noise.offset_adaptive"})
-    found.copy(bool, {"noise_offset_random_strength": "noise.offset_random"})
-    found.copy(bool, {"zero_terminal_snr": "noise.zero_terminal_snr"})
-    if levels := found.get("multires_noise_iterations", int):
-        found.ours |= {"noise.levels": levels, "noise.discount": found.get("multires_noise_discount", float)}
-    found.ours["loss.weighting"] = "debiased" if found.get("debiased_estimation_loss", bool) else None
-    found.ours["loss.prediction"] = "v_prediction" if found.get("v_parameterization", bool) else None
-    _range(found)
+def _translate_diffusion(translation: Translation) -> None:
+    """Translate the noise and timestep options of the scripts for SD and SDXL."""
+    translation.copy_if_on(
+        "noise_offset", "min_snr_gamma", "adaptive_noise_scale", "noise_offset_random_strength", "zero_terminal_snr"
+    )
+    if translation.read("multires_noise_iterations"):
+        translation.copy("multires_noise_iterations", "multires_noise_discount")
+    translation.ours["loss.weighting"] = "debiased" if translation.get("debiased_estimation_loss", bool) else None
+    translation.ours["loss.prediction"] = "v_prediction" if translation.get("v_parameterization", bool) else None
+    _translate_timestep_range(translation)
 
 
-def _flow(found: Translation, *, is_musubi: bool) -> None:
-    ours = found.ours
-    name, rule = found.get("timestep_sampling", str, "sigma"), found.choose("timestep_sampling", _SHIFTS, "sigma")
-    scheme = found.peek("weighting_scheme")
-    shift = found.get("discrete_flow_shift", float, 1 if is_musubi else 3) if name in ("sigma", "shift") else 1.0
-    ours |= {"timesteps.shift": rule or shift, "timesteps.sampling": "logit_normal"}
-    if name == "logsnr" or (name == "sigma" and scheme == "logit_normal"):
-        # Both count from the noisy end, and the logarithm of the SNR is twice the level's logit.
-        scale = 0.5 if name == "logsnr" else 1
-        ours["timesteps.mean"] = 0 - scale * found.get("logit_mean", float, 0)
-        ours["timesteps.std"] = scale * found.get("logit_std", float, 1)
-    elif name == "sigma" and scheme == "mode":
-        ours |= {"timesteps.sampling": "mode", "timesteps.mode_scale": found.get("mode_scale", float)}
-    elif name in ("sigma", "uniform"):
+def _translate_flow_matching(translation: Translation, *, is_musubi: bool) -> None:
+    """Translate the timestep options of kohya's FLUX script and of musubi-tuner."""
+    ours = translation.ours
+    sampling = translation.read("timestep_sampling")
+    shift_rule = translation.get("timestep_sampling", _SHIFT_RULES, "sigma")
+    scheme = translation.peek("weighting_scheme")
+    ours |= {"timesteps.shift": shift_rule or 1.0, "timesteps.sampling": "logit_normal"}
+    if sampling in ("sigma", "shift"):
+        ours["timesteps.shift"] = translation.read("discrete_flow_shift", default=1 if is_musubi else 3)
+    if sampling == "logsnr" or (sampling == "sigma" and scheme == "logit_normal"):
+        # Both count from the noisy end, and the logarithm of the SNR is twice the logit of the noise level.
+        scale = 0.5 if sampling == "logsnr" else 1
+        ours["timesteps.mean"] = 0 - scale * translation.get("logit_mean", float, 0)
+        ours["timesteps.std"] = scale * translation.get("logit_std", float, 1)
+    elif sampling == "sigma" and scheme == "mode":
+        ours["timesteps.sampling"] = "mode"
+        translation.copy("mode_scale")
+    elif sampling in ("sigma", "uniform"):
         ours["timesteps.sampling"] = "uniform"
     else:
-        ours["timesteps.std"] = found.get("sigmoid_scale", float)
-    if name == "sigma" or is_musubi:
-        found.get("weighting_scheme", str)
+        translation.copy("sigmoid_scale")
+    if sampling == "sigma" or is_musubi:
+        translation.get("weighting_scheme", str)  # This records it as translated.
     if is_musubi:
         ours["loss.weighting"] = scheme if scheme in ("sigma_sqrt", "cosmap") else None
-        found.pass_over(["guidance_scale"])  # Its image models are told 1, or nothing.
-        if name != "sigma":  # There, the range is counted in other units, and is refused.
-            _range(found)
-            ours["timesteps.offset"] = 0.001  # It counts its timesteps from 1.
+        translation.record_no_effect("guidance_scale")  # musubi-tuner gives its image models 1, or no guidance.
+        if sampling != "sigma":  # With `sigma` the range has other units, so it is left unread and gets refused.
+            _translate_timestep_range(translation)
+            ours["timesteps.offset"] = 0.001  # musubi-tuner counts timesteps from 1.
         if (ours.get("timesteps.min", 0), ours.get("timesteps.max", 1)) == (0, 1):
-            found.pass_over(["preserve_distribution_shape"])
+            translation.record_no_effect("preserve_distribution_shape")
         return
-    ours["embedded_guidance"] = found.get("guidance_scale", float, 3.5)
-    found.pass_over(_ONLY_FOR_UNETS.split())
-    if found.get("model_prediction_type", str, "sigma_scaled") != "raw":
-        found.refuse("model_prediction_type", "diffloom trains what kohya calls raw, and kohya's default is another")
+    translation.copy("guidance_scale")
+    translation.record_no_effect(*_ONLY_FOR_UNETS.split())
+    if translation.get("model_prediction_type", str, "sigma_scaled") != "raw":
+        translation.refuse("model_prediction_type", "diffloom supports only raw, and kohya's default is sigma_scaled")

@@ -9,13 +9,13 @@ from dataclasses import dataclass, field
 from diffloom.errors import InputError
 
 UNKNOWN = "\0"
-"""Starts a variable or a substitution whose value only the running shell could tell."""
-_LONGEST_VALUE = 1 << 14
+"""The character put before a variable or substitution whose value only a running shell would know."""
+_MAX_VALUE_LENGTH = 1 << 14
 
 
 @dataclass(frozen=True)
 class Shell:
-    """The patterns of one shell's syntax. A variable's pattern has its name in the last group that matches."""
+    """The regular expressions for one shell's syntax. `variable` captures the name in its last matching group."""
 
     continuation: str
     comment: str
@@ -24,7 +24,7 @@ class Shell:
     escape_in_quotes: str
     variable: str
     assignment: str
-    """Matches the words of a command that sets a variable, joined by spaces."""
+    """The pattern of a command that sets a variable, with its words joined by spaces."""
     separators: str = ";|&"
     splits_variables: bool = True
     ignores_case: bool = True
@@ -65,7 +65,7 @@ SUFFIXES = (*_BY_SUFFIX, ".txt")
 
 
 def shell_of(text: str, suffix: str) -> Shell:
-    """Tell a script's shell by syntax that no other has, and else by its suffix."""
+    """Detect the shell that a script is written for, by syntax that no other has, or else by its extension."""
     if re.search(r"(?im)\s\^$|^@echo |^set \"?\w+=", text):
         return _CMD
     if re.search(r"(?m)\s`$|^\$[\w:]+ *=", text):
@@ -75,28 +75,34 @@ def shell_of(text: str, suffix: str) -> Shell:
 
 @dataclass
 class _Command:
+    """One command of a script as it was written, before its variables and quotes are resolved."""
+
     words: list[list[str]] = field(default_factory=list)
-    """Each word as the pieces in which it was written."""
+    """The command's words, each split into quoted strings, variables, escapes and single characters."""
     has_list: bool = False
-    """Whether it has words in parentheses, as an array does."""
+    """Whether the command has words in parentheses, as an array does."""
 
 
 def commands_of(text: str, shell: Shell, origin: object) -> Iterator[list[str]]:
-    """Yield the words of each command. A variable has a value if it is assigned once, so no branch can matter."""
-    if not re.search(shell.continuation, text):  # Documentation leaves out the marks that join lines.
+    """Yield the words of each command in a script, with quotes and variables resolved.
+
+    Only a variable that is assigned exactly once is resolved, so that no branch of the script can matter.
+    """
+    if not re.search(shell.continuation, text):  # Commands copied from documentation lack line continuations.
         text = re.sub(r"(?:[ \t]#.*)?\n(?=[ \t]*--)", " ", text)
-    commands = list(_written_commands(text, shell, origin))
-    names = [_assigned_name(each, shell) for each in commands]
+    commands = list(_tokenize(text, shell, origin))
+    names = [_assigned_name(command, shell) for command in commands]
     counts = Counter(names)
     values: dict[str, list[str]] = {}
     for command, name in zip(commands, names, strict=True):
         if name is None:
-            yield [each for pieces in command.words for each in _expanded(pieces, shell, values)]
+            yield [word for pieces in command.words for word in _expand(pieces, shell, values)]
         elif counts[name] == 1 and (value := _assigned_value(command, shell, values)) is not None:
             values[name] = value
 
 
-def _written_commands(text: str, shell: Shell, origin: object) -> Iterator[_Command]:
+def _tokenize(text: str, shell: Shell, origin: object) -> Iterator[_Command]:
+    """Split a script into commands and words, leaving out comments and redirections."""
     piece = re.compile("|".join((shell.continuation, shell.quoted, shell.escape, shell.variable, r"@\(|[\s\S]")))
     comment = re.compile(shell.comment)
     redirection = re.compile(rf"[\d&*]?(?:>>?|<)(?:&\d|[ \t]*(?:{shell.quoted}|[^\s;|&])*)")
@@ -104,7 +110,7 @@ def _written_commands(text: str, shell: Shell, origin: object) -> Iterator[_Comm
     word: list[str] = []
     position = 0
     is_in_list = False
-    text += "\n\n"  # The first may be joined to the last line.
+    text += "\n\n"  # The last line may end in a continuation, which swallows the first of these.
     while position < len(text):
         is_boundary = not word or text[position] in "<>"
         if is_boundary and (skipped := comment.match(text, position) or redirection.match(text, position)):
@@ -113,12 +119,12 @@ def _written_commands(text: str, shell: Shell, origin: object) -> Iterator[_Comm
         written = (piece.match(text, position) or [""])[0]
         position += len(written)
         if re.fullmatch(shell.continuation, written):
-            if shell is not _POWERSHELL:  # There, it also ends the word.
+            if shell is not _POWERSHELL:  # In PowerShell, a continuation also ends the word.
                 continue
             written = " "
         if written in ("'", '"') and re.fullmatch(shell.quoted, 2 * written):
-            if shell is not _CMD:  # There, the end of the line closes it.
-                raise InputError(f"a quotation mark in {origin} is never closed")
+            if shell is not _CMD:  # In cmd.exe, the end of the line closes a quotation.
+                raise InputError(f"a quotation mark in {origin} is never closed; close or remove it")
             continue
         opens = written == "@(" or (written == "(" and shell is _SH and word[-1:] == ["="])
         closes = is_in_list and written == ")"
@@ -137,6 +143,7 @@ def _written_commands(text: str, shell: Shell, origin: object) -> Iterator[_Comm
 
 
 def _assigned_name(command: _Command, shell: Shell) -> str | None:
+    """Return the name of the variable that a command sets, or None if it is no assignment."""
     words = ["".join(pieces) for pieces in command.words]
     match = re.fullmatch(shell.assignment, " ".join(words).replace('"', "").replace("+=", "="), re.DOTALL)
     # In sh, an assignment before a command is only that command's environment.
@@ -146,20 +153,20 @@ def _assigned_name(command: _Command, shell: Shell) -> str | None:
 
 
 def _assigned_value(command: _Command, shell: Shell, values: dict[str, list[str]]) -> list[str] | None:
-    """Return a variable's text, or the items of an array. None stands for a value that is too long."""
+    """Return the text or the array items that a command assigns, or None for an expression or an overlong value."""
     start = next(index for index, pieces in enumerate(command.words) if "=" in "".join(pieces))
     first, *others = command.words[start:]
     if shell is _CMD:  # The value is the rest of the line, with its quotation marks unless they enclose the name.
         line = " ".join("".join(pieces) for pieces in (first, *others))
         line = line[1 : line.rindex('"')] if line.startswith('"') else line
-        items = [_with_values(line.partition("=")[2], shell, values)]
+        items = [_resolve_quoted(line.partition("=")[2], shell, values)]
     else:
         rest = first[first.index("=") + 1 :] if "=" in first else first
         words = [pieces for pieces in (rest, *others) if pieces]
         if shell is _POWERSHELL and len(words) > 1 and not command.has_list:
-            return None  # An expression.
-        items = [each for pieces in words for each in _expanded(pieces, shell, values, splits=command.has_list)]
-    return items if sum(map(len, items)) + len(items) <= _LONGEST_VALUE else None
+            return None
+        items = [word for pieces in words for word in _expand(pieces, shell, values, splits=command.has_list)]
+    return items if sum(map(len, items)) + len(items) <= _MAX_VALUE_LENGTH else None
 
 
 def _value_of(variable: re.Match[str], shell: Shell, values: dict[str, list[str]]) -> list[str]:
@@ -167,8 +174,8 @@ def _value_of(variable: re.Match[str], shell: Shell, values: dict[str, list[str]
     return values.get(name.lower() if shell.ignores_case else name, [UNKNOWN + variable[0]])
 
 
-def _with_values(text: str, shell: Shell, values: dict[str, list[str]]) -> str:
-    """Resolve the escapes and variables in double quotes."""
+def _resolve_quoted(text: str, shell: Shell, values: dict[str, list[str]]) -> str:
+    """Resolve the escapes and variables in text that stood in double quotes."""
 
     def resolved(match: re.Match[str]) -> str:
         if variable := re.fullmatch(shell.variable, match[0]):
@@ -178,8 +185,8 @@ def _with_values(text: str, shell: Shell, values: dict[str, list[str]]) -> str:
     return re.sub(f"{shell.escape_in_quotes}|{shell.variable}", resolved, text, count=256)
 
 
-def _expanded(pieces: list[str], shell: Shell, values: dict[str, list[str]], *, splits: bool = True) -> list[str]:
-    """Return the words that one written word becomes."""
+def _expand(pieces: list[str], shell: Shell, values: dict[str, list[str]], *, splits: bool = True) -> list[str]:
+    """Resolve the variables, quotes and escapes of one written word, which may become several words or none."""
     words = [""]
     is_quoted = False
     for piece in pieces:
@@ -193,16 +200,16 @@ def _expanded(pieces: list[str], shell: Shell, values: dict[str, list[str]], *, 
         elif re.fullmatch(shell.quoted, piece):
             is_quoted = True
             inner = piece[1:-1]
-            words[-1] += _with_values(inner, shell, values) if piece[0] == '"' else inner.replace("''", "'")
+            words[-1] += _resolve_quoted(inner, shell, values) if piece[0] == '"' else inner.replace("''", "'")
         elif escaped := re.fullmatch(shell.escape, piece):
             words[-1] += escaped[escaped.lastindex or 0]
         else:
             words[-1] += piece
-    return words if is_quoted else [each for each in words if each]
+    return words if is_quoted else [word for word in words if word]
 
 
 def split_words(text: str) -> list[str]:
-    """Split at the spaces outside double quotes. Backslashes stay, since paths on Windows have them."""
+    """Split text at the spaces outside double quotes. Backslashes are kept, since Windows paths have them."""
     lexer = shlex.shlex(f'{text}"' if text.count('"') % 2 else text, posix=True)
     lexer.whitespace_split = True
     lexer.escape = ""

@@ -1,149 +1,163 @@
-"""Another trainer's options, and the account of what became of each."""
+"""The state of translating one config of another trainer: its options, our settings, and what became of each option."""
 
 import textwrap
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar
-
-from pydantic import ConfigDict, TypeAdapter, ValidationError
+from typing import Any
 
 from diffloom.data.paths import located
 from diffloom.errors import InputError, some_of
-from diffloom.interop.trainers.datasets.files import PATH_KEYS, Record, subset_of
+from diffloom.interop.trainers.datasets.options import PATH_OPTIONS, Record, parse_subset
+from diffloom.interop.trainers.options import OPTIONS, validated
 
-Value = TypeVar("Value")
-_WANTED = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
-_ADDED = ("dataset_number", "bucket_divisibility", "include_subdirectories")
-"""The keys of a dataset that no user has written."""
-_ON_UNLESS_GIVEN = ("buckets", "shrink_video_to_frames")
-_LACKING = "diffloom has nothing like it"
+_INTERNAL_OPTIONS = ("dataset_number", "bucket_divisibility", "include_subdirectories")
+"""The dataset options that diffloom adds itself, and so does not report as translated."""
+_ON_BY_DEFAULT = ("buckets", "shrink_video_to_frames")
 
 
 def is_off(value: object) -> bool:
+    """Return whether an option's value means "off", also when it is written as text."""
     return not value or value in ("False", "false", "None", "no", "NO", "0", "0.0")
 
 
 @dataclass
 class Translation:
-    """Reading an option counts it as translated. `finish` sorts those that nobody has read."""
+    """Another trainer's config as diffloom's settings, with a record of what became of each of its options.
+
+    Reading an option records it as translated. `finish` classifies the options that were never read.
+    """
 
     trainer: str
     path: Path
     theirs: dict[str, Any]
+    """The other trainer's options, by their dotted keys."""
     ignored: Collection[str] = ()
+    """The options that the user has named in `data.ignore`."""
     given_processes: int | None = None
     devices: int = 1
     ours: dict[str, Any] = field(default_factory=dict)
-    """Settings by their full keys, with `model`, `output`, `vae`, `base` and `part`."""
+    """diffloom's settings by their dotted keys, and also `model`, `output`, `vae`, `base` and `part`."""
     translated: dict[str, None] = field(default_factory=dict)
+    """The options that were translated, as an ordered set."""
     without_effect: dict[str, bool] = field(default_factory=dict)
-    """For each of these, whether it is switched on."""
+    """The options that change nothing in diffloom, each with whether it is switched on."""
     unsupported: dict[str, str] = field(default_factory=dict)
-    """For each of these, the reason."""
+    """The options that diffloom cannot follow, each with the reason."""
     blocking: list[str] = field(default_factory=list)
-    """The unsupported options that would change what is learnt."""
+    """The unsupported options that would change what is learnt, and so stop the run."""
     notes: list[str] = field(default_factory=list)
     spellings: dict[str, str] = field(default_factory=dict)
-    """The file's own name for an option, where that is another."""
+    """The name that the config file has for an option, where that differs from its key in `theirs`."""
     retranslated: set[str] = field(default_factory=set)
-    """Settings that the first release translated otherwise for this config, and that its runs therefore keep."""
+    """The settings that the first release translated differently for this config. Its runs keep their stored values."""
 
     @property
     def processes(self) -> int:
-        """The number of GPUs on which the trainer would run, each with a batch of its own."""
-        named = self.get("num_processes", int, 1)
-        return self.given_processes or (named if named > 1 else self.devices)
+        """The number of GPUs on which the other trainer would run, each with a batch of its own."""
+        in_config = self.get("num_processes", int, 1)
+        return self.given_processes or (in_config if in_config > 1 else self.devices)
 
     def _name(self, key: str) -> str:
         return self.spellings.get(key, key)
 
-    def is_ignored(self, key: str) -> bool:
-        return bool({self._name(key), key.rpartition(".")[2]} & set(self.ignored))
+    def _is_ignored(self, key: str) -> bool:
+        return self._name(key) in self.ignored or key.rpartition(".")[2] in self.ignored
 
     def peek(self, key: str) -> Any:
-        return None if self.is_ignored(key) or self.theirs.get(key) == "" else self.theirs.get(key)
+        """Return an option's raw value, or None if it is empty or ignored, without recording it as translated."""
+        return None if self._is_ignored(key) or self.theirs.get(key) == "" else self.theirs.get(key)
 
-    def get(self, key: str, kind: Any, default: object = None) -> Any:
-        """Return an option as `kind`. The trainers take numbers in quotes too."""
+    def get(self, key: str, kind: Any, default: Any = None) -> Any:
+        """Return an option's value converted to `kind`, which is as in `Option`, and record it as translated."""
+        if isinstance(kind, dict):
+            name = self.get(key, str, default)
+            if name.lower() not in kind:
+                self.refuse(key, f"it is {name[:40]!r}, and diffloom has {', '.join(kind)}")
+            return kind.get(name.lower(), kind.get(default))
         if (value := self.peek(key)) is None:
             return default
+        if kind is Path:
+            return located(self.get(key, str), self.path)
         self.translated[self._name(key)] = None
-        try:
-            return TypeAdapter(kind, config=ConfigDict(coerce_numbers_to_str=True)).validate_python(value)
-        except ValidationError:
-            wanted = _WANTED.get(kind, "a list or a table, as that trainer does")
-            raise InputError(f"{self._name(key)} in {self.path} is {repr(value)[:100]}; give {wanted}") from None
+        return validated(value, kind, self._name(key), self.path)
 
-    def copy(self, kind: Any, names: Mapping[str, str]) -> None:
-        """Take over the options that mean the same as ours and are on."""
-        self.ours |= {ours: self.get(key, kind) for key, ours in names.items() if not is_off(self.peek(key))}
+    def read(self, key: str, default: object = None) -> Any:
+        """Return the value of an option in `OPTIONS`. `default` is for one whose default depends on other options."""
+        option = OPTIONS[key]
+        return self.get(key, option.kind, option.default if default is None else default)
 
-    def choose(self, key: str, choices: Mapping[str, Value], default: str) -> Value | None:
-        name = self.get(key, str, default)
-        if (choice := name.lower()) not in choices:
-            self.refuse(key, f"it is {name[:40]!r}, and diffloom has {', '.join(choices)}")
-        return choices.get(choice, choices.get(default))
+    def copy(self, *keys: str) -> None:
+        """Store the values of these options in `OPTIONS`, or their defaults, as the corresponding settings."""
+        self.ours |= {OPTIONS[key].setting: self.read(key) for key in keys}
 
-    def place(self, key: str) -> str | None:
-        return (written := self.get(key, str)) and located(written, self.path)
+    def copy_if_on(self, *keys: str) -> None:
+        """Store the values of those of these options that are switched on as the corresponding settings."""
+        self.copy(*(key for key in keys if not is_off(self.peek(key))))
 
-    def pass_over(self, keys: Iterable[str]) -> None:
-        for key in (each for each in keys if each in self.theirs):
-            self.translated.pop(self._name(key), None)
-            was_on = self.without_effect.get(self._name(key), False)
-            self.without_effect[self._name(key)] = was_on or not is_off(self.theirs[key])
+    def record_no_effect(self, *keys: str) -> None:
+        """Record that these options, if the config has them, change nothing in diffloom."""
+        for key in filter(self.theirs.__contains__, keys):
+            name = self._name(key)
+            self.translated.pop(name, None)
+            self.without_effect[name] = self.without_effect.get(name) or not is_off(self.theirs[key])
 
-    def remove(self, keys: Iterable[str]) -> None:
-        """Pass over options that the trainer would ignore here, and hide them from the rest of the translation."""
+    def discard(self, *keys: str) -> None:
+        """Hide options that the trainer itself would ignore in this config, and record that they have no effect."""
         present = [key for key in keys if self.theirs.get(key) is not None]
-        self.pass_over(present)
+        self.record_no_effect(*present)
         self.theirs |= dict.fromkeys(present)
 
-    def drop(self, key: str, reason: str) -> None:
-        """Record an unsupported option that leaves what is learnt as it is."""
+    def record_unsupported(self, key: str, reason: str) -> None:
+        """Record an option that diffloom cannot follow, but which does not change what is learnt."""
         self.translated.pop(self._name(key), None)
         self.unsupported[self._name(key)] = reason
 
-    def refuse(self, key: str, reason: str = _LACKING) -> None:
-        self.drop(key, "ignored as asked" if self.is_ignored(key) else reason)
-        if not self.is_ignored(key) and self._name(key) not in self.blocking:
+    def refuse(self, key: str, reason: str = "diffloom has nothing like it") -> None:
+        """Record an unsupported option that would change what is learnt. It stops the run unless it is ignored."""
+        self.record_unsupported(key, "ignored as asked" if self._is_ignored(key) else reason)
+        if not self._is_ignored(key) and self._name(key) not in self.blocking:
             self.blocking.append(self._name(key))
 
     def set_output(self, folder: str | None, name: str) -> None:
+        """Set the run's folder to `folder/name`, unless that is a Windows path on another system."""
         if folder and "\\" in folder and "\\" not in str(Path("a", "b")):
-            self.notes.append("The output folder is a path on Windows, so give one with -o.")
+            self.notes.append("The config's output folder is a path on Windows, so give another one for the run.")
         elif folder and "\0" in folder + name:
             raise InputError(f"the output folder or name in {self.path} has a NUL character; remove it")
         elif folder:
             self.ours["output"] = str(Path(folder, name))
 
     def add_folder(self, trainer: str, record: Record, origin: Path) -> None:
-        """Add one of the datasets, with its paths in full and only the options that have an effect."""
-        kept = {key: value for key, value in record.items() if not self.is_ignored(key)}
-        subset = subset_of(trainer, kept, origin, is_whole=True)
+        """Add a dataset folder to `data.folders`, with absolute paths and only the options that have an effect."""
+        kept = {key: value for key, value in record.items() if not self._is_ignored(key)}
+        subset = parse_subset(trainer, kept, origin, has_all_options=True)
         for key in (*subset.unsupported, *(record.keys() - kept.keys())):
             self.refuse(key)
         self.without_effect |= {self._name(key): True for key in subset.without_effect}
         used = {key: value for key, value in kept.items() if key not in (*subset.unsupported, *subset.without_effect)}
-        self.translated |= {self._name(key): None for key in used if key not in _ADDED}
-        paths = {key: located(used[key], origin) for key in PATH_KEYS if isinstance(used.get(key), str)}
-        on = {key: value for key, value in (used | paths).items() if value or key in _ON_UNLESS_GIVEN}
-        self.ours.setdefault("data.folders", []).append({"trainer": trainer} | on)
+        self.translated |= {self._name(key): None for key in used if key not in _INTERNAL_OPTIONS}
+        used |= {key: located(used[key], origin) for key in PATH_OPTIONS if isinstance(used.get(key), str)}
+        stored = {key: value for key, value in used.items() if value or key in _ON_BY_DEFAULT}
+        self.ours.setdefault("data.folders", []).append({"trainer": trainer} | stored)
 
-    def finish(self, idle: Collection[str], harmless: Mapping[str, str], usual: Mapping[str, object]) -> None:
-        """Sort what is left: `idle` options, `harmless` ones with their reason, and those at their `usual` value.
+    def finish(self, no_effect: Collection[str], harmless: Mapping[str, str], neutral: Mapping[str, object]) -> None:
+        """Classify the options that were never read. An unknown one that is switched on stops the run.
 
-        Any other that is on stops the run, since nobody knows what it would change.
+        Args:
+            no_effect: The options that change nothing in diffloom.
+            harmless: The unsupported options that do not change what is learnt, each with advice for the user.
+            neutral: For options that are not off at 0 or false, the value at which they change nothing.
         """
         for key, value in self.theirs.items():
             name = self._name(key)
             if name in self.translated or name in self.unsupported or name in self.without_effect:
                 continue
-            if key in idle or (value == usual[key] if key in usual and value not in (None, "") else is_off(value)):
-                self.without_effect[name] = key in idle and not is_off(value)
+            is_neutral = value == neutral[key] if key in neutral and value not in (None, "") else is_off(value)
+            if key in no_effect or is_neutral:
+                self.without_effect[name] = key in no_effect and not is_off(value)
             elif key in harmless:
-                self.drop(key, harmless[key])
+                self.record_unsupported(key, harmless[key])
             else:
                 self.refuse(key)
         for name in (*self.unsupported, *self.without_effect):
@@ -152,20 +166,21 @@ class Translation:
         self.ours = {key: value for key, value in self.ours.items() if value is not None}
 
     def summary(self) -> str:
-        idle = [name for name, is_on in self.without_effect.items() if is_on]
-        off = len(self.without_effect) - len(idle)
-        lists = {
-            "Translated": some_of(list(self.translated), 80),
-            "Without effect here": ", ".join(filter(None, [some_of(idle, 60), off and f"{off} that are off"])),  # type: ignore[list-item]
-        }
+        """Return the report for the user: which options were translated, have no effect, or are not supported."""
+        switched_on = [name for name, is_on in self.without_effect.items() if is_on]
+        no_effect = [some_of(switched_on, 60)] if switched_on else []
+        if off_count := len(self.without_effect) - len(switched_on):
+            no_effect.append(f"{off_count} that are off")
         lines = [f"{self.path} is a config of {self.trainer}."]
+        lists = {"Translated": some_of(list(self.translated), 80), "Without effect here": ", ".join(no_effect)}
         for title, names in lists.items():
             lines += textwrap.wrap(f"{title}: {names or 'nothing'}.", 110, subsequent_indent="  ")
-        lines.append("Not supported:" + " nothing." * (not self.unsupported))
+        lines.append("Not supported:" if self.unsupported else "Not supported: nothing.")
         lines += [f"  {name[:80]}: {reason}." for name, reason in list(self.unsupported.items())[:40]]
         return "\n".join(lines + self.notes)
 
     def require_support(self) -> None:
+        """Raise an `InputError` if the config uses an unsupported option that would change what is learnt."""
         if self.blocking:
             raise InputError(
                 f"{self.summary()}\nWithout {some_of(self.blocking, 20)}, the run would learn something else than in "

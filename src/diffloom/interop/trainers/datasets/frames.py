@@ -1,4 +1,4 @@
-"""The frames that musubi-tuner and ai-toolkit take from a video."""
+"""Choosing the frames of a video to train on, as musubi-tuner and ai-toolkit do."""
 
 import itertools
 from collections.abc import Sequence
@@ -6,34 +6,35 @@ from dataclasses import dataclass
 
 from diffloom.data import decoding
 from diffloom.data.files import File
-from diffloom.data.videos import MOST_WINDOWS, Playback, spread
+from diffloom.data.videos import MAX_WINDOWS, Playback, spread
 
 EXTRACTIONS = ("head", "chunk", "slide", "uniform", "full")
-"""musubi-tuner's ways to cut a video."""
+"""The choices of musubi-tuner's `frame_extraction`."""
 
 
 @dataclass(frozen=True)
-class Cutting:
-    """What one dataset of another trainer says about its videos."""
+class FrameExtraction:
+    """The rules by which one dataset of another trainer cuts its videos into training windows."""
 
-    extraction: str
-    """One of `EXTRACTIONS`, or ai-toolkit's `shrink` and `anywhere`."""
+    method: str
+    """The way of cutting: one of `EXTRACTIONS`, or ai-toolkit's `shrink` and `anywhere`."""
     lengths: tuple[int, ...]
     stride: int = 1
     count: int = 1
     source_fps: float | None = None
-    """musubi-tuner keeps every frame unless it is told the videos' rate."""
+    """The videos' frame rate, as given to musubi-tuner. Without it, that keeps every frame."""
     fps: float = 24
     """The rate at which ai-toolkit takes frames, if it does not shrink the video."""
 
-    def cuts(
-        self, file: File, lengths: Sequence[int], fps: int, most: int | None
+    def windows(
+        self, file: File, lengths: Sequence[int], fps: int, limit: int | None
     ) -> tuple[tuple[int, int], list[Playback]]:
-        """Return a video's size and its windows. `lengths` and `fps` are the run's, and `most` limits the windows."""
-        own = [each for each in self.lengths if each in lengths] or lengths
+        """Return a video's size and its windows. `lengths` and `fps` are the run's; `limit` is for each length."""
+        lengths = [length for length in self.lengths if length in lengths] or lengths
         kept_share = min(1.0, fps / self.source_fps) if self.source_fps else 1.0
-        needed = int(max(own) / kept_share) + 1 if self.extraction in ("head", "full") else None
-        frames = [(each.start, each.end, each.size) for each in itertools.islice(decoding.frames_of(file), needed)]
+        needed = int(max(lengths) / kept_share) + 1 if self.method in ("head", "full") else None
+        # Keep only these three, since a whole frame holds its pixels.
+        frames = [(frame.start, frame.end, frame.size) for frame in itertools.islice(decoding.frames_of(file), needed)]
         times = [
             start
             for number, (start, _, _) in enumerate(frames)
@@ -41,21 +42,21 @@ class Cutting:
         ]
         if not times:
             return (0, 0), []
-        if self.extraction == "full":
-            own = [each for each in own if each <= len(times)][-1:]
+        if self.method == "full":
+            lengths = [length for length in lengths if length <= len(times)][-1:]
         rate = len(frames) / frames[-1][1]
-        windows = [each for length in own for each in spread(self._windows(len(times), length, rate), most)]
-        return frames[0][2], [Playback(fps, times=tuple(times[number] for number in each)) for each in windows]
+        windows = [window for length in lengths for window in spread(self._indices(len(times), length, rate), limit)]
+        return frames[0][2], [Playback(fps, times=tuple(times[number] for number in window)) for window in windows]
 
-    def _windows(self, total: int, length: int, rate: float) -> Sequence[Sequence[int]]:
-        """Return the numbers of each window's frames."""
-        if self.extraction in ("shrink", "anywhere"):
+    def _indices(self, total: int, length: int, rate: float) -> Sequence[Sequence[int]]:
+        """Return the frame indices of each window of `length` frames, in a video of `total` frames."""
+        if self.method in ("shrink", "anywhere"):
             step = max(1, round(rate / self.fps))
-            if self.extraction == "shrink" or total // step < length:
+            if self.method == "shrink" or total // step < length:
                 return [[round(index * ((total - 1) / max(1, length - 1))) for index in range(length)]]
-            # It draws a start at each use, whereas each window here is encoded ahead.
+            # ai-toolkit picks a random start each time. diffloom encodes ahead, so it takes fixed windows.
             starts = range(0, total - (length - 1) * step, length * step)
-            return spread([range(start, start + length * step, step) for start in starts], MOST_WINDOWS)
+            return spread([range(start, start + length * step, step) for start in starts], MAX_WINDOWS)
         last = total - length
         if last < 0:
             return []
@@ -64,4 +65,4 @@ class Cutting:
             "slide": range(0, last + 1, self.stride),
             "uniform": sorted({index * last // max(1, self.count - 1) for index in range(self.count)}),
         }
-        return [range(first, first + length) for first in firsts.get(self.extraction, [0])]
+        return [range(first, first + length) for first in firsts.get(self.method, [0])]
