@@ -11,7 +11,6 @@ _SERVER = "serving", "fastapi uvicorn greenlet prometheus-client python-multipar
 _FEATURES = {
     "av": ("reading or writing a video file", "av"),
     "bitsandbytes": ("an 8-bit optimizer, or NF4 on a GPU,", "bitsandbytes"),
-    "charset_normalizer": ("reading text that is not UTF-8", "charset-normalizer"),
     "ftfy": ("this model's pipeline", "ftfy"),
     "gguf": ("reading a GGUF file", "gguf"),
     "httpx": ("talking to a server", "httpx"),

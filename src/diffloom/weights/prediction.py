@@ -6,6 +6,7 @@ from typing import Any
 
 from diffloom.errors import InputError
 from diffloom.io.storage import read_json
+from diffloom.io.text import read_text
 from diffloom.weights.loose import LooseFile
 
 EPSILON = "epsilon"
@@ -48,8 +49,7 @@ def _config_beside(path: Path) -> str:
     """Return the text of the YAML config that A1111 would read for a checkpoint, without its comments."""
     for config in (path.with_suffix(".yaml"), path.with_suffix(".yml")):
         if config.is_file():
-            with config.open("rb") as opened:
-                return re.sub(r"#.*", "", opened.read(_LONGEST_YAML).decode(errors="replace").replace("\0", ""))
+            return re.sub(r"#.*", "", read_text(config, _LONGEST_YAML))
     return ""
 
 
