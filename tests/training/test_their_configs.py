@@ -409,6 +409,6 @@ def test_an_ai_toolkit_job_runs(tiny, photos, tmp_path):
 
 def test_our_own_config_may_name_the_model_and_the_data(tiny, photos, tmp_path):
     (config := tmp_path / "ours.yaml").write_text(f"model: {tiny('sd')}\ndataset: {photos}\nresolution: 32\nsteps: 9")
-    assert "give a folder with -o" in refusal("train", "--config", config)
+    assert "give a folder with --output" in refusal("train", "--config", config)
     assert succeed("train", "--config", config, "steps=1", "-o", tmp_path / "run")["steps"] == 1
     assert "give DATA" in refusal("train", tiny("sd"), "-o", tmp_path / "run")

@@ -22,7 +22,7 @@ def described_settings(objective: str) -> dict[str, list[SettingRow]]:
     for key, default in (schema.defaults() | {"objective": objective}).items():
         setting = schema.described(key)
         choices = objective_names() if key == "objective" else setting.choices
-        meaning = f"{setting.help}: {', '.join(choices)}" if choices else setting.help
+        meaning = f"{setting.help}. One of {', '.join(choices)}" if choices else setting.help
         shown = "none" if default in ([], {}, "") else as_typed(default)
         if default is None:
             shown = setting.unset or "off"

@@ -8,10 +8,11 @@ from diffloom.cli.common import flags_of, model_options, reporting, take_names, 
 from diffloom.cli.settings_help import described_settings
 from diffloom.commands.jobs import run_job
 from diffloom.commands.keywords import model_choice
+from diffloom.errors import Message, as_flag
+from diffloom.interop.trainers.hints import hint_for
 from diffloom.options import LoadKeywords
 from diffloom.training.config import parse_overrides
 from diffloom.training.objectives import DEFAULT_OBJECTIVE, objective_names
-from diffloom.training.other_trainers import our_name_for
 from diffloom.training.request import DistillJob, TrainJob
 from diffloom.training.settings import settings_class
 
@@ -39,10 +40,11 @@ class _TrainCommand(click.Command):
             return super().parse_args(ctx, args)
         except click.NoSuchOption as error:
             name = error.option_name.lstrip("-")
-            is_setting = name in settings_class(objective).by_key()
-            remedy = f"write {name}=VALUE, without dashes" if is_setting else our_name_for(name)
+            known = settings_class(objective).by_key()
+            remedy = f"write {name}=VALUE, without dashes" if name in known else hint_for(name, known)
             if remedy:
-                raise click.UsageError(f"there is no option {error.option_name}; {remedy}", ctx) from None
+                message = Message("there is no option {name}; {remedy}", name=error.option_name, remedy=remedy)
+                raise click.UsageError(message.spelled(as_flag), ctx) from None
             raise
 
 

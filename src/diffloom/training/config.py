@@ -12,15 +12,15 @@ from pydantic.fields import FieldInfo
 
 from diffloom.errors import InputError, nearest
 from diffloom.interop.trainers import MAX_CONFIG_BYTES
-from diffloom.interop.trainers.datasets.files import ALL, is_dataset_file, parse_file
+from diffloom.interop.trainers.datasets.files import ALL, is_dataset_file
 from diffloom.interop.trainers.datasets.subsets import implied_settings
+from diffloom.interop.trainers.hints import hint_for
 from diffloom.io.logs import log
 from diffloom.io.text import read_text
-from diffloom.io.yaml_files import BoundedLoader
+from diffloom.io.yaml_files import BoundedLoader, parse_file
 from diffloom.schema import input_error
 from diffloom.training.conflicts import refuse_conflicts
 from diffloom.training.objectives import DEFAULT_OBJECTIVE, objective_names
-from diffloom.training.other_trainers import our_name_for
 from diffloom.training.sections import Section, base_type
 from diffloom.training.settings import Settings, as_typed, settings_class
 from diffloom.training.stored_runs import CONFIG_FORMAT, newest_record
@@ -176,8 +176,8 @@ def _check_foreign_key(objective: str, key: str, value: object, origin: str) -> 
     suggestion = nearest(key, same_name or known)
     if _is_section(key):
         raise InputError(f"{key}{origin} is a section; set one of its keys, such as {suggestion}")
-    remedy = our_name_for(key) or f"the nearest known one is {suggestion}"
-    raise InputError(f"unknown setting {key}{origin}; {remedy}")
+    remedy = hint_for(key, known) or f"the nearest known one is {suggestion}"
+    raise InputError.about("unknown setting {key}{origin}; {remedy}", key=key, origin=origin, remedy=remedy)
 
 
 def _find_field(key: str) -> FieldInfo | None:

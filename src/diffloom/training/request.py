@@ -10,7 +10,7 @@ from pydantic import Field, field_serializer
 from pydantic_core import to_jsonable_python
 
 from diffloom.data.paths import located
-from diffloom.errors import InputError
+from diffloom.errors import InputError, Message
 from diffloom.interop.trainers import translate
 from diffloom.interop.trainers.translation import Translation
 from diffloom.io.hub import local_model, local_path
@@ -115,9 +115,9 @@ class TrainRequest:
         """Refuse a request that lacks one of these: "model", "dataset" or "output"."""
         values = {"model": self.model.name, "dataset": self.dataset, "output": self.output}
         remedies = {
-            "model": "MODEL, such as a Hub id or a folder",
-            "dataset": "DATA after MODEL",
-            "output": "a folder with -o",
+            "model": Message("MODEL, such as a Hub id or a folder"),
+            "dataset": Message("DATA after MODEL"),
+            "output": Message("a folder with $output"),
         }
         for name in names:
             if not values[name]:

@@ -100,7 +100,7 @@ class Lora(Section):
     factor: Annotated[
         int | None, Setting("LoKr's factor; lower learns more", unset="the square root", ge=1, fixed=True)
     ] = None
-    text_encoder: Annotated[bool, Setting("Also train the text encoders that allow it", fixed=True)] = False
+    text_encoder: Annotated[bool, Setting("Also train the text encoders, with method=full too", fixed=True)] = False
     text_encoder_targets: Annotated[
         list[str] | None, Setting("Endings of the text encoders' layer names", unset="their attention", fixed=True)
     ] = None
@@ -287,7 +287,7 @@ class SampleSettings(Section):
 class Tracking(Section):
     """The experiment trackers that get metrics and samples."""
 
-    to: Annotated[list[str], Setting("A list of trackers", choices=("tensorboard", "wandb"))] = []
+    to: Annotated[list[str], Setting("Trackers, separated by commas", choices=("tensorboard", "wandb"))] = []
     project: Annotated[str, Setting("The project in wandb")] = "diffloom"
     name: Annotated[str | None, Setting("The run's name in wandb", unset="the folder's")] = None
 

@@ -20,6 +20,7 @@ from diffloom.data.dataset import Sample, read_dataset
 from diffloom.data.images import have_one_shape
 from diffloom.data.layouts import Reading
 from diffloom.errors import InputError, some_of
+from diffloom.interop.trainers.datasets.entries import find_entries
 from diffloom.interop.trainers.datasets.subsets import has_regularisation
 from diffloom.io.storage import key_of
 from diffloom.split.group import shares
@@ -326,7 +327,7 @@ def read_samples(data: str, settings: Settings) -> tuple[list[Sample], list[Samp
         references=own.references,
         masks=own.masks,
     )
-    samples = read_dataset(data, reading, skip_bad=own.skip_bad)
+    samples = read_dataset(data, reading, find_entries, skip_bad=own.skip_bad)
     if not (settings.prior.data or has_regularisation(data, shared.folders)):
         return samples, []
     if own.references:
@@ -338,7 +339,7 @@ def read_samples(data: str, settings: Settings) -> tuple[list[Sample], list[Samp
     reading = replace(
         shared, shared_caption=settings.prior.prompt, regularisation=has_regularisation(prior, folders), folders=folders
     )
-    return samples, read_dataset(prior, reading, skip_bad=own.skip_bad)
+    return samples, read_dataset(prior, reading, find_entries, skip_bad=own.skip_bad)
 
 
 def _in_pieces(items: list[Item], size: int) -> list[list[Item]]:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from diffloom.assembly.model import Model
+from diffloom.interop.trainers.kohya import lora_metadata
 from diffloom.io.hub import BUNDLED, local_model
 from diffloom.io.logs import printable
 from diffloom.training.objective import objective_class
@@ -145,33 +146,6 @@ class Publication:
     def _kohya_metadata(self, step: int) -> dict[str, object]:
         """Return what kohya's scripts record in an adapter, for tools that show it. Paths and tags are left out."""
         settings = self.settings
-        flat = settings.flat()
-        side = settings.resolutions[-1]
-        return {
-            "sd_model_name": self.base,
-            "output_name": self.title,
-            "steps": step,
-            "num_train_images": self.examples,
-            "seed": settings.seed,
-            "network_dim": settings.lora.rank,
-            "network_dropout": settings.lora.dropout or None,
-            "learning_rate": settings.lr,
-            "unet_lr": settings.lr,
-            "text_encoder_lr": settings.lora.text_encoder_lr,
-            "optimizer": settings.optimizer.name,
-            "lr_scheduler": settings.schedule.name,
-            "lr_warmup_steps": round(settings.schedule.warmup * settings.processes),
-            "max_train_steps": settings.steps,
-            "num_epochs": settings.epochs,
-            "total_batch_size": settings.batch_size,
-            "max_grad_norm": settings.max_grad_norm,
-            "mixed_precision": "no" if settings.dtype == "fp32" else settings.dtype,
-            "resolution": (side, side),
-            "enable_bucket": settings.data.buckets,
-            "clip_skip": settings.clip_skip,
-            "max_token_length": settings.data.token_limit,
-            "noise_offset": flat.get("noise_offset") or None,
-            "min_snr_gamma": flat.get("min_snr_gamma"),
-            "zero_terminal_snr": flat.get("noise.zero_terminal_snr"),
-            "loss_type": flat.get("loss.name"),
-        }
+        flat = settings.flat() | {"resolution": settings.resolutions[-1], "data.max_tokens": settings.data.token_limit}
+        own = {"sd_model_name": self.base, "output_name": self.title, "steps": step, "num_train_images": self.examples}
+        return own | lora_metadata(flat)

@@ -111,9 +111,8 @@ class Zero(Strategy):
                 sharded.convert_to_zero_parameters(param_list=list(block.parameters()))
             elif self._shards_weights:
                 deepspeed.zero.Init(module=block, config_dict_or_path=config)
-                sharded = next(
-                    block.parameters()
-                )  # A sharded parameter can shard others, without a new `Init` for each.
+                # A sharded parameter can shard others, without a new `Init` for each.
+                sharded = next(block.parameters())
         self._parameters = trainable.trainable()
         self._optimizer = make_optimizer(trainable.groups(), settings)
         self.optimizers = dict.fromkeys(trainable.learners, self._optimizer)  # There is only one learner here.
