@@ -9,12 +9,12 @@ from diffloom.data.masks import Mask, a1111_mask
 
 _FILL_RADII = 256, 64, 16, 4, 2
 _ENOUGH_UNMASKED = 0.25
-"""The fraction of unmasked pixels under a blur at which it fully replaces the wider blurs."""
+"""The fraction of unmasked pixels that a blur must cover for its colour to replace that of the wider blurs."""
 
 
 @dataclass(frozen=True)
 class A1111MaskReader:
-    """A function that decodes a mask with a request's options.
+    """A callable that decodes an inpainting mask with an A1111 request's rounding, inversion and blur.
 
     It copies the options, so that the request's body and its base64 images need not be kept while the job waits.
     """

@@ -37,7 +37,7 @@ _NARROWER_RANGES: dict[str, dict[str, Any]] = {
     "control_scales": {"ge": -MAX_SCALE, "le": MAX_SCALE},
     "control_modes": {"le": 1000},
 }
-"""The fields for which a client gets a narrower range than the command's user."""
+"""The fields whose valid range is narrower over HTTP than on the command line."""
 _MAX_LENGTHS = {
     "negative": MAX_PROMPT,
     "scheduler": _MAX_NAME,
@@ -151,8 +151,10 @@ class Generation(_GenerationFields):
     hires_scale: float | None = Field(
         None, ge=1, le=MAX_HIRES_SCALE, description="Enlarge the image by this factor, and refine it by img2img."
     )
-    hires_strength: float | None = Field(None, gt=0, le=1, description="The strength of that second pass.")
-    hires_steps: int | None = Field(None, ge=1, le=MAX_STEPS, description="Its steps, before the strength cuts them.")
+    hires_strength: float | None = Field(None, gt=0, le=1, description="The img2img strength of the hires pass.")
+    hires_steps: int | None = Field(
+        None, ge=1, le=MAX_STEPS, description="The hires pass's steps, of which the fraction hires_strength run."
+    )
     variation_seed: int | None = Field(None, ge=0, le=MAX_SEED, description="Blend the noise with this seed's.")
     variation_strength: float | None = Field(None, ge=0, le=1, description="The weight of variation_seed's noise.")
     control: list[str] = Field(
@@ -165,7 +167,7 @@ class Edit(Generation, _EditFields):
 
     image: list[Upload] = Field(min_length=1, max_length=MAX_INPUTS, description="The input images; also `images`.")
     mask: Upload | None = Field(
-        None, description="Inpaint where this mask is fully transparent, or if it is nowhere, where it is white."
+        None, description="Inpaint where this mask is fully transparent, or else where it is white."
     )
     task: Literal["redraw", "edit"] | None = Field(
         None, description="Without a mask: redraw for img2img, or edit to follow the prompt as an instruction."

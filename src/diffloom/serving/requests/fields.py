@@ -30,4 +30,4 @@ HTTP_NAMES = {
         "prompt",
     )
 } | {"variation": "variation_seed"}
-"""The name in the OpenAI routes of each keyword that a request can set."""
+"""The HTTP field name for each keyword that a request can set, such as `num_inference_steps` for `steps`."""

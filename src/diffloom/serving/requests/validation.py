@@ -55,7 +55,7 @@ class ClientRequest:
     settings: dict[str, Any]
     """Values for the fields of `GenerationRequest` and the `PER_REQUEST_OPTIONS`. None means the server's default."""
     adapters: Sequence[AdapterChoice] = ()
-    """The LoRAs to use. Their `path` is a name in the server's `--loras` folder."""
+    """The LoRAs to use. Each one's `path` is a name in the server's `--loras` folder."""
     uploads: Uploads = field(default_factory=Uploads)
     model: str | None = None
     is_video: bool = False

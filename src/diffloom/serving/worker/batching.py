@@ -30,7 +30,7 @@ class BatchKey:
     frames: int | None
     reference_sizes: tuple[tuple[int, int], ...]
     extra: tuple[tuple[str, Any], ...]
-    """The request's further pipeline settings. Nothing says that they may differ within a batch, so they may not."""
+    """The request's other pipeline settings. Their effect on the denoiser is unknown, so they must be equal."""
     adapter_order: tuple[str, ...]
     """The image's adapters if their order affects the result, as it does when one is a DoRA. Otherwise empty."""
     unbatched_job: int | None
@@ -171,7 +171,7 @@ def _signature(interface: DenoiserInterface, inputs: Inputs) -> Iterator[Hashabl
 
 
 class Batcher:
-    """The runner of one model's pending denoiser calls, which batches those that are compatible.
+    """Run one model's pending denoiser calls, and batch those that are compatible.
 
     Args:
         by_branch: Whether the guidance branches are split across ranks.

@@ -33,7 +33,7 @@ from diffloom.serving.worker.loaded import LoadedModel, RunningJob
 _FAILURE_BARRIER_TIMEOUT = timedelta(seconds=5)
 _JOBS_PER_HEAP_TRIM = 32
 SHORTEST_SLICE = 0.05
-"""The least number of seconds that a job may encode or decode before it pauses. It gets the last step's if longer."""
+"""The seconds that a job may encode or decode before it pauses, unless the last denoising step took longer."""
 
 
 class Engine:
@@ -194,7 +194,7 @@ class Engine:
                 release_memory(HOST)
 
     def _recover(self, error: Exception) -> None:
-        """Free memory after the denoiser has failed. Raise unless all ranks failed, as the others are then stuck."""
+        """Free memory after the denoiser has failed. Raise if only some ranks failed, as the others are stuck."""
         traceback.clear_frames(error.__traceback__)
         release_memory(self._world.device)
         if self._failure_group:
