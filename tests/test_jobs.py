@@ -5,12 +5,16 @@ import json
 import pytest
 import torch
 from pydantic import TypeAdapter
+from safetensors.torch import load_file
 
 from diffloom import InputError
 from diffloom.commands.generate import GenerateJob
 from diffloom.commands.jobs import JobSpec, read_job, run_job
 from diffloom.media.encoding import read_record
+from diffloom.options import ModelChoice
+from diffloom.training.request import DistillJob, TrainJob
 from support.commands import succeed
+from support.runs import losses
 from support.stock import difference
 
 
@@ -32,6 +36,19 @@ def test_a_stored_job_generates_what_the_command_does(tiny, adapter, tmp_path):
     # The defaults must not come back as if they had been given, or they would override the record.
     again = run_job(stored(GenerateJob.from_keywords(like=ours, output=tmp_path)))["images"][0]["path"]
     assert difference(ours, again) == 0
+
+
+@pytest.mark.parametrize(("command", "kind"), [("train", TrainJob), ("distill", DistillJob)])
+def test_a_stored_job_trains_as_the_command_does(command, kind, tiny, photos, tmp_path):
+    settings = {"steps": 2, "resolution": 32, "dtype": torch.float32, "lora": {"rank": 2}}
+    job = kind.from_keywords(
+        model=ModelChoice(str(tiny("sd"))), dataset=photos, output=tmp_path / "a", overrides=settings
+    )
+    ours = load_file(run_job(stored(job))["weights"])
+    words = "steps=2", "resolution=32", "--dtype=fp32", "lora.rank=2"
+    theirs = load_file(succeed(command, tiny("sd"), photos, "-o", tmp_path / "b", *words)["weights"])
+    assert losses(tmp_path / "a") == losses(tmp_path / "b")
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,6 @@ from diffloom.commands import explaining_imports
 from diffloom.commands import plan as plan_command
 from diffloom.commands.export import LoraExportKeywords, OnnxExportKeywords, export_lora, export_onnx
 from diffloom.commands.generate import GenerateJob
-from diffloom.commands.keywords import model_choice
 from diffloom.errors import InputError, require_choice
 from diffloom.io.adapter_choice import AdapterChoice
 from diffloom.options import LoadOptions, ModelChoice, ModelKeywords, listed_adapters
@@ -44,10 +43,6 @@ def _with_options(keywords: type[Keywords]) -> Callable[[Function], Function]:
         return function
 
     return decorate
-
-
-def _text(path: PathLike | None) -> str | None:
-    return None if path is None else os.fspath(path)
 
 
 @_with_options(_LoadKeywords)
@@ -122,7 +117,8 @@ def plan(
     from diffloom.training.config import flatten
 
     keywords = plan_command.PlanKeywords.from_keywords(model=model, **options)
-    result = plan_command.plan(keywords, train=train, config=_text(config), overrides=dict(flatten(settings or {})))
+    file = None if config is None else os.fspath(config)
+    result = plan_command.plan(keywords, train=train, config=file, overrides=dict(flatten(settings or {})))
     result = json.loads(json.dumps(result))  # Tuples become lists, as in the command's output.
     figures = {name: result[name] for name in ("options", "split", "peak_bytes", "host_bytes", "seconds")}
     return Planned(**figures, details=result)
@@ -194,7 +190,8 @@ def train(
     """
     from diffloom.commands.jobs import TrainJob, run_job
 
-    job = TrainJob(**_training_fields(model, dataset, output, config, devices, settings))
+    fields = _model_and_overrides(model, settings)
+    job = TrainJob.from_keywords(dataset=dataset, output=output, config=config, devices=devices, **fields)
     return Path(run_job(job, on_step)["weights"])
 
 
@@ -225,25 +222,13 @@ def distill(
     else:
         choices = map(AdapterChoice.parse, listed_adapters(lora))
         included = [choice.path if choice.scale == 1 else f"{choice.path}:{choice.scale}" for choice in choices]
-    job = DistillJob(lora=tuple(included), **_training_fields(model, prompts, output, config, devices, settings))
+    fields = _model_and_overrides(model, settings) | {"lora": included}
+    job = DistillJob.from_keywords(dataset=prompts, output=output, config=config, devices=devices, **fields)
     return Path(run_job(job, on_step)["weights"])
 
 
-def _training_fields(
-    model: PathLike | None,
-    dataset: PathLike | None,
-    output: PathLike | None,
-    config: PathLike | None,
-    devices: int | None,
-    settings: dict[str, Any],
-) -> dict[str, Any]:
-    """Sort the arguments of `train` or `distill` into the fields of a job."""
-    files = {name: settings.pop(name) for name in ModelKeywords.model_fields if name in settings}
-    return {
-        "model": model_choice(ModelKeywords.parse(files).given() | {"model": _text(model) or ""}),
-        "dataset": _text(dataset),
-        "output": _text(output),
-        "config": _text(config),
-        "devices": devices,
-        "overrides": settings,
-    }
+def _model_and_overrides(model: PathLike | None, keywords: dict[str, Any]) -> dict[str, Any]:
+    """Sort the keywords of `train` or `distill` into those that choose the model's files, and the settings."""
+    files = {name: keywords.pop(name) for name in ModelKeywords.model_fields if name in keywords}
+    choice = take(ModelChoice, ModelKeywords.parse(files).given(), name=os.fspath(model or ""))
+    return {"model": choice, "overrides": keywords}

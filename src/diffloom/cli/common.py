@@ -75,7 +75,6 @@ def _none_if_absent(context: click.Context, parameter: click.Parameter, value: o
 model_options = flags_of(ModelKeywords)
 
 # TRANSITION
-timeout_option = flags_of(LoadKeywords, "timeout")
 device_options = flags_of(LoadKeywords, "device", "dtype")
 
 

@@ -279,8 +279,6 @@ class GenerationRequest:
         return images
 
 
-Request = GenerationRequest
-
 PIPELINE_OPTIONS = {
     name: option for name, option in options_of(GenerationRequest).items() if isinstance(option, PipelineOption)
 }
