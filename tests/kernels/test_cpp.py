@@ -352,7 +352,9 @@ def test_a_damaged_library_is_built_again_and_a_wrong_struct_is_not(ran, tmp_pat
     assert library.load("avx2", tmp_path).attend
     assert built.read_bytes() == whole
     monkeypatch.setattr(
-        arguments.Groups, "__dataclass_fields__", dict(reversed(arguments.Groups.__dataclass_fields__.items()))
+        arguments.GroupNormArguments,
+        "__dataclass_fields__",
+        dict(reversed(arguments.GroupNormArguments.__dataclass_fields__.items())),
     )
     with pytest.raises(subprocess.CalledProcessError):
         library.load("avx2", tmp_path)

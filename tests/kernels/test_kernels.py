@@ -4,7 +4,8 @@ from diffusers.models.resnet import ResnetBlock2D
 
 import diffloom
 from diffloom.families import sana
-from diffloom.kernels import attention, dispatch, products, winograd
+from diffloom.kernels import attention, dispatch, products
+from diffloom.kernels.cpu import library
 from diffloom.optimize import tuning
 from diffloom.optimize.blocks import TransposingResnetBlock2D
 from support.stock import difference, draw, load_stock
@@ -23,16 +24,15 @@ def test_tuned_layers_equal_stock_ones(has_fast_matmul, monkeypatch):
     torch.testing.assert_close(model(pixels), expected, atol=0.02, rtol=0.02)
 
 
-@pytest.mark.parametrize("size", [(40, 48), (37, 22)])
-def test_winograd_equals_the_direct_convolution(size, monkeypatch):
-    monkeypatch.setattr(winograd, "_TILES_AT_ONCE", 40)
-    monkeypatch.setattr(winograd, "_WEIGHT_PAIRS_AT_ONCE", 2000)
+@pytest.mark.parametrize("stride", [1, 2])
+def test_a_frozen_convolution_has_torchs_gradient_without_the_cpp_kernels(stride, monkeypatch):
+    monkeypatch.setattr(library, "_library", lambda dtype: None)
     torch.manual_seed(0)
-    layer, image = torch.nn.Conv2d(70, 66, 3, padding=1).requires_grad_(False), torch.randn(3, 70, *size)
-    assert winograd.pays(image, layer.weight)
+    layer = torch.nn.Conv2d(7, 6, 3, stride, padding=1).requires_grad_(False)
+    image = torch.randn(3, 7, 13, 10, requires_grad=True)
 
     def output_and_gradient():
-        output = layer(image.requires_grad_())
+        output = layer(image)
         return output, *torch.autograd.grad(output.square().sum(), image)
 
     expected = output_and_gradient()

@@ -81,7 +81,9 @@ def test_they_do_not_overflow_when_onednn_is_kept_from_vnni():
 def test_an_accelerators_product_equals_the_cpus():
     codes, scales = kernels._encode(torch.randn(37, 70, generator=torch.manual_seed(0)), 63, torch.int8)
     layer, rows = nn.Linear(70, 37).requires_grad_(False), torch.randn(3, 70).clamp(-4, 4)
-    plain, packed = (way(None, codes, scales).multiply(layer, rows) for way in (kernels.ByToken, kernels.OneDnnByToken))
+    plain, packed = (
+        way(None, codes, scales).multiply(layer, rows) for way in (kernels.PerTokenKernel, kernels.OneDnnLinear)
+    )
     assert error(plain, packed) < 1e-3
 
 

@@ -336,7 +336,7 @@ def test_a_loop_of_another_shape_draws_rightly_or_raises(style, tiny, adapter):
         stock.scheduler = copy.deepcopy(pipeline.scheduler)
         expected.append(Community.from_pipe(stock)(PROMPTS[:2], style, True)[row])
     pipeline.set_adapters(["ink"], [[1, 0]])
-    with pytest.raises(diffloom.InputError, match="does not show which rows"):
+    with pytest.raises(diffloom.InputError, match="does not show which batch entries"):
         Community.from_pipe(pipeline)(PROMPTS[:2], style, False)
     community = Community.from_pipe(pipeline)
     for _ in range(2):

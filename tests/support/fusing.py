@@ -19,13 +19,13 @@ OPERATIONS |= {"qwen": {"normalize", "normalize_and_rotate"}, "sd": {"activate"}
 @contextlib.contextmanager
 def fusing(kernel):
     """Choose this kernel for the fused operations, and count their runs. An unknown name leaves the references."""
-    runs, run = collections.Counter(), dispatch.first_that_takes
+    runs, run = collections.Counter(), dispatch.run_first_supported
 
     def counted(operation, *operands):
         runs[operation] += 1
         return run(operation, *operands)
 
-    with choices.apart(), mock.patch.object(dispatch, "first_that_takes", counted):
+    with choices.apart(), mock.patch.object(dispatch, "run_first_supported", counted):
         choices.adopt(torch.device("cpu"), torch.float32, dict.fromkeys(FUSED, kernel))
         yield runs
 

@@ -7,7 +7,7 @@ from safetensors.torch import save_file
 import diffloom
 from diffloom.assembly.model import Model
 from diffloom.io.adapter_choice import AdapterChoice
-from diffloom.layers.adapters.base import fold
+from diffloom.layers.adapters.base import add_updates
 from diffloom.options import ModelChoice
 from diffloom.weights.networks import empty_network
 from support.stock import difference, draw, load_stock
@@ -24,7 +24,8 @@ def changes_of(model, tensors, path):
     for component, updates in model.read_adapters([AdapterChoice(str(path))]).items():
         network = empty_network(model.source, component)
         found |= {
-            (component, key): fold(torch.zeros(network.get_parameter(key).shape), updates[key]) for key in updates
+            (component, key): add_updates(torch.zeros(network.get_parameter(key).shape), updates[key])
+            for key in updates
         }
     return found
 

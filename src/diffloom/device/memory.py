@@ -1,4 +1,4 @@
-"""How much memory a device has, and giving some back."""
+"""Measuring a device's memory, and releasing cached memory."""
 
 import ctypes
 import math
@@ -15,21 +15,25 @@ import torch
 
 from diffloom.runtime.importing import is_own_process
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _LARGEST_FROM_HEAP = -1, -3, 32 << 20
+# Two options of glibc's `mallopt`, and the largest block that glibc would ever take from its heap.
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
+_LARGEST_FROM_HEAP = 32 << 20
 HOST = torch.device("cpu")
 CUDA_MARGIN = 0.05
-"""This share of a card stays free. Windows would spill a full card's memory to RAM, which is many times slower."""
+"""The share of a GPU's memory that is kept free. On Windows, a full GPU spills into much slower CPU memory."""
 
 
 def has_own_memory(kind: str) -> bool:
-    """Return whether a device has its own memory. If not, a weight that waits on the host frees nothing."""
+    """Return whether a kind of device has separate memory, so that offloading weights to CPU memory frees some."""
     return kind not in ("cpu", "mps")
 
 
 def total_memory(device: torch.device) -> int:
+    """Return a device's memory in bytes. On a CPU, a container's limit counts if it is lower."""
     if device.type == "cpu":
         total = psutil.virtual_memory().total
-        with suppress(OSError, ValueError):  # A container's limit, if it has one.
+        with suppress(OSError, ValueError):
             return min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
         return total
     if device.type == "mps":
@@ -38,7 +42,10 @@ def total_memory(device: torch.device) -> int:
 
 
 def free_memory(device: torch.device, sharing: int = 1) -> int:
-    """Return what a model may take. On a CPU that is the whole process, of which `sharing` divide the machine."""
+    """Return the bytes of memory that a model may use on a device.
+
+    On a CPU, this includes what the process already uses, and `sharing` processes get equal parts of the machine.
+    """
     if device.type == "cpu":
         return min(total_memory(device) // sharing, spare_host_memory() // sharing + psutil.Process().memory_info().rss)
     if device.type == "mps":
@@ -50,7 +57,7 @@ def free_memory(device: torch.device, sharing: int = 1) -> int:
 
 
 def is_nearly_full(device: torch.device) -> bool:
-    """Return whether half of a GPU's margin is gone, to memory that torch's allocator does not count or limit."""
+    """Return whether less than half of a GPU's safety margin is free, due to memory outside torch's allocator."""
     if device.type != "cuda":
         return False
     free, total = torch.cuda.mem_get_info(device)
@@ -58,21 +65,25 @@ def is_nearly_full(device: torch.device) -> bool:
 
 
 def limit_cache(device: torch.device, budget: int | None) -> None:
-    """Make torch give back its cached blocks rather than take a card's margin, unless the user's budget includes that.
+    """Cap torch's CUDA allocator, so that it frees its cached blocks instead of using the GPU's safety margin.
 
-    The allocator of a program that calls diffloom stays as it is.
+    Nothing is capped if the user's memory `budget` includes that margin, or if diffloom runs in the user's program.
     """
-    if device.type == "cuda" and is_own_process() and (budget or 0) <= (free := free_memory(device)):
+    if device.type != "cuda" or not is_own_process():
+        return
+    free = free_memory(device)
+    if (budget or 0) <= free:
         allowed = free + torch.cuda.memory_allocated(device)
         torch.cuda.set_per_process_memory_fraction(allowed / total_memory(device), device)
 
 
 def spare_host_memory() -> int:
+    """Return how many more bytes of CPU memory this process can allocate."""
     return min(psutil.virtual_memory().available, total_memory(HOST) - psutil.Process().memory_info().rss)
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Only some allocators raise torch's own class."""
+    """Return whether an error means that memory ran out. Its text is checked too, since error classes vary."""
     wording = "out of memory|can't allocate memory|cannot allocate memory|not enough memory|bad_alloc"
     if isinstance(error, MemoryError | torch.OutOfMemoryError):
         return True
@@ -80,15 +91,16 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def release_memory(device: torch.device) -> None:
+    """Return the memory that a device's allocator has cached to the system."""
     if device.type != "cpu":
         torch.get_device_module(device).empty_cache()  # A plug-in's allocator may be unknown to `torch.accelerator`.
-    elif sys.platform == "linux" and (trim := getattr(_c_library(), "malloc_trim", None)):
+    elif trim := _glibc_function("malloc_trim"):
         trim(0)
 
 
 @contextmanager
 def between_phases(device: torch.device) -> Iterator[None]:
-    """Give CUDA's cached blocks back before and after work of other sizes, which would reserve its own beside them."""
+    """Empty CUDA's memory cache before and after a block, whose tensors have other sizes and could not reuse it."""
     if device.type == "cuda":
         release_memory(device)
     yield
@@ -97,25 +109,29 @@ def between_phases(device: torch.device) -> Iterator[None]:
 
 
 def as_own_phase(device: torch.device, method: Callable[..., object], /, *args: object, **kwargs: object) -> Any:
-    """A wrapper for a method that runs `between_phases`."""
+    """Call a method, and empty CUDA's memory cache before and after it."""
     with between_phases(device):
         return method(*args, **kwargs)
 
 
 @contextmanager
 def keeping_freed_memory(device: torch.device) -> Iterator[None]:
-    """glibc would give a step's activations back to the system, and the next step would pay to touch them anew."""
-    set_option = getattr(_c_library(), "mallopt", None) if device.type == "cpu" and sys.platform == "linux" else None
+    """Stop glibc from returning freed CPU memory to the system within this block.
+
+    Otherwise, each training step would pay again for the first touch of its activations' pages.
+    """
+    set_option = _glibc_function("mallopt") if device.type == "cpu" else None
     if set_option:
         set_option(_M_MMAP_THRESHOLD, _LARGEST_FROM_HEAP)
         set_option(_M_TRIM_THRESHOLD, -1)
     try:
         yield
     finally:
-        if set_option:  # Its own rule ends at these values too.
+        if set_option:  # glibc's own dynamic thresholds would end up at these values too.
             set_option(_M_TRIM_THRESHOLD, 2 * _LARGEST_FROM_HEAP)
 
 
 @cache
-def _c_library() -> ctypes.CDLL:
-    return ctypes.CDLL(None)
+def _glibc_function(name: str) -> Any:
+    """Return a function of Linux's C library, or None if this system lacks it."""
+    return getattr(ctypes.CDLL(None), name, None) if sys.platform == "linux" else None

@@ -1,4 +1,4 @@
-"""Explaining a device plug-in that fails to import. This is apart from `device`, since torch then fails too."""
+"""Explaining why a device plug-in failed to import. This file must not import torch, which then fails as well."""
 
 import traceback
 from collections.abc import Iterator
@@ -14,11 +14,12 @@ ASCEND_REMEDY = (
 
 @contextmanager
 def explaining_broken_plugins() -> Iterator[None]:
+    """Replace an error from importing a broken `torch_npu` in this block by one that says how to fix it."""
     try:
         yield
     except Exception as error:
         cause: BaseException | None = error
-        while cause is not None and not _arose_in_importing("torch_npu", cause):
+        while cause is not None and not _was_raised_by_import("torch_npu", cause):
             cause = cause.__cause__
         if cause is None:
             raise
@@ -29,7 +30,7 @@ def explaining_broken_plugins() -> Iterator[None]:
         ) from error
 
 
-def _arose_in_importing(package: str, error: BaseException) -> bool:
+def _was_raised_by_import(package: str, error: BaseException) -> bool:
     return any(
         frame.f_code.co_name == "<module>" and frame.f_globals.get("__name__") == package
         for frame, _ in traceback.walk_tb(error.__traceback__)

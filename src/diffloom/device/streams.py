@@ -1,4 +1,4 @@
-"""Work beside an accelerator's own queue: copies that overlap it, and graphs that replay it."""
+"""Asynchronous copies between CPU memory and an accelerator, and the recording of CUDA graphs."""
 
 import functools
 import gc
@@ -16,22 +16,22 @@ Result = TypeVar("Result")
 
 _SMALLEST_PIECE = 1 << 20
 _LARGEST_QUEUED_COPY = 1 << 16
-"""From memory that is not pinned, CUDA's driver may wait for the GPU before it makes a larger copy."""
+"""The most bytes that CUDA's driver copies from unpinned memory without possibly waiting for the GPU."""
 
 
 def upload(tensor: Tensor, device: torch.device) -> Tensor:
-    """Copy a tensor to a device without waiting for the device's queue. Only CUDA is known to do that safely."""
+    """Copy a tensor to a device. On CUDA, the only backend where it is known to be safe, the copy is asynchronous."""
     if device.type != "cuda":
         return tensor.to(device)
-    # A graph would go on reading a pinned copy that is long gone, whereas torch refuses to record any other.
+    # Never pin while a graph is recorded. It would replay a copy from freed memory, whereas an unpinned copy raises.
     if tensor.is_cpu and tensor.nbytes > _LARGEST_QUEUED_COPY and not torch.cuda.is_current_stream_capturing():
-        with suppress(RuntimeError):  # Where the system refuses, the copy is only slower.
+        with suppress(RuntimeError):  # If the system refuses to pin it, the copy is just slower.
             tensor = torch.empty_like(tensor, pin_memory=True).copy_(tensor)
     return tensor.to(device, non_blocking=True)
 
 
 def start_download(tensor: Tensor) -> Tensor:
-    """Return a copy on the host, which may be read once the host has next waited for the device."""
+    """Start copying a tensor to CPU memory. The returned copy is valid after the next wait for the device."""
     return tensor.to("cpu", non_blocking=tensor.is_cuda)
 
 
@@ -40,29 +40,33 @@ def _pinned(size: int) -> Tensor:
 
 
 @functools.cache
-def _keep_pinned_scraps() -> None:
-    """torch pins a few bytes to read any number from a device. Its cache keeps these, should weights take the rest."""
+def _reserve_small_pinned_blocks() -> None:
+    """Put a few small pinned blocks into torch's cache, before weights use up all memory that can be pinned.
+
+    torch needs such a block whenever it reads a number from a GPU.
+    """
     _ = [_pinned(1 << power) for power in range(10) for _ in range(4)]
 
 
 def release_pinned_memory(device: torch.device) -> None:
-    """torch keeps the pinned memory that was freed, for its own next use. Older versions cannot be told otherwise."""
+    """Return the pinned CPU memory that torch has cached to the system, if this version of torch can."""
     if device.type == "cuda" and hasattr(torch.accelerator, "empty_host_cache"):
         torch.accelerator.empty_host_cache()
 
 
 def host_buffers(size: int, *, may_pin: bool = True) -> tuple[list[Tensor], bool]:
-    """Return `size` bytes on the host, in pieces, and whether they are pinned. Windows and WSL2 limit that.
+    """Allocate `size` bytes of CPU memory, pinned if possible. Return its pieces, and whether they are pinned.
 
-    torch rounds each pinned allocation up to a power of two, so the pieces are those.
+    The pieces' sizes are powers of two, to which torch rounds pinned allocations up. Windows and WSL2 limit pinning.
     """
-    sizes, rest = [], size
+    sizes = []
+    rest = size
     while rest:
-        sizes.append(1 << rest.bit_length() - 1 if rest > _SMALLEST_PIECE else rest)
+        sizes.append(1 << (rest.bit_length() - 1) if rest > _SMALLEST_PIECE else rest)
         rest -= sizes[-1]
     if may_pin:
         with suppress(RuntimeError):
-            _keep_pinned_scraps()
+            _reserve_small_pinned_blocks()
             return list(map(_pinned, sizes)), True
     return [torch.empty(size, dtype=torch.uint8)], False
 
@@ -73,14 +77,15 @@ def _side_stream(device: torch.device, purpose: str) -> Any:
 
 
 class Transfer:
-    """A copy of pieces on the host into one buffer on the device. Call `wait` before using or dropping it.
+    """A background copy of pieces of CPU memory into one buffer on a device. Call `wait` before using or dropping it.
 
-    Pinned pieces start at once. Any others hold up the host, and so start in `wait`, when the device has work queued.
+    Pinned pieces start at once. Unpinned ones block the CPU, so they start in `wait`, when the device has work queued.
     """
 
     def __init__(self, pieces: Sequence[Tensor], device: torch.device, *, is_pinned: bool) -> None:
-        self._pieces, self._module = pieces, torch.get_device_module(device)
-        # The buffer belongs to the computing stream, whose queued kernels may still be using that memory.
+        self._pieces = pieces
+        self._module = torch.get_device_module(device)
+        # The buffer comes from the compute stream, whose queued kernels may still be using that memory.
         self._buffer = torch.empty(sum(map(len, pieces)), dtype=torch.uint8, device=device)
         self._is_free = self._module.current_stream(device).record_event()
         self._done = self._copy() if is_pinned else None
@@ -94,25 +99,26 @@ class Transfer:
         return stream.record_event()
 
     def wait(self) -> Tensor:
-        """The device waits, and the host does not."""
+        """Make the device's compute stream wait for the copy, and return the buffer. The CPU does not wait for it."""
         self._module.current_stream(self._buffer.device).wait_event(self._done or self._copy())
         return self._buffer
 
 
 def has_graphs(device: torch.device) -> bool:
+    """Return whether diffloom records and replays CUDA graphs on a device."""
     return device.type == "cuda" and not torch.version.hip
 
 
 def record_graph(
     work: Callable[[], Result], device: torch.device, sibling: Graph | None = None
 ) -> tuple[Graph, Result]:
-    """Record the kernels of `work` without running them. Return the graph, and the result that its `replay` fills.
+    """Record `work` as a CUDA graph without running it. Return the graph, and the result that each replay fills.
 
-    It shares its memory with a `sibling` graph, so each one's result must be read before the other runs.
+    The graph shares its memory with any `sibling`, so each one's result must be read before the other runs.
     """
     graph = torch.cuda.CUDAGraph()
     release_memory(device)  # A graph cannot use what the allocator has cached.
-    with _collector_paused(), _own_cublas_workspaces(), _on_recording_stream(device):
+    with _gc_paused(), _own_cublas_workspaces(), _on_recording_stream(device):
         graph.capture_begin(sibling.pool() if sibling else None, capture_error_mode="thread_local")
         try:
             result = work()
@@ -126,7 +132,7 @@ def record_graph(
 
 @contextmanager
 def _on_recording_stream(device: torch.device) -> Iterator[None]:
-    """CUDA cannot capture its default stream. This one takes that stream's place in the order of the GPU's work."""
+    """Run the block on a side stream, in order with the current stream's work. CUDA cannot capture its default one."""
     computing = torch.cuda.current_stream(device)
     recording = _side_stream(device, "recording")
     recording.wait_stream(computing)
@@ -137,7 +143,7 @@ def _on_recording_stream(device: torch.device) -> Iterator[None]:
 
 @contextmanager
 def _own_cublas_workspaces() -> Iterator[None]:
-    """Make a capture allocate cuBLAS's workspaces in its own pool, which lasts as long as its graph.
+    """Make a graph capture allocate cuBLAS's workspaces in its own pool, which lasts as long as its graph.
 
     torch keeps a workspace for each stream, and frees it when any graph that was recorded on that stream ends,
     although others may still use it. A stream for each graph would not help, since torch has only 32 to hand out.
@@ -150,8 +156,8 @@ def _own_cublas_workspaces() -> Iterator[None]:
 
 
 @contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Keep the garbage collector from destroying an old graph, which CUDA forbids during a capture."""
+def _gc_paused() -> Iterator[None]:
+    """Pause the garbage collector, which could destroy an old CUDA graph during a capture. CUDA forbids that."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

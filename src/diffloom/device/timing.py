@@ -1,4 +1,4 @@
-"""Timing work by a GPU's own clock."""
+"""Timing GPU work with CUDA events."""
 
 from collections.abc import Callable
 
@@ -11,7 +11,7 @@ _HEAD_START_CYCLES = 10_000_000
 def gpu_seconds(work: Callable[[], object], device: torch.device) -> float:
     """Return how long the GPU takes for one run of `work`, without the time that Python needs to launch it.
 
-    A first round of runs wakes the GPU up. It then idles for some milliseconds, while the timed runs are queued.
+    A first round of runs warms the GPU up. The GPU then sleeps for a few milliseconds while the timed runs are queued.
     """
     start = torch.cuda.Event(enable_timing=True)
     end = torch.cuda.Event(enable_timing=True)

@@ -1,4 +1,4 @@
-"""Noticing an accelerator that torch cannot use, which would leave a job on the CPU unexplained."""
+"""Detecting an accelerator that torch cannot use, to tell the user why a job runs on the CPU."""
 
 import functools
 import os
@@ -14,36 +14,36 @@ from diffloom.io.logs import log
 
 _ROOT = Path("/")
 _HIDING = "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "ASCEND_RT_VISIBLE_DEVICES"
-# By PCI vendor: the name, torch's name for its build, and what its driver puts on the path of any system.
-_MAKERS = {
+# For each PCI vendor ID: a description, its attribute in `torch.version`, and a program that its driver installs.
+_VENDORS = {
     "0x10de": ("an NVIDIA GPU", "cuda", "nvidia-smi"),
     "0x1002": ("an AMD GPU", "hip", "amd-smi"),
     "0x8086": ("an Intel GPU", "xpu", "xpu-smi"),
 }
 
 
-def _gpu_makers() -> set[str]:
-    """List the makers of the GPUs on Linux's PCI bus, without those inside a CPU, which are seldom worth using."""
-    makers = set()
-    for card in (_ROOT / "sys/bus/pci/devices").glob("*"):
-        if (card / "class").read_text().startswith("0x03"):
-            vram = card / "mem_info_vram_total"
+def _gpu_vendors() -> set[str]:
+    """Return the vendor IDs of the GPUs on Linux's PCI bus. Integrated GPUs are seldom worth using, and are skipped."""
+    vendors = set()
+    for slot in (_ROOT / "sys/bus/pci/devices").glob("*"):
+        if (slot / "class").read_text().startswith("0x03"):
+            vram = slot / "mem_info_vram_total"
             is_small = vram.exists() and int(vram.read_text()) < 4 << 30
-            if not is_small and not card.name.startswith("0000:00:02."):
-                makers.add((card / "vendor").read_text().strip())
-    return makers
+            if not is_small and not slot.name.startswith("0000:00:02."):
+                vendors.add((slot / "vendor").read_text().strip())
+    return vendors
 
 
 def unusable_accelerator() -> str | None:
-    """Return the cause and the remedy, if the machine has an accelerator that torch has not found."""
+    """Explain why torch cannot use this machine's accelerator and how to fix that, or return None if there is none."""
     if any(os.environ.get(name) in ("", "-1") for name in _HIDING):
         return None
     if sys.platform == "darwin" and "ARM64" in platform.version():
         return "torch cannot use this Mac's GPU; it needs macOS 14 or later, and a Python for arm64"
     if any((_ROOT / "dev").glob("davinci[0-9]*")):
         return f"torch cannot use this machine's Ascend NPU; install torch_npu. {ASCEND_REMEDY}"
-    present = _gpu_makers()
-    for vendor, (name, build, program) in _MAKERS.items():
+    present = _gpu_vendors()
+    for vendor, (name, build, program) in _VENDORS.items():
         if vendor in present or shutil.which(program):
             if version := getattr(torch.version, build, None):
                 return (
@@ -57,7 +57,8 @@ def unusable_accelerator() -> str | None:
     return None
 
 
-@functools.cache  # Once for a process.
+@functools.cache  # Warn only once in a process.
 def warn_of_unusable_accelerator() -> None:
+    """Log a warning if a job falls back to the CPU on a machine with an accelerator that torch cannot use."""
     if reason := unusable_accelerator():
-        log.warning("running on the CPU, since %s; --device cpu silences this warning", reason)
+        log.warning("running on the CPU, since %s; set the device to cpu to silence this warning", reason)

@@ -1,4 +1,4 @@
-"""Softmax attention by torch's and diffusers' kernels, and ways to call any kernel."""
+"""Softmax attention through torch's and diffusers' kernels, and wrappers that work with any attention kernel."""
 
 import functools
 from collections.abc import Callable
@@ -12,15 +12,16 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 Kernel = Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]
+"""An attention function. It takes a query, a key and a value of shape [batch, tokens, heads, width], and a mask."""
 MEASURED_WIDTHS = 64, 128
-_FEWEST_MEASURED_KEYS = 1024
-_IN_TORCH = SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH
+"""The head widths at which a GPU's attention backends are checked and timed."""
+_MIN_MEASURED_KEYS = 1024
+_TORCH_FALLBACKS = SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH
 
 
-def in_slices(
+def _attend_in_slices(
     heads_at_once: int, kernel: Kernel, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None
 ) -> Tensor:
-    """Fewer heads at a time need less memory where torch has no fused kernel, and so holds all scores."""
     queries, keys, values = (tensor.split(heads_at_once, 2) for tensor in (query, key, value))
     has_heads = mask is not None and mask.ndim > 2 and mask.shape[-3] > 1
     masks = mask.split(heads_at_once, -3) if mask is not None and has_heads else [mask] * len(queries)
@@ -28,41 +29,50 @@ def in_slices(
 
 
 def sliced(kernel: Kernel, heads_at_once: int | None) -> Kernel:
-    return kernel if heads_at_once is None else functools.partial(in_slices, heads_at_once, kernel)
+    """Wrap an attention kernel so that it computes a few heads at a time. With None, return it unchanged.
+
+    This saves memory where torch has no fused kernel, and so holds all attention scores at once.
+    """
+    return kernel if heads_at_once is None else functools.partial(_attend_in_slices, heads_at_once, kernel)
 
 
 def once_for_both_branches(kernel: Kernel, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
-    """Attend once for both guidance branches, if they are still the same because no text has come yet."""
-    half, operands = len(query) // 2, (query, key, value)
-    if mask is None and not torch.compiler.is_compiling() and all(each[:half].equal(each[half:]) for each in operands):
+    """Compute attention only once if both guidance branches have equal inputs, as they do before any text is read."""
+    half = len(query) // 2
+    may_compare = mask is None and not torch.compiler.is_compiling()
+    if may_compare and all(tensor[:half].equal(tensor[half:]) for tensor in (query, key, value)):
         return kernel(query[:half], key[:half], value[:half], None).repeat(2, 1, 1, 1)
-    return kernel(*operands, mask)
+    return kernel(query, key, value, mask)
 
 
 def attend_fused(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None) -> Tensor:
+    """Compute attention with torch's `scaled_dot_product_attention`, in the dtype of the values."""
     query, key, value = (tensor.to(value.dtype).transpose(1, 2) for tensor in (query, key, value))
     return F.scaled_dot_product_attention(query, key, value, attn_mask=mask).transpose(1, 2)
 
 
 @dataclass(frozen=True)
 class Backend:
-    """One of diffusers' back ends, or without a name the one that diffusers is set to. A mask goes to torch's."""
+    """An attention kernel that calls one of diffusers' attention backends, or without a `name` the active one.
+
+    Calls with a mask go to torch's own kernel instead, and so do fp32 calls if the backend `needs_half` precision.
+    """
 
     name: Any = None
     needs_half: bool = False
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
-        is_suited = mask is None and not (self.needs_half and value.dtype == torch.float32)
-        backend = self.name if is_suited else AttentionBackendName.NATIVE
+        is_supported = mask is None and not (self.needs_half and value.dtype == torch.float32)
+        backend = self.name if is_supported else AttentionBackendName.NATIVE
         return dispatch_attention_fn(query.to(value.dtype), key.to(value.dtype), value, mask, backend=backend)
 
 
 def attend_preferring(first: SDPBackend, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
-    """Attend with one of torch's kernels. torch falls back to another for operands that this one cannot take."""
-    with sdpa_kernel([first, *(each for each in _IN_TORCH if each != first)], set_priority=True):
+    """Compute attention with the torch kernel `first`, or with another if that one does not support the inputs."""
+    with sdpa_kernel([first, *(other for other in _TORCH_FALLBACKS if other != first)], set_priority=True):
         return Backend()(query, key, value, mask)
 
 
 def is_like_measured(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> bool:
-    """Return whether these operands are of the kind on which the GPU's back ends are checked and timed."""
-    return mask is None and query.shape[-1] in MEASURED_WIDTHS and key.shape[1] >= _FEWEST_MEASURED_KEYS
+    """Return whether these attention inputs resemble those on which the GPU's backends are checked and timed."""
+    return mask is None and query.shape[-1] in MEASURED_WIDTHS and key.shape[1] >= _MIN_MEASURED_KEYS

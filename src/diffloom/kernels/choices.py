@@ -1,4 +1,4 @@
-"""Which GPU kernel has been chosen for each operation. `measuring.py` makes the choices."""
+"""The record of which GPU kernel has been chosen for each operation. `measuring.py` makes the choices."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -9,28 +9,28 @@ from torch import Tensor
 from diffloom.kernels.cpu import library
 
 TORCH = "torch"
-"""The name of each operation's reference, which runs unless a candidate has proved right and faster."""
+"""The name of each operation's plain torch kernel, which runs unless another has proved correct and faster."""
 NATIVE = "native"
-"""The candidate that multiplies in a narrow format. Its reference unpacks the weights."""
+"""The name of the kernel that runs a layer's matmul in a quantization format, instead of dequantizing the weight."""
 PIN = "DIFFLOOM_KERNELS"
-"""The environment variable that names kernels in place of measuring them."""
+"""The environment variable with which a user selects GPU kernels by name, so that they are not measured."""
 
 _chosen: dict[tuple[torch.device, torch.dtype], dict[str, str]] = {}
 
 
 @torch.compiler.assume_constant_result
 def winner(operation: str, device: torch.device, dtype: torch.dtype) -> str:
-    """Return the name of the kernel that computes an operation."""
+    """Return the name of the kernel that has been chosen for an operation on this device and dtype."""
     return of(device, dtype).get(operation, TORCH)
 
 
 def of(device: torch.device, dtype: torch.dtype) -> Mapping[str, str]:
-    """Return the choices that have been made so far, by operation."""
+    """Return the name of the chosen kernel for each operation that has been decided on this device and dtype."""
     return _chosen.get((device, dtype), {})
 
 
 def adopt(device: torch.device, dtype: torch.dtype, choices: Mapping[str, str]) -> None:
-    """Use these kernels from now on."""
+    """Use these kernels from now on. `choices` maps each operation to a kernel's name."""
     _chosen.setdefault((device, dtype), {}).update(choices)
 
 
@@ -47,16 +47,19 @@ def apart() -> Iterator[None]:
 
 
 def fuses(operation: str, states: Tensor) -> bool:
-    """Return whether a fused kernel has been chosen and may run. It has no gradient, and a compiler fuses by itself."""
+    """Return whether a fused kernel has been chosen for an operation, and may run on this input.
+
+    Fused kernels have no backward pass, and are not needed under `torch.compile`, which fuses by itself.
+    """
     if torch.is_grad_enabled() or torch.compiler.is_compiling() or torch.jit.is_tracing():
         return False
     return winner(operation, states.device, states.dtype) != TORCH
 
 
 def faster_formats(formats: Iterable[str], device: torch.device, dtype: torch.dtype) -> tuple[str, ...]:
-    """Return the narrow formats whose matmuls have not proved wrong or slower than those in `dtype`.
+    """Return those quantization formats whose matmuls have not proved wrong, or slower than matmuls in `dtype`.
 
-    If the 8-bit formats have been timed against each other, the faster one comes last.
+    If int8 and fp8 have been timed against each other, the faster one comes last.
     """
     chosen = of(device, dtype)
     faster = [name for name in formats if TORCH not in (chosen.get(name), chosen.get(f"{name}_backward"))]
@@ -64,12 +67,12 @@ def faster_formats(formats: Iterable[str], device: torch.device, dtype: torch.dt
 
 
 def in_use(dtype: torch.dtype, device: torch.device) -> str:
-    """Name the kernels that run, as results record them: a CPU's instruction set, or a GPU's choices."""
+    """Describe the kernels in use for a result's metadata: a CPU's instruction set, or `operation=kernel` pairs."""
     choices = sorted(of(device, dtype).items())
     return ",".join(f"{operation}={name}" for operation, name in choices) or library.in_use(dtype, device)
 
 
 def parse(text: str) -> dict[str, str]:
-    """Return the choices in a text that `in_use` has written."""
+    """Parse comma-separated `operation=kernel` pairs, as `in_use` writes them. Other entries are ignored."""
     pairs = (entry.partition("=") for entry in text.split(",") if "=" in entry)
     return {operation.strip(): name.strip() for operation, _, name in pairs}

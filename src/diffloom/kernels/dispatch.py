@@ -1,7 +1,7 @@
-"""Which kernel computes each costly operation: the first in its list that takes the operands.
+"""The table of kernels for each costly operation, and the functions that pick and run one.
 
-The last in each list is the reference, in plain torch. A C++ kernel takes whatever it can. A GPU's kernel takes
-operands only after `measuring.py` has found it right and fastest on that GPU.
+The first kernel in an operation's list that supports the operands runs, and the last is the reference in plain torch.
+A C++ kernel runs whenever it can. A GPU kernel runs only if `measuring.py` has found it correct and fastest.
 """
 
 import functools
@@ -16,7 +16,9 @@ from diffusers.models.attention_dispatch import AttentionBackendName
 from torch import Tensor
 from torch.nn.attention import SDPBackend
 
-from diffloom.kernels import attention, choices, fused, narrow, products, winograd
+from diffloom.kernels import attention, choices, fused
+from diffloom.kernels import narrow as low_precision
+from diffloom.kernels import products as matmul
 from diffloom.kernels.cpu import attention as cpp_attention
 from diffloom.kernels.cpu import products as cpp
 from diffloom.runtime.stock import Network
@@ -25,18 +27,19 @@ Kernel = Callable[..., Any]
 
 
 @dataclass(frozen=True)
-class Chosen:
-    """Takes an operation's operands if this candidate has been chosen for their device and dtype."""
+class IsChosen:
+    """A test of whether the GPU kernel `name` has been chosen for an operation on the operands' device and dtype."""
 
     operation: str
     name: str
-    suits: Callable[..., bool] | None = None
+    supports: Callable[..., bool] | None = None
+    """A further test that the operands must pass."""
 
     def __call__(self, *operands: Any) -> bool:
         first = _first_tensor(operands)
         dtype = operands[-1] if isinstance(operands[-1], torch.dtype) else first.dtype
         is_chosen = choices.winner(self.operation, first.device, dtype) == self.name
-        return is_chosen and (self.suits is None or self.suits(*operands))
+        return is_chosen and (self.supports is None or self.supports(*operands))
 
 
 def _first_tensor(operands: Any) -> Tensor:
@@ -44,45 +47,52 @@ def _first_tensor(operands: Any) -> Tensor:
 
 
 def _measured(
-    operation: str, reference: Kernel, suits: Callable[..., bool] | None = None, **candidates: Kernel
+    operation: str, reference: Kernel, supports: Callable[..., bool] | None = None, **candidates: Kernel
 ) -> dict[str, list[tuple[Any, Any]]]:
-    """Return the table's entry for an operation whose kernel is chosen by measurement."""
-    entries: list[tuple[Any, Any]] = [(Chosen(operation, name, suits), each) for name, each in candidates.items()]
+    """Build the `TABLE` entry of a GPU operation whose kernel is chosen among `candidates` by measuring them."""
+    entries = [(IsChosen(operation, name, supports), kernel) for name, kernel in candidates.items()]
     return {operation: [*entries, (None, reference)]}
 
 
-@functools.cache
-def _import_launcher(name: str) -> Kernel:
-    return pkgutil.resolve_name(f"diffloom.kernels.gpu.{name}")
+_import_by_name = functools.cache(pkgutil.resolve_name)
 
 
 def _launch(name: str, *operands: Any) -> Any:
-    tensor = next(each for each in operands if isinstance(each, Tensor | list))
+    tensor = next(operand for operand in operands if isinstance(operand, Tensor | list))
     with torch.cuda.device_of(_first_tensor([tensor])):  # Triton launches on the current GPU.
-        return _import_launcher(name)(*operands)
+        return _import_by_name(name)(*operands)
 
 
-def _triton(name: str, *fixed: str) -> Kernel:
-    """Return a Triton kernel by its `module:function`. Triton is imported when the kernel first runs."""
-    return functools.partial(_launch, name, *fixed)
+def _triton(name: str, *leading_arguments: str) -> Kernel:
+    """Return the Triton kernel `module:function` from the `gpu` folder. Triton is imported when it first runs."""
+    return functools.partial(_launch, f"diffloom.kernels.gpu.{name}", *leading_arguments)
 
 
+_TRITON_MATMULS = {
+    "triton": _triton("matmul:scaled_matmul", "small"),
+    "triton_large": _triton("matmul:scaled_matmul", "large"),
+}
 TABLE: dict[str, list[tuple[Any, Any]]] = {
-    "linear": [(cpp.takes, cpp.linear), (None, products.linear)],
+    "linear": [(cpp.supports, cpp.linear), (None, matmul.linear)],
     "convolution": [
         (
-            lambda layer, *operands: products.is_3x3(layer) and cpp.takes(*operands),
-            lambda layer, *operands: cpp.convolve(operands[0], operands[1], operands[2], layer.stride[0]),
+            lambda layer, image, weight, bias: matmul.is_3x3(layer) and cpp.supports(image, weight, bias),
+            lambda layer, image, weight, bias: cpp.convolve(image, weight, bias, layer.stride[0]),
         ),
-        (products.suits_winograd, lambda layer, *operands: winograd.convolve(*operands)),
-        (products.is_small, products.convolve_small),
-        (None, products.convolve),
+        (matmul.is_small_image, matmul.convolve_small_image),
+        (None, matmul.convolve),
     ],
-    "attention": [
-        (cpp_attention.takes, cpp_attention.attend),
-        (None, attention.attend_fused),
-    ],
+    "attention": [(cpp_attention.supports, cpp_attention.attend), (None, attention.attend_fused)],
+    **_measured("normalize", fused.normalize, triton=_triton("norms:normalize")),
+    **_measured("normalize_and_rotate", fused.normalize_and_rotate, triton=_triton("norms:normalize_and_rotate")),
+    **_measured("activate", fused.activate, triton=_triton("activations:activate")),
+    **_measured("transpose", low_precision.transpose, triton=_triton("matmul:transpose")),
+    **_measured("int8_matmul", low_precision.scaled_matmul, None, **_TRITON_MATMULS),
+    **_measured(
+        "fp8_matmul", low_precision.scaled_matmul, None, **_TRITON_MATMULS, rowwise=low_precision.rowwise_matmul
+    ),
 }
+"""For each operation, pairs of a test of the operands and the kernel that runs if they pass it."""
 for _operation in ("gpu_attention", "gpu_attention_backward"):
     TABLE |= _measured(
         _operation,
@@ -92,32 +102,22 @@ for _operation in ("gpu_attention", "gpu_attention_backward"):
         flash=functools.partial(attention.attend_preferring, SDPBackend.FLASH_ATTENTION),
         flash_3=attention.Backend(AttentionBackendName("_flash_3")),
     )
-TABLE |= _measured("normalize", fused.normalize, triton=_triton("norms:normalize"))
-TABLE |= _measured("normalize_and_rotate", fused.normalize_and_rotate, triton=_triton("norms:normalize_and_rotate"))
-TABLE |= _measured("activate", fused.activate, triton=_triton("activations:activate"))
-TABLE |= _measured("transpose", narrow.transpose, triton=_triton("matmul:transpose"))
-_MATMULS = {
-    "triton": _triton("matmul:scaled_matmul", "small"),
-    "triton_large": _triton("matmul:scaled_matmul", "large"),
-}
-TABLE |= _measured("int8_matmul", narrow.scaled_matmul, None, **_MATMULS)
-TABLE |= _measured("fp8_matmul", narrow.scaled_matmul, None, **_MATMULS, rowwise=narrow.rowwise_matmul)
-for _kind in narrow.CODES:
+for _kind in low_precision.CODES:
     TABLE |= _measured(
         f"{_kind}_quantize",
-        functools.partial(narrow.quantize_rows, _kind),
+        functools.partial(low_precision.quantize_rows, _kind),
         triton=_triton("quantizing:quantize_rows", _kind),
     )
-for _kind in narrow.BLOCKS:
+for _kind in low_precision.BLOCKS:
     TABLE |= _measured(
         f"{_kind}_quantize",
-        functools.partial(narrow.quantize_blocks, _kind),
+        functools.partial(low_precision.quantize_blocks, _kind),
         triton=_triton("quantizing:quantize_blocks", _kind),
     )
     TABLE |= _measured(
         f"{_kind}_matmul",
-        functools.partial(narrow.unpacking_matmul, _kind),
-        cublas=functools.partial(narrow.block_matmul, _kind),
+        functools.partial(low_precision.dequantizing_matmul, _kind),
+        cublas=functools.partial(low_precision.block_matmul, _kind),
     )
 
 _TRACEABLE: dict[str, Callable[..., Tensor]] = {
@@ -128,56 +128,68 @@ _TRACEABLE: dict[str, Callable[..., Tensor]] = {
 
 
 def kernels_of(operation: str) -> dict[str, Kernel]:
-    """Return the kernels of a measured operation by their names, with the reference first."""
+    """Return the kernels of a measured GPU operation by name, with the torch reference first."""
     *candidates, (_, reference) = TABLE[operation]
-    return {choices.TORCH: reference} | {takes.name: kernel for takes, kernel in candidates}
+    return {choices.TORCH: reference} | {is_chosen.name: kernel for is_chosen, kernel in candidates}
 
 
-def first_that_takes(operation: str, *operands: Any) -> Any:
-    """Run the first of an operation's kernels that takes the operands."""
-    *special, (_, general) = TABLE[operation]
-    for takes, kernel in special:
-        if takes(*operands):
+def run_first_supported(operation: str, *operands: Any) -> Any:
+    """Run the first of an operation's kernels that supports the operands."""
+    *candidates, (_, reference) = TABLE[operation]
+    for supports, kernel in candidates:
+        if supports(*operands):
             return kernel(*operands)
-    return general(*operands)
+    return reference(*operands)
 
 
 def run(operation: str, *operands: Any) -> Tensor:
-    """Compute a linear layer, a convolution or attention."""
-    if torch.compiler.is_compiling():
-        is_ours = operation != "convolution" and operands[0].is_cpu and not torch.is_grad_enabled()
-        if is_ours and not torch.compiler.is_exporting():
-            return getattr(torch.ops.diffloom, operation)(*operands)
-        return _TRACEABLE[operation](*operands)
-    return first_that_takes(operation, *operands)
+    """Compute "linear", "convolution" or "attention" with the best kernel, in a way that `torch.compile` can trace."""
+    if not torch.compiler.is_compiling():
+        return run_first_supported(operation, *operands)
+    has_operator = operation != "convolution" and operands[0].is_cpu and not torch.is_grad_enabled()
+    if has_operator and not torch.compiler.is_exporting():
+        return getattr(torch.ops.diffloom, operation)(*operands)
+    return _TRACEABLE[operation](*operands)
 
 
 def run_fused(operation: str, *operands: Any) -> Any:
-    """Compute a fused or quantized operation, without gradients.
+    """Compute a fused or quantized operation with the chosen kernel, without gradients.
 
-    The compiler gets the reference, which it fuses with its neighbours. Only a GPU's matmuls stay the measured ones.
+    On a GPU, `torch.compile` gets the reference instead, to fuse with its neighbours. Matmuls keep the chosen kernel.
     """
     if not _first_tensor(operands).is_cuda:
-        return first_that_takes(operation, *operands)
+        return run_first_supported(operation, *operands)
     if torch.compiler.is_compiling() and not operation.endswith("_matmul"):
         return TABLE[operation][-1][1](*operands)
     return getattr(torch.ops.diffloom, operation)(*operands)
 
 
-def _run_densely(operation: str, *operands: Any) -> Any:
-    result = first_that_takes(operation, *operands)
+def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None) -> Tensor:
+    """Compute attention over [batch, tokens, heads, width]. Queries and keys may have a wider dtype than values."""
+    return run("attention", query, key, value, mask)
+
+
+def apply(layer: Network, states: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Compute the output of a linear layer or convolution with this weight and bias, without recording gradients."""
+    if matmul.is_pointwise(layer):
+        return matmul.by_position(layer, states, lambda tokens: run("linear", tokens, weight.flatten(1), bias))
+    return run("convolution", layer, states, weight, bias)
+
+
+def _run_contiguous(operation: str, *operands: Any) -> Any:
+    result = run_first_supported(operation, *operands)
     return result.contiguous() if isinstance(result, Tensor) else result
 
 
-def _define(operation: str, schema: str, device_kind: str, blank: Kernel | None = None) -> None:
-    """Make an operation an operator of torch's, which compiled graphs can call and profilers can see.
+def _define(operation: str, schema: str, device_kind: str, fake: Kernel | None = None) -> None:
+    """Register an operation as a `torch.library` operator, which compiled graphs can call and profilers can see.
 
-    `blank` returns an empty result of the right form. By default the reference does, as it runs on fake tensors.
+    `fake` returns an empty result of the right shape and dtype. By default, the reference is run on fake tensors.
     """
     name = f"diffloom::{operation}"
     torch.library.define(name, schema)
-    torch.library.impl(name, device_kind, functools.partial(_run_densely, operation))
-    torch.library.register_fake(name, blank or TABLE[operation][-1][1])
+    torch.library.impl(name, device_kind, functools.partial(_run_contiguous, operation))
+    torch.library.register_fake(name, fake or TABLE[operation][-1][1])
 
 
 _define(
@@ -206,7 +218,7 @@ _define(
 )
 _define("activate", "(Tensor states, Tensor? multiplier, Tensor? before, str kind) -> Tensor", "cuda")
 _define("transpose", "(Tensor codes, ScalarType dtype) -> Tensor", "cuda")
-for _kind in narrow.CODES:
+for _kind in low_precision.CODES:
     _define(f"{_kind}_quantize", "(Tensor rows, Tensor? factors, Tensor? rotation) -> (Tensor, Tensor)", "cuda")
     _define(
         f"{_kind}_matmul",
@@ -214,25 +226,13 @@ for _kind in narrow.CODES:
         "cuda",
         lambda codes, _, weight, *rest: codes.new_empty(codes.shape[0], weight.shape[0], dtype=rest[-1]),
     )
-for _kind in narrow.BLOCKS:
+for _kind in low_precision.BLOCKS:
     _define(f"{_kind}_quantize", "(Tensor rows) -> Tensor[]", "cuda")
     _define(
         f"{_kind}_matmul",
         "(Tensor codes, Tensor scales, Tensor weight, Tensor weight_scales, ScalarType dtype) -> Tensor",
         "cuda",
         lambda codes, _, weight, __, dtype: codes.new_empty(
-            codes.shape[0], weight.shape[0], dtype=narrow.dtype_for_sums(dtype)
+            codes.shape[0], weight.shape[0], dtype=low_precision.dtype_for_sums(dtype)
         ),
     )
-
-
-def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None) -> Tensor:
-    """Attention over [batch, tokens, heads, width]. Queries and keys may be more precise than values."""
-    return run("attention", query, key, value, mask)
-
-
-def apply(layer: Network, states: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """The layer's output with these weights. It records no gradient."""
-    if products.is_pointwise(layer):
-        return products.by_position(layer, states, lambda rows: run("linear", rows, weight.flatten(1), bias))
-    return run("convolution", layer, states, weight, bias)

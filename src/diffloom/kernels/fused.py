@@ -1,4 +1,7 @@
-"""The fused operators in plain torch. These define what the Triton kernels compute, and run where those do not."""
+"""Plain torch references of the fused norms and activations.
+
+They define what the Triton kernels compute, and run wherever those have not been chosen.
+"""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -26,7 +29,7 @@ def normalize(
 ) -> Tensor:
     """Return `residual + gate * (norm(states) * weight * (1 + scale) + shift)`, without the terms that are None.
 
-    The norm is a layer norm if it `is_centred`, and else an RMS norm. `states` is [batch, tokens, width].
+    The norm is a layer norm if `is_centred`, and otherwise an RMS norm. `states` has the shape [batch, tokens, width].
     """
     norm = F.layer_norm if is_centred else F.rms_norm
     output = norm(states, states.shape[-1:], None if weight is None else weight.to(states.dtype), eps=eps)
@@ -42,7 +45,7 @@ def normalize(
 
 
 def rotate(states: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Rotate each pair of channels in [batch, tokens, heads, width]. The tables end in [tokens, width / 2]."""
+    """Apply a rotary embedding to [batch, tokens, heads, width]. `cos` and `sin` end in [tokens, width / 2]."""
     cos = cos.unsqueeze(-2)
     sin = sin.unsqueeze(-2)
     real, imaginary = states.float().reshape(*states.shape[:-1], -1, 2).unbind(-1)
@@ -59,9 +62,9 @@ def normalize_and_rotate(
     sin: Tensor,
     eps: float,
 ) -> list[Tensor]:
-    """Join the tokens of several streams, with an RMS norm and a rotary embedding on the queries and the keys.
+    """Concatenate the tokens of several streams, and apply an RMS norm and a rotary embedding to queries and keys.
 
-    Each stream is [batch, tokens, heads, width]. Without `values`, only the queries and the keys are returned.
+    Each stream, such as text or image, is [batch, tokens, heads, width]. Empty `values` are left out of the result.
     """
     outputs = []
     for streams, weights in ((queries, query_weights), (keys, key_weights)):

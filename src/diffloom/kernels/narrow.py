@@ -1,7 +1,7 @@
-"""Quantizing tokens to 8 or 4 bits and multiplying them, in plain torch. These define what the GPU kernels compute.
+"""Plain torch references for quantizing tokens to 8 or 4 bits and multiplying them, which the GPU kernels match.
 
 int8 and fp8 have a scale for each row. MXFP8 and NVFP4 have one for each short block, in the layout that cuBLAS reads.
-A token's codes depend on that token alone, and so not on its batch.
+A code is a quantized value. A token's codes depend on that token alone, so a result does not depend on its batch.
 """
 
 import torch
@@ -9,36 +9,37 @@ import torch.nn.functional as F
 from torch import Tensor
 
 TINY = 1e-20
-"""It is added to each scale, so that a row of zeros is not divided by zero."""
+"""A small number that is added to each scale, so that a row of zeros is not divided by zero."""
 FP8 = torch.float8_e4m3fn
 CODES = {"int8": (torch.int8, 127), "fp8": (FP8, 448)}
-"""The dtype and the largest code of each format that is scaled by row."""
+"""The dtype and the largest code of each quantization format that has a scale for each row."""
 BLOCKS = {"mxfp8": 32, "nvfp4": 16}
-"""The channels that share a scale, in each format that is scaled by block."""
-E2M1 = 0, 0.5, 1, 1.5, 2, 3, 4, 6
-"""The magnitudes of a four-bit float. Its highest bit is the sign."""
-ROTATED_TOGETHER = 64
-"""The channels in each block of int8's Hadamard rotation, as in integers.h."""
+"""The number of channels that share a scale, in each quantization format that has a scale for each block."""
+E2M1 = 0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6
+"""The values of the 16 codes of NVFP4's 4-bit float, whose highest bit is the sign."""
+ROTATION_SIZE = 64
+"""The number of channels that int8's Hadamard rotation mixes. It must equal the constant in `cpu/integers.h`."""
 MULTIPLE = 16
-"""torch's 8-bit matmuls need this to divide a weight's sides."""
-TILE_ROWS, TILE_COLUMNS = 128, 4
-_FEWEST_INTEGER_ROWS = 32
+"""The number of which both sides of a weight must be multiples for torch's 8-bit matmuls."""
+TILE_ROWS = 128
+TILE_COLUMNS = 4
+_MIN_INT8_ROWS = 32
 
 
 def rotated(rows: Tensor, rotation: Tensor) -> Tensor:
-    """Multiply each block of channels by a square matrix."""
+    """Multiply each block of a matrix's channels by the square matrix `rotation`."""
     return (rows.reshape(-1, len(rotation)) @ rotation.to(rows.dtype)).view(rows.shape)
 
 
-def multiplied(left: Tensor, right: Tensor, dtype: torch.dtype) -> Tensor:
-    """Multiply elementwise into `dtype`. An accelerator rounds as it writes, which saves a pass over a wider result."""
+def multiply_into(left: Tensor, right: Tensor, dtype: torch.dtype) -> Tensor:
+    """Return `(left * right).to(dtype)`. Writing straight into `dtype` saves an accelerator one pass over memory."""
     if torch.compiler.is_compiling():
         return (left * right).to(dtype)
     return torch.mul(left, right, out=torch.empty_like(left, dtype=dtype, memory_format=torch.contiguous_format))
 
 
 def padded(tensor: Tensor, padding: tuple[int, ...]) -> Tensor:
-    """Pad with zeros. Unlike `F.pad`, this does not copy a tensor that needs no padding."""
+    """Pad a tensor with zeros. Unlike `F.pad`, this does not copy a tensor that needs no padding."""
     return F.pad(tensor, padding) if torch.compiler.is_compiling() or any(padding) else tensor
 
 
@@ -48,7 +49,10 @@ def _row_scales(rows: Tensor, largest_code: int) -> Tensor:
 
 
 def quantize_rows(kind: str, rows: Tensor, factors: Tensor | None, rotation: Tensor | None) -> tuple[Tensor, Tensor]:
-    """Return the codes of a matrix and each row's scale, after any `rotation` and any `factors` by channel."""
+    """Quantize a matrix to int8 or fp8, and return its codes and each row's scale.
+
+    If they are given, the `rotation` and then the `factors` for each channel are applied first.
+    """
     dtype, largest_code = CODES[kind]
     if rotation is not None:
         rows = rotated(rows, rotation)
@@ -67,17 +71,17 @@ def scaled_matmul(
 ) -> Tensor:
     """Return `(codes * scales) @ (weight * weight_scales).T + bias`. The scales are applied after the matmul."""
     if codes.dtype == torch.int8:
-        more_rows = max(_FEWEST_INTEGER_ROWS - len(codes), -len(codes) % 8)
-        sums = torch._int_mm(padded(codes, (0, 0, 0, more_rows)), weight.T)[: len(codes)]
-    else:  # bf16 has the range for sums of codes.
+        padding = max(_MIN_INT8_ROWS - len(codes), -len(codes) % 8)
+        sums = torch._int_mm(padded(codes, (0, 0, 0, padding)), weight.T)[: len(codes)]
+    else:  # The unscaled sums need the range of bf16.
         one = scales.new_ones(())
         sums = torch._scaled_mm(codes, weight.T, one, one, out_dtype=torch.bfloat16, use_fast_accum=True)
-    output = multiplied(sums, weight_scales, torch.bfloat16 if dtype == torch.bfloat16 else torch.float32)
+    output = multiply_into(sums, weight_scales, torch.bfloat16 if dtype == torch.bfloat16 else torch.float32)
     return scale_rows(output, scales, bias).to(dtype)
 
 
 def scale_rows(output: Tensor, scales: Tensor, bias: Tensor | None) -> Tensor:
-    """Multiply each row by its scale and add the bias, in place."""
+    """Multiply each row of a matmul's output by its scale and add the bias, in place."""
     if bias is None:
         return output.mul_(scales)
     return torch.addcmul(bias, output, scales, out=None if torch.compiler.is_compiling() else output)
@@ -86,32 +90,35 @@ def scale_rows(output: Tensor, scales: Tensor, bias: Tensor | None) -> Tensor:
 def rowwise_matmul(
     codes: Tensor, scales: Tensor, weight: Tensor, weight_scales: Tensor, bias: Tensor | None, dtype: torch.dtype
 ) -> Tensor:
-    """Compute `scaled_matmul` for fp8 in one of torch's kernels, which only some GPUs have."""
-    by_output = weight_scales.contiguous()[None]
+    """Compute `scaled_matmul` for fp8 with torch's kernel that applies row scales itself, which only some GPUs have."""
+    column_scales = weight_scales.contiguous()[None]
     bias = None if bias is None else bias.to(dtype)
-    return torch._scaled_mm(codes, weight.T, scales, by_output, bias, out_dtype=dtype, use_fast_accum=True)
+    return torch._scaled_mm(codes, weight.T, scales, column_scales, bias, out_dtype=dtype, use_fast_accum=True)
 
 
 def transpose(codes: Tensor, dtype: torch.dtype) -> Tensor:
-    """Return a transposed copy. `dtype` is that of the job, by which the kernel is chosen."""
+    """Return a transposed copy of an 8-bit matrix. `dtype` is the job's dtype, which only selects the kernel."""
     return codes.T.clone(memory_format=torch.contiguous_format)
 
 
 def tiled(scales: Tensor) -> Tensor:
-    """Lay out a matrix of scales in tiles of 128 rows by 4 columns, with rows that are 32 apart side by side."""
+    """Rearrange block scales into cuBLAS's layout: tiles of 128 rows by 4 columns, with rows 32 apart interleaved."""
     scales = F.pad(scales, (0, 0, 0, -len(scales) % TILE_ROWS))
     return scales.view(-1, 4, 32, scales.shape[1] // TILE_COLUMNS, TILE_COLUMNS).permute(0, 3, 2, 1, 4).flatten()
 
 
 def untiled(scales: Tensor, rows: int, columns: int) -> Tensor:
-    """Undo `tiled`."""
+    """Convert block scales from cuBLAS's tiled layout back to a matrix of this size."""
     across = -(-columns // TILE_COLUMNS)
     tiles = scales.reshape(-1, across, 32, 4, TILE_COLUMNS)
     return tiles.permute(0, 3, 2, 1, 4).reshape(-1, across * TILE_COLUMNS)[:rows, :columns]
 
 
 def quantize_blocks(kind: str, rows: Tensor) -> list[Tensor]:
-    """Return the bytes of a matrix's codes and of its blocks' scales. NVFP4 also has an fp32 scale for each row."""
+    """Quantize a matrix to MXFP8 or NVFP4, and return the bytes of its codes and of its blocks' scales.
+
+    For NVFP4, a third tensor holds an fp32 scale for each row.
+    """
     blocks = rows.float().unflatten(1, (-1, BLOCKS[kind]))
     largest = blocks.abs().amax(2, keepdim=True)
     if kind == "mxfp8":
@@ -129,21 +136,21 @@ def quantize_blocks(kind: str, rows: Tensor) -> list[Tensor]:
 
 
 def dequantize_blocks(kind: str, codes: Tensor, scales: Tensor) -> Tensor:
-    """Return the fp32 matrix that the bytes of `quantize_blocks` stand for, without NVFP4's further scale."""
+    """Dequantize MXFP8 or NVFP4 codes and block scales to an fp32 matrix, without NVFP4's extra fp32 scale."""
     if kind == "mxfp8":
         values = codes.view(FP8).float()
     else:
         nibbles = torch.stack([codes // 16, codes % 16], 2).flatten(1).long()
-        values = scales.new_tensor([*E2M1, *(-each for each in E2M1)], dtype=torch.float32)[nibbles]
+        values = scales.new_tensor(E2M1, dtype=torch.float32)[nibbles]
     scales = untiled(scales, len(values), values.shape[1] // BLOCKS[kind])
     factors = torch.exp2(scales.float() - 127) if kind == "mxfp8" else scales.view(FP8).float()
     return values * factors.repeat_interleave(BLOCKS[kind], 1)
 
 
-def unpacking_matmul(
+def dequantizing_matmul(
     kind: str, codes: Tensor, scales: Tensor, weight: Tensor, weight_scales: Tensor, dtype: torch.dtype
 ) -> Tensor:
-    """Multiply two results of `quantize_blocks` by unpacking both."""
+    """Multiply two MXFP8 or NVFP4 matrices by dequantizing both."""
     sums = dequantize_blocks(kind, codes, scales) @ dequantize_blocks(kind, weight, weight_scales).T
     return sums.to(dtype_for_sums(dtype))
 
@@ -151,8 +158,9 @@ def unpacking_matmul(
 def block_matmul(
     kind: str, codes: Tensor, scales: Tensor, weight: Tensor, weight_scales: Tensor, dtype: torch.dtype
 ) -> Tensor:
-    """Compute `unpacking_matmul` without unpacking, which Blackwell GPUs can."""
-    code_type, scale_type = (FP8, torch.float8_e8m0fnu) if kind == "mxfp8" else (torch.float4_e2m1fn_x2, FP8)
+    """Multiply two MXFP8 or NVFP4 matrices without dequantizing them, which needs a Blackwell GPU."""
+    code_type = FP8 if kind == "mxfp8" else torch.float4_e2m1fn_x2
+    scale_type = torch.float8_e8m0fnu if kind == "mxfp8" else FP8
     return torch._scaled_mm(
         codes.view(code_type),
         weight.view(code_type).T,
@@ -163,5 +171,5 @@ def block_matmul(
 
 
 def dtype_for_sums(dtype: torch.dtype) -> torch.dtype:
-    """Return the dtype for sums that still lack a scale, and so could overflow fp16."""
+    """Return the dtype for a matmul's unscaled output: `dtype`, but bf16 instead of fp16, which could overflow."""
     return torch.bfloat16 if dtype == torch.float16 else dtype

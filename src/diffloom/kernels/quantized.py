@@ -1,4 +1,4 @@
-"""Linear layers that multiply in 8 or 4 bits. Each token is quantized as it comes, by the kernels that were chosen."""
+"""Linear layers whose matmuls run in 8 or 4 bits. Their inputs are quantized on the fly, token by token."""
 
 from typing import Any
 
@@ -6,20 +6,20 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from diffloom.kernels import narrow
+from diffloom.kernels import narrow as low_precision
 from diffloom.kernels.dispatch import run_fused
 from diffloom.kernels.frozen import in_autocast_dtype
 
 
 def linear(states: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None, rotation: Tensor | None) -> Tensor:
-    """Multiply by a frozen int8 or fp8 weight, and do the same with the gradient in a backward pass.
+    """Compute a linear layer with a frozen int8 or fp8 weight. Its backward pass also runs in 8 bits.
 
-    `scales` has an entry for each output, and `weight` is padded with zeros to sides that `narrow.MULTIPLE` divides.
-    With a `rotation`, the weight has been rotated by that symmetric matrix, and the inputs will be.
+    `scales` has one entry for each output channel. `weight` is padded with zeros to multiples of `MULTIPLE`.
+    `rotation` is the symmetric matrix by which the weight has been rotated, if any. The inputs are rotated likewise.
     """
     rows = in_autocast_dtype(states).reshape(-1, states.shape[-1])
     if torch.is_grad_enabled() and rows.requires_grad:
-        output = _WithGradient.apply(rows, weight, scales, bias, rotation)
+        output = _QuantizedLinearFunction.apply(rows, weight, scales, bias, rotation)
     else:
         output = _forward(rows, weight, scales, bias, rotation)
     return output.reshape(*states.shape[:-1], len(scales))
@@ -37,6 +37,7 @@ def _forward(rows: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None, 
 def _multiply(
     rows: Tensor, factors: Tensor | None, rotation: Tensor | None, weight: Tensor, scales: Tensor, bias: Tensor | None
 ) -> Tensor:
+    """Quantize `rows`, after applying any `rotation` and `factors`, and multiply them by an 8-bit weight."""
     kind = "int8" if weight.dtype == torch.int8 else "fp8"
     codes, row_scales = run_fused(f"{kind}_quantize", rows, factors, rotation)
     if padding := weight.shape[1] - codes.shape[1]:
@@ -44,8 +45,11 @@ def _multiply(
     return run_fused(f"{kind}_matmul", codes, row_scales, weight, scales, bias, rows.dtype)
 
 
-class _WithGradient(torch.autograd.Function):
-    """The backward pass sums over the outputs, so the weight's scales go into the gradient before it is quantized."""
+class _QuantizedLinearFunction(torch.autograd.Function):
+    """An 8-bit linear layer with a backward pass.
+
+    That pass sums over the output channels, so the weight's scales are applied to the gradient before it is quantized.
+    """
 
     @staticmethod
     def forward(
@@ -59,19 +63,19 @@ class _WithGradient(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         weight, scales, rotation = ctx.saved_tensors
         transposed = run_fused("transpose", weight, gradient.dtype)
-        of_rows = _multiply(gradient, scales, None, transposed, scales.new_ones(len(transposed)), None)[:, : ctx.width]
-        return of_rows if rotation is None else narrow.rotated(of_rows, rotation), None, None, None, None
+        result = _multiply(gradient, scales, None, transposed, scales.new_ones(len(transposed)), None)[:, : ctx.width]
+        return result if rotation is None else low_precision.rotated(result, rotation), None, None, None, None
 
 
 def block_linear(
     kind: str, states: Tensor, weight: Tensor, block_scales: Tensor, scale: Tensor | None, bias: Tensor | None
 ) -> Tensor:
-    """Multiply by an MXFP8 or NVFP4 weight, without gradients. `scale` is the one that NVFP4 has for a whole weight."""
+    """Compute a linear layer with an MXFP8 or NVFP4 weight, without gradients. `scale` is NVFP4's per-weight scale."""
     rows = states.reshape(-1, states.shape[-1])
-    codes, own_scales, *row_scales = run_fused(f"{kind}_quantize", rows)
-    output = run_fused(f"{kind}_matmul", codes, own_scales, weight, block_scales, rows.dtype)
+    codes, input_scales, *row_scales = run_fused(f"{kind}_quantize", rows)
+    output = run_fused(f"{kind}_matmul", codes, input_scales, weight, block_scales, rows.dtype)
     if scale is not None:
-        output = narrow.scale_rows(output, row_scales[0] * scale, bias)
+        output = low_precision.scale_rows(output, row_scales[0] * scale, bias)
     elif bias is not None:
         output += bias
     return output.to(states.dtype).view(*states.shape[:-1], len(weight))

@@ -1,6 +1,7 @@
-"""The operands on which each GPU operation's candidates are checked and timed. They are sized as in large models."""
+"""The cases on which each GPU operation's kernels are checked and timed. Their sizes are those of large models."""
 
 import functools
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,21 +11,22 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from diffloom.kernels import dispatch, narrow, quantized
+from diffloom.kernels import dispatch, quantized
+from diffloom.kernels import narrow as low_precision
 from diffloom.kernels.attention import MEASURED_WIDTHS
 from diffloom.kernels.choices import NATIVE, TORCH
 from diffloom.kernels.dispatch import Kernel
 from diffloom.kernels.products import hadamard
 
 Case = tuple[Any, ...]
-"""One set of operands."""
+"""The operands for one call of a kernel."""
 _EPS = 1e-6
-# About twice the error that rounding both operands of a matmul causes.
-_ROUNDING = {"int8": 0.04, "fp8": 0.08, "mxfp8": 0.08, "nvfp4": 0.25}
+# For each quantization format, about twice the error that quantizing both operands of a matmul causes.
+_TOLERANCES = {"int8": 0.04, "fp8": 0.08, "mxfp8": 0.08, "nvfp4": 0.25}
 
 
 class Operands:
-    """Makes seeded tensors. The number of tokens is no multiple of a tile, so that the kernels' edges are checked."""
+    """A factory of seeded random tensors for kernel trials. Its token count leaves a partial tile, to check edges."""
 
     def __init__(self, device: torch.device, dtype: torch.dtype, tokens: int = 4100, width: int = 3072) -> None:
         self.device = device
@@ -37,40 +39,39 @@ class Operands:
         return torch.randn(shape, generator=self._generator, device=self.device).to(self.dtype)
 
     def matrix(self, rows: int) -> Tensor:
-        """Return a matrix whose rows differ in size, so that a misplaced scale shows."""
+        """Return a random matrix whose rows differ in magnitude, so that a scale on the wrong row causes an error."""
         return self.random(rows, self.width) * (1 + self.random(rows, 1).abs())
 
     def rotation(self) -> Tensor:
-        return hadamard(narrow.ROTATED_TOGETHER).to(self.device, torch.bfloat16)
-
-
-def _call(kernel: Kernel, *operands: Any) -> Any:
-    return kernel(*operands)
+        return hadamard(low_precision.ROTATION_SIZE).to(self.device, torch.bfloat16)
 
 
 @dataclass(frozen=True)
 class Trial:
+    """The recipe for checking and timing the kernels of one GPU operation."""
+
     cases: Callable[[Operands], list[Case]]
     kernels: Mapping[str, Kernel] | None = None
-    """By name, for a choice that has no entry in the table of `dispatch.py`."""
-    run: Kernel = _call
-    """The work that is timed, from a kernel and its operands."""
+    """The kernels to compare by name, for an operation that is not in `dispatch.TABLE`."""
+    run: Kernel = operator.call
+    """The function that is timed. It is called with a kernel and its operands."""
     decode: Kernel | None = None
-    """Turns a quantized result into the values that it stands for."""
+    """A function that dequantizes a kernel's result, so that it can be compared with the exact one."""
     exact: Kernel | None = None
-    """Computes the true result from the operands. By default, the reference does so in fp32."""
+    """A function that computes the exact result from the operands. By default, the reference kernel does, in fp32."""
     tolerance: float = 0
-    """The relative error that a lossy candidate may have."""
+    """The relative error that a lossy kernel may have."""
 
     def values_of(self, result: Any) -> Any:
+        """Return a kernel's result as plain values, dequantized if necessary."""
         return self.decode(*result) if self.decode else result
 
     def truth(self, reference: Kernel, case: Case) -> Any:
-        wide = tree_map_only(Tensor, _widened, case)
-        return self.run(self.exact or reference, *wide)
+        """Compute the exact result of a case in fp32."""
+        return self.run(self.exact or reference, *tree_map_only(Tensor, _upcast, case))
 
 
-def _widened(tensor: Tensor) -> Tensor:
+def _upcast(tensor: Tensor) -> Tensor:
     return tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor
 
 
@@ -79,8 +80,8 @@ def _attention_cases(make: Operands) -> list[Case]:
 
 
 def _with_gradients(inputs: int, kernel: Kernel, *operands: Any) -> list[Tensor]:
-    """Return a kernel's output, and the gradients of its first few operands."""
-    leaves = [each.detach().requires_grad_() for each in operands[:inputs]]
+    """Run a kernel forward and backward. Return its output, and the gradients of its first `inputs` operands."""
+    leaves = [operand.detach().requires_grad_() for operand in operands[:inputs]]
     with torch.enable_grad():
         output = kernel(*leaves, *operands[inputs:])
     return [output.detach(), *torch.autograd.grad(output, leaves, operands[0])]
@@ -104,7 +105,8 @@ def _rotation_cases(make: Operands) -> list[Case]:
     queries, keys, values = ([stream[:, :, kind] for stream in streams] for kind in range(3))
     query_weights, key_weights = ([*make.random(2, width)] for _ in range(2))
     angles = make.random(make.tokens, width).float()
-    cos, sin = angles.cos()[:, ::2], angles.sin()[:, ::2]
+    cos = angles.cos()[:, ::2]
+    sin = angles.sin()[:, ::2]
     return [
         (queries, keys, values, query_weights, key_weights, cos, sin, _EPS),
         (queries[1:], keys[1:], [], query_weights[1:], key_weights[1:], cos[text:], sin[text:], _EPS),
@@ -127,7 +129,7 @@ def _row_cases(kind: str, make: Operands) -> list[Case]:
 
 
 def _exact_rows(rows: Tensor, factors: Tensor | None, rotation: Tensor | None) -> Tensor:
-    rows = rows if rotation is None else narrow.rotated(rows, rotation)
+    rows = rows if rotation is None else low_precision.rotated(rows, rotation)
     return rows if factors is None else rows * factors
 
 
@@ -136,12 +138,12 @@ def _decode_rows(codes: Tensor, scales: Tensor) -> Tensor:
 
 
 def _decode_blocks(kind: str, codes: Tensor, scales: Tensor, row_scales: Tensor | float = 1.0) -> Tensor:
-    return narrow.dequantize_blocks(kind, codes, scales) * row_scales
+    return low_precision.dequantize_blocks(kind, codes, scales) * row_scales
 
 
 def _matmul_cases(kind: str, make: Operands) -> list[Case]:
-    codes, scales = narrow.quantize_rows(kind, make.matrix(make.tokens), None, None)
-    weight, weight_scales = narrow.quantize_rows(kind, make.matrix(make.width) / make.width**0.5, None, None)
+    codes, scales = low_precision.quantize_rows(kind, make.matrix(make.tokens), None, None)
+    weight, weight_scales = low_precision.quantize_rows(kind, make.matrix(make.width) / make.width**0.5, None, None)
     return [
         (codes, scales, weight, weight_scales.flatten(), bias, make.dtype) for bias in (make.random(make.width), None)
     ]
@@ -154,26 +156,26 @@ def _exact_matmul(
 
 
 def _block_matmul_cases(kind: str, make: Operands) -> list[Case]:
-    inputs, weight = (narrow.quantize_blocks(kind, make.matrix(rows))[:2] for rows in (make.tokens, make.width))
+    inputs, weight = (low_precision.quantize_blocks(kind, make.matrix(rows))[:2] for rows in (make.tokens, make.width))
     return [(*inputs, *weight, make.dtype)]
 
 
 def _transposing_cases(make: Operands) -> list[Case]:
-    return [(narrow.quantize_rows("int8", make.matrix(make.tokens), None, None)[0], make.dtype)]
+    return [(low_precision.quantize_rows("int8", make.matrix(make.tokens), None, None)[0], make.dtype)]
 
 
 def _layer_cases(kinds: Sequence[str], make: Operands) -> list[Case]:
-    """Return a layer's input, its plain weight, and the operands that stand for that weight in each format."""
+    """Build the case for a whole layer: its input, its plain weight, and that weight quantized to each of `kinds`."""
     weight = make.random(make.width, make.width) / make.width**0.5
     encoded: dict[str, Case] = {}
     for kind in kinds:
-        if kind in narrow.CODES:
+        if kind in low_precision.CODES:
             rotation = make.rotation() if kind == "int8" else None
-            codes, scales = narrow.quantize_rows(kind, weight, None, rotation)
+            codes, scales = low_precision.quantize_rows(kind, weight, None, rotation)
             encoded[kind] = codes, scales.flatten(), None, rotation
-        else:  # With the same largest value in each row, NVFP4's scale for a row serves the whole weight.
+        else:  # Give each row the same largest value, so that one row's NVFP4 scale serves the whole weight.
             weight[:, 0] = weight.abs().max()
-            codes, scales, *row_scales = narrow.quantize_blocks(kind, weight)
+            codes, scales, *row_scales = low_precision.quantize_blocks(kind, weight)
             encoded[kind] = codes, scales, row_scales[0][0] if row_scales else None, None
     return [(make.matrix(make.tokens), weight, encoded)]
 
@@ -182,17 +184,17 @@ def _plain_layer(states: Tensor, weight: Tensor, encoded: Mapping[str, Case]) ->
     return F.linear(states, weight)
 
 
-def _narrow_layer(kind: str, states: Tensor, weight: Tensor, encoded: Mapping[str, Case]) -> Tensor:
-    if kind in narrow.CODES:
+def _quantized_layer(kind: str, states: Tensor, weight: Tensor, encoded: Mapping[str, Case]) -> Tensor:
+    if kind in low_precision.CODES:
         return quantized.linear(states, *encoded[kind])
     return quantized.block_linear(kind, states, *encoded[kind])
 
 
-def _layer_trial(candidates: Mapping[str, str], run: Kernel = _call) -> Trial:
-    """Return the trial of whole quantized layers against a plain one. `candidates` has the format of each name."""
+def _layer_trial(candidates: Mapping[str, str], run: Kernel = operator.call) -> Trial:
+    """Build a trial of whole quantized layers against a plain one. `candidates` maps kernel names to formats."""
     kinds = list(candidates.values())
-    kernels: dict[str, Kernel] = {name: functools.partial(_narrow_layer, kind) for name, kind in candidates.items()}
-    tolerance = max(_ROUNDING[kind] for kind in kinds)
+    kernels: dict[str, Kernel] = {name: functools.partial(_quantized_layer, kind) for name, kind in candidates.items()}
+    tolerance = max(_TOLERANCES[kind] for kind in kinds)
     return Trial(functools.partial(_layer_cases, kinds), {TORCH: _plain_layer} | kernels, run, tolerance=tolerance)
 
 
@@ -203,14 +205,14 @@ TRIALS = {
     "normalize_and_rotate": Trial(_rotation_cases),
     "activate": Trial(_activation_cases),
     "transpose": Trial(_transposing_cases),
-    "8_bits": _layer_trial({kind: kind for kind in narrow.CODES}),
+    "8_bits": _layer_trial({kind: kind for kind in low_precision.CODES}),
 }
-for _kind in narrow.CODES:
+for _kind in low_precision.CODES:
     TRIALS[f"{_kind}_quantize"] = Trial(functools.partial(_row_cases, _kind), decode=_decode_rows, exact=_exact_rows)
     TRIALS[f"{_kind}_matmul"] = Trial(functools.partial(_matmul_cases, _kind), exact=_exact_matmul)
     TRIALS[_kind] = _layer_trial({NATIVE: _kind})
     TRIALS[f"{_kind}_backward"] = _layer_trial({NATIVE: _kind}, functools.partial(_with_gradients, 1))
-for _kind in narrow.BLOCKS:
+for _kind in low_precision.BLOCKS:
     TRIALS[f"{_kind}_quantize"] = Trial(
         lambda make: [(make.matrix(make.tokens),)], decode=functools.partial(_decode_blocks, _kind), exact=Tensor.clone
     )
@@ -219,19 +221,22 @@ for _kind in narrow.BLOCKS:
 
 
 def kernels_of(operation: str) -> Mapping[str, Kernel]:
-    """Return an operation's kernels by their names, with the reference first."""
+    """Return the kernels that an operation's trial compares by name, with the torch reference first."""
     return TRIALS[operation].kernels or dispatch.kernels_of(operation)
 
 
 def operations_for(formats: Sequence[str], *, trains: bool) -> list[str]:
-    """List what a job must choose, if it may multiply in these narrow formats. A layer comes after its parts."""
+    """List the GPU operations for which a job must choose kernels, if its matmuls may use these quantization formats.
+
+    A whole quantized layer comes after the operations that it uses, so that it is timed with their chosen kernels.
+    """
     operations = ["gpu_attention", "normalize", "normalize_and_rotate", "activate"]
     for kind in formats:
         operations += [f"{kind}_quantize", f"{kind}_matmul", kind]
-    if narrow.CODES.keys() <= set(formats):
+    if low_precision.CODES.keys() <= set(formats):
         operations.append("8_bits")
     if trains:
         operations.append("gpu_attention_backward")
-        backward = [f"{kind}_backward" for kind in formats if kind in narrow.CODES]
+        backward = [f"{kind}_backward" for kind in formats if kind in low_precision.CODES]
         operations += ["transpose", *backward] if backward else []
     return operations

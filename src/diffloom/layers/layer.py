@@ -1,9 +1,9 @@
-"""The one layer through which every product with a weight runs, whatever its format, adapters and split."""
+"""The `Layer` class, which runs a linear layer or convolution with offloading, quantization, adapters and splitting."""
 
 import functools
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import TYPE_CHECKING
+from typing import Any, Protocol
 
 import torch
 import torch.nn.functional as F
@@ -14,74 +14,90 @@ from diffloom.kernels.frozen import apply_frozen
 from diffloom.kernels.products import by_position, is_pointwise
 from diffloom.runtime.stock import Network
 
-if TYPE_CHECKING:
-    from diffloom.layers.formats.base import WeightFormat
-
 Product = Callable[[Tensor], Tensor]
 Adapter = Callable[["Layer", Product, Tensor], Tensor]
-"""Computes a layer's output with one more adapter, given the layer, its product without that adapter, and the input."""
+"""A function that computes a layer's output with one more adapter.
+
+Its arguments are the layer, a function that computes the output without this adapter, and the input.
+"""
+
+
+class StoredWeight(Protocol):
+    """The interface through which a layer uses a quantized weight. `WeightFormat` implements and documents it."""
+
+    data: Any
+    has_input_gradient: bool
+
+    def rows(self, rows: slice | Tensor = ..., dtype: torch.dtype = ...) -> Tensor: ...
+    def multiply(self, layer: "Layer", states: Tensor) -> Tensor: ...
+    def input_gradient(self, layer: "Layer", gradient: Tensor) -> Tensor: ...
+    def may_join(self, layer: "Layer") -> bool: ...
+    def join(self, formats: Sequence[Any]) -> "StoredWeight": ...
 
 
 class Layer(Network):
-    """Features set these attributes, and never wrap or hook the layer. Parameters keep their stock names."""
+    """A linear layer, convolution or embedding that supports offloading, quantization, adapters and tensor parallelism.
+
+    Each of those features sets one attribute, and never wraps or hooks the layer. Parameters keep their stock names.
+    """
 
     fetch: Callable[[], AbstractContextManager[object]] | None
-    """Brings an offloaded weight to the device for as long as it is needed."""
-    stored: "WeightFormat | None"
-    """The weight in another number format. `weight` is then empty, and only shows the dtype and the device."""
+    """A context manager that keeps an offloaded weight on the device while the layer runs."""
+    stored: StoredWeight | None
+    """The quantized weight, if there is one. `weight` is then empty, and only gives the dtype and the device."""
     adapters: Network | None
     """The adapters of a training run, in a `ModuleDict`."""
     reduce: Product | None
-    """Joins the results of the ranks among which the layer is divided."""
+    """A function that combines the outputs of the ranks across which the layer is split."""
     headroom: int
-    """The layer computes with an input and a bias that are this many times smaller, so that fp16 cannot overflow."""
+    """The factor by which the input and the bias are scaled down during the matmul, so that fp16 cannot overflow."""
 
     def forward(self, states: Tensor, switched: Sequence[Adapter] = ()) -> Tensor:
-        """Fetch the weight, multiply, apply the adapters, and reduce. `switched` are those of this call alone."""
-        own = () if self.adapters is None else [each for each in self.adapters.values() if each.switch.is_on]
+        """Fetch the weight, multiply, apply the adapters, and combine the ranks' outputs.
+
+        `switched` holds extra adapters that apply to this call only.
+        """
+        trained = () if self.adapters is None else [lora for lora in self.adapters.values() if lora.switch.is_on]
         with nullcontext() if self.fetch is None else self.fetch():
-            output = self._adapted((*own, *switched), states if self.headroom == 1 else states / self.headroom)
+            output = self._with_adapters(
+                (*trained, *switched), states if self.headroom == 1 else states / self.headroom
+            )
         output = output if self.reduce is None else self.reduce(output)
         return output if self.headroom == 1 else output * self.headroom
 
-    def _adapted(self, adapters: Sequence[Adapter], states: Tensor) -> Tensor:
-        """Adapters stack as they do when folded: a DoRA rescales all that came before it."""
+    def _with_adapters(self, adapters: Sequence[Adapter], states: Tensor) -> Tensor:
+        """Compute the output with the adapters applied in order. As in merging, a DoRA rescales all before it."""
         if not adapters:
             return self.multiply(states)
-        earlier = functools.partial(self._adapted, adapters[:-1]) if len(adapters) > 1 else self.multiply
+        earlier = functools.partial(self._with_adapters, adapters[:-1]) if len(adapters) > 1 else self.multiply
         return adapters[-1](self, earlier, states)
 
     def multiply(self, states: Tensor) -> Tensor:
-        """Return the product with the layer's own weight and bias."""
+        """Compute the output from the layer's own weight and bias, without adapters."""
         if self.stored is not None:
             return self.stored.multiply(self, states)
-        weight, bias = self.weight, self.bias
-        if states.is_cpu and not torch.compiler.is_compiling() and not _only_infers():
-            learns = weight.requires_grad or (bias is not None and bias.requires_grad)
-            if not learns and getattr(self, "padding_mode", "zeros") == "zeros":
+        weight = self.weight
+        bias = self.bias
+        if states.is_cpu and not torch.compiler.is_compiling() and not _is_plain_inference():
+            is_trained = weight.requires_grad or (bias is not None and bias.requires_grad)
+            if not is_trained and getattr(self, "padding_mode", "zeros") == "zeros":
                 return apply_frozen(self, states, weight)
-        return self.product(states, weight, bias)
+        return self.multiply_by(states, weight, bias)
 
-    def product(self, states: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        """Return what the layer would give with another weight and bias."""
-        if states.is_cpu and _only_infers():
+    def multiply_by(self, states: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        """Compute the output that the layer would give with this weight and bias."""
+        if states.is_cpu and _is_plain_inference():
             return dispatch.apply(self, states, weight, bias)
         if weight.ndim == 2:
             return F.linear(states, weight, bias)
         if states.is_cpu and is_pointwise(self):
-            return by_position(self, states, lambda rows: F.linear(rows, weight.flatten(1), bias))
+            return by_position(self, states, lambda pixels: F.linear(pixels, weight.flatten(1), bias))
         return self._conv_forward(states, weight, bias)
 
     @property
     def weight_shape(self) -> tuple[int, ...]:
         """The shape of this rank's part of the weight, even while `weight` is empty."""
         raise NotImplementedError
-
-    @property
-    def is_plain(self) -> bool:
-        """Return whether a fused kernel may read `weight` and `bias` instead of calling the layer."""
-        is_changed = any(each is not None for each in (self.fetch, self.stored, self.adapters, self.reduce))
-        return not is_changed and may_bypass(self, Layer)
 
 
 class Linear(Layer, nn.Linear):
@@ -97,7 +113,7 @@ class Conv2d(Layer, nn.Conv2d):
 
 
 class Embedding(Layer, nn.Embedding):
-    """A table whose weight is in another number format. Any other table stays as it is."""
+    """An embedding table with a quantized weight. Other embedding tables stay plain `nn.Embedding` modules."""
 
     def multiply(self, states: Tensor) -> Tensor:
         if self.stored is None:
@@ -109,12 +125,12 @@ _CLASSES: dict[type, type[Layer]] = {nn.Linear: Linear, nn.Conv2d: Conv2d, nn.Em
 
 
 def is_layer(module: nn.Module) -> bool:
-    """Return whether a module is one of torch's own linear layers or 2-D convolutions, or has been made a `Layer`."""
+    """Return whether a module is exactly an `nn.Linear` or `nn.Conv2d`, or one that was converted to a `Layer`."""
     return type(module) in (nn.Linear, nn.Conv2d, Linear, Conv2d)
 
 
 def as_layer(module: nn.Module) -> Layer:
-    """Make a stock module a `Layer`, in place."""
+    """Convert a stock torch module to a `Layer` in place, and return it."""
     if not isinstance(module, Layer):
         module.__class__ = _CLASSES[type(module)]
         vars(module).update(fetch=None, stored=None, adapters=None, reduce=None, headroom=1)
@@ -123,16 +139,22 @@ def as_layer(module: nn.Module) -> Layer:
 
 
 def may_bypass(module: object, kind: type[nn.Module]) -> bool:
-    """Return whether a module of this kind has no hook or wrapper, which a kernel that stands in for it would miss."""
+    """Return whether a fused kernel may replace a call to this module.
+
+    The module must be a `kind` without hooks or wrappers, which the kernel would skip, and gradients must be off.
+    """
     if not isinstance(module, kind) or "forward" in vars(module):
         return False
     return not (module._forward_hooks or module._forward_pre_hooks or torch.is_grad_enabled())
 
 
 def is_plain(module: object) -> bool:
-    """Return `Layer.is_plain` for a module that may also be peft's wrapper around a layer."""
-    return isinstance(module, Layer) and module.is_plain
+    """Return whether a fused kernel may read a module's `weight` and `bias` instead of calling the module."""
+    if not isinstance(module, Layer):  # It may be peft's wrapper around a layer.
+        return False
+    features = module.fetch, module.stored, module.adapters, module.reduce
+    return all(feature is None for feature in features) and may_bypass(module, Layer)
 
 
-def _only_infers() -> bool:
+def _is_plain_inference() -> bool:
     return not torch.is_grad_enabled() and not torch.is_autocast_enabled("cpu")

@@ -1,4 +1,4 @@
-"""Activations, gated or not, over the last dimension."""
+"""The C++ kernel for SiLU and GELU, optionally gated, forward and backward."""
 
 import math
 from typing import Any
@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from diffloom.kernels.cpu import library
-from diffloom.kernels.cpu.arguments import Activation
+from diffloom.kernels.cpu.arguments import ActivationArguments
 
-# a, b and c of x · sigmoid(a x + b x³ + c x⁵). Those of the exact GELU are a fit, whose sigmoid is within 4e-5.
-# That is for bf16 only.
+# Each activation is computed as x · sigmoid(a x + b x³ + c x⁵), with these values of a, b and c.
+# For the exact GELU they are a fit, whose sigmoid is within 4e-5, and only the bf16 kernel uses them.
 _COEFFICIENTS = {
     "silu": (1.0, 0.0, 0.0),
     "gelu": (1.5952552, 0.0738511, -0.00068235),
@@ -19,35 +19,44 @@ _COEFFICIENTS = {
 
 
 def activate(states: Tensor, kind: str, *, is_gated: bool, in_place: bool) -> Tensor:
-    if torch.is_grad_enabled():
-        return _Activation.apply(states.contiguous(), kind, is_gated)
+    """Apply an activation. If `is_gated`, return the first half of the channels times the activated second half."""
     states = states.contiguous()
-    return _run(kind, is_gated, states, None, states if in_place else _blank_output(states, is_gated))
+    if torch.is_grad_enabled():
+        return _ActivationFunction.apply(states, kind, is_gated)
+    return _run(kind, is_gated, states, result=states if in_place else None)
 
 
-def _blank_output(states: Tensor, is_gated: bool) -> Tensor:
-    return states.new_empty(*states.shape[:-1], states.shape[-1] // (1 + is_gated))
-
-
-def _run(kind: str, is_gated: bool, states: Tensor, gradient: Tensor | None, result: Tensor) -> Tensor:
-    sizes = states.shape[:-1].numel(), states.shape[-1] // (1 + is_gated)
-    library.run(
-        "activate",
-        states.dtype,
-        Activation(*sizes, is_gated, *_COEFFICIENTS[kind], kind == "gelu", states, gradient, result),
+def _run(
+    kind: str, is_gated: bool, states: Tensor, gradient: Tensor | None = None, result: Tensor | None = None
+) -> Tensor:
+    """Run the activation kernel forward, or backward if it is given the output's `gradient`."""
+    width = states.shape[-1] // 2 if is_gated else states.shape[-1]
+    if result is None:
+        result = states.new_empty(*states.shape[:-1], width)
+    arguments = ActivationArguments(
+        states.shape[:-1].numel(),
+        width,
+        is_gated,
+        *_COEFFICIENTS[kind],
+        is_exact_gelu=kind == "gelu",
+        input=states,
+        gradient=gradient,
+        result=result,
     )
+    library.run("activate", states.dtype, arguments)
     return result
 
 
-class _Activation(torch.autograd.Function):
+class _ActivationFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, states: Tensor, kind: str, is_gated: bool) -> Tensor:
         ctx.save_for_backward(states)
-        ctx.form = kind, is_gated
-        return _run(kind, is_gated, states, None, _blank_output(states, is_gated))
+        ctx.kind = kind
+        ctx.is_gated = is_gated
+        return _run(kind, is_gated, states)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        (states,), (kind, is_gated) = ctx.saved_tensors, ctx.form
-        return _run(kind, is_gated, states, gradient.contiguous(), torch.empty_like(states)), None, None
+        (states,) = ctx.saved_tensors
+        return _run(ctx.kind, ctx.is_gated, states, gradient.contiguous(), torch.empty_like(states)), None, None

@@ -1,4 +1,7 @@
-"""The struct that each C++ kernel takes. The compiler checks these against its own, field by field."""
+"""Python mirrors of the argument structs that the C++ kernels take. The C++ source documents each field.
+
+When the library is built, the compiler checks that both sides agree on every field's name, position and type.
+"""
 
 import functools
 import struct
@@ -9,38 +12,42 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
-_CODES: dict[Any, str] = {int: "q", bool: "q", float: "d"}
+_STRUCT_CODES: dict[Any, str] = {int: "q", bool: "q", float: "d"}
 _POINTER = "Q"
 
 
 class Arguments:
+    """The base class of a dataclass that mirrors the C++ struct `cpp_name`. Tensors are passed as pointers."""
+
     cpp_name: ClassVar[str]
 
     def __init_subclass__(cls, cpp_name: str) -> None:
         cls.cpp_name = cpp_name
 
     def pack(self) -> bytes:
-        layout, read = _packing(type(self))  # type: ignore[arg-type]
-        return layout.pack(*[each.data_ptr() if isinstance(each, Tensor) else each or 0 for each in read(self)])
+        """Return the bytes of the C++ struct."""
+        layout, read = _packer(type(self))  # type: ignore[arg-type]
+        return layout.pack(*[value.data_ptr() if isinstance(value, Tensor) else value or 0 for value in read(self)])
 
 
 def _flat_fields(cls: Any, prefix: str = "") -> Iterator[tuple[str, str]]:
-    """Flatten the fields, each of which takes 8 bytes."""
-    for each in fields(cls):
-        if is_dataclass(each.type):
-            yield from _flat_fields(each.type, f"{prefix}{each.name}.")
+    """Yield the dotted name and `struct` code of each field, including those of nested dataclasses."""
+    for field in fields(cls):
+        if is_dataclass(field.type):
+            yield from _flat_fields(field.type, f"{prefix}{field.name}.")
         else:
-            yield prefix + each.name, _CODES.get(each.type, _POINTER)
+            yield prefix + field.name, _STRUCT_CODES.get(field.type, _POINTER)
 
 
 @functools.cache
-def _packing(cls: Any) -> tuple[struct.Struct, Any]:
+def _packer(cls: Any) -> tuple[struct.Struct, Any]:
+    """Return a dataclass's binary layout, and a function that reads its fields in that order."""
     names, codes = zip(*_flat_fields(cls), strict=True)
     return struct.Struct("=" + "".join(codes)), attrgetter(*names)
 
 
 def layout_checks() -> Iterator[str]:
-    """Return the lines of C++ that check the layout."""
+    """Yield C++ assertions that each kernel's struct matches its Python mirror. Every field takes 8 bytes."""
     for cls in Arguments.__subclasses__():
         flat = list(_flat_fields(cls))
         yield f"static_assert(sizeof({cls.cpp_name}) == {8 * len(flat)});"
@@ -53,6 +60,8 @@ def layout_checks() -> Iterator[str]:
 
 @dataclass(frozen=True)
 class Weights:
+    """A weight tensor for a C++ kernel, with a code for its dtype and its strides in elements."""
+
     data: Tensor
     stored: int = 0
     output_step: int = 0
@@ -61,16 +70,26 @@ class Weights:
 
 
 @dataclass
-class Product(Arguments, cpp_name="products::Problem"):
+class _ImageShape:
     batch: int
     height: int
     width: int
     channels: int
+
+
+@dataclass
+class _LayerOperands(_ImageShape):
     outputs: int
     input: Tensor
     bias: Tensor | None
     output: Tensor
     weights: Weights
+
+
+@dataclass
+class MatmulArguments(_LayerOperands, Arguments, cpp_name="matmul::Problem"):
+    """The arguments of the C++ linear layer and direct convolution. A linear layer's input is one row of pixels."""
+
     side: int = 1
     stride: int = 1
     doubles: bool = False
@@ -80,21 +99,26 @@ class Product(Arguments, cpp_name="products::Problem"):
 
 
 @dataclass
-class Winograd(Arguments, cpp_name="winograd::Problem"):
-    batch: int
-    height: int
-    width: int
-    channels: int
-    outputs: int
-    input: Tensor
-    bias: Tensor | None
-    output: Tensor
-    weights: Weights
+class WinogradArguments(_LayerOperands, Arguments, cpp_name="winograd::Problem"):
+    """The arguments of the C++ Winograd convolution. The height and width are those of the output."""
+
     doubles: bool
+
+
+@dataclass
+class DepthwiseArguments(_ImageShape, Arguments, cpp_name="depthwise::Problem"):
+    """The arguments of the C++ gated depthwise convolution. `channels` counts the output's."""
+
+    input: Tensor
+    weight: Tensor
+    bias: Tensor
+    result: Tensor
 
 
 @dataclass(frozen=True)
 class Operand:
+    """A [batch, tokens, heads, width] tensor for the C++ attention kernel, with its strides in elements."""
+
     data: Tensor | None = None
     batch_step: int = 0
     token_step: int = 0
@@ -102,7 +126,9 @@ class Operand:
 
 
 @dataclass
-class Attention(Arguments, cpp_name="attention::Problem"):
+class AttentionArguments(Arguments, cpp_name="attention::Problem"):
+    """The arguments of the C++ softmax attention. Only its backward pass needs the gradients."""
+
     batch: int
     heads: int
     queries: int
@@ -121,7 +147,9 @@ class Attention(Arguments, cpp_name="attention::Problem"):
 
 
 @dataclass
-class LinearAttention(Arguments, cpp_name="linear_attention::Problem"):
+class LinearAttentionArguments(Arguments, cpp_name="linear_attention::Problem"):
+    """The arguments of the four C++ linear attention kernels, each of which uses some of the tensors."""
+
     batch: int
     tokens: int
     heads: int
@@ -134,21 +162,25 @@ class LinearAttention(Arguments, cpp_name="linear_attention::Problem"):
 
 
 @dataclass
-class Activation(Arguments, cpp_name="activations::Activation"):
+class ActivationArguments(Arguments, cpp_name="activations::Activation"):
+    """The arguments of the C++ activation kernel, which computes x · sigmoid(a x + b x³ + c x⁵)."""
+
     rows: int
     width: int
     is_gated: bool
     a: float
     b: float
     c: float
-    is_gaussian: bool
+    is_exact_gelu: bool
     input: Tensor
     gradient: Tensor | None
     result: Tensor
 
 
 @dataclass
-class RootMeanSquare(Arguments, cpp_name="norms::RootMeanSquare"):
+class RmsNormArguments(Arguments, cpp_name="norms::RmsNorm"):
+    """The arguments of the C++ RMS norm, which can also apply a rotary embedding."""
+
     rows: int
     tokens: int
     heads: int
@@ -157,30 +189,20 @@ class RootMeanSquare(Arguments, cpp_name="norms::RootMeanSquare"):
     input: Tensor
     weight: Tensor | None
     bias: Tensor | None
-    turns: Tensor | None
+    rope: Tensor | None
     gradient: Tensor | None
     result: Tensor
 
 
 @dataclass
-class Groups(Arguments, cpp_name="norms::Groups"):
+class GroupNormArguments(Arguments, cpp_name="norms::GroupNorm"):
+    """The arguments of the C++ group norm, which is followed by a SiLU."""
+
     batch: int
     pixels: int
     channels: int
     groups: int
     eps: float
-    input: Tensor
-    weight: Tensor
-    bias: Tensor
-    result: Tensor
-
-
-@dataclass
-class Depthwise(Arguments, cpp_name="depthwise::Problem"):
-    batch: int
-    height: int
-    width: int
-    channels: int
     input: Tensor
     weight: Tensor
     bias: Tensor

@@ -1,5 +1,5 @@
 // Softmax attention with fp32 scores, in blocks that stay in the cache (Dao 2023, FlashAttention-2).
-// Each lane is a query. So a softmax needs no sum across lanes, and a head's width needs no padding.
+// Each lane is a query, so the softmax needs no sum across lanes, and a head's width needs no padding.
 #include "vectors.h"
 
 namespace attention {
@@ -13,8 +13,8 @@ struct Operand {
 
 struct Problem {
   Index batch, heads, queries, keys, width;
-  const float* bias;  // [batch, keys], or null.
-  float* log_sums;    // [batch, heads, queries rounded up to blocks], to base 2.
+  const float* bias;  // The additive mask, as [batch, keys], or null.
+  float* log_sums;    // The log2 of each softmax's sum, as [batch, heads, queries rounded up to blocks].
   Operand query, key, value, output, output_gradient, query_gradient, key_gradient, value_gradient;
 
   Value* at(const Operand& of, Index head, Index token) const {
@@ -23,7 +23,7 @@ struct Problem {
   float scale() const { return 1 / std::sqrt((float)width); }
 };
 
-// sums[row][lane] += left[row, step] · right[step][lane], by words.
+// Computes sums[row][lane] += left[row, step] · right[step][lane], where each step is one word.
 template <int N>
 INLINE void multiply(Floats (&sums)[ROWS][N], const Word* left, Index row_step, Index step_step, const Word* right,
                      Index right_step, Index steps) {
@@ -40,7 +40,7 @@ INLINE void multiply(Floats (&sums)[ROWS][N], const Word* left, Index row_step, 
 #define EACH_SUM(N) UNROLLED for (int row = 0; row < ROWS; row++) UNROLLED for (int v = 0; v < N; v++)
 #define EACH_VECTOR UNROLLED for (int v = 0; v < VECTORS; v++)
 
-// [tokens, width], with zeros up to `padded` tokens.
+// Copies one head to a contiguous [padded, width] matrix, with zeros after the last token.
 void copy_rows(const Value* from, Index step, Index tokens, Index padded, Index width, Word* to) {
   for (Index token = 0; token < padded; token++)
     for (Index word = 0; word < width / PER_WORD; word += LANES) {
@@ -50,7 +50,7 @@ void copy_rows(const Value* from, Index step, Index tokens, Index padded, Index 
     }
 }
 
-// [words of tokens, columns], with zeros beyond the tokens and the width.
+// Copies one head to [words of tokens, columns], with zeros beyond the tokens and the width.
 void pack_rows(const Value* from, Index step, Index tokens, Index padded, Index width, Index columns, Word* to) {
   for (Index token = 0; token < padded; token += PER_WORD)
     for (Index column = 0; column < columns; column += LANES) {
@@ -61,7 +61,7 @@ void pack_rows(const Value* from, Index step, Index tokens, Index padded, Index 
     }
 }
 
-// [words of channels, QUERIES].
+// Transposes a block of tokens to [words of channels, QUERIES], so that each lane is a token.
 void to_lanes(const Value* from, Index step, Index tokens, Index width, Word* to) {
   for (Index token = 0; token < QUERIES; token += LANES)
     for (Index word = 0; word < width / PER_WORD; word += LANES) {
@@ -74,7 +74,7 @@ void to_lanes(const Value* from, Index step, Index tokens, Index width, Word* to
     }
 }
 
-// From [width, QUERIES], with a factor for each query.
+// Transposes [width, QUERIES] back to rows of tokens, and multiplies each token by its factor.
 void from_lanes(const float* from, const Floats* factors, Index tokens, Index width, Value* to, Index step) {
   for (Index token = 0; token < tokens; token += LANES)
     for (Index column = 0; column < width; column += LANES) {
@@ -87,13 +87,13 @@ void from_lanes(const float* from, const Floats* factors, Index tokens, Index wi
     }
 }
 
-// What each score starts from, before it is scaled. The padding's is minus infinity.
+// Writes each key's initial, unscaled score: its mask value, or minus infinity for padding.
 void start_scores(const Problem& p, Index head, float* to) {
   for (Index key = 0; key < round_up(p.keys, ROWS); key++)
     to[key] = key >= p.keys ? -INFINITY : p.bias ? p.bias[head / p.heads * p.keys + key] / p.scale() : 0;
 }
 
-// totals[width, QUERIES] = totals · kept + rowsᵀ · weights, over words of keys.
+// Computes totals[width, QUERIES] = totals · kept + rowsᵀ · weights, over words of keys.
 INLINE void mix(float* totals, const Floats* kept, const Word* rows, const Word* weights, Index keys, Index width) {
   for (Index column = 0; column < width; column += ROWS) {
     Floats sums[ROWS][VECTORS];
@@ -112,7 +112,7 @@ struct Forward {
   Forward(const Problem& p, Arena& arena) : p(p) {
     keys = arena.take<Word>(padded * p.width / PER_WORD), values = arena.take<Word>(padded * p.width / PER_WORD);
     queries = arena.take<Word>(QUERIES * p.width / PER_WORD), starts = arena.take<float>(padded);
-    weights = (Word*)(scores = arena.take<float>(QUERIES * KEYS));  // Each is written behind what has been read.
+    weights = (Word*)(scores = arena.take<float>(QUERIES * KEYS));  // Weights overwrite scores that were read.
     totals = arena.take<float>(QUERIES * p.width);
   }
 
@@ -142,7 +142,7 @@ struct Forward {
         }
       }
       EACH_VECTOR kept[v] = power_of_two((peak[v] - highest[v]) * scale), peak[v] = highest[v];
-      // The polynomial is not quite 1 at 0, and that would add up over the blocks.
+      // power_of_two(0) is not exactly 1, and that error would add up over the blocks.
       EACH_VECTOR kept[v] /= power_of_two(all(0)), mass[v] *= kept[v];
       for (Index key = 0; key < block; key += PER_WORD) EACH_VECTOR {
           Floats parts[PER_WORD];
@@ -160,13 +160,13 @@ struct Forward {
   }
 };
 
-// One thread takes a whole head, so the order of its sums never varies.
+// The backward pass. One thread computes a whole head, so the order of its sums never varies.
 struct Backward {
   const Problem& p;
   Index padded = round_up(p.keys, ROWS), columns = round_up(p.width, LANES);
   Word *keys, *values, *key_words, *queries, *gradients, *query_words, *gradient_words, *slope_words;
   Value *weights, *slopes;
-  float *starts, *chances, *query_totals, *key_totals, *value_totals;
+  float *starts, *probabilities, *query_totals, *key_totals, *value_totals;
 
   Backward(const Problem& p, Arena& arena) : p(p) {
     for (Word** each : {&keys, &values, &key_words}) *each = arena.take<Word>(padded * p.width / PER_WORD);
@@ -175,7 +175,7 @@ struct Backward {
     for (Value** each : {&weights, &slopes}) *each = arena.take<Value>(KEYS * QUERIES);
     for (float** each : {&key_totals, &value_totals}) *each = arena.take<float>(padded * columns);
     slope_words = arena.take<Word>(KEYS * QUERIES / PER_WORD), query_totals = arena.take<float>(QUERIES * p.width);
-    starts = arena.take<float>(padded), chances = arena.take<float>(ROWS * QUERIES);
+    starts = arena.take<float>(padded), probabilities = arena.take<float>(ROWS * QUERIES);
   }
 
   template <int N>
@@ -188,15 +188,15 @@ struct Backward {
     }
   }
 
-  // totals[keys, columns] += factors[keys, QUERIES] · rows, over words of queries.
+  // Computes totals[keys, columns] += factors[keys, QUERIES] · rows, over words of queries.
   void add(float* totals, const Value* factors, const Word* rows, Index block) {
     constexpr int MOST = REGISTERS == 32 ? 5 : 3;
-    constexpr decltype(&Backward::add_columns<1>) ways[] = {
+    constexpr decltype(&Backward::add_columns<1>) variants[] = {
         &Backward::add_columns<1>, &Backward::add_columns<2>, &Backward::add_columns<3>, &Backward::add_columns<4>,
         &Backward::add_columns<5>};
     for (Index column = 0, vectors; column < columns; column += LANES * vectors) {
       vectors = columns - column > MOST * LANES ? VECTORS : (columns - column) / LANES;
-      (this->*ways[vectors - 1])(totals + column, factors, rows + column, block);
+      (this->*variants[vectors - 1])(totals + column, factors, rows + column, block);
     }
   }
 
@@ -222,13 +222,13 @@ struct Backward {
         EACH_SUM(VECTORS) sums[row][v] = all(starts[start + key + row]);
         multiply(sums, keys + (start + key) * width / PER_WORD, width / PER_WORD, 1, queries, QUERIES, width / PER_WORD);
         EACH_SUM(VECTORS) {
-          Floats chance = power_of_two(sums[row][v] * scale - log_sums[v]);
-          store(chances + row * QUERIES + LANES * v, chance), store(weights + (key + row) * QUERIES + LANES * v, chance);
+          Floats probability = power_of_two(sums[row][v] * scale - log_sums[v]);
+          store(probabilities + row * QUERIES + LANES * v, probability), store(weights + (key + row) * QUERIES + LANES * v, probability);
           sums[row][v] = -expected[v];
         }
         multiply(sums, values + (start + key) * width / PER_WORD, width / PER_WORD, 1, gradients, QUERIES, width / PER_WORD);
         EACH_SUM(VECTORS) {
-          sums[row][v] *= load(chances + row * QUERIES + LANES * v);
+          sums[row][v] *= load(probabilities + row * QUERIES + LANES * v);
           store(slopes + (key + row) * QUERIES + LANES * v, sums[row][v]);
           if ((row + 1) % PER_WORD == 0)
             ((Words*)slope_words)[(key + row) / PER_WORD * VECTORS + v] =

@@ -1,12 +1,13 @@
-// Eight lanes at a time.
+// Vector operations for AVX2, on eight floats at a time.
 #pragma once
 
 constexpr int LANES = 8, REGISTERS = 16;
 using Floats = __m256;
 using Words = __m256i;
-using Mask = int;  // The number of lanes. Masked stores are slow on AMD, so whole vectors branch past them.
+using Mask = int;  // The number of active lanes. Masked stores are slow on AMD, so full vectors branch past them.
 constexpr Mask WHOLE = 8;
 
+// Returns the mask that selects the first `count` lanes.
 INLINE Mask first(Index count) { return std::clamp<Index>(count, 0, 8); }
 INLINE Words lanes_of(Mask mask) { return _mm256_cmpgt_epi32(_mm256_set1_epi32(mask), _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7)); }
 INLINE Floats all(float value) { return _mm256_set1_ps(value); }
@@ -35,17 +36,17 @@ INLINE void store(float* to, Floats values, Mask mask = WHOLE) {
   __builtin_expect(mask == WHOLE, 1) ? _mm256_storeu_ps(to, values) : _mm256_maskstore_ps(to, lanes_of(mask), values);
 }
 
-// 2^x, given a function for it from 0 to 1. It is 0 for minus infinity, and a NaN passes the clamps.
+// Returns 2^x, given a function `within` that computes it between 0 and 1. Minus infinity gives 0, and NaN stays NaN.
 template <class Within>
 INLINE Floats scaled_by_whole_part(Floats x, Within within) {
   const Floats clamped = smaller(all(128), larger(all(-127), x)), whole = _mm256_floor_ps(clamped);
   return within(clamped - whole) * (Floats)_mm256_slli_epi32(_mm256_cvtps_epi32(whole + 127.0f), 23);
 }
 
-// Of complex numbers; with the second's conjugate if `direction` is -1.
-INLINE Floats rotated(Floats pairs, Floats turns, float direction) {
-  const Floats crossed = _mm256_permute_ps(pairs, 0xb1) * _mm256_movehdup_ps(turns) * direction;
-  return _mm256_fmaddsub_ps(pairs, _mm256_moveldup_ps(turns), crossed);
+// Multiplies complex numbers that are stored as pairs of lanes. A `direction` of -1 conjugates the second factor.
+INLINE Floats rotated(Floats pairs, Floats rotations, float direction) {
+  const Floats crossed = _mm256_permute_ps(pairs, 0xb1) * _mm256_movehdup_ps(rotations) * direction;
+  return _mm256_fmaddsub_ps(pairs, _mm256_moveldup_ps(rotations), crossed);
 }
 
 INLINE void transpose(Words (&rows)[8]) {

@@ -1,4 +1,4 @@
-// Sixteen lanes at a time.
+// Vector operations for AVX-512, on sixteen floats at a time.
 #pragma once
 
 constexpr int LANES = 16, REGISTERS = 32;
@@ -7,6 +7,7 @@ using Words = __m512i;
 using Mask = __mmask16;
 constexpr Mask WHOLE = 0xffff;
 
+// Returns the mask that selects the first `count` lanes.
 INLINE Mask first(Index count) { return count >= 16 ? 0xffff : count <= 0 ? 0 : (1 << count) - 1; }
 INLINE Floats all(float value) { return _mm512_set1_ps(value); }
 INLINE Floats larger(Floats a, Floats b) { return _mm512_max_ps(a, b); }
@@ -21,16 +22,16 @@ INLINE Floats load(const bf16* from, Mask mask = WHOLE) {
 INLINE Floats load(const fp16* from, Mask mask = WHOLE) { return _mm512_cvtph_ps(_mm256_maskz_loadu_epi16(mask, from)); }
 INLINE void store(float* to, Floats values, Mask mask = WHOLE) { _mm512_mask_storeu_ps(to, mask, values); }
 
-// 2^x, given a function for it from 0 to 1. It is 0 for minus infinity.
+// Returns 2^x, given a function `within` that computes it between 0 and 1. Minus infinity gives 0.
 template <class Within>
 INLINE Floats scaled_by_whole_part(Floats x, Within within) {
   return _mm512_scalef_ps(within(_mm512_reduce_ps(x, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC)), x);
 }
 
-// Of complex numbers; with the second's conjugate if `direction` is -1.
-INLINE Floats rotated(Floats pairs, Floats turns, float direction) {
-  const Floats crossed = _mm512_permute_ps(pairs, 0xb1) * _mm512_movehdup_ps(turns) * direction;
-  return _mm512_fmaddsub_ps(pairs, _mm512_moveldup_ps(turns), crossed);
+// Multiplies complex numbers that are stored as pairs of lanes. A `direction` of -1 conjugates the second factor.
+INLINE Floats rotated(Floats pairs, Floats rotations, float direction) {
+  const Floats crossed = _mm512_permute_ps(pairs, 0xb1) * _mm512_movehdup_ps(rotations) * direction;
+  return _mm512_fmaddsub_ps(pairs, _mm512_moveldup_ps(rotations), crossed);
 }
 
 INLINE void transpose(Words (&rows)[16]) {

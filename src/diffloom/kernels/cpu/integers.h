@@ -1,25 +1,27 @@
-// Turning inputs into unsigned bytes, for products with int8 weights.
+// Quantizing inputs to unsigned bytes, for matmuls with int8 weights.
 #pragma once
 #include "vectors.h"
 
+// The scale and the zero point of some quantized values.
 struct Range {
   float step;
   int32_t zero;
 };
 
-constexpr Index TURNED_TOGETHER = 64;
+constexpr Index ROTATION_SIZE = 64;
 
 template <class T>
 void quantize(const T* from, Index channels, Range range, uint8_t* to);
 template <class T>
 std::pair<float, float> extremes(const T* from, Index count);
-void turn(const Value* from, Index channels, float* to);
+void rotate_channels(const Value* from, Index channels, float* to);
 
 #ifdef __AVX512VNNI__
-// Multiplies each block of channels by the regular Hadamard matrix. That is three times the same for groups of four:
-// half their sum, less each one's mirror image. The groups are within a vector's quarters, those, and four vectors.
-void turn(const Value* from, Index channels, float* to) {
-  for (Index c = 0; c < channels; c += TURNED_TOGETHER) {
+// Multiplies each block of 64 channels by the regular Hadamard matrix, as three passes of its 4×4 version. A pass
+// replaces each of four values by half their sum, minus the value opposite to it. The four are first neighbouring
+// lanes, then a vector's quarters, and then four vectors.
+void rotate_channels(const Value* from, Index channels, float* to) {
+  for (Index c = 0; c < channels; c += ROTATION_SIZE) {
     Floats parts[4];
     for (Index i = 0; i < 4; i++) {
       Floats values = load(from + c + 16 * i), mirrored = _mm512_permute_ps(values, 0x1b), pairs = values + mirrored;
@@ -41,7 +43,7 @@ void quantize(const T* from, Index channels, Range range, uint8_t* to) {
   }
 }
 
-// The lowest and the highest of zero and some values. A NaN among them makes the first one NaN.
+// Returns the minimum and maximum of zero and some values. The minimum is NaN if any value is.
 template <class T>
 std::pair<float, float> extremes(const T* from, Index count) {
   Floats low = all(0), high = all(1e-12f);

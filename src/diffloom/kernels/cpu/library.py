@@ -1,6 +1,6 @@
-"""The C++ kernels beside this file, compiled at first use for the CPU's instruction set if there is a compiler.
+"""Building, loading and calling the C++ kernels, which are compiled on first use for the CPU's instruction set.
 
-They need no header of torch, and so compile in seconds. Each has a counterpart in torch, which runs otherwise.
+They include no torch header, and so compile in seconds. Without a compiler, torch's own kernels run instead.
 """
 
 import ctypes
@@ -24,41 +24,47 @@ from diffloom.io.storage import atomically, cache_folder, key_of, sha256_of
 from diffloom.kernels.cpu.arguments import Arguments, layout_checks
 
 SWITCH = "DIFFLOOM_NATIVE"
+"""The environment variable that turns the C++ kernels off with 0, or names the highest instruction set to use."""
 _AVX512 = "fma", "avx512f", "avx512bw", "avx512dq", "avx512vl"
 BUILDS = {
     "avx2": (torch.float32, ("fma", "avx2", "f16c")),
     "avx512": (torch.float32, _AVX512),
     "avx512_bf16": (torch.bfloat16, (*_AVX512, "avx512vnni", "avx512bf16")),
 }
-"""By instruction set, from the lowest: the dtype that it computes in, and its extensions."""
-# GCC's OpenMP is the one that torch has loaded, so both share their threads.
+"""For each instruction set, from lowest to highest: the dtype that its kernels compute in, and its GCC extensions."""
+# torch has loaded GCC's OpenMP library, so with this compiler both share one thread pool.
 _COMPILER = "g++"
 _FLAGS = "-std=c++17", "-O2", "-shared", "-fPIC", "-fopenmp", "-fno-strict-aliasing"
 
-_workspace = threading.local()
+_scratch = threading.local()
 
 
 def instruction_set(dtype: torch.dtype) -> str | None:
-    """Return the best instruction set that this CPU has and the switch allows."""
-    cap, names = os.environ.get(SWITCH) or "1", list(BUILDS)
-    if cap not in ("0", "1", *names):
+    """Return the best instruction set for C++ kernels in `dtype` that this CPU has and `DIFFLOOM_NATIVE` allows."""
+    setting = os.environ.get(SWITCH) or "1"
+    names = list(BUILDS)
+    if setting not in ("0", "1", *names):
         raise InputError(
-            f"{SWITCH} is {cap!r}; give 0, or the highest instruction set to use, one of {', '.join(names)}"
+            f"{SWITCH} is {setting!r}; set it to 0, or to the highest instruction set to use: {', '.join(names)}"
         )
-    if cap == "0" or (cap == "1" and prefers_torchs_kernels()):
+    if setting == "0" or (setting == "1" and prefers_torchs_kernels()):
         return None
-    allowed = names if cap == "1" else names[: names.index(cap) + 1]
+    allowed = names if setting == "1" else names[: names.index(setting) + 1]
     return next((name for name in reversed(allowed) if name in instruction_sets() and BUILDS[name][0] == dtype), None)
 
 
 @functools.cache
 def replaces_mkl() -> bool:
-    """MKL runs plain fp32 products near their peak on Intel's CPUs, and ours were never timed against it there."""
+    """Return whether fp32 linear layers use the C++ kernel instead of torch's MKL: on AMD CPUs, or on request.
+
+    On Intel CPUs, MKL is near the hardware's peak, and the C++ kernel has never been timed against it.
+    """
     return prefers_onednn() or os.environ.get(SWITCH) in BUILDS
 
 
 @functools.cache
 def _library(dtype: torch.dtype) -> ctypes.CDLL | None:
+    """Return the C++ library for `dtype`, or None if this CPU has none or it cannot be built."""
     if (name := instruction_set(dtype)) is None:
         return None
     try:
@@ -68,7 +74,7 @@ def _library(dtype: torch.dtype) -> ctypes.CDLL | None:
         reason = "could not build or load them" if shutil.which(_COMPILER) else "is missing"
         log.warning(
             "torch's slower CPU kernels run in place of diffloom's, since %s 10 or later %s; "
-            "%s=0 silences this warning",
+            "install it, or set %s=0 to silence this warning",
             _COMPILER,
             reason,
             SWITCH,
@@ -77,12 +83,11 @@ def _library(dtype: torch.dtype) -> ctypes.CDLL | None:
 
 
 def build(name: str, path: Path) -> None:
-    unit = [f'#include "{each.name}"' for each in _sources() if each.suffix == ".cpp"]
-    command = [_COMPILER, *_FLAGS, *(f"-m{each}" for each in BUILDS[name][1]), f"-I{Path(__file__).parent}"]
-    text = "\n".join([*unit, *layout_checks()])
-    subprocess.run(
-        [*command, "-x", "c++", "-", "-o", str(path)], input=text, capture_output=True, text=True, check=True
-    )
+    """Compile all C++ kernels for the instruction set `name` into a shared library at `path`."""
+    includes = [f'#include "{source.name}"' for source in _sources() if source.suffix == ".cpp"]
+    extensions = [f"-m{extension}" for extension in BUILDS[name][1]]
+    command = [_COMPILER, *_FLAGS, *extensions, f"-I{Path(__file__).parent}", "-x", "c++", "-", "-o", str(path)]
+    subprocess.run(command, input="\n".join([*includes, *layout_checks()]), capture_output=True, text=True, check=True)
 
 
 def _sources() -> list[Path]:
@@ -90,34 +95,40 @@ def _sources() -> list[Path]:
 
 
 def load(name: str, cache: Path) -> ctypes.CDLL:
+    """Load the C++ library for the instruction set `name` from the cache, and build it first if necessary."""
     folder = cache / key_of(_FLAGS, BUILDS[name][1], list(map(sha256_of, _sources())), list(layout_checks()))
-    for built in folder.glob("*.so"):
-        if built.stem == sha256_of(built):  # A damaged library could crash the process.
-            with suppress(OSError):  # It may come from another system that shares the cache.
-                return ctypes.CDLL(str(built))
-    with tempfile.TemporaryDirectory() as scratch:
-        build(name, fresh := Path(scratch) / "kernels.so")
-        # A read-only cache costs time only.
-        with suppress(OSError), atomically(folder / f"{sha256_of(fresh)}.so") as partial:
-            shutil.copy(fresh, partial)
-        return ctypes.CDLL(str(fresh))
+    for cached in folder.glob("*.so"):
+        if cached.stem == sha256_of(cached):  # A damaged library could crash the process.
+            with suppress(OSError):  # It may have been built by another system that shares the cache.
+                return ctypes.CDLL(str(cached))
+    with tempfile.TemporaryDirectory() as temporary:
+        built = Path(temporary) / "kernels.so"
+        build(name, built)
+        # With a read-only cache, each process just builds the library again.
+        with suppress(OSError), atomically(folder / f"{sha256_of(built)}.so") as partial:
+            shutil.copy(built, partial)
+        return ctypes.CDLL(str(built))
 
 
 def in_use(dtype: torch.dtype, device: torch.device) -> str:
-    """Name the kernels that run: an instruction set's, or torch's. They round differently, so results record it."""
+    """Return the instruction set of the C++ kernels in use, or "torch". Results record it, since rounding differs."""
     return (device.type == "cpu" and _library(dtype) and instruction_set(dtype)) or "torch"
 
 
 def can_read(*tensors: Tensor) -> bool:
-    """Tracers would not see what the kernels do."""
+    """Return whether C++ code may read these tensors: plain, non-empty CPU tensors, with no tracer running."""
     if torch.compiler.is_compiling() or torch.jit.is_tracing():
         return False
-    return all(type(each) in (Tensor, torch.nn.Parameter) and each.is_cpu and each.numel() for each in tensors)
+    return all(type(tensor) in (Tensor, torch.nn.Parameter) and tensor.is_cpu and tensor.numel() for tensor in tensors)
 
 
-def takes(*tensors: Tensor) -> bool:
+def supports(*tensors: Tensor) -> bool:
+    """Return whether the C++ kernels can run on these tensors, which must share a dtype that has a library."""
     dtype = tensors[0].dtype
-    return can_read(*tensors) and all(each.dtype == dtype for each in tensors) and _library(dtype) is not None
+    return can_read(*tensors) and all(tensor.dtype == dtype for tensor in tensors) and _library(dtype) is not None
+
+
+takes = supports
 
 
 @functools.cache
@@ -126,11 +137,14 @@ def _function(kernel: str, library: ctypes.CDLL) -> Any:
 
 
 def run(kernel: str, dtype: torch.dtype, arguments: Arguments) -> None:
-    """Called without scratch memory, a kernel only says how much it needs."""
+    """Run the C++ function `kernel` from the library for `dtype`, with as much scratch memory as it asks for."""
     if torch.jit.is_tracing():
-        raise RuntimeError(f"a quantized layer cannot be traced; load without quantize, or set {SWITCH}=0")
-    problem, function, threads = arguments.pack(), _function(kernel, _library(dtype)), torch.get_num_threads()
-    # It is kept between calls, since the first touch of fresh pages is slow.
-    if getattr(_workspace, "size", -1) < (needed := function(problem, None, threads)):
-        _workspace.memory, _workspace.size = torch.empty(needed + 1, dtype=torch.uint8, device="cpu"), needed
-    function(problem, _workspace.memory.data_ptr(), threads)
+        raise RuntimeError(f"a quantized layer cannot be traced; load the model without `quantize`, or set {SWITCH}=0")
+    packed = arguments.pack()
+    function = _function(kernel, _library(dtype))
+    threads = torch.get_num_threads()
+    needed = function(packed, None, threads)  # Without scratch memory, a kernel only returns how much it needs.
+    if getattr(_scratch, "size", -1) < needed:  # It is reused, since the first touch of fresh pages is slow.
+        _scratch.memory = torch.empty(needed + 1, dtype=torch.uint8, device="cpu")
+        _scratch.size = needed
+    function(packed, _scratch.memory.data_ptr(), threads)

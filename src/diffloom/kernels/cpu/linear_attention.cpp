@@ -6,8 +6,8 @@ namespace linear_attention {
 constexpr int WIDTH = 32, TOKENS = 32;
 constexpr float EPS = 1e-15f;
 
-constexpr int VECTORS = WIDTH / LANES, AT_ONCE = REGISTERS / 2 / VECTORS;  // So many rows fill half of the registers.
-using Unaligned = float __attribute__((vector_size(4 * LANES), aligned(4)));  // As torch hands over states.
+constexpr int VECTORS = WIDTH / LANES, AT_ONCE = REGISTERS / 2 / VECTORS;  // That many rows fill half of the registers.
+using Unaligned = float __attribute__((vector_size(4 * LANES), aligned(4)));  // torch's states may be unaligned.
 
 struct Row {
   Unaligned parts[VECTORS];
@@ -33,7 +33,7 @@ struct Row {
 };
 
 struct State {
-  Row values[WIDTH];  // By channel of the keys.
+  Row values[WIDTH];  // One row for each channel of the keys.
   Row keys;
 
   INLINE Row mix(const Row& weights) const {
@@ -60,7 +60,7 @@ struct State {
   }
 };
 
-// Tokens are dense [batch, tokens, heads, WIDTH], and states [batch, heads, WIDTH + 1, WIDTH].
+// Tokens are contiguous [batch, tokens, heads, WIDTH], and states [batch, heads, WIDTH + 1, WIDTH].
 struct Problem {
   Index batch, tokens, heads;
   const Value *first, *second;
@@ -71,7 +71,7 @@ struct Problem {
   Index at(Index head, Index token) const { return ((head / heads * tokens + token) * heads + head % heads) * WIDTH; }
 };
 
-// From keys and values, the state.
+// Sums the keys (first) and values (second) into the state.
 void summarise(const Problem& p, Index head) {
   State state = {};
   Row keys[TOKENS], values[TOKENS];
@@ -86,7 +86,7 @@ void summarise(const Problem& p, Index head) {
   p.state_result[head] = state;
 }
 
-// From keys, values and the state's gradient, the gradients of the first two.
+// Computes the gradients of the keys (first) and values (second) from the state's gradient.
 void summarise_backward(const Problem& p, Index head) {
   const State &gradient = p.state[head], transposed = gradient.transposed();
   for (Index token = 0; token < p.tokens; token++) {
@@ -97,7 +97,7 @@ void summarise_backward(const Problem& p, Index head) {
   }
 }
 
-// From queries and the state, the output.
+// Computes the output from the queries (first) and the state.
 void read(const Problem& p, Index head) {
   for (Index token = 0; token < p.tokens; token++) {
     const Row query = Row::at(p.first + p.at(head, token)).relu();
@@ -105,7 +105,7 @@ void read(const Problem& p, Index head) {
   }
 }
 
-// From queries, the output's gradient and the state, the gradients of the queries and the state.
+// Computes the gradients of the queries (first) and the state from the output's gradient (second).
 void read_backward(const Problem& p, Index head) {
   const State &state = p.state[head], transposed = state.transposed();
   State gradient = {};

@@ -1,4 +1,4 @@
-"""ReLU linear attention over [batch, tokens, heads, 32]."""
+"""The C++ kernels for ReLU linear attention over [batch, tokens, heads, 32], forward and backward."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,26 +7,33 @@ import torch
 from torch import Tensor
 
 from diffloom.kernels.cpu import library
-from diffloom.kernels.cpu.arguments import LinearAttention
+from diffloom.kernels.cpu.arguments import LinearAttentionArguments
 
 _WIDTH = 32
 
 
-def takes(query: Tensor, key: Tensor, value: Tensor) -> bool:
-    return library.takes(query, key, value) and query.shape == key.shape == value.shape and key.shape[-1] == _WIDTH
+def supports(query: Tensor, key: Tensor, value: Tensor) -> bool:
+    """Return whether the C++ linear attention can run. It needs equal shapes, and heads of width 32."""
+    return library.supports(query, key, value) and query.shape == key.shape == value.shape and key.shape[-1] == _WIDTH
+
+
+takes = supports
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, total: Callable[[Tensor], Tensor]) -> Tensor:
-    state = total(_Summary.apply(key.contiguous(), value.contiguous()))
-    return _Reading.apply(query.contiguous(), state.contiguous())
+    """Compute ReLU linear attention. `total` sums the key-value state over the ranks that hold other tokens."""
+    state = total(_SummarizeFunction.apply(key.contiguous(), value.contiguous()))
+    return _ReadFunction.apply(query.contiguous(), state.contiguous())
 
 
 def _run(kernel: str, first: Tensor, **others: Tensor) -> None:
     batch, tokens, heads, _ = first.shape
-    library.run(f"{kernel}_state", first.dtype, LinearAttention(batch, tokens, heads, first, **others))
+    library.run(f"{kernel}_state", first.dtype, LinearAttentionArguments(batch, tokens, heads, first, **others))
 
 
-class _Summary(torch.autograd.Function):
+class _SummarizeFunction(torch.autograd.Function):
+    """The first half of linear attention, which sums the keys and values into one small state for each head."""
+
     @staticmethod
     def forward(ctx: Any, key: Tensor, value: Tensor) -> Tensor:
         ctx.save_for_backward(key, value)
@@ -38,36 +45,41 @@ class _Summary(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, ...]:
         key, value = ctx.saved_tensors
-        of_key, of_value = torch.empty_like(key), torch.empty_like(value)
+        key_gradient = torch.empty_like(key)
+        value_gradient = torch.empty_like(value)
         _run(
             "summarise_backward",
             key,
             second=value,
             state=gradient.contiguous(),
-            first_result=of_key,
-            second_result=of_value,
+            first_result=key_gradient,
+            second_result=value_gradient,
         )
-        return of_key, of_value
+        return key_gradient, value_gradient
 
 
-class _Reading(torch.autograd.Function):
+class _ReadFunction(torch.autograd.Function):
+    """The second half of linear attention, which computes each query's output from the key-value state."""
+
     @staticmethod
     def forward(ctx: Any, query: Tensor, state: Tensor) -> Tensor:
         ctx.save_for_backward(query, state)
-        _run("read", query, state=state, first_result=(output := torch.empty_like(query)))
+        output = torch.empty_like(query)
+        _run("read", query, state=state, first_result=output)
         return output
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, ...]:
         query, state = ctx.saved_tensors
-        of_query, of_state = torch.empty_like(query), torch.empty_like(state)
+        query_gradient = torch.empty_like(query)
+        state_gradient = torch.empty_like(state)
         _run(
             "read_backward",
             query,
             second=gradient.contiguous(),
             state=state,
-            state_result=of_state,
-            first_result=of_query,
+            state_result=state_gradient,
+            first_result=query_gradient,
         )
-        return of_query, of_state
+        return query_gradient, state_gradient

@@ -1,18 +1,18 @@
-// The innermost product: six rows of inputs times a panel of weights for 64 output channels.
+// The inner loop of every matmul: six input rows times a panel, which holds the weights of 64 output channels.
 #pragma once
 #include "vectors.h"
 
 namespace panels {
 
-// A panel is [strips, words, STRIP], and a strip's sums fill the registers.
+// A panel has the shape [strips, words, STRIP]. A strip has as many output channels as the registers can hold sums for.
 constexpr int PANEL = 64, ROWS = 6, STRIP = REGISTERS == 32 ? 64 : 16;
 
 INLINE Index place_in_panel(Index words, Index word, Index column) {
   return (column / STRIP * words + word) * STRIP + column % STRIP;
 }
 
-// Fetches the next weights from memory a few lines at a time, while the present ones are multiplied.
-struct Lookahead {
+// Prefetches the next weights a few cache lines at a time, while the current ones are multiplied.
+struct Prefetcher {
   const char* run = nullptr;
   Index runs = 0, run_bytes = 0, run_step = 0, at_once = 128, done = 0;
 
@@ -32,11 +32,12 @@ INLINE void add_product(Integers& sums, Words inputs, Words weights) {
 }
 #endif
 
-// `kept` has N vectors for each row, KEPT_STEP apart. The rows that come next lie `ahead` words on.
-// Inlined, or with another type than the instruction's own, GCC would keep the sums in memory.
+// Adds the product of ROWS input rows and one strip to `kept`, which has N vectors for each row, KEPT_STEP apart.
+// The next input rows, which are prefetched, lie `ahead` words further on.
+// If this were inlined, or the sums had another type than the instruction's own, GCC would keep them in memory.
 template <bool INT8, int N, int KEPT_STEP>
 __attribute__((noinline)) void accumulate_strip(Words* kept, bool is_first, const Word* const* rows, const Word* strip,
-                                                Index count, Index ahead, Lookahead& coming) {
+                                                Index count, Index ahead, Prefetcher& prefetcher) {
   using Sum = std::conditional_t<INT8, Integers, decltype(+Floats())>;
   Sum sums[ROWS][N];
   const Word* from[ROWS];
@@ -46,7 +47,7 @@ __attribute__((noinline)) void accumulate_strip(Words* kept, bool is_first, cons
   }
   for (Index start = 0; start < count; start += 16) {
     if (ahead) {
-      coming.advance();
+      prefetcher.advance();
       UNROLLED for (int r = 0; r < ROWS; r++) __builtin_prefetch(from[r] + start + ahead, 0, 2);
     }
     for (Index i = start, stop = std::min(count, start + 16); i < stop; i++, strip += STRIP) {
@@ -62,13 +63,13 @@ __attribute__((noinline)) void accumulate_strip(Words* kept, bool is_first, cons
     store_words(kept + r * KEPT_STEP + v, (Words)sums[r][v]);
 }
 
-// `kept` is [ROWS, COLUMNS], and the panel has room for `words` in each strip.
+// Adds the product of ROWS input rows and a panel to `kept`, which is [ROWS, COLUMNS]. Each strip has room for `words`.
 template <bool INT8, int COLUMNS>
 INLINE void accumulate(Words* kept, bool is_first, const Word* const* rows, const Word* panel, Index words, Index count,
-                       Index ahead, Lookahead& coming) {
+                       Index ahead, Prefetcher& prefetcher) {
   for (int column = 0; column < COLUMNS; column += STRIP)
     accumulate_strip<INT8, std::min(COLUMNS, STRIP) / LANES, COLUMNS / LANES>(
-        kept + column / LANES, is_first, rows, panel + column * words, count, column ? 0 : ahead, coming);
+        kept + column / LANES, is_first, rows, panel + column * words, count, column ? 0 : ahead, prefetcher);
 }
 
 }  // namespace panels

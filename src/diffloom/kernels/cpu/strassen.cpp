@@ -1,18 +1,18 @@
-// Wide linear layers in fp32 with 7 products for each 8 (Strassen 1969), fused as in Huang et al. 2016.
-// The halves are the even and odd rows, the first and last channels, and two neighbouring panels of outputs.
-// In bf16, the rounding of a sum would let one large token spoil its neighbour.
+// Wide linear layers in fp32 with 7 block products instead of 8 (Strassen 1969), fused as in Huang et al. 2016.
+// The matrices are halved into the even and odd rows, the first and last channels, and two adjacent panels.
+// There is no bf16 version, since rounding a sum of two tokens would let a large one spoil its neighbour.
 #ifndef __AVX512BF16__
-#include "products.h"
+#include "matmul.h"
 
 namespace strassen {
 
 using namespace panels;
-using products::Problem;
+using matmul::Problem;
 
-constexpr Index CHANNELS_AT_ONCE = std::min<Index>(576, products::MOST_STEPS), MOST_PAIRS = 384;
-constexpr Index FEWEST_PAIRS = 96, SUMS = 5, NONE = -1;
+constexpr Index CHANNELS_AT_ONCE = std::min<Index>(576, matmul::MAX_STEPS), MAX_PAIRS = 384;
+constexpr Index MIN_PAIRS = 96, SUMS = 5, NONE = -1;
 
-// One quarter, plus or minus another. Quarters are numbered by rows.
+// One quarter of a matrix, optionally plus or minus another. Quarters are numbered row by row.
 struct Term {
   int first, second = NONE;
   float sign = 1;
@@ -30,17 +30,17 @@ INLINE void combine(float* to, const float* first, const float* second, float si
   for (Index i = 0; i < count; i += LANES) store(to + i, load(first + i) + sign * load(second + i));
 }
 
-struct Product {
+struct Matmul {
   const Problem& p;
-  const products::Product<false> plain;  // It lays out the weights, and takes any outputs beyond the last two panels.
+  const matmul::Matmul<false> plain;  // It packs the weights, and computes any outputs left over after the panel pairs.
   const Index half = p.channels / 2, all_pairs = p.width / 2;
-  const Index block = round_up((all_pairs - 1) / ((all_pairs - 1) / MOST_PAIRS + 1) + 1, ROWS);
+  const Index block = round_up((all_pairs - 1) / ((all_pairs - 1) / MAX_PAIRS + 1) + 1, ROWS);
   const Index piece = round_up((half - 1) / ((half - 1) / CHANNELS_AT_ONCE + 1) + 1, 16);
   float *sums, *weights, *totals;  // [pieces, SUMS, block, piece], and for each thread five panels and [4, block, PANEL].
 
-  Product(const Problem& p, Arena& arena, Index threads) : p(p), plain(p, arena, threads) {
+  Matmul(const Problem& p, Arena& arena, Index threads) : p(p), plain(p, arena, threads) {
     sums = arena.take<float>(round_up(half, piece) * SUMS * block);
-    weights = arena.take<float>(threads * 5 * products::MOST_STEPS * PANEL);
+    weights = arena.take<float>(threads * 5 * matmul::MAX_STEPS * PANEL);
     totals = arena.take<float>(threads * 4 * block * PANEL);
   }
 
@@ -56,9 +56,9 @@ struct Product {
       }
   }
 
-  // The pairs from `top` to `bottom`, within the block that begins at `origin`.
+  // Computes two panels of outputs for the row pairs from `top` to `bottom`, within the block that begins at `origin`.
   void run_panels(Index origin, Index top, Index bottom, Index output, Index next_output) const {
-    constexpr Index STEPS = products::MOST_STEPS, SIZE = STEPS * PANEL;
+    constexpr Index STEPS = matmul::MAX_STEPS, SIZE = STEPS * PANEL;
     float *panels = weights + omp_get_thread_num() * 5 * SIZE, *own = totals + omp_get_thread_num() * 4 * block * PANEL;
     const Index span = round_up(bottom - top, ROWS) * PANEL;
     std::fill_n(own, 4 * span, 0.0f);
@@ -67,7 +67,7 @@ struct Product {
       const bool is_last = start + piece >= half;
       for (int quarter = 0; quarter < 4; quarter++)
         p.weights.with_type([&](auto* weight) {
-          plain.lay_out(weight, output + quarter % 2 * PANEL, PANEL, 0, 0, quarter / 2 * half + start, count,
+          plain.pack_panel(weight, output + quarter % 2 * PANEL, PANEL, 0, 0, quarter / 2 * half + start, count,
                         (Word*)panels + quarter * SIZE);
         });
       for (int product = 0; product < 7; product++) {
@@ -77,7 +77,7 @@ struct Product {
           combine(panels + 4 * SIZE + at, panels + factors.first * SIZE + at, panels + factors.second * SIZE + at,
                   factors.sign, count * STRIP);
         const int fetched = product - 3;  // The last four products each fetch a quarter of the next weights.
-        Lookahead coming = plain.weights_of((is_last ? next_output : output) + (fetched & 1) * PANEL,
+        Prefetcher prefetcher = plain.weights_of((is_last ? next_output : output) + (fetched & 1) * PANEL,
                                             fetched / 2 * half + (is_last ? 0 : start + piece), fetched < 0 ? 0 : piece);
         for (Index pair = top; pair < bottom; pair += ROWS) {
           const Word* from[ROWS];
@@ -89,7 +89,7 @@ struct Product {
           float* to = own + outputs.first * span + (pair - top) * PANEL;
           const bool goes_twice = outputs.second != NONE;
           accumulate<false, PANEL>((Words*)(goes_twice ? result : to), goes_twice, from, (const Word*)panel, STEPS, count,
-                                   ROWS * (product < SUMS ? piece : 4 * half), coming);
+                                   ROWS * (product < SUMS ? piece : 4 * half), prefetcher);
           if (!goes_twice) continue;
           float* other = to + (outputs.second - outputs.first) * span;
           combine(to, to, result, 1, ROWS * PANEL), combine(other, other, result, outputs.sign, ROWS * PANEL);
@@ -111,8 +111,8 @@ struct Product {
     prefer_huge_pages(p.output, p.width * p.outputs);
 #pragma omp parallel num_threads(threads)
     for (Index origin = 0; origin < all_pairs; origin += block) {
-      // The panels that do not go round are shared by rows.
-      const Index pairs = std::min(block, all_pairs - origin), shares = std::clamp<Index>(pairs / FEWEST_PAIRS, 1, threads);
+      // Panels that are left over after each thread has had an equal number are split between threads by rows.
+      const Index pairs = std::min(block, all_pairs - origin), shares = std::clamp<Index>(pairs / MIN_PAIRS, 1, threads);
 #pragma omp for
       for (Index place = 0; place < pairs; place++) add_inputs(origin + place, place);
 #pragma omp for schedule(dynamic)
@@ -131,11 +131,11 @@ struct Product {
 
 }  // namespace strassen
 
-// The rows are even in number, 32 divides the channels, and nothing is added to.
-extern "C" Index multiply_by_strassen(const products::Problem& p, char* scratch, Index threads) {
+// Requires an even number of rows, a multiple of 32 channels, and `adds` to be false.
+extern "C" Index multiply_by_strassen(const matmul::Problem& p, char* scratch, Index threads) {
   Arena arena{scratch};
-  const strassen::Product product(p, arena, threads);
-  if (scratch) product.run(threads);
+  const strassen::Matmul work(p, arena, threads);
+  if (scratch) work.run(threads);
   return arena.used;
 }
 #endif

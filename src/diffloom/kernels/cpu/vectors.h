@@ -1,5 +1,5 @@
-// What the kernels are written in. They are built once for each instruction set: in bf16 where the set has it, or else
-// in fp32.
+// The types and vector operations that all kernels use. The kernels are built once for each instruction set: for bf16
+// values if the set supports them, and otherwise for fp32.
 #pragma once
 #include <immintrin.h>
 #include <omp.h>
@@ -18,7 +18,7 @@
 using Index = int64_t;
 using bf16 = uint16_t;
 enum class fp16 : uint16_t {};
-using Word = uint32_t;  // What one lane multiplies at once: a float, two bf16 values, or four bytes.
+using Word = uint32_t;  // The 32 bits that one lane multiplies at once: a float, two bf16 values, or four bytes.
 
 #ifdef __AVX512F__
 #include "avx512.h"
@@ -26,7 +26,7 @@ using Word = uint32_t;  // What one lane multiplies at once: a float, two bf16 v
 #include "avx2.h"
 #endif
 
-constexpr Index FEWEST_FOR_THREADS = 1 << 15;
+constexpr Index MIN_FOR_THREADS = 1 << 15;
 constexpr float LOG2_E = 1.44269504089f;
 
 INLINE Index round_up(Index count, Index multiple) { return (count + multiple - 1) / multiple * multiple; }
@@ -41,7 +41,7 @@ INLINE void store(bf16* to, Floats values, Mask mask = WHOLE) {
   _mm256_mask_storeu_epi16(to, mask, (__m256i)_mm512_cvtneps_pbh(values));
 }
 
-// Rounded, with the first part in the low half of each word.
+// Rounds two vectors to bf16 and interleaves them, with the first in the low half of each word.
 INLINE Words packed(const Floats (&parts)[2]) {
   const Words order = _mm512_set_epi16(31, 15, 30, 14, 29, 13, 28, 12, 27, 11, 26, 10, 25, 9, 24, 8, 23, 7, 22, 6, 21,
                                        5, 20, 4, 19, 3, 18, 2, 17, 1, 16, 0);
@@ -52,7 +52,7 @@ INLINE Floats part_of(Words words, int part) {
 }
 INLINE Floats dot(Floats sums, Words a, Words b) { return _mm512_dpbf16_ps(sums, (__m512bh)a, (__m512bh)b); }
 
-// Within 1e-4, a fortieth of bf16's rounding.
+// Returns 2^x to within 1e-4, which is a fortieth of bf16's rounding error.
 INLINE Floats power_of_two(Floats x) {
   return scaled_by_whole_part(x, [](Floats r) { return ((0.0780245f * r + 0.2260672f) * r + 0.6958335f) * r + 0.9999252f; });
 }
@@ -64,7 +64,7 @@ INLINE Words packed(const Floats (&parts)[1]) { return (Words)parts[0]; }
 INLINE Floats part_of(Words words, int) { return (Floats)words; }
 INLINE Floats dot(Floats sums, Words a, Words b) { return multiply_add((Floats)a, (Floats)b, sums); }
 
-// Within 1e-7.
+// Returns 2^x to within 1e-7.
 INLINE Floats power_of_two(Floats x) {
   return scaled_by_whole_part(x, [](Floats r) {
     return ((((0.00186713057f * r + 0.00901702925f) * r + 0.0557999139f) * r + 0.24016445f) * r + 0.693151312f) * r + 1.0f;
@@ -85,13 +85,13 @@ INLINE Words packed_from(Part part_at) {
 
 INLINE Floats sigmoid(Floats x) { return reciprocal(1.0f + power_of_two(x * -LOG2_E)); }
 
-// Weights may be stored in a narrower type than they are multiplied in.
+// A layer's weight with its strides. An fp32 kernel can also read weights that are stored in bf16 or fp16.
 struct Weights {
   const void* data;
   enum : Index { AS_VALUES, AS_BF16, AS_FP16 } stored;
-  Index output_step, tap_step, channel_step;  // The first or the last is 1.
+  Index output_step, tap_step, channel_step;  // Either output_step or channel_step is 1.
 
-  // Calls `work` with a pointer of their own type.
+  // Calls `work` with a pointer to the weights that has their stored type.
   template <class Work>
   INLINE void with_type(Work work) const {
     if constexpr (PER_WORD == 1) {
@@ -102,14 +102,14 @@ struct Weights {
   }
 };
 
-// The first touch of a fresh result costs several times less in huge pages. It is only advice, and may fail.
+// Asks for huge pages for a new result, which makes the first write several times faster. The system may refuse.
 INLINE void prefer_huge_pages(Value* start, Index count) {
   constexpr Index HUGE_PAGE = 2 << 20;
   const Index from = round_up((Index)start, HUGE_PAGE), to = (Index)(start + count) / HUGE_PAGE * HUGE_PAGE;
   if (to > from) madvise((void*)from, to - from, MADV_HUGEPAGE);
 }
 
-// Hands out aligned pieces of memory that the caller owns. Without any, it only counts.
+// Hands out aligned pieces of the scratch memory. With a null `start`, it only counts how much is needed.
 struct Arena {
   char* start;
   Index used = 0;

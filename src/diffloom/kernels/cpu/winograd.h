@@ -1,4 +1,4 @@
-// What both forms of Winograd's convolution share (Lavin and Gray 2016).
+// The code that the fp32 and bf16 Winograd convolutions share (Lavin and Gray 2016).
 #pragma once
 #include "panels.h"
 
@@ -6,22 +6,22 @@ namespace winograd {
 
 using namespace panels;
 
-// The kernel is 3×3, stride and padding are 1, and pictures have their channels last. The sides are the output's.
+// The kernel is 3×3, stride and padding are 1, and images are channels-last. The height and width are the output's.
 struct Problem {
   Index batch, height, width, channels, outputs;
   const Value *input, *bias;  // The bias may be null.
   Value* output;
   Weights weights;
-  Index doubles;  // Whether each pixel of the input is first repeated 2×2.
+  Index doubles;  // Whether the input is first upsampled by repeating each pixel 2×2.
 
-  // The index of a pixel, or -1 outside the picture.
-  Index pixel(Index picture, uint64_t y, uint64_t x, int shift = 0) const {
+  // Returns the index of a pixel, or -1 outside the image.
+  Index pixel(Index image, uint64_t y, uint64_t x, int shift = 0) const {
     const bool is_inside = y < (uint64_t)height && x < (uint64_t)width;
-    return is_inside ? (picture * (height >> shift) + (y >> shift)) * (width >> shift) + (x >> shift) : -1;
+    return is_inside ? (image * (height >> shift) + (y >> shift)) * (width >> shift) + (x >> shift) : -1;
   }
 };
 
-// Applies a transform along both sides of a square.
+// Applies a 1-D transform to the rows and then to the columns of a square tile.
 template <int TO, int FROM, void transform(Floats (&)[TO], const Floats (&)[FROM]), class Read>
 INLINE void both_ways(Floats (&to)[TO][TO], Read read) {
   Floats rows[FROM][TO], line[FROM];

@@ -1,6 +1,6 @@
-// 3×3 convolutions in bf16 with 4 products for each 9 (Lavin and Gray 2016, F(2×2, 3×3)).
+// 3×3 convolutions in bf16 with 4 multiplications instead of 9 (Lavin and Gray 2016, F(2×2, 3×3)).
 // Rounding the transformed inputs and weights gives 2.5 times the error of rounding the output alone.
-// 32 divides the channels, and PANEL the outputs. The weights have their channels last, and nothing is doubled.
+// Requires multiples of 32 channels and of PANEL outputs, channels-last weights, and `doubles` to be false.
 #ifdef __AVX512BF16__
 #include "winograd.h"
 
@@ -18,7 +18,7 @@ INLINE void of_weights(Floats (&to)[4], const Floats (&w)[3]) {
 
 INLINE void of_products(Floats (&to)[2], const Floats (&m)[4]) { to[0] = m[0] + m[1] + m[2], to[1] = m[1] - m[2] - m[3]; }
 
-// Transforms 32 channels of a square, and stores its points `step` words apart.
+// Transforms 32 channels of a square tile, and stores its points `step` words apart.
 template <int FROM, void transform(Floats (&)[4], const Floats (&)[FROM]), class Read>
 INLINE void to_points(Word* to, Index step, Read read) {
   Floats even[4][4], odd[4][4];
@@ -32,7 +32,7 @@ struct Convolution {
   const Problem p;
   const Index words = p.channels / 2, rows = (p.height + 1) / 2, columns = (p.width + 1) / 2;
   const Index tiles = p.batch * rows * columns;
-  // One line more keeps the points of a tile out of each other's cache sets.
+  // Padding by one cache line keeps the points of a tile from competing for the same cache set.
   const Index spectrum_step = TILES * words + 16, product_step = TILES * PANEL + 16;
   Word *weights, *spectra;  // [panels, POINTS, words, PANEL], and for each thread [POINTS, TILES, words].
   float* products;          // For each thread [POINTS, TILES, PANEL].
@@ -61,10 +61,10 @@ struct Convolution {
   }
 
   __attribute__((flatten)) void transform_tile(Index tile, Word* to) const {
-    const Index picture = tile / columns / rows, top = tile / columns % rows * 2, left = tile % columns * 2;
+    const Index image = tile / columns / rows, top = tile / columns % rows * 2, left = tile % columns * 2;
     const bf16* from[POINTS];
     for (int at = 0; at < POINTS; at++) {
-      const Index index = p.pixel(picture, top + at / 4 - 1, left + at % 4 - 1);
+      const Index index = p.pixel(image, top + at / 4 - 1, left + at % 4 - 1);
       from[at] = index < 0 ? blank : p.input + index * p.channels;
     }
     for (Index word = 0; word < words; word += 16) {
@@ -74,13 +74,13 @@ struct Convolution {
   }
 
   __attribute__((flatten)) void finish_tile(Index tile, Index output, const float* from) const {
-    const Index picture = tile / columns / rows, top = tile / columns % rows * 2, left = tile % columns * 2;
+    const Index image = tile / columns / rows, top = tile / columns % rows * 2, left = tile % columns * 2;
     for (Index c = 0; c < PANEL; c += 16) {
       Floats square[2][2];
       both_ways<2, 4, of_products>(square, [&](int at) { return load(from + at * product_step + c); });
       const Floats bias = p.bias ? load(p.bias + output + c) : all(0);
       UNROLLED for (int at = 0; at < 4; at++)
-        if (const Index index = p.pixel(picture, top + at / 2, left + at % 2); index >= 0)
+        if (const Index index = p.pixel(image, top + at / 2, left + at % 2); index >= 0)
           store(p.output + index * p.outputs + output + c, square[at / 2][at % 2] + bias);
     }
   }
@@ -93,12 +93,12 @@ struct Convolution {
     for (Index output = first_output; output < p.outputs; output += output_step) {
       for (Index point = 0; point < POINTS; point++) {
         const Word* panel = weights + (output * POINTS + point * PANEL) * words;
-        Lookahead coming{(const char*)(panel + words * PANEL), 1, 4 * words * PANEL, 0, 512};
+        Prefetcher prefetcher{(const char*)(panel + words * PANEL), 1, 4 * words * PANEL, 0, 512};
         for (Index i = 0; i < count; i += ROWS) {
           const Word* from[ROWS];
           for (int r = 0; r < ROWS; r++) from[r] = own + point * spectrum_step + (i + r) * words;
           accumulate<false, PANEL>((Words*)(sums + point * product_step + i * PANEL), true, from, panel, words, words,
-                                   ROWS * words, coming);
+                                   ROWS * words, prefetcher);
         }
       }
       for (Index i = 0; i < count; i++) finish_tile(start + i, output, sums + i * PANEL);
@@ -114,7 +114,7 @@ extern "C" Index convolve_by_winograd(const winograd::Problem& p, char* scratch,
   if (!scratch) return arena.used;
   std::fill_n(work.blank, p.channels, 0);
   prefer_huge_pages(p.output, p.batch * p.height * p.width * p.outputs);
-  // Where there are too few tiles to go round, threads share their outputs and each transforms them.
+  // If there are too few tiles for all threads, several threads transform the same tiles and split the outputs.
   const Index shares = std::clamp<Index>(3 * threads * winograd::TILES / work.tiles, 1, p.outputs / panels::PANEL);
 #pragma omp parallel num_threads(threads)
   {

@@ -1,11 +1,11 @@
-// 3×3 convolutions in fp32 with a quarter of the products (F(4×4, 3×3), from 0, ±1, ±2 and infinity).
-// The transformed weights would be four times as large as the layer, so each piece is made where it is used.
+// 3×3 convolutions in fp32 with a quarter of the multiplications (F(4×4, 3×3), at the points 0, ±1, ±2 and infinity).
+// The transformed weights would be four times as large as the layer, so each piece is transformed when needed.
 #ifndef __AVX512BF16__
 #include "winograd.h"
 
 namespace winograd {
 
-constexpr Index MOST_TILES = 132, CHANNELS_AT_ONCE = 128, POINTS = 36;
+constexpr Index MAX_TILES = 132, CHANNELS_AT_ONCE = 128, POINTS = 36;
 
 INLINE void of_pixels(Floats (&to)[6], const Floats (&x)[6]) {
   const Floats a = x[4] - 4.0f * x[2], b = x[3] - 4.0f * x[1], c = x[4] - x[2], d = x[3] - x[1];
@@ -27,13 +27,13 @@ INLINE void of_products(Floats (&to)[4], const Floats (&m)[6]) {
 struct Convolution {
   const Problem p;
   const Index rows = (p.height + 3) / 4, columns = (p.width + 3) / 4, tiles = p.batch * rows * columns;
-  const Index block = round_up((tiles - 1) / ((tiles - 1) / MOST_TILES + 1) + 1, ROWS);
+  const Index block = round_up((tiles - 1) / ((tiles - 1) / MAX_TILES + 1) + 1, ROWS);
   const Index pieces = (p.channels - 1) / CHANNELS_AT_ONCE + 1, piece = round_up((p.channels - 1) / pieces + 1, 16);
-  // One line more keeps the points of a tile out of each other's cache sets.
+  // Padding by one cache line keeps the points of a tile from competing for the same cache set.
   const Index spectrum_step = block * piece + 16, weight_step = piece * PANEL + 16, product_step = block * PANEL + 16;
   float *spectra, *weights, *products;  // [pieces, POINTS, block, piece], [POINTS, panel] and [POINTS, block, PANEL].
   float* blank;
-  Index transformed = -1;  // The first tile in the spectra.
+  Index transformed = -1;  // The first tile of the block that `spectra` now holds.
 
   Convolution(const Problem& given, Arena& arena) : p(given) {
     spectra = arena.take<float>(pieces * POINTS * spectrum_step), weights = arena.take<float>(POINTS * weight_step);
@@ -49,15 +49,15 @@ struct Convolution {
         const T* from = weight + (output + column) * p.weights.output_step + (start + channel) * p.weights.channel_step;
         Words taps[9][LANES];  // By channel, with an output in each lane.
         for (int tap = 0; tap < 9; tap++, from += p.weights.tap_step) {
-          const bool is_turned = p.weights.channel_step == 1;
-          const Index step = is_turned ? p.weights.output_step : p.weights.channel_step, lines = is_turned ? outputs : channels;
-          const Mask mask = first(is_turned ? channels : outputs);
+          const bool needs_transpose = p.weights.channel_step == 1;
+          const Index step = needs_transpose ? p.weights.output_step : p.weights.channel_step, lines = needs_transpose ? outputs : channels;
+          const Mask mask = first(needs_transpose ? channels : outputs);
           Words square[LANES];
           UNROLLED for (int i = 0; i < LANES; i++) {
-            __builtin_prefetch(from + i * step + (is_turned ? 64 / sizeof(T) : LANES * step), 0, 2);
+            __builtin_prefetch(from + i * step + (needs_transpose ? 64 / sizeof(T) : LANES * step), 0, 2);
             square[i] = (Words)load(from + i * step, i < lines ? mask : 0);
           }
-          if (is_turned) transpose(square);
+          if (needs_transpose) transpose(square);
           UNROLLED for (int i = 0; i < LANES; i++) taps[tap][i] = square[i];
         }
         for (int i = 0; i < LANES; i++) {
@@ -70,10 +70,10 @@ struct Convolution {
   }
 
   __attribute__((flatten)) void transform_tile(Index tile, Index place) const {
-    const Index picture = tile / columns / rows, top = tile / columns % rows * 4, left = tile % columns * 4;
+    const Index image = tile / columns / rows, top = tile / columns % rows * 4, left = tile % columns * 4;
     const float* from[POINTS];
     for (int at = 0; at < POINTS; at++) {
-      const Index index = p.pixel(picture, top + at / 6 - 1, left + at % 6 - 1, p.doubles);
+      const Index index = p.pixel(image, top + at / 6 - 1, left + at % 6 - 1, p.doubles);
       from[at] = index < 0 ? blank : p.input + index * p.channels;
     }
     for (Index channel = 0; channel < p.channels; channel += LANES) {
@@ -86,9 +86,9 @@ struct Convolution {
   }
 
   __attribute__((flatten)) void finish_tile(Index tile, Index output, const float* from) const {
-    const Index picture = tile / columns / rows, top = tile / columns % rows * 4, left = tile % columns * 4;
+    const Index image = tile / columns / rows, top = tile / columns % rows * 4, left = tile % columns * 4;
     Index pixels[16];
-    for (int at = 0; at < 16; at++) pixels[at] = p.pixel(picture, top + at / 4, left + at % 4);
+    for (int at = 0; at < 16; at++) pixels[at] = p.pixel(image, top + at / 4, left + at % 4);
     for (Index c = 0; c < std::min<Index>(PANEL, p.outputs - output); c += LANES) {
       const Mask mask = first(p.outputs - output - c);
       const Floats bias = p.bias ? load(p.bias + output + c, mask) : all(0);
@@ -109,12 +109,12 @@ struct Convolution {
       p.weights.with_type([&](auto* weight) { transform_weights(weight, output, start, channels); });
       for (Index point = 0; point < POINTS; point++) {
         const float *panel = weights + point * weight_step, *own = spectra + (start / piece * POINTS + point) * spectrum_step;
-        Lookahead coming{(const char*)(panel + weight_step), 1, 4 * weight_step, 0, 512};
+        Prefetcher prefetcher{(const char*)(panel + weight_step), 1, 4 * weight_step, 0, 512};
         for (Index i = 0; i < count; i += ROWS) {
           const Word* from[ROWS];
           for (int r = 0; r < ROWS; r++) from[r] = (const Word*)(own + (i + r) * piece);
           accumulate<false, PANEL>((Words*)(products + point * product_step + i * PANEL), start == 0, from,
-                                   (const Word*)panel, piece, channels, 2 * ROWS * piece, coming);
+                                   (const Word*)panel, piece, channels, 2 * ROWS * piece, prefetcher);
         }
       }
     }
@@ -135,7 +135,7 @@ extern "C" Index convolve_by_winograd(const winograd::Problem& p, char* scratch,
   {
     Arena arena{scratch + omp_get_thread_num() * needed.used};
     Convolution work(p, arena);
-    // A thread's tasks follow each other, so that it transforms each block's tiles once.
+    // Each thread gets consecutive tasks, so that it transforms each block's tiles only once.
 #pragma omp for schedule(static)
     for (Index task = 0; task < blocks * per_block; task++) work.run(task / per_block * work.block, task % per_block * PANEL);
   }

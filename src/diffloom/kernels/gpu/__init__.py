@@ -1,1 +1,1 @@
-"""Triton kernels. `fused.py` and `narrow.py` define what they compute, and `dispatch.py` imports them at first use."""
+"""The Triton kernels for GPUs. Each has a plain torch reference, and `dispatch.py` imports them on first use."""

@@ -1,4 +1,4 @@
-"""An activation that is fused with its gate, and with the concatenation that follows it."""
+"""A Triton kernel that fuses an activation with its gate, and with the concatenation that follows it."""
 
 import triton
 import triton.language as tl
@@ -42,6 +42,7 @@ def _activate(
 
 
 def activate(states: Tensor, multiplier: Tensor | None, before: Tensor | None, kind: str) -> Tensor:
+    """Compute `cat([before, activation(states) * multiplier], -1)` in one kernel, without the terms that are None."""
     width = states.shape[-1]
     before_width = 0 if before is None else before.shape[-1]
     output = states.new_empty(*states.shape[:-1], before_width + width)

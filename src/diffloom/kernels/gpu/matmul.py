@@ -1,4 +1,4 @@
-"""An 8-bit matmul that applies its scales and its bias before it writes, and the transposing of 8-bit weights."""
+"""Triton kernels for an 8-bit matmul that is fused with its scales and bias, and for transposing 8-bit weights."""
 
 from typing import NamedTuple
 
@@ -9,10 +9,12 @@ from torch import Tensor
 
 
 class Tile(NamedTuple):
+    """The size of the output tile that one matmul program computes, and its launch options."""
+
     rows: int
     outputs: int
     inputs: int
-    """For each of the two dots in a turn of the loop."""
+    """The number of input channels in each of the two `tl.dot` calls of a loop iteration."""
     warps: int
     stages: int
 
@@ -21,8 +23,8 @@ TILES = {
     "small": Tile(128, 128, 64, warps=4, stages=3),
     "large": Tile(128, 256, 64, warps=8, stages=3),
 }
-_ROW_TILES_TOGETHER = 8
-_TRANSPOSED_SIDE = 64
+_ROW_TILES_PER_BAND = 8
+_TRANSPOSE_TILE = 64
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -39,16 +41,16 @@ def _scaled_matmul(
     ROWS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
-    TOGETHER: tl.constexpr,
+    BAND: tl.constexpr,
 ) -> None:
-    # Programs go through the result in bands of a few tiles of rows, so that neighbours share operands in the cache.
-    in_band = TOGETHER * tl.cdiv(outputs, OUTPUTS)
-    first_tile = tl.program_id(0) // in_band * TOGETHER
-    band_height = tl.minimum(tl.cdiv(rows, ROWS) - first_tile, TOGETHER)
-    place = tl.program_id(0) % in_band
-    first_row = (first_tile + place % band_height) * ROWS
-    first_column = place // band_height * OUTPUTS
-    # Only a tile's corner needs 64 bits. With wide offsets within it, the registers would overflow.
+    # Programs cover the output in bands of a few row tiles, so that neighbouring programs share operands in the cache.
+    tiles_per_band = BAND * tl.cdiv(outputs, OUTPUTS)
+    first_tile = tl.program_id(0) // tiles_per_band * BAND
+    band_height = tl.minimum(tl.cdiv(rows, ROWS) - first_tile, BAND)
+    tile_in_band = tl.program_id(0) % tiles_per_band
+    first_row = (first_tile + tile_in_band % band_height) * ROWS
+    first_column = tile_in_band // band_height * OUTPUTS
+    # Only the offset of a tile's corner needs 64 bits. 64-bit offsets within the tile would spill registers.
     codes += first_row.to(tl.int64) * inputs
     weight += first_column.to(tl.int64) * inputs
     output += first_row.to(tl.int64) * outputs + first_column
@@ -62,10 +64,10 @@ def _scaled_matmul(
     left = read_row[:, None] * inputs + depth[None, :]
     right = read_column[None, :] * inputs + depth[:, None]
     total = tl.zeros((ROWS, OUTPUTS), tl.int32 if codes.dtype.element_ty == tl.int8 else tl.float32)
-    # Around a loop's only dot, Triton would carry the next operands from turn to turn with a register for each byte.
-    for turn in range(0, inputs, 2 * INPUTS):
+    # Two dots per iteration: with only one, Triton would prefetch the next operands into a register for each byte.
+    for offset in range(0, inputs, 2 * INPUTS):
         for half in tl.static_range(2):
-            start = turn + half * INPUTS
+            start = offset + half * INPUTS
             left_tile = tl.load(codes + start + left, mask=depth[None, :] < inputs - start, other=0.0)
             right_tile = tl.load(weight + start + right, mask=depth[:, None] < inputs - start, other=0.0)
             total = tl.dot(left_tile, right_tile, total, out_dtype=total.dtype)
@@ -87,6 +89,7 @@ def scaled_matmul(
     bias: Tensor | None,
     dtype: torch.dtype,
 ) -> Tensor:
+    """Compute `(codes * scales) @ (weight * weight_scales).T + bias` in one kernel, with the named tile size."""
     tile = TILES[tile_name]
     rows, inputs = codes.shape
     outputs = len(weight)
@@ -102,7 +105,7 @@ def scaled_matmul(
         tile.rows,
         tile.outputs,
         tile.inputs,
-        _ROW_TILES_TOGETHER,
+        _ROW_TILES_PER_BAND,
         num_warps=tile.warps,
         num_stages=tile.stages,
     )
@@ -118,8 +121,9 @@ def _transpose(source: tl.tensor, target: tl.tensor, rows: tl.tensor, columns: t
 
 
 def transpose(codes: Tensor, dtype: torch.dtype) -> Tensor:
+    """Return a transposed copy of an 8-bit matrix."""
     rows, columns = codes.shape
     target = codes.new_empty(columns, rows)
-    grid = triton.cdiv(rows, _TRANSPOSED_SIDE), triton.cdiv(columns, _TRANSPOSED_SIDE)
-    _transpose[grid](codes.contiguous().view(torch.int8), target.view(torch.int8), rows, columns, _TRANSPOSED_SIDE)
+    grid = triton.cdiv(rows, _TRANSPOSE_TILE), triton.cdiv(columns, _TRANSPOSE_TILE)
+    _transpose[grid](codes.contiguous().view(torch.int8), target.view(torch.int8), rows, columns, _TRANSPOSE_TILE)
     return target

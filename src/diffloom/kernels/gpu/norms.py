@@ -1,4 +1,4 @@
-"""Norms that are fused with the modulation or the rotary embedding that follows them."""
+"""Triton kernels that fuse a norm with the modulation or the rotary embedding that follows it."""
 
 from collections.abc import Sequence
 
@@ -40,7 +40,7 @@ def _normalize(
     IS_CENTRED: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """One program takes one token. Each input comes with its strides, which are 0 where it is broadcast."""
+    """Normalize and modulate one token per program. Each input comes with its strides, which are 0 to broadcast."""
     row = tl.program_id(0).to(tl.int64)
     batch = row // tokens
     token = row % tokens
@@ -72,6 +72,7 @@ def normalize(
     eps: float,
     is_centred: bool,
 ) -> Tensor:
+    """Compute `residual + gate * (norm(states) * weight * (1 + scale) + shift)` in one kernel, skipping None terms."""
     batch, tokens, width = states.shape
     output = states.new_empty(states.shape)
     inputs: list[Tensor | int | None] = []
@@ -102,7 +103,7 @@ def _rotate_heads(
     HEADS_BLOCK: tl.constexpr,
     WIDTH_BLOCK: tl.constexpr,
 ) -> None:
-    """Normalize and rotate one token's heads. Without a weight, they are only copied."""
+    """Apply an RMS norm and a rotary embedding to one token's heads. Without a `weight`, only copy them."""
     heads = tl.arange(0, HEADS_BLOCK)[:, None]
     columns = tl.arange(0, WIDTH_BLOCK)[None, :]
     is_inside = (heads < HEADS) & (columns < WIDTH)
@@ -147,25 +148,25 @@ def _normalize_and_rotate(
     HEADS_BLOCK: tl.constexpr,
     WIDTH_BLOCK: tl.constexpr,
 ) -> None:
-    """One program takes one token of one stream, and writes it to its place among the tokens of all streams."""
+    """Normalize and rotate one token of one stream per program, and write it into the concatenation of all streams."""
     row = tl.program_id(0).to(tl.int64)
     batch = row // tokens
     token = row % tokens
-    place = batch * all_tokens + first_token + token
+    position = batch * all_tokens + first_token + token
     pairs = tl.arange(0, WIDTH_BLOCK // 2)[None, :]
     angles = batch * table_batch + (first_token + token) * table_token + pairs * table_pair
     cos = tl.load(cos_table + angles, mask=pairs < WIDTH // 2, other=0.0).to(tl.float32)
     sin = tl.load(sin_table + angles, mask=pairs < WIDTH // 2, other=0.0).to(tl.float32)
 
     source = query + batch * query_batch + token * query_token
-    target = all_queries + place * HEADS * WIDTH
+    target = all_queries + position * HEADS * WIDTH
     _rotate_heads(source, target, query_weight, cos, sin, eps, HEADS, WIDTH, HEADS_BLOCK, WIDTH_BLOCK)
     source = key + batch * key_batch + token * key_token
-    target = all_keys + place * KEY_HEADS * WIDTH
+    target = all_keys + position * KEY_HEADS * WIDTH
     _rotate_heads(source, target, key_weight, cos, sin, eps, KEY_HEADS, WIDTH, HEADS_BLOCK, WIDTH_BLOCK)
     if value is not None:
         source = value + batch * value_batch + token * value_token
-        target = all_values + place * KEY_HEADS * WIDTH
+        target = all_values + position * KEY_HEADS * WIDTH
         _rotate_heads(source, target, None, cos, sin, eps, KEY_HEADS, WIDTH, HEADS_BLOCK, WIDTH_BLOCK)
 
 
@@ -179,10 +180,11 @@ def normalize_and_rotate(
     sin: Tensor,
     eps: float,
 ) -> list[Tensor]:
+    """Concatenate streams of tokens, and apply an RMS norm and a rotary embedding, with one kernel for each stream."""
     batch, _, heads, width = queries[0].shape
     all_tokens = sum(query.shape[1] for query in queries)
-    kinds = [queries, keys, values] if values else [queries, keys]
-    outputs = [kind[0].new_empty(batch, all_tokens, *kind[0].shape[2:]) for kind in kinds]
+    operands = [queries, keys, values] if values else [queries, keys]
+    outputs = [streams[0].new_empty(batch, all_tokens, *streams[0].shape[2:]) for streams in operands]
     if cos.stride() != sin.stride():
         cos, sin = torch.stack([cos, sin])
     cos = cos.expand(batch, all_tokens, width // 2)
@@ -190,8 +192,8 @@ def normalize_and_rotate(
     first_token = 0
     for stream, query in enumerate(queries):
         inputs: list[Tensor | int | None] = []
-        for kind in kinds:
-            flat = dense_rows(kind[stream].flatten(2))
+        for streams in operands:
+            flat = dense_rows(streams[stream].flatten(2))
             inputs += [flat, *flat.stride()[:2]]
         if not values:
             inputs += [None, 0, 0]

@@ -1,15 +1,15 @@
-"""Quantizing the inputs of a matmul in one kernel. Each program takes one token, a piece at a time."""
+"""Triton kernels that quantize a matmul's input. Each program handles one token, a piece at a time."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from diffloom.kernels import narrow
+from diffloom.kernels import narrow as low_precision
 from diffloom.kernels.gpu.launching import as_matrix
 
 _PIECE = 2048
-_TINY = tl.constexpr(narrow.TINY)
+_TINY = tl.constexpr(low_precision.TINY)
 
 
 @triton.jit
@@ -22,11 +22,11 @@ def _load_piece(
     GROUP: tl.constexpr,
     PIECE: tl.constexpr,
 ) -> tl.tensor:
-    """Return some channels of a token in fp32, rotated or multiplied by their factors."""
+    """Load some channels of a token as fp32, and apply any `rotation` and `factors`."""
     values = tl.load(row + columns, mask=columns < width, other=0.0)
     if rotation is not None:
-        places = tl.arange(0, GROUP)
-        matrix = tl.load(rotation + places[:, None] * GROUP + places[None, :]).to(values.dtype)
+        indices = tl.arange(0, GROUP)
+        matrix = tl.load(rotation + indices[:, None] * GROUP + indices[None, :]).to(values.dtype)
         rotated = tl.dot(tl.reshape(values, (PIECE // GROUP, GROUP)), matrix, input_precision="ieee")
         values = tl.reshape(rotated, (PIECE,))
     values = values.to(tl.float32)
@@ -73,11 +73,12 @@ def _quantize_rows(
 
 
 def quantize_rows(kind: str, rows: Tensor, factors: Tensor | None, rotation: Tensor | None) -> tuple[Tensor, Tensor]:
-    if rotation is not None and len(rotation) != narrow.ROTATED_TOGETHER:  # A larger one does not fit a program.
-        rows = narrow.rotated(rows, rotation)
+    """Quantize a matrix to int8 or fp8 in one kernel, and return its codes and each row's scale."""
+    if rotation is not None and len(rotation) != low_precision.ROTATION_SIZE:  # A larger one is too big to fuse.
+        rows = low_precision.rotated(rows, rotation)
         rotation = None
     rows = as_matrix(rows)
-    dtype, largest_code = narrow.CODES[kind]
+    dtype, largest_code = low_precision.CODES[kind]
     codes = rows.new_empty(rows.shape, dtype=dtype)
     scales = rows.new_empty(len(rows), 1, dtype=torch.float32)
     _quantize_rows[(len(rows),)](
@@ -89,7 +90,7 @@ def quantize_rows(kind: str, rows: Tensor, factors: Tensor | None, rotation: Ten
         scales,
         rows.shape[1],
         largest_code,
-        narrow.ROTATED_TOGETHER,
+        low_precision.ROTATION_SIZE,
         _PIECE,
     )
     return codes, scales
@@ -97,7 +98,7 @@ def quantize_rows(kind: str, rows: Tensor, factors: Tensor | None, rotation: Ten
 
 @triton.jit
 def _as_e2m1(values: tl.tensor) -> tl.tensor:
-    """Return the nearest four-bit floats. Their magnitudes step by 0.5 up to 2, by 1 up to 4, and then to 6."""
+    """Return the codes of the nearest 4-bit floats. Those step by 0.5 up to 2, by 1 up to 4, and then to 6."""
     size = tl.abs(values)
     steps = tl.minimum(size, 2.0) * 2 + tl.clamp(size - 2, 0.0, 2.0) + tl.clamp(size - 4, 0.0, 2.0) / 2
     return tl.floor(steps + 0.5).to(tl.int32) + tl.where(values < 0, 8, 0)
@@ -115,40 +116,44 @@ def _quantize_blocks(
     BLOCK: tl.constexpr,
     PIECE: tl.constexpr,
 ) -> None:
-    """With `row_scales` this writes NVFP4, and else MXFP8. Programs beyond `count` fill the last tile of scales."""
+    """Quantize one token per program, to NVFP4 if `row_scales` is given and otherwise to MXFP8.
+
+    Programs beyond `count` only pad the last tile of scales.
+    """
     index = tl.program_id(0).to(tl.int64)
     row = rows + index * row_stride
-    own_width = tl.where(index < count, width, 0)
+    valid_width = tl.where(index < count, width, 0)
     if row_scales is not None:
-        row_scale = _largest_in_row(row, own_width, None, None, 1, PIECE) / (6 * 448) + _TINY
+        row_scale = _largest_in_row(row, valid_width, None, None, 1, PIECE) / (6 * 448) + _TINY
         tl.store(row_scales + index, row_scale, mask=index < count)
-    # The layout of `narrow.tiled`.
+    # Find this row's scales in cuBLAS's layout, which `low_precision.tiled` also writes.
     block_scales += index // 128 * (width // BLOCK) * 128 + index % 32 * 16 + index % 128 // 32 * 4
     for start in range(0, width, PIECE):
         columns = start + tl.arange(0, PIECE)
-        values = tl.reshape(_load_piece(row, columns, own_width, None, None, 1, PIECE), (PIECE // BLOCK, BLOCK))
+        values = tl.reshape(_load_piece(row, columns, valid_width, None, None, 1, PIECE), (PIECE // BLOCK, BLOCK))
         largest = tl.max(tl.abs(values), 1)
         if row_scales is not None:
             scales = (largest / (6 * row_scale)).to(tl.float8e4nv)
             nibbles = _as_e2m1(values / (scales.to(tl.float32) * row_scale + _TINY)[:, None])
             high, low = tl.split(tl.reshape(nibbles, (PIECE // 2, 2)))
             pairs = start // 2 + tl.arange(0, PIECE // 2)
-            tl.store(codes + index * (width // 2) + pairs, (high * 16 + low).to(tl.uint8), mask=2 * pairs < own_width)
+            tl.store(codes + index * (width // 2) + pairs, (high * 16 + low).to(tl.uint8), mask=2 * pairs < valid_width)
         else:
             exponents = tl.ceil(tl.log2(largest / 448 + _TINY))
             scales = (exponents + 127).to(tl.int32).to(tl.uint8)
             scaled = tl.reshape(values * tl.exp2(-exponents)[:, None], (PIECE,))
-            tl.store(codes + index * width + columns, scaled.to(tl.float8e4nv), mask=columns < own_width)
+            tl.store(codes + index * width + columns, scaled.to(tl.float8e4nv), mask=columns < valid_width)
         blocks = start // BLOCK + tl.arange(0, PIECE // BLOCK)
-        places = blocks // 4 * 512 + blocks % 4
-        tl.store(block_scales + places, scales.to(tl.uint8, bitcast=True), mask=blocks < width // BLOCK)
+        indices = blocks // 4 * 512 + blocks % 4
+        tl.store(block_scales + indices, scales.to(tl.uint8, bitcast=True), mask=blocks < width // BLOCK)
 
 
 def quantize_blocks(kind: str, rows: Tensor) -> list[Tensor]:
+    """Quantize a matrix to MXFP8 or NVFP4 in one kernel, and return its codes and scales."""
     rows = as_matrix(rows)
     count, width = rows.shape
-    block = narrow.BLOCKS[kind]
-    padded_count = triton.cdiv(count, narrow.TILE_ROWS) * narrow.TILE_ROWS
+    block = low_precision.BLOCKS[kind]
+    padded_count = triton.cdiv(count, low_precision.TILE_ROWS) * low_precision.TILE_ROWS
     block_scales = rows.new_empty(padded_count * width // block, dtype=torch.uint8)
     if kind == "nvfp4":
         codes = rows.new_empty(count, width // 2, dtype=torch.uint8)

@@ -1,4 +1,4 @@
-"""The kinds of adapter. Each is one file, which reads, folds, divides, applies, trains and writes it."""
+"""The kinds of adapter, such as LoRA and LoKr. Each has one file that reads, merges, applies, trains and writes it."""
 
 import re
 
@@ -13,18 +13,26 @@ from diffloom.layers.adapters.lora import LearnedLora, LowRank
 from diffloom.layers.adapters.relative import Generalized, Orthogonal, Replacement
 
 KINDS: tuple[type[Update], ...] = (Replacement, Difference, Kronecker, Hadamard, Generalized, Orthogonal, LowRank)
+"""The kinds of adapter that can be read from files, in the order in which they are tried."""
 LEARNED: dict[str, type[LearnedAdapter]] = {
     "lora": LearnedLora,
     "dora": LearnedDora,
     "lokr": LearnedLokr,
     "loha": LearnedLoha,
 }
+"""The trainable adapter class for each value of the `method` setting."""
 
-_ENDINGS = {"alpha": r"\.alpha", "up_bias": r"\.lora_B(?:\.\w+)?\.bias", "diff_b": r"\.(?:diff_b|b_norm)"}
-_ENDINGS |= {"diff_m": r"\.diff_m", "reshape": r"\.reshape_weight"}
-_ENDINGS |= {role: ending for kind in KINDS for role, ending in kind.endings.items()} | Dora.endings
+_ENDINGS = {
+    "alpha": r"\.alpha",
+    "up_bias": r"\.lora_B(?:\.\w+)?\.bias",
+    "diff_b": r"\.(?:diff_b|b_norm)",
+    "diff_m": r"\.diff_m",
+    "reshape": r"\.reshape_weight",
+    **{role: ending for kind in KINDS for role, ending in kind.endings.items()},
+    **Dora.endings,
+}
 KEY = re.compile("(?P<layer>.+?)(?:" + "|".join(f"(?P<{role}>{ending})" for role, ending in _ENDINGS.items()) + ")")
-"""Matches a key in an adapter's file. Its last group is named after the tensor's role."""
+"""The pattern of a key in an adapter file. The last group that matches is named after the tensor's role."""
 
 
 def _kind_of(parts: Parts) -> type[Update]:
@@ -32,12 +40,15 @@ def _kind_of(parts: Parts) -> type[Update]:
 
 
 def rank_of(parts: Parts) -> int | None:
-    """Return what alpha is divided by, or None if this adapter ignores alpha."""
+    """Return the rank by which a layer's alpha is divided, or None if this kind of adapter ignores alpha."""
     return next((parts[role].shape[:1].numel() or 1 for role in _kind_of(parts).rank_roles if role in parts), None)
 
 
 def updates_of(parts: Parts, shape: torch.Size, alpha_scale: float, strength: float) -> dict[str, Update]:
-    """Return the changes to a layer's `weight` and `bias`. KeyError names a missing tensor, and ValueError a misfit."""
+    """Build the updates to a layer's `weight` and `bias` from an adapter's tensors for that layer.
+
+    Raises KeyError with the role of a missing tensor, and ValueError if the tensors do not fit the weight's `shape`.
+    """
     updates: dict[str, Update] = {}
     for role, scale in (("diff_b", strength), ("up_bias", alpha_scale * strength)):
         if role in parts:

@@ -1,4 +1,4 @@
-"""DoRA (Liu et al. 2024): another adapter gives each row of the weight its direction, and this gives it a length."""
+"""DoRA (Liu et al. 2024), which rescales each row of an adapted weight to a learned magnitude."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -15,22 +15,25 @@ from diffloom.layers.layer import Layer, Product
 
 @dataclass(eq=False)
 class Dora(Update):
+    """A DoRA's update to one weight: it adds `direction`, usually a LoRA, and then rescales the rows to `magnitude`."""
+
     endings: ClassVar = {"magnitude": r"\.lora_magnitude_vector(?:\.\w+){0,2}", "dora_scale": r"\.dora_scale"}
     needs_whole_weight = True
 
     direction: Update
     magnitude: Tensor
     dim: int = 0
-    """1 if the magnitudes are those of the inputs' columns instead."""
+    """The weight dimension that has one magnitude per index: 0 for output channels, or 1 for input channels."""
     squares: Tensor | None = None
-    """‖W + sΔ‖² is a polynomial in the scale s. With its three coefficients, no step need read the weight."""
+    """The three coefficients of ‖W + sΔ‖² as a polynomial in the scale s, which spare each step reading the weight."""
 
     @classmethod
     def around(cls, direction: Update, parts: Parts, shape: torch.Size) -> Update:
-        """Return the DoRA that a file's tensors describe, or `direction` itself if they have no magnitudes."""
-        if (magnitude := parts.get("magnitude", parts.get("dora_scale"))) is None:
+        """Wrap `direction` in a DoRA if the file's tensors include magnitudes, and otherwise return it unchanged."""
+        magnitude = parts.get("magnitude", parts.get("dora_scale"))
+        if magnitude is None:
             return direction
-        # kohya's earlier DoRA files normalise each input's column, and show it by their shape.
+        # kohya's older DoRA files have a magnitude for each input channel, which only their shape shows.
         dim = int("dora_scale" in parts and magnitude.shape[:1] == (1,) and shape[0] > 1)
         if magnitude.numel() != shape[dim]:
             raise ValueError
@@ -49,15 +52,15 @@ class Dora(Update):
             return super().tensors(style)
         kernel = (1,) * (self.direction.down.ndim - 2)
         if style == "kohya":
-            own = {"dora_scale": self.magnitude.reshape(*((1, -1) if self.dim else (-1, 1)), *kernel)}
+            magnitudes = {"dora_scale": self.magnitude.reshape(*((1, -1) if self.dim else (-1, 1)), *kernel)}
         elif self.dim:
-            raise InputError("it has DoRA magnitudes by input, which diffusers' format cannot hold")
+            raise InputError("diffusers' format cannot hold a DoRA that has a magnitude for each input channel")
         else:
-            own = {"lora_magnitude_vector": self.magnitude.reshape(1, -1, *kernel) if kernel else self.magnitude}
-        return self.direction.tensors(style) | own
+            magnitudes = {"lora_magnitude_vector": self.magnitude.reshape(1, -1, *kernel) if kernel else self.magnitude}
+        return self.direction.tensors(style) | magnitudes
 
     def delta(self) -> Tensor:
-        """Return the change before the rows are rescaled."""
+        """Return the change to the weight before the DoRA rescales it."""
         return self.direction.delta()
 
     def select(self, dim: int, indices: Tensor) -> Self:
@@ -73,54 +76,56 @@ class Dora(Update):
         base = weight.to(self.device, torch.float32).reshape(*weight.shape[:2], -1)
         direction = self.direction.measured(weight)
         delta = direction.delta().view(base.shape)
-        terms = (base * base, 2 * base * delta, delta * delta)
-        squares = torch.stack([each.sum((1 - self.dim, 2)) for each in terms])
-        return replace(self, direction=direction, squares=squares)
+        terms = base * base, 2 * base * delta, delta * delta
+        return replace(self, direction=direction, squares=torch.stack([term.sum((1 - self.dim, 2)) for term in terms]))
 
     def stacked(self, updates: Sequence[Update | None], rows: Sequence[int]) -> "Dora":
-        doras = [each for each in updates if isinstance(each, Dora) and each.dim == 0]
+        doras = [update for update in updates if isinstance(update, Dora) and update.dim == 0]
         if len(doras) < len(updates):
-            raise InputError("kohya's format fuses it with other layers, but this DoRA covers only a part of those")
-        direction = self.direction.stacked([each.direction for each in doras], rows)
-        return Dora(direction, torch.cat([each.magnitude for each in doras]))
+            raise InputError("kohya's format fuses this layer with others, but the DoRA covers only some of them")
+        direction = self.direction.stacked([dora.direction for dora in doras], rows)
+        return Dora(direction, torch.cat([dora.magnitude for dora in doras]))
 
     def factors(self, scale: Scale, shape: Sequence[int]) -> Tensor:
-        """Return each magnitude divided by the length that it replaces."""
+        """Return the factors by which the DoRA rescales the adapted weight: each magnitude over its row's norm."""
         assert self.squares is not None
-        constant, linear, square = (each.view(shape) for each in self.squares.float())
+        constant, linear, square = (coefficient.view(shape) for coefficient in self.squares.float())
         return self.magnitude.view(shape) * (constant + scale * (linear + scale * square)).rsqrt()
 
-    def fold(self, total: Tensor) -> Tensor:
-        shape = [-1 if dim == self.dim else 1 for dim in range(total.ndim)]
-        return self.direction.fold(total) * self.factors(1.0, shape)
+    def add_to(self, weight: Tensor) -> Tensor:
+        shape = [-1 if dim == self.dim else 1 for dim in range(weight.ndim)]
+        return self.direction.add_to(weight) * self.factors(1.0, shape)
 
-    def apply(self, layer: Layer, product: Product, states: Tensor, scale: Scale) -> Tensor:
+    def apply(self, layer: Layer, base_forward: Product, states: Tensor, scale: Scale) -> Tensor:
         shape = (-1, *[1] * (len(layer.weight_shape) - 2))
-        if self.squares is None:  # In training the lengths change at every step. The paper takes them as constants.
+        if self.squares is None:  # In training, the norms change at every step. As in the paper, they get no gradient.
             with torch.no_grad():
-                lengths = torch.linalg.vector_norm(layer.weight.flatten(1).float() + scale * self.delta(), dim=1)
-            factors = (self.magnitude / lengths).view(shape)
+                norms = torch.linalg.vector_norm(layer.weight.flatten(1).float() + scale * self.delta(), dim=1)
+            factors = (self.magnitude / norms).view(shape)
         else:
             factors = self.factors(scale, shape)
         factors = factors.where(scale != 0, 1) if isinstance(scale, Tensor) else factors
         if self.dim:
-            return self.direction.apply(layer, product, (states * factors).to(states.dtype), scale)
-        output = self.direction.apply(layer, product, states, scale)
+            return self.direction.apply(layer, base_forward, (states * factors).to(states.dtype), scale)
+        output = self.direction.apply(layer, base_forward, states, scale)
         bias = 0 if layer.bias is None else layer.bias.view(shape)
         return ((output - bias) * factors + bias).to(output.dtype)
 
 
 def low_rank_in(update: Update) -> LowRank | None:
-    """Return the two matrices of a LoRA or a DoRA, and None for any other kind."""
+    """Return the two matrices of a LoRA or a DoRA, or None for any other kind of adapter."""
     inner = update.direction if isinstance(update, Dora) else update
     return inner if isinstance(inner, LowRank) else None
 
 
 def scales_inputs(update: Update) -> bool:
+    """Return whether an update is a DoRA with a magnitude for each input channel, as in kohya's older files."""
     return isinstance(update, Dora) and update.dim == 1
 
 
 class LearnedDora(LearnedLora):
+    """One layer's trainable DoRA: a LoRA, and a magnitude for each output channel."""
+
     def __init__(self, shape: tuple[int, ...], rank: int, alpha: float, factor: int | None) -> None:
         super().__init__(shape, rank, alpha, factor)
         self.add_parameters(lora_magnitude_vector=shape[:1] if len(shape) == 2 else (1, shape[0], 1, 1))
@@ -134,7 +139,7 @@ class LearnedDora(LearnedLora):
         if name != "lora_magnitude_vector":
             return super().first_value(name, generator, start and low_rank_in(start), weight)
         if isinstance(start, Dora):
-            lengths = start.magnitude.clone()
+            magnitude = start.magnitude.clone()
         else:
-            lengths = torch.linalg.vector_norm(weight().float().flatten(1) + (start.delta() if start else 0), dim=1)
-        return lengths.reshape(getattr(self, name).shape)
+            magnitude = torch.linalg.vector_norm(weight().float().flatten(1) + (start.delta() if start else 0), dim=1)
+        return magnitude.reshape(getattr(self, name).shape)

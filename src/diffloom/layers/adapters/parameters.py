@@ -1,7 +1,7 @@
-"""Switchable changes to parameters outside the matmul layers: norms, tables of modulations and 3-D convolutions.
+"""Switchable adapter changes to parameters outside matmul layers: norms, modulation tables and 3-D convolutions.
 
-Stock blocks and fused kernels read those as attributes, so it is the attribute that has the changes added. One value
-serves a whole batch, and `RowsApart` therefore runs entries with different adapters one by one.
+Stock blocks and fused kernels read those parameters as attributes, so the changes are added as the attribute is read.
+One value serves the whole batch, so `RowsApart` runs batch entries with different adapters one at a time.
 """
 
 from collections.abc import Mapping
@@ -20,17 +20,8 @@ _CHILD = "switched_parameters"
 _OWNERS = "modules_with_switched_parameters"
 
 
-class _Differences(nn.Module):
-    """One adapter's differences, by the name of the parameter."""
-
-    def __init__(self, differences: Mapping[str, Tensor]) -> None:
-        super().__init__()
-        for leaf, difference in differences.items():
-            self.register_buffer(leaf, difference, persistent=False)
-
-
 class SwitchedParameters(nn.Module, ChosenByThread):
-    """A child of the module whose parameters change. diffusers drives it like any other peft layer."""
+    """The adapters' differences for one module's parameters. As that module's child, it looks like a peft layer."""
 
     adapter_layer_names = ("lora_differences",)
     other_param_names = ("r", "lora_alpha", "scaling")
@@ -39,8 +30,9 @@ class SwitchedParameters(nn.Module, ChosenByThread):
         super().__init__()
         self.choices = choices
         self.path = path
-        self.base_layer = nn.Identity()  # Unloading puts this in its place.
+        self.base_layer = nn.Identity()  # When diffusers unloads adapters, it replaces this module by its base layer.
         self.lora_differences = nn.ModuleDict()
+        """For each adapter, a module whose buffers are the differences, named like the parameters."""
         self.r = {}
         self.lora_alpha = {}
         self.use_rslora = {}
@@ -49,29 +41,30 @@ class SwitchedParameters(nn.Module, ChosenByThread):
         self.dithers: dict[str, Dither] = {}
         self._stored = parameters
         self._in_denoiser = in_denoiser
-        self._before_fusing: dict[str, Tensor] = {}
+        self._before_merging: dict[str, Tensor] = {}
 
     def scales(self) -> dict[str, float | Tensor]:
-        """Return the scale of each adapter that is on, for the batch entries that are being computed."""
+        """Return the scale of each active adapter, for the batch entries that are being computed."""
         if self.disable_adapters:
             self.unmerge()
         if self.disable_adapters or self.merged:
             return {}
-        rows = call.rows if (call := calls.current()) else None
-        if self._in_denoiser and rows is None:
+        call = calls.current()
+        entries = call.rows if call else None
+        if self._in_denoiser and entries is None:
             return {}
-        found: dict[str, float | Tensor] = {}
-        for name, scale, factors in self.chosen_scales() if rows is None else self.scales_by_row(len(rows)):
+        scales: dict[str, float | Tensor] = {}
+        for name, scale, factors in self.scales_by_prompt() if entries is None else self.scales_by_entry(len(entries)):
             if not isinstance(factors, Tensor) and len(set(factors)) > 1:
                 raise InputError(
-                    f"the adapter {name} changes {self.path}, which cannot differ within a batch; "
+                    f"the LoRA {name} changes {self.path}, which cannot differ within a batch; "
                     "give it one scale, or generate these prompts in separate calls"
                 )
-            found[name] = scale * factors[0]
-        return found
+            scales[name] = scale * factors[0]
+        return scales
 
-    def changed(self, leaf: str, stored: Tensor, scales: Mapping[str, float | Tensor]) -> Tensor:
-        """Return a parameter with these adapters' differences added. It is rounded as merging rounds it."""
+    def with_differences(self, leaf: str, stored: Tensor, scales: Mapping[str, float | Tensor]) -> Tensor:
+        """Return the parameter `leaf` with these adapters' differences added, rounded as in merging."""
         total = None
         for name, scale in scales.items():
             if (difference := getattr(self.lora_differences[name], leaf, None)) is not None:
@@ -84,40 +77,46 @@ class SwitchedParameters(nn.Module, ChosenByThread):
 
     def merge(self, safe_merge: bool = False, adapter_names: list[str] | None = None) -> None:
         names = [name for name in check_adapters_to_merge(self, adapter_names) if name in self.r]
-        for leaf in self.dithers if names else ():
-            stored = self._stored.get(leaf)
-            assert stored is not None
-            self._before_fusing.setdefault(leaf, stored.data)
-            stored.data = self.changed(leaf, stored.data, {name: self.scaling.get(name, 1.0) for name in names})
+        scales = {name: self.scaling.get(name, 1.0) for name in names}
+        for leaf, stored in self._stored.items():
+            if names and leaf in self.dithers:
+                self._before_merging.setdefault(leaf, stored.data)
+                stored.data = self.with_differences(leaf, stored.data, scales)
         self.merged_adapters += names
 
     def unmerge(self) -> None:
         for leaf, stored in self._stored.items():
-            if leaf in self._before_fusing:
-                stored.data = self._before_fusing.pop(leaf).to(stored)
+            if leaf in self._before_merging:
+                stored.data = self._before_merging.pop(leaf).to(stored)
         self.merged_adapters.clear()
 
 
-class _Parameters(dict[str, Any]):
-    """A module's parameters. Its attributes come through `__getitem__`, whereas saving and moving use `items`."""
+class _AdaptedParameters(dict[str, Any]):
+    """A replacement for a module's `_parameters` that adds the active adapters' differences on each lookup.
+
+    Attribute access goes through `__getitem__`. Saving and moving use `items`, and so see the original values.
+    """
 
     children: Mapping[str, nn.Module | None]
 
     def __getitem__(self, leaf: str) -> Any:
         stored = self.get(leaf)
-        if torch.compiler.is_compiling() or stored is None or not stored.numel():  # An offloaded one is empty.
+        if torch.compiler.is_compiling() or stored is None or not stored.numel():  # An offloaded parameter is empty.
             return stored
         switched = self.children.get(_CHILD)
-        return switched.changed(leaf, stored, switched.scales()) if isinstance(switched, SwitchedParameters) else stored
+        if not isinstance(switched, SwitchedParameters):
+            return stored
+        return switched.with_differences(leaf, stored, switched.scales())
 
 
 def switched_parameters_of(module: nn.Module) -> SwitchedParameters | None:
+    """Return the adapters' differences for a module's own parameters, if it has any."""
     child = module._modules.get(_CHILD)
     return child if isinstance(child, SwitchedParameters) else None
 
 
 def switched_parameters_in(network: nn.Module) -> list[SwitchedParameters]:
-    """Return those of a whole network, without walking through it."""
+    """Return all `SwitchedParameters` of a network, without walking through its modules."""
     return list(filter(None, map(switched_parameters_of, vars(network).get(_OWNERS, {}).values())))
 
 
@@ -131,23 +130,25 @@ def add_differences(
     component: str,
     in_denoiser: bool,
 ) -> None:
-    """Give a module an adapter's differences, each with its parameter's rounding noise.
+    """Attach the adapter `name` to the module at `path`, given each parameter's difference and rounding noise.
 
-    They are for the part that this rank holds. A rank that holds none gives none, so that all divide a batch alike.
+    The differences cover this rank's part of each parameter. A rank without any part must still call this, with no
+    differences, so that all ranks split a batch in the same way.
     """
     module = network.get_submodule(path)
     if (switched := switched_parameters_of(module)) is None:
-        parameters = _Parameters(module._parameters.items())
+        parameters = _AdaptedParameters(module._parameters.items())
         parameters.children = module._modules
         module._parameters = parameters
         switched = SwitchedParameters(parameters, choices, f"{component}.{path}", in_denoiser=in_denoiser)
         module.add_module(_CHILD, switched.eval())
         vars(network)[_OWNERS] = vars(network).get(_OWNERS, {}) | {path: module}
     devices = {leaf: parameter.device for leaf, parameter in module.named_parameters(recurse=False)}
-    switched.dithers |= {leaf: dither.to(devices[leaf]) for leaf, (_, dither) in differences.items()}
-    switched.lora_differences[name] = _Differences(
-        {leaf: difference.to(devices[leaf]) for leaf, (difference, _) in differences.items()}
-    )
+    buffers = nn.Module()
+    for leaf, (difference, dither) in differences.items():
+        buffers.register_buffer(leaf, difference.to(devices[leaf]), persistent=False)
+        switched.dithers[leaf] = dither.to(devices[leaf])
+    switched.lora_differences[name] = buffers
     switched.lora_alpha[name] = 1
     switched.r[name] = 1
     switched.set_scale(name, 1.0)

@@ -1,4 +1,4 @@
-"""Adapters whose change depends on the weight itself: GLoRA, OFT, BOFT and ComfyUI's replacement of a weight."""
+"""Adapters whose change depends on the weight itself: GLoRA, OFT, BOFT and ComfyUI's weight replacement."""
 
 from abc import abstractmethod
 from dataclasses import dataclass, replace
@@ -7,13 +7,13 @@ from typing import ClassVar, Self
 import torch
 from torch import Tensor
 
-from diffloom.layers.adapters.base import Parts, Update, require_fit
+from diffloom.layers.adapters.base import Parts, Update, require_matrix_shape
 from diffloom.layers.adapters.difference import Difference
 
 
 @dataclass(eq=False)
 class Relative(Update):
-    """It becomes a plain difference once it is `measured` with the weight."""
+    """An update that is computed from the weight it changes. `measured` turns it into a plain `Difference`."""
 
     needs_whole_weight = True
     selects_cheaply = False
@@ -22,19 +22,19 @@ class Relative(Update):
 
     @abstractmethod
     def change_of(self, weight: Tensor) -> Tensor:
-        """Return the change at full strength, for an undivided fp32 weight."""
+        """Return the change that this update makes to a full fp32 weight, at a strength of 1."""
 
     def measured(self, weight: Tensor) -> Update:
         change = self.change_of(weight.to(self.device, torch.float32)) * self.strength
         return Difference((change,), tuple(weight.shape), rounds_to_nearest=self.rounds_to_nearest)
 
     def delta(self) -> Tensor:
-        raise TypeError("this update must be measured with its weight first")
+        raise TypeError("this update depends on the weight; call `measured` with the weight first")
 
 
 @dataclass(eq=False)
 class Replacement(Relative):
-    """A new weight. A scale other than 1 goes that share of the way to it."""
+    """An update that replaces the weight. A strength other than 1 interpolates between the old and the new one."""
 
     endings: ClassVar = {"set_weight": r"\.set_weight"}
 
@@ -43,7 +43,7 @@ class Replacement(Relative):
     @classmethod
     def read(cls, parts: Parts, shape: torch.Size, alpha_scale: float, strength: float) -> Self:
         weight = parts["set_weight"]
-        require_fit((len(weight), weight[0].numel()), shape)
+        require_matrix_shape((len(weight), weight[0].numel()), shape)
         return cls(strength, weight.reshape(shape))
 
     def change_of(self, weight: Tensor) -> Tensor:
@@ -55,9 +55,9 @@ class Replacement(Relative):
 
 @dataclass(eq=False)
 class Generalized(Relative):
-    """GLoRA (Chavan et al. 2023): W·A + B, where both A and B are of low rank."""
+    """A GLoRA update (Chavan et al. 2023), which adds W·A + B to the weight W. Both A and B have a low rank."""
 
-    endings: ClassVar = {f"glora_{each}": rf"\.{each}\.weight" for each in ("a1", "a2", "b1", "b2")}
+    endings: ClassVar = {f"glora_{name}": rf"\.{name}\.weight" for name in ("a1", "a2", "b1", "b2")}
 
     a_left: Tensor
     a_right: Tensor
@@ -67,13 +67,12 @@ class Generalized(Relative):
     @classmethod
     def read(cls, parts: Parts, shape: torch.Size, alpha_scale: float, strength: float) -> Self:
         a1, a2, b1, b2 = (parts[role].flatten(1) for role in cls.endings)
-        is_current = a1.shape == a2.T.shape and len(a1) == shape[1] and b1.shape == (shape[0], len(a2))
-        is_current &= len(b2) == len(a2)
-        if not is_current:  # LyCORIS once numbered the factors the other way round.
-            a1, a2, b1, b2 = a2, a1, b2, b1
+        fits = a1.shape == a2.T.shape and len(a1) == shape[1] and b1.shape == (shape[0], len(a2)) and len(b2) == len(a2)
+        if not fits:  # Older LyCORIS files number the factors the other way round.
+            a2, a1, b2, b1 = (parts[role].flatten(1) for role in cls.endings)
         if a1.shape != a2.T.shape or len(a1) != shape[1] or b1.shape[1] != len(b2):
             raise ValueError
-        require_fit((len(b1), b2.shape[1]), shape)
+        require_matrix_shape((len(b1), b2.shape[1]), shape)
         scale = float(parts["alpha"].mean()) / len(a2) if "alpha" in parts else 1.0
         return cls(strength * scale, a1, a2, b1, b2)
 
@@ -89,16 +88,19 @@ class Generalized(Relative):
 
 @dataclass(eq=False)
 class Orthogonal(Relative):
-    """OFT (Qiu et al. 2023) rotates blocks of the outputs. BOFT (Liu et al. 2024) does so in stages, as a butterfly."""
+    """An OFT update (Qiu et al. 2023), which rotates blocks of output channels.
+
+    It also covers BOFT (Liu et al. 2024), which rotates in several stages with a butterfly pattern.
+    """
 
     endings: ClassVar = {"oft_blocks": r"\.oft_blocks", "rescale": r"\.rescale"}
 
     rotations: Tensor
-    """[stages, blocks, side, side]"""
+    """The rotation matrices, of shape [stages, blocks, side, side]."""
     rows: Tensor
-    """[stages, blocks, side]: the outputs that each block rotates."""
+    """The output channels that each block rotates, of shape [stages, blocks, side]."""
     factors: Tensor
-    """For each output, after the rotations."""
+    """The factor by which each output channel is multiplied after the rotations."""
 
     @classmethod
     def read(cls, parts: Parts, shape: torch.Size, alpha_scale: float, strength: float) -> Self:
@@ -107,15 +109,15 @@ class Orthogonal(Relative):
         if blocks.ndim not in (3, 4) or blocks.shape[-3] * side != shape[0]:
             raise ValueError
         skew = blocks - blocks.mT
-        limit = float(parts["alpha"].mean()) if "alpha" in parts else 0.0  # Here alpha limits the norm.
+        limit = float(parts["alpha"].mean()) if "alpha" in parts else 0.0  # In OFT, alpha limits the norm.
         if 0 < limit < skew.norm():
             skew = skew * (limit / skew.norm())
-        rotations = (torch.eye(side) + skew) @ torch.linalg.inv(torch.eye(side) - skew)  # Cayley's transform
+        rotations = (torch.eye(side) + skew) @ torch.linalg.inv(torch.eye(side) - skew)  # The Cayley transform.
         outputs = torch.arange(shape[0])
         if blocks.ndim == 3:
             rotations = rotations.mT[None]
             rows = outputs[None]
-        else:  # Each stage interleaves two runs of outputs, which are twice as long as those of the last.
+        else:  # Each stage interleaves two runs of channels, twice as long as those of the stage before.
             runs = (side // 2 * 2**stage for stage in range(len(blocks)))
             rows = torch.stack([outputs.view(-1, 2, run).mT.flatten() for run in runs])
         factors = parts["rescale"].reshape(shape[0]) if "rescale" in parts else torch.ones(shape[0])
@@ -128,12 +130,13 @@ class Orthogonal(Relative):
         return (rotated * self.factors[:, None]).view(weight.shape) - weight
 
     def select(self, dim: int, indices: Tensor) -> Self:
-        """Return the update for a part of a fused layer. No block may reach beyond that part."""
+        """Return the update for some output channels. Raises ValueError if a block mixes them with other channels."""
         is_inside = torch.isin(self.rows, indices)
         is_kept = is_inside.all(2)
         if dim or not is_kept.equal(is_inside.any(2)):
             raise ValueError
-        places = torch.zeros(len(self.factors), dtype=torch.long).index_put_((indices,), torch.arange(len(indices)))
+        new_indices = torch.zeros(len(self.factors), dtype=torch.long)
+        new_indices[indices] = torch.arange(len(indices))
         rotations = self.rotations[is_kept].unflatten(0, (len(self.rows), -1))
-        rows = places[self.rows[is_kept]].view(rotations.shape[:3])
+        rows = new_indices[self.rows[is_kept]].view(rotations.shape[:3])
         return replace(self, rotations=rotations, rows=rows, factors=self.factors[indices])

@@ -1,6 +1,6 @@
-"""The number formats that a layer's weight can have. Each is one file.
+"""The quantization formats in which a layer can hold its weight, one in each file.
 
-One that safetensors files hold is listed here. One that `quantize` can choose is listed in `options.QUANTIZATIONS`.
+`IN_FILES` lists those that are read from safetensors files. `options.QUANTIZATIONS` lists those for `quantize`.
 """
 
 from diffloom.layers.formats.base import WeightFormat

@@ -1,46 +1,44 @@
-"""What a number format must provide, and how a layer multiplies with any of them."""
+"""The base class of quantization formats, with a default matmul that dequantizes the weight piece by piece."""
 
 import functools
 import importlib
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self
+from typing import Any, ClassVar, Protocol, Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from diffloom.errors import Message
 from diffloom.io.slicing import Slice
 from diffloom.kernels import dispatch
 from diffloom.kernels.frozen import apply_frozen
-from diffloom.layers.adapters.base import Update, fold, round_merged
+from diffloom.layers.adapters.base import Update, add_updates, round_merged
 from diffloom.layers.adapters.rounding import Dither
 from diffloom.layers.layer import Layer, Product
 from diffloom.runtime.stock import Network
-
-if TYPE_CHECKING:
-    from diffloom.layers.formats.native import Native
 
 Rows = slice | Tensor
 
 
 def piece_size(device_kind: str) -> int:
-    """Return how many weights are unpacked at once: what stays in a CPU's cache, or repays a GPU's launches."""
+    """Return how many weights to dequantize at once: few enough for a CPU's cache, or enough to repay a GPU launch."""
     return 1 << 21 if device_kind == "cpu" else 1 << 25
 
 
 @dataclass(frozen=True)
 class Quantization:
-    """How weights are encoded as they are loaded."""
+    """The settings with which a network's weights are quantized as they are loaded."""
 
     name: str
-    """The file in this folder whose `QUANTIZED` class does it."""
+    """The format's name. The file of that name in this folder exports the format's class as `QUANTIZED`."""
     multiplies: bool = False
-    """Whether the device multiplies in this format. Otherwise weights are restored for each product."""
+    """Whether the device runs matmuls in this format. Otherwise the weight is dequantized for each matmul."""
     is_compiled: bool = False
     trains: bool = False
-    """Whether gradients pass through the layers."""
+    """Whether gradients pass through the quantized layers."""
 
     @property
     def format(self) -> type["WeightFormat"]:
@@ -49,101 +47,117 @@ class Quantization:
 
 @dataclass(frozen=True)
 class Header:
+    """The header of a weight file: its metadata, and the shape and type of each tensor."""
+
     shapes: dict[str, tuple[int, ...]]
     metadata: dict[str, str]
     types: dict[str, str] = field(default_factory=dict)
-    """As safetensors or GGUF names them."""
+    """Each tensor's type, as safetensors or GGUF names it."""
 
 
 @dataclass(frozen=True)
 class Packing:
+    """The shape and size of a quantized weight in a file."""
+
     shape: tuple[int, ...]
-    """Of the weight, which the stored tensor need not have."""
+    """The shape of the dequantized weight. The tensor in the file may have another."""
     bytes_a_weight: float
 
 
 class StoredFile(Protocol):
-    """What a format may ask of a safetensors or GGUF file."""
+    """The interface through which a quantization format reads a safetensors or GGUF file."""
 
     header: Header
 
     def stored(self, key: str) -> Tensor:
-        """Return a small tensor, such as a scale, as the file has it."""
+        """Read a small tensor, such as a scale, without converting it."""
 
     def read_bytes(self, key: str, rows: Slice | None) -> Tensor:
-        """Return a tensor's bytes, with a row for each of its rows."""
+        """Read some or all rows of a tensor, as a matrix of bytes."""
 
 
 class WeightFormat(nn.Module):
-    """One layer's weight, in a form other than torch's plain parameter.
+    """One layer's weight in a quantization format.
 
-    Every format has `dequantize`. One that `quantize` can choose also has `encode` and `nbytes`, and one that files
-    are stored in has `packing` and `read`. Tensors that are attributes follow the layer's device.
+    Every subclass implements `dequantize`. A format for the `quantize` option also implements `encode` and `nbytes`,
+    and a format of users' files implements `packing` and `read`. Tensor attributes move with the layer.
     """
 
     data: Any = None
-    """The large tensor, with a row for each output. It is None while the layer is offloaded."""
+    """The quantized weight, with a row for each output channel. It is None while the layer is offloaded."""
     updates: Sequence[Update] = ()
-    """Adapters that are folded into each unpacked piece, since they would not survive being quantized."""
+    """Adapter updates that are merged into each piece after dequantizing, since quantizing would erase them."""
     dither: Dither | None = None
-    """The noise with which those pieces are rounded. A weight has it if it has `updates`."""
+    """The noise for rounding after the `updates` are merged. It is set whenever there are `updates`."""
+    has_input_gradient: bool = False
+    """Whether `input_gradient` is available, for the fused backward pass on a CPU."""
 
-    why_products_are_needed: ClassVar[str | None] = None
-    """The refusal for a device that cannot multiply in this format. Without one, weights are restored there."""
+    why_products_are_needed: ClassVar[Message | None] = None
+    """The error for a device without matmuls in this format. If it is None, such a device dequantizes instead."""
     scaling_bytes: ClassVar[int] = 0
-    """What an uncompiled product holds on an accelerator for each element of its input or output."""
+    """The temporary bytes that an uncompiled matmul needs on an accelerator, per input or output element."""
     moved_bytes: ClassVar[tuple[int, int]] = 0, 0
-    """What it reads and writes beside the product itself, for each input and for each output."""
+    """The bytes read and written to quantize and rescale around the matmul, per input and per output element."""
 
     def dequantize(self, data: Tensor, rows: Rows) -> Tensor:
         """Return some rows of the weight as an fp32 matrix. `data` holds just those rows."""
         raise NotImplementedError
 
-    def restore(self, data: Tensor, rows: Rows, dtype: torch.dtype) -> Tensor:
-        """Return the same in `dtype`. A format may have a kernel that does not pass through fp32."""
+    def dequantize_to(self, data: Tensor, rows: Rows, dtype: torch.dtype) -> Tensor:
+        """Return some rows of the weight in `dtype`. Override this if the format has a kernel that skips fp32."""
         return self.dequantize(data, rows).to(dtype)
 
     @classmethod
-    def for_layer(cls, layer: Layer, device: torch.device, quantization: Quantization) -> Self:
+    def for_layer(cls, layer: Layer, device: torch.device, quantization: Quantization) -> "WeightFormat":
+        """Create an empty quantized weight for a layer, which `encode` then fills."""
         return cls()
 
     @classmethod
     def multiplies(cls, layer: Network, device_kind: str, quantization: Quantization) -> bool:
-        """Return whether this layer's product runs in the format itself, without restoring the weight."""
+        """Return whether this layer's matmul runs in the quantization format, without dequantizing the weight."""
         return False
 
     def encode(self, weight: Tensor) -> Tensor:
-        """Return the `data` for a weight, and keep any small tensors, such as scales, as attributes."""
+        """Quantize a weight and return its `data`. Keep any small tensors, such as scales, as attributes."""
         raise NotImplementedError
 
     @classmethod
     def nbytes(cls, layer: Network, device_kind: str, quantization: Quantization) -> tuple[int, int]:
-        """Return the bytes of `data` and of the small tensors, from the shape of `layer.weight` alone."""
+        """Return the bytes that `data` and the small tensors will take, using only the shape of `layer.weight`."""
         raise NotImplementedError
 
     @classmethod
     def packing(cls, file: StoredFile, key: str) -> Packing | None:
-        """Describe a file's tensor, if it is in this format."""
+        """Return the shape and size of a weight in a file, or None if the weight is not in this format."""
         raise NotImplementedError
 
     @classmethod
     def read(cls, file: StoredFile, key: str, rows: Slice | None) -> Self:
+        """Read some or all rows of a quantized weight from a file."""
         raise NotImplementedError
 
     @classmethod
     def native_format(cls, file: StoredFile, key: str) -> str | None:
-        """Name the narrow format in which some GPUs can multiply by a file's weight as it is."""
+        """Return the matmul format, such as "fp8", in which a GPU could use a file's weight without dequantizing."""
         return None
 
-    def as_native(self) -> "Native | None":
-        """Return such a weight in the form for that, without its `data`. None if this rank's share does not suit."""
+    def as_native(self) -> "WeightFormat | None":
+        """Convert this weight to the format that `native_format` names, or return None if its shape is unsupported.
+
+        The result has no `data` yet. Its `repack` makes that from this weight's `data`.
+        """
         return None
+
+    def repack(self, data: Tensor) -> Tensor:
+        """Convert quantized data from the layout in which it was read to the layout that this format computes with."""
+        return data
 
     def keep_columns(self, part: Slice) -> None:
-        """Drop the inputs that belong to other ranks."""
+        """Keep only this rank's input channels of the weight."""
         self.data = part.of(self.data)
 
     def shard(self, part: Slice | None) -> Self:
+        """Keep only this rank's rows or columns of the weight, and return `self`."""
         if part and part.dim == 0:
             self.data = part.of(self.data)
         elif part:
@@ -151,71 +165,72 @@ class WeightFormat(nn.Module):
         return self
 
     def rows(self, rows: Rows = slice(None), dtype: torch.dtype = torch.float32) -> Tensor:
-        """Return some rows of the weight, with the `updates` folded in."""
+        """Return some rows of the weight, dequantized and with the adapter `updates` merged in."""
         if not (updates := self.updates):
-            return self.restore(self.data[rows], rows, dtype)
-        if not torch.compiler.is_compiling():  # A graph takes all rows.
-            chosen = torch.arange(len(self.data), device=self.data.device)[rows]
-            updates = [update.select(0, chosen) for update in updates]
+            return self.dequantize_to(self.data[rows], rows, dtype)
+        if not torch.compiler.is_compiling():  # A compiled graph always asks for all rows.
+            indices = torch.arange(len(self.data), device=self.data.device)[rows]
+            updates = [update.select(0, indices) for update in updates]
         assert self.dither is not None
-        total = fold(self.dequantize(self.data[rows], rows), updates)
+        total = add_updates(self.dequantize(self.data[rows], rows), updates)
         return round_merged(total, updates, self.dither.of_rows(rows), dtype)
 
-    def with_updates_beside(self, layer: Layer, product: Product) -> Product:
-        """Add the `updates` to a matmul that reads the codes themselves."""
+    def with_unmerged_updates(self, layer: Layer, matmul: Product) -> Product:
+        """Wrap a matmul that reads the quantized data directly, so that it also adds the adapter `updates`."""
         for update in self.updates:
-            product = functools.partial(update.apply, layer, product, scale=1.0)
-        return product
+            matmul = functools.partial(update.apply, layer, matmul, scale=1.0)
+        return matmul
 
     def multiply(self, layer: Layer, states: Tensor) -> Tensor:
-        """Return the layer's product. The weight is restored a few rows at a time, unless a format knows better."""
-        shape, dtype = layer.weight_shape, layer.weight.dtype
-        if torch.compiler.is_compiling():  # The compiler unpacks in one pass.
-            return layer.product(states, self.rows(dtype=dtype).view(shape), layer.bias)
+        """Compute the layer's output. By default, the weight is dequantized a few rows at a time."""
+        shape = layer.weight_shape
+        dtype = layer.weight.dtype
+        if torch.compiler.is_compiling():  # The compiler dequantizes in one pass.
+            return layer.multiply_by(states, self.rows(dtype=dtype).view(shape), layer.bias)
         if len(shape) > 2 or (torch.is_grad_enabled() and not self.updates):  # Autograd would keep every piece.
-            return apply_frozen(layer, states, self.data, functools.partial(self._whole, shape))
-        is_whole = any(not update.selects_cheaply for update in self.updates)
+            return apply_frozen(layer, states, self.data, functools.partial(self._dequantize_all, shape))
+        needs_all_rows = any(not update.selects_cheaply for update in self.updates)
         output = states.new_empty(*states.shape[:-1], shape[0])
-        for piece in [slice(None)] if is_whole else _pieces(shape, states.device):
+        for piece in [slice(None)] if needs_all_rows else _pieces(shape, states.device):
             operands = states, self.rows(piece, dtype), None if layer.bias is None else layer.bias[piece]
             output[..., piece] = F.linear(*operands) if torch.is_grad_enabled() else dispatch.run("linear", *operands)
         return output
 
-    @property
-    def has_input_gradient(self) -> bool:
-        """Whether a fused backward pass on a CPU may call `input_gradient`."""
-        return False
-
     def input_gradient(self, layer: Layer, gradient: Tensor) -> Tensor:
-        """Return the gradient of the layer's input, from that of its output."""
+        """Return the gradient of the layer's input, given the gradient of its output."""
         raise NotImplementedError
 
-    def _whole(self, shape: tuple[int, ...], data: Tensor, dtype: torch.dtype) -> Tensor:
-        if len(pieces := _pieces(shape, data.device)) == 1:
-            return self.restore(data, pieces[0], dtype).reshape(shape)
+    def _dequantize_all(self, shape: tuple[int, ...], data: Tensor, dtype: torch.dtype) -> Tensor:
+        pieces = _pieces(shape, data.device)
+        if len(pieces) == 1:
+            return self.dequantize_to(data, pieces[0], dtype).reshape(shape)
         weight = data.new_empty(shape[0], math.prod(shape[1:]), dtype=dtype)
-        for piece in pieces:  # Each may pass through fp32.
-            weight[piece] = self.restore(data[piece], piece, dtype)
+        for piece in pieces:  # This way, only one piece at a time is held in fp32.
+            weight[piece] = self.dequantize_to(data[piece], piece, dtype)
         return weight.view(shape)
 
     def may_join(self, layer: Layer) -> bool:
-        """Return whether `join` can make one product of several layers like this one."""
+        """Return whether `join` can concatenate this layer's weight with those of similar layers."""
         return False
 
     def join(self, formats: Sequence[Self]) -> "WeightFormat":
+        """Concatenate several layers' quantized weights, so that one matmul computes all their outputs."""
         raise NotImplementedError
 
     def _tensors(self) -> dict[str, Tensor]:
-        """A single number stays on the host, from where a kernel takes it without a further launch."""
-        return {name: each for name, each in vars(self).items() if isinstance(each, Tensor) and each.ndim}
+        """Return the tensor attributes that move with the layer and go into its state dict.
+
+        Scalars stay in CPU memory, from where a GPU kernel takes them without an extra launch.
+        """
+        return {name: value for name, value in vars(self).items() if isinstance(value, Tensor) and value.ndim}
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """`to` changes the device, but never a dtype."""
+        """Make `Module.to` move the quantized tensors, but never change their dtypes."""
         for name, tensor in self._tensors().items():
-            setattr(self, name, tensor.to(_device_after(fn, tensor.device)))
-        self.updates = [update.to(_device_after(fn, update.device)) for update in self.updates]
+            setattr(self, name, tensor.to(device_after(fn, tensor.device)))
+        self.updates = [update.to(device_after(fn, update.device)) for update in self.updates]
         if self.dither:
-            self.dither = self.dither.to(_device_after(fn, self.dither.rows.device))
+            self.dither = self.dither.to(device_after(fn, self.dither.rows.device))
         return self
 
     def _save_to_state_dict(self, destination: dict[str, Tensor], prefix: str, keep_vars: bool) -> None:
@@ -226,10 +241,12 @@ class WeightFormat(nn.Module):
             setattr(self, name, state.get(prefix + name, tensor).to(tensor.device))
 
 
-def _device_after(fn: Callable[[Tensor], Tensor], device: torch.device) -> torch.device:
-    return fn(torch.empty(0, device=device)).device
+def device_after(convert: Callable[[Tensor], Tensor], device: torch.device) -> torch.device:
+    """Return the device to which the conversion function of `Module.to` would move a tensor that is on `device`."""
+    return convert(torch.empty(0, device=device)).device
 
 
 def _pieces(shape: tuple[int, ...], device: torch.device) -> list[slice]:
+    """Split a weight's rows into slices of about `piece_size` weights, each a multiple of 64 rows."""
     step = piece_size(device.type) // math.prod(shape[1:]) // 64 * 64 or 64
     return [slice(start, start + step) for start in range(0, shape[0], step)]

@@ -1,4 +1,4 @@
-"""The block-quantized weights of GGUF files, which diffusers' functions unpack."""
+"""The block-quantized weights of GGUF files, dequantized by diffusers' functions."""
 
 import functools
 from collections.abc import Callable
@@ -15,6 +15,8 @@ from diffloom.layers.formats.blocks import Blocks
 
 
 class Gguf(Blocks):
+    """A weight in one of GGUF's quantization types, such as Q4_K."""
+
     def __init__(self, data: Tensor, kind: str) -> None:
         import gguf
 
@@ -33,14 +35,15 @@ class Gguf(Blocks):
 
 
 class _KeptConstants(TorchFunctionMode):
-    """diffusers sends a few constants to the card each time that it unpacks, and each copy waits for the card."""
+    """A context that caches the small constant tensors which diffusers creates each time it dequantizes.
+
+    Otherwise, each of them would be copied to the GPU again, and each copy waits for the GPU.
+    """
 
     def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is torch.tensor and isinstance(args[0], list):
-            return _constant(tuple(args[0]), **kwargs)
+            return _cached_tensor(tuple(args[0]), **kwargs)
         return function(*args, **kwargs or {})
 
 
-@functools.cache
-def _constant(values: tuple[float, ...], **placement: Any) -> Tensor:
-    return torch.tensor(values, **placement)
+_cached_tensor = functools.cache(torch.tensor)

@@ -1,8 +1,8 @@
-"""Weights in 8-bit integers, scaled by output channel. Each kernel lays them out in its own way.
+"""int8 weights with a scale for each output channel, and the kernels that multiply by them.
 
-Trained models have a few input channels that are far larger than the rest, for which a token's scale would be too
-coarse. So where a pointwise layer multiplies in 8 bits, its inputs and its weights are first turned by the same
-Hadamard matrix, which spreads those channels and leaves the product as it is (QuaRot, Ashkboos et al. 2024).
+Trained models have a few input channels that are far larger than the rest, and one scale for a token would round the
+others away. So for an int8 matmul, both the input and the weight are first rotated by the same Hadamard matrix. That
+spreads the large channels out and does not change the result (QuaRot, Ashkboos et al. 2024).
 """
 
 import copy
@@ -21,114 +21,77 @@ from diffloom.kernels import dispatch, quantized
 from diffloom.kernels.cpu import library
 from diffloom.kernels.cpu import products as cpp
 from diffloom.kernels.frozen import apply_frozen, in_autocast_dtype
-from diffloom.kernels.narrow import MULTIPLE, ROTATED_TOGETHER, multiplied, padded, rotated, scale_rows
-from diffloom.kernels.products import by_position, hadamard, is_3x3, is_plain, is_pointwise
-from diffloom.layers.formats.base import Quantization, WeightFormat
-from diffloom.layers.joining import in_one_piece
+from diffloom.kernels.narrow import MULTIPLE, ROTATION_SIZE, multiply_into, padded, rotated, scale_rows
+from diffloom.kernels.products import by_position, hadamard, is_3x3, is_pointwise, is_unstrided_3x3
+from diffloom.layers.formats.base import Quantization, WeightFormat, device_after
+from diffloom.layers.joining import join_attribute
 from diffloom.layers.layer import Layer
 from diffloom.runtime.stock import Network
 
 _TINY = 1e-12
-_NO_ACTIVATION: tuple[Any, ...] = "none", [], ""
 
 
 def _encode(weight: Tensor, limit: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """Return codes up to `limit`, and each output's scale."""
-    scales = _largest(weight.flatten(1)) / limit
+    """Quantize a weight to codes between `-limit` and `limit`. Return the codes and each output channel's scale."""
+    scales = _row_maxima(weight.flatten(1)) / limit
     codes = weight.flatten(1).div(scales)
     return (codes if dtype.is_floating_point else codes.round_()).to(dtype).view(weight.shape), scales.flatten()
 
 
-def _largest(rows: Tensor) -> Tensor:
+def _row_maxima(rows: Tensor) -> Tensor:
+    """Return each row's largest magnitude in fp32, which is never zero."""
     return torch.maximum(rows.amax(-1, keepdim=True), -rows.amin(-1, keepdim=True)).float().clamp_(min=_TINY)
 
 
-def _output(states: Tensor) -> tuple[Any, ...]:
-    is_half = states.dtype == torch.bfloat16 and has_fast_matmul(states.dtype, states.device)
-    return 1.0, 0, states.dtype if is_half else torch.float32, *_NO_ACTIVATION
+def _rotation_for(weight: Tensor) -> Tensor | None:
+    """Return the Hadamard rotation for a weight's input channels, or None if its size does not divide their number."""
+    if weight.shape[1] % ROTATION_SIZE:
+        return None
+    return hadamard(ROTATION_SIZE).to(weight.device, torch.bfloat16)
 
 
-class Dequantizing:
-    """Restores the weights for each product. Gradients pass through."""
+def _onednn_output_options(states: Tensor) -> tuple[Any, ...]:
+    """Return the last arguments of oneDNN's operators: an unquantized output, its dtype, and no activation."""
+    is_bf16 = states.dtype == torch.bfloat16 and has_fast_matmul(states.dtype, states.device)
+    return 1.0, 0, states.dtype if is_bf16 else torch.float32, "none", [], ""
 
-    turns = False
-    """Whether the inputs of a pointwise layer are turned."""
+
+class DequantizingKernel:
+    """A kernel that holds a layer's 8-bit codes and dequantizes them for each matmul. It supports gradients.
+
+    Its subclasses multiply in 8 bits instead, and each packs the codes in its own layout.
+    """
+
+    rotates = False
+    """Whether the inputs and weights of a pointwise layer get the Hadamard rotation."""
 
     def __init__(self, layer: Network, codes: Tensor, scales: Tensor) -> None:
-        self.shape, self.scales = codes.shape, scales
+        self.shape = codes.shape
+        self.scales = scales
         self.packed: Any = self._pack(layer, codes)
 
     def _pack(self, layer: Network, codes: Tensor) -> Tensor:
         return codes
 
     def codes(self) -> Tensor:
+        """Return the codes as an ordinary tensor with the weight's shape."""
         return self.packed
 
     def multiply(self, layer: Network, states: Tensor) -> Tensor:
         scales = self.scales.view(-1, *[1] * (len(self.shape) - 1))
         if not torch.compiler.is_compiling():
-            return apply_frozen(layer, states, self.packed, lambda codes, dtype: multiplied(codes, scales, dtype))
-        weight = (self.packed * scales).to(states.dtype)
-        return (
-            F.linear(states, weight, layer.bias)
-            if weight.ndim == 2
-            else layer._conv_forward(states, weight, layer.bias)
-        )
+            return apply_frozen(layer, states, self.packed, lambda codes, dtype: multiply_into(codes, scales, dtype))
+        forward = F.linear if len(self.shape) == 2 else layer._conv_forward
+        return forward(states, (self.packed * scales).to(states.dtype), layer.bias)
 
 
-class _OnCpu(Dequantizing):
-    """A CPU shifts its inputs to unsigned numbers, and undoes that with the sum of each output's codes."""
+class PerTokenKernel(DequantizingKernel):
+    """The 8-bit matmul for accelerators and compiled graphs, forward and backward. Each token has its own scale."""
 
-    def __init__(self, layer: Network, codes: Tensor, scales: Tensor) -> None:
-        super().__init__(layer, codes, scales)
-        self._sums = codes.flatten(1).sum(1, dtype=torch.int32)
-
-    def multiply(self, layer: Network, states: Tensor) -> Tensor:
-        return self.compute(layer, states, layer.bias)
-
-    def compute(self, layer: Network, states: Tensor, bias: Tensor | None) -> Tensor:
-        """Return the layer's output with this bias. It records no gradient."""
-        raise NotImplementedError
-
-
-class _TrainingOnCpu(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, states: Tensor, layer: Network) -> Tensor:
-        ctx.layer = layer
-        # Autograd forbids changing a view that a custom function returns, and some blocks do so.
-        return layer.stored.kernel.multiply(layer, states).detach()
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return ctx.layer.stored.input_gradient(ctx.layer, gradient), None
-
-
-class InCpp(_OnCpu):
-    turns = True
+    rotates = True
 
     def _pack(self, layer: Network, codes: Tensor) -> Tensor:
-        return cpp.pack_integers(codes)
-
-    def codes(self) -> Tensor:
-        return cpp.unpack_integers(self.packed, self.shape)
-
-    def compute(self, layer: Network, states: Tensor, bias: Tensor | None) -> Tensor:
-        weights = self.packed, self.scales, self._sums
-        if self.shape[2:].numel() > 1:
-            return cpp.integer_product(states, self.shape, bias, layer.stride[0], *weights)
-        return by_position(layer, states, lambda rows: cpp.integer_product(rows, self.shape[:2], bias, 1, *weights))
-
-
-class ByToken(Dequantizing):
-    """The matmul of a pointwise layer on an accelerator, forward and backward. Inputs are scaled by token."""
-
-    turns = True
-
-    def __init__(self, layer: Network, codes: Tensor, scales: Tensor) -> None:
-        super().__init__(layer, codes, scales)
-        self._rotation = _rotation_for(codes) if self.turns else None
-
-    def _pack(self, layer: Network, codes: Tensor) -> Tensor:
+        self._rotation = _rotation_for(codes) if self.rotates else None
         padding = 0, -codes.shape[1] % MULTIPLE, 0, -len(codes) % MULTIPLE
         return padded(codes.flatten(1).view(torch.int8), padding).view(codes.dtype)
 
@@ -141,8 +104,44 @@ class ByToken(Dequantizing):
         )
 
 
-class OneDnnByToken(_OnCpu):
-    turns = True
+class _CpuKernel(DequantizingKernel):
+    """The base class of int8 kernels on a CPU.
+
+    They shift their inputs to unsigned bytes, and undo the shift with the sum of each output channel's codes.
+    """
+
+    rotates = True
+
+    def __init__(self, layer: Network, codes: Tensor, scales: Tensor) -> None:
+        super().__init__(layer, codes, scales)
+        self._sums = codes.flatten(1).sum(1, dtype=torch.int32)
+
+    def multiply(self, layer: Network, states: Tensor) -> Tensor:
+        return self.compute(layer, states, layer.bias)
+
+    def compute(self, layer: Network, states: Tensor, bias: Tensor | None) -> Tensor:
+        """Compute the layer's output with this bias, without recording gradients."""
+        raise NotImplementedError
+
+
+class CppKernel(_CpuKernel):
+    """diffloom's C++ int8 kernel, for pointwise layers and 3×3 convolutions."""
+
+    def _pack(self, layer: Network, codes: Tensor) -> Tensor:
+        return cpp.pack_int8(codes)
+
+    def codes(self) -> Tensor:
+        return cpp.unpack_int8(self.packed, self.shape)
+
+    def compute(self, layer: Network, states: Tensor, bias: Tensor | None) -> Tensor:
+        weights = self.packed, self.scales, self._sums
+        if self.shape[2:].numel() > 1:
+            return cpp.multiply_int8(states, self.shape, bias, layer.stride[0], *weights)
+        return by_position(layer, states, lambda tokens: cpp.multiply_int8(tokens, self.shape[:2], bias, 1, *weights))
+
+
+class OneDnnLinear(_CpuKernel):
+    """oneDNN's int8 matmul on a CPU. Each token has its own scale."""
 
     def _pack(self, layer: Network, codes: Tensor) -> Tensor:
         self._rotation = _rotation_for(codes)
@@ -156,20 +155,22 @@ class OneDnnByToken(_OnCpu):
 
     def _linear(self, tokens: Tensor, bias: Tensor | None) -> Tensor:
         rows = tokens.reshape(-1, tokens.shape[-1])
-        if self._rotation is not None:
-            blocks = rows.reshape(-1, ROTATED_TOGETHER)  # The rotation is symmetric, so it serves as a layer's weight.
+        if self._rotation is not None:  # It is symmetric, so it can serve as a linear layer's weight.
+            blocks = rows.reshape(-1, ROTATION_SIZE)
             rows = dispatch.run("linear", blocks, self._rotation.to(rows.dtype), None).view(rows.shape)
-        scales = _largest(rows) / 127
-        # oneDNN takes unsigned inputs, and the cast rounds down. Undoing the shift in the bias beats its zero point.
+        scales = _row_maxima(rows) / 127
+        # oneDNN takes unsigned inputs, so add 128, and 0.5 because the cast rounds down.
         unsigned = torch.addcmul(torch.tensor(128.5), rows, scales.reciprocal()).to(torch.uint8)
-        weights = self.packed, self.scales, torch.zeros(len(self.scales), dtype=torch.int64)
-        offsets = -128 * (self._sums * self.scales)
-        output = torch.ops.onednn.qlinear_pointwise(unsigned, 1.0, 0, *weights, offsets, *_output(rows))
+        offsets = -128 * (self._sums * self.scales)  # Undoing the shift in the bias is faster than with a zero point.
+        zero_points = torch.zeros(len(self.scales), dtype=torch.int64)
+        output = torch.ops.onednn.qlinear_pointwise(
+            unsigned, 1.0, 0, self.packed, self.scales, zero_points, offsets, *_onednn_output_options(rows)
+        )
         return scale_rows(output, scales, bias).to(tokens.dtype).view(*tokens.shape[:-1], -1)
 
 
-class OneDnnConvolution(_OnCpu):
-    """Each image gets its own range. After a SiLU it is lopsided, so zero is not put in the middle."""
+class OneDnnConvolution(_CpuKernel):
+    """oneDNN's int8 convolution on a CPU. Each image has its own scale and zero point, as a SiLU's range is uneven."""
 
     def _pack(self, layer: Network, codes: Tensor) -> Tensor:
         self._geometry = list(layer.stride), [0, 0], list(layer.dilation), 1
@@ -182,61 +183,80 @@ class OneDnnConvolution(_OnCpu):
         return torch.cat([self._convolve(layer, image, bias) for image in states.split(1)]).to(states.dtype)
 
     def _convolve(self, layer: Network, image: Tensor, bias: Tensor | None) -> Tensor:
-        low, high = min(float(image.amin()), 0.0), max(float(image.amax()), _TINY)
-        step, (rows, columns) = (high - low) / 253, layer.padding
+        low = min(float(image.amin()), 0.0)
+        step = (max(float(image.amax()), _TINY) - low) / 253
         if not step < float("inf"):
-            raise FloatingPointError("a quantized convolution was given values that are not finite")
+            raise FloatingPointError("a quantized convolution got NaN or infinite values; try without quantization")
         zero = round(-low / step) + 1
         unsigned = torch.add(torch.tensor(zero + 0.5), image.float(), alpha=1 / step)
         unsigned = unsigned.to(torch.uint8, memory_format=torch.channels_last)
+        rows, columns = layer.padding
         unsigned = F.pad(unsigned, (columns, columns, rows, rows), value=zero)
         offsets = (0 if bias is None else bias.float()) - step * zero * (self._sums * self.scales)
-        weights = self.packed, self.scales, torch.zeros(len(self.scales), dtype=torch.int64)
-        return torch.ops.onednn.qconv_pointwise(unsigned, step, 0, *weights, offsets, *self._geometry, *_output(image))
+        zero_points = torch.zeros(len(self.scales), dtype=torch.int64)
+        options = *self._geometry, *_onednn_output_options(image)
+        return torch.ops.onednn.qconv_pointwise(
+            unsigned, step, 0, self.packed, self.scales, zero_points, offsets, *options
+        )
 
 
-def _rotation_for(codes: Tensor) -> Tensor | None:
-    """Return the rotation for a pointwise layer's inputs. A layer whose width its side does not divide has none."""
-    if codes.shape[1] % ROTATED_TOGETHER:
-        return None
-    return hadamard(ROTATED_TOGETHER).to(codes.device, torch.bfloat16)
+class _CpuInt8Function(torch.autograd.Function):
+    """A frozen layer on a CPU whose forward and backward passes both run in int8."""
+
+    @staticmethod
+    def forward(ctx: Any, states: Tensor, layer: Network) -> Tensor:
+        ctx.layer = layer
+        # Detach, since some blocks change the output in place, which autograd forbids for a custom function's view.
+        return layer.stored.kernel.multiply(layer, states).detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return ctx.layer.stored.input_gradient(ctx.layer, gradient), None
 
 
 class Int8(WeightFormat):
-    """Some kernels hold the codes in layouts that torch cannot move or copy, so they are unpacked for that."""
+    """An int8 weight with a scale for each output channel, held by the kernel that suits the layer and the device.
 
-    scaling_bytes, moved_bytes = 7, (25, 12)
+    torch cannot move or copy some kernels' layouts, so the codes are unpacked for that and packed again afterwards.
+    """
+
+    scaling_bytes = 7
+    moved_bytes = 25, 12
     kernel: Any = None
     transposed: Any = None
-    """A second kernel, with the transposed weight in the layout that a CPU needs to train in 8 bits."""
+    """A second kernel with the transposed weight, which a CPU needs to run the backward pass in int8."""
 
     def __init__(self, layer: Layer, device: torch.device, quantization: Quantization) -> None:
         super().__init__()
-        self._device, self._is_pointwise, self._is_compiled = device, is_pointwise(layer), quantization.is_compiled
+        self._device = device
+        self._is_compiled = quantization.is_compiled
+        self._is_pointwise = is_pointwise(layer)
         self._has_cpp_kernel = self._is_pointwise or is_3x3(layer)
         self._geometry: Any = SimpleNamespace(**{name: getattr(layer, name, ()) for name in ("stride", "dilation")})
         self._multiplies = self.multiplies(layer, device.type, quantization)
-        self._needs_transposed = self._multiplies and _trains_in_own_layout(device.type, quantization)
+        self._needs_transposed = self._multiplies and _trains_with_cpu_kernels(device.type, quantization)
 
     @classmethod
-    def for_layer(cls, layer: Layer, device: torch.device, quantization: Quantization) -> Self:
+    def for_layer(cls, layer: Layer, device: torch.device, quantization: Quantization) -> WeightFormat:
         return cls(layer, device, quantization)
 
     @classmethod
     def multiplies(cls, layer: Network, device_kind: str, quantization: Quantization) -> bool:
-        """Only a CPU's own kernels convolve in 8 bits, and a compiler cannot trace those."""
+        # Only the CPU kernels convolve in int8, and torch.compile cannot trace them.
         may_convolve = device_kind == "cpu" and not quantization.is_compiled
-        if may_convolve and quantization.trains:  # Only then is the backward pass a convolution of the same form.
-            may_convolve = is_pointwise(layer) or is_plain(layer)
+        if may_convolve and quantization.trains:  # The backward pass must be a convolution of the same form.
+            may_convolve = is_pointwise(layer) or is_unstrided_3x3(layer)
         return quantization.multiplies and (is_pointwise(layer) or may_convolve)
 
     @classmethod
     def nbytes(cls, layer: Network, device_kind: str, quantization: Quantization) -> tuple[int, int]:
-        rows, columns = len(layer.weight), layer.weight.shape[1:].numel()
+        rows = len(layer.weight)
+        columns = layer.weight.shape[1:].numel()
         multiplies = cls.multiplies(layer, device_kind, quantization)
         if multiplies and device_kind != "cpu":
-            rows, columns = (side + -side % MULTIPLE for side in (rows, columns))
-        transposed = rows * columns if multiplies and _trains_in_own_layout(device_kind, quantization) else 0
+            rows += -rows % MULTIPLE
+            columns += -columns % MULTIPLE
+        transposed = rows * columns if multiplies and _trains_with_cpu_kernels(device_kind, quantization) else 0
         return rows * columns, 4 * len(layer.weight) + transposed
 
     @property
@@ -250,56 +270,55 @@ class Int8(WeightFormat):
     def encode(self, weight: Tensor) -> Tensor:
         self._has_cpp_kernel &= weight.dtype == torch.bfloat16
         if self._needs_transposed and self.transposed is None:
-            reversed_taps = weight.transpose(0, 1).flip(list(range(2, weight.ndim)))
-            self.transposed = self._make_kernel(*self._codes_of(reversed_taps.contiguous()))
-        self._pack(*self._codes_of(weight))
-        packed, self.kernel.packed = self.kernel.packed, None
+            backward_weight = weight.transpose(0, 1).flip(list(range(2, weight.ndim)))
+            self.transposed = self._make_kernel(*self._quantize(backward_weight.contiguous()))
+            self.has_input_gradient = True
+        self.kernel = self._make_kernel(*self._quantize(weight))
+        packed = self.kernel.packed
+        self.kernel.packed = None  # The caller either sets `data` or offloads the codes.
         return packed
 
-    def _codes_of(self, weight: Tensor) -> tuple[Tensor, Tensor]:
-        if self._kernel_class().turns and self._is_pointwise and (rotation := _rotation_for(weight)) is not None:
+    def _quantize(self, weight: Tensor) -> tuple[Tensor, Tensor]:
+        """Return a weight's codes and scales, after the Hadamard rotation if the kernel uses one."""
+        if self._kernel_class().rotates and self._is_pointwise and (rotation := _rotation_for(weight)) is not None:
             weight = rotated(weight.float(), rotation)
         return _encode(weight, *self._code_range())
 
     def _code_range(self) -> tuple[int, torch.dtype]:
+        """Return the largest code, and the codes' dtype."""
         return int8_weight_limit(self._device) if self._multiplies else 127, torch.int8
 
-    def _kernel_class(self) -> type[Dequantizing]:
+    def _kernel_class(self) -> type[DequantizingKernel]:
         if not self._multiplies:
-            return Dequantizing
+            return DequantizingKernel
         if self._device.type != "cpu" or self._is_compiled:
-            return ByToken if self._is_pointwise else Dequantizing
+            return PerTokenKernel if self._is_pointwise else DequantizingKernel
         if self._has_cpp_kernel and library.in_use(torch.bfloat16, HOST) != "torch":
-            return InCpp
-        return OneDnnByToken if self._is_pointwise else OneDnnConvolution
+            return CppKernel
+        return OneDnnLinear if self._is_pointwise else OneDnnConvolution
 
-    def _make_kernel(self, codes: Tensor, scales: Tensor) -> Dequantizing:
+    def _make_kernel(self, codes: Tensor, scales: Tensor) -> DequantizingKernel:
         return self._kernel_class()(self._geometry, codes.to(self._device), scales.to(self._device))
-
-    def _pack(self, codes: Tensor, scales: Tensor) -> None:
-        self.kernel = self._make_kernel(codes, scales)
 
     def multiply(self, layer: Layer, states: Tensor) -> Tensor:
         if self.transposed is None:
-            return self.with_updates_beside(layer, functools.partial(self.kernel.multiply, layer))(states)
+            return self.with_unmerged_updates(layer, functools.partial(self.kernel.multiply, layer))(states)
         states = in_autocast_dtype(states)
         with torch.autocast("cpu", enabled=False):
-            return _TrainingOnCpu.apply(states, layer)
-
-    @property
-    def has_input_gradient(self) -> bool:
-        return self.transposed is not None
+            return _CpuInt8Function.apply(states, layer)
 
     def input_gradient(self, layer: Layer, gradient: Tensor) -> Tensor:
         return self.transposed.compute(layer, gradient, None)
 
     def may_join(self, layer: Layer) -> bool:
-        # Padding would come between the layers' rows.
+        # A padded weight would put its padding between the layers' rows.
         return layer.out_features % MULTIPLE == 0 and not self.updates
 
     def join(self, formats: Sequence[Self]) -> WeightFormat:
-        kernels, joined = [each.kernel for each in formats], copy.copy(self.kernel)
-        joined.packed, joined.scales = in_one_piece(kernels, "packed"), in_one_piece(kernels, "scales")
+        kernels = [weight.kernel for weight in formats]
+        joined = copy.copy(self.kernel)
+        joined.packed = join_attribute(kernels, "packed")
+        joined.scales = join_attribute(kernels, "scales")
         joined.shape = torch.Size((len(joined.scales), joined.shape[1]))
         return joined
 
@@ -307,28 +326,29 @@ class Int8(WeightFormat):
         return {} if self.data is None else {"codes": self.kernel.codes(), "scales": self.kernel.scales}
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        if (device := fn(torch.empty(0, device=self._device)).device) != self._device:
+        if (device := device_after(fn, self._device)) != self._device:
             self._device = device
             if tensors := self._tensors():
-                self._pack(**tensors)
+                self.kernel = self._make_kernel(**tensors)
             elif self.kernel:
                 self.kernel.scales = self.kernel.scales.to(device)
         return self
 
     def _load_from_state_dict(self, state: Mapping[str, Tensor], prefix: str, *rest: object) -> None:
         if f"{prefix}codes" in state:
-            self._pack(state[f"{prefix}codes"], state[f"{prefix}scales"])
+            self.kernel = self._make_kernel(state[f"{prefix}codes"], state[f"{prefix}scales"])
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | ({"kernel": tensors} if (tensors := self._tensors()) else {})
+        tensors = self._tensors()
+        return super().__getstate__() | {"kernel": tensors or self.kernel}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         if isinstance(self.kernel, dict):
-            self._pack(**self.kernel)
+            self.kernel = self._make_kernel(**self.kernel)
 
 
-def _trains_in_own_layout(device_kind: str, quantization: Quantization) -> bool:
+def _trains_with_cpu_kernels(device_kind: str, quantization: Quantization) -> bool:
     return quantization.trains and device_kind == "cpu" and not quantization.is_compiled
 
 

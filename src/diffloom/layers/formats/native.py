@@ -1,97 +1,114 @@
-"""A file's quantized weights, laid out so that a GPU multiplies by them without unpacking. The codes stay the file's.
+"""Quantized weights from a file, rearranged so that a GPU multiplies by them without dequantizing.
 
-This is lossy, since the layer's inputs are quantized too.
+The file's codes are kept as they are, but the result is lossy, since the layer's inputs are quantized too.
 """
 
 import copy
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from diffloom.kernels import narrow, quantized
+from diffloom.kernels import narrow as low_precision
+from diffloom.kernels import quantized
 from diffloom.kernels.products import hadamard
-from diffloom.layers.adapters.base import fold, round_merged
+from diffloom.layers.adapters.base import add_updates, round_merged
 from diffloom.layers.formats.base import Rows, WeightFormat
-from diffloom.layers.joining import in_one_piece
+from diffloom.layers.joining import join_attribute
 from diffloom.layers.layer import Layer
-
-Repack = Callable[[Tensor], Tensor]
 
 
 class Native(WeightFormat):
-    """LoRAs run beside such a layer, since they cannot be folded into its codes."""
+    """A file's quantized weight that a GPU multiplies by directly. LoRAs cannot be merged into it, and run unmerged."""
 
-    def __init__(self, kind: str, repack: Repack) -> None:
+    def __init__(self, kind: str, block_bytes: int | None) -> None:
         super().__init__()
         self.kind = kind
-        self.repack = repack
-        """Turns the `data` of the file's own format into this one's."""
+        self._block_bytes = block_bytes
+        """The size of a block with its scale in the data that `repack` gets, or None if that data has no scales."""
 
     def linear(self, bias: Tensor | None, states: Tensor) -> Tensor:
-        """Return the layer's output without its `updates`."""
+        """Compute the layer's output without its adapter `updates`."""
         raise NotImplementedError
 
     def multiply(self, layer: Layer, states: Tensor) -> Tensor:
-        return self.with_updates_beside(layer, functools.partial(self.linear, layer.bias))(states)
+        return self.with_unmerged_updates(layer, functools.partial(self.linear, layer.bias))(states)
 
 
 class RowScaled(Native):
-    """int8 or fp8 codes with a scale for each output. `group` is the side of the rotation that the file has, if any."""
+    """An int8 or fp8 weight with a scale for each output channel, which a GPU multiplies by directly.
 
-    def __init__(self, kind: str, repack: Repack, scales: Tensor, group: int | None = None) -> None:
-        super().__init__(kind, repack)
+    `rotation_size` is the size of the Hadamard rotation that was applied to the file's weight, if any.
+    """
+
+    def __init__(
+        self, kind: str, scales: Tensor, block_bytes: int | None = None, rotation_size: int | None = None
+    ) -> None:
+        super().__init__(kind, block_bytes)
         self.scales = scales.contiguous()
-        self.rotation = hadamard(group).bfloat16() if group else None
+        self.rotation = hadamard(rotation_size).bfloat16() if rotation_size else None
 
     def extra_repr(self) -> str:
         return f"{self.kind}, rotated in {0 if self.rotation is None else len(self.rotation)}"
 
+    def repack(self, data: Tensor) -> Tensor:
+        if self._block_bytes:  # Drop each block's fp32 scale.
+            data = data.unflatten(1, (-1, self._block_bytes))[..., :-4].flatten(1)
+        return data.contiguous()
+
     def dequantize(self, data: Tensor, rows: Rows) -> Tensor:
-        weight = data.view(narrow.CODES[self.kind][0]).float() * self.scales[rows, None]
-        return weight if self.rotation is None else narrow.rotated(weight, self.rotation)
+        weight = data.view(low_precision.CODES[self.kind][0]).float() * self.scales[rows, None]
+        return weight if self.rotation is None else low_precision.rotated(weight, self.rotation)
 
     def linear(self, bias: Tensor | None, states: Tensor) -> Tensor:
-        return quantized.linear(states, self.data.view(narrow.CODES[self.kind][0]), self.scales, bias, self.rotation)
+        codes = self.data.view(low_precision.CODES[self.kind][0])
+        return quantized.linear(states, codes, self.scales, bias, self.rotation)
 
     def may_join(self, layer: Layer) -> bool:
         return not self.updates
 
     def join(self, formats: Sequence[Self]) -> Self:
         joined = copy.copy(self)
-        joined.data = in_one_piece(formats, "data")
-        joined.scales = in_one_piece(formats, "scales")
+        joined.data = join_attribute(formats, "data")
+        joined.scales = join_attribute(formats, "scales")
         return joined
 
 
 class BlockScaled(Native):
-    """MXFP8 or NVFP4. `data` is all codes and then all block scales, so that a layer stays one tensor to offload."""
+    """An MXFP8 or NVFP4 weight that a GPU multiplies by directly.
 
-    def __init__(self, kind: str, repack: Repack, shape: tuple[int, int], scale: Tensor | None) -> None:
-        """`shape` is that of the codes' bytes, and `scale` the one that NVFP4 has for the whole weight."""
-        super().__init__(kind, repack)
+    `data` holds all codes and then all block scales, so that a layer stays one tensor to offload. `shape` is that of
+    the codes as a matrix of bytes, and `scale` is NVFP4's extra scale for the whole weight.
+    """
+
+    def __init__(self, kind: str, shape: tuple[int, int], block_bytes: int, scale: Tensor | None) -> None:
+        super().__init__(kind, block_bytes)
         self._shape = torch.Size(shape)
         self._scale = scale
 
-    def _parts(self) -> tuple[Tensor, Tensor]:
+    def repack(self, data: Tensor) -> Tensor:
+        blocks = data.unflatten(1, (-1, self._block_bytes))
+        return torch.cat([blocks[..., :-1].flatten(), low_precision.tiled(blocks[..., -1].contiguous())])
+
+    def _codes_and_scales(self) -> tuple[Tensor, Tensor]:
         size = self._shape.numel()
         return self.data[:size].view(self._shape), self.data[size:]
 
     def rows(self, rows: Rows = slice(None), dtype: torch.dtype = torch.float32) -> Tensor:
-        weight = narrow.dequantize_blocks(self.kind, *self._parts())
+        weight = low_precision.dequantize_blocks(self.kind, *self._codes_and_scales())
         if self._scale is not None:
             weight *= self._scale
         if self.dither is not None:
-            weight = round_merged(fold(weight, self.updates), self.updates, self.dither, dtype)
+            weight = round_merged(add_updates(weight, self.updates), self.updates, self.dither, dtype)
         return weight[rows].to(dtype)
 
     def linear(self, bias: Tensor | None, states: Tensor) -> Tensor:
-        return quantized.block_linear(self.kind, states, *self._parts(), self._scale, bias)
+        return quantized.block_linear(self.kind, states, *self._codes_and_scales(), self._scale, bias)
 
     def multiply(self, layer: Layer, states: Tensor) -> Tensor:
-        if torch.is_grad_enabled() and states.requires_grad:  # The blocks run along the wrong side for a gradient.
+        if torch.is_grad_enabled() and states.requires_grad:  # A backward pass would need blocks along the outputs.
             return F.linear(states, self.rows(dtype=states.dtype), layer.bias)
         return super().multiply(layer, states)
