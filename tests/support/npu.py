@@ -350,7 +350,7 @@ def register():
 
 def _describe_to_diffloom():
     """torch's own build has no pinned memory or graphs. An idle process takes none of this device's memory."""
-    from diffloom.assembly import denoiser, pipeline
+    from diffloom.assembly import kernel_choice, pipeline
     from diffloom.generation import loading
     from diffloom.planning import hardware
     from diffloom.training import trainable as trainee
@@ -361,9 +361,9 @@ def _describe_to_diffloom():
     pytorch.DistributedDataParallel = lambda *args, **kwargs: ddp(*args, **kwargs | {"find_unused_parameters": False})
 
     streams._pinned, streams.record_graph = _pin, _record_graph
-    denoiser.has_graphs = hardware.has_graphs = trainee.has_graphs = lambda device: True
+    pipeline.has_graphs = hardware.has_graphs = trainee.has_graphs = lambda device: True
     hardware.nominal_figures = lambda *kind: dataclasses.replace(capabilities.nominal_figures(*kind), idle_bytes=0)
-    for module in (pipeline, loading, hardware):
+    for module in (pipeline, kernel_choice, loading, hardware):
         module.quantized_matmuls = lambda place: state.products or capabilities.quantized_matmuls(place)
 
 

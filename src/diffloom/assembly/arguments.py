@@ -1,4 +1,4 @@
-"""From diffloom's sampling settings to the arguments of a model's stock pipeline."""
+"""Turning diffloom's sampling settings into the arguments of a model's stock pipeline."""
 
 import inspect
 import math
@@ -15,51 +15,64 @@ if TYPE_CHECKING:  # The launcher checks options too, and imports no model code.
 
 
 def with_defaults(model: "Model", sampling: "Sampling") -> "Sampling":
-    """Fill in the preset's settings and then the pipeline's defaults, and refuse the settings that it does not take."""
-    title, spec, cls = model.family.title, model.family.pipelines, model.pipeline_class(sampling.task)
-    defaults = inspect.signature(cls.__call__).parameters
-    names = {ours: theirs for ours, theirs in spec.call_names.items() if theirs in defaults}
+    """Fill in the missing settings from the preset, or else from the pipeline's defaults. Raise on unsupported ones."""
+    spec = model.family.pipelines
+    cls = model.pipeline_class(sampling.task)
+    parameters = inspect.signature(cls.__call__).parameters
+    names = {**spec.call_names, "negative": "negative_prompt", "strength": "strength"}
+    defaults = {
+        ours: parameters[theirs].default
+        for ours, theirs in names.items()
+        if theirs in parameters and hasattr(sampling, ours)
+    }
     if sampling.true_cfg is not None and "true_cfg" not in spec.call_names:
-        raise InputError(f"{title} always runs both guidance branches; use --guidance, not --true-cfg")
-    if sampling.true_cfg is not None and "true_cfg" not in names:
-        raise InputError(f"{cls.__name__} has one guidance branch; leave out --true-cfg")
-    if sampling.guidance_rescale is not None and "guidance_rescale" not in names:
-        raise InputError(f"{title}'s pipeline does not rescale guidance; leave out --guidance-rescale")
-    names |= {"negative": "negative_prompt", "strength": "strength"}
-    usual = {ours: defaults[theirs].default for ours, theirs in names.items() if theirs in defaults}
-    usual |= spec.defaults(model.source)
+        raise InputError.about(
+            "{title} always runs both guidance branches; leave out $true_cfg, and use $guidance",
+            title=model.family.title,
+        )
+    if sampling.true_cfg is not None and "true_cfg" not in defaults:
+        raise InputError.about("{name} has one guidance branch; leave out $true_cfg", name=cls.__name__)
+    defaults |= spec.defaults(model.source)
     preset = sampling.preset or model.preset
-    needed = {"steps": preset_steps(preset, sampling.strength or usual.get("strength")), "guidance": preset.guidance}
-    usual |= {name: each for name, each in needed.items() if each is not None}
-    missing = {name: each for name, each in usual.items() if getattr(sampling, name) is None}
+    needed = {"steps": preset_steps(preset, sampling.strength or defaults.get("strength")), "guidance": preset.guidance}
+    defaults |= {name: value for name, value in needed.items() if value is not None}
+    missing = {name: value for name, value in defaults.items() if getattr(sampling, name) is None}
     return spec.adjust(model.source, replace(sampling, preset=preset, **missing))
 
 
 def preset_steps(preset: "FewStepSettings", strength: float | None) -> int | None:
-    """Return a preset's steps, raised if image-to-image at this strength would run none of them."""
+    """Return a preset's number of steps, raised if img2img at this strength would otherwise run none of them."""
     if preset.steps and strength and preset.steps * strength < 1:
         return math.floor(1 / strength) + 1
     return preset.steps
 
 
 def preset_arguments(preset: "FewStepSettings", scheduler: "Scheduler") -> dict[str, object]:
-    """Return the call's arguments for a preset's own scheduler. Another would read them otherwise."""
-    is_own = parse_scheduler(type(scheduler).__name__)[0] == preset.scheduler
-    return {"eta": preset.eta} if is_own and preset.eta is not None else {}
+    """Return the preset's `eta` as a pipeline argument, but only for the scheduler that the preset names."""
+    is_presets_scheduler = parse_scheduler(type(scheduler).__name__)[0] == preset.scheduler
+    return {"eta": preset.eta} if is_presets_scheduler and preset.eta is not None else {}
 
 
-def call_arguments(family: "ModelSpec", pipeline: "Pipeline", sampling: "Sampling", rows: int) -> dict[str, object]:
-    """Return the pipeline's arguments, apart from the prompts and any input images."""
-    spec, taken = family.pipelines, inspect.signature(pipeline.__call__).parameters
-    arguments = {theirs: getattr(sampling, ours) for ours, theirs in spec.call_names.items()}
-    arguments |= {"width": sampling.width, "height": sampling.height, "strength": sampling.strength}
-    arguments |= {"negative_prompt": None if sampling.negative is None else [sampling.negative] * rows}
-    arguments |= {**spec.fixed_arguments, **spec.more_arguments(pipeline, sampling, rows)}
-    arguments |= preset_arguments(sampling.preset, pipeline.scheduler) if sampling.preset else {}
-    return {name: value for name, value in arguments.items() if name in taken}
+def call_arguments(family: "ModelSpec", pipeline: "Pipeline", sampling: "Sampling", count: int) -> dict[str, object]:
+    """Return the pipeline's arguments for a batch of `count` images, apart from the prompts and any input images."""
+    spec = family.pipelines
+    arguments = {
+        **{theirs: getattr(sampling, ours) for ours, theirs in spec.call_names.items() if hasattr(sampling, ours)},
+        "width": sampling.width,
+        "height": sampling.height,
+        "strength": sampling.strength,
+        "negative_prompt": None if sampling.negative is None else [sampling.negative] * count,
+        **spec.fixed_arguments,
+        **spec.more_arguments(pipeline, sampling, count),
+        **(preset_arguments(sampling.preset, pipeline.scheduler) if sampling.preset else {}),
+        **{spec.call_names[name]: value for name, value in sampling.extra},
+    }
+    parameters = inspect.signature(pipeline.__call__).parameters
+    return {name: value for name, value in arguments.items() if name in parameters}
 
 
 def runs_both_branches(model: "Model", sampling: "Sampling") -> bool:
+    """Return whether these settings use classifier-free guidance, and so also run the unconditional branch."""
     spec = model.family.pipelines
     if "true_cfg" in spec.call_names:
         return (sampling.true_cfg or 1) > 1
@@ -67,9 +80,9 @@ def runs_both_branches(model: "Model", sampling: "Sampling") -> bool:
 
 
 def a1111_guidance(model: "Model", sampling: "Sampling") -> dict[str, float]:
-    """Return the guidance as A1111 counts it: `cfg_scale` is the second branch's, and 1 turns that off."""
+    """Return the guidance in A1111's terms, where `cfg_scale` is classifier-free guidance and 1 turns it off."""
     spec = model.family.pipelines
     if "true_cfg" in spec.call_names:
         return {"cfg_scale": max(1.0, sampling.true_cfg or 1), "distilled_cfg_scale": sampling.guidance}
-    is_on = runs_both_branches(model, sampling)
-    return {"cfg_scale": round(sampling.guidance + 1 - spec.guidance_is_off_at, 6) if is_on else 1.0}
+    is_guided = runs_both_branches(model, sampling)
+    return {"cfg_scale": round(sampling.guidance + 1 - spec.guidance_is_off_at, 6) if is_guided else 1.0}

@@ -1,19 +1,18 @@
-"""Giving one network its weights as its plan says. Drawing, serving and training all load through this."""
+"""Loading one network's weights as its plan says. Generation, serving and training all load through this module."""
 
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from diffloom.assembly.arena import Arena
 from diffloom.assembly.model import Model
 from diffloom.assembly.plan import ComponentPlan, Storage
 from diffloom.device.capabilities import prefers_channels_last
 from diffloom.device.memory import release_memory
 from diffloom.io.slicing import Slice
-from diffloom.kernels import choices
 from diffloom.layers.adapters.base import Update
 from diffloom.layers.adapters.lora import LowRank
 from diffloom.layers.formats.base import WeightFormat
@@ -21,7 +20,7 @@ from diffloom.layers.formats.blocks import Blocks
 from diffloom.layers.formats.native import Native
 from diffloom.layers.layer import as_layer
 from diffloom.optimize.fusing import fuse_blocks
-from diffloom.optimize.offload import Slot, Streamer
+from diffloom.optimize.offload import Slot, Streamer, aligned
 from diffloom.optimize.projections import lay_together
 from diffloom.optimize.tuning import tune_layers
 from diffloom.runtime.stock import Network, Shapes
@@ -29,8 +28,8 @@ from diffloom.spec import AdaptedSpec, DenoiserSpec
 from diffloom.weights.files import WeightFiles
 from diffloom.weights.networks import NetworkReader, assign, dtype_of_weight, empty_network, load_by_library, shapes_of
 
-Supply = Callable[[str, torch.Size], Tensor]
-"""Returns the first value of a parameter that is to be trained, from its name and its shape."""
+Initializer = Callable[[str, torch.Size], Tensor]
+"""A function that returns the initial value of a trainable parameter, given its name and its shape."""
 
 
 def open_weights(
@@ -42,25 +41,60 @@ def open_weights(
     updates: Mapping[str, Sequence[Update]] | None = None,
     position: str | None = None,
 ) -> NetworkReader | WeightFiles:
-    """Check a network's files, and return their reader, or the files themselves if only their library can read them.
+    """Check a network's files, and return their reader, or the files themselves if only their library can load them.
 
-    A network that was divided has the `shapes` of the whole, the parts that are `held`, and a `position` in the mesh.
+    For a sharded network, give the `shapes` of the whole, the parts that are `held`, and its `position` in the mesh.
     """
-    spec, files, shapes = model.family.component(name), model.files_of(name, position), shapes or shapes_of(network)
+    spec = model.family.component(name)
+    files = model.files_of(name, position)
+    shapes = shapes or shapes_of(network)
     if not (isinstance(spec, AdaptedSpec) or model.is_loose(name) or shapes.keys() <= files.shapes.keys()):
         files.require_shapes(shapes)
         return files
-    unread, replaced = spec.unread_prefixes(network, model.source.index), model.replaced_weights(name, network, files)
     reader = NetworkReader(
-        network, files, shapes, held or dict.fromkeys(shapes), updates, optional=unread, replaced=replaced
+        network,
+        files,
+        shapes,
+        held or dict.fromkeys(shapes),
+        updates,
+        optional=spec.unread_prefixes(network, model.source.index),
+        replaced=model.replaced_weights(name, network, files),
     )
     if name in model.denoisers:
         reader.warn_of_unused(shapes)
     return reader
 
 
+@dataclass
+class _Arena:
+    """One GPU allocation for all of a network's packed weights.
+
+    CUDA's allocator suits sizes near powers of two, and would waste a tenth of the memory between packed weights.
+    """
+
+    size: int
+    device: torch.device
+    _free: Tensor | None = None
+
+    def hold(self, data: Tensor) -> Tensor:
+        """Copy these bytes into the arena. If a rank's share is larger than planned, the rest is allocated apart."""
+        if self._free is None:
+            self._free = torch.empty(self.size, dtype=torch.uint8, device=self.device)
+        if data.nbytes > len(self._free):
+            return data.to(self.device)
+        place = self._free[: data.nbytes]
+        self._free = self._free[aligned(data.nbytes) :]
+        return place.view(data.shape).copy_(data)
+
+
 class NetworkBuilder:
-    """Fills an empty network tensor by tensor. Without a `source`, this rank holds none of its weights."""
+    """Load an empty network tensor by tensor, quantizing and offloading each as the plan says.
+
+    Args:
+        source: Where the weights come from, or None if this rank holds none of them.
+        is_single_job: Whether the network is dropped after one job. A CPU then computes straight from the
+            memory-mapped files. Otherwise it copies them, since a program may save over them.
+    """
 
     def __init__(
         self,
@@ -73,42 +107,52 @@ class NetworkBuilder:
         *,
         is_single_job: bool = False,
     ) -> None:
-        """For a single job, a CPU computes from the files' own pages. Any other must survive a save over its files."""
         if isinstance(source, WeightFiles):
-            network, source = load_by_library(model.source, name, source, plan.dtype, device), None
+            network = load_by_library(model.source, name, source, plan.dtype, device)
+            source = None
         self.network = network
         self.streamer: Streamer | None = None
-        """`finish` makes it if weights are offloaded. The caller installs it, around any compiled blocks."""
-        self._model, self._spec, self._reader = model, model.family.component(name), source
-        self._plan, self._device, self._storage = plan, device, Storage.of(model, name, network, plan)
+        """The streamer of the offloaded weights, which `finish` makes. The caller installs it, after compiling."""
+        self._model = model
+        self._spec = model.family.component(name)
+        self._reader = source
+        self._plan = plan
+        self._device = device
+        self._storage = Storage.of(model, name, network, plan)
         # Without a reader, a buffer keeps the value that the network's constructor gave it.
-        self._waiting = {
-            key: each for key, each in network.state_dict(keep_vars=True).items() if source or each.is_meta
+        self._missing = {
+            key: tensor for key, tensor in network.state_dict(keep_vars=True).items() if source or tensor.is_meta
         }
         self._slots: dict[str, Slot] = {}
+        # These two are indexed by the key in the file, since tied layers share their weight.
         self._plain: dict[str, Tensor] = {}
         self._packed: dict[str, WeightFormat] = {}
-        """These two are by the key in the file, since tied layers share their weight."""
-        self._arena = Arena(self._packed_sizes(source) if source and device.type == "cuda" else (), device)
+        sizes = self._packed_sizes(source) if source and device.type == "cuda" else ()
+        self._arena = _Arena(sum(map(aligned, sizes)), device)
         if source:
-            source.device, source.maps = device, is_single_job and device.type == "cpu" and not plan.offloaded
+            source.device = device
+            source.maps = is_single_job and device.type == "cpu" and not plan.offloaded
 
     def _packed_sizes(self, reader: NetworkReader) -> Iterable[int]:
-        storage, quantization, sizes = self._storage, self._plan.quantization, {}
-        for path in storage.in_arena(quantization) - self._plan.offloaded:
+        """Return the bytes of each weight that goes into the arena."""
+        quantization = self._plan.quantization
+        sizes = {}
+        for path in self._storage.in_arena(quantization) - self._plan.offloaded:
             if key := reader.keys.get(f"{path}.weight"):  # Tied layers share one.
-                if quantization and path in storage.quantized:
-                    sizes[key] = quantization.format.nbytes(storage.quantized[path], "cuda", quantization)[0]
+                if quantization and path in self._storage.quantized:
+                    sizes[key] = quantization.format.nbytes(self._storage.quantized[path], "cuda", quantization)[0]
                 else:
-                    sizes[key] = round(storage.packed[path] * self.network.get_parameter(f"{path}.weight").numel())
+                    sizes[key] = round(
+                        self._storage.packed[path] * self.network.get_parameter(f"{path}.weight").numel()
+                    )
         return sizes.values()
 
-    def fill(self, path: str = "", supply: Supply | None = None) -> Network:
-        """Give a module, or the whole network, the weights that it still lacks, and return it."""
+    def fill(self, path: str = "", initialize: Initializer | None = None) -> Network:
+        """Load the weights that a module, or by default the whole network, still lacks. Return that module."""
         module = self.network.get_submodule(path)
-        for name in [name for name in self._waiting if name.startswith(f"{path}." if path else "")]:
-            empty = self._waiting.pop(name)
-            value = supply(name, empty.shape) if supply and empty.requires_grad else self._value(name, empty)
+        for name in [name for name in self._missing if name.startswith(f"{path}." if path else "")]:
+            empty = self._missing.pop(name)
+            value = initialize(name, empty.shape) if initialize and empty.requires_grad else self._value(name, empty)
             assign(self.network, name, value.to(self._device))
         for name, buffer in list(module.named_buffers(path, remove_duplicate=False)):
             assign(self.network, name, buffer.to(self._device))
@@ -116,9 +160,9 @@ class NetworkBuilder:
         return module
 
     def fill_for_joined_matmuls(self) -> None:
-        """Fill a denoiser's blocks, with the layers that read the same input side by side in memory.
+        """Load a denoiser's blocks so that the layers that read the same input lie side by side in memory.
 
-        It goes block by block, so that the next one's weights fill the holes that this leaves.
+        It goes block by block, so that the next block's weights fill the holes that moving the weights leaves.
         """
         if not isinstance(self._spec, DenoiserSpec):
             return
@@ -131,33 +175,37 @@ class NetworkBuilder:
             lay_together(self.fill(block), read_together)
 
     def _value(self, name: str, empty: Tensor) -> Tensor:
-        """The value is empty for a weight that another rank holds, or that is kept in another form or place."""
-        reader, path, storage = self._reader, name.removesuffix(".weight"), self._storage
+        """Load one tensor. Return an empty one if another rank holds it, or if it is quantized or offloaded."""
+        reader = self._reader
+        path = name.removesuffix(".weight")
         dtype = dtype_of_weight(self.network, name, self._plan.dtype) if empty.is_floating_point() else empty.dtype
-        is_offloaded = path in self._plan.offloaded or path in storage.unread
+        is_offloaded = path in self._plan.offloaded or path in self._storage.unread
         if reader is None or name not in reader.held:
             pass
-        elif path in storage.quantized:
+        elif path in self._storage.quantized:
             self._quantize(path, reader, dtype, is_offloaded=is_offloaded)
-        elif path in storage.packed and name in reader.packable:
+        elif path in self._storage.packed and name in reader.packable:
             self._keep_packed(path, reader, is_offloaded=is_offloaded)
         elif is_offloaded:
-            read = functools.partial(_laid_out, reader, name, dtype, prefers_channels_last(self._device))
+            read = functools.partial(_read_contiguous, reader, name, dtype, prefers_channels_last(self._device))
             self._slots[path] = Slot(self.network.get_submodule(path), "weight", read)
         else:
             return self._read(reader, name, dtype)
         return torch.empty((0,) * empty.ndim, dtype=dtype)
 
     def _read(self, reader: NetworkReader, name: str, dtype: torch.dtype) -> Tensor:
-        if (key := reader.keys[name]) not in self._plain:
-            if not (tensor := reader.read_to_keep(name, dtype)).is_cpu:
-                release_memory(self._device)  # The next weight would settle in a block that folding has freed.
+        key = reader.keys[name]
+        if key not in self._plain:
+            tensor = reader.read_to_keep(name, dtype)
+            if not tensor.is_cpu:
+                release_memory(self._device)  # The next weight would settle in a block that merging a LoRA has freed.
             self._plain[key] = tensor.to(self._device)
         return self._plain[key]
 
     def _quantize(self, path: str, reader: NetworkReader, dtype: torch.dtype, *, is_offloaded: bool) -> None:
-        layer, quantization = as_layer(self.network.get_submodule(path)), self._plan.quantization
+        quantization = self._plan.quantization
         assert quantization
+        layer = as_layer(self.network.get_submodule(path))
         layer.stored = stored = quantization.format.for_layer(layer, self._device, quantization)
         name = f"{path}.weight"
         read = functools.partial(reader.read, name, dtype)
@@ -165,12 +213,12 @@ class NetworkBuilder:
             read = functools.partial(reader.read_without_updates, name, dtype)
             reader.attach_updates(name, stored)
             stored.to(self._device)
-        encode = functools.partial(_encoded, stored, read, self._device)
+        encode = functools.partial(_read_encoded, stored, read, self._device)
         if is_offloaded:
             self._slots[path] = Slot(stored, "data", encode)
         else:
             stored.data = self._arena.hold(encode()) if isinstance(stored, Blocks) else encode()
-            release_memory(self._device)  # The holes that encoding leaves would add up to the plain weights.
+            release_memory(self._device)  # The holes that encoding leaves would add up to the plain weights' size.
 
     def _keep_packed(self, path: str, reader: NetworkReader, *, is_offloaded: bool) -> None:
         name = f"{path}.weight"
@@ -180,29 +228,34 @@ class NetworkBuilder:
             self._packed[key] = stored = _as_native(stored) if path in self._storage.native else stored
             if not is_offloaded and self._device.type == "cuda":
                 stored.data = self._arena.hold(stored.data)
+        stored = self._packed[key]
         if is_offloaded:
-            stored = self._packed[key]
             self._slots[path] = Slot(stored, "data", functools.partial(_read_packed_data, reader, name, stored))
             self._slots[path].put(None)
-        as_layer(self.network.get_submodule(path)).stored = self._packed[key].to(self._device)
+        as_layer(self.network.get_submodule(path)).stored = stored.to(self._device)
 
-    def finish(self, *, channels_last: bool = True) -> Network:
-        """Fill what is left, tune the network, and return it."""
-        network, device, slots = self.fill(), self._device, self._slots
-        self._arena = Arena((), device)  # Only the weights may keep that memory alive.
-        if on_disk := {path: slots.pop(path) for path in self._storage.unread & slots.keys()}:
-            Streamer(network, on_disk, (), (), device, expected=False).install()
-        if slots:
+    def finish(self, *, channels_last: bool = True, fuses: bool = True) -> Network:
+        """Load the remaining weights, install the faster layers, and return the network.
+
+        Args:
+            channels_last: Whether convolutions may get that memory layout.
+            fuses: Whether to install a denoiser's fused blocks too. Generation leaves that to its `fuse` pass.
+        """
+        network = self.fill()
+        self._arena = _Arena(0, self._device)  # Only the weights may keep the arena's memory alive.
+        if on_disk := {path: self._slots.pop(path) for path in self._storage.unread & self._slots.keys()}:
+            Streamer(network, on_disk, (), (), self._device, stays_on_disk=True).install()
+        if self._slots:
             blocks = self._spec.streamed_blocks(network) if self._plan.by_block else ()
-            self.streamer = Streamer(network, slots, blocks, self._plan.visiting, device)
-        tune_layers(network, device, self._model.family.tuned_layers, channels_last=channels_last)
+            self.streamer = Streamer(network, self._slots, blocks, self._plan.kept_between_steps, self._device)
+        tune_layers(network, self._device, self._model.family.tuned_layers, channels_last=channels_last)
         self._spec.tune(network, self._model.source.index)
-        if isinstance(self._spec, DenoiserSpec) and choices.of(device, self._plan.dtype):
-            fuse_blocks(network, self._spec.tuning.fused_blocks)
+        if fuses and isinstance(self._spec, DenoiserSpec):
+            fuse_blocks(network, self._spec.tuning.fused_blocks, self._device, self._plan.dtype)
         return network
 
 
-def _laid_out(reader: NetworkReader, name: str, dtype: torch.dtype, channels_last: bool) -> Tensor:
+def _read_contiguous(reader: NetworkReader, name: str, dtype: torch.dtype, channels_last: bool) -> Tensor:
     weight = reader.read(name, dtype)
     is_last = weight.ndim == 4 and channels_last
     return weight.contiguous(memory_format=torch.channels_last if is_last else torch.contiguous_format)
@@ -224,7 +277,7 @@ def _read_packed_data(reader: NetworkReader, name: str, stored: WeightFormat) ->
     return stored.repack(data) if isinstance(stored, Native) else data
 
 
-def _encoded(stored: WeightFormat, read: Callable[[], Tensor], device: torch.device) -> Tensor:
+def _read_encoded(stored: WeightFormat, read: Callable[[], Tensor], device: torch.device) -> Tensor:
     return stored.encode(read().to(device))
 
 
@@ -235,10 +288,11 @@ def load_alone(
     device: torch.device,
     updates: Mapping[str, Sequence[Update]] | None = None,
 ) -> Network:
-    """Load the autoencoder or a text encoder, whole and without a pipeline."""
-    source = open_weights(model, name, network := empty_network(model.source, name), updates=updates)
+    """Load an autoencoder or a text encoder by itself, unsharded and without a pipeline."""
+    network = empty_network(model.source, name)
+    source = open_weights(model, name, network, updates=updates)
     builder = NetworkBuilder(model, name, network, source, plan, device, is_single_job=True)
-    network = builder.finish()
+    builder.finish()
     if builder.streamer:
         builder.streamer.install()
-    return network
+    return builder.network

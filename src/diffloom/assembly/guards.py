@@ -1,7 +1,7 @@
-"""Making each stock method of a loaded model work, or raise where it would mislead."""
+"""Guarding the stock methods that need ordinary weights: each either works on a loaded model, or raises."""
 
 import functools
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
@@ -11,47 +11,55 @@ from diffloom.io.logs import log
 from diffloom.layers.layer import Layer
 from diffloom.optimize.offload import Streamer
 from diffloom.runtime.stock import Network, Pipeline
-from diffloom.runtime.wrapping import forbid, wrap
+from diffloom.runtime.wrapping import forbid, wrap_present
 
 _NEED_WHOLE_WEIGHTS = "save_pretrained", "load_ip_adapter", "load_textual_inversion", "fuse_qkv_projections"
 _NEED_PLAIN_WEIGHTS = *_NEED_WHOLE_WEIGHTS, "fuse_lora", "enable_sequential_cpu_offload"
-_STOCK_ADAPTER_LOADERS = "load_lora_adapter", "add_adapter"
-_CHANGE_WEIGHTS = *_NEED_PLAIN_WEIGHTS, *_STOCK_ADAPTER_LOADERS
+_STOCK_LORA_LOADERS = "load_lora_adapter", "add_adapter"
+_USE_WEIGHTS = *_NEED_PLAIN_WEIGHTS, *_STOCK_LORA_LOADERS
 
 
 @dataclass
 class Guards:
+    """Wrap methods such as `save_pretrained` and `fuse_lora` on a model that is quantized, offloaded or split."""
+
     networks: Mapping[str, Network]
     denoisers: Collection[str]
     streamers: Mapping[str, Streamer]
     option: str | None
-    """The option that leaves the layers without plain weights."""
+    """The user's option, such as `quantize`, because of which the layers lack ordinary weights."""
     is_split: bool
     is_packed: bool
+    """Whether some weights stay in their file's smaller format."""
 
     @property
     def has_plain_layers(self) -> bool:
+        """Whether every layer holds its whole weight as an ordinary parameter."""
         return not (self.is_split or self.option or self.is_packed or self.streamers)
 
     def on_networks(self) -> None:
+        """Guard the methods of each network."""
         for name, network in self.networks.items():
-            if self.is_packed:
-                _unpack_before(network, _CHANGE_WEIGHTS, [network])
-            self._on(network, [self.streamers[name]] if name in self.streamers else [])
+            self._unpack_before(network, _USE_WEIGHTS, [network])
+            self._guard(network, [self.streamers[name]] if name in self.streamers else [])
 
     def on_pipeline(self, pipeline: Pipeline) -> None:
-        if self.is_packed:
-            others = [each for name, each in self.networks.items() if name not in self.denoisers]
-            _unpack_before(pipeline, ["load_textual_inversion"], others)
-            _unpack_before(pipeline, {*_CHANGE_WEIGHTS} - {"load_textual_inversion"}, list(self.networks.values()))
-        self._on(pipeline, list(self.streamers.values()))
+        """Guard the methods of a pipeline that uses the networks."""
+        encoders = [network for name, network in self.networks.items() if name not in self.denoisers]
+        self._unpack_before(pipeline, ["load_textual_inversion"], encoders)
+        self._unpack_before(pipeline, {*_USE_WEIGHTS} - {"load_textual_inversion"}, [*self.networks.values()])
+        self._guard(pipeline, self.streamers.values())
 
-    def _on(self, owner: object, streamers: list[Streamer]) -> None:
-        for streamer in streamers:  # If nobody asked for offloading, it must not break a program.
-            for method in filter(functools.partial(hasattr, owner), _CHANGE_WEIGHTS):
-                wrap(owner, method, streamer.stop)
+    def _unpack_before(self, owner: object, methods: Iterable[str], networks: list[Network]) -> None:
+        """Make these methods first convert the networks' packed weights to ordinary parameters."""
+        if self.is_packed:
+            wrap_present(owner, methods, functools.partial(_unpack_and_call, networks))
+
+    def _guard(self, owner: object, streamers: Iterable[Streamer]) -> None:
+        for streamer in streamers:  # Offloading that the planner chose by itself must not break a program.
+            wrap_present(owner, _USE_WEIGHTS, streamer.load_all_before)
         if self.is_split or self.option:
-            forbid(owner, _STOCK_ADAPTER_LOADERS, "call load_lora_weights on the pipeline that diffloom.load returned")
+            forbid(owner, _STOCK_LORA_LOADERS, "call load_lora_weights on the pipeline that diffloom.load returned")
         if self.option:
             forbid(
                 owner,
@@ -70,24 +78,19 @@ class Guards:
             )
 
 
-def _unpack_before(owner: object, methods: Iterable[str], networks: Sequence[Network]) -> None:
-    """Stock methods that read or replace weights give up the files' small form first."""
-    for method in filter(functools.partial(hasattr, owner), methods):
-        wrap(owner, method, functools.partial(_unpack_and_call, networks))
-
-
 def _unpack_and_call(
-    networks: Sequence[Network], method: Callable[..., object], /, *args: object, **kwargs: object
+    networks: list[Network], method: Callable[..., object], /, *args: object, **kwargs: object
 ) -> object:
-    layers = [each for network in networks for each in network.modules() if isinstance(each, Layer) and each.stored]
+    layers = [layer for network in networks for layer in network.modules() if isinstance(layer, Layer) and layer.stored]
     if layers:
         log.warning(
             "this call needs ordinary tensors, so the fp8 or GGUF weights are unpacked, which takes more memory"
         )
-    plain: WeakKeyDictionary[nn.Module, nn.Parameter] = WeakKeyDictionary()  # Tied layers share theirs.
+    plain: WeakKeyDictionary[nn.Module, nn.Parameter] = WeakKeyDictionary()  # Tied layers share their weight.
     for layer in layers:
         assert layer.stored
         if layer.stored not in plain:
             plain[layer.stored] = nn.Parameter(layer.stored.rows(dtype=layer.weight.dtype), requires_grad=False)
-        layer.weight, layer.stored = plain[layer.stored], None
+        layer.weight = plain[layer.stored]
+        layer.stored = None
     return method(*args, **kwargs)

@@ -1,8 +1,7 @@
-"""A model that has been found and recognised, but not loaded."""
+"""A model whose files have been found and whose family is known, but whose weights are not loaded."""
 
 import functools
 import math
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -14,18 +13,18 @@ import torch
 from torch import Tensor
 
 from diffloom.assembly.controlnets import with_controlnets
-from diffloom.assembly.presets import checkpoint_preset, named_preset, preset_of_file, with_loras
+from diffloom.assembly.presets import checkpoint_preset, named_preset, preset_of_file, with_loras, with_preset_scale
 from diffloom.data.dataset import Sample
-from diffloom.errors import InputError, require_choice
+from diffloom.errors import InputError, Message, require_choice
 from diffloom.families import family_of
 from diffloom.families.file_kinds import base_of, describe_file
 from diffloom.io.adapter_choice import AdapterChoice
 from diffloom.io.storage import key_of, read_json, remembered_sha256
 from diffloom.layers.adapters.base import Update
-from diffloom.options import TASKS, ModelChoice
+from diffloom.options import NO_PRESET, TASKS, ModelChoice
 from diffloom.runtime.interface import LatentSpace
 from diffloom.runtime.stock import Network, Pipeline, Tokenizer
-from diffloom.spec import AdaptedSpec, DenoiserSpec, FewStepSettings, ModelSpec
+from diffloom.spec import AdaptedSpec, DenoiserSpec, FewStepSettings, LatentSpec, ModelSpec
 from diffloom.spec.pipelines import READS_CONTROL, Tasks
 from diffloom.weights.adapters import (
     WHOLE_NORM,
@@ -43,20 +42,24 @@ from diffloom.weights.single_file import is_component
 from diffloom.weights.source import CONTROLNET, Source
 
 _FEWEST_KEPT_HALF = 10**9
+"""The number of 16-bit weights from which a CPU leaves a network's weights in 16 bits, to save memory."""
 
 Updates = dict[str, dict[str, list[Update]]]
-"""By component and weight, in the order in which the adapters were given."""
+"""The changes that LoRAs make, by component and then by weight, in the order in which the LoRAs were given."""
 
 
 @dataclass(frozen=True)
 class Model:
+    """A model's files together with its family. It answers questions about the model from configs and headers."""
+
     source: Source
     family: ModelSpec
     control_lora: Path | None = None
+    """A LoRA that widens the denoiser's input layer to take a control image, if one was given."""
     merged: tuple[AdapterChoice, ...] = ()
     """The LoRAs that will be merged into the weights."""
     chosen_preset: str | None = None
-    """What `--preset` says."""
+    """The name of the preset that the user chose, or None to detect the preset."""
     _loose: dict[str, LooseWeights] = field(default_factory=dict, init=False, compare=False)
 
     @classmethod
@@ -70,9 +73,14 @@ class Model:
         adapters: Sequence[AdapterChoice] = (),
         preset: str | None = None,
     ) -> "Model":
-        """`without` has the components that the caller brings itself. Without `weights`, configs suffice.
+        """Find or download a model, detect its family, and check that its parts fit together.
 
-        One of the `adapters` may be a control LoRA, which changes what the denoiser takes.
+        Args:
+            without: The components that the caller brings itself, by name.
+            weights: Whether the weight files are needed. Otherwise the configs are enough.
+            variants: The weight variants to prefer, such as `fp16`.
+            adapters: The LoRAs to merge. One may be a control LoRA, which changes the denoiser's inputs.
+            preset: The name of a few-step preset, in place of the one that would be detected.
         """
         without = without or {}
         source = Source.open(
@@ -84,63 +92,78 @@ class Model:
             variants=variants,
         )
         family = family_of(choice.name, source.index)
-        model = cls(
-            with_controlnets(source, family, without, weights=weights),
-            family,
-            merged=tuple(adapters),
-            chosen_preset=preset,
-        )
-        if not {family.autoencoder.name, family.denoiser.name} & without.keys():
-            model._check_autoencoder()
-        return (
-            model._widened_by(adapters)
-            if family.adapters.input_layer and family.denoiser.name not in without
-            else model
-        )
+        source = with_controlnets(source, family, without, weights=weights)
+        model = cls(source, family, merged=tuple(adapters), chosen_preset=preset)
+        if family.denoiser.name in without:
+            return model
+        for stream in family.streams.values():
+            if stream.autoencoder not in without:
+                model._check_autoencoder(stream)
+        return model._with_control_lora() if family.adapters.input_layer else model
 
-    def _widened_by(self, adapters: Sequence[AdapterChoice]) -> "Model":
+    def _check_autoencoder(self, stream: LatentSpec) -> None:
+        name = stream.autoencoder
+        needed = stream.latent_space(self.source).channels
+        given = self.family.autoencoders[name].channels(self.source.config_of(name))
+        if given != needed:
+            raise InputError(
+                f"{self.source.choice.name} takes {needed} latent channels, but {self.source.folder_of(name)} "
+                f"gives {given}; use a VAE that was made for this model"
+            )
+
+    def _with_control_lora(self) -> "Model":
+        """Return the model with a wider input layer if one of its merged LoRAs is a control LoRA, or else unchanged."""
         name = self.family.denoiser.name
-        for path in (adapter_file(each.path) for each in adapters):
+        for path in (adapter_file(lora.path) for lora in self.merged):
             if changes := self.family.adapters.widened_by(self.source.config_of(name), read_header(path).shapes):
                 return replace(self, source=replace(self.source, changes={name: dict(changes)}), control_lora=path)
         return self
 
     def replaced_weights(self, name: str, network: Network, files: WeightFiles) -> dict[str, Tensor]:
-        """A control LoRA brings whole norms, and needs the input layer widened with zeros."""
+        """Return the weights that a control LoRA replaces: its own norms, and the input layer padded with zeros."""
         if self.control_lora is None or name != self.family.denoiser.name:
             return {}
-        file, key = LooseFile(self.control_lora), f"{self.family.adapters.input_layer}.weight"
-        norms = {each.removeprefix(f"{name}."): each for each in file.shapes if WHOLE_NORM.search(each)}
-        found = {own: file.read(norms[place[0]]) for own, place in self.family.denoiser.places(network, norms).items()}
-        narrow = files.read(key, dtype=torch.float32)
-        return found | {key: torch.cat([narrow, torch.zeros_like(narrow)], 1)}
+        file = LooseFile(self.control_lora)
+        norm_keys = {key.removeprefix(f"{name}."): key for key in file.shapes if WHOLE_NORM.search(key)}
+        places = self.family.denoiser.places(network, norm_keys)
+        norms = {weight: file.read(norm_keys[place[0]]) for weight, place in places.items()}
+        input_key = f"{self.family.adapters.input_layer}.weight"
+        narrow = files.read(input_key, dtype=torch.float32)
+        return norms | {input_key: torch.cat([narrow, torch.zeros_like(narrow)], 1)}
 
     @functools.cached_property
     def preset(self) -> FewStepSettings:
-        """The settings that the checkpoint needs with its merged LoRAs. They are empty for an ordinary model."""
+        """The few-step settings that the checkpoint needs with its merged LoRAs. Empty for an ordinary model."""
         if self.chosen_preset is not None:
             return named_preset(self.family, self.chosen_preset)
         return self.preset_with(self.merged, checkpoint_preset(self.family, self.source))
 
     def preset_with(self, adapters: Sequence[AdapterChoice], base: FewStepSettings | None = None) -> FewStepSettings:
-        """Return the settings with these further LoRAs, or else `base`, which is by default the model's preset."""
+        """Return the few-step settings that these further LoRAs need, or else `base`, by default the model's own."""
         if self.chosen_preset is not None:
             return self.preset
-        in_effect = (each for each in adapters if each.scale > 0 and each.portion.networks != "text")
-        return with_loras(base or self.preset, (preset_of_file(self.family, each.path) for each in in_effect))
+        in_effect = (lora for lora in adapters if lora.scale > 0 and lora.portion.networks != "text")
+        return with_loras(base or self.preset, (preset_of_file(self.family, lora.path) for lora in in_effect))
+
+    def with_preset_scales(self, adapters: Sequence[AdapterChoice]) -> tuple[AdapterChoice, ...]:
+        """Return the LoRAs, each few-step one at the scale that it was published with unless the user chose a scale."""
+        if self.chosen_preset == NO_PRESET:
+            return tuple(adapters)
+        return tuple(with_preset_scale(self.family, lora) for lora in adapters)
 
     @functools.cached_property
     def tasks(self) -> Tasks:
-        """The stock pipeline of each task, for this model with its ControlNets."""
-        family, source = self.family, self.source
-        kinds = {source.index[name][1] for name in source.controlnets}
-        if len(kinds) > 1 or (len(source.controlnets) > 1 and not kinds <= {*family.controlnet.stackable}):
+        """The name of the stock pipeline class for each task that this model can do with its ControlNets."""
+        family = self.family
+        kinds = {self.source.index[name][1] for name in self.source.controlnets}
+        if len(kinds) > 1 or (len(self.source.controlnets) > 1 and not kinds <= {*family.controlnet.stackable}):
             raise InputError(
                 f"{family.title}'s stock pipeline cannot take these ControlNets together; give only one ControlNet"
             )
-        if (kind := next(iter(kinds), "")) not in family.pipelines.classes:
+        kind = next(iter(kinds), "")
+        if kind not in family.pipelines.classes:
             raise InputError(f"diffusers has no {family.title} pipeline for a {kind}; give a ControlNet for this model")
-        return family.pipelines.narrow_tasks(source, family.pipelines.classes[kind])
+        return family.pipelines.narrow_tasks(self.source, family.pipelines.classes[kind])
 
     @property
     def own_task(self) -> str:
@@ -149,81 +172,77 @@ class Model:
         return next(named, next(iter(self.tasks)))
 
     def task_for(self, inputs_task: str) -> str:
-        """A video model takes as its first frame the image that another would redraw."""
+        """Return the task that a request's inputs mean for this model. A video model animates an input image."""
         return "animate" if inputs_task == "redraw" and self.latent_space.is_video else inputs_task
 
     def pipeline_class(self, task: str | None = None) -> Any:
+        """Return the stock pipeline class for a task, by default the model's own. Raise if there is none."""
         task = task or self.own_task
         require_choice("task", task, TASKS)
         if task not in self.tasks:
-            subject = (
-                f"{self.source.choice.name} ({self.family.title}){' with a ControlNet' * bool(self.source.controlnets)}"
-            )
-            raise InputError(
-                f"diffusers has no pipeline for {TASKS[task]} with {subject}; "
-                f"this model is for {' or '.join(map(TASKS.__getitem__, self.tasks))}"
+            raise InputError.about(
+                "diffusers has no pipeline for {task} with {name} ({title}){controlnet}; this model is for {tasks}",
+                task=TASKS[task],
+                name=self.source.choice.name,
+                title=self.family.title,
+                controlnet=" with a ControlNet" if self.source.controlnets else "",
+                tasks=Message.join(" or ", [TASKS[name] for name in self.tasks]),
             )
         return self.family.pipelines.find_class(self.tasks[task])
 
     @property
     def control_images(self) -> int:
-        """Return how many control images a call needs."""
+        """The number of control images that a call needs."""
         return len(self.source.controlnets) or int(self.tasks == self.family.pipelines.classes.get(READS_CONTROL))
 
     def load_helper(self, name: str) -> Any:
+        """Load a component that has no weights, such as a tokenizer or an image processor."""
         return self.family.helpers[name](self.source) if name in self.family.helpers else self.source.load_helper(name)
 
-    def _check_autoencoder(self) -> None:
-        spec, needed = self.family.autoencoder, self.latent_space.channels
-        if (given := spec.channels(self.source.config_of(spec.name))) != needed:
-            raise InputError(
-                f"{self.source.choice.name} takes {needed} latent channels, but {self.source.folder_of(spec.name)} "
-                f"gives {given}; use a VAE that was made for it"
-            )
-
     def require_complete(self) -> None:
-        """Commands need every part. A program may do without some, by bringing its own embeddings."""
+        """Raise if a component is missing. Commands need them all, while a program may pass its own embeddings."""
         for name in self.family.required:
             self.source.class_of(name)
 
     def image_size(self, asked: tuple[int, int] | None) -> tuple[int, int]:
-        """Return the width and the height, which are by default the native ones."""
+        """Return the width and height that were asked for, or the model's native size. Raise if they do not suit it."""
         space = self.latent_space
         if asked is None:
             side = min(space.native_side, self.preset.side or space.native_side)
             return space.native_size or (side, side)
         if any(side % space.multiple for side in asked):
-            fitting = space.nearest(asked)
             raise InputError(
                 f"the size {asked[0]}x{asked[1]} does not suit this model, whose sides are multiples of "
-                f"{space.multiple}; use {'x'.join(map(str, fitting))}"
+                f"{space.multiple}; use {'x'.join(map(str, space.nearest(asked)))}"
             )
         return asked
 
     @functools.cached_property
     def latent_space(self) -> LatentSpace:
+        """The latent space of the main stream, which is the image or the video."""
         return self.family.latent_space(self.source)
 
     @functools.cached_property
     def denoisers(self) -> tuple[str, ...]:
         """The names of this model's denoisers, in the order in which they run."""
-        first, *others = (each.name for each in self.family.with_role(DenoiserSpec))
+        first, *others = (spec.name for spec in self.family.with_role(DenoiserSpec))
         return first, *(name for name in others if name in self.source.components)
 
     @property
     def adaptable(self) -> list[str]:
-        """The names of the denoisers and the text encoders."""
-        return [each.name for each in self.family.with_role(AdaptedSpec) if each.name in self.source.components]
+        """The names of the networks that LoRAs can change: the denoisers and the text encoders."""
+        return [spec.name for spec in self.family.with_role(AdaptedSpec) if spec.name in self.source.components]
 
     def is_loose(self, name: str) -> bool:
-        """Return whether a network is read in place, from a file in another tool's layout."""
+        """Return whether a network is read from a single file in another tool's layout, such as ComfyUI's."""
         return name in self.source.parts and self.source.parts[name].is_file()
 
     def is_packed(self, name: str) -> bool:
-        """Return whether a component's files hold quantized weights."""
+        """Return whether a network's files hold quantized weights."""
         return bool(self.files_of(name).packed) if self.is_loose(name) else self.source.is_four_bit(name)
 
     def files_of(self, name: str, position: str | None = None) -> WeightFiles:
+        """Return a network's weight files, under diffusers' keys. `position` chooses a rank's folder of shards."""
         if name in self._loose:  # Reading a GGUF file's header takes a second.
             return self._loose[name]
         if self.is_loose(name):
@@ -238,91 +257,100 @@ class Model:
         return self._loose[name]
 
     @functools.cached_property
-    def large_and_half(self) -> set[str]:
-        """The networks whose files hold so many weights in a half type that a CPU does not widen them."""
-        found, shards = set(), self.source.shards
+    def large_half_networks(self) -> set[str]:
+        """The networks whose files hold so many 16-bit weights that a CPU does not convert them to fp32."""
+        found = set()
+        shards = self.source.shards
         for name in self.adaptable:
             with suppress(InputError):  # The planner may have only the configs.
                 files = self.files_of(name, position_name(0, 0) if shards else None)
-                held = sum(math.prod(files.shapes[key]) for key in files.halves)
-                found |= {name} if held * (shards.split.ranks if shards else 1) >= _FEWEST_KEPT_HALF else set()
+                count = sum(math.prod(files.shapes[key]) for key in files.halves)
+                if count * (shards.split.ranks if shards else 1) >= _FEWEST_KEPT_HALF:
+                    found.add(name)
         return found
 
     def tokenizer_of(self, pipeline: Pipeline) -> Tokenizer:
-        """Return the tokenizer of the first text encoder."""
+        """Return a pipeline's tokenizer for the first text encoder."""
         return getattr(pipeline, self.family.text_encoders[0].tokenizer)
 
-    def pipeline_of(self, components: Mapping[str, object], task: str | None = None) -> Any:
-        """Build the stock pipeline. `from_pretrained` would load what is left out, and print a safety checker."""
-        cls, index = self.pipeline_class(task), self.source.index
+    def pipeline_of(self, components: Mapping[str, object], task: str | None = None) -> Pipeline:
+        """Build the stock pipeline for a task from loaded components.
+
+        `from_pretrained` would also load the components that are left out, and print a safety checker.
+        """
+        cls = self.pipeline_class(task)
+        index = self.source.index
         modules, settings = cls._get_signature_keys(cls)
-        if len(several := [components[name] for name in self.source.controlnets]) > 1:
-            components = {**components, CONTROLNET: several}
-        components = {name: each for name, each in components.items() if name in (*modules, *settings)}
+        if len(self.source.controlnets) > 1:
+            components = {**components, CONTROLNET: [components[name] for name in self.source.controlnets]}
+        taken = {name: component for name, component in components.items() if name in (*modules, *settings)}
         stored = {name: index[name] for name in settings if name in index and not is_component(index[name])}
-        pipeline = cls(**dict.fromkeys(modules) | stored | dict(components))
+        pipeline = cls(**dict.fromkeys(modules) | stored | taken)
         pipeline.register_to_config(_name_or_path=str(self.source.folder))
         return pipeline
 
     def dtype_of(self, name: str, dtype: torch.dtype) -> torch.dtype:
-        """Return the dtype of one component. Those that overflow in fp16 run in fp32."""
+        """Return the dtype for one component: `dtype`, or fp32 if that is fp16 and the component overflows in it."""
         config = self.source.folder_of(name) / "config.json"
-        if dtype != torch.float16 or not config.is_file():
-            return dtype
-        return torch.float32 if self.family.component(name).overflows_fp16(read_json(config)) else dtype
+        if (
+            dtype == torch.float16
+            and config.is_file()
+            and self.family.component(name).overflows_fp16(read_json(config))
+        ):
+            return torch.float32
+        return dtype
 
     def adapter_target(self, networks: Mapping[str, Network] | None = None) -> AdapterTarget:
-        """`networks` are undivided, and may be without weights."""
-        own, networks = (
-            self.family.adapters,
-            networks or {name: empty_network(self.source, name) for name in self.adaptable},
-        )
+        """Describe the networks to which a LoRA file's keys are matched. Any given ones must be unsharded."""
+        networks = networks or {name: empty_network(self.source, name) for name in self.adaptable}
         adapted = {
-            each.name: AdaptedNetwork(
-                parameter_shapes(network), each.adapter_prefixes, each.spellings, each.original_names(network)
+            spec.name: AdaptedNetwork(
+                parameter_shapes(network), spec.adapter_prefixes, spec.spellings, spec.original_names(network)
             )
-            for each in self.family.with_role(AdaptedSpec)
-            if (network := networks.get(each.name)) is not None
+            for spec in self.family.with_role(AdaptedSpec)
+            if (network := networks.get(spec.name)) is not None
         }
         return AdapterTarget(
             self.family.title,
             self.denoisers,
             adapted,
-            own.kohya_uses_original_names,
-            own.extra_layers,
+            self.family.adapters.kohya_uses_original_names,
+            self.family.adapters.extra_layers,
             describe_file,
-            own.input_layer,
+            self.family.adapters.input_layer,
             self.control_lora is not None,
         )
 
     def cut_off(self, samples: Sequence[Sample], max_tokens: int | None = None) -> dict[str, list[str]]:
-        """Return, for each tokenizer, the images whose captions are longer than it takes."""
+        """Return, for each tokenizer, the names of the images whose captions are too long for it."""
         found = {}
         for encoder in self.family.text_encoders:
             tokenizer = self.source.load_helper(encoder.tokenizer)
-            most = encoder.most_tokens or tokenizer.model_max_length
-            most = math.ceil((max_tokens or 1) / (most - 2)) * (most - 2) + 2
-            long = (each for each in samples if len(tokenizer.encode(each.caption, verbose=False)) > most)
-            found[encoder.tokenizer] = list(dict.fromkeys(sample.name for sample in long))
+            room = (encoder.most_tokens or tokenizer.model_max_length) - 2  # Without the start and end tokens.
+            limit = math.ceil((max_tokens or 1) / room) * room + 2
+            too_long = (sample for sample in samples if len(tokenizer.encode(sample.caption, verbose=False)) > limit)
+            found[encoder.tokenizer] = list(dict.fromkeys(sample.name for sample in too_long))
         return found
 
     def read_adapters(self, choices: Sequence[AdapterChoice], target: AdapterTarget | None = None) -> Updates:
-        updates: Updates = defaultdict(lambda: defaultdict(list))
+        """Read LoRA files, and return their changes to each weight."""
+        updates: Updates = {}
         for choice in choices:
             target = target or self.adapter_target()
             for component, changes in read_adapter(choice, target).items():
                 for weight, update in changes.items():
-                    updates[component][weight].append(update)
-        return {component: dict(changes) for component, changes in updates.items()}
+                    updates.setdefault(component, {}).setdefault(weight, []).append(update)
+        return updates
 
     def adapters_identity(self, choices: Sequence[AdapterChoice]) -> list[tuple[Any, ...]]:
+        """Return what identifies these LoRAs in a cache key: each file's hash, its scale, and the part that is used."""
         return [
-            (remembered_sha256(adapter_file(each.path)), each.scale, *filter(None, vars(each.portion).values()))
-            for each in choices
+            (remembered_sha256(adapter_file(lora.path)), lora.scale, *filter(None, vars(lora.portion).values()))
+            for lora in choices
         ]
 
     def fingerprint(self, name: str, *, weights: bool = True) -> str:
-        """A key of a component's content, wherever it is stored."""
+        """Return a hash of a component's files, which does not depend on where they are stored."""
         folder = self.source.folder_of(name)
         if name in self.source.networks:
             paths = [folder / "config.json", *(self.files_of(name).paths if weights else ())]

@@ -1,4 +1,4 @@
-"""Small additions to scheduler instances, so that every listed one works with every pipeline and schedule."""
+"""Changing the noise levels of scheduler instances, so that every sampler works with every pipeline and schedule."""
 
 import functools
 import inspect
@@ -16,7 +16,7 @@ _BETA = 0.6
 
 
 def complete_flow_scheduler(scheduler: Scheduler, euler: Scheduler) -> None:
-    """Let a multistep solver stand in for `euler`, the scheduler that a flow model's pipelines were written for."""
+    """Give a multistep solver the methods of `euler`, the scheduler that a flow model's pipelines were written for."""
     scheduler.scale_noise = functools.partial(_scale_noise, scheduler)
     scheduler.set_timesteps = functools.partial(_set_timesteps, scheduler, euler)
 
@@ -35,17 +35,17 @@ def _set_timesteps(
     timesteps: Any = None,
     mu: float | None = None,
 ) -> None:
-    """Pipelines read this signature to tell what they may pass."""
-    own = functools.partial(type(scheduler).set_timesteps, scheduler, device=device)
-    own = functools.partial(own, mu=mu) if scheduler.config.get("use_dynamic_shifting") else own
+    """Set a multistep solver's timesteps from the arguments that `euler` takes. Pipelines inspect this signature."""
+    shifting = {"mu": mu} if scheduler.config.get("use_dynamic_shifting") else {}
+    stock = functools.partial(type(scheduler).set_timesteps, scheduler, device=device, **shifting)
     if sigmas is None:
-        own(num_inference_steps, **({} if timesteps is None else {"timesteps": timesteps}))
-    elif "sigmas" in inspect.signature(own).parameters:
-        own(sigmas=np.asarray(sigmas, dtype=np.float64))
+        stock(num_inference_steps, **({} if timesteps is None else {"timesteps": timesteps}))
+    elif "sigmas" in inspect.signature(stock).parameters:
+        stock(sigmas=np.asarray(sigmas, dtype=np.float64))
     else:
         euler.set_timesteps(sigmas=sigmas, device=device, mu=mu)
-        own(len(sigmas))
-        _take_noise_levels(scheduler, euler, is_flow=True)
+        stock(len(sigmas))
+        _copy_noise_levels(scheduler, euler, is_flow=True)
 
 
 def fix_noise_levels(scheduler: Scheduler, timesteps: Sequence[int] | None, sigmas: Sequence[float] | None) -> None:
@@ -64,8 +64,12 @@ def _set_fixed(
     device: Any = None,
     **kwargs: Any,
 ) -> None:
-    """A flow model's pipeline may ask for a number of steps as evenly spaced sigmas. Any others are the caller's."""
-    count, asked = len(levels), kwargs.get(name)
+    """Wrap `set_timesteps` to use the fixed `levels` when it is asked for that many steps.
+
+    A flow model's pipeline asks for a number of steps by passing evenly spaced sigmas. Other sigmas are the user's.
+    """
+    count = len(levels)
+    asked = kwargs.get(name)
     is_even = asked is not None and len(asked) == count and np.allclose(asked, np.linspace(1, 1 / count, count))
     if is_even or (asked is None and num_inference_steps == count):
         set_timesteps(device=device, **kwargs | {name: levels})
@@ -74,10 +78,10 @@ def _set_fixed(
 
 
 def borrow_noise_levels(scheduler: Scheduler, lender: Scheduler, *, is_beta: bool = False) -> Any:
-    """Make a scheduler step through the noise levels of another, which can compute a schedule that it cannot.
+    """Make a scheduler use the noise levels of `lender`, which can compute a schedule that it cannot. Return it.
 
-    With `is_beta`, a flow's times follow the beta distribution and are then shifted, as in ComfyUI. diffusers' own
-    `use_beta_sigmas` would discard the shift.
+    With `is_beta`, a flow model's times follow the beta distribution and are then shifted, as in ComfyUI. diffusers'
+    own `use_beta_sigmas` would discard the shift.
     """
     wrap(scheduler, "set_timesteps", functools.partial(_set_borrowed, scheduler, lender, is_beta))
     return scheduler
@@ -101,10 +105,11 @@ def _set_borrowed(
     lender.set_timesteps(steps, device=device, **kwargs)
     kwargs.pop("sigmas", None)
     set_timesteps(steps, device=device, **kwargs)
-    _take_noise_levels(scheduler, lender, is_flow=is_beta)
+    _copy_noise_levels(scheduler, lender, is_flow=is_beta)
 
 
-def _take_noise_levels(scheduler: Scheduler, lender: Scheduler, *, is_flow: bool) -> None:
+def _copy_noise_levels(scheduler: Scheduler, lender: Scheduler, *, is_flow: bool) -> None:
     sigmas = lender.sigmas.to(scheduler.sigmas.device)
-    # For a flow, multistep solvers take the logarithm of 1 − σ.
-    scheduler.sigmas, scheduler.timesteps = sigmas.clamp(max=1 - 1e-6) if is_flow else sigmas, lender.timesteps
+    # For a flow model, multistep solvers take the logarithm of 1 − σ, so σ must stay below 1.
+    scheduler.sigmas = sigmas.clamp(max=1 - 1e-6) if is_flow else sigmas
+    scheduler.timesteps = lender.timesteps

@@ -1,4 +1,4 @@
-"""Guarding the pipelines that `from_pipe` makes, which share a loaded one's tokenizer but not its prompt reader."""
+"""Guarding the pipelines that `from_pipe` makes, which share a loaded pipeline's tokenizer but not its wrappers."""
 
 import functools
 from collections.abc import Callable
@@ -10,31 +10,31 @@ from diffloom.errors import InputError
 from diffloom.interop.a1111.prompt_syntax import LOOKS_MARKED, has_tags
 from diffloom.runtime.loops import locals_of_caller
 from diffloom.runtime.stock import Pipeline
-from diffloom.runtime.wrapping import is_wrapped, wrap
+from diffloom.runtime.wrapping import is_wrapped, wrap_present
 
 
 def guard_other_pipelines(presets: PresetCalls, pipeline: Pipeline) -> None:
-    """Make such a pipeline refuse a prompt that this one would read otherwise, and a call that needs a preset."""
+    """Make pipelines from `from_pipe(pipeline)` raise on a prompt that they would misread, or on a missing preset."""
     tokenizer = getattr(pipeline, main_encoder(presets.model).tokenizer)
-    if hasattr(tokenizer, "_encode_plus"):
-        wrap(tokenizer, "_encode_plus", functools.partial(_check, presets))
+    wrap_present(tokenizer, ["_encode_plus"], functools.partial(_check_caller, presets))
 
 
-def _check(presets: PresetCalls, tokenize: Callable[..., object], /, *args: Any, **kwargs: Any) -> object:
-    # The stock methods set a limit. Calls that only count tokens, such as the one below, set none.
+def _check_caller(presets: PresetCalls, tokenize: Callable[..., object], /, *args: Any, **kwargs: Any) -> object:
+    """Wrap the tokenizer, and check the call if it comes from a pipeline that diffloom did not build."""
+    # The stock `encode_prompt` sets a length limit. Calls that only count tokens, such as the one below, set none.
     pipeline = locals_of_caller("encode_prompt").get("self") if kwargs.get("max_length") else None
     if pipeline is not None and not is_wrapped(pipeline, "encode_prompt"):
         presets.refuse_stock_steps(pipeline, locals_of_caller("__call__", pipeline))
-        options = presets.options
         encoder = main_encoder(presets.model)
         tokenizer = getattr(pipeline, encoder.tokenizer)
         texts = args[0] if args else kwargs["text"]
         for text in [texts] if isinstance(texts, str) else texts:
-            is_cut = encoder.joins_chunks and not options.truncate and excess_tokens(encoder, tokenizer, text)
-            has_weights = options.prompt_syntax == "a1111" and LOOKS_MARKED.search(text)
+            is_cut = encoder.joins_chunks and not presets.options.truncate and excess_tokens(encoder, tokenizer, text)
+            has_weights = presets.options.prompt_syntax == "a1111" and LOOKS_MARKED.search(text)
             if is_cut or has_weights or has_tags(text):
                 raise InputError(
-                    "a pipeline from from_pipe reads no tags, weights or words past the encoder's limit; give it "
-                    "embeddings from encode_prompt of the pipeline that diffloom.load returned, or load it with task="
+                    "a pipeline from from_pipe cannot read LoRA tags, prompt weights or words past the encoder's "
+                    "limit; give it embeddings from encode_prompt of the pipeline that diffloom.load returned, or "
+                    "load the model with task="
                 )
     return tokenize(*args, **kwargs)

@@ -1,43 +1,39 @@
-"""Finding the preset of a checkpoint and its LoRAs: the settings that a few-step model was made for."""
+"""Detecting the preset of a checkpoint or a LoRA: the steps, guidance and scheduler that a few-step model needs."""
 
 import functools
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from diffloom.errors import require_choice
 from diffloom.families.presets.names import FileName, own_name
 from diffloom.io.adapter_choice import AdapterChoice
 from diffloom.options import NO_PRESET
-from diffloom.spec import ModelSpec, Preset
+from diffloom.spec import FewStepSettings, ModelSpec, Preset
 from diffloom.weights.adapters import adapter_file
-from diffloom.weights.few_step_settings import HEADER_KEY, FewStepSettings
 from diffloom.weights.files import read_header
 from diffloom.weights.single_file import INDEX_NAME
 from diffloom.weights.source import Source
-
-if TYPE_CHECKING:
-    from diffloom.assembly.model import Model
+from diffloom.weights.training_record import TRAINING_RECORD_KEY
 
 INDEX_KEY = "_diffloom_preset"
-"""Where `model_index.json` records the settings. diffusers passes over a key that starts with an underscore."""
+"""The key under which `model_index.json` records a preset. diffusers ignores keys that start with an underscore."""
 _TITLE_KEYS = "ss_output_name", "modelspec.title"
 _CAPTIONS_KEY = "ss_tag_frequency"
 
 
 def named_preset(family: ModelSpec, name: str) -> FewStepSettings:
-    """Return the settings that `--preset` chooses."""
-    table = {NO_PRESET: FewStepSettings()} | {each.name: each.settings for each in family.presets}
+    """Return the settings of the preset that the user has named."""
+    table = {NO_PRESET: FewStepSettings()} | {preset.name: preset.settings for preset in family.presets}
     require_choice(f"preset for {family.title}", name, table)
     return table[name]
 
 
 def checkpoint_preset(family: ModelSpec, source: Source) -> FewStepSettings:
-    """Return the settings that a model's index records, or that its name or its configs show it to need."""
-    replaced = [source.choice.replaced.get(each.name) for each in family.denoisers]
-    places = list(filter(None, replaced))
+    """Return the few-step settings that a checkpoint's `model_index.json` records, or that its name or configs show."""
+    places = [place for spec in family.denoisers if (place := source.choice.replaced.get(spec.name))]
     if INDEX_KEY in source.index and not places:
         return FewStepSettings.of_json(source.index[INDEX_KEY], f"{source.folder / INDEX_NAME}")
     names = []
@@ -48,86 +44,74 @@ def checkpoint_preset(family: ModelSpec, source: Source) -> FewStepSettings:
     if any(name.undoes_distillation for name in names):
         return FewStepSettings()
     for preset in family.presets:
-        matching = [name for name in names if any(name.has(each, is_lora=False) for each in preset.checkpoints)]
-        if matching:
-            return _for_name(preset, matching[0]).settings
+        for name in names:
+            if any(name.has(pattern, is_lora=False) for pattern in preset.checkpoints):
+                return _with_steps_of(name, preset).settings
         if preset.shows_in_configs and preset.shows_in_configs(source):
-            return _for_name(preset, names[0]).settings
+            return _with_steps_of(names[0], preset).settings
     return FewStepSettings()
 
 
 def lora_preset(family: ModelSpec, place: str, header: Mapping[str, str]) -> Preset | None:
-    """Return the preset that a LoRA's header records, or that its name shows it to need."""
-    if HEADER_KEY in header:  # diffloom trained it, so its name is only what the user called the run.
+    """Return the preset that a LoRA's metadata records or that its name shows, or None for an ordinary LoRA."""
+    if TRAINING_RECORD_KEY in header:  # diffloom trained it, so its name is only what the user called the run.
         settings = FewStepSettings.of_header(header, place)
         return Preset(name="recorded", settings=settings) if settings.given else None
     names = _names_of(place, header)
     if any(name.undoes_distillation for name in names):
         return None
-    if _CAPTIONS_KEY in header:  # It learnt from captioned images, as a style does.
+    if _CAPTIONS_KEY in header:  # It was trained on captions, as a style is, so its name must also give the steps.
         names = [name for name in names if name.steps]
     for name in names:
         for preset in family.presets:
-            if any(name.has(each, is_lora=True) for each in preset.loras):
-                return _for_name(preset, name)
+            if any(name.has(pattern, is_lora=True) for pattern in preset.loras):
+                return _with_steps_of(name, preset)
     return None
 
 
 def preset_of_file(family: ModelSpec, place: str) -> Preset | None:
-    """Return the preset of a LoRA's file, run or Hub id. Its header is read again only after it has changed."""
+    """Return the preset of the LoRA at a path or Hub id. The result is cached until the file changes."""
     status = adapter_file(place).stat() if Path(place).exists() else None
-    return _preset_of_version(family, place, status and (status.st_ino, status.st_size, status.st_ctime_ns))
+    return _cached_preset(family, place, status and (status.st_ino, status.st_size, status.st_ctime_ns))
 
 
 @functools.lru_cache(1 << 14)
-def _preset_of_version(family: ModelSpec, place: str, version: tuple[int, int, int] | None) -> Preset | None:
+def _cached_preset(family: ModelSpec, place: str, version: tuple[int, int, int] | None) -> Preset | None:
     return lora_preset(family, place, read_header(adapter_file(place)).metadata)
 
 
 def _names_of(place: str, header: Mapping[str, str]) -> list[FileName]:
-    """List a file's own name, and those in its header, which outlast a renaming."""
+    """List a file's own name and the titles in its metadata, which survive a renaming."""
     return [FileName.of(own_name(place)), *(FileName.of(header[key][:300]) for key in _TITLE_KEYS if key in header)]
 
 
-def _for_name(preset: Preset, name: FileName) -> Preset:
+def _with_steps_of(name: FileName, preset: Preset) -> Preset:
+    """Return the preset with the number of steps that a name such as "4step" gives, if it gives one."""
     return replace(preset, settings=preset.settings.model_copy(update={"steps": name.steps or preset.settings.steps}))
 
 
 def with_loras(base: FewStepSettings, presets: Iterable[Preset | None]) -> FewStepSettings:
-    """Return the settings of the last few-step LoRA, or else the checkpoint's. What that predicts stays as it is."""
-    if not (found := [each.settings for each in presets if each]):
-        return base
-    return found[-1].model_copy(update={"prediction_type": base.prediction_type, "side": base.side})
+    """Return the settings of the last few-step LoRA, or else `base`. The prediction type and size stay `base`'s."""
+    if found := [preset.settings for preset in presets if preset]:
+        return found[-1].model_copy(update={"prediction_type": base.prediction_type, "side": base.side})
+    return base
 
 
-def with_preset_scales(model: "Model", adapters: Sequence[AdapterChoice]) -> tuple[AdapterChoice, ...]:
-    """Give each LoRA for which the user chose no scale the one that it was published with."""
-    if model.chosen_preset == NO_PRESET:
-        return tuple(adapters)
-    scaled = []
-    for each in adapters:
-        preset = None if each.has_own_scale else preset_of_file(model.family, each.path)
-        scaled.append(
-            replace(each, scale=preset.lora_scale, has_own_scale=True) if preset and preset.lora_scale else each
-        )
-    return tuple(scaled)
+def with_preset_scale(family: ModelSpec, lora: AdapterChoice) -> AdapterChoice:
+    """Return the LoRA at the scale that it was published with, if it has one and the user has not chosen another."""
+    preset = None if lora.has_own_scale else preset_of_file(family, lora.path)
+    return replace(lora, scale=preset.lora_scale, has_own_scale=True) if preset and preset.lora_scale else lora
+
+
+def with_preset_scales(model: Any, adapters: Any) -> tuple[AdapterChoice, ...]:
+    return model.with_preset_scales(adapters)
 
 
 def header_with_name(family: ModelSpec, place: str) -> dict[str, str]:
-    """Return the header keys by which a few-step LoRA is still recognised after an export under another name."""
+    """Return the metadata by which a few-step LoRA is still recognised after it is exported under another name."""
     header = read_header(adapter_file(place)).metadata
-    if HEADER_KEY in header or not preset_of_file(family, place):
+    if TRAINING_RECORD_KEY in header or not preset_of_file(family, place):
         return {}
-    is_in_name = lora_preset(family, place, {}) is not None
-    return (
-        {_TITLE_KEYS[0]: own_name(place)} if is_in_name else {key: header[key] for key in _TITLE_KEYS if key in header}
-    )
-
-
-def index_with_preset(model: "Model", adapters: Sequence[AdapterChoice]) -> dict[str, Any]:
-    """Return the index for a copy of the model with these LoRAs merged, whose name may no longer show its preset."""
-    index = {key: value for key, value in model.source.index.items() if key != INDEX_KEY}
-    settings = model.preset_with(adapters).given
-    # Empty settings matter too, where only a name such as "de-turbo" has overruled the configs.
-    shows = any(each.shows_in_configs and each.shows_in_configs(model.source) for each in model.family.presets)
-    return index | {INDEX_KEY: settings} if settings or shows else index
+    if lora_preset(family, place, {}):  # The file's own name shows the preset.
+        return {_TITLE_KEYS[0]: own_name(place)}
+    return {key: header[key] for key in _TITLE_KEYS if key in header}

@@ -1,4 +1,4 @@
-"""Choosing a scheduler by name, and keeping the model's noise schedule in it."""
+"""Making a diffusers scheduler from a sampler's name, while keeping the model's own noise schedule."""
 
 import copy
 import inspect
@@ -20,17 +20,19 @@ from diffloom.runtime.stock import Scheduler
 from diffloom.spec import FewStepSettings
 
 _FEW_STEPS = 8
-_DPM, _SDE = "DPMSolverMultistepScheduler", {"algorithm_type": "sde-dpmsolver++"}
+_DPM = "DPMSolverMultistepScheduler"
+_SDE = {"algorithm_type": "sde-dpmsolver++"}
 _FLOW_EULER = "FlowMatchEulerDiscreteScheduler"
 
-Choices = dict[str, tuple[str, dict[str, Any]]]
+Samplers = dict[str, tuple[str, dict[str, Any]]]
+"""The scheduler class and the config changes for each sampler, by its short name."""
 
-_SHARED: Choices = {
+_SHARED: Samplers = {
     "dpmpp-2m": (_DPM, {"algorithm_type": "dpmsolver++"}),
     "dpmpp-2m-sde": (_DPM, _SDE),
     "unipc": ("UniPCMultistepScheduler", {}),
 }
-_FOR_DIFFUSION: Choices = _SHARED | {
+_FOR_DIFFUSION: Samplers = _SHARED | {
     "ddim": ("DDIMScheduler", {}),
     "ddpm": ("DDPMScheduler", {}),
     "deis": ("DEISMultistepScheduler", {}),
@@ -47,12 +49,12 @@ _FOR_DIFFUSION: Choices = _SHARED | {
     "pndm": ("PNDMScheduler", {}),
     "tcd": ("TCDScheduler", {}),
 }
-_FOR_FLOW: Choices = _SHARED | {
+_FOR_FLOW: Samplers = _SHARED | {
     "ddim": (_DPM, {"algorithm_type": "dpmsolver++", "solver_order": 1}),
     "euler": (_FLOW_EULER, {}),
     "euler-a": (_FLOW_EULER, {"stochastic_sampling": True}),
 }
-_OWN_SIGMAS = "use_karras_sigmas", "use_exponential_sigmas", "use_beta_sigmas"
+_SCHEDULE_KEYS = "use_karras_sigmas", "use_exponential_sigmas", "use_beta_sigmas"
 
 
 def make_scheduler(
@@ -64,15 +66,15 @@ def make_scheduler(
     stored_changes: Mapping[str, object] | None = None,
     preset: FewStepSettings | None = None,
 ) -> Scheduler:
-    """Return the model's own scheduler, or one from a short name or the name of a diffusers class.
+    """Return a new scheduler: the model's own, or the one with a short name or the name of a diffusers class.
 
-    The `preset` fills in whichever of the name, the spacing and the shift are not given.
+    The `preset` fills in whichever of the name, the spacing and the shift are not given. `stored_changes` override
+    the model's scheduler config, as when training has changed the prediction type.
     """
     preset = preset or FewStepSettings()
     name, spacing, shift = scheduler_choice(preset, name, spacing, shift)
-    if preset.prediction_type:
-        stored_changes = {"prediction_type": preset.prediction_type, **(stored_changes or {})}
-    scheduler = _configured(model, name, spacing, shift, stored_changes)
+    changes = {"prediction_type": preset.prediction_type} if preset.prediction_type else {}
+    scheduler = _configured(model, name, spacing, shift, {**changes, **(stored_changes or {})})
     if preset.scheduler and parse_scheduler(str(name)) == (preset.scheduler, None) and shift == preset.shift:
         fix_noise_levels(scheduler, preset.timesteps, preset.sigmas)
     avoid_waits(scheduler)
@@ -93,83 +95,87 @@ def _configured(
     name: str | None,
     spacing: str | None,
     shift: float | None,
-    stored_changes: Mapping[str, object] | None,
+    changes: dict[str, Any],
 ) -> Scheduler:
+    """Return the named scheduler with its spacing, shift and schedule, and with these further config `changes`."""
     schedule = parse_scheduler(name)[1] if name else None
     shift = shift or (model.family.flow.authors_shift(model.source) if model.family.flow else None)
     if shift is not None and not model.family.flow:
-        raise InputError(f"{model.family.title} is not a flow model, so its schedule has no shift; leave out --shift")
-    stored = {**model.source.config_of("scheduler"), **(stored_changes or {})}
+        raise InputError.about(
+            "{title} is not a flow model, so its schedule has no shift; leave out $shift", title=model.family.title
+        )
+    stored = {**model.source.config_of("scheduler"), **changes}
     has_zero_snr = stored.get("rescale_betas_zero_snr", False)
     if has_zero_snr and not name and not _takes(model.source.class_of("scheduler"), "rescale_betas_zero_snr"):
         log.info("using the scheduler euler, since the base model's cannot keep this model's zero terminal SNR")
         name = "euler"
     scheduler = _by_name(model, name) if name else model.source.load_helper("scheduler")
-    changes: dict[str, Any] = {**(stored_changes or {})}
     if has_zero_snr:
         if not _takes(type(scheduler), "rescale_betas_zero_snr"):
             raise InputError(
                 f"{name} cannot keep this model's zero terminal SNR; use euler, euler-a, ddim, dpmpp-2m or unipc"
             )
-        # Such a model must start from pure noise (Lin et al. 2024), and leading steps do not.
-        is_leading = (
-            scheduler.config.get("timestep_spacing") == "leading" or stored.get("timestep_spacing") == "leading"
-        )
-        changes |= {"rescale_betas_zero_snr": True, **({"timestep_spacing": "trailing"} if is_leading or name else {})}
+        # Such a model must start from pure noise (Lin et al. 2024), and leading spacing does not.
+        if name or "leading" in (scheduler.config.get("timestep_spacing"), stored.get("timestep_spacing")):
+            changes["timestep_spacing"] = "trailing"
+        changes["rescale_betas_zero_snr"] = True
     if spacing:
         if model.family.flow or not _takes_spacing(scheduler):
-            raise InputError(
-                f"{type(scheduler).__name__} spaces this model's steps in its own way; leave out --spacing"
+            raise InputError.about(
+                "{name} spaces this model's steps in its own way; leave out $spacing", name=type(scheduler).__name__
             )
         changes["timestep_spacing"] = spacing
     if model.family.flow:
         return _for_flow(model, scheduler, str(name), schedule, shift)
-    if schedule and not _follows(scheduler, schedule):
+    if schedule and not _supports_schedule(scheduler, schedule):
         raise InputError(
             f"{type(scheduler).__name__} cannot follow the {schedule} schedule; "
             f"remove the schedule from the name {name!r}"
         )
     if schedule == "sgm-uniform":
         changes["timestep_spacing"] = spacing or "trailing"
-        changes |= {key: False for key, is_on in scheduler.config.items() if is_on and key in _OWN_SIGMAS}
+        changes |= {key: False for key, is_on in scheduler.config.items() if is_on and key in _SCHEDULE_KEYS}
     elif schedule and _takes(type(scheduler), f"use_{schedule}_sigmas"):
-        changes |= {f"use_{each}_sigmas": each == schedule for each in ("karras", "exponential", "beta")}
+        changes |= {key: key == f"use_{schedule}_sigmas" for key in _SCHEDULE_KEYS}
     elif schedule:
         scheduler = _changed(scheduler, **changes)
-        lender = _built(diffusers.EulerDiscreteScheduler, scheduler.config, **{f"use_{schedule}_sigmas": True})
+        lender = _from_config(diffusers.EulerDiscreteScheduler, scheduler.config, **{f"use_{schedule}_sigmas": True})
         return borrow_noise_levels(scheduler, lender)
     return _changed(scheduler, **changes)
 
 
 def _for_flow(model: Model, scheduler: Scheduler, name: str, schedule: str | None, shift: float | None) -> Scheduler:
-    if schedule not in (None, "beta", "sgm-uniform"):  # A flow's own steps are uniform already.
+    """Return the scheduler with a flow model's shift and schedule applied."""
+    if schedule not in (None, "beta", "sgm-uniform"):  # A flow model's own steps are uniform already.
         raise InputError(
-            f"the {schedule} schedule does not suit {model.family.title}'s flow; "
+            f"the {schedule} schedule does not suit {model.family.title}, which is a flow model; "
             f"remove the schedule from the name {name!r}"
         )
     if shift is not None:
         fixed = {"shift": shift, "flow_shift": shift, "use_dynamic_shifting": False, "shift_terminal": None}
-        scheduler = _changed(scheduler, **{key: each for key, each in fixed.items() if _takes(type(scheduler), key)})
+        scheduler = _changed(scheduler, **_taken_by(type(scheduler), fixed))
     if not hasattr(scheduler, "scale_noise"):
         complete_flow_scheduler(scheduler, make_scheduler(model, "euler", shift=shift))
     if schedule == "beta":
-        lender = make_scheduler(model, "euler", shift=shift)
-        return borrow_noise_levels(scheduler, lender, is_beta=True)
+        return borrow_noise_levels(scheduler, make_scheduler(model, "euler", shift=shift), is_beta=True)
     return scheduler
 
 
 def _changed(scheduler: Scheduler, **changes: object) -> Scheduler:
+    """Return a scheduler of the same class, with these changes to its config."""
     if not changes:
         return scheduler
     # A config keeps the keys of the class that it came from, and diffusers would now warn of each.
-    cls, config = type(scheduler), scheduler.config
-    foreign = {key: each for key, each in config.items() if not (key.startswith("_") or _takes(cls, key))}
-    changed = _built(cls, {key: each for key, each in config.items() if key not in foreign}, **changes)
+    cls = type(scheduler)
+    foreign = {key: value for key, value in scheduler.config.items() if not (key.startswith("_") or _takes(cls, key))}
+    changed = _from_config(
+        cls, {key: value for key, value in scheduler.config.items() if key not in foreign}, **changes
+    )
     changed.register_to_config(**foreign)
     return changed
 
 
-def _built(cls: Any, config: Any, **changes: object) -> Scheduler:
+def _from_config(cls: Any, config: Any, **changes: object) -> Scheduler:
     try:
         return cls.from_config(config, **changes)
     except ImportError as error:
@@ -183,17 +189,18 @@ def _takes_spacing(scheduler: Scheduler) -> bool:
 
 
 def scheduler_names(model: Model) -> list[str]:
-    """List the short names that this model takes: each sampler alone, and with each schedule that it can follow."""
-    found, is_flow = [], model.family.flow is not None
+    """List the scheduler names that this model accepts: each sampler alone, and with each schedule that it supports."""
+    found = []
+    is_flow = model.family.flow is not None
     for name in sorted(_FOR_FLOW if is_flow else _FOR_DIFFUSION):
         with suppress(InputError):
             scheduler = make_scheduler(model, name)
-            schedules = ["beta"] if is_flow else [each for each in SCHEDULES if _follows(scheduler, each)]
-            found += [name, *(f"{name}-{each}" for each in schedules)]
+            schedules = ["beta"] if is_flow else [kind for kind in SCHEDULES if _supports_schedule(scheduler, kind)]
+            found += [name, *(f"{name}-{schedule}" for schedule in schedules)]
     return found
 
 
-def _follows(scheduler: Scheduler, schedule: str) -> bool:
+def _supports_schedule(scheduler: Scheduler, schedule: str) -> bool:
     if schedule == "sgm-uniform":
         return _takes_spacing(scheduler)
     is_ancestral = isinstance(scheduler, diffusers.EulerAncestralDiscreteScheduler)
@@ -204,8 +211,15 @@ def _takes(cls: Any, setting: str) -> bool:
     return setting in inspect.signature(cls.__init__).parameters
 
 
+def _taken_by(cls: Any, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Return those of the settings that a scheduler class has."""
+    return {key: value for key, value in settings.items() if _takes(cls, key)}
+
+
 def _by_name(model: Model, name: str) -> Scheduler:
-    is_flow, own = model.family.flow is not None, model.source.class_of("scheduler")
+    """Return the scheduler with this short name or class name, configured like the model's own."""
+    is_flow = model.family.flow is not None
+    own = model.source.class_of("scheduler")
     choices = _FOR_FLOW if is_flow else _FOR_DIFFUSION
     classes = {class_name for class_name, _ in choices.values()} | {own.__name__}
     classes |= set() if is_flow else set(own._compatibles) - {"EDMEulerScheduler"}
@@ -213,35 +227,41 @@ def _by_name(model: Model, name: str) -> Scheduler:
     if short not in choices and name not in classes:
         raise InputError(
             f"{model.family.title} has no scheduler {name!r}; choose from {', '.join(sorted(choices))}, "
-            f"which may end in {'-beta' if is_flow else ', '.join(f'-{each}' for each in SCHEDULES)}, "
+            f"which may end in {'-beta' if is_flow else ', '.join(f'-{schedule}' for schedule in SCHEDULES)}, "
             "or give the name of a diffusers class that suits the model"
         )
     class_name, changes = choices.get(short, (name, {}))
-    cls, config = getattr(diffusers, class_name), dict(model.source.load_helper("scheduler").config)
-    level: dict[str, float] = {}
+    cls = getattr(diffusers, class_name)
+    config = dict(model.source.load_helper("scheduler").config)
+    constant_shift: dict[str, float] = {}
     if is_flow and cls is not own:
         # The two kinds of flow scheduler store the same shift under different names.
         shift = config.get("flow_shift", config.get("shift", 1.0))
         carried = {"shift": shift, "flow_shift": shift, "use_flow_sigmas": True, "prediction_type": "flow_prediction"}
         if model.family.flow and model.family.flow.shifts_by_size and not config.get("use_dynamic_shifting"):
-            # The others insist on using the pipeline's shift, so make that the same at every size.
+            # Multistep solvers always use the shift that the pipeline passes, so make that the same at every size.
             carried["use_dynamic_shifting"] = True
-            level = {"base_shift": math.log(shift), "max_shift": math.log(shift)}
-        changes = {key: value for key, value in carried.items() if _takes(cls, key)} | changes
-    scheduler = _built(cls, config, **changes)
-    scheduler.register_to_config(**level)
+            constant_shift = {"base_shift": math.log(shift), "max_shift": math.log(shift)}
+        changes = _taken_by(cls, carried) | changes
+    scheduler = _from_config(cls, config, **changes)
+    scheduler.register_to_config(**constant_shift)
     return scheduler
 
 
 def check_steps(model: Model, scheduler: Scheduler, steps: int) -> None:
-    """Diffusion schedulers have limits of their own, some of which show only in a step. So try them all."""
+    """Raise if the scheduler cannot run this many steps, and warn if so few steps would not start from pure noise.
+
+    Some limits of diffusion schedulers show only within a step, so this runs every step on one number.
+    """
     if steps == 1 and scheduler.config.get("shift_terminal"):
-        raise InputError(
-            f"{model.family.title}'s schedule fixes both its first and its last step; use --steps 2 or more, or --shift"
+        raise InputError.about(
+            "{title}'s schedule fixes both its first and its last step; use $steps 2 or more, or $shift",
+            title=model.family.title,
         )
     if model.family.flow:
         return
-    trial, sample = copy.deepcopy(scheduler), torch.ones(1, 1, 1, 1)
+    trial = copy.deepcopy(scheduler)
+    sample = torch.ones(1, 1, 1, 1)
     try:
         with torch.random.fork_rng(devices=[]):
             trial.set_timesteps(steps)

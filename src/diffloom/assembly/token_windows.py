@@ -1,29 +1,29 @@
-"""Encoding a prompt as A1111 does: in windows of tokens, each token with its weight."""
+"""Encoding a prompt of any length as A1111 does: in windows of tokens, with a weight for each token."""
 
+import math
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from diffloom.interop.a1111.prompt_syntax import (
-    BREAK,
-    Part,
-    weighted_parts,
-)
+from diffloom.interop.a1111.prompt_syntax import BREAK, Part, weighted_parts
 from diffloom.runtime.stock import Network, Tokenizer
 from diffloom.spec import Condition, TextEncoderSpec
 
-# A full window ends at a comma if there is one this near, so that a phrase stays whole.
 _COMMA_REACH = 20
+"""A full window ends at a comma within this many tokens of its end, so that a phrase stays in one window."""
 
 Window = list[tuple[int, float]]
-"""Token ids with their weights."""
+"""The token ids that a text encoder reads at once, each with its weight."""
 
 
 def windows_of(
     prompt: str, tokenizer: Tokenizer, room: int, *, joins_chunks: bool, is_plain: bool = False
 ) -> list[Window]:
-    """Divide a prompt's tokens into windows of at most `room`. In a plain prompt, brackets and BREAK are words."""
+    """Split a prompt into windows of at most `room` tokens. Without `joins_chunks`, there is one, cut off at `room`.
+
+    If the prompt `is_plain`, brackets and BREAK are ordinary text.
+    """
     windows: list[Window] = [[]]
     comma = tokenizer.convert_tokens_to_ids(",</w>")
     comma = None if comma == tokenizer.unk_token_id else comma
@@ -31,63 +31,71 @@ def windows_of(
     parts: list[Part] = [(prompt, 1.0)] if is_plain else weighted_parts(prompt)
     for part in parts:
         if part is BREAK:
-            windows += [[]] * joins_chunks
+            if joins_chunks:
+                windows.append([])
             continue
         for token in tokenizer.tokenize(part[0], verbose=False):
-            # An embedding has a token for each of its vectors, which stay in one window.
-            spelt = [token]
-            while token in added and f"{token}_{len(spelt)}" in added:
-                spelt.append(f"{token}_{len(spelt)}")
-            ids = tokenizer.convert_tokens_to_ids(spelt)
-            if len(last := windows[-1]) + len(ids) > room and last and joins_chunks:
-                commas = [
-                    index + 1 for index, (each, _) in enumerate(last) if each == comma and room - index <= _COMMA_REACH
-                ]
-                cut = commas[-1] if commas and ids != [comma] else len(last)
+            # A textual inversion has a token for each of its vectors, and those stay in one window.
+            tokens = [token]
+            while token in added and f"{token}_{len(tokens)}" in added:
+                tokens.append(f"{token}_{len(tokens)}")
+            ids = tokenizer.convert_tokens_to_ids(tokens)
+            last = windows[-1]
+            if joins_chunks and last and len(last) + len(ids) > room:
+                near_end = range(max(0, room - _COMMA_REACH), len(last))
+                after_commas = [index + 1 for index in near_end if last[index][0] == comma]
+                cut = after_commas[-1] if after_commas and ids != [comma] else len(last)
                 windows[-1:] = last[:cut], last[cut:]
-            windows[-1] += [(each, part[1]) for each in ids]
+            windows[-1] += [(token_id, part[1]) for token_id in ids]
     return [window[:room] for window in windows]
 
 
 def padded(window: Window, tokenizer: Tokenizer, length: int) -> Window:
-    """Add the tokens for the start and the end."""
-    row = [(tokenizer.bos_token_id, 1.0)] * (tokenizer.bos_token_id is not None) + [
-        *window,
-        (tokenizer.eos_token_id, 1.0),
-    ]
-    return row + [(tokenizer.pad_token_id, 1.0)] * (length - len(row))
+    """Return a window with the start and end tokens added, and padded to `length`."""
+    start = [] if tokenizer.bos_token_id is None else [(tokenizer.bos_token_id, 1.0)]
+    tokens = [*start, *window, (tokenizer.eos_token_id, 1.0)]
+    return tokens + [(tokenizer.pad_token_id, 1.0)] * (length - len(tokens))
 
 
 def encode_windows(
     encoder: TextEncoderSpec,
     network: Network,
     tokenizer: Tokenizer,
-    windows: Sequence[list[Window]],
+    prompts: Sequence[list[Window]],
     length: int,
     device: torch.device,
 ) -> list[Condition]:
-    """Return each prompt's windows' states one after the other, and its first window's pooled output."""
+    """Encode each prompt's windows. Return their hidden states concatenated, and the first window's pooled output."""
     assert encoder.from_tokens
     outputs = []
-    for index in range(max(map(len, windows))):  # With a row for each prompt, since each may have its own adapters.
-        rows = [padded(own[index] if index < len(own) else [], tokenizer, length) for own in windows]
-        ids, weights = (torch.tensor([[pair[side] for pair in row] for row in rows]).to(device) for side in (0, 1))
-        outputs.append({name: _weighted(each, weights) for name, each in encoder.from_tokens(network, ids).items()})
+    # Each batch has one entry for each prompt, since each prompt may have LoRAs of its own.
+    for index in range(max(map(len, prompts))):
+        batch = [padded(windows[index] if index < len(windows) else [], tokenizer, length) for windows in prompts]
+        ids = torch.tensor([[token for token, _ in window] for window in batch]).to(device)
+        weights = torch.tensor([[weight for _, weight in window] for window in batch]).to(device)
+        outputs.append({name: _weighted(states, weights) for name, states in encoder.from_tokens(network, ids).items()})
     return [
         {
-            name: torch.cat([output[name][row] for output in outputs[: len(own) if first.ndim == 3 else 1]])
+            name: torch.cat([output[name][entry] for output in outputs[: len(windows) if first.ndim == 3 else 1]])
             for name, first in outputs[0].items()
         }
-        for row, own in enumerate(windows)
+        for entry, windows in enumerate(prompts)
     ]
 
 
+def stacked(states: Sequence[Tensor], length: int | None = None) -> Tensor:
+    """Stack the hidden states of several texts, repeating each up to `length`, by default the shortest that suits all.
+
+    Repeating a text's keys and values does not change the result of attention.
+    """
+    length = length or math.lcm(*map(len, states))
+    return torch.stack([torch.cat([text] * (length // len(text))) for text in states])
+
+
 def _weighted(states: Tensor, weights: Tensor) -> Tensor:
-    """Each token's state is multiplied by its weight, and the window then gets its mean back."""
+    """Multiply each token's hidden state by its weight, and then restore the mean of each window."""
     if states.ndim < 3:
         return states
     scaled = states.float() * weights[..., None]
-    restored = scaled * (states.float().mean((1, 2), keepdim=True) / scaled.mean((1, 2), keepdim=True)).nan_to_num(
-        1, 1, 1
-    )
-    return restored.to(states.dtype)
+    correction = states.float().mean((1, 2), keepdim=True) / scaled.mean((1, 2), keepdim=True)
+    return (scaled * correction.nan_to_num(1, 1, 1)).to(states.dtype)

@@ -1,4 +1,4 @@
-"""The one place that decides what combines, for every command and the Python API."""
+"""Checking which options, components and splits can be combined, for every command and for the Python API."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -15,88 +15,86 @@ if TYPE_CHECKING:  # The launcher checks options too, and imports no model code.
 
 
 def check_options(options: LoadOptions) -> None:
-    is_onnx = options.engine == "onnx"
-    for is_wrong, message in (
-        (not is_onnx and (options.provider or options.graphs), "--provider and --graphs need --engine onnx"),
-        (
-            is_onnx
-            and (options.quantize or options.quantize_text or options.step_cache or options.fast or options.offload),
-            "--engine onnx runs finished graphs, which --quantize, --step-cache, --fast and --offload cannot change; "
-            "leave out those options, or use --engine eager",
+    """Raise if the options do not suit their engine. This needs no model."""
+    if options.engine != "onnx":
+        if options.provider or options.graphs:
+            raise InputError.about("$provider and $graphs need $engine onnx")
+        return
+    conflicts = {
+        "$engine onnx runs finished graphs, which $quantize, $step_cache, $fast and $offload cannot change; "
+        "leave out those options, or use $engine eager": (
+            options.quantize or options.quantize_text or options.step_cache or options.fast or options.offload
         ),
-        (is_onnx and options.attention_backend, "an ONNX graph has its own attention; leave out --attention-backend"),
-        (
-            is_onnx and options.dtype == "bf16",
-            "ONNX graphs are written in fp32 or fp16, not bf16; use --dtype fp32 or fp16",
-        ),
-        (
-            is_onnx and options.device not in ("auto", "cpu"),
-            f"with --engine onnx, torch runs on the CPU, not on {options.device}; "
-            "leave out --device, and choose the device with --provider",
-        ),
-        (is_onnx and options.max_memory, "the planner does not know an ONNX runtime's memory; leave out --max-memory"),
-    ):
-        if is_wrong:
-            raise InputError(message)
-    if options.split and is_onnx and (within := options.split.tensor * options.split.sequence) > 1:
-        reason = f"the devices would have to exchange data within a graph of --engine {options.engine}"
-        raise refuse_split(options.split, reason, tensor=1, sequence=1, stages=options.split.stages * within)
+        "an ONNX graph has its own attention; leave out $attention_backend": options.attention_backend,
+        "ONNX graphs are written in fp32 or fp16, not bf16; use $dtype fp32 or fp16": options.dtype == "bf16",
+        "with $engine onnx, torch runs on the CPU, not on {device}; "
+        "leave out $device, and choose the device with $provider": options.device not in ("auto", "cpu"),
+        "the planner does not know an ONNX runtime's memory; leave out $max_memory": options.max_memory,
+    }
+    if template := next(filter(conflicts.get, conflicts), None):
+        raise InputError.about(template, device=options.device)
+    if options.split and (within_graph := options.split.tensor * options.split.sequence) > 1:
+        reason = "the devices would have to exchange data within an ONNX graph"
+        raise split_error(options.split, reason, tensor=1, sequence=1, stages=options.split.stages * within_graph)
 
 
 def check_clip_skip(model: "Model", number: int | None) -> None:
     if number and not any(encoder.skip_layers for encoder in model.family.text_encoders):
-        raise InputError(f"--clip-skip has no effect on {model.family.title}'s text encoders; leave out --clip-skip")
+        raise InputError.about(
+            "$clip_skip has no effect on {title}'s text encoders; leave out $clip_skip", title=model.family.title
+        )
 
 
 def check_components(model: "Model", options: LoadOptions, given: Mapping[str, object]) -> None:
-    """Check the ready components and other keywords that a program gives to `load`."""
-    family, classes = model.family, map(model.pipeline_class, model.tasks)
-    taken = {name for cls in classes for names in cls._get_signature_keys(cls) for name in names}
-    taken |= {*model.source.controlnets}
-    for name in given.keys() - taken:
-        guess = nearest(name, [*taken, *OPTION_NAMES, "revision", "variant", "base", "task", "controlnet"])
-        raise InputError(f"{name} is neither an option nor a component of {family.title}; try {guess}")
+    """Raise if a keyword of `load` is unknown, or if a loaded component conflicts with an option."""
+    classes = map(model.pipeline_class, model.tasks)
+    known = {name for cls in classes for names in cls._get_signature_keys(cls) for name in names}
+    known |= {*model.source.controlnets}
+    if unknown := min(given.keys() - known, default=None):
+        guess = nearest(unknown, [*known, *OPTION_NAMES, "revision", "variant", "base", "task", "controlnet"])
+        raise InputError(f"{unknown} is neither an option nor a component of {model.family.title}; try {guess}")
     check_clip_skip(model, options.clip_skip)
     if "scheduler" in given and options.spacing:
         raise InputError(
             "spacing cannot change a scheduler that is passed in already loaded; set its timestep_spacing instead"
         )
-    if not (ready := next((name for name in model.denoisers if name in given), None)):
-        return
-    if options.split and options.split.ranks > 1:
+    denoiser = next((name for name in model.denoisers if name in given), None)
+    if denoiser and options.split and options.split.ranks > 1:
         raise InputError(
-            f"a {ready} that is passed in already loaded cannot be split; save it into the model's folder instead"
+            f"a {denoiser} that is passed in already loaded cannot be split; save it into the model's folder instead"
         )
     for name in ("attention_slice", "attention_backend", "offload", "quantize", "step_cache", "engine"):
-        if getattr(options, name) and getattr(options, name) not in ("auto", "eager"):
+        if denoiser and getattr(options, name) and getattr(options, name) not in ("auto", "eager"):
             raise InputError(
-                f"{name} cannot change a {ready} that is passed in already loaded; leave out {name} or {ready}"
+                f"{name} cannot change a {denoiser} that is passed in already loaded; leave out {name} or {denoiser}"
             )
 
 
-def refuse_split(split: Split, reason: str, **changes: int) -> InputError:
+def split_error(split: Split, reason: str, **changes: int) -> InputError:
+    """Return the error for a split that cannot work. It suggests the same split with `changes` to its degrees."""
     return InputError(
         f"the split {split} cannot work: {reason}; the nearest that can is {dataclasses.replace(split, **changes)}"
     )
 
 
 def check_sampling(model: "Model", split: Split, sampling: "Sampling") -> None:
-    """Refuse a split that these settings give nothing to divide."""
+    """Raise if these sampling settings leave an axis of the split with nothing to divide."""
     if split.cfg == 2 and not runs_both_branches(model, sampling):
-        raise refuse_split(
+        raise split_error(
             split, "without guidance there is one branch, so cfg has nothing to divide", cfg=1, data=split.data * 2
         )
     parallelism = model.family.denoiser.parallelism
     units = parallelism.sequence_units(model.latent_space.grid(sampling.width, sampling.height, sampling.frames))
     if parallelism.sequence_by and split.sequence > units:
-        raise refuse_split(split, f"an image of this size can be divided into only {units} piece(s)", sequence=units)
+        raise split_error(split, f"an image of this size can be divided into only {units} piece(s)", sequence=units)
 
 
 def check_split(model: "Model", denoiser: Any, split: Split, cuts: tuple[str, ...]) -> tuple[str, ...]:
-    """Refuse a split that cannot work, and return where the stages start."""
-    family, parallelism = model.family, model.family.denoiser.parallelism
-    layers = family.denoiser.blocks(denoiser) if split.stages > 1 or cuts else []
-    heads, starts = parallelism.most_heads(denoiser), sum(layer.may_start_stage for layer in layers)
+    """Raise if the denoiser cannot be split in this way. Return the first block of each stage after the first."""
+    parallelism = model.family.denoiser.parallelism
+    blocks = model.family.denoiser.blocks(denoiser) if split.stages > 1 or cuts else []
+    heads = parallelism.most_heads(denoiser)
+    starts = sum(block.may_start_stage for block in blocks)
     limits: dict[str, tuple[int | None, str]] = {
         "cfg": (2, "there are only two guidance branches"),
         "tensor": (heads, f"the denoiser has at most {heads} attention heads"),
@@ -107,23 +105,20 @@ def check_split(model: "Model", denoiser: Any, split: Split, cuts: tuple[str, ..
         ),
     }
     limits |= {
-        axis: (1, f"{family.title} cannot be split along the {axis} axis")
+        axis: (1, f"{model.family.title} cannot be split along the {axis} axis")
         for axis in split.degrees
         if axis not in parallelism.axes
     }
-    broken = {axis: (most, why) for axis, (most, why) in limits.items() if most and split.degrees[axis] > most}
-    if broken:
-        degrees = {axis: most for axis, (most, _) in broken.items()}
-        # Spare ranks go to the tensor axis if the heads allow, since that also saves memory.
-        spare = split.ranks // dataclasses.replace(split, **degrees).ranks
-        if "tensor" not in broken and split.tensor * spare * degrees.get("sequence", split.sequence) <= heads:
-            degrees["tensor"] = split.tensor * spare
-        else:
-            degrees["data"] = split.data * spare
-        raise refuse_split(split, ", and ".join(why for _, why in broken.values()), **degrees)
+    if exceeded := {axis: most for axis, (most, _) in limits.items() if most and split.degrees[axis] > most}:
+        lowered = dataclasses.replace(split, **exceeded)
+        spare = split.ranks // lowered.ranks
+        # The spare ranks go to the tensor axis if the heads allow it, since that also saves memory.
+        axis = "tensor" if "tensor" not in exceeded and split.tensor * spare * lowered.sequence <= heads else "data"
+        reason = ", and ".join(limits[name][1] for name in exceeded)
+        raise split_error(split, reason, **exceeded | {axis: split.degrees[axis] * spare})
     if model.source.shards:
         return model.source.shards.cuts
     if cuts:
-        check_cuts(layers, cuts, split.stages)
+        check_cuts(blocks, cuts, split.stages)
         return cuts
-    return balanced_cuts(denoiser, layers, split.stages) if layers else ()
+    return balanced_cuts(denoiser, blocks, split.stages) if blocks else ()

@@ -14,8 +14,9 @@ import numpy as np
 import torch
 
 from diffloom.assembly.arguments import call_arguments, with_defaults
+from diffloom.assembly.kernel_choice import choose_kernels_for
 from diffloom.assembly.model import Model
-from diffloom.assembly.pipeline import Assembly, choose_kernels_for
+from diffloom.assembly.pipeline import Assembly
 from diffloom.assembly.validation import check_sampling
 from diffloom.baseline.inputs import write_dataset
 from diffloom.device.capabilities import TORCH_DTYPES, choose_dtype, dtype_name

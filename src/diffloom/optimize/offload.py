@@ -1,7 +1,6 @@
-"""Weights that are on the device only while they are needed.
+"""Offloading: keeping weights on the device only while they are needed.
 
-For a device with memory of its own they wait on the host, and a block's are copied together, ahead of need.
-For any other they are read from disk.
+For a GPU they wait in CPU memory, and each block's weights are prefetched together. For a CPU they are read from disk.
 """
 
 import functools
@@ -9,7 +8,7 @@ import itertools
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -23,13 +22,16 @@ from diffloom.layers.layer import Layer, is_layer
 from diffloom.runtime.wrapping import Lock, wrap
 
 WINDOW = 2
-"""How many streamed blocks are on the device at once: the one at work, and the next."""
+"""The number of offloaded blocks that are on the device at once: the running one, and the next."""
 _ALIGNMENT = 256
-_HOST_RESERVE = 3 << 30
+_CPU_MEMORY_RESERVE = 3 << 30
 
 
 def offloadable(network: nn.Module) -> dict[str, Any]:
-    """The layers that hold nearly all the weights, by name. Other modules read norms and small tables directly."""
+    """Return the layers that can be offloaded, by path. They hold nearly all of the weights.
+
+    Norms and position tables are left out, since other modules read their weights directly.
+    """
     return {
         name: module
         for name, module in network.named_modules()
@@ -40,65 +42,80 @@ def offloadable(network: nn.Module) -> dict[str, Any]:
 
 
 def enclosing(path: str, blocks: Collection[str]) -> str | None:
+    """Return the path of the block that contains a module, or None if none of `blocks` does."""
     while path and path not in blocks:
         path = path.rpartition(".")[0]
     return path or None
 
 
 def aligned(size: int) -> int:
+    """Round a number of bytes up to the alignment that tensors have within a shared buffer."""
     return size + -size % _ALIGNMENT
 
 
 @dataclass
 class Slot:
-    """The attribute that holds a layer's large tensor, be it plain, quantized or as its file packed it."""
+    """The attribute that holds one layer's offloaded tensor, and the function that reads that tensor from disk."""
 
     owner: Any
     name: str
     read: Callable[[], Tensor]
 
-    def put(self, tensor: Tensor | None, *, as_it_is: bool = False) -> None:
+    def put(self, tensor: Tensor | None, *, converts: bool = True) -> None:
+        """Set the tensor, or drop it for None.
+
+        A dropped parameter stays as an empty one. That follows `module.to`, and so tells the dtype and device to which
+        the next tensor is converted.
+        """
         old = getattr(self.owner, self.name)
-        if isinstance(old, nn.Parameter):  # An empty one follows `to`, and so says how the weight is wanted.
-            tensor = old.new_empty((0,) * old.ndim) if tensor is None else tensor if as_it_is else tensor.to(old)
-            tensor = nn.Parameter(tensor, requires_grad=False)
+        if isinstance(old, nn.Parameter):
+            tensor = old.new_empty((0,) * old.ndim) if tensor is None else tensor
+            tensor = nn.Parameter(tensor.to(old) if converts else tensor, requires_grad=False)
         setattr(self.owner, self.name, tensor)
 
 
-def _write(pieces: Sequence[Tensor], start: int, tensor: Tensor) -> None:
-    """Copy a dense tensor's bytes to a position in the pieces, as if those were one."""
+def _write(buffers: Sequence[Tensor], start: int, tensor: Tensor) -> None:
+    """Copy a dense tensor's bytes to an offset in the buffers, which count as one long buffer."""
     content = tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
-    for piece in pieces:
-        if (first := max(start, 0)) < (last := min(start + len(content), len(piece))):
-            piece[first:last].copy_(content[first - start : last - start])
-        start -= len(piece)
+    for buffer in buffers:
+        first = max(start, 0)
+        last = min(start + len(content), len(buffer))
+        if first < last:
+            buffer[first:last].copy_(content[first - start : last - start])
+        start -= len(buffer)
 
 
-class _Unit:
-    """Weights that come and go together. They are read from disk at each use, unless they are kept on the host."""
+@dataclass(repr=False, eq=False)
+class _Group:
+    """Weights that move to the device and leave it together. They are read from disk unless `cache` was called."""
 
-    def __init__(self, slots: Sequence[Slot], device: torch.device, *, is_visiting: bool) -> None:
-        self.is_visiting, self.is_pinned = is_visiting, False
-        self._slots, self._device, self.is_present = slots, device, False
-        self._transfer: Transfer | None = None
-        self.pieces: list[Tensor] = []
+    slots: Sequence[Slot]
+    device: torch.device
+    is_kept_between_steps: bool
+    is_on_device: bool = False
+    is_pinned: bool = False
+    buffers: list[Tensor] = field(default_factory=list)
+    """The weights' bytes in CPU memory."""
+    _transfer: Transfer | None = None
 
-    def keep_on_host(self, *, may_pin: bool) -> None:
-        tensors = [slot.read() for slot in self._slots]
-        *starts, size = itertools.accumulate((aligned(each.nbytes) for each in tensors), initial=0)
+    def cache(self, *, may_pin: bool) -> None:
+        """Read the weights into CPU memory, and pin that memory if the system allows it."""
+        tensors = [slot.read() for slot in self.slots]
+        *starts, size = itertools.accumulate((aligned(tensor.nbytes) for tensor in tensors), initial=0)
         self._layout = [
-            (slice(start, start + each.nbytes), each.dtype, each.shape, each.stride())
-            for start, each in zip(starts, tensors, strict=True)
+            (slice(start, start + tensor.nbytes), tensor.dtype, tensor.shape, tensor.stride())
+            for start, tensor in zip(starts, tensors, strict=True)
         ]
-        self.pieces, self.is_pinned = host_buffers(size, may_pin=may_pin)
+        self.buffers, self.is_pinned = host_buffers(size, may_pin=may_pin)
         for start, tensor in zip(starts, tensors, strict=True):
-            _write(self.pieces, start, tensor)
+            _write(self.buffers, start, tensor)
 
     def _views(self, content: Tensor) -> list[Tensor]:
         return [content[span].view(dtype).as_strided(shape, strides) for span, dtype, shape, strides in self._layout]
 
-    def start(self) -> Transfer:
-        self._transfer = self._transfer or Transfer(self.pieces, self._device, is_pinned=self.is_pinned)
+    def prefetch(self) -> Transfer:
+        """Start to copy the weights to the device, unless that copy is already under way."""
+        self._transfer = self._transfer or Transfer(self.buffers, self.device, is_pinned=self.is_pinned)
         return self._transfer
 
     def take_transfer(self) -> Transfer | None:
@@ -107,41 +124,51 @@ class _Unit:
         self._transfer = None
         return transfer
 
-    def arrive(self) -> None:
-        if self.pieces:
-            tensors, self._transfer = self._views(self.start().wait()), None
+    def load(self) -> None:
+        """Put the weights on the device and into their layers."""
+        if self.buffers:
+            tensors = self._views(self.prefetch().wait())
+            self._transfer = None
         else:
-            tensors = [slot.read().to(self._device) for slot in self._slots]
-        for slot, tensor in zip(self._slots, tensors, strict=True):
+            tensors = [slot.read().to(self.device) for slot in self.slots]
+        for slot, tensor in zip(self.slots, tensors, strict=True):
             slot.put(tensor)
-        self.is_present = True
+        self.is_on_device = True
 
     @contextmanager
-    def shown_on_host(self) -> Iterator[None]:
-        tensors = self._views(torch.cat(self.pieces)) if self.pieces else [slot.read().cpu() for slot in self._slots]
+    def loaded_on_cpu(self) -> Iterator[None]:
+        """Put the weights into their layers as CPU tensors, for the duration of this context."""
+        tensors = self._views(torch.cat(self.buffers)) if self.buffers else [slot.read().cpu() for slot in self.slots]
         with ExitStack() as afterwards:
-            for slot, tensor in zip(self._slots, tensors, strict=True):
+            for slot, tensor in zip(self.slots, tensors, strict=True):
                 afterwards.callback(setattr, slot.owner, slot.name, getattr(slot.owner, slot.name))
-                slot.put(tensor, as_it_is=True)
+                slot.put(tensor, converts=False)
             yield
 
-    def leave(self) -> None:
-        for slot in self._slots:
+    def unload(self) -> None:
+        for slot in self.slots:
             slot.put(None)
-        self.is_present = False
+        self.is_on_device = False
 
 
-def _cancel(units: Iterable[_Unit]) -> None:
-    """Drop the units' copies. Waiting raises in a capture that has failed, whose copies never ran and must not stay."""
-    transfers = [unit.take_transfer() for unit in units]
+def _cancel_prefetches(groups: Iterable[_Group]) -> None:
+    """Wait for the groups' prefetches, and drop their results.
+
+    All are forgotten first, since waiting raises in a failed graph capture, whose copies never ran and must not stay.
+    """
+    transfers = [group.take_transfer() for group in groups]
     for transfer in filter(None, transfers):
         transfer.wait()
 
 
 class Streamer:
-    """Moves one network's offloaded weights. `blocks` are in the order in which they run.
+    """Move one network's offloaded weights to the device as its layers run, and drop them afterwards.
 
-    Weights that are not `expected` to be used stay on disk.
+    Args:
+        slots: The offloaded weights, by the path of their layer.
+        blocks: The paths of the blocks whose weights are prefetched together, in the order in which they run.
+        kept_between_steps: The layers that stay on the device once they are there, until `evict` is called.
+        stays_on_disk: Whether the weights are unlikely to be used, and so are not worth keeping in CPU memory.
     """
 
     def __init__(
@@ -149,129 +176,146 @@ class Streamer:
         network: nn.Module,
         slots: Mapping[str, Slot],
         blocks: Sequence[str],
-        visiting: Collection[str],
+        kept_between_steps: Collection[str],
         device: torch.device,
         *,
-        expected: bool = True,
+        stays_on_disk: bool = False,
     ) -> None:
-        self._network, self._lock, uses_host = network, Lock(), expected and has_own_memory(device.type)
-        self._blocks = list(blocks) if uses_host else []
+        self._network = network
+        self._name = type(network).__name__
+        self._device = device
+        self._lock = Lock()
+        self._uses_cpu_memory = has_own_memory(device.type) and not stays_on_disk
+        self._blocks = list(blocks) if self._uses_cpu_memory else []
         together = defaultdict(list)
         for path, slot in slots.items():
-            together[enclosing(path, blocks) or path, path in visiting].append(slot)
-        self._units: dict[str, list[_Unit]] = {}
-        """By the block or layer that uses them."""
-        for (path, is_visiting), own in together.items():
-            self._units.setdefault(path, []).append(_Unit(own, device, is_visiting=is_visiting))
-        self._device, self._uses_host, self._name = device, uses_host, type(network).__name__
+            together[enclosing(path, blocks) or path, path in kept_between_steps].append(slot)
+        self._groups: dict[str, list[_Group]] = {}
+        """The groups of weights, by the path of the block or layer that uses them."""
+        for (path, is_kept), members in together.items():
+            self._groups.setdefault(path, []).append(_Group(members, device, is_kept))
         self.evictions = 0
-        """How often weights have left that stay between steps. A graph from before would read their old memory."""
-        if not self._keep_on_host(visitors=False):
-            log.warning("the host's memory is full too, so some of the %s is read from disk at each use", self._name)
+        """How many groups `evict` has dropped. A CUDA graph from before an eviction would read freed memory."""
+        if not self._cache(kept_between_steps=False):
+            log.warning("CPU memory is full too, so some of the %s is read from disk at each use", self._name)
 
-    def keep_visitors_on_host(self) -> None:
-        """Call this once every network is loaded. Visitors come only once a call, so they get what memory is left."""
-        if not self._keep_on_host(visitors=True):
-            log.info("the host's memory is full, so some of the %s is read from disk when its turn comes", self._name)
+    def cache_remaining(self) -> None:
+        """Read the weights that are kept between steps into CPU memory, as far as it has room.
 
-    def _keep_on_host(self, *, visitors: bool) -> bool:
-        """Return whether there was room for all that should wait there."""
-        units, may_pin = [unit for unit in self._all_units() if self._uses_host and unit.is_visiting == visitors], True
-        for unit in units:
-            if spare_host_memory() <= _HOST_RESERVE:
+        Call this once every network is loaded. These weights move only once a call, so they come last.
+        """
+        if not self._cache(kept_between_steps=True):
+            log.info("CPU memory is full, so some of the %s is read from disk once for each batch", self._name)
+
+    def _cache(self, *, kept_between_steps: bool) -> bool:
+        """Read one kind of group into CPU memory, and return whether there was room for all of them."""
+        if not self._uses_cpu_memory:
+            return True
+        groups = [group for group in self._all_groups() if group.is_kept_between_steps == kept_between_steps]
+        may_pin = True
+        for group in groups:
+            if spare_host_memory() <= _CPU_MEMORY_RESERVE:
                 break
-            unit.keep_on_host(may_pin=may_pin)
-            may_pin = unit.is_pinned
-            release_memory(self._device)  # Folding and quantizing pass through the device.
+            group.cache(may_pin=may_pin)
+            may_pin = group.is_pinned
+            release_memory(self._device)  # Merging LoRAs and quantizing run on the device.
         if not may_pin:
-            unpinned = sum(len(unit.pieces[0]) for unit in units if unit.pieces and not unit.is_pinned)
+            unpinned = sum(len(group.buffers[0]) for group in groups if group.buffers and not group.is_pinned)
             log.warning(
                 "the system refuses to pin more memory, as Windows and WSL2 do; %s of the %s waits in ordinary "
                 "memory, from which copies are slower",
-                *(format_amount(unpinned), self._name),
+                format_amount(unpinned),
+                self._name,
             )
-        return all(unit.pieces for unit in units)
+        return all(group.buffers for group in groups)
 
-    def _all_units(self) -> Iterator[_Unit]:
-        return itertools.chain.from_iterable(self._units.values())
+    def _all_groups(self) -> Iterator[_Group]:
+        return itertools.chain.from_iterable(self._groups.values())
 
-    def _absent(self, path: str) -> list[_Unit]:
-        return [unit for unit in self._units.get(path, ()) if not unit.is_present]
+    def _absent(self, path: str) -> list[_Group]:
+        """Return the groups of a block or layer that are not on the device."""
+        return [group for group in self._groups.get(path, ()) if not group.is_on_device]
 
     @property
     def is_recordable(self) -> bool:
-        """Return whether a CUDA graph can repeat a step's copies, for which they must come from pinned memory."""
-        return all(unit.is_pinned or unit.is_visiting for unit in self._all_units())
+        """Whether a CUDA graph can record a step's copies, which is so if they all come from pinned memory."""
+        return all(group.is_pinned or group.is_kept_between_steps for group in self._all_groups())
 
     def finish_transfers(self) -> None:
-        """Make the computing stream wait for the blocks that were fetched ahead, and drop them."""
+        """Make the compute stream wait for the blocks that were prefetched, and drop them."""
         with self._lock.held:
-            _cancel(self._all_units())
+            _cancel_prefetches(self._all_groups())
 
     def install(self) -> None:
-        """Wrap the blocks, outside their compiled graphs and inside whatever may skip or repeat a block."""
-        for path in dict.fromkeys((*self._blocks, *self._units)):
-            if isinstance(module := self._network.get_submodule(path), Layer):
-                module.fetch = functools.partial(self._holding, path)
+        """Make the blocks fetch their weights. Call this after compiling, and before any wrapper that skips blocks."""
+        for path in dict.fromkeys((*self._blocks, *self._groups)):
+            module = self._network.get_submodule(path)
+            if isinstance(module, Layer):
+                module.fetch = functools.partial(self._loaded, path)
             else:
                 wrap(module, "forward", functools.partial(self._run, path))
-        for path in self._units:
-            wrap(self._network.get_submodule(path), "state_dict", functools.partial(self._state_dict, path))
+            if path in self._groups:
+                wrap(module, "state_dict", functools.partial(self._state_dict, path))
 
     def _run(self, path: str, forward: Callable[..., object], /, *args: object, **kwargs: object) -> object:
-        with self._holding(path):
+        with self._loaded(path):
             return forward(*args, **kwargs)
 
     @contextmanager
-    def _holding(self, path: str) -> Iterator[None]:
+    def _loaded(self, path: str) -> Iterator[None]:
+        """Keep the weights of a block or layer on the device for the duration of this context."""
         with self._lock.held, ExitStack() as afterwards:
             if path in self._blocks:
-                self._fetch_ahead(self._blocks.index(path))
-            for unit in self._absent(path):
-                unit.arrive()
-                if not unit.is_visiting:
-                    afterwards.callback(unit.leave)
+                self._prefetch(self._blocks.index(path))
+            for group in self._absent(path):
+                group.load()
+                if not group.is_kept_between_steps:
+                    afterwards.callback(group.unload)
             yield
 
-    def _fetch_ahead(self, position: int) -> None:
+    def _prefetch(self, position: int) -> None:
+        """Start to copy the block at this position and the next offloaded one, and cancel any other copy."""
         # Within a backward pass, checkpointing runs the blocks again, from the last to the first.
         is_backward = torch._C._current_graph_task_id() >= 0
         coming = filter(None, map(self._absent, self._blocks[position::-1] if is_backward else self._blocks[position:]))
-        wanted = [unit for units in itertools.islice(coming, WINDOW) for unit in units if unit.pieces]
-        _cancel(unit for unit in self._all_units() if unit not in wanted)
-        for unit in wanted:
-            unit.start()
+        wanted = [group for groups in itertools.islice(coming, WINDOW) for group in groups if group.buffers]
+        _cancel_prefetches(group for group in self._all_groups() if group not in wanted)
+        for group in wanted:
+            group.prefetch()
 
     def _state_dict(self, path: str, state_dict: Callable[..., object], /, *args: object, **kwargs: object) -> object:
         with self._lock.held, ExitStack() as afterwards:
-            for unit in self._absent(path):
-                afterwards.enter_context(unit.shown_on_host())
+            for group in self._absent(path):
+                afterwards.enter_context(group.loaded_on_cpu())
             return state_dict(*args, **kwargs)
 
-    def make_way(self, method: Callable[..., object], /, *args: object, **kwargs: object) -> Any:
-        """A wrapper for another network's method."""
+    def evict(self) -> None:
+        """Drop all offloaded weights from the device, including those that are kept between steps."""
         with self._lock.held:
             self.finish_transfers()
-            for unit in self._all_units():
-                if unit.is_present:
-                    unit.leave()
+            for group in self._all_groups():
+                if group.is_on_device:
+                    group.unload()
                     self.evictions += 1
+
+    def evict_before(self, method: Callable[..., object], /, *args: object, **kwargs: object) -> object:
+        """Offload these weights before another network runs. This is a wrapper for that network's method."""
+        self.evict()
+        return method(*args, **kwargs)
+
+    def load_all_before(self, method: Callable[..., object], /, *args: object, **kwargs: object) -> object:
+        """Load all weights onto the device for good, and then call a method that needs them. This is its wrapper."""
+        with self._lock.held:
+            if self._groups:
+                log.warning("this call needs all of the %s on the device, where it may not fit", self._name)
+            for path in list(self._groups):
+                for group in self._absent(path):
+                    group.load()
+                del self._groups[path]
         return method(*args, **kwargs)
 
     def close(self) -> None:
-        """Give back the host's copies. The network cannot run afterwards."""
+        """Free the weights' copies in CPU memory. The network cannot run afterwards."""
         with self._lock.held:
             self.finish_transfers()
-            self._units.clear()
-
-    def stop(self, method: Callable[..., object], /, *args: object, **kwargs: object) -> Any:
-        """A wrapper for a method that needs all weights at once."""
-        with self._lock.held:
-            if self._units:
-                name = type(self._network).__name__
-                log.warning("this call needs all of the %s on the device, where it may not fit", name)
-            for path in list(self._units):
-                for unit in self._absent(path):
-                    unit.arrive()
-                del self._units[path]
-        return method(*args, **kwargs)
+            self._groups.clear()

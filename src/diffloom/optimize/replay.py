@@ -17,13 +17,14 @@ _FEWEST_STEPS = 4
 _MOST_FORMS = 32
 
 _Recording = tuple[Graph, Tensor]
-"""A graph, and the prediction that it fills."""
+"""A CUDA graph, and the tensor into which it writes the prediction."""
 
 
 class Replay:
-    """Replays the denoiser within one pipeline call.
+    """A wrapper that records the denoiser as CUDA graphs, and replays them within one pipeline call.
 
-    A graph knows the addresses of weights, so it ends with the call, and needs one without a callback.
+    A graph holds the addresses of the weights. It is therefore dropped when the call ends, and is not used in a call
+    with a callback, which could change the weights.
     """
 
     def __init__(self, denoiser: nn.Module, interface: DenoiserInterface, streamer: Streamer | None = None) -> None:
@@ -38,12 +39,12 @@ class Replay:
             return forward(inputs)
         if self._streamer and any(inputs.get(name) is not None for name in self._interface.control):
             return forward(inputs)  # The GPU is full, and the ControlNet needs the memory that a graph would hold.
-        if Replay not in call.caches:  # A model's experts share this, so that only one holds memory.
+        if Replay not in call.caches:  # A model's experts share the cache, and so one memory pool.
             call.caches[Replay] = GraphCache(self._device, _MOST_FORMS)
             call.is_replayed = True
         graphs = call.caches[Replay]
         evictions = self._streamer.evictions if self._streamer else 0
-        # Rows that run apart have adapters of their own.
+        # Batch entries that run one by one may have different LoRAs, so each needs its own graph.
         key = self, evictions, call.turn, call.rows, call.reused, signature_of(inputs)
         return self._run(graphs, graphs.form(key, inputs, lambda: call), forward, inputs)
 
@@ -52,11 +53,12 @@ class Replay:
         return next(self._denoiser.parameters()).device
 
     def _run(self, graphs: GraphCache[_Recording], form: Form[_Recording], forward: Forward, inputs: Inputs) -> Tensor:
+        """Replay the form's graph, which is recorded first if that is due. Run eagerly if there is no graph."""
         if self._has_failed or torch.is_grad_enabled():
             return forward(inputs)
         if form.recording is None:
             form.is_recordable = can_record(self._denoiser, self._streamer, inputs, self._device)
-            form.measure(0 if form.call.is_reusing else sum(each.numel() for each in inputs[self._interface.latents]))
+            form.measure(0 if form.call.is_reusing else sum(entry.numel() for entry in inputs[self._interface.latents]))
         record = functools.partial(graphs.capture, functools.partial(forward, form.inputs), self._streamer)
         with calls.continuing(form.call):
             recording = graphs.recording_of(form, record)
@@ -71,18 +73,19 @@ class Replay:
         return prediction.clone()
 
 
-class LastingReplay(Replay):
-    """Replays the denoiser in a server, whose weights never change and whose adapters never reuse a name.
+class ServerReplay(Replay):
+    """A wrapper that keeps the denoiser's CUDA graphs from one request to the next, for a server.
 
-    A graph serves every batch with the same shapes and the same adapters. It reads their scales from the device.
+    One graph serves every batch with the same shapes and LoRAs, and reads the LoRAs' scales from the device. That is
+    safe because a server's weights never change, and its LoRAs never reuse a name.
     """
 
     def __init__(self, denoiser: nn.Module, interface: DenoiserInterface) -> None:
         super().__init__(denoiser, interface)
-        self.forget()
+        self.drop_graphs()
 
-    def forget(self) -> None:
-        """Drop the graphs, before the weights move."""
+    def drop_graphs(self) -> None:
+        """Drop all graphs. Call this before the weights move."""
         self._graphs = GraphCache[_Recording](self._device, _MOST_FORMS, has_spare_room=True)
 
     def __call__(self, forward: Forward, inputs: Inputs) -> Tensor:

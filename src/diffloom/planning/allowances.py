@@ -1,4 +1,4 @@
-"""What an allocator takes beyond the tensors that are counted: it keeps freed blocks, and kernels need room too."""
+"""The memory that an allocator needs beyond the counted tensors, for its cached blocks and the kernels' workspaces."""
 
 from dataclasses import dataclass
 
@@ -7,30 +7,31 @@ _MOST_HOLES = 300 << 20
 
 @dataclass(frozen=True)
 class Allowances:
-    """Factors on the counted activations."""
+    """The factors by which the counted activations of each phase are multiplied, and the overheads of the weights."""
 
     step: float
     decoding: float
     kept: float
-    """On what the backward pass reads, which leaves holes between the activations that are freed."""
-    backward: float
+    """The factor for the activations that are kept for the backward pass, between which freed ones leave holes."""
+    backward: float = 2.0
     encoding: float = 2.0
     adapters: float = 0
-    """The share of the denoiser's weights that is kept free for switchable adapters, whose files are not yet known."""
+    """The fraction of the denoiser's size that is reserved for switchable LoRAs, whose files are not yet known."""
     holes: float = 0
-    """The share of the weights that is lost between them."""
+    """The fraction of the weights' size that is lost to fragmentation between them."""
 
     def beside(self, weights: float) -> float:
-        """Return the bytes of those holes. Large weights get blocks of their own, so that they do not grow for ever."""
+        """Return the bytes that are lost between weights of this size. It is capped, as large ones leave no holes."""
         return min(self.holes * weights, _MOST_HOLES)
 
 
 def allowances_of(kind: str, *, is_sliced: bool = False, is_video: bool = False) -> Allowances:
-    """CUDA's were fitted to what torch's allocator reserves, and the others to a CPU's resident memory."""
+    """Return the allowances for a kind of device. `is_sliced` says whether the tensor axis divides the weights.
+
+    CUDA's were fitted to what torch's allocator reserves, and the others to a CPU process's resident memory.
+    """
     if kind == "cuda":
-        decoding = (
-            1.4 if is_video else 1.9
-        )  # Much of a clip's is the frames that each layer keeps, which leave no holes.
-        return Allowances(step=2.6, decoding=decoding, kept=1.07, backward=2.0, holes=0.05, adapters=0.05)
-    # Cutting slices for the tensor axis leaves holes in the host's heap.
-    return Allowances(step=2.0, decoding=1.5, kept=1.25, backward=2.0, holes=0.1 * (is_sliced and kind == "cpu"))
+        # Much of a video's decoding memory is the frames that each layer caches, which leave no holes.
+        return Allowances(step=2.6, decoding=1.4 if is_video else 1.9, kept=1.07, holes=0.05, adapters=0.05)
+    # Cutting slices for the tensor axis leaves holes in the CPU's heap.
+    return Allowances(step=2.0, decoding=1.5, kept=1.25, holes=0.1 if is_sliced and kind == "cpu" else 0)

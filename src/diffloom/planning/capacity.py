@@ -1,4 +1,4 @@
-"""What else fits beside a model that was placed for one image."""
+"""Estimating how many images, and which other models, fit on a server's device beside a loaded model."""
 
 import math
 from dataclasses import dataclass, replace
@@ -9,43 +9,51 @@ from diffloom.planning.generation_costs import Estimator
 
 @dataclass(frozen=True)
 class Capacity:
-    """Activations are taken to grow with the pixels, so that the answer takes no time."""
+    """A loaded model's memory figures, in bytes. Activations count as linear in the pixels, so answers are instant."""
 
     room: float
-    """The bytes for activations."""
+    """The memory that is free for activations."""
     decoding: float
-    """The bytes for each pixel; 0 if tiles bound them."""
+    """The activations of decoding for each pixel, or 0 if tiling bounds them."""
     step: float
+    """The activations of a step for each pixel."""
     keeps_graphs: bool
-    """If so, the graphs hold the largest step's memory at all times."""
+    """Whether CUDA graphs are kept, which hold the largest step's memory at all times."""
     budget: float = math.inf
-    """The device's bytes for all the models of a server."""
+    """The device's memory for all the models of a server."""
     footprint: float = 0
-    """What this model takes of them while it draws one image."""
+    """The part of the budget that this model takes while it generates one image."""
     offloaded: float = 0
-    """What it keeps on the host even then."""
+    """The weights that this model keeps in CPU memory even while it runs."""
 
     @classmethod
-    def of(cls, drawing: GenerationWorkload) -> "Capacity":
-        job, placed = drawing.job, drawing.candidates()[0]
-        decoding, step = Estimator(drawing.profile, placed.choice, job, drawing.hardware).working_bytes()
-        pixels, seen = job.width * job.height, sum(width * height for width, height in job.references)
-        seen += pixels * ((job.frames or 1) - 1)
-        keeps_graphs = placed.plans[0].keeps_graphs
-        room = max(0, drawing.hardware.memory - placed.peak) + max(decoding, step) + step * keeps_graphs
-        by_pixel, idle = (
-            (0 if placed.choice.vae_tiling else decoding / pixels, step / (pixels + seen)),
-            drawing.hardware.idle_bytes,
+    def of(cls, workload: GenerationWorkload) -> "Capacity":
+        """Return the capacity of a model that is loaded by the workload's fastest plan."""
+        job = workload.job
+        hardware = workload.hardware
+        best = workload.candidates()[0]
+        decoding, step = Estimator(workload.profile, best.choice, job, hardware).working_bytes()
+        pixels = job.width * job.height
+        keeps_graphs = best.plans[0].has_room_for_graphs
+        return cls(
+            room=max(0, hardware.memory - best.peak) + max(decoding, step) + (step if keeps_graphs else 0),
+            decoding=0 if best.choice.vae_tiling else decoding / pixels,
+            step=step / (pixels * (job.frames or 1) + sum(map(math.prod, job.references))),
+            keeps_graphs=keeps_graphs,
+            budget=hardware.memory - hardware.idle_bytes,
+            footprint=best.peak - hardware.idle_bytes,
+            offloaded=best.host_bytes,
         )
-        return cls(room, *by_pixel, keeps_graphs, drawing.hardware.memory - idle, placed.peak - idle, placed.host_bytes)
 
     def beside(self, others: float) -> "Capacity":
-        """Return the capacity that is left when other models take these bytes."""
+        """Return the capacity that is left when other models take this many bytes."""
         return replace(self, room=self.room - others)
 
     def images(self, pixels: int, further_pixels: int) -> int:
         """Return how many images can share a step, or 0 if even one does not fit. They are decoded one by one."""
-        room, step = self.room + 1, self.step * (pixels + further_pixels)
-        if (beside_decoding := room - self.decoding * pixels) < 0:
+        room = self.room + 1  # Rounding must not refuse the very image that the room was computed for.
+        beside_decoding = room - self.decoding * pixels
+        if beside_decoding < 0:
             return 0
-        return int(min(room / 2, beside_decoding) // step if self.keeps_graphs else room // step)
+        for_steps = min(room / 2, beside_decoding) if self.keeps_graphs else room
+        return int(for_steps // (self.step * (pixels + further_pixels)))

@@ -1,11 +1,10 @@
-"""The memory, traffic and time of drawing on one split, and the plan that they are for."""
+"""Estimating the memory, traffic and time of generation on one split, together with the plan that they assume."""
 
 import functools
 import math
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
 
 from diffloom.assembly.plan import PROMPTS_TOGETHER, Plan, resident_plan
 from diffloom.assembly.sharding import decodes_with_lead
@@ -23,44 +22,53 @@ from diffloom.split.mesh import Mesh
 from diffloom.split.stages import reading_stages, stage_of_layers
 
 Parts = Mapping[str, set[Part]]
-"""Some parts of each network, by its name."""
+"""A selection of the offloadable parts of each network, by the network's name."""
 
 
 @dataclass(frozen=True)
 class GenerationSize:
+    """The facts about a generation job that decide its memory and time."""
+
     width: int
     height: int
     steps: int
     branches: int
-    """2 with guidance, else 1."""
+    """The number of guidance branches: 2 with classifier-free guidance, else 1."""
     images: int = 1
     batch_size: int | None = None
     encodings: int = 1
-    """2 if the text encoders also read a negative prompt."""
+    """The number of texts that are encoded for each image: 2 with a negative prompt, else 1."""
     references: tuple[tuple[int, int], ...] = ()
+    """The width and height of each reference image."""
     encodes_images: bool = False
+    """Whether the autoencoder also encodes input images."""
     is_server: bool = False
-    """Whether it goes on drawing, so that compiling is repaid and graphs are kept."""
+    """Whether the job is a server, which runs long enough to repay compiling and keeps its CUDA graphs."""
     is_single_job: bool = False
-    """Whether the model ends with the job, so that a CPU computes from the files' own pages."""
+    """Whether the model is closed after the job, so that a CPU can compute from the memory-mapped files."""
     switches_adapters: bool = False
+    """Whether LoRAs are loaded beside the weights, for single prompts."""
     frames: int | None = None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Placement:
-    """One rank's plan, and what follows from it."""
+    """One rank's plan, with the memory, time and transfers that follow from it. Sizes are in bytes."""
 
     plan: Plan
     phases: Mapping[str, int]
-    calls: tuple[float, float]
-    """The seconds of a batch's first pass through the denoiser, and of a later one."""
-    streamed: int
-    """The bytes that come to the device for each run of the denoiser."""
-    visiting: int
-    once_a_batch: int
-    once_for_prompts: int
-    host: int
+    """The peak memory in each phase of the job."""
+    first_pass_seconds: float
+    """The time of a batch's first pass through the denoiser, which also fetches the weights that then stay."""
+    later_pass_seconds: float
+    fetched_each_pass: int
+    fetched_for_first_pass: int
+    """The denoiser's further weights, which a batch's first pass fetches and which stay until its last."""
+    fetched_each_batch: int
+    """The weights of the autoencoders, the ControlNets and any further denoiser."""
+    fetched_for_prompts: int
+    """The text encoders' weights, which are fetched once for several batches' prompts."""
+    cpu_bytes: int
 
     @property
     def peak(self) -> int:
@@ -68,247 +76,283 @@ class Placement:
 
 
 class Estimator:
-    """Estimates for `options` with a definite split and engine. The constructor refuses a split that cannot work."""
+    """Estimate a job whose options name a definite split and engine. The constructor raises on a bad split."""
 
     def __init__(self, profile: ModelProfile, options: LoadOptions, job: GenerationSize, hardware: Hardware) -> None:
-        self._profile, self._options, self._job, self._hardware = profile, options, job, hardware
+        self._profile = profile
+        self._options = options
+        self._job = job
+        self._hardware = hardware
         self._split = split = options.split or Split()
-        self._dtype, family = TORCH_DTYPES[hardware.dtype], profile.family
+        self._dtype = TORCH_DTYPES[hardware.dtype]
         self._plan = resident_plan(profile.model, options, self._dtype, hardware.kind, hardware.products)
-        self._spec, self._denoiser, self._denoisers = family.denoiser, family.denoiser.name, profile.model.denoisers
-        self._grid = profile.model.latent_space.grid(job.width, job.height, job.frames)
-        cuts = check_split(profile.model, profile.denoiser, split, options.cuts)
-        self._layers = self._spec.blocks(profile.denoiser) if cuts else []
-        self._stage_of, self._readers = stage_of_layers(self._layers, cuts), reading_stages(self._layers, cuts)
-        self._step = profile.denoising(job.width, job.height, job.references, job.frames)
-        self._batch = split.batch_size(job.images, job.batch_size)
-        in_calls, branches = self._spec.interface.branches == "calls", job.branches / split.cfg
-        self._calls = math.ceil(branches) if in_calls else 1
-        self._rows = self._batch if in_calls else math.ceil(self._batch * branches)
+        self._spec = profile.family.denoiser
+        self._denoisers = profile.model.denoisers
+        self._encoders = [spec.name for spec in profile.family.text_encoders if spec.name in profile.networks]
         self._controlnets = [name for name in profile.networks if name in profile.model.source.controlnets]
-        self._passes = self._rows if cuts else 1
-        """Stages take a call's rows one by one."""
-        self._encoders = [each.name for each in family.text_encoders if each.name in profile.networks]
-        self._slack = allowances_of(hardware.kind, is_sliced=split.tensor > 1, is_video=bool(job.frames))
+        self._grid = profile.model.latent_space.grid(job.width, job.height, job.frames)
+        self._cuts = check_split(profile.model, profile.denoiser, split, options.cuts)
+        self._blocks = self._spec.blocks(profile.denoiser) if self._cuts else []
+        self._stage_of = stage_of_layers(self._blocks, self._cuts)
+        self._step = profile.denoising(job.width, job.height, job.references, job.frames)
+        self._other_decodings = profile.other_decodings(job.width, job.height, job.frames)
+        self._allowances = allowances_of(hardware.kind, is_sliced=split.tensor > 1, is_video=bool(job.frames))
+        self._batch = split.batch_size(job.images, job.batch_size)
         self._batches = math.ceil(math.ceil(job.images / self._batch) / split.data)
+        stacks_branches = self._spec.interface.branches == "batch"
+        self._calls = 1 if stacks_branches else math.ceil(job.branches / split.cfg)
+        """How many times each step calls the denoiser."""
+        self._entries = math.ceil(self._batch * job.branches / split.cfg) if stacks_branches else self._batch
+        """The batch entries that one rank computes in each of those calls."""
+        self._passes = self._entries if self._cuts else 1
+        """The passes through the denoiser in each call. Stages take the batch entries one by one."""
+        self._control_entries = self._batch * job.branches if stacks_branches else self._batch
+        """The batch entries for a ControlNet, which every rank runs whole, once a step."""
 
     def estimate(self) -> Estimate[LoadOptions]:
-        split, job, hardware = self._split, self._job, self._hardware
+        """Place the weights on each rank, and add up the job's time and transfers."""
+        split = self._split
+        job = self._job
         meshes = [Mesh.unconnected(split, rank, separate_replicas=True) for rank in range(split.ranks // split.data)]
-        placements, (sent, waiting) = list(map(self._place, meshes)), self._exchanges()
-        lead, runs = placements[0], job.steps * self._calls
-        first, later = (self._call_seconds(meshes, [each.calls[turn] for each in placements]) for turn in (0, 1))
-        work: float = self._batch * self._decoding().total_work * max(1, (job.frames or 1) / TRACED_FRAMES)
-        work /= split.sequence if self._profile.family.autoencoder.share_decoding else 1
-        work += self._batch * job.encodings * sum(self._profile.encoding(name).total_work for name in self._encoders)
-        for_prompts = lead.once_for_prompts * job.encodings * math.ceil(self._batches / self._batches_together())
-        work += job.steps * self._step.total_work * self._control_rows * sum(map(self._share_of, self._controlnets))
-        if job.encodes_images:  # An encoder does about half of a decoder's work.
-            sizes = job.references or [(job.width, job.height)]
-            work += self._batch * sum(self._profile.decoding(*size, False).total_work for size in sizes) // 2
-        seconds = self._batches * (first + (runs - 1) * later + runs * waiting + work / hardware.speed)
-        seconds += (for_prompts + self._batches * lead.once_a_batch) / hardware.offload_rate
-        streamed = lead.streamed * self._passes * self._calls
+        placements = list(map(self._place, meshes))
+        lead = placements[0]
+        sent_bytes, waiting = self._exchanges()
+        calls = job.steps * self._calls
+        first = self._call_seconds(meshes, [placement.first_pass_seconds for placement in placements])
+        later = self._call_seconds(meshes, [placement.later_pass_seconds for placement in placements])
+        for_prompts = lead.fetched_for_prompts * job.encodings * math.ceil(self._batches / self._batches_together)
+        fetched_outside_steps = for_prompts + self._batches * lead.fetched_each_batch
+        seconds = self._batches * (first + (calls - 1) * later + calls * waiting + self._other_seconds())
+        seconds += fetched_outside_steps / self._hardware.offload_rate
+        if self._options.engine == "compile" and not job.is_server:
+            seconds += COMPILING_SECONDS
+        streamed = lead.fetched_each_pass * self._passes * self._calls
         return Estimate(
             choice=self._options,
-            plans=[each.plan for each in placements] * split.data,
-            peaks=[each.peak for each in placements] * split.data,
+            plans=[placement.plan for placement in placements] * split.data,
+            peaks=[placement.peak for placement in placements] * split.data,
             phases=lead.phases,
-            seconds=seconds + COMPILING_SECONDS * (self._options.engine == "compile" and not job.is_server),
-            host_bytes=sum(each.host for each in placements) * split.data,
+            seconds=seconds,
+            host_bytes=sum(placement.cpu_bytes for placement in placements) * split.data,
             streamed_bytes=streamed,
-            moved_bytes=self._batches * (job.steps * streamed + lead.visiting + lead.once_a_batch) + for_prompts,
-            traffic_bytes=round(sent * self._calls),
+            moved_bytes=self._batches * (job.steps * streamed + lead.fetched_for_first_pass) + fetched_outside_steps,
+            traffic_bytes=round(sent_bytes * self._calls),
         )
 
+    def _other_seconds(self) -> float:
+        """Return the seconds that all networks but the denoiser compute for one batch."""
+        job = self._job
+        profile = self._profile
+        work: float = self._decoding().total_work * max(1, (job.frames or 1) / TRACED_FRAMES)
+        work /= self._split.sequence if profile.family.autoencoder.share_decoding else 1
+        work += sum(decoding.total_work for decoding in self._other_decodings.values())
+        work += job.encodings * sum(profile.encoding(name).total_work for name in self._encoders)
+        if job.encodes_images:  # An encoder does about half of a decoder's work.
+            sizes = job.references or [(job.width, job.height)]
+            work += sum(profile.decoding(*size, False).total_work for size in sizes) / 2
+        control = job.steps * self._step.total_work * sum(map(self._relative_size, self._controlnets))
+        return (self._batch * work + self._control_entries * control) / self._hardware.speed
+
     def working_bytes(self) -> tuple[float, float]:
-        """Return the activations of decoding, and of a step."""
-        return self._activations(self._profile.vae), self._activations(self._denoiser)
+        """Return the bytes of activations that decoding needs, and those that a step needs."""
+        return max(map(self._activations, self._profile.family.autoencoders)), self._activations(self._spec.name)
 
     def _decoding(self) -> Trace:
         return self._profile.decoding(self._job.width, self._job.height, False, self._job.frames)
 
     @functools.cached_property
     def _prompts_together(self) -> int:
-        """Count the prompts that an offloaded text encoder can take in the memory that the image needs anyway."""
+        """How many prompts an offloaded text encoder can take at once, in the memory that the image needs anyway."""
         if self._options.prompt_syntax != "plain":
             return 1
-        one = max((self._activations(name) / self._batch for name in self._encoders), default=1)
-        room = max(self.working_bytes())
-        return max(1, min(PROMPTS_TOGETHER, int(room / one)))
+        for_one = max((self._activations(name) / self._batch for name in self._encoders), default=1)
+        return max(1, min(PROMPTS_TOGETHER, int(max(self.working_bytes()) / for_one)))
 
     @property
-    def _control_rows(self) -> int:
-        """Every rank runs a ControlNet whole, once a step."""
-        return self._batch * (self._job.branches if self._spec.interface.branches == "batch" else 1)
-
-    def _share_of(self, controlnet: str) -> float:
-        """Return the share of the denoiser's blocks that a ControlNet repeats."""
-        weights = (sum(self._profile.share(name, 1).sizes.values()) for name in (controlnet, self._denoiser))
-        return min(1.0, next(weights) / next(weights))
-
     def _batches_together(self) -> int:
+        """How many batches have their prompts encoded at once."""
         return max(1, self._prompts_together // self._batch)
 
+    def _relative_size(self, controlnet: str) -> float:
+        """Return a ControlNet's size as a fraction of the denoiser's, which is the share of blocks that it repeats."""
+        own = sum(self._profile.share(controlnet, 1).sizes.values())
+        return min(1.0, own / sum(self._profile.share(self._spec.name, 1).sizes.values()))
+
     def _footprint(self, name: str, mesh: Mesh) -> Footprint:
-        profile, tensor = self._profile, self._split.tensor
-        takes_part = mesh.leads or (profile.share(name, tensor).summed and mesh.shares_leads_tensors)
-        if (spec := profile.family.component(name)).on_lead and not (takes_part or decodes_with_lead(spec, mesh)):
+        """Return what one rank holds of a network."""
+        spec = self._profile.family.component(name)
+        takes_part = mesh.leads or (self._profile.share(name, self._split.tensor).summed and mesh.shares_leads_tensors)
+        if spec.on_lead and not (takes_part or decodes_with_lead(spec, mesh)):
             return Footprint(0, {}, {})
         stage_of = self._stage_of if name in self._denoisers else {}
-        elsewhere = tuple(f"{layer}." for layer, stage in stage_of.items() if stage != mesh.stages.index)
-        return profile.footprint(name, tensor, self._hardware, self._plan.components[name], elsewhere)
+        elsewhere = tuple(f"{block}." for block, stage in stage_of.items() if stage != mesh.stages.index)
+        return self._profile.footprint(name, self._split.tensor, self._hardware, self._plan.components[name], elsewhere)
 
     def _activations(self, name: str, *, is_offloaded: bool = False) -> float:
-        profile, job, split = self._profile, self._job, self._split
+        """Return the bytes that a network's activations need at their peak, with the allocator's overhead."""
+        job = self._job
         width = self._plan.components[name].dtype.itemsize if name in self._plan.components else self._dtype.itemsize
-        if name == profile.vae:
+        if name == self._profile.vae:
             size = max([(job.width, job.height), *job.references], key=math.prod)
-            return (
-                self._slack.decoding
-                * profile.decoding(*size, self._options.vae_tiling, job.frames).peak
-                * width
-                * self._batch
-            )
+            decoding = self._profile.decoding(*size, self._options.vae_tiling, job.frames)
+            return self._allowances.decoding * decoding.peak * width * self._batch
+        if name in self._other_decodings:
+            return self._allowances.decoding * self._other_decodings[name].peak * width * self._batch
         if name in self._controlnets:
-            return self._slack.step * self._step.peak * self._control_rows * width
+            return self._allowances.step * self._step.peak * self._control_entries * width
         if name in self._encoders:
-            texts = self._batch * (min(self._batches, self._batches_together()) if is_offloaded else 1)
-            return self._slack.encoding * profile.encoding(name).peak * width * texts
-        if name not in self._denoisers:
-            return 0
-        # Only the parts between a pair of divided layers shrink on the tensor axis.
-        portion = self._rows / self._passes * (0.5 + 0.5 / split.tensor) / split.sequence
-        paths = {module: path for path, module in profile.denoiser.named_modules()}
-        text = sum(self._step.outputs[paths[layer]] for layer in self._spec.tuning.text_projections(profile.denoiser))
-        widest = max(self._step.outputs[path] for path in self._step.work)
+            texts = self._batch * (min(self._batches, self._batches_together) if is_offloaded else 1)
+            return self._allowances.encoding * self._profile.encoding(name).peak * width * texts
+        return self._denoiser_activations(name, width) if name in self._denoisers else 0
+
+    def _denoiser_activations(self, name: str, width: int) -> float:
+        denoiser = self._profile.denoiser
+        peak = self._step.peak * width
         is_fused = self._options.engine == "compile" or self._hardware.kind == "cpu" or self._hardware.fuses
         quantization = self._plan.components[name].quantization
-        scaling = (
-            widest * quantization.format.scaling_bytes
-            if quantization and quantization.multiplies and not is_fused
-            else 0
-        )
-        return (
-            self._slack.step * (self._step.peak * width + scaling) * portion + text * self._rows / split.tensor * width
-        )
+        if quantization and quantization.multiplies and not is_fused:  # Rescaling a matmul's result needs a copy.
+            peak += max(self._step.outputs[path] for path in self._step.work) * quantization.format.scaling_bytes
+        # Only the activations between a pair of sharded layers shrink on the tensor axis.
+        share = self._entries / self._passes * (0.5 + 0.5 / self._split.tensor) / self._split.sequence
+        paths = {module: path for path, module in denoiser.named_modules()}
+        cached_text = sum(self._step.outputs[paths[layer]] for layer in self._spec.tuning.text_projections(denoiser))
+        return self._allowances.step * peak * share + cached_text * self._entries / self._split.tensor * width
 
     def _place(self, mesh: Mesh) -> Placement:
-        """The other networks leave first, since they run once. Then as little of the denoisers as must."""
-        hardware, options = self._hardware, self._options
-        held = {name: each for name in self._profile.networks if (each := self._footprint(name, mesh)).total}
-        everything = {name: {*each.parts} for name, each in held.items()}
-        if options.offload and not options.max_memory:
+        """Decide what one rank offloads: first the networks that run once, then as little of the denoisers as must."""
+        held = {name: footprint for name in self._profile.networks if (footprint := self._footprint(name, mesh)).total}
+        everything = {name: {*footprint.parts} for name, footprint in held.items()}
+        if self._options.offload and not self._options.max_memory:
             return self._placement(mesh, held, everything, {})
         encoders = {name: parts for name, parts in everything.items() if name in self._encoders}
         others = {name: parts for name, parts in everything.items() if name not in self._denoisers}
-        for streamed in ({}, encoders, others)[options.offload :]:
-            if (placement := self._placement(mesh, held, streamed, {})).peak <= hardware.memory:
+        for streamed in (encoders, others) if self._options.offload else ({}, encoders, others):
+            placement = self._placement(mesh, held, streamed, {})
+            if placement.peak <= self._hardware.memory:
                 return placement
-        each_step, visiting = {}, dict[str, set[Part]]()
+        each_step = {}
+        kept: dict[str, set[Part]] = {name: set() for name in self._denoisers}
         for name in self._denoisers:
-            own, needs = held[name], self._needs(held, others | {each: set() for each in self._denoisers})
-            room = hardware.memory - self._always(held, everything | {name: set()}) + own.size_of(own.parts)
-            each_step[name], visiting[name] = own.to_stream(room - needs.pop(name), hardware), set()
+            own = held[name]
+            needs = self._needs(held, others | {denoiser: set() for denoiser in self._denoisers})
+            room = self._hardware.memory - self._baseline(held, everything | {name: set()}) + own.size_of(own.parts)
+            each_step[name] = own.to_stream(room - needs.pop(name), self._hardware)
+            # What is not streamed stays between steps, but as much as another network needs must leave for it.
             excess = own.size_of(own.parts.keys() - each_step[name]) + max(needs.values(), default=0) - room
-            for part, size in own.parts.items():  # Of several denoisers, only the one at work is on the device.
+            for part, size in own.parts.items():  # Of several denoisers, only the running one is on the device.
                 if (excess > 0 or len(self._denoisers) > 1) and part not in each_step[name]:
-                    visiting[name].add(part)
+                    kept[name].add(part)
                     excess -= size
-        return self._placement(mesh, held, others | each_step, visiting)
+        return self._placement(mesh, held, others | each_step, kept)
 
-    def _always(self, held: Mapping[str, Footprint], offloaded: Parts) -> float:
-        resident = sum(each.total - each.size_of(offloaded.get(name, ())) for name, each in held.items())
-        holes, job, vae = self._slack.beside(resident), self._job, self._profile.vae
-        holes += self._slack.adapters * job.switches_adapters * held[self._denoiser].total
+    def _baseline(self, held: Mapping[str, Footprint], offloaded: Parts) -> float:
+        """Return the bytes that are in use throughout the job: the resident weights, and the process itself."""
+        job = self._job
+        vae = self._profile.vae
+        resident = sum(footprint.total - footprint.size_of(offloaded.get(name, ())) for name, footprint in held.items())
+        overhead = self._allowances.beside(resident)
+        if job.switches_adapters:
+            overhead += self._allowances.adapters * held[self._spec.name].total
         is_mapped = self._hardware.kind == "cpu" and job.is_single_job and vae in held and not offloaded.get(vae)
         if is_mapped and not job.encodes_images:
             resident -= self._profile.never_paged_in(self._dtype, job.width, job.height)
-        return self._hardware.idle_bytes + self._profile.given_bytes[self._hardware.kind] + resident + holes
+        return self._hardware.idle_bytes + self._profile.given_bytes[self._hardware.kind] + resident + overhead
 
     def _needs(self, held: Mapping[str, Footprint], streamed: Parts) -> dict[str, float]:
-        """Return what each network takes beside the resident weights, while it runs."""
+        """Return the bytes that each network needs beyond the resident weights, while it runs."""
+        denoiser = self._spec.name
         needs = {
             name: self._activations(name, is_offloaded=name in streamed)
-            + each.unpacking
-            + each.window(streamed.get(name, ()), self._hardware)
-            for name, each in held.items()
+            + footprint.unpacking
+            + footprint.window(streamed.get(name, ()), self._hardware)
+            for name, footprint in held.items()
         }
         if self._controlnets:  # They run within a step, and their results last through it and into the next.
-            states = (
-                sum(self._step.outputs[layer.name] for layer in self._spec.blocks(self._profile.denoiser))
-                * self._dtype.itemsize
-            )
-            results = 3 * states * self._control_rows * max(map(self._share_of, self._controlnets))
-            needs[self._denoiser] = results + max(needs[self._denoiser], *map(needs.pop, self._controlnets))
-        if self._keeps_graphs(streamed):  # Their memory serves nothing else, not even a step that is not yet recorded.
-            graphs = self._activations(self._denoiser)
-            needs = {name: each + graphs for name, each in needs.items()}
-        return needs
+            states = sum(self._step.outputs[block.name] for block in self._spec.blocks(self._profile.denoiser))
+            share = max(map(self._relative_size, self._controlnets))
+            results = 3 * states * self._dtype.itemsize * self._control_entries * share
+            needs[denoiser] = results + max(needs[denoiser], *map(needs.pop, self._controlnets))
+        # The graphs' memory serves nothing else, not even a step that is not yet recorded.
+        graphs = self._activations(denoiser) if self._keeps_graphs(streamed) else 0
+        return {name: need + graphs for name, need in needs.items()}
+
+    @property
+    def _can_record(self) -> bool:
+        """Whether CUDA graphs are possible, for which each replica must be a single GPU."""
+        return self._hardware.has_graphs and self._split.ranks == self._split.data
 
     def _keeps_graphs(self, streamed: Parts) -> bool:
-        options, is_alone = self._options, self._split.ranks == self._split.data
-        is_wanted = self._job.is_server and self._hardware.has_graphs and options.engine != "eager"
-        return is_wanted and is_alone and not options.step_cache and streamed.keys().isdisjoint(self._denoisers)
+        """Return whether a server would keep CUDA graphs from one request to the next."""
+        is_wanted = self._job.is_server and self._options.engine != "eager" and not self._options.step_cache
+        return is_wanted and self._can_record and streamed.keys().isdisjoint(self._denoisers)
 
-    def _placement(self, mesh: Mesh, held: Mapping[str, Footprint], streamed: Parts, visiting: Parts) -> Placement:
-        job, hardware, vae = self._job, self._hardware, self._profile.vae
-        offloaded = {name: parts | visiting.get(name, set()) for name, parts in streamed.items()}
-        needs = {
-            name: need + held[name].size_of(visiting.get(name, ()))
-            for name, need in self._needs(held, streamed).items()
-        }
-        moved = Counter({name: held[name].size_of(parts) for name, parts in offloaded.items()})
-        host = moved.total() * hardware.has_own_memory
-        for name in self._controlnets:
-            moved[name] *= job.steps
-        if vae in streamed and not job.encodes_images:  # Only the decoder runs.
-            moved[vae] = held[vae].size_of(part for part in streamed[vae] if part[0] in self._decoding().outputs)
-        for_prompts = sum(moved.pop(name, 0) for name in self._encoders)
+    def _phase_of(self, name: str) -> str:
+        """Return the phase of the job in which a network runs, as a message to the user names it."""
+        if name in self._profile.family.autoencoders:
+            return "decoding"
+        return "its steps" if name in self._denoisers else "encoding"
+
+    def _placement(self, mesh: Mesh, held: Mapping[str, Footprint], streamed: Parts, kept: Parts) -> Placement:
+        """Estimate one choice of offloading. `streamed` parts are fetched at each use, and `kept` ones once a batch."""
+        job = self._job
+        hardware = self._hardware
+        vae = self._profile.vae
+        denoiser = self._spec.name
+        offloaded = {name: parts | kept.get(name, set()) for name, parts in streamed.items()}
+        baseline = self._baseline(held, offloaded)
         phases: dict[str, int] = {}
-        for name, need in needs.items():
-            phase = "decoding" if name == vae else "its steps" if name in self._denoisers else "encoding"
-            phases[phase] = max(phases.get(phase, 0), round(self._always(held, offloaded) + need))
-        is_roomy = job.is_server and 2 * max(phases.values()) < hardware.memory
-        plan = self._plan.offloading(
-            *({name: layers_in(parts) for name, parts in each.items()} for each in (offloaded, visiting))
+        for name, need in self._needs(held, streamed).items():
+            peak = round(baseline + need + held[name].size_of(kept.get(name, ())))
+            phases[self._phase_of(name)] = max(phases.get(self._phase_of(name), 0), peak)
+        fetched = Counter({name: held[name].size_of(parts) for name, parts in offloaded.items()})
+        cpu_bytes = fetched.total() if hardware.has_own_memory else 0
+        for name in self._controlnets:
+            fetched[name] *= job.steps
+        if vae in streamed and not job.encodes_images:  # Only the decoder runs.
+            fetched[vae] = held[vae].size_of(part for part in streamed[vae] if part[0] in self._decoding().outputs)
+        for_prompts = sum(fetched.pop(name, 0) for name in self._encoders)
+        has_ample_room = job.is_server and 2 * max(phases.values()) < hardware.memory
+        plan = replace(
+            self._plan.offloading(_layers_by_network(offloaded), _layers_by_network(kept)),
+            prompts_together=self._prompts_together,
+            has_room_for_graphs=self._keeps_graphs(streamed),
+            releases_cache=hardware.kind == "cuda" and not has_ample_room,
         )
-        habits: dict[str, Any] = {
-            "keeps_graphs": self._keeps_graphs(streamed),
-            "releases_cache": hardware.kind == "cuda" and not is_roomy,
-        }
-        own, each_step = held[self._denoiser], streamed.get(self._denoiser, set())
-        computing, arriving = self._computing(own, mesh), offloaded.get(self._denoiser, set())
+        own = held[denoiser]
+        computing = self._computing(own, mesh)
         return Placement(
-            replace(plan, prompts_together=self._prompts_together, **habits),
-            phases,
-            (own.seconds(arriving, computing, hardware), own.seconds(each_step, computing, hardware)),
-            own.size_of(each_step),
-            own.size_of(arriving - each_step),
-            moved.total() - moved[self._denoiser],
-            for_prompts,
-            host,
+            plan=plan.for_job(is_server=job.is_server, is_single_job=job.is_single_job, can_record=self._can_record),
+            phases=phases,
+            first_pass_seconds=own.seconds(offloaded.get(denoiser, ()), computing, hardware),
+            later_pass_seconds=own.seconds(streamed.get(denoiser, ()), computing, hardware),
+            fetched_each_pass=own.size_of(streamed.get(denoiser, ())),
+            fetched_for_first_pass=own.size_of(kept.get(denoiser, ())),
+            fetched_each_batch=fetched.total() - fetched[denoiser],
+            fetched_for_prompts=for_prompts,
+            cpu_bytes=cpu_bytes,
         )
 
     def _computing(self, own: Footprint, mesh: Mesh) -> dict[str, float]:
-        """Return the seconds of one pass on one rank: in each block, and under "" elsewhere."""
-        profile, split, name, step = self._profile, self._split, self._denoiser, self._step
-        whole, sizes = profile.share(name, 1).sizes, profile.share(name, split.tensor).sizes
-        heads, units = (
-            self._spec.parallelism.most_heads(profile.denoiser),
-            self._spec.parallelism.sequence_units(self._grid),
-        )
-        rows = self._rows / self._passes * math.ceil(units / split.sequence) / units
-        products = {key: each * sizes[f"{key}.weight"] / whole[f"{key}.weight"] for key, each in step.work.items()}
+        """Return the seconds that one rank computes in one pass: for each block, and under "" for everything else."""
+        profile = self._profile
+        split = self._split
+        name = self._spec.name
+        whole = profile.share(name, 1).sizes
+        held = profile.share(name, split.tensor).sizes
+        heads = self._spec.parallelism.most_heads(profile.denoiser)
+        units = self._spec.parallelism.sequence_units(self._grid)
+        entries = self._entries / self._passes * math.ceil(units / split.sequence) / units
+        work = {
+            path: flops * held[f"{path}.weight"] / whole[f"{path}.weight"] for path, flops in self._step.work.items()
+        }
         plan = self._plan.components[name]
         storage = profile.storage(name, split.tensor, plan)
         speeds = Speeds(self._hardware, profile.denoiser, plan.quantization, storage, self._fusion)
-        seconds = speeds.by_block(step, products, math.ceil(heads / split.tensor) / heads, own.blocks, rows)
-        if self._layers:  # What is outside this stage's blocks is mostly the other stages'.
-            others = sum(layer.cost for layer in self._layers if self._stage_of[layer.name] != mesh.stages.index)
-            seconds[""] = max(
-                0, seconds[""] - sum(seconds.values()) * others / sum(layer.cost for layer in self._layers)
-            )
+        seconds = speeds.by_block(self._step, work, math.ceil(heads / split.tensor) / heads, own.blocks, entries)
+        if self._blocks:  # The time outside this stage's blocks is mostly that of the other stages' blocks.
+            elsewhere = sum(block.cost for block in self._blocks if self._stage_of[block.name] != mesh.stages.index)
+            total = sum(block.cost for block in self._blocks)
+            seconds[""] = max(0, seconds[""] - sum(seconds.values()) * elsewhere / total)
         return seconds
 
     @property
@@ -317,27 +361,34 @@ class Estimator:
             return "compiler"
         return "kernels" if self._hardware.fuses and self._spec.tuning.fused_blocks else "none"
 
-    def _call_seconds(self, meshes: list[Mesh], passes: list[float]) -> float:
-        """Return a denoiser call's seconds, from each rank's for a pass. Stages overlap only over several rows."""
+    def _call_seconds(self, meshes: list[Mesh], pass_seconds: list[float]) -> float:
+        """Return the seconds of one denoiser call, from each rank's for one pass. Stages overlap only across passes."""
         by_stage: dict[int, float] = {}
-        for mesh, seconds in zip(meshes, passes, strict=True):
+        for mesh, seconds in zip(meshes, pass_seconds, strict=True):
             by_stage[mesh.stages.index] = max(by_stage.get(mesh.stages.index, 0), seconds)
         return sum(by_stage.values()) + (self._passes - 1) * max(by_stage.values())
 
     def _exchanges(self) -> tuple[float, float]:
-        """Return the bytes that all ranks send in one denoiser call, and the seconds for which that holds one up."""
-        profile, split, outputs = self._profile, self._split, self._step.outputs
-        summed = profile.share(self._denoiser, split.tensor).summed
-        # Elements of one row, and messages. A ring sends each element twice to every other rank.
-        elements = 2.0 * (split.tensor - 1) * sum(outputs[name] for name in summed)
+        """Return the bytes that all ranks send in one denoiser call, and the seconds by which that delays the call."""
+        split = self._split
+        outputs = self._step.outputs
+        summed = self._profile.share(self._spec.name, split.tensor).summed
+        # Sizes are in elements for one batch entry. A ring sends each element twice to every other rank.
+        within_stages = 2.0 * (split.tensor - 1) * sum(outputs[name] for name in summed)
         messages = len(summed)
         if split.sequence > 1:
-            sent, count = self._spec.parallelism.sequence_traffic(profile.denoiser, self._grid, split.sequence)
-            elements, messages = elements + sent, messages + count
-        within = elements / (split.tensor * split.sequence)
-        between = sum(outputs[name] * len(stages) for name, stages in self._readers.items())
-        messages += sum(map(len, self._readers.values())) + split.cfg - 1
-        rows, width = self._rows * split.cfg, self._dtype.itemsize
-        total = rows * (elements + between * split.tensor + outputs[""] * (split.cfg - 1)) * width
-        on_path = (self._rows * (within + outputs[""] * (split.cfg - 1)) + between / split.sequence) * width
-        return total, on_path / self._hardware.link + messages * self._hardware.latency
+            sent, count = self._spec.parallelism.sequence_traffic(self._profile.denoiser, self._grid, split.sequence)
+            within_stages += sent
+            messages += count
+        readers = reading_stages(self._blocks, self._cuts)
+        between_stages = sum(outputs[name] * len(stages) for name, stages in readers.items())
+        between_branches = outputs[""] * (split.cfg - 1)
+        messages += sum(map(len, readers.values())) + split.cfg - 1
+        total = self._entries * split.cfg * (within_stages + between_stages * split.tensor + between_branches)
+        of_one_rank = within_stages / (split.tensor * split.sequence) + between_branches
+        delaying = (self._entries * of_one_rank + between_stages / split.sequence) * self._dtype.itemsize
+        return total * self._dtype.itemsize, delaying / self._hardware.link + messages * self._hardware.latency
+
+
+def _layers_by_network(parts: Parts) -> dict[str, set[str]]:
+    return {name: layers_in(selected) for name, selected in parts.items()}

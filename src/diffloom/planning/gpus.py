@@ -1,4 +1,4 @@
-"""NVIDIA's common cards, by their data sheets, for planning a job on a machine that lacks them."""
+"""The data sheets of common NVIDIA GPUs, for planning a job for a GPU that this machine does not have."""
 
 import re
 from dataclasses import dataclass
@@ -8,23 +8,25 @@ from diffloom.errors import InputError, nearest
 
 @dataclass(frozen=True)
 class GpuSpec:
+    """One GPU's data sheet. Bandwidths are in GB/s."""
+
     gib: float
-    """The memory that the driver offers. On cards for servers, error correction takes a part."""
+    """The memory that the driver offers. On data-centre GPUs, error correction takes part of it."""
     capability: tuple[int, int]
     half_tflops: float
-    """Of dense products in a half type that add in fp32, as torch's do."""
+    """The rate of dense 16-bit matmuls that accumulate in fp32, as torch's do."""
     fp32_tflops: float
     memory_gbs: float
     pcie_gbs: float
-    """In one direction."""
+    """The bandwidth of PCIe in one direction."""
     nvlink_gbs: float = 0
     sustained: float = 1.05
-    """The share of its TFLOP/s that a large matmul reaches. A GeForce runs above its rated clock, and the cards for
-    servers are held below theirs by their power limit."""
+    """The fraction of the rated TFLOP/s that a large matmul reaches. A GeForce runs above its rated clock, while
+    data-centre GPUs are held below theirs by their power limit."""
 
 
 _POWER_LIMITED = 0.64
-"""The `sustained` share of the cards for servers."""
+"""The `sustained` fraction of data-centre GPUs."""
 GPUS = {
     "rtx2060": GpuSpec(6, (7, 5), 25.8, 6.5, 336, 16),
     "rtx2080ti": GpuSpec(11, (7, 5), 53.8, 13.4, 616, 16),
@@ -57,16 +59,20 @@ GPUS = {
 
 
 def gpus_named(names: str) -> list[GpuSpec]:
-    """The cards of a list with commas. Case, spaces, hyphens and the maker's name do not matter."""
+    """Look up a comma-separated list of GPU names. Case, spaces, hyphens and the maker's name do not matter."""
     found = []
     for name in names.split(","):
-        if (key := re.sub(r"nvidia|geforce|tesla|[\s_-]", "", name.lower())) not in GPUS:
-            guess = nearest(key[:40], GPUS)
-            raise InputError(f"the card {name[:40]!r} is not known; try {guess}, or list them with --card help")
+        key = re.sub(r"nvidia|geforce|tesla|[\s_-]", "", name.lower())
+        if key not in GPUS:
+            raise InputError.about(
+                "the GPU {name!r} is not known; try {guess}, or list the known ones with $card help",
+                name=name[:40],
+                guess=nearest(key[:40], GPUS),
+            )
         found.append(GPUS[key])
     return found
 
 
-def weakest(cards: list[GpuSpec]) -> GpuSpec:
-    """The ranks of a split hold equal shares and wait for each other, so the least of each figure counts."""
-    return GpuSpec(**{name: min(getattr(card, name) for card in cards) for name in vars(cards[0])})
+def weakest(gpus: list[GpuSpec]) -> GpuSpec:
+    """Return the lowest of each figure, since the ranks of a split hold equal shares and wait for each other."""
+    return GpuSpec(**{name: min(getattr(gpu, name) for gpu in gpus) for name in vars(gpus[0])})

@@ -1,4 +1,4 @@
-"""Timing the card that is in this machine, with a few large products and copies."""
+"""Timing this machine's GPU with a few large matmuls and copies."""
 
 import functools
 from typing import NamedTuple
@@ -13,29 +13,34 @@ _SIDE = 4096
 
 
 class Rates(NamedTuple):
-    products: float
-    """Floating-point operations a second."""
+    """The speeds that a GPU has reached."""
+
+    matmul: float
+    """Floating-point operations per second."""
     memory: float
-    """Bytes a second, read or written."""
+    """Bytes per second that it reads or writes in its own memory."""
     upload: float
+    """Bytes per second from pinned CPU memory."""
 
 
 @functools.cache
 def measure(device: torch.device, dtype: torch.dtype) -> Rates | None:
-    """Return the rates to two digits, so that noise seldom changes a plan. None if the card's clock does not run."""
+    """Measure a GPU's speeds to two digits, so that noise seldom changes a plan. Return None if its timer is stuck."""
     amounts, seconds = _time_work(device, dtype)
     release_memory(device)
     if min(seconds) <= 0:
         return None
-    return Rates(*(float(f"{amount / each:.2g}") for amount, each in zip(amounts, seconds, strict=True)))
+    return Rates(*(float(f"{amount / time:.2g}") for amount, time in zip(amounts, seconds, strict=True)))
 
 
 def _time_work(device: torch.device, dtype: torch.dtype) -> tuple[tuple[int, ...], tuple[float, ...]]:
-    # Constant operands would draw little power, and so keep the GPU at a clock that real work does not.
+    """Run a matmul, a copy and an upload. Return the operations or bytes of each, and the seconds of each."""
+    # Constant operands would use little power, and so let the GPU run at a higher clock than real work does.
     generator = torch.Generator(device).manual_seed(0)
     left = torch.randn(_SIDE, _SIDE, generator=generator, dtype=dtype, device=device)
     result = torch.empty_like(left)
-    (source,), _ = host_buffers(size := left.nbytes // 4)
+    size = left.nbytes // 4
+    (source,), _ = host_buffers(size)
     seconds = (
         gpu_seconds(lambda: torch.mm(left, left, out=result), device),
         gpu_seconds(lambda: result.copy_(left), device),

@@ -1,8 +1,8 @@
-"""What a model weighs and computes, from its configs alone."""
+"""The sizes and operation counts of a model's networks, found from its configs alone."""
 
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -27,139 +27,168 @@ from diffloom.split.mesh import Mesh
 from diffloom.weights.networks import dtype_of_weight, empty_network, tied_keys
 
 TRACED_FRAMES = 9
-"""A causal autoencoder needs as much memory for these as for any more."""
+"""The number of frames at which a video's decoding is traced. A causal autoencoder needs no more memory for more."""
+_CACHED = "share", "storage", "footprint", "encoding", "denoising", "decoding", "other_decodings"
 
 
 @dataclass(frozen=True)
 class Share:
-    """One network, as the first rank of a tensor group holds it. No other rank holds more."""
+    """One empty network as the first rank of a tensor group holds it. No other rank holds more."""
 
     network: Network
     sizes: dict[str, int]
-    """Elements, by parameter."""
+    """The number of elements in each parameter."""
     summed: frozenset[str]
-    """The layers whose results the group adds up."""
+    """The layers whose partial results the tensor group adds up."""
 
 
 class ModelProfile:
+    """Measure a model's networks on the meta device. `given` are the components that a program brings itself."""
+
     def __init__(self, model: Model, given: Mapping[str, object] | None = None) -> None:
-        """`given` are the components that a program brings itself."""
-        self.model, self.family, given = model, model.family, given or {}
+        given = given or {}
+        self.model = model
+        self.family = model.family
         self.networks = [name for name in model.source.networks if name not in given]
-        modules = [each for each in given.values() if isinstance(each, nn.Module)]
+        weights = [weight for part in given.values() if isinstance(part, nn.Module) for weight in part.parameters()]
         self.given_bytes = {
-            kind: sum(each.nbytes for module in modules for each in module.parameters() if each.device.type != kind)
+            kind: sum(weight.nbytes for weight in weights if weight.device.type != kind)
             for kind in ("cpu", *ACCELERATOR_KINDS)
         }
-        """By kind of device, what has yet to move there."""
-        # Each is asked for once for every split that is considered.
-        self.share, self.denoising = functools.cache(self._share), functools.cache(self._denoising)
-        self.decoding, self.encoding = functools.cache(self._decoding), functools.cache(self._encoding)
-        self.storage, self.footprint = functools.cache(self._storage), functools.cache(self._footprint)
+        """For each kind of device, the bytes of the given components that have yet to move there."""
+        # The planner asks the same questions for every split. A cache on the class would keep the profile alive.
+        for method in _CACHED:
+            setattr(self, method, functools.cache(getattr(self, method)))
         self.vae = model.family.autoencoder.name
         self.denoiser = self.share(model.family.denoiser.name, 1).network
 
-    def _share(self, name: str, tensor: int) -> Share:
+    def share(self, name: str, tensor: int) -> Share:
+        """Return the named network, empty and sharded over this many ranks of the tensor axis."""
         if tensor > 1 and name not in self.model.adaptable:
             return self.share(name, 1)
-        network, held = empty_network(self.model.source, name), {}
-        if name == self.vae or name in self.model.denoisers:  # Tuning changes what some networks keep.
-            self.family.component(name).tune(network, self.model.source.index)
-        if tensor > 1:
-            held = shard_network(self.model, name, network, Mesh.unconnected(Split(tensor=tensor), 0), ())
-        twins, unread = (
-            tied_keys(network),
-            self.family.component(name).unread_prefixes(network, self.model.source.index),
+        spec = self.family.component(name)
+        network = empty_network(self.model.source, name)
+        if name in self.family.autoencoders or name in self.model.denoisers:  # Tuning changes what some networks keep.
+            spec.tune(network, self.model.source.index)
+        held = (
+            shard_network(self.model, name, network, Mesh.unconnected(Split(tensor=tensor), 0), ())
+            if tensor > 1
+            else {}
         )
+        tied = tied_keys(network)
+        unread = spec.unread_prefixes(network, self.model.source.index)
         parameters = network.named_parameters(remove_duplicate=False)
         return Share(
             network,
-            {key: each.numel() for key, each in parameters if key not in twins and not key.startswith(unread)},
+            {key: weight.numel() for key, weight in parameters if key not in tied and not key.startswith(unread)},
             frozenset(key.removesuffix(".weight") for key, part in held.items() if part and part.dim == 1),
         )
 
-    def _storage(self, name: str, tensor: int, plan: ComponentPlan) -> Storage:
+    def storage(self, name: str, tensor: int, plan: ComponentPlan) -> Storage:
+        """Return how a plan stores each layer of the named network."""
         return Storage.of(self.model, name, self.share(name, tensor).network, plan)
 
-    def _footprint(
+    def footprint(
         self, name: str, tensor: int, hardware: Hardware, plan: ComponentPlan, elsewhere: tuple[str, ...] = ()
     ) -> Footprint:
-        """`elsewhere` has the prefixes of other stages' layers."""
-        spec, share, storage = self.family.component(name), self.share(name, tensor), self.storage(name, tensor, plan)
-        network, layers, by_block = share.network, offloadable(share.network), plan.by_block
-        sizes, unpacking, in_pieces = {}, 0, storage.in_arena(plan.quantization)
+        """Return the bytes that one rank holds of a network. `elsewhere` has the prefixes of other stages' layers."""
+        spec = self.family.component(name)
+        share = self.share(name, tensor)
+        storage = self.storage(name, tensor, plan)
+        layers = offloadable(share.network)
+        unpacked_in_pieces = storage.in_arena(plan.quantization)
+        sizes = {}
+        unpacking = 0
         for key, count in share.sizes.items():
             if key.startswith(elsewhere):
                 continue
-            path, plain = key.removesuffix(".weight"), dtype_of_weight(network, key, plan.dtype).itemsize
-            sizes[key] = round(count * storage.packed.get(path, plain))
-            restored = min(count, piece_size(hardware.kind)) if path in in_pieces else 0
+            path = key.removesuffix(".weight")
+            width = dtype_of_weight(share.network, key, plan.dtype).itemsize
+            sizes[key] = round(count * storage.packed.get(path, width))
+            unpacked = min(count, piece_size(hardware.kind)) if path in unpacked_in_pieces else 0
             if plan.quantization and path in storage.quantized:
-                kind, facts = plan.quantization.format, (layers[path], hardware.kind, plan.quantization)
-                sizes[key], sizes[f"{path}.scales"] = kind.nbytes(*facts)
-                restored = restored or (0 if kind.multiplies(*facts) else count)
-            if restored:  # It passes through fp32.
-                unpacking = max(unpacking, (4 + plain) * restored)
-            elif hardware.is_emulated and isinstance(layers.get(path), nn.Conv2d):  # oneDNN lays the fp32 out anew.
+                facts = layers[path], hardware.kind, plan.quantization
+                sizes[key], sizes[f"{path}.scales"] = plan.quantization.format.nbytes(*facts)
+                unpacked = unpacked or (0 if plan.quantization.format.multiplies(*facts) else count)
+            if unpacked:  # Dequantizing passes through fp32.
+                unpacking = max(unpacking, (4 + width) * unpacked)
+            elif hardware.is_emulated and isinstance(layers.get(path), nn.Conv2d):  # oneDNN makes an fp32 copy.
                 unpacking = max(unpacking, 4 * count)
-        names, together = {module: path for path, module in network.named_modules()}, dict[str, Part]()
-        for module in names if by_block else ():
-            for group in spec.tuning.read_together(module) if isinstance(spec, DenoiserSpec) else ():
-                paths = tuple(f"{names[module]}.{each}" for each in group)
-                together |= dict.fromkeys(paths, paths)
-        for pair in tied_keys(network).items():  # They count once.
-            paths = tuple(key.removesuffix(".weight") for key in pair)
-            together |= dict.fromkeys(paths, paths)
+        part_of = {path: part for part in self._inseparable(name, share.network, plan) for path in part}
         parts = {
             part: sum(aligned(sizes.pop(f"{path}.weight", 0)) for path in part)
-            for part in dict.fromkeys(together.get(path, (path,)) for path in layers if f"{path}.weight" in sizes)
+            for part in dict.fromkeys(part_of.get(path, (path,)) for path in layers if f"{path}.weight" in sizes)
         }
-        blocks: dict[str, list[Part]] = {path: [] for path in spec.streamed_blocks(network) if by_block}
+        blocks: dict[str, list[Part]] = {path: [] for path in spec.streamed_blocks(share.network) if plan.by_block}
         for part in parts:
             if block := enclosing(part[0], blocks):
                 blocks[block].append(part)
-        fixed = sum(sizes.values()) + sum(each.nbytes for each in network.buffers())
-        blocks = {block: own for block, own in blocks.items() if own}
-        return Footprint(fixed, parts, blocks, unpacking, bool(spec.on_lead and blocks))
+        blocks = {block: members for block, members in blocks.items() if members}
+        fixed = sum(sizes.values()) + sum(buffer.nbytes for buffer in share.network.buffers())
+        return Footprint(fixed, parts, blocks, unpacking, is_sequential=bool(spec.on_lead and blocks))
+
+    def _inseparable(self, name: str, network: Network, plan: ComponentPlan) -> Iterator[Part]:
+        """Yield the groups of layers that must be offloaded together: those of one fused matmul, and tied ones."""
+        spec = self.family.component(name)
+        if plan.by_block and isinstance(spec, DenoiserSpec):
+            for path, module in network.named_modules():
+                for group in spec.tuning.read_together(module):
+                    yield tuple(f"{path}.{layer}" for layer in group)
+        for pair in tied_keys(network).items():
+            yield tuple(key.removesuffix(".weight") for key in pair)
 
     def never_paged_in(self, dtype: torch.dtype, width: int, height: int) -> int:
-        """Return the bytes of the autoencoder that decoding does not read, which a CPU's job leaves in the file."""
+        """Return the bytes of the autoencoder that decoding never reads, which a single CPU job leaves on disk."""
         try:
             stored = self.model.files_of(self.vae).dtypes
         except InputError:  # The planner may have only the configs.
             return 0
-        dtype, ran = self.model.dtype_of(self.vae, dtype), self.decoding(width, height, False).outputs
-        layers = offloadable(self.share(self.vae, 1).network).items()
-        unused = {f"{path}.weight": each.weight for path, each in layers if path not in ran and is_pointwise(each)}
-        return sum(each.numel() * dtype.itemsize for key, each in unused.items() if stored.get(key) == dtype)
+        dtype = self.model.dtype_of(self.vae, dtype)
+        used = self.decoding(width, height, False).outputs
+        return sum(
+            layer.weight.numel() * dtype.itemsize
+            for path, layer in offloadable(self.share(self.vae, 1).network).items()
+            if path not in used and is_pointwise(layer) and stored.get(f"{path}.weight") == dtype
+        )
 
-    def _encoding(self, name: str) -> Trace:
-        """Trace one text of the greatest length."""
-        network, encoder = self.share(name, 1).network, self.family.component(name)
+    def encoding(self, name: str) -> Trace:
+        """Trace a text encoder on one text of the greatest length that it reads."""
+        network = self.share(name, 1).network
+        encoder = self.family.component(name)
         assert isinstance(encoder, TextEncoderSpec)
         length = encoder.most_tokens or network.config.max_position_embeddings
         tokens = torch.zeros(1, length + encoder.preamble_tokens, dtype=torch.int64, device="meta")
-        if encoder.unread:  # It then computes only what is read.
+        if encoder.unread:  # Once tuned, it computes only the layers that are read.
             encoder.tune(network, self.model.source.index)
         keeps_states = bool(encoder.skip_layers or encoder.unread)
         return trace(network, lambda: network(input_ids=tokens, output_hidden_states=keeps_states))
 
-    def _denoising(
+    def denoising(
         self, width: int, height: int, references: tuple[tuple[int, int], ...] = (), frames: int | None = None
     ) -> Trace:
-        """Trace one row. A reference's tokens count as if they made the image taller."""
-        stride = self.model.latent_space.stride
-        height += math.ceil(sum(map(math.prod, references)) / width / stride) * stride
-        call = self.family.denoiser.blank_call(
-            self.denoiser.config, 1, *self.model.latent_space.sides(width, height, frames)
-        )
+        """Trace the denoiser on one batch entry. The tokens of reference images count as if the image were taller."""
+        space = self.model.latent_space
+        height += math.ceil(sum(map(math.prod, references)) / width / space.stride) * space.stride
+        call = self.family.denoiser.blank_call(self.denoiser.config, 1, *space.sides(width, height, frames))
         call = tree_map_only(Tensor, lambda tensor: tensor.to("meta"), call)
         return trace(self.denoiser, lambda: self.denoiser(**call))
 
-    def _decoding(self, width: int, height: int, in_tiles: bool, frames: int | None = None) -> Trace:
-        """Trace one image or the start of a clip, or one tile of it."""
+    def decoding(self, width: int, height: int, in_tiles: bool, frames: int | None = None) -> Trace:
+        """Trace the decoding of one image or the start of a video, or of one tile of it."""
         frames = min(frames or self.model.latent_space.native_frames, TRACED_FRAMES)
-        vae = self.share(self.vae, 1).network
-        most = self.family.autoencoder.tile_side(vae) if in_tiles else MAX_SIDE
-        shape = self.model.latent_space.shape(min(width, most), min(height, most), frames)
+        most = self.family.autoencoder.tile_side(self.share(self.vae, 1).network) if in_tiles else MAX_SIDE
+        return self._decode(self.vae, self.model.latent_space.shape(min(width, most), min(height, most), frames))
+
+    def other_decodings(self, width: int, height: int, frames: int | None) -> dict[str, Trace]:
+        """Trace the whole decoding of each stream but the main one, such as audio, by its autoencoder's name."""
+        return {
+            stream.autoencoder: self._decode(
+                stream.autoencoder, stream.latent_space(self.model.source).shape(width, height, frames)
+            )
+            for stream in self.family.streams.values()
+            if stream.autoencoder != self.vae and stream.autoencoder in self.networks
+        }
+
+    def _decode(self, name: str, shape: tuple[int, ...]) -> Trace:
+        vae = self.share(name, 1).network
         return trace(vae, lambda: vae.decode(torch.empty(shape, device="meta")))

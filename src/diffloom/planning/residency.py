@@ -1,4 +1,4 @@
-"""Which of a network's weights stay on the device, and how long a pass then takes."""
+"""Choosing which of a network's weights are offloaded, and timing a pass that has to fetch them."""
 
 import bisect
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -8,7 +8,7 @@ from diffloom.optimize.offload import WINDOW
 from diffloom.planning.hardware import Hardware
 
 Part = tuple[str, ...]
-"""A layer, or several that may be fused, and so stay or leave together."""
+"""The paths of layers that are offloaded together or not at all: one layer, or several that are fused or tied."""
 
 
 def layers_in(parts: Iterable[Part]) -> set[str]:
@@ -17,17 +17,18 @@ def layers_in(parts: Iterable[Part]) -> set[str]:
 
 @dataclass(frozen=True)
 class Footprint:
-    """What one rank holds of one network, in bytes."""
+    """The weights that one rank holds of one network, in bytes."""
 
     fixed: int
-    """Norms, biases and scales, which never leave."""
+    """The norms, biases and scales, which are never offloaded."""
     parts: Mapping[Part, int]
+    """The size of each part that can be offloaded."""
     blocks: Mapping[str, Sequence[Part]]
-    """Those that come together, in the order in which they run. Any other part comes when it is needed."""
+    """The parts that are prefetched together, by block in running order. Any other part is fetched when it runs."""
     unpacking: int = 0
-    """The most that a layer needs beside its stored weight while it runs."""
+    """The most memory that any layer needs to dequantize its weight while it runs."""
     is_sequential: bool = False
-    """Whether the parts outside the blocks all run before or after those, as in a text encoder."""
+    """Whether the parts outside the blocks all run before or after the blocks, as in a text encoder."""
 
     @property
     def total(self) -> int:
@@ -35,6 +36,7 @@ class Footprint:
 
     @property
     def in_blocks(self) -> set[Part]:
+        """The parts that belong to a block."""
         return {part for parts in self.blocks.values() for part in parts}
 
     def size_of(self, parts: Iterable[Part]) -> int:
@@ -45,38 +47,44 @@ class Footprint:
         return {block: size for block, size in sizes.items() if size}
 
     def window(self, streamed: Collection[Part], hardware: Hardware) -> int:
-        """The most that the streamed parts take at once."""
-        sizes, alone = [*self._by_block(streamed).values()], [self.parts[part] for part in {*streamed} - self.in_blocks]
-        if not hardware.has_own_memory:  # It holds a weight's mapped file beside the copy that it makes.
+        """Return the most device memory that these offloaded parts take at any one time."""
+        sizes = list(self._by_block(streamed).values())
+        alone = [self.parts[part] for part in {*streamed} - self.in_blocks]
+        if not hardware.has_own_memory:  # A CPU holds a weight's mapped file beside the copy that it makes.
             return max(sizes + alone, default=0) + max(map(self.parts.__getitem__, streamed), default=0)
         ahead = max((sum(sizes[start : start + WINDOW]) for start in range(len(sizes))), default=0)
         return max([ahead, *alone]) if self.is_sequential else ahead + max(alone, default=0)
 
     def seconds(self, streamed: Collection[Part], computing: Mapping[str, float], hardware: Hardware) -> float:
-        """Time one pass by the streamer's rule. `computing` has each block's seconds, and under "" all others."""
+        """Return the seconds of one pass that prefetches these parts, by simulating the streamer.
+
+        `computing` has the seconds that each block computes, and under "" those outside the blocks.
+        """
         sizes = self._by_block(streamed) if hardware.has_own_memory else {}
         clock = computing[""] + (self.size_of(streamed) - sum(sizes.values())) / hardware.offload_rate
-        waiting, link, arrival = list(sizes), 0.0, dict[str, float]()
+        waiting = list(sizes)
+        arrival: dict[str, float] = {}
         for block in self.blocks:
             for coming in waiting[:WINDOW]:
                 if coming not in arrival:
-                    arrival[coming] = link = max(link, clock) + sizes[coming] / hardware.offload_rate
+                    start = max(clock, next(reversed(arrival.values()), 0))  # One copy runs at a time.
+                    arrival[coming] = start + sizes[coming] / hardware.offload_rate
             if block in arrival:
-                clock, waiting = max(clock, arrival[block]), waiting[1:]
+                clock = max(clock, arrival[waiting.pop(0)])
             clock += computing[block]
         return clock
 
     def to_stream(self, room: float, hardware: Hardware, *, blocks_only: bool = False) -> set[Part]:
-        """Choose parts so that the rest and the window fit in `room`, or all of them if nothing fits.
+        """Choose the parts to offload so that the network runs in `room` bytes. If nothing fits, choose them all.
 
-        Each block gives about as much as the others. Copying then never pauses, and the window is smallest.
+        Every block offloads about as much as the others, so that copying never pauses and prefetching needs least room.
         """
         blocks = [sorted(parts, key=self.parts.__getitem__, reverse=True) for parts in self.blocks.values()]
-        alone = (
-            [] if blocks_only else sorted(self.parts.keys() - self.in_blocks, key=lambda part: (self.parts[part], part))
-        )
+        outside = () if blocks_only else self.parts.keys() - self.in_blocks
+        alone = sorted(outside, key=lambda part: (self.parts[part], part))
 
         def up_to(most: int) -> set[Part]:
+            """Choose at most this many bytes from each block, taking its largest parts first."""
             chosen = set()
             for parts in blocks:
                 left = most
@@ -91,9 +99,8 @@ class Footprint:
 
         limits = range(max(map(self.size_of, blocks), default=0) + 1)
         streamed = up_to(bisect.bisect(limits, False, key=lambda most: spare(up_to(most)) >= 0))
-        streamed |= {
-            *alone[: bisect.bisect(range(len(alone)), False, key=lambda n: spare(streamed | {*alone[:n]}) >= 0)]
-        }
+        count = bisect.bisect(range(len(alone)), False, key=lambda count: spare(streamed | {*alone[:count]}) >= 0)
+        streamed |= {*alone[:count]}
         left = spare(streamed)
         for part in filter(streamed.__contains__, self.parts):  # Parts are coarse, so some may stay after all.
             if self.parts[part] <= left:

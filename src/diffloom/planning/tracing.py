@@ -1,4 +1,4 @@
-"""Counting a network's work and activations by running it on the meta device, where nothing is computed."""
+"""Counting a network's operations and activations by running it on the meta device, where nothing is computed."""
 
 import weakref
 from collections import Counter
@@ -19,21 +19,22 @@ from diffloom.runtime.stock import Network
 
 @dataclass
 class Trace:
-    """Sizes are in elements, so one trace serves every dtype."""
+    """The operations and activations of one run of a network. Sizes are in elements, so they hold for every dtype."""
 
     peak: int = 0
     """The most activations that exist at once."""
     work: Counter[str] = field(default_factory=Counter)
     """The floating-point operations of each linear layer and convolution."""
     attention_work: int = 0
+    """The floating-point operations of attention."""
     kept: int = 0
-    """The activations that are left at the end, which with gradients are those that the backward pass reads."""
+    """The activations that are still alive at the end. With gradients, the backward pass reads these."""
     kept_by: Counter[str] = field(default_factory=Counter)
-    """Each module's part in those."""
+    """Each module's share of `kept`."""
     attention_by: Counter[str] = field(default_factory=Counter)
-    """Each module's part in the attention's work."""
+    """Each module's share of `attention_work`."""
     outputs: Counter[str] = field(default_factory=Counter)
-    """The size of each module's result."""
+    """The size of each module's output."""
 
     @property
     def total_work(self) -> int:
@@ -41,28 +42,36 @@ class Trace:
 
 
 class _Attention(torch.autograd.Function):
-    """A fused kernel never holds the scores."""
+    """A stand-in for attention that allocates what a fused kernel does, which excludes the matrix of scores."""
 
     @staticmethod
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        ctx.save_for_backward(query, key, value, output := torch.empty_like(query))
+        output = torch.empty_like(query)
+        ctx.save_for_backward(query, key, value, output)
         return output
 
 
 class _Counting(TorchFunctionMode):
+    """A torch mode that counts the elements of all live tensors, and the operations of attention."""
+
     def __init__(self, found: Trace, weights: set[int]) -> None:
-        self._found, self._known, self.alive = found, weights, 0
+        self._found = found
+        self._known = weights
+        """The ids of the storages that are already counted, or that are weights."""
+        self.alive = 0
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if function is F.scaled_dot_product_attention:
             query, key, value = args[:3] or (kwargs["query"], kwargs["key"], kwargs["value"])
             self._found.attention_work += 4 * query.numel() * key.shape[-2]
-            return self.note(_Attention.apply(query, key, value))
-        return self.note(function(*args, **kwargs))
+            return self.count(_Attention.apply(query, key, value))
+        return self.count(function(*args, **kwargs))
 
-    def note(self, result: object) -> Any:
-        if isinstance(result, Tensor) and id(storage := result.untyped_storage()) not in self._known:
+    def count(self, result: object) -> Any:
+        """Count a new tensor for as long as its storage lives, and return it."""
+        if isinstance(result, Tensor) and id(result.untyped_storage()) not in self._known:
+            storage = result.untyped_storage()
             size = self.size_of(result)
             self._known.add(id(storage))
             self.alive += size
@@ -79,7 +88,7 @@ class _Counting(TorchFunctionMode):
 
 
 class _Norm(torch.autograd.Function):
-    """A fused kernel keeps only its input."""
+    """A stand-in for a norm that allocates what a fused kernel does, which saves only its input."""
 
     @staticmethod
     def forward(ctx: Any, states: Tensor) -> Tensor:
@@ -88,17 +97,17 @@ class _Norm(torch.autograd.Function):
 
 
 class _CountingInAutocast(_Counting):
-    """CUDA's autocast, which the meta device lacks. An element in fp32 counts as two."""
+    """A counting mode that also imitates CUDA's autocast, which the meta device lacks. An fp32 element counts twice."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function in (F.layer_norm, F.group_norm, F.rms_norm):
-            return self.note(_Norm.apply(self.note(args[0].float())))
+            return self.count(_Norm.apply(self.count(args[0].float())))
         if function in (F.linear, F.conv2d, F.scaled_dot_product_attention, torch.matmul):
             args, kwargs = tree_map_only(Tensor, self._halved, (args, kwargs))
         return super().__torch_function__(function, types, args, kwargs)
 
     def _halved(self, tensor: Tensor) -> Tensor:
-        return self.note(tensor.bfloat16()) if tensor.dtype == torch.float32 else tensor
+        return self.count(tensor.bfloat16()) if tensor.dtype == torch.float32 else tensor
 
     def size_of(self, tensor: Tensor) -> int:
         return tensor.untyped_storage().nbytes() // 2
@@ -107,12 +116,12 @@ class _CountingInAutocast(_Counting):
 def trace(
     network: nn.Module, run: Callable[[], object], *, with_gradients: bool = False, in_autocast: bool = False
 ) -> Trace:
-    """`in_autocast`, the network and its inputs must be in bf16."""
-    found, names = Trace(), {module: name for name, module in network.named_modules()}
+    """Move a network to the meta device, and count what `run` does with it. With autocast, both must be in bf16."""
+    found = Trace()
+    names = {module: name for name, module in network.named_modules()}
     use_plain_layers(nn.Module.to(network, "meta"))
-    counting = (_CountingInAutocast if in_autocast else _Counting)(
-        found, {id(each.untyped_storage()) for each in network.parameters()}
-    )
+    weights = {id(parameter.untyped_storage()) for parameter in network.parameters()}
+    counting = _CountingInAutocast(found, weights) if in_autocast else _Counting(found, weights)
 
     def enter(module: Network, args: object) -> None:
         found.kept_by[names[module]] -= counting.alive
@@ -121,7 +130,7 @@ def trace(
     def leave(module: Network, args: object, output: object) -> None:
         found.kept_by[names[module]] += counting.alive
         found.attention_by[names[module]] += found.attention_work
-        size = sum(each.numel() for each in tree_leaves(output) if isinstance(each, Tensor))
+        size = sum(leaf.numel() for leaf in tree_leaves(output) if isinstance(leaf, Tensor))
         found.outputs[names[module]] += size
         if isinstance(module, nn.Linear | nn.Conv2d | nn.Conv3d):
             shape = module.weight.shape
@@ -130,7 +139,7 @@ def trace(
 
     def save(tensor: Tensor) -> Tensor:
         with torch._C.DisableTorchFunction():
-            return counting.note(tensor.detach())  # Itself, it would be in a cycle with its graph.
+            return counting.count(tensor.detach())  # Undetached, it would form a cycle with its graph.
 
     with ExitStack() as stack:
         for module in names:

@@ -15,7 +15,6 @@ from PIL.Image import Image
 
 from diffloom.assembly.arguments import runs_both_branches
 from diffloom.assembly.pipeline import Assembly
-from diffloom.assembly.presets import with_preset_scales
 from diffloom.assembly.prompt_lengths import main_encoder, require_whole
 from diffloom.assembly.schedulers import check_steps, scheduler_names
 from diffloom.assembly.token_windows import windows_of
@@ -255,7 +254,7 @@ class RequestValidator:
         files = self._catalogue.find([choice.path for choice in named])
         located = [replace(choice, path=file.path) for choice, file in zip(named, files, strict=True)]
         scales = defaultdict[AdapterFile, float](float)
-        for choice, file in zip(with_preset_scales(self.model, located), files, strict=True):
+        for choice, file in zip(self.model.with_preset_scales(located), files, strict=True):
             if abs(choice.scale) > MAX_SCALE:
                 raise InputError(f"the LoRA {file.name!r} has the scale {choice.scale}; give at most {MAX_SCALE}")
             scales[replace(file, portion=choice.portion, in_prompt=choice.in_prompt)] += choice.scale
