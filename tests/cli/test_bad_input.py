@@ -122,9 +122,9 @@ def test_damaged_models(message, refused, tiny, photos, tmp_path):
 @pytest.mark.parametrize(
     ("name", "other", "message"),
     [
-        ("sd", "flux", "seems to be an adapter for FLUX.1"),
-        ("flux", "sana", "seems to be an adapter for Sana"),
-        ("sd", "sdxl", "seems to be an adapter for SDXL"),
+        ("sd", "flux", "seems to be a LoRA for FLUX.1"),
+        ("flux", "sana", "seems to be a LoRA for Sana"),
+        ("sd", "sdxl", "seems to be a LoRA for SDXL"),
     ],
 )
 def test_an_adapter_for_another_model(name, other, message, refused, tiny, adapter):

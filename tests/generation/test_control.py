@@ -216,7 +216,7 @@ def test_refusals(case, tiny, adapter, tmp_path):
         ("sd", [net, image, "--control-scale=1", "--control-scale=1"], "for each of the 1 ControlNet(s)"),
         ("sd", [net, image, "--control-mode=1"], "is for a union ControlNet"),
         ("sd", [net, image, "--engine=onnx"], "no inputs for a control image"),
-        ("sd", ["--controlnet", adapter("sd"), image], "is not a ControlNet for Stable Diffusion, but an adapter"),
+        ("sd", ["--controlnet", adapter("sd"), image], "is not a ControlNet for Stable Diffusion, but a LoRA"),
     ):
         assert message in refusal("generate", tiny(name), "a fox", "-o", tmp_path / "out", *words)
 

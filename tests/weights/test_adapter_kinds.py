@@ -108,10 +108,10 @@ def test_extras_are_left_out_with_a_notice(tiny, adapter, tmp_path, caplog):
 @pytest.mark.parametrize(
     ("key", "kind"),
     [
-        ("diffusion_model.layers.0.attention.to_k.lora_A.weight", "an adapter for Z-Image"),
-        ("transformer_blocks.0.img_mlp.net.2.lora_down.weight", "an adapter for Qwen-Image"),
-        ("lora_unet_double_stream_modulation_img_lin.lora_down.weight", "an adapter for FLUX.2"),
-        ("lycoris_single_transformer_blocks_0_attn_to_k.lokr_w1", "an adapter for FLUX.1"),
+        ("diffusion_model.layers.0.attention.to_k.lora_A.weight", "a LoRA for Z-Image"),
+        ("transformer_blocks.0.img_mlp.net.2.lora_down.weight", "a LoRA for Qwen-Image"),
+        ("lora_unet_double_stream_modulation_img_lin.lora_down.weight", "a LoRA for FLUX.2"),
+        ("lycoris_single_transformer_blocks_0_attn_to_k.lokr_w1", "a LoRA for FLUX.1"),
         ("controlnet_mid_block.weight", "a ControlNet"),
         ("emb_params", "a textual inversion"),
         ("model.diffusion_model.out.2.weight", "a checkpoint"),

@@ -75,4 +75,4 @@ def test_flux2_as_it_is_published(tiny, tmp_path):
         assert difference(draw(diffloom.load(model, dtype="fp32", part=parts)), draw(stock)) <= 1
     assert "leave out --negative" in refusal("generate", model, "a fox", "--negative=blur", "-o", tmp_path / "out")
     shapes = {"lora_unet_double_blocks_0_img_attn_qkv.lora_down.weight": (4, 6144)}
-    assert describe_file(shapes) == "an adapter for FLUX.2 [dev]"
+    assert str(describe_file(shapes)) == "a LoRA for FLUX.2 [dev]"

@@ -52,7 +52,7 @@ def test_files_that_cannot_be_used(checkpoint, tiny, adapter, tmp_path):
 
     assert "needs its base model's configs" in message(checkpoint)
     assert "does not fit the" in message(checkpoint, "--base", tiny("sdxl"))
-    assert "is an adapter" in message(adapter("sd"))
+    assert "is a LoRA" in message(adapter("sd"))
     torch.save({}, tmp_path / "model.ckpt")
     assert "is a pickle" in message(tmp_path / "model.ckpt")
     assert not list(tmp_path.glob("cache/converted-*/*.partial"))
