@@ -5,7 +5,7 @@ import functools
 import pytest
 import torch
 
-from diffloom.io.adapter_choice import AdapterChoice
+from diffloom.loras.choice import AdapterChoice
 from diffloom.options import Split
 from diffloom.serving.requests.validation import ClientRequest
 from support import fitting, jobs

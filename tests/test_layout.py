@@ -1,8 +1,13 @@
+"""Imports point down and never in a circle, and only the families know a model."""
+
 import ast
+import graphlib
 import re
 import subprocess
 import sys
 from pathlib import Path
+
+import pytest
 
 import diffloom
 from diffloom.families import FAMILIES
@@ -25,6 +30,7 @@ LEVELS = [
     {"spec"},
     {"optimize"},
     {"launch"},
+    {"interop.trainers"},
     {"split", "weights", "data"},
     {"layers"},
     {"kernels"},
@@ -32,31 +38,45 @@ LEVELS = [
     {"runtime"},
     {"media"},
     {"interop.a1111"},
+    {"loras"},
     {"io"},
+    {"schema"},
     {"errors"},
 ]
 
 
-def part_of(names):
-    if names[0] == "interop":
-        return "interop.a1111" if "a1111" in names else "data"
-    return names[0].removesuffix(".py")
+def module_name(path):
+    return ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(".__init__")
 
 
-def imported_parts(path):
-    for node in ast.walk(ast.parse(path.read_text())):
-        if isinstance(node, ast.ImportFrom) and node.module == "diffloom":
-            yield from (name.name if (PACKAGE / f"{name.name}.py").exists() else "__init__" for name in node.names)
-        elif isinstance(node, ast.ImportFrom) and node.module.startswith("diffloom."):
-            yield part_of(node.module.split(".")[1:])
+MODULES = {module_name(path): path for path in PACKAGE.rglob("*.py")}
+
+
+def imports_of(module):
+    """Every module of ours that one imports, also within functions and for type checking."""
+    for node in ast.walk(ast.parse(MODULES[module].read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names if alias.name in MODULES)
+        elif isinstance(node, ast.ImportFrom) and node.module in MODULES:
+            for alias in node.names:
+                yield name if (name := f"{node.module}.{alias.name}") in MODULES else node.module
+
+
+def package_of(module):
+    names = module.split(".")[1:] or ["__init__"]
+    return ".".join(names[:2]) if names[0] == "interop" else names[0]
 
 
 def test_imports_point_down():
     level = {name: depth for depth, names in enumerate(LEVELS) for name in names}
-    for path in PACKAGE.rglob("*.py"):
-        own = part_of(path.relative_to(PACKAGE).parts)
-        for other in imported_parts(path):
-            assert other == own or level[other] > level[own], f"{path} imports {other}"
+    pairs = [(module, other) for module in MODULES for other in imports_of(module)]
+    crossing = [(module, other) for module, other in pairs if package_of(module) != package_of(other)]
+    assert [pair for pair in crossing if level[package_of(pair[1])] <= level[package_of(pair[0])]] == []
+
+
+def test_there_is_no_import_cycle():
+    graph = {module: set(imports_of(module)) - {module} for module in MODULES}
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(MODULES)
 
 
 def test_help_imports_no_torch():
@@ -66,59 +86,76 @@ def test_help_imports_no_torch():
     assert "lora.rank" in done.stdout
 
 
-def words_in_code(path):
-    """Names and strings, without docstrings and comments."""
-    tree = ast.parse(path.read_text())
-    docstrings = {id(node.value) for node in ast.walk(tree) if isinstance(node, ast.Expr)}
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Constant) and isinstance(node.value, str) and id(node) not in docstrings:
-            yield "string", node.value
-        for field in ("id", "attr", "arg", "name", "module"):
-            if isinstance(name := getattr(node, field, None), str):
-                yield "name", name
+def words_of(text):
+    """Lower-case words between spaces: `ZImagePipeline` and `z_image_pipeline` give ` z image pipeline `."""
+    return f" {' '.join(re.findall(r'[A-Z]+(?![a-z])|[A-Z]?[a-z]+|[0-9]+', text)).lower()} "
 
 
-def test_only_families_know_a_model():
-    models = re.compile(
-        r"flux|sana|sdxl|stable.?diffusion|unet|gemma|(^|_)(t5|wan|clip_[lg]|clip_text)(_|$)|lora_te|text_model|safety_c",
-        re.I,
-    )
-    layers = {"to_q", "to_k", "to_v", "to_out", "q_proj", "attn1", "attn2", "x_embedder", "down_blocks"}
-    declared = {"latent_channels", "in_channels"}
+FAMILY_NAMES = {
+    *(words_of(name.rstrip("0123456789")) for name in FAMILIES),
+    *(words_of(re.match(r"[A-Za-z -]+", family.title)[0]) for family in FAMILIES.values()),
+}
+NETWORK_NAMES = {*map(words_of, ["unet", "UNet", "gemma", "mistral", "t5", "clip_l", "clip_g", "clip_text", "lora_te"])}
+NETWORK_NAMES |= {*map(words_of, ["text_model", "safety_checker"])}
+TITLES = {family.title for family in FAMILIES.values()}
+LAYER_NAMES = {"to_q", "to_k", "to_v", "to_out", "q_proj", "attn1", "attn2", "x_embedder", "down_blocks"}
+# The text_encoder and vae options have the names of components. A1111's routes and tags, and kohya's metadata, have
+# their own words. A shift can follow a family's published formula, and captioning names its default model.
+ALLOWED = {
+    "vae": ("api.py", "options.py", "commands/serve.py", "generation/metadata.py", "media/records.py", "training/"),
+    "text_encoder": ("training/conflicts.py", "training/request.py"),
+    "sd_model_name": ("training/run/publishing.py",),
+    "ss_sd_model_name": ("training/run/publishing.py",),
+    **dict.fromkeys(("flux", "krea", "qwen"), ("training/objectives/denoising_",)),
+    "Qwen/Qwen3-VL-2B-Instruct": ("commands/caption.py",),
+    "bicubic+accurate_rnd+full_chroma_int": ("data/display.py",),
+}
+OTHER_PROGRAMS = ("interop/", "serving/a1111/")
+
+
+def names_a_model(text):
+    return text in LAYER_NAMES or any(name in words_of(text) for name in FAMILY_NAMES | NETWORK_NAMES)
+
+
+def declared_by_families():
+    """The names of the components and of the denoisers' arguments."""
+    declared = {"latent_channels"}
     for family in FAMILIES.values():
         interface = family.denoiser.interface
         declared |= {*interface.activations, *interface.exact, interface.time}
-        declared |= {each.name for each in family.components} - {"controlnet"}
-        declared |= {name for encoder in family.text_encoders for name in (encoder.name, encoder.tokenizer)}
-    # Our own settings and sizes have these names too. The last is an attribute of torch's convolution.
-    declared -= {"sample", "guidance", "x", "t", "in_channels"}
-    takes_the_option = (
-        "options",
-        "api",
-        "metadata",
-        "records",
-        "pictures",
-        "routes",
-        "request",
-        "config",
-    )  # `vae` is one too.
+        declared |= {component.name for component in family.components}
+        declared |= {encoder.tokenizer for encoder in family.text_encoders}
+    return declared - {"controlnet", "sample", "guidance", "x", "t"}  # Our own settings and sizes have these names too.
+
+
+def model_words_in(source, declared):
+    """The names and strings in code that belong to a model. Docstrings, comments and messages may name one."""
+    nodes = list(ast.walk(ast.parse(source)))
+    docstrings = {node.value for node in nodes if isinstance(node, ast.Expr)}
+    for node in nodes:
+        is_text = isinstance(node, ast.Constant) and isinstance(node.value, str) and node not in docstrings
+        is_one_word = is_text and " " not in node.value.strip()
+        if is_text and (node.value in declared | TITLES or (is_one_word and names_a_model(node.value))):
+            yield node.value
+        for field in ("id", "attr", "arg", "name", "module"):
+            if isinstance(name := getattr(node, field, None), str) and names_a_model(name):
+                yield name
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_each_familys_name_would_be_found(name):
+    title = FAMILIES[name].title
+    for source in (f"is_{name} = True", f"kind == {name!r}", f"title == {title!r}"):
+        assert list(model_words_in(source, set())), source
+    assert not list(model_words_in(f"wanted = NetworkReader()  # {title}", set()))
+
+
+def test_only_families_know_a_model():
+    declared = declared_by_families()
     found = set()
-    for path in PACKAGE.rglob("*.py"):
-        place = path.relative_to(PACKAGE)
-        for kind, word in words_in_code(path) if place.parts[0] not in ("families", "spec") else ():
-            # These read other programs' words.
-            if place.stem in ("other_trainers", "trainer_files", "prompt_syntax") or "trainers" in place.parts:
-                continue
-            if word == "vae" and (place.parts[0] in ("cli", "commands") or place.stem in takes_the_option):
-                continue
-            if word == "text_encoder" and place.stem in ("conflicts", "request"):  # The setting of that name.
-                continue
-            is_help = (place.parts[0] == "cli" or place.stem in ("sections", "settings", "config")) and " " in word
-            is_ours = word == "flux" and place.stem in ("sections", "noise")  # A value of timesteps.shift.
-            if (
-                (models.search(word) and not (is_help or is_ours))
-                or word in layers
-                or (kind == "string" and word in declared)
-            ):
-                found.add(f"{place}: {word}")
-    assert not found, sorted(found)
+    for path in MODULES.values():
+        place = path.relative_to(PACKAGE).as_posix()
+        if not place.startswith(("families/", "spec/", *OTHER_PROGRAMS)):
+            words = model_words_in(path.read_text(), declared)
+            found |= {f"{place}: {word}" for word in words if not place.startswith(ALLOWED.get(word, ()))}
+    assert not found, "\n".join(sorted(found))

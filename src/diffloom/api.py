@@ -13,7 +13,7 @@ from diffloom.commands import plan as plan_command
 from diffloom.commands.export import LoraExportKeywords, OnnxExportKeywords, export_lora, export_onnx
 from diffloom.commands.generate import GenerateJob
 from diffloom.errors import InputError, require_choice
-from diffloom.io.adapter_choice import AdapterChoice
+from diffloom.loras.choice import AdapterChoice
 from diffloom.options import LoadOptions, ModelChoice, ModelKeywords, listed_adapters
 from diffloom.results import Captioned, Exported, Generated, Picture, Planned
 from diffloom.schema import Keywords, keywords_of, take

@@ -15,8 +15,8 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator
 
 from diffloom.errors import InputError, Message, require_choice
-from diffloom.io.adapter_choice import AdapterChoice, is_pair
 from diffloom.io.amounts import parse_amount
+from diffloom.loras.choice import AdapterChoice, is_pair
 from diffloom.schema import Option, Repeatable, check_values, keywords_of, options_of, take
 
 DTYPES = ("auto", "fp32", "bf16", "fp16")

@@ -17,7 +17,7 @@ from torch.profiler import ProfilerActivity, profile
 
 import diffloom
 from diffloom.device.capabilities import quantized_matmuls
-from diffloom.kernels import choices, dispatch, narrow, trials
+from diffloom.kernels import choices, dispatch, low_precision, trials
 from diffloom.kernels.attention import attend_preferring
 from diffloom.kernels.backends import choose_attention
 from diffloom.layers.formats.native import Native
@@ -140,9 +140,9 @@ def write_flux_file(tiny, folder, kind):
             return {key: tensor}, tensor
         mark = json.dumps({"format": {"fp8": "float8_e4m3fn", "int8": "int8_tensorwise"}.get(kind, kind)})
         held = {key.removesuffix("weight") + "comfy_quant": torch.tensor(list(mark.encode()), dtype=torch.uint8)}
-        if kind in narrow.CODES:
-            return held | {key: tensor.to(narrow.CODES[kind][0]), f"{key}_scale": torch.ones(())}, tensor
-        codes, scales, *_ = narrow.quantize_blocks(kind, tensor)
+        if kind in low_precision.CODES:
+            return held | {key: tensor.to(low_precision.CODES[kind][0]), f"{key}_scale": torch.ones(())}, tensor
+        codes, scales, *_ = low_precision.quantize_blocks(kind, tensor)
         return held | {key: codes, f"{key}_scale": scales, f"{key}_scale_2": torch.ones(())}, tensor
 
     return write_flux(tiny, folder, store)[0]
@@ -160,7 +160,7 @@ def allocations_of_native_weights(tiny, folder):
     kind = diffusers.QwenImageTransformer2DModel
     wider = kind.from_config(kind.load_config(base / "transformer"), num_attention_heads=6)  # 16 divides its width.
     wider.save_pretrained(base / "transformer")
-    tensors = {key: each.to(narrow.FP8) if each.ndim == 2 else each for key, each in wider.state_dict().items()}
+    tensors = {key: each.to(low_precision.FP8) if each.ndim == 2 else each for key, each in wider.state_dict().items()}
     save_file(tensors, path := folder / "qwen.safetensors")
     null_card.insert("rtx4090")
     pipeline = diffloom.load(path, base=base, fast=True, engine="eager")

@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from diffusers.models.embeddings import apply_rotary_emb
 from torch.utils._pytree import tree_leaves
 
-from diffloom.kernels import dispatch, narrow
+from diffloom.kernels import dispatch, low_precision
 from diffloom.kernels.measuring import worst_error
 from diffloom.kernels.trials import TRIALS, Operands
 from support.fusing import OPERATIONS, assert_fused_blocks_match_stock
@@ -67,12 +67,12 @@ def test_an_integer_matmul_is_exact_over_several_bands_of_ragged_tiles(name):
     assert found.equal((codes.double() @ weight.double().T).float())
 
 
-@pytest.mark.parametrize("kind", [*narrow.CODES, *narrow.BLOCKS])
+@pytest.mark.parametrize("kind", [*low_precision.CODES, *low_precision.BLOCKS])
 @pytest.mark.filterwarnings("ignore:invalid value encountered:RuntimeWarning")  # The interpreter meets the NaN.
 def test_quantizing_rows_that_are_long_zero_or_not_a_number(kind):
     rows = torch.randn(131, 2048 + 128)
     rows[0], rows[1, 2100] = 0, torch.nan
-    operands = (rows, None, None) if kind in narrow.CODES else (rows,)
+    operands = (rows, None, None) if kind in low_precision.CODES else (rows,)
     trial = TRIALS[f"{kind}_quantize"]
     expected, found = (trial.values_of(each(*operands)) for each in dispatch.kernels_of(f"{kind}_quantize").values())
     assert not found[0].any()

@@ -25,7 +25,7 @@ from diffloom.families import sana
 from diffloom.families.sana.layers import LinearAttention
 from diffloom.families.shared.joint_attention import normalise_and_rotate, rope_of_tables
 from diffloom.kernels.cpu import arguments, attention, library
-from diffloom.kernels.cpu import products as cpp
+from diffloom.kernels.cpu import matmul as cpp
 from diffloom.optimize import activations, tuning
 from diffloom.split.group import Group
 from support.layers import quantize, with_learned_adapter

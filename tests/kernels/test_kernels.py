@@ -4,7 +4,7 @@ from diffusers.models.resnet import ResnetBlock2D
 
 import diffloom
 from diffloom.families import sana
-from diffloom.kernels import attention, dispatch, products
+from diffloom.kernels import attention, dispatch, matmul
 from diffloom.kernels.cpu import library
 from diffloom.optimize import tuning
 from diffloom.optimize.blocks import TransposingResnetBlock2D
@@ -14,8 +14,8 @@ from support.stock import difference, draw, load_stock
 @pytest.mark.parametrize("has_fast_matmul", [False, True])
 @torch.no_grad()
 def test_tuned_layers_equal_stock_ones(has_fast_matmul, monkeypatch):
-    monkeypatch.setattr(products, "has_fast_matmul", lambda dtype, device: has_fast_matmul)
-    monkeypatch.setattr(products, "_PIECE_ELEMENTS", 1)
+    monkeypatch.setattr(matmul, "has_fast_matmul", lambda dtype, device: has_fast_matmul)
+    monkeypatch.setattr(matmul, "_PIECE_ELEMENTS", 1)
     torch.manual_seed(0)
     model = torch.nn.Sequential(torch.nn.Conv2d(5, 7, 3, 2, 1), torch.nn.Conv2d(7, 6, 1), torch.nn.Linear(5, 600))
     model, pixels = model.bfloat16().requires_grad_(False), torch.randn(2, 5, 9, 9).bfloat16()

@@ -8,7 +8,7 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 import diffloom
-from diffloom.io.adapter_choice import AdapterChoice
+from diffloom.loras.choice import AdapterChoice
 from diffloom.options import Split
 from diffloom.serving.requests.uploads import Uploads
 from diffloom.serving.requests.validation import ClientRequest

@@ -16,7 +16,7 @@ from PIL import Image, ImageOps
 import diffloom
 from diffloom.generation.request import PIPELINE_OPTIONS
 from diffloom.interop.a1111.prompt_syntax import lora_tags, weighted_parts, without_weights
-from diffloom.io.adapter_choice import AdapterChoice
+from diffloom.loras.choice import AdapterChoice
 from diffloom.media.encoding import read_record
 from diffloom.serving.settings import MAX_BODY
 from support.commands import invoke, refusal, succeed, wait_until

@@ -8,7 +8,7 @@ import pytest
 
 from diffloom.generation.loading import assemble
 from diffloom.generation.request import GenerationRequest
-from diffloom.io.adapter_choice import AdapterChoice
+from diffloom.loras.choice import AdapterChoice
 from diffloom.options import LoadOptions, ModelChoice
 from diffloom.planning.capacity import Capacity
 from diffloom.serving.adapters import LoadedAdapters

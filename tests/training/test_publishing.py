@@ -16,7 +16,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 
 from diffloom.cli.settings_help import described_settings
-from diffloom.io.adapter_choice import AdapterChoice
+from diffloom.loras.choice import AdapterChoice
 from diffloom.training import steps
 from diffloom.training.objectives import objective_names
 from diffloom.training.settings import settings_class

@@ -12,8 +12,8 @@ from safetensors.torch import load_file, save_file
 import diffloom
 from diffloom.assembly.model import Model
 from diffloom.families import wan as family
-from diffloom.io.adapter_choice import AdapterChoice
-from diffloom.io.experts import expert_in, expert_of_adapter, partner_of
+from diffloom.loras.choice import AdapterChoice
+from diffloom.loras.experts import expert_in, expert_of_adapter, partner_of
 from diffloom.options import ModelChoice, Split
 from diffloom.serving.requests.validation import ClientRequest
 from diffloom.weights import files

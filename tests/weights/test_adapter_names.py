@@ -13,10 +13,10 @@ from safetensors.torch import load_file, save_file
 
 import diffloom
 from diffloom.assembly.model import Model
-from diffloom.data.adapter_folder import AdapterFolder
+from diffloom.data.lora_folder import AdapterFolder
 from diffloom.errors import InputError
 from diffloom.interop.a1111.prompt_syntax import lora_tags
-from diffloom.io.adapter_choice import AdapterChoice
+from diffloom.loras.choice import AdapterChoice
 from diffloom.media.encoding import encode_png, read_record
 from diffloom.options import ModelChoice
 from diffloom.serving.adapters import AdapterCatalogue

@@ -6,8 +6,8 @@ from safetensors.torch import save_file
 
 import diffloom
 from diffloom.assembly.model import Model
-from diffloom.io.adapter_choice import AdapterChoice
 from diffloom.layers.adapters.base import add_updates
+from diffloom.loras.choice import AdapterChoice
 from diffloom.options import ModelChoice
 from diffloom.weights.networks import empty_network
 from support.stock import difference, draw, load_stock

@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 
 import diffloom
 from diffloom.assembly.model import Model
-from diffloom.io.adapter_choice import AdapterChoice
+from diffloom.loras.choice import AdapterChoice
 from diffloom.options import ModelChoice
 from support.commands import refusal, succeed
 from support.marks import sampled

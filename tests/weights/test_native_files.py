@@ -9,7 +9,7 @@ from safetensors.torch import save_file
 from torch import nn
 
 from diffloom.io.slicing import Slice
-from diffloom.kernels import narrow
+from diffloom.kernels import low_precision
 from diffloom.layers.adapters.lora import LowRank
 from diffloom.layers.layer import as_layer
 from diffloom.weights.loose import LooseFile
@@ -62,14 +62,14 @@ def test_a_layer_that_the_file_marks_keeps_its_inputs_wide(tmp_path):
     assert file.native_formats(["a.weight"]) == {}
 
 
-@pytest.mark.parametrize("kind", narrow.BLOCKS)
+@pytest.mark.parametrize("kind", low_precision.BLOCKS)
 def test_inputs_are_laid_out_as_comfy_kitchen_reads_them(kind):
     """That library hands the same layout to cuBLAS."""
     rows = torch.randn(160, 256, generator=torch.manual_seed(0)) * torch.rand(160, 16).repeat_interleave(16, 1)
     layout = {"nvfp4": kitchen.TensorCoreNVFP4Layout, "mxfp8": kitchen.TensorCoreMXFP8Layout}[kind]
     their_codes, parameters = layout.quantize(rows)
     theirs = layout.state_dict_tensors(their_codes, parameters)
-    codes, scales, *row_scales = narrow.quantize_blocks(kind, rows)
+    codes, scales, *row_scales = low_precision.quantize_blocks(kind, rows)
     their_codes.view(torch.uint8).copy_(codes)
     theirs["_scale"].view(torch.uint8).view(-1).copy_(scales)
     factor = row_scales[0] / theirs["_scale_2"] if row_scales else 1

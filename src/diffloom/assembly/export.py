@@ -14,11 +14,11 @@ from diffloom.assembly.sharding import shard_network
 from diffloom.assembly.validation import check_split, split_error
 from diffloom.device.capabilities import TORCH_DTYPES
 from diffloom.errors import InputError
-from diffloom.io.adapter_choice import AdapterChoice
 from diffloom.io.logs import progress_bar
 from diffloom.io.storage import filling, key_of, require_new_folder, write_json
 from diffloom.layers.adapters.base import merge as merge_updates
 from diffloom.layers.adapters.rounding import Dither
+from diffloom.loras.choice import AdapterChoice
 from diffloom.options import LoadOptions, Split
 from diffloom.split.mesh import Mesh
 from diffloom.weights.files import WeightFiles, write_weights

@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 from torch import nn
 
 from diffloom.io.logs import log
-from diffloom.layers.layer import Layer
+from diffloom.layers.layer import Layer, StoredWeight
 from diffloom.optimize.offload import Streamer
 from diffloom.runtime.stock import Network, Pipeline
 from diffloom.runtime.wrapping import forbid, wrap_present
@@ -86,7 +86,7 @@ def _unpack_and_call(
         log.warning(
             "this call needs ordinary tensors, so the fp8 or GGUF weights are unpacked, which takes more memory"
         )
-    plain: WeakKeyDictionary[nn.Module, nn.Parameter] = WeakKeyDictionary()  # Tied layers share their weight.
+    plain: WeakKeyDictionary[StoredWeight, nn.Parameter] = WeakKeyDictionary()  # Tied layers share their weight.
     for layer in layers:
         assert layer.stored
         if layer.stored not in plain:

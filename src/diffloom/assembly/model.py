@@ -18,9 +18,9 @@ from diffloom.data.dataset import Sample
 from diffloom.errors import InputError, Message, require_choice
 from diffloom.families import family_of
 from diffloom.families.file_kinds import base_of, describe_file
-from diffloom.io.adapter_choice import AdapterChoice
 from diffloom.io.storage import key_of, read_json, remembered_sha256
 from diffloom.layers.adapters.base import Update
+from diffloom.loras.choice import AdapterChoice
 from diffloom.options import NO_PRESET, TASKS, ModelChoice
 from diffloom.runtime.interface import LatentSpace
 from diffloom.runtime.stock import Network, Pipeline, Tokenizer

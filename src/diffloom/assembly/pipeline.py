@@ -25,16 +25,16 @@ from diffloom.assembly.switching import AdapterLoader, require_switchable
 from diffloom.assembly.tags import TaggedLoras
 from diffloom.assembly.validation import check_components, check_split
 from diffloom.assembly.vocabulary import hint_at_unknown_words
-from diffloom.data.adapter_folder import TagFolder
+from diffloom.data.lora_folder import TagFolder
 from diffloom.device.capabilities import choose_dtype, quantized_matmuls
 from diffloom.device.memory import as_own_phase, release_memory
 from diffloom.device.streams import has_graphs, release_pinned_memory
 from diffloom.errors import DiffloomError, InputError
-from diffloom.io.adapter_choice import AdapterChoice
 from diffloom.kernels.attention import sliced
 from diffloom.kernels.backends import choose_attention
 from diffloom.kernels.choices import faster_formats
 from diffloom.layers.layer import Layer
+from diffloom.loras.choice import AdapterChoice
 from diffloom.onnx.runtime import OnnxDenoiser, choose_provider
 from diffloom.optimize.offload import Streamer, offloadable
 from diffloom.optimize.precision import Cast, cast_at_autoencoder, cast_at_controlnet, sample_noise_in_fp32
@@ -332,6 +332,7 @@ class Assembly:
         streamer = self._streamers.get(spec.name)
         # Only loading shows whether the offloaded weights got the pinned memory that a graph needs.
         can_record = streamer is None or streamer.is_recordable
+        run_onnx = OnnxDenoiser(spec.interface, self.graphs, self.mesh.stages, self._provider) if self.graphs else None
         passes = DenoiserPasses(
             spec=spec,
             denoiser=self._networks[spec.name],
@@ -344,7 +345,7 @@ class Assembly:
             cuts=self._cuts,
             must_compile=self._asked.engine == "compile",
             batching_hook=self.batching_hook,
-            run_onnx=self.graphs and OnnxDenoiser(spec.interface, self.graphs, self.mesh.stages, self._provider),
+            run_onnx=run_onnx,
         )
         passes.apply()
         self._passes.append(passes)

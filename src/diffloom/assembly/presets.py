@@ -9,7 +9,7 @@ from typing import Any
 
 from diffloom.errors import require_choice
 from diffloom.families.presets.names import FileName, own_name
-from diffloom.io.adapter_choice import AdapterChoice
+from diffloom.loras.choice import AdapterChoice
 from diffloom.options import NO_PRESET
 from diffloom.spec import FewStepSettings, ModelSpec, Preset
 from diffloom.weights.adapters import adapter_file

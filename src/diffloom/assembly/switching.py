@@ -15,10 +15,7 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 
 from diffloom.errors import DiffloomError, InputError
 from diffloom.io import hub
-from diffloom.io.adapter_choice import AdapterChoice, Portion
-from diffloom.io.experts import EXPERTS
 from diffloom.io.logs import log
-from diffloom.io.saved_adapters import ADAPTER_NAME, is_run
 from diffloom.io.slicing import Slice
 from diffloom.io.storage import key_of
 from diffloom.layers.adapters.base import Update
@@ -28,6 +25,9 @@ from diffloom.layers.adapters.parameters import add_differences
 from diffloom.layers.adapters.rounding import Dither
 from diffloom.layers.adapters.switchable import add_adapter, as_switchable, base_of
 from diffloom.layers.layer import is_layer
+from diffloom.loras.choice import AdapterChoice, Portion
+from diffloom.loras.experts import EXPERTS
+from diffloom.loras.saved import ADAPTER_NAME, is_run
 from diffloom.runtime.stock import Network, Pipeline
 from diffloom.runtime.wrapping import wrap
 from diffloom.weights.adapters import (

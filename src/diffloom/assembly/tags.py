@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 
 from diffloom.assembly.model import Model
 from diffloom.assembly.switching import load_by_prompt, lora_layers
-from diffloom.data.adapter_folder import TagFolder
-from diffloom.io.adapter_choice import AdapterChoice
+from diffloom.data.lora_folder import TagFolder
+from diffloom.loras.choice import AdapterChoice
 from diffloom.runtime.stock import Pipeline
 
 

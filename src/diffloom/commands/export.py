@@ -4,9 +4,9 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from diffloom.commands.keywords import model_choice
-from diffloom.io.adapter_choice import AdapterChoice
 from diffloom.io.logs import log
 from diffloom.io.storage import require_new_file, require_new_folder
+from diffloom.loras.choice import AdapterChoice
 from diffloom.options import AsText, CommaSeparated, LoadOptions, ModelKeywords, parse_size
 from diffloom.schema import Option, keywords_of
 

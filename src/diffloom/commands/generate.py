@@ -11,7 +11,7 @@ from diffloom.generation.grid import NAMES, Grid
 from diffloom.generation.metadata import ImageMetadata, is_server_address
 from diffloom.generation.output import divide_output
 from diffloom.generation.request import VIDEO_FIELDS, GenerationRequest
-from diffloom.io.adapter_choice import AdapterChoice, is_pair, split_scale
+from diffloom.loras.choice import AdapterChoice, is_pair, split_scale
 from diffloom.options import InputFiles, LoadOptions, ModelChoice, Prompt
 from diffloom.runtime.importing import import_name
 from diffloom.schema import Job, Option, Repeatable, keywords_of, take

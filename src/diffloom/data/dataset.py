@@ -11,7 +11,7 @@ from typing import Protocol
 
 from PIL import Image
 
-from diffloom.data import videos
+from diffloom.data import layouts, videos
 from diffloom.data.buckets import BucketGrid, BucketRule, Crop, bucket_of
 from diffloom.data.files import File, find_dataset, list_files
 from diffloom.data.images import checked_size, decode_image, have_one_shape, naming_image
@@ -103,7 +103,9 @@ class Sample:
             raise DiffloomError(f"{self.name} changed while it was being read; start again")
 
 
-def scan_dataset(name: str, reading: Reading, find_entries: EntryFinder | None = None) -> tuple[list[Sample], Findings]:
+def scan_dataset(
+    name: str, reading: Reading, find_entries: EntryFinder = layouts.find_entries
+) -> tuple[list[Sample], Findings]:
     """Decode every image of a dataset, and return the usable samples with a report of all that is wrong.
 
     A dataset without a usable image raises an `InputError`. To accept other trainers' dataset files too, pass the
@@ -112,9 +114,7 @@ def scan_dataset(name: str, reading: Reading, find_entries: EntryFinder | None =
     findings = Findings()
     samples: list[Sample] = []
     too_short: list[str] = []
-    from diffloom.interop.trainers.datasets.entries import find_entries as find_any
-
-    entries = (find_entries or find_any)(name, reading, findings)
+    entries = find_entries(name, reading, findings)
     if not reading.display:
         entries = (entry for entry in entries if not entry.image.name.lower().endswith(videos.RARER_SUFFIXES))
     if reading.references:
@@ -164,7 +164,7 @@ def scan_dataset(name: str, reading: Reading, find_entries: EntryFinder | None =
 
 
 def read_dataset(
-    name: str, reading: Reading, find_entries: EntryFinder | None = None, *, skip_bad: bool = False
+    name: str, reading: Reading, find_entries: EntryFinder = layouts.find_entries, *, skip_bad: bool = False
 ) -> list[Sample]:
     """Return a dataset's samples for training, and log what was noticed. A bad file is an error unless `skip_bad`."""
     samples, findings = scan_dataset(name, reading, find_entries)

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from diffloom.data import tables
 from diffloom.errors import InputError, some_of
-from diffloom.io.adapter_choice import AdapterChoice, split_scale
 from diffloom.io.logs import log
 from diffloom.io.text import read_text
+from diffloom.loras.choice import AdapterChoice, split_scale
 from diffloom.media.encoding import FORMATS_BY_SUFFIX
 from diffloom.options import InputFiles, Prompt
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from diffloom.errors import InputError
-from diffloom.io.saved_adapters import adapter_name, is_run
+from diffloom.loras.saved import adapter_name, is_run
 from diffloom.media.encoding import FORMATS_BY_SUFFIX, read_record
 from diffloom.media.records import changed_files
 from diffloom.media.videos import is_video_file

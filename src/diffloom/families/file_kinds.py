@@ -7,9 +7,9 @@ import torch
 from diffloom.errors import InputError, Message
 from diffloom.families import FAMILIES, sd2_files
 from diffloom.families.shared.files import has_key
-from diffloom.io.experts import telling_name
 from diffloom.io.logs import log
 from diffloom.layers.adapters import KEY
+from diffloom.loras.experts import telling_name
 from diffloom.spec import LooseFile, Shapes
 
 _CHECKPOINT = Message("a checkpoint, to give as MODEL")

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_map_only
 
 from diffloom.assembly.pipeline import Assembly
 from diffloom.assembly.prompt_lengths import excess_tokens, main_encoder
-from diffloom.generation.pipeline_call import draw
+from diffloom.generation.pipeline_call import call_pipeline
 from diffloom.generation.sampling import BatchKey
 from diffloom.options import InputFiles, Prompt
 from diffloom.runtime.stock import Pipeline
@@ -96,7 +96,7 @@ class EncodedAhead:
             wrapped(pipeline, "prepare_latents", _stop),
             suppress(_EncodedError),
         ):
-            draw(pipeline, self._model, self._samplings[key], range(len(texts)), prompt=self._texts)
+            call_pipeline(pipeline, self._model, self._samplings[key], range(len(texts)), prompt=self._texts)
 
     def _is_long(self, pipeline: Pipeline, text: str) -> bool:
         encoder = main_encoder(self._model)

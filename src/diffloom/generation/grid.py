@@ -9,9 +9,9 @@ from typing import Any
 
 from diffloom.errors import InputError
 from diffloom.generation.request import GenerationRequest
-from diffloom.io.adapter_choice import AdapterChoice
-from diffloom.io.saved_adapters import adapter_at, adapter_name, best_step, is_run, run_and_step, saved_adapters
 from diffloom.io.storage import atomically
+from diffloom.loras.choice import AdapterChoice
+from diffloom.loras.saved import adapter_at, adapter_name, best_step, is_run, run_and_step, saved_adapters
 from diffloom.options import LoadOptions, Prompt
 
 _FIELDS: dict[str, type] = {"seed": int, "steps": int, "guidance": float, "scheduler": str, "strength": float}

@@ -11,15 +11,15 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
-from diffloom.data.adapter_folder import AdapterFolder, UnknownAdapterError
+from diffloom.data.lora_folder import AdapterFolder, UnknownAdapterError
 from diffloom.errors import InputError, field_named
 from diffloom.generation.request import PIPELINE_OPTIONS, GenerationRequest
 from diffloom.interop.a1111.prompt_syntax import lora_tags
 from diffloom.interop.a1111.samplers import OWN_STEPS, parse_scheduler
-from diffloom.io.adapter_choice import AdapterChoice, Portion
 from diffloom.io.logs import log
-from diffloom.io.saved_adapters import ADAPTER_NAME, is_run, saved_adapters
 from diffloom.io.storage import remembered_sha256
+from diffloom.loras.choice import AdapterChoice, Portion
+from diffloom.loras.saved import ADAPTER_NAME, is_run, saved_adapters
 from diffloom.media.encoding import read_record
 from diffloom.media.records import DAMAGE, Record, changed_files, exists, expanded, with_folders
 from diffloom.media.videos import is_video_file

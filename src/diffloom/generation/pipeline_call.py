@@ -31,7 +31,7 @@ def _step_with_calls_noise(step: Callable[..., object], *args: object, **kwargs:
     return step(*args, **{"generator": (call and call.generators) or None, **kwargs})
 
 
-def draw(
+def call_pipeline(
     pipeline: Pipeline,
     model: Model,
     sampling: Sampling,
@@ -97,7 +97,7 @@ def draw_passes(
         advance = on_step and functools.partial(_advance, on_step, share)
         enlarged = {"image": [resized(image, (call.width, call.height)) for image in images]} if images else {}
         with pipeline_for(call) as pipeline:
-            images = draw(pipeline, model, call, seeds, advance, adapters, inputs, prompt=prompts, **enlarged)
+            images = call_pipeline(pipeline, model, call, seeds, advance, adapters, inputs, prompt=prompts, **enlarged)
     return images
 
 

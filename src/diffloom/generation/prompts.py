@@ -7,7 +7,7 @@ from typing import Any
 from diffloom.assembly.model import Model
 from diffloom.assembly.presets import with_preset_scales
 from diffloom.assembly.prompt_lengths import require_whole
-from diffloom.data.adapter_folder import TagFolder
+from diffloom.data.lora_folder import TagFolder
 from diffloom.errors import some_of
 from diffloom.generation.request import GenerationRequest
 from diffloom.interop.a1111.prompt_syntax import (

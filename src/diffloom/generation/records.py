@@ -12,10 +12,10 @@ from diffloom.device.capabilities import dtype_name
 from diffloom.generation.inputs import InputImages
 from diffloom.generation.request import PIPELINE_OPTIONS
 from diffloom.generation.sampling import pipeline_settings_of
-from diffloom.io.adapter_choice import AdapterChoice
 from diffloom.io.hub import local_model
 from diffloom.io.storage import key_of, remembered_sha256, sampled_sha256
 from diffloom.kernels.choices import in_use
+from diffloom.loras.choice import AdapterChoice
 from diffloom.options import LoadOptions, ModelChoice, Prompt, recorded_fields
 from diffloom.spec import Sampling
 from diffloom.weights.adapters import adapter_file

@@ -199,24 +199,6 @@ def checksums_in(folder: Path, digest: Callable[[Path], str] | None = None) -> d
     return {path.relative_to(folder).as_posix(): (digest or sha256_of)(path) for path in files}
 
 
-def write_manifest(path: Path, version: int, content: dict[str, Any]) -> dict[str, Any]:
-    manifest = {"version": version, **content}
-    write_json(path, manifest | {"checksum": key_of(manifest)})
-    return manifest
-
-
-def read_manifest(path: Path, version: int, command: str) -> dict[str, Any]:
-    """A manifest without its checksum, once that and its version are checked. `command` writes it anew."""
-    manifest = read_json(path)
-    if manifest.get("version") != version:
-        raise InputError(
-            f"{path} has format version {manifest.get('version')}, and this diffloom reads {version}; upgrade diffloom"
-        )
-    if manifest.pop("checksum", None) != key_of(manifest):
-        raise InputError(f"{path} was changed or damaged; copy it again, or {command} the model again")
-    return manifest
-
-
 def key_of(*parts: object) -> str:
     """Return a stable SHA-256 of values that JSON can hold, for use as a cache key or an identity."""
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()

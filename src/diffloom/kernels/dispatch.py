@@ -16,11 +16,9 @@ from diffusers.models.attention_dispatch import AttentionBackendName
 from torch import Tensor
 from torch.nn.attention import SDPBackend
 
-from diffloom.kernels import attention, choices, fused
-from diffloom.kernels import narrow as low_precision
-from diffloom.kernels import products as matmul
+from diffloom.kernels import attention, choices, fused, low_precision, matmul
 from diffloom.kernels.cpu import attention as cpp_attention
-from diffloom.kernels.cpu import products as cpp
+from diffloom.kernels.cpu import matmul as cpp
 from diffloom.runtime.stock import Network
 
 Kernel = Callable[..., Any]

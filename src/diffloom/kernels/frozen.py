@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from diffloom.kernels import dispatch
-from diffloom.kernels.cpu import products as cpp
-from diffloom.kernels.products import by_position, is_emulated, is_pointwise, is_unstrided_3x3
+from diffloom.kernels.cpu import matmul as cpp
+from diffloom.kernels.matmul import by_position, is_emulated, is_pointwise, is_unstrided_3x3
 from diffloom.runtime.stock import Network
 
 Dequantize = Callable[[Tensor, torch.dtype], Tensor]

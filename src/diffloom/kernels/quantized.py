@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from diffloom.kernels import narrow as low_precision
+from diffloom.kernels import low_precision
 from diffloom.kernels.dispatch import run_fused
 from diffloom.kernels.frozen import in_autocast_dtype
 

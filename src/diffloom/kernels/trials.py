@@ -11,12 +11,11 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from diffloom.kernels import dispatch, quantized
-from diffloom.kernels import narrow as low_precision
+from diffloom.kernels import dispatch, low_precision, quantized
 from diffloom.kernels.attention import MEASURED_WIDTHS
 from diffloom.kernels.choices import NATIVE, TORCH
 from diffloom.kernels.dispatch import Kernel
-from diffloom.kernels.products import hadamard
+from diffloom.kernels.matmul import hadamard
 
 Case = tuple[Any, ...]
 """The operands for one call of a kernel."""

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from diffloom.kernels import dispatch
 from diffloom.kernels.frozen import apply_frozen
-from diffloom.kernels.products import by_position, is_pointwise
+from diffloom.kernels.matmul import by_position, is_pointwise
 from diffloom.runtime.stock import Network
 
 Product = Callable[[Tensor], Tensor]

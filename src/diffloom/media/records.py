@@ -12,8 +12,8 @@ from typing import Any
 
 from diffloom.errors import InputError
 from diffloom.interop.a1111.prompt_syntax import lora_tags
-from diffloom.io.saved_adapters import adapter_name
 from diffloom.io.versions import StoredFormat
+from diffloom.loras.saved import adapter_name
 from diffloom.media.file_index import find_path, remember_place
 
 RECORD_KEY = "diffloom"

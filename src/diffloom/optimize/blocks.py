@@ -7,8 +7,8 @@ from diffusers.models.upsampling import Upsample2D
 from torch import Tensor, nn
 
 from diffloom.kernels.cpu import library, norms
-from diffloom.kernels.cpu import products as cpp
-from diffloom.kernels.products import is_3x3
+from diffloom.kernels.cpu import matmul as cpp
+from diffloom.kernels.matmul import is_3x3
 from diffloom.layers.layer import is_plain, may_bypass
 from diffloom.runtime.stock import Network
 

@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from diffloom.errors import DiffloomError, describe
 from diffloom.io.logs import log
 from diffloom.io.storage import key_of
-from diffloom.kernels.products import is_pointwise
+from diffloom.kernels.matmul import is_pointwise
 from diffloom.layers.adapters.parameters import switched_parameters_of
 from diffloom.layers.adapters.switchable import PlainLoras, plain_loras
 from diffloom.layers.joining import may_join

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from diffloom.device.memory import release_memory
-from diffloom.kernels.products import by_position
+from diffloom.kernels.matmul import by_position
 from diffloom.layers.adapters.base import scaled
 from diffloom.layers.adapters.scales import as_tensor
 from diffloom.layers.adapters.switchable import PlainLoras

@@ -14,7 +14,7 @@ from diffloom.assembly.plan import ComponentPlan, Storage
 from diffloom.assembly.sharding import shard_network
 from diffloom.device.capabilities import ACCELERATOR_KINDS
 from diffloom.errors import InputError
-from diffloom.kernels.products import is_pointwise
+from diffloom.kernels.matmul import is_pointwise
 from diffloom.layers.formats.base import piece_size
 from diffloom.optimize.offload import aligned, enclosing, offloadable
 from diffloom.options import MAX_SIDE, Split

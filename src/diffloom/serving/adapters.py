@@ -10,11 +10,11 @@ from pathlib import Path
 from safetensors import SafetensorError
 
 from diffloom.assembly.switching import AdapterLoader
-from diffloom.data.adapter_folder import AdapterFolder, UnknownAdapterError
+from diffloom.data.lora_folder import AdapterFolder, UnknownAdapterError
 from diffloom.errors import InputError, as_flag, describe
-from diffloom.io.adapter_choice import AdapterChoice
 from diffloom.io.logs import log
 from diffloom.io.storage import remembered_sha256
+from diffloom.loras.choice import AdapterChoice
 from diffloom.serving.queue.messages import AdapterFile
 from diffloom.serving.worker import pauses
 from diffloom.split.group import Group

@@ -9,7 +9,6 @@ from torch import Tensor, nn
 
 from diffloom.assembly.model import Model, Updates
 from diffloom.errors import InputError
-from diffloom.io.adapter_choice import AdapterChoice
 from diffloom.io.storage import key_of
 from diffloom.layers.adapters import LEARNED
 from diffloom.layers.adapters.base import LearnedAdapter, Switch, Update
@@ -17,6 +16,7 @@ from diffloom.layers.adapters.dropout import Dropout
 from diffloom.layers.adapters.fused import FusedPart, limit_fused_norm
 from diffloom.layers.adapters.lora import LearnedLora, LowRank
 from diffloom.layers.layer import Layer, Product, as_layer, is_layer
+from diffloom.loras.choice import AdapterChoice
 from diffloom.runtime.stock import Network
 from diffloom.spec import AdaptedSpec
 from diffloom.training.patterns import matches, require_matches, value_for

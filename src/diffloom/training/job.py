@@ -12,9 +12,9 @@ from diffloom.device.memory import is_out_of_memory, keeping_freed_memory
 from diffloom.errors import DiffloomError, InputError, describe
 from diffloom.io.hub import local_model
 from diffloom.io.logs import log, progress_bar, quiet_libraries
-from diffloom.io.saved_adapters import ADAPTER_NAME, best_step, validation_losses
 from diffloom.io.storage import key_of
 from diffloom.kernels import choices
+from diffloom.loras.saved import ADAPTER_NAME, best_step, validation_losses
 from diffloom.options import ModelChoice
 from diffloom.planning.hardware import common_dtype
 from diffloom.runtime.signals import catching_signals

@@ -3,7 +3,7 @@
 from diffloom.assembly.model import Model
 from diffloom.assembly.plan import ComponentPlan, Plan, resident_plan
 from diffloom.device.capabilities import TORCH_DTYPES, quantized_matmuls
-from diffloom.kernels import narrow
+from diffloom.kernels import low_precision
 from diffloom.kernels.measuring import choose_kernels
 from diffloom.kernels.trials import operations_for
 from diffloom.layers.formats.base import Quantization
@@ -21,7 +21,7 @@ def choose_training_kernels(settings: Settings, world: World, earlier: str) -> N
     """
     if settings.deterministic:
         return
-    formats = [name for name in quantized_matmuls(world.device) if settings.fast and name in narrow.CODES]
+    formats = [name for name in quantized_matmuls(world.device) if settings.fast and name in low_precision.CODES]
     operations = operations_for(formats, trains=True)
     choose_kernels(operations, world.device, TORCH_DTYPES[settings.dtype], world.ranks.all_gather_object, earlier)
 
@@ -31,7 +31,7 @@ def resident_training_plan(model: Model, settings: Settings, hardware: Hardware)
     dtype = TORCH_DTYPES[settings.dtype]
     plan = resident_plan(model, LoadOptions(), dtype, hardware.kind, ())
     trained = {spec.name: ComponentPlan(dtype, keeps_packed=False) for spec in trained_encoders(model, settings)}
-    native = frozenset(name for name in hardware.products if settings.fast and name in narrow.CODES)
+    native = frozenset(name for name in hardware.products if settings.fast and name in low_precision.CODES)
     denoiser = ComponentPlan(
         dtype, _quantization(settings, native), settings.keeps_packed, requantizes=False, native=native
     )

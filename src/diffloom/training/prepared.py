@@ -2,8 +2,8 @@
 
 from diffloom.assembly.model import Model
 from diffloom.assembly.plan import Plan
-from diffloom.io.adapter_choice import AdapterChoice
 from diffloom.io.storage import key_of, remembered_sha256
+from diffloom.loras.choice import AdapterChoice
 from diffloom.split.world import World
 from diffloom.training.inputs.encodings import Encodings
 from diffloom.training.inputs.examples import Examples

@@ -4,7 +4,7 @@ from typing import Any
 
 from diffloom.errors import InputError
 from diffloom.io.logs import log
-from diffloom.io.saved_adapters import ADAPTER_NAME, KEPT_FOLDER
+from diffloom.loras.saved import ADAPTER_NAME, KEPT_FOLDER
 from diffloom.training.prepared import PreparedRun
 from diffloom.training.run.checkpoints import Checkpoint
 from diffloom.training.stored_runs import RunRecord

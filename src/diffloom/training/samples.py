@@ -17,7 +17,7 @@ from diffloom.data.prompts import prompt_with_options
 from diffloom.device.memory import as_own_phase
 from diffloom.errors import InputError
 from diffloom.generation.inputs import InputImages
-from diffloom.generation.pipeline_call import draw
+from diffloom.generation.pipeline_call import call_pipeline
 from diffloom.generation.request import GenerationRequest
 from diffloom.generation.sampling import sampling_of
 from diffloom.optimize.precision import cast_at_autoencoder, sample_noise_in_fp32
@@ -151,7 +151,7 @@ class Sampler:
             width, height = (sampling.width, sampling.height) if prompt.has_own_size else crop.size
             sampling = replace(sampling, task=self._task, width=width, height=height)
         with trainable.using(RESULT, with_helper=False):
-            return draw(pipeline, self._model, sampling, [prompt.seed], inputs=inputs, **arguments)[0]
+            return call_pipeline(pipeline, self._model, sampling, [prompt.seed], inputs=inputs, **arguments)[0]
 
     def _pipeline(self, trainable: TrainableModel) -> Any:
         """Load the autoencoders and any image encoder, and build a stock pipeline around the trained denoisers."""

@@ -9,8 +9,8 @@ from typing import Annotated, Any, ClassVar, Self
 from pydantic import Field, model_validator
 from pydantic.fields import FieldInfo
 
-from diffloom.io.adapter_choice import AdapterChoice
 from diffloom.io.amounts import parse_amount
+from diffloom.loras.choice import AdapterChoice
 from diffloom.options import DEFAULT_TIMEOUT, DTYPES, MAX_SIDE, MAX_TIMEOUT, QUANTIZATIONS
 from diffloom.training import sections
 from diffloom.training.conventions import CONVENTIONS, Conventions

@@ -7,9 +7,9 @@ import torch.nn.functional as F
 
 from diffloom.assembly.model import Model
 from diffloom.errors import InputError
-from diffloom.io.adapter_choice import AdapterChoice
 from diffloom.layers.adapters.base import Update
 from diffloom.layers.adapters.dora import Dora, low_rank_in, scales_inputs
+from diffloom.loras.choice import AdapterChoice
 from diffloom.training.settings import Settings
 from diffloom.training.video import trained_denoisers
 from diffloom.weights.adapters import adapter_file, read_adapter

@@ -4,7 +4,7 @@ from diffloom.assembly.arguments import with_defaults
 from diffloom.assembly.model import Model
 from diffloom.data.videos import usual_frames
 from diffloom.errors import InputError
-from diffloom.io.experts import EXPERTS
+from diffloom.loras.experts import EXPERTS
 from diffloom.spec import Sampling
 from diffloom.training.settings import Settings
 

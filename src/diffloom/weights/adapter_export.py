@@ -14,10 +14,10 @@ import torch
 from torch import Tensor
 
 from diffloom.errors import InputError
-from diffloom.io.experts import EXPERT_KEY, EXPERTS
 from diffloom.io.storage import atomically
 from diffloom.layers.adapters.base import Style, Update
 from diffloom.layers.adapters.dora import Dora
+from diffloom.loras.experts import EXPERT_KEY, EXPERTS
 from diffloom.weights.adapter_target import AdaptedNetwork, Adapter, AdapterTarget, Piece
 from diffloom.weights.alphas import ALPHA_SCALES_KEY, AlphaScales
 from diffloom.weights.files import save_tensors

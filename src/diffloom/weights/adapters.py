@@ -5,13 +5,13 @@ from pathlib import Path
 
 from diffloom.errors import InputError
 from diffloom.io import hub
-from diffloom.io.adapter_choice import AdapterChoice, Portion
-from diffloom.io.experts import BOTH, EXPERT_KEY, EXPERTS, expert_of_adapter
 from diffloom.io.logs import log
-from diffloom.io.saved_adapters import ADAPTER_NAME, is_run, saved_adapters
 from diffloom.layers.adapters.base import Update
 from diffloom.layers.adapters.dora import Dora
 from diffloom.layers.adapters.lora import LowRank
+from diffloom.loras.choice import AdapterChoice, Portion
+from diffloom.loras.experts import BOTH, EXPERT_KEY, EXPERTS, expert_of_adapter
+from diffloom.loras.saved import ADAPTER_NAME, is_run, saved_adapters
 from diffloom.weights.adapter_keys import WHOLE_NORM, check_header  # noqa: F401
 from diffloom.weights.adapter_parsing import parse_adapter, read_peft_config
 from diffloom.weights.adapter_target import (  # noqa: F401

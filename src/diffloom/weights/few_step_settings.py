@@ -8,9 +8,7 @@ from pydantic import BaseModel, Field
 
 from diffloom.errors import InputError
 from diffloom.options import MAX_SHIFT, MAX_SIDE, MAX_STEPS
-from diffloom.weights.training_record import TRAINING_RECORD_KEY, read_training_record
-
-HEADER_KEY = TRAINING_RECORD_KEY
+from diffloom.weights.training_record import read_training_record
 
 
 class FewStepSettings(BaseModel, strict=True, frozen=True):

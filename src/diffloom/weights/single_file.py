@@ -15,10 +15,10 @@ import torch
 from diffloom.errors import InputError, describe, some_of
 from diffloom.io import hub
 from diffloom.io.cache import cached
-from diffloom.io.experts import EXPERTS, expert_in, partner_of, telling_name
 from diffloom.io.logs import log
 from diffloom.io.storage import cache_folder, copy_file, key_of, read_json, remembered_sha256, write_json
 from diffloom.layers.formats.fp8 import Fp8
+from diffloom.loras.experts import EXPERTS, expert_in, partner_of, telling_name
 from diffloom.runtime.stock import Config
 from diffloom.weights.files import read_tensors, stored_variants, write_weights
 from diffloom.weights.loose import LooseFile

@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from diffloom.io.saved_adapters import adapter_name
+from diffloom.loras.saved import adapter_name
 
 _MOST_STEPS = 16
 # A trainer's checkpoint, such as `fox_v4-step00001000` or `fox_epoch4_steps_1200`, states no number of sampling steps.

@@ -12,7 +12,7 @@ from diffusers.models.transformers.sana_transformer import GLUMBConv
 from torch import Tensor, nn
 
 from diffloom.families.shared.fused_blocks import LARGEST_FP16
-from diffloom.kernels.cpu import depthwise, library, linear_attention, norms, products
+from diffloom.kernels.cpu import depthwise, library, linear_attention, matmul, norms
 from diffloom.layers.layer import is_plain, may_bypass
 from diffloom.optimize.activations import gated
 from diffloom.optimize.blocks import may_merge
@@ -85,7 +85,7 @@ class MergedDCUpBlock2d(DCUpBlock2d):
         doubles = self.interpolate and self.interpolation_mode == "nearest" and self.factor == 2
         if not doubles or not may_merge(self.conv, image):
             return super().forward(image)
-        output = products.convolve(image, self.conv.weight, self.conv.bias, doubles=True)
+        output = matmul.convolve(image, self.conv.weight, self.conv.bias, doubles=True)
         if self.shortcut and 4 % self.repeats:
             output += F.pixel_shuffle(image.repeat_interleave(self.repeats, 1), 2)
         elif self.shortcut:  # The same shortcut, without its two large intermediate tensors.

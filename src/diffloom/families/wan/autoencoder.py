@@ -22,7 +22,7 @@ from torch import Tensor
 from diffloom.device.memory import HOST
 from diffloom.families.shared.joint import replace_class
 from diffloom.families.shared.qwen_autoencoder import QWEN_VAE, encode_video
-from diffloom.kernels.cpu import norms, products
+from diffloom.kernels.cpu import matmul, norms
 from diffloom.runtime import calls
 from diffloom.runtime.wrapping import wrap
 from diffloom.spec import Config, Group, Network, Place
@@ -54,8 +54,8 @@ class FrameConv3d(WanCausalConv3d):
         for index in range(3 * count):  # Each output frame gets the channels of its three input frames.
             stacks[:, index // 3, :, :, index % 3] = frames[index // 3 + index % 3].movedim(1, -1)
         images = stacks.flatten(0, 1).flatten(3).movedim(-1, 1)
-        if products.takes(images, weight, self.bias):
-            result = products.convolve_padded(images, weight, self.bias)
+        if matmul.takes(images, weight, self.bias):
+            result = matmul.convolve_padded(images, weight, self.bias)
         else:
             result = F.conv2d(images, weight, self.bias, padding=1)
         return result.unflatten(0, (batch_size, count)).transpose(1, 2)

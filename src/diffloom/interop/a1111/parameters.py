@@ -8,7 +8,7 @@ from pathlib import PurePath
 from typing import Any
 
 from diffloom.interop.a1111.samplers import A1111_AUTOMATIC, SAMPLERS, SCHEDULES, parse_scheduler
-from diffloom.io.saved_adapters import adapter_name
+from diffloom.loras.saved import adapter_name
 
 _SETTING = re.compile(r'\s*(\w[\w /-]{1,100}):\s*("(?:\\.|[^\\"])*"|[^,]*)(?:,|$)')
 _HASH_LENGTH = 10  # What Civitai calls AutoV2.

@@ -5,7 +5,7 @@ import re
 
 from diffloom.errors import InputError
 from diffloom.interop.a1111.parameters import escaped
-from diffloom.io.adapter_choice import AdapterChoice, Portion
+from diffloom.loras.choice import AdapterChoice, Portion
 
 BREAK = None
 _BRACKET_WEIGHT = 1.1

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from diffloom.kernels import narrow as low_precision
+from diffloom.kernels import low_precision
 from diffloom.kernels.gpu.launching import as_matrix
 
 _PIECE = 2048

@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from diffloom.kernels import dispatch
-from diffloom.kernels.cpu import products as cpp
-from diffloom.kernels.products import is_emulated, is_pointwise
+from diffloom.kernels.cpu import matmul as cpp
+from diffloom.kernels.matmul import is_emulated, is_pointwise
 from diffloom.layers.adapters.base import LearnedAdapter, Parts, Scale, Style, Update, require_matrix_shape, scaled
 from diffloom.layers.adapters.dropout import Dropout
 from diffloom.layers.layer import Layer, Product

@@ -18,7 +18,7 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor, nn
 
 from diffloom.errors import InputError
-from diffloom.kernels.products import is_pointwise
+from diffloom.kernels.matmul import is_pointwise
 from diffloom.layers.adapters.base import Scale, Update, scaled
 from diffloom.layers.adapters.choice import Choice, Choices, ChosenByThread
 from diffloom.layers.adapters.difference import Difference

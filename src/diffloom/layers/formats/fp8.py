@@ -8,7 +8,7 @@ from torch import Tensor
 
 from diffloom.errors import Message
 from diffloom.io.slicing import Slice
-from diffloom.kernels import narrow as low_precision
+from diffloom.kernels import low_precision
 from diffloom.layers.formats.base import Packing, Quantization, Rows, StoredFile, WeightFormat
 from diffloom.layers.formats.comfy import may_quantize_inputs
 from diffloom.layers.formats.int8 import DequantizingKernel, Int8, PerTokenKernel

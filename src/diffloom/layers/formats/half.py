@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from diffloom.kernels.cpu import products as cpp
+from diffloom.kernels.cpu import matmul as cpp
 from diffloom.layers.adapters.lora import LowRank
 from diffloom.layers.formats.base import Rows, WeightFormat
 from diffloom.layers.layer import Layer

@@ -19,10 +19,10 @@ from diffloom.device.capabilities import has_fast_matmul, int8_weight_limit
 from diffloom.device.memory import HOST
 from diffloom.kernels import dispatch, quantized
 from diffloom.kernels.cpu import library
-from diffloom.kernels.cpu import products as cpp
+from diffloom.kernels.cpu import matmul as cpp
 from diffloom.kernels.frozen import apply_frozen, in_autocast_dtype
-from diffloom.kernels.narrow import MULTIPLE, ROTATION_SIZE, multiply_into, padded, rotated, scale_rows
-from diffloom.kernels.products import by_position, hadamard, is_3x3, is_pointwise, is_unstrided_3x3
+from diffloom.kernels.low_precision import MULTIPLE, ROTATION_SIZE, multiply_into, padded, rotated, scale_rows
+from diffloom.kernels.matmul import by_position, hadamard, is_3x3, is_pointwise, is_unstrided_3x3
 from diffloom.layers.formats.base import Quantization, WeightFormat, device_after
 from diffloom.layers.joining import join_attribute
 from diffloom.layers.layer import Layer

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from diffloom.io.slicing import Slice
-from diffloom.kernels import narrow as low_precision
+from diffloom.kernels import low_precision
 from diffloom.layers.formats.base import Packing, StoredFile
 from diffloom.layers.formats.blocks import Blocks, byte_table, interleave_scales, look_up, nibble_table
 from diffloom.layers.formats.comfy import layer_options, may_quantize_inputs

@@ -12,9 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from diffloom.kernels import narrow as low_precision
-from diffloom.kernels import quantized
-from diffloom.kernels.products import hadamard
+from diffloom.kernels import low_precision, quantized
+from diffloom.kernels.matmul import hadamard
 from diffloom.layers.adapters.base import add_updates, round_merged
 from diffloom.layers.formats.base import Rows, WeightFormat
 from diffloom.layers.joining import join_attribute

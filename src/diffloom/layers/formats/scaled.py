@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from diffloom.io.slicing import Slice
-from diffloom.kernels.narrow import MULTIPLE
-from diffloom.kernels.products import hadamard
+from diffloom.kernels.low_precision import MULTIPLE
+from diffloom.kernels.matmul import hadamard
 from diffloom.layers.formats.base import Packing, StoredFile
 from diffloom.layers.formats.blocks import Blocks, byte_table, fp32_scales, interleave_scales, look_up
 from diffloom.layers.formats.comfy import layer_options, may_quantize_inputs

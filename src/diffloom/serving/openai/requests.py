@@ -7,7 +7,7 @@ from diffloom.data.masks import openai_mask, outline_mask, transparent_part
 from diffloom.errors import InputError
 from diffloom.generation.inputs import cropped
 from diffloom.generation.request import Hires
-from diffloom.io.adapter_choice import AdapterChoice
+from diffloom.loras.choice import AdapterChoice
 from diffloom.options import parse_size
 from diffloom.serving.http.errors import ApiError
 from diffloom.serving.openai.bodies import Body, Edit, Generation, VideoRequest

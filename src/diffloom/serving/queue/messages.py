@@ -6,7 +6,7 @@ from typing import Any, Literal
 from PIL.Image import Image
 
 from diffloom.errors import Message
-from diffloom.io.adapter_choice import Portion
+from diffloom.loras.choice import Portion
 from diffloom.serving.requests.uploads import PackedInputs
 from diffloom.spec import Sampling
 

@@ -8,7 +8,7 @@ from PIL import Image
 
 from diffloom.generation.inputs import cropped
 from diffloom.generation.records import record_of
-from diffloom.io.adapter_choice import AdapterChoice
+from diffloom.loras.choice import AdapterChoice
 from diffloom.media.encoding import encode_image, encode_png, encode_video
 from diffloom.media.file_index import remember_place
 from diffloom.media.records import without_folders

@@ -20,7 +20,7 @@ from diffloom.assembly.schedulers import check_steps, scheduler_names
 from diffloom.assembly.token_windows import windows_of
 from diffloom.assembly.validation import check_sampling
 from diffloom.assembly.vocabulary import about_unknown_words, unknown_words
-from diffloom.data.adapter_folder import UnknownAdapterError
+from diffloom.data.lora_folder import UnknownAdapterError
 from diffloom.errors import InputError, Message, as_flag
 from diffloom.generation.inputs import InputImages, resized
 from diffloom.generation.planner import usual_sampling
@@ -29,7 +29,7 @@ from diffloom.generation.request import GenerationRequest
 from diffloom.generation.sampling import sampling_of, size_note
 from diffloom.interop.a1111.prompt_syntax import lora_tags, require_no_tags, require_one_prompt, words_of
 from diffloom.interop.a1111.samplers import parse_scheduler
-from diffloom.io.adapter_choice import AdapterChoice
+from diffloom.loras.choice import AdapterChoice
 from diffloom.media.encoding import LONGEST_SIDES
 from diffloom.media.records import public_name
 from diffloom.options import Prompt

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from diffloom.io.saved_adapters import ADAPTER_NAME
+from diffloom.loras.saved import ADAPTER_NAME
 from diffloom.training.events import Event, Saved, SaveDue
 from diffloom.training.prepared import PreparedRun
 from diffloom.training.run.checkpoints import Checkpoint

@@ -14,8 +14,8 @@ from diffloom.errors import InputError
 from diffloom.evaluation.sheet import sheet_of
 from diffloom.io.libraries import MissingLibraryError, require_library
 from diffloom.io.logs import log
-from diffloom.io.saved_adapters import validation_losses
 from diffloom.io.storage import atomically
+from diffloom.loras.saved import validation_losses
 from diffloom.media.encoding import read_record
 from diffloom.training.events import Event, Sampled, Saved, StepEnded, best_step_in
 from diffloom.training.run.folder import RunFolder

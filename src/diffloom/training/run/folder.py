@@ -16,7 +16,6 @@ from filelock import FileLock, Timeout
 
 from diffloom.errors import InputError, StoppedError
 from diffloom.io.logs import PrintableFormatter, log
-from diffloom.io.saved_adapters import ADAPTER_NAME, KEPT_FOLDER, best_step, kept_path, read_metrics, saved_adapters
 from diffloom.io.storage import (
     copy_file,
     naming,
@@ -26,6 +25,7 @@ from diffloom.io.storage import (
     write_json,
     write_text,
 )
+from diffloom.loras.saved import ADAPTER_NAME, KEPT_FOLDER, best_step, kept_path, read_metrics, saved_adapters
 from diffloom.training.config import to_yaml
 from diffloom.training.run.checkpoints import Checkpoints
 from diffloom.training.settings import Settings

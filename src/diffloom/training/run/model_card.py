@@ -10,8 +10,8 @@ from typing import Any
 import yaml
 
 from diffloom.io.logs import printable
-from diffloom.io.saved_adapters import ADAPTER_NAME, COMFYUI_NAME, validation_losses
 from diffloom.io.storage import write_text
+from diffloom.loras.saved import ADAPTER_NAME, COMFYUI_NAME, validation_losses
 from diffloom.training.events import best_step_in
 from diffloom.training.run.folder import RunFolder
 from diffloom.training.run.publishing import Publication, shared_settings

@@ -9,10 +9,10 @@ from safetensors.torch import load_file
 from diffloom.assembly.model import Model
 from diffloom.device.capabilities import TORCH_DTYPES
 from diffloom.errors import InputError
-from diffloom.io.adapter_choice import AdapterChoice
 from diffloom.io.logs import log
-from diffloom.io.saved_adapters import COMFYUI_NAME, KEPT_FOLDER, adapter_at, best_step, run_and_step
 from diffloom.io.storage import atomically, copy_file
+from diffloom.loras.choice import AdapterChoice
+from diffloom.loras.saved import COMFYUI_NAME, KEPT_FOLDER, adapter_at, best_step, run_and_step
 from diffloom.training.prepared import PreparedRun
 from diffloom.training.run.model_card import write_model_card
 from diffloom.training.state import TrainingState

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 from diffloom.errors import InputError
-from diffloom.io.experts import BOTH, EXPERTS
-from diffloom.io.saved_adapters import adapter_at
+from diffloom.loras.experts import BOTH, EXPERTS
+from diffloom.loras.saved import adapter_at
 
 _HUB_ADAPTER = r"\w[\w.-]*/(?:[\w.-]+/.+\.safetensors|[\w.-]+(?<!\.safetensors))"
 _VERSION_1 = "@v1"

@@ -13,8 +13,8 @@ from safetensors import SafetensorError, safe_open
 
 from diffloom.errors import InputError, nearest, some_of
 from diffloom.interop.a1111.prompt_syntax import lora_tags
-from diffloom.io.adapter_choice import AdapterChoice
-from diffloom.io.saved_adapters import KEPT_FOLDER, adapter_at, best_step, is_run, saved_adapters
+from diffloom.loras.choice import AdapterChoice
+from diffloom.loras.saved import KEPT_FOLDER, adapter_at, best_step, is_run, saved_adapters
 
 _SUFFIX = ".safetensors"
 _PICKLES = (".pt", ".ckpt", ".bin")
