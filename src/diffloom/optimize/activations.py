@@ -1,4 +1,4 @@
-"""Activations in one pass, and the layers that are made of them."""
+"""Faster activation layers, which use the C++ kernels on a CPU, and overwrite their input where that is safe."""
 
 import torch
 import torch.nn.functional as F
@@ -15,6 +15,7 @@ _BY_APPROXIMATION = {"none": "gelu", "tanh": "gelu_tanh"}
 
 
 def _activate(states: Tensor, kind: str, *, is_disposable: bool) -> Tensor:
+    """Apply an activation. If nothing else reads the input, it `is_disposable`, and may be overwritten."""
     in_place = is_disposable and not torch.is_grad_enabled()
     if library.takes(states):
         channels = 1 if states.ndim == 4 and states.stride(1) == 1 else -1
@@ -23,7 +24,7 @@ def _activate(states: Tensor, kind: str, *, is_disposable: bool) -> Tensor:
 
 
 def gated(states: Tensor, kind: str) -> Tensor:
-    """The first half of the last dimension, times the activated second half."""
+    """Return the first half of the last dimension, times the activated second half."""
     is_fused = choices.fuses("activate", states)
     if not is_fused and library.takes(states):
         return cpp.activate(states, kind, is_gated=True, in_place=False)
@@ -32,7 +33,7 @@ def gated(states: Tensor, kind: str) -> Tensor:
 
 
 class InPlaceSiLU(nn.SiLU):
-    """A SiLU for a block's own feature maps, which are large and read by nothing else. Its time embedding is shared."""
+    """A SiLU that overwrites a ResNet block's feature maps. It leaves the time embedding, which other blocks read."""
 
     def forward(self, input: Tensor) -> Tensor:
         return _activate(input, "silu", is_disposable=input.ndim == 4)
@@ -44,7 +45,7 @@ class TunedGELU(nn.GELU):
 
 
 class InPlaceGELU(nn.GELU):
-    """A GELU for a block's own wide states, which nothing else reads."""
+    """A GELU that overwrites its input. Use it only where nothing else reads that input."""
 
     def forward(self, input: Tensor) -> Tensor:
         return _activate(input, _BY_APPROXIMATION[self.approximate], is_disposable=True)

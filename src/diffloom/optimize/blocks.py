@@ -1,4 +1,4 @@
-"""Convolutional blocks whose steps are taken together. Any other form of a block runs as stock."""
+"""Fused versions of diffusers' ResNet and upsampling blocks. A block with unusual options runs the stock code."""
 
 import torch
 import torch.nn.functional as F
@@ -14,6 +14,8 @@ from diffloom.runtime.stock import Network
 
 
 class FusedResnetBlock2D(ResnetBlock2D):
+    """A ResNet block for CPUs, which runs each group norm and its SiLU as one kernel."""
+
     def forward(self, input_tensor: Tensor, temb: Tensor | None) -> Tensor:
         if torch.is_grad_enabled() or not library.takes(input_tensor) or not self._is_usual():
             return super().forward(input_tensor, temb)
@@ -36,9 +38,10 @@ class FusedResnetBlock2D(ResnetBlock2D):
 
 
 class TransposingResnetBlock2D(FusedResnetBlock2D):
-    """On CUDA, convolutions want channels last and group norms want them first.
+    """A ResNet block for CUDA, which changes the memory layout without extra copies.
 
-    The steps between the two write their results in the next one's layout, which saves a copy each.
+    Convolutions want channels last, and group norms want them first. Each operation between the two writes its result
+    in the layout that comes next.
     """
 
     def forward(self, input_tensor: Tensor, temb: Tensor | None) -> Tensor:
@@ -58,14 +61,16 @@ def _silu_to_channels_last(image: Tensor) -> Tensor:
 
 
 def may_merge(layer: Network, image: Tensor) -> bool:
-    """Return whether a convolution can double its input itself."""
+    """Return whether the C++ kernel can run a convolution and the 2x upsampling before it as one operation."""
     if not is_plain(layer):
         return False
     weight = layer.weight
     return cpp.takes(image, weight, layer.bias) and is_3x3(layer) and weight.stride(1) == layer.stride[0] == 1
 
 
-class FoldedUpsample2D(Upsample2D):
+class FusedUpsample2D(Upsample2D):
+    """An upsampler for CPUs, which convolves without first storing the enlarged image."""
+
     def forward(self, image: Tensor, output_size: object = None) -> Tensor:
         doubles = self.interpolate and self.norm is None and output_size is None
         if doubles and hasattr(self, "conv") and may_merge(self.conv, image):
@@ -73,4 +78,4 @@ class FoldedUpsample2D(Upsample2D):
         return super().forward(image, output_size)
 
 
-TUNED: dict[type, type] = {ResnetBlock2D: FusedResnetBlock2D, Upsample2D: FoldedUpsample2D}
+TUNED: dict[type, type] = {ResnetBlock2D: FusedResnetBlock2D, Upsample2D: FusedUpsample2D}

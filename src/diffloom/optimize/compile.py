@@ -1,6 +1,6 @@
-"""Transformer blocks compiled whole by `torch.compile`, once for each kind of block.
+"""Compiling a denoiser's transformer blocks with `torch.compile`, once for each kind of block.
 
-Weights are inputs of the graph, so it serves every block of its kind, be that resident or streamed.
+The weights are inputs of the graph, so one graph serves every block of its kind, even if the weights are offloaded.
 """
 
 import copy
@@ -44,25 +44,31 @@ def _forward(forward: Callable[..., Any], block: nn.Module, args: Any, kwargs: d
 
 @functools.cache
 def _compiled(kind: str, dynamic: bool | None, backend: Any) -> Callable[..., Any]:
-    """torch learns by function which sizes vary, so each kind of block gets a function of its own."""
+    """Return a compiled function for one kind of block. torch tracks dynamic sizes by function, so each is a copy."""
     function = types.FunctionType(_forward.__code__.replace(co_name=f"{kind}_{dynamic}"), globals())
     return torch.compile(function, fullgraph=True, dynamic=dynamic, backend=backend)
 
 
 class _Twin:
-    """A block with projections in place of its layers. It shares all weights, and adapters do not change its form."""
+    """A copy of a block for compiling, with a `Projection` in place of each linear layer.
+
+    It shares the block's weights. Switching LoRAs does not change its structure, so it needs no recompiling.
+    """
 
     def __init__(self, block: Network, read_together: ReadTogether) -> None:
-        self._read_together, self._modules = read_together, list(block.modules())
+        self._read_together = read_together
+        self._modules = list(block.modules())
         self._attachments = _attachments(self._modules[1:])
-        self._places: dict[Projection, list[tuple[Network, str]]] = {}
+        self._sources: dict[Projection, list[tuple[Network, str]]] = {}
+        """The parent and name of the layers that each projection replaces."""
         self._others: list[tuple[Network, str]] = []
         self.block = self._copy(block)
         lay_together(block, read_together)
 
     def _copy(self, module: Network) -> nn.Module:
         twin = copy.copy(module)
-        twin._modules, fused = dict(module._modules), {}
+        twin._modules = dict(module._modules)
+        fused = {}
         for names in self._read_together(module):
             if may_join([getattr(module, name) for name in names]):
                 fused[names[0]] = self._project(module, names)
@@ -80,55 +86,63 @@ class _Twin:
 
     def _project(self, module: Network, names: Sequence[str]) -> Projection:
         projection = Projection([getattr(module, name) for name in names])
-        self._places[projection] = [(module, name) for name in names]
+        self._sources[projection] = [(module, name) for name in names]
         return projection
 
     @property
     def is_altered(self) -> bool:
+        """Whether a program has changed the block's hooks or attention processors since it was copied."""
         return _attachments(self._modules[1:]) != self._attachments
 
     def adapters(self, rows: int) -> list[list[PlainLoras]] | None:
-        """Return the adapters of each projection's layers, or None if one is more than a product of two matrices."""
+        """Return the active LoRAs of each projection's layers, or None if any active adapter is not a plain LoRA."""
         if any(each.scales() for each in filter(None, map(switched_parameters_of, self._modules))):
             return None
         others = (plain_loras(getattr(module, name), rows) for module, name in self._others)
         found = [
-            [plain_loras(getattr(module, name), rows) for module, name in places] for places in self._places.values()
+            [plain_loras(getattr(module, name), rows) for module, name in sources] for sources in self._sources.values()
         ]
         is_plain = all(each == () for each in others) and not any(None in own for own in found)
         return found if is_plain else None  # type: ignore[return-value]
 
     @contextmanager
     def prepared(self, adapters: list[list[PlainLoras]], rows: int) -> Iterator[nn.Module]:
-        call, stacks = calls.current() or calls.Call(), [None] * len(adapters)
+        """Yield the copy, with the joined weights and the stacked LoRAs for one run."""
+        call = calls.current() or calls.Call()
+        stacks = [None] * len(adapters)
         if any(map(any, adapters)):
             kept = call.caches if call.device_scales is None else {}  # Scales on the device change between steps.
-            if (key := (self, rows, tuple(map(tuple, adapters)))) not in kept:
-                kept[key] = [each.stack_of(own, rows) for each, own in zip(self._places, adapters, strict=True)]
+            key = self, rows, tuple(map(tuple, adapters))
+            if key not in kept:
+                kept[key] = [each.stack_of(own, rows) for each, own in zip(self._sources, adapters, strict=True)]
             stacks = kept[key]
         try:
-            for projection, stack in zip(self._places, stacks, strict=True):
+            for projection, stack in zip(self._sources, stacks, strict=True):
                 projection.join()
                 projection.stack = stack
             yield self.block
         finally:
-            for projection in self._places:
+            for projection in self._sources:
                 projection.release()
 
 
 def _attachments(modules: Sequence[nn.Module]) -> list[object]:
-    """Return what a program may add to modules, and a graph that was made before would leave out."""
+    """Return each module's attention processor and numbers of hooks. A compiled graph would miss a change to them."""
     return [(vars(each).get("processor"), len(each._forward_hooks), len(each._forward_pre_hooks)) for each in modules]
 
 
 def _with_plain_strides(tensor: Tensor) -> Tensor:
-    """A graph is for one layout, and some blocks hand on slices of a larger tensor."""
+    """Return the tensor with standard strides. A graph is for one layout, and some blocks return slices."""
     return tensor.flatten().view(tensor.shape)
 
 
 class _Block:
+    """A block to compile. Blocks of the same `kind` share a graph."""
+
     def __init__(self, module: nn.Module, varying: Mapping[str, int], twin: _Twin | None) -> None:
-        self.module, self.twin, self._signature = module, twin, inspect.signature(module.forward)
+        self.module = module
+        self.twin = twin
+        self._signature = inspect.signature(module.forward)
         self._varying = varying
         self.kind = f"{type(module).__name__}_{key_of([each.extra_repr() for each in module.modules()])[:8]}"
 
@@ -140,11 +154,12 @@ class _Block:
 
 
 class CompiledBlocks:
-    """Runs blocks through their graphs.
+    """Wrap blocks so that they are compiled at their first run, and then run compiled.
 
     Args:
         varying: A block's arguments whose length follows the prompt, each with that dimension.
-        read_together: For drawing. Without it the blocks are compiled as they are, for a backward pass.
+        read_together: Names a module's layers that read the same input, to be joined for generation. Training leaves it
+            out, and its blocks are compiled as they are.
         is_required: Whether the user asked for it. If not, a failure to compile is only a warning.
         dynamic: As `torch.compile` takes it.
     """
@@ -158,8 +173,11 @@ class CompiledBlocks:
         is_required: bool,
         dynamic: bool | None = None,
     ) -> None:
-        self._is_required, self._dynamic, self._lock = is_required, dynamic, Lock()
-        self._has_failed, self._said = False, set[str]()
+        self._is_required = is_required
+        self._dynamic = dynamic
+        self._lock = Lock()
+        self._has_failed = False
+        self._said: set[str] = set()
         self.runs = 0
         """How often a graph has run."""
         for module in blocks:

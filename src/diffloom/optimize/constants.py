@@ -1,4 +1,4 @@
-"""Stock denoisers make small tensors from Python's numbers at every step, and each would wait for the device."""
+"""Caching the small tensors that stock denoisers make from Python numbers. Each would wait for the GPU at each step."""
 
 import functools
 from collections.abc import Callable
@@ -17,19 +17,23 @@ from diffloom.runtime.wrapping import wrap
 _scope: ContextVar[ExitStack | None] = ContextVar("scope", default=None)
 
 
-class _Kept(TorchFunctionMode):
+class _CachedConstants(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if function not in (torch.tensor, torch.as_tensor) or isinstance(args[0], Tensor) or "device" not in kwargs:
             return function(*args, **kwargs)
-        kept, key = (calls.current() or calls.Call()).caches, (_Kept, repr((args, kwargs)))
+        kept = (calls.current() or calls.Call()).caches
+        key = _CachedConstants, repr((args, kwargs))
         if key not in kept:
             kept[key] = upload(function(*args, **kwargs | {"device": "cpu"}), torch.device(kwargs["device"]))
         return kept[key]
 
 
 def keep_constants(denoiser: nn.Module, until: nn.Module) -> None:
-    """Make those tensors once for a pipeline call. Watching for them costs time, so it ends where `until` runs."""
+    """Make a denoiser create its constant tensors once for each pipeline call.
+
+    Watching for them costs time, so it stops when the module `until` runs.
+    """
     wrap(denoiser, "forward", functools.partial(_watch, denoiser))
     wrap(until, "forward", _stop_watching)
 
@@ -39,7 +43,7 @@ def _watch(denoiser: nn.Module, forward: Callable[..., object], /, *args: object
         return forward(*args, **kwargs)
     with ExitStack() as scope:
         scope.callback(_scope.reset, _scope.set(scope))
-        scope.enter_context(_Kept())
+        scope.enter_context(_CachedConstants())
         return forward(*args, **kwargs)
 
 

@@ -61,7 +61,9 @@ def fuse_blocks(denoiser: Network, fused: Mapping[type, FusedBlock], device: tor
 
     Call this before anything else wraps the blocks.
     """
-    for module in denoiser.modules() if choices.of(device, dtype) else ():
+    if not choices.of(device, dtype):
+        return
+    for module in denoiser.modules():
         if type(module) is GEGLU:
             module.__class__ = PlainGEGLU
         elif version := fused.get(type(module)):

@@ -57,9 +57,9 @@ class Form(Generic[Recording]):
     inputs: Inputs
     """The copies that its graphs read."""
     call: calls.Call
-    """It keeps the cached tensors alive that the graphs read."""
+    """The pipeline call whose cached tensors the graphs read, and which is held to keep them alive."""
     size: tuple[int, ...] = ()
-    """It orders forms by their activations: the latents' elements, and then those of all inputs."""
+    """A key that sorts forms by their memory: the latents' elements, and then those of all inputs."""
     has_run: bool = False
     is_recordable: bool = True
     recording: Recording | None = None
@@ -76,7 +76,7 @@ class Form(Generic[Recording]):
 
 
 class GraphCache(Generic[Recording]):
-    """The graphs of the most recent forms. They share one memory pool, which serves nothing else while they exist.
+    """The CUDA graphs of the most recent input shapes. They share one memory pool, which nothing else can use.
 
     Args:
         has_spare_room: Whether the plan has room for an eager run beside the pool. If not, the graphs are dropped

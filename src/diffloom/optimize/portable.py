@@ -1,4 +1,7 @@
-"""Plain forms of two diffusers layers. With some device plug-ins installed, the stock ones fail on any other device."""
+"""Versions of diffusers' GEGLU and RMSNorm that run on every device.
+
+With some device plug-ins installed, the stock layers fail on any other device.
+"""
 
 import torch
 from diffusers.models.activations import GEGLU

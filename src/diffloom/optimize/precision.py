@@ -1,4 +1,4 @@
-"""Networks run in their own dtype, while noise, latents and the scheduler stay in fp32."""
+"""Casting at each network's boundary, so that it runs in its own dtype while noise and latents stay in fp32."""
 
 import functools
 import inspect
@@ -17,7 +17,7 @@ from diffloom.runtime.wrapping import wrap
 
 
 def sample_noise_in_fp32(pipeline: Pipeline) -> None:
-    """Draw noise in fp32, so that a seed gives the same in every dtype, and rounding does not build up."""
+    """Make a pipeline sample its noise in fp32, so that a seed gives the same noise in every dtype."""
     wrap(pipeline, "prepare_latents", _prepare_in_fp32)
 
 
@@ -29,7 +29,7 @@ def _prepare_in_fp32(prepare: Callable[..., object], *args: object, **kwargs: ob
 
 @dataclass(repr=False, eq=False)
 class Cast:
-    """Gives the denoiser its inputs in `dtype`, by default that of its weights, and returns fp32."""
+    """A wrapper that gives the denoiser its inputs in `dtype`, by default that of its weights, and returns fp32."""
 
     interface: DenoiserInterface
     denoiser: nn.Module
@@ -38,13 +38,14 @@ class Cast:
     def __call__(self, forward: Forward, inputs: Inputs) -> Tensor:
         wide = {*(getattr(self.denoiser, "_keep_in_fp32_modules", None) or ())}
         weight = next(each for name, each in self.denoiser.named_parameters() if wide.isdisjoint(name.split(".")))
-        dtype, inputs = self.dtype or weight.dtype, _with_time_beside(weight, self.interface, inputs)
+        dtype = self.dtype or weight.dtype
+        inputs = _with_time_beside(weight, self.interface, inputs)
         return forward(map_inputs(lambda tensor: tensor.to(dtype), inputs, self.interface.activations)).float()
 
 
 def _with_time_beside(weight: Tensor, interface: DenoiserInterface, inputs: Inputs) -> Inputs:
-    """The commands keep timesteps on the host, and a stock network would wait for its card as it moved them."""
-    return map_inputs(lambda time: upload(time, weight.device), inputs, [interface.time] * weight.is_cuda)
+    """Queue the copy of the timesteps to a weight's GPU. A stock network would wait for the GPU as it moved them."""
+    return map_inputs(lambda time: upload(time, weight.device), inputs, [interface.time] if weight.is_cuda else [])
 
 
 def cast_at_autoencoder(vae: Network) -> None:

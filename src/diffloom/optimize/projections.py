@@ -1,4 +1,4 @@
-"""A block's matmuls as a GPU or a compiled graph runs them.
+"""Joining a block's linear layers into fewer matmuls, for GPUs and compiled graphs.
 
 Layers that read the same input become one matmul. In a compiled graph, all switchable adapters on a layer become one
 pair of matrices of any rank, so that the graph does not depend on their names, number or scales.
@@ -55,18 +55,21 @@ def lay_together(network: Network, read_together: ReadTogether) -> None:
 
 
 class Stack(NamedTuple):
+    """Several LoRAs, concatenated along their ranks."""
+
     down: Tensor
     up: Tensor
     scales: Tensor
-    """[rows, rank]"""
+    """The scale for each batch entry and each index of the rank."""
 
 
 class Projection(nn.Module):
-    """Stands in for one pointwise layer, or for several linear ones that read the same input."""
+    """A module that replaces one linear or 1x1 layer, or several linear layers that read the same input."""
 
     def __init__(self, layers: Sequence[Layer]) -> None:
         super().__init__()
-        self.layers, self.widths = tuple(layers), [layer.weight_shape[0] for layer in layers]
+        self.layers = tuple(layers)
+        self.widths = [layer.weight_shape[0] for layer in layers]
         self.stack: Stack | None = None
         self.joined: Layer | None = None
 
@@ -84,7 +87,7 @@ class Projection(nn.Module):
         return F.linear(narrow.to(up.dtype), up)
 
     def join(self) -> None:
-        """Make the one layer that stands for all. Call it while those hold their weights."""
+        """Join the layers into one. Call this while their weights are on the device."""
         if len(self.layers) > 1:
             self.joined = joined(self.layers)
 
@@ -93,16 +96,20 @@ class Projection(nn.Module):
         self.joined = None
 
     def stack_of(self, chosen: Sequence[PlainLoras], rows: int) -> Stack:
-        """Stack each layer's adapters. Without any the stack is zeros, since the graph has a place for it."""
-        like, inputs = self.layers[0].weight, self.layers[0].weight_shape[1]
+        """Return the layers' active LoRAs as one stack. Without any it is zeros, since the graph expects a stack."""
+        like = self.layers[0].weight
+        inputs = self.layers[0].weight_shape[1]
         rank = sum(len(down.weight) for own in chosen for down, _, _ in own)
         rank = max(_RANK_MULTIPLE, rank + -rank % _RANK_MULTIPLE)
         scales = like.new_zeros(rows, rank, dtype=torch.float32)
-        stack, start = Stack(like.new_zeros(rank, inputs), like.new_zeros(sum(self.widths), rank), scales), 0
+        stack = Stack(like.new_zeros(rank, inputs), like.new_zeros(sum(self.widths), rank), scales)
+        start = 0
         for outputs, own in zip(stack.up.split(self.widths), chosen, strict=True):
             for down, up, by_row in own:
-                span = slice(start, start := start + len(down.weight))
-                stack.down[span], outputs[:, span] = down.weight.flatten(1), up.weight.flatten(1)
+                span = slice(start, start + len(down.weight))
+                start = span.stop
+                stack.down[span] = down.weight.flatten(1)
+                outputs[:, span] = up.weight.flatten(1)
                 stack.scales[:, span] = as_tensor(by_row, like.device, torch.float32)[:, None]
         for tensor, dim in zip(stack, (0, 1, 1), strict=True):
             torch._dynamo.maybe_mark_dynamic(tensor, dim)

@@ -1,7 +1,7 @@
 """Keeping a stock scheduler from waiting for the GPU at each step.
 
 Schedulers move noise, tables and single numbers to the GPU with copies that wait until its queue is empty. The GPU
-then idles while the host queues the next step. The schedulers' own code still runs; only those copies change.
+then idles while the CPU queues the next step. The schedulers' own code still runs; only those copies change.
 """
 
 import functools
@@ -21,8 +21,8 @@ _METHODS_WITH_LATENTS = "step", "add_noise", "scale_noise"
 
 
 def avoid_waits(scheduler: Scheduler) -> None:
-    """Wrap a scheduler's methods. They change only in diffloom's own calls, since a program's loop may be any."""
-    wrap(scheduler, "set_timesteps", functools.partial(_with_tables_on_host, scheduler))
+    """Keep a scheduler from waiting for the GPU. This applies only in diffloom's own calls, not in a program's loop."""
+    wrap(scheduler, "set_timesteps", functools.partial(_with_tables_on_cpu, scheduler))
     for method in _METHODS_WITH_LATENTS:
         if hasattr(scheduler, method):
             wrap(scheduler, method, _without_waiting)
@@ -33,10 +33,10 @@ def _is_own_call() -> bool:
     return call is not None and call.is_declared
 
 
-def _with_tables_on_host(
+def _with_tables_on_cpu(
     scheduler: Scheduler, set_timesteps: Callable[..., object], /, *args: object, **kwargs: object
 ) -> None:
-    """Move the timesteps and noise levels to the host, where schedulers and pipelines read single values of them."""
+    """Move the timesteps and noise levels to the CPU, where schedulers and pipelines read single values of them."""
     set_timesteps(*args, **kwargs)
     if _is_own_call():
         for name, value in vars(scheduler).items():
@@ -53,9 +53,9 @@ def _without_waiting(method: Callable[..., object], /, *args: object, **kwargs: 
 
 
 class _QueuedCopies(TorchFunctionMode):
-    """Queues copies to the device, and leaves single numbers on the host, from where kernels take them by value.
+    """A mode that queues copies to the GPU, and leaves scalars on the CPU, where kernels take them by value.
 
-    What is computed from those numbers alone then stays on the host too, such as UniPC's small linear systems.
+    What is computed from those numbers alone then stays on the CPU too, such as UniPC's small linear systems.
     """
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -70,7 +70,7 @@ class _QueuedCopies(TorchFunctionMode):
 
 
 def _moved(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    """Stand in for `Tensor.to`, for a tensor on the host."""
+    """Stand in for `Tensor.to`, for a tensor on the CPU."""
     target = tensor.new_empty(0).to(*args, **kwargs)
     if target.is_cpu:
         return tensor.to(*args, **kwargs)

@@ -34,10 +34,11 @@ def _lengths(tensor: Tensor) -> Tensor:
 
 
 class _Drift:
-    """An estimate, for each row, of how far the prediction has moved since it was last computed."""
+    """An estimate, for each batch entry, of how far the prediction has moved since it was last computed."""
 
     def __init__(self, latents: Tensor, prediction: Tensor) -> None:
-        self._latents, self._prediction = latents, prediction
+        self._latents = latents
+        self._prediction = prediction
         self._gain = torch.full((len(latents),), torch.inf)
         self._reuses = torch.zeros(len(latents))
 
@@ -58,19 +59,23 @@ class _State:
     """What the cache keeps for one pipeline call."""
 
     def __init__(self, shape: torch.Size) -> None:
-        self.shape, self.branch, self.reused = shape, 0, torch.zeros(shape[0], dtype=torch.bool)
+        self.shape = shape
+        self.branch = 0
+        self.reused = torch.zeros(shape[0], dtype=torch.bool)
         self.drift: _Drift | None = None
         self.features: dict[int, dict[int, Tensor]] = {}
-        """By branch and row."""
+        """The cached features, by guidance branch and batch entry."""
 
 
 class StepCache:
-    """Each image is judged by itself, so it does not depend on its batch or on the split.
+    """A wrapper that skips the denoiser's deep layers in steps where their output would barely change.
+
+    It decides for each image separately, so that an image depends neither on its batch nor on the split.
 
     Args:
         is_residual: Whether the deep layers add to their input, so that only their addition is reused.
         text_is_last: Whether any text tokens follow the image's in those layers, instead of leading them.
-        agree: Gives every rank the first rank's verdict.
+        agree: Broadcasts the first rank's decision to all ranks.
     """
 
     def __init__(
@@ -83,8 +88,12 @@ class StepCache:
         agree: Callable[[Tensor], Tensor],
         text_is_last: bool = False,
     ) -> None:
-        self._interface, self._threshold, self._is_residual, self._agree = interface, threshold, is_residual, agree
-        self._layers, self._text_is_last = layers, text_is_last
+        self._interface = interface
+        self._threshold = threshold
+        self._is_residual = is_residual
+        self._agree = agree
+        self._layers = layers
+        self._text_is_last = text_is_last
         for index, (module, _) in enumerate(layers):
             wrap(module, "forward", functools.partial(self._run_layer, index))
 
@@ -99,9 +108,10 @@ class StepCache:
         # A branch that comes as a call of its own follows the verdict on the first.
         state.branch = call.turn if self._interface.branches == "calls" else 0
         if state.branch not in state.features:
-            state.features[state.branch], state.reused = {}, torch.zeros_like(state.reused)
+            state.features[state.branch] = {}
+            state.reused = torch.zeros_like(state.reused)
         elif state.branch == 0:
-            state.reused = self._agree(self._verdict(state, latents, call.count_branches() or 1))
+            state.reused = self._agree(state.drift.is_below(self._threshold, latents, call.count_branches() or 1))
         call.reused = tuple(state.reused.tolist())
         prediction = forward(inputs)
         if state.branch == 0 and state.drift is None:
@@ -110,14 +120,12 @@ class StepCache:
             state.drift.note(state.reused, latents, prediction.float())
         return prediction
 
-    def _verdict(self, state: Any, latents: Tensor, branches: int) -> Tensor:
-        return state.drift.is_below(self._threshold, latents, branches)
-
     def _run_layer(self, index: int, forward: Callable[..., object], /, *args: object, **kwargs: object) -> object:
         if (call := calls.current()) is None or call.rows is None or not (call.owners or self in call.caches):
             return forward(*args, **kwargs)
         owners = (call.owners[row] if call.owners else (call, row) for row in call.rows)
-        rows, (module, stand_in) = [(owner.caches[self], row) for owner, row in owners], self._layers[index]
+        rows = [(owner.caches[self], row) for owner, row in owners]
+        module, stand_in = self._layers[index]
         if index == 0:
             call.caches[self, "input"] = tree_leaves(stand_in(module, *args, **kwargs))[-1]
         reused = [bool(state.reused[row]) for state, row in rows]
@@ -138,12 +146,13 @@ class StepCache:
                 kept[row] = features[place]
         if any(reused):
             restored = (base + features).to(computed.dtype)
-            for place in (place for place, is_reused in enumerate(reused) if not is_reused):
-                restored[place] = computed[place]
+            for place, is_reused in enumerate(reused):
+                if not is_reused:
+                    restored[place] = computed[place]
             computed = restored
         return tree_unflatten([*others, computed], packaging)
 
     def _as_long_as(self, like: Tensor, tokens: Tensor) -> Tensor:
-        """Only text tokens come and go, and nothing reads those afterwards."""
+        """Pad or cut the text tokens to the length of `like`. Nothing reads their values afterwards."""
         more = like.shape[1] - tokens.shape[1]
         return F.pad(tokens, (0, 0, 0, more) if self._text_is_last else (0, 0, more, 0)) if more else tokens

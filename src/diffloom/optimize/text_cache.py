@@ -12,7 +12,7 @@ from diffloom.runtime.wrapping import wrap
 
 
 class TextCache:
-    """Keeps the results of the layers that read only the text: the keys and values of cross-attention."""
+    """A wrapper that caches the keys and values of cross-attention, which depend only on the text."""
 
     def __init__(self, interface: DenoiserInterface, layers: Iterable[nn.Module]) -> None:
         self._interface = interface

@@ -1,4 +1,4 @@
-"""Faster forms of stock layers. Names and weights stay, so adapters and saving work."""
+"""Replacing stock layers by faster subclasses. Names and weights stay, so LoRAs and saving still work."""
 
 from collections.abc import Mapping
 
@@ -19,21 +19,24 @@ _WIDEST_IN_PIECES = 1024
 
 
 class FeedForwardInPieces(FeedForward):
-    """Runs a few tokens at a time, so that the wide hidden states stay in a CPU's cache."""
+    """A feed-forward layer that runs a few tokens at a time, so that its hidden states stay in the CPU's cache."""
 
     def forward(self, states: Tensor) -> Tensor:
-        pieces, stock = states.shape[:-1].numel() // _TOKENS_AT_ONCE, super().forward
+        stock = super().forward
+        pieces = states.shape[:-1].numel() // _TOKENS_AT_ONCE
         if pieces < 2 or states.shape[-1] > _WIDEST_IN_PIECES or torch.is_grad_enabled():
             return stock(states)
         return torch.cat([stock(piece.contiguous()) for piece in states.chunk(pieces, -2)], -2)
 
 
-_ON_A_CPU: dict[type, type] = {FeedForward: FeedForwardInPieces}
-_ON_A_CPU |= activations.TUNED | blocks.TUNED
+_ON_A_CPU: dict[type, type] = {FeedForward: FeedForwardInPieces} | activations.TUNED | blocks.TUNED
 
 
 def tune_layers(model: Network, device: torch.device, own: Mapping[type, type], *, channels_last: bool = True) -> None:
-    """`own` has a family's further classes. Trainable weights keep their layout, which optimizers rely on."""
+    """Give a network the layer classes and the weight layout that are fastest on a device.
+
+    `own` maps further stock classes to a family's versions. Trainable weights keep their layout, for the optimizer.
+    """
     channels_last = channels_last and prefers_channels_last(device)
     for module in model.modules():
         if is_layer(module) and as_layer(module).weight.ndim == 4 and channels_last and not module.weight.requires_grad:

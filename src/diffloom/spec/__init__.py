@@ -1,6 +1,6 @@
 """The classes that describe a model family, the types in their signatures, and ready-made parts.
 
-A plug-in imports nothing else from diffloom. docs/families.md shows how to write one.
+A plug-in imports nothing else from diffloom. docs/extending.md shows how to write one.
 """
 
 from diffloom.kernels.attention import Kernel
