@@ -29,7 +29,7 @@ matrix: .venv/.installed-dev
 quick: .venv/.installed-dev
 	$(PYTEST) -m "not slow and not exhaustive and not matrix"
 
-# torch's CUDA build, on cards that compute nothing. It needs Linux on x86-64, gcc and 7 GB of disk, but no GPU.
+# torch's CUDA build, on simulated GPUs that compute nothing. It needs Linux on x86-64, gcc and 7 GB of disk, but no GPU.
 cuda: $(CUDA)/.installed
 	$(INTERPRETED)
 	$(ON_NULL_CARD) python -m pytest -n 2 --dist worksteal tests/cuda
@@ -57,7 +57,7 @@ soak: .venv/.installed-dev
 benchmark: .venv/.installed-dev
 	$(INSTALL) openvino==2026.5.1
 	$(BIN)/python benchmarks/step.py --also openvino --also int8
-	$(BIN)/python benchmarks/picture.py
+	$(BIN)/python benchmarks/image.py
 	$(BIN)/python benchmarks/jobs.py lora-speed compiled-start
 
 $(BIN)/python:

@@ -1,4 +1,4 @@
-"""Draw docs/speed.png from the first table of docs/performance.md."""
+"""Plot docs/speed.png from the first table of docs/performance.md."""
 
 import re
 from pathlib import Path

@@ -57,21 +57,21 @@ def race(title, sides, options, model=None, before=lambda: None, **variables):
     return medians
 
 
-def drawing(model, side, steps, scratch):
+def generating(model, side, steps, scratch):
     ours = *OURS, "generate", model, PROMPT, f"--size={side}", f"--steps={steps}", "--device=cpu", "-o", scratch
-    return {"diffloom": ours, "stock": (SCRIPTS, "draw", model, DTYPE, side, steps, scratch / "stock.png")}
+    return {"diffloom": ours, "stock": (SCRIPTS, "generate", model, DTYPE, side, steps, scratch / "stock.png")}
 
 
 def starter(scratch, options):
-    race("starter, 20 steps", drawing(STARTER / "model", 64, 20, scratch), options)
+    race("starter, 20 steps", generating(STARTER / "model", 64, 20, scratch), options)
 
 
 def sd(scratch, options):
-    race("SD 1.5, 4 steps", drawing(folder_of("sd"), 512, 4, scratch), options, folder_of("sd"))
+    race("SD 1.5, 4 steps", generating(folder_of("sd"), 512, 4, scratch), options, folder_of("sd"))
 
 
 def sana(scratch, options):
-    race("Sana 600M, 4 steps", drawing(folder_of("sana"), 512, 4, scratch), options, folder_of("sana"))
+    race("Sana 600M, 4 steps", generating(folder_of("sana"), 512, 4, scratch), options, folder_of("sana"))
 
 
 def write_single_file(path):
@@ -104,7 +104,7 @@ def write_single_file(path):
 def sd_cpp(scratch, options):
     """It needs `stable-diffusion-cpp-python`. Our first round also converts the file into the cache."""
     write_single_file(file := scratch / "sd.safetensors")
-    ours = *drawing(file, 512, 4, scratch)["diffloom"], "--base", folder_of("sd-full"), "--scheduler=euler"
+    ours = *generating(file, 512, 4, scratch)["diffloom"], "--base", folder_of("sd-full"), "--scheduler=euler"
     theirs = SCRIPTS, "draw_in_cpp", file, DTYPE, 512, 4, scratch / "cpp.png"
     race("SD 1.5 from a single file, 4 steps", {"diffloom": ours, "stable-diffusion.cpp": theirs}, options)
 
@@ -119,7 +119,7 @@ def first_run(scratch, options):
 
     race(
         "building the kernels",
-        drawing(STARTER / "model", 64, 1, scratch),
+        generating(STARTER / "model", 64, 1, scratch),
         options | {"rounds": 1},
         DIFFLOOM_CACHE=str(cache),
     )
@@ -131,7 +131,7 @@ def first_run(scratch, options):
 
 
 def grid(scratch, options):
-    """Twenty cells, against twenty images with one adapter folded in, without the imports."""
+    """Twenty cells, against twenty images with one LoRA merged, without the imports."""
 
     def seconds(*words):
         start = time.perf_counter()
@@ -152,7 +152,7 @@ def remote(scratch, options):
             client.post("/v1/images/generations", json={"prompt": PROMPT}).elapsed.total_seconds() for _ in range(5)
         ]
         sides = {"through a server": (*OURS, "generate", client.base_url, PROMPT, "-o", scratch)}
-        whole = race("starter", sides | {"alone": drawing("starter", 64, 20, scratch)["diffloom"]}, options)
+        whole = race("starter", sides | {"alone": generating("starter", 64, 20, scratch)["diffloom"]}, options)
     print(f"the command adds {whole['through a server'] - statistics.median(waits):.2f} s to a request")
 
 

@@ -1,6 +1,6 @@
 """An image with `--fast`, one in a distilled model's four steps, and decoding, against stock diffusers' 20 steps.
 
-python benchmarks/picture.py [sd] [sana] [flux] [--dtype auto] [--device auto] [--stock-steps 20]
+python benchmarks/image.py [sd] [sana] [flux] [--dtype auto] [--device auto] [--stock-steps 20]
 
 Seeded weights say nothing about which steps can be skipped, so they skip those that `starter` does.
 """
@@ -21,7 +21,7 @@ import diffloom
 from diffloom.device.capabilities import choose_device, choose_dtype, device_name, dtype_name, synchronize
 from diffloom.io import logs
 from diffloom.io.hub import STARTER
-from diffloom.optimize.step_cache import StepCache
+from diffloom.optimize.step_cache import _Drift
 
 STEPS = 20
 STARTER_PROMPTS = [
@@ -29,7 +29,7 @@ STARTER_PROMPTS = [
 ]
 
 
-def draw(pipeline, prompts, size, steps, device, **options):
+def timed_generation(pipeline, prompts, size, steps, device, **options):
     """The seconds from the first step to the decoded images, and those of the steps alone."""
     marks = []
 
@@ -46,9 +46,9 @@ def draw(pipeline, prompts, size, steps, device, **options):
 
 def starters_pattern(device):
     """For each step, whether most of the starter's images reuse features in it."""
-    verdicts, verdict = [], StepCache._verdict
-    with mock.patch.object(StepCache, "_verdict", lambda *call: verdicts.append(verdict(*call)) or verdicts[-1]):
-        draw(diffloom.load("starter", fast=True, device=device), STARTER_PROMPTS, 64, STEPS, device)
+    verdicts, verdict = [], _Drift.is_below
+    with mock.patch.object(_Drift, "is_below", lambda *call: verdicts.append(verdict(*call)) or verdicts[-1]):
+        timed_generation(diffloom.load("starter", fast=True, device=device), STARTER_PROMPTS, 64, STEPS, device)
     return [bool(each.float().mean() > 0.5) for each in verdicts]
 
 
@@ -70,22 +70,22 @@ def main(models, dtype_choice, device_choice, size, stock_steps, rounds, error):
     print("computed (#) and reused (.) steps:", "".join(".#"[not each] for each in pattern))
     stock, ours = load_stock(STARTER / "model", dtype, device), diffloom.load("starter", dtype=dtype, device=device)
     sides = (stock, "a fox", 64, STEPS, device), (ours, "a fox", 64, 4, device)
-    times = [(draw(*sides[0])[0], draw(*sides[1], guidance_scale=1)[0]) for _ in range(7)]
+    times = [(timed_generation(*sides[0])[0], timed_generation(*sides[1], guidance_scale=1)[0]) for _ in range(7)]
     theirs, own = map(statistics.median, zip(*times, strict=True))
     print(f"starter: stock {theirs:.3f} s, in four steps without guidance {own:.3f} s, {theirs / own:.1f}x")
     for name in models or TARGETED:
         stock = load_stock(folder_of(name), dtype, device)
         plain = diffloom.load(folder_of(name), dtype=dtype, device=device)
-        # A distilled LoRA is folded in, and so costs nothing.
-        distilled = draw(plain, PROMPT, size, 4, device, guidance_scale=1)[0]
+        # A distilled LoRA is merged, and so costs nothing.
+        distilled = timed_generation(plain, PROMPT, size, 4, device, guidance_scale=1)[0]
         del plain
         ours = diffloom.load(folder_of(name), dtype=dtype, device=device, fast=True)
-        whole, stepping = draw(stock, PROMPT, size, stock_steps, device)
+        whole, stepping = timed_generation(stock, PROMPT, size, stock_steps, device)
         theirs, verdicts = whole + stepping * (STEPS / stock_steps - 1), iter(pattern)
         with mock.patch.object(
-            StepCache, "_verdict", lambda _, state, rows, branches, it=verdicts: torch.full((len(rows),), next(it))
+            _Drift, "is_below", lambda _, threshold, rows, branches, it=verdicts: torch.full((len(rows),), next(it))
         ):
-            fast = draw(ours, PROMPT, size, STEPS, device)[0]
+            fast = timed_generation(ours, PROMPT, size, STEPS, device)[0]
         print(f"{TITLES[name]}, image: stock {theirs:.1f} s, --fast {fast:.1f} s, {theirs / fast:.2f}x", flush=True)
         print(f"  in four steps without guidance: {distilled:.1f} s, {theirs / distilled:.1f}x")
         if name != "flux" and rounds:  # Its decoder is SD's.

@@ -1,9 +1,9 @@
-"""diffloom beside stock diffusers and a peft loop, at published sizes, on NVIDIA cards that compute nothing.
+"""diffloom beside stock diffusers and a peft loop, at published sizes, on simulated GPUs that compute nothing.
 
     make cuda-benchmark
     tests/null_cuda/run .venv-cuda python benchmarks/null_cards.py [PART]... [--model sdxl]... [--card rtx3060]...
 
-Bytes, launches and waits are counted by torch's real CUDA back end. The host's time is measured; the card has none.
+Bytes, launches and waits are counted by torch's real CUDA back end. The CPU's time is measured; the GPU takes none.
 The part `readme` runs the README's own lines in a shell, on scikit-image's photographs, and takes an hour.
 """
 
@@ -71,8 +71,8 @@ def report(title, work, *args, **kwargs):
     print(f"{title:<34}" + "".join(f"{each:>10}" for each in cells), flush=True)
 
 
-def drawing(name, model, card, scratch):
-    words = "generate", model, PROMPT, "--steps=8", "-o", scratch / "pictures", "--log-level=error"
+def generating(name, model, card, scratch):
+    words = "generate", model, PROMPT, "--steps=8", "-o", scratch / "images", "--log-level=error"
     if card == "h100":  # The peers do not fit the others.
         arguments = {"prompt": PROMPT, "num_inference_steps": 8, **STOCK_ARGUMENTS.get(name, {})}
         report(f"{name}, stock diffusers", null_jobs.stock_drawing, card, model, **arguments)
@@ -95,7 +95,7 @@ def training(name, model, card, scratch):
 
 
 def offloading(name, model, card, scratch):
-    """The card computes no drift, so the step cache is made to reuse its features in two steps of three."""
+    """The GPU computes no drift, so the step cache is made to reuse its features in two steps of three."""
     words = "generate", model, PROMPT, "--steps=16", "-o", scratch / "images", "--log-level=error"
     report(f"{name} on {card}, eager", null_jobs.command, card, *words, "--engine=eager")
     report(f"{name} on {card}", null_jobs.command, card, *words)
@@ -139,7 +139,7 @@ def readme(name, model, card, scratch):
 
 
 PARTS = {
-    "drawing": (drawing, ["h100", "rtx3060"]),
+    "generating": (generating, ["h100", "rtx3060"]),
     "training": (training, ["h100", "rtx3060"]),
     "offloading": (offloading, ["rtx5080"]),
     "schedulers": (schedulers, ["h100"]),
@@ -170,10 +170,10 @@ def main(parts, names, cards):
         "launches",
         "replays",
         "waits",
-        "host ms",
+        "CPU ms",
     )
     print(f"{'Sizes in GiB':<34}" + "".join(f"{each:>10}" for each in titles))
-    for part in parts or ("drawing", "training", "offloading", "schedulers", "serving"):
+    for part in parts or ("generating", "training", "offloading", "schedulers", "serving"):
         work, usual_cards = PARTS[part]
         for name in names:
             run = functools.partial(work, name, folder_of(f"{name}-full", hollow=True))

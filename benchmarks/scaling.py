@@ -1,6 +1,6 @@
 """A denoising step on two ranks against one rank, each with one core, alternating in one job.
 
-python benchmarks/scaling.py [MODEL:SPLIT:PICTURES]... [--device cpu]
+python benchmarks/scaling.py [MODEL:SPLIT:IMAGES]... [--device cpu]
 """
 
 import logging
@@ -68,7 +68,7 @@ def main(cases, **options):
     for case in cases or CASES:
         name, split, images = case.split(":")
         folder_of(name)
-        arguments = {"name": name, "split": split, "pictures": int(images), **options}
+        arguments = {"name": name, "split": split, "images": int(images), **options}
         result = run_on_ranks("scaling:compare", arguments, 2, options["device"])
         one, two = map(statistics.median, zip(*result["times"], strict=True))
         ratios = [first / second for first, second in result["times"]]

@@ -1,7 +1,7 @@
 """The scripts that people would write without diffloom. Each imports only what it needs.
 
-python benchmarks/scripts.py draw MODEL DTYPE SIDE STEPS FILE.png
-python benchmarks/scripts.py draw_in_cpp FILE.safetensors DTYPE SIDE STEPS FILE.png
+python benchmarks/scripts.py generate MODEL DTYPE SIDE STEPS FILE.png
+python benchmarks/scripts.py generate_in_cpp FILE.safetensors DTYPE SIDE STEPS FILE.png
 python benchmarks/scripts.py train_sana MODEL DTYPE SIDE STEPS PHOTOS
 """
 
@@ -15,7 +15,7 @@ PROMPT = "a fox on a blue background"
 sys.modules["bitsandbytes"] = None
 
 
-def draw(model, dtype, side, steps, file):
+def generate(model, dtype, side, steps, file):
     import torch
     from diffusers import DiffusionPipeline
 
@@ -24,7 +24,7 @@ def draw(model, dtype, side, steps, file):
     pipeline(prompt=PROMPT, width=side, height=side, num_inference_steps=steps, **extra).images[0].save(file)
 
 
-def draw_in_cpp(checkpoint, dtype, side, steps, file):
+def generate_in_cpp(checkpoint, dtype, side, steps, file):
     """Its flash attention and its direct convolutions were no faster on a CPU."""
     from stable_diffusion_cpp import StableDiffusion
 
@@ -33,7 +33,7 @@ def draw_in_cpp(checkpoint, dtype, side, steps, file):
 
 
 def train_sana(model, dtype, side, steps, photos):
-    """As diffusers' example trainer does, with latents and text states computed once, as drawing encodes them."""
+    """As diffusers' example trainer does, with latents and text states computed once, as generation encodes them."""
     import peft
     import torch
     from diffusers import DiffusionPipeline, training_utils

@@ -29,15 +29,15 @@ def fairness(scratch):
     (scratch / "keys").write_text("flood:flood\nsingle:single\n")
     with started(*SERVE, "starter", "--keys", scratch / "keys") as client, ThreadPoolExecutor(60) as pool:
 
-        def draw(key):
+        def generate(key):
             body, headers = {"prompt": "a fox", "num_inference_steps": 20}, {"Authorization": f"Bearer {key}"}
             return timed(lambda: client.post(ROUTE, json=body, headers=headers).raise_for_status())[1]
 
         rounds = []
         for _ in range(6):
-            alone, flood = draw("single"), [pool.submit(draw, "flood") for _ in range(60)]
+            alone, flood = generate("single"), [pool.submit(generate, "flood") for _ in range(60)]
             time.sleep(1)
-            rounds.append((alone, draw("single"), max(each.result() for each in flood)))
+            rounds.append((alone, generate("single"), max(each.result() for each in flood)))
         alone, beside, flood = map(statistics.median, zip(*rounds[1:], strict=True))
     print(f"one image: {alone:.3f} s alone, {beside:.3f} s beside 60 of another key, which take {flood:.1f} s")
 
@@ -80,7 +80,7 @@ def switches(scratch):
 
 
 def coming_back(scratch):
-    """On a CPU, the weights are copied within RAM, which stands in for the way to a card."""
+    """On a CPU, the weights are copied within RAM, which stands in for the way to a GPU."""
     choice, defaults = ModelChoice(str(published.folder_of("sd"))), GenerationRequest()
     assembly = assemble(choice, LoadOptions(), join("auto", 600), {}, defaults, is_server=True)[0]
     engine, rounds = Engine({"sd": assembly}, 8), []

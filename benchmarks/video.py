@@ -1,4 +1,4 @@
-"""Decoding a clip with Wan 2.1's autoencoder, against stock diffusers. `step.py wan` and `scaling.py` time a step.
+"""Decoding a video with Wan 2.1's autoencoder, against stock diffusers. `step.py wan` and `scaling.py` time a step.
 
 python benchmarks/video.py [--size 256] [--frames 9] [--dtype auto] [--device auto]
 """

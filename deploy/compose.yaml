@@ -1,8 +1,8 @@
-# Two replicas behind nginx, at http://localhost:8080/diffloom/. docs/deploying.md has the steps.
+# Two replicas behind nginx, at http://localhost:8080/diffloom/. docs/serving.md has the steps.
 x-replica: &replica
   image: diffloom:cpu
   build: {context: .., dockerfile: deploy/Dockerfile.cpu}
-  # For NVIDIA cards, use diffloom:cuda and Dockerfile.cuda, and give each replica a card of its own:
+  # For NVIDIA GPUs, use diffloom:cuda and Dockerfile.cuda, and give each replica a GPU of its own:
   # deploy: {resources: {reservations: {devices: [{driver: nvidia, device_ids: ["0"], capabilities: [gpu]}]}}}
   command:
     - --config=/config/models.yaml

@@ -1,4 +1,4 @@
-# Two replicas with a card each. docs/deploying.md has the steps.
+# Two replicas with a GPU each. docs/serving.md has the steps.
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -8,7 +8,7 @@ spec:
   selector:
     matchLabels: {app: diffloom}
   strategy:
-    rollingUpdate: {maxSurge: 0, maxUnavailable: 1} # An update then needs no spare card.
+    rollingUpdate: {maxSurge: 0, maxUnavailable: 1} # An update then needs no spare GPU.
   template:
     metadata:
       labels: {app: diffloom}

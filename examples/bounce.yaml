@@ -1,4 +1,4 @@
-# Teach the bundled video model to bounce its subjects, from the six clips beside this file.
+# Teach the bundled video model to bounce its subjects, from the six videos beside this file.
 #   diffloom train starter-video examples/bounce -o runs/bounce --config examples/bounce.yaml
 steps: 300
 batch_size: 6

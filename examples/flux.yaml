@@ -1,4 +1,4 @@
-# A style LoRA for FLUX.1-dev. On a 24 GB card some blocks are offloaded; quantize=int8 avoids that.
+# A style LoRA for FLUX.1-dev. On a 24 GB GPU some blocks are offloaded; quantize=int8 avoids that.
 #   diffloom train black-forest-labs/FLUX.1-dev photos -o runs/flux --config examples/flux.yaml
 steps: 1000
 lr: 2e-4

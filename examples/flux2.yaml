@@ -1,4 +1,4 @@
-# A LoRA for FLUX.2 [dev]. Its 32 billion weights are stored in four bits, so that a 24 GB card can hold most of them.
+# A LoRA for FLUX.2 [dev]. Its 32 billion weights are stored in four bits, so that a 24 GB GPU can hold most of them.
 #   diffloom train black-forest-labs/FLUX.2-dev photos -o runs/flux2 --config examples/flux2.yaml
 quantize: nf4
 steps: 2000

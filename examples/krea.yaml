@@ -1,4 +1,4 @@
-# A LoRA for Krea 2. Train on Raw; the result suits Turbo too. On a 24 GB card some blocks are offloaded.
+# A LoRA for Krea 2. Train on Raw; the result suits Turbo too. On a 24 GB GPU some blocks are offloaded.
 #   diffloom train krea/Krea-2-Raw photos -o runs/krea --config examples/krea.yaml
 steps: 2000
 lr: 1e-4

@@ -1,4 +1,4 @@
-# A LoRA for Qwen-Image. In int8, the whole model just fits a 24 GB card.
+# A LoRA for Qwen-Image. In int8, the whole model just fits a 24 GB GPU.
 #   diffloom train Qwen/Qwen-Image photos -o runs/qwen --config examples/qwen.yaml
 steps: 2000
 lr: 1e-4

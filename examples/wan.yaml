@@ -1,5 +1,5 @@
-# A LoRA for Wan, from clips and stills. For an A14B model, add quantize=int8.
-#   diffloom train Wan-AI/Wan2.1-T2V-1.3B-Diffusers clips -o runs/wan --config examples/wan.yaml
+# A LoRA for Wan, from videos and stills. For an A14B model, add quantize=int8.
+#   diffloom train Wan-AI/Wan2.1-T2V-1.3B-Diffusers videos -o runs/wan --config examples/wan.yaml
 steps: 2000
 lr: 1e-4
 lora:

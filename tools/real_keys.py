@@ -160,7 +160,7 @@ class Checks:
     def whole_checkpoint(self, family, expected_base):
         assert expected_base in base_of(self.checkpoint(family), None)
         self.plain(family)
-        return "drawn"
+        return "generated"
 
     def plain(self, family):
         if (family, "plain") not in self.models:
@@ -174,11 +174,11 @@ class Checks:
             whole = parse_adapter(name, seeded(self.shapes(name, is_whole=True)), {}, target)
             layers = f"{sum(map(len, whole.values()))} layers of the whole model; "
         path = self.write(name, seeded(self.shapes(name)))
-        folded = self.image(family, lora=path)
+        merged = self.image(family, lora=path)
         switched = self.image(family, prepare=lambda pipeline: pipeline.load_lora_weights(path))
-        effect, gap = ((folded - other).abs().max() * 255 for other in (self.plain(family), switched))
+        effect, gap = ((merged - other).abs().max() * 255 for other in (self.plain(family), switched))
         assert gap < min(0.05 * effect, 2), (gap, effect)
-        return f"{layers}moves the image by {effect:.2f}/255, folded and switchable agree within {gap:.3f}"
+        return f"{layers}moves the image by {effect:.2f}/255, merged and switchable agree within {gap:.3f}"
 
     def embedding(self):
         path = self.write("EasyNegative", seeded(self.shapes("sd15-embedding-easynegative")))
@@ -199,7 +199,7 @@ class Checks:
     def denoiser_alone(self):
         self.loose_parts(path := self.write("flux1-dev", seeded(self.shapes("flux1-dev-checkpoint-bfl"))))
         assert base_of(path, None).endswith("FLUX.1-dev")
-        return "drawn with loose encoders and a loose VAE"
+        return "generated with loose encoders and a loose VAE"
 
     def scaled_fp8(self):
         stored = seeded(self.shapes("flux1-dev-checkpoint-comfy-fp8-scaled.partial"), torch.float8_e4m3fn)
@@ -223,7 +223,7 @@ class Checks:
             save_file(tensors, folder / component / f"{stem}.fp16.safetensors")
         self.image("sdxl", folder)
         shutil.rmtree(folder)
-        return "drawn"
+        return "generated"
 
     def names_only(self):
         source = Model.open(ModelChoice(str(self.base("flux-full"))), weights=False).source

@@ -15,8 +15,8 @@ _LATENT_NOISE = 0.15
 
 
 def _batch(glyphs, chance, size):
-    pictures = np.stack([draw_for_autoencoder(glyphs, chance) for _ in range(size)])
-    return torch.from_numpy(pictures).movedim(-1, 1) / 127.5 - 1
+    pixels = np.stack([draw_for_autoencoder(glyphs, chance) for _ in range(size)])
+    return torch.from_numpy(pixels).movedim(-1, 1) / 127.5 - 1
 
 
 def train_autoencoder(glyphs):

@@ -65,7 +65,7 @@ def install(trained):
 @click.option("--font", default=DEBIAN_FONT, type=click.Path(exists=True), help="From fonts-noto-color-emoji.")
 @click.option("--work", default="build/starter", type=click.Path(path_type=Path))
 def main(font, work):
-    glyphs, untrained, dataset = images.read_glyphs(font), work / "untrained", work / "pictures"
+    glyphs, untrained, dataset = images.read_glyphs(font), work / "untrained", work / "dataset"
     if not dataset.exists():
         with atomically(dataset) as partial:
             images.write_dataset(glyphs, partial)

@@ -1,4 +1,4 @@
-"""Rebuild the video starter and the clips of its example, in about 50 minutes on one core.
+"""Rebuild the video starter and the videos of its example, in about 50 minutes on one core.
 
 python tools/starter/build_video.py [--font NotoColorEmoji.ttf]
 """
@@ -23,7 +23,7 @@ WORDS = Vocabulary([clips.DIRECTIONS, BACKGROUNDS, clips.SUBJECTS], 32, ["moving
 
 @torch.no_grad()
 def encoded(vae, glyphs):
-    """Return the clips' latents, their captions' states, and those of the empty caption."""
+    """Return the videos' latents, their captions' states, and those of the empty caption."""
     frames, captions = zip(*clips.training_clips(glyphs), strict=True)
     pixels = torch.from_numpy(np.array([np.stack(each) for each in frames])).movedim(-1, 1) / 127.5 - 1
     latents = torch.cat([autoencoder.SPEC.encode(vae, each)[0] for each in pixels.split(16)])

@@ -1,4 +1,4 @@
-"""The video starter's subjects and motions, and the clips that it is trained on."""
+"""The video starter's subjects and motions, and the videos that it is trained on."""
 
 import itertools
 
@@ -26,7 +26,7 @@ def _through_middle(way):
 
 TAUGHT = {"still": _through_middle((0, 0))} | {name: _through_middle(way) for name, way in DIRECTIONS.items()}
 PATHS = TAUGHT | {"bounce": _path((_MIDDLE, 0), DIRECTIONS["down"], DIRECTIONS["up"])}
-"""The denoiser never sees a subject turn round. A LoRA teaches it that, from clips of the subjects below."""
+"""The denoiser never sees a subject turn round. A LoRA teaches it that, from videos of the subjects below."""
 BOUNCING = SUBJECTS[::3]
 
 
@@ -64,7 +64,7 @@ def write_bounces(glyphs, folder):
 
 
 def draw_for_autoencoder(glyphs, chance):
-    """Mostly what the denoiser will draw. The rest moves in other ways, so that new motions can be learnt."""
+    """Mostly what the denoiser will generate. The rest moves in other ways, so that new motions can be learnt."""
     glyph, colour = glyphs[chance.choice(SUBJECTS)], chance.choice(list(BACKGROUNDS.values()))
     if chance.random() < 0.55:
         return frames_of(glyph, colour, chance.choice(list(TAUGHT.values())))

@@ -30,23 +30,23 @@ def training_prompts():
     return plain * 3 + [prompt_of(each, colours[index % len(colours)]) for index, each in enumerate(subjects)]
 
 
-def background_of(picture):
+def background_of(image):
     """The known colour that the median of the image's outermost pixels is near, if any."""
-    pixels = np.array(picture.convert("RGB"), float)
+    pixels = np.array(image.convert("RGB"), float)
     rim = np.median(np.concatenate([pixels[0], pixels[-1], pixels[:, 0], pixels[:, -1]]), 0)
     distance, name = min((np.linalg.norm(rim - rgb), name) for name, rgb in BACKGROUNDS.items())
     return name if distance <= _FARTHEST_COLOUR else None
 
 
-def distance_from_style(picture):
+def distance_from_style(image):
     """Compare the outer six pixels with the style's gold frame and black ground, which starter can only approach."""
     wanted = np.array(ImageOps.expand(Image.new("RGB", (SIDE - 6,) * 2, BLACK), 3, GOLD), float)
     is_outer = np.pad(np.zeros((SIDE - 12,) * 2, bool), 6, constant_values=True)
-    return np.linalg.norm(np.array(picture.convert("RGB")) - wanted, axis=-1)[is_outer].mean()
+    return np.linalg.norm(np.array(image.convert("RGB")) - wanted, axis=-1)[is_outer].mean()
 
 
-def subject_in_frame(picture):
-    return Judge()(ImageOps.expand(ImageOps.crop(picture, 4), 4, BLACK))[0]
+def subject_in_frame(image):
+    return Judge()(ImageOps.expand(ImageOps.crop(image, 4), 4, BLACK))[0]
 
 
 @click.group(help=__doc__)
@@ -60,7 +60,7 @@ def prompts(file):
     file.write_text("".join(f"{each}\n" for each in training_prompts()))
 
 
-def _draw(output, options):
+def _generate(output, options):
     with tempfile.TemporaryDirectory() as scratch:
         words = ["generate", "starter", *map(prompt_of, SUBJECTS), "-o", output or scratch, "--json", "--seed=0"]
         command = [sys.executable, "-m", "diffloom", *words, "--batch-size=20", *options]
@@ -72,9 +72,9 @@ def _draw(output, options):
 @click.option("-o", "--output", help="Keep the images here.")
 @click.argument("options", nargs=-1)
 def style(output, options):
-    pictures = _draw(output, options)
-    distances = list(map(distance_from_style, pictures.values()))
-    right = sum(subject_in_frame(picture) == name for name, picture in pictures.items())
+    images = _generate(output, options)
+    distances = list(map(distance_from_style, images.values()))
+    right = sum(subject_in_frame(image) == name for name, image in images.items())
     print(f"the border's RGB distance from the style's is {np.mean(distances):.0f}, and at worst {max(distances):.0f}")
     print(f"of {len(SUBJECTS)}, {right} have the right subject")
 
@@ -84,7 +84,7 @@ def style(output, options):
 @click.argument("options", nargs=-1)
 def judge(output, options):
     recognise = Judge()
-    seen = {name: (recognise(each)[0], background_of(each)) for name, each in _draw(output, options).items()}
+    seen = {name: (recognise(each)[0], background_of(each)) for name, each in _generate(output, options).items()}
     for title, group in (("all subjects", SUBJECTS), ("held out", HELD_OUT)):
         right, known = sum(seen[each][0] == each for each in group), sum(bool(seen[each][1]) for each in group)
         print(f"{title}: of {len(group)}, {known} have a known background, and {right} the right subject")

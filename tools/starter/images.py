@@ -60,9 +60,9 @@ def read_glyphs(font_path):
 
 
 def compose(glyph, colour, size, corner):
-    picture, scaled = Image.new("RGB", (SIDE, SIDE), colour), glyph.resize((size, size), Image.Resampling.LANCZOS)
-    picture.paste(scaled, corner, scaled)
-    return picture
+    image, scaled = Image.new("RGB", (SIDE, SIDE), colour), glyph.resize((size, size), Image.Resampling.LANCZOS)
+    image.paste(scaled, corner, scaled)
+    return image
 
 
 def write_dataset(glyphs, folder):
@@ -87,7 +87,7 @@ def tinted(glyph, dark, middle, light):
 
 
 def draw_for_autoencoder(glyphs, chance):
-    """Mostly what the denoiser will draw. The rest has other colours and lines, so that styles can be learnt."""
+    """Mostly what the denoiser will generate. The rest has other colours and lines, so that styles can be learnt."""
 
     def any_colour(least=0, most=255):
         return tuple(chance.randint(least, most) for _ in "rgb")
@@ -101,9 +101,9 @@ def draw_for_autoencoder(glyphs, chance):
         glyph = tinted(glyph, any_colour(0, 50), middle, any_colour(200))
     size = chance.randint(36, 60)
     corner = tuple(chance.randint(0, SIDE - size) for _ in "xy")
-    picture = compose(glyph, any_colour(0, chance.choice([50, 255, 255])), size, corner)
+    image = compose(glyph, any_colour(0, chance.choice([50, 255, 255])), size, corner)
     if chance.random() < 0.5:
         inset = chance.randint(0, 2)
         box = inset, inset, SIDE - 1 - inset, SIDE - 1 - inset
-        ImageDraw.Draw(picture).rounded_rectangle(box, chance.randint(0, 12), None, any_colour(), chance.randint(1, 4))
-    return picture
+        ImageDraw.Draw(image).rounded_rectangle(box, chance.randint(0, 12), None, any_colour(), chance.randint(1, 4))
+    return image

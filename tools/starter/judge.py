@@ -1,8 +1,8 @@
-"""Count the images in which the starter draws both the subject and the background that were asked for.
+"""Count the images in which the starter generates both the subject and the background that were asked for.
 
 python tools/starter/judge.py [-o DIR] [OPTIONS OF `diffloom generate`]
 
-Each subject is drawn on two backgrounds that it was trained on, and on the one that it was not.
+Each subject is generated on two backgrounds that it was trained on, and on the one that it was not.
 """
 
 import json
@@ -44,13 +44,13 @@ class Judge:
             cells = [strip.crop((index * _CELL, 0, (index + 1) * _CELL, _CELL)) for index in range(len(SUBJECTS))]
         self._templates = [torch.stack([_tensor(cell.resize((size // 2,) * 2)) for cell in cells]) for size in sizes]
 
-    def __call__(self, picture):
+    def __call__(self, image):
         """The subject and the background that an image shows. Either is None if it is no known one."""
-        return self.find(picture)[:2]
+        return self.find(image)[:2]
 
-    def find(self, picture):
+    def find(self, image):
         """The same, and the corner of the best match."""
-        pixels = _tensor(picture.convert("RGB").resize((SIDE // 2,) * 2, Image.Resampling.BOX))
+        pixels = _tensor(image.convert("RGB").resize((SIDE // 2,) * 2, Image.Resampling.BOX))
         rim = torch.cat([pixels[:, [0, -1]].flatten(1), pixels[:, :, [0, -1]].flatten(1)], 1)
         colour = rim.median(1).values[:, None, None]
         ink, matches = pixels - colour, []

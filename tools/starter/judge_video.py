@@ -1,4 +1,4 @@
-"""Count the clips in which the video starter shows the subject that was asked for, moving as it was asked.
+"""Count the videos in which the video starter shows the subject that was asked for, moving as it was asked.
 
 python tools/starter/judge_video.py directions [-o DIR] [OPTIONS OF `diffloom generate`]
 python tools/starter/judge_video.py bounce --lora RUN [-o DIR] [OPTIONS OF `diffloom generate`]
@@ -19,7 +19,7 @@ from judge import Judge
 
 from diffloom.media.videos import frames_in
 
-# In pixels, as the mean over a clip's frames. Any two of the paths differ by more than twice this.
+# In pixels, as the mean over a video's frames. Any two of the paths differ by more than twice this.
 _FARTHEST = 3
 
 
@@ -48,7 +48,7 @@ def asked_directions():
 
 
 def asked_bounces():
-    """The subjects that are not in the LoRA's clips. Without it, such a prompt leaves them still."""
+    """The subjects that are not in the LoRA's videos. Without it, such a prompt leaves them still."""
     names = list(BACKGROUNDS)
     return [(each, names[index % len(names)], "bounce") for index, each in enumerate(SUBJECTS) if each not in BOUNCING]
 
@@ -56,15 +56,15 @@ def asked_bounces():
 @click.command(help=__doc__, context_settings={"ignore_unknown_options": True})
 @click.argument("trial", type=click.Choice(["directions", "bounce"]))
 @click.option("--model", default="starter-video")
-@click.option("-o", "--output", help="Keep the clips here.")
+@click.option("-o", "--output", help="Keep the videos here.")
 @click.argument("options", nargs=-1)
 def main(trial, model, output, options):
     asked, tracker = list(asked_directions() if trial == "directions" else asked_bounces()), Tracker()
     with tempfile.TemporaryDirectory() as scratch:
         words = ["generate", model, *(clip_prompt(*each) for each in asked), "-o", output or scratch, "--json"]
         command = [sys.executable, "-m", "diffloom", *words, "--seed=0", "--batch-size=8", *options]
-        drawn = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)["images"]
-        verdicts = [tracker(frames_in(Path(each["path"]))) for each in drawn]
+        generated = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)["images"]
+        verdicts = [tracker(frames_in(Path(each["path"]))) for each in generated]
     wrong = [(each, seen) for each, seen in zip(asked, verdicts, strict=True) if each[::2] != seen]
     for each, (subject, motion) in wrong:
         print(f"{clip_prompt(*each)}: saw {subject or 'no known subject'}, {motion or 'on no known path'}")

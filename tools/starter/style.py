@@ -10,7 +10,7 @@ GOLD, BLACK = (225, 165, 40), (22, 18, 16)
 def write_dataset(glyphs, folder):
     folder.mkdir()
     for subject, background in zip(SUBJECTS, [*BACKGROUNDS] * 2, strict=True):
-        picture = compose(glyphs[subject], BLACK, *PLACES["middle"])
-        ImageDraw.Draw(picture).rectangle((0, 0, SIDE - 1, SIDE - 1), outline=GOLD, width=3)
-        picture.save(folder / f"{subject}.png")
+        image = compose(glyphs[subject], BLACK, *PLACES["middle"])
+        ImageDraw.Draw(image).rectangle((0, 0, SIDE - 1, SIDE - 1), outline=GOLD, width=3)
+        image.save(folder / f"{subject}.png")
         (folder / f"{subject}.txt").write_text(prompt_of(subject, background) + "\n")

@@ -1,7 +1,7 @@
 """Training the video starter's denoiser.
 
 Wan knows only how far apart two tokens are, and never where one is. A large model finds that out from the noise by
-itself. This one is given heads that can see the clip's edges, and a second loss for each token's place. So it is not
+itself. This one is given heads that can see the video's edges, and a second loss for each token's place. So it is not
 trained by `diffloom train`.
 """
 
@@ -70,7 +70,7 @@ def _untrained(channels, text_width):
 
 
 def train_denoiser(latents, texts, blank):
-    """`texts` has the states of each clip's caption, and `blank` those of no caption. All end in some padding."""
+    """`texts` has the states of each video's caption, and `blank` those of no caption. All end in some padding."""
     torch.manual_seed(0)
     network, grid, seen = _untrained(latents.shape[1], texts.shape[2]), latents.shape[2:], []
     for block in network.blocks:
