@@ -327,5 +327,5 @@ def test_the_manual_shows_the_table():
     for family in FAMILIES.values():
         titles.setdefault(family.presets, []).append(family.title)
     rows = [row(", ".join(names), preset) for presets, names in titles.items() for preset in presets]
-    page = (Path(__file__).parents[2] / "docs/presets.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/models.md").read_text()
     assert re.search(r"\| Family \| `--preset`.*\n.*\n((?:\|.*\n)*)", page)[1].splitlines() == rows, "\n".join(rows)

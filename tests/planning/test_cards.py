@@ -116,7 +116,7 @@ _A_STEP = "--train", "steps=1", "engine=eager", "resolution=1024"
     ],
 )
 def test_times_are_near_published_ones(published_seconds, kernels, job, plan, monkeypatch):
-    """docs/planning.md names the sources. Their times leave out compiling."""
+    """docs/testing.md names the sources. Their times leave out compiling."""
     monkeypatch.setenv("DIFFLOOM_KERNELS", kernels)
     seconds = plan(*job)["seconds"] - COMPILING_SECONDS * (_COMPILED in job)
     assert seconds == pytest.approx(published_seconds, rel=0.25)
