@@ -8,6 +8,7 @@ from pydantic import TypeAdapter
 from safetensors.torch import load_file
 
 from diffloom import InputError
+from diffloom.commands.caption import CaptionJob
 from diffloom.commands.generate import GenerateJob
 from diffloom.commands.jobs import JobSpec, read_job, run_job
 from diffloom.media.encoding import read_record
@@ -49,6 +50,12 @@ def test_a_stored_job_trains_as_the_command_does(command, kind, tiny, photos, tm
     theirs = load_file(succeed(command, tiny("sd"), photos, "-o", tmp_path / "b", *words)["weights"])
     assert losses(tmp_path / "a") == losses(tmp_path / "b")
     torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+
+
+def test_a_stored_job_captions(photos):
+    job = CaptionJob.from_keywords(data=photos, dtype=torch.float32)
+    assert stored(job) == job
+    assert run_job(stored(job)) == succeed("caption", photos)
 
 
 @pytest.mark.parametrize(

@@ -18,14 +18,17 @@ from support.stock import difference, draw, load_stock
 DRAWING = {"size": "32x32", "steps": 3, "dtype": torch.float32}
 
 
-@pytest.mark.parametrize("command", ["generate", "plan"])
-def test_every_option_is_a_keyword_with_its_help(command):
+@pytest.mark.parametrize(
+    ("command", "words"),
+    [("generate", "fit `max_memory`"), ("plan", "fit `max_memory`"), ("caption", "at once. Default: 4.")],
+)
+def test_every_option_is_a_keyword_with_its_help(command, words):
     function = getattr(diffloom, command)
     options = {each.name for each in main.commands[command].params if isinstance(each, click.Option)}
     parameters = inspect.signature(function).parameters.values()
     keywords = {each.name for each in parameters if each.kind is each.KEYWORD_ONLY}
     assert options - {"as_json", "log_level", "debug"} == keywords - {"settings"}
-    assert "or only enough to fit `max_memory`" in " ".join(function.__doc__.split())
+    assert words in " ".join(function.__doc__.split())
 
 
 def test_generate_draws_the_stock_images(tiny, adapter, tmp_path):
@@ -47,6 +50,8 @@ def test_bad_keywords_are_named(tmp_path):
         diffloom.generate("starter", "a fox", output=tmp_path, steps="many")
     with pytest.raises(diffloom.InputError, match="needs the `model`"):
         diffloom.export("run", tmp_path / "out.safetensors", format="kohya")
+    with pytest.raises(diffloom.InputError, match="`opset` is for exporting to ONNX"):
+        diffloom.export("run", tmp_path / "out.safetensors", format="kohya", model="starter", opset=17)
 
 
 def test_a_table_names_the_files(tiny, tmp_path):

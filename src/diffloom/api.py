@@ -10,13 +10,17 @@ from typing import Any, Literal, TypeVar
 
 from diffloom.commands import explaining_imports
 from diffloom.commands import plan as plan_command
+from diffloom.commands.caption import CaptionJob
 from diffloom.commands.export import LoraExportKeywords, OnnxExportKeywords, export_lora, export_onnx
 from diffloom.commands.generate import GenerateJob
-from diffloom.errors import InputError, require_choice
+from diffloom.commands.jobs import run_job
+from diffloom.errors import InputError, field_named, require_choice
 from diffloom.loras.choice import AdapterChoice
 from diffloom.options import LoadOptions, ModelChoice, ModelKeywords, listed_adapters
 from diffloom.results import Captioned, Exported, Generated, Picture, Planned
 from diffloom.schema import Keywords, keywords_of, take
+from diffloom.training.config import flatten
+from diffloom.training.request import DistillJob, TrainJob
 
 PathLike = str | os.PathLike[str]
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -33,7 +37,7 @@ def _with_options(keywords: type[Keywords]) -> Callable[[Function], Function]:
         for name, option in keywords.options().items():
             parameters.append(inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None))
             choices = f" One of {', '.join(option.choices)}." if option.choices else ""
-            default = f" Default: {option.unset}." if option.unset else ""
+            default = f" Default: {keywords.shown_default(name)}." if keywords.shown_default(name) else ""
             text = f"{name}: {option.described()}{choices}{default}"
             lines += textwrap.wrap(text, 110, initial_indent=" " * 4, subsequent_indent=" " * 8)
         if catch_all.name != "options":  # It takes further keywords too.
@@ -89,8 +93,6 @@ def generate(
         model: What `load` takes, or the address of a `diffloom serve`. With `like` it may be left out.
         prompts: One or several. `prompt_file` adds those of a text file or a table.
     """
-    from diffloom.commands.jobs import run_job
-
     result = run_job(GenerateJob.from_keywords(model=model, prompts=prompts or None, output=output, **options))
     pictures = [
         Picture(Path(image["path"]), image["prompt"], image["seed"], image["width"], image["height"])
@@ -114,8 +116,6 @@ def plan(
     Args:
         train: Size a training run, which `config` and `settings` describe as they do for `train`.
     """
-    from diffloom.training.config import flatten
-
     keywords = plan_command.PlanKeywords.from_keywords(model=model, **options)
     file = None if config is None else os.fspath(config)
     result = plan_command.plan(keywords, train=train, config=file, overrides=dict(flatten(settings or {})))
@@ -149,21 +149,19 @@ def export(
     if format == "onnx":
         result = export_onnx(os.fspath(output), OnnxExportKeywords.from_keywords(model=source, **options))
     else:
+        for_onnx = OnnxExportKeywords.model_fields.keys() - LoraExportKeywords.model_fields.keys()
+        options = {name: value for name, value in options.items() if value is not None}
+        if wrong := options.keys() & for_onnx:
+            raise InputError.about("{field} is for exporting to ONNX; leave it out", field=field_named(min(wrong)))
         keywords = LoraExportKeywords.from_keywords(model=model, **options)
         result = export_lora(os.fspath(source), format, os.fspath(output), keywords)
     return Exported(Path(output), result)
 
 
-@explaining_imports()
+@_with_options(CaptionJob)
 def caption(data: PathLike, **options: Any) -> Captioned:
     """Write a `.txt` caption beside each image and video in the folder `data`, as `diffloom caption` does."""
-    from diffloom.commands.caption import caption as run
-    from diffloom.options import plain_name
-
-    plain: Any = {
-        name: plain_name(value) if name in ("model", "device", "dtype") else value for name, value in options.items()
-    }
-    result = run(os.fspath(data), **plain)
+    result = run_job(CaptionJob.from_keywords(data=data, **options))
     captions = {Path(path): text for path, text in result["captions"].items()}
     return Captioned(captions, result["kept"], result["problems"])
 
@@ -188,8 +186,6 @@ def train(
             run, which can be resumed. Under `torchrun`, only the first process calls it.
         **settings: They override the file. Nested ones are `lora={"rank": 8}` or `**{"lora.rank": 8}`.
     """
-    from diffloom.commands.jobs import TrainJob, run_job
-
     fields = _model_and_overrides(model, settings)
     job = TrainJob.from_keywords(dataset=dataset, output=output, config=config, devices=devices, **fields)
     return Path(run_job(job, on_step)["weights"])
@@ -214,8 +210,6 @@ def distill(
         lora: One LoRA or a list, which the result includes. A mapping has the `lora.*` settings, as for `train`.
         **settings: As for `train`, with `student={"steps": 4}` and `teacher={"guidance": 5}`.
     """
-    from diffloom.commands.jobs import DistillJob, run_job
-
     included = []
     if isinstance(lora, Mapping):
         settings["lora"] = lora

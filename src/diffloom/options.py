@@ -140,10 +140,6 @@ class Split:
     def __str__(self) -> str:
         return ",".join(f"{axis}={degree}" for axis, degree in self.degrees.items() if degree > 1) or "none"
 
-    @property
-    def recorded(self) -> str:
-        return str(self) if self.ranks > 1 else "tensor=1"
-
 
 def parse_size(text: str) -> tuple[int, int]:
     """Return the width and height of `512` or `512x768`."""
@@ -410,6 +406,7 @@ class LoadOptions:
             given_as=CommaSeparated,
             parse=Split.parse,
             metavar="AXIS=N,...",
+            unset="the planner's choice, with several devices or a memory limit",
         ),
     ] = None
     """None leaves the split to a shard folder or the planner."""
@@ -442,7 +439,7 @@ class LoadOptions:
     max_memory: Annotated[
         int | None,
         Option(
-            "The memory to use on each device, such as 12GiB. Without $split, the planner then chooses one.",
+            "The memory to use on each device, such as 12GiB.",
             given_as=AsText,
             parse=parse_amount,
             metavar="AMOUNT",

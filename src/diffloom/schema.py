@@ -130,6 +130,12 @@ class Schema(BaseModel):
         }
 
     @classmethod
+    def shown_default(cls, name: str) -> object:
+        """Return what help says of an option that is not given. It is false if there is nothing to say."""
+        field = cls.model_fields[name]
+        return cls.options()[name].unset or (not field.is_required() and field.default)
+
+    @classmethod
     def parse(cls, values: Mapping[str, Any], origin: str = "") -> Self:
         """Validate what a user gave, and raise the `input_error` for the first bad value."""
         try:

@@ -62,7 +62,7 @@ def test_generate_options(name, option, message, refused, tiny):
     ("name", "word", "message"),
     [
         ("sd", "lora.rnak=4", "lora.rank"),
-        ("sd", "dtype=int8", "unknown dtype 'int8'"),
+        ("sd", "dtype=int8", "dtype is 'int8'; choose from auto"),
         ("sd", "lora.targets=[to_qq]", "try to_q"),
         ("sd", "optimizer.name=absent.Optimizer", "cannot be imported"),
         ("sd", "optimizer.args.bets=1", "bets"),
@@ -163,7 +163,7 @@ def test_a_vae_that_does_not_fit_its_config(refused, tiny, tmp_path):
     assert "come from different models" in refused("generate", model, "a fox")
 
 
-def test_a_image_too_small_for_the_sequence_axis(tiny):
+def test_an_image_too_small_for_the_sequence_axis(tiny):
     model = Model.open(ModelChoice(str(tiny("sana"))))
     check_sampling(model, Split(sequence=4), Sampling(64, 32))
     with pytest.raises(diffloom.InputError, match="nearest that can is sequence=4"):

@@ -141,7 +141,7 @@ def test_changed_files_are_named(tiny, adapter, tmp_path):
     assert "has changed" not in invoke("generate", "--like", first, "-o", tmp_path / "same").stderr
     shutil.copy(adapter("sd", seed=1), file)
     shutil.copytree(tiny("sd", seed=1) / "unet", model / "unet", dirs_exist_ok=True)
-    changed, again = ["the unet of model", "the adapter ink.safetensors"], ("--like", first, "-o", tmp_path / "b")
+    changed, again = ["the unet of model", "the LoRA ink.safetensors"], ("--like", first, "-o", tmp_path / "b")
     assert f"{changed[0]} has changed" in refusal("generate", *again)
     assert f"{changed[1]} has changed" in refusal("generate", model, *again)
     succeed("generate", model, "--lora", file, *again)

@@ -191,7 +191,7 @@ def test_a_table_mixes_tasks(tiny, photo, tmp_path):
     ("name", "words", "message"),
     [
         ("krea", "--image photo.png", "no pipeline for img2img (--image) with"),
-        ("krea", "--image photo.png --mask mask.png", "(Krea 2); this model is for drawing from a prompt alone"),
+        ("krea", "--image photo.png --mask mask.png", "(Krea 2); this model is for generating from a prompt alone"),
         ("sd", "--reference large.png", "no pipeline for editing by instruction"),
         ("qwen", "--reference large.png", "no pipeline for editing by instruction"),
         ("flux", "--reference large.png --reference large.png", "takes 1 reference, not 2"),

@@ -78,7 +78,7 @@ def test_a_full_window_ends_at_a_near_comma(tiny):
 
 
 @pytest.mark.parametrize("name", ["sd", "sdxl"])
-def test_a_image_does_not_depend_on_its_neighbours_lengths(name, tiny, tmp_path):
+def test_an_image_does_not_depend_on_its_neighbours_lengths(name, tiny, tmp_path):
     prompts, options = ("a fox", LONG, LONG * 2 + "end"), (*QUICK, "--prompt-syntax=a1111", f"--negative={LONG}")
     for size in (1, 3):
         result = invoke("generate", tiny(name), *prompts, *options, f"--batch-size={size}", "-o", tmp_path / str(size))

@@ -5,7 +5,8 @@ from typing import Any
 import click
 
 from diffloom.cli.common import flags_of, reporting
-from diffloom.commands.caption import CaptionJob, run_captioning
+from diffloom.commands.caption import CaptionJob
+from diffloom.commands.jobs import run_job
 
 
 @click.command()
@@ -17,7 +18,7 @@ def caption(**options: Any) -> Any:
 
     If it is stopped, the same command resumes.
     """
-    result = run_captioning(CaptionJob.parse(options))
+    result = run_job(CaptionJob.parse(options))
     lines = [f"{path}: {text}" for path, text in result["captions"].items()]
     lines.append(f"{len(result['captions'])} written, {result['kept']} kept, {len(result['problems'])} problem(s)")
     return result, "\n".join(lines)

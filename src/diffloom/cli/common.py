@@ -16,13 +16,12 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import click
-from click.core import ParameterSource
 
 from diffloom.commands import explaining_imports
 from diffloom.errors import DiffloomError, InputError, StoppedError, as_flag, describe
 from diffloom.io import logs
 from diffloom.io.storage import require_new_file
-from diffloom.options import LoadKeywords, ModelKeywords
+from diffloom.options import ModelKeywords
 from diffloom.runtime.signals import catching_signals
 from diffloom.schema import Schema
 
@@ -41,11 +40,10 @@ def flags_of(schema: type[Schema], *names: str) -> Decorator:
 
 def _flag_of(schema: type[Schema], name: str) -> Decorator:
     option = schema.options()[name]
-    field = schema.model_fields[name]
-    types = _types_in(field.annotation)
+    types = _types_in(schema.model_fields[name].annotation)
     is_repeatable = list in types
     text = option.described(as_flag) + (" Repeatable." if is_repeatable else "")
-    if default := option.unset or (not field.is_required() and field.default):
+    if default := schema.shown_default(name):
         text += f"  [default: {default}]"
     if bool in types:
         kind: dict[str, Any] = {"is_flag": True}
@@ -73,20 +71,6 @@ def _none_if_absent(context: click.Context, parameter: click.Parameter, value: o
 
 
 model_options = flags_of(ModelKeywords)
-
-# TRANSITION
-device_options = flags_of(LoadKeywords, "device", "dtype")
-
-
-def given_on_command_line(arguments: dict[str, Any]) -> dict[str, Any]:
-    """Leave out the defaults, and keep the order of the command's options."""
-    context = click.get_current_context()
-    names = (each.name for each in context.command.params if each.name and each.name in arguments)
-    typed = (name for name in names if context.get_parameter_source(name) is ParameterSource.COMMANDLINE)
-    return {name: arguments[name] for name in typed if arguments[name] != ()}
-
-
-# END
 
 
 def take_names(words: Sequence[str], count: int, *, has_config: bool) -> tuple[list[str | None], Sequence[str]]:

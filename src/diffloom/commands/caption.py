@@ -76,7 +76,3 @@ def run_captioning(job: CaptionJob) -> dict[str, Any]:
     for problem in folder.findings.problems:
         log.warning("%s", problem)
     return {"captions": written, "kept": folder.kept, "problems": folder.findings.problems}
-
-
-def caption(data: str, **options: Any) -> dict[str, Any]:
-    return run_captioning(CaptionJob.from_keywords(data=data, **options))

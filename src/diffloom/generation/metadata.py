@@ -29,7 +29,7 @@ from diffloom.schema import options_of
 # The device, split and engine are not among these. They belong to a machine, and change an image by rounding only.
 _REPEATED = "model", *recorded_fields(ModelChoice), *recorded_fields(LoadOptions), *recorded_fields(GenerationRequest)
 _INPUTS = [str(option.keyword) for option in options_of(InputFiles).values()]
-_OPTION_BY_FILE_ROLE = {"adapter": "lora", "embedding": "embedding"} | {role: role for role in _INPUTS}
+_OPTION_BY_FILE_ROLE = {"LoRA": "lora", "embedding": "embedding"} | {role: role for role in _INPUTS}
 
 
 def is_server_address(model: str | None) -> bool:

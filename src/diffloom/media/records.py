@@ -149,7 +149,7 @@ def _identities_of(record: Mapping[str, Any]) -> dict[str, Any]:
         for name, identity in identities.get("model", {}).items():
             found[f"the {name} of {replaced.get(name) or record['model']}"] = identity
         for adapter, identity in zip(record.get("adapters", ()), identities.get("adapters", ()), strict=False):
-            found[f"the adapter {adapter['path']}"] = identity
+            found[f"the LoRA {adapter['path']}"] = identity
         for (file, _), identity in zip(record.get("embeddings", ()), identities.get("embeddings", ()), strict=False):
             found[f"the embedding {file}"] = identity
         found |= {f"the {file['role']} {file['path']}": file["sha256"] for file in record.get("inputs", ())}
