@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from diffloom import InputError
-from diffloom.training.config import parse_overrides, read_settings
+from diffloom.training.config import parse_overrides, read_settings, to_yaml
 from diffloom.training.settings import settings_class
 
 
@@ -93,6 +93,15 @@ def test_shorthands_and_mappings_from_several_sources(tmp_path):
     assert (settings.lora.ranks, settings.optimizer.args) == ({"a": 1, "b": 2}, {"eps": 1, "betas": [0, 1]})
     assert (settings.checkpoint.keep, settings.checkpoint.keep_adapters) == ("all", 0)
     assert (settings.data.frames, settings.lora.init, settings.publish.step) == ([1, 33], "a", "5")
+
+
+def test_an_optimizer_takes_any_number_also_from_a_stored_config(tmp_path):
+    settings = read_settings(None, parse_overrides(["optimizer.args={growth_rate: .inf, horizon: 10000000000}"]))
+    (tmp_path / "config.yaml").write_text(to_yaml(settings.flat()))
+    assert read_settings(tmp_path / "config.yaml", {}).optimizer.args == {
+        "growth_rate": float("inf"),
+        "horizon": 10**10,
+    }
 
 
 def test_a_default_that_is_filled_in_later_does_not_count_as_given():

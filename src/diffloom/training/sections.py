@@ -26,6 +26,8 @@ class Setting(Option):
     """Whether the value, such as a path, is left out of model cards and of adapters' headers."""
 
     def remedy_for(self, value: object) -> str | None:
+        if isinstance(value, dict) and self.ge is None and self.gt is None:
+            return None  # A free-form mapping may hold any number, such as Prodigy's `growth_rate=.inf`.
         remedy = super().remedy_for(value)
         largest = _LARGEST.get(type(value))
         if not remedy and self.le is None and largest and typing.cast(float, value) > largest:
