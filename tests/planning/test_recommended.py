@@ -45,6 +45,7 @@ def test_mixed_cards_count_as_the_weakest_of_each_figure(tiny):
         (["--card=t4,t4", "--devices=3"], "2 GPUs for 3 device"),
         (["--card=t4", "--device=cpu"], "leave out --device"),
         (["--card=rtx3090", "--quantize=fp8"], "cannot multiply in fp8"),
+        (["--card=rtx3090", "--quantize=fp8"], "use --quantize int8"),
     ],
 )
 def test_bad_cards_are_refused(words, message, tiny):

@@ -132,7 +132,12 @@ def for_device(options: LoadOptions, kind: str, matmul_formats: Collection[str])
     """Check `quantize` against the formats that the device can multiply, and return the options that `fast` implies."""
     if options.quantize and options.quantize not in matmul_formats:
         if reason := Quantization(options.quantize).format.why_products_are_needed:
-            raise InputError(f"this {kind} device cannot multiply in {options.quantize}: {reason}")
+            raise InputError.about(
+                "this {kind} device cannot multiply in {name}: {reason}",
+                kind=kind,
+                name=options.quantize,
+                reason=reason,
+            )
         log.warning(
             "torch cannot multiply in %s on this %s device, so quantizing saves memory, but no time",
             options.quantize,
