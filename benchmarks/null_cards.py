@@ -75,7 +75,7 @@ def generating(name, model, card, scratch):
     words = "generate", model, PROMPT, "--steps=8", "-o", scratch / "images", "--log-level=error"
     if card == "h100":  # The peers do not fit the others.
         arguments = {"prompt": PROMPT, "num_inference_steps": 8, **STOCK_ARGUMENTS.get(name, {})}
-        report(f"{name}, stock diffusers", null_jobs.stock_drawing, card, model, **arguments)
+        report(f"{name}, stock diffusers", null_jobs.stock_generation, card, model, **arguments)
         report(f"{name}, eager", null_jobs.command, card, *words, "--engine=eager")
         report(f"{name}, eager fp8", null_jobs.command, card, *words, "--engine=eager", "--quantize=fp8")
     report(f"{name} on {card}", null_jobs.command, card, *words)

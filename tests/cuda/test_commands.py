@@ -1,4 +1,4 @@
-"""Every family draws, trains and serves through torch's CUDA back end. No value is checked, since none is computed."""
+"""Every family generates, trains and serves through torch's CUDA backend. No value is computed, so none is checked."""
 
 import functools
 
@@ -36,7 +36,7 @@ def assert_sound(job, *, waits):
 
 
 @everywhere
-def test_drawing(family, card, on_card, adapter):
+def test_generating(family, card, on_card, adapter):
     plain = on_card(card, "generate", family, "--lora", adapter(family))
     assert plain.result["settings"]["dtype"] == ("fp16" if card == "t4" else "bf16")
     assert plain.usual("replays") > 0
@@ -76,9 +76,9 @@ def test_four_bits(on_card, tiny, tmp_path):
     tensors = files.stored_denoiser(load_stock(base).transformer, in_nf4)
     path = files.write_safetensors(tmp_path / "flux.safetensors", **{"": tensors})
     assert_sound(on_card("rtx3060", "train", path, "--base", base, "offload=true"), waits=1)
-    drawn = on_card("rtx3060", "generate", "sdxl", "--quantize=nf4")
-    assert_sound(drawn, waits=0)
-    assert drawn.usual("replays") > 0
+    generated = on_card("rtx3060", "generate", "sdxl", "--quantize=nf4")
+    assert_sound(generated, waits=0)
+    assert generated.usual("replays") > 0
 
 
 @sampled("sdxl")
@@ -150,7 +150,7 @@ def test_eager_steps_launch_no_more_than_stock(family, on_card, tiny):
     ours = on_card("rtx4090", "generate", family, "--engine=eager")
     more = {"sana": {"use_resolution_binning": False}, "qwen": {"negative_prompt": ""}}.get(family, {})
     arguments = {"prompt": "a fox", "width": 64, "height": 64, "num_inference_steps": 6, **more}
-    (stock,) = on_ranks(1, functools.partial(null_jobs.stock_drawing, "rtx4090", tiny(family), **arguments))
+    (stock,) = on_ranks(1, functools.partial(null_jobs.stock_generation, "rtx4090", tiny(family), **arguments))
     assert ours.counts.replays == 0
     assert ours.usual("launches") <= stock.usual("launches")
 
@@ -176,7 +176,7 @@ def test_a_scheduler_does_not_wait(scheduler, on_card):
 # Z-Image's ControlNet pipeline finds its first step by comparing timesteps, which this card has not computed.
 @sampled("sdxl", "flux", among=("sd", "sdxl", "sana", "flux", "qwen"))
 def test_images_as_input(family, on_card, tiny, tmp_path):
-    image = write_image(tmp_path / "picture.png", (64, 64))
+    image = write_image(tmp_path / "image.png", (64, 64))
     box_mask((64, 64)).save(mask := tmp_path / "mask.png")
     write_controlnet(family, tiny(family), controlnet := tmp_path / "controlnet")
     for words in (["--image", image, "--mask", mask], ["--controlnet", controlnet, "--control", image]):
@@ -184,7 +184,7 @@ def test_images_as_input(family, on_card, tiny, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("verb", "words"), [("generate", ["--split=tensor=2"]), ("train", ["batch_size=2"])], ids=["draw", "train"]
+    ("verb", "words"), [("generate", ["--split=tensor=2"]), ("train", ["batch_size=2"])], ids=["generate", "train"]
 )
 def test_two_cards_of_two_generations_agree_on_a_dtype(verb, words, on_card):
     job = on_card("rtx3060,t4", verb, "sdxl", *words, ranks=2)

@@ -14,7 +14,7 @@ from support.video import first_frame, moving_square, stock_wan, write_clips, wr
 
 
 @pytest.mark.parametrize(("kind", "card"), [("experts", "rtx4090"), *matrix(("5b", "t4"), ("clip", "rtx3060"))])
-def test_drawing_and_training(kind, card, on_card, wan, tmp_path):
+def test_generating_and_training(kind, card, on_card, wan, tmp_path):
     first_frame().save(tmp_path / "photo.png")
     words = "--frames=9", *["--image", tmp_path / "photo.png"] * (kind != "experts")
     plain, small = (

@@ -220,7 +220,7 @@ def _stock_pipeline(model):
     return pipeline
 
 
-def stock_drawing(card, model, **arguments):
+def stock_generation(card, model, **arguments):
     null_card.insert(card)
     pipeline, watch = _stock_pipeline(model), _Stopwatch(job := Job())
 

@@ -17,7 +17,6 @@ from diffloom.layers.adapters.base import Update
 from diffloom.layers.adapters.lora import LowRank
 from diffloom.layers.formats.base import WeightFormat
 from diffloom.layers.formats.blocks import Blocks
-from diffloom.layers.formats.native import Native
 from diffloom.layers.layer import as_layer
 from diffloom.optimize.fusing import fuse_blocks
 from diffloom.optimize.offload import Slot, Streamer, aligned
@@ -273,8 +272,7 @@ def _as_native(stored: WeightFormat) -> WeightFormat:
 
 
 def _read_packed_data(reader: NetworkReader, name: str, stored: WeightFormat) -> Tensor:
-    data = reader.read_packed_data(name)
-    return stored.repack(data) if isinstance(stored, Native) else data
+    return stored.repack(reader.read_packed_data(name))
 
 
 def _read_encoded(stored: WeightFormat, read: Callable[[], Tensor], device: torch.device) -> Tensor:

@@ -77,7 +77,7 @@ def _config_of_file(path: Path, family: ModelSpec, denoiser: Config) -> Config:
     config = family.controlnet.config_of_file(denoiser, file)
     if config is None:
         kind = describe_file(file.shapes)
-        is_lora = str(kind).startswith(("an adapter", "a LoRA"))
+        is_lora = str(kind).startswith("a LoRA")
         raise InputError.about(
             "{path} is not a ControlNet for {title}{but}; {remedy}",
             path=path,

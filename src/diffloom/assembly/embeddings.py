@@ -18,7 +18,7 @@ from diffloom.weights.files import read_header
 
 
 class AddedVectors(nn.Module):
-    """The textual inversions' vectors for one text encoder.
+    """The embedding vectors that textual inversions add to one text encoder.
 
     The encoder's own embedding table stays unchanged, since it may be sharded, offloaded or quantized.
     """

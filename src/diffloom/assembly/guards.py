@@ -1,4 +1,4 @@
-"""Guarding the stock methods that need ordinary weights: each either works on a loaded model, or raises."""
+"""Making stock methods such as `save_pretrained` either work or raise on a quantized, offloaded or split model."""
 
 import functools
 from collections.abc import Callable, Collection, Iterable, Mapping

@@ -1,4 +1,4 @@
-"""Guarding the pipelines that `from_pipe` makes, which share a loaded pipeline's tokenizer but not its wrappers."""
+"""Raising an error where a pipeline from `from_pipe` would give a wrong image, as it lacks diffloom's wrappers."""
 
 import functools
 from collections.abc import Callable

@@ -114,7 +114,7 @@ class DenoiserPasses:
         self._wrappers.append(Stages(self.denoiser, self.spec.interface, self.blocks, self.cuts, self.mesh.stages))
 
     def split_batch(self) -> None:
-        """Give every rank of a replica the lead's inputs, and divide the batch entries between the ranks."""
+        """Give every rank of a replica its first rank's inputs, and divide the batch entries between the ranks."""
         interface = self.spec.interface
         group = self.mesh.data if interface.branches == "calls" else self.mesh.batch
         if group.size > 1:
@@ -127,7 +127,7 @@ class DenoiserPasses:
         self._wrappers.append(Cast(self.spec.interface, self.denoiser))
 
     def text_cache(self) -> None:
-        """Project the text once for each call, and install the family's CPU shortcuts."""
+        """Compute cross-attention's keys and values once for each call, and install the family's CPU optimizations."""
         if self.device.type == "cpu":
             self._wrappers += reversed(self.spec.tuning.skip_on_cpu(self.denoiser))
         self._wrappers.append(TextCache(self.spec.interface, self.spec.tuning.text_projections(self.denoiser)))

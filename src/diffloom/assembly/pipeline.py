@@ -24,7 +24,7 @@ from diffloom.assembly.sharding import decodes_with_lead, shard_network
 from diffloom.assembly.switching import AdapterLoader, require_switchable
 from diffloom.assembly.tags import TaggedLoras
 from diffloom.assembly.validation import check_components, check_split
-from diffloom.assembly.vocabulary import hint_at_unknown_words
+from diffloom.assembly.vocabulary import install_unknown_word_warning
 from diffloom.data.lora_folder import TagFolder
 from diffloom.device.capabilities import choose_dtype, quantized_matmuls
 from diffloom.device.memory import as_own_phase, release_memory
@@ -119,8 +119,8 @@ class Assembly:
         self.plan = resident_plan(model, options, self.dtype, device.type, matmul_formats)
         if options.offload and not options.max_memory:
             self.plan = self.plan.offloading({name: offloadable(network) for name, network in self._networks.items()})
-        needs_blocks = denoiser is not None and (self._cuts or options.step_cache)
-        self._blocks = model.family.denoiser.blocks(self._networks[model.family.denoiser.name]) if needs_blocks else []
+        needs_blocks = self._cuts or options.step_cache
+        self._blocks = model.family.denoiser.blocks(denoiser) if denoiser is not None and needs_blocks else []
 
     def _open_files(self) -> None:
         """Apply the `shard` pass, and check the headers of the weights, LoRAs and embeddings against the networks."""
@@ -208,7 +208,7 @@ class Assembly:
             pipeline, self.model, self._tags, reads_weights, self.options.truncate, tuple(self.words)
         ).install()
         if not self.batching_hook:  # A server tells its clients instead, and keeps their words out of its log.
-            hint_at_unknown_words(pipeline, self.model.tokenizer_of(pipeline))
+            install_unknown_word_warning(pipeline, self.model.tokenizer_of(pipeline))
         self._guards.on_pipeline(pipeline)
         if self._embeddings:
             reason = "the model was loaded with embeddings; load it without them"

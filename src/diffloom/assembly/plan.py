@@ -14,7 +14,7 @@ from diffloom.errors import InputError
 from diffloom.io.logs import log
 from diffloom.layers.formats.base import Quantization
 from diffloom.layers.formats.blocks import Blocks
-from diffloom.layers.formats.nf4 import BYTES_A_WEIGHT
+from diffloom.layers.formats.nf4 import BYTES_PER_WEIGHT
 from diffloom.layers.layer import is_layer
 from diffloom.optimize.offload import offloadable
 from diffloom.options import FAST_STEP_CACHE, LoadOptions, Split
@@ -37,7 +37,7 @@ class ComponentPlan:
     keeps_packed: bool = True
     """Whether the weights of a quantized file stay quantized in memory."""
     keeps_halves: bool = False
-    """Whether a CPU keeps the matrices in their file's 16-bit dtype, although it computes in fp32."""
+    """Whether a CPU keeps the weight matrices in their file's 16-bit dtype, although it computes in fp32."""
     by_block: bool = True
     """Whether a block's offloaded layers are prefetched together. Otherwise each layer is fetched when it runs."""
     offloaded: frozenset[str] = frozenset()
@@ -131,7 +131,7 @@ class Plan:
 def for_device(options: LoadOptions, kind: str, matmul_formats: Collection[str]) -> LoadOptions:
     """Check `quantize` against the formats that the device can multiply, and return the options that `fast` implies."""
     if options.quantize and options.quantize not in matmul_formats:
-        if reason := Quantization(options.quantize).format.why_products_are_needed:
+        if reason := Quantization(options.quantize).format.error_without_matmuls:
             raise InputError.about(
                 "this {kind} device cannot multiply in {name}: {reason}",
                 kind=kind,
@@ -225,7 +225,7 @@ def _packed_in_file(model: Model, name: str, network: Network, layers: Mapping[s
     if not model.is_packed(name):
         return {}
     if not (model.is_loose(name) or stored_variants(model.source.folder_of(name))):  # The planner has only configs.
-        return {path: BYTES_A_WEIGHT for path, layer in layers.items() if isinstance(layer, nn.Linear)}
+        return {path: BYTES_PER_WEIGHT for path, layer in layers.items() if isinstance(layer, nn.Linear)}
     files = model.files_of(name)
     return {path: files.packed[key] for path, key in _keys(files, network, layers).items() if key in files.packed}
 

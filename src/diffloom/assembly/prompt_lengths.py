@@ -9,7 +9,7 @@ from diffloom.spec import TextEncoderSpec
 
 
 def main_encoder(model: Model) -> TextEncoderSpec:
-    """Return the text encoder that reads the most tokens. Any shorter one supplies only the gist of the prompt."""
+    """Return the text encoder that reads the most tokens. Only its limit decides whether a prompt is too long."""
     return max(model.family.text_encoders, key=lambda encoder: encoder.most_tokens or 0)
 
 

@@ -50,6 +50,7 @@ class PromptReader:
     _has_read_prompt: bool = False
 
     def install(self) -> None:
+        """Wrap the pipeline's `check_inputs` and `encode_prompt`."""
         wrap_present(self.pipeline, ["check_inputs"], self._start_call)
         wrap(self.pipeline, "encode_prompt", self)
 

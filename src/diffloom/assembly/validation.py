@@ -39,6 +39,7 @@ def check_options(options: LoadOptions) -> None:
 
 
 def check_clip_skip(model: "Model", number: int | None) -> None:
+    """Raise if `clip_skip` is given for a model that has no text encoder whose last layers can be skipped."""
     if number and not any(encoder.skip_layers for encoder in model.family.text_encoders):
         raise InputError.about(
             "$clip_skip has no effect on {title}'s text encoders; leave out $clip_skip", title=model.family.title

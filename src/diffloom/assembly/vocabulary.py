@@ -17,7 +17,7 @@ def _has_word_list(tokenizer: Tokenizer) -> bool:
     return type(getattr(getattr(tokenizer, "backend_tokenizer", None), "model", None)).__name__ == "WordLevel"
 
 
-def hint_at_unknown_words(pipeline: Pipeline, tokenizer: Tokenizer) -> None:
+def install_unknown_word_warning(pipeline: Pipeline, tokenizer: Tokenizer) -> None:
     """Make a pipeline warn, once for each word, of the words in its prompts that the tokenizer does not know."""
     if _has_word_list(tokenizer):
         wrap(pipeline, "encode_prompt", functools.partial(_warn_and_encode, tokenizer, set()))

@@ -137,10 +137,10 @@ def quantized_matmuls(device: torch.device) -> tuple[str, ...]:
     if torch.version.hip:  # The MI300 is left out, since its fp8 has a different encoding.
         chip = torch.cuda.get_device_properties(device).gcnArchName
         return ("int8", "fp8") if chip.startswith(("gfx950", "gfx120")) else ("int8",)
-    return nvidia_products(torch.cuda.get_device_capability(device))
+    return nvidia_matmuls(torch.cuda.get_device_capability(device))
 
 
-def nvidia_products(capability: tuple[int, int]) -> tuple[str, ...]:
+def nvidia_matmuls(capability: tuple[int, int]) -> tuple[str, ...]:
     """Return the quantization formats in which an NVIDIA GPU with this compute capability runs matmuls."""
     since = {"int8": AMPERE, "fp8": (8, 9), "mxfp8": (10, 0), "nvfp4": (10, 0)}
     return tuple(name for name, first in since.items() if capability >= first)
@@ -247,6 +247,7 @@ def _distributed_backend(device: torch.device) -> str | None:
 
 
 def has_complex_numbers(device: torch.device) -> bool:
+    """Return whether torch can compute with complex tensors on a device."""
     return device.type in ("cpu", "cuda", "xpu", "mps", "meta")
 
 

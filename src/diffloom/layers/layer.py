@@ -15,6 +15,7 @@ from diffloom.kernels.matmul import by_position, is_pointwise
 from diffloom.runtime.stock import Network
 
 Product = Callable[[Tensor], Tensor]
+"""A function from one tensor to another, such as a layer's matmul."""
 Adapter = Callable[["Layer", Product, Tensor], Tensor]
 """A function that computes a layer's output with one more adapter.
 

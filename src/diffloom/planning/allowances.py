@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-_MOST_HOLES = 300 << 20
+_MAX_FRAGMENTATION = 300 << 20
 
 
 @dataclass(frozen=True)
@@ -21,8 +21,8 @@ class Allowances:
     """The fraction of the weights' size that is lost to fragmentation between them."""
 
     def beside(self, weights: float) -> float:
-        """Return the bytes that are lost between weights of this size. It is capped, as large ones leave no holes."""
-        return min(self.holes * weights, _MOST_HOLES)
+        """Return the bytes that fragmentation wastes among this many bytes of weights, up to a fixed limit."""
+        return min(self.holes * weights, _MAX_FRAGMENTATION)
 
 
 def allowances_of(kind: str, *, is_sliced: bool = False, is_video: bool = False) -> Allowances:

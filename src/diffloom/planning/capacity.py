@@ -9,7 +9,7 @@ from diffloom.planning.generation_costs import Estimator
 
 @dataclass(frozen=True)
 class Capacity:
-    """A loaded model's memory figures, in bytes. Activations count as linear in the pixels, so answers are instant."""
+    """The memory that a loaded model takes and leaves free, in bytes. Activations are taken as linear in pixels."""
 
     room: float
     """The memory that is free for activations."""

@@ -18,7 +18,7 @@ from diffloom.device.capabilities import (
     has_compiler,
     has_fast_matmul,
     nominal_figures,
-    nvidia_products,
+    nvidia_matmuls,
     quantized_matmuls,
 )
 from diffloom.device.memory import CUDA_MARGIN, free_memory, has_own_memory
@@ -168,7 +168,7 @@ def _from_data_sheet(names: str, device: str, dtype: str, devices: int, memory: 
         link=per_gb * (gpu.nvlink_gbs or gpu.pcie_gbs) / 2,
         offload_rate=per_gb * gpu.pcie_gbs,
         bandwidth=per_gb * gpu.memory_gbs,
-        products=nvidia_products(gpu.capability),
+        products=nvidia_matmuls(gpu.capability),
         compiles=has_bf16,
         is_emulated=False,
         has_graphs=True,

@@ -12,6 +12,7 @@ Part = tuple[str, ...]
 
 
 def layers_in(parts: Iterable[Part]) -> set[str]:
+    """Return the paths of all layers in these parts."""
     return {layer for part in parts for layer in part}
 
 

@@ -1,4 +1,4 @@
-"""Converting a network's counted operations into seconds. docs/planning.md says where the factors come from."""
+"""Converting a network's counted operations into seconds. docs/testing.md says where the factors come from."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass

@@ -283,14 +283,6 @@ def base_of(module: Network) -> Network:
     return module.get_base_layer() if isinstance(module, BaseTunerLayer) else module
 
 
-def release_extra_tensors(module: nn.Module) -> None:
-    """Free the tensors of a layer that `Module.to_empty` misses: its quantized weight and its rounding noise."""
-    if isinstance(module, Layer):
-        module.stored = None
-    elif isinstance(module, Switchable):
-        module.__dict__.pop("dither", None)
-
-
 def as_switchable(network: Network, path: str, choices: Choices, dither: Dither, *, component: str) -> Any:
     """Replace the layer at `path` by a `Switchable` wrapper, and return that. Any peft adapters on it are kept."""
     layer: Any = network.get_submodule(path)

@@ -92,7 +92,7 @@ class WeightFormat(nn.Module):
     has_input_gradient: bool = False
     """Whether `input_gradient` is available, for the fused backward pass on a CPU."""
 
-    why_products_are_needed: ClassVar[Message | None] = None
+    error_without_matmuls: ClassVar[Message | None] = None
     """The error for a device without matmuls in this format. If it is None, such a device dequantizes instead."""
     scaling_bytes: ClassVar[int] = 0
     """The temporary bytes that an uncompiled matmul needs on an accelerator, per input or output element."""

@@ -74,7 +74,7 @@ class _Fp8PerTokenKernel(PerTokenKernel):
 class Fp8ByChannel(Int8):
     """An fp8 weight with a scale for each output channel, for GPUs with fp8 matmuls. Its layout is that of `Int8`."""
 
-    why_products_are_needed = Message(
+    error_without_matmuls = Message(
         "fp8 needs an NVIDIA RTX 40, an AMD RX 9000, a later GPU or a server GPU of those generations; "
         "use $quantize int8"
     )

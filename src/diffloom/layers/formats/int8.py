@@ -339,8 +339,7 @@ class Int8(WeightFormat):
             self.kernel = self._make_kernel(state[f"{prefix}codes"], state[f"{prefix}scales"])
 
     def __getstate__(self) -> dict[str, Any]:
-        tensors = self._tensors()
-        return super().__getstate__() | {"kernel": tensors or self.kernel}
+        return super().__getstate__() | {"kernel": self._tensors() or self.kernel}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)

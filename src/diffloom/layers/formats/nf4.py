@@ -17,7 +17,7 @@ from diffloom.runtime.importing import allow_bitsandbytes
 from diffloom.runtime.stock import Network
 
 WIDTH = 64
-BYTES_A_WEIGHT = 1 / 2 + 4 / WIDTH
+BYTES_PER_WEIGHT = 1 / 2 + 4 / WIDTH
 _ENCODED_AT_ONCE = 1 << 22
 
 
