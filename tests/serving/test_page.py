@@ -314,7 +314,7 @@ def test_the_page_understands_or_explains_in_its_own_words(page):
     expect(page.locator("#notes li")).to_contain_text(["the unknown word 'foxx' (try 'fox')"])
     page.get_by_label("Size").fill("128")
     generated(page)
-    expect(page.locator("#notes li")).to_contain_text(["draw at that size with Hires scale", "storage is full"])
+    expect(page.locator("#notes li")).to_contain_text(["generate at that size with Hires scale", "storage is full"])
     page.get_by_label("Guidance", exact=True).fill("101")
     page.get_by_role("button", name="Generate").click()
     expect(page.locator("#status")).to_have_text("Guidance: give a number from 0 to 100.")

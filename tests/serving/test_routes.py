@@ -12,6 +12,7 @@ import openai
 import pytest
 import webuiapi
 from PIL import Image, ImageOps
+from safetensors.torch import load_file, save_file
 
 import diffloom
 from diffloom.generation.request import PIPELINE_OPTIONS
@@ -165,6 +166,22 @@ def test_refusals(client, server, tiny, adapter):
         assert server.http.post(route, content=body, headers=headers).status_code == 400
     chunks = (b" " * (1 << 20) for _ in range((MAX_BODY >> 20) + 1))
     assert server.http.post(route, content=chunks, headers=headers).status_code == 413
+
+
+@pytest.mark.parametrize(("record", "message"), [("{", "is damaged"), ('{"version": 99}', "upgrade diffloom")])
+def test_an_error_in_a_loras_header_names_no_path(record, message, server, adapter):
+    path = server.loras / "odd.safetensors"
+    save_file(load_file(adapter("sd")), path, {"diffloom": record})
+    responses = (
+        server.post(lora=[{"name": "odd"}]),
+        server.http.post("/sdapi/v1/txt2img", json={"prompt": "a fox <lora:odd:1>"}),
+    )
+    path.unlink()
+    for response in responses:
+        assert response.status_code == 400
+        assert message in response.json()["detail"]
+        assert "odd" in response.json()["detail"]
+        assert str(server.loras.parent) not in response.text
 
 
 def test_each_api_spells_an_errors_fields_in_its_own_way(server):

@@ -29,9 +29,10 @@ from diffloom.generation.request import GenerationRequest
 from diffloom.generation.sampling import sampling_of, size_note
 from diffloom.interop.a1111.prompt_syntax import lora_tags, require_no_tags, require_one_prompt, words_of
 from diffloom.interop.a1111.samplers import parse_scheduler
+from diffloom.io.storage import cache_folder
 from diffloom.loras.choice import AdapterChoice
 from diffloom.media.encoding import LONGEST_SIDES
-from diffloom.media.records import public_name
+from diffloom.media.records import expanded, public_name
 from diffloom.options import Prompt
 from diffloom.planning.capacity import Capacity
 from diffloom.serving.adapters import AdapterCatalogue
@@ -106,6 +107,9 @@ class RequestValidator:
         paths += [*(adapter.path for adapter in options.adapters), *dict(options.embeddings)]
         self.public_names = {path: public_name(path) for path in paths if path}
         """The name that clients see for each of the model's paths on the server."""
+        paths += [loras, options.graphs, str(self.model.source.folder), str(cache_folder())]
+        self._hidden_paths = {str(expanded(path)): expanded(path).name for path in paths if path} | self.public_names
+        """The name that replaces each of the server's paths in a message. A folder's also covers the files in it."""
         self._default_request = defaults
         self._catalogue = AdapterCatalogue(loras, assembly.adapter_target)
         self._encoder = main_encoder(self.model)
@@ -158,9 +162,9 @@ class RequestValidator:
     def _as_text(self, message: Message, request: ClientRequest) -> str:
         """Spell a message with the API's field names and the server's flags, and without the server's paths."""
         text = message.spelled(lambda keyword: request.name_of(keyword) or as_flag(keyword))
-        for path in sorted(self.public_names, key=len, reverse=True):
+        for path in sorted(self._hidden_paths, key=len, reverse=True):
             if "/" in path or "\\" in path:
-                text = text.replace(path, self.public_names[path])
+                text = text.replace(path, self._hidden_paths[path])
         return text
 
     def make_jobs(self, request: ClientRequest, key: str = "") -> list[ImageJob]:
