@@ -170,7 +170,7 @@ def fetch_configs(repository: str, revision: str | None = None) -> Path:
 def fetch_adapter(
     name: str, usual_name: str, *, local_files_only: bool = False, force_download: bool = False, **options: Any
 ) -> Path:
-    """Download an adapter that is named as `owner/repository[/file]`.
+    """Download a LoRA that is named as `owner/repository[/file]`.
 
     The file may be left out if the repository has one called `usual_name`, or only one.
     `options` are the Hub client's `revision`, `token` and `cache_dir`.

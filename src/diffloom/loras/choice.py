@@ -1,4 +1,4 @@
-"""A user's choice of an adapter, as `--lora` and `lora=` give it: the file, its scale, and the portion to use."""
+"""A user's choice of a LoRA, as `--lora` and `lora=` give it: the file, its scale, and the portion to use."""
 
 import math
 import os
@@ -18,25 +18,25 @@ _VERSION_1 = "@v1"
 
 @dataclass(frozen=True)
 class Portion:
-    """The part of an adapter to use, as in A1111's `<lora:name:te=0.5:unet=1:dyn=8>`. None means no restriction."""
+    """The part of a LoRA to use, as in A1111's `<lora:name:te=0.5:unet=1:dyn=8>`. None means no restriction."""
 
     networks: Literal["text", "denoiser"] | None = None
     rank: int | None = None
     expert: str | None = None
-    """The denoiser of a two-expert model that gets the adapter: `high`, `low` or `both`."""
+    """The denoiser of a two-expert model that gets the LoRA: `high`, `low` or `both`."""
 
 
 @dataclass(frozen=True)
 class AdapterChoice:
-    """An adapter that a user asked for: its path or Hub id, its scale, and the portion of it to use."""
+    """A LoRA that a user asked for: its path or Hub id, its scale, and the portion of it to use."""
 
     path: str
     scale: float = 1.0
     portion: Portion = Portion()
     in_prompt: bool = False
-    """Whether a `<lora:name>` tag in the prompt chose the adapter."""
+    """Whether a `<lora:name>` tag in the prompt chose the LoRA."""
     version: int | None = None
-    """1, from `@v1`, reads and merges the adapter by the older rules, which reproduces version 1 images and runs."""
+    """1, from `@v1`, reads and merges the LoRA by the older rules, which reproduces version 1 images and runs."""
     has_own_scale: bool = field(default=True, compare=False)
     """Whether the user gave a scale. If not, a few-step preset may set one."""
 
@@ -85,7 +85,7 @@ def _split_expert(text: str) -> tuple[str, Portion]:
 
 
 def is_pair(value: object) -> bool:
-    """Return whether a value is one (path, scale) pair, and not a list of two adapters."""
+    """Return whether a value is one (path, scale) pair, and not a list of two LoRAs."""
     return isinstance(value, tuple | list) and len(value) == 2 and isinstance(value[1], int | float)
 
 

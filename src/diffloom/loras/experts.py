@@ -8,7 +8,7 @@ EXPERTS = "high", "low"
 """The names of the two expert denoisers, after their noise levels, in the order in which they run."""
 BOTH = "both"
 EXPERT_KEY = "diffloom_expert"
-"""The header key in which diffloom names the one expert that an adapter is for."""
+"""The header key in which diffloom names the one expert that a LoRA is for."""
 
 _NOISE = re.compile(r"(?:high|low)(?=[-_. ]?noise)", re.IGNORECASE)
 _NOISE_AS_A_WORD = re.compile(r"(?:high|(?-i:(?<![fgs])|(?=L))low)(?=[-_. ]?noise)", re.IGNORECASE)  # Not `glow_noise`.
@@ -62,7 +62,7 @@ def expert_in(name: str) -> str | None:
 
 
 def expert_of_adapter(path: Path, header: Mapping[str, str], version: int | None = None) -> str | None:
-    """Return the expert that an adapter is for, or None if neither its header nor its file name says.
+    """Return the expert that a LoRA is for, or None if neither its header nor its file name says.
 
     musubi-tuner's header gives the timesteps that were trained on. `version=1` applies the older rules of `@v1`.
     """

@@ -1,4 +1,4 @@
-"""Finding the adapters that a training run has saved, and giving adapters display names."""
+"""Finding the LoRAs that a training run has saved, and giving LoRAs display names."""
 
 import json
 import re
@@ -29,18 +29,18 @@ def read_metrics(run: Path) -> Iterator[dict[str, Any]]:
 
 
 def kept_path(run: Path, step: int) -> Path:
-    """Return the path at which a run keeps the adapter of a step."""
+    """Return the path at which a run keeps the LoRA of a step."""
     return run / KEPT_FOLDER / f"step-{step:06}.safetensors"
 
 
 def run_and_step(path: Path) -> tuple[Path, int] | None:
-    """Return the run folder and the step of an adapter file that a run saved, or None for any other path."""
+    """Return the run folder and the step of a LoRA file that a run saved, or None for any other path."""
     match = _SAVED.fullmatch(path.as_posix())
     return (Path(match[1]), int(match[2] or match[3])) if match else None
 
 
 def saved_adapters(run: Path) -> dict[int, Path]:
-    """Return the adapter files in a run's `adapters` folder and in its checkpoints, by step and in order."""
+    """Return the LoRA files in a run's `adapters` folder and in its checkpoints, by step and in order."""
     paths = *run.glob(f"checkpoints/step-*/{ADAPTER_NAME}"), *run.glob(f"{KEPT_FOLDER}/step-*.safetensors")
     return dict(sorted({place[1]: path for path in paths if (place := run_and_step(path))}.items()))
 
@@ -51,13 +51,13 @@ def validation_losses(run: Path) -> dict[int, float]:
 
 
 def best_step(run: Path) -> int | None:
-    """Return the step with the lowest validation loss among those whose adapter is saved, or None."""
+    """Return the step with the lowest validation loss among those whose LoRA is saved, or None."""
     losses = validation_losses(run)
     return min(sorted(losses.keys() & saved_adapters(run).keys()), key=losses.__getitem__, default=None)
 
 
 def adapter_at(run: Path, step: str) -> Path:
-    """Return the adapter file that a run saved at a step, which is a number or `best`."""
+    """Return the LoRA file that a run saved at a step, which is a number or `best`."""
     saved = saved_adapters(run)
     if not saved:
         raise InputError(f"{run} has no saved LoRAs; give the folder of a run with method=lora, dora or lokr")
@@ -73,7 +73,7 @@ def adapter_at(run: Path, step: str) -> Path:
 
 
 def adapter_name(place: str) -> str:
-    """Return a short name for an adapter, to show and to record. It leaves out the folders, which are private."""
+    """Return a short name for a LoRA, to show and to record. It leaves out the folders, which are private."""
     path = Path(place)
     if saved := run_and_step(path):
         return f"{saved[0].resolve().name}-{saved[1]}"

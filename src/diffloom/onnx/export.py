@@ -66,7 +66,7 @@ class Exporter:
     family: ModelSpec
     empty_denoiser: Callable[[], Any]
     read: Callable[[str, torch.dtype], Tensor]
-    """Returns a parameter by name, with adapters merged in."""
+    """Returns a parameter by name, with LoRAs merged in."""
     cuts: tuple[str, ...]
     dtype: torch.dtype
     heads_at_once: int | None = None

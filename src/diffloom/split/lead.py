@@ -46,7 +46,7 @@ class ResultFromLead:
 
 @dataclass
 class FollowLead:
-    """A denoiser wrapper that gives every rank the lead's latents, since without a seed each samples other noise."""
+    """A denoiser wrapper that gives every rank the lead's latents. Without a seed, their noise would differ."""
 
     interface: DenoiserInterface
     replica: Group

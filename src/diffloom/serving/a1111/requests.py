@@ -79,11 +79,10 @@ def check_fixed_settings(settings: dict[str, Any], validator: RequestValidator) 
         raise ApiError(400, "the VAE is chosen when the server starts, with --vae; leave out sd_vae", "sd_vae")
     clip_skip = validator.assembly.options.clip_skip or 1
     first, *others = validator.model.family.text_encoders
+    name = "CLIP_stop_at_last_layers"
     # Clients send a clip skip for every model, but A1111 applies it only to those with a single CLIP encoder.
-    if first.skip_layers and not others:
-        name = "CLIP_stop_at_last_layers"
-        if settings.get(name) not in (None, clip_skip, str(clip_skip)):
-            raise ApiError(400, f"{name} is fixed at {clip_skip}; leave it out, or restart with --clip-skip", name)
+    if first.skip_layers and not others and settings.get(name) not in (None, clip_skip, str(clip_skip)):
+        raise ApiError(400, f"{name} is fixed at {clip_skip}; leave it out, or restart with --clip-skip", name)
 
 
 def translate(body: Txt2Img, validator: RequestValidator) -> ClientRequest:

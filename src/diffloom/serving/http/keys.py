@@ -57,7 +57,7 @@ class ApiKeys:
         return self._fixed.get(_digest(key)) or self._from_file.get(_digest(key))
 
     def _reload_if_changed(self, path: Path) -> None:
-        """Reload the file of keys. If it is unreadable, none of its keys is valid: it may be gone to revoke them."""
+        """Reload the file of keys. An unreadable file has no valid keys, so deleting it revokes them all."""
         try:
             status = path.stat()
             version: object = status.st_mtime_ns, status.st_ctime_ns, status.st_size, status.st_ino

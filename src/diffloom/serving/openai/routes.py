@@ -153,7 +153,7 @@ def _describe(validator: RequestValidator, place: str) -> dict[str, Any]:
 
 
 def _optional_fields(validator: RequestValidator, task: str) -> list[str]:
-    """Return those of the fields that only some models take which this model takes for a task."""
+    """Return the model-specific HTTP fields, such as `true_cfg_scale`, that this model accepts for a task."""
     model = validator.model
     pipelines = model.family.pipelines
     parameters = inspect.signature(model.pipeline_class(task).__call__).parameters.keys()

@@ -94,10 +94,8 @@ class _Batch:
         with calls.continuing(self._call):
             prediction = members[0].forward(self._join([member.inputs for member in members]))
         pieces = prediction.split([len(part) for _, part in self._slices])
-        by_member = defaultdict(list)
-        for (index, _), piece in zip(self._slices, pieces, strict=True):
-            by_member[index].append(piece)
-        return [torch.cat(by_member[index]) for index in range(len(members))]
+        # The slices go round the members in order, once or else once for each branch.
+        return [torch.cat(pieces[index :: len(members)]) for index in range(len(members))]
 
     def _join(self, all_inputs: Sequence[Inputs]) -> Inputs:
         """Concatenate the members' inputs. Those that stay the same from step to step are concatenated only once."""

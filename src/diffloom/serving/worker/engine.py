@@ -26,6 +26,7 @@ from diffloom.serving.queue.messages import (
     ModelLoaded,
     MoveModel,
     Report,
+    Stop,
 )
 from diffloom.serving.worker.batching import DenoiserCall
 from diffloom.serving.worker.loaded import LoadedModel, RunningJob
@@ -73,12 +74,10 @@ class Engine:
             cancelled = {command.number for command in commands[:count] if isinstance(command, Cancel)}
             for _ in range(count):
                 match commands.pop(0):
-                    case ImageJob() as job:
-                        if job.number not in cancelled:
-                            self._start(job)
-                    case Cancel(number):
-                        if number in self._running:
-                            self._running.pop(number).task.throw()
+                    case ImageJob() as job if job.number not in cancelled:
+                        self._start(job)
+                    case Cancel(number) if number in self._running:
+                        self._running.pop(number).task.throw()
                     case MoveModel(name, "device"):
                         error = self.try_loading(name)
                         if self._world.is_main:
@@ -89,7 +88,7 @@ class Engine:
                     case MoveModel(name):
                         log.info("unloading %s", name)
                         self._unload(name)
-                    case _:
+                    case Stop():
                         return
             self._step()
 

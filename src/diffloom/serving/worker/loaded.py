@@ -131,7 +131,7 @@ class LoadedModel:
                 wrap(pipeline.scheduler, "step", remember_step)
             yield pipeline
         finally:
-            pipeline.scheduler = self.assembly.ready["scheduler"]  # This frees the latents that the job's one holds.
+            pipeline.scheduler = self.assembly.ready["scheduler"]  # This frees the latents in the job's scheduler.
             running.last_step = ()
             idle.append(pipeline)
 
