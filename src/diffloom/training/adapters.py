@@ -65,8 +65,8 @@ class RunAdapters:
         """For each further part of such a LoRA, the layer that has the first."""
         self._learned: dict[tuple[str, str, str], LearnedAdapter] = {}
         """Every trained adapter, by component, layer and learner."""
-        self.dropout: Dropout | None = None
         lora = settings.lora
+        self.dropout = Dropout(lora.dropout, lora.rank_dropout, lora.module_dropout) if lora.has_dropout else None
         layers = {name: _layers_of(name, network) for name, network in networks.items()}
         for name in ("ranks", "alphas", "lrs"):
             patterns = [pattern for pattern, value in getattr(lora, name).items() if _must_match(value, settings)]
@@ -75,8 +75,6 @@ class RunAdapters:
             return
         untrained = {*model.denoisers} - {*trained_denoisers(model, settings)}
         start = StartingAdapter(model, settings, networks) if lora.init else None
-        if lora.has_dropout:
-            self.dropout = Dropout(lora.dropout, lora.rank_dropout, lora.module_dropout)
         for component in networks:
             if component not in untrained:
                 self._add_adapters(
@@ -146,15 +144,15 @@ class RunAdapters:
         ranks = {name.partition(".")[2]: value_for(name, lora.ranks, lora.rank or 0) for name in adapted}
         return {path: rank for path, rank in ranks.items() if rank}
 
-    def limit_norms(self, learner: str, most: float) -> None:
-        """Scale down each of a learner's updates whose norm is above `most`."""
+    def limit_norms(self, learner: str, max_norm: float) -> None:
+        """Scale down each of a learner's updates whose norm is above `max_norm`."""
         for place, adapter in self._learned.items():
             if place[2] != learner or isinstance(adapter, FusedPart):
                 continue
             if place in self._fused:
-                limit_fused_norm(self._fused[place], most)
+                limit_fused_norm(self._fused[place], max_norm)
             else:
-                adapter.limit_norm(most)
+                adapter.limit_norm(max_norm)
 
     @property
     def alpha_scales(self) -> AlphaScales:
@@ -172,10 +170,9 @@ class RunAdapters:
         component, _, path = module.partition(".")
         if found := _parse_name(parameter):
             component, path, _, leaf = found
-        lora = settings.lora
-        own = None if component in self._model.denoisers else lora.text_encoder_lr
-        rate = value_for(f"{component}.{path}", lora.lrs, settings.lr if own is None else own)
-        return rate * lora.up_lr_ratio if leaf == "lora_B" else rate
+        own = None if component in self._model.denoisers else settings.lora.text_encoder_lr
+        rate = value_for(f"{component}.{path}", settings.lora.lrs, settings.lr if own is None else own)
+        return rate * settings.lora.up_lr_ratio if leaf == "lora_B" else rate
 
     def add_helper(self, name: str, dtype: torch.dtype) -> None:
         """Attach the frozen LoRA that `helper_adapter` names."""

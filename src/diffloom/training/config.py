@@ -8,7 +8,6 @@ from typing import Any
 
 import yaml
 from pydantic import ValidationError
-from pydantic.fields import FieldInfo
 
 from diffloom.errors import InputError, nearest
 from diffloom.interop.trainers import MAX_CONFIG_BYTES
@@ -116,8 +115,9 @@ def _implied_by_datasets(settings: Settings, dataset: str | None) -> dict[str, A
         raise InputError("; ".join(conflicts))
     for note in implied.notes:
         log.info("%s", note)
-    taken = {key: value for key, value in implied.values.items() if key in settings.by_key()}
-    taken = {key: value for key, value in taken.items() if not settings.was_given(key)}
+    taken = {
+        key: value for key, value in implied.values.items() if key in settings.by_key() and not settings.was_given(key)
+    }
     if data.was_given("shuffle_tags") and not (data.varies_tags or taken.get("data.tag_dropout")):
         taken.pop("data.keep_tags", None)
     if taken and not data.folders:
@@ -180,18 +180,12 @@ def _check_foreign_key(objective: str, key: str, value: object, origin: str) -> 
     raise InputError.about("unknown setting {key}{origin}; {remedy}", key=key, origin=origin, remedy=remedy)
 
 
-def _find_field(key: str) -> FieldInfo | None:
-    """Return the field of a setting or a section, from the first objective that has it."""
-    for objective in objective_names():
-        schema = settings_class(objective)
-        if field := schema.by_key().get(key) or schema.model_fields.get(key):
-            return field
-    return None
-
-
 def _type_of(key: str) -> Any:
-    field = _find_field(key)
-    return field and base_type(field.annotation)
+    """Return the base type of a setting or a section, from the first objective that has it, or else None."""
+    for schema in map(settings_class, objective_names()):
+        if field := schema.by_key().get(key) or schema.model_fields.get(key):
+            return base_type(field.annotation)
+    return None
 
 
 def _is_section(key: str) -> bool:
@@ -199,6 +193,7 @@ def _is_section(key: str) -> bool:
 
 
 def _is_text(key: str) -> bool:
+    """Return whether a key takes a text or a list of texts, which must stay as they were typed."""
     return key in PATH_KEYS or (key != "data.folders" and _type_of(key) in (str, list))
 
 

@@ -19,7 +19,7 @@ else:
 class _WithoutWaiting(_Optimizer):
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
-        """Update the weights without waiting for the GPU after each tensor, as the library does for paging."""
+        """Update the weights without the library's wait for the GPU after each tensor, which only paging needs."""
         for group_index, group in enumerate(self.param_groups):
             for index, weight in enumerate(group["params"]):
                 if not self.state[weight]:
@@ -28,16 +28,16 @@ class _WithoutWaiting(_Optimizer):
 
 
 class AdamW8bit(_WithoutWaiting, optim.AdamW8bit):
-    pass
+    """AdamW with its state in 8 bits."""
 
 
 class Adam8bit(_WithoutWaiting, optim.Adam8bit):
-    pass
+    """Adam with its state in 8 bits."""
 
 
 class Lion8bit(_WithoutWaiting, optim.Lion8bit):
-    pass
+    """Lion with its state in 8 bits."""
 
 
 class Lion(_WithoutWaiting, optim.Lion):
-    pass
+    """Lion with its state in 32 bits."""

@@ -102,9 +102,8 @@ class Objective(ABC, Generic[OwnSettings]):
         self, trainable: TrainableModel, weights: WeightFiles, path: Path, header: dict[str, str]
     ) -> None:
         """Write a checkpoint's trained weights as an adapter's file, in diffusers' format."""
-        adapters = trainable.adapters
         adapter = self.exported_adapter(trainable, weights)
-        write_diffusers(path, adapter, adapters.target, header | adapters.alpha_scales.header)
+        write_diffusers(path, adapter, trainable.adapters.target, header | trainable.adapters.alpha_scales.header)
 
     def write_model(self, weights: WeightFiles, path: Path, dtype: torch.dtype) -> None:
         """Write a diffusers folder of the base model, with the networks that a checkpoint holds in place of its own."""

@@ -3,7 +3,7 @@
 import gc
 import signal
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 _COLLECT_EVERY = 10
 
@@ -23,19 +23,15 @@ def scheduled_collection() -> Iterator[None]:
 
     Left alone, the collector walks every imported object, and stalls each rank at a different step.
     """
-    was_enabled = gc.isenabled()
-    was_frozen = gc.get_freeze_count() > 0
-    gc.collect()
-    if not was_frozen:  # A caller's frozen objects could not be told from ours afterwards.
-        gc.freeze()
-    gc.disable()
-    try:
+    with ExitStack() as stack:
+        gc.collect()
+        if not gc.get_freeze_count():  # A caller's frozen objects could not be told from ours afterwards.
+            gc.freeze()
+            stack.callback(gc.unfreeze)
+        if gc.isenabled():
+            gc.disable()
+            stack.callback(gc.enable)
         yield
-    finally:
-        if not was_frozen:
-            gc.unfreeze()
-        if was_enabled:
-            gc.enable()
 
 
 def collect_on_schedule(step: int) -> None:

@@ -23,7 +23,7 @@ from diffloom.optimize.offload import Streamer
 from diffloom.runtime import calls
 from diffloom.runtime.interface import Forward, Inputs
 
-_MOST_FORMS = 64
+_MAX_SHAPES = 64
 _SEEDS = "dropout_seeds"
 
 
@@ -67,7 +67,7 @@ class TrainingReplay:
         self._device = device
         self._switches = switches
         self._dropout = dropout
-        self._graphs = GraphCache[_Recording](device, _MOST_FORMS)
+        self._graphs = GraphCache[_Recording](device, _MAX_SHAPES)
         self._may_replay = False
         self.streamers: dict[nn.Module, Streamer] = {}
         """The streamer of each denoiser that has offloaded weights."""

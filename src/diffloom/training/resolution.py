@@ -16,7 +16,7 @@ from diffloom.training.settings import Settings
 from diffloom.training.video import needs_first_frames, resolve_video
 from diffloom.weights.networks import empty_network
 
-_MOST_TOKENS_IN_A_BATCH = 225
+_MAX_BATCHED_TOKENS = 225
 
 
 def resolve(asked: Settings, model: Model, dtype: str, ranks: int) -> Settings:
@@ -85,23 +85,22 @@ def fit_windows(settings: Settings, examples: Examples, model: Model) -> None:
     if windows.max_tokens and not windows.is_fixed:
         # The captions of a pass are repeated to a common length. That moves the positions by which dropout is sampled,
         # and with many windows it is far longer than any of them.
-        is_long = windows.max_tokens > _MOST_TOKENS_IN_A_BATCH and not settings.was_given("micro_batch_size")
+        is_long = windows.max_tokens > _MAX_BATCHED_TOKENS and not settings.was_given("micro_batch_size")
         if settings.lora.has_dropout or is_long:
             settings.micro_batch_size = 1
 
 
 def fill_in_counts(settings: Settings, examples: Examples) -> None:
     """Fill in the numbers that were given in epochs, or as a share."""
-    steps_per_epoch = examples.steps_per_epoch
     settings.validation.count = examples.held_out_count
     if lengths := examples.cut_lengths:
         settings.data.frames = lengths
     if settings.epochs:
-        settings.steps = settings.epochs * steps_per_epoch
-        log.info("%d epoch(s) of %d step(s) make %d steps", settings.epochs, steps_per_epoch, settings.steps)
+        settings.steps = settings.epochs * examples.steps_per_epoch
+        log.info("%d epoch(s) of %d step(s) make %d steps", settings.epochs, examples.steps_per_epoch, settings.steps)
     for section in (settings.checkpoint, settings.validation, settings.sample):
         if section.every_epochs:
-            section.every = section.every_epochs * steps_per_epoch
+            section.every = section.every_epochs * examples.steps_per_epoch
     if settings.schedule.warmup_ratio is not None:
         # Other trainers advance their schedule once for each process, and round to that.
         turns = int(settings.schedule.warmup_ratio * (settings.steps * settings.processes))

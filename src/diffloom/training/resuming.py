@@ -55,8 +55,7 @@ def _changed_settings(run: PreparedRun, stored: RunRecord) -> dict[str, tuple[An
 
 def _refuse_incompatible(run: PreparedRun, stored: RunRecord, changes: dict[str, tuple[Any, Any]]) -> None:
     """Refuse a change of a fixed setting, of the model or of the data."""
-    settings = run.settings
-    refused = [f"{key} from {old} to {new}" for key, (old, new) in changes.items() if settings.described(key).fixed]
+    refused = [f"{key} from {old} to {new}" for key, (old, new) in changes.items() if run.settings.described(key).fixed]
     different = [
         name
         for name, key in run.record.model.items()
@@ -69,6 +68,6 @@ def _refuse_incompatible(run: PreparedRun, stored: RunRecord, changes: dict[str,
     if not refused:
         return
     remedy = "undo that change, or give another folder"
-    if settings.method in ("lora", "dora") and not settings.merged_adapters:
+    if run.settings.method in ("lora", "dora") and not run.settings.merged_adapters:
         remedy += f", where lora.init={run.folder.path} continues from what this run has learnt"
     raise InputError(f"{run.folder.path} cannot resume, because this would change {'; '.join(refused)}; {remedy}")

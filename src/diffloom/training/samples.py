@@ -155,15 +155,14 @@ class Sampler:
 
     def _pipeline(self, trainable: TrainableModel) -> Any:
         """Load the autoencoders and any image encoder, and build a stock pipeline around the trained denoisers."""
-        family = self._model.family
         components = {**trainable.denoisers, "scheduler": self.scheduler()}
-        for name in family.autoencoders:
+        for name in self._model.family.autoencoders:
             components[name] = vae = self._load(name)
             cast_at_autoencoder(vae)
             wrap(vae, "decode", functools.partial(as_own_phase, self._world.device))
         for spec in image_encoders(self._model):
             components |= {spec.name: self._load(spec.name), spec.processor: self._model.load_helper(spec.processor)}
-        pipeline = self._model.pipeline_of(components | family.without_checkers, self._task)
+        pipeline = self._model.pipeline_of(components | self._model.family.without_checkers, self._task)
         sample_noise_in_fp32(pipeline)
         return pipeline
 

@@ -111,7 +111,7 @@ class Lora(Section):
     init_takes: Annotated[
         str,
         Setting(
-            "What lora.init decides; sizes omits its alphas, matrices its layers and ranks too",
+            "What to take from lora.init; sizes takes no alphas, and matrices no layers or ranks either",
             choices=("all", "sizes", "matrices"),
             fixed=True,
         ),
@@ -172,7 +172,7 @@ class Data(Section):
     windows: Annotated[
         int | None, Setting("The most examples cut from one video", unset="up to 64", ge=1, le=10**4, fixed=True)
     ] = None
-    display: Annotated[bool, Setting("Read videos as a player shows them", fixed=True)] = True
+    display: Annotated[bool, Setting("Read videos as a player shows them, and not as stored", fixed=True)] = True
     follow_trainer: Annotated[bool, Setting("Use another trainer's buckets for its dataset file", fixed=True)] = True
     ignore: Annotated[list[str], Setting("Options to ignore in another trainer's files")] = []
     folders: Annotated[list[dict[str, Any]], Setting("Another trainer's datasets, as convert writes them")] = []
@@ -230,7 +230,7 @@ class Schedule(Section):
     ] = "constant"
     warmup: Annotated[float, Setting("Warm-up steps", ge=0)] = 0
     warmup_ratio: Annotated[float | None, Setting("The warm-up as a share of all steps", ge=0, le=1)] = None
-    cycles: Annotated[int, Setting("Restarts, or half waves of cosine", ge=1)] = 1
+    cycles: Annotated[int, Setting("How often cosine_with_restarts falls, or cosine falls and rises in turn", ge=1)] = 1
     power: Annotated[float, Setting("The exponent of polynomial", gt=0)] = 1.0
     floor: Annotated[float, Setting("The share of lr left at the end", ge=0, le=1)] = 0.0
     length: Annotated[float | None, Setting("Steps until cosine rises again", unset="all", gt=0)] = None
@@ -242,7 +242,7 @@ class Ema(Section):
     decay: Annotated[
         float | None, Setting("Export the weights' moving average, with this decay", ge=0, le=0.9999999, fixed=True)
     ] = None
-    warmup: Annotated[bool, Setting("Start with a lower decay", fixed=True)] = True
+    warmup: Annotated[bool, Setting("Start with a lower decay, to forget the untrained weights", fixed=True)] = True
 
 
 class CheckpointSettings(Section):
@@ -268,13 +268,13 @@ class SampleSettings(Section):
 
     every: Annotated[int, Setting("Steps between samples, besides step 0 and the last", ge=0)] = 0
     every_epochs: Annotated[int | None, Setting("Epochs between samples", ge=1)] = None
-    prompts: Annotated[list[str], Setting("Prompts to generate while training")] = []
+    prompts: Annotated[list[str], Setting("Prompts to generate while training; prompt i has sample.seed + i")] = []
     options: Annotated[bool, Setting("Read kohya's options in prompts, such as --w 512")] = False
     negative: Annotated[str, Setting("The samples' negative prompt")] = ""
     seed: Annotated[int | None, Setting("The first sample's seed", unset="seed", ge=0, le=MAX_SEED)] = None
     steps: Annotated[int, Setting("Denoising steps; a few-step model has its own", ge=1, le=1000)] = 20
     guidance: Annotated[float | None, Setting("The samples' guidance", unset="the pipeline's", ge=0)] = None
-    size: Annotated[str | None, Setting("Such as 512x768", unset="resolution")] = None
+    size: Annotated[str | None, Setting("A sample's size, such as 512x768", unset="resolution")] = None
     frames: Annotated[int | None, Setting("A sample video's length", unset="the longest trained", ge=1, le=1001)] = None
 
     @field_validator("prompts", mode="before")

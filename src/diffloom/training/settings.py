@@ -63,7 +63,11 @@ class Settings(Section):
     resolution: Annotated[
         int | list[int] | None,
         Setting(
-            "The side of a square with the images' area, or a list", unset="the model's", ge=1, le=MAX_SIDE, fixed=True
+            "Images get about this many pixels squared; it may be a list",
+            unset="the model's",
+            ge=1,
+            le=MAX_SIDE,
+            fixed=True,
         ),
     ] = None
     batch_size: Annotated[int, Setting("Examples in a step, over all devices", ge=1, le=10**6, fixed=True)] = 1
@@ -79,7 +83,8 @@ class Settings(Section):
     max_grad_norm: Annotated[float, Setting("Clip gradients to this norm; 0 is off", ge=0)] = 1.0
     gradient_scale: Annotated[float, Setting("Multiplies gradients before clipping", gt=0)] = 1.0
     conventions: Annotated[
-        str, Setting("The trainer whose details to match", choices=tuple(CONVENTIONS), fixed=True)
+        str,
+        Setting("The trainer to match where trainers differ without an option", choices=tuple(CONVENTIONS), fixed=True),
     ] = "diffloom"
     processes: Annotated[int, Setting("GPUs that the matched trainer would use", ge=1, le=10**4, fixed=True)] = 1
     max_memory: Annotated[str | None, Setting("Memory for each process, such as 8GiB", unset="what is free")] = None
@@ -91,7 +96,10 @@ class Settings(Section):
         str, Setting("auto uses CUDA graphs, and compiles long runs", choices=("auto", "eager", "compile"))
     ] = "auto"
     deterministic: Annotated[bool, Setting("Resume bit for bit on a GPU; slower")] = False
-    quantize: Annotated[str | None, Setting("Quantize the frozen blocks", choices=QUANTIZATIONS, fixed=True)] = None
+    quantize: Annotated[
+        str | None,
+        Setting("Quantize the frozen blocks; a quantized file stays as it is", choices=QUANTIZATIONS, fixed=True),
+    ] = None
     fast: Annotated[bool, Setting("Run frozen blocks in 8 bits where faster; lossy", fixed=True)] = False
     clip_skip: Annotated[
         int | None, Setting("2 skips the text encoder's last layer", unset="the model's", ge=1, le=100, fixed=True)

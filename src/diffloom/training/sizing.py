@@ -99,7 +99,7 @@ class Sizer:
         return self._profile.footprint(name, 1, self._hardware, plan.components[name])
 
     def estimate(self, settings: Settings) -> Estimate[Settings]:
-        """Estimate settings that leave nothing open. With `offload` and a budget, as many blocks stay as fit."""
+        """Estimate one variant's memory and time. With `offload` and `max_memory`, as many blocks stay as fit."""
         hardware = self._hardware
         name = self._denoiser
         plan = resident_training_plan(self._model, settings, hardware)
@@ -149,11 +149,10 @@ class Sizer:
         fusion: Fusion = "compiler" if settings.engine == "compile" else "none"
         traffic = _AUTOCAST_TRAFFIC if self._is_cuda_autocast else 1
         speeds = Speeds(self._hardware, self._profile.denoiser, quantization, storage, fusion, traffic)
-        work = self._step.work
-        forward = speeds.by_block(self._step, work, 1, own.blocks, micro_batch)
+        forward = speeds.by_block(self._step, self._step.work, 1, own.blocks, micro_batch)
         # The backward pass multiplies once for the inputs' gradients, and once more for those of trained weights.
         matmuls = 1 if settings.trains_adapter else 2
-        work_back = {path: matmuls * amount for path, amount in work.items()}
+        work_back = {path: matmuls * amount for path, amount in self._step.work.items()}
         speeds = replace(speeds, traffic=_BACKWARD_TRAFFIC * traffic / matmuls)
         backward = speeds.by_block(self._step, work_back, _BACKWARD_ATTENTION, own.blocks, micro_batch)
         if settings.gradient_checkpointing:

@@ -3,7 +3,7 @@
 import json
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import asdict
 from typing import Any
 
@@ -61,9 +61,8 @@ class TrainingState:
         self.strategy = make_strategy(
             trainable, settings, world, _SharedTensors(checkpoint, "weights", world).read if stored else None
         )
-        self.loss_scale = None
-        if settings.dtype == "fp16":
-            self.loss_scale = LossScale(**((stored and stored["loss_scale"]) or {}))
+        stored_scale = (stored and stored["loss_scale"]) or {}
+        self.loss_scale = LossScale(**stored_scale) if settings.dtype == "fp16" else None
         self.average: dict[str, Tensor] = {}
         if settings.ema.decay is not None:
             self.average = {name: weight.clone() for name, weight in self.strategy.local_weights().items()}
@@ -121,11 +120,9 @@ class TrainingState:
     def _gathered(self, tensors: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
         return ((name, self.strategy.whole(name, local)) for name, local in tensors.items())
 
-    @contextmanager
-    def for_evaluation(self) -> Iterator[None]:
-        """Within this context, the networks hold the weights that would be the result."""
-        with self._schedule_free() if is_schedule_free(self._settings) else self._averaged():
-            yield
+    def for_evaluation(self) -> AbstractContextManager[None]:
+        """Return a context in which the networks hold the weights that would be the result, such as their average."""
+        return self._schedule_free() if is_schedule_free(self._settings) else self._averaged()
 
     @contextmanager
     def _averaged(self) -> Iterator[None]:

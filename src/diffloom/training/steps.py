@@ -97,8 +97,8 @@ class Stepper:
         if "d" in groups[0]:  # Prodigy's own estimate.
             row["step_size"] = float(groups[0]["d"]) * groups[0]["lr"]
         norm = state.strategy.step(learner, scale)
-        if most := self._settings.lora.max_norm:
-            self._trainable.adapters.limit_norms(learner, most)
+        if max_norm := self._settings.lora.max_norm:
+            self._trainable.adapters.limit_norms(learner, max_norm)
         row["loss"] = self._total(losses, step)
         overflowed = not math.isfinite(norm)
         row["grad_norm"] = None if overflowed else norm

@@ -90,19 +90,17 @@ class TrainableModel(nn.Module):
         if settings.helper_adapter:
             self.adapters.add_helper(settings.helper_adapter, self._dtype)
         self.shapes = {name: parameter.shape for name, parameter in self.trainable().items()}
-        self.replay: TrainingReplay | None = None
-        if has_graphs(device) and replayable and may_replay(settings):
-            self.replay = TrainingReplay(device, self.adapters.switches, self.adapters.dropout)
+        replays = has_graphs(device) and replayable and may_replay(settings)
+        self.replay = TrainingReplay(device, self.adapters.switches, self.adapters.dropout) if replays else None
         self._prepare_networks()
 
     def _prepare_networks(self) -> None:
         self.eval()
-        spec = self.model.family.denoiser
         attend = choose_attention(None, self.device, self._dtype, trains=True)
         for denoiser in self.denoisers.values():
-            spec.tuning.set_attention(denoiser, Group(), attend)
+            self.model.family.denoiser.tuning.set_attention(denoiser, Group(), attend)
             if wrappers := self._wrappers_of(denoiser):
-                spec.interface.wrap(denoiser, wrappers)
+                self.model.family.denoiser.interface.wrap(denoiser, wrappers)
         for encoder in self.encoders:
             if self._settings.clip_skip and encoder.skip_layers:
                 encoder.skip_layers(self.network(encoder.name), self._settings.clip_skip)

@@ -24,8 +24,8 @@ from diffloom.training.video import longest_video
 from diffloom.weights.networks import empty_network
 
 # Upper bounds that no model has come near, even with all weights trained and all activations kept.
-_MOST_BYTES_A_WEIGHT = 24
-_MOST_BYTES_A_PIXEL = 100_000
+_MAX_BYTES_PER_WEIGHT = 24
+_MAX_BYTES_PER_PIXEL = 100_000
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Training:
         return Sizer(self.model, self.settings, self.hardware, has_priors=self.has_priors)
 
     def variants(self) -> Iterator[Settings]:
-        """Yield what the settings leave open, from the fastest to the smallest."""
+        """Yield the allowed combinations of gradient checkpointing and offloading, the fastest first."""
         settings = self.settings
         options = [(False, False), (True, False)]
         if settings.trains_adapter and settings.parallel == "ddp":
@@ -110,7 +110,7 @@ def _is_ample(model: Model, settings: Settings, hardware: Hardware) -> bool:
         return False
     weights = sum(count_weights(empty_network(model.source, name)) for name in model.adaptable)
     pixels = settings.resolutions[-1] ** 2 * 2 * (settings.micro_batch_size or 1) * (longest_video(settings) or 1)
-    most = hardware.idle_bytes + weights * _MOST_BYTES_A_WEIGHT + pixels * _MOST_BYTES_A_PIXEL
+    most = hardware.idle_bytes + weights * _MAX_BYTES_PER_WEIGHT + pixels * _MAX_BYTES_PER_PIXEL
     return most * TORCH_DTYPES[hardware.dtype].itemsize / 4 < hardware.memory / 2
 
 

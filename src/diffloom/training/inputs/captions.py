@@ -21,10 +21,9 @@ from diffloom.training.settings import Settings
 
 def lines_of(sample: Sample, settings: Settings, trigger: str | None) -> list[str]:
     """Return the captions that a sample can get, with the trigger and before any shuffling."""
-    data = settings.data
-    lines = sample.lines if data.captions == "lines" and sample.lines else (sample.caption,)
+    lines = sample.lines if settings.data.captions == "lines" and sample.lines else (sample.caption,)
     if settings.follows.has_plain_trigger:
-        return [_with_plain_trigger(line, data.trigger or "", adds=bool(trigger)) for line in lines]
+        return [_with_plain_trigger(line, settings.data.trigger or "", adds=bool(trigger)) for line in lines]
     return [_with_trigger(line, trigger) if trigger else line for line in lines]
 
 

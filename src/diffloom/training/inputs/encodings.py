@@ -234,11 +234,10 @@ class Encodings:
         return {"weights": torch.from_numpy(np.array(weights))[None] / 255}
 
     def _load_text_encoder(self, encoder: TextEncoderSpec) -> Encode:
-        source = self._model.source
         network = self._load(encoder.name)
         if self._clip_skip and encoder.skip_layers:
             encoder.skip_layers(network, self._clip_skip)
-        tokenizer = source.load_helper(encoder.tokenizer)
+        tokenizer = self._model.source.load_helper(encoder.tokenizer)
         if encoder.keep_preamble:
             encoder.keep_preamble(network, tokenizer)
         processor = functools.cache(functools.partial(self._model.load_helper, encoder.processor or ""))
@@ -247,7 +246,7 @@ class Encodings:
             (caption, image), windows = item
             if image and encoder.encode_with_picture:
                 return encoder.encode_with_picture(
-                    network, processor(), caption, image[1].of(image[0].image()), source.index
+                    network, processor(), caption, image[1].of(image[0].image()), self._model.source.index
                 )
             return windows.encode(self._model, encoder, network, tokenizer, [caption])
 

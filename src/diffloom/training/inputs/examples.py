@@ -128,7 +128,7 @@ class Examples:
         )
 
     def _at_each_size(self, samples: Sequence[Sample]) -> list[Sample]:
-        """Repeat each sample for every resolution that it can fill, and every window. All samples get the smallest.
+        """Repeat each sample for every resolution that it fills, and every cut of a video. All get the smallest size.
 
         Other trainers use a sample at all of its folder's resolutions.
         """
@@ -207,9 +207,8 @@ class Examples:
 
     def _for_experts(self, examples: list[Example]) -> list[Example]:
         """Repeat the examples for each trained expert, which learns from all of them at its own noise levels."""
-        count = len(self._experts)
         return [
-            replace(example, weight=example.weight / count, expert=expert)
+            replace(example, weight=example.weight / len(self._experts), expert=expert)
             for expert in self._experts
             for example in examples
         ]
@@ -240,6 +239,7 @@ class Examples:
         return (self._trigger(sample) or "") if self._settings.data.keep_trigger else ""
 
     def lines(self, sample: Sample) -> list[str]:
+        """Return the captions that a sample can get, with its trigger."""
         return lines_of(sample, self._settings, self._trigger(sample))
 
     def _varied(self, sample: Sample, line: str, order: int) -> str:
@@ -370,8 +370,7 @@ def micro_batches(batch: Sequence[Example], size: int, rank: int, ranks: int) ->
     ordered = sorted(batch, key=lambda example: example.kind)
     passes: list[list[list[Example]]] = []
     for share in shares(len(ordered), ranks):
-        runs = itertools.groupby(ordered[share.start : share.stop], lambda example: example.kind)
-        alike = [list(run) for _, run in runs]
-        passes.append([piece for run in alike for piece in _in_pieces(run, size)])
+        by_kind = itertools.groupby(ordered[share.start : share.stop], lambda example: example.kind)
+        passes.append([piece for _, alike in by_kind for piece in _in_pieces(list(alike), size)])
     idle = [replace(ordered[0], weight=0.0)]
     return passes[rank] + [idle] * (max(map(len, passes)) - len(passes[rank]))

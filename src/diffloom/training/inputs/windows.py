@@ -47,9 +47,8 @@ class Windows:
         self, model: Model, encoder: TextEncoderSpec, network: Network, tokenizer: Tokenizer, texts: Sequence[str]
     ) -> Condition:
         """Encode a batch of texts with one text encoder, and join each text's windows."""
-        index = model.source.index
         if not self.max_tokens:
-            return encoder.encode(network, tokenizer, texts, index)
+            return encoder.encode(network, tokenizer, texts, model.source.index)
         assert encoder.from_tokens
         room = tokenizer.model_max_length - 2
         most = math.ceil(self.max_tokens / room)
@@ -60,7 +59,7 @@ class Windows:
             rows = [[[token for token, _ in padded(window, tokenizer, room + 2)] for window in own] for own in split]
         # In one call, since sharded weights need the same number of calls on every rank.
         ids = torch.tensor([row for own in rows for row in own]).to(network.device)
-        zeroes_empty = not self.is_fixed and model.family.pipelines.negative_text(index, None) is None
+        zeroes_empty = not self.is_fixed and model.family.pipelines.negative_text(model.source.index, None) is None
         condition = {}
         for name, output in encoder.from_tokens(network, ids).items():
             joined = map(self._joined, output.split([len(own) for own in rows]))

@@ -51,11 +51,9 @@ class SampleWriter:
     def _record(self, prompt: SamplePrompt, sample: Image.Image | Video) -> dict[str, Any]:
         """Return the metadata from which `generate --like` makes a sample again. It names no private path."""
         run = self.run
-        step = self.state.step
         sampling = prompt.sampling
         name = run.model.source.choice.name
-        adapter = {"path": f"{run.folder.path.resolve().name}-{step}", "scale": 1.0}
-        preset = run.sampler.preset
+        adapter = {"path": f"{run.folder.path.resolve().name}-{self.state.step}", "scale": 1.0}
         return {
             "prompt": prompt.text,
             "seed": prompt.seed,
@@ -67,10 +65,10 @@ class SampleWriter:
             "negative": prompt.negative or None,
             **({"frames": sampling.frames, "fps": sampling.fps} if isinstance(sample, Video) else {}),
             "model": run.publication.own_name if local_model(name) else name,
-            "adapters": [adapter] if run.settings.trains_adapter and step else [],
-            "scheduler": preset.scheduler or type(run.sampler.scheduler()).__name__,
-            **{key: value for key, value in preset.given.items() if key in ("shift", "spacing")},
+            "adapters": [adapter] if run.settings.trains_adapter and self.state.step else [],
+            "scheduler": run.sampler.preset.scheduler or type(run.sampler.scheduler()).__name__,
+            **{key: value for key, value in run.sampler.preset.given.items() if key in ("shift", "spacing")},
             "clip_skip": run.settings.clip_skip,
             "dtype": run.settings.dtype,
-            "training_step": step,
+            "training_step": self.state.step,
         }

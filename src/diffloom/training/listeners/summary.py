@@ -20,7 +20,7 @@ from diffloom.media.encoding import read_record
 from diffloom.training.events import Event, Sampled, Saved, StepEnded, best_step_in
 from diffloom.training.run.folder import RunFolder
 
-_MOST_COLUMNS = 8
+_MAX_COLUMNS = 8
 _CELL = 224
 _WIDTH = 900
 _HEIGHT = 320
@@ -81,8 +81,8 @@ def _sample_rows(run: RunFolder, last: int, best: int | None) -> list[Any]:
             if record and record.get("training_step", last + 1) <= last:
                 found[record["prompt"], record["seed"]][record["training_step"]] = path
     steps = sorted({step for images in found.values() for step in images})
-    if len(steps) > _MOST_COLUMNS:
-        spread = np.linspace(0, len(steps) - 1, _MOST_COLUMNS - 1).round().astype(int)
+    if len(steps) > _MAX_COLUMNS:
+        spread = np.linspace(0, len(steps) - 1, _MAX_COLUMNS - 1).round().astype(int)
         steps = sorted({steps[index] for index in spread} | {step for step in steps if step == best})
     labels = {step: f"step {step}, best" if step == best else f"step {step}" for step in steps}
     return [

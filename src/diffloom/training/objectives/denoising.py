@@ -27,7 +27,7 @@ _WEIGHTED = (
 )
 """ai-toolkit's weights for `timestep_type: weighted`, read off its table at even steps from clean to pure noise."""
 # fmt: on
-_MOST_ATTEMPTS = 10_000
+_MAX_ATTEMPTS = 10_000
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ class Denoising(Objective[DenoisingSettings]):
         title = model.family.title
         loss = settings.loss
         if flow and settings.min_snr_gamma:
-            raise InputError(f"min_snr_gamma is not defined for {title}'s flow; use timesteps.* instead")
+            raise InputError(f"min_snr_gamma is not for flow-matching models such as {title}; use timesteps.* instead")
         not_for_flows = {
             "loss.prediction": loss.prediction,
             "noise.zero_terminal_snr": settings.noise.zero_terminal_snr,
@@ -68,7 +68,7 @@ class Denoising(Objective[DenoisingSettings]):
         }
         for name, is_used in not_for_flows.items():
             if flow and is_used:
-                raise InputError(f"{name} is not defined for {title}'s flow; leave it out")
+                raise InputError(f"{name} is not for flow-matching models such as {title}; leave it out")
         if not flow and loss.weighting not in (None, "debiased"):
             raise InputError(f"loss.weighting={loss.weighting} is for flow models, which {title} is not; leave it out")
         if flow and settings.timesteps.shift is None:
@@ -107,18 +107,17 @@ class Denoising(Objective[DenoisingSettings]):
 
     def _condition(self, examples: Sequence[Example], trainable: TrainableModel, encodings: Encodings) -> Condition:
         """Return everything that the denoiser gets besides the noisy latents and the time."""
-        device = trainable.device
         condition = encodings.text([example.text for example in examples])
         condition |= trainable.encode([example.caption for example in examples])
         if references := [example.text[1] for example in examples if example.text[1]]:
             # The pipelines also take the mean of a reference's posterior.
             means = [encodings.posterior(*reference)[0] for reference in references]
-            condition["reference"] = upload(torch.stack(means), device)
+            condition["reference"] = upload(torch.stack(means), trainable.device)
         condition |= encodings.first_frames([(example.sample, example.crop) for example in examples])
         sizes = [example.crop.size_condition(self.settings.follows.size_condition) for example in examples]
-        condition["frame"] = as_tensor(sizes, device)
+        condition["frame"] = as_tensor(sizes, trainable.device)
         if self.settings.embedded_guidance != 1:
-            condition["guidance"] = as_tensor([self.settings.embedded_guidance] * len(examples), device)
+            condition["guidance"] = as_tensor([self.settings.embedded_guidance] * len(examples), trainable.device)
         return condition
 
     def _distances(self, errors: Tensor, samples: Sequence[NoisedSample]) -> Tensor:
@@ -136,11 +135,10 @@ class Denoising(Objective[DenoisingSettings]):
 
     def _huber_threshold(self, time: float) -> float:
         loss = self.settings.loss
-        powers = self._diffusion.signal_powers
         if loss.huber_schedule == "snr":
-            sigma = math.sqrt(1 / max(powers[int(time)], 1e-20) - 1)
+            sigma = math.sqrt(1 / max(self._diffusion.signal_powers[int(time)], 1e-20) - 1)
             return loss.huber_c + (1 - loss.huber_c) / (1 + sigma) ** 2
-        level = time if self._flow else time / len(powers)
+        level = time if self._flow else time / len(self._diffusion.signal_powers)
         return loss.huber_c**level if loss.huber_schedule == "exponential" else loss.huber_c
 
     def add_noise(self, mean: Tensor, std: Tensor, seed: int, levels: tuple[float, float] = (0, 1)) -> NoisedSample:
@@ -156,7 +154,7 @@ class Denoising(Objective[DenoisingSettings]):
         return NoisedSample(at.mix(clean, added), time, self._diffusion.target_at(at, clean, noise), weight)
 
     def _sample_level(self, shift: float, lowest: float, highest: float, generator: torch.Generator) -> float:
-        for _ in range(_MOST_ATTEMPTS):
+        for _ in range(_MAX_ATTEMPTS):
             level = sample_level(self.settings.timesteps, shift, generator)
             if lowest <= round(level, 9) <= highest:
                 return level

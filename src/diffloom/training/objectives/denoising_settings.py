@@ -31,7 +31,7 @@ class Timesteps(Section):
     patch: Annotated[int, Setting("The patch size that a shift by size assumes", ge=1, le=2)] = 2
     min: Annotated[float, Setting("The lowest noise level", ge=0, le=1)] = 0.0
     max: Annotated[float, Setting("The highest noise level; 1 is pure noise", ge=0, le=1)] = 1.0
-    offset: Annotated[float, Setting("Added to the level that a flow model is told", ge=0, le=0.1)] = 0.0
+    offset: Annotated[float, Setting("Added to the timestep that a flow model gets", ge=0, le=0.1)] = 0.0
 
 
 class Noise(Section):
@@ -51,7 +51,7 @@ class Noise(Section):
 class Loss(Section):
     """The distance between the prediction and the target, and its weight at each noise level."""
 
-    name: Annotated[str, Setting("The distance", choices=("l2", "l1", "huber", "smooth_l1"))] = "l2"
+    name: Annotated[str, Setting("The loss function", choices=("l2", "l1", "huber", "smooth_l1"))] = "l2"
     huber_c: Annotated[float, Setting("The threshold of huber and smooth_l1", gt=0)] = 0.1
     huber_schedule: Annotated[
         str, Setting("How the threshold falls as noise rises", choices=("constant", "exponential", "snr"))
@@ -59,12 +59,18 @@ class Loss(Section):
     weighting: Annotated[
         str | None,
         Setting(
-            "Weights by level; all but debiased are for flows", choices=("debiased", "sigma_sqrt", "cosmap", "weighted")
+            "Weight the loss by noise level; all but debiased are for flows",
+            choices=("debiased", "sigma_sqrt", "cosmap", "weighted"),
         ),
     ] = None
     prediction: Annotated[
         str | None,
-        Setting("The target; not for flows", unset="the model's", choices=("epsilon", "v_prediction"), fixed=True),
+        Setting(
+            "What the denoiser predicts; not for flows",
+            unset="the model's",
+            choices=("epsilon", "v_prediction"),
+            fixed=True,
+        ),
     ] = None
 
 
@@ -73,7 +79,9 @@ class DenoisingSettings(Settings):
 
     embedded_guidance: Annotated[float, Setting("The guidance input of a guidance-distilled model", ge=0)] = 1.0
     min_snr_gamma: Annotated[float | None, Setting("Min-SNR weighting, not for flows; 5 is usual", gt=0)] = None
-    noise_offset: Annotated[float, Setting("For very dark or bright images; 0.05 is usual", ge=0, le=10)] = 0.0
+    noise_offset: Annotated[
+        float, Setting("Offset noise, for very dark or bright images; 0.05 is usual", ge=0, le=10)
+    ] = 0.0
     timesteps: Timesteps = Field(default_factory=Timesteps)
     noise: Noise = Field(default_factory=Noise)
     loss: Loss = Field(default_factory=Loss)

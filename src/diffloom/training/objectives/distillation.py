@@ -45,7 +45,7 @@ CRITIC = "critic"
 _MARGIN = 0.02
 # The critic's loss is that of a velocity, up to this weight. Weighting by the signal-to-noise ratio would leave it
 # ignorant of the noisiest levels, where it must notice that the student has stopped generating some kind of image.
-_MOST_WEIGHT = 5
+_MAX_WEIGHT = 5
 # The anchor follows the teacher in this many steps from pure noise to a clean latent. They are unguided, since guidance
 # at high noise costs variety (Kynkäänniemi et al. 2024, arXiv 2404.07724).
 _ANCHOR_STEPS = 6
@@ -105,7 +105,7 @@ def matching_losses(
     noisy = fading * end.mix(clean, noise).detach() + (at.noise**2 - (fading * end.noise) ** 2) ** 0.5 * fresh
     if learner == CRITIC:
         estimate, _ = diffusion.parts_of(noisy, predict(CRITIC, noisy, at), at)
-        weight = torch.as_tensor(at.noise**-2).clamp(max=_MOST_WEIGHT)
+        weight = torch.as_tensor(at.noise**-2).clamp(max=_MAX_WEIGHT)
         return _mean_by_example((estimate - clean).square() * weight).flatten()
     anchoring = clean.new_zeros(len(clean))
     if anchor and len(steps) == 2:
@@ -124,6 +124,7 @@ def _mean_by_example(values: Tensor) -> Tensor:
 
 
 def _teachers_sampling(settings: DistillationSettings, model: Model) -> Sampling:
+    """Return the generation settings of the teacher: the pipeline's defaults, with `teacher.guidance`."""
     return with_defaults(model, Sampling(*model.image_size(None), guidance=settings.teacher.guidance))
 
 

@@ -22,7 +22,8 @@ class Student(Section):
         Setting("A flow model's shift for its few steps", unset="the model's", ge=0.01, le=100, fixed=True),
     ] = None
     warmup: Annotated[
-        int | None, Setting("Training steps in which the first step only imitates", unset="steps / 4, up to 750", ge=0)
+        int | None,
+        Setting("Training steps in which the first step only imitates the teacher", unset="steps / 4, up to 750", ge=0),
     ] = None
 
 

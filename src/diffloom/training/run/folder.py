@@ -52,16 +52,14 @@ class RunFolder:
         if taken and not self._marker.exists():
             raise InputError(f"{self.path} holds {taken[0]} but is not a diffloom run; give another folder")
         self.path.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(self.path / ".lock")
         try:
-            lock.acquire(timeout=1)  # The ranks of a launcher that was just killed take a moment to follow.
+            # The ranks of a launcher that was just killed take a moment to follow.
+            lock = FileLock(self.path / ".lock").acquire(timeout=1)
         except Timeout:
             raise InputError(f"{self.path} is in use by another process; stop it, or give another folder") from None
-        try:
+        with lock:
             remove_partials(self.path)
             yield
-        finally:
-            lock.release()
 
     @property
     def id(self) -> str:

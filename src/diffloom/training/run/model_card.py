@@ -37,7 +37,6 @@ def write_model_card(run: RunFolder, about: Publication, sampler: Sampler, recor
     samples = {run.sample_path(step, index): prompt.text for index, prompt in enumerate(sampler.prompts)}
     gallery = {f"samples/{path.name}": printable(prompt) for path, prompt in samples.items() if path.exists()}
     origin = f"[{about.hub_id}](https://huggingface.co/{about.hub_id})" if about.hub_id else _code(about.base)
-    example = _example(about.trigger or "", sampler)
     paragraphs = [
         f"---\n{yaml.safe_dump(_front_matter(about, gallery), sort_keys=False, allow_unicode=True)}---",
         f"# {_plain(about.title)}",
@@ -49,7 +48,7 @@ def write_model_card(run: RunFolder, about: Publication, sampler: Sampler, recor
         f"## Trigger words\n\nPut {_code(about.trigger)} in the prompt." if about.trigger else "",
         "## Use",
         _files(run, about),
-        *_usage(about, example, sampler),
+        *_usage(about, _example(about.trigger or "", sampler), sampler),
         "## Training",
         "![The losses, and samples by step](summary.png)",
         *_training(run, about, record, step),
@@ -141,8 +140,7 @@ def _command(about: Publication, example: SamplePrompt, model: str | None) -> st
 def _program(about: Publication, example: SamplePrompt, sampler: Sampler, model: str | None) -> str:
     """Return a Python program. It uses stock diffusers where that gives the same image, and otherwise diffloom."""
     settings = about.settings
-    sampling = example.sampling
-    takes_image = bool(settings.data.references) or sampling.task == "animate"
+    takes_image = bool(settings.data.references) or example.sampling.task == "animate"
     named = json.dumps(model) if model else f'os.environ["{_VARIABLE}"]'
     needs_diffloom = (
         model != (about.hub_id or "model")
@@ -172,8 +170,8 @@ def _program(about: Publication, example: SamplePrompt, sampler: Sampler, model:
     if takes_image:
         arguments.append('image=PIL.Image.open("photo.png")')
     call = _call("pipeline", [*arguments, f"generator=torch.Generator().manual_seed({example.seed})"])
-    if sampling.fps:
-        options_for_webp = f"save_all=True, append_images=frames[1:], duration={1000 // sampling.fps}"
+    if example.sampling.fps:
+        options_for_webp = f"save_all=True, append_images=frames[1:], duration={1000 // example.sampling.fps}"
         lines += [f"frames = {call}.frames[0]", f'frames[0].save("video.webp", {options_for_webp})']
     else:
         lines += [f"image = {call}.images[0]", 'image.save("image.png")']

@@ -118,14 +118,13 @@ class Publication:
 
     def header(self, step: int) -> dict[str, str]:
         """Return an adapter's header: our record, Stability AI's model specification, and kohya's keys."""
-        family = self.model.family
         record: dict[str, object] = {"base_model": self.base, "step": step, "trigger": self.trigger}
         if needed := objective_class(self.settings).generation_settings(self.settings, self.model).given:
             record["drawing"] = needed
         header = training_record_entry(record | {"settings": shared_settings(self.settings.flat())})
         for prefix, values in (("modelspec.", self._model_spec(step)), ("ss_", self._kohya_metadata(step))):
             header |= {prefix + key: printable(str(value)) for key, value in values.items() if value is not None}
-        return header | family.adapters.kohya_header(self.model.source)
+        return header | self.model.family.adapters.kohya_header(self.model.source)
 
     def _model_spec(self, step: int) -> dict[str, object]:
         family = self.model.family

@@ -138,10 +138,9 @@ class Zero(Strategy):
 
     def step(self, learner: str, loss_scale: float) -> float:
         # The loss was scaled already. DeepSpeed is to know the scale only while it unscales and clips.
-        scaler = self._engine.optimizer.loss_scaler
-        scaler.cur_scale = loss_scale
+        self._engine.optimizer.loss_scaler.cur_scale = loss_scale
         self._engine.step()
-        scaler.cur_scale = 1.0
+        self._engine.optimizer.loss_scaler.cur_scale = 1.0
         return math.inf if self._engine.optimizer.overflow else float(self._engine.get_global_grad_norm())
 
     @torch.no_grad()
