@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from diffloom.commands import explaining_imports
-from diffloom.commands import plan as plan_command
 from diffloom.commands.caption import CaptionJob
 from diffloom.commands.export import LoraExportKeywords, OnnxExportKeywords, export_lora, export_onnx
 from diffloom.commands.generate import GenerateJob
 from diffloom.commands.jobs import run_job
+from diffloom.commands.plan import PlanKeywords, run_plan
 from diffloom.errors import InputError, field_named, require_choice
 from diffloom.loras.choice import AdapterChoice
 from diffloom.options import LoadOptions, ModelChoice, ModelKeywords, listed_adapters
@@ -59,7 +59,7 @@ def load(model: PathLike, *, task: str | None = None, controlnet: Any = None, **
 
     Args:
         model: A Hub id, a diffusers folder, a single-file checkpoint, a shard folder, `starter` or `starter-video`.
-        task: `text`, `redraw` (img2img), `inpaint` or `edit`; by default the one that the model was published for.
+        task: `text`, `redraw` (img2img), `inpaint`, `edit` or `animate`; by default the model's own.
         controlnet: One or a list, each a file, diffusers folder or Hub id, or else each a loaded network.
         **components: Loaded components, as diffusers takes them, and the options below. `scheduler` and `vae` may be
             either. A LoRA may be a `(file, scale)` pair, an embedding a `(file, word)` pair, `part` and `split`
@@ -101,7 +101,7 @@ def generate(
     return Generated(pictures, Path(result["grid"]) if "grid" in result else None, result["seconds"], result)
 
 
-@_with_options(plan_command.PlanKeywords)
+@_with_options(PlanKeywords)
 @explaining_imports()
 def plan(
     model: PathLike | None = None,
@@ -116,9 +116,9 @@ def plan(
     Args:
         train: Size a training run, which `config` and `settings` describe as they do for `train`.
     """
-    keywords = plan_command.PlanKeywords.from_keywords(model=model, **options)
+    keywords = PlanKeywords.from_keywords(model=model, **options)
     file = None if config is None else os.fspath(config)
-    result = plan_command.plan(keywords, train=train, config=file, overrides=dict(flatten(settings or {})))
+    result = run_plan(keywords, train=train, config=file, overrides=dict(flatten(settings or {})))
     result = json.loads(json.dumps(result))  # Tuples become lists, as in the command's output.
     figures = {name: result[name] for name in ("options", "split", "peak_bytes", "host_bytes", "seconds")}
     return Planned(**figures, details=result)

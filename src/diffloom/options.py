@@ -3,12 +3,11 @@
 Each is declared here once. The command's flags and the Python API's keywords are derived from these dataclasses.
 """
 
-import dataclasses
 import math
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -118,7 +117,7 @@ class Split:
 
     @property
     def degrees(self) -> dict[str, int]:
-        return dataclasses.asdict(self)
+        return asdict(self)
 
     @property
     def ranks(self) -> int:
@@ -156,9 +155,7 @@ def parse_size(text: str) -> tuple[int, int]:
 class InputFiles:
     """The paths of the input images of one pipeline call."""
 
-    image: Annotated[str | None, Option("The input image for img2img, or a video's first frame.", metavar="FILE")] = (
-        None
-    )
+    image: Annotated[str | None, Option("The image for img2img, or a video's first frame.", metavar="FILE")] = None
     mask: Annotated[
         str | None, Option("Inpaint $image only where this mask is white, painted or erased.", metavar="FILE")
     ] = None
@@ -190,12 +187,12 @@ class InputFiles:
         return task_of(self)
 
     def over(self, others: "InputFiles") -> "InputFiles":
-        """Return these files, with the others filling what these leave unset."""
+        """Return these files, with each one that is unset taken from `others`."""
         return InputFiles(**{name: own or getattr(others, name) for name, own in vars(self).items()})
 
 
 def task_of(inputs: Any) -> str:
-    """Return the task that input images ask for, given their files or the images themselves."""
+    """Return the task, such as `inpaint`, that an `InputFiles` or an `InputImages` implies."""
     if inputs.references:
         return "edit"
     if inputs.mask:
@@ -324,14 +321,6 @@ def listed_adapters(lora: Any) -> list[Any]:
     return [] if lora is None else [lora]
 
 
-def _parse_adapters(values: list[Any]) -> tuple[AdapterChoice, ...]:
-    return tuple(map(AdapterChoice.parse, values))
-
-
-def _parse_cuts(text: str) -> tuple[str, ...]:
-    return tuple(name.strip() for name in text.split(",") if name)
-
-
 def _parse_embeddings(values: list[Any]) -> tuple[tuple[str, str], ...]:
     """Return each textual inversion's file and trigger word. An empty word means the file's own, or else its name."""
     embeddings = []
@@ -370,7 +359,7 @@ class LoadOptions:
             "A LoRA's file, its Hub id, or a training run (also RUN@200 or RUN@best).",
             keyword="lora",
             given_as=Annotated[list[str | tuple[str, float]], BeforeValidator(listed_adapters)],
-            parse=_parse_adapters,
+            parse=lambda values: tuple(map(AdapterChoice.parse, values)),
             metavar="FILE[:SCALE]",
         ),
     ] = ()
@@ -415,7 +404,7 @@ class LoadOptions:
         Option(
             "The first layer of each stage after the first.",
             given_as=CommaSeparated,
-            parse=_parse_cuts,
+            parse=lambda text: tuple(name.strip() for name in text.split(",") if name),
             metavar="LAYER,...",
             unset="balanced",
         ),
@@ -446,9 +435,7 @@ class LoadOptions:
             unset="what is free",
         ),
     ] = None
-    offload: Annotated[bool, Option("Keep weights off the device: all of them, or only enough to fit $max_memory.")] = (
-        False
-    )
+    offload: Annotated[bool, Option("Offload weights to the CPU: all, or only enough to fit $max_memory.")] = False
     vae_tiling: Annotated[bool, Recorded("Decode large images in tiles. Slightly lossy.")] = False
     quantize: Annotated[
         str | None,
@@ -475,7 +462,7 @@ class LoadOptions:
     def ranks_of(self, split: Split, ranks: int | None) -> Split:
         """Return the part of a split that needs processes. ONNX stages share one, unless there is a rank for each."""
         if self.engine == "onnx" and ranks != split.ranks:
-            return dataclasses.replace(split, stages=1)
+            return replace(split, stages=1)
         return split
 
     @property

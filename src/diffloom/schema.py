@@ -8,10 +8,9 @@ import functools
 import math
 import os
 import re
-import typing
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import KW_ONLY, dataclass, fields, replace
-from typing import Annotated, Any, Self, TypeVar
+from typing import Annotated, Any, Self, TypeVar, cast, get_args, get_origin
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, create_model, model_validator
 from pydantic_core import core_schema
@@ -62,7 +61,7 @@ class Option:
         return re.sub(r"\$(\w+)", lambda match: spell(match[1]), self.help)
 
     def remedy_for(self, value: object) -> str | None:
-        """Return what to give in place of an invalid value, or None if the value is valid."""
+        """Return advice such as "give a number from 1 to 9" for an invalid value, or None for a valid one."""
         if isinstance(value, str):
             return f"choose from {', '.join(self.choices)}" if self.choices and value not in self.choices else None
         if isinstance(value, int | float):
@@ -223,7 +222,7 @@ def _key_at(location: tuple[int | str, ...], schema: type[BaseModel]) -> tuple[s
     for part in location:
         if field := schema.model_fields.get(str(part)):
             names.append(str(part))
-            types = field.annotation, *typing.get_args(field.annotation)
+            types = field.annotation, *get_args(field.annotation)
             inner = next((kind for kind in types if isinstance(kind, type(BaseModel))), None)
             if inner is None:
                 break
@@ -250,8 +249,8 @@ def options_of(request_class: type) -> dict[str, Option]:
     """Return the `Option` of each field of a dataclass that has one, with its `keyword` and `given_as` filled in."""
     options = {}
     for field in fields(request_class):
-        if typing.get_origin(field.type) is Annotated:
-            own_type, option = typing.get_args(field.type)
+        if get_origin(field.type) is Annotated:
+            own_type, option = get_args(field.type)
             shown_default = str(field.default) if field.default else None
             options[field.name] = replace(
                 option,
@@ -275,7 +274,7 @@ def keywords_of(*request_classes: type, only: Collection[str] | None = None, wit
 
 def take(request_class: type[T], given: dict[str, Any], **others: Any) -> T:
     """Build a dataclass from validated keywords, which are removed from `given`, and from its `others` fields."""
-    for name, option in options_of(typing.cast(type, request_class)).items():
+    for name, option in options_of(cast(type, request_class)).items():
         value = given.pop(str(option.keyword), None)
         if value is not None:
             others[name] = option.parse(value) if option.parse else value

@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from diffloom.errors import InputError
 from diffloom.io.hub import local_model
 from diffloom.io.storage import require_writable_folder
 from diffloom.options import DTYPES, MAX_STEPS, ModelChoice, parse_size
-from diffloom.schema import Keywords, Option, Repeatable
+from diffloom.schema import Option, Repeatable, keywords_of
 
 SIDES = {
     "generate": ("stock", "stock-compiled", "diffloom", "diffloom-fast"),
@@ -17,9 +17,10 @@ SIDES = {
 }
 """The implementations, or sides, that each part of the benchmark compares."""
 _SIDE_NAMES = sorted({side for sides in SIDES.values() for side in sides})
+_ModelOptions: Any = keywords_of(ModelChoice, only=["revision", "variant", "base"])
 
 
-class BenchmarkOptions(Keywords):
+class BenchmarkOptions(_ModelOptions):
     """The options of `diffloom benchmark`. One that is not given is chosen to suit the device and the model."""
 
     model: str | None = None
@@ -54,11 +55,6 @@ class BenchmarkOptions(Keywords):
         ),
     ] = None
     profile: Annotated[Path | None, Option("Write each side's slowest kernels to this folder.", metavar="DIR")] = None
-    revision: Annotated[str | None, Option("A branch, tag or commit on the Hub.")] = None
-    variant: Annotated[str | None, Option("Which stored weights to read, such as fp16.")] = None
-    base: Annotated[str | None, Option("The model whose configs a single-file checkpoint uses.", metavar="MODEL")] = (
-        None
-    )
 
     def model_post_init(self, context: object) -> None:
         """Refuse options that contradict each other, and a bad model path, size or profile folder."""

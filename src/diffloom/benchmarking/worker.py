@@ -15,14 +15,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn, Self
 
-from diffloom.device.plugins import explaining_broken_plugins
+from diffloom.commands import explaining_imports
 from diffloom.errors import DiffloomError, InputError, as_flag, describe
 from diffloom.io import logs
-from diffloom.io.libraries import explaining_missing_libraries
 from diffloom.launch.exits import describe_exit
 from diffloom.runtime.importing import claim_process, import_name
-
-_HEAVY_IMPORTS = "diffloom.benchmarking.sides:measure"
 
 
 class Workers:
@@ -97,11 +94,11 @@ def _main(level: int) -> NoReturn:
     claim_process()
     logs.configure(level)
     with suppress(Exception):  # The function's own import fails in the same way, and that is reported.
-        import_name(_HEAVY_IMPORTS)
+        import_name("diffloom.benchmarking.sides:measure")  # This does the slow imports ahead of the call.
     function, arguments, answer = pickle.load(sys.stdin.buffer)
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     try:
-        with explaining_broken_plugins(), explaining_missing_libraries():
+        with explaining_imports():
             work = import_name(function)
             logs.quiet_libraries()
             result = work(*arguments)

@@ -9,11 +9,10 @@ import re
 import signal
 import sys
 import traceback
-import typing
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, get_args, get_origin
 
 import click
 
@@ -62,8 +61,8 @@ def _flag_of(schema: type[Schema], name: str) -> Decorator:
 
 def _types_in(annotation: Any) -> list[Any]:
     """List the types that an annotation is made of, such as `list` and `int` for `list[int] | None`."""
-    inner = [kind for argument in typing.get_args(annotation) for kind in _types_in(argument)]
-    return [typing.get_origin(annotation) or annotation, *inner]
+    inner = [kind for argument in get_args(annotation) for kind in _types_in(argument)]
+    return [get_origin(annotation) or annotation, *inner]
 
 
 def _none_if_absent(context: click.Context, parameter: click.Parameter, value: object) -> object:

@@ -26,10 +26,16 @@ def convert(config: str, words: tuple[str, ...], output: str) -> Any:
 
     require_new_file(Path(output))
     (model, dataset), overrides = take_names(words, 2, has_config=True)
-    order = read_train_request(Path(config), ModelChoice(model or ""), dataset, None, parse_overrides(overrides))
-    if not (found := order.translation):
+    request = read_train_request(Path(config), ModelChoice(model or ""), dataset, None, parse_overrides(overrides))
+    if not (translation := request.translation):
         raise InputError(f"{config} is already in diffloom's form; give it to `diffloom train --config`")
-    write_text(Path(output), order.as_yaml())
-    result: dict[str, Any] = {"file": output, "trainer": found.trainer, "translated": list(found.translated)}
-    result |= {"without_effect": list(found.without_effect), "unsupported": found.unsupported, "notes": found.notes}
-    return result, f"{found.summary()}\n{output}"
+    write_text(Path(output), request.as_yaml())
+    result = {
+        "file": output,
+        "trainer": translation.trainer,
+        "translated": list(translation.translated),
+        "without_effect": list(translation.without_effect),
+        "unsupported": translation.unsupported,
+        "notes": translation.notes,
+    }
+    return result, f"{translation.summary()}\n{output}"

@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 from diffloom.cli.common import flags_of, reporting, take_names
-from diffloom.commands import plan as command
+from diffloom.commands.plan import PlanKeywords, run_plan
 from diffloom.io.amounts import format_amount
 from diffloom.planning.gpus import GPUS
 from diffloom.training.config import parse_overrides
@@ -17,7 +17,7 @@ _BASES = {"measured": " (measured)", "data sheet": " (from the data sheet)"}
 @click.argument("words", metavar="MODEL [KEY=VALUE]...", nargs=-1)
 @click.option("--train", is_flag=True, help="Size a training run, whose settings are --config and KEY=VALUE.")
 @click.option("--config", metavar="FILE", help="A run's config, as for `train`.")
-@flags_of(command.PlanKeywords)
+@flags_of(PlanKeywords)
 @reporting
 def plan(words: tuple[str, ...], train: bool, config: str | None, **options: Any) -> Any:
     """Say how MODEL fits the devices, and how long it would take. Only configs are read.
@@ -27,13 +27,13 @@ def plan(words: tuple[str, ...], train: bool, config: str | None, **options: Any
     if options["card"] == "help":
         return {"cards": list(GPUS)}, _gpu_table()
     (model,), overrides = take_names(words, 1, has_config=config is not None)
-    keywords = command.PlanKeywords.parse(options | {"model": model})
-    result = command.plan(keywords, train=train, config=config, overrides=parse_overrides(overrides))
+    keywords = PlanKeywords.parse(options | {"model": model})
+    result = run_plan(keywords, train=train, config=config, overrides=parse_overrides(overrides))
     return result, _training_table(result) if train else _generation_table(result)
 
 
 def _gpu_table() -> str:
-    lines = [f"{'':<15}{'memory':>9}{'TFLOP/s in a half type':>25}{'memory, GB/s':>15}{'PCIe, GB/s':>13}"]
+    lines = [f"{'':<15}{'memory':>9}{'TFLOP/s in fp16 or bf16':>25}{'memory, GB/s':>15}{'PCIe, GB/s':>13}"]
     lines += [
         f"{name:<15}{gpu.gib:>6g}GiB{gpu.half_tflops:>25g}{gpu.memory_gbs:>15g}{gpu.pcie_gbs:>13g}"
         for name, gpu in GPUS.items()

@@ -8,6 +8,8 @@ from diffloom.training.settings import as_typed, settings_class
 
 @dataclass(frozen=True)
 class SettingRow:
+    """One setting as the help shows it."""
+
     key: str
     mark: str
     """The bullet that follows the key of a setting that cannot change when a run resumes."""

@@ -19,7 +19,7 @@ class LoraExportKeywords(ModelKeywords):
     model: str
     dtype: Annotated[
         AsText | None,
-        Option("The half types make the file half as large.", choices=("fp32", "fp16", "bf16"), unset="fp32"),
+        Option("fp16 and bf16 make the file half as large.", choices=("fp32", "fp16", "bf16"), unset="fp32"),
     ] = None
 
 

@@ -59,7 +59,9 @@ class PlanKeywords(_Options):
     link: Annotated[float | None, Option("The speed between devices.", metavar="GB/S", unset="typical")] = None
 
 
-def plan(keywords: PlanKeywords, *, train: bool, config: str | None, overrides: Mapping[str, object]) -> dict[str, Any]:
+def run_plan(
+    keywords: PlanKeywords, *, train: bool, config: str | None, overrides: Mapping[str, object]
+) -> dict[str, Any]:
     """Return what `plan --json` prints. `config` and `overrides` are the settings of a training run."""
     given = keywords.given()
     model = model_choice(keywords.given())
@@ -80,10 +82,10 @@ def plan(keywords: PlanKeywords, *, train: bool, config: str | None, overrides: 
             raise InputError.about("there is no $model; give a Hub id, a folder or a file")
         words = list(_as_flags(given))
         options = take(LoadOptions, given)
-        estimate = import_name("diffloom.generation.planner:plan")
-        result = estimate(model, options, request_of([Prompt("")], given), devices, **figures)
+        request = request_of([Prompt("")], given)
+        result = import_name("diffloom.generation.planner:plan")(model, options, request, devices, **figures)
 
-    # Unlike GPUs would each choose their own dtype.
+    # GPUs of different generations would each choose their own dtype.
     if len({gpu.capability for gpu in gpus}) > 1 and keywords.dtype is None and "dtype" not in overrides:
         dtype = result["hardware"]["dtype"]
         words.append(f"dtype={dtype}" if train else f"--dtype {dtype}")

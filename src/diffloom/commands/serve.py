@@ -27,20 +27,18 @@ def serve(models: Sequence[str], config: str | None, given: Given, settings: Ser
 
     The options in `given` apply to every model, unless its entry in the config overrides them.
     """
-    shared = dict(given)
-    devices = shared.pop("devices", None)
     entries = [*map(_parse_model, models), *(_read_config(Path(config)) if config is not None else ())]
     if not entries:
         raise InputError.about("there is no MODEL; give a Hub id, a folder or a file, or list models in $config")
     names = [name for name, _ in entries]
     if repeated := [name for name in names if names.count(name) > 1]:
         raise InputError(f"two models are called {repeated[0]!r}; give each its own name, as in NAME=MODEL")
-    first, *others = (_served_model(name, shared | own) for name, own in entries)
+    first, *others = (_served_model(name, given | own) for name, own in entries)
     return import_name("diffloom.generation.start:start")(
         "diffloom.serving.job:serve",
         first.choice,
         first.options,
-        devices,
+        given.get("devices"),
         finishes_first=True,
         first=first,
         others=others,

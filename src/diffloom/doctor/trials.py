@@ -42,7 +42,7 @@ _SIZE = 32, 128
 # Accelerators may round fp32 convolutions to TF32.
 _IMAGE_BOUND = 2
 _TRAINING_BOUND = 0.005
-# A half type's bound adds this multiple of stock diffusers' own error.
+# The bound for fp16 or bf16 adds this multiple of stock diffusers' own error.
 _TIMES_STOCK_ERROR = 2
 
 Verdict = tuple[bool | None, str]
@@ -130,9 +130,8 @@ class Trials:
         if dtype != torch.float32:
             round_fp32_noise(pipeline, dtype)
         self._model.family.pipelines.mend_stock(pipeline)
-        if (
-            self.world.device.type != "cpu"
-        ):  # With an accelerator's plug-in installed, some stock layers fail on the CPU.
+        # With an accelerator's plug-in installed, some stock layers fail on the CPU.
+        if self.world.device.type != "cpu":
             for name in (self._model.family.autoencoder.name, *self._model.denoisers):
                 use_plain_layers(getattr(pipeline, name))
         return self._generate(pipeline)

@@ -157,7 +157,7 @@ class ImageMetadata:
         return names
 
     def _tagged_loras(self) -> list[Any]:
-        """Return the recorded LoRAs that are left to the prompt's tags, if those are looked up again."""
+        """Return the recorded LoRAs that the prompt's `<lora:…>` tags will load again."""
         if self.record.get("prompt_syntax") != "a1111" or self._is_prompt_recorded:
             return []
         return [lora for lora in self.record.get("adapters", ()) if lora.get("in_prompt")]
@@ -189,7 +189,7 @@ class ImageMetadata:
         return {"lora": words, "loras": os.path.commonpath(folders) if folders else None}
 
     def as_recorded(self, adapters: Sequence[AdapterChoice]) -> tuple[AdapterChoice, ...]:
-        """Add to the LoRAs of `options` what `FILE:SCALE` cannot say: which part of each was used, and how."""
+        """Restore each LoRA's recorded portion, tag and version, which `FILE:SCALE` cannot express."""
         restored = []
         for choice, recorded in zip(adapters, self._listed_loras().values(), strict=True):
             try:
@@ -203,7 +203,7 @@ class ImageMetadata:
         return tuple(restored)
 
     def _file_of(self, recorded: str, digest: str | None) -> str:
-        """Find the file of a LoRA that a record names. The cache may not know it, and its run may have trained on."""
+        """Find the file of a LoRA that a record names. If its run has trained further, find the saved step."""
         if self._is_remote:
             return recorded
         path = expanded(recorded)

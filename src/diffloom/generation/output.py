@@ -24,6 +24,7 @@ from diffloom.options import Prompt
 
 _VIDEO_SUFFIXES = {"mp4": ".mp4", "webp": ".webp", "png": ""}
 _ROOM_FOR_SETTINGS = " " * 4000
+"""Stands in for the rest of a record, when checking that a prompt fits in a JPEG's EXIF."""
 
 Content = bytes | list[bytes]
 """A file, or the frames of a folder."""
@@ -55,7 +56,7 @@ class Output:
         self._suffixes = _VIDEO_SUFFIXES if is_video else IMAGE_SUFFIXES
         formats = set(map(self._format_of, request.prompts))
         self.is_limited = not is_video and formats != {"png"}
-        """Whether a format with limits is used, so that the images must pass `check`."""
+        """Whether any image is a JPEG or WebP, whose limits `check` enforces."""
         if wrong := formats - self._suffixes.keys():
             kind = "videos" if is_video else "images"
             raise InputError(f"this model makes {kind}, which cannot be {min(wrong)}; use {', '.join(self._suffixes)}")

@@ -102,4 +102,5 @@ def draw_passes(
 
 
 def _advance(on_step: Callable[[float], object], pass_share: float, step_share: float) -> None:
+    """Report a step's share of one pass as its share of all passes."""
     on_step(pass_share * step_share)

@@ -117,7 +117,7 @@ def _as_data(workload: GenerationWorkload, estimate: Estimate[LoadOptions]) -> d
 
 
 class Plans:
-    """The planner as the ranks of a running job use it. The first rank plans, for the rank that has least memory."""
+    """Plans the split and the offloading of a running job. The first rank does so, for the smallest device."""
 
     def __init__(
         self,

@@ -213,7 +213,7 @@ def _with_hires(model: Model, first: Sampling, hires: Hires) -> Sampling:
 
 
 def size_note(model: Model, sampling: Sampling) -> Message | None:
-    """Return a warning if the model composes an image at a size that is far from those it was trained on."""
+    """Return a warning if an image is generated, mostly from noise, far from the model's trained size."""
     side = min(model.latent_space.native_side, model.preset.side or MAX_SIDE)
     is_composed = sampling.task == "text" or (sampling.strength or 1) > 0.6
     area = sampling.width * sampling.height / side**2

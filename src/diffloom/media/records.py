@@ -70,7 +70,7 @@ def expanded(path: str) -> Path:
 
 
 def exists(path: str) -> bool:
-    """Return whether a name from a record is a path on this machine. It may be any text, of any length."""
+    """Return whether a path exists. Unlike `Path.exists`, this accepts any text, of any length."""
     return os.path.exists(os.path.expanduser(path))  # noqa: PTH110, PTH111
 
 
