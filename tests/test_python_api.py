@@ -76,6 +76,44 @@ def test_plan_gives_the_commands_answer(tiny):
     )
 
 
+def test_plans_json_keeps_the_released_keys():
+    details = diffloom.plan("starter", card="rtx4090").details
+    job = {
+        "batch_size",
+        "branches",
+        "encodes_pictures",
+        "encodings",
+        "frames",
+        "height",
+        "is_server",
+        "is_single_job",
+        "pictures",
+        "references",
+        "steps",
+        "switches_adapters",
+        "width",
+    }
+    hardware = {
+        "bandwidth",
+        "basis",
+        "compiles",
+        "devices",
+        "dtype",
+        "has_graphs",
+        "idle_bytes",
+        "is_emulated",
+        "kind",
+        "latency",
+        "link",
+        "memory",
+        "offload_rate",
+        "products",
+        "speed",
+    }
+    assert job <= details["job"].keys()
+    assert hardware <= details["hardware"].keys()
+
+
 def test_half_precision_keeps_an_adapter_with_a_small_alpha(tiny, photos, tmp_path):
     """Without moving a factor between the matrices, the second one would underflow fp16."""
     lora = {"rank": 4, "alpha": 1e-4}

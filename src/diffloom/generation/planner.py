@@ -27,6 +27,9 @@ from diffloom.planning.profile import ModelProfile
 from diffloom.spec import FewStepSettings, Sampling
 from diffloom.split.world import World
 
+_JSON_KEYS = {"images": "pictures", "encodes_images": "encodes_pictures"}
+"""The keys in `plan --json` that differ from the fields of `GenerationSize`."""
+
 
 def usual_sampling(model: Model, request: GenerationRequest, preset: FewStepSettings | None = None) -> Sampling:
     """Return the settings that a request gets for the model's own task, before its input images are known."""
@@ -100,7 +103,7 @@ def plan(
         "plans": plans,
         "lossy": workload.lossy_gain(estimates[0]),
         "model": model.family.title,
-        "job": {"pictures" if name == "images" else name: value for name, value in vars(workload.job).items()},
+        "job": {_JSON_KEYS.get(name, name): value for name, value in vars(workload.job).items()},
         "hardware": vars(hardware),
     }
 
