@@ -26,6 +26,11 @@ def test_every_option_names_a_setting_that_exists():
         ("guidance_scale", "use embedded_guidance or sample.guidance,"),
         ("pretrained_model_name_or_path", "use MODEL,"),
         ("blocks_to_swap", "set offload"),
+        ("bucket_no_upscale", "use data.enlarge=false,"),
+        ("network_train_unet_only", "use lora.text_encoder=false,"),
+        ("gradient_accumulation", "with a smaller micro_batch_size"),
+        ("block_dims", "use lora.ranks,"),
+        ("caption_extension", "leave it out"),
         ("resume", "the same command again"),
     ],
 )

@@ -76,6 +76,8 @@ def test_json_files(project):
     ("old", "new", "message"),
     [
         ("= 10\n", "= 0\n", "num_repeats"),
+        ("= 10\n", "= true\n", "num_repeats"),
+        ("= 10\n", "= 2.5\n", "num_repeats"),
         ("'img", "'gone", "does not exist"),
         ("[general]", "[general", "not valid TOML"),
         ("datasets", "sets", "not a dataset file"),

@@ -7,7 +7,21 @@ from diffloom.interop.trainers import ai_toolkit, kohya
 from diffloom.interop.trainers.datasets.options import SIMILAR_SETTINGS
 from diffloom.interop.trainers.options import OPTIONS
 
-_SETTINGS = SIMILAR_SETTINGS | {name: option.setting for name, option in OPTIONS.items()}
+_SETTINGS = {
+    **SIMILAR_SETTINGS,
+    **{name: option.setting for name, option in OPTIONS.items()},
+    # For these, the setting's name alone would mislead, since it takes another value.
+    **dict.fromkeys(("fp8_base", "fp8_base_unet"), "quantize=int8"),
+    **dict.fromkeys(
+        ("gradient_accumulation_steps", "train.gradient_accumulation"), "batch_size, with a smaller micro_batch_size"
+    ),
+    "network_train_unet_only": "lora.text_encoder=false",
+    "bucket_no_upscale": "data.enlarge=false",
+    "enable_wildcard": "data.captions=lines",
+    "random_crop": "data.crop=random",
+    "network_args.block_dims": "lora.ranks",
+}
+"""What to write in diffloom for each option."""
 _ARGUMENTS: dict[str, Message | str] = {
     "model": "MODEL",
     "dataset": "DATA",
@@ -20,6 +34,8 @@ _ADVICE = kohya.HARMLESS | {
         (*kohya.SPEED_AND_MEMORY.split(), *ai_toolkit.SPEED_AND_MEMORY.split()),
         "diffloom plans caching, speed and memory by itself; to choose yourself, set offload, quantize or dtype",
     ),
+    **dict.fromkeys(("caption_extension", "caption_ext"), "leave it out, since .txt and .caption files are both read"),
+    "sample_at_first": "leave it out, since samples are always generated before the first step",
     "resume": "to resume a run, give the same command again",
 }
 

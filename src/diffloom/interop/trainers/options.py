@@ -8,12 +8,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import ConfigDict, Field, StrictBool, StrictInt, StrictStr, TypeAdapter, ValidationError
+from pydantic import AfterValidator, ConfigDict, Field, StrictBool, StrictInt, StrictStr, TypeAdapter, ValidationError
 
 from diffloom.errors import InputError
 
-Count = Annotated[int, Field(ge=1, le=10**4)]
-Rate = Annotated[float, Field(ge=1, le=10**4)]
+Rate = Annotated[float, Field(strict=True, ge=1, le=10**4)]
+# OneTrainer writes whole numbers as 2.0.
+Count = Annotated[Rate, Field(multiple_of=1), AfterValidator(int)]
 Sizes = Annotated[list[Annotated[StrictInt, Field(gt=0)]], Field(min_length=1)]
 _EXPECTED: dict[Any, str] = {
     int: "a whole number",
