@@ -134,10 +134,10 @@ def test_buckets_keep_area_and_shape(size, stride):
     assert width / height == pytest.approx(min(size[0] / size[1], 4), rel=0.2)
 
 
-def test_a_crop_shows_what_its_frame_says():
+def test_a_crop_shows_what_its_size_condition_says():
     image = blotches((96, 32), 0)
     crop = Crop.at(image.size, (32, 32), 0.25, flip=True)
-    assert crop.frame == (32, 96, 0, 16, 32, 32)
+    assert crop.size_condition("crop") == (32, 96, 0, 16, 32, 32)
     assert np.array_equal(crop.of(image), np.asarray(image)[:, ::-1][:, 16:48])
 
 

@@ -76,18 +76,13 @@ class Crop:
         if kind == "bucket":
             return height, width, 0, 0, height, width
         if kind == "crop":
-            return self.frame
+            return *self.original[::-1], self.top, self.left, height, width
         # With `fit`, the offsets are the margins that the whole image would leave if it were fitted into the bucket.
         aspect = self.original[0] / self.original[1]
         inner = (height * aspect, height) if width / height > aspect else (width, width / aspect)
         left = (width - inner[0]) // 2
         top = (height - inner[1]) // 2
         return *self.original[::-1], int(top), int(width - (left + inner[0]) if self.flip else left), height, width
-
-    @property
-    def frame(self) -> tuple[int, ...]:
-        """The original height and width, the crop's top and left, and the crop's height and width."""
-        return (*self.original[::-1], self.top, self.left, *self.size[::-1])
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import unicodedata
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -15,7 +14,7 @@ from diffloom.data import layouts, videos
 from diffloom.data.buckets import BucketGrid, BucketRule, Crop, bucket_of
 from diffloom.data.files import File, find_dataset, list_files
 from diffloom.data.images import checked_size, decode_image, have_one_shape, naming_image
-from diffloom.data.layouts import MAX_CAPTION_BYTES, Entry, Findings, Reading, find_images
+from diffloom.data.layouts import MAX_CAPTION_BYTES, Entry, Findings, Reading, find_images, tidy_caption
 from diffloom.data.pairs import PairedFiles, reference_folder
 from diffloom.errors import DiffloomError, InputError, some_of
 from diffloom.io.logs import log
@@ -145,16 +144,13 @@ def scan_dataset(
             raise InputError(
                 f"data.masks is set, but {name} has no masks; name them as in fox_mask.png or masks/fox.png"
             )
-        findings.notes.append(
-            f"{len(unmasked)} image(s) have no mask, so all their pixels count in the loss: {some_of(unmasked)}"
-        )
+        findings.note_files("{count} image(s) have no mask, so all their pixels count in the loss: {names}", unmasked)
     mismatched = [
         sample.name for sample in samples if sample.reference and not have_one_shape(sample.size, sample.reference.size)
     ]
-    if mismatched:
-        findings.notes.append(
-            f"the references of {some_of(mismatched)} differ in shape from their images, and are cropped at the centre"
-        )
+    findings.note_files(
+        "the references of {names} differ from their images in aspect ratio, and are cropped at the centre", mismatched
+    )
     if reading.shared_caption is None and (uncaptioned := [sample.name for sample in samples if not sample.caption]):
         findings.notes.append(
             f"{len(uncaptioned)} of {len(samples)} images have no caption, or an empty one: "
@@ -220,8 +216,8 @@ def _check(entry: Entry, contents: list[bytes], reading: Reading) -> Sample:
     name = entry.image.name
     if reading.shared_caption is not None:
         entry = replace(entry, caption=reading.shared_caption, lines=())
-    caption = _tidy_caption(entry.caption)
-    lines = tuple(filter(None, map(_tidy_caption, entry.lines or entry.caption.split("\n"))))
+    caption = tidy_caption(entry.caption)
+    lines = tuple(filter(None, map(tidy_caption, entry.lines or entry.caption.split("\n"))))
     try:
         if len(caption.encode()) > MAX_CAPTION_BYTES:
             raise InputError(f"{name} has a caption of more than {MAX_CAPTION_BYTES:,} bytes; shorten it")
@@ -235,7 +231,7 @@ def _check(entry: Entry, contents: list[bytes], reading: Reading) -> Sample:
     mask = replace(_check_image(entry.mask, contents[2]), channel=entry.mask_channel) if entry.mask else None
     if mask and not have_one_shape(mask.size, sample.size):
         raise InputError(
-            "{} is {}x{}, but its mask is {}x{}; give them one shape".format(name, *sample.size, *mask.size)
+            "{} is {}x{}, but its mask is {}x{}; give them the same aspect ratio".format(name, *sample.size, *mask.size)
         )
     return replace(
         sample,
@@ -247,11 +243,6 @@ def _check(entry: Entry, contents: list[bytes], reading: Reading) -> Sample:
         resolutions=entry.resolutions,
         bucketing=entry.bucketing if reading.follows_trainer else None,
     )
-
-
-def _tidy_caption(caption: str) -> str:
-    """Return a caption as one line, without the byte-order marks that joining files leaves inside it."""
-    return unicodedata.normalize("NFC", " ".join(caption.replace("\ufeff", "").split()))
 
 
 class _TooShortError(Exception):

@@ -98,7 +98,9 @@ def _opened(file: File) -> Iterator[Any]:
                 raise InputError(f"{file.name} has a codec that FFmpeg cannot decode; convert it to H.264")
             yield stream
     except av.FFmpegError as error:
-        raise InputError(f"{file.name} is damaged, or is no video ({error.strerror}); replace or remove it") from None
+        raise InputError(
+            f"{file.name} is damaged, or is not a video ({error.strerror}); replace or remove it"
+        ) from None
 
 
 def _duration(frame: Any, stream: Any) -> float:

@@ -68,9 +68,9 @@ class Geometry:
 
     @classmethod
     def of(cls, stream: Any, first_frame: Any) -> "Geometry":
-        is_mirrored, rotation = _orientation(first_frame)
+        """Read a video stream's geometry from its container and its first frame."""
         size = first_frame.width, first_frame.height
-        return cls(size, _border(stream), float(stream.sample_aspect_ratio or 1), is_mirrored, rotation)
+        return cls(size, _border(stream), float(stream.sample_aspect_ratio or 1), *_orientation(first_frame))
 
     @property
     def unrotated_size(self) -> tuple[int, int]:

@@ -6,7 +6,7 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -91,6 +91,11 @@ class Findings:
     stray_captions: list[str] = field(default_factory=list)
     """The names of the caption files that belong to no image."""
 
+    def note_files(self, template: str, names: Sequence[str]) -> None:
+        """Add a warning about some files, if there are any. The template may use `{count}` and `{names}`."""
+        if names:
+            self.notes.append(template.format(count=len(names), names=some_of(names)))
+
     @contextmanager
     def recording_problems(self) -> Iterator[None]:
         """Add an `InputError` from the block to `problems` instead of raising it, so that all are reported at once."""
@@ -122,10 +127,10 @@ def find_entries(
         files = _without_kohya_project_extras(files, root, findings)
         image_tables = [file for file in files if _is_image_table(file, findings)]
         caption_tables = [file for file in files if metadata.is_metadata(file) and file not in image_tables]
-        if configs := [file.name for file in files if file.suffix == ".toml" and "/" not in file.name]:
-            findings.notes.append(
-                f"{some_of(configs)} is not read; to use another trainer's dataset file, give that file as DATA"
-            )
+        findings.note_files(
+            "{names} is not read; to use another trainer's dataset file, give that file as DATA",
+            [file.name for file in files if file.suffix == ".toml" and "/" not in file.name],
+        )
     if folder := reference_folder(root, reading.references):  # The images in it are paired later, by name.
         files = [file for file in files if not Path(file.path).resolve().is_relative_to(folder)]
         reading = replace(reading, references=None)
@@ -147,9 +152,7 @@ def find_entries(
 
 def _is_image_table(file: File, findings: Findings) -> bool:
     """Return whether a file is a Parquet table with images inside. A damaged table of captions raises an error."""
-    if metadata.is_metadata(file):
-        return parquet.has_images(file)
-    with findings.recording_problems():
+    with nullcontext() if metadata.is_metadata(file) else findings.recording_problems():
         return parquet.has_images(file)
     return False
 
@@ -163,8 +166,7 @@ def _training_split(files: list[File], findings: Findings) -> list[File]:
 
     training = in_split("train")
     held_out = in_split("test|validation|valid|val") - training if training else set()
-    if held_out:
-        findings.notes.append(f"left out {len(held_out)} file(s) of the test and validation splits")
+    findings.note_files("left out {count} file(s) of the test and validation splits", [file.name for file in held_out])
     return [file for file in files if file not in held_out]
 
 
@@ -198,8 +200,7 @@ def find_images(
                 skipped.append(file.name)
             else:
                 images.append(file)
-    if skipped:
-        findings.notes.append(f"ignored {len(skipped)} backup or raw file(s): {some_of(skipped)}")
+    findings.note_files("ignored {count} backup or raw file(s): {names}", skipped)
     return images
 
 
@@ -225,17 +226,21 @@ def _file_entries(
         listed.captions = {image: caption for image, caption in found.items() if not sidecars.of(image)}
     named_masks = find_masks(images, sidecars) - listed.captions.keys()
     companions = (named_masks | listed.companions) - listed.captions.keys()
-    if controls := _find_control_images(images, sidecars) - companions - listed.captions.keys():
-        names = some_of(sorted(file.name for file in controls))
-        findings.notes.append(f"left out {len(controls)} control image(s), which are not training images: {names}")
+    controls = _find_control_images(images, sidecars) - companions - listed.captions.keys()
+    findings.note_files(
+        "left out {count} control image(s), which are not training images: {names}",
+        sorted(file.name for file in controls),
+    )
     used_masks = {*named_masks, *listed.masks.values()} if reading.masks else set()
-    if unused := companions - set(listed.references.values()) - used_masks:
-        names = some_of(sorted(file.name for file in unused))
-        findings.notes.append(f"ignored {len(unused)} mask file(s): {names}; data.masks=true weights the loss by them")
+    findings.note_files(
+        "ignored {count} mask file(s): {names}; data.masks=true weights the loss by them",
+        sorted(file.name for file in companions - set(listed.references.values()) - used_masks),
+    )
     images = [image for image in images if image not in companions and image not in controls]
-    if tables and (unlisted := [image.name for image in images if image not in listed.captions]):
-        findings.notes.append(
-            f"{len(unlisted)} image(s) are not in the metadata, and are used too: {some_of(unlisted)}"
+    if tables:
+        findings.note_files(
+            "{count} image(s) are not in the metadata, and are used too: {names}",
+            [image.name for image in images if image not in listed.captions],
         )
     masks = PairedFiles(named_masks, are_masks=True)
     for image in images:
@@ -263,7 +268,7 @@ def _choose_caption(image: File, listed: str, sidecars: "Sidecars", reading: Rea
     if reading.shared_caption is not None or (listed and reading.caption_column):
         return listed
     beside = sidecars.caption(image).strip()
-    if listed and beside and _comparable(listed) != _comparable(beside):
+    if listed and beside and tidy_caption(listed) != tidy_caption(beside):
         raise InputError(
             f"{image.name} has one caption in the metadata and another in {sidecars.of(image)[0].name}; "
             "keep one, or choose the metadata's with data.caption_column"
@@ -271,8 +276,9 @@ def _choose_caption(image: File, listed: str, sidecars: "Sidecars", reading: Rea
     return listed or beside
 
 
-def _comparable(caption: str) -> str:
-    return unicodedata.normalize("NFC", " ".join(caption.split()))
+def tidy_caption(caption: str) -> str:
+    """Return a caption as one line, without the byte-order marks that joining files leaves inside it."""
+    return unicodedata.normalize("NFC", " ".join(caption.replace("\ufeff", "").split()))
 
 
 class Sidecars:
@@ -310,7 +316,7 @@ class Sidecars:
         text_files = self.text_files(image)
         json_files = [file for file in self.of(image) if file.suffix == ".json"]
         texts = (decode(file.read(MAX_CAPTION_BYTES), file.name).strip() for file in text_files)
-        distinct = {_comparable(text): text for text in texts if text}
+        distinct = {tidy_caption(text): text for text in texts if text}
         if json_files and (self._json_key or not distinct):
             return self._json_caption(json_files[0])
         if len(distinct) > 1:

@@ -84,17 +84,15 @@ class Cell:
         return None if column is None else Cell(f"{self.name} ({column})", self.path, column, self.row)
 
 
-def _image_columns(schema: Any) -> list[str]:
-    types = {field.name: str(field.type) for field in schema}
+def _image_columns(file: File) -> list[str]:
+    with _explaining(file.name):
+        types = {field.name: str(field.type) for field in _open(file.path).schema_arrow}
     return [name for name, kind in types.items() if "binary" in kind and not kind.startswith(("list", "large_list"))]
 
 
 def has_images(file: File) -> bool:
     """Return whether a file is a Parquet table with a column of images."""
-    if file.suffix != ".parquet":
-        return False
-    with _explaining(file.name):
-        return bool(_image_columns(_open(file.path).schema_arrow))
+    return file.suffix == ".parquet" and bool(_image_columns(file))
 
 
 def read_rows(file: File) -> list[Row]:
@@ -107,8 +105,7 @@ def read_rows(file: File) -> list[Row]:
 
 def paired_columns(file: File, references: str | None, *, masks: bool) -> tuple[str | None, str | None]:
     """Return the names of a Parquet file's columns of source images and of masks, each if it is wanted."""
-    with _explaining(file.name):
-        images = {column_name(name): name for name in _image_columns(_open(file.path).schema_arrow)}
+    images = {column_name(name): name for name in _image_columns(file)}
     if references is not None and column_name(references) not in images:
         raise InputError(
             f"data.references is {references!r}, which is neither a folder nor among the image columns of "
@@ -130,7 +127,7 @@ def embedded_images(
     with _explaining(file.name):
         table = _open(file.path)
         schema = table.schema_arrow
-        images = _image_columns(schema)
+        images = _image_columns(file)
         targets = [name for name in images if name not in other_columns]
         likely = [name for name in targets if column_name(name) == column_name(image_column or "image")]
         likely = likely if likely or image_column else targets

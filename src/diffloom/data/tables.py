@@ -147,6 +147,7 @@ def caption_column(columns: Sequence[str], text_columns: Sequence[str], asked: s
 
 
 def is_named_like_a_caption(column: str) -> bool:
+    """Return whether a column's name contains a word such as `caption`, `text` or `prompt`."""
     return any(word in column for word in _CAPTION_COLUMNS)
 
 

@@ -54,6 +54,7 @@ def usual_frames(native: int | None) -> tuple[int, int]:
 
 
 def has_video_suffix(name: str) -> bool:
+    """Return whether a file's name has the extension of a video format."""
     return name.lower().endswith(SUFFIXES)
 
 
@@ -104,7 +105,7 @@ def measure(file: File, playback: Playback, lengths: Sequence[int]) -> tuple[tup
     sizes = [frame.size for frame in itertools.islice(_at_rate(file, playback), wanted[-1])]
     if len(sizes) < wanted[0]:
         raise InputError(
-            f"{file.name} has {len(sizes)} frame(s) at {playback.fps} a second, "
+            f"{file.name} has {len(sizes)} frame(s) at {playback.fps} fps, "
             f"but data.frames asks for {wanted[0]} or more; lower that, or remove the video"
         )
     return sizes[0], max(length for length in wanted if length <= len(sizes))

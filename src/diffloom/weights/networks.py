@@ -146,18 +146,20 @@ class NetworkReader:
         self._updates = updates or {}
         self.keys = stored_keys(network, held, files.shapes, files.folder, optional)
         self.held = {name: held[name] for name in self.keys}
-        self._already_cut = recorded_slices(files)
+        self._shard_slices = recorded_slices(files)
         self.maps = False
         """Whether matrices that need no change are returned as views of their memory-mapped file."""
         self.device = HOST
         """The device on which adapters are merged. A weight that an adapter changes is returned on that device."""
         self._whole_shapes = whole_shapes
         for name, key in self.keys.items():
-            part, shape = self._already_cut.get(key, (None, files.shapes[key]))
+            part, shape = self._shard_slices.get(key, (None, files.shapes[key]))
             shape = tuple(self.replaced[name].shape) if name in self.replaced else shape
             files.require_shape(key, shape, whole_shapes[name])
             if part not in (None, held[name]):
-                raise InputError(f"{files.folder} was divided differently; run `diffloom merge`, then shard again")
+                raise InputError(
+                    f"{files.folder} was sharded for another split; run `diffloom merge`, then shard again"
+                )
             if part and any(update.needs_whole_weight for update in self._updates.get(name, ())):
                 raise InputError(_DORA_ON_SHARDS)
 
@@ -177,11 +179,11 @@ class NetworkReader:
         key = self.keys[name]
         part = None if whole else self.held[name]
         updates = self._updates.get(name, ())
-        if whole and key in self._already_cut:
+        if whole and key in self._shard_slices:
             raise InputError(_DORA_ON_SHARDS)
         # DoRA normalises whole rows, so it is merged before the tensor is sliced.
-        cut_last = part is not None and any(update.needs_whole_weight for update in updates)
-        stored_part = None if cut_last or key in self._already_cut else part
+        slices_last = part is not None and any(update.needs_whole_weight for update in updates)
+        stored_part = None if slices_last or key in self._shard_slices else part
         if name in self.replaced:
             tensor = stored_part.of(self.replaced[name]) if stored_part else self.replaced[name]
         elif updates and dtype and key in self.files.packed:
@@ -190,8 +192,8 @@ class NetworkReader:
             tensor = self.files.read(key, stored_part, None if updates else dtype)
         dtype = (dtype or tensor.dtype) if tensor.is_floating_point() else tensor.dtype
         if updates:
-            tensor = self._merge(name, tensor, None if cut_last else part, dtype)
-        return (part.of(tensor) if part and cut_last else tensor).to(dtype)
+            tensor = self._merge(name, tensor, None if slices_last else part, dtype)
+        return (part.of(tensor) if part and slices_last else tensor).to(dtype)
 
     def _merge(self, name: str, weight: Tensor, part: Slice | None, dtype: torch.dtype) -> Tensor:
         weight = upload(weight, self.device)
@@ -218,7 +220,7 @@ class NetworkReader:
     def _view(self, name: str) -> Tensor | None:
         """Return this rank's part of a parameter as a view of its file, or None if it cannot be one."""
         key = self.keys[name]
-        return self.files.mapped(key) if self.maps and (self.held[name] is None or key in self._already_cut) else None
+        return self.files.mapped(key) if self.maps and (self.held[name] is None or key in self._shard_slices) else None
 
     @functools.cached_property
     def packable(self) -> set[str]:
@@ -262,7 +264,7 @@ class NetworkReader:
             return self.files.read_packed(key, self.held[name])
         matrix = self._view(name)
         if matrix is None:
-            matrix = self.files.read(key, None if key in self._already_cut else self.held[name])
+            matrix = self.files.read(key, None if key in self._shard_slices else self.held[name])
         return Half(matrix.contiguous())
 
 

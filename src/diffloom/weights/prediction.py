@@ -13,8 +13,8 @@ EPSILON = "epsilon"
 V_PREDICTION = "v_prediction"
 _TYPE = "prediction_type"
 _ZERO_SNR = "rescale_betas_zero_snr"
-# Trainers flag both with an empty tensor of this name.
-_FLAG_TENSORS: dict[str, dict[str, Any]] = {"v_pred": {_TYPE: V_PREDICTION}, "ztsnr": {_ZERO_SNR: True}}
+# Trainers flag each of these scheduler settings with an empty tensor of this name.
+_FLAG_TENSORS: dict[str, tuple[str, Any]] = {"v_pred": (_TYPE, V_PREDICTION), "ztsnr": (_ZERO_SNR, True)}
 # The header keys of Stability AI's model spec, ComfyUI and kohya. The first that is present decides.
 _HEADER_KEYS = "modelspec.prediction_type", "modelspec.predict_key", "ss_v_parameterization"
 _IN_HEADERS = {
@@ -57,9 +57,7 @@ def scheduler_changes(file: LooseFile, scheduler_config: Path) -> dict[str, Any]
     """Return the changes to the base model's scheduler config that a checkpoint's keys or header call for."""
     if any(key.startswith("edm_vpred.") for key in file.shapes):
         raise InputError(f"{file.path} has a continuous EDM schedule, which diffloom lacks; use another checkpoint")
-    changes = {
-        key: value for flag, change in _FLAG_TENSORS.items() if flag in file.shapes for key, value in change.items()
-    }
+    changes = dict(change for flag, change in _FLAG_TENSORS.items() if flag in file.shapes)
     config = read_json(scheduler_config) if scheduler_config.is_file() else {}
     usual = config.get(_TYPE, EPSILON)
     if "beta_start" not in config or usual not in (EPSILON, V_PREDICTION):  # A flow model's header may say anything.

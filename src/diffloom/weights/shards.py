@@ -51,6 +51,7 @@ class Shards:
     """A hash of the model, adapters, dtype and split. Each weight file's header repeats it."""
     split: Split
     cuts: tuple[str, ...]
+    """The first layer of each pipeline stage after the first."""
     files: dict[str, dict[str, Any]]
     """The size and the checksum of each file, by its relative path."""
     redirects: dict[str, str]
@@ -63,9 +64,14 @@ class Shards:
         if not path.exists():
             return None
         manifest = read_manifest(path, _FORMAT, _REMEDY)
-        split = Split(**manifest["split"])
-        cuts = tuple(manifest["cuts"])
-        return cls(folder, manifest["identity"], split, cuts, manifest["files"], manifest["redirects"])
+        return cls(
+            folder,
+            identity=manifest["identity"],
+            split=Split(**manifest["split"]),
+            cuts=tuple(manifest["cuts"]),
+            files=manifest["files"],
+            redirects=manifest["redirects"],
+        )
 
     @staticmethod
     def write_manifest(folder: Path, identity: str, split: Split, cuts: tuple[str, ...]) -> None:

@@ -169,18 +169,18 @@ def weights_of(
     if layout.in_place(name, file):
         return file.path
     prefixes = layout.prefixes.get(name, ("",))
-    own = [entry for key, entry in file.entries.items() if is_part or key.startswith(prefixes)]
-    if not own or (file.is_gguf and name in layout.prefixes):
+    entries = [entry for key, entry in file.entries.items() if is_part or key.startswith(prefixes)]
+    if not entries or (file.is_gguf and name in layout.prefixes):
         return None
     if file.is_gguf:
-        raise _mismatch(file.path, name, base, "it has no such weights")
-    if any(entry.format not in (None, Fp8) for entry in own):
+        raise _mismatch(file.path, name, base, "the file has no such weights")
+    if any(entry.format not in (None, Fp8) for entry in entries):
         raise InputError.about(
             "diffloom cannot read a quantized {name} from {path}; give an unquantized one with $part",
             name=name,
             path=file.path,
         )
-    usual = Counter(entry.kind for entry in own if "F" in entry.kind).most_common(1)
+    usual = Counter(entry.kind for entry in entries if "F" in entry.kind).most_common(1)
     dtype = {"F32": torch.float32, "F16": torch.float16}.get(usual[0][0] if usual else "", torch.bfloat16)
     key = key_of(remembered_sha256(file.path), name, read_json(configs / name / "config.json"))
     try:

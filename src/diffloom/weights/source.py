@@ -167,6 +167,7 @@ class Source:
 
     @property
     def controlnets(self) -> list[str]:
+        """The names of the components that are ControlNets."""
         return [name for name in self.components if name.startswith(CONTROLNET)]
 
     def folder_of(self, name: str) -> Path:

@@ -284,7 +284,7 @@ def _translate_schedule(translation: Translation, shared_lr: float) -> None:
         if isinstance(min_lr := arguments.get("eta_min", 0), int | float):
             ours["schedule.floor"] = min_lr / (ours["lr"] or 1) or None
         else:
-            translation.refuse("lr_scheduler_args", "eta_min is no number")
+            translation.refuse("lr_scheduler_args", "eta_min is not a number")
         return
     translation.copy("lr_scheduler")
     if ours["schedule.name"] == "cosine_with_restarts":

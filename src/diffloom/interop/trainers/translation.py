@@ -113,7 +113,7 @@ class Translation:
         self.translated.pop(self._name(key), None)
         self.unsupported[self._name(key)] = reason
 
-    def refuse(self, key: str, reason: str = "diffloom has nothing like it") -> None:
+    def refuse(self, key: str, reason: str = "diffloom has no equivalent") -> None:
         """Record an unsupported option that would change what is learnt. It stops the run unless it is ignored."""
         self.record_unsupported(key, "ignored as asked" if self._is_ignored(key) else reason)
         if not self._is_ignored(key) and self._name(key) not in self.blocking:
@@ -183,6 +183,6 @@ class Translation:
         """Raise an `InputError` if the config uses an unsupported option that would change what is learnt."""
         if self.blocking:
             raise InputError(
-                f"{self.summary()}\nWithout {some_of(self.blocking, 20)}, the run would learn something else than in "
+                f"{self.summary()}\nWithout {some_of(self.blocking, 20)}, the run would not train as it does in "
                 f"{self.trainer}. To go on anyway, add data.ignore={','.join([*self.ignored, *self.blocking[:20]])}"
             )

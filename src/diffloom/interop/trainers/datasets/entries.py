@@ -76,7 +76,7 @@ def _folder_entries(subset: Subset, path: Path, reading: Reading, findings: Find
         folder = folder.parent
     listed = parse_file(listing) if listing else None
     if listed is not None and not kohya_metadata.is_kohya_metadata(listed):
-        raise InputError(f"{listing} should map each image to its caption or tags")
+        raise InputError(f"{listing} should map each image to its caption or tags, as kohya's meta_cap.json does")
     is_recursive = listed or subset.has_subfolders
     files = [file for file in list_files(folder, findings.problems) if is_recursive or "/" not in file.name]
     images = find_images(files, findings, with_videos=bool(reading.frames))
@@ -118,10 +118,8 @@ def _folder_entries(subset: Subset, path: Path, reading: Reading, findings: Find
             if subset.references and not reference:
                 raise InputError(f"{image.name} has no source image in {subset.references}; add one of the same name")
             yield replace(entry, reference=reference)
-    if left_out:
-        findings.notes.append(f"left out {len(left_out)} mask(s) or control image(s): {some_of(left_out)}")
-    if uncaptioned:
-        findings.notes.append(f"as in musubi-tuner, files without a caption are left out: {some_of(uncaptioned)}")
+    findings.note_files("left out {count} mask(s) or control image(s): {names}", left_out)
+    findings.note_files("as in musubi-tuner, files without a caption are left out: {names}", uncaptioned)
 
 
 def _with_mask(entry: Entry, name: str, subset: Subset, masks: PairedFiles) -> Entry:

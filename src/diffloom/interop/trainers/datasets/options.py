@@ -128,6 +128,7 @@ class Subset:
 
     @property
     def is_json_lines(self) -> bool:
+        """Whether a JSON Lines file lists the images, as musubi-tuner allows."""
         return (self.listing or "").lower().endswith(".jsonl")
 
     def values_of(self, setting: str) -> list[Any]:
