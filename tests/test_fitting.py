@@ -157,7 +157,7 @@ def test_a_full_host_leaves_weights_on_disk(tiny, tmp_path):
 
 
 def test_fp8_needs_the_hardware(tiny, tmp_path):
-    with pytest.raises(RankFailure, match=r"cannot multiply in fp8.*--quantize int8"):
+    with pytest.raises(RankFailure, match=r"cannot multiply in fp8.*`quantize` int8"):
         on_npus(1, jobs.generate, tiny("sd"), tmp_path, {"quantize": "fp8"}, REQUEST)
 
 
