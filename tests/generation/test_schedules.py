@@ -103,5 +103,5 @@ def test_a_zero_terminal_snr_is_kept_or_refused(tiny, tmp_path):
     for name in ("ddim", "dpmpp-2m", "euler-a", "unipc"):
         (scheduler := diffloom.load(model, scheduler=name).scheduler).set_timesteps(28)
         assert (scheduler.timesteps[0], float(scheduler.alphas_cumprod[-1]) < 1e-6) == (999, True)
-    for option in ("--spacing=trailing", "--guidance-rescale=0.7"):
-        assert "leave out" in refusal("generate", tiny("flux"), "a fox", option, "-o", tmp_path / "out")
+    for option, remedy in {"--spacing=trailing": "leave out", "--guidance-rescale=0.7": "leave it out"}.items():
+        assert remedy in refusal("generate", tiny("flux"), "a fox", option, "-o", tmp_path / "out")
