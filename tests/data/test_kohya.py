@@ -80,6 +80,8 @@ def test_json_files(project):
         ("= 10\n", "= 2.5\n", "num_repeats"),
         ("'img", "'gone", "does not exist"),
         ("[general]", "[general", "not valid TOML"),
+        ("[general]", "```toml\n[general]", "remove the lines that start with ```"),
+        ("= 10\n", "=\xa010\n", "no-break spaces"),
         ("datasets", "sets", "not a dataset file"),
     ],
 )

@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from diffloom.errors import InputError
+from diffloom.io.text import syntax_remedy
 
 SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".json")
 FILE_COLUMNS = ("file_name", "filename", "file", "image", "image_path", "file_path", "path")
@@ -49,7 +50,7 @@ def _json_rows(text: str, name: str) -> Iterator[Row]:
             value, position = decoder.raw_decode(text, start)
         except (ValueError, RecursionError) as error:
             raise InputError(
-                f"{name}, line {line}, is not valid JSON ({getattr(error, 'msg', error)}); correct it"
+                f"{name}, line {line}, is not valid JSON ({getattr(error, 'msg', error)}); {syntax_remedy(text)}"
             ) from None
         for record in value if isinstance(value, list) else [value]:
             if not isinstance(record, dict):

@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 import unicodedata
 from pathlib import Path
 
@@ -35,3 +36,10 @@ def decode(content: bytes, name: str) -> str:
     if "\0" in text:
         raise InputError(f"{name} has NUL characters, so it is not plain text; save it as UTF-8")
     return unicodedata.normalize("NFC", text.rstrip("\x1a"))
+
+
+def syntax_remedy(text: str) -> str:
+    """Return advice for text that a parser refused. It names what copying from a chat or a web page leaves behind."""
+    if re.search(r"(?m)^```", text):
+        return "remove the lines that start with ```"
+    return "correct it, and replace its no-break spaces with ordinary ones" if "\xa0" in text else "correct it"

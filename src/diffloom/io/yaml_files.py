@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 
 from diffloom.errors import InputError
-from diffloom.io.text import read_text
+from diffloom.io.text import read_text, syntax_remedy
 
 _MAX_FILE_BYTES = 1 << 30
 _MAX_GROWTH = 1 << 20
@@ -61,5 +61,6 @@ def parse_file(path: Path) -> Any:
         return parsers.get(suffix, load_yaml)(text)
     except (ValueError, yaml.YAMLError, RecursionError) as error:
         reason = " ".join(str(error).split())
-        remedy = "write a Windows path in single quotes" if suffix != ".json" and ":\\" in text else "correct it"
+        has_windows_path = suffix != ".json" and ":\\" in text
+        remedy = "write a Windows path in single quotes" if has_windows_path else syntax_remedy(text)
         raise InputError(f"{path} is not valid {suffix[1:].upper()} ({reason}); {remedy}") from None

@@ -15,7 +15,7 @@ from diffloom.interop.trainers.datasets.files import ALL, is_dataset_file
 from diffloom.interop.trainers.datasets.subsets import implied_settings
 from diffloom.interop.trainers.hints import hint_for
 from diffloom.io.logs import log
-from diffloom.io.text import read_text
+from diffloom.io.text import read_text, syntax_remedy
 from diffloom.io.yaml_files import BoundedLoader, parse_file
 from diffloom.schema import input_error
 from diffloom.training.conflicts import refuse_conflicts
@@ -265,4 +265,4 @@ def _parse_yaml(text: str, origin: str, key: str = "") -> Any:
         root = loader.get_single_node()
         return root and value_of(root, key)
     except (yaml.YAMLError, RecursionError, ValueError) as error:
-        raise InputError(f"{origin} is not valid YAML: {' '.join(str(error).split())}") from None
+        raise InputError(f"{origin} is not valid YAML: {' '.join(str(error).split())}; {syntax_remedy(text)}") from None
