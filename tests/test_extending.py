@@ -64,7 +64,7 @@ def test_an_objective_with_a_setting_is_one_file(tiny, photos, tmp_path):
 
     shown = " ".join(with_extensions(invoke, "train", "objective=toy", "--help").stdout.split())
     assert "toy.factor • Multiplies the loss. [1]" in shown
-    assert "distillation, toy" in with_extensions(invoke, "train", "--help").stdout
+    assert "distillation, toy" in " ".join(with_extensions(invoke, "train", "--help").stdout.split())
     for words, message in {
         ("objective=toy", "toy.factor=0"): "toy.factor is 0; give a finite number above 0",
         ("objective=toy", "toy.fator=2"): "nearest known one is toy.factor",

@@ -68,7 +68,7 @@ def test_generate_options(name, option, message, refused, tiny):
         ("sd", "optimizer.args.bets=1", "bets"),
         ("sd", "validation.count=5", "hold out fewer"),
         ("sana", "lora.text_encoder=true", "no text encoder that can be trained"),
-        ("flux", "min_snr_gamma=5", "not defined"),
+        ("flux", "min_snr_gamma=5", "not for flow-matching models"),
     ],
 )
 def test_train_settings(name, word, message, refused, tiny, photos):
