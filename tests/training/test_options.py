@@ -15,6 +15,7 @@ from diffloom.data.dataset import read_dataset
 from diffloom.data.layouts import Reading
 from diffloom.errors import InputError
 from diffloom.families import FAMILIES
+from diffloom.interop.trainers.datasets.entries import find_entries
 from diffloom.options import ModelChoice
 from diffloom.training.config import read_settings
 from diffloom.training.inputs.examples import Examples
@@ -31,7 +32,7 @@ LONG = ", ".join(f"a thing (number {number})" for number in range(8))
 
 def captions_drawn(folder, **data):
     settings = read_settings(None, {"resolution": 32, "data": data})
-    examples = Examples(read_dataset(str(folder), Reading()), [], settings, 8)
+    examples = Examples(read_dataset(str(folder), Reading(), find_entries), [], settings, 8)
     drawn = Counter(examples.of_step(step)[0].caption for step in range(1, 301))
     assert drawn.keys() == {text for text, _ in examples.every_text()}
     return drawn
