@@ -53,6 +53,12 @@ def uses():
                 names = [each.name for each in node.names if "._" in f"{node.module}.{each.name}"]
             elif isinstance(node, ast.Call) and getattr(node.func, "id", None) in ("getattr", "hasattr", "wrap"):
                 names = [each.value for each in node.args[1:2] if str(getattr(each, "value", "")).startswith("_")]
+            elif isinstance(node, ast.Call) and getattr(node.func, "id", None) == "wrap_present":
+                names = [
+                    each.value
+                    for each in getattr(node.args[1], "elts", ())
+                    if str(getattr(each, "value", "")).startswith("_")
+                ]
             for name in names:
                 found.setdefault(name, set()).add(path.name)
     return {name: files for name, files in found.items() if name not in own and not name.startswith("__")}
