@@ -36,7 +36,7 @@ from diffloom.families.file_kinds import base_of
 from diffloom.families.published.architectures import ARCHITECTURES, klein
 from diffloom.io import logs
 from diffloom.options import ModelChoice
-from diffloom.weights.adapters import parse_adapter
+from diffloom.weights.adapter_parsing import parse_adapter
 from diffloom.weights.networks import empty_network, shapes_of
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "benchmarks"))

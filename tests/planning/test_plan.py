@@ -131,7 +131,7 @@ def test_running_out_of_memory_says_what_would_fit(tiny, photos, tmp_path, monke
     def allocate_too_much(*args, **kwargs):
         torch.empty(1 << 60, dtype=torch.uint8)
 
-    monkeypatch.setattr("diffloom.generation.job.draw_passes", allocate_too_much)
+    monkeypatch.setattr("diffloom.generation.job.generate_images", allocate_too_much)
     result = invoke("generate", tiny("sd"), "a fox", "-o", tmp_path / "out", "--size=4096", "--dtype=fp32")
     assert result.exit_code == 1
     assert "memory ran out on cpu" in result.stderr

@@ -117,13 +117,13 @@ def list_inputs(seed):
 
 
 def divide_lists():
-    from diffloom.split.batch import DivideRows
+    from diffloom.split.batch import SplitBatch
     from diffloom.split.lead import FollowLead
     from diffloom.split.world import join
 
     denoiser, ranks, seen = list_denoiser(), join("cpu", 120).ranks, []
     denoiser.layers[0].register_forward_pre_hook(lambda module, args: seen.append(len(args[0])))
-    LISTS.wrap(denoiser, [FollowLead(LISTS, ranks), DivideRows(LISTS, ranks)])
+    LISTS.wrap(denoiser, [FollowLead(LISTS, ranks), SplitBatch(LISTS, ranks)])
     return denoiser(list_inputs(ranks.index)[0], *list_inputs(0)[1:]).sample, seen
 
 

@@ -26,14 +26,9 @@ from diffloom.runtime.interface import LatentSpace
 from diffloom.runtime.stock import Network, Pipeline, Tokenizer
 from diffloom.spec import AdaptedSpec, DenoiserSpec, FewStepSettings, LatentSpec, ModelSpec
 from diffloom.spec.pipelines import READS_CONTROL, Tasks
-from diffloom.weights.adapters import (
-    WHOLE_NORM,
-    AdaptedNetwork,
-    AdapterTarget,
-    adapter_file,
-    parameter_shapes,
-    read_adapter,
-)
+from diffloom.weights.adapter_keys import WHOLE_NORM
+from diffloom.weights.adapter_target import AdaptedNetwork, AdapterTarget, parameter_shapes
+from diffloom.weights.adapters import adapter_file, read_adapter
 from diffloom.weights.files import WeightFiles, read_header
 from diffloom.weights.loose import LooseFile, LooseWeights
 from diffloom.weights.networks import empty_network

@@ -7,7 +7,7 @@ from typing import Any
 from diffloom.assembly.preset_calls import PresetCalls
 from diffloom.assembly.prompt_lengths import excess_tokens, main_encoder
 from diffloom.errors import InputError
-from diffloom.interop.a1111.prompt_syntax import LOOKS_MARKED, has_tags
+from diffloom.interop.a1111.prompt_syntax import LOOKS_WEIGHTED, has_tags
 from diffloom.runtime.loops import locals_of_caller
 from diffloom.runtime.stock import Pipeline
 from diffloom.runtime.wrapping import is_wrapped, wrap_present
@@ -30,7 +30,7 @@ def _check_caller(presets: PresetCalls, tokenize: Callable[..., object], /, *arg
         texts = args[0] if args else kwargs["text"]
         for text in [texts] if isinstance(texts, str) else texts:
             is_cut = encoder.joins_chunks and not presets.options.truncate and excess_tokens(encoder, tokenizer, text)
-            has_weights = presets.options.prompt_syntax == "a1111" and LOOKS_MARKED.search(text)
+            has_weights = presets.options.prompt_syntax == "a1111" and LOOKS_WEIGHTED.search(text)
             if is_cut or has_weights or has_tags(text):
                 raise InputError(
                     "a pipeline from from_pipe cannot read LoRA tags, prompt weights or words past the encoder's "

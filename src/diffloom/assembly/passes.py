@@ -20,7 +20,7 @@ from diffloom.optimize.text_cache import TextCache
 from diffloom.runtime.interface import Forward, Inputs, Wrapper
 from diffloom.runtime.stock import Network
 from diffloom.spec import DenoiserSpec
-from diffloom.split.batch import DivideBranches, DivideRows
+from diffloom.split.batch import DivideBranches, SplitBatch
 from diffloom.split.lead import FollowLead
 from diffloom.split.mesh import Mesh
 from diffloom.split.stages import Block, Stages
@@ -118,7 +118,7 @@ class DenoiserPasses:
         interface = self.spec.interface
         group = self.mesh.data if interface.branches == "calls" else self.mesh.batch
         if group.size > 1:
-            self._wrappers.append(DivideRows(interface, group))
+            self._wrappers.append(SplitBatch(interface, group))
         if self.mesh.replica.size > 1:
             self._wrappers.append(FollowLead(interface, self.mesh.replica))
 

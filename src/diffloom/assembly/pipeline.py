@@ -10,7 +10,6 @@ from typing import Any
 from diffloom.assembly.builder import NetworkBuilder, open_weights
 from diffloom.assembly.embeddings import read_embeddings
 from diffloom.assembly.guards import Guards
-from diffloom.assembly.kernel_choice import choose_kernels_for  # noqa: F401
 from diffloom.assembly.model import Model
 from diffloom.assembly.onnx_stages import Graphs
 from diffloom.assembly.other_pipelines import guard_other_pipelines

@@ -5,7 +5,6 @@ import os
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from diffloom.errors import require_choice
 from diffloom.families.presets.names import FileName, own_name
@@ -101,10 +100,6 @@ def with_preset_scale(family: ModelSpec, lora: AdapterChoice) -> AdapterChoice:
     """Return the LoRA at the scale that it was published with, if it has one and the user has not chosen another."""
     preset = None if lora.has_own_scale else preset_of_file(family, lora.path)
     return replace(lora, scale=preset.lora_scale, has_own_scale=True) if preset and preset.lora_scale else lora
-
-
-def with_preset_scales(model: Any, adapters: Any) -> tuple[AdapterChoice, ...]:
-    return model.with_preset_scales(adapters)
 
 
 def header_with_name(family: ModelSpec, place: str) -> dict[str, str]:

@@ -17,11 +17,11 @@ from diffloom.assembly.tags import TaggedLoras
 from diffloom.assembly.token_windows import Window, encode_windows, stacked, windows_of
 from diffloom.errors import InputError
 from diffloom.interop.a1111.prompt_syntax import (
-    has_adapters,
+    has_lora_tags,
     has_weights,
     require_no_tags,
     require_one_prompt,
-    without_adapters,
+    without_lora_tags,
     words_of,
 )
 from diffloom.runtime import calls
@@ -100,7 +100,7 @@ class PromptReader:
             self.tags.switch_to(self.pipeline, prompts)
         self._has_read_prompt = True
         _change_texts(
-            given, ("prompt", "prompt_2"), lambda text: without_adapters(text) if has_adapters(text) else text
+            given, ("prompt", "prompt_2"), lambda text: without_lora_tags(text) if has_lora_tags(text) else text
         )
 
     def _with_exact_words(self, text: str) -> str:

@@ -30,16 +30,9 @@ from diffloom.loras.experts import EXPERTS
 from diffloom.loras.saved import ADAPTER_NAME, is_run
 from diffloom.runtime.stock import Network, Pipeline
 from diffloom.runtime.wrapping import wrap
-from diffloom.weights.adapters import (
-    Adapter,
-    AdapterTarget,
-    adapter_file,
-    expert_of_file,
-    names_no_expert,
-    parse_adapter,
-    portion_of,
-    read_as_stored,
-)
+from diffloom.weights.adapter_parsing import parse_adapter
+from diffloom.weights.adapter_target import Adapter, AdapterTarget
+from diffloom.weights.adapters import adapter_file, expert_of_file, names_no_expert, portion_of, read_as_stored
 from diffloom.weights.networks import LOADING, NetworkReader
 
 _HUB_OPTIONS = "local_files_only", "cache_dir", "force_download", "token", "revision"

@@ -10,7 +10,7 @@ from typing import Any
 from diffloom.commands.keywords import Given, ServedKeywords, model_choice, request_of
 from diffloom.data.paths import located
 from diffloom.errors import InputError, field_named
-from diffloom.interop.trainers.datasets.files import parse_file
+from diffloom.io.yaml_files import parse_file
 from diffloom.options import LoadOptions, Prompt
 from diffloom.runtime.importing import import_name
 from diffloom.schema import take

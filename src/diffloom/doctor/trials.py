@@ -24,7 +24,7 @@ from diffloom.doctor.rounding import gradient_error, round_fp32_noise
 from diffloom.errors import InputError, as_flag, describe
 from diffloom.families import FAMILIES
 from diffloom.families.shared.seeded import save_tiny_pipeline
-from diffloom.io.logs import hushed
+from diffloom.io.logs import silenced
 from diffloom.optimize.portable import use_plain_layers
 from diffloom.options import LoadOptions, ModelChoice, Split
 from diffloom.runtime.stock import Pipeline
@@ -74,7 +74,7 @@ class Trials:
         rows = []
         for work, trial in self._trials():
             try:
-                with hushed():
+                with silenced():
                     verdicts = self.world.ranks.all_gather_object(trial())
             except Exception as error:
                 if self.world.ranks.size > 1:  # The others would wait for this rank, so the job must end.

@@ -9,7 +9,7 @@ from diffloom.families import FAMILIES, sd2_files
 from diffloom.families.shared.files import has_key
 from diffloom.io.logs import log
 from diffloom.layers.adapters import KEY
-from diffloom.loras.experts import telling_name
+from diffloom.loras.experts import identifying_name
 from diffloom.spec import LooseFile, Shapes
 
 _CHECKPOINT = Message("a checkpoint, to give as MODEL")
@@ -53,7 +53,7 @@ def base_of(path: Path, given: str | None) -> str:
         raise InputError.about("{path} is {kind}, and not a model", path=path, kind=kind)
     if given:
         return given
-    name = telling_name(path)
+    name = identifying_name(path)
     if base := next(filter(None, (family.base_of(shapes, name) for family in FAMILIES.values())), None):
         log.info("%s is read as %s; if it is another version, name that with --base", name, base)
         return base

@@ -19,7 +19,7 @@ from diffloom.generation.inputs import InputImages, cropped
 from diffloom.generation.loading import assemble
 from diffloom.generation.metadata import ImageMetadata
 from diffloom.generation.output import Content, Output
-from diffloom.generation.pipeline_call import draw_passes
+from diffloom.generation.pipeline_call import generate_images
 from diffloom.generation.prompts import settle_adapters
 from diffloom.generation.records import Identities, record_of, settings_of
 from diffloom.generation.request import GenerationRequest
@@ -185,7 +185,7 @@ class _BatchGenerator:
         scales = _switch_loras(pipelines[sampling.task], batch)
         pipeline_inputs = inputs.for_pipeline(sampling)
         with self._around_batch():
-            images = draw_passes(
+            images = generate_images(
                 pipeline_for,
                 self._model,
                 sampling,

@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from diffloom.assembly.kernel_choice import choose_kernels_for
 from diffloom.assembly.model import Model
-from diffloom.assembly.pipeline import Assembly, choose_kernels_for
+from diffloom.assembly.pipeline import Assembly
 from diffloom.assembly.plan import for_device
-from diffloom.assembly.presets import with_preset_scales
 from diffloom.assembly.schedulers import check_steps
 from diffloom.assembly.validation import check_sampling
 from diffloom.device.capabilities import TORCH_DTYPES, choose_dtype, dtype_name, quantized_matmuls
@@ -48,7 +48,7 @@ def assemble(
         # Half-precision files are half the download. ONNX stages are tied to the weights that they were exported from.
         variants = () if dtype == "fp32" or options.engine == "onnx" else tuple(dict.fromkeys((dtype, "fp16", "bf16")))
         model = Model.open(choice, components, variants=variants, adapters=options.adapters, preset=options.preset)
-        options = replace(options, adapters=with_preset_scales(model, options.adapters))
+        options = replace(options, adapters=model.with_preset_scales(options.adapters))
         if request:
             model.require_complete()
             request = with_scales(model, request)

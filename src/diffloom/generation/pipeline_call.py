@@ -80,7 +80,7 @@ def call_pipeline(
     return pipeline.numpy_to_pil(pixels)
 
 
-def draw_passes(
+def generate_images(
     pipeline_for: Callable[[Sampling], AbstractContextManager[Pipeline]],
     model: Model,
     sampling: Sampling,

@@ -5,17 +5,16 @@ from dataclasses import replace
 from typing import Any
 
 from diffloom.assembly.model import Model
-from diffloom.assembly.presets import with_preset_scales
 from diffloom.assembly.prompt_lengths import require_whole
 from diffloom.data.lora_folder import TagFolder
 from diffloom.errors import some_of
 from diffloom.generation.request import GenerationRequest
 from diffloom.interop.a1111.prompt_syntax import (
-    LOOKS_MARKED,
-    has_adapters,
+    LOOKS_WEIGHTED,
+    has_lora_tags,
     require_no_tags,
     require_one_prompt,
-    without_adapters,
+    without_lora_tags,
     words_of,
 )
 from diffloom.io.logs import log
@@ -43,13 +42,13 @@ def settle_adapters(options: LoadOptions, request: GenerationRequest) -> tuple[L
 
 def text_to_read(prompt: str, syntax: str) -> str:
     """Return a prompt as it is encoded: without its LoRA tags, unless it is in A1111's syntax, which skips them."""
-    return without_adapters(prompt) if syntax == "plain" and has_adapters(prompt) else prompt
+    return without_lora_tags(prompt) if syntax == "plain" and has_lora_tags(prompt) else prompt
 
 
 def with_scales(model: Model, request: GenerationRequest) -> GenerationRequest:
     """Give the prompts' LoRAs their presets' scales, where the user has chosen none."""
     prompts = [
-        replace(prompt, adapters=with_preset_scales(model, prompt.adapters)) if prompt.adapters else prompt
+        replace(prompt, adapters=model.with_preset_scales(prompt.adapters)) if prompt.adapters else prompt
         for prompt in request.prompts
     ]
     return replace(request, prompts=prompts)
@@ -65,7 +64,7 @@ def check_prompts(
         for prompt in () if request.is_prompt_recorded else request.prompts:
             require_one_prompt(prompt.text)
         texts = list(map(words_of, texts))
-    elif weighted := [repr(match[0]) for match in map(LOOKS_MARKED.search, texts) if match]:
+    elif weighted := [repr(match[0]) for match in map(LOOKS_WEIGHTED.search, texts) if match]:
         log.warning("%s is read as plain text; for weights and BREAK, add --prompt-syntax a1111", some_of(weighted))
     if not options.truncate:
         require_whole(model, tokenizers, texts, is_onnx=options.engine == "onnx")

@@ -68,7 +68,7 @@ def console_level() -> int:
 
 
 @contextmanager
-def hushed() -> Iterator[None]:
+def silenced() -> Iterator[None]:
     """Hide info messages and progress bars within this context, unless the log level is debug."""
     console = _console() or logging.NullHandler()
     level = console.level

@@ -95,15 +95,15 @@ def _is_named_by_folder(path: Path) -> bool:
     return path.name.startswith("diffusion_pytorch_model")
 
 
-def telling_name(path: Path) -> str:
+def identifying_name(path: Path) -> str:
     """Return the name that identifies a weight file: its own, or its folder's if it is `diffusion_pytorch_model*`."""
     return path.absolute().parent.name if _is_named_by_folder(path) else path.name
 
 
 def partner_of(path: Path) -> Path | None:
     """Return the other expert's file, whose name differs from this one's only in high or low, if it exists."""
-    name = telling_name(path)
+    name = identifying_name(path)
     for mention in reversed(_mentions(name)):
         name = name[: mention.start()] + _swapped(mention[0]) + name[mention.end() :]
     other = path.absolute().parent.with_name(name) / path.name if _is_named_by_folder(path) else path.with_name(name)
-    return other if name != telling_name(path) and other.is_file() else None
+    return other if name != identifying_name(path) and other.is_file() else None

@@ -20,7 +20,7 @@ def _paths_in(entry: Path) -> list[str]:
     return []
 
 
-def remember_place(name: str, identity: object, path: str) -> None:
+def remember_location(name: str, identity: object, path: str) -> None:
     """Note in the index where the file with this name and hash is."""
     entry = _entry_of(name, identity)
     absolute = os.path.abspath(os.path.expanduser(path))  # noqa: PTH100, PTH111 - a link keeps its own name

@@ -14,7 +14,7 @@ from diffloom.errors import InputError
 from diffloom.interop.a1111.prompt_syntax import lora_tags
 from diffloom.io.versions import StoredFormat
 from diffloom.loras.saved import adapter_name
-from diffloom.media.file_index import find_path, remember_place
+from diffloom.media.file_index import find_path, remember_location
 
 RECORD_KEY = "diffloom"
 DAMAGE = TypeError, KeyError, AttributeError, ValueError
@@ -120,7 +120,7 @@ def without_folders(record: Mapping[str, Any], names: Collection[str] = ()) -> R
             return source
         name = public_name(source)
         if exists(source):
-            remember_place(name, identity, source)
+            remember_location(name, identity, source)
         return name
 
     return _with_files(record, named)

@@ -17,7 +17,7 @@ _BY_APPROXIMATION = {"none": "gelu", "tanh": "gelu_tanh"}
 def _activate(states: Tensor, kind: str, *, is_disposable: bool) -> Tensor:
     """Apply an activation. If nothing else reads the input, it `is_disposable`, and may be overwritten."""
     in_place = is_disposable and not torch.is_grad_enabled()
-    if library.takes(states):
+    if library.supports(states):
         channels = 1 if states.ndim == 4 and states.stride(1) == 1 else -1
         return cpp.activate(states.movedim(channels, -1), kind, is_gated=False, in_place=in_place).movedim(-1, channels)
     return F.silu(states, inplace=in_place) if kind == "silu" else ACTIVATIONS[kind](states)
@@ -26,7 +26,7 @@ def _activate(states: Tensor, kind: str, *, is_disposable: bool) -> Tensor:
 def gated(states: Tensor, kind: str) -> Tensor:
     """Return the first half of the last dimension, times the activated second half."""
     is_fused = choices.fuses("activate", states)
-    if not is_fused and library.takes(states):
+    if not is_fused and library.supports(states):
         return cpp.activate(states, kind, is_gated=True, in_place=False)
     value, gate = states.chunk(2, -1)
     return run_fused("activate", gate, value, None, kind) if is_fused else value * ACTIVATIONS[kind](gate)

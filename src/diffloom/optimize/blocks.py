@@ -17,7 +17,7 @@ class FusedResnetBlock2D(ResnetBlock2D):
     """A ResNet block for CPUs, which runs each group norm and its SiLU as one kernel."""
 
     def forward(self, input_tensor: Tensor, temb: Tensor | None) -> Tensor:
-        if torch.is_grad_enabled() or not library.takes(input_tensor) or not self._is_usual():
+        if torch.is_grad_enabled() or not library.supports(input_tensor) or not self._is_usual():
             return super().forward(input_tensor, temb)
         hidden = self.conv1(self._normalise_and_activate(self.norm1, input_tensor))
         if self.time_emb_proj is not None:
@@ -32,7 +32,7 @@ class FusedResnetBlock2D(ResnetBlock2D):
 
     def _normalise_and_activate(self, norm: Network, image: Tensor) -> Tensor:
         is_fusable = may_bypass(norm, nn.GroupNorm) and may_bypass(self.nonlinearity, nn.SiLU) and norm.affine
-        if is_fusable and norms.takes(image, image.shape[1], norm.weight, norm.bias):
+        if is_fusable and norms.supports(image, image.shape[1], norm.weight, norm.bias):
             return norms.group_norm_and_silu(image, norm)
         return self.nonlinearity(norm(image))
 
@@ -65,7 +65,7 @@ def may_merge(layer: Network, image: Tensor) -> bool:
     if not is_plain(layer):
         return False
     weight = layer.weight
-    return cpp.takes(image, weight, layer.bias) and is_3x3(layer) and weight.stride(1) == layer.stride[0] == 1
+    return cpp.supports(image, weight, layer.bias) and is_3x3(layer) and weight.stride(1) == layer.stride[0] == 1
 
 
 class FusedUpsample2D(Upsample2D):

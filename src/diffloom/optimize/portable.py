@@ -23,7 +23,7 @@ class PlainRMSNorm(RMSNorm):
 
 
 def rms_norm(states: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
-    if norms.takes(states, states.shape[-1], weight, bias):
+    if norms.supports(states, states.shape[-1], weight, bias):
         return norms.rms_norm(states, weight, bias, eps, None)
     mean_square = torch.linalg.vector_norm(states.float(), dim=-1, keepdim=True).square() / states.shape[-1]
     states = (states * torch.rsqrt(mean_square + eps)).to(states.dtype)

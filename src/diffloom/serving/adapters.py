@@ -18,7 +18,9 @@ from diffloom.loras.choice import AdapterChoice
 from diffloom.serving.queue.messages import AdapterFile
 from diffloom.serving.worker import pauses
 from diffloom.split.group import Group
-from diffloom.weights.adapters import Adapter, AdapterTarget, adapter_file, check_header, read_adapter
+from diffloom.weights.adapter_keys import check_header
+from diffloom.weights.adapter_target import Adapter, AdapterTarget
+from diffloom.weights.adapters import adapter_file, read_adapter
 
 _READER = ThreadPoolExecutor(1)
 

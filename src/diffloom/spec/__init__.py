@@ -27,7 +27,7 @@ from diffloom.split.group import Group
 from diffloom.split.sequence import DividedTokens
 from diffloom.split.stages import Block
 from diffloom.split.tensor import TensorSharder, divide_feed_forward
-from diffloom.weights.adapters import OriginalNames
+from diffloom.weights.adapter_target import OriginalNames
 from diffloom.weights.few_step_settings import FewStepSettings
 from diffloom.weights.loose import LooseFile, Place
 from diffloom.weights.source import Source

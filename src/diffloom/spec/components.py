@@ -17,7 +17,7 @@ from diffloom.runtime.stock import Config, Network, Tokenizer
 from diffloom.split.group import Group
 from diffloom.split.stages import count_weights
 from diffloom.split.tensor import TensorSharder
-from diffloom.weights.adapters import OriginalNames
+from diffloom.weights.adapter_target import OriginalNames
 from diffloom.weights.loose import LooseFile, Place
 from diffloom.weights.original_layout import original_places
 from diffloom.weights.source import CONTROLNET, Source

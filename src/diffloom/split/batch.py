@@ -11,7 +11,7 @@ from diffloom.split.group import Group
 
 
 @dataclass
-class DivideRows:
+class SplitBatch:
     """A denoiser wrapper that gives each rank some entries of the batch, and gathers the predictions."""
 
     interface: DenoiserInterface

@@ -23,7 +23,8 @@ from diffloom.training.patterns import matches, require_matches, value_for
 from diffloom.training.settings import Settings
 from diffloom.training.starting_adapter import StartingAdapter
 from diffloom.training.video import trained_denoisers
-from diffloom.weights.adapters import Adapter, read_adapter
+from diffloom.weights.adapter_target import Adapter
+from diffloom.weights.adapters import read_adapter
 from diffloom.weights.alphas import AlphaScales
 from diffloom.weights.files import WeightFiles
 

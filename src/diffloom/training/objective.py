@@ -19,7 +19,7 @@ from diffloom.training.objectives import import_objective
 from diffloom.training.settings import Settings
 from diffloom.training.trainable import TrainableModel
 from diffloom.weights.adapter_export import write_diffusers
-from diffloom.weights.adapters import Adapter
+from diffloom.weights.adapter_target import Adapter
 from diffloom.weights.few_step_settings import FewStepSettings
 from diffloom.weights.files import WeightFiles
 

@@ -12,15 +12,10 @@ from diffloom.layers.adapters.lora import LowRank
 from diffloom.loras.choice import AdapterChoice, Portion
 from diffloom.loras.experts import BOTH, EXPERT_KEY, EXPERTS, expert_of_adapter
 from diffloom.loras.saved import ADAPTER_NAME, is_run, saved_adapters
-from diffloom.weights.adapter_keys import WHOLE_NORM, check_header  # noqa: F401
 from diffloom.weights.adapter_parsing import parse_adapter, read_peft_config
-from diffloom.weights.adapter_target import (  # noqa: F401
-    AdaptedNetwork,
+from diffloom.weights.adapter_target import (
     Adapter,
     AdapterTarget,
-    OriginalNames,
-    Piece,
-    parameter_shapes,
 )
 from diffloom.weights.files import read_header, read_tensors
 

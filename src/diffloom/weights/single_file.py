@@ -18,7 +18,7 @@ from diffloom.io.cache import cached
 from diffloom.io.logs import log
 from diffloom.io.storage import cache_folder, copy_file, key_of, read_json, remembered_sha256, write_json
 from diffloom.layers.formats.fp8 import Fp8
-from diffloom.loras.experts import EXPERTS, expert_in, partner_of, telling_name
+from diffloom.loras.experts import EXPERTS, expert_in, identifying_name, partner_of
 from diffloom.runtime.stock import Config
 from diffloom.weights.files import read_tensors, stored_variants, write_weights
 from diffloom.weights.loose import LooseFile
@@ -127,7 +127,7 @@ def _other_expert(path: Path, experts: Sequence[str], without: Collection[str]) 
     """Find the file of a two-expert model's other denoiser beside the checkpoint, unless the user gave it."""
     if len(experts) < 2:
         return {}
-    is_low = expert_in(telling_name(path)) == EXPERTS[1] or (experts[0] in without and experts[1] not in without)
+    is_low = expert_in(identifying_name(path)) == EXPERTS[1] or (experts[0] in without and experts[1] not in without)
     other = 0 if is_low else 1
     if experts[other] in without:
         return {}

@@ -2,7 +2,8 @@
 
 from typing import Annotated
 
-from diffloom.training.objectives.denoising import Denoising, DenoisingSettings
+from diffloom.training.objectives.denoising import Denoising
+from diffloom.training.objectives.denoising_settings import DenoisingSettings
 from diffloom.training.sections import Section, Setting
 
 

@@ -45,7 +45,7 @@ class LinearAttention:
         attention_mask: Tensor | None = None,
     ) -> Tensor:
         query, key, value = project(attn, hidden_states, encoder_hidden_states)
-        if linear_attention.takes(query, key, value):
+        if linear_attention.supports(query, key, value):
             return self._project_out(attn, linear_attention.attend(query, key, value, self._sum_over_ranks))
         query, key, value = (
             tensor.transpose(1, 2).to(torch.float32, memory_format=torch.contiguous_format)
@@ -69,7 +69,7 @@ class TunedGLUMBConv(GLUMBConv):
         wide = self.conv_inverted(image)
         depth = self.conv_depth
         is_fusable = is_plain(depth) and may_bypass(self.nonlinearity, nn.SiLU)
-        if is_fusable and library.takes(wide, depth.weight, depth.bias):
+        if is_fusable and library.supports(wide, depth.weight, depth.bias):
             output = self.conv_point(depthwise.mix_and_gate(wide, depth.weight, depth.bias))
         else:
             output = self.conv_point(gated(depth(self.nonlinearity(wide)).movedim(1, -1), "silu").movedim(-1, 1))
@@ -111,7 +111,7 @@ class InPlaceResBlock(ResBlock):
     def forward(self, image: Tensor) -> Tensor:
         norm: Any = self.norm
         is_fusable = may_bypass(norm, RMSNorm) and not torch.is_autocast_enabled("cpu")
-        if not is_fusable or not norms.takes(image, norm.dim[0], norm.weight, norm.bias):
+        if not is_fusable or not norms.supports(image, norm.dim[0], norm.weight, norm.bias):
             return super().forward(image)
         pixels = self.conv2(self.nonlinearity(self.conv1(image))).movedim(1, -1)
         return norms.rms_norm_in_place(pixels, norm.weight, norm.bias, norm.eps).movedim(-1, 1).add_(image)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import diffusers
 
 from diffloom.spec import Config, Network, OriginalNames, Place, Shapes
-from diffloom.weights.adapters import Piece
+from diffloom.weights.adapter_target import Piece
 from diffloom.weights.original_layout import original_places, renamed_layers
 
 

@@ -127,7 +127,7 @@ def normalise_and_rotate(streams: Sequence[tuple[Tensor, Any]], rope: Rope | Non
         return _rotate_as_complex(_normalised(streams), angles).to(first.dtype)
     lengths = [tensor.shape[1] for tensor, _ in streams]
     gains = [gain_of(norm) for _, norm in streams]
-    if all(lengths) and all(norms.takes(first, first.shape[-1], gain) for gain in gains):
+    if all(lengths) and all(norms.supports(first, first.shape[-1], gain) for gain in gains):
         parts = zip(streams, gains, angles.split(lengths, -2), strict=True)
         return _joined([_in_cpp(tensor, gain, norm.eps, own_angles) for (tensor, norm), gain, own_angles in parts])
     if torch.is_grad_enabled():

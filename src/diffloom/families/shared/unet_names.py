@@ -3,7 +3,7 @@
 import itertools
 
 from diffloom.spec import Network, OriginalNames
-from diffloom.weights.adapters import Piece
+from diffloom.weights.adapter_target import Piece
 
 _RESIDUAL_BLOCK = {
     "norm1": "in_layers.0",

@@ -54,7 +54,7 @@ class FrameConv3d(WanCausalConv3d):
         for index in range(3 * count):  # Each output frame gets the channels of its three input frames.
             stacks[:, index // 3, :, :, index % 3] = frames[index // 3 + index % 3].movedim(1, -1)
         images = stacks.flatten(0, 1).flatten(3).movedim(-1, 1)
-        if matmul.takes(images, weight, self.bias):
+        if matmul.supports(images, weight, self.bias):
             result = matmul.convolve_padded(images, weight, self.bias)
         else:
             result = F.conv2d(images, weight, self.bias, padding=1)
@@ -67,7 +67,7 @@ class ChannelNorm(WanRMS_norm):
     def forward(self, x: Tensor) -> Tensor:
         gain = self.gamma.flatten()
         width = x.shape[1]
-        if not norms.takes(x, width, gain):
+        if not norms.supports(x, width, gain):
             return super().forward(x)
         return norms.rms_norm(x.movedim(1, -1), gain, None, 1e-24 / width, None).movedim(-1, 1)
 

@@ -19,7 +19,7 @@ _LORA_TAG = re.compile(rf"<\s*({'|'.join(_LORA_KINDS)})\s*:([^<>]+)>", re.IGNORE
 _TAG = re.compile(rf"<\s*({'|'.join(_LORA_KINDS + _OTHER_KINDS)})\s*:[^<>]*>?", re.IGNORECASE)
 """Matches the tags that other programs act on, even unfinished ones. Other text in <...> may be meant as words."""
 _ARGUMENTS = "te", "unet", "dyn"
-LOOKS_MARKED = re.compile(r"\([^()]+:\s*[\d.]+\s*\)|\(\([^()]+\)\)|\bBREAK\b")
+LOOKS_WEIGHTED = re.compile(r"\([^()]+:\s*[\d.]+\s*\)|\(\([^()]+\)\)|\bBREAK\b")
 """Matches weights and BREAK, which are hardly ever meant as plain text."""
 _UNSUPPORTED = re.compile(r"(?<!\\)\[[^\[\]]*(?::\s*[\d.]+\s*|\|[^\[\]]*)\]")
 
@@ -129,12 +129,12 @@ def _choices_of(tag: re.Match[str]) -> list[AdapterChoice]:
     ]
 
 
-def without_adapters(prompt: str) -> str:
+def without_lora_tags(prompt: str) -> str:
     """Return a prompt without its LoRA tags."""
     return _LORA_TAG.sub("", prompt).strip()
 
 
-def has_adapters(prompt: str) -> bool:
+def has_lora_tags(prompt: str) -> bool:
     """Return whether a prompt has a LoRA tag."""
     return bool(_LORA_TAG.search(prompt))
 

@@ -9,7 +9,8 @@ from pydantic import StrictInt
 
 from diffloom.data.paths import locate
 from diffloom.errors import InputError
-from diffloom.interop.trainers.datasets.files import Record, is_dataset_file, read_records
+from diffloom.interop.trainers.datasets.files import is_dataset_file, read_records
+from diffloom.interop.trainers.datasets.options import Record
 from diffloom.interop.trainers.options import validated
 from diffloom.interop.trainers.translation import Translation
 from diffloom.io.text import read_text

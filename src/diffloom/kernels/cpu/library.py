@@ -128,9 +128,6 @@ def supports(*tensors: Tensor) -> bool:
     return can_read(*tensors) and all(tensor.dtype == dtype for tensor in tensors) and _library(dtype) is not None
 
 
-takes = supports
-
-
 @functools.cache
 def _function(kernel: str, library: ctypes.CDLL) -> Any:
     return ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p, ctypes.c_void_p, ctypes.c_int64)((kernel, library))

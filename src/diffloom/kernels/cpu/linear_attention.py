@@ -17,9 +17,6 @@ def supports(query: Tensor, key: Tensor, value: Tensor) -> bool:
     return library.supports(query, key, value) and query.shape == key.shape == value.shape and key.shape[-1] == _WIDTH
 
 
-takes = supports
-
-
 def attend(query: Tensor, key: Tensor, value: Tensor, total: Callable[[Tensor], Tensor]) -> Tensor:
     """Compute ReLU linear attention. `total` sums the key-value state over the ranks that hold other tokens."""
     state = total(_SummarizeFunction.apply(key.contiguous(), value.contiguous()))

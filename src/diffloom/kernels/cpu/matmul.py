@@ -43,9 +43,6 @@ def supports(states: Tensor, weight: Tensor, bias: Tensor | None, *, min_rows: i
     return beats_torch and states.numel() >= min_rows * channels
 
 
-takes = supports
-
-
 def _weights(weight: Tensor, states: Tensor, output_step: int, tap_step: int, channel_step: int) -> Weights:
     stored = 0 if weight.dtype == states.dtype else _UPCAST_DTYPES[weight.dtype]
     return Weights(weight, stored, output_step, tap_step, channel_step)

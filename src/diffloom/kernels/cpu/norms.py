@@ -18,9 +18,6 @@ def supports(states: Tensor, width: int, *parameters: Tensor | None) -> bool:
     return library.supports(states, *given) and not is_trained and all(are_vectors)
 
 
-takes = supports
-
-
 def rms_norm(states: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, rope: Tensor | None) -> Tensor:
     """Apply an RMS norm over the last dimension, and then an optional rotary embedding.
 

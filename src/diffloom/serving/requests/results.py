@@ -10,7 +10,7 @@ from diffloom.generation.inputs import cropped
 from diffloom.generation.records import record_of
 from diffloom.loras.choice import AdapterChoice
 from diffloom.media.encoding import encode_image, encode_png, encode_video
-from diffloom.media.file_index import remember_place
+from diffloom.media.file_index import remember_location
 from diffloom.media.records import without_folders
 from diffloom.media.videos import Video
 from diffloom.options import Prompt
@@ -73,7 +73,7 @@ def postprocess(
     elif request.crop:
         record["asked_size"] = "{}x{}".format(*result.image.size)
     for (file, _), digest in zip(job.adapters, result.adapter_digests, strict=False):
-        remember_place(file.name, digest, file.path)
+        remember_location(file.name, digest, file.path)
     names = {*(adapter.path for adapter in adapters), *(upload["path"] for upload in job.inputs.records)}
     return image, without_folders(record, names - validator.public_names.keys())
 

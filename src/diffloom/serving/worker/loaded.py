@@ -12,7 +12,7 @@ import torch
 
 from diffloom.assembly.parking import Parked
 from diffloom.assembly.pipeline import Assembly
-from diffloom.generation.pipeline_call import draw_passes
+from diffloom.generation.pipeline_call import generate_images
 from diffloom.generation.records import Identities, settings_of
 from diffloom.options import Prompt
 from diffloom.runtime.stock import Pipeline
@@ -94,7 +94,7 @@ class LoadedModel:
         job = running.job
         scales = {self._adapters.load(file, adapters_in_use): [scale] for file, scale in job.adapters}
         compiled_runs = self.assembly.compiled_runs
-        (image,) = draw_passes(
+        (image,) = generate_images(
             functools.partial(self._pipeline_for, running, list(scales)),
             self.assembly.model,
             job.sampling,

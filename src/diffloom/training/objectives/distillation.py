@@ -36,7 +36,7 @@ from diffloom.training.objectives.distillation_defaults import fill_in_defaults
 from diffloom.training.objectives.distillation_settings import DistillationSettings
 from diffloom.training.trainable import TrainableModel
 from diffloom.training.video import needs_first_frames
-from diffloom.weights.adapters import Adapter
+from diffloom.weights.adapter_target import Adapter
 from diffloom.weights.few_step_settings import FewStepSettings
 from diffloom.weights.files import WeightFiles
 
