@@ -51,7 +51,7 @@ def add_lora(denoiser: Network, spec: DenoiserSpec) -> list[nn.Parameter]:
     denoiser.requires_grad_(False)
     endings = tuple(f".{target}" for target in spec.lora_targets)
     layers = [name for name, module in denoiser.named_modules() if is_layer(module) and f".{name}".endswith(endings)]
-    denoiser.add_adapter(peft.LoraConfig(r=LORA_RANK, lora_alpha=LORA_RANK, target_modules=layers))
+    peft.inject_adapter_in_model(peft.LoraConfig(r=LORA_RANK, lora_alpha=LORA_RANK, target_modules=layers), denoiser)
     weights = [weight for weight in denoiser.parameters() if weight.requires_grad]
     for weight in weights:
         weight.data = weight.data.float()
