@@ -27,7 +27,10 @@ def code_identity() -> str:
 
 @contextmanager
 def entry(key: str, build: Callable[[Path], None]) -> Iterator[Path]:
-    """Yield a cache entry's folder, calling `build` if it is missing or damaged. No job evicts it meanwhile."""
+    """Yield the folder of a compiled result in the cache, calling `build` if it is missing or damaged.
+
+    No job can evict the folder until the context exits.
+    """
     limit = limit_from("DIFFLOOM_COMPILED_LIMIT", "64GiB")
     path = folder() / key
     lease = Lease(folder())

@@ -55,7 +55,10 @@ def rebuild_unless_intact(folder: Path, build: Callable[[Path], None]) -> bool:
 
 @functools.cache
 def _lease(cache: Path, process: int) -> Lease:
-    """Return this process's lease on a cache. It is never released, since weights may be read again at any time."""
+    """Return the `Lease` that protects the cache entries which this process uses from eviction.
+
+    It is never released, since weights may be read again at any time.
+    """
     return Lease(cache)
 
 

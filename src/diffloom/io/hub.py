@@ -22,7 +22,10 @@ BUNDLED = {"starter": STARTER / "model", "starter-video": STARTER / "video"}
 
 
 def local_model(name: str) -> Path | None:
-    """Return a model's local path, or None for a Hub id. `starter` names a bundled model unless such a path exists."""
+    """Return a model's local path, or None if `name` is a Hub id.
+
+    The name `starter` gives the model that is bundled with diffloom, unless a path of that name exists.
+    """
     return BUNDLED[name] if name in BUNDLED and not Path(name).exists() else local_path(name)
 
 
@@ -41,7 +44,10 @@ def local_path(name: str) -> Path | None:
 
 
 def _with_transport_errors(*others: type[Exception]) -> tuple[type[Exception], ...]:
-    """Return these exception types and those of an unreachable Hub, whose client is httpx or, from 2.0, httpx2."""
+    """Return the exception types that mean that the Hub is unreachable, together with `others`.
+
+    They come from huggingface_hub's HTTP client, which is httpx or, from version 2.0, httpx2.
+    """
     clients = filter(None, map(sys.modules.get, ("httpx", "httpx2")))
     return *others, *(client.TransportError for client in clients)
 
@@ -90,7 +96,7 @@ def _refused(subject: str, error: hub_errors.HfHubHTTPError) -> InputError:
 
 
 def _fetch(repository: str, download: Callable[..., T], *, local_files_only: bool = False) -> T:
-    """Call `download(local_files_only=...)` online, and again for the cached copy if the Hub is unreachable or busy."""
+    """Run a download from the Hub, and fall back to the cached copy if the Hub is unreachable or busy."""
     with _explaining_failures(repository):
         if local_files_only or hub.constants.HF_HUB_OFFLINE:
             return download(local_files_only=True)
@@ -114,7 +120,10 @@ def _fetch_snapshot(repository: str, **options: Any) -> Path:
 
 
 def _list_files(repository: str, revision: str | None, token: str | None = None) -> list[str]:
-    """Return a repository's files. `list_repo_files` would try an unreachable Hub again for 23 seconds."""
+    """Return the names of a Hub repository's files.
+
+    This avoids `list_repo_files`, which retries an unreachable Hub for 23 seconds.
+    """
     info = hub.model_info(repository, revision=revision, token=token, timeout=hub.constants.HF_HUB_ETAG_TIMEOUT)
     return [file.rfilename for file in info.siblings or ()]
 
@@ -144,7 +153,10 @@ def fetch_pipeline(
 def _choose_variant(
     repository: str, revision: str | None, variants: Sequence[str | None], *, local_files_only: bool
 ) -> str | None:
-    """Return the first of the variants that the cache holds, or else the first that the repository has."""
+    """Choose which weight variant, such as `fp16`, to download.
+
+    It is the first of `variants` that is already cached, or else the first that the repository has.
+    """
 
     def variants_in(names: list[str]) -> list[str | None]:
         # Only diffusers' components count: a text encoder often has no variant where they do.

@@ -12,7 +12,7 @@ class DamagedManifestError(InputError):
 
 
 def write_manifest(path: Path, stored_format: StoredFormat, content: Stored) -> Stored:
-    """Write content with its format's version and a checksum, and return it with the version."""
+    """Write a JSON manifest with its format version and a checksum. Return `content` with the version added."""
     manifest = {"version": stored_format.version, **content}
     write_json(path, manifest | {"checksum": key_of(manifest)})
     return manifest

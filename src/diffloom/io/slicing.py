@@ -8,7 +8,10 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Slice:
-    """A part of a tensor: (start, stop) spans along one dimension, concatenated. A fused layer's part has several."""
+    """A part of a tensor, given as (start, stop) ranges along one dimension, which are concatenated.
+
+    A fused layer, such as a QKV projection, needs several ranges.
+    """
 
     dim: int
     spans: tuple[tuple[int, int], ...]

@@ -100,7 +100,10 @@ def _sync(path: Path) -> None:
 
 @contextmanager
 def naming(path: Path) -> Iterator[None]:
-    """Make an error about a full or read-only disk name `path`, where it would name a temporary file or none."""
+    """Re-raise an error about a full or read-only disk with `path` as its file name.
+
+    The original error names a temporary file, or no file at all.
+    """
     try:
         yield
     except OSError as error:
@@ -137,7 +140,10 @@ def filling(folder: Path, last: str = "") -> Iterator[Path]:
     names = sorted((path.name for path in partial.iterdir()), key=lambda name: name == last)
     if taken := [name for name in names if (folder / name).exists()]:
         kept = partial.rename(folder / partial.name.strip(".").removesuffix(_PARTIAL))
-        raise DiffloomError(f"{folder / taken[0]} was created by something else meanwhile, so the result is in {kept}")
+        raise DiffloomError(
+            f"{folder / taken[0]} was created by something else meanwhile, so the result is in {kept}; "
+            "use it there, or move it"
+        )
     for name in names:
         (partial / name).rename(folder / name)
     partial.rmdir()

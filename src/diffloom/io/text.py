@@ -39,7 +39,7 @@ def decode(content: bytes, name: str) -> str:
 
 
 def syntax_remedy(text: str) -> str:
-    """Return advice for text that a parser refused. It names what copying from a chat or a web page leaves behind."""
+    """Return advice for a syntax error in a file, such as removing code fences or no-break spaces pasted into it."""
     if re.search(r"(?m)^```", text):
         return "remove the lines that start with ```"
     return "correct it, and replace its no-break spaces with ordinary ones" if "\xa0" in text else "correct it"

@@ -32,7 +32,9 @@ class BoundedLoader(yaml.SafeLoader):
         """Return how many values and characters a node has once its aliases are expanded. Each is visited once."""
         if id(node) in self._sizes:
             if (known := self._sizes[id(node)]) is None:
-                raise yaml.YAMLError("an alias is inside its own anchor, which makes endless levels; write it out")
+                raise yaml.YAMLError(
+                    "an alias is inside its own anchor, which makes endless levels; replace the alias with a value"
+                )
             return known
         self._sizes[id(node)] = None
         if isinstance(node, yaml.ScalarNode):

@@ -30,7 +30,7 @@ Callback = Callable[[Any], object]
 
 
 class _Relay:
-    """A callback's stand-in in a rank, which passes each argument to the launcher through a file."""
+    """A proxy that lets a rank call a callback in the launcher process, by appending each argument to a file."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -121,7 +121,7 @@ def _start(folder: Path, count: int) -> Any:
 def _supervise(
     processes: list[Popen], folder: Path, caught: list[int], saves: bool, callbacks: Mapping[_Relay, Callback]
 ) -> Any:
-    """Wait for the ranks and return the first one's result, or raise the cause of a failure or a stop."""
+    """Wait for all ranks and return rank 0's result. Raise the original error, or `StoppedError` after a signal."""
     forwarded = False
     while True:
         codes = [process.poll() for process in processes]

@@ -1,4 +1,4 @@
-"""Telling from a file's header or name which expert of a two-denoiser model, such as Wan 2.2, it is for."""
+"""Detecting whether a file is for the high-noise or the low-noise denoiser (expert) of a model such as Wan 2.2."""
 
 import re
 from collections.abc import Mapping
@@ -47,7 +47,10 @@ def _expert_of(mention: str) -> str:
 
 
 def _mentions(name: str, spellings: tuple[re.Pattern[str], ...] = _SPELLINGS) -> list[re.Match[str]]:
-    """Return the mentions of an expert in the most reliable spelling that a name has."""
+    """Find the words in a file name that mean high noise or low noise, using the first pattern that matches.
+
+    The patterns in `spellings` are ordered from the most reliable to the least.
+    """
     return next(filter(None, (list(spelling.finditer(name)) for spelling in spellings)), [])
 
 
@@ -57,12 +60,15 @@ def _only_expert(mentions: list[re.Match[str]]) -> str | None:
 
 
 def expert_in(name: str) -> str | None:
-    """Return the expert that a file's name mentions. A word such as `slow`, `highway` or `low_poly` is no mention."""
+    """Return `high` or `low` if a file name says which expert (denoiser) it is for, or else None.
+
+    A word such as `slow`, `highway` or `low_poly` does not count.
+    """
     return _only_expert(_mentions(name))
 
 
 def expert_of_adapter(path: Path, header: Mapping[str, str], version: int | None = None) -> str | None:
-    """Return the expert that a LoRA is for, or None if neither its header nor its file name says.
+    """Return whether a LoRA is for the `high` or `low` noise expert, or None if neither its header nor name says.
 
     musubi-tuner's header gives the timesteps that were trained on. `version=1` applies the older rules of `@v1`.
     """
@@ -82,7 +88,7 @@ def expert_of_adapter(path: Path, header: Mapping[str, str], version: int | None
 
 
 def _swapped(mention: str) -> str:
-    """Return a mention of the other expert in the same spelling and case, such as `LN` for `HN`."""
+    """Swap high and low in a word of a file name, keeping its spelling and case: `HN` becomes `LN`."""
     other = "low" if _expert_of(mention) == "high" else "high"
     if mention.lower() not in EXPERTS:
         other = other[0] + mention[1:]
@@ -101,7 +107,10 @@ def identifying_name(path: Path) -> str:
 
 
 def partner_of(path: Path) -> Path | None:
-    """Return the other expert's file, whose name differs from this one's only in high or low, if it exists."""
+    """Return the low-noise file that pairs with a high-noise one, or the reverse, if it exists.
+
+    The names of a pair differ only in the word for high or low.
+    """
     name = identifying_name(path)
     for mention in reversed(_mentions(name)):
         name = name[: mention.start()] + _swapped(mention[0]) + name[mention.end() :]

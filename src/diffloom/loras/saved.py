@@ -29,7 +29,7 @@ def read_metrics(run: Path) -> Iterator[dict[str, Any]]:
 
 
 def kept_path(run: Path, step: int) -> Path:
-    """Return the path at which a run keeps the LoRA of a step."""
+    """Return the path of a training step's LoRA file in the run's `adapters` folder."""
     return run / KEPT_FOLDER / f"step-{step:06}.safetensors"
 
 
@@ -68,7 +68,7 @@ def adapter_at(run: Path, step: str) -> Path:
             )
         return saved[best]
     if not (step.isdecimal() and len(step) < 20 and int(step) in saved):
-        raise InputError(f"{run} has no LoRA of step {step}; it has {some_of(list(saved), 20)}")
+        raise InputError(f"{run} has no LoRA of step {step}; it has {some_of(list(saved), 20)}, so name one of those")
     return saved[int(step)]
 
 

@@ -73,7 +73,7 @@ class Exporter:
     opset: int = DEFAULT_OPSET
 
     def write(self, stage: int, inputs: Mapping[str, Tensor], folder: Path) -> dict[str, Any]:
-        """Write one stage for the denoiser's `inputs`, and describe it for the manifest."""
+        """Export one pipeline stage as an ONNX graph that is traced with `inputs`, and return its manifest entry."""
         import onnx
 
         with torch.no_grad():

@@ -32,7 +32,10 @@ def choose_provider(name: str | None) -> str:
 
 
 class OnnxDenoiser:
-    """A denoiser wrapper that runs ONNX stages instead. With several ranks in `group`, each runs one stage."""
+    """A wrapper that replaces the denoiser's forward pass with its exported ONNX graphs, one for each stage.
+
+    With several ranks in `group`, each runs one stage.
+    """
 
     def __init__(self, interface: DenoiserInterface, graphs: Any, group: Group, provider: str) -> None:
         self._interface = interface

@@ -45,12 +45,13 @@ class AdapterCatalogue:
         return names
 
     def find(self, names: Sequence[str]) -> list[AdapterFile]:
-        """Return the file for each name. Raise an InputError if one does not exist or does not fit the model."""
+        """Return the LoRA file for each name. Raise `InputError` if one does not exist or does not fit the model."""
         if not names:
             return []
         if not self._folder:
             raise UnknownAdapterError.about(
-                "there is no LoRA {name!r}; the server was started without $loras", name=names[0][:100]
+                "there is no LoRA {name!r}; the server was started without $loras, so restart it with that option",
+                name=names[0][:100],
             )
         folder = AdapterFolder(self._folder)
         files = {name: self._checked(*folder.find(name)) for name in dict.fromkeys(names)}
@@ -62,7 +63,9 @@ class AdapterCatalogue:
             status = weights.stat()
         except (InputError, OSError):
             reason = "its training run has not finished" if path.is_dir() else "its file is gone"
-            raise UnknownAdapterError(f"there is no LoRA {name!r}: {reason}") from None
+            raise UnknownAdapterError(
+                f"there is no LoRA {name!r}: {reason}; /v1/models lists the usable ones"
+            ) from None
         file = AdapterFile(name, str(weights), (status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino))
         if problem := self._cached_problem(file):
             raise InputError(problem)
@@ -127,7 +130,7 @@ class LoadedAdapters:
 
     def _read(self, file: AdapterFile) -> tuple[Adapter, str]:
         if not Path(file.path).is_file():
-            raise InputError("its file is gone, or is not on every machine")
+            raise InputError("its file is gone, or is not on every machine; copy it to each machine's LoRA folder")
         adapter = read_adapter(AdapterChoice(file.path, portion=file.portion), self._loader.target)
         return adapter, remembered_sha256(Path(file.path))
 

@@ -68,7 +68,7 @@ def make_app(service: Service) -> FastAPI:
     async def health() -> dict[str, str]:
         """Answer 200 while the server is ready for requests, and 503 once it has been told to stop."""
         if service.is_draining:
-            raise ApiError(503, "the server is shutting down")
+            raise ApiError(503, "the server is shutting down; try again once it has restarted")
         return {"status": "ok"}
 
     @app.get("/metrics", response_class=PlainTextResponse, responses={"4XX": {"content": {"application/json": {}}}})

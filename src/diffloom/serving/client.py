@@ -123,7 +123,10 @@ def _http_fields(model: str, request: GenerationRequest, options: LoadOptions, p
 def _fetch_image(
     client: httpx.Client, model: str, request: GenerationRequest, options: LoadOptions, prompt: Prompt
 ) -> tuple[Image.Image, dict[str, Any]]:
-    """Have the server generate one image. Return it with its record, which names this machine's input files."""
+    """Have the server generate one image, and return it with its generation metadata.
+
+    The metadata names the input files by their paths on this machine.
+    """
     inputs = prompt.inputs
     paths = {"image": [inputs.image], "mask": [inputs.mask], "reference": inputs.references, "control": inputs.controls}
     files = [(role, path, _read(role, path)) for role in paths for path in paths[role] if path]
@@ -153,7 +156,7 @@ def _fetch_image(
 
 
 def _record_to_store(record: dict[str, Any]) -> dict[str, Any] | None:
-    """Return the record for the file, without this machine's folders, or None if the server embeds no metadata."""
+    """Return the metadata to embed in a saved image, without local folder names, or None if the server sent none."""
     if "version" not in record:
         return None
     return record | without_folders({"inputs": record["inputs"]}) if "inputs" in record else record

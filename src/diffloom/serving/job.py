@@ -92,7 +92,10 @@ def serve(
 
 
 def _plan_models(world: World, settings: ServerSettings, models: Sequence[ServedModel]) -> dict[str, _PlannedModel]:
-    """Check and plan every model while the device is still empty. Of several, those that fail are left out."""
+    """Validate each model and plan its memory use, before any is loaded onto the device.
+
+    If there are several models, those that fail are logged and left out.
+    """
     planned: dict[str, _PlannedModel] = {}
     errors = []
     for model in models:

@@ -100,7 +100,9 @@ class ServerSettings(Keywords):
         if not re.fullmatch(r"(/[\w.~-]+)*", path, re.ASCII):
             raise ValueError("write a path such as /diffloom")
         if re.match(r"/(v1|sdapi|page|health|metrics)(/|$)", path):
-            raise ValueError("the server's own routes start like that, so choose another path")
+            raise ValueError(
+                "the server's own routes start with /v1, /sdapi, /page, /health or /metrics; choose another path"
+            )
         return path
 
     @model_validator(mode="after")

@@ -1,4 +1,4 @@
-"""The cfg and data axes of a split, which divide one denoiser call's batch or guidance branches among ranks."""
+"""CFG parallelism and data parallelism, which divide a denoiser call's guidance branches or batch among ranks."""
 
 from dataclasses import dataclass
 

@@ -13,7 +13,7 @@ from diffloom.split.group import Group
 
 
 class Interlude(ABC):
-    """A task that the lead rank broadcasts in the middle of its own work, for the waiting ranks to carry out."""
+    """An action that a replica's first rank broadcasts while it encodes or decodes, for the waiting ranks to run."""
 
     @abstractmethod
     def follow(self) -> None:
@@ -46,7 +46,10 @@ class ResultFromLead:
 
 @dataclass
 class FollowLead:
-    """A denoiser wrapper that gives every rank the lead's latents. Without a seed, their noise would differ."""
+    """A denoiser wrapper that broadcasts the latents of a replica's first rank to its other ranks.
+
+    Without a seed, each rank would sample different noise.
+    """
 
     interface: DenoiserInterface
     replica: Group

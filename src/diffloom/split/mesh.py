@@ -15,7 +15,7 @@ from diffloom.split.world import World
 
 @dataclass(frozen=True)
 class Mesh:
-    """The groups that one rank belongs to, along each axis of a split."""
+    """The process groups that one rank belongs to, one for each kind of parallelism, such as tensor or sequence."""
 
     tensor: Group
     sequence: Group
@@ -40,7 +40,7 @@ class Mesh:
 
     @classmethod
     def unconnected(cls, split: Split, rank: int, *, separate_replicas: bool = False) -> "Mesh":
-        """Return any rank's mesh without process groups, to work out what it would hold without starting it."""
+        """Return the `Mesh` of any rank without creating process groups, to plan which weights it would hold."""
         return cls._lay_out(split, rank, separate_replicas, None)
 
     @classmethod
@@ -77,12 +77,12 @@ class Mesh:
 
     @property
     def shares_leads_tensors(self) -> bool:
-        """Whether this rank is in the same tensor-parallel group as the lead."""
+        """Whether this rank is in the same tensor-parallel group as the first rank of its replica."""
         return self.replica.members[0] in self.tensor.members
 
     @property
     def shares_leads_sequence(self) -> bool:
-        """Whether this rank is in the same sequence-parallel group as the lead."""
+        """Whether this rank is in the same sequence-parallel group as the first rank of its replica."""
         return self.replica.members[0] in self.sequence.members
 
     @property
@@ -93,5 +93,8 @@ class Mesh:
 
 @cache  # Loading many models in one job must not use up its sockets.
 def _subgroup(teams: tuple[tuple[int, ...], ...], timeout: timedelta, parent: Any) -> Any:
-    """Create a process group for each team of ranks, and return this rank's. `parent` is only the cache's key."""
+    """Create a process group for each tuple of ranks in `teams`, and return the one that this rank is in.
+
+    `parent` is unused, except as a part of the key under which the result is cached.
+    """
     return dist.new_subgroups_by_enumeration([list(team) for team in teams], timeout=timeout)[0]

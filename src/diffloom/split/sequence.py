@@ -41,7 +41,10 @@ class DividedTokens:
         self._image_counts: list[int] = []
 
     def divide_inputs(self, denoiser: nn.Module, dims: Mapping[str, int], streams: Sequence[str] = ()) -> None:
-        """Divide the tokens as they enter the denoiser's `forward`, inside the other wrappers, which need them all."""
+        """Wrap the denoiser's `forward` so that it gets only this rank's share of the input tokens.
+
+        This must be the innermost wrapper, since the others need all the tokens.
+        """
         wrap(denoiser, "forward", functools.partial(self._with_own_inputs, dims, streams))
 
     def divide_at(self, blocks: Sequence[nn.Module], dims: Mapping[str, int], streams: Sequence[str]) -> None:

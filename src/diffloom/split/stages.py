@@ -46,7 +46,10 @@ def count_weights(module: nn.Module) -> int:
 
 
 def balanced_cuts(denoiser: nn.Module, layers: Sequence[Block], stages: int) -> tuple[str, ...]:
-    """Return the first block of each later stage, so that the largest share of work or weights is smallest."""
+    """Choose where to cut the denoiser into pipeline stages, so that the largest has the least work or weights.
+
+    Return the name of the first block of each stage but the first.
+    """
     costs = [0.0, *itertools.accumulate(layer.cost for layer in layers)]
     sizes = [0, *itertools.accumulate(count_weights(denoiser.get_submodule(layer.name)) for layer in layers)]
     starts = [index for index, layer in enumerate(layers) if layer.may_start_stage]
@@ -65,7 +68,10 @@ def balanced_cuts(denoiser: nn.Module, layers: Sequence[Block], stages: int) -> 
 
 
 def check_cuts(layers: Sequence[Block], cuts: Sequence[str], stages: int) -> None:
-    """Refuse cuts that are the wrong number, out of order, or at a layer where no stage can start."""
+    """Raise `InputError` unless the cuts, the layers at which pipeline stages start, are valid in number and order.
+
+    Each must also be a layer at which a stage can start.
+    """
     if len(cuts) != stages - 1:
         raise InputError(
             f"stages={stages} takes {stages - 1} cut(s), but {len(cuts)} were named; "

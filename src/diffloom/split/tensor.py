@@ -43,7 +43,10 @@ def _rms_norm_across_ranks(norm: Network, width: int, group: Group, stock: objec
 
 
 class TensorSharder:
-    """Shrinks the layers of an empty model to one rank's share, and records what to read for each."""
+    """Shrinks the layers of a model without weights to one rank's tensor-parallel share.
+
+    It records which slice of each checkpoint tensor the rank must then load.
+    """
 
     def __init__(self, model: nn.Module, group: Group) -> None:
         self.group = group
@@ -102,7 +105,7 @@ class TensorSharder:
         self.column_parallel(norm, channels)
 
     def keep(self, layer: nn.Module, parameter: str, dim: int, spans: Sequence[range]) -> None:
-        """Shrink a layer's parameter, if it has it, to these spans along `dim`, and record the slice to read."""
+        """Shrink a layer's parameter, if it exists, to these ranges along `dim`, and record which slice to load."""
         whole = getattr(layer, parameter, None)
         if whole is None:
             return

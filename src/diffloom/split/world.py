@@ -17,7 +17,7 @@ RENDEZVOUS_VARIABLE = "DIFFLOOM_RENDEZVOUS"
 
 @dataclass(frozen=True)
 class World:
-    """All the ranks of a job, with this process's device and its place among the ranks of its machine."""
+    """The ranks of a distributed job, with this process's device and local rank."""
 
     ranks: Group
     device: torch.device

@@ -86,7 +86,10 @@ def check_fixed_settings(settings: dict[str, Any], validator: RequestValidator) 
 
 
 def translate(body: Txt2Img, validator: RequestValidator) -> ClientRequest:
-    """Return the request that a body asks for. What the body leaves out gets the server's or the model's default."""
+    """Convert an A1111 txt2img or img2img body to a `ClientRequest`.
+
+    What the body leaves out gets the server's or the model's default.
+    """
     _check_supported(body)
     check_fixed_settings(body.override_settings or {}, validator)
     settings = {
@@ -198,7 +201,7 @@ def _check_second_pass(request: ClientRequest, body: Txt2Img) -> None:
 
 
 def _add_hires(request: ClientRequest, body: Txt2Img, size: tuple[int, int], validator: RequestValidator) -> None:
-    """Add the second pass of the hires fix. `size` is the first pass's."""
+    """Add A1111's hires fix, a second pass at a larger size, to the request. `size` is the size of the first pass."""
     width, height = size
     scale = max(body.hr_resize_x / width, body.hr_resize_y / height) or body.hr_scale or 2
     if not 1 <= scale <= MAX_HIRES_SCALE:
@@ -219,7 +222,7 @@ def _add_hires(request: ClientRequest, body: Txt2Img, size: tuple[int, int], val
 
 
 def _set_guidance(request: ClientRequest, body: Txt2Img, validator: RequestValidator) -> None:
-    """Translate `cfg_scale`, which in A1111 is always classifier-free guidance, and is off at 1."""
+    """Set the request's guidance from A1111's `cfg_scale`, which is always classifier-free guidance, and off at 1."""
     pipelines = validator.model.family.pipelines
     scale = None if body.cfg_scale is None else max(1, body.cfg_scale)
     defaults = validator.defaults_for(request)

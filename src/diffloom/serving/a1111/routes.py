@@ -57,7 +57,7 @@ def routes(service: Service) -> APIRouter:
     chosen_models: dict[Caller, str] = {}
 
     def validator_for(http: Request, settings: Mapping[str, Any] | None = None) -> RequestValidator:
-        """Return the validator of the model that the settings name, or else of the caller's chosen model."""
+        """Return the `RequestValidator` for the model in `sd_model_checkpoint`, or the client's last choice."""
         if (name := (settings or {}).get("sd_model_checkpoint")) in (None, ""):
             return service.validator(chosen_models.get(_caller_of(http)))
         if name not in service.model_names:
@@ -253,6 +253,10 @@ def _png_info(content: bytes) -> dict[str, Any]:
     except BadImageError as error:
         raise ApiError(400, f"the image {error}", "image") from None
     if sum(len(key) + len(text) for key, text in items.items()) > _MAX_PNG_TEXT:
-        raise ApiError(400, f"the image's metadata is over the limit of {_MAX_PNG_TEXT:,} characters", "image")
+        raise ApiError(
+            400,
+            f"the image's metadata is over the limit of {_MAX_PNG_TEXT:,} characters; send an image with less",
+            "image",
+        )
     text = items.pop("parameters", "")
     return {"info": text, "items": items, "parameters": parse_parameters(text)}

@@ -103,7 +103,7 @@ class Body(BaseModel):
         return given
 
     def settings(self) -> dict[str, Any]:
-        """Return the values of the derived fields that the client has set, by their names in `GenerationRequest`."""
+        """Return the generation settings that the client has set, keyed by their names in `GenerationRequest`."""
         settings = {}
         for name, option in HTTP_OPTIONS.items():
             if (value := getattr(self, as_http_field(str(option.keyword)), None)) is not None:
@@ -115,7 +115,7 @@ BodyType = TypeVar("BodyType", bound=Body)
 
 
 def _derived_body(names: Collection[str]) -> Any:
-    """Return a base class that has these fields of `GenerationRequest`, with their help and ranges."""
+    """Create a pydantic base class with the named fields of `GenerationRequest`, including their help and ranges."""
     fields: dict[str, Any] = {}
     for name, option in HTTP_OPTIONS.items():
         if name in names:
@@ -198,7 +198,7 @@ async def read_body(http: Request, body_type: type[BodyType], *, max_files: int)
 
 
 async def _parse_form(form: FormData) -> dict[str, Any]:
-    """Return a form's fields as JSON would have them.
+    """Convert a form's fields to the dictionary that the same request would have as JSON.
 
     OpenAI's SDKs send a list as `name[]`, an object as `name[key]`, and null as an empty string.
     """

@@ -61,7 +61,7 @@ class FileStore:
                     return (self._folder / f"url-{name}").read_bytes()
         elif (file := self._in_memory.get(name)) and file.expires_at >= time.monotonic():
             return file.content
-        raise ApiError(404, "there is no such file, or it has expired")
+        raise ApiError(404, "there is no such file, or it has expired; generate it again")
 
     def remove(self, name: str) -> None:
         if self._folder and _NAME.fullmatch(name):

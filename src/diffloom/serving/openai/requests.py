@@ -32,7 +32,7 @@ def model_not_found(name: str) -> ApiError:
 
 
 def translate_image_request(body: Generation, service: Service) -> ClientRequest:
-    """Return the request that the body of /v1/images/generations or /v1/images/edits asks for."""
+    """Convert the body of /v1/images/generations or /v1/images/edits to a `ClientRequest`."""
     request, validator = _base_request(body, body.model, service)
     for name, required in _REQUIRED_WITH.items():
         if getattr(body, name) is not None and getattr(body, required) is None:
@@ -62,7 +62,10 @@ def translate_image_request(body: Generation, service: Service) -> ClientRequest
 
 
 def translate_video_request(body: VideoRequest, service: Service) -> ClientRequest:
-    """Return the request that the body of /v1/videos asks for. No model, or Sora, means the first video model."""
+    """Convert the body of /v1/videos to a `ClientRequest`.
+
+    If it names no model, or one of OpenAI's Sora models, the server's first video model is used.
+    """
     model = body.model
     if not model or (model.startswith("sora") and model not in service.model_names):
         model = next((name for name, served in service.validators.items() if served.model.latent_space.is_video), None)
@@ -85,7 +88,10 @@ def translate_video_request(body: VideoRequest, service: Service) -> ClientReque
 
 
 def _base_request(body: Body, model: str | None, service: Service) -> tuple[ClientRequest, RequestValidator]:
-    """Return a request with a body's prompt, LoRAs and derived settings, and the validator of its model."""
+    """Build a `ClientRequest` from the fields that image and video bodies share: the prompt, LoRAs and settings.
+
+    The `RequestValidator` of the chosen model is returned with it.
+    """
     model_name, lora_name = _split_model_name(model, service)
     validator = service.validator(model_name)
     loras = [AdapterChoice(lora.name, lora.scale, has_own_scale="scale" in lora.model_fields_set) for lora in body.lora]
@@ -145,7 +151,10 @@ def _add_images(request: ClientRequest, body: Edit, validator: RequestValidator)
 
 
 def _keeps_transparency(uploads: Uploads) -> bool:
-    """Return whether the result will be transparent. A bad or huge image counts, since the validator rejects it."""
+    """Return whether the result will keep transparency from the uploaded image.
+
+    An unreadable or oversized upload gives True, so that the validator reports the real problem later.
+    """
     if uploads.image is None or uploads.keeps_alpha == "nowhere":
         return False
     with suppress(BadImageError):

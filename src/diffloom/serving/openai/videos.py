@@ -80,7 +80,9 @@ def routes(service: Service) -> APIRouter:
 
     def own_job(video_id: str) -> _VideoJob:
         if (job := own_jobs().get(video_id)) is None:
-            raise ApiError(404, "there is no such video, or it has expired", "video_id")
+            raise ApiError(
+                404, "there is no such video, or it has expired; /v1/videos lists the current ones", "video_id"
+            )
         return job
 
     async def run(job: _VideoJob, request: ClientRequest, queued: QueuedRequest) -> None:

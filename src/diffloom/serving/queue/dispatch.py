@@ -28,7 +28,10 @@ from diffloom.serving.settings import MAX_INPUT_PIXELS, ServerSettings
 
 @dataclass(eq=False)
 class QueuedRequest:
-    """The jobs of one HTTP request, with the workers' reports on them. A report of None means it was cancelled."""
+    """The queued jobs of one HTTP request, and the progress and results that the workers report for them.
+
+    A report of None means that the request was cancelled.
+    """
 
     jobs: Sequence[ImageJob]
     reports: asyncio.Queue[Report | None] = field(default_factory=asyncio.Queue)
@@ -119,7 +122,7 @@ class Dispatcher:
         self._start_jobs()
 
     def receive(self, report: Report | ModelLoaded) -> None:
-        """Handle a worker's report. One about a job that has been cancelled is dropped."""
+        """Handle a worker's report of progress, a result or a loaded model. Reports on cancelled jobs are dropped."""
         if isinstance(report, ModelLoaded):
             self._on_model_loaded(report)
         elif entry := self._running.get(report.number):
@@ -155,7 +158,7 @@ class Dispatcher:
         self.metrics.images.labels(outcome, job.key, job.model).inc(count)
 
     def _in_fair_order(self) -> list[_Entry]:
-        """Sort the waiting jobs so that each API key's first job, counting running ones, precedes any key's second.
+        """Return the waiting jobs in round-robin order over the API keys, counting the jobs that already run.
 
         Ties go to the key that has waited longest since one of its jobs started.
         """
@@ -167,7 +170,7 @@ class Dispatcher:
         return sorted(self._waiting, key=lambda entry: (positions[entry], self._last_start.get(entry.job.key, -1)))
 
     def _start_jobs(self, only_model: str | None = None) -> None:
-        """Start every waiting job that can run now, and move models for the first one that cannot."""
+        """Start every waiting job that can run now, and load or offload models for the first job that cannot."""
         may_move_models = only_model is None and self.pool.loading is None
         draining_models: set[str] = set()
         is_memory_reserved = False
@@ -197,7 +200,10 @@ class Dispatcher:
         return sum(2**job.cost_class for job in self._jobs_on(replica))
 
     def _has_slot(self, job: ImageJob, replica: int) -> bool:
-        """Return whether the replica has a free slot in the job's cost class, or the job's key has under its share."""
+        """Return whether a replica has room in its batch for the job, among the running jobs of similar cost.
+
+        If the batch is full, the job may still start if its API key has less than an equal share of the slots.
+        """
         slots = self._settings.max_batch
         taken = Counter[str]()
         for other in self._jobs_on(replica):

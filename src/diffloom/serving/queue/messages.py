@@ -50,7 +50,10 @@ class ImageJob:
 
     @property
     def cost_class(self) -> int:
-        """The logarithm of the job's work. Jobs of one class differ in work by less than a factor of two."""
+        """A number that groups jobs of similar compute cost: those in one class differ by less than a factor of two.
+
+        It is the base-2 logarithm of the job's work.
+        """
         return int(sum(sampling.work for sampling in self.sampling.passes)).bit_length()
 
 

@@ -53,7 +53,10 @@ class ModelPool:
         return min(job.max_batch, capacity.beside(taken).images(largest.width * largest.height, largest.further_pixels))
 
     def make_room(self, job: ImageJob, running: Collection[ImageJob]) -> set[str]:
-        """Move models so that the job can run. If that must wait, return the models whose jobs must finish first."""
+        """Load the job's model onto the device, and offload other models until it fits.
+
+        If running jobs prevent that, move nothing, and return the models whose jobs must finish first.
+        """
         busy = {other.model for other in running}
         # Idle models are evicted before busy ones.
         staying = sorted((name for name in self._at("device") if name != job.model), key=lambda name: name in busy)

@@ -42,7 +42,7 @@ class Service:
         self._decoding_backlog = 0
 
     def validator(self, name: str | None = None) -> RequestValidator:
-        """Return the validator of one of the `model_names`, by default the first, and log the request under it."""
+        """Return the `RequestValidator` of the named model, or of the first, and log which model was chosen."""
         name = current_request.get().model = name or self.model_names[0]
         if name not in self.validators:
             message = f"the model {name!r} could not be opened when the server started; its log has the reason"

@@ -68,7 +68,7 @@ class Uploads:
 
     @property
     def files(self) -> InputFiles:
-        """The names that stand for the uploads in messages and records, in place of paths."""
+        """Placeholder names for the uploads, such as `mask`, which errors and image metadata use in place of paths."""
         return InputFiles(
             image=None if self.image is None else "image",
             mask=None if self.mask is None else "mask",

@@ -72,7 +72,7 @@ class ClientRequest:
     """This API's names for fields in messages, where they differ from the `HTTP_NAMES`."""
 
     def name_of(self, keyword: str | None) -> str | None:
-        """Return this API's name for a keyword, or None if a request cannot set it."""
+        """Return the HTTP field name of a setting, such as `num_inference_steps` for `steps`, or else None."""
         return {**HTTP_NAMES, **self.field_names}.get(keyword or "")
 
 
@@ -137,12 +137,12 @@ class RequestValidator:
         return usual_sampling(self.model, self._default_request_with(preset), preset)
 
     def unsupported_settings(self, task: str) -> set[str]:
-        """Return the family's settings that this task's pipeline does not take."""
+        """Return the model-specific settings, such as `true_cfg`, that the pipeline for `task` does not take."""
         parameters = inspect.signature(self.model.pipeline_class(task).__call__).parameters
         return {ours for ours, theirs in self.model.family.pipelines.call_names.items() if theirs not in parameters}
 
     def set_size(self, request: ClientRequest, size: Size, fit: Callable[[Image, Size], Image] = resized) -> None:
-        """Make a request deliver a size that the model's stride may not divide, by cropping a slightly larger image.
+        """Set a request's output size, rounding it up to a multiple that the model accepts and cropping the result.
 
         `fit` stretches, crops or pads the input images to the delivered size.
         """
@@ -156,11 +156,11 @@ class RequestValidator:
             request.uploads.resize = lambda image: with_margins(fit(image, size), (width, height))
 
     def api_error(self, status: int, message: Message, request: ClientRequest) -> ApiError:
-        """Return the error for a client. Its `param` is the first field that the message names."""
+        """Convert a message to an `ApiError`, whose `param` is the first request field that the message names."""
         return ApiError(status, self._as_text(message, request), request.name_of(InputError(message).field))
 
     def _as_text(self, message: Message, request: ClientRequest) -> str:
-        """Spell a message with the API's field names and the server's flags, and without the server's paths."""
+        """Format a message for the client, with the API's field names and the server's flags, and no server paths."""
         text = message.spelled(lambda keyword: request.name_of(keyword) or as_flag(keyword))
         for path in sorted(self._hidden_paths, key=len, reverse=True):
             if "/" in path or "\\" in path:
@@ -316,7 +316,10 @@ class RequestValidator:
             )
 
     def _images_per_batch(self, sampling: Sampling) -> int:
-        """Return how many such images fit in memory at once, or reject one that is over a limit."""
+        """Return how many images of these settings fit in memory at once.
+
+        Raise `InputError` if none fits, or if the size or the steps are over the server's limits.
+        """
         pixels = sampling.width * sampling.height
         size = f"{sampling.width}x{sampling.height}"
         if pixels > self.settings.max_pixels:

@@ -114,7 +114,10 @@ class _Batch:
         return all_inputs[0] | self._texts[self._call.turn][1] | self._concatenate(all_inputs, changing)
 
     def _concatenate(self, all_inputs: Sequence[Inputs], names: Sequence[str]) -> Inputs:
-        """Return the named arguments of the joined call. The text's mask is included with the text."""
+        """Concatenate the named arguments of several denoiser calls along the batch dimension.
+
+        If `names` includes the text embeddings, their attention mask is concatenated too.
+        """
         interface = self._interface
         device = all_inputs[0][interface.latents][0].device
 
@@ -200,7 +203,10 @@ class Batcher:
                     self._run_separately(members)
 
     def _try_together(self, members: Sequence[DenoiserCall], previous: dict[Hashable, _Batch]) -> bool:
-        """Run the calls as one batch, and return whether that worked. If not, running them apart finds the bad one."""
+        """Run several denoiser calls as one batch, and return whether that worked.
+
+        After a failure, the caller runs them one by one to find the call that caused it.
+        """
         ids = tuple((id(member.pipeline_call), member.pipeline_call.all_rows) for member in members)
         batch = self._batches[ids] = previous.get(ids) or _Batch(self._interface, members, by_branch=self._by_branch)
         try:

@@ -146,7 +146,7 @@ class Engine:
         return {file for job in jobs for file, _ in job.adapters}
 
     def _step(self) -> None:
-        """Run one round: a denoiser call for the chosen jobs, and a time slice for each paused job."""
+        """Advance the running jobs: run one denoiser call for a fair selection of them, and resume each paused job."""
         paused = [running for running in self._running.values() if running.pending is None]
         stepping = self._choose_fairly()
         started = time.monotonic()
@@ -200,7 +200,9 @@ class Engine:
             try:
                 dist.monitored_barrier(self._failure_group, _FAILURE_BARRIER_TIMEOUT)
             except RuntimeError:
-                raise DiffloomError(f"the denoiser failed on only some of the devices: {describe(error)}") from error
+                raise DiffloomError(
+                    f"the denoiser failed on only some of the devices: {describe(error)}; restart the server"
+                ) from error
 
 
 def _failure(number: int, error: Exception) -> Failed:

@@ -115,7 +115,7 @@ class LoadedModel:
 
     @contextmanager
     def _pipeline_for(self, running: RunningJob, adapters: list[str], sampling: Sampling) -> Iterator[Pipeline]:
-        """Lend the job a pipeline, with a scheduler of its own, for one pass."""
+        """Yield a diffusers pipeline with its own copy of the scheduler, for one denoising pass of a job."""
         job = running.job
         running.batch_key = self._batch_key(job, sampling, adapters)
         idle = self._idle_pipelines[sampling.task, job.prompt_syntax]

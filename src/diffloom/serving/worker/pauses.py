@@ -39,7 +39,7 @@ def pause() -> None:
 
 @dataclass
 class _PauseDecision(Interlude):
-    """The lead rank's message to its replica that says whether to pause at this block."""
+    """The message in which a replica's first rank tells the others whether to pause before the next network block."""
 
     should_pause: bool
 
@@ -58,8 +58,9 @@ def wait_for(future: Future[Any], replica: Group) -> None:
 
 
 def install(network: nn.Module, method: str, replica: Group, device: torch.device, *, by_size: bool) -> None:
-    """Let a network's method pause between blocks. Its calls run one at a time, so that their memory does not add up.
+    """Add hooks that let a text encoder or VAE pause between its blocks, so that other images can keep denoising.
 
+    Calls of `method` run one at a time, so that their memory does not add up.
     With `by_size`, a call may overtake those whose input is at least twice as large, which at most doubles the memory.
     """
     wrap(network, method, functools.partial(_one_at_a_time, [], by_size))

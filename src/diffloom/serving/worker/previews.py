@@ -61,5 +61,5 @@ class Previewer:
 
 
 def _features(latents: Tensor) -> Tensor:
-    """Return a matrix with a row for each position of the first image: its channels, and a 1 for the bias."""
+    """Convert the first image's latents to regression inputs: a row per position, with its channels and a bias of 1."""
     return F.pad(latents[0].float().cpu().flatten(1).T, (0, 1), value=1)
