@@ -99,7 +99,10 @@ class ScaledCrop(Crop):
 
 
 class BucketRule(Protocol):
-    """Another trainer's way to choose an image's bucket and crop, which replaces `bucket_of` and `Crop.at`."""
+    """Another trainer's rule for choosing an image's aspect-ratio bucket and crop.
+
+    It is used instead of `bucket_of` and `Crop.at`.
+    """
 
     @property
     def dataset(self) -> int:

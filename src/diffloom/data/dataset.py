@@ -162,7 +162,10 @@ def scan_dataset(
 def read_dataset(
     name: str, reading: Reading, find_entries: EntryFinder = layouts.find_entries, *, skip_bad: bool = False
 ) -> list[Sample]:
-    """Return a dataset's samples for training, and log what was noticed. A bad file is an error unless `skip_bad`."""
+    """Return a dataset's samples for training, and log the warnings about its files.
+
+    An unusable file is an error, unless `skip_bad` is set.
+    """
     samples, findings = scan_dataset(name, reading, find_entries)
     if findings.problems and not skip_bad:
         raise InputError(
@@ -172,7 +175,12 @@ def read_dataset(
     if findings.problems:
         log.warning("skipping what cannot be used in %s:%s", name, _listing(findings.problems))
     if strays := findings.stray_captions:
-        log.warning("%s: %d caption(s) have no image: %s", name, len(strays), some_of(strays))
+        log.warning(
+            "%s: %d caption(s) have no image: %s; name each after its image, or remove it",
+            name,
+            len(strays),
+            some_of(strays),
+        )
     for line in findings.information:
         log.info("%s: %s", name, line)
     for note in findings.notes:
@@ -181,7 +189,10 @@ def read_dataset(
 
 
 def _with_references(entries: Iterator[Entry], dataset: str, references: str, findings: Findings) -> Iterator[Entry]:
-    """Yield the entries with their source images, taking those that they lack from the folder `references`."""
+    """Yield each training image's entry with the source image of its edit attached.
+
+    An entry that has none yet gets the matching file in the folder `references`.
+    """
     folder = reference_folder(find_dataset(dataset), references)
     listed = list(entries) if folder else []
     files = find_images(list_files(folder, findings.problems), findings) if folder else ()
@@ -246,7 +257,7 @@ def _check(entry: Entry, contents: list[bytes], reading: Reading) -> Sample:
 
 
 class _TooShortError(Exception):
-    """A video is too short for all the windows that its dataset file asks for."""
+    """A video has too few frames for even one of the training windows that its dataset file asks for."""
 
 
 def _check_video(file: File, rule: videos.WindowRule | None, reading: Reading) -> Sample:

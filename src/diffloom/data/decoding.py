@@ -61,7 +61,7 @@ class _Index:
 
 
 def frames_of(file: File, after: float = 0) -> Iterator[Frame]:
-    """Yield a video's frames as a player shows them, from one that starts no later than `after` seconds."""
+    """Yield a video's frames as a player shows them, skipping ahead to at most `after` seconds."""
     if file.size is not None:
         raise InputError(f"{file.name} is inside a tar, where a video cannot be read; unpack the tar")
     return _animation_frames(file) if file.name.lower().endswith(ANIMATIONS) else _video_frames(file, after)

@@ -56,7 +56,7 @@ class File:
                 stream.seek(self.offset)
                 return stream.read(size)
         except OSError as error:
-            raise InputError(f"{self.name} cannot be read ({error.strerror}); check the file") from None
+            raise InputError(f"{self.name} cannot be read ({error.strerror}); check its path and permissions") from None
 
     def first_bytes(self) -> bytes:
         """Return the first 16 bytes, which tell a file's format, or none if the file cannot be read."""
@@ -89,7 +89,7 @@ def _is_hidden_or_system(part: str) -> bool:
 
 
 def _walk(root: Path) -> Iterator[File]:
-    """Yield the files below a folder, following each link once, and skipping training runs."""
+    """Yield the files below a folder, following each link once, and skipping the output folders of training runs."""
 
     def refuse(error: OSError) -> None:
         raise InputError(f"{error.filename} cannot be read ({error.strerror}); check its permissions")
@@ -143,7 +143,10 @@ def _tar_members(archive: File, problems: list[str]) -> list[File]:
 
 
 def _unpacked(archive: Path, unpack: Callable[[Path, Path, int], None]) -> Path:
-    """Unpack a compressed archive into the cache, once, and return its folder there. It has no random access."""
+    """Unpack a compressed archive into the cache, once, and return its folder there.
+
+    Unlike those of a plain tar, its members cannot be read in place by their offsets.
+    """
     limit = max(_ALWAYS_ALLOWED_BYTES, MAX_EXPANSION * archive.stat().st_size)
     try:
         return cached(

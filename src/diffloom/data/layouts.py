@@ -185,7 +185,10 @@ def _without_kohya_project_extras(files: list[File], root: Path, findings: Findi
 def find_images(
     files: Sequence[File], findings: Findings, *, tables: Sequence[File] = (), with_videos: bool = False
 ) -> list[File]:
-    """Return the files that are images by their extension or content, and note those that the user may miss."""
+    """Return the files that are images, judging by their extension or content.
+
+    Skipped files that the user may expect to be read, such as zips and backups, get a warning in `findings`.
+    """
     images = []
     skipped = []
     for file in files:
@@ -264,7 +267,10 @@ def _parse_repeats_folder(folders: Sequence[str]) -> tuple[str, int]:
 
 
 def _choose_caption(image: File, listed: str, sidecars: "Sidecars", reading: Reading) -> str:
-    """Return the caption that a table has `listed` or the one in the image's caption file, which must agree."""
+    """Return an image's caption, from the metadata table (`listed`) or else from its caption file.
+
+    Two different captions are an error, unless the user has chosen the table's column.
+    """
     if reading.shared_caption is not None or (listed and reading.caption_column):
         return listed
     beside = sidecars.caption(image).strip()
@@ -293,7 +299,10 @@ class Sidecars:
                 self._by_stem[_stem(file).casefold()].append(file)
 
     def of(self, image: File) -> list[File]:
-        """Return an image's caption files. A name that differs in case counts only if it is no other image's."""
+        """Return an image's caption files.
+
+        A file whose name differs in letter case counts only if it matches no other image exactly.
+        """
 
         def named(stem: str) -> list[File]:
             candidates = self._by_stem.get(stem.casefold(), [])
@@ -335,7 +344,11 @@ class Sidecars:
 
 
 def _find_control_images(images: Sequence[File], sidecars: Sidecars) -> set[File]:
-    """Return the images that a trainer generated, and those in a folder such as `control` that have another's name."""
+    """Return the control images among a dataset's images.
+
+    These are the ones that a trainer generated, and those in a folder such as `control` that have no caption and share
+    their name with an image outside it.
+    """
     in_control_folder = {
         image for image in images if any(map(CONTROL_FOLDER.fullmatch, image.name.casefold().split("/")[:-1]))
     }

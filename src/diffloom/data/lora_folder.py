@@ -40,7 +40,7 @@ class AdapterFolder:
                 self._by_stem[key.rpartition("/")[2]].append(key)
 
     def listed(self) -> dict[str, Path]:
-        """Return each LoRA by its shortest unique name. The files inside training runs are left out."""
+        """Return the LoRAs' paths, keyed by each one's shortest unique name, without the files inside training runs."""
         runs = {path for path in self._paths.values() if path.is_dir()}
         return {
             self._short_name(key): path for key, path in sorted(self._paths.items()) if runs.isdisjoint(path.parents)
@@ -98,7 +98,10 @@ class AdapterFolder:
 
 
 class TagFolder:
-    """A cached lookup of the files that `<lora:name>` tags name. It scans again only if a file is new or gone."""
+    """A cache that resolves a prompt's `<lora:name>` tags to files in the LoRA folder.
+
+    It scans the folder again only if a file is new or gone.
+    """
 
     def __init__(self, folder: str | None) -> None:
         self._folder = folder

@@ -86,13 +86,13 @@ def seen_mask(content: bytes, image: Image.Image) -> Mask:
     elif black_share > 0.9 and edge > 0.75:
         return hole
     raise BadImageError(
-        "could mark its painted part or its transparent part for inpainting; "
+        "could mark its painted part or its transparent part for inpainting, so it is ambiguous as a mask; "
         "save it without transparency, white where the image is to be inpainted and black elsewhere"
     )
 
 
 def outline_mask(content: bytes, image: Image.Image) -> Mask:
-    """Return a mask that inpaints all that is visible of a cut-out, which is an image with a transparent background."""
+    """Return an inpainting mask that covers the visible pixels of an image with a transparent background."""
     opacity = decode_layers(content, is_mask=True)[1] or Image.new("L", image.size, 255)
     note = "is a cut-out, so it is inpainted within its outline; send background=opaque to fill the space around it"
     return Mask(opacity.point(lambda value: 255 if value > 0 else 0), note)
@@ -111,7 +111,10 @@ def transparent_part(content: bytes) -> str | None:
 
 
 def loss_weights(content: bytes, channel: str) -> Image.Image:
-    """Return a loss mask as a greyscale image, from its `alpha` or `red` channel, or with `any` whichever it uses."""
+    """Return a loss mask as a greyscale image.
+
+    `channel` says where the weights are: in `alpha`, in `red`, or with `any` wherever the mask seems to have them.
+    """
     colours, opacity = decode_layers(content, is_mask=True)
     if channel == "red":
         return colours.getchannel("R")

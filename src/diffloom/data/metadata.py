@@ -43,7 +43,7 @@ class _ImageIndex:
             self._by_casefolded[_casefolded(file.name)].append(file)
 
     def find(self, folder: str, written: str) -> File:
-        """Return the image whose path is `written` in a table that lies in `folder`."""
+        """Return the image file that a path in a metadata table refers to. `folder` is the table's own folder."""
         path = written.strip().strip('"').removeprefix("file://").replace("\\", "/")
         is_absolute = re.match(r"/|[A-Za-z]:/|~/", path)
         if is_absolute:  # It is from the machine that wrote the table, so only its end can still be right.

@@ -31,7 +31,10 @@ def reference_folder(dataset: Path, references: str | None) -> Path | None:
 
 
 def _parts(name: str, *, is_mask: bool = False) -> tuple[str, ...]:
-    """Split a path into case-folded parts for matching, without extensions, and for a mask without `mask`."""
+    """Split a path into case-folded parts without the extension, to match an image with its mask or source image.
+
+    For a mask, the `mask` in its file or folder name is removed too.
+    """
     stem = posixpath.splitext(unicodedata.normalize("NFC", name).casefold())[0]
     if is_mask and (match := MASK_NAME.fullmatch(stem)):
         stem = match[1]
@@ -55,7 +58,7 @@ class PairedFiles:
         numbered_after: Collection[str] = (),
         prefers_same_name: bool = False,
     ) -> None:
-        """Index `files`.
+        """Index mask or source image files by the name of the training image that each belongs to.
 
         Args:
             numbered_after: The training images' names. As in musubi-tuner, `fox_0.png` then goes with the image

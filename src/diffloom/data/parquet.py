@@ -104,7 +104,7 @@ def read_rows(file: File) -> list[Row]:
 
 
 def paired_columns(file: File, references: str | None, *, masks: bool) -> tuple[str | None, str | None]:
-    """Return the names of a Parquet file's columns of source images and of masks, each if it is wanted."""
+    """Return the names of a Parquet file's source image column and mask column, or None for one not asked for."""
     images = {column_name(name): name for name in _image_columns(file)}
     if references is not None and column_name(references) not in images:
         raise InputError(

@@ -9,7 +9,9 @@ from diffloom.errors import InputError
 
 
 def locate(written: str | None, origin: Path, *others: Path) -> Path:
-    """Find a path that is `written` in the file `origin`, relative to that file, to `others` or to the working folder.
+    """Return the existing file or folder that a path in the config file `origin` refers to.
+
+    The path may be relative to that file, to one of the folders `others`, or to the working folder.
 
     An absolute path from another machine, such as `C:\\data\\img`, is found by its last parts. Letter case is ignored
     where it must be, since Windows ignores it.
@@ -42,7 +44,10 @@ def _join_ignoring_case(folder: Path, parts: Sequence[str]) -> Path | None:
 
 
 def located(written: str, origin: Path) -> str:
-    """Return the absolute path that `locate` finds, or else the text as it was written, since it may be a Hub id."""
+    """Return the absolute form of a path in a config file, or the text unchanged if it is not found.
+
+    Such a text may be a Hub id.
+    """
     try:
         return str(locate(written, origin).absolute())
     except (InputError, OSError):

@@ -77,7 +77,7 @@ def read_prompts(path: Path, syntax: str = "plain", *, is_remote: bool = False) 
                 f"{path} sets {some_of(settings, 9)}, which cannot differ by prompt; "
                 f"give that as an option, and keep only {known}"
             )
-        log.warning("%s: ignoring %s; a prompt's own settings are %s", path, some_of(unknown, 9), known)
+        log.warning("%s: ignoring %s; the only columns that are read are %s", path, some_of(unknown, 9), known)
     prompts = []
     for line, row in rows:
         try:
@@ -111,7 +111,7 @@ def _prompt_of(row: Mapping[str, object], folder: Path, is_remote: bool) -> Prom
         if name in ("lora", "reference", "control") and isinstance(value, list):
             value = ";".join(map(str, value))
         if isinstance(value, list | dict):
-            raise InputError(f"its {name} should be a single value")
+            raise InputError(f"its {name} should be a single value, not a list or an object")
         return tables.as_text(value) or None
 
     if (text := cell("prompt")) is None:
@@ -176,7 +176,7 @@ def _image(name: str, folder: Path) -> str:
 
 
 def _adapter(name: str, folder: Path) -> AdapterChoice:
-    """Find a LoRA relative to the table's folder, or else as the `lora` option would."""
+    """Parse a LoRA named in a prompt table, looking first in the table's folder and then as the `lora` option does."""
     is_beside = any((folder / path).exists() for path in (name, name.rpartition(":")[0] or name))
     return AdapterChoice.parse(folder / name if is_beside else name)
 

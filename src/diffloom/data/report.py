@@ -23,7 +23,10 @@ _MAX_LINES = 30
 def describe_dataset(
     samples: Sequence[Sample], findings: Findings, resolution: int, crop: Cropper, cut_off: dict[str, list[str]]
 ) -> dict[str, Any]:
-    """Return the report as JSON data. `cut_off` has, for each tokenizer, the images whose captions it truncates."""
+    """Return the dataset report of `diffloom data` as JSON data.
+
+    `cut_off` has, for each tokenizer, the images whose captions it truncates.
+    """
     buckets = [crop(sample).size for sample in samples]
     enlarged = [
         sample.name

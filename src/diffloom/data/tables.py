@@ -131,7 +131,7 @@ def caption_column(columns: Sequence[str], text_columns: Sequence[str], asked: s
     """Return the table's caption column: the one `asked` for, or the only likely one, or None if it has no text."""
     if asked is not None:
         if column_name(asked) not in columns:
-            raise InputError(f"{name} has no column {asked!r}; its columns are {', '.join(columns)}")
+            raise InputError(f"{name} has no column {asked!r}; choose one of its columns: {', '.join(columns)}")
         return column_name(asked)
     others = [column for column in text_columns if column not in FILE_COLUMNS and not column.endswith("file_name")]
     likely = (

@@ -30,7 +30,7 @@ Window = TypeVar("Window")
 
 @dataclass(frozen=True)
 class Playback:
-    """The frame rate and the way in which a video's frames are read."""
+    """The options for reading a video: the frame rate, whether to show frames as a player does, and which frames."""
 
     fps: float
     display: bool = True
@@ -69,7 +69,10 @@ def is_video_file(file: File, *, display: bool = True) -> bool:
 
 
 def _at_rate(file: File, playback: Playback, tick: int = 0) -> Iterator[decoding.Frame]:
-    """Resample a video to `playback.fps`, from the output frame `tick` on, repeating or skipping frames as needed."""
+    """Yield a video's frames at the frame rate `playback.fps`, repeating or skipping frames as needed.
+
+    `tick` is the index, at that rate, of the first frame to yield.
+    """
     fps = playback.fps
     frames = decoding.frames_of(file, tick / fps) if playback.display else decoding.stored_frames_of(file)
     for frame, following in itertools.pairwise(itertools.chain(frames, [None])):
@@ -100,7 +103,10 @@ def read_window(file: File, playback: Playback, start: int, count: int) -> Itera
 
 
 def measure(file: File, playback: Playback, lengths: Sequence[int]) -> tuple[tuple[int, int], int]:
-    """Return a video's size, and the largest of the frame counts in `lengths` that it fills. 1 is only for images."""
+    """Return a video's frame size, and the largest frame count in `lengths` that it is long enough for.
+
+    A count of 1 is meant for still images, so it is used only if `lengths` has no other.
+    """
     wanted = sorted(set(lengths) - {1}) or [1]
     sizes = [frame.size for frame in itertools.islice(_at_rate(file, playback), wanted[-1])]
     if len(sizes) < wanted[0]:

@@ -51,7 +51,10 @@ def write_tensors(path: Path, tensors: dict[str, Tensor], header: dict[str, str]
 
 
 def _balanced(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Rescale each pair of matrices by a power of two, keeping their product, if one is too small for fp16."""
+    """Rescale a LoRA's pairs of matrices so that neither of a pair is too small for fp16.
+
+    One is multiplied and the other divided by the same power of two, which keeps their product.
+    """
     partners = {
         key: key.removesuffix(ending) + other_ending
         for key in tensors
@@ -99,13 +102,16 @@ def write_diffusers(
 
 
 def _experts_in(adapter: Adapter, target: AdapterTarget) -> list[str]:
-    """Return the experts that an adapter changes. A model with one denoiser has none."""
+    """Return which of a model's two expert denoisers, `high` and `low` noise, an adapter changes.
+
+    The list is empty for a model with one denoiser.
+    """
     pairs = zip(EXPERTS, target.denoisers, strict=True) if len(target.denoisers) > 1 else ()
     return [expert for expert, component in pairs if component in adapter]
 
 
 def _with_expert(header: dict[str, str], adapter: Adapter, target: AdapterTarget) -> dict[str, str]:
-    """Return a header that names the adapter's expert if it changes exactly one, and otherwise names none."""
+    """Return the safetensors metadata, naming the expert denoiser only if the adapter changes exactly one."""
     experts = _experts_in(adapter, target)
     header = {key: value for key, value in header.items() if key != EXPERT_KEY}
     return header | {EXPERT_KEY: experts[0]} if len(experts) == 1 else header
@@ -176,7 +182,10 @@ def _with_network_keys(header: Mapping[str, str], tensors: Mapping[str, Tensor])
 
 
 def misread_by_a1111(adapter: Adapter) -> bool:
-    """Return whether an adapter is a DoRA with a magnitude for each output. A1111 only knows one for each input."""
+    """Return whether A1111 would apply an adapter wrongly.
+
+    That is so for a DoRA with a magnitude for each output, since A1111 only knows one for each input.
+    """
     return any(
         isinstance(update, Dora) and not update.dim for updates in adapter.values() for update in updates.values()
     )

@@ -59,7 +59,10 @@ class KeyLayout:
         """Where each layer of the file is in the model."""
 
     def _skip_if_inputs_differ(self, layer: str, shapes: Shapes, shape: torch.Size) -> None:
-        """Skip a weight change that was trained on a related model with other inputs. Its bias change is kept."""
+        """Leave out an adapter's update of a layer's weight if it has another number of input channels than the layer.
+
+        Such an update was trained on a related model. Its change to the bias is kept.
+        """
         keys = self.keys[layer]
         weight_key = keys.get("diff") or keys.get("down")
         if weight_key and len(shapes[weight_key]) == len(shape) and shapes[weight_key][1:2] != shape[1:2]:
@@ -71,7 +74,7 @@ class KeyLayout:
         is_other_kind = self._kind and not str(self._kind).endswith((self._title, "adapter", "LoRA"))
         origin = Message("it seems to be {kind}", kind=self._kind) if is_other_kind else "it is for another model"
         return InputError.about(
-            "the LoRA {path} does not fit this {title} model: {detail}; {origin}",
+            "the LoRA {path} does not fit this {title} model: {detail}; {origin}; use a LoRA for this model",
             path=self._path,
             title=self._title,
             detail=detail,
@@ -99,7 +102,10 @@ def check_header(path: Path, target: AdapterTarget) -> None:
 
 
 def _group_by_layer(path: str, keys: Iterable[str], kind: Message | str | None) -> dict[str, dict[str, str]]:
-    """Group a file's keys by layer and then by role. `kind` says what else the file seems to be, for the error."""
+    """Group an adapter file's keys by layer, and then by the tensor's role, such as `down`, `up` or `alpha`.
+
+    `kind` says what else the file seems to be, for the error if it is no adapter.
+    """
     layers: dict[str, dict[str, str]] = defaultdict(dict)
     keys = sorted(keys)
     unknown = []
@@ -116,7 +122,10 @@ def _group_by_layer(path: str, keys: Iterable[str], kind: Message | str | None) 
             raise InputError.about(
                 "{path} is not a LoRA that diffloom can read: it seems to be {kind}", path=path, kind=kind
             )
-        raise InputError(f"{path} is not a LoRA that diffloom can read: it holds {some_of(unknown) or 'no tensors'}")
+        raise InputError(
+            f"{path} is not a LoRA that diffloom can read: it holds {some_of(unknown) or 'no tensors'}; "
+            "give a LoRA in diffusers', peft's or kohya's format"
+        )
     return layers
 
 

@@ -21,7 +21,7 @@ _LANGUAGE_MODEL_PREFIX = re.compile(r"^(?:model_|language_model_)+")
 
 @dataclass(frozen=True)
 class Piece:
-    """A diffusers layer that makes up all or some of the rows of a layer in the model's original code.
+    """One diffusers layer, as all or part of a possibly fused layer in the model's original code.
 
     For example, a fused `qkv` layer has the three pieces `to_q`, `to_k` and `to_v`.
     """
@@ -32,7 +32,7 @@ class Piece:
     """Whether the original layer has the two halves of the rows in the opposite order."""
 
     def rows(self, count: int) -> Tensor:
-        """Return the row indices that convert the original order to diffusers', and also back."""
+        """Return the indices that reorder a weight's rows from the original code's order to diffusers', or back."""
         return torch.arange(count).roll(count // 2 if self.swaps_halves else 0)
 
 
@@ -54,7 +54,10 @@ class AdaptedNetwork:
 
     @functools.cached_property
     def _pieces_by_name(self) -> OriginalNames:
-        """The pieces for every name that a file may use, with underscores for dots, as kohya writes them."""
+        """A map from each layer name that an adapter file may use to the diffusers layers that it stands for.
+
+        The names have underscores for dots, as kohya writes them.
+        """
         layers = [key.removesuffix(".weight") for key in self.shapes if key.endswith(".weight")]
         own: dict[str, tuple[Piece, ...]] = {key: (Piece(key),) for key in self.shapes if not key.endswith(".weight")}
         own |= {name: (Piece(layer),) for layer in layers for name in self.spellings(layer)}
@@ -76,18 +79,18 @@ class AdaptedNetwork:
         return self._pieces_by_name.get(name) or self._pieces_by_name.get(_LANGUAGE_MODEL_PREFIX.sub("", name), ())
 
     def key_of(self, piece: Piece) -> str:
-        """Return the name of the parameter that holds a piece's weight."""
+        """Return the state dict key of a diffusers layer's weight."""
         return piece.layer if piece.layer in self.shapes else f"{piece.layer}.weight"
 
     def shape_of(self, pieces: Sequence[Piece]) -> torch.Size:
-        """Return the shape of the pieces' weights when they are concatenated along the first dimension."""
+        """Return the shape of these diffusers layers' weights, concatenated along the first dimension."""
         shapes = [self.shapes[self.key_of(piece)] for piece in pieces]
         return torch.Size([sum(shape[0] for shape in shapes), *shapes[0][1:]])
 
 
 @dataclass(frozen=True)
 class AdapterTarget:
-    """All that must be known about a model to read or write an adapter for it."""
+    """A description of a model's networks and layer names, as needed to read or write an adapter file for it."""
 
     title: str
     denoisers: tuple[str, ...]
@@ -106,6 +109,6 @@ class AdapterTarget:
 
 
 def parameter_shapes(network: nn.Module) -> dict[str, torch.Size]:
-    """Return the shape of each parameter under its stock name, even if peft has injected LoRAs into the network."""
+    """Return each parameter's shape by name, undoing the renaming and leaving out the LoRA weights that peft adds."""
     parameters = network.named_parameters(remove_duplicate=False)
     return {name.replace(".base_layer.", "."): weight.shape for name, weight in parameters if ".lora_" not in name}

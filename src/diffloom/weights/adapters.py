@@ -1,4 +1,4 @@
-"""Finding and reading the adapter that a user named, and keeping the portion of it that they asked for."""
+"""Finding and reading an adapter file, and keeping only the networks, expert and rank that the user asked for."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -34,7 +34,7 @@ def adapter_file(name: str) -> Path:
 
 
 def read_adapter(choice: AdapterChoice, target: AdapterTarget) -> Adapter:
-    """Read an adapter for a model, with the scale and the portion that the user chose."""
+    """Read an adapter for a model, at the user's scale and with only the networks, expert and rank that they chose."""
     path = adapter_file(choice.path)
     adapter = read_as_stored(path, target, choice.scale, choice.version)
     portion = choice.portion
@@ -48,7 +48,10 @@ def read_adapter(choice: AdapterChoice, target: AdapterTarget) -> Adapter:
 
 
 def read_as_stored(path: Path, target: AdapterTarget, scale: float = 1.0, version: int | None = None) -> Adapter:
-    """Read all of an adapter file. If its header names one of two experts, the other expert gets an empty entry."""
+    """Read a whole adapter file into updates of a model's parameters.
+
+    If its header names one of two expert denoisers, the other gets an empty entry.
+    """
     header = read_header(path).metadata
     tensors = read_tensors(path)
     if version == 1:
@@ -90,7 +93,10 @@ def _truncated(update: Update, rank: int | None) -> Update:
 
 
 def _for_expert(adapter: Adapter, expert: str | None, target: AdapterTarget, name: str) -> Adapter:
-    """Assign an adapter to the named expert denoiser, or without a name, to every expert that it may be for."""
+    """Return an adapter with its updates assigned to the model's high-noise or low-noise denoiser, as `expert` says.
+
+    Without `expert`, an adapter whose keys name neither denoiser is applied to both.
+    """
     first, *others = target.denoisers
     if not others:
         if expert:

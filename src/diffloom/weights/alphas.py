@@ -31,7 +31,10 @@ class AlphaScales:
 
     @classmethod
     def of_layers(cls, scales: Mapping[tuple[str, str], float], target: AdapterTarget) -> "AlphaScales":
-        """Summarize the scales of each (component, weight). A scale of 0 counts as 1, since exports divide by it."""
+        """Build the scales from the alpha / rank of each `(component, weight name)`.
+
+        A scale of 0 counts as 1, since exports divide by it.
+        """
         named = {_name(component, weight, target): scale or 1.0 for (component, weight), scale in scales.items()}
         usual = Counter(named.values()).most_common(1)[0][0] if named else 1.0
         return cls(usual, {name: scale for name, scale in named.items() if scale != usual})

@@ -254,7 +254,10 @@ class LooseWeights(WeightFiles):
         return tensor.to(dtype) if dtype and tensor.is_floating_point() else tensor
 
     def mapped(self, key: str) -> None:
-        """Return None, since the file's tensors may need scaling or slicing, and so cannot be used as views."""
+        """Return None, to say that no memory-mapped view of the tensor is available.
+
+        The file's tensors may need scaling or slicing, so they must be copied.
+        """
 
     def read_packed(self, key: str, part: Slice | None) -> WeightFormat:
         return self._file.read_packed(self._keys[key], self._rows.get(key)).shard(part)

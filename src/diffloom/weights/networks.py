@@ -124,7 +124,9 @@ def _require_none_missing(missing: Sequence[str], folder: Path) -> None:
 
 
 class NetworkReader:
-    """Reads one rank's share of a network's parameters, with adapters merged in. Shapes are checked on construction.
+    """A reader of the parameters that one distributed rank holds of a network, with adapters merged in.
+
+    Shapes are checked on construction.
 
     `held` maps each parameter that the rank holds to its slice, or to None for all of it. `replaced` has whole tensors
     to use in place of the stored ones.
@@ -158,7 +160,7 @@ class NetworkReader:
             files.require_shape(key, shape, whole_shapes[name])
             if part not in (None, held[name]):
                 raise InputError(
-                    f"{files.folder} was sharded for another split; run `diffloom merge`, then shard again"
+                    f"{files.folder} was sharded for another parallel split; run `diffloom merge`, then shard again"
                 )
             if part and any(update.needs_whole_weight for update in self._updates.get(name, ())):
                 raise InputError(_DORA_ON_SHARDS)
@@ -207,7 +209,7 @@ class NetworkReader:
         return Dither.of(name, self._whole_shapes[name]).of_part(part)
 
     def read_to_keep(self, name: str, dtype: torch.dtype) -> Tensor:
-        """Return a parameter for the network to keep: a view of its file if it needs no change, and else a copy.
+        """Return a weight to assign to the network: a memory-mapped view if it needs no change, and otherwise a copy.
 
         Mapped pages count as resident memory, so a weight that will be converted or rearranged is not mapped.
         """
@@ -224,7 +226,7 @@ class NetworkReader:
 
     @functools.cached_property
     def packable(self) -> set[str]:
-        """The parameters that `read_packed` can return in their file's own fp16, bf16 or quantized form."""
+        """The names of the parameters that `read_packed` can return as stored: in fp16, bf16 or quantized."""
         small = {*self.files.packed, *self.files.halves}
         return {name for name, key in self.keys.items() if key in small and name not in self.replaced}
 
@@ -246,7 +248,7 @@ class NetworkReader:
         stored.dither = self._dither(name, self.held[name])
 
     def loses_updates_if_quantized(self, name: str) -> bool:
-        """Return whether quantizing a merged weight may undo its updates, by rounding it back to its stored values."""
+        """Return whether merging adapters into a weight and quantizing it again may round their changes away."""
         is_packed = name in self.packable and self.keys[name] in self.files.packed
         return is_packed and not all(update.rounds_to_nearest for update in self._updates.get(name, ()))
 
@@ -286,7 +288,7 @@ def assign(network: nn.Module, name: str, tensor: Tensor) -> None:
 
 
 def load_by_library(source: Source, name: str, files: WeightFiles, dtype: torch.dtype, device: torch.device) -> Network:
-    """Load a component with its own `from_pretrained`, for weights under old key names that only that knows."""
+    """Load a component with its class's `from_pretrained`, which converts old key names that diffloom does not know."""
     with LOADING:
         network, report = source.class_of(name).from_pretrained(
             files.folder, variant=files.variant, dtype=dtype, use_safetensors=True, output_loading_info=True

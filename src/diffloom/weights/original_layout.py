@@ -18,7 +18,7 @@ def original_places(
     names_of: Callable[[Network], OriginalNames] = lambda network: {},
     renamed: Mapping[str, str] | None = None,
 ) -> dict[str, Place]:
-    """Return where each of a network's parameters is among the keys of a file in the original layout.
+    """Map each diffusers parameter name to its key, and its slice or shape, in a checkpoint with the original names.
 
     `names_of` gives the original names of the layers. `renamed` maps the original names of other parameters, which may
     be stored in another shape, to diffusers' names.
@@ -44,7 +44,7 @@ def original_places(
 def renamed_layers(
     network: Network, ends: Mapping[str, str], lists: Mapping[str, tuple[str, Mapping[str, str]]]
 ) -> dict[str, tuple[Piece, ...]]:
-    """Expand tables of original layer names into the `OriginalNames` of a network.
+    """Map each layer name in the model's original code to the diffusers layers that it stands for.
 
     A table maps an original name to the diffusers layers that it fuses, separated by spaces. `ends` is the table for
     the layers outside the blocks. `lists` maps each original list of blocks to diffusers' name and one block's table.
@@ -60,7 +60,7 @@ def renamed_layers(
 def prefixed_places(
     prefixes: tuple[str, ...], renamed: Mapping[str, str], network: Network, keys: Collection[str]
 ) -> dict[str, Place]:
-    """Return where a network's parameters are in a file whose keys differ only by a prefix and some renamed words.
+    """Map each parameter name to its key in a checkpoint whose keys differ only by a prefix and some renamed words.
 
     The first of `prefixes` that the file uses is removed. A file of the network alone may use none.
     """

@@ -54,4 +54,4 @@ class SeededWeights(WeightFiles):
         return part.of(tensor) if part else tensor
 
     def mapped(self, key: str) -> None:
-        """Return None, since there is no file to map."""
+        """Return None, to say that no memory-mapped view of the tensor is available, since there is no file."""

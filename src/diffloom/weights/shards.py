@@ -27,7 +27,10 @@ def _positions(stages: int, tensor: int) -> list[str]:
 
 
 def _add_redirects(manifest: Stored) -> Stored:
-    """Migrate a version 1 manifest, whose first position may hold the only copy of a network that all ranks need."""
+    """Upgrade a version 1 shard manifest by pointing each rank to the first rank's copy of any network that it lacks.
+
+    In that version, the first rank's subfolder may hold the only copy of a network that all ranks need.
+    """
     first, *others = _positions(**manifest["split"])
     folders = {name.rpartition("/")[0] for name in manifest["files"]}
     redirects = {
@@ -90,12 +93,15 @@ class Shards:
         return _positions(self.split.stages, self.split.tensor)
 
     def folder_of(self, position: str, component: str) -> Path:
-        """Return the folder from which the rank at `position` reads a component's weights."""
+        """Return the folder from which a rank reads a component's weights. `position` is the name of its subfolder."""
         wanted = f"{position}/{component}"
         return self.folder / self.redirects.get(wanted, wanted)
 
     def verify(self, position: str) -> None:
-        """Verify the checksums of the shared files and of one position's files. Other positions' may be absent."""
+        """Verify the checksums of the shared files and of the files in one rank's subfolder, `position`.
+
+        The other ranks' files may be absent.
+        """
         others = set(self.positions) - {position}
         for name, expected in self.files.items():
             path = self.folder / name
@@ -113,20 +119,26 @@ class Shards:
 
 
 def chosen_split(shards: Shards, options: LoadOptions) -> Split:
-    """Return the split to run a shard folder with: its own tensor and stages axes, and the user's other axes."""
+    """Return the parallelism degrees with which to run a sharded model.
+
+    The tensor and pipeline degrees are those that it was sharded for. The others are the user's.
+    """
     asked = options.split or Split()
     split = replace(asked, tensor=shards.split.tensor, stages=shards.split.stages)
     names_stored_axes = (asked.tensor, asked.stages) != (1, 1) or options.split == Split()
     if (names_stored_axes and asked != split) or options.cuts not in ((), shards.cuts):
         raise InputError(
-            f"{shards.folder} was sharded for {shards.split}, which cannot be changed to {asked} or other cuts; "
-            f"use {split}, or run `diffloom merge` first"
+            f"{shards.folder} was sharded for {shards.split}, which cannot be changed to {asked} or to other "
+            f"pipeline cuts; use {split}, or run `diffloom merge` first"
         )
     return split
 
 
 def shard_metadata(identity: str, parts: dict[str, tuple[Slice, tuple[int, ...]]]) -> dict[str, str]:
-    """Return a shard's header, with each divided tensor's slice and whole shape, so merging needs no model code."""
+    """Return a shard's safetensors metadata, which records each sharded tensor's slice and full shape.
+
+    With these, merging the shards needs no model code.
+    """
     described = {key: {**asdict(part), "shape": shape} for key, (part, shape) in parts.items()}
     return {"shard_set": identity, "slices": json.dumps(described)}
 

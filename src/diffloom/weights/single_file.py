@@ -144,7 +144,10 @@ def _other_expert(path: Path, experts: Sequence[str], without: Collection[str]) 
 
 
 def adjusted_scheduler(file: LooseFile, scheduler: Path) -> Path | None:
-    """Return a scheduler folder with the changes that a denoiser's file calls for, or None if there are none."""
+    """Return a cached copy of the scheduler's folder, changed as a checkpoint requires, such as for v-prediction.
+
+    Return None if the checkpoint needs no change.
+    """
     changes = scheduler_changes(file, scheduler / _SCHEDULER_NAME)
     if not changes:
         return None
@@ -202,7 +205,7 @@ def _convert(path: Path, name: str, index: Config, configs: Path, dtype: torch.d
     library, class_name = index[name]
     if library not in ("diffusers", "transformers"):
         raise InputError.about(
-            "the {name} of {base} is not a stock component; give another $base", name=name, base=base
+            "the {name} of {base} is from neither diffusers nor transformers; give another $base", name=name, base=base
         )
     log.info("converting the %s of %s, once", name, path)
     try:

@@ -98,7 +98,8 @@ class Source:
             folder, parts = open_checkpoint(file, find_base(file, choice.base), recognise, without)
         elif choice.base is not None:
             raise InputError.about(
-                "{model} has its own configs; $base is only for a single-file checkpoint", model=choice.name
+                "{model} has its own configs; $base is only for a single-file checkpoint, so leave it out",
+                model=choice.name,
             )
         if not (folder / INDEX_NAME).is_file():
             raise InputError(f"{folder} is not a diffusers folder; give the folder that holds {INDEX_NAME}")
@@ -214,7 +215,10 @@ class Source:
         return isinstance(quantization, dict) and bool(quantization.get("load_in_4bit"))
 
     def copy_config(self, name: str, folder: Path) -> None:
-        """Copy a network's config into a folder that gets its weights unquantized."""
+        """Copy a network's `config.json` into `folder`, without the entries of bitsandbytes' quantization.
+
+        The weights in that folder will be unquantized.
+        """
         path = self.folder_of(name) / "config.json"
         if self.is_four_bit(name):
             write_json(folder / path.name, without_quantization(read_json(path)))

@@ -86,11 +86,16 @@ _SAMPLE_LETTERS = {"width": "w", "height": "h", "seed": "d", "sample_steps": "s"
 
 
 def translate(translation: Translation, content: Mapping[str, Any], dataset: str | None) -> Translation:
-    """Translate the parsed `content` of an ai-toolkit job file. A `dataset` replaces the ones that it names."""
+    """Translate a parsed ai-toolkit job file into diffloom's settings.
+
+    `dataset`, if given, replaces the job's datasets.
+    """
     ours = translation.ours
     jobs = content["config"]["process"]
     if not (isinstance(jobs, list) and len(jobs) == 1 and isinstance(jobs[0], dict)):
-        raise InputError(f"config.process in {translation.path} should list one training job")
+        raise InputError(
+            f"config.process in {translation.path} should list one training job; give each job its own file"
+        )
     translation.theirs = dict(_flatten(jobs[0], "", translation.path))
     translation.get("type", same_names("sd_trainer", "diffusion_trainer", "ui_trainer"), "sd_trainer")
     name = str(content["config"].get("name") or translation.path.stem)
@@ -279,7 +284,10 @@ def _translate_noise(translation: Translation, architecture: str) -> None:
 
 
 def _translate_datasets(translation: Translation, dataset: str | None, architecture: str) -> None:
-    """Translate the `datasets` list into `data.folders`. A given `dataset` gets the options of the first."""
+    """Translate ai-toolkit's `datasets` list into `data.folders`.
+
+    `dataset`, if given, replaces the list, and takes the options of its first training dataset.
+    """
     ours = translation.ours
     records = translation.get("datasets", list[dict[str, Any]], [])
     trigger = translation.get("trigger_word", str)

@@ -36,7 +36,9 @@ def options_of(words: Sequence[str], origin: object) -> dict[str, Any]:
             name, equals, value = word[2:].partition("=")
             options[name] = values = [value] if equals else []
         elif values is None or word == "...":
-            raise InputError(f"{origin} has {word[:60]!r} where an option such as --network_dim=16 should be")
+            raise InputError(
+                f"{origin} has {word[:60]!r} where an option such as --network_dim=16 should be; correct or remove it"
+            )
         elif word.isspace():
             raise InputError(f"{origin} has a space after the character that joins two lines; remove that space")
         else:

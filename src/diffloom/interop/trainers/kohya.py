@@ -128,7 +128,10 @@ def lora_metadata(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def translate(translation: Translation, dataset: str | None) -> Translation:
-    """Translate the options of kohya's scripts or musubi-tuner. A `dataset` replaces the one that they name."""
+    """Translate the options of kohya's scripts or musubi-tuner into diffloom's settings.
+
+    `dataset`, if given, replaces the config's own dataset.
+    """
     ours = translation.ours
     kind = _detect_kind(translation)
     trainer = "musubi" if kind == "musubi" else "kohya"
@@ -173,7 +176,7 @@ def _detect_kind(translation: Translation) -> str:
 
 
 def _discard_unread_options(translation: Translation, kind: str) -> None:
-    """Discard the options that this run's script lacks, or reads only together with another that is off."""
+    """Discard the options that kohya's script would ignore, since it lacks them or an option that they need is off."""
     other_method = _ONLY_FOR_FINE_TUNES if translation.theirs.get("network_module") else _ONLY_FOR_NETWORKS
     other_models = {"unet": _ONLY_FOR_FLOWS, "musubi": _NOT_IN_MUSUBI, "flux": ""}[kind]
     translation.discard(*other_method.split(), *other_models.split())

@@ -145,6 +145,9 @@ def _read_prompt_lines(path: Path) -> list[str]:
 
 
 def prompt_line(sample: Mapping[str, Any], letters: Mapping[str, str]) -> str:
-    """Return a sample as a line such as `a fox --w 512`. `letters` has the option's letter for each of its keys."""
+    """Format a sample prompt and its settings as a line in kohya's syntax, such as `a fox --w 512`.
+
+    `letters` maps each key of `sample` to its option's letter.
+    """
     options = (f"--{letter} {sample[key]}" for key, letter in letters.items() if sample.get(key) not in (None, ""))
     return " ".join([str(sample["prompt"]), *options])

@@ -70,7 +70,10 @@ _DEFAULT_AT_ZERO = """
 
 
 def translate(translation: Translation, dataset: str | None) -> Translation:
-    """Translate a config of kohya's GUI. A `dataset` replaces the one that it names."""
+    """Translate a config of kohya's GUI into diffloom's settings.
+
+    `dataset`, if given, replaces the config's own dataset.
+    """
     theirs = translation.theirs
     is_flux = bool(translation.peek("flux1_checkbox") or translation.peek("LoRA_type") == "Flux1")
     is_xl = bool(translation.peek("sdxl") or translation.peek("sdxl_checkbox"))

@@ -96,7 +96,7 @@ def translate(translation: Translation, kind: str) -> None:
 
 
 def _discard_unread_arguments(translation: Translation, kind: str, *, has_ranks_in_file: bool) -> None:
-    """Discard the `network_args` that belong to another network module, or that this one would not read here."""
+    """Discard the `network_args` that the config's `network_module` would ignore, given its other options."""
     given = {key.removeprefix("network_args.") for key in translation.theirs if key.startswith("network_args.")}
     module = translation.theirs["network_module"]
     for_unets = {*_BLOCK_LR_ARGUMENTS, *_BLOCK_SIZE_ARGUMENTS, "conv_dim", "conv_alpha"}
@@ -171,7 +171,10 @@ def _translate_unet_layers(translation: Translation) -> None:
 
 
 def _translate_block_sizes(translation: Translation, what: str, setting: str, default: float) -> None:
-    """Translate `block_dims` or `block_alphas`, and the `conv_` list of the same name, which is for 3x3 kernels."""
+    """Translate kohya's per-block LoRA ranks or alphas, `block_dims` or `block_alphas`, into values by layer pattern.
+
+    `conv_block_dims` and `conv_block_alphas` give the same for 3x3 convolutions.
+    """
     linear = _number_list(translation, f"network_args.block_{what}", lengths=(23, 25))
     conv = _number_list(translation, f"network_args.conv_block_{what}", lengths=(23, 25))
     if not (count := len(linear or conv)):

@@ -51,7 +51,7 @@ class Option:
 
 
 def same_names(*names: str) -> dict[str, str]:
-    """Return the choices of an option whose values diffloom calls by the same names."""
+    """Map each name to itself, for an option whose choices have the same names in diffloom as in the other trainer."""
     return {name: name for name in names}
 
 

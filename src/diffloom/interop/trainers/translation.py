@@ -69,7 +69,10 @@ class Translation:
         return None if self._is_ignored(key) or self.theirs.get(key) == "" else self.theirs.get(key)
 
     def get(self, key: str, kind: Any, default: Any = None) -> Any:
-        """Return an option's value converted to `kind`, which is as in `Option`, and record it as translated."""
+        """Return a config option's value, converted to the type `kind`, and record the option as translated.
+
+        `kind` takes the same values as `Option.kind`.
+        """
         if isinstance(kind, dict):
             name = self.get(key, str, default)
             if name.lower() not in kind:
@@ -83,16 +86,19 @@ class Translation:
         return validated(value, kind, self._name(key), self.path)
 
     def read(self, key: str, default: object = None) -> Any:
-        """Return the value of an option in `OPTIONS`. `default` is for one whose default depends on other options."""
+        """Return a config option's value, using the type and default that the `OPTIONS` table declares for it.
+
+        `default` overrides the table's, for an option whose default depends on other options.
+        """
         option = OPTIONS[key]
         return self.get(key, option.kind, option.default if default is None else default)
 
     def copy(self, *keys: str) -> None:
-        """Store the values of these options in `OPTIONS`, or their defaults, as the corresponding settings."""
+        """Copy each named option's value, or its default, to the diffloom setting that `OPTIONS` maps it to."""
         self.ours |= {OPTIONS[key].setting: self.read(key) for key in keys}
 
     def copy_if_on(self, *keys: str) -> None:
-        """Store the values of those of these options that are switched on as the corresponding settings."""
+        """Copy each named option to its diffloom setting, but only if the option is switched on."""
         self.copy(*(key for key in keys if not is_off(self.peek(key))))
 
     def record_no_effect(self, *keys: str) -> None:
@@ -109,7 +115,10 @@ class Translation:
         self.theirs |= dict.fromkeys(present)
 
     def record_unsupported(self, key: str, reason: str) -> None:
-        """Record an option that diffloom cannot follow, but which does not change what is learnt."""
+        """Record an option as unsupported, for the summary. That alone does not stop the run.
+
+        It is for options that do not change what is learnt. `refuse` is for those that do.
+        """
         self.translated.pop(self._name(key), None)
         self.unsupported[self._name(key)] = reason
 

@@ -89,7 +89,10 @@ def _kohya_buckets(area: int, step: int, min_side: int, max_side: int) -> list[S
 
 @functools.cache
 def _musubi_buckets(area: int, step: int) -> list[Size]:
-    """Return musubi-tuner's buckets: the greatest height for each width from half the square's side to all of it."""
+    """Return musubi-tuner's bucket sizes for a pixel area.
+
+    Widths run from half the side of a square of that area to the whole side, each with the greatest height that fits.
+    """
     side = math.isqrt(area)
     widths = range(max(step, side // 2 // step * step), side + step, step)
     return _with_transposed([_rounded_down((width, area // width), step) for width in widths])
@@ -114,7 +117,10 @@ def _shrunk_to_area(original: Size, area: int, step: int) -> Size:
 
 
 def _ai_toolkit_bucket(original: Size, area: int, step: int, *, enlarges: bool) -> Size:
-    """Return ai-toolkit's bucket: each side rounded up or down to a step, for the nearest area within the limit."""
+    """Return the bucket size that ai-toolkit chooses for an image.
+
+    Each side is rounded up or down to a multiple of `step`, for the nearest area that does not exceed `area`.
+    """
     wanted = area if enlarges else min(area, math.prod(original))
     steps = [side * math.sqrt(wanted / math.prod(original)) / step for side in original]
     sizes = list(itertools.product(*((math.floor(count) * step, math.ceil(count) * step) for count in steps)))

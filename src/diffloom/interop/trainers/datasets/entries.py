@@ -44,7 +44,7 @@ def find_entries(name: str, reading: Reading, findings: Findings) -> Iterator[En
             findings.information.append(f"the dataset file's {count} regularisation folder(s) serve as prior.data")
     _require_distinct_folders(subsets, path)
     if not reading.frames and any(subset.has_videos for subset in subsets):
-        raise InputError(f"{name} lists videos, which need a video model; name one")
+        raise InputError(f"{name} lists videos, which need a video model; give one as the model, or list only images")
     for index, subset in enumerate(subsets):
         if subset.is_reg == reading.regularisation:
             read = _json_lines_entries if subset.is_json_lines else _folder_entries
@@ -54,7 +54,10 @@ def find_entries(name: str, reading: Reading, findings: Findings) -> Iterator[En
 
 
 def _require_distinct_folders(subsets: Sequence[Subset], path: Path) -> None:
-    """Refuse two absolute paths from another machine that end alike, and so would be taken for the same folder."""
+    """Raise an `InputError` if two different folder paths in a dataset file resolve to the same local folder.
+
+    That happens to absolute paths from another machine, which are matched by their last parts.
+    """
     seen: dict[Path, str] = {}
     for written in (subset.folder for subset in subsets if subset.folder and re.match("/|[A-Za-z]:", subset.folder)):
         folder = locate(written, path).resolve()
@@ -64,7 +67,7 @@ def _require_distinct_folders(subsets: Sequence[Subset], path: Path) -> None:
 
 
 def _folder_entries(subset: Subset, path: Path, reading: Reading, findings: Findings) -> Iterator[Entry]:
-    """Yield the images in a subset's folder, with the captions in its metadata file or in the files beside them."""
+    """Yield the images in one folder of a dataset file, with captions from its metadata file or from caption files."""
 
     def images_in(written: str) -> list[File]:
         return find_images(list_files(locate(written, path), findings.problems), findings)
@@ -161,7 +164,10 @@ def _entry(image: File, caption: str, subset: Subset) -> Entry:
 
 
 def _expand_wildcards(lines: Sequence[str], name: str) -> list[str]:
-    """Return all the texts that kohya's `{red|grey}` wildcards give, repeated so that each line is equally likely."""
+    """Expand kohya's `{red|grey}` wildcards in a caption's lines into all possible captions.
+
+    Captions are repeated so that each line is equally likely to be sampled.
+    """
 
     def alternatives(piece: str) -> list[str]:
         if piece in ("{{", "}}"):
@@ -185,7 +191,7 @@ def _read_json_lines(listing: Path) -> list[Row]:
 
 
 def lists_references(subset: Subset, path: Path) -> bool:
-    """Return whether a subset of the dataset file at `path` is a JSON Lines file that names source images."""
+    """Return whether a dataset's images are listed in a JSON Lines file that names source images (`control_path`)."""
     rows = _read_json_lines(locate(subset.listing, path)) if subset.is_json_lines else []
     return any(key.startswith("control_path") for _, row in rows for key in row)
 

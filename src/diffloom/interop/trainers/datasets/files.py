@@ -31,7 +31,10 @@ def is_dataset_file(name: str) -> bool:
 
 
 def read_subsets(name: str, ignored: Collection[str] = (), folders: Sequence[Record] = ()) -> list[Subset]:
-    """Return the folders of the dataset file `name`, or else `folders` if given, without the `ignored` options."""
+    """Return the image folders that another trainer's dataset file lists, each with its validated options.
+
+    `folders`, if given, is used instead of the file `name`. The `ignored` options are left out.
+    """
     path = Path(name).expanduser()
     records = [(folder.get("trainer"), _without(folder, "trainer")) for folder in folders] or read_records(path)
     if ALL in ignored:
@@ -40,7 +43,7 @@ def read_subsets(name: str, ignored: Collection[str] = (), folders: Sequence[Rec
 
 
 def read_records(path: Path) -> list[tuple[str | None, Record]]:
-    """Return each folder of a dataset file as its trainer and its options, including those that it inherits."""
+    """Return a `(trainer, options)` pair for each folder in a dataset file, with inherited options filled in."""
     content = parse_file(path)
     try:
         if is_kohya_metadata(content):

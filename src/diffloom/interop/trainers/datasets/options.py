@@ -63,7 +63,7 @@ _TAG_SEPARATORS = ("caption_separator", "keep_tokens_separator", "tag_delimiter"
 
 
 class Requested(NamedTuple):
-    """The values that a dataset folder asks of one of the run's settings."""
+    """The values that a folder in a dataset file gives for one diffloom setting, and the option that gave them."""
 
     option: str
     """The trainer's name for the option, or "" if the file leaves it at its default."""
@@ -71,7 +71,7 @@ class Requested(NamedTuple):
 
 
 def _option(kind: Any, default: object, names: str, similar_setting: str | None = None) -> Any:
-    """Declare a field of `Subset` that the options with these `names` fill.
+    """Declare a dataclass field of `Subset`, with the other trainers' option `names` from which it is read.
 
     `similar_setting` does the same job for a plain folder, and is suggested to users who type one of the names.
     """
@@ -132,7 +132,7 @@ class Subset:
         return (self.listing or "").lower().endswith(".jsonl")
 
     def values_of(self, setting: str) -> list[Any]:
-        """Return the values that the folder asks of one of the run's settings, if any."""
+        """Return the values that this folder's options give for a diffloom setting, or an empty list."""
         return self.settings[setting].values if setting in self.settings else []
 
     def bucketing(self, index: int) -> Bucketing | None:
@@ -182,7 +182,9 @@ def parse_subset(
     given = {str(key): value for key, value in record.items() if value not in (None, "")}
     if isinstance(folders := given.get("control_path"), list):
         if len(folders) != 1:
-            raise InputError(f"control_path in {path} has {len(folders)} folders, and diffloom trains an edit with one")
+            raise InputError(
+                f"control_path in {path} has {len(folders)} folders, but diffloom takes one source image; keep one"
+            )
         given["control_path"] = folders[0]
     for key, value in given.items():
         if key in _FIELD_OF:
@@ -214,7 +216,7 @@ def parse_subset(
 
 
 def _is_unread(key: str, record: Mapping[str, object], *, has_all_options: bool) -> bool:
-    """Return whether the trainer reads an option only together with another that is off in this record."""
+    """Return whether the other trainer would ignore a dataset option, because an option that it depends on is off."""
     if key in ("mask_min_value", "invert_mask"):
         return not (record.get("mask_path") or record.get("alpha_mask"))
     varying = [name for name, setting in _SETTING_OF.items() if setting in ("data.shuffle_tags", "data.tag_dropout")]
@@ -238,14 +240,14 @@ def _resolve_video_options(subset: Subset, record: Mapping[str, object], path: P
 
 
 def _setting_values(key: str, value: Any, trainer: str | None, path: Path) -> list[Any]:
-    """Convert a dataset option's value into the values that it asks of the corresponding setting."""
+    """Convert the value of another trainer's dataset option into a list of values for the matching diffloom setting."""
     if _SETTING_OF[key] in ("resolution", "data.frames"):
         sizes = validated(value if isinstance(value, list) else [value], Sizes, key, path)
         # In these two trainers a list is a width and a height. In the others it is several resolutions.
         is_one_size = key == "resolution" and trainer in ("kohya", "musubi")
         return [round(math.sqrt(sizes[0] * sizes[-1]))] if is_one_size else sizes
     if isinstance(value, list | dict):
-        raise InputError(f"{key} in {path} should have a single value")
+        raise InputError(f"{key} in {path} should have a single value, not a list or a mapping")
     if _SETTING_OF[key] == "data.crop":
         return ["random" if value else "center"]
     return [not value] if key == "bucket_no_upscale" else [value]

@@ -19,7 +19,7 @@ _MULTI_VALUED = ("resolution", "data.frames")
 
 @dataclass
 class ImpliedSettings:
-    """The settings that a dataset file asks of a run, and whatever keeps the run from following the file."""
+    """The diffloom settings that another trainer's dataset file implies, with its conflicts and unsupported options."""
 
     values: dict[str, Any] = field(default_factory=dict)
     conflicts: dict[str, str] = field(default_factory=dict)
@@ -30,7 +30,10 @@ class ImpliedSettings:
 
 
 def implied_settings(name: str, ignored: Collection[str] = (), folders: Sequence[Record] = ()) -> ImpliedSettings:
-    """Return the settings that the dataset file `name` asks for, or that `data.folders` does if it is given."""
+    """Return the diffloom settings, such as the resolution, that another trainer's dataset file implies.
+
+    `folders` is the value of `data.folders`. If given, it is used instead of the file `name`.
+    """
     implied = ImpliedSettings()
     subsets = read_subsets(name, ignored, folders)
     for_training: dict[str, list[Requested]] = defaultdict(list)
