@@ -44,7 +44,7 @@ class Captioner:
     def describe(
         self, batch: Sequence[tuple[Sequence[Image.Image], str]], max_tokens: int, side: int | None
     ) -> list[str]:
-        """Return a one-line answer for each pair of images and prompt in the batch.
+        """Ask the model each prompt in the batch about its images, and return each answer as one line.
 
         A model that enlarges an image to split it into tiles, as SmolVLM does, stops at `side` if that is given.
         """

@@ -100,7 +100,10 @@ class CaptionFolder:
         }
 
     def batches(self, size: int) -> Iterator[list[File]]:
-        """Yield the files that need a caption, with videos apart, since a batch is padded to its longest entry."""
+        """Yield the files that need a caption, in batches of up to `size`.
+
+        Images and videos get separate batches, since a batch is padded to its longest entry.
+        """
         for is_video in (False, True):
             files = [file for file in self.wanted if videos.has_video_suffix(file.name) == is_video]
             yield from (files[start : start + size] for start in range(0, len(files), size))
@@ -138,6 +141,6 @@ class CaptionFolder:
         return True
 
     def finish(self) -> None:
-        """Remove the journal, so that the next overwriting job starts from the beginning."""
+        """Delete the file that lists the finished captions, so that the next overwriting job does not resume."""
         if self._overwrite:
             (self._root / _JOURNAL).unlink(missing_ok=True)

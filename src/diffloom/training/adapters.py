@@ -50,7 +50,11 @@ class _Helper(nn.Module):
 
 
 class RunAdapters:
-    """The adapters that a run trains. Each learner has its own, in the same layers of the same frozen networks."""
+    """The adapters that a run trains, such as LoRAs, attached to the layers of the frozen networks.
+
+    A learner is one set of trained weights, such as the student or the critic in distillation. Each learner has its own
+    adapters, in the same layers of the same networks.
+    """
 
     def __init__(self, networks: Mapping[str, Network], model: Model, settings: Settings, learners: list[str]) -> None:
         self._networks = networks
@@ -87,7 +91,7 @@ class RunAdapters:
     def _add_adapters(
         self, component: str, ranks: Mapping[str, int], settings: Settings, start: StartingAdapter | None
     ) -> None:
-        """Give each of these layers of one network an adapter for each learner."""
+        """Create the trainable adapters for one network's layers in `ranks`: one per layer for each set of weights."""
         lora = settings.lora
         network = self._networks[component]
         alphas = {}
@@ -118,7 +122,10 @@ class RunAdapters:
     def _find_first_parts(
         self, component: str, ranks: Mapping[str, int], alphas: Mapping[str, float]
     ) -> dict[str, str]:
-        """Map each layer that can share a down matrix to the layer that owns it, the first of an original fused one."""
+        """Map each layer that can share its LoRA's down matrix to the layer that owns that matrix.
+
+        These are layers such as q, k and v, which the original model fuses into one. The first of them is the owner.
+        """
         firsts = {}
         for pieces in self.target.networks[component].original_names.values():
             first, *others = [piece.layer for piece in pieces if piece.layer in ranks] or [""]
@@ -146,7 +153,7 @@ class RunAdapters:
         return {path: rank for path, rank in ranks.items() if rank}
 
     def limit_norms(self, learner: str, max_norm: float) -> None:
-        """Scale down each of a learner's updates whose norm is above `max_norm`."""
+        """Scale down each layer's adapter whose weight update has a norm above `max_norm`, among those of `learner`."""
         for place, adapter in self._learned.items():
             if place[2] != learner or isinstance(adapter, FusedPart):
                 continue
@@ -157,7 +164,7 @@ class RunAdapters:
 
     @property
     def alpha_scales(self) -> AlphaScales:
-        """The alpha / rank of each exported layer."""
+        """The LoRA scale, alpha divided by rank, of each layer that is exported."""
         scales = {
             (component, f"{path}.weight"): adapter.scale
             for (component, path, learner), adapter in self._learned.items()
@@ -190,7 +197,7 @@ class RunAdapters:
                 _attach(self._networks[component], key.removesuffix(".weight"), HELPER, helper)
 
     def learner_of(self, parameter: str) -> str:
-        """Return the learner that a trained parameter belongs to."""
+        """Return the name of the set of trained weights that a parameter belongs to, such as `result` or `critic`."""
         found = _parse_name(parameter)
         return found[2] if found else RESULT
 
@@ -213,7 +220,7 @@ class RunAdapters:
         return adapter.first_value(leaf, generator, self._starts[component, path], weight)
 
     def export(self, files: WeightFiles) -> Adapter:
-        """Return the result's adapter, from a checkpoint's trained weights."""
+        """Read the adapter that the run exports from a checkpoint's files, leaving out others such as a critic."""
         adapter: Adapter = {}
         for (component, path, learner), learned in self._learned.items():
             if learner != RESULT:
@@ -227,19 +234,25 @@ class RunAdapters:
 
 
 def read_merged(model: Model, settings: Settings) -> Updates:
-    """Read the LoRAs that are merged into the frozen weights. Only plain ones can be exported with the result."""
+    """Read the LoRAs to merge into the frozen weights before training.
+
+    Anything but a plain LoRA is refused, since it could not be exported as part of the trained LoRA.
+    """
     merged = model.read_adapters(settings.merged_adapters)
     updates = (update for changes in merged.values() for of_weight in changes.values() for update in of_weight)
     if any(type(update) is not LowRank for update in updates):
         raise InputError(
-            f"one of {', '.join(adapter.path for adapter in settings.merged_adapters)} is no plain LoRA, so the result "
-            "could not include it; add it to the model with `diffloom merge`, and use that model"
+            f"one of {', '.join(adapter.path for adapter in settings.merged_adapters)} is not a plain LoRA, so the "
+            "trained LoRA could not include it; add it to the model with `diffloom merge`, and use that model"
         )
     return merged
 
 
 def _parse_name(parameter: str) -> tuple[str, str, str, str] | None:
-    """Split the name of an adapter's parameter into component, layer, learner and leaf. Any other name gives None."""
+    """Split an adapter parameter's name, `component.layer.adapters.learner.tensor`, into its four names.
+
+    Return None for a parameter that is not an adapter's.
+    """
     layer, is_adapter, rest = parameter.rpartition(".adapters.")
     component, _, path = layer.partition(".")
     learner, _, leaf = rest.partition(".")
@@ -247,7 +260,10 @@ def _parse_name(parameter: str) -> tuple[str, str, str, str] | None:
 
 
 def _must_match(value: float, settings: Settings) -> bool:
-    """Return whether a pattern must match some layer. Other trainers exclude layers that a model may lack."""
+    """Return whether it is an error for a layer-name pattern with this value to match no layer.
+
+    Other trainers' configs exclude layers that a model may lack, by giving them a value of 0.
+    """
     return settings.conventions == "diffloom" or (bool(value) and not settings.follows.ignores_stray_patterns)
 
 
@@ -264,7 +280,7 @@ def _attach(network: Network, path: str, name: str, adapter: nn.Module) -> None:
 
 
 def _start_alike(first: Update | None, second: Update | None) -> bool:
-    """Return whether two layers start afresh, or from the same down matrix."""
+    """Return whether two layers' LoRAs both start untrained, or both start from the same down matrix."""
     if isinstance(first, LowRank) and isinstance(second, LowRank):
         return first.down.equal(second.down)
     return first is second

@@ -100,7 +100,10 @@ def _kept_by(run: Path | None, objective: str) -> dict[str, Any]:
 
 
 def _implied_by_datasets(settings: Settings, dataset: str | None) -> dict[str, Any]:
-    """Return the settings that another trainer's datasets ask for and that nobody gave, or refuse those datasets."""
+    """Return the settings that the options in another trainer's dataset file imply, except those already given.
+
+    A dataset with unsupported or conflicting options is refused.
+    """
     data = settings.data
     prior = settings.prior.data
     if prior and is_dataset_file(prior) and (problem := implied_settings(prior, data.ignore).unsupported):
@@ -126,7 +129,7 @@ def _implied_by_datasets(settings: Settings, dataset: str | None) -> dict[str, A
 
 
 def _validate(objective: str, layers: Sequence[Layer]) -> Settings:
-    """Build an objective's settings from layers, of which a later one overrides an earlier one."""
+    """Merge and validate the values from several sources as an objective's settings. Later sources take priority."""
     schema = settings_class(objective)
     origins = {}
     foreign = {}
@@ -161,7 +164,10 @@ def with_value(nested: Mapping[str, Any], key: str, value: object) -> dict[str, 
 
 
 def _check_foreign_key(objective: str, key: str, value: object, origin: str) -> None:
-    """Refuse a key that an objective lacks, unless it is another objective's and has its default value."""
+    """Raise an error for a setting that the chosen training objective does not have.
+
+    Another objective's setting is tolerated if it has its default value.
+    """
     for other in objective_names():
         owner = settings_class(other)
         if key in owner.by_key():
@@ -229,7 +235,7 @@ def parse_overrides(words: Sequence[str]) -> dict[str, Any]:
 
 
 def read_config(file: Path) -> dict[str, Any]:
-    """Parse a config in diffloom's own form, as YAML or TOML, without validating it."""
+    """Parse a diffloom config file, in YAML or TOML, without validating it."""
     text = read_text(file, MAX_CONFIG_BYTES)
     values = parse_file(file) if file.suffix.lower() == ".toml" else _parse_yaml(text, str(file))
     if not isinstance(values, dict | None):

@@ -1,4 +1,4 @@
-"""The small ways in which other trainers compute differently, for which none of them has an option."""
+"""Flags that reproduce the small, hard-coded ways in which other trainers, such as kohya's, compute differently."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -6,7 +6,7 @@ from typing import Literal
 
 @dataclass(frozen=True, kw_only=True)
 class Conventions:
-    """One trainer's behaviour in the details where trainers differ. The defaults are diffloom's own."""
+    """Flags that reproduce one trainer's numerical details, such as how it warms up. The defaults are diffloom's."""
 
     warms_up_from_zero: bool = False
     """Whether the first step of a warm-up has a rate of 0."""

@@ -49,7 +49,7 @@ class Diffusion:
         self.signal_powers = self.powers_with({})
 
     def powers_with(self, changes: Mapping[str, object]) -> list[float]:
-        """Return each timestep's share of signal, with these changes to the scheduler's config."""
+        """Return `alphas_cumprod`, the signal power at each timestep, with these changes to the scheduler's config."""
         schedule = {key: self.config[key] for key in _SCHEDULE if key in self.config}
         return DDPMScheduler(**{**schedule, **changes}).alphas_cumprod.tolist()
 
@@ -70,7 +70,7 @@ class Diffusion:
         return noise if self.target == "epsilon" else clean
 
     def parts_of(self, noisy: Tensor, prediction: Tensor, level: Level) -> tuple[Tensor, Tensor]:
-        """Return the clean latent and the noise that a prediction stands for."""
+        """Convert the denoiser's prediction for a noisy latent into estimates of the clean latent and of the noise."""
         signal = level.signal
         noise = level.noise
         match self.target:

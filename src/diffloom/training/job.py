@@ -53,7 +53,7 @@ def train(
 def train_in(
     world: World, model: ModelChoice, data: str, folder: RunFolder, asked: Settings, on_step: OnStep | None = None
 ) -> dict[str, Any]:
-    """Train on ranks that have already joined, and return what `train --json` prints."""
+    """Run a training job in a process group that is already set up, and return what `train --json` prints."""
     with holding_messages() as messages, choices.apart():
         run, planned = _prepare(world, model, data, folder, asked)
         try:
@@ -75,7 +75,10 @@ def train_in(
 def _prepare(
     world: World, choice: ModelChoice, data: str, folder: RunFolder, asked: Settings
 ) -> tuple[PreparedRun, Settings]:
-    """Check all input and plan the run. Return it, and its settings with the planner's choices."""
+    """Check all input, and plan how the run fits into memory.
+
+    Return the run, and its settings with the chosen `gradient_checkpointing`, `offload` and `engine`.
+    """
     dtype = common_dtype(world, asked.dtype)
     is_local = local_model(choice.name) is not None
     with world.ranks.sync_input_errors():  # A run that cannot fit is refused before its weights are downloaded.
@@ -103,7 +106,7 @@ def _prepare(
 
 
 def _last_kernels(folder: RunFolder) -> str:
-    """Return the kernels of a run's last recorded step, or an empty text for a new run."""
+    """Return the `kernels` entry of a run's last metrics line, naming the GPU kernels used, or "" for a new run."""
     with suppress(OSError):  # A folder that cannot be used is refused when it is locked.
         if last := deque(folder.metrics(), maxlen=1):
             return str(last[0].get("kernels", ""))

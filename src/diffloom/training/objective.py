@@ -62,7 +62,7 @@ class Objective(ABC, Generic[OwnSettings]):
 
     @classmethod
     def passes(cls, settings: OwnSettings) -> tuple[float, float]:
-        """Return the denoiser's forward and backward passes for each example of a step, for the planner."""
+        """Return how many forward and backward passes of the denoiser each example needs, to estimate a step's time."""
         return 1, 1
 
     def read_examples(self, data: str) -> Examples:
@@ -70,7 +70,10 @@ class Objective(ABC, Generic[OwnSettings]):
         return read_examples(self.model, data, self.settings)
 
     def trainable_model(self, planned: OwnSettings, plan: Plan, device: torch.device) -> TrainableModel:
-        """Build the networks that a step runs, still without weights. `planned` includes the planner's choices."""
+        """Build the networks that a training step runs, without loading their weights.
+
+        `planned` is the settings with `gradient_checkpointing`, `offload` and `engine` chosen for this machine.
+        """
         return TrainableModel(
             self.model,
             planned,
@@ -82,7 +85,10 @@ class Objective(ABC, Generic[OwnSettings]):
         )
 
     def updates(self, examples: Examples, step: int) -> Updates:
-        """Return what a step, counted from 1, trains. It must depend on nothing else, and have `RESULT` once."""
+        """Return the optimizer updates of a training step, each as the name of a set of weights and its batch.
+
+        Steps count from 1. The list must depend on nothing but the arguments, and must name `RESULT` exactly once.
+        """
         return [(RESULT, examples.of_step(step))]
 
     @abstractmethod

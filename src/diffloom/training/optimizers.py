@@ -56,7 +56,7 @@ def _optimizer_class(name: str) -> Any:
 
 
 def is_schedule_free(settings: Settings) -> bool:
-    """Return whether the optimizer is schedule-free, and so trains one set of weights while its result is another."""
+    """Return whether the optimizer is schedule-free: one that keeps separate weights for training and evaluation."""
     return hasattr(_optimizer_class(settings.optimizer.name), "eval")
 
 
@@ -100,7 +100,7 @@ def check_optimizer(settings: Settings) -> None:
     try:
         make_optimizer({settings.lr: [torch.nn.Parameter(torch.zeros(2, 2))]}, settings)
     except (TypeError, ValueError, IndexError) as error:
-        raise InputError(f"optimizer.args do not suit {name}: {describe(error)}") from None
+        raise InputError(f"optimizer.args do not suit {name}: {describe(error)}; correct or remove them") from None
 
 
 def state_per_weight(settings: Settings) -> float:

@@ -1,4 +1,4 @@
-"""The dtype, quantization and kernels of each network in training, before the planner offloads anything."""
+"""Choosing the dtype, quantization and kernels of each network in training, before any offloading is decided."""
 
 from diffloom.assembly.model import Model
 from diffloom.assembly.plan import ComponentPlan, Plan, resident_plan
@@ -39,7 +39,10 @@ def resident_training_plan(model: Model, settings: Settings, hardware: Hardware)
 
 
 def _quantization(settings: Settings, native: frozenset[str]) -> Quantization | None:
-    """Return how the frozen blocks are quantized. By itself `fast` takes int8, whose rounding is finer than fp8's."""
+    """Return how the frozen blocks are quantized, or None if they are not.
+
+    `fast=true` without `quantize` prefers int8, whose rounding is finer than fp8's.
+    """
     name = settings.quantize or next((option for option in ("int8", "fp8") if option in native), None)
     if name is None:
         return None

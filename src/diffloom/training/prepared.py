@@ -30,7 +30,11 @@ class PreparedRun:
         plan: Plan,
         world: World,
     ) -> None:
-        """`planned` adds the planner's choices. Those are not recorded, so that the config suits other machines."""
+        """Build the run's objective, networks, encoding cache and sample generator, without loading weights.
+
+        `planned` is `settings` with `gradient_checkpointing`, `offload` and `engine` chosen for this machine. Those
+        choices are not recorded, so that the config suits other machines.
+        """
         self.model = model
         self.examples = examples
         self.folder = folder
@@ -48,7 +52,10 @@ class PreparedRun:
 
 
 def _fingerprints(model: Model, settings: Settings) -> dict[str, str]:
-    """Return a key for each component and each LoRA that the run builds on. Checkpoints store these names."""
+    """Return a hash of each model component and each LoRA that the run builds on, to detect changes on resuming.
+
+    Checkpoints store the dictionary's keys, so those must not be renamed.
+    """
     keys = {name: model.fingerprint(name) for name in model.family.required if name not in model.denoisers}
     if settings.lora.init:
         keys["starting adapter"] = remembered_sha256(adapter_file(AdapterChoice.parse(settings.lora.init).path))

@@ -74,7 +74,7 @@ class TrainingReplay:
 
     @contextmanager
     def one_pass(self) -> Iterator[None]:
-        """Enclose one loss and its backward pass."""
+        """Allow a CUDA graph replay within this context, which should cover one loss and its backward pass."""
         self._may_replay = True
         try:
             yield
@@ -118,7 +118,7 @@ class TrainingReplay:
 
     @contextmanager
     def _seeded_by(self, seeds: Tensor | None) -> Iterator[None]:
-        """Let the LoRA's dropout read the graph's own copy of the seeds."""
+        """Within this context, make LoRA dropout read its seeds from `seeds`, the CUDA graph's own input tensor."""
         if self._dropout is None:
             yield
             return

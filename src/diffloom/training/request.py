@@ -161,7 +161,8 @@ def read_train_request(
         parts = values.pop("part", None)
         if not isinstance(parts, dict | None) or not all(isinstance(path, str | None) for path in paths.values()):
             raise InputError(
-                f"in {config}, {', '.join(PATH_KEYS)} should each be one name, and part a mapping of names"
+                f"in {config}, {', '.join(PATH_KEYS)} should each be a single path or name, "
+                "and `part` should map component names to files"
             )
         found = {key: located(path, config) for key, path in paths.items() if path and key != "output"}
         parts = {str(name): located(str(file), config) for name, file in (parts or {}).items()}
@@ -183,7 +184,10 @@ def read_train_request(
 def _read_any_config(
     config: Path, dataset: str | None, output: str | None, overrides: Mapping[str, object], devices: int | None
 ) -> tuple[Translation | None, dict[str, Any]]:
-    """Return a config's values, and the translation that gave them if the config is another trainer's."""
+    """Read a config file of diffloom or of another trainer, such as kohya's scripts.
+
+    Return the `Translation` into diffloom's settings, which is None for a diffloom config, and the values.
+    """
     early = read_settings(None, {key: overrides[key] for key in ("data.ignore", "processes") if key in overrides})
     processes = early.processes if "processes" in overrides else None
     # A launcher such as torchrun puts the number of processes into the environment.
@@ -201,7 +205,10 @@ def _read_any_config(
 
 
 def _with_kept_values(translation: Translation, record: RunRecord | None) -> dict[str, Any]:
-    """Return the translated settings, with the stored values of those that a resumed run keeps."""
+    """Return the settings converted from another trainer's config, keeping a resumed run's stored values.
+
+    The stored values take priority for the keys and sections in the run's `kept_translation`, if it has any.
+    """
     if not record or not record.kept_translation:
         return translation.ours
     kept = {*record.kept_translation, *translation.retranslated}
@@ -214,7 +221,7 @@ def _with_kept_values(translation: Translation, record: RunRecord | None) -> dic
 
 
 def _without_dependents(translated: Mapping[str, Any], overrides: Mapping[str, object]) -> dict[str, Any]:
-    """Drop the translated settings that only made sense with a value that the user has overridden."""
+    """Drop the settings converted from another trainer's config that depend on a value that the user has overridden."""
     changed = [key for key in _DEPENDENTS if key in overrides and overrides[key] != translated.get(key)]
     dropped = {dependent for key in changed for dependent in _DEPENDENTS[key]}
     values = {key: value for key, value in translated.items() if key not in dropped}

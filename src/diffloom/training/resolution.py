@@ -43,7 +43,9 @@ def resolve(asked: Settings, model: Model, dtype: str, ranks: int) -> Settings:
     if encodes_in_steps and settings.conventions != "diffloom" and not settings.was_given("data.tag_orders"):
         settings.data.tag_orders = None
     if settings.data.tag_orders is None and not encodes_in_steps:
-        raise InputError("data.tag_orders=null needs every text encoder to be trained; give a number")
+        raise InputError(
+            "data.tag_orders=null needs every text encoder to be trained; set data.tag_orders to a number, such as 8"
+        )
     trigger = settings.data.trigger
     if trigger or settings.follows.has_plain_trigger:
         settings.sample.prompts = [prompt.replace("[trigger]", trigger or "") for prompt in settings.sample.prompts]
@@ -60,7 +62,10 @@ def resolve(asked: Settings, model: Model, dtype: str, ranks: int) -> Settings:
 
 
 def _as_kohya_for_two_encoders(settings: Settings) -> None:
-    """Apply what kohya's scripts do differently for a model with two text encoders, which a config may not show."""
+    """Adjust `clip_skip` and the LoRA's layers as kohya's scripts do for a model with two text encoders, such as SDXL.
+
+    A kohya config does not always show that its model is one of those.
+    """
     settings.clip_skip = None
     lora = settings.lora
     if lora.targets and {*lora.targets} > {*OUTSIDE_BLOCKS}:
@@ -78,7 +83,10 @@ def _keeps_positions(model: Model) -> bool:
 
 
 def fit_windows(settings: Settings, examples: Examples, model: Model) -> None:
-    """Give the run as many windows of tokens as its longest caption needs, unless it has a limit."""
+    """Replace `data.max_tokens=all` with the number of tokens that the longest caption needs.
+
+    Also set `micro_batch_size=1` where long captions cannot share a forward pass.
+    """
     if settings.data.max_tokens == "all":
         settings.data.max_tokens = Windows.for_all_of(model, (text for text, _ in examples.every_text())).max_tokens
     windows = Windows.of_captions(model, settings)
@@ -91,7 +99,7 @@ def fit_windows(settings: Settings, examples: Examples, model: Model) -> None:
 
 
 def fill_in_counts(settings: Settings, examples: Examples) -> None:
-    """Fill in the numbers that were given in epochs, or as a share."""
+    """Convert the settings given in epochs or as fractions into numbers of steps and of validation images."""
     settings.validation.count = examples.held_out_count
     if lengths := examples.cut_lengths:
         settings.data.frames = lengths
@@ -110,7 +118,10 @@ def fill_in_counts(settings: Settings, examples: Examples) -> None:
 def _refuse_unsuitable(settings: Settings, model: Model) -> None:
     family = model.family
     if model.source.shards:
-        raise InputError(f"{model.source.folder} is a shard folder; train on the original, or `diffloom merge` it")
+        raise InputError(
+            f"{model.source.folder} is a shard folder, with weights split for several GPUs, which cannot be trained; "
+            "train on the original model, or `diffloom merge` it"
+        )
     if not ("text" in model.tasks or needs_first_frames(model)) or model.control_images:
         raise InputError(
             f"{model.source.choice.name} takes a mask or a control image, which a dataset does not give it; "
@@ -130,7 +141,10 @@ def _refuse_unsuitable(settings: Settings, model: Model) -> None:
     if settings.lora.text_encoder and not any(encoder.lora_targets for encoder in family.text_encoders):
         raise InputError(f"{family.title} has no text encoder that can be trained; set lora.text_encoder=false")
     if settings.data.token_limit and not joins_windows(model):
-        raise InputError(f"{family.title} reads a long caption in one piece; leave out data.max_tokens")
+        raise InputError(
+            f"data.max_tokens splits a long caption into chunks, but {family.title} reads a caption in one piece; "
+            "leave out data.max_tokens"
+        )
     check_clip_skip(model, settings.clip_skip)
     check_optimizer(settings)
     extras = {name: f"tracking.to={name}" for name in settings.tracking.to}

@@ -81,7 +81,10 @@ class Sampler:
     def __init__(
         self, model: Model, settings: Settings, world: World, plan: Plan, references: Sequence[Cropped]
     ) -> None:
-        """For an edit or for image-to-video, each prompt takes the next of the `references` as its input image."""
+        """Resolve the sample prompts and check their settings.
+
+        For image editing or image-to-video, each prompt takes the next of the `references` as its input image.
+        """
         self._model = model
         self._settings = settings
         self._world = world
@@ -111,7 +114,7 @@ class Sampler:
         return make_scheduler(self._model, preset=self.preset, stored_changes=self._settings.scheduler_changes)
 
     def _texts_of(self, index: int) -> list[Text]:
-        """Return a prompt and its negative prompt, each with the input image."""
+        """Return the sample prompt at `index` and its negative prompt, each paired with its input image, if any."""
         reference = self._references[index % len(self._references)] if self._references else None
         return [(self.prompts[index].text, reference), (self.prompts[index].negative, reference)]
 

@@ -280,7 +280,7 @@ class SampleSettings(Section):
     @field_validator("prompts", mode="before")
     @classmethod
     def _keep_commas(cls, value: object) -> object:
-        """Take one text as one prompt. Other lists are split at commas."""
+        """Treat a single string as one prompt, instead of splitting it at commas as other list settings do."""
         if isinstance(value, list) and any(isinstance(item, dict) for item in value):
             raise ValueError('give a list of texts, as in ["one: two", "three"]')
         return [value] if isinstance(value, str) else value

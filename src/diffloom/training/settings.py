@@ -136,7 +136,7 @@ class Settings(Section):
 
     @classmethod
     def described(cls, key: str) -> Setting:
-        """Return a setting's help and flags. A field that was declared without a `Setting` has none."""
+        """Return a setting's help text and flags, or an empty `Setting` if its field was declared without one."""
         return next((item for item in cls.by_key()[key].metadata if isinstance(item, Setting)), Setting())
 
     @classmethod
@@ -162,7 +162,7 @@ class Settings(Section):
 
     @property
     def follows(self) -> Conventions:
-        """The details of the trainer that `conventions` names."""
+        """The flags that reproduce the numerical details of the trainer that the `conventions` setting names."""
         return CONVENTIONS[self.conventions]
 
     @property

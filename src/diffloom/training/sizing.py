@@ -99,7 +99,10 @@ class Sizer:
         return self._profile.footprint(name, 1, self._hardware, plan.components[name])
 
     def estimate(self, settings: Settings) -> Estimate[Settings]:
-        """Estimate one variant's memory and time. With `offload` and `max_memory`, as many blocks stay as fit."""
+        """Estimate the peak memory and the time of training with these settings.
+
+        With `offload` and `max_memory`, as many blocks stay on the GPU as fit.
+        """
         hardware = self._hardware
         name = self._denoiser
         plan = resident_training_plan(self._model, settings, hardware)

@@ -1,4 +1,4 @@
-"""The adapter in `lora.init`: what it decides of a run's layers, and the values from which they start."""
+"""Starting from an existing adapter (`lora.init`), which gives the initial weights, and may give layers and ranks."""
 
 from collections.abc import Collection
 from dataclasses import replace

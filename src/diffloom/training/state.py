@@ -52,7 +52,7 @@ class TrainingState:
     def __init__(
         self, trainable: TrainableModel, settings: Settings, world: World, checkpoint: Checkpoint | None
     ) -> None:
-        """Start afresh, or from the checkpoint that the main rank has."""
+        """Load the weights and create the optimizers, for a new run or from a checkpoint that the main rank reads."""
         self._settings = settings
         self._world = world
         self.checkpoint = checkpoint
@@ -121,7 +121,7 @@ class TrainingState:
         return ((name, self.strategy.whole(name, local)) for name, local in tensors.items())
 
     def for_evaluation(self) -> AbstractContextManager[None]:
-        """Return a context in which the networks hold the weights that would be the result, such as their average."""
+        """Return a context in which the networks hold the weights to evaluate and export, such as the EMA weights."""
         return self._schedule_free() if is_schedule_free(self._settings) else self._averaged()
 
     @contextmanager

@@ -44,7 +44,7 @@ class Stepper:
         return micro_batches(batch, self._settings.micro_batch_size, self._ranks.index, self._ranks.size)
 
     def _total(self, losses: Losses, step: int) -> float:
-        """Return the sum of all ranks' losses, or name the examples whose loss is not finite."""
+        """Return the sum of all ranks' losses. If one is not finite, raise an error that names its examples."""
         own = [
             (example.sample.name, loss)
             for examples, values in losses
@@ -60,7 +60,10 @@ class Stepper:
         return DiffloomError(f"{what}; checkpoints are untouched, so check those files, or {remedy}, and resume")
 
     def train(self, updates: Updates) -> dict[str, Any]:
-        """Make one step of the run, and return its metrics. Those of a further learner start with its name."""
+        """Run one training step, and return its metrics.
+
+        The metrics of other weights than the exported ones have a prefix, as in `critic_loss`.
+        """
         step = self._state.step + 1
         row: dict[str, Any] = {"step": step}
         for learner, batch in updates:

@@ -39,7 +39,10 @@ def trained_encoders(model: Model, settings: Settings) -> list[TextEncoderSpec]:
 
 
 def trained_networks(model: Model, settings: Settings) -> dict[str, Network]:
-    """Return the networks that take part in each step, without weights. Only a full fine-tune trains their own."""
+    """Build the denoisers and the trained text encoders, without loading their weights.
+
+    Their own parameters require gradients only if the run trains no adapter.
+    """
     names = *held_denoisers(model, settings), *(encoder.name for encoder in trained_encoders(model, settings))
     return {name: empty_network(model.source, name).requires_grad_(not settings.trains_adapter) for name in names}
 
@@ -66,7 +69,10 @@ class TrainableModel(nn.Module):
         must_compile: bool,
         replayable: bool,
     ) -> None:
-        """`learners` has the name of each set of trained weights, with its factor on the learning rate."""
+        """Build the networks and their adapters. `fill_blocks` loads the weights later.
+
+        `learners` has the name of each set of trained weights, with its factor on the learning rate.
+        """
         super().__init__()
         self.model = model
         self.learners = learners
@@ -135,7 +141,7 @@ class TrainableModel(nn.Module):
 
     @contextmanager
     def using(self, learner: str | None, *, with_helper: bool = True) -> Iterator[None]:
-        """Within this context, the networks compute with one learner's adapter, or with None as the base model."""
+        """Within this context, turn on only the trained adapter named `learner`, or none of them if that is None."""
         before = [(switch, switch.is_on) for switch in self.adapters.switches.values()]
         for name, switch in self.adapters.switches.items():
             switch.is_on = with_helper if name == HELPER else name == learner
@@ -162,7 +168,10 @@ class TrainableModel(nn.Module):
         return groups
 
     def forward(self, work: Callable[[], Any]) -> Any:
-        """Call `work`. Every use of the networks goes through here, since sharding strategies hook this call."""
+        """Call `work`, a function that runs the networks, and return its result.
+
+        Every use of the networks goes through here, since sharding strategies hook this call.
+        """
         return work()
 
     def encode(self, captions: Sequence[str], windows: Windows | None = None) -> Condition:

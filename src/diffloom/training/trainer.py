@@ -18,7 +18,7 @@ class Trainer:
     """Trains a run step by step, and decides when to validate, save, generate samples and stop."""
 
     def __init__(self, run: PreparedRun, state: TrainingState, validation_losses: dict[int, float]) -> None:
-        """`validation_losses` are those of the earlier steps of a resumed run."""
+        """Set up training from the step in `state`. `validation_losses` has a resumed run's earlier ones, by step."""
         self._run = run
         self._settings = run.settings
         self._state = state

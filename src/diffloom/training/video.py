@@ -30,7 +30,10 @@ def resolve_video(settings: Settings, model: Model) -> None:
                 f"{space.temporal_factor}; use {space.nearest_frames(frames)}"
             )
     if needs_first_frames(model) and not _takes_first_frame_alone(model):
-        raise InputError(f"{name} generates between two frames, which diffloom cannot train; use a first-frame model")
+        raise InputError(
+            f"{name} generates a video between two frames, which diffloom cannot train; "
+            "use an image-to-video model that takes only the first frame"
+        )
     if data.masks:
         raise InputError("diffloom cannot weight the loss of a video by a mask; leave out data.masks")
     if len(model.denoisers) > 1:

@@ -30,7 +30,7 @@ _MAX_BYTES_PER_PIXEL = 100_000
 
 @dataclass(frozen=True)
 class Training:
-    """A training run as the planner sees it: the variants that it may choose from, and their estimates."""
+    """The ways to fit a training run into memory, such as offloading, with the estimated memory and time of each."""
 
     model: Model
     settings: Settings
@@ -60,7 +60,10 @@ class Training:
                 )
 
     def candidates(self) -> list[Estimate[Settings]]:
-        """Estimate each variant with its faster engine, up to the first that fits. The later ones are only slower."""
+        """Estimate each combination of gradient checkpointing and offloading, up to the first that fits into memory.
+
+        The later ones are only slower. Each estimate is for the faster of the allowed `engine` values.
+        """
         settings = self.settings
         may_compile = self.hardware.compiles and not settings.deterministic and settings.parallel != "zero3"
         engines = ["auto", "compile"] if may_compile and settings.engine == "auto" else [settings.engine]
@@ -93,7 +96,7 @@ class Training:
                 yield change, replace(self, settings=settings.with_values(values), hardware=hardware, sized_like=like)
 
     def words_for(self, estimate: Estimate[Settings]) -> str:
-        """Return the KEY=VALUE words that make `train` follow an estimate."""
+        """Return the KEY=VALUE arguments that make `diffloom train` use the settings that an estimate was made for."""
         chosen = estimate.choice
         words = [f"{name}={as_typed(getattr(chosen, name))}" for name in ("gradient_checkpointing", "offload")]
         budget = _budget(chosen)  # Without a budget, every block is offloaded.
@@ -115,7 +118,10 @@ def _is_ample(model: Model, settings: Settings, hardware: Hardware) -> bool:
 
 
 def follow_plan(model: Model, settings: Settings, world: World, *, has_priors: bool) -> tuple[Settings, Plan]:
-    """Plan a run on the main rank. Return the settings with the planner's choices, and the plan."""
+    """Choose `gradient_checkpointing`, `offload` and `engine` on the main rank, so that the run fits into memory.
+
+    Return the settings with those filled in, and the plan of how each network is loaded.
+    """
     hardware = Hardware.of_ranks(world, settings.dtype, _budget(settings))
     chosen = None
     training = Training(model, settings, hardware, has_priors)

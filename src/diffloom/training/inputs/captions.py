@@ -20,7 +20,7 @@ from diffloom.training.settings import Settings
 
 
 def lines_of(sample: Sample, settings: Settings, trigger: str | None) -> list[str]:
-    """Return the captions that a sample can get, with the trigger and before any shuffling."""
+    """Return an image's alternative captions, with the trigger word added and before any tag shuffling."""
     lines = sample.lines if settings.data.captions == "lines" and sample.lines else (sample.caption,)
     if settings.follows.has_plain_trigger:
         return [_with_plain_trigger(line, settings.data.trigger or "", adds=bool(trigger)) for line in lines]
@@ -28,7 +28,10 @@ def lines_of(sample: Sample, settings: Settings, trigger: str | None) -> list[st
 
 
 def _with_plain_trigger(caption: str, trigger: str, *, adds: bool) -> str:
-    """Return a caption as ai-toolkit encodes it. Encoders that are language models notice its extra spaces."""
+    """Add the trigger word to a caption, and a space after each comma, exactly as ai-toolkit does.
+
+    The extra spaces matter to text encoders that are language models.
+    """
     caption = caption.replace(",", ", ").replace("[trigger]", trigger).replace("[name]", trigger)
     return f"{trigger} {caption}" if adds and trigger not in caption else caption
 
@@ -42,7 +45,10 @@ def _with_trigger(caption: str, trigger: str) -> str:
 
 
 def varied(caption: str, variant: int, data: Data, seed: int, trigger: str | None) -> str:
-    """Return one variant of a caption, with its tags shuffled or dropped. Stored runs depend on these numbers."""
+    """Return one variant of a caption, with its comma-separated tags shuffled or dropped.
+
+    Existing runs only resume identically if the random numbers used here stay the same.
+    """
     tags = [tag.strip() for tag in caption.split(",") if tag.strip()]
     kept = data.keep_tags + 1 if tags[:1] == [trigger] else data.keep_tags
     if not (data.tag_dropout or (data.shuffle_tags and len(tags) - kept > 1)):
@@ -76,7 +82,7 @@ def _too_long(model: Model, texts: Sequence[tuple[str, str]]) -> list[str]:
 
 
 def check_lengths(model: Model, samples: Sequence[Sample], settings: Settings, trigger: str | None) -> None:
-    """Refuse captions whose ends the model would never see, unless a limit was chosen."""
+    """Refuse captions that are too long for the text encoder, or only warn if the user changed `data.max_tokens`."""
     limit = settings.data.max_tokens
     if not samples or (limit == "all" and joins_windows(model)):
         return
@@ -91,7 +97,11 @@ def check_lengths(model: Model, samples: Sequence[Sample], settings: Settings, t
             "shorten them, or set data.max_tokens=null to train without their ends"
         )
     if names:
-        log.warning("data.max_tokens cuts off the captions of %d image(s): %s", len(names), some_of(names))
+        log.warning(
+            "data.max_tokens cuts off the captions of %d image(s): %s; raise it to train on their ends",
+            len(names),
+            some_of(names),
+        )
 
 
 def check_captions(model: Model, samples: Sequence[Sample], settings: Settings) -> None:

@@ -60,7 +60,10 @@ class Encodings:
         plan: Plan,
         merged: Updates,
     ) -> None:
-        """`encoders` are the text encoders that stay frozen. `merged` has the LoRAs to merge into them."""
+        """Set up the cache's folder and keys, without encoding anything yet.
+
+        `encoders` are the text encoders that stay frozen. `merged` has the LoRAs to merge into them.
+        """
         self._model = model
         self._encoders = encoders
         self._vae = model.family.autoencoder

@@ -1,4 +1,4 @@
-"""What each step trains on, as a pure function of the seed, the step and the place in the batch.
+"""Building each step's batch, as a pure function of the seed, the step and the index in the batch.
 
 Nothing here knows of ranks or keeps a position, which is why a run can resume anywhere, on any
 number of devices.
@@ -59,7 +59,7 @@ class Example:
 
     @property
     def kind(self) -> tuple[tuple[int, int], int, int]:
-        """The size, length and expert, in which the examples of one forward pass must agree."""
+        """The image size, frame count and denoiser index, which all examples in one micro-batch must share."""
         return self.crop.size, self.sample.frames, self.expert
 
     @property
@@ -68,7 +68,10 @@ class Example:
 
 
 def reference_of(sample: Sample, crop: Crop) -> Cropped | None:
-    """Return a sample's reference, cropped as the sample is if it has that shape."""
+    """Return the reference image of an editing example with its crop, or None if there is no reference.
+
+    A reference with the target image's aspect ratio gets the same crop. Any other is cropped at its centre.
+    """
     if (reference := sample.reference) is None:
         return None
     is_alike = have_one_shape(reference.size, sample.size)
@@ -89,7 +92,10 @@ class Examples:
         stride: int,
         multiple: int | None = None,
     ) -> None:
-        """`stride` and `multiple` are those of the model's latents."""
+        """Hold out the validation images, and sort the others and the class images (`priors`) into size buckets.
+
+        Bucket sizes are `stride` pixels apart, and multiples of `multiple`. Both come from the model's latents.
+        """
         self._settings = settings
         self._prior_data = settings.data.model_copy(update=settings.prior.own)
         self._grid = BucketGrid(stride, multiple or stride, settings.data.buckets, settings.data.enlarge)
@@ -128,7 +134,9 @@ class Examples:
         )
 
     def _at_each_size(self, samples: Sequence[Sample]) -> list[Sample]:
-        """Repeat each sample for every resolution that it fills, and every cut of a video. All get the smallest size.
+        """Repeat each sample for every training resolution that it is large enough for, and every segment of a video.
+
+        Every sample is used at the smallest resolution, however small it is.
 
         Other trainers use a sample at all of its folder's resolutions.
         """
@@ -150,7 +158,7 @@ class Examples:
         return sample.crop((sample.resolutions or self._settings.resolutions)[-1], self._grid, position, flip)
 
     def _shuffle_epoch(self, epoch: int) -> list[list[list[Sample]]]:
-        """Return the groups of samples that make up each step. The groups of a step weigh the same.
+        """Shuffle one epoch, and return each step's samples, in groups that count equally in the step's loss.
 
         Batches are full and of one bucket each, then mixed ones take what is left, so that every image is used.
         With `data.bucket_batch`, what is left of each bucket is a short group, as in kohya's scripts.
@@ -206,7 +214,10 @@ class Examples:
         )
 
     def _for_experts(self, examples: list[Example]) -> list[Example]:
-        """Repeat the examples for each trained expert, which learns from all of them at its own noise levels."""
+        """Repeat the examples for each trained denoiser of a two-expert model, such as Wan 2.2.
+
+        Each expert learns from all the examples, at its own noise levels.
+        """
         return [
             replace(example, weight=example.weight / len(self._experts), expert=expert)
             for expert in self._experts
@@ -214,7 +225,7 @@ class Examples:
         ]
 
     def _augment(self, sample: Sample, step: int, place: int, weight: float) -> Example:
-        """Choose the seed, the crop and the caption for one place in a step's batch."""
+        """Choose the seed, the crop and the caption for the entry at index `place` of a step's batch."""
         random = self._random(_AUGMENTATION, step, place)
         seed = _seed_from(random)
         crop, dropout, line, order = random.random_sample(4)
@@ -235,11 +246,11 @@ class Examples:
         return None if id(sample) in self._prior_ids else self._settings.data.trigger
 
     def _dropped(self, sample: Sample) -> str:
-        """Return what is left of a caption that is dropped."""
+        """Return the caption to use under caption dropout: empty, or the trigger word with `data.keep_trigger`."""
         return (self._trigger(sample) or "") if self._settings.data.keep_trigger else ""
 
     def lines(self, sample: Sample) -> list[str]:
-        """Return the captions that a sample can get, with its trigger."""
+        """Return an image's alternative captions, with its trigger word added."""
         return lines_of(sample, self._settings, self._trigger(sample))
 
     def _varied(self, sample: Sample, line: str, order: int) -> str:
@@ -296,7 +307,7 @@ def read_examples(model: Model, data: str, settings: Settings) -> Examples:
     stills = [sample.name for sample in (*samples, *priors) if sample.frames == 1]
     if stills and needs_first_frames(model):
         raise InputError(
-            f"this model is given a video's first frame, so it can learn nothing from one frame: {some_of(stills)}; "
+            f"this image-to-video model is given the first frame, so it cannot learn from stills: {some_of(stills)}; "
             "leave out the stills, and give data.frames a length above 1"
         )
     check_captions(model, samples, settings)
@@ -347,7 +358,7 @@ def _in_pieces(items: list[Item], size: int) -> list[list[Item]]:
 
 
 def _group_size(sample: Sample, largest: int) -> int:
-    """Return how many samples of a bucket go together. A dataset of another trainer may have a smaller batch."""
+    """Return the batch size for an image's bucket: `largest`, or a smaller one from another trainer's dataset file."""
     return min(largest, (sample.bucketing and sample.bucketing.batch_size) or largest)
 
 
@@ -362,7 +373,7 @@ def _seed_from(random: np.random.RandomState) -> int:
 
 
 def micro_batches(batch: Sequence[Example], size: int, rank: int, ranks: int) -> list[list[Example]]:
-    """Return one rank's forward passes for a batch, each with examples of one shape.
+    """Split a batch into micro-batches of one shape each, and return those that one rank runs.
 
     Sharded strategies need every rank to make the same number, so a short list is filled with passes
     that weigh nothing.

@@ -50,7 +50,7 @@ def read_prompt_examples(
         prompts = read_prompts(path)
         side = settings.resolutions[-1]
         if any(prompt != Prompt(prompt.text, size=prompt.size) for prompt in prompts):
-            log.warning("of the columns in %s, only the prompts and the shapes of their sizes are used", path)
+            log.warning("only the prompts and the aspect ratios in %s are used; its other columns are ignored", path)
         shapes = (parse_size(prompt.size) if prompt.size else (1, 1) for prompt in prompts)
         samples = [
             Sample(_NoImage(f"prompt {number}"), prompt.text, (width * side, height * side), f"{width}x{height}")

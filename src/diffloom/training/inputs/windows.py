@@ -17,7 +17,10 @@ from diffloom.training.settings import Settings
 
 @dataclass(frozen=True)
 class Windows:
-    """How long texts are split for encoding. Without `max_tokens` they are cut off, as by the stock pipeline."""
+    """How long texts are split into windows: chunks of tokens that each fit the text encoder.
+
+    Without `max_tokens`, long texts are truncated, as by the diffusers pipeline.
+    """
 
     max_tokens: int | None = None
     is_fixed: bool = False
@@ -25,14 +28,14 @@ class Windows:
 
     @classmethod
     def of_captions(cls, model: Model, settings: Settings) -> "Windows":
-        """Return the windows in which a run's captions are read."""
+        """Return how a run's captions are split into chunks of tokens for the text encoders."""
         if settings.follows.has_fixed_windows and joins_windows(model):
             return cls(settings.data.token_limit or 1, is_fixed=True)
         return cls(settings.data.token_limit)
 
     @classmethod
     def for_all_of(cls, model: Model, texts: Iterable[str]) -> "Windows":
-        """Return the windows that read these texts whole, if the model can join several."""
+        """Return a token limit that truncates none of these texts, if the model can join chunks of tokens."""
         most = None
         distinct = set(texts)
         for encoder in model.family.text_encoders if distinct and joins_windows(model) else ():
@@ -68,7 +71,7 @@ class Windows:
         return condition
 
     def _joined(self, outputs: Tensor) -> Tensor:
-        """Join the states of one text's windows. Of a pooled output, the first window's counts."""
+        """Concatenate the hidden states of one text's token chunks. For a pooled output, return the first chunk's."""
         if outputs.ndim < 3:
             return outputs[0]
         if self.is_fixed:  # Only the first start token and the last end token stay.
@@ -76,7 +79,10 @@ class Windows:
         return outputs.flatten(0, 1)
 
     def with_same_length(self, condition: Condition) -> Condition:
-        """Repeat the states of an encoder whose tokenizer needed fewer windows than another's."""
+        """Repeat the text encoders' hidden states up to a common sequence length.
+
+        The lengths differ when one tokenizer needed fewer windows for a text than another.
+        """
         if not self.max_tokens:
             return condition
         length = math.lcm(*(tensor.shape[1] for tensor in condition.values() if tensor.ndim == 3))
@@ -103,6 +109,9 @@ def _fixed_windows(text: str, tokenizer: Tokenizer, count: int) -> list[list[int
 
 
 def stacked(rows: Sequence[Tensor]) -> Tensor:
-    """Stack texts' states. Repeating the shorter ones leaves attention, and so each text's loss, as it is."""
+    """Stack text embeddings of different lengths into a batch, by repeating each up to a common length.
+
+    Unlike padding, repeating does not change the result of attention, and so not the loss either.
+    """
     length = math.lcm(*map(len, rows))
     return torch.stack([torch.cat([row] * (length // len(row))) for row in rows])

@@ -62,7 +62,10 @@ def write_summary(run: RunFolder, step: int) -> None:
 
 @functools.cache
 def _notice(reason: str, width: int) -> Image.Image:
-    """Return a line of text in place of the curves, and log it. The cache keeps it from being logged at each save."""
+    """Render the reason why there are no loss curves as an image, and log it.
+
+    The cache keeps it from being logged at each save.
+    """
     log.warning("summary.png has no curves: %s", reason)
     notice = Image.new("RGB", (width, 40), "white")
     ImageDraw.Draw(notice).text((12, 12), reason, "black")

@@ -164,7 +164,10 @@ class Denoising(Objective[DenoisingSettings]):
         )
 
     def _shift(self, shape: torch.Size) -> float:
-        """Return the shift of the noise levels for a latent of this shape. None and `drawing` mean generation's."""
+        """Return the timestep shift for a latent of this shape.
+
+        If `timesteps.shift` is None or `drawing`, it is the shift that the model uses for generation.
+        """
         shift = self.settings.timesteps.shift
         if shift is None or shift == "drawing":
             if not self._flow:

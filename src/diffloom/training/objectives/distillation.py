@@ -90,7 +90,9 @@ def matching_losses(
     at: Level,
     anchor: Anchor | None = None,
 ) -> Tensor:
-    """Return each example's loss for the student's step between the last two of `steps`.
+    """Return each example's distribution-matching loss for the student, or its denoising loss for the critic.
+
+    The loss is for the student's step between the last two noise levels in `steps`.
 
     The first of `noises` is the student's input. The second takes that step's result on to `at`, where it is judged.
     """
@@ -159,7 +161,10 @@ class Distillation(Objective[DistillationSettings]):
         sampling = _teachers_sampling(settings, model)
         fill_in_defaults(settings, model, sampling)
         if settings.teacher.negative and not runs_both_branches(model, sampling):
-            raise InputError("this teacher has no second guidance branch to steer with; leave out teacher.negative")
+            raise InputError(
+                "a negative prompt needs classifier-free guidance, and this teacher runs no second guidance branch; "
+                "leave out teacher.negative"
+            )
         student = settings.student
         if flow := model.family.flow:
             shape = torch.Size(model.latent_space.shape(settings.resolutions[-1], settings.resolutions[-1]))
@@ -277,7 +282,7 @@ class Distillation(Objective[DistillationSettings]):
         return self._level_above(lowest, _MARGIN + (1 - 2 * _MARGIN) * torch.rand((), generator=generator).item())
 
     def _level_above(self, lowest: Level, share: float) -> Level:
-        """Return the level that lies this share of the way from `lowest` to pure noise, in the scheduler's spacing."""
+        """Return the noise level at `share` of the way from `lowest` to pure noise, in the scheduler's spacing."""
         shift = self.settings.student.shift
         if not shift:
             return self._diffusion.level(float(lowest.time + share * (self.steps[0].time - lowest.time)))

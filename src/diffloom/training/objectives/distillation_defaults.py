@@ -33,7 +33,7 @@ def _batch_size(settings: DistillationSettings, model: Model) -> int:
 
 
 def _guidance(settings: DistillationSettings, model: Model, usual: Sampling) -> float | None:
-    """Return the pipeline's guidance for four steps or more, and half as much for each step less.
+    """Return the teacher's guidance scale. By default it is the pipeline's, halved for each student step below four.
 
     A sampler spreads guidance over many steps, but a student learns its full effect. One that must decide everything
     at once is driven to a few colours by that. DMD2 distils SD 1.5 to one step at 1.75, in place of 7.5.
@@ -46,7 +46,10 @@ def _guidance(settings: DistillationSettings, model: Model, usual: Sampling) -> 
 
 
 def fill_in_defaults(settings: DistillationSettings, model: Model, sampling: Sampling) -> None:
-    """Fill in what neither the user nor a stored run has given. `sampling` is the teacher's."""
+    """Set the model-dependent defaults for distillation, such as the learning rate and batch size, in `settings`.
+
+    Values from the user or a resumed run are kept. `sampling` has the teacher's generation settings.
+    """
     settings.teacher.guidance = _guidance(settings, model, sampling)
     if not settings.was_given("steps"):
         settings.steps = max(settings.steps, _STEPS_FOR_ONE // settings.student.steps)

@@ -90,7 +90,8 @@ class DistillationSettings(Settings):
     def _check_lora(self) -> Self:
         if self.teacher.adapters and self.lora.init:
             raise InputError.about(
-                "an earlier result already includes $lora, and lora.init would add it twice; leave out one of the two"
+                "a LoRA from an earlier distillation already includes $lora, so starting from one with lora.init "
+                "would add it twice; leave out one of the two"
             )
         if self.method != "lora":
             raise InputError("distilling trains a plain LoRA; leave out method")

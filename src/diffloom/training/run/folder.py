@@ -80,7 +80,7 @@ class RunFolder:
         return self.samples / f"step-{step:06}-{index}.png"
 
     def tidy(self, settings: Settings, step: int) -> None:
-        """Copy the adapters out of the checkpoints, update `best.safetensors`, and only then prune.
+        """Copy the adapters to keep out of the checkpoints, update `best.safetensors`, then delete old checkpoints.
 
         A kill may interrupt this at any point without losing an adapter.
         """

@@ -33,7 +33,7 @@ _VARIABLE = "BASE_MODEL"
 
 
 def write_model_card(run: RunFolder, about: Publication, sampler: Sampler, record: RunRecord, step: int) -> None:
-    """Write the model card for the weights of `step`. `record` is the last checkpoint's."""
+    """Write the run's `README.md`, describing the weights of `step`. `record` comes from the last checkpoint."""
     samples = {run.sample_path(step, index): prompt.text for index, prompt in enumerate(sampler.prompts)}
     gallery = {f"samples/{path.name}": printable(prompt) for path, prompt in samples.items() if path.exists()}
     origin = f"[{about.hub_id}](https://huggingface.co/{about.hub_id})" if about.hub_id else _code(about.base)

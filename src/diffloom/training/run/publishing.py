@@ -33,7 +33,7 @@ _RENAMABLE = (
 
 
 def shared_settings(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the flat settings that decide the result, with the values of the private ones hidden."""
+    """Return the settings to publish with the weights: those that affect training, with private values hidden."""
     schemas = map(settings_class, objective_names())
     private = {key for schema in schemas for key in schema.by_key() if schema.described(key).is_private}
     return {
@@ -44,7 +44,10 @@ def shared_settings(values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def without_private(header: Mapping[str, str]) -> dict[str, str]:
-    """Return the header of an adapter that diffloom trained, without file names or a trigger that nobody chose."""
+    """Return a trained adapter's safetensors metadata without private values.
+
+    Those are file names, and a trigger word that the user did not choose.
+    """
     cleaned = dict(header)
     record = read_training_record(header, "being exported")
     record["settings"] = shared_settings(record.get("settings", {}))
@@ -103,7 +106,9 @@ class Publication:
         return self.hub_id or self.own_name
 
     def renamed(self, header: Mapping[str, str], adapter: Path) -> dict[str, str] | None:
-        """Return an earlier adapter's header with the present title, trigger and base model, or None if it has them.
+        """Return an earlier adapter's metadata updated to the current title, trigger word and base model.
+
+        Return None if there is nothing to update.
 
         An adapter is not rewritten needlessly, because images record its hash.
         """

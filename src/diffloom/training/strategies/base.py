@@ -33,7 +33,7 @@ class Strategy(ABC):
 
     @abstractmethod
     def evaluate(self, work: Work) -> Any:
-        """Call `work`, which uses the networks, without gradients."""
+        """Call a function that runs the networks, with gradients turned off, and return its result."""
 
     @abstractmethod
     def local_weights(self) -> dict[str, Tensor]:

@@ -35,7 +35,10 @@ class TorchStrategy(Strategy):
     def __init__(
         self, trainable: TrainableModel, blocks: Iterable[nn.Module], settings: Settings, world: World
     ) -> None:
-        """Iterating over `blocks` loads their weights."""
+        """Load each block's weights, shard them if the strategy does, and create the optimizers.
+
+        Iterating over `blocks` is what loads their weights.
+        """
         for block in blocks:
             self._shard(block, world)
         self._trainable = trainable

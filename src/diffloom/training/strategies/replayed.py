@@ -61,7 +61,10 @@ class _ReplayedAdam:
         return graph
 
     def _step(self, *, capturable: bool) -> None:
-        """Step with the rates on the GPU. The kernels are the same either way, but torch checks `capturable`."""
+        """Run the optimizer's step with its learning rates as GPU tensors, so that a CUDA graph can record it.
+
+        The kernels are the same with or without `capturable`, but torch checks that flag.
+        """
         groups = self._optimizer.param_groups
         before = [{"lr": group["lr"], "capturable": group["capturable"]} for group in groups]
         for group, rate in zip(groups, self._rates, strict=True):
