@@ -52,7 +52,7 @@ def _with_options(keywords: type[Keywords]) -> Callable[[Function], Function]:
 @_with_options(_LoadKeywords)
 @explaining_imports()
 def load(model: PathLike, *, task: str | None = None, controlnet: Any = None, **components: Any) -> Any:
-    """Return the model's stock diffusers pipeline, with optimized and possibly split components.
+    """Load a model as a stock diffusers pipeline, whose components are optimized and may be split across devices.
 
     With a `split`, every rank of a `torchrun` job calls this function, and then the pipeline. A `device` with an index
     is this rank's own. `max_memory` leaves room for one image of the native size.

@@ -12,17 +12,17 @@ Spelling = Callable[[str], str]
 
 
 def as_keyword(field: str) -> str:
-    """Spell a field as a Python keyword."""
+    """Return an option's name as an error message shows it to a Python caller, in backticks."""
     return f"`{field}`"
 
 
 def as_flag(field: str) -> str:
-    """Spell a field as a command-line option."""
+    """Return an option's name as a command-line flag, such as `--batch-size` for `batch_size`."""
     return "--" + field.replace("_", "-")
 
 
 class Message:
-    """Text that names fields of a request, which each front end spells in its own way.
+    """Message text that mentions options, whose names are shown as CLI flags, Python keywords or HTTP fields.
 
     In `Message("$steps is {value}; lower $count", value=0)`, `$name` is a field and `{name}` is a value. The template
     must be a constant, so that users' text stays text. A value may be another message or a `DiffloomError`.
@@ -47,7 +47,7 @@ class Message:
 
     @classmethod
     def from_parts(cls, parts: Iterable[tuple[str, bool]]) -> "Message":
-        """Build a message from its `parts`. One part that is a field names a field that is not known in advance."""
+        """Build a message from `(text, is_field)` pairs, which lets it mention an option that is chosen at run time."""
         message = cls()
         message.parts = list(parts)
         return message
@@ -59,7 +59,7 @@ class Message:
         return cls.from_parts(parts[1:])
 
     def spelled(self, spell: Spelling) -> str:
-        """Return the text with a front end's names for the fields."""
+        """Return the message as a string, with each option's name formatted by `spell`, such as `as_flag`."""
         return "".join(spell(text) if is_field else text for text, is_field in self.parts)
 
     def __str__(self) -> str:
@@ -67,7 +67,7 @@ class Message:
 
 
 def field_named(name: str) -> Message:
-    """Return a field's name as a value for a message."""
+    """Wrap an option's name in a `Message`, so that it is shown as a flag or a keyword, as `$name` would be."""
     return Message.from_parts([(name, True)])
 
 
@@ -83,7 +83,7 @@ class DiffloomError(Exception):
 
     @property
     def message(self) -> Message:
-        """The message, with its fields still unspelled."""
+        """The error's text as a `Message`, whose option names are not yet formatted as flags or keywords."""
         return self.args[0] if self.args and isinstance(self.args[0], Message) else Message("{text}", text=str(self))
 
 

@@ -52,11 +52,11 @@ _IMAGES_PER_STAGE = 4
 
 
 class Recorded(Option):
-    """An option that changes the image. The image's record stores it under its keyword, and `like` repeats it."""
+    """Marks an option as one that changes the image, so that the image's metadata stores it and `--like` repeats it."""
 
 
 def recorded_fields(request_class: type) -> list[str]:
-    """Return the names of a dataclass's `Recorded` options."""
+    """Return the names of a dataclass's options that are stored in an image's metadata."""
     return [name for name, option in options_of(request_class).items() if isinstance(option, Recorded)]
 
 
@@ -124,7 +124,7 @@ class Split:
         return math.prod(self.degrees.values())
 
     def require_ranks(self, ranks: int | None, origin: str = "") -> None:
-        """Refuse a number of processes that does not match this split. `origin` starts the message."""
+        """Refuse a number of processes that does not match this split. `origin` is a prefix for the error message."""
         if ranks not in (None, self.ranks):
             raise InputError(
                 f"{origin}the split {self} needs {self.ranks} device(s), but this job has {ranks}; "
@@ -225,7 +225,7 @@ Strength = Annotated[
 
 @dataclass(frozen=True)
 class Prompt:
-    """A prompt, with the settings that its own row in a file gives it."""
+    """The text of one prompt, with any settings of its own, such as those from its row in a prompt file."""
 
     text: str
     negative: Negative = None
@@ -247,7 +247,9 @@ class Prompt:
         check_values(self, name_of=str)  # They are a table's columns, and no flags.
         for text in (self.text, self.negative or ""):
             if len(text) > MAX_PROMPT_LENGTH:
-                raise InputError(f"a prompt has {len(text):,} characters; the limit is {MAX_PROMPT_LENGTH:,}")
+                raise InputError(
+                    f"a prompt has {len(text):,} characters; the limit is {MAX_PROMPT_LENGTH:,}, so shorten it"
+                )
             if re.search("[\ud800-\udfff]", text):
                 raise InputError(
                     f"the prompt {text[:60]!r} has a character that is not valid Unicode; write it in UTF-8"
@@ -460,7 +462,10 @@ class LoadOptions:
         return take(cls, LoadKeywords.from_keywords(**keywords).given())
 
     def ranks_of(self, split: Split, ranks: int | None) -> Split:
-        """Return the part of a split that needs processes. ONNX stages share one, unless there is a rank for each."""
+        """Return the split without the axes that need no process of their own.
+
+        ONNX stages run in one process, unless the job has a rank for each.
+        """
         if self.engine == "onnx" and ranks != split.ranks:
             return replace(split, stages=1)
         return split

@@ -33,7 +33,10 @@ _EXPECTED = {
 
 @dataclass(frozen=True, eq=False)
 class Option:
-    """A field's help and valid values, for `Annotated`. A range or choices apply to each item of a list or mapping."""
+    """The help text and valid values of an option, attached to its field with `Annotated`.
+
+    A range or choices apply to each item of a list or mapping.
+    """
 
     help: str = ""
     """`$name` in it is another field."""
@@ -57,7 +60,7 @@ class Option:
     """Turns the value that was given into the dataclass's field."""
 
     def described(self, spell: Spelling = as_keyword) -> str:
-        """Return the help with a front end's names for the fields that it mentions."""
+        """Return the help text, with each `$option` in it formatted by `spell`, as a flag or a keyword."""
         return re.sub(r"\$(\w+)", lambda match: spell(match[1]), self.help)
 
     def remedy_for(self, value: object) -> str | None:
@@ -130,7 +133,7 @@ class Schema(BaseModel):
 
     @classmethod
     def shown_default(cls, name: str) -> object:
-        """Return what help says of an option that is not given. It is false if there is nothing to say."""
+        """Return the default that `--help` shows for an option, or a false value if it shows none."""
         field = cls.model_fields[name]
         return cls.options()[name].unset or (not field.is_required() and field.default)
 
@@ -168,7 +171,10 @@ class Keywords(Schema):
 
 
 class Job(Keywords):
-    """The base of the job descriptions. Each subclass adds its `kind`, as a `Literal` with a default."""
+    """The base class of a command's options when they are stored as a JSON job, such as a `generate` or `train` job.
+
+    Each subclass adds its `kind`, as a `Literal` with a default.
+    """
 
     version: int = 1
 
@@ -191,7 +197,7 @@ Repeatable = Annotated[list[T], BeforeValidator(_as_list)]
 
 
 def input_error(error: ValidationError, schema: type[BaseModel], origin: str = "") -> InputError:
-    """Turn pydantic's first complaint into an error that names the field, its value and what to give.
+    """Turn pydantic's first validation error into an `InputError` that names the field, its value and what to give.
 
     A field of `Keywords` is spelled by the front end. Any other is named by its dotted key, such as `lora.rank`.
     `origin` follows the name, as " in run.yaml" does.
@@ -273,7 +279,7 @@ def keywords_of(*request_classes: type, only: Collection[str] | None = None, wit
 
 
 def take(request_class: type[T], given: dict[str, Any], **others: Any) -> T:
-    """Build a dataclass from validated keywords, which are removed from `given`, and from its `others` fields."""
+    """Build a dataclass from the validated options in `given`, and remove those options. `others` sets more fields."""
     for name, option in options_of(cast(type, request_class)).items():
         value = given.pop(str(option.keyword), None)
         if value is not None:

@@ -1,4 +1,7 @@
-"""Preparing a benchmark: measuring the machine, and choosing the cases. Bad input is refused before any case runs."""
+"""Preparing a benchmark: measuring the machine, and choosing the workloads (cases) to time.
+
+Bad input is refused before anything is timed.
+"""
 
 from pathlib import Path
 from typing import Any
@@ -57,7 +60,7 @@ def prepare(options: BenchmarkOptions, scratch: Path) -> tuple[dict[str, Any], l
 
 
 def _case(part: str, choice: ModelChoice, architecture: str | None, options: BenchmarkOptions) -> Case:
-    """Fix every setting of one case, from the options, the architecture's usual job and the model's defaults."""
+    """Build one benchmark workload, with its settings from the options, the architecture's job or the model."""
     model = Model.open(choice)  # Any download happens here, and so is not timed.
     model.require_complete()
     if architecture:

@@ -1,4 +1,4 @@
-"""`diffloom benchmark`: measuring each side of each case in a process of its own, and logging the results.
+"""`diffloom benchmark`: timing each implementation on each workload in a new process, and logging the results.
 
 A case is one task on one model, and a side is one implementation of it. This module imports no torch.
 """
@@ -20,7 +20,7 @@ _CORES_FOR_IMPORTING_AHEAD = 8
 
 
 def benchmark(options: BenchmarkOptions) -> dict[str, Any]:
-    """Run the benchmark and return its report, which is `ok` unless one of diffloom's own sides failed."""
+    """Run the benchmark and return its report, which is `ok` unless one of diffloom's own runs failed."""
     if options.profile:
         options.profile.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="diffloom-") as scratch, Workers() as workers:
@@ -33,7 +33,7 @@ def benchmark(options: BenchmarkOptions) -> dict[str, Any]:
 
 
 def _run_case(case: Case, options: BenchmarkOptions, workers: Workers, peak_flops: float) -> dict[str, Any]:
-    """Measure every side of a case, check each against the reference, and return the case's part of the report."""
+    """Time every implementation on one workload, measure their numerical errors, and return that part of the report."""
     started = time.perf_counter()
     described = {name: value for name, value in vars(case).items() if name not in ("model", "device", "dtype")}
     log.info("%s", report.case_heading(described))
@@ -67,7 +67,7 @@ def _run_side(case: Case, side: str, options: BenchmarkOptions, workers: Workers
 
 
 def _add_speedups(results: list[SideResult]) -> None:
-    """Set each result's speedup over the fastest side that is not diffloom's."""
+    """Set each result's speedup over the fastest baseline, such as stock diffusers."""
     baselines = [result.seconds for result in results if result.seconds and not result.side.startswith("diffloom")]
     for result in results:
         if baselines and result.seconds:
@@ -77,7 +77,10 @@ def _add_speedups(results: list[SideResult]) -> None:
 def _add_errors_and_shares(
     case: Case, results: list[SideResult], workers: Workers, scratch: Path, peak_flops: float
 ) -> str | None:
-    """Set each result's error and share of the peak from the reference run, or return why that could not run."""
+    """Fill in each result's numerical error, its FLOPs, and the share of the device's peak FLOP/s that it reached.
+
+    These come from repeating its recorded denoiser call in higher precision. If that could not run, return the reason.
+    """
     folders = {result.side: scratch / result.side for result in results}
     try:
         checked = workers.run("diffloom.benchmarking.reference:check_calls", case, folders)

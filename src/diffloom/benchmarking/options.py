@@ -1,4 +1,4 @@
-"""The options of `diffloom benchmark`, and its cases and results. This module imports no torch."""
+"""The options of `diffloom benchmark`, and the classes of its workloads and results. This module imports no torch."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -69,7 +69,7 @@ class BenchmarkOptions(_ModelOptions):
         for part in self.part or ():
             if not self.sides_of(part):
                 raise InputError.about(
-                    "$side names nothing that {part} compares; choose from {sides}",
+                    "$side names no implementation that the {part} benchmark compares; choose from {sides}",
                     part=part,
                     sides=", ".join(SIDES[part]),
                 )
@@ -77,13 +77,16 @@ class BenchmarkOptions(_ModelOptions):
             require_writable_folder(self.profile)
 
     def sides_of(self, part: str) -> list[str]:
-        """Return the sides to time for one part of the benchmark."""
+        """Return the names of the implementations to time for `part`, which is `generate`, `train` or `serve`."""
         return [side for side in SIDES[part] if not self.side or side in self.side]
 
 
 @dataclass(frozen=True)
 class Case:
-    """One part of the benchmark on one model, with every setting fixed, so that all sides do the same work."""
+    """One benchmark workload: generating, training or serving with one model.
+
+    Every setting is fixed, so that all the compared implementations (the sides) do the same work.
+    """
 
     part: str
     name: str
@@ -109,7 +112,10 @@ class Case:
 
 @dataclass
 class SideResult:
-    """The measurements of one side of a benchmark case. Times and FLOPs are for one image or one training step."""
+    """The measurements of one implementation, such as stock diffusers, on one benchmark workload.
+
+    Times and FLOPs are for one image or one training step.
+    """
 
     side: str
     status: Literal["ok", "skipped", "failed"] = "ok"

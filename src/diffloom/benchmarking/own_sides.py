@@ -1,4 +1,4 @@
-"""diffloom's sides of the benchmark: the real `generate`, `train` and `serve` jobs, run until the stopwatch raises.
+"""Benchmarking diffloom itself: its real `generate`, `train` and `serve` jobs, run until the stopwatch ends them.
 
 The planner is told of a long job, since the time that counts here is that of a warm one.
 """
@@ -34,7 +34,10 @@ _UNTIMED_ROUNDS = 10
 
 
 def _load_options(case: Case, fast: bool) -> LoadOptions:
-    """Return a case's load options. The step cache stays off, since what it skips depends on trained weights."""
+    """Return the options with which diffloom loads the model for a benchmark.
+
+    The step cache stays off, since what it skips depends on trained weights.
+    """
     return LoadOptions(device=case.device, dtype=case.dtype, engine=case.engine, fast=fast, step_cache=0)
 
 
@@ -97,7 +100,7 @@ class _Server:
             from diffloom.serving import job  # Only this part needs the web libraries.
 
             job.serve(self._model.choice, self._model.options, self._model, [], self._settings)
-            raise DiffloomError("the server has stopped")
+            raise DiffloomError("the benchmark's server stopped before the timing had finished")
         except Exception as error:
             self._ended.set_exception(error)
 
@@ -118,6 +121,6 @@ class _Server:
             response = connection.getresponse()
             content = response.read()
         if response.status == http.HTTPStatus.INSUFFICIENT_STORAGE:
-            raise MemoryError("the server had no room for a request")
+            raise MemoryError("the server had too little memory for a request")
         if response.status != http.HTTPStatus.OK:
             raise DiffloomError(f"the server answered {response.status}: {content.decode()[:300]}")

@@ -1,4 +1,4 @@
-"""Recording one denoiser call of each benchmarked side, and repeating it in higher precision for error and FLOPs."""
+"""Measuring each benchmarked implementation's error and FLOPs, by repeating one denoiser call in higher precision."""
 
 import math
 from collections.abc import Mapping
@@ -27,7 +27,9 @@ def _prediction_of(output: Any) -> Tensor:
 
 
 class Recorder:
-    """Counts the calls of the first denoiser of a class that runs, and records the last one before `stop`.
+    """A forward hook that counts a denoiser's calls, and records the inputs and output of the last one before `stop`.
+
+    It follows the first instance of `denoiser_class` that runs.
 
     The commands hand out no networks, so a hook on all modules finds the denoiser. That hook is gone before any of the
     denoiser's blocks runs, and so is never compiled.
@@ -57,13 +59,16 @@ class Recorder:
         self._hook.remove()
 
     def save(self, folder: Path) -> None:
-        """Write the recorded arguments and prediction into a side's folder."""
+        """Save the recorded denoiser call's arguments and prediction as a file in `folder`."""
         folder.mkdir(exist_ok=True)
         torch.save(tree_map_only(Tensor, Tensor.cpu, self._call), folder / _RECORDED_CALL)
 
 
 def check_calls(case: Case, folders: Mapping[str, Path]) -> dict[str, tuple[float | None, int]]:
-    """Return the relative error, or None if it is not finite, and the FLOPs of each side's recorded call."""
+    """Repeat each implementation's recorded denoiser call in higher precision, and return its error and FLOPs.
+
+    The error is relative, and None if it is not finite.
+    """
     device = choose_device(case.device)
     wide = torch.float64 if case.dtype == "fp32" else torch.float32
     model = Model.open(case.model)

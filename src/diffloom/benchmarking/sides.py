@@ -1,4 +1,4 @@
-"""Measuring one side of a benchmark case, such as stock diffusers or diffloom, in the process started for it."""
+"""Timing one implementation, such as stock diffusers or diffloom, on one benchmark workload, in its own process."""
 
 import logging
 import statistics
@@ -21,7 +21,7 @@ _WARM_UP_ROUNDS = {"generate": 1, "train": 4, "serve": 2}
 
 
 def measure(case: Case, side: str, scratch: Path, profile: Path | None) -> SideResult:
-    """Time a side, and save one call of its denoiser in `scratch` for the reference."""
+    """Time one implementation on a workload, and save one of its denoiser calls in `scratch` for the error check."""
     device = choose_device(case.device)
     model = Model.open(case.model)
     # After the first training step, the LoRA is no longer zero, and the reference has none.
@@ -64,5 +64,5 @@ def _run(case: Case, side: str, model: Model, watch: Stopwatch, scratch: Path) -
 
 
 def _explains_results(record: logging.LogRecord) -> bool:
-    """Return whether a log message belongs in a side's notes: the planner's choice, and any warning."""
+    """Return whether to show a log message in the benchmark's report: a warning, or the chosen memory plan."""
     return record.levelno >= logging.WARNING or record.getMessage().startswith("the planner chose")

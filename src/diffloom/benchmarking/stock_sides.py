@@ -1,4 +1,4 @@
-"""The benchmark's baselines: a stock pipeline and a peft loop. Each runs until its stopwatch raises."""
+"""The benchmark's baselines: a stock diffusers pipeline and a peft training loop, run until the stopwatch ends them."""
 
 import gc
 import itertools
@@ -71,7 +71,7 @@ def train(case: Case, model: Model, watch: Stopwatch) -> None:
     except RuntimeError as error:
         if not is_out_of_memory(error) or watch.seconds:
             raise
-    log.warning("memory ran out, so this side has gradient checkpointing")
+    log.warning("memory ran out, so the peft baseline was timed with gradient checkpointing")
     denoiser.zero_grad()
     denoiser.enable_gradient_checkpointing()
     _release(device)
@@ -91,5 +91,6 @@ def _require_room(case: Case, model: Model, names: list[str]) -> None:
     free = free_memory(torch.device(case.device))
     if needed > free:
         raise InputError(
-            f"the model does not fit: its weights need {format_amount(needed)}, and {format_amount(free)} is free"
+            f"the model does not fit: its weights need {format_amount(needed)}, and {format_amount(free)} is free; "
+            "benchmark a smaller model, or free some memory"
         )

@@ -55,7 +55,7 @@ class Workers:
             finally:
                 process.kill()
             if code:
-                raise DiffloomError(f"its process {describe_exit(code)}")
+                raise DiffloomError(f"the benchmark's worker process {describe_exit(code)}")
             result = pickle.loads(answer.read_bytes())
         if isinstance(result, DiffloomError):
             raise result
@@ -72,7 +72,10 @@ def _start() -> "subprocess.Popen[bytes]":
 
 
 def as_plain_error(error: Exception) -> DiffloomError:
-    """Convert an exception to one that can be pickled. Running out of memory becomes an `InputError`, so a skip."""
+    """Convert an exception to one that can be pickled for the parent process.
+
+    Running out of memory becomes an `InputError`, which the benchmark reports as skipped rather than failed.
+    """
     if isinstance(error, InputError):
         return InputError(error.message)
     first_line = describe(error, as_flag).splitlines()[0][:500]
@@ -80,7 +83,7 @@ def as_plain_error(error: Exception) -> DiffloomError:
         from diffloom.device.memory import is_out_of_memory
 
         if is_out_of_memory(error.__cause__ or error):
-            return InputError(f"the model does not fit: {first_line[:200]}")
+            return InputError(f"the model does not fit in memory ({first_line[:200]}); try a smaller model or size")
     return DiffloomError(first_line)
 
 

@@ -45,6 +45,6 @@ def main() -> None:
 
 
 def program() -> None:
-    """Run the command as a process of its own, which may tune the allocator and the garbage collector."""
+    """Run the `diffloom` command as the entry point, where it may tune the allocator and garbage collector."""
     claim_process()
     main()

@@ -119,7 +119,7 @@ def reporting(command: Callable[..., tuple[dict[str, Any], str]]) -> Callable[..
 
 
 def _as_typed(field: str) -> str:
-    """Spell a field as the running command takes it, such as `--prompts` for `prompt_file`."""
+    """Return an option's flag in the running command, such as `--prompts` for the field `prompt_file`."""
     for parameter in click.get_current_context().command.params:
         if parameter.name == field and isinstance(parameter, click.Option):
             return parameter.opts[-1]

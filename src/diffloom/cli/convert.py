@@ -28,7 +28,7 @@ def convert(config: str, words: tuple[str, ...], output: str) -> Any:
     (model, dataset), overrides = take_names(words, 2, has_config=True)
     request = read_train_request(Path(config), ModelChoice(model or ""), dataset, None, parse_overrides(overrides))
     if not (translation := request.translation):
-        raise InputError(f"{config} is already in diffloom's form; give it to `diffloom train --config`")
+        raise InputError(f"{config} is already a diffloom config; give it to `diffloom train --config`")
     write_text(Path(output), request.as_yaml())
     result = {
         "file": output,

@@ -90,7 +90,10 @@ def demo(output: str) -> Any:
 
 
 def _write_changes(folder: Path, images: list[Path]) -> tuple[Path, Any]:
-    """Write the prompt table for img2img and inpainting, and its mask. Return the table, and the mask in a frame."""
+    """Write the CSV file of prompts and the mask for the demo's img2img and inpainting step.
+
+    Return the CSV file's path, and the mask with a black border for display.
+    """
     from PIL import Image, ImageOps
 
     table = folder / "changes.csv"

@@ -18,7 +18,7 @@ class SettingRow:
 
 
 def described_settings(objective: str) -> dict[str, list[SettingRow]]:
-    """Return a row for each of an objective's settings, by the name of its section."""
+    """Return a help row for each setting of a training objective, grouped by the name of its config section."""
     schema = settings_class(objective)
     sections: dict[str, list[SettingRow]] = {}
     for key, default in (schema.defaults() | {"objective": objective}).items():

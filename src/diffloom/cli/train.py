@@ -89,7 +89,7 @@ def distill(lora: tuple[str, ...], **options: Any) -> Any:
 def _job_fields(
     words: tuple[str, ...], output: str | None, config: str | None, devices: int | None, **options: Any
 ) -> dict[str, Any]:
-    """Sort the command's arguments into the fields of a job."""
+    """Convert the arguments of `train` or `distill` into the keywords that describe the training job."""
     (name, dataset), settings = take_names(words, 2, has_config=config is not None)
     flags = {key: options[key] for key in _FLAGS_FOR_SETTINGS if options[key] is not None}
     return {

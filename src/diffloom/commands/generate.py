@@ -101,13 +101,13 @@ def _require_remote_support(given: Given) -> None:
 
 
 def _servers_adapter(value: Any) -> AdapterChoice:
-    """Parse a LoRA that a server knows by name, without looking for its file on this machine."""
+    """Parse a LoRA's name and scale for a request to a server, without looking for its file on this machine."""
     name, scale = value if is_pair(value) else split_scale(value)
     return AdapterChoice(name, scale, has_own_scale=name != value)
 
 
 def _recorded_options(like: ImageMetadata, output: str, is_remote: bool) -> Given:
-    """Return the options that an image's record adds to those that the user gave, validated as theirs are."""
+    """Return the options that `--like` reads from an image's metadata and that the user did not give, validated."""
     recorded = like.options()
     try:
         options = GenerateJob.parse(recorded | {"output": output}).given()

@@ -1,4 +1,4 @@
-"""Turning a command's validated keywords into the model choice and the request that the code passes around."""
+"""Building a `ModelChoice` and a `GenerationRequest` from a command's validated options."""
 
 from typing import Annotated, Any
 
@@ -28,10 +28,10 @@ class ServedKeywords(_ModelOptions, _ServerDefaults):
 
 
 def model_choice(given: Given) -> ModelChoice:
-    """Remove the keywords that say which files make up the model from `given`, and return that choice."""
+    """Build the `ModelChoice`, which names the model's files, from the options in `given`, and remove those options."""
     return take(ModelChoice, given, name=given.pop("model", ""))
 
 
 def request_of(prompts: list[Prompt], given: Given, **others: Any) -> GenerationRequest:
-    """Remove the keywords of a generation request from `given`, and return the request, with its `others` fields."""
+    """Build a `GenerationRequest` from the options in `given`, and remove those options. `others` sets more fields."""
     return take(GenerationRequest, given, prompts=prompts, inputs=take(InputFiles, given), **others)

@@ -1,4 +1,4 @@
-"""The `plan` command: an estimate for generating or training, with the command-line options that carry it out."""
+"""The `plan` command: estimating the memory and time of generating or training, and recommending options."""
 
 import shlex
 from collections.abc import Iterable, Iterator, Mapping
@@ -114,7 +114,7 @@ def _plan_training(
 
 
 def _recommended_line(chosen: str, given: Iterable[str]) -> str:
-    """Join the options that the planner chose, and those of the user's options that these do not replace."""
+    """Return the recommended command-line options: the planner's, and then the user's that they do not replace."""
     names = {word.partition("=")[0] for word in chosen.split()}
     kept = [option for option in given if option.lstrip("'").split()[0].partition("=")[0] not in names]
     return " ".join(filter(None, [chosen, *kept]))
@@ -133,7 +133,7 @@ def _as_flags(given: Given) -> Iterator[str]:
 def _training_words(
     given: Given, config: str | None, overrides: Mapping[str, object], devices: int | None
 ) -> Iterator[str]:
-    """Yield each option as `train` takes it, which is as KEY=VALUE for some that are flags of `plan`."""
+    """Yield the options of `plan` as arguments for `diffloom train`, which takes some of them as KEY=VALUE."""
     from diffloom.training.settings import as_typed
 
     if config:

@@ -1,4 +1,4 @@
-"""`diffloom doctor`: listing the machine, and running the trials of each family. Every rank runs this."""
+"""`diffloom doctor`: describing the machine, and testing it with a tiny model of each family. Every rank runs this."""
 
 import os
 import platform

@@ -51,7 +51,7 @@ Verdict = tuple[bool | None, str]
 
 @dataclass
 class Trials:
-    """The trials of one model family: generating, training and each split, in fp32 and in `dtype`."""
+    """The doctor's tests of one model family: generating, training and each parallel mode, in fp32 and `dtype`."""
 
     family: str
     world: World

@@ -39,7 +39,9 @@ def differing_settings(records: Sequence[Mapping[str, object]]) -> list[str]:
 
 
 def read_columns(given: Path, unpaired: list[Path]) -> list[Column]:
-    """Read a folder as one column, or as several if it repeats a prompt and seed, as a run's samples and a grid do.
+    """Read a folder's images, and group them into the columns of a comparison, by the settings that they share.
+
+    There are several columns if the folder repeats a prompt and seed, as a training run's samples and a grid do.
 
     Images without a record are added to `unpaired`.
     """

@@ -8,7 +8,10 @@ _WHITE = 235
 
 
 def with_opacity(generated: Image.Image, opacity: Image.Image) -> Image.Image:
-    """Return the image with this opacity. The white is taken out of its translucent pixels, or they would glow."""
+    """Return the image with `opacity` as its alpha channel.
+
+    The white background is taken out of its translucent pixels, or they would glow.
+    """
     colours = np.asarray(generated.convert("RGB"), np.float32)
     alpha = np.asarray(opacity, np.float32)[..., None] / 255
     unmixed = 255 - (255 - colours) / np.where(alpha > 0, alpha, 1)

@@ -47,7 +47,10 @@ class EncodedAhead:
         self._encoded_batches = range(0)
 
     def reused(self, pipeline: Pipeline, index: int) -> AbstractContextManager[object]:
-        """Return a context in which the pipeline's call for a batch reuses embeddings, if it can be encoded ahead."""
+        """Return a context in which the pipeline reuses the prompt embeddings that were computed ahead for this batch.
+
+        The context does nothing if the batch cannot be encoded ahead.
+        """
         if self._max_prompts and index not in self._encoded_batches:
             self._encode(pipeline, index)
         if index not in self._encoded_batches:
@@ -70,7 +73,7 @@ class EncodedAhead:
         return tuple(map(of_output, result))
 
     def _encode(self, pipeline: Pipeline, first: int) -> None:
-        """Encode the prompts of as many batches, from this one on, as can go together."""
+        """Encode in one pass the prompts of as many consecutive batches as are compatible, from batch `first` on."""
         key = BatchKey.of(self._model, self._batches[first][0])
         if key.inputs != InputFiles():  # The pipeline would encode the input images too, before it is stopped.
             return

@@ -1,4 +1,7 @@
-"""The `vary` option: the same images over one or two settings, and a labelled sheet of them. This imports no torch."""
+"""The `--vary` option: generating an image for each value of one or two settings, and a contact sheet of them.
+
+This module imports no torch.
+"""
 
 import itertools
 import math
@@ -31,7 +34,7 @@ class Axis:
 
 @dataclass(frozen=True)
 class Grid:
-    """A grid of images over one or two settings, of which the first runs down if there are two.
+    """An X/Y plot: a grid of images in which one or two settings vary. With two, the first varies down the rows.
 
     Each prompt and seed of the request gets its own block of the sheet.
     """
@@ -44,11 +47,11 @@ class Grid:
     def parse(
         cls, words: Sequence[str], options: LoadOptions, parse_adapter: Callable[[str], AdapterChoice]
     ) -> tuple["Grid", LoadOptions]:
-        """Parse `NAME=A,B,C` words. Return the grid, and the options without the LoRA that it varies."""
+        """Parse the `NAME=A,B,C` values of `--vary`. Return the grid, and the options without the varied LoRA."""
         given = {name.strip().replace("_", "-"): text for name, _, text in (word.partition("=") for word in words)}
         if unknown := [name for name in given if name not in NAMES]:
             raise InputError.about(
-                "$vary has no {name!r}; choose from {names}", name=unknown[0], names=", ".join(NAMES)
+                "$vary has no {name!r} setting; choose from {names}", name=unknown[0], names=", ".join(NAMES)
             )
         if len(words) > 2 or len(given) < len(words) or given.keys() == {"lora", "checkpoint"}:
             raise InputError.about("$vary takes one or two different settings, and only one of lora and checkpoint")
@@ -57,11 +60,11 @@ class Grid:
         if "checkpoint" in given:
             of_runs = [index for index, lora in enumerate(adapters) if _run_of(lora)]
             if not of_runs:
-                raise InputError.about("$vary checkpoint needs $lora RUN")
+                raise InputError.about("$vary checkpoint needs $lora RUN, where RUN is a training run's folder")
             adapter = adapters.pop(of_runs[-1])
         elif "lora-scale" in given and "lora" not in given:
             if not adapters:
-                raise InputError.about("$vary lora-scale needs $lora")
+                raise InputError.about("$vary lora-scale needs $lora; add the LoRA whose scale should vary")
             adapter = adapters.pop()
         axes = tuple(_axis(name, text, adapter, parse_adapter) for name, text in given.items())
         return cls(axes, adapter), replace(options, adapters=tuple(adapters))
@@ -72,11 +75,14 @@ class Grid:
         return sorted(cells, key=lambda cell: cell[-1] if self.axes[-1].name in ("lora", "checkpoint") else 0)
 
     def expand(self, request: GenerationRequest, first_seed: int) -> GenerationRequest:
-        """Return the request with a complete prompt for each image of the grid."""
+        """Return the request with one prompt for each image of the grid, with that image's seed and settings."""
         images = request.images(first_seed)
         cells = self._cells()
         if len(images) * len(cells) > _MAX_IMAGES:
-            raise InputError(f"the grid would have {len(images) * len(cells):,} images; the limit is {_MAX_IMAGES:,}")
+            raise InputError(
+                f"the grid would have {len(images) * len(cells):,} images; the limit is {_MAX_IMAGES:,}, "
+                "so give fewer values or prompts"
+            )
         prompts = [
             self._varied(prompt, cell, index % request.count) for cell in cells for index, prompt in enumerate(images)
         ]
@@ -93,7 +99,7 @@ class Grid:
         return replace(prompt, adapters=(*prompt.adapters, adapter) if adapter else prompt.adapters, **values)
 
     def write_sheet(self, images: Sequence[dict[str, Any]], folder: Path) -> Path:
-        """Write the labelled sheet from the `images` of the expanded request's result, and return its path."""
+        """Write the grid's labelled contact sheet into `folder`, from the generated `images`, and return its path."""
         from diffloom.evaluation.sheet import sheet_of
 
         *down, across = self.axes
@@ -147,7 +153,7 @@ def _axis(name: str, text: str, adapter: AdapterChoice | None, parse_adapter: Ca
 
 
 def _checkpoint_axis(words: Sequence[str], adapter: AdapterChoice) -> Axis:
-    """Return the axis over the saved steps of a LoRA's run. A word is a step, `best` or `all`."""
+    """Return the grid axis whose values are a LoRA's training checkpoints. Each word is a step, `best` or `all`."""
     run = _run_of(adapter)
     assert run
     saved = saved_adapters(run)

@@ -108,7 +108,10 @@ class InputImages:
         }
 
     def _box(self, size: tuple[int, int], padding: int) -> tuple[int, int, int, int]:
-        """Return the mask's bounds with their margin, widened to the shape of `size` as far as the image allows."""
+        """Return the crop box for inpainting only the masked area: the mask's bounds plus `padding`.
+
+        The box is widened to the aspect ratio of `size`, as far as the image allows.
+        """
         from diffusers.image_processor import VaeImageProcessor
 
         assert self.image
@@ -152,7 +155,10 @@ class InputImages:
 
 
 def _subject(role: str, path: str, uploads: object) -> str:
-    """Return how a message calls an input image. An upload's name already says its role."""
+    """Return the words for an input image in an error message, such as "the mask m.png".
+
+    An upload's name already says its role.
+    """
     return f"the {path}" if uploads else f"the {role} {path}"
 
 

@@ -87,7 +87,7 @@ class _Finished(NamedTuple):
 
 
 class _BatchGenerator:
-    """Generates a job's images. Replicas take the batches in turn, and one rank writes all files, in order."""
+    """Generates a job's images in batches. Data-parallel replicas take turns, and one rank writes files in order."""
 
     def __init__(
         self,
@@ -119,7 +119,7 @@ class _BatchGenerator:
             self._output.check(prompt, size, is_transparent=inputs.cutout is not None and not self._request.opaque)
 
     def _batches(self, images: list[Prompt]) -> list[list[Prompt]]:
-        """Divide the images into batches of neighbours that have the same batch key."""
+        """Divide the images into batches of consecutive ones that share their settings, such as size and steps."""
         asked = self._request.batch_size
         usual = self._assembly.split.batch_size(len(images), asked)
         batches: list[list[Prompt]] = []
@@ -133,7 +133,7 @@ class _BatchGenerator:
         return batches
 
     def run(self, images: list[Prompt]) -> dict[str, Any]:
-        """Load the weights, and generate and write an image for each complete prompt."""
+        """Load the weights, and then generate and write one image for each prompt in `images`."""
         assembly = self._assembly
         batches = self._batches(images)
         tasks = dict.fromkeys(call.task for sampling in self._samplings.values() for call in sampling.passes)
@@ -177,7 +177,7 @@ class _BatchGenerator:
         pipeline_for: Callable[[Sampling], AbstractContextManager[Pipeline]],
         advance: Callable[[float], None],
     ) -> list[_Finished]:
-        """Generate and encode one batch. `advance` is told how many images each step is worth."""
+        """Generate one batch, and encode its files. `advance` gets each step's progress, as a fraction of images."""
         assembly = self._assembly
         sampling = self._samplings[BatchKey.of(self._model, batch[0])]
         compiled_runs = assembly.compiled_runs
@@ -216,7 +216,10 @@ class _BatchGenerator:
 
 
 def _switch_loras(pipeline: Pipeline, batch: list[Prompt]) -> dict[str, list[float]]:
-    """Load a batch's own LoRAs, unload all others to save memory, and return each LoRA's scale for each prompt."""
+    """Load the LoRAs that a batch's prompts name, and return each LoRA's scale for each prompt.
+
+    All other LoRAs are unloaded to save memory.
+    """
     scales = load_by_prompt(pipeline, [prompt.adapters for prompt in batch])
     if unused := {name for names in pipeline.get_list_adapters().values() for name in names} - scales.keys():
         pipeline.delete_adapters(sorted(unused))

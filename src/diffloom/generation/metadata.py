@@ -1,4 +1,4 @@
-"""The `like` option: reading from an image's record the options that generate it again. This imports no torch."""
+"""The `--like` option: reading from an image's metadata the options that generate it again. This imports no torch."""
 
 import json
 import os
@@ -81,7 +81,7 @@ class ImageMetadata:
 
     @property
     def _is_prompt_recorded(self) -> bool:
-        """Whether the recorded prompt is used with the recorded list of LoRAs, so that no tag in it is looked up."""
+        """Whether both the prompt and its LoRAs come from the image's metadata, so that its tags need no lookup."""
         if self._is_remote or self._gives("prompts", "prompt_file"):
             return False
         return self.record.get("prompt_syntax") != "a1111" or not self._gives_or_varies("lora")
@@ -189,7 +189,10 @@ class ImageMetadata:
         return {"lora": words, "loras": os.path.commonpath(folders) if folders else None}
 
     def as_recorded(self, adapters: Sequence[AdapterChoice]) -> tuple[AdapterChoice, ...]:
-        """Restore each LoRA's recorded portion, tag and version, which `FILE:SCALE` cannot express."""
+        """Return the LoRAs with the details from the image's metadata that `FILE:SCALE` cannot express.
+
+        These are the part of the LoRA that was used, whether a tag chose it, and its version.
+        """
         restored = []
         for choice, recorded in zip(adapters, self._listed_loras().values(), strict=True):
             try:
@@ -226,12 +229,15 @@ class ImageMetadata:
 
     @property
     def switched_adapters(self) -> int:
-        """How many of the last LoRAs ran unmerged, which rounds differently from merging them into the weights."""
+        """The number of LoRAs, at the end of the recorded list, that were not merged into the weights for this image.
+
+        Repeating the image needs this, since merged LoRAs round differently.
+        """
         count = self.record.get("switched_adapters")
         return count if isinstance(count, int) and not self._gives("lora", "vary") else 0
 
     def request_fields(self) -> dict[str, Any]:
-        """Return the fields of a request that no option sets, and that repeat the image exactly."""
+        """Return the internal `GenerationRequest` fields, such as `crop`, needed to repeat the image exactly."""
         hires = self.record.get("hires")
         # A server may have cropped the result of the second pass.
         is_cropped = isinstance(hires, dict) and hires.get("cropped") and not self._gives("size", "hires", *_INPUTS)
@@ -269,6 +275,6 @@ class ImageMetadata:
 
 
 def _depth(path: Path, tags: Collection[str]) -> int:
-    """Count the folders in the name by which a tag chose this file, such as one in `faces/ink`."""
+    """Return how many subfolders a `<lora:…>` tag names before this LoRA file: 1 for `<lora:faces/ink>`."""
     stem = path.as_posix().removesuffix(".safetensors")
     return max((name.count("/") for name in tags if stem.endswith(f"/{name}")), default=0)

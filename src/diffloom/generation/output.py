@@ -31,7 +31,10 @@ Content = bytes | list[bytes]
 
 
 def divide_output(output: str, request: GenerationRequest) -> tuple[str, GenerationRequest]:
-    """Return the output's folder. An output such as `fox.jpg` also gives the request its files' name and format."""
+    """Split the output path into a folder and a file name. Return the folder, and the request with that name set.
+
+    An output such as `fox.jpg` sets the name and the format. A folder leaves the request as it is.
+    """
     path = Path(output)
     file_format = FORMATS_BY_SUFFIX.get(path.suffix.lower())
     if file_format is None or path.is_dir() or output.endswith(("/", "\\")):
@@ -98,7 +101,7 @@ class Output:
         return encode_image(result, record, file_format)
 
     def write(self, content: Content, prompt: Prompt) -> Path:
-        """Write encoded content under its prompt's file name, or else under the next number."""
+        """Write an encoded image or video under its prompt's output file name, or else under the next number."""
         file_format = self._format_of(prompt)
         suffix = self._suffixes[file_format]
         if suffix and prompt.suffix and _own_format(prompt) == file_format:  # It keeps a spelling such as .jpeg.

@@ -26,7 +26,10 @@ from diffloom.spec import CheckerSpec, Sampling
 
 
 def _step_with_calls_noise(step: Callable[..., object], *args: object, **kwargs: object) -> object:
-    """Run a scheduler step with the call's own generators. Some pipelines would use torch's global one."""
+    """Run a scheduler step with the current pipeline call's random generators, rather than torch's global one.
+
+    Some pipelines do not pass their generators to the scheduler.
+    """
     call = calls.current()
     return step(*args, **{"generator": (call and call.generators) or None, **kwargs})
 
@@ -102,5 +105,5 @@ def generate_images(
 
 
 def _advance(on_step: Callable[[float], object], pass_share: float, step_share: float) -> None:
-    """Report a step's share of one pass as its share of all passes."""
+    """Report one denoising step's progress as a fraction of the whole image, which may take two passes."""
     on_step(pass_share * step_share)

@@ -32,7 +32,10 @@ _JSON_KEYS = {"images": "pictures", "encodes_images": "encodes_pictures"}
 
 
 def usual_sampling(model: Model, request: GenerationRequest, preset: FewStepSettings | None = None) -> Sampling:
-    """Return the settings that a request gets for the model's own task, before its input images are known."""
+    """Return a request's size, steps and other settings for estimating memory, before its input images are read.
+
+    It assumes the model's default task, such as text-to-image or editing.
+    """
     size = model.image_size(parse_size(request.size) if request.size else None)
     task = model.own_task
     references = (model.family.pipelines.reference_size(model.source, size),) if task == "edit" else ()
@@ -49,7 +52,7 @@ def _workload(
     *,
     is_server: bool = False,
 ) -> GenerationWorkload:
-    """Describe a job to the planner. Without a request, it is one image of the native size."""
+    """Describe a generation job for the memory planner. Without a request, the job is one image of the native size."""
     model = profile.model
     family = model.family
     has_request = request is not None
@@ -83,7 +86,10 @@ def _workload(
 def plan(
     choice: ModelChoice, options: LoadOptions, request: GenerationRequest, devices: int | None, **figures: Any
 ) -> dict[str, Any]:
-    """Return the plans that fit, best first, as `plan --json` prints them. `figures` describe other hardware."""
+    """Return the ways to split and offload the model that fit in memory, best first, as `plan --json` prints them.
+
+    `figures` describe hardware other than this machine's.
+    """
     quiet_libraries()
     options = settle_split(choice, options)
     model = Model.open(choice, weights=False, adapters=options.adapters, preset=options.preset)
@@ -120,7 +126,7 @@ def _as_data(workload: GenerationWorkload, estimate: Estimate[LoadOptions]) -> d
 
 
 class Plans:
-    """Plans the split and the offloading of a running job. The first rank does so, for the smallest device."""
+    """Chooses how a running job splits and offloads its model. The first rank plans, for the smallest device."""
 
     def __init__(
         self,
@@ -145,7 +151,7 @@ class Plans:
 
     @property
     def request(self) -> GenerationRequest:
-        """The job's request, with the presets' scales filled in for its LoRAs."""
+        """The job's request, in which each few-step LoRA without a scale has its recommended one."""
         assert self._request
         return self._request
 
@@ -170,7 +176,10 @@ class Plans:
         return self.hardware.kind != "cpu" or is_large
 
     def choose(self, split: Split | None) -> tuple[LoadOptions, Plan]:
-        """Return the options as the planner completes them, and this rank's plan."""
+        """Run the memory planner. Return the options with its choices filled in, and this rank's offloading plan.
+
+        It chooses the split, the engine, the quantization and the offloading.
+        """
         world = self._world
         chosen = None
         with world.ranks.sync_input_errors():
@@ -194,7 +203,7 @@ class Plans:
         return best
 
     def capacity(self, split: Split) -> Capacity:
-        """Return the estimate from which a server knows how many images fit in one step."""
+        """Return the memory estimate that tells a server how many images it can batch in one denoising step."""
         return Capacity.of(self._workload(split))
 
     @contextmanager

@@ -22,7 +22,7 @@ from diffloom.options import LoadOptions
 
 
 def settle_adapters(options: LoadOptions, request: GenerationRequest) -> tuple[LoadOptions, GenerationRequest]:
-    """Look up the LoRAs that the prompts' tags name. If all prompts have the same LoRAs, move those to the options.
+    """Find the LoRAs that the prompts' `<lora:…>` tags name. Move them to the load options if all prompts share them.
 
     The options' LoRAs are merged into the weights, where they cost nothing at each step.
     """
@@ -41,12 +41,15 @@ def settle_adapters(options: LoadOptions, request: GenerationRequest) -> tuple[L
 
 
 def text_to_read(prompt: str, syntax: str) -> str:
-    """Return a prompt as it is encoded: without its LoRA tags, unless it is in A1111's syntax, which skips them."""
+    """Return a prompt's text for the text encoder, without its `<lora:…>` tags.
+
+    A prompt in A1111's syntax keeps them, since its parser skips them.
+    """
     return without_lora_tags(prompt) if syntax == "plain" and has_lora_tags(prompt) else prompt
 
 
 def with_scales(model: Model, request: GenerationRequest) -> GenerationRequest:
-    """Give the prompts' LoRAs their presets' scales, where the user has chosen none."""
+    """Return the request with the recommended scale for each few-step LoRA in a prompt, unless the user gave one."""
     prompts = [
         replace(prompt, adapters=model.with_preset_scales(prompt.adapters)) if prompt.adapters else prompt
         for prompt in request.prompts

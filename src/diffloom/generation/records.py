@@ -27,7 +27,7 @@ _RECORDED_OPTIONS = *recorded_fields(LoadOptions), "embeddings", "attention_slic
 def record_of(
     assembly: Assembly, prompt: Prompt, sampling: Sampling, inputs: Sequence[dict[str, str]], size: tuple[int, int]
 ) -> dict[str, Any]:
-    """Return the part of a record that may differ between the images of a job."""
+    """Return the metadata that may differ between the images of a job, such as the prompt, seed, size and LoRAs."""
     record: dict[str, Any] = {
         "prompt": prompt.text,
         "seed": prompt.seed,
@@ -90,11 +90,11 @@ class Identities:
         self.of(Prompt(""))  # The merged LoRAs are hashed now, as a server's files may be replaced while it runs.
 
     def of(self, prompt: Prompt) -> dict[str, Any]:
-        """Return the `identities` entry of a prompt's record."""
+        """Return the hashes of the model and of a prompt's LoRAs, which an image's metadata stores as `identities`."""
         return self._of_model | {"adapters": [self._digest(lora.path) for lora in _loras_of(self._assembly, prompt)]}
 
     def with_names(self, prompt: Prompt) -> dict[str, Any]:
-        """Return the part of a prompt's record that names and identifies files. It is known before generating."""
+        """Return the names and hashes of the files that a prompt's image is made from, before it is generated."""
         return _model_files(self._assembly.model.source.choice) | {
             "inputs": InputImages.read(prompt.inputs).records,
             "embeddings": self._assembly.options.embeddings,

@@ -42,7 +42,9 @@ _INHERITED = options_of(Prompt).keys() - {"seed"}
 
 @dataclass(frozen=True, eq=False)
 class PipelineOption(Recorded):
-    """A request field that goes straight to the stock pipeline, under its name in the family's `call_names`.
+    """Marks a request's option as one that is passed straight to the stock diffusers pipeline.
+
+    The family's `call_names` give the pipeline's name for it.
 
     Its default must be None. A family that does not list it refuses it.
     """
@@ -240,7 +242,9 @@ class GenerationRequest:
             raise InputError.about("$strength says how much img2img changes an input image; add $image")
         total = len(self.prompts) * self.count
         if total > MAX_IMAGES:
-            raise InputError(f"{total:,} images were asked for; the limit for one call is {MAX_IMAGES:,}")
+            raise InputError(
+                f"{total:,} images were asked for; the limit for one call is {MAX_IMAGES:,}, so split them over several"
+            )
 
     def _checked_inputs(self, prompt: Prompt) -> InputFiles:
         """Return the input files of a prompt, or refuse those that do not go together."""
@@ -259,7 +263,7 @@ class GenerationRequest:
 
     @property
     def pipeline_settings(self) -> dict[str, Any]:
-        """The values of those `PIPELINE_OPTIONS` that are set."""
+        """The options that are set and that are passed straight to the diffusers pipeline, by name."""
         return {name: getattr(self, name) for name in PIPELINE_OPTIONS if getattr(self, name) is not None}
 
     def complete(self, prompt: Prompt) -> Prompt:
@@ -271,7 +275,7 @@ class GenerationRequest:
         return replace(prompt, inputs=inputs, **inherited)
 
     def images(self, first_seed: int) -> list[Prompt]:
-        """Return a complete prompt, with its seed, for each image to generate."""
+        """Return one `Prompt` for each image to generate, with its seed and the request's settings filled in."""
         images = []
         for index, prompt in enumerate(map(self.complete, self.prompts)):
             seed = first_seed + index * self.count if prompt.seed is None else prompt.seed

@@ -1,4 +1,4 @@
-"""Resolving a request's settings and input images into the `Sampling` of each pipeline call."""
+"""Working out each pipeline call's size, steps and other settings (a `Sampling`) from a request and its images."""
 
 import inspect
 import math
@@ -37,13 +37,13 @@ class BatchKey:
 
     @classmethod
     def of(cls, model: Model, prompt: Prompt) -> "BatchKey":
-        """Return the key of a prompt that its request has completed."""
+        """Return the batch key of a prompt, whose unset settings must already be filled in from its request."""
         shared = {name: value for name, value in vars(prompt).items() if name in cls.__dataclass_fields__}
         return cls(**shared, preset=model.preset_with(prompt.adapters))
 
 
 def samplings_of(model: Model, request: GenerationRequest) -> dict[BatchKey, Sampling]:
-    """Return the resolved settings for each batch key of a request, and log what the user should know about them."""
+    """Return the pipeline settings for each group of prompts that can share a batch, and log notes and warnings."""
     prompts = {BatchKey.of(model, prompt): prompt for prompt in map(request.complete, request.prompts)}
     samplings = {}
     mask_readings = []
@@ -136,7 +136,7 @@ def sampling_of(model: Model, request: GenerationRequest, prompt: Prompt, images
 
 
 def completed(model: Model, request: GenerationRequest, sampling: Sampling, has_last_frame: bool | None) -> Sampling:
-    """Add to a `Sampling` the request's video and pipeline settings, and then the model's defaults."""
+    """Return `sampling` with the request's video and pipeline options added, and the model's defaults for the rest."""
     settings = request.pipeline_settings
     named = {name: value for name, value in settings.items() if hasattr(sampling, name)}
     extra = tuple((name, value) for name, value in settings.items() if name not in named)
@@ -148,7 +148,7 @@ def completed(model: Model, request: GenerationRequest, sampling: Sampling, has_
 
 
 def pipeline_settings_of(sampling: Sampling) -> dict[str, Any]:
-    """Return the value that a call has for each of the `PIPELINE_OPTIONS`, or None."""
+    """Return a call's value, or None, for each option that is passed straight to the diffusers pipeline."""
     return {name: getattr(sampling, name, None) for name in PIPELINE_OPTIONS} | dict(sampling.extra)
 
 

@@ -12,7 +12,7 @@ from diffloom.weights.shards import Shards, chosen_split
 
 
 def settle_split(choice: ModelChoice, options: LoadOptions) -> LoadOptions:
-    """Return the options with the split that a shard folder fixes, and refuse options that do not combine."""
+    """Return the options with the split for which the model was sharded, if it was, and refuse conflicting options."""
     folder = local_model(choice.name)
     if shards := folder and Shards.open(folder):
         options = replace(options, split=chosen_split(shards, options))

@@ -50,7 +50,10 @@ def encode_image(
 
 
 def exif_of(record: Mapping[str, Any], file_format: str) -> bytes:
-    """Return EXIF with the record as its description, and A1111's text as its user comment, where A1111 has it."""
+    """Return the EXIF bytes that hold an image's generation settings.
+
+    The description holds diffloom's JSON record. The user comment holds A1111's `parameters` text, as A1111 expects.
+    """
     exif = Image.Exif()
     exif[ExifTags.Base.ImageDescription] = as_text(record)
     if parameters := _parameters_of(record):

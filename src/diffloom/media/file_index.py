@@ -31,5 +31,5 @@ def remember_location(name: str, identity: object, path: str) -> None:
 
 
 def find_path(name: str, identity: object) -> str | None:
-    """Return the path from which the file with this name and hash was last used, among those that still exist."""
+    """Return the most recently used path that still exists for the file with this name and hash, or None."""
     return next(filter(os.path.exists, _paths_in(_entry_of(name, identity))), None)

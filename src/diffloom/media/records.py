@@ -24,7 +24,7 @@ Record = dict[str, Any]
 
 
 def _from_version_1(record: Record) -> Record:
-    """Migrate a record to version 2, which states every setting that a later default would otherwise change."""
+    """Migrate an image's metadata from version 1 to 2, by stating each setting whose default has changed since."""
     if record.get("split") == "tensor=1":
         record["split"] = "none"
     if record.pop("minor_version", 0):
@@ -57,7 +57,7 @@ def as_text(record: Mapping[str, object], *, ensure_ascii: bool = True) -> str:
 
 
 def parse_record(text: object, file: object) -> Record | None:
-    """Return the record in a file's metadata, in today's version, or None if diffloom did not write that text."""
+    """Parse an image's JSON metadata and migrate it to the current version. Return None if it is not diffloom's."""
     record = json.loads(text) if isinstance(text, str) and text.startswith("{") else None
     if not (record and isinstance(record.get("prompt"), str) and isinstance(record.get("seed"), int)):
         return None
@@ -86,7 +86,10 @@ def public_name(source: str) -> str:
 
 
 def _with_files(record: Mapping[str, Any], change: Callable[[str, object], str]) -> Record:
-    """Return the record with `change` applied to each file's path or name, and to what identifies its content."""
+    """Return a copy of an image's metadata in which each file's path is replaced by `change(path, identity)`.
+
+    The identity is the hash, or the hashes, by which the file's content is recognized.
+    """
     identities = record.get("identities", {})
     of_model = [identities.get(key) for key in ("model", "checkpoint", "embeddings")]
     changed = dict(record)
