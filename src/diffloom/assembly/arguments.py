@@ -31,7 +31,9 @@ def with_defaults(model: "Model", sampling: "Sampling") -> "Sampling":
             title=model.family.title,
         )
     if sampling.true_cfg is not None and "true_cfg" not in defaults:
-        raise InputError.about("{name} has one guidance branch; leave out $true_cfg", name=cls.__name__)
+        raise InputError.about(
+            "{name} has no separate setting for classifier-free guidance; leave out $true_cfg", name=cls.__name__
+        )
     defaults |= spec.defaults(model.source)
     preset = sampling.preset or model.preset
     needed = {"steps": preset_steps(preset, sampling.strength or defaults.get("strength")), "guidance": preset.guidance}
@@ -41,7 +43,7 @@ def with_defaults(model: "Model", sampling: "Sampling") -> "Sampling":
 
 
 def preset_steps(preset: "FewStepSettings", strength: float | None) -> int | None:
-    """Return a preset's number of steps, raised if img2img at this strength would otherwise run none of them."""
+    """Return a few-step preset's number of steps, increased if img2img at this strength would run none of them."""
     if preset.steps and strength and preset.steps * strength < 1:
         return math.floor(1 / strength) + 1
     return preset.steps

@@ -1,4 +1,7 @@
-"""Loading one network's weights as its plan says. Generation, serving and training all load through this module."""
+"""Loading one network's weights, quantized and offloaded as its `ComponentPlan` says.
+
+Generation, serving and training all load through this module.
+"""
 
 import functools
 import itertools
@@ -66,7 +69,7 @@ def open_weights(
 
 @dataclass
 class _Arena:
-    """One GPU allocation for all of a network's packed weights.
+    """One GPU allocation that holds a network's quantized weights back to back.
 
     CUDA's allocator suits sizes near powers of two, and would waste a tenth of the memory between packed weights.
     """
@@ -76,7 +79,10 @@ class _Arena:
     _free: Tensor | None = None
 
     def hold(self, data: Tensor) -> Tensor:
-        """Copy these bytes into the arena. If a rank's share is larger than planned, the rest is allocated apart."""
+        """Copy a quantized weight's bytes into the shared GPU allocation, and return the copy.
+
+        If the rank holds more than was planned and they do not fit, they get an allocation of their own.
+        """
         if self._free is None:
             self._free = torch.empty(self.size, dtype=torch.uint8, device=self.device)
         if data.nbytes > len(self._free):
@@ -133,7 +139,7 @@ class NetworkBuilder:
             source.maps = is_single_job and device.type == "cpu" and not plan.offloaded
 
     def _packed_sizes(self, reader: NetworkReader) -> Iterable[int]:
-        """Return the bytes of each weight that goes into the arena."""
+        """Return the size in bytes of each quantized weight that goes into the network's shared GPU allocation."""
         quantization = self._plan.quantization
         sizes = {}
         for path in self._storage.in_arena(quantization) - self._plan.offloaded:
@@ -261,7 +267,10 @@ def _read_contiguous(reader: NetworkReader, name: str, dtype: torch.dtype, chann
 
 
 def _as_native(stored: WeightFormat) -> WeightFormat:
-    """Return a file's weight in the form that a GPU multiplies, unless its shape or an adapter needs it unpacked."""
+    """Convert a file's quantized weight to a layout that a GPU can multiply by without dequantizing it.
+
+    Return it unchanged if its shape is unsupported, or if it has an adapter other than a plain LoRA.
+    """
     are_loras = all(isinstance(update, LowRank) for update in stored.updates)
     if not are_loras or (native := stored.as_native()) is None:
         return stored

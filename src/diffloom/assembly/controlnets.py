@@ -1,4 +1,4 @@
-"""Adding ControlNets to a model, as further components that every rank holds whole."""
+"""Finding and checking ControlNets, and adding them to a model. They are never sharded across ranks."""
 
 import os
 from collections.abc import Mapping
@@ -21,7 +21,10 @@ _SHARED_SIZES = "cross_attention_dim", "block_out_channels", "joint_attention_di
 
 
 def sort_given(given: object) -> tuple[tuple[str, ...], dict[str, Any]]:
-    """Split `load`'s `controlnet` argument into paths or Hub ids, and loaded networks by their component names."""
+    """Sort the `controlnet` argument of `diffloom.load` into paths or Hub ids, and networks that are already loaded.
+
+    The networks are keyed by their component names.
+    """
     if given is None:
         return (), {}
     listed = list(given if isinstance(given, list | tuple) else getattr(given, "nets", [given]))
@@ -38,7 +41,7 @@ def _component_name(index: int) -> str:
 
 
 def with_controlnets(source: Source, family: ModelSpec, ready: Mapping[str, object], *, weights: bool) -> Source:
-    """Return the source with the ControlNets that were named or passed in, which replace any in the model's folder."""
+    """Return the model's description with these ControlNets as components, in place of any in the model's folder."""
     classes = {name: type(network).__name__ for name, network in ready.items() if name.startswith(CONTROLNET)}
     parts = dict(source.parts)
     configs = dict(source.configs)
@@ -59,7 +62,7 @@ def with_controlnets(source: Source, family: ModelSpec, ready: Mapping[str, obje
 
 
 def _find(place: str, *, weights: bool) -> Path:
-    """Return the local path of a ControlNet, downloading it if `place` names a Hub repository or a file in one."""
+    """Return the local path of a ControlNet, downloading it if it is given as a Hub repository or a file in one."""
     if not Path(place).exists() and place.count("/") > 1 and not Path(place).parent.exists() and place[0] not in "./~":
         return hub.fetch_adapter(place, "")
     return hub.local_path(place) or (hub.fetch_component(place) if weights else hub.fetch_configs(place))

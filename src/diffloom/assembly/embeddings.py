@@ -92,7 +92,7 @@ def _read_file(model: Model, path: Path, word: str, networks: Mapping[str, Netwo
         kind = describe_file(shapes)
         is_inversion = kind is None or str(kind).startswith("a textual")
         raise InputError.about(
-            "the embedding {path} does not fit this {title} model; {cause}",
+            "the embedding {path} does not fit this {title} model; {cause}; give a textual inversion for {title}",
             path=path,
             title=model.family.title,
             cause="it is for another model" if is_inversion else Message("it seems to be {kind}", kind=kind),

@@ -30,7 +30,7 @@ Tensors = Iterator[tuple[str, Tensor]]
 
 
 def shard(model: Model, options: LoadOptions, folder: Path) -> list[str]:
-    """Write one subfolder of weights for each rank of a split, and return the subfolders' names."""
+    """Save a model as shards, with one subfolder of weights for each rank. Return the subfolders' names."""
     source = model.source
     split = options.split or Split()
     if source.shards:
@@ -67,7 +67,10 @@ def shard(model: Model, options: LoadOptions, folder: Path) -> list[str]:
 def _share_of(
     model: Model, name: str, mesh: Mesh, cuts: tuple[str, ...], updates: Any, dtype: torch.dtype | None
 ) -> tuple[Tensors | None, dict[str, Any]]:
-    """Return one rank's tensors of a network, or None if it holds none, and where each slice lies in its whole."""
+    """Return the tensors of one rank's shard of a network, and the position of each slice in its full tensor.
+
+    The tensors are None if the rank holds nothing of this network.
+    """
     files = model.files_of(name)
     if name not in model.adaptable:
         is_held = mesh.leads or not model.family.component(name).on_lead
@@ -113,7 +116,7 @@ def merge(model: Model, options: LoadOptions, folder: Path) -> None:
 def write_stock_folder(
     model: Model, folder: Path, changed: Mapping[str, Tensors], adapters: Sequence[AdapterChoice] = ()
 ) -> None:
-    """Write a copy of the model in which some networks have `changed` weights.
+    """Write a copy of the model as a diffusers folder, with new weights for the networks that `changed` names.
 
     `adapters` are the LoRAs that those weights include. They decide which few-step preset the copy records.
     """
@@ -144,7 +147,7 @@ def _merged(model: Model, name: str, updates: Any, dtype: torch.dtype | None) ->
 
 
 def _read_whole(shards: Sequence[tuple[WeightFiles, Mapping[str, Any]]], key: str) -> Tensor:
-    """Read a tensor, and join its slices if it is sharded. Each shard comes with the slices that it records."""
+    """Read a full tensor, reassembling it if it is sharded. `shards` pairs each shard's files with its slices."""
     whole = None
     for files, slices in shards:
         if key in files.shapes:
@@ -159,7 +162,10 @@ def _read_whole(shards: Sequence[tuple[WeightFiles, Mapping[str, Any]]], key: st
 
 
 def _copy_all_but_weights(model: Model, folder: Path, loras: Sequence[AdapterChoice]) -> None:
-    """Copy the configs and tokenizers. The index records the preset, which the copy's name may no longer show."""
+    """Copy a model's configs and tokenizers to a folder.
+
+    The copy's `model_index.json` records the few-step preset, which its new name may no longer show.
+    """
     source = model.source
     index = {key: value for key, value in source.index.items() if key != INDEX_KEY}
     settings = model.preset_with(loras).given

@@ -38,20 +38,20 @@ class Guards:
         return not (self.is_split or self.option or self.is_packed or self.streamers)
 
     def on_networks(self) -> None:
-        """Guard the methods of each network."""
+        """Wrap each network's stock methods that need ordinary weights, so that they either work or raise an error."""
         for name, network in self.networks.items():
             self._unpack_before(network, _USE_WEIGHTS, [network])
             self._guard(network, [self.streamers[name]] if name in self.streamers else [])
 
     def on_pipeline(self, pipeline: Pipeline) -> None:
-        """Guard the methods of a pipeline that uses the networks."""
+        """Wrap a pipeline's stock methods that need ordinary weights, so that they either work or raise an error."""
         encoders = [network for name, network in self.networks.items() if name not in self.denoisers]
         self._unpack_before(pipeline, ["load_textual_inversion"], encoders)
         self._unpack_before(pipeline, {*_USE_WEIGHTS} - {"load_textual_inversion"}, [*self.networks.values()])
         self._guard(pipeline, self.streamers.values())
 
     def _unpack_before(self, owner: object, methods: Iterable[str], networks: list[Network]) -> None:
-        """Make these methods first convert the networks' packed weights to ordinary parameters."""
+        """Wrap the named methods, so that they first dequantize the networks' fp8 or GGUF weights to parameters."""
         if self.is_packed:
             wrap_present(owner, methods, functools.partial(_unpack_and_call, networks))
 

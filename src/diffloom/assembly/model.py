@@ -162,16 +162,16 @@ class Model:
 
     @property
     def own_task(self) -> str:
-        """The task that the model was published for."""
+        """The default task, such as text-to-image: that of the pipeline class in `model_index.json`, else the first."""
         named = (task for task, cls in self.tasks.items() if cls == self.source.index["_class_name"])
         return next(named, next(iter(self.tasks)))
 
     def task_for(self, inputs_task: str) -> str:
-        """Return the task that a request's inputs mean for this model. A video model animates an input image."""
+        """Return the task to run for a request, turning image-to-image into image-to-video on a video model."""
         return "animate" if inputs_task == "redraw" and self.latent_space.is_video else inputs_task
 
     def pipeline_class(self, task: str | None = None) -> Any:
-        """Return the stock pipeline class for a task, by default the model's own. Raise if there is none."""
+        """Return the diffusers pipeline class for a task, or for the model's default task. Raise if there is none."""
         task = task or self.own_task
         require_choice("task", task, TASKS)
         if task not in self.tasks:
@@ -214,7 +214,7 @@ class Model:
 
     @functools.cached_property
     def latent_space(self) -> LatentSpace:
-        """The latent space of the main stream, which is the image or the video."""
+        """The description of the image or video latents, as opposed to any others, such as those of audio."""
         return self.family.latent_space(self.source)
 
     @functools.cached_property
@@ -296,7 +296,10 @@ class Model:
         return dtype
 
     def adapter_target(self, networks: Mapping[str, Network] | None = None) -> AdapterTarget:
-        """Describe the networks to which a LoRA file's keys are matched. Any given ones must be unsharded."""
+        """Return the parameter names and shapes of the model's networks, against which a LoRA file's keys are matched.
+
+        `networks` must be unsharded. By default, empty ones are built from the configs.
+        """
         networks = networks or {name: empty_network(self.source, name) for name in self.adaptable}
         adapted = {
             spec.name: AdaptedNetwork(

@@ -16,7 +16,10 @@ _BETA = 0.6
 
 
 def complete_flow_scheduler(scheduler: Scheduler, euler: Scheduler) -> None:
-    """Give a multistep solver the methods of `euler`, the scheduler that a flow model's pipelines were written for."""
+    """Add `scale_noise` and Euler's `set_timesteps` arguments to a multistep scheduler, for flow-matching pipelines.
+
+    Those pipelines were written for `euler`, the model's flow-matching Euler scheduler.
+    """
     scheduler.scale_noise = functools.partial(_scale_noise, scheduler)
     scheduler.set_timesteps = functools.partial(_set_timesteps, scheduler, euler)
 
@@ -78,7 +81,7 @@ def _set_fixed(
 
 
 def borrow_noise_levels(scheduler: Scheduler, lender: Scheduler, *, is_beta: bool = False) -> Any:
-    """Make a scheduler use the noise levels of `lender`, which can compute a schedule that it cannot. Return it.
+    """Make a scheduler take its sigmas from another, for a schedule that it cannot compute itself, and return it.
 
     With `is_beta`, a flow model's times follow the beta distribution and are then shifted, as in ComfyUI. diffusers'
     own `use_beta_sigmas` would discard the shift.

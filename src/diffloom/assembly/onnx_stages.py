@@ -1,4 +1,4 @@
-"""A denoiser's ONNX stages: exporting them to a folder with a manifest, and finding them for the ONNX engine."""
+"""Exporting a denoiser to ONNX, as one graph for each pipeline-parallel stage, and finding the exported files."""
 
 import functools
 from collections.abc import Iterator, Mapping
@@ -38,9 +38,10 @@ _IF_DAMAGED = "copy it again, or export the model again"
 
 
 class Graphs:
-    """The ONNX stages of a model's denoiser, from an exported folder or else exported when they are first needed.
+    """The ONNX graphs of a denoiser, one for each pipeline-parallel stage.
 
-    The constructor reads only configs and headers, and raises on bad input.
+    They are read from an exported folder, or else exported when they are first needed. The constructor reads only
+    configs and headers, and raises on bad input.
     """
 
     def __init__(self, model: Model, options: LoadOptions, opset: int | None = None) -> None:
@@ -125,7 +126,7 @@ class Graphs:
             return write_manifest(partial / MANIFEST_NAME, _FORMAT, content)
 
     def _read_manifest(self, folder: Path) -> dict[str, Any]:
-        """Read an exported folder's manifest, check it against the options, and adopt its cuts and dtype."""
+        """Read the manifest of an ONNX export, check it against the options, and use its stage boundaries and dtype."""
         manifest = read_manifest(folder / MANIFEST_NAME, _FORMAT, _IF_DAMAGED)
         if manifest["identity"] != self._identity:
             raise InputError(
@@ -140,8 +141,8 @@ class Graphs:
             or self._options.cuts not in ((), cuts)
         ):
             raise InputError.about(
-                "{folder} holds {count} stage(s) in {dtype}, which cannot be changed; "
-                "leave out the $split, $cuts, $dtype or $attention_slice that differs",
+                "{folder} was exported as {count} stage(s) in {dtype}, and its settings cannot be changed; "
+                "leave out the $split, $cuts, $dtype or $attention_slice that differs, or export again",
                 folder=folder,
                 count=len(cuts) + 1,
                 dtype=manifest["dtype"],

@@ -20,7 +20,7 @@ def guard_other_pipelines(presets: PresetCalls, pipeline: Pipeline) -> None:
 
 
 def _check_caller(presets: PresetCalls, tokenize: Callable[..., object], /, *args: Any, **kwargs: Any) -> object:
-    """Wrap the tokenizer, and check the call if it comes from a pipeline that diffloom did not build."""
+    """Wrap a tokenizer call, to raise if a pipeline from `from_pipe` would misread the prompt or use wrong steps."""
     # The stock `encode_prompt` sets a length limit. Calls that only count tokens, such as the one below, set none.
     pipeline = locals_of_caller("encode_prompt").get("self") if kwargs.get("max_length") else None
     if pipeline is not None and not is_wrapped(pipeline, "encode_prompt"):

@@ -1,4 +1,7 @@
-"""The passes that speed up, split and wrap a denoiser once it has its weights. `Plan.passes` sets their order."""
+"""The transformations, called passes, that speed up a loaded denoiser and split its work across ranks.
+
+`Plan.passes` sets their order.
+"""
 
 import functools
 from collections.abc import Callable
@@ -32,7 +35,7 @@ BatchingHook = Callable[[str, Forward, Inputs], Tensor]
 
 @dataclass(kw_only=True, repr=False, eq=False)
 class DenoiserPasses:
-    """The passes for one denoiser, as methods with the names that `Plan.passes` lists.
+    """The transformations (passes) that can be applied to a loaded denoiser, with a method for each in `Plan.passes`.
 
     A pass changes the denoiser's blocks, or adds a wrapper around its `forward`, or does both.
     """
@@ -105,7 +108,7 @@ class DenoiserPasses:
         self._wrappers.append(self.replay)
 
     def per_prompt_loras(self) -> None:
-        """Run batch entries one by one where their LoRAs differ in layers that cannot tell the entries apart."""
+        """Make the denoiser run batch entries one at a time when a layer cannot apply a different LoRA to each."""
         modules = self.spec.modules_without_rows(self.denoiser)
         self._wrappers.append(RowsApart(self.spec.interface, self.denoiser, modules))
 
@@ -114,7 +117,10 @@ class DenoiserPasses:
         self._wrappers.append(Stages(self.denoiser, self.spec.interface, self.blocks, self.cuts, self.mesh.stages))
 
     def split_batch(self) -> None:
-        """Give every rank of a replica its first rank's inputs, and divide the batch entries between the ranks."""
+        """Divide the denoiser's batch between the ranks.
+
+        All ranks that share one copy of the model first receive the inputs of the first of them.
+        """
         interface = self.spec.interface
         group = self.mesh.data if interface.branches == "calls" else self.mesh.batch
         if group.size > 1:
@@ -133,7 +139,7 @@ class DenoiserPasses:
         self._wrappers.append(TextCache(self.spec.interface, self.spec.tuning.text_projections(self.denoiser)))
 
     def family(self) -> None:
-        """Add the wrappers that the model's family defines."""
+        """Wrap the denoiser's `forward` in the wrappers that are specific to its architecture."""
         self._wrappers += reversed(self.spec.tuning.wrappers)
 
     def batch_requests(self) -> None:

@@ -54,7 +54,7 @@ _CLOSED = "this model has been closed; load it again"
 
 
 class Assembly:
-    """One rank's share of a model, from which pipelines are built.
+    """Load the part of a model that one rank holds, and build diffusers pipelines around it.
 
     The constructor reads only configs and headers, and raises on bad input. The first `build` loads the weights.
     """
@@ -95,7 +95,10 @@ class Assembly:
             raise InputError("the processes have shards of different models; copy one shard folder to every machine")
 
     def _make_plan(self) -> None:
-        """Make the scheduler, the empty networks, and the plan that holds unless the planner gives another."""
+        """Create the scheduler, the networks without their weights, and a default loading plan without offloading.
+
+        `follow` may later replace that plan by one that fits the device's memory.
+        """
         model = self.model
         options = self.options
         device = self.world.device
@@ -122,7 +125,7 @@ class Assembly:
         self._blocks = model.family.denoiser.blocks(denoiser) if denoiser is not None and needs_blocks else []
 
     def _open_files(self) -> None:
-        """Apply the `shard` pass, and check the headers of the weights, LoRAs and embeddings against the networks."""
+        """Shard the empty networks for this rank, and check that the weight, LoRA and embedding files fit them."""
         model = self.model
         components = self._networks | self.ready
         adaptable = {name: components[name] for name in model.adaptable if components[name] is not None}
@@ -179,7 +182,10 @@ class Assembly:
 
     @property
     def prompts_together(self) -> int:
-        """How many prompts to encode in one batch, or 0 if no rank of the replica has an offloaded text encoder."""
+        """The batch size for encoding prompts with an offloaded text encoder.
+
+        It is 0 if none of the ranks that share this copy of the model has one.
+        """
         is_offloaded = any(encoder.name in self._streamers for encoder in self.model.family.text_encoders)
         return self.plan.prompts_together if any(self.mesh.replica.all_gather_object(is_offloaded)) else 0
 
@@ -189,13 +195,16 @@ class Assembly:
         return sum(passes.compiled.runs for passes in self._passes if passes.compiled)
 
     def follow(self, options: LoadOptions, plan: Plan) -> None:
-        """Use the options that the planner has completed, and its plan for this rank. ONNX keeps its own plan."""
+        """Adopt the options and the loading plan that were chosen to fit the device's memory.
+
+        The ONNX engine keeps its existing plan.
+        """
         self.options = options
         if not self.graphs:
             self.plan = plan
 
     def build(self, task: str | None = None, prompt_syntax: str | None = None) -> Pipeline:
-        """Return the stock pipeline for a task, by default the model's own. All pipelines share one set of weights."""
+        """Return a diffusers pipeline for a task, or for the model's default task. All pipelines share the weights."""
         if self._is_closed:
             raise DiffloomError(_CLOSED)
         self.model.pipeline_class(task)  # An unknown task must raise before any weight is loaded.
@@ -234,7 +243,7 @@ class Assembly:
         return AdapterLoader(pipeline, self.adapter_target, readers, self._sources)
 
     def again(self) -> "Assembly":
-        """Return a new assembly for the same model and plan, with nothing loaded."""
+        """Return a new `Assembly` for the same model and loading plan, with no weights loaded yet."""
         other = Assembly(self.model, self._asked, self.world, self.mesh)
         other.follow(self.options, self.plan)
         return other
@@ -272,7 +281,7 @@ class Assembly:
 
     @functools.cached_property
     def _components(self) -> dict[str, Any]:
-        """The pipelines' components, which are loaded and taken through the plan's passes on first use."""
+        """The components that all pipelines share. The first access loads their weights and optimizes them."""
         device = self.world.device
         self.plan = self.plan.for_job(
             is_server=self.batching_hook is not None,
@@ -309,7 +318,7 @@ class Assembly:
         return components
 
     def _load(self, name: str) -> None:
-        """Apply the `load` pass to one network."""
+        """Load one network's weights, quantized and offloaded as the plan says."""
         builder = NetworkBuilder(
             self.model,
             name,
@@ -369,7 +378,10 @@ class Assembly:
                 vae.enable_tiling()
 
     def _free_memory_between(self, networks: Mapping[str, Network]) -> None:
-        """Make each network free the device memory that the others hold, as it starts to run."""
+        """Wrap each network so that, before it runs, the offloaded networks' weights leave the device.
+
+        If the plan asks for it, CUDA's cache is also emptied around the networks that run once for each call.
+        """
         evictable = [name for name in self._streamers if self.plan.components[name].kept_between_steps]
         for name, network in networks.items():
             once_per_call = self.model.family.component(name).on_lead
@@ -381,7 +393,11 @@ class Assembly:
                         wrap(network, method, self._streamers[other].evict_before)
 
     def _run_on_lead(self) -> None:
-        """Make the networks that only the replica's lead holds run there, and send their results to the other ranks."""
+        """Make networks such as text encoders and autoencoders run on the first rank only, and broadcast their results.
+
+        This holds for each group of ranks that shares one copy of the model. A rank that holds a part of such a network
+        runs it too.
+        """
         replica = self.mesh.replica
         for name, network in self._networks.items():
             for method in self.model.family.component(name).on_lead:

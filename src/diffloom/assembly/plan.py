@@ -105,7 +105,7 @@ class Plan:
     def offloading(
         self, offloaded: Mapping[str, Collection[str]], kept_between_steps: Mapping[str, Collection[str]] | None = None
     ) -> "Plan":
-        """Return a copy of the plan that offloads these layers, which are given by the name of their network."""
+        """Return a copy of the plan that offloads these layers. `offloaded` maps a network's name to layer paths."""
         kept = kept_between_steps or {}
         components = {
             name: replace(
@@ -118,10 +118,10 @@ class Plan:
         return replace(self, components=components)
 
     def for_job(self, *, is_server: bool, is_single_job: bool, can_record: bool) -> "Plan":
-        """Return a copy of the plan for a server, a single job or a program, which decides if it uses CUDA graphs.
+        """Return a copy of the plan that says whether to use CUDA graphs, which depends on the kind of caller.
 
-        A graph needs every step to run the same kernels. A program may change its model between steps, so it gets
-        graphs only if it asks for the compile engine.
+        The caller is a server, a single job, or a Python program. A graph needs every step to run the same kernels. A
+        program may change its model between steps, so it gets graphs only if it asks for the compile engine.
         """
         wants_graphs = self.engine == "compile" or (self.engine == "auto" and is_single_job)
         uses_graphs = self.has_room_for_graphs if is_server else wants_graphs and can_record
@@ -129,7 +129,10 @@ class Plan:
 
 
 def for_device(options: LoadOptions, kind: str, matmul_formats: Collection[str]) -> LoadOptions:
-    """Check `quantize` against the formats that the device can multiply, and return the options that `fast` implies."""
+    """Return the options adjusted for a device, with `fast` expanded into quantization and step caching.
+
+    Warn or raise if the device has no matmuls in the format that `quantize` names.
+    """
     if options.quantize and options.quantize not in matmul_formats:
         if reason := Quantization(options.quantize).format.error_without_matmuls:
             raise InputError.about(
@@ -179,7 +182,7 @@ def resident_plan(
 
 @dataclass(frozen=True)
 class Storage:
-    """The layers of one network whose weights a plan does not keep as plain parameters, by their paths."""
+    """The layers of one network that are quantized or never loaded, identified by their module paths."""
 
     quantized: Mapping[str, Network]
     """The layers that are quantized as they are loaded."""
@@ -191,7 +194,7 @@ class Storage:
     """The packed layers that are multiplied without being unpacked, each with its quantization format."""
 
     def in_arena(self, quantization: Quantization | None) -> set[str]:
-        """Return the layers whose weights share one allocation on CUDA."""
+        """Return the quantized layers whose weights are stored together in one CUDA allocation."""
         is_in_blocks = quantization and issubclass(quantization.format, Blocks)
         return {*self.packed, *(self.quantized if is_in_blocks else ())}
 
@@ -221,7 +224,7 @@ class Storage:
 
 
 def _packed_in_file(model: Model, name: str, network: Network, layers: Mapping[str, nn.Module]) -> dict[str, float]:
-    """Return those of the layers that are quantized in the network's files, each with its bytes per weight."""
+    """Return the layers that are already quantized in the network's files, each with its bytes per weight."""
     if not model.is_packed(name):
         return {}
     if not (model.is_loose(name) or stored_variants(model.source.folder_of(name))):  # The planner has only configs.
@@ -233,7 +236,7 @@ def _packed_in_file(model: Model, name: str, network: Network, layers: Mapping[s
 def _native_in_file(
     model: Model, name: str, network: Network, paths: Collection[str], allowed: Collection[str]
 ) -> dict[str, str]:
-    """Return those of the layers that the file stores in one of the `allowed` formats, each with that format."""
+    """Return the layers whose quantization format in the file is among `allowed`, each with that format."""
     if not (allowed and paths and model.is_loose(name)):
         return {}
     files = model.files_of(name)
@@ -248,7 +251,7 @@ def _keys(files: WeightFiles, network: Network, paths: Collection[str]) -> dict[
 
 
 def _may_stay_packed(path: str, layer: nn.Module) -> bool:
-    """Return whether a layer can run from a packed weight: a linear layer, or a plain table of token embeddings.
+    """Return whether a layer can keep its weight quantized: a linear layer, or a plain token embedding table.
 
     Other modules read small tables directly, and some subclasses of `nn.Embedding` scale their rows.
     """

@@ -40,7 +40,7 @@ class PresetCalls:
     """The presets of the LoRAs that `fuse_lora` has merged. They still apply after `unload_lora_weights`."""
 
     def install(self, pipeline: Pipeline, *, has_own_scheduler: bool) -> None:
-        """Apply the model's preset to a pipeline, and watch the methods that may bring in another."""
+        """Apply the model's few-step preset to a pipeline, and wrap its LoRA methods to detect few-step LoRAs."""
         preset = self.model.preset
         if not has_own_scheduler:
             setattr(pipeline.scheduler, _MADE_FOR, preset)
@@ -87,7 +87,10 @@ class PresetCalls:
         self._fused = [preset for preset in self._fused if preset not in undone]
 
     def _presets_of(self, names: set[str]) -> list[Preset | None]:
-        """List the presets of the LoRAs that any rank names. A stage may hold none of a LoRA's layers."""
+        """List the few-step presets of the named LoRAs.
+
+        The names are gathered from all ranks, since a pipeline-parallel stage may hold none of a LoRA's layers.
+        """
         on_any_rank = set().union(*self.replica.all_gather_object(names))
         return [preset for name, preset in self._loaded.items() if name in on_any_rank]
 

@@ -90,7 +90,10 @@ def _with_steps_of(name: FileName, preset: Preset) -> Preset:
 
 
 def with_loras(base: FewStepSettings, presets: Iterable[Preset | None]) -> FewStepSettings:
-    """Return the settings of the last few-step LoRA, or else `base`. The prediction type and size stay `base`'s."""
+    """Return the few-step settings of the last LoRA that has a preset, or else the checkpoint's settings, `base`.
+
+    The prediction type and the image size always come from `base`.
+    """
     if found := [preset.settings for preset in presets if preset]:
         return found[-1].model_copy(update={"prediction_type": base.prediction_type, "side": base.side})
     return base

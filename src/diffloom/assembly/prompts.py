@@ -55,7 +55,10 @@ class PromptReader:
         wrap(self.pipeline, "encode_prompt", self)
 
     def _start_call(self, check: Callable[..., object], *args: object, **kwargs: object) -> object:
-        """Wrap `check_inputs` to switch off the last call's tags, which a call with embeddings would inherit."""
+        """Wrap `check_inputs` to switch off the LoRAs that the previous call's `<lora:...>` tags switched on.
+
+        A call with prompt embeddings would otherwise inherit them.
+        """
         if not calls.in_declared_call():
             self._negative = inspect.signature(check).bind(*args, **kwargs).arguments.get("negative_prompt")
             _require_no_tags(self._negative, "a negative prompt")
@@ -113,7 +116,7 @@ class PromptReader:
         return re.sub(rf"(?<!\w)(?:{'|'.join(map(re.escape, self.words))})(?!\w)", respell, text, flags=re.IGNORECASE)
 
     def _need_windows(self, texts: Sequence[str]) -> bool:
-        """Return whether any of the texts is too long for one window, in a model that can join several."""
+        """Return whether any text exceeds a text encoder's token limit and will be encoded in several chunks."""
         encoders = [spec for spec in self.model.family.text_encoders if spec.joins_chunks and not self.truncates]
         tokenizers = [getattr(self.pipeline, encoder.tokenizer) for encoder in encoders]
         return None not in tokenizers and any(
@@ -129,7 +132,10 @@ class PromptReader:
     def _unweighted(self, prompt: str) -> str:
         """Return a prompt's words without A1111's escapes. Raise if it has weights, which this model cannot apply."""
         if has_weights(prompt):
-            raise InputError(rf"{self.model.family.title} takes no weights in a prompt; write brackets as \( and \)")
+            raise InputError(
+                f"{self.model.family.title} takes no weights in a prompt, such as (word:1.2); "
+                r"remove them, or write literal brackets as \( and \)"
+            )
         return words_of(prompt)
 
     def _replace_texts(self, given: dict[str, Any]) -> None:

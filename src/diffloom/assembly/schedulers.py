@@ -97,7 +97,7 @@ def _configured(
     shift: float | None,
     changes: dict[str, Any],
 ) -> Scheduler:
-    """Return the named scheduler with its spacing, shift and schedule, and with these further config `changes`."""
+    """Create the named scheduler with this timestep spacing and shift. `changes` overrides more of its config."""
     schedule = parse_scheduler(name)[1] if name else None
     shift = shift or (model.family.flow.authors_shift(model.source) if model.family.flow else None)
     if shift is not None and not model.family.flow:
@@ -180,7 +180,8 @@ def _from_config(cls: Any, config: Any, **changes: object) -> Scheduler:
         return cls.from_config(config, **changes)
     except ImportError as error:
         raise InputError(
-            f"{cls.__name__} needs a package that is not installed: {' '.join(str(error).split())}"
+            f"{cls.__name__} needs a package that is not installed; install it, or choose another scheduler: "
+            f"{' '.join(str(error).split())}"
         ) from None
 
 
@@ -212,7 +213,7 @@ def _takes(cls: Any, setting: str) -> bool:
 
 
 def _taken_by(cls: Any, settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Return those of the settings that a scheduler class has."""
+    """Filter config settings down to those that a scheduler class accepts."""
     return {key: value for key, value in settings.items() if _takes(cls, key)}
 
 
@@ -255,7 +256,8 @@ def check_steps(model: Model, scheduler: Scheduler, steps: int) -> None:
     """
     if steps == 1 and scheduler.config.get("shift_terminal"):
         raise InputError.about(
-            "{title}'s schedule fixes both its first and its last step; use $steps 2 or more, or $shift",
+            "{title} cannot run a single step, since its schedule fixes both its first and its last step; "
+            "use $steps 2 or more, or set $shift",
             title=model.family.title,
         )
     if model.family.flow:

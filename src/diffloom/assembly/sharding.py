@@ -10,7 +10,7 @@ from diffloom.split.tensor import TensorSharder
 
 
 def decodes_with_lead(spec: ComponentSpec, mesh: Mesh) -> bool:
-    """Return whether a network is an autoencoder, and this rank shares its decoding with the replica's lead rank."""
+    """Return whether a network is an autoencoder whose decoding this rank shares with the first rank of its group."""
     is_shared = isinstance(spec, AutoencoderSpec) and spec.share_decoding and mesh.sequence.size > 1
     return bool(is_shared) and mesh.shares_leads_sequence
 
@@ -18,9 +18,10 @@ def decodes_with_lead(spec: ComponentSpec, mesh: Mesh) -> bool:
 def shard_network(
     model: Model, name: str, network: Network, mesh: Mesh, cuts: tuple[str, ...]
 ) -> dict[str, Slice | None]:
-    """Shrink an empty network to one rank's share. Return the slice of each tensor that it must read, None for all.
+    """Shard an empty network in place for one rank, and return the slice of each tensor that the rank must load.
 
-    A network that runs once for the whole replica is held by the lead rank, or sharded over the lead's tensor group.
+    A slice of None means the full tensor. A network that runs once for the whole replica is held by the lead rank, or
+    sharded over the lead's tensor group.
     """
     spec = model.family.component(name)
     sharder = TensorSharder(network, mesh.tensor)

@@ -1,4 +1,4 @@
-"""`load_lora_weights` for the pipelines that diffloom builds: it reads every file that `lora=` does, unmerged."""
+"""A replacement for `load_lora_weights` that accepts the same files as `lora=`, but leaves the LoRAs unmerged."""
 
 import functools
 import itertools
@@ -185,7 +185,7 @@ class AdapterLoader:
             return file
 
     def _with_expert(self, portion: Portion | None, file: Path | None, options: Mapping[str, Any]) -> Portion:
-        """Return the portion with the expert that diffusers' keyword names, or else the one that the file is for.
+        """Choose which denoiser (expert) of a two-denoiser model gets a LoRA, from diffusers' keyword or from the file.
 
         If neither tells, a program's file goes to the first expert, as in diffusers, and a tag's goes to both.
         """
@@ -231,7 +231,10 @@ class AdapterLoader:
         # Everything that can fail comes first, so that a refused file changes nothing.
         require_switchable(adapter, self.pipeline.components)
         if fused := [layer for layer in lora_layers(self.pipeline, adapter) if layer.merged]:
-            log.warning("unfusing the loaded LoRAs, as diffusers does; to keep them, call unload_lora_weights first")
+            log.warning(
+                "loading a LoRA unfuses the fused ones, as in diffusers; "
+                "to keep them in the weights, call unload_lora_weights before loading another"
+            )
             for layer in fused:
                 layer.unmerge()
         shares = {component: self._share_of(component, updates) for component, updates in adapter.items()}
@@ -253,7 +256,7 @@ class AdapterLoader:
         return reader.held if reader else {}
 
     def _share_of(self, component: str, updates: Mapping[str, Update]) -> dict[str, dict[str, Update]]:
-        """Return this rank's slice of each update, by the module's path and then by the parameter's name."""
+        """Slice a LoRA's weight updates to match this rank's shard. Key them by module path, then by parameter name."""
         held = self._held(component)
         share: dict[str, dict[str, Update]] = {}
         for key, update in updates.items():

@@ -20,9 +20,10 @@ Window = list[tuple[int, float]]
 def windows_of(
     prompt: str, tokenizer: Tokenizer, room: int, *, joins_chunks: bool, is_plain: bool = False
 ) -> list[Window]:
-    """Split a prompt into windows of at most `room` tokens. Without `joins_chunks`, there is one, cut off at `room`.
+    """Tokenize a prompt into windows (chunks) of at most `room` tokens, each token with its weight.
 
-    If the prompt `is_plain`, brackets and BREAK are ordinary text.
+    Without `joins_chunks`, there is only one window, and the rest of the prompt is cut off. If the prompt `is_plain`,
+    brackets and BREAK are ordinary text.
     """
     windows: list[Window] = [[]]
     comma = tokenizer.convert_tokens_to_ids(",</w>")
@@ -84,9 +85,10 @@ def encode_windows(
 
 
 def stacked(states: Sequence[Tensor], length: int | None = None) -> Tensor:
-    """Stack the hidden states of several texts, repeating each up to `length`, by default the shortest that suits all.
+    """Stack several prompts' hidden states into a batch, repeating the shorter ones so that all have one length.
 
-    Repeating a text's keys and values does not change the result of attention.
+    `length` defaults to the least common multiple of their lengths. Repeating a text's keys and values does not change
+    the result of attention.
     """
     length = length or math.lcm(*map(len, states))
     return torch.stack([torch.cat([text] * (length // len(text))) for text in states])

@@ -18,7 +18,7 @@ def check_options(options: LoadOptions) -> None:
     """Raise if the options do not suit their engine. This needs no model."""
     if options.engine != "onnx":
         if options.provider or options.graphs:
-            raise InputError.about("$provider and $graphs need $engine onnx")
+            raise InputError.about("$provider and $graphs need $engine onnx; use that engine, or leave them out")
         return
     conflicts = {
         "$engine onnx runs finished graphs, which $quantize, $step_cache, $fast and $offload cannot change; "
@@ -72,14 +72,17 @@ def check_components(model: "Model", options: LoadOptions, given: Mapping[str, o
 
 
 def split_error(split: Split, reason: str, **changes: int) -> InputError:
-    """Return the error for a split that cannot work. It suggests the same split with `changes` to its degrees."""
+    """Build the error for a multi-device split that cannot work, which suggests a similar one that can.
+
+    `changes` gives the degrees of parallelism that differ in the suggestion.
+    """
     return InputError(
         f"the split {split} cannot work: {reason}; the nearest that can is {dataclasses.replace(split, **changes)}"
     )
 
 
 def check_sampling(model: "Model", split: Split, sampling: "Sampling") -> None:
-    """Raise if these sampling settings leave an axis of the split with nothing to divide."""
+    """Raise if the sampling settings do not allow the requested CFG parallelism or sequence parallelism."""
     if split.cfg == 2 and not runs_both_branches(model, sampling):
         raise split_error(
             split, "without guidance there is one branch, so cfg has nothing to divide", cfg=1, data=split.data * 2
@@ -91,7 +94,10 @@ def check_sampling(model: "Model", split: Split, sampling: "Sampling") -> None:
 
 
 def check_split(model: "Model", denoiser: Any, split: Split, cuts: tuple[str, ...]) -> tuple[str, ...]:
-    """Raise if the denoiser cannot be split in this way. Return the first block of each stage after the first."""
+    """Raise if the denoiser does not support the requested parallelism.
+
+    Return the name of the first block of each pipeline-parallel stage after the first.
+    """
     parallelism = model.family.denoiser.parallelism
     blocks = model.family.denoiser.blocks(denoiser) if split.stages > 1 or cuts else []
     heads = parallelism.most_heads(denoiser)

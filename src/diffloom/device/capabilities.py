@@ -154,7 +154,10 @@ def has_compiler(device: torch.device) -> bool:
 
 
 def best_attention_backend(device: torch.device) -> str | None:
-    """Return the diffusers attention backend that beats torch's default on a device, if any. GPUs measure theirs."""
+    """Return the diffusers attention backend that beats torch's default on a device, or None.
+
+    Only Ascend NPUs have one here. A GPU's attention kernel is chosen elsewhere, by timing.
+    """
     return "_native_npu" if device.type == "npu" and find_spec("torch_npu") else None
 
 

@@ -57,7 +57,10 @@ def free_memory(device: torch.device, sharing: int = 1) -> int:
 
 
 def is_nearly_full(device: torch.device) -> bool:
-    """Return whether less than half of a GPU's safety margin is free, due to memory outside torch's allocator."""
+    """Return whether a CUDA GPU is almost out of memory, with less than half of `CUDA_MARGIN` free.
+
+    That happens when memory is taken outside torch's allocator.
+    """
     if device.type != "cuda":
         return False
     free, total = torch.cuda.mem_get_info(device)
@@ -100,7 +103,10 @@ def release_memory(device: torch.device) -> None:
 
 @contextmanager
 def between_phases(device: torch.device) -> Iterator[None]:
-    """Empty CUDA's memory cache before and after a block, whose tensors have other sizes and could not reuse it."""
+    """Empty CUDA's memory cache on entering and leaving this context.
+
+    It is for work whose tensors have other sizes than the cached blocks, and so could not reuse them.
+    """
     if device.type == "cuda":
         release_memory(device)
     yield

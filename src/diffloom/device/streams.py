@@ -132,7 +132,10 @@ def record_graph(
 
 @contextmanager
 def _on_recording_stream(device: torch.device) -> Iterator[None]:
-    """Run the block on a side stream, in order with the current stream's work. CUDA cannot capture its default one."""
+    """Run this context on a side CUDA stream, since CUDA cannot capture a graph on its default one.
+
+    The work stays in order with that of the current stream.
+    """
     computing = torch.cuda.current_stream(device)
     recording = _side_stream(device, "recording")
     recording.wait_stream(computing)

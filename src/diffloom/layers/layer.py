@@ -67,7 +67,10 @@ class Layer(Network):
         return output if self.headroom == 1 else output * self.headroom
 
     def _with_adapters(self, adapters: Sequence[Adapter], states: Tensor) -> Tensor:
-        """Compute the output with the adapters applied in order. As in merging, a DoRA rescales all before it."""
+        """Compute the layer's output with the adapters applied in order.
+
+        As in merging, a DoRA also rescales the changes of the adapters before it.
+        """
         if not adapters:
             return self.multiply(states)
         earlier = functools.partial(self._with_adapters, adapters[:-1]) if len(adapters) > 1 else self.multiply

@@ -7,7 +7,7 @@ _MAX_FRAGMENTATION = 300 << 20
 
 @dataclass(frozen=True)
 class Allowances:
-    """The factors by which the counted activations of each phase are multiplied, and the overheads of the weights."""
+    """Safety factors that turn the counted sizes of activations and weights into the memory that they really take."""
 
     step: float
     decoding: float
@@ -26,9 +26,10 @@ class Allowances:
 
 
 def allowances_of(kind: str, *, is_sliced: bool = False, is_video: bool = False) -> Allowances:
-    """Return the allowances for a kind of device. `is_sliced` says whether the tensor axis divides the weights.
+    """Return the safety factors for memory estimates on a kind of device.
 
-    CUDA's were fitted to what torch's allocator reserves, and the others to a CPU process's resident memory.
+    `is_sliced` says whether the weights are sharded for tensor parallelism. CUDA's were fitted to what torch's
+    allocator reserves, and the others to a CPU process's resident memory.
     """
     if kind == "cuda":
         # Much of a video's decoding memory is the frames that each layer caches, which leave no holes.

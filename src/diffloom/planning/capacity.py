@@ -28,7 +28,7 @@ class Capacity:
 
     @classmethod
     def of(cls, workload: GenerationWorkload) -> "Capacity":
-        """Return the capacity of a model that is loaded by the workload's fastest plan."""
+        """Estimate the memory that a server's model takes and leaves free, when it is loaded in the fastest way."""
         job = workload.job
         hardware = workload.hardware
         best = workload.candidates()[0]
@@ -50,7 +50,10 @@ class Capacity:
         return replace(self, room=self.room - others)
 
     def images(self, pixels: int, further_pixels: int) -> int:
-        """Return how many images can share a step, or 0 if even one does not fit. They are decoded one by one."""
+        """Return how many images of this size fit in memory in one denoising batch, or 0 if not even one does.
+
+        The images are decoded one by one.
+        """
         room = self.room + 1  # Rounding must not refuse the very image that the room was computed for.
         beside_decoding = room - self.decoding * pixels
         if beside_decoding < 0:

@@ -1,4 +1,4 @@
-"""Generation and serving as a workload for the planner, which chooses a split, an engine and a quantization format."""
+"""Listing the ways to run a generation job or a server: its parallelism, its engine and its quantization format."""
 
 import functools
 import itertools
@@ -21,7 +21,7 @@ _MOST_DEVICES_SUGGESTED = 8
 
 @dataclass(frozen=True)
 class GenerationWorkload:
-    """A generation job or a server, with the ways to run it on some hardware."""
+    """A generation job or a server on given hardware, which lists the ways to run it with their memory and time."""
 
     profile: ModelProfile
     options: LoadOptions
@@ -33,7 +33,7 @@ class GenerationWorkload:
     """Whether the `auto` engine may choose to compile. It can decide that only if the job's length is known."""
 
     def candidates(self) -> list[Estimate[LoadOptions]]:
-        """Return an estimate for every split that can work, fastest first."""
+        """Return a memory and time estimate for each workable way to split the job across devices, fastest first."""
         return self._candidates
 
     @functools.cached_property
@@ -53,7 +53,10 @@ class GenerationWorkload:
         return sorted(found, key=lambda estimate: (estimate.seconds, estimate.peak))
 
     def _splits(self) -> Iterator[Split]:
-        """Yield the user's split, or else every split that uses all devices. The first axis, `data`, takes the rest."""
+        """Yield the ways to split the job across devices: the user's choice, or else all that use every device.
+
+        Data parallelism takes the devices that the other kinds leave.
+        """
         if self.options.split:
             yield self.options.split
             return
@@ -65,7 +68,10 @@ class GenerationWorkload:
                 yield Split(**dict(zip(axes, (devices // math.prod(degrees), *degrees), strict=True)))
 
     def _best_on(self, split: Split) -> Estimate[LoadOptions]:
-        """Try the choices that `auto` and `fast` leave open. Return the fastest that fits, or else the smallest."""
+        """Choose the engine and quantization for one split across devices, where `auto` and `fast` leave them open.
+
+        Return the estimate of the fastest choice that fits in memory, or else that of the smallest.
+        """
         options = replace(self.options, split=split)
         may_compile = options.engine == "auto" and self.hardware.compiles and self.may_compile
         may_quantize = options.fast and not options.quantize and self.hardware.has_own_memory

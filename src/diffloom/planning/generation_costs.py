@@ -1,4 +1,7 @@
-"""Estimating the memory, traffic and time of generation on one split, together with the plan that they assume."""
+"""Estimating a generation job's memory, transfers and time for one way of splitting it across devices.
+
+Each estimate comes with the loading plans that it assumes.
+"""
 
 import functools
 import math
@@ -76,7 +79,10 @@ class Placement:
 
 
 class Estimator:
-    """Estimate a job whose options name a definite split and engine. The constructor raises on a bad split."""
+    """Estimate a generation job's memory and time, for one engine and one way of splitting it across devices.
+
+    The constructor raises if the split cannot work.
+    """
 
     def __init__(self, profile: ModelProfile, options: LoadOptions, job: GenerationSize, hardware: Hardware) -> None:
         self._profile = profile
@@ -110,7 +116,7 @@ class Estimator:
         """The batch entries for a ControlNet, which every rank runs whole, once a step."""
 
     def estimate(self) -> Estimate[LoadOptions]:
-        """Place the weights on each rank, and add up the job's time and transfers."""
+        """Decide which weights each rank offloads, and return the job's resulting memory, time and transfers."""
         split = self._split
         job = self._job
         meshes = [Mesh.unconnected(split, rank, separate_replicas=True) for rank in range(split.ranks // split.data)]
@@ -162,7 +168,7 @@ class Estimator:
 
     @functools.cached_property
     def _prompts_together(self) -> int:
-        """How many prompts an offloaded text encoder can take at once, in the memory that the image needs anyway."""
+        """How many prompts an offloaded text encoder can encode at once without raising the job's peak memory."""
         if self._options.prompt_syntax != "plain":
             return 1
         for_one = max((self._activations(name) / self._batch for name in self._encoders), default=1)
@@ -179,7 +185,7 @@ class Estimator:
         return min(1.0, own / sum(self._profile.share(self._spec.name, 1).sizes.values()))
 
     def _footprint(self, name: str, mesh: Mesh) -> Footprint:
-        """Return what one rank holds of a network."""
+        """Return the sizes of the weights that one rank holds of the named network."""
         spec = self._profile.family.component(name)
         takes_part = mesh.leads or (self._profile.share(name, self._split.tensor).summed and mesh.shares_leads_tensors)
         if spec.on_lead and not (takes_part or decodes_with_lead(spec, mesh)):
@@ -219,7 +225,11 @@ class Estimator:
         return self._allowances.step * peak * share + cached_text * self._entries / self._split.tensor * width
 
     def _place(self, mesh: Mesh) -> Placement:
-        """Decide what one rank offloads: first the networks that run once, then as little of the denoisers as must."""
+        """Choose the weights that one rank offloads so that the job fits in memory.
+
+        The text encoders go first, then the other networks apart from the denoisers, and then as little of the
+        denoisers as is needed.
+        """
         held = {name: footprint for name in self._profile.networks if (footprint := self._footprint(name, mesh)).total}
         everything = {name: {*footprint.parts} for name, footprint in held.items()}
         if self._options.offload and not self._options.max_memory:
@@ -293,7 +303,10 @@ class Estimator:
         return "its steps" if name in self._denoisers else "encoding"
 
     def _placement(self, mesh: Mesh, held: Mapping[str, Footprint], streamed: Parts, kept: Parts) -> Placement:
-        """Estimate one choice of offloading. `streamed` parts are fetched at each use, and `kept` ones once a batch."""
+        """Estimate one rank's memory and time for a given choice of offloaded layers.
+
+        The `streamed` layers are fetched at each use, and the `kept` ones once for each batch.
+        """
         job = self._job
         hardware = self._hardware
         vae = self._profile.vae
@@ -333,7 +346,10 @@ class Estimator:
         )
 
     def _computing(self, own: Footprint, mesh: Mesh) -> dict[str, float]:
-        """Return the seconds that one rank computes in one pass: for each block, and under "" for everything else."""
+        """Return one rank's compute time for a forward pass of the denoiser, in seconds for each block.
+
+        The key "" holds the time outside the blocks.
+        """
         profile = self._profile
         split = self._split
         name = self._spec.name
@@ -362,7 +378,10 @@ class Estimator:
         return "kernels" if self._hardware.fuses and self._spec.tuning.fused_blocks else "none"
 
     def _call_seconds(self, meshes: list[Mesh], pass_seconds: list[float]) -> float:
-        """Return the seconds of one denoiser call, from each rank's for one pass. Stages overlap only across passes."""
+        """Return the seconds of one denoiser call, given the seconds that each rank takes for a forward pass.
+
+        Pipeline-parallel stages overlap only when they work on different passes.
+        """
         by_stage: dict[int, float] = {}
         for mesh, seconds in zip(meshes, pass_seconds, strict=True):
             by_stage[mesh.stages.index] = max(by_stage.get(mesh.stages.index, 0), seconds)

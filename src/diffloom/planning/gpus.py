@@ -74,5 +74,8 @@ def gpus_named(names: str) -> list[GpuSpec]:
 
 
 def weakest(gpus: list[GpuSpec]) -> GpuSpec:
-    """Return the lowest of each figure, since the ranks of a split hold equal shares and wait for each other."""
+    """Combine several GPUs' data sheets into one that has the lowest of each figure.
+
+    The ranks of a job hold equal shares and wait for each other, so the weakest sets the pace.
+    """
     return GpuSpec(**{name: min(getattr(gpu, name) for gpu in gpus) for name in vars(gpus[0])})

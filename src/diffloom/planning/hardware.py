@@ -136,7 +136,7 @@ def whole_mib(amount: float) -> int:
 
 
 def _with_figures(figures: Figures, dtype: torch.dtype, **fields: Any) -> Hardware:
-    """Return hardware with the speeds in `figures`. The keywords give the other fields, or override those."""
+    """Build a `Hardware` from a device's typical or measured speeds. Keywords set or override its other fields."""
     names = "speed", "link", "latency", "idle_bytes", "offload_rate", "bandwidth"
     return Hardware(dtype=dtype_name(dtype), **{name: getattr(figures, name) for name in names} | fields)
 

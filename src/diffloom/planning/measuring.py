@@ -13,7 +13,7 @@ _SIDE = 4096
 
 
 class Rates(NamedTuple):
-    """The speeds that a GPU has reached."""
+    """The measured speeds of a GPU's matmuls, its memory, and uploads to it."""
 
     matmul: float
     """Floating-point operations per second."""

@@ -17,7 +17,7 @@ Choice = TypeVar("Choice")
 
 @dataclass(frozen=True, kw_only=True)
 class Estimate(Generic[Choice]):
-    """The memory and time that a job needs if its model is loaded by these plans."""
+    """The memory and time that one way of running a job needs, with the loading plan of each rank."""
 
     choice: Choice
     """The user's options or settings, completed with the planner's choices."""
@@ -47,7 +47,7 @@ class Estimate(Generic[Choice]):
 
 
 class Workload(Protocol[Choice]):
-    """A job as the planner sees it: the ways to run it, and the changes that would make it smaller."""
+    """A job to be fitted into memory, which lists the ways to run it, and changes that would shrink it."""
 
     @property
     def hardware(self) -> Hardware: ...
@@ -56,7 +56,7 @@ class Workload(Protocol[Choice]):
         """Return an estimate for each way to run the job, with the preferred ones first."""
 
     def remedies(self) -> Iterator[tuple[Message | str, "Workload[Choice]"]]:
-        """Yield the changes that may save memory, each as the user would give it and as the changed workload."""
+        """Yield the option changes that may save memory, each as text for the user and as the resulting workload."""
 
     def words_for(self, estimate: Estimate[Choice]) -> Message | str:
         """Return the options or settings that a user would give to get this estimate."""

@@ -33,7 +33,7 @@ _CACHED = "share", "storage", "footprint", "encoding", "denoising", "decoding", 
 
 @dataclass(frozen=True)
 class Share:
-    """One empty network as the first rank of a tensor group holds it. No other rank holds more."""
+    """A network without weights, sharded as on the first rank of a tensor-parallel group. No other rank holds more."""
 
     network: Network
     sizes: dict[str, int]
@@ -43,7 +43,10 @@ class Share:
 
 
 class ModelProfile:
-    """Measure a model's networks on the meta device. `given` are the components that a program brings itself."""
+    """Measure the sizes and operation counts of a model's networks on the meta device.
+
+    `given` holds the components that the caller has already loaded.
+    """
 
     def __init__(self, model: Model, given: Mapping[str, object] | None = None) -> None:
         given = given or {}
@@ -63,7 +66,7 @@ class ModelProfile:
         self.denoiser = self.share(model.family.denoiser.name, 1).network
 
     def share(self, name: str, tensor: int) -> Share:
-        """Return the named network, empty and sharded over this many ranks of the tensor axis."""
+        """Return the named network without weights, sharded for this degree of tensor parallelism."""
         if tensor > 1 and name not in self.model.adaptable:
             return self.share(name, 1)
         spec = self.family.component(name)
@@ -91,7 +94,10 @@ class ModelProfile:
     def footprint(
         self, name: str, tensor: int, hardware: Hardware, plan: ComponentPlan, elsewhere: tuple[str, ...] = ()
     ) -> Footprint:
-        """Return the bytes that one rank holds of a network. `elsewhere` has the prefixes of other stages' layers."""
+        """Return the sizes of the weights that one rank holds of a network.
+
+        `elsewhere` lists the prefixes of the layers that belong to other pipeline-parallel stages.
+        """
         spec = self.family.component(name)
         share = self.share(name, tensor)
         storage = self.storage(name, tensor, plan)
@@ -152,7 +158,7 @@ class ModelProfile:
         )
 
     def encoding(self, name: str) -> Trace:
-        """Trace a text encoder on one text of the greatest length that it reads."""
+        """Count a text encoder's operations and activations for one prompt of the maximum length."""
         network = self.share(name, 1).network
         encoder = self.family.component(name)
         assert isinstance(encoder, TextEncoderSpec)
@@ -166,7 +172,10 @@ class ModelProfile:
     def denoising(
         self, width: int, height: int, references: tuple[tuple[int, int], ...] = (), frames: int | None = None
     ) -> Trace:
-        """Trace the denoiser on one batch entry. The tokens of reference images count as if the image were taller."""
+        """Count the denoiser's operations and activations for one batch entry.
+
+        The tokens of reference images count as if the image were taller.
+        """
         space = self.model.latent_space
         height += math.ceil(sum(map(math.prod, references)) / width / space.stride) * space.stride
         call = self.family.denoiser.blank_call(self.denoiser.config, 1, *space.sides(width, height, frames))
@@ -174,13 +183,13 @@ class ModelProfile:
         return trace(self.denoiser, lambda: self.denoiser(**call))
 
     def decoding(self, width: int, height: int, in_tiles: bool, frames: int | None = None) -> Trace:
-        """Trace the decoding of one image or the start of a video, or of one tile of it."""
+        """Count the operations and activations of decoding one image, a video's first frames, or one tile."""
         frames = min(frames or self.model.latent_space.native_frames, TRACED_FRAMES)
         most = self.family.autoencoder.tile_side(self.share(self.vae, 1).network) if in_tiles else MAX_SIDE
         return self._decode(self.vae, self.model.latent_space.shape(min(width, most), min(height, most), frames))
 
     def other_decodings(self, width: int, height: int, frames: int | None) -> dict[str, Trace]:
-        """Trace the whole decoding of each stream but the main one, such as audio, by its autoencoder's name."""
+        """Count the operations and activations of decoding further outputs, such as audio, by autoencoder name."""
         return {
             stream.autoencoder: self._decode(
                 stream.autoencoder, stream.latent_space(self.model.source).shape(width, height, frames)

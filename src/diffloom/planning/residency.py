@@ -12,7 +12,7 @@ Part = tuple[str, ...]
 
 
 def layers_in(parts: Iterable[Part]) -> set[str]:
-    """Return the paths of all layers in these parts."""
+    """Flatten groups of layers that are offloaded together into one set of layer paths."""
     return {layer for part in parts for layer in part}
 
 
@@ -37,7 +37,7 @@ class Footprint:
 
     @property
     def in_blocks(self) -> set[Part]:
-        """The parts that belong to a block."""
+        """The offloadable groups of layers that lie inside one of the network's blocks."""
         return {part for parts in self.blocks.values() for part in parts}
 
     def size_of(self, parts: Iterable[Part]) -> int:
@@ -48,7 +48,7 @@ class Footprint:
         return {block: size for block, size in sizes.items() if size}
 
     def window(self, streamed: Collection[Part], hardware: Hardware) -> int:
-        """Return the most device memory that these offloaded parts take at any one time."""
+        """Return the peak device memory that these offloaded layers take while they are fetched and run."""
         sizes = list(self._by_block(streamed).values())
         alone = [self.parts[part] for part in {*streamed} - self.in_blocks]
         if not hardware.has_own_memory:  # A CPU holds a weight's mapped file beside the copy that it makes.
@@ -57,7 +57,7 @@ class Footprint:
         return max([ahead, *alone]) if self.is_sequential else ahead + max(alone, default=0)
 
     def seconds(self, streamed: Collection[Part], computing: Mapping[str, float], hardware: Hardware) -> float:
-        """Return the seconds of one pass that prefetches these parts, by simulating the streamer.
+        """Return the seconds of one forward pass with these layers offloaded, by simulating their prefetching.
 
         `computing` has the seconds that each block computes, and under "" those outside the blocks.
         """
@@ -76,7 +76,7 @@ class Footprint:
         return clock
 
     def to_stream(self, room: float, hardware: Hardware, *, blocks_only: bool = False) -> set[Part]:
-        """Choose the parts to offload so that the network runs in `room` bytes. If nothing fits, choose them all.
+        """Choose the layers to offload so that the network runs in `room` bytes. If nothing fits, choose them all.
 
         Every block offloads about as much as the others, so that copying never pauses and prefetching needs least room.
         """
@@ -85,7 +85,7 @@ class Footprint:
         alone = sorted(outside, key=lambda part: (self.parts[part], part))
 
         def up_to(most: int) -> set[Part]:
-            """Choose at most this many bytes from each block, taking its largest parts first."""
+            """Choose up to `most` bytes of layers to offload from each block, the largest first."""
             chosen = set()
             for parts in blocks:
                 left = most

@@ -116,7 +116,11 @@ class _CountingInAutocast(_Counting):
 def trace(
     network: nn.Module, run: Callable[[], object], *, with_gradients: bool = False, in_autocast: bool = False
 ) -> Trace:
-    """Move a network to the meta device, and count what `run` does with it. With autocast, both must be in bf16."""
+    """Run a network on the meta device, and return the operations and activations that were counted.
+
+    `run` makes the call. The network is moved to the meta device for good. With autocast, the network and its inputs
+    must be in bf16.
+    """
     found = Trace()
     names = {module: name for name, module in network.named_modules()}
     use_plain_layers(nn.Module.to(network, "meta"))

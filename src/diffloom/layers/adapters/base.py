@@ -61,7 +61,10 @@ class Update(ABC):
 
     def tensors(self, style: Style) -> dict[str, Tensor]:
         """Return the tensors to write to an adapter file, keyed by the endings of their names."""
-        raise InputError("only a LoRA, a DoRA, a LoKr or a LoHa can be written to a file")
+        raise InputError(
+            "only a LoRA, a DoRA, a LoKr or a LoHa can be written to a file; "
+            "use this adapter's original file, or merge it into the model with `diffloom merge`"
+        )
 
     @abstractmethod
     def delta(self) -> Tensor:
@@ -76,11 +79,17 @@ class Update(ABC):
         return self if part is None else self.select(part.dim, part.indices)
 
     def measured(self, weight: Tensor) -> "Update":
-        """Return an equivalent update that has already computed whatever it needs from the full weight."""
+        """Precompute whatever this update needs from the unsharded weight, such as a DoRA's norms, and return it.
+
+        The result is an equivalent update.
+        """
         return self
 
     def stacked(self, updates: Sequence["Update | None"], rows: Sequence[int]) -> "Update":
-        """Combine several layers' updates into one for their concatenated weights. A layer without one gives None."""
+        """Combine several layers' updates into one for their concatenated weights.
+
+        `updates` has None for each layer that the adapter leaves unchanged.
+        """
         raise NotImplementedError
 
     def add_to(self, weight: Tensor) -> Tensor:
@@ -88,7 +97,10 @@ class Update(ABC):
         return weight + self.delta().view(weight.shape)
 
     def apply(self, layer: Layer, base_forward: Product, states: Tensor, scale: Scale) -> Tensor:
-        """Compute the layer's output with this update, without merging it. `base_forward` computes it without."""
+        """Compute the layer's output with this update applied, but not merged into the weight.
+
+        `base_forward` computes the output without the update.
+        """
         output = base_forward(states)
         change = self.delta().view(layer.weight_shape).to(output.dtype)
         return output + scaled(layer.multiply_by(states.to(output.dtype), change, None), scale)
@@ -183,9 +195,10 @@ class LearnedAdapter(nn.Module, ABC):
     def first_value(
         self, name: str, generator: torch.Generator, start: Update | None, weight: Callable[[], Tensor]
     ) -> Tensor:
-        """Return a parameter's initial value, such that the adapter equals `start`, or has no effect without one.
+        """Return the initial value of one of the adapter's trainable parameters.
 
-        `weight` reads the weight of the adapted layer.
+        The adapter starts out equal to the existing update `start`, or has no effect if that is None. `weight` reads
+        the weight of the adapted layer.
         """
 
     def norm(self) -> Tensor:

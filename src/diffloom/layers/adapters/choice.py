@@ -151,7 +151,10 @@ class ChosenByThread(BaseTunerLayer):
             self.set_scale(name, 1.0)
 
     def scales_by_prompt(self) -> Scales:
-        """Yield the active adapters, with their factors by prompt. The pipeline call's choice beats the thread's."""
+        """Yield each active adapter's name, its scale, and its extra multiplier for each prompt.
+
+        Adapters that were chosen for the current pipeline call override those that the thread has chosen.
+        """
         by_call = None
         if call := calls.current():
             by_call = call.adapters if call.device_scales is None else call.device_scales
@@ -164,7 +167,10 @@ class ChosenByThread(BaseTunerLayer):
                 yield name, choice.scaling[name], choice.by_prompt.get(name, (1.0,))
 
     def scales_by_entry(self, batch_size: int) -> Scales:
-        """Yield the adapters that are active for any batch entry, with their factors by batch entry."""
+        """Yield each active adapter's name, its scale, and its extra multiplier for each batch entry.
+
+        An adapter counts as active if it is so for any entry.
+        """
         for name, scale, factors in self.scales_by_prompt():
             if isinstance(factors, Tensor):  # A layer whose batch is not the call's gets one scale for all entries.
                 yield name, scale, factors[: batch_size if batch_size == len(factors) else 1]

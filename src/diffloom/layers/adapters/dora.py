@@ -54,7 +54,9 @@ class Dora(Update):
         if style == "kohya":
             magnitudes = {"dora_scale": self.magnitude.reshape(*((1, -1) if self.dim else (-1, 1)), *kernel)}
         elif self.dim:
-            raise InputError("diffusers' format cannot hold a DoRA that has a magnitude for each input channel")
+            raise InputError(
+                "diffusers' format cannot hold a DoRA that has a magnitude for each input channel; try --format kohya"
+            )
         else:
             magnitudes = {"lora_magnitude_vector": self.magnitude.reshape(1, -1, *kernel) if kernel else self.magnitude}
         return self.direction.tensors(style) | magnitudes
@@ -82,7 +84,10 @@ class Dora(Update):
     def stacked(self, updates: Sequence[Update | None], rows: Sequence[int]) -> "Dora":
         doras = [update for update in updates if isinstance(update, Dora) and update.dim == 0]
         if len(doras) < len(updates):
-            raise InputError("kohya's format fuses this layer with others, but the DoRA covers only some of them")
+            raise InputError(
+                "kohya's format fuses this layer with others, but the DoRA covers only some of them; "
+                "try --format diffusers"
+            )
         direction = self.direction.stacked([dora.direction for dora in doras], rows)
         return Dora(direction, torch.cat([dora.magnitude for dora in doras]))
 

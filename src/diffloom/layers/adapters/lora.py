@@ -18,7 +18,7 @@ from diffloom.layers.layer import Layer, Product
 
 
 def apply_tucker_core(core: Tensor, down: Tensor) -> Tensor:
-    """Return the down matrix of a Tucker-decomposed adapter, multiplied by the small core with the kernel's taps."""
+    """Multiply a Tucker-decomposed convolution adapter's core tensor into its down matrix, and return the result."""
     return torch.einsum("ab...,bi->ai...", core, down.flatten(1)).flatten(1)
 
 
@@ -173,7 +173,10 @@ class LearnedLora(LearnedAdapter):
 
 
 def _transposed_matmul(thin: Tensor, wide: Tensor) -> Tensor:
-    """Return `thin.T @ wide`, summed over all tokens. The C++ kernel needs an even number of tokens."""
+    """Return `thin.T @ wide` over all tokens, for the gradient of a LoRA matrix.
+
+    The C++ kernel computes it if the number of tokens is even.
+    """
     thin = thin.flatten(0, -2)
     wide = wide.flatten(0, -2)
     return thin.T @ wide if len(wide) % 2 else cpp.linear(thin.T, wide.T, None)

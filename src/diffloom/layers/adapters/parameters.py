@@ -21,7 +21,10 @@ _OWNERS = "modules_with_switched_parameters"
 
 
 class SwitchedParameters(nn.Module, ChosenByThread):
-    """The adapters' differences for one module's parameters. As that module's child, it looks like a peft layer."""
+    """The tensors that switchable adapters add to one module's parameters, such as a norm's weight.
+
+    It is a child of that module, and looks like a peft layer.
+    """
 
     adapter_layer_names = ("lora_differences",)
     other_param_names = ("r", "lora_alpha", "scaling")
@@ -64,7 +67,10 @@ class SwitchedParameters(nn.Module, ChosenByThread):
         return scales
 
     def with_differences(self, leaf: str, stored: Tensor, scales: Mapping[str, float | Tensor]) -> Tensor:
-        """Return the parameter `leaf` with these adapters' differences added, rounded as in merging."""
+        """Return a parameter's value with these adapters' scaled changes added, rounded as in merging.
+
+        `leaf` is the parameter's name within its module.
+        """
         total = None
         for name, scale in scales.items():
             if (difference := getattr(self.lora_differences[name], leaf, None)) is not None:
@@ -110,7 +116,7 @@ class _AdaptedParameters(dict[str, Any]):
 
 
 def switched_parameters_of(module: nn.Module) -> SwitchedParameters | None:
-    """Return the adapters' differences for a module's own parameters, if it has any."""
+    """Return the object that holds switchable adapters' changes to a module's own parameters, if there is one."""
     child = module._modules.get(_CHILD)
     return child if isinstance(child, SwitchedParameters) else None
 

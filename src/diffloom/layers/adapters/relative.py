@@ -13,7 +13,10 @@ from diffloom.layers.adapters.difference import Difference
 
 @dataclass(eq=False)
 class Relative(Update):
-    """An update that is computed from the weight it changes. `measured` turns it into a plain `Difference`."""
+    """An adapter update that is computed from the weight it changes, such as OFT's.
+
+    `measured` turns it into a plain `Difference`.
+    """
 
     needs_whole_weight = True
     selects_cheaply = False

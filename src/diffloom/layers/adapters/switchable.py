@@ -50,7 +50,7 @@ class DoraVariant(nn.Module):
         self.register_buffer("squares", dora.squares, persistent=False)
 
     def around(self, direction: Update) -> Dora:
-        """Build the DoRA update that applies `direction` and then these magnitudes."""
+        """Return a DoRA update made of these magnitudes and the underlying LoRA update, `direction`."""
         return Dora(direction, self.weight, self.dim, self.squares)
 
     def _factors(self, layer: "Switchable", name: str, weight: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""The quantization formats in which a layer can hold its weight, one in each file.
+"""The quantization formats in which a layer can hold its weight. Each module of this package defines one.
 
 `IN_FILES` lists those that are read from safetensors files. `options.QUANTIZATIONS` lists those for `quantize`.
 """

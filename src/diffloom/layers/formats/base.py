@@ -24,7 +24,10 @@ Rows = slice | Tensor
 
 
 def piece_size(device_kind: str) -> int:
-    """Return how many weights to dequantize at once: few enough for a CPU's cache, or enough to repay a GPU launch."""
+    """Return how many elements of a weight to dequantize at once on this kind of device.
+
+    That is few enough to fit a CPU's cache, or enough to outweigh the cost of launching a GPU kernel.
+    """
     return 1 << 21 if device_kind == "cpu" else 1 << 25
 
 
@@ -118,12 +121,15 @@ class WeightFormat(nn.Module):
         return False
 
     def encode(self, weight: Tensor) -> Tensor:
-        """Quantize a weight and return its `data`. Keep any small tensors, such as scales, as attributes."""
+        """Quantize a weight and return the quantized data. Keep any small tensors, such as scales, as attributes."""
         raise NotImplementedError
 
     @classmethod
     def nbytes(cls, layer: Network, device_kind: str, quantization: Quantization) -> tuple[int, int]:
-        """Return the bytes that `data` and the small tensors will take, using only the shape of `layer.weight`."""
+        """Return the bytes that a layer's quantized weight will take, and those of its scales and other small tensors.
+
+        Only the shape of `layer.weight` is used.
+        """
         raise NotImplementedError
 
     @classmethod

@@ -48,7 +48,10 @@ class Blocks(WeightFormat):
 
 
 def interleave_scales(codes: Tensor, scales: Tensor) -> Tensor:
-    """Build block data by putting each scale's bytes after its block's codes. Both inputs have the weight's rows."""
+    """Pack quantized values and their scales into one byte matrix, with each block followed by its scale.
+
+    Both inputs have a row for each row of the weight.
+    """
     scale_bytes = scales.contiguous().view(torch.uint8).view(*scales.shape, -1)
     return torch.cat([codes.reshape(*scales.shape, -1), scale_bytes], 2).flatten(1)
 

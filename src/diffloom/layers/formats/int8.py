@@ -32,7 +32,7 @@ _TINY = 1e-12
 
 
 def _encode(weight: Tensor, limit: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """Quantize a weight to codes between `-limit` and `limit`. Return the codes and each output channel's scale."""
+    """Quantize a weight to values between `-limit` and `limit`. Return them and each output channel's scale."""
     scales = _row_maxima(weight.flatten(1)) / limit
     codes = weight.flatten(1).div(scales)
     return (codes if dtype.is_floating_point else codes.round_()).to(dtype).view(weight.shape), scales.flatten()
@@ -57,7 +57,7 @@ def _onednn_output_options(states: Tensor) -> tuple[Any, ...]:
 
 
 class DequantizingKernel:
-    """A kernel that holds a layer's 8-bit codes and dequantizes them for each matmul. It supports gradients.
+    """A kernel that holds a layer's 8-bit weight and dequantizes it for each matmul. It supports gradients.
 
     Its subclasses multiply in 8 bits instead, and each packs the codes in its own layout.
     """
@@ -74,7 +74,7 @@ class DequantizingKernel:
         return codes
 
     def codes(self) -> Tensor:
-        """Return the codes as an ordinary tensor with the weight's shape."""
+        """Return the quantized values (codes) as an ordinary tensor with the weight's shape."""
         return self.packed
 
     def multiply(self, layer: Network, states: Tensor) -> Tensor:
@@ -279,13 +279,13 @@ class Int8(WeightFormat):
         return packed
 
     def _quantize(self, weight: Tensor) -> tuple[Tensor, Tensor]:
-        """Return a weight's codes and scales, after the Hadamard rotation if the kernel uses one."""
+        """Quantize a weight, after a Hadamard rotation if the kernel uses one. Return the 8-bit values and scales."""
         if self._kernel_class().rotates and self._is_pointwise and (rotation := _rotation_for(weight)) is not None:
             weight = rotated(weight.float(), rotation)
         return _encode(weight, *self._code_range())
 
     def _code_range(self) -> tuple[int, torch.dtype]:
-        """Return the largest code, and the codes' dtype."""
+        """Return the largest magnitude that a quantized value may have, and the dtype of those values."""
         return int8_weight_limit(self._device) if self._multiplies else 127, torch.int8
 
     def _kernel_class(self) -> type[DequantizingKernel]:
