@@ -34,4 +34,4 @@ def family_of(model: str, index: Config) -> ModelSpec:
         if str(index.get("_class_name")) in family.pipelines.names:
             return family
     supported = ", ".join(family.pipelines.main_class for family in FAMILIES.values())
-    raise InputError(f"{model} is a {index.get('_class_name')}, which is not supported; use a {supported}")
+    raise InputError(f"{model} is a {index.get('_class_name')}, which is not supported; use one of {supported}")

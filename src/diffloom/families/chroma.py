@@ -86,7 +86,10 @@ def _with_boolean_mask(forward: Callable[..., object], /, **inputs: Any) -> obje
 
 
 def _attend_with_key_mask(kernel: Kernel, query: Tensor, key: Tensor, value: Tensor, pairs: Tensor | None) -> Tensor:
-    """Run attention with a block's mask of token pairs reduced to a mask of keys. That mask may cover only the text."""
+    """Run attention, after reducing the block's [queries, keys] mask to a mask over the keys alone.
+
+    The block's mask may cover only the text. The keys after it stay visible.
+    """
     if pairs is None:
         return kernel(query, key, value, None)
     is_seen = F.pad(pairs.any(-2), (0, key.shape[1] - pairs.shape[-1]), value=True)

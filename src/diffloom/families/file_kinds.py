@@ -48,9 +48,17 @@ def base_of(path: Path, given: str | None) -> str:
     shapes = file.shapes
     kind = describe_file(shapes)
     if _is_adapter(shapes):
-        raise InputError.about("{path} is {kind}, for $lora, and not a model", path=path, kind=kind)
+        raise InputError.about(
+            "{path} is {kind}, and not a model; give it as $lora, with the model that it was made for",
+            path=path,
+            kind=kind,
+        )
     if kind and kind is not _CHECKPOINT:
-        raise InputError.about("{path} is {kind}, and not a model", path=path, kind=kind)
+        raise InputError.about(
+            "{path} is {kind}, and not a model; give a checkpoint, a diffusers folder or a Hub id as the model",
+            path=path,
+            kind=kind,
+        )
     if given:
         return given
     name = identifying_name(path)

@@ -118,7 +118,7 @@ def _encode(network: Network, tokenizer: Tokenizer, captions: Sequence[str], ind
 
 
 def _with_asked_states(encode: Callable[..., object], /, *args: object, **kwargs: object) -> object:
-    """Run `encode_prompt`, and tell the text encoder if the caller asks for other layers' hidden states."""
+    """Run `encode_prompt`, making the text encoder compute the layers in its `text_encoder_out_layers` argument."""
     reset = asked_states.set(inspect.signature(encode).bind(*args, **kwargs).arguments.get("text_encoder_out_layers"))
     try:
         return encode(*args, **kwargs)
@@ -203,7 +203,10 @@ def _architecture(source: Source) -> str:
 
 
 def _recognises_lora(shapes: Shapes) -> bool:
-    """Tell klein's LoRAs from FLUX.1's by their own layers, or by a `linear1` that is nine times the block's width."""
+    """Return whether a LoRA is for FLUX.2 klein, and not for FLUX.1.
+
+    It then has layers that FLUX.1 lacks, or a `linear1` that is nine times the block's width.
+    """
     wide = [key for key, shape in shapes.items() if shape and shape[0] / 9 in _SIZES]
     has_gated_mlp = has_key(r"single_blocks_\d+_linear1_lora_(up|B)", wide)
     return has_gated_mlp or has_key("stream_modulation|to_qkv_mlp_proj|ff_linear_in", shapes)
@@ -252,7 +255,10 @@ def _predict(denoiser: Network, noisy: Tensor, time: Tensor, condition: Conditio
 
 
 def _shift(scheduler_config: Config, latent_shape: torch.Size) -> float:
-    """Return the base model's shift at 50 steps. The pipeline's own shift depends on the number of steps."""
+    """Return the timestep shift that the base model's pipeline uses for these latents at 50 steps.
+
+    The pipeline's own shift depends on the number of steps.
+    """
     from diffusers.pipelines.flux2.pipeline_flux2_klein import compute_empirical_mu
 
     return math.exp(compute_empirical_mu(latent_shape[-2:].numel() // PATCH**2, 50))

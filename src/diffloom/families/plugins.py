@@ -52,5 +52,9 @@ def _call_safely(subject: str, function: Callable[..., Any], *arguments: object)
     try:
         return function(*arguments)
     except Exception as error:
-        log.warning("%s failed while identifying a file (%s), and is ignored for that file", subject, describe(error))
+        log.warning(
+            "%s failed while identifying a file (%s), and is ignored for that file; update or uninstall that package",
+            subject,
+            describe(error),
+        )
         return None

@@ -229,7 +229,10 @@ def _divide(denoiser: Network, sharder: TensorSharder) -> None:
 
 
 def _blocks(denoiser: Network) -> list[Block]:
-    """List the transformer's blocks. The refiners stay on the first stage, with the block that joins their tokens."""
+    """List the transformer's blocks, for pipeline parallelism and the step cache.
+
+    The refiner blocks stay on the first stage, with the block that joins their tokens.
+    """
     # The step cache adds to the refined image tokens, so the last stage needs them too.
     skips = {f"noise_refiner.{len(denoiser.noise_refiner) - 1}": f"layers.{len(denoiser.layers) - 1}"}
     return [

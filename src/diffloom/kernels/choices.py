@@ -30,7 +30,7 @@ def of(device: torch.device, dtype: torch.dtype) -> Mapping[str, str]:
 
 
 def adopt(device: torch.device, dtype: torch.dtype, choices: Mapping[str, str]) -> None:
-    """Use these kernels from now on. `choices` maps each operation to a kernel's name."""
+    """Record which kernel to use for each operation on this device and dtype. `choices` maps operations to kernels."""
     _chosen.setdefault((device, dtype), {}).update(choices)
 
 
@@ -57,7 +57,7 @@ def fuses(operation: str, states: Tensor) -> bool:
 
 
 def faster_formats(formats: Iterable[str], device: torch.device, dtype: torch.dtype) -> tuple[str, ...]:
-    """Return those quantization formats whose matmuls have not proved wrong, or slower than matmuls in `dtype`.
+    """Filter out the quantization formats whose matmuls were measured to be wrong, or slower than in `dtype`.
 
     If int8 and fp8 have been timed against each other, the faster one comes last.
     """

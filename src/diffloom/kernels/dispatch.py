@@ -126,7 +126,7 @@ _TRACEABLE: dict[str, Callable[..., Tensor]] = {
 
 
 def kernels_of(operation: str) -> dict[str, Kernel]:
-    """Return the kernels of a measured GPU operation by name, with the torch reference first."""
+    """Return a GPU operation's candidate kernels by name, with the plain torch reference first."""
     *candidates, (_, reference) = TABLE[operation]
     return {choices.TORCH: reference} | {is_chosen.name: kernel for is_chosen, kernel in candidates}
 

@@ -194,7 +194,7 @@ def measure(operation: str, make: Operands) -> dict[str, Outcome]:
 def _check(
     trial: Trial, kernels: Mapping[str, Kernel], case: Case, dtype: torch.dtype, outcomes: Mapping[str, Outcome]
 ) -> None:
-    """Run the kernels on one case, and record a failure for each that raises an error or gives a wrong result.
+    """Run the kernels on one test input, and record a failure for each that raises an error or gives a wrong result.
 
     The allowed error against fp32 is the largest of: twice the reference's, the dtype's epsilon, and the trial's own.
     """

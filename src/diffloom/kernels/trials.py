@@ -1,4 +1,4 @@
-"""The cases on which each GPU operation's kernels are checked and timed. Their sizes are those of large models."""
+"""The test inputs on which each GPU operation's kernels are checked and timed. They have the sizes of large models."""
 
 import functools
 import operator
@@ -25,7 +25,7 @@ _TOLERANCES = {"int8": 0.04, "fp8": 0.08, "mxfp8": 0.08, "nvfp4": 0.25}
 
 
 class Operands:
-    """A factory of seeded random tensors for kernel trials. Its token count leaves a partial tile, to check edges."""
+    """A factory of seeded random tensors for testing kernels. Its token count leaves a partial tile, to check edges."""
 
     def __init__(self, device: torch.device, dtype: torch.dtype, tokens: int = 4100, width: int = 3072) -> None:
         self.device = device
@@ -66,7 +66,7 @@ class Trial:
         return self.decode(*result) if self.decode else result
 
     def truth(self, reference: Kernel, case: Case) -> Any:
-        """Compute the exact result of a case in fp32."""
+        """Compute in fp32 the result that the kernels should give for these operands."""
         return self.run(self.exact or reference, *tree_map_only(Tensor, _upcast, case))
 
 
@@ -164,7 +164,7 @@ def _transposing_cases(make: Operands) -> list[Case]:
 
 
 def _layer_cases(kinds: Sequence[str], make: Operands) -> list[Case]:
-    """Build the case for a whole layer: its input, its plain weight, and that weight quantized to each of `kinds`."""
+    """Build test operands for a linear layer: an input, a weight, and that weight in each quantization format."""
     weight = make.random(make.width, make.width) / make.width**0.5
     encoded: dict[str, Case] = {}
     for kind in kinds:
@@ -190,7 +190,10 @@ def _quantized_layer(kind: str, states: Tensor, weight: Tensor, encoded: Mapping
 
 
 def _layer_trial(candidates: Mapping[str, str], run: Kernel = operator.call) -> Trial:
-    """Build a trial of whole quantized layers against a plain one. `candidates` maps kernel names to formats."""
+    """Build a `Trial` that compares quantized linear layers with an unquantized one.
+
+    `candidates` maps kernel names to quantization formats.
+    """
     kinds = list(candidates.values())
     kernels: dict[str, Kernel] = {name: functools.partial(_quantized_layer, kind) for name, kind in candidates.items()}
     tolerance = max(_TOLERANCES[kind] for kind in kinds)
@@ -220,7 +223,7 @@ for _kind in low_precision.BLOCKS:
 
 
 def kernels_of(operation: str) -> Mapping[str, Kernel]:
-    """Return the kernels that an operation's trial compares by name, with the torch reference first."""
+    """Return the kernels to check and time for an operation, by name, with the torch reference first."""
     return TRIALS[operation].kernels or dispatch.kernels_of(operation)
 
 

@@ -15,7 +15,7 @@ _BY_APPROXIMATION = {"none": "gelu", "tanh": "gelu_tanh"}
 
 
 def _activate(states: Tensor, kind: str, *, is_disposable: bool) -> Tensor:
-    """Apply an activation. If nothing else reads the input, it `is_disposable`, and may be overwritten."""
+    """Apply a SiLU or a GELU. With `is_disposable`, nothing else reads the input, so it may be overwritten."""
     in_place = is_disposable and not torch.is_grad_enabled()
     if library.supports(states):
         channels = 1 if states.ndim == 4 and states.stride(1) == 1 else -1

@@ -44,13 +44,16 @@ def _forward(forward: Callable[..., Any], block: nn.Module, args: Any, kwargs: d
 
 @functools.cache
 def _compiled(kind: str, dynamic: bool | None, backend: Any) -> Callable[..., Any]:
-    """Return a compiled function for one kind of block. torch tracks dynamic sizes by function, so each is a copy."""
+    """Return the `torch.compile`d function that runs one kind of block.
+
+    Each kind gets its own copy of the function, since torch tracks dynamic sizes by function.
+    """
     function = types.FunctionType(_forward.__code__.replace(co_name=f"{kind}_{dynamic}"), globals())
     return torch.compile(function, fullgraph=True, dynamic=dynamic, backend=backend)
 
 
 class _Twin:
-    """A copy of a block for compiling, with a `Projection` in place of each linear layer.
+    """A copy of a block for `torch.compile`, whose linear layers are replaced by ones that take LoRAs as inputs.
 
     It shares the block's weights. Switching LoRAs does not change its structure, so it needs no recompiling.
     """
@@ -95,7 +98,7 @@ class _Twin:
         return _attachments(self._modules[1:]) != self._attachments
 
     def adapters(self, rows: int) -> list[list[PlainLoras]] | None:
-        """Return the active LoRAs of each projection's layers, or None if any active adapter is not a plain LoRA."""
+        """Return the active LoRAs of the block's linear layers, or None if any active adapter is not a plain LoRA."""
         if any(each.scales() for each in filter(None, map(switched_parameters_of, self._modules))):
             return None
         others = (plain_loras(getattr(module, name), rows) for module, name in self._others)
@@ -107,7 +110,7 @@ class _Twin:
 
     @contextmanager
     def prepared(self, adapters: list[list[PlainLoras]], rows: int) -> Iterator[nn.Module]:
-        """Yield the copy, with the joined weights and the stacked LoRAs for one run."""
+        """Yield the block's copy, ready for one forward pass: its weights joined, and its active LoRAs concatenated."""
         call = calls.current() or calls.Call()
         stacks = [None] * len(adapters)
         if any(map(any, adapters)):
@@ -132,7 +135,7 @@ def _attachments(modules: Sequence[nn.Module]) -> list[object]:
 
 
 def _with_plain_strides(tensor: Tensor) -> Tensor:
-    """Return the tensor with standard strides. A graph is for one layout, and some blocks return slices."""
+    """Return the tensor with contiguous strides. Some blocks return slices, whose layout would need a new graph."""
     return tensor.flatten().view(tensor.shape)
 
 
@@ -193,7 +196,7 @@ class CompiledBlocks:
         if twin.is_altered or torch.is_grad_enabled():
             if self._is_required:
                 raise DiffloomError(
-                    "compiled blocks take no gradients, and no new hooks or attention processors; "
+                    "compiled blocks cannot compute gradients, or run hooks or attention processors added later; "
                     'to use those, load the model with engine="eager"'
                 )
             return eager()

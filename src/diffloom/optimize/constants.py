@@ -1,4 +1,7 @@
-"""Caching the small tensors that stock denoisers make from Python numbers. Each would wait for the GPU at each step."""
+"""Caching the small constant tensors that diffusers' denoisers create in `forward`.
+
+Creating each of them anew would wait for the GPU at every step.
+"""
 
 import functools
 from collections.abc import Callable

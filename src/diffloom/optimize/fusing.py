@@ -46,7 +46,7 @@ class _Fused:
         return forward(*args, **kwargs)
 
     def _is_hooked(self) -> bool:
-        """Return whether the fused version would skip a program's hook, wrapper or attention processor."""
+        """Return whether the fused block would bypass a hook, wrapper or attention processor that the user added."""
         has_hooks = any(
             module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module)
             for module in self._skippable

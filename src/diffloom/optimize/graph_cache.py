@@ -26,7 +26,7 @@ _REPLAYS_THAT_REPAY = 3
 
 
 def signature_of(inputs: Inputs) -> str:
-    """Describe all that a graph freezes of its inputs: the tensors' shapes and types, and any other value."""
+    """Return a key of all that is fixed in a CUDA graph's inputs: tensor shapes and dtypes, and non-tensor values."""
     return repr(tree_map_only(Tensor, lambda each: (each.shape, each.dtype, each.requires_grad), inputs))
 
 
@@ -35,7 +35,10 @@ def tensors_in(inputs: Inputs) -> list[Tensor]:
 
 
 def can_record(network: nn.Module, streamer: Streamer | None, inputs: Inputs, device: torch.device) -> bool:
-    """Return whether a run of the network consists of nothing but the GPU's work, which a graph would repeat."""
+    """Return whether the network's forward pass can be captured as a CUDA graph.
+
+    It must consist of nothing but the GPU's work, since a graph repeats only that.
+    """
     if streamer and not streamer.is_recordable:
         return False
     if any(each.device != device for each in tensors_in(inputs)):
@@ -52,7 +55,10 @@ def can_record(network: nn.Module, streamer: Streamer | None, inputs: Inputs, de
 
 @dataclass
 class Form(Generic[Recording]):
-    """One shape of a network's inputs. Its first run is eager, since that compiles kernels and fills caches."""
+    """The CUDA graph and the static input tensors for one shape of a network's inputs.
+
+    The first run with a shape is eager, since that compiles kernels and fills caches.
+    """
 
     inputs: Inputs
     """The copies that its graphs read."""
@@ -65,12 +71,12 @@ class Form(Generic[Recording]):
     recording: Recording | None = None
 
     def measure(self, latents: int) -> None:
-        """Set the size from the number of elements in the latents."""
+        """Set `size`, which ranks input shapes by their memory use, given the number of elements in the latents."""
         self.size = latents, sum(each.numel() for each in tensors_in(self.inputs))
 
     @torch.no_grad()
     def load(self, tensors: list[Tensor]) -> None:
-        """Copy a run's tensors to where the graphs read them."""
+        """Copy a forward pass's input tensors into the static tensors that the CUDA graph reads."""
         for target, given in zip(tensors_in(self.inputs), tensors, strict=True):
             target.copy_(given)
 
@@ -100,7 +106,7 @@ class GraphCache(Generic[Recording]):
         self.has_failed = False
 
     def form(self, key: Hashable, inputs: Inputs, make_call: Callable[[], calls.Call]) -> Form[Recording]:
-        """Return the form with this key, which is made from the inputs if it is new."""
+        """Return the cache entry for this input shape. A new one is created, and evicts the oldest in a full cache."""
         form = self._forms.pop(key, None)
         if form is None:
             form = Form(tree_map_only(Tensor, _static_copy, inputs), make_call())
@@ -110,7 +116,10 @@ class GraphCache(Generic[Recording]):
         return form
 
     def recording_of(self, form: Form[Recording], record: Callable[[], Recording]) -> Recording | None:
-        """Return what to replay for a form, from `record` if that is due. None means that it must run eagerly."""
+        """Return the CUDA graph to replay for an input shape, or None if the network must run eagerly this time.
+
+        If the shape has no graph yet and it is time to capture one, this calls `record`.
+        """
         if form.has_run and form.is_recordable and not self.has_failed:
             self._waited += 1
             if form.recording is None and self._waited > self._delay:
@@ -121,7 +130,10 @@ class GraphCache(Generic[Recording]):
         return form.recording
 
     def capture(self, work: Callable[[], Result], streamer: Streamer | None = None) -> tuple[streams.Graph, Result]:
-        """Record `work` in the pool without running it. Its result must be read before another form is replayed."""
+        """Capture `work` as a CUDA graph in the shared pool, without running it. Return the graph and its output.
+
+        The output must be read before the graph of another input shape is replayed.
+        """
         if streamer:
             streamer.finish_transfers()  # A capture cannot wait for what began before it.
             work = functools.partial(_with_all_transfers, work, streamer)
@@ -130,7 +142,7 @@ class GraphCache(Generic[Recording]):
         return graph, result
 
     def make_room(self) -> None:
-        """Give the pool's memory back before other work. The forms stay known, and are recorded again."""
+        """Free the CUDA graphs and their memory pool for other work. Their input shapes are captured again later."""
         if self._recorded:
             is_repaid = self._replayed >= _REPLAYS_THAT_REPAY * self._recorded
             self._delay = 0 if is_repaid else 2 * self._delay + 2
@@ -158,7 +170,9 @@ class GraphCache(Generic[Recording]):
         except RuntimeError as error:
             self.has_failed = not is_out_of_memory(error)
             reason = describe(error).splitlines()[0] if self.has_failed else "it needs more memory than is free"
-            log.warning("a step could not be recorded as a graph, so it runs without one (%s)", reason)
+            log.warning(
+                "a step could not be recorded as a CUDA graph, so it runs without one, which may be slower (%s)", reason
+            )
             return None
 
     def _drop_graphs(self) -> None:
@@ -174,7 +188,7 @@ def _static_copy(tensor: Tensor) -> Tensor:
 
 
 def _with_all_transfers(work: Callable[[], Result], streamer: Streamer) -> Result:
-    """Run `work`, and wait for the blocks that it fetched in vain: a capture must end on the one stream."""
+    """Run `work`, and then wait for any unused weight prefetches, since a graph capture must end on one stream."""
     try:
         return work()
     finally:

@@ -55,14 +55,14 @@ def aligned(size: int) -> int:
 
 @dataclass
 class Slot:
-    """The attribute that holds one layer's offloaded tensor, and the function that reads that tensor from disk."""
+    """One offloaded tensor: the layer attribute that holds it, and the function that reads it from disk."""
 
     owner: Any
     name: str
     read: Callable[[], Tensor]
 
     def put(self, tensor: Tensor | None, *, converts: bool = True) -> None:
-        """Set the tensor, or drop it for None.
+        """Assign a tensor to the layer's attribute, or free the attribute's tensor if given None.
 
         A dropped parameter stays as an empty one. That follows `module.to`, and so tells the dtype and device to which
         the next tensor is converted.
@@ -119,7 +119,10 @@ class _Group:
         return self._transfer
 
     def take_transfer(self) -> Transfer | None:
-        """Forget any copy that was started, and return it. The caller must wait for it."""
+        """Return the pending copy of these weights to the device, if any, and stop tracking it.
+
+        The caller must wait for that copy.
+        """
         transfer = self._transfer
         self._transfer = None
         return transfer
@@ -197,10 +200,14 @@ class Streamer:
         self.evictions = 0
         """How many groups `evict` has dropped. A CUDA graph from before an eviction would read freed memory."""
         if not self._cache(kept_between_steps=False):
-            log.warning("CPU memory is full too, so some of the %s is read from disk at each use", self._name)
+            log.warning(
+                "the %s fits neither on the device nor in CPU memory, so some of it is read from disk at each use, "
+                "which is slow; free some memory, or quantize the model",
+                self._name,
+            )
 
     def cache_remaining(self) -> None:
-        """Read the weights that are kept between steps into CPU memory, as far as it has room.
+        """Read the weights that stay on the device between steps into CPU memory, as far as it has room.
 
         Call this once every network is loaded. These weights move only once a call, so they come last.
         """
@@ -208,7 +215,10 @@ class Streamer:
             log.info("CPU memory is full, so some of the %s is read from disk once for each batch", self._name)
 
     def _cache(self, *, kept_between_steps: bool) -> bool:
-        """Read one kind of group into CPU memory, and return whether there was room for all of them."""
+        """Read offloaded weights into CPU memory, and return whether there was room for all of them.
+
+        `kept_between_steps` selects either the weights that stay on the device between steps, or the others.
+        """
         if not self._uses_cpu_memory:
             return True
         groups = [group for group in self._all_groups() if group.is_kept_between_steps == kept_between_steps]
@@ -222,8 +232,8 @@ class Streamer:
         if not may_pin:
             unpinned = sum(len(group.buffers[0]) for group in groups if group.buffers and not group.is_pinned)
             log.warning(
-                "the system refuses to pin more memory, as Windows and WSL2 do; %s of the %s waits in ordinary "
-                "memory, from which copies are slower",
+                "the system refuses to pin more memory, as Windows and WSL2 do; %s of the %s is offloaded to "
+                "unpinned memory, which works, but makes copies to the device slower",
                 format_amount(unpinned),
                 self._name,
             )
@@ -233,12 +243,12 @@ class Streamer:
         return itertools.chain.from_iterable(self._groups.values())
 
     def _absent(self, path: str) -> list[_Group]:
-        """Return the groups of a block or layer that are not on the device."""
+        """Return the weight groups of a block or layer that are not on the device."""
         return [group for group in self._groups.get(path, ()) if not group.is_on_device]
 
     @property
     def is_recordable(self) -> bool:
-        """Whether a CUDA graph can record a step's copies, which is so if they all come from pinned memory."""
+        """Whether a CUDA graph can capture a step's weight transfers, which must all come from pinned memory."""
         return all(group.is_pinned or group.is_kept_between_steps for group in self._all_groups())
 
     def finish_transfers(self) -> None:
@@ -247,7 +257,10 @@ class Streamer:
             _cancel_prefetches(self._all_groups())
 
     def install(self) -> None:
-        """Make the blocks fetch their weights. Call this after compiling, and before any wrapper that skips blocks."""
+        """Wrap the network's blocks so that each loads its offloaded weights when it runs.
+
+        Call this after compiling, and before adding any wrapper that skips blocks.
+        """
         for path in dict.fromkeys((*self._blocks, *self._groups)):
             module = self._network.get_submodule(path)
             if isinstance(module, Layer):
@@ -299,15 +312,19 @@ class Streamer:
                     self.evictions += 1
 
     def evict_before(self, method: Callable[..., object], /, *args: object, **kwargs: object) -> object:
-        """Offload these weights before another network runs. This is a wrapper for that network's method."""
+        """Offload this network's weights, and then call `method`. Use it to wrap another network's method."""
         self.evict()
         return method(*args, **kwargs)
 
     def load_all_before(self, method: Callable[..., object], /, *args: object, **kwargs: object) -> object:
-        """Load all weights onto the device for good, and then call a method that needs them. This is its wrapper."""
+        """Wrap a method that needs all weights: load them onto the device permanently, and then call the method."""
         with self._lock.held:
             if self._groups:
-                log.warning("this call needs all of the %s on the device, where it may not fit", self._name)
+                log.warning(
+                    "this method needs all of the %s on the device, so its offloading ends; "
+                    "if it does not fit, free some of the device's memory or use a larger device",
+                    self._name,
+                )
             for path in list(self._groups):
                 for group in self._absent(path):
                     group.load()

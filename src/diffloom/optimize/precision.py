@@ -44,7 +44,10 @@ class Cast:
 
 
 def _with_time_beside(weight: Tensor, interface: DenoiserInterface, inputs: Inputs) -> Inputs:
-    """Queue the copy of the timesteps to a weight's GPU. A stock network would wait for the GPU as it moved them."""
+    """Return the denoiser's inputs with the timesteps copied asynchronously to the GPU that holds `weight`.
+
+    A diffusers network would wait for the GPU as it moved them itself.
+    """
     return map_inputs(lambda time: upload(time, weight.device), inputs, [interface.time] if weight.is_cuda else [])
 
 

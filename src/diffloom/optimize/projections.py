@@ -26,7 +26,7 @@ ReadTogether = Callable[[Network], Sequence[Sequence[str]]]
 
 
 def project_together(module: Network, names: Sequence[str], states: Tensor) -> Sequence[Tensor]:
-    """Return the results of several layers of a module for one input."""
+    """Apply several linear layers of a module, such as Q, K and V, to one input, as a single matmul if possible."""
     if names[0] in getattr(module, "fused", ()):
         projection = module.fused[names[0]]
         return projection(states).split(projection.widths, -1)
@@ -37,7 +37,7 @@ def project_together(module: Network, names: Sequence[str], states: Tensor) -> S
 
 
 def _lie_together(layers: Sequence[Layer]) -> bool:
-    """Return whether layers do nothing but multiply, with weights that follow each other in memory."""
+    """Return whether these layers can run as one matmul: they are plain, and their weights are adjacent in memory."""
     if not all(may_bypass(each, Layer) and each.adapters is None and each.headroom == 1 for each in layers):
         return False
     weights = [data for each in layers if (data := weight_data(each)) is not None]
@@ -87,7 +87,7 @@ class Projection(nn.Module):
         return F.linear(narrow.to(up.dtype), up)
 
     def join(self) -> None:
-        """Join the layers into one. Call this while their weights are on the device."""
+        """Combine this module's linear layers into one matmul. Call this while their weights are on the device."""
         if len(self.layers) > 1:
             self.joined = joined(self.layers)
 
@@ -96,7 +96,10 @@ class Projection(nn.Module):
         self.joined = None
 
     def stack_of(self, chosen: Sequence[PlainLoras], rows: int) -> Stack:
-        """Return the layers' active LoRAs as one stack. Without any it is zeros, since the graph expects a stack."""
+        """Concatenate the layers' active LoRAs along their ranks.
+
+        Without any, the result is zeros, since the compiled graph always expects LoRA weights.
+        """
         like = self.layers[0].weight
         inputs = self.layers[0].weight_shape[1]
         rank = sum(len(down.weight) for own in chosen for down, _, _ in own)

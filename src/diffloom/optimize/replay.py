@@ -53,7 +53,10 @@ class Replay:
         return next(self._denoiser.parameters()).device
 
     def _run(self, graphs: GraphCache[_Recording], form: Form[_Recording], forward: Forward, inputs: Inputs) -> Tensor:
-        """Replay the form's graph, which is recorded first if that is due. Run eagerly if there is no graph."""
+        """Run the denoiser by replaying the CUDA graph for this input shape, or eagerly if there is none.
+
+        The graph is captured first if it is time for that.
+        """
         if self._has_failed or torch.is_grad_enabled():
             return forward(inputs)
         if form.recording is None:

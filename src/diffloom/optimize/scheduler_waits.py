@@ -53,8 +53,9 @@ def _without_waiting(method: Callable[..., object], /, *args: object, **kwargs: 
 
 
 class _QueuedCopies(TorchFunctionMode):
-    """A mode that queues copies to the GPU, and leaves scalars on the CPU, where kernels take them by value.
+    """A torch function mode that makes copies to the GPU asynchronous, and leaves scalars on the CPU.
 
+    GPU kernels take those scalars by value.
     What is computed from those numbers alone then stays on the CPU too, such as UniPC's small linear systems.
     """
 
@@ -70,7 +71,7 @@ class _QueuedCopies(TorchFunctionMode):
 
 
 def _moved(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    """Stand in for `Tensor.to`, for a tensor on the CPU."""
+    """Do `Tensor.to` for a CPU tensor without waiting for the GPU. A scalar stays on the CPU."""
     target = tensor.new_empty(0).to(*args, **kwargs)
     if target.is_cpu:
         return tensor.to(*args, **kwargs)

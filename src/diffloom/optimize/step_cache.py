@@ -56,7 +56,7 @@ class _Drift:
 
 
 class _State:
-    """What the cache keeps for one pipeline call."""
+    """The step cache's state for one pipeline call: the cached features, and which batch entries reuse them."""
 
     def __init__(self, shape: torch.Size) -> None:
         self.shape = shape

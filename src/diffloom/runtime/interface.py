@@ -58,12 +58,12 @@ class DenoiserInterface:
 
     @property
     def activations(self) -> tuple[str, ...]:
-        """The arguments that are cast to the denoiser's dtype."""
+        """The names of the denoiser's arguments that are cast to its dtype."""
         return self.latents, self.text, *self.embeddings, *self.control
 
     @property
     def lists(self) -> tuple[str, ...]:
-        """All arguments that are lists with an item for each batch entry."""
+        """The names of the denoiser's arguments that are lists with an item for each batch entry."""
         return (*self.listed, self.latents, self.text) if self.rows_are_lists else self.listed
 
     def rows(self, inputs: Inputs) -> int:
@@ -103,7 +103,7 @@ class DenoiserInterface:
         wrap(denoiser, "forward", functools.partial(self._enter, names), *wrappers, self._call_stock)
 
     def _enter(self, names: tuple[str, ...], forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
-        """Pass a pipeline's arguments to the wrappers by name, and return their prediction in the stock form."""
+        """Run the wrapped denoiser on a dict of named arguments, and return its prediction as diffusers does."""
         inputs = dict(zip(names, args, strict=False)) | kwargs
         return_dict = inputs.pop("return_dict", True)
         if torch.compiler.is_compiling():
@@ -166,7 +166,7 @@ class LatentSpace:
         return 1, self.channels, *time, height // self.factor, width // self.factor
 
     def sides(self, width: int, height: int, frames: int | None = None) -> tuple[int, ...]:
-        """Return the sides of the latents as the denoiser sees them: a video's frames, the height and the width."""
+        """Return the latents' (height, width) for an image of this size, or (frames, height, width) for a video."""
         return self.shape(width, height, frames)[-3 if self.is_video else -2 :]
 
     def grid(self, width: int, height: int, frames: int | None = None) -> tuple[int, ...]:

@@ -35,7 +35,10 @@ _LATEST_CALLS: weakref.WeakValueDictionary[int, calls.Call] = weakref.WeakValueD
 
 @contextmanager
 def declared(pipeline: Pipeline, call: calls.Call) -> Iterator[None]:
-    """Open a call of `pipeline` that generates one image for each of `call.generators`, and has no user's callback."""
+    """Track a call of `pipeline` that diffloom itself makes, with `call` as its state within this context.
+
+    The pipeline must generate one image for each of `call.generators`, without a user's callback.
+    """
     call.pipeline = pipeline
     with calls.running(call):
         yield
@@ -43,9 +46,10 @@ def declared(pipeline: Pipeline, call: calls.Call) -> Iterator[None]:
 
 @contextmanager
 def denoising(latents: Tensor | list[Tensor], *, stacks_branches: bool, takes_a_turn: bool = True) -> Iterator[None]:
-    """Make the calling pipeline's `Call` current for one run of the denoiser. Outside a loop, the run gets its own.
+    """Make the running pipeline call's state available as `calls.current()` during one run of the denoiser.
 
-    A ControlNet needs the call too, since it may share the denoiser's layers, but its run does not count as a turn.
+    Outside a denoising loop, the run gets a new state.
+    A ControlNet needs the state too, since it may share the denoiser's layers, but `call.turn` ignores its run.
     """
     call = calls.current()
     if call and call.is_declared:
@@ -99,7 +103,10 @@ def _end_step(call: calls.Call) -> None:
 
 @dataclass
 class _FoundLoop:
-    """A loop that was found on the stack. It is stored in the loop's frame, so it ends however that frame does."""
+    """The state of a denoising loop that was found on the Python stack, for a pipeline that a user called directly.
+
+    It is stored in the loop's frame, so it ends however that frame does.
+    """
 
     call: calls.Call
     scheduler: Scheduler
@@ -111,7 +118,7 @@ class _FoundLoop:
 
 
 def _find_call(latents: Tensor | list[Tensor], *, stacks_branches: bool) -> calls.Call:
-    """Return the call of the pipeline whose loop is on the stack, or a new call if there is no such loop."""
+    """Return the state of the pipeline call whose denoising loop is on the stack, or a new state if there is none."""
     frame = next(filter(_is_denoising_loop, _callers()), None)
     call = _call_of_loop(frame.f_locals) if frame else _new_call()
     is_guided = _is_guided(frame.f_locals) if frame else None
@@ -123,12 +130,15 @@ def _find_call(latents: Tensor | list[Tensor], *, stacks_branches: bool) -> call
 
 
 def _new_call() -> calls.Call:
-    """Return a call without a loop, which inherits the LoRA scales of any call around it."""
+    """Return the state for a new pipeline call, which inherits the LoRA scales of any enclosing call."""
     return replace(calls.current() or calls.Call(), loop=None, turn=0)
 
 
 def _call_of_loop(variables: dict[str, Any]) -> calls.Call:
-    """Return the call that is stored among a loop's local variables. Store a new one if the loop is just beginning."""
+    """Return the pipeline call's state, which is stored among its denoising loop's local variables.
+
+    A new state is stored there if the loop is just beginning.
+    """
     pipeline = variables["self"]
     found = variables.get(_FOUND_LOOP)
     is_running = found is not None and found.call.loop is not None
@@ -165,7 +175,10 @@ def _is_denoising_loop(frame: FrameType) -> bool:
 
 
 def _has_two_branches_at_most(frame: FrameType) -> bool:
-    """Return whether a loop is one of diffusers' own, except PAG and InstructPix2Pix, which stack a third branch."""
+    """Return whether a denoising loop is known to batch at most two guidance branches.
+
+    That holds for diffusers' own pipelines, except PAG and InstructPix2Pix, which stack a third branch.
+    """
     module = frame.f_globals.get("__name__", "")
     return module.startswith("diffusers.pipelines.") and not re.search("pag|pix2pix", module)
 

@@ -39,14 +39,14 @@ def _encoder_layers(network: Network) -> list[str]:
 
 
 def _spellings(layer: str) -> list[str]:
-    """Return a layer's name in today's LoRA files, and in those of old diffusers, which kept them in the processor."""
+    """Return the names that a layer can have in LoRA files, including old diffusers' name under `processor`."""
     parent, _, leaf = re.sub(r"(to_out)\.0$", r"\1", layer).rpartition(".")
     return [layer, f"{parent}.{leaf}".lstrip("."), f"{parent}.processor.{leaf}"]
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class ComponentSpec:
-    """The description of one network of a model. Without a more specific role, every rank holds all of it."""
+    """The description of one network of a model. Unless a subclass says otherwise, every rank holds all of it."""
 
     on_lead: ClassVar[tuple[str, ...]] = ()
     """The network's methods that only the first rank of a replica runs. It sends the results to the other ranks."""
@@ -153,7 +153,10 @@ class ImageEncoderSpec(ComponentSpec):
 
 
 class StreamSpace(Protocol):
-    """The sizes of one stream's latents. `LatentSpace` is the implementation for images and videos."""
+    """The sizes of the latents of one kind of output, such as video or audio.
+
+    `LatentSpace` is the implementation for images and videos.
+    """
 
     @property
     def channels(self) -> int:
@@ -165,7 +168,7 @@ class StreamSpace(Protocol):
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class AutoencoderSpec(ComponentSpec):
-    """The description of the autoencoder of one latent stream.
+    """The description of the autoencoder for one kind of output (a "stream"), such as image, video or audio.
 
     A family's first autoencoder is that of its main stream: the image or the video. Only that one is tiled and
     previewed. Any other, such as one for audio, must have its own `stream` and `latent_space`.

@@ -64,7 +64,7 @@ class Sampling:
 
     @property
     def further_pixels(self) -> int:
-        """The number of pixels that the denoiser sees beyond one image: the references, or a video's later frames."""
+        """The number of pixels that the denoiser sees beyond one image: reference images, or a video's later frames."""
         return sum(map(math.prod, self.references)) + self.width * self.height * ((self.frames or 1) - 1)
 
     @property
@@ -74,7 +74,7 @@ class Sampling:
 
     @property
     def passes(self) -> tuple["Sampling", ...]:
-        """These settings, followed by those of the hires pass if there is one."""
+        """The settings of each denoising pass: this one, and then the hires fix's if there is one."""
         return (self, self.hires) if self.hires else (self,)
 
 

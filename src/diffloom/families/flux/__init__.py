@@ -95,8 +95,9 @@ def _clip_pooled(network: Network, tokens: Tensor) -> Condition:
 
 
 def _variant(source: Source) -> str:
-    """Return a model's key in `_PIPELINES`, from how many more channels it takes than it predicts.
+    """Return which kind of FLUX.1 a model is (plain, Canny or Depth, or Fill), as a key of `_PIPELINES`.
 
+    The ratio of its input channels to its output channels tells them apart.
     Canny and Depth take a control image beside the latents, and Fill takes the masked image and its mask.
     """
     config = source.known_config_of("transformer")
@@ -167,7 +168,9 @@ def _adjust(source: Source, sampling: Sampling) -> Sampling:
     names = source.index["_class_name"], source.choice.name, *dict(source.choice.parts).values()
     if sampling.task == "edit" and not re.search("kontext", " ".join(names), re.IGNORECASE):
         log.warning(
-            "%s does not seem to be Kontext, the only FLUX.1 model that was trained to edit", source.choice.name
+            "%s does not seem to be Kontext, the only FLUX.1 model that was trained to edit; "
+            "if the edit is poor, use FLUX.1 Kontext",
+            source.choice.name,
         )
     return replace(sampling, negative=(sampling.negative or "") if uses_true_cfg else None)
 

@@ -94,5 +94,5 @@ def chroma_single(
 
 
 def _as_pair_mask(mask: Tensor | None) -> Tensor | None:
-    """Reshape a mask of tokens to [batch, 1, 1, keys], which Chroma's attention takes in place of a mask of pairs."""
+    """Reshape a token mask to [batch, 1, 1, keys], for Chroma's attention to use as its [queries, keys] mask."""
     return None if mask is None else mask[:, None, None]

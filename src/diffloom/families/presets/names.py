@@ -1,4 +1,7 @@
-"""Matching file names to presets, so that a few-step model is told from a style that only shares a word with it."""
+"""Recognising few-step checkpoints and LoRAs, such as Lightning or Turbo, by their file names.
+
+A style LoRA that only shares a word with one, such as `lightning_mcqueen`, must not match.
+"""
 
 import functools
 import re
@@ -70,7 +73,10 @@ class FileName:
         return any(_pattern_of(phrase).search(self.words) for phrase in _UNDISTILLED)
 
     def has(self, phrase: str, *, is_lora: bool) -> bool:
-        """Return whether the name has one of a `Preset`'s phrases, other than as part of a style's title."""
+        """Return whether the file name contains a preset's phrase, such as "lightning", in its few-step sense.
+
+        The phrase does not count as part of a style's title, as in `lightning_mcqueen`.
+        """
         text, _, steps = map(str.strip, phrase.partition("+"))
         if steps and (self.steps is None or steps not in ("Nstep", f"{self.steps}step")):
             return False

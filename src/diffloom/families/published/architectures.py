@@ -63,7 +63,7 @@ def _t5(sizes: Config) -> Network:
 
 
 def _qwen_config(width: int, layers: int, is_whole: bool, **more: Any) -> dict[str, Any]:
-    """Return the config of a Qwen language model. Unless it is whole, only its width is the published one."""
+    """Return the config of a Qwen language model. Without `is_whole`, its MLP, heads and vocabulary are tiny."""
     config = {
         "hidden_size": width,
         "num_hidden_layers": layers,

@@ -19,8 +19,9 @@ from diffloom.weights.single_file import INDEX_NAME
 
 
 def save_configs(name: str, folder: Path, networks: Networks | None = None) -> Networks:
-    """Write an architecture's configs, or those of `networks` in its place, and return the networks without weights.
+    """Write a published architecture as a diffusers folder of configs, and return its networks without weights.
 
+    If `networks` are given, their configs are written in place of the architecture's.
     The tokenizers and the scheduler are those of the family's tiny pipeline.
     """
     family = name.partition("-")[0]

@@ -25,7 +25,7 @@ JOBS = {
 
 
 def usual_architectures(part: str, device_kind: str, memory: int) -> tuple[str, ...]:
-    """Return the architectures that a part of the benchmark runs by default.
+    """Return the architectures that the benchmark's "generate", "train" or "serve" part runs by default.
 
     They are the models with published H100 figures if those fit the device's memory, and otherwise a smaller one.
     """

@@ -101,7 +101,10 @@ def _fused_block(
     temb: Tensor,
     image_rotary_emb: Sequence[Tensor] | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Run a block with fused kernels. The stock block runs instead if the references have a timestep of their own."""
+    """Run a Qwen-Image block with fused kernels.
+
+    The stock block runs instead if the reference images have a timestep of their own, as in Edit-2511.
+    """
     text_modulation = split_modulations(block.txt_mod(temb), 6)
     image_modulation = split_modulations(block.img_mod(temb), 6)
     text, image = double_block(
@@ -167,7 +170,7 @@ def _base_of(shapes: Shapes, name: str) -> str | None:
 
 
 def _adjust(source: Source, sampling: Sampling) -> Sampling:
-    """Check the number of references, and default to an empty negative prompt, without which guidance would be off."""
+    """Check the number of reference images, and default to an empty negative prompt, without which CFG would be off."""
     if len(sampling.references) > 1 and source.index["_class_name"] == FIRST_EDIT:
         raise InputError("the first Qwen-Image-Edit takes one reference; for several, use Edit-2509 or Edit-2511")
     return replace(sampling, negative=sampling.negative or ("" if sampling.guidance > 1 else None))
@@ -209,7 +212,10 @@ def _set_processors(network: Network, kernel: Kernel) -> None:
 
 
 def _timestep_modules(denoiser: Network) -> list[Network]:
-    """List the modules in whose batch Edit-2511 stacks the references' timestep under the images' own."""
+    """List the timestep modules whose input has twice the batch size, which only Edit-2511 has.
+
+    It stacks the reference images' timestep under that of the generated images.
+    """
     timed = [denoiser.time_text_embed, *(block.img_mod for block in denoiser.transformer_blocks)]
     return timed if denoiser.zero_cond_t else []
 

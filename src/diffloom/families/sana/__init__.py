@@ -59,7 +59,7 @@ def _fail_when_out_of_memory(decode: Any, /, *args: object, **kwargs: object) ->
     try:
         return decode(*args, **kwargs)
     except torch.OutOfMemoryError as error:
-        raise MemoryError(f"decoding needs less memory with VAE tiling turned on: {error}") from error
+        raise MemoryError(f"decoding ran out of memory; turn on VAE tiling, which needs less: {error}") from error
 
 
 def _find_class(name: str) -> Any:
@@ -117,7 +117,10 @@ def _blank_call(config: Any, batch_size: int, height: int, width: int) -> Inputs
 
 
 def _sequence_traffic(denoiser: Network, grid: Sequence[int], ranks: int) -> tuple[float, int]:
-    """Count what a split by rows sends: the linear attention's state, and the border rows for each convolution."""
+    """Return how many elements Sana's sequence parallelism sends between ranks, and in how many rounds.
+
+    It sends the linear attention's state, and the border rows for each convolution.
+    """
     config = denoiser.config
     width = config.num_attention_heads * config.attention_head_dim
     state = width * (config.attention_head_dim + 1)

@@ -20,7 +20,10 @@ from diffloom.runtime.wrapping import wrapped
 
 
 def _call_with_arguments(**added: object) -> Callable[..., Any]:
-    """Return a `__call__` with the stock arguments and these added ones. The size defaults to the image's."""
+    """Build a pipeline's `__call__` that takes `SanaPipeline`'s arguments and the `added` ones, and runs img2img.
+
+    The width and the height default to those of the input image.
+    """
     overrides = {"width": None, "height": None, "use_resolution_binning": False}
     stock = inspect.signature(SanaPipeline.__call__).parameters
     signature = inspect.Signature(

@@ -30,7 +30,10 @@ def usual_instruction() -> str:
 
 
 def encode(network: Network, tokenizer: Tokenizer, captions: Sequence[str], index: Config) -> Condition:
-    """Encode captions as the pipeline does: behind the instruction, keeping only the first token and the last ones."""
+    """Encode captions with Sana's instruction in front of them, as its pipeline does.
+
+    Only the hidden states of the first token and of the last `TEXT_TOKENS - 1` are kept.
+    """
     # An empty caption stands for the unconditional branch, which gets no instruction.
     instruction = usual_instruction() if any(captions) else ""
     tokenizer.padding_side = "right"
@@ -68,7 +71,7 @@ def _encode_the_rest(
 
 
 def _used_length(mask: Tensor | None) -> int | None:
-    """Return the length that covers every unmasked token, or None if cutting there could change the result."""
+    """Return the text's length without its trailing padding, or None if cutting that off could change the result."""
     # A prompt without any token attends to all of its padding.
     if mask is None or mask.ndim != 2 or not mask.any(1).all():
         return None

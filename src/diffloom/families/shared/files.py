@@ -59,5 +59,8 @@ class NameTable:
         }
 
     def places(self, network: Network, keys: Collection[str]) -> dict[str, Place]:
-        """Find the network's parameters in a file with the original names, for `ComponentSpec.places`."""
+        """Map each of the network's parameters to its key in a checkpoint that uses the original code's names.
+
+        This implements `ComponentSpec.places`.
+        """
         return original_places(network, keys, self.original_names, self.parameters(network))

@@ -87,7 +87,7 @@ def positions(frame: int, latents: Tensor) -> Tensor:
 def blank_token_call(
     config: Any, batch_size: int, height: int, width: int, text_tokens: int, position_axes: int, **conditions: Any
 ) -> Inputs:
-    """Return zeros for the arguments of a transformer that takes its tokens and their positions as FLUX.1 does."""
+    """Return dummy all-zero arguments for a transformer that takes tokens and position ids as FLUX.1 does."""
     image_tokens = height * width // PATCH**2
     return {
         "hidden_states": torch.zeros(batch_size, image_tokens, config.in_channels),
@@ -114,7 +114,7 @@ def transformer_blocks(denoiser: Network) -> list[Block]:
 
 
 def input_tokens(block: Network, *args: object, **kwargs: object) -> Any:
-    """Return a block's input in the form of its output: one tensor, or the text's tokens and the image's."""
+    """Return a block's input hidden states, arranged like its output: one tensor, or a (text, image) pair."""
     if args:
         return args[0]
     if kwargs.get("encoder_hidden_states") is None:
@@ -125,7 +125,7 @@ def input_tokens(block: Network, *args: object, **kwargs: object) -> Any:
 def token_parallelism(
     text_tokens: int, blocks: Callable[[Network], list[Block]] = transformer_blocks, **fields: Any
 ) -> Parallelism:
-    """Return the `Parallelism` of a transformer whose sequence split divides the tokens.
+    """Describe how to run a transformer on several devices, with its tokens divided for sequence parallelism.
 
     `text_tokens` is the number of text tokens in its self-attention. If that varies, give it for a long prompt.
     """
@@ -183,7 +183,10 @@ def without_padding(inputs: Inputs, mask_name: str) -> Inputs:
 
 
 def _unpadded(mask: Tensor) -> Sequence[Any]:
-    """Return the indices of the tokens to keep in the flattened batch, and their mask, or None if it hides nothing."""
+    """Return the indices of the text tokens that remain after dropping padding, and their new attention mask.
+
+    The indices are into the flattened batch. The mask is None if it would hide nothing.
+    """
     is_token = mask.cpu().bool()
     order = is_token.logical_not().argsort(dim=1, stable=True)[:, : max(1, int(is_token.sum(1).max()))]
     new_mask = is_token.gather(1, order)

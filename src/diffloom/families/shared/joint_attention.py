@@ -70,7 +70,10 @@ class Heads(NamedTuple):
 
     @classmethod
     def split(cls, projections: Sequence[Tensor], query_norm: Network, key_norm: Network) -> "Heads":
-        """Split the outputs of the Q, K and V layers into heads. The norm gives a head's width under any split."""
+        """Split the outputs of the Q, K and V layers into heads.
+
+        A head's width is read from the norm, since tensor parallelism changes the number of heads.
+        """
         (width,) = getattr(query_norm, "normalized_shape", None) or query_norm.dim
         query, key, value = (states.unflatten(-1, (states.shape[-1] // width, width)) for states in projections)
         return cls(query, key, value, query_norm, key_norm)
@@ -95,7 +98,7 @@ def attend_jointly(
 
 
 def attention_inputs(streams: Sequence[Heads], rope: Rope | None) -> tuple[Tensor, Tensor, Tensor]:
-    """Return the queries, keys and values of all streams' tokens, with the queries and keys normalized and rotated."""
+    """Concatenate the text's and the image's Q, K and V, with an RMS norm and a rotary embedding on Q and K."""
     queries, keys, values, query_norms, key_norms = map(list, zip(*streams, strict=True))
     if rope is not None and _may_fuse(queries[0], [*query_norms, *key_norms]):
         gains = [*map(gain_of, query_norms)], [*map(gain_of, key_norms)]
@@ -114,7 +117,10 @@ def _may_fuse(query: Tensor, rms_norms: Sequence[Network]) -> bool:
 
 
 def normalise_and_rotate(streams: Sequence[tuple[Tensor, Any]], rope: Rope | None) -> Tensor:
-    """Apply each stream's RMS norm to its [batch, tokens, heads, width], join the tokens, and apply the rope."""
+    """Apply each RMS norm to its queries or keys, concatenate their tokens, and apply the rotary embedding.
+
+    `streams` has a [batch, tokens, heads, width] tensor and a norm for the text, the image, or both.
+    """
     if rope is None:
         return _normalised(streams)
     first = streams[0][0]
@@ -172,7 +178,7 @@ def _rotate_as_complex(states: Tensor, angles: Tensor) -> Tensor:
 
 
 def _in_cpp(states: Tensor, gain: Tensor, eps: float, angles: Tensor) -> Tensor:
-    """Normalize and rotate one stream with the C++ kernel."""
+    """Apply an RMS norm and a rotary embedding to queries or keys, with the C++ kernel."""
     if angles.ndim == 3:  # The kernel takes one table, so a batch with a table for each entry becomes one sequence.
         return _in_cpp(states.flatten(0, 1)[None], gain, eps, angles.flatten(0, 1)).view(states.shape)
     return norms.rms_norm(states, gain, None, eps, angles)

@@ -42,7 +42,7 @@ StatesOf = Callable[[Config], Sequence[int]]
 
 
 def language_model(states_of: StatesOf, *, reads_padding: bool = False, **fields: Any) -> TextEncoderSpec:
-    """Return the spec of a language model of which the pipeline reads these hidden states.
+    """Return the spec of a language model as a text encoder. `states_of` names the hidden states that are used.
 
     Set `reads_padding` if the denoiser has no mask, so that the states of the padding must be computed too.
     """

@@ -24,7 +24,7 @@ class SingleFrameConv3d(QwenImageCausalConv3d):
 
     @property
     def taps(self) -> int:
-        """The number of multiplications for each pair of channels and each position, which the planner counts."""
+        """The kernel's height times its width, from which this convolution's FLOPs are estimated."""
         return self.weight.shape[3:].numel()
 
     def forward(self, x: Tensor, cache_x: None = None) -> Tensor:
@@ -54,7 +54,7 @@ def latent_space(source: Source) -> LatentSpace:
 
 
 def _places(vae: Network, keys: Collection[str]) -> dict[str, Place]:
-    """Find the autoencoder's parameters in a file with diffusers' names, or with Wan's as ComfyUI's file has."""
+    """Map each autoencoder parameter to its key in a file with diffusers' names, or with Wan's as ComfyUI uses."""
     from diffusers.loaders.single_file_utils import convert_wan_vae_to_diffusers
 
     places = vae_places(vae, keys)

@@ -155,7 +155,7 @@ def _blocks(denoiser: Network) -> list[Block]:
     levels = [*denoiser.down_blocks, denoiser.mid_block, *denoiser.up_blocks]
     if unknown := {type(level).__name__ for level in levels if level is not None} - _PLAIN_BLOCKS:
         raise InputError(
-            f"a UNet with {', '.join(sorted(unknown))} cannot be cut into stages or skip layers; "
+            f"a UNet with {', '.join(sorted(unknown))} cannot be cut into pipeline stages or use the step cache; "
             "split it by tensor instead, and leave out the step cache"
         )
     names = {module: name for name, module in denoiser.named_modules()}
@@ -216,7 +216,7 @@ def is_unet_lora(shapes: Shapes) -> bool:
 
 
 def _side(sample_size: Any) -> int:
-    """Return the side of a UNet's native latents, from its config's `sample_size`."""
+    """Return the height and width of a UNet's native, square latents, from its config's `sample_size`."""
     return (min(sample_size) if isinstance(sample_size, list | tuple) else sample_size) or 64
 
 

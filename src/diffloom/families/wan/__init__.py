@@ -140,14 +140,14 @@ def _has_experts(source: Source) -> bool:
 
 
 def _authors_shift(source: Source) -> float | None:
-    """Return the authors' shift for an A14B model whose scheduler still has Wan 2.1's."""
+    """Return the flow shift that Wan's authors use for a 2.2 A14B model, if its scheduler still has Wan 2.1's."""
     if not _has_experts(source) or source.config_of("scheduler").get("flow_shift") != _CONVERTED_SHIFT:
         return None
     return 5.0 if _needs_first_frame(source) else 12.0
 
 
 def _defaults(source: Source) -> Mapping[str, Any]:
-    """Return the model's native number of frames, and for an A14B model the authors' steps and guidance."""
+    """Return a Wan model's default settings: its number of frames, and for A14B its authors' steps and guidance."""
     defaults: dict[str, Any] = {"frames": _native_video(source.index)["native_frames"]}
     if _has_experts(source):
         defaults |= {"steps": 40, "guidance": 3.5 if _needs_first_frame(source) else 4.0}
@@ -155,7 +155,10 @@ def _defaults(source: Source) -> Mapping[str, Any]:
 
 
 def _adjust(source: Source, sampling: Sampling) -> Sampling:
-    """Check the last frame and the second guidance against the model, and default to the authors' second guidance."""
+    """Refuse a `last_image` or `guidance_2` that the model cannot use, or a missing `last_image` that it needs.
+
+    For A14B's text-to-video at its default guidance, `guidance_2` defaults to the value that Wan's authors use.
+    """
     config = source.config_of("transformer")
     needs_last_frame = bool(config["pos_embed_seq_len"])
     if sampling.has_last_frame and (

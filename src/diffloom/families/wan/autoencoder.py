@@ -132,7 +132,10 @@ class _Band:
         self._rows = [slice(rows.start - first, rows.stop - first) for rows, first in zip(needed, firsts, strict=True)]
 
     def cut(self, level: int, states: Tensor) -> Tensor:
-        """Keep the rows that the up block at this level needs. The level after the last block is the decoded frame."""
+        """Crop feature maps to the rows that this rank needs in up block number `level`.
+
+        The level after the last block is the decoded frame.
+        """
         return states[:, :, :, self._rows[level]]
 
 
@@ -181,7 +184,7 @@ def _decode(vae: Network, group: Group, stock: Callable[..., Any], /, latents: T
 
 
 def _decode_on(vae: Network, group: Group) -> None:
-    """Make the autoencoder decode with `_decode`, on the ranks of this group."""
+    """Make the autoencoder decode frame by frame, with each frame's rows divided among the ranks of this group."""
     wrap(vae, "decode", functools.partial(_decode, vae, group))
 
 
@@ -199,7 +202,7 @@ def _encode_first_frame(vae: Network, pixels: Tensor) -> Tensor:
 
 
 def _places(vae: Network, keys: Collection[str]) -> dict[str, Place]:
-    """Find the autoencoder's parameters in a single file, including Wan 2.2's nested blocks, which diffusers cannot."""
+    """Map each autoencoder parameter to its key in a single file, even in Wan 2.2's, which diffusers cannot read."""
 
     def renamed(match: re.Match[str]) -> str:
         half, way, block, index, layer, rest = match.groups()

@@ -58,7 +58,7 @@ TRANSFORMER = NameTable(layers=_OUTSIDE_BLOCKS, blocks={"blocks": ("blocks", _BL
 
 
 def text_places(network: Network, keys: Collection[str]) -> dict[str, Place]:
-    """Find UMT5's parameters in a file with the names of transformers, of GGUF or of Wan's original code."""
+    """Map each UMT5 parameter to its key in a file with the names of transformers, GGUF or Wan's original code."""
 
     def renamed(match: re.Match[str]) -> str:
         return f"encoder.block.{match[1]}.{_TEXT_BLOCK[match[2]]}."

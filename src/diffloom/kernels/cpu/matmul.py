@@ -77,13 +77,13 @@ def convolve_backward(gradient: Tensor, weight: Tensor) -> Tensor:
 
 
 def pack_int8(codes: Tensor) -> Tensor:
-    """Rearrange an int8 weight into the panels that the C++ kernel reads."""
+    """Rearrange an int8 weight into the C++ kernel's packed layout: panels of `_PANEL` output channels each."""
     padded = F.pad(codes.movedim(1, -1), (0, -codes.shape[1] % _WORD_BYTES)).flatten(1)
     return F.pad(padded, (0, 0, 0, -len(codes) % _PANEL)).view(torch.int32).unflatten(0, (-1, _PANEL)).mT.contiguous()
 
 
 def unpack_int8(panels: Tensor, shape: torch.Size) -> Tensor:
-    """Convert the C++ kernel's panels back to an ordinary int8 weight of this shape."""
+    """Undo `pack_int8`, and return an ordinary int8 weight of this shape."""
     padded = panels.mT.flatten(0, 1).contiguous().view(torch.int8)[: shape[0]]
     return padded.view(shape[0], *shape[2:], -1)[..., : shape[1]].movedim(-1, 1).contiguous()
 
@@ -105,7 +105,10 @@ def multiply_int8(
 
 
 def _suits_winograd(image: Tensor, weight: Tensor, *, doubles: bool) -> bool:
-    """Return whether to convolve by Winograd's method. It ignores the batch size, so that results do as well."""
+    """Return whether a convolution should use Winograd's method.
+
+    The choice ignores the batch size, so that an image's result does not depend on the size of its batch.
+    """
     if image.shape[2:].numel() < _WINOGRAD_MIN_PIXELS[image.dtype] or min(weight.shape[:2]) < _WINOGRAD_MIN_CHANNELS:
         return False
     if image.dtype == torch.float32:
@@ -116,8 +119,9 @@ def _suits_winograd(image: Tensor, weight: Tensor, *, doubles: bool) -> bool:
 
 
 def _suits_strassen(states: Tensor, outputs: int) -> bool:
-    """Return whether to multiply by Strassen's method. It ignores the batch size, so that results do as well.
+    """Return whether a matmul should use Strassen's method.
 
+    The choice ignores the batch size, so that an image's result does not depend on the size of its batch.
     The method mixes pairs of neighbouring tokens, so each image needs an even number of them.
     """
     if outputs < _STRASSEN_MIN_OUTPUTS or states.dtype != torch.float32:

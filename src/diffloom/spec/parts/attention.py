@@ -15,7 +15,10 @@ _KV = "to_k", "to_v"
 
 
 def project(attn: Network, states: Tensor, context: Tensor | None) -> list[Tensor]:
-    """Return the queries, keys and values, each [batch, tokens, heads, width]. A `context` gives the last two."""
+    """Compute an attention's queries, keys and values, each [batch, tokens, heads, width].
+
+    The keys and values come from `context` if it is given, as in cross-attention.
+    """
     if context is None:
         query, key, value = project_together(attn, QKV, states)
     else:

@@ -69,7 +69,10 @@ def tokenize(tokenizer: Tokenizer, captions: Sequence[str], length: int, device:
 
 
 def embeds_named(**keys: str) -> Callable[[Condition], Condition]:
-    """Return a `PipelineSpec.embeds` that passes entries of the condition unchanged, as in `prompt_embeds="states"`."""
+    """Return a function that renames the text encoders' outputs to a pipeline's arguments, for `PipelineSpec.embeds`.
+
+    For example, `prompt_embeds="states"` passes the output "states" as `prompt_embeds`.
+    """
     return lambda condition: {argument: condition[key] for argument, key in keys.items()}
 
 
