@@ -22,3 +22,7 @@ def test_fields_survive_nesting_and_other_processes():
     inner = InputError.about("it does not fit; try {remedies}", remedies=remedies)
     outer = pickle.loads(pickle.dumps(InputError.about("row 3: {error}", error=inner)))
     assert describe(outer, as_flag) == "row 3: it does not fit; try --offload or a smaller model"
+
+
+def test_an_errors_repr_shows_its_text():
+    assert repr(InputError.about("lower $steps")) == "InputError('lower `steps`')"

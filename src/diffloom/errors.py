@@ -65,6 +65,9 @@ class Message:
     def __str__(self) -> str:
         return self.spelled(as_keyword)
 
+    def __repr__(self) -> str:
+        return repr(str(self))
+
 
 def field_named(name: str) -> Message:
     """Wrap an option's name in a `Message`, so that it is shown as a flag or a keyword, as `$name` would be."""
