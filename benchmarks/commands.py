@@ -105,7 +105,7 @@ def sd_cpp(scratch, options):
     """It needs `stable-diffusion-cpp-python`. Our first round also converts the file into the cache."""
     write_single_file(file := scratch / "sd.safetensors")
     ours = *generating(file, 512, 4, scratch)["diffloom"], "--base", folder_of("sd-full"), "--scheduler=euler"
-    theirs = SCRIPTS, "draw_in_cpp", file, DTYPE, 512, 4, scratch / "cpp.png"
+    theirs = SCRIPTS, "generate_in_cpp", file, DTYPE, 512, 4, scratch / "cpp.png"
     race("SD 1.5 from a single file, 4 steps", {"diffloom": ours, "stable-diffusion.cpp": theirs}, options)
 
 
