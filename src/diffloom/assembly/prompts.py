@@ -50,7 +50,7 @@ class PromptReader:
     _has_read_prompt: bool = False
 
     def install(self) -> None:
-        """Wrap the pipeline's `check_inputs` and `encode_prompt`."""
+        """Make the pipeline encode its prompts through this reader, and reset tagged LoRAs as each call starts."""
         wrap_present(self.pipeline, ["check_inputs"], self._start_call)
         wrap(self.pipeline, "encode_prompt", self)
 

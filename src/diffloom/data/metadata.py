@@ -109,7 +109,7 @@ def read_metadata(
                 image = index.find(folder, written)
                 caption = tables.caption_of(row.get(chosen or ""))
                 if found.captions.setdefault(image, caption).split() != caption.split():
-                    raise InputError(f"{image.name} already has a different caption; keep one")
+                    raise InputError(f"{image.name} already has a different caption in this or another table; keep one")
                 for column, cell in row.items():
                     if (column.endswith("_file_name") or column == reference_column) and tables.as_text(cell):
                         companion = index.find(folder, tables.as_text(cell))

@@ -1,4 +1,4 @@
-"""Errors with an install command for the libraries that only some features need, and that may be missing."""
+"""Checking for libraries that only some features need. If one is missing, the error says how to install it."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

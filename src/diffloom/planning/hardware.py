@@ -142,7 +142,7 @@ def _with_figures(figures: Figures, dtype: torch.dtype, **fields: Any) -> Hardwa
 
 
 def _from_data_sheet(names: str, device: str, dtype: str, devices: int, memory: int | None) -> Hardware:
-    """Describe NVIDIA GPUs by their names."""
+    """Look up the memory, matmul rate and link speed of named NVIDIA GPUs. In a mix, the weakest counts."""
     gpus = gpus_named(names)
     if device.partition(":")[0] not in ("auto", "cuda"):
         raise InputError.about("$card names NVIDIA GPUs, which are not {kind} devices; leave out $device", kind=device)

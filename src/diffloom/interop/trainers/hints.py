@@ -47,7 +47,8 @@ def _last_part(key: str) -> str:
 def hint_for(key: str, settings: Collection[str]) -> Message | None:
     """Return what to use in diffloom for an option of kohya or ai-toolkit, or None if `key` is no such option.
 
-    `settings` are the keys of diffloom's settings. A key that ends as one of them does is more likely a slip.
+    `settings` are the keys of diffloom's settings. If `key` has the same last part as one of them, it is probably a
+    misplaced setting of diffloom's, and the result is None too.
     """
     name = _last_part(key)
     if key not in _SETTINGS and name in map(_last_part, settings):

@@ -21,5 +21,5 @@ def make_strategy(
     kind = {"ddp": ReplayedDdp if trainable.replay else Ddp, "fsdp": Fsdp}.get(settings.parallel, Zero)
     strategy = kind(trainable, trainable.fill_blocks(restored), settings, world)
     if strategy.name != settings.parallel:
-        raise DiffloomError(f"parallel={settings.parallel} was asked for, but {strategy.name} started")
+        raise DiffloomError(f"parallel={settings.parallel} was asked for, but {strategy.name} started; use ddp or fsdp")
     return strategy
