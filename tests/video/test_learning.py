@@ -180,7 +180,7 @@ def test_distilling(wan, tmp_path):
         ("experts", "method=full", "only an adapter can train"),
         ("clip", "data.frames=[5]", "still.png"),
         ("between", "data.frames=[5]", "between two frames"),
-        (None, "data.fps=8", "draws images"),
+        (None, "data.fps=8", "generates images"),
     ],
 )
 def test_bad_settings(kind, words, message, wan, clips, tmp_path):
