@@ -2,7 +2,9 @@ import pytest
 
 from diffloom.families import FAMILIES
 
-IMAGE_FAMILIES = {name: family for name, family in FAMILIES.items() if name != "wan"}
+WITH_OWN_TESTS = "wan", "qwen21", "flux3", "anima", "ltx2"
+"""Their stock pipelines are called in other ways, so they are tested in `video/` and `families/`."""
+IMAGE_FAMILIES = {name: family for name, family in FAMILIES.items() if name not in WITH_OWN_TESTS}
 VARIANTS = "chroma", "flux2"
 """They share most of their code with another family, so the `family` fixture leaves them to `make matrix`."""
 WITH_TWO_BRANCHES = [name for name in IMAGE_FAMILIES if name != "flux2"]

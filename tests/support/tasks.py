@@ -12,7 +12,7 @@ from diffusers.pipelines.flux import pipeline_flux_kontext
 from diffusers.pipelines.qwenimage import pipeline_qwenimage_edit_plus
 from PIL import Image, ImageDraw
 
-from diffloom.families.qwen_image.text import processor_of
+from diffloom.weights.processors import build_processor
 from support import jobs
 from support.commands import succeed
 from support.datasets import blotches
@@ -89,7 +89,9 @@ def write_editor(name, model, folder):
         part.save_pretrained(folder / "processor")
     _relabel(folder, class_name, processor=["transformers", "Qwen2VLProcessor"])
     # Without torchvision, transformers cannot make the processor by itself.
-    return folder, lambda adapters=(): load_stock(folder, adapters, processor=processor_of(*parts))
+    return folder, lambda adapters=(): load_stock(
+        folder, adapters, processor=build_processor(transformers.Qwen2VLProcessor, *parts)
+    )
 
 
 def write_controlnet(name, model, folder, seed=0, **more):

@@ -1,12 +1,12 @@
 """Turning diffloom's sampling settings into the arguments of a model's stock pipeline."""
 
-import inspect
 import math
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from diffloom.errors import InputError
 from diffloom.interop.a1111.samplers import parse_scheduler
+from diffloom.runtime.pipelines import call_defaults, is_modular
 
 if TYPE_CHECKING:  # The launcher checks options too, and imports no model code.
     from diffloom.assembly.model import Model
@@ -18,12 +18,10 @@ def with_defaults(model: "Model", sampling: "Sampling") -> "Sampling":
     """Fill in the missing settings from the preset, or else from the pipeline's defaults. Raise on unsupported ones."""
     spec = model.family.pipelines
     cls = model.pipeline_class(sampling.task)
-    parameters = inspect.signature(cls.__call__).parameters
+    parameters = model.call_defaults(sampling.task)
     names = {**spec.call_names, "negative": "negative_prompt", "strength": "strength"}
     defaults = {
-        ours: parameters[theirs].default
-        for ours, theirs in names.items()
-        if theirs in parameters and hasattr(sampling, ours)
+        ours: parameters[theirs] for ours, theirs in names.items() if theirs in parameters and hasattr(sampling, ours)
     }
     if sampling.true_cfg is not None and "true_cfg" not in spec.call_names:
         raise InputError.about(
@@ -69,7 +67,10 @@ def call_arguments(family: "ModelSpec", pipeline: "Pipeline", sampling: "Samplin
         **(preset_arguments(sampling.preset, pipeline.scheduler) if sampling.preset else {}),
         **{spec.call_names[name]: value for name, value in sampling.extra},
     }
-    parameters = inspect.signature(pipeline.__call__).parameters
+    parameters = call_defaults(pipeline)
+    if is_modular(pipeline):  # It takes None as a value, and some take only one negative prompt.
+        arguments |= {"negative_prompt": sampling.negative}
+        arguments = {name: value for name, value in arguments.items() if value is not None}
     return {name: value for name, value in arguments.items() if name in parameters}
 
 

@@ -15,16 +15,16 @@ from diffloom.assembly.validation import check_split, split_error
 from diffloom.device.capabilities import TORCH_DTYPES
 from diffloom.errors import InputError
 from diffloom.io.logs import progress_bar
-from diffloom.io.storage import filling, key_of, require_new_folder, write_json
+from diffloom.io.storage import filling, key_of, require_new_folder
 from diffloom.layers.adapters.base import merge as merge_updates
 from diffloom.layers.adapters.rounding import Dither
 from diffloom.loras.choice import AdapterChoice
 from diffloom.options import LoadOptions, Split
 from diffloom.split.mesh import Mesh
 from diffloom.weights.files import WeightFiles, write_weights
+from diffloom.weights.index import index_name, write_index
 from diffloom.weights.networks import NetworkReader, dtype_of_weight, empty_network, shapes_of, stored_keys
 from diffloom.weights.shards import Shards, position_name, recorded_slices, shard_metadata
-from diffloom.weights.single_file import INDEX_NAME
 
 Tensors = Iterator[tuple[str, Tensor]]
 
@@ -48,7 +48,10 @@ def shard(model: Model, options: LoadOptions, folder: Path) -> list[str]:
         [options.dtype, str(split) if split.ranks > 1 else "tensor=1", cuts],  # Stored identities hash this spelling.
     )
     positions = []
-    with filling(folder, INDEX_NAME) as partial, progress_bar("sharding", split.ranks, unit="rank") as bar:
+    with (
+        filling(folder, index_name(model.source.index)) as partial,
+        progress_bar("sharding", split.ranks, unit="rank") as bar,
+    ):
         _copy_all_but_weights(model, partial, loras)
         for rank in range(split.ranks):
             mesh = Mesh.unconnected(split, rank)
@@ -109,7 +112,7 @@ def merge(model: Model, options: LoadOptions, folder: Path) -> None:
         name: _merged(model, name, updates.get(name, {}), _dtype_of(model, name, options))
         for name in model.source.networks
     }
-    with filling(folder, INDEX_NAME) as partial:
+    with filling(folder, index_name(model.source.index)) as partial:
         write_stock_folder(model, partial, merged, loras)
 
 
@@ -173,7 +176,7 @@ def _copy_all_but_weights(model: Model, folder: Path, loras: Sequence[AdapterCho
     if settings or any(preset.shows_in_configs and preset.shows_in_configs(source) for preset in model.family.presets):
         index[INDEX_KEY] = settings
     folder.mkdir(exist_ok=True)
-    write_json(folder / INDEX_NAME, index)
+    write_index(folder, index)
     for name in source.components:
         (folder / name).mkdir()
         if name in source.networks:

@@ -23,6 +23,7 @@ from diffloom.layers.adapters.base import Update
 from diffloom.loras.choice import AdapterChoice
 from diffloom.options import NO_PRESET, TASKS, ModelChoice
 from diffloom.runtime.interface import LatentSpace
+from diffloom.runtime.pipelines import build_pipeline, call_defaults, is_modular
 from diffloom.runtime.stock import Network, Pipeline, Tokenizer
 from diffloom.spec import AdaptedSpec, DenoiserSpec, FewStepSettings, LatentSpec, ModelSpec
 from diffloom.spec.pipelines import READS_CONTROL, Tasks
@@ -32,8 +33,8 @@ from diffloom.weights.adapters import adapter_file, read_adapter
 from diffloom.weights.files import WeightFiles, read_header
 from diffloom.weights.loose import LooseFile, LooseWeights
 from diffloom.weights.networks import empty_network
+from diffloom.weights.processors import tokenizer_in
 from diffloom.weights.shards import position_name
-from diffloom.weights.single_file import is_component
 from diffloom.weights.source import CONTROLNET, Source
 
 _FEWEST_KEPT_HALF = 10**9
@@ -56,6 +57,7 @@ class Model:
     chosen_preset: str | None = None
     """The name of the preset that the user chose, or None to detect the preset."""
     _loose: dict[str, LooseWeights] = field(default_factory=dict, init=False, compare=False)
+    _defaults: dict[type, dict[str, Any]] = field(default_factory=dict, init=False, compare=False)
 
     @classmethod
     def open(
@@ -185,6 +187,13 @@ class Model:
             )
         return self.family.pipelines.find_class(self.tasks[task])
 
+    def call_defaults(self, task: str | None = None) -> Mapping[str, Any]:
+        """Return each argument that the pipeline for a task takes, with its default."""
+        cls = self.pipeline_class(task)
+        if cls not in self._defaults:
+            self._defaults[cls] = call_defaults(build_pipeline(cls, self.source.index, {}) if is_modular(cls) else cls)
+        return self._defaults[cls]
+
     @property
     def control_images(self) -> int:
         """The number of control images that a call needs."""
@@ -273,14 +282,9 @@ class Model:
 
         `from_pretrained` would also load the components that are left out, and print a safety checker.
         """
-        cls = self.pipeline_class(task)
-        index = self.source.index
-        modules, settings = cls._get_signature_keys(cls)
         if len(self.source.controlnets) > 1:
             components = {**components, CONTROLNET: [components[name] for name in self.source.controlnets]}
-        taken = {name: component for name, component in components.items() if name in (*modules, *settings)}
-        stored = {name: index[name] for name in settings if name in index and not is_component(index[name])}
-        pipeline = cls(**dict.fromkeys(modules) | stored | taken)
+        pipeline = build_pipeline(self.pipeline_class(task), self.source.index, components)
         pipeline.register_to_config(_name_or_path=str(self.source.folder))
         return pipeline
 
@@ -323,7 +327,7 @@ class Model:
         """Return, for each tokenizer, the names of the images whose captions are too long for it."""
         found = {}
         for encoder in self.family.text_encoders:
-            tokenizer = self.source.load_helper(encoder.tokenizer)
+            tokenizer = tokenizer_in(self.load_helper(encoder.tokenizer))
             room = (encoder.most_tokens or tokenizer.model_max_length) - 2  # Without the start and end tokens.
             limit = math.ceil((max_tokens or 1) / room) * room + 2
             too_long = (sample for sample in samples if len(tokenizer.encode(sample.caption, verbose=False)) > limit)

@@ -35,7 +35,7 @@ from diffloom.kernels.choices import faster_formats
 from diffloom.layers.layer import Layer
 from diffloom.loras.choice import AdapterChoice
 from diffloom.onnx.runtime import OnnxDenoiser, choose_provider
-from diffloom.optimize.offload import Streamer, offloadable
+from diffloom.optimize.offload import Streamer
 from diffloom.optimize.precision import Cast, cast_at_autoencoder, cast_at_controlnet, sample_noise_in_fp32
 from diffloom.optimize.replay import ServerReplay
 from diffloom.options import LoadOptions, Split
@@ -48,6 +48,7 @@ from diffloom.split.world import World
 from diffloom.weights.adapters import read_adapter
 from diffloom.weights.files import WeightFiles
 from diffloom.weights.networks import NetworkReader, assign, empty_network, shapes_of
+from diffloom.weights.processors import tokenizer_in
 from diffloom.weights.shards import position_name
 
 _CLOSED = "this model has been closed; load it again"
@@ -120,7 +121,9 @@ class Assembly:
         matmul_formats = faster_formats(quantized_matmuls(device), device, self.dtype)
         self.plan = resident_plan(model, options, self.dtype, device.type, matmul_formats)
         if options.offload and not options.max_memory:
-            self.plan = self.plan.offloading({name: offloadable(network) for name, network in self._networks.items()})
+            self.plan = self.plan.offloading(
+                {name: model.family.component(name).offloadable(network) for name, network in self._networks.items()}
+            )
         needs_blocks = self._cuts or options.step_cache
         self._blocks = model.family.denoiser.blocks(denoiser) if denoiser is not None and needs_blocks else []
 
@@ -363,7 +366,7 @@ class Assembly:
             embedding.add_to(components[name])
         for encoder in self.model.family.text_encoders:
             # A tokenizer stores each call's padding and length limit on itself, so threads must take turns.
-            wrap_present(components.get(encoder.tokenizer), ["_encode_plus"], call_locked)
+            wrap_present(tokenizer_in(components.get(encoder.tokenizer)), ["_encode_plus"], call_locked)
             if self.options.clip_skip and encoder.skip_layers and components.get(encoder.name) is not None:
                 encoder.skip_layers(components[encoder.name], self.options.clip_skip)
 

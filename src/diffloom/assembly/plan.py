@@ -16,7 +16,6 @@ from diffloom.layers.formats.base import Quantization
 from diffloom.layers.formats.blocks import Blocks
 from diffloom.layers.formats.nf4 import BYTES_PER_WEIGHT
 from diffloom.layers.layer import is_layer
-from diffloom.optimize.offload import offloadable
 from diffloom.options import FAST_STEP_CACHE, LoadOptions, Split
 from diffloom.runtime.stock import Network
 from diffloom.spec import AdaptedSpec, TextEncoderSpec
@@ -202,7 +201,7 @@ class Storage:
     def of(cls, model: Model, name: str, network: Network, plan: ComponentPlan) -> "Storage":
         """Work out how a plan stores each layer of the named network, which need not have its weights yet."""
         spec = model.family.component(name)
-        layers = offloadable(network)
+        layers = spec.offloadable(network)
         prefixes = spec.unread_prefixes(network, model.source.index)
         unread = frozenset(path for path in layers if f"{path}.".startswith(prefixes))
         is_lossy = plan.quantization or plan.native
@@ -210,7 +209,7 @@ class Storage:
             path: layer
             for root in (spec.quantized_modules(network) if is_lossy and isinstance(spec, AdaptedSpec) else [])
             for path, layer in network.get_submodule(root).named_modules(prefix=root)
-            if is_layer(layer) and getattr(layer, "groups", 1) == 1 and path not in unread
+            if path in layers and is_layer(layer) and getattr(layer, "groups", 1) == 1 and path not in unread
         }
         matrices = {
             path: layer for path, layer in layers.items() if _may_stay_packed(path, layer) and path not in unread

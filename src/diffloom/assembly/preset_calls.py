@@ -15,13 +15,12 @@ from diffloom.assembly.switching import adapter_names, lora_layers
 from diffloom.assembly.tags import TaggedLoras
 from diffloom.errors import InputError
 from diffloom.options import LoadOptions
+from diffloom.runtime.pipelines import ON_FROM_PIPE, call_defaults, named_arguments, wrap_call
 from diffloom.runtime.stock import Pipeline
 from diffloom.runtime.wrapping import wrap_present
 from diffloom.spec import FewStepSettings, Preset
 from diffloom.split.group import Group
 
-_STATE = "_diffloom_presets"
-"""The attribute of a pipeline that holds its `PresetCalls`."""
 _MADE_FOR = "diffloom_preset"
 """The attribute of a scheduler that holds the preset it was made for. A user's own lacks it, and is never replaced."""
 
@@ -38,10 +37,13 @@ class PresetCalls:
     """The preset of each LoRA that `load_lora_weights` has loaded, by its adapter name."""
     _fused: list[Preset | None] = field(default_factory=list)
     """The presets of the LoRAs that `fuse_lora` has merged. They still apply after `unload_lora_weights`."""
+    _guider: object = None
+    """A modular pipeline's own guider. One that the user puts in its place keeps its guidance."""
 
     def install(self, pipeline: Pipeline, *, has_own_scheduler: bool) -> None:
         """Apply the model's few-step preset to a pipeline, and wrap its LoRA methods to detect few-step LoRAs."""
         preset = self.model.preset
+        self._guider = getattr(pipeline, "guider", None)
         if not has_own_scheduler:
             setattr(pipeline.scheduler, _MADE_FOR, preset)
         if preset.given:
@@ -53,11 +55,10 @@ class PresetCalls:
             wrap_present(pipeline, [method], functools.partial(wrapper, pipeline))
 
     def adopt(self, pipeline: Pipeline) -> None:
-        """Make a pipeline's calls use the presets. That needs a subclass, as Python finds `__call__` on the class."""
-        if _STATE not in vars(pipeline):
-            stock: Any = type(pipeline)
-            pipeline.__class__ = _with_presets(stock)
-        setattr(pipeline, _STATE, self)
+        """Make a pipeline's calls use the presets, and those of the pipelines that `from_pipe` makes of it."""
+        if ON_FROM_PIPE not in vars(pipeline):
+            wrap_call(pipeline, functools.partial(self._call, pipeline))
+            setattr(pipeline, ON_FROM_PIPE, self.adopt)
 
     def _load(self, pipeline: Pipeline, load: Callable[..., Path | None], /, *args: Any, **kwargs: Any) -> None:
         """Wrap `load_lora_weights`, to record the preset of the file that it has read."""
@@ -131,7 +132,7 @@ class PresetCalls:
         """Raise if a pipeline from `from_pipe` is about to run a few-step model with diffusers' default steps."""
         name = self.model.family.pipelines.call_names["steps"]
         parameter = inspect.signature(type(other).__call__).parameters.get(name)
-        if _STATE in vars(other) or parameter is None or arguments.get(name) != parameter.default:
+        if ON_FROM_PIPE in vars(other) or parameter is None or arguments.get(name) != parameter.default:
             return
         steps = self._preset_for(other, None).steps
         if steps not in (None, parameter.default):
@@ -140,55 +141,29 @@ class PresetCalls:
                 "steps and the guidance, use type(pipe).from_pipe(pipe) after loading the LoRA, or load with task="
             )
 
-    def prepare(self, pipeline: Pipeline, call: inspect.BoundArguments) -> dict[str, object]:
-        """Give the pipeline the scheduler that a call needs, and return the arguments to add to that call."""
-        given = {name: value for name, value in call.arguments.items() if value is not None}
+    def _call(self, pipeline: Pipeline, call: Callable[..., object], /, *args: object, **kwargs: object) -> object:
+        """Call the pipeline with the scheduler that its preset needs, and the arguments that the caller left out."""
+        arguments = named_arguments(pipeline, args, kwargs)
+        given = {name: value for name, value in arguments.items() if value is not None}
         preset = self._preset_for(pipeline, given.get("prompt"))
         self._use_scheduler(pipeline, preset)
-        parameters = call.signature.parameters
+        defaults = call_defaults(pipeline)
         names = self.model.family.pipelines.call_names
-        strength = given.get("strength", parameters["strength"].default) if "strength" in parameters else None
-        added = {names["guidance"]: preset.guidance, **preset_arguments(preset, pipeline.scheduler)}
+        strength = given.get("strength", defaults.get("strength")) if "image" in given else None
+        added = preset_arguments(preset, pipeline.scheduler)
+        if "guidance" in names and getattr(pipeline, "guider", None) is self._guider:
+            added[names["guidance"]] = preset.guidance
         if given.keys().isdisjoint({"timesteps", "sigmas"}):
             added[names["steps"]] = preset_steps(preset, strength)
         if preset.side and given.keys().isdisjoint({"image", "width", "height", "latents"}):
             added["width"], added["height"] = self.model.image_size(None)
-        left_out = parameters.keys() - call.arguments.keys()
-        return {name: value for name, value in added.items() if value is not None and name in left_out}
+        left_out = defaults.keys() - arguments.keys()
+        return call(
+            *args, **kwargs, **{name: value for name, value in added.items() if value is not None and name in left_out}
+        )
 
 
 def _has_effect(layer: Any, name: str) -> bool:
     """Return whether a LoRA has a positive scale in this layer, for at least one prompt."""
     by_prompt = getattr(layer, "row_scales", {}).get(name, [1])
     return getattr(layer, "scaling", {}).get(name, 0) > 0 and any(by_prompt)
-
-
-@functools.cache
-def _with_presets(stock: Any) -> type:
-    """Return a subclass of a stock pipeline class that applies presets to its calls.
-
-    It keeps the stock name and signature, so that diffusers treats and saves it as the stock class.
-    """
-
-    @functools.wraps(stock.__call__)
-    def call(self: Pipeline, *args: object, **kwargs: object) -> object:
-        if presets := vars(self).get(_STATE):
-            kwargs |= presets.prepare(self, inspect.signature(stock.__call__).bind(self, *args, **kwargs))
-        return stock.__call__(self, *args, **kwargs)
-
-    def from_pipe(cls: type, pipeline: Pipeline, **kwargs: object) -> Pipeline:
-        other = stock.from_pipe(pipeline, **kwargs)
-        if presets := vars(pipeline).get(_STATE):
-            presets.adopt(other)
-        return other
-
-    def reduce(self: Pipeline, protocol: int) -> tuple[object, ...]:
-        return _empty_pipeline, (stock,), vars(self)
-
-    members = {"__call__": call, "from_pipe": classmethod(from_pipe), "__reduce_ex__": reduce}
-    return type(stock.__name__, (stock,), members | {"__module__": stock.__module__, "__doc__": stock.__doc__})
-
-
-def _empty_pipeline(stock: type) -> object:
-    """Return a blank instance of the subclass for pickle to fill in, since pickle cannot find the subclass by name."""
-    return object.__new__(_with_presets(stock))

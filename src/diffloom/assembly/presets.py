@@ -13,7 +13,7 @@ from diffloom.options import NO_PRESET
 from diffloom.spec import FewStepSettings, ModelSpec, Preset
 from diffloom.weights.adapters import adapter_file
 from diffloom.weights.files import read_header
-from diffloom.weights.single_file import INDEX_NAME
+from diffloom.weights.index import index_name
 from diffloom.weights.source import Source
 from diffloom.weights.training_record import TRAINING_RECORD_KEY
 
@@ -34,7 +34,7 @@ def checkpoint_preset(family: ModelSpec, source: Source) -> FewStepSettings:
     """Return the few-step settings that a checkpoint's `model_index.json` records, or that its name or configs show."""
     places = [place for spec in family.denoisers if (place := source.choice.replaced.get(spec.name))]
     if INDEX_KEY in source.index and not places:
-        return FewStepSettings.of_json(source.index[INDEX_KEY], f"{source.folder / INDEX_NAME}")
+        return FewStepSettings.of_json(source.index[INDEX_KEY], f"{source.folder / index_name(source.index)}")
     names = []
     for place in places or [source.choice.name]:
         path = Path(os.path.expanduser(place))  # noqa: PTH111 - Path.expanduser raises on an unknown ~name

@@ -6,6 +6,7 @@ from diffloom.assembly.model import Model
 from diffloom.errors import InputError
 from diffloom.runtime.stock import Tokenizer
 from diffloom.spec import TextEncoderSpec
+from diffloom.weights.processors import tokenizer_in
 
 
 def main_encoder(model: Model) -> TextEncoderSpec:
@@ -15,6 +16,7 @@ def main_encoder(model: Model) -> TextEncoderSpec:
 
 def excess_tokens(encoder: TextEncoderSpec, tokenizer: Tokenizer, text: str, limit: int | None = None) -> int:
     """Count the tokens of a text that the stock pipeline would cut off. `limit` is a call's `max_sequence_length`."""
+    tokenizer = tokenizer_in(tokenizer)
     most = max(limit or 0, encoder.most_tokens or tokenizer.model_max_length)
     return max(0, encoder.count_tokens(tokenizer, text) - most)
 

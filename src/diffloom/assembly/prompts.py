@@ -25,6 +25,7 @@ from diffloom.interop.a1111.prompt_syntax import (
     words_of,
 )
 from diffloom.runtime import calls
+from diffloom.runtime.pipelines import is_modular, named_arguments, wrap_call
 from diffloom.runtime.stock import Network, Pipeline, Tokenizer
 from diffloom.runtime.wrapping import wrap, wrap_present
 from diffloom.spec import Condition, TextEncoderSpec
@@ -51,8 +52,20 @@ class PromptReader:
 
     def install(self) -> None:
         """Make the pipeline encode its prompts through this reader, and reset tagged LoRAs as each call starts."""
-        wrap_present(self.pipeline, ["check_inputs"], self._start_call)
-        wrap(self.pipeline, "encode_prompt", self)
+        if is_modular(self.pipeline):
+            wrap_call(self.pipeline, self._read_call)
+        else:
+            wrap_present(self.pipeline, ["check_inputs"], self._start_call)
+            wrap(self.pipeline, "encode_prompt", self)
+
+    def _read_call(self, call: Callable[..., object], /, *args: object, **kwargs: object) -> object:
+        """Read the prompts as a call starts, in a pipeline that has no `encode_prompt` to wrap."""
+        given = named_arguments(self.pipeline, args, kwargs)
+        if not calls.in_declared_call():
+            self.tags.switch_to(self.pipeline, [])
+            self._has_read_prompt = False
+        self._read(given)
+        return call(**given)
 
     def _start_call(self, check: Callable[..., object], *args: object, **kwargs: object) -> object:
         """Wrap `check_inputs` to switch off the LoRAs that the previous call's `<lora:...>` tags switched on.
@@ -68,7 +81,11 @@ class PromptReader:
 
     def __call__(self, encode: Callable[..., object], *args: object, **kwargs: object) -> object:
         call = inspect.signature(self.pipeline.encode_prompt).bind(*args, **kwargs)
-        given = call.arguments
+        self._read(call.arguments)
+        return encode(*call.args, **call.kwargs)
+
+    def _read(self, given: dict[str, Any]) -> None:
+        """Follow the tags in these arguments' prompts, check the prompts, and replace them as the pipeline needs."""
         if not calls.in_declared_call():  # diffloom's own callers have already dealt with the tags.
             self._follow_tags(given)
         if self.words and not self.truncates:
@@ -83,7 +100,6 @@ class PromptReader:
         if texts and not self.truncates and (tokenizer := getattr(self.pipeline, name)) is not None:
             words = map(words_of, texts) if applies_weights else texts
             require_whole(self.model, {name: tokenizer}, words, given.get("max_sequence_length"))
-        return encode(*call.args, **call.kwargs)
 
     def _follow_tags(self, given: dict[str, Any]) -> None:
         """Switch to the LoRAs that the prompts name, and remove the tags from the prompts."""

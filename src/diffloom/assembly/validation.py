@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from diffloom.assembly.arguments import runs_both_branches
 from diffloom.errors import InputError, nearest
 from diffloom.options import OPTION_NAMES, LoadOptions, Split
+from diffloom.runtime.pipelines import constructor_names
 from diffloom.split.stages import balanced_cuts, check_cuts
 
 if TYPE_CHECKING:  # The launcher checks options too, and imports no model code.
@@ -49,7 +50,7 @@ def check_clip_skip(model: "Model", number: int | None) -> None:
 def check_components(model: "Model", options: LoadOptions, given: Mapping[str, object]) -> None:
     """Raise if a keyword of `load` is unknown, or if a loaded component conflicts with an option."""
     classes = map(model.pipeline_class, model.tasks)
-    known = {name for cls in classes for names in cls._get_signature_keys(cls) for name in names}
+    known = {name for cls in classes for name in constructor_names(cls, model.source.index)}
     known |= {*model.source.controlnets}
     if unknown := min(given.keys() - known, default=None):
         guess = nearest(unknown, [*known, *OPTION_NAMES, "revision", "variant", "base", "task", "controlnet"])

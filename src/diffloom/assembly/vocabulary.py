@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from diffloom.errors import some_of
 from diffloom.io.logs import log
 from diffloom.runtime.stock import Pipeline, Tokenizer
-from diffloom.runtime.wrapping import wrap
+from diffloom.runtime.wrapping import wrap_present
 
 _MOST_SHOWN = 10
 
@@ -20,7 +20,7 @@ def _has_word_list(tokenizer: Tokenizer) -> bool:
 def install_unknown_word_warning(pipeline: Pipeline, tokenizer: Tokenizer) -> None:
     """Make a pipeline warn, once for each word, of the words in its prompts that the tokenizer does not know."""
     if _has_word_list(tokenizer):
-        wrap(pipeline, "encode_prompt", functools.partial(_warn_and_encode, tokenizer, set()))
+        wrap_present(pipeline, ["encode_prompt"], functools.partial(_warn_and_encode, tokenizer, set()))
 
 
 def _warn_and_encode(

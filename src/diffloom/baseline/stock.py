@@ -11,6 +11,7 @@ from torch import Tensor
 from diffloom.assembly.builder import open_weights
 from diffloom.assembly.model import Model
 from diffloom.device.memory import HOST
+from diffloom.runtime.pipelines import hide_progress
 from diffloom.runtime.stock import Network, Pipeline
 from diffloom.weights.files import WeightFiles
 from diffloom.weights.networks import assign, dtype_of_weight, empty_network, load_by_library, shapes_of
@@ -67,5 +68,5 @@ def load_pipeline(model: Model, dtype: torch.dtype, device: torch.device = HOST)
     }
     pipeline = model.pipeline_of(components)
     model.family.pipelines.mend_stock(pipeline)
-    pipeline.set_progress_bar_config(disable=True)
+    hide_progress(pipeline)
     return pipeline

@@ -1,5 +1,6 @@
 """The registry of model families, built in and from plug-ins. No code outside this package names a model."""
 
+import importlib.util
 from dataclasses import replace
 
 from diffloom.errors import InputError
@@ -21,8 +22,11 @@ _BUILT_IN = {
     "flux2": flux2.SPEC,
     "wan": wan.SPEC,
 }
+for _name, _module in {"qwen21": "qwen_image21", "flux3": "flux3", "anima": "anima", "ltx2": "ltx2"}.items():
+    if importlib.util.find_spec(f"diffloom.families.{_module}"):
+        _BUILT_IN[_name] = importlib.import_module(f"diffloom.families.{_module}").SPEC
 FAMILIES: dict[str, ModelSpec] = {
-    name: replace(spec, presets=PRESETS.get(name, ())) for name, spec in _BUILT_IN.items()
+    name: replace(spec, presets=PRESETS.get(name, spec.presets)) for name, spec in _BUILT_IN.items()
 }
 BROKEN_PLUGINS = add_plugins(FAMILIES)
 """The reason why each plug-in that could not be loaded was left out, by its name."""

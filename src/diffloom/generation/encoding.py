@@ -16,6 +16,7 @@ from diffloom.assembly.prompt_lengths import excess_tokens, main_encoder
 from diffloom.generation.pipeline_call import call_pipeline
 from diffloom.generation.sampling import BatchKey
 from diffloom.options import InputFiles, Prompt
+from diffloom.runtime.pipelines import is_modular
 from diffloom.runtime.stock import Pipeline
 from diffloom.runtime.wrapping import wrapped
 from diffloom.spec import Sampling
@@ -51,7 +52,7 @@ class EncodedAhead:
 
         The context does nothing if the batch cannot be encoded ahead.
         """
-        if self._max_prompts and index not in self._encoded_batches:
+        if self._max_prompts and not is_modular(pipeline) and index not in self._encoded_batches:
             self._encode(pipeline, index)
         if index not in self._encoded_batches:
             return nullcontext()

@@ -1,7 +1,6 @@
 """The input images of a pipeline call: reading them, resizing them, and restoring what lies outside the mask."""
 
 import hashlib
-import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -14,6 +13,7 @@ from diffloom.data.masks import Mask, seen_mask
 from diffloom.errors import InputError
 from diffloom.generation.cutouts import inpainted_opacity, with_opacity
 from diffloom.options import InputFiles, task_of
+from diffloom.runtime.pipelines import call_defaults
 from diffloom.runtime.stock import Pipeline
 from diffloom.spec import ModelSpec, Sampling
 
@@ -95,9 +95,7 @@ class InputImages:
             found["mask_image"] = [resized(self.mask, size)] * batch_size
         if self.references:
             found["image"] = list(self.references) * (batch_size if family.pipelines.most_references == 1 else 1)
-        control_name = (
-            "control_image" if "control_image" in inspect.signature(pipeline.__call__).parameters else "image"
-        )
+        control_name = "control_image" if "control_image" in call_defaults(pipeline) else "image"
         by_controlnet: dict[str, Any] = {
             control_name: [resized(image, size) for image in self.controls],
             "controlnet_conditioning_scale": sampling.control_scales,

@@ -4,11 +4,12 @@ import functools
 import inspect
 import itertools
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
 import numpy as np
 import torch
+from diffusers.utils import numpy_to_pil
 from PIL import Image
 
 from diffloom.assembly.arguments import call_arguments, runs_both_branches
@@ -17,12 +18,13 @@ from diffloom.errors import DiffloomError
 from diffloom.generation.inputs import InputImages, resized
 from diffloom.generation.variation import Variation
 from diffloom.io.logs import log
-from diffloom.media.videos import Video
+from diffloom.media.videos import Sound, Video
 from diffloom.runtime import calls
 from diffloom.runtime.loops import declared
+from diffloom.runtime.pipelines import hide_progress, parts_with, pixels_of
 from diffloom.runtime.stock import Pipeline
 from diffloom.runtime.wrapping import wrap, wrapped
-from diffloom.spec import CheckerSpec, Sampling
+from diffloom.spec import CheckerSpec, ModelSpec, Sampling
 
 
 def _step_with_calls_noise(step: Callable[..., object], *args: object, **kwargs: object) -> object:
@@ -50,7 +52,7 @@ def call_pipeline(
     has each unmerged LoRA's scale for each image.
     """
     family = model.family
-    pipeline.set_progress_bar_config(disable=True)
+    hide_progress(pipeline)
     step = pipeline.scheduler.step
     if (
         _step_with_calls_noise not in getattr(step, "wrappers", ())
@@ -62,16 +64,15 @@ def call_pipeline(
     # Some pipelines change a list of prompts in place.
     text = {name: list(value) if isinstance(value, list) else value for name, value in text.items()}
     call = calls.Call(generators, adapters, on_step, is_guided=runs_both_branches(model, sampling))
-    variation = sampling.variation and Variation(generators, *sampling.variation)
-    with (
-        declared(pipeline, call),
-        torch.no_grad(),
-        wrapped(pipeline, "prepare_latents", variation) if variation else nullcontext(),
-    ):
+    variation: Any = sampling.variation and Variation(generators, *sampling.variation)
+    with declared(pipeline, call), torch.no_grad(), ExitStack() as stack:
+        for part in parts_with(pipeline, "prepare_latents") if variation else ():
+            stack.enter_context(wrapped(part, "prepare_latents", variation))
         arguments = call_arguments(family, pipeline, sampling, len(seeds)) | images | text
         output = pipeline(generator=generators, output_type="np", **arguments)
-    pixels = output.frames if sampling.frames else output.images
-    if not np.isfinite(pixels).all():
+    pixels = np.asarray(pixels_of(output))
+    sounds: Sequence[Sound | None] = _sounds_of(family, pipeline, output) or [None] * len(seeds)
+    if not (np.isfinite(pixels).all() and all(np.isfinite(sound.samples).all() for sound in sounds if sound)):
         raise DiffloomError.about(
             "the model produced values that are not finite; try $dtype fp32, or a lower guidance or LoRA scale"
         )
@@ -79,8 +80,17 @@ def call_pipeline(
         for seed in itertools.compress(seeds, getattr(output, checker.verdicts, None) or ()):
             log.warning("the model's safety checker blacked out the image with seed %d", seed)
     if sampling.fps:
-        return [Video(pipeline.numpy_to_pil(frames), sampling.fps) for frames in pixels]
-    return pipeline.numpy_to_pil(pixels)
+        videos = zip(pixels, sounds, strict=True)
+        return [Video(numpy_to_pil(frames), sampling.fps, sound) for frames, sound in videos]
+    return numpy_to_pil(pixels)
+
+
+def _sounds_of(family: ModelSpec, pipeline: Pipeline, output: Any) -> list[Sound]:
+    """Return the sound of each video in a pipeline's output, or nothing for a silent model."""
+    if family.pipelines.sample_rate is None:
+        return []
+    rate = family.pipelines.sample_rate(pipeline, output)
+    return [Sound(torch.as_tensor(samples).float().cpu().numpy(), rate) for samples in output.audio]
 
 
 def generate_images(

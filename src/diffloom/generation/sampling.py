@@ -1,6 +1,5 @@
 """Working out each pipeline call's size, steps and other settings (a `Sampling`) from a request and its images."""
 
-import inspect
 import math
 from dataclasses import dataclass, replace
 from typing import Any
@@ -87,7 +86,7 @@ def sampling_of(model: Model, request: GenerationRequest, prompt: Prompt, images
     """Return the settings of the pipeline call for a completed prompt, or refuse those that the model cannot take."""
     task = model.task_for(images.task)
     pipeline_class = model.pipeline_class(task)
-    parameters = inspect.signature(pipeline_class.__call__).parameters
+    parameters = model.call_defaults(task)
     references = _reference_sizes(model, images)
     padding = None
     if request.only_masked and images.mask is not None:
@@ -99,7 +98,7 @@ def sampling_of(model: Model, request: GenerationRequest, prompt: Prompt, images
         raise InputError.about("a video model takes $image as its first frame, and keeps it; leave out $strength")
     _check_controls(model, request, len(images.controls))
     scales = request.control_scales or tuple(
-        parameters["controlnet_conditioning_scale"].default for _ in model.source.controlnets
+        parameters["controlnet_conditioning_scale"] for _ in model.source.controlnets
     )
     sampling = Sampling(
         *size,

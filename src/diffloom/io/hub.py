@@ -17,6 +17,8 @@ from diffloom.io.logs import log
 
 T = TypeVar("T")
 _BUSY = 429, *range(500, 600)
+_CONFIG_PATTERNS = "*.json", "*.txt", "*.model", "*.jinja"
+_VARIANTS = "fp16", "bf16", "fp32", "non_ema"
 STARTER = Path(__file__).parents[1] / "starter"
 BUNDLED = {"starter": STARTER / "model", "starter-video": STARTER / "video"}
 
@@ -176,7 +178,19 @@ def _choose_variant(
 
 def fetch_configs(repository: str, revision: str | None = None) -> Path:
     """Download a model's configs and tokenizers, without its weights."""
-    return _fetch_snapshot(repository, revision=revision, allow_patterns=["*.json", "*.txt", "*.model", "*.jinja"])
+    return _fetch_snapshot(repository, revision=revision, allow_patterns=list(_CONFIG_PATTERNS))
+
+
+def fetch_subfolders(
+    repository: str, revision: str | None, subfolders: Collection[str], variant: str | None, *, weights: bool = True
+) -> Path:
+    """Download the configs, tokenizers and safetensors weights in some of a repository's folders, and its indexes."""
+    kinds = [*_CONFIG_PATTERNS, *([f"*.{variant}*.safetensors" if variant else "*.safetensors"] if weights else [])]
+    patterns = [f"{subfolder}/{kind}".lstrip("/") for subfolder in subfolders for kind in kinds]
+    others = [f"*.{name}[.-]*safetensors" for name in _VARIANTS if name != variant]
+    return _fetch_snapshot(
+        repository, revision=revision, allow_patterns=["*model_index.json", *patterns], ignore_patterns=others
+    )
 
 
 def fetch_adapter(

@@ -6,26 +6,41 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from PIL import ExifTags, Image, ImageSequence
+
+if TYPE_CHECKING:
+    import numpy as np
 
 SUFFIXES = ".mp4", ".webp"
 # FFmpeg's numbers for the colour tags.
 _BT709 = 1
 _SRGB = 13
 _LIMITED_RANGE = 1
+_AAC_BIT_RATE = 192_000
 # The same frames must give the same file. x264's result depends on its number of threads, and the vector code of its
 # macroblock tree on the CPU.
 _H264_OPTIONS = {"crf": "16", "x264-params": "threads=4:sliced-threads=0:mbtree=0:cpu-independent=1"}
 
 
+@dataclass(frozen=True, eq=False)
+class Sound:
+    """A video's sound, which starts with its first frame."""
+
+    samples: "np.ndarray"
+    """The waveform in fp32 from -1 to 1, as [channels, samples]."""
+    rate: int
+    """The samples per second."""
+
+
 @dataclass(frozen=True)
 class Video:
-    """The frames of a generated video, and the rate at which they play."""
+    """The frames of a generated video, the rate at which they play, and its sound if it has any."""
 
     frames: Sequence[Image.Image]
     fps: int
+    sound: Sound | None = None
 
     @property
     def size(self) -> tuple[int, int]:
@@ -33,7 +48,7 @@ class Video:
 
 
 def as_mp4(video: Video, key: str, record: str | None) -> bytes:
-    """Encode a video as an H.264 MP4 that browsers play, with the record as the metadata tag `key`.
+    """Encode a video as an H.264 and AAC MP4 that browsers play, with the record as the metadata tag `key`.
 
     The colour space is tagged, since players would otherwise guess it from the size, and often wrongly.
     """
@@ -53,6 +68,13 @@ def as_mp4(video: Video, key: str, record: str | None) -> bytes:
             stream.codec_context.color_primaries = _BT709
             stream.codec_context.color_trc = _SRGB
             stream.codec_context.color_range = _LIMITED_RANGE
+            if video.sound:
+                layout = "mono" if len(video.sound.samples) == 1 else "stereo"
+                audio: Any = container.add_stream("aac", video.sound.rate, layout=layout, bit_rate=_AAC_BIT_RATE)
+                waveform = av.AudioFrame.from_ndarray(video.sound.samples.clip(-1, 1).copy("C"), "fltp", layout)
+                waveform.sample_rate = video.sound.rate
+                waveform.pts = 0
+                container.mux([*audio.encode(waveform), *audio.encode()])
             flags = av.video.reformatter.Interpolation
             exact = flags.BILINEAR | flags.ACCURATE_RND | flags.BITEXACT
             for frame in map(av.VideoFrame.from_image, video.frames):

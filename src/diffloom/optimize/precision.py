@@ -8,17 +8,20 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from diffloom.device.streams import upload
-from diffloom.runtime.interface import DenoiserInterface, Forward, Inputs, map_inputs
+from diffloom.runtime.interface import DenoiserInterface, Forward, Inputs, Prediction, map_inputs
 from diffloom.runtime.loops import denoising
+from diffloom.runtime.pipelines import parts_with
 from diffloom.runtime.stock import Network, Pipeline
 from diffloom.runtime.wrapping import wrap
 
 
 def sample_noise_in_fp32(pipeline: Pipeline) -> None:
     """Make a pipeline sample its noise in fp32, so that a seed gives the same noise in every dtype."""
-    wrap(pipeline, "prepare_latents", _prepare_in_fp32)
+    for part in parts_with(pipeline, "prepare_latents"):
+        wrap(part, "prepare_latents", _prepare_in_fp32)
 
 
 def _prepare_in_fp32(prepare: Callable[..., object], *args: object, **kwargs: object) -> object:
@@ -35,12 +38,13 @@ class Cast:
     denoiser: nn.Module
     dtype: torch.dtype | None = None
 
-    def __call__(self, forward: Forward, inputs: Inputs) -> Tensor:
+    def __call__(self, forward: Forward, inputs: Inputs) -> Prediction:
         wide = {*(getattr(self.denoiser, "_keep_in_fp32_modules", None) or ())}
         weight = next(each for name, each in self.denoiser.named_parameters() if wide.isdisjoint(name.split(".")))
         dtype = self.dtype or weight.dtype
         inputs = _with_time_beside(weight, self.interface, inputs)
-        return forward(map_inputs(lambda tensor: tensor.to(dtype), inputs, self.interface.activations)).float()
+        prediction = forward(map_inputs(lambda tensor: tensor.to(dtype), inputs, self.interface.activations))
+        return tree_map_only(Tensor, Tensor.float, prediction)
 
 
 def _with_time_beside(weight: Tensor, interface: DenoiserInterface, inputs: Inputs) -> Inputs:

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from diffloom.device.streams import Graph
 from diffloom.layers.adapters.scales import as_tensor, row_scales_of
@@ -73,7 +74,7 @@ class Replay:
         graph, prediction = recording
         form.load(tensors_in(inputs))
         graph.replay()
-        return prediction.clone()
+        return tree_map_only(Tensor, Tensor.clone, prediction)
 
 
 class ServerReplay(Replay):

@@ -101,7 +101,7 @@ class ModelProfile:
         spec = self.family.component(name)
         share = self.share(name, tensor)
         storage = self.storage(name, tensor, plan)
-        layers = offloadable(share.network)
+        layers = spec.offloadable(share.network)
         unpacked_in_pieces = storage.in_arena(plan.quantization)
         sizes = {}
         unpacking = 0

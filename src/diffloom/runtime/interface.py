@@ -6,13 +6,13 @@ Splitting, caching and casting work on any denoiser through these two classes.
 import functools
 import inspect
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_map, tree_map_only
 
 from diffloom.runtime import calls
 from diffloom.runtime.loops import denoising
@@ -20,9 +20,11 @@ from diffloom.runtime.wrapping import wrap
 
 Inputs = dict[str, Any]
 """The arguments of one call of a denoiser, by name."""
-Forward = Callable[[Inputs], Tensor]
-"""A function that runs the denoiser on its arguments, and returns the prediction for the batch as one tensor."""
-Wrapper = Callable[[Forward, Inputs], Tensor]
+Prediction: TypeAlias = Any
+"""A denoiser's result for a batch: one tensor, or a tuple with one for each stream, such as video and audio."""
+Forward = Callable[[Inputs], Prediction]
+"""A function that runs the denoiser on its arguments, and returns the prediction."""
+Wrapper = Callable[[Forward, Inputs], Prediction]
 """A function around a denoiser's call, which gets the next `Forward` and the arguments, and returns the prediction."""
 
 
@@ -55,6 +57,8 @@ class DenoiserInterface:
     """Any other arguments that are lists with an item for each batch entry."""
     text_mask: str | None = None
     """The argument in `exact` that masks the text's padding, if prompts of different lengths can share a batch."""
+    predictions: int = 1
+    """The number of tensors that the denoiser predicts, such as 2 for a video and its sound."""
 
     @property
     def activations(self) -> tuple[str, ...]:
@@ -74,7 +78,7 @@ class DenoiserInterface:
         """Return latents or a prediction as one tensor, even if the denoiser uses lists."""
         return torch.stack(latents) if self.rows_are_lists else latents
 
-    def predict_rows(self, forward: Forward, inputs: Inputs, rows: range) -> Tensor:
+    def predict_rows(self, forward: Forward, inputs: Inputs, rows: range) -> Prediction:
         """Run the denoiser on only this range of the batch's entries."""
         batch_size = self.rows(inputs)
         part = slice(rows.start, rows.stop)
@@ -93,9 +97,11 @@ class DenoiserInterface:
         finally:
             call.rows = all_rows
 
-    def predict_row_by_row(self, forward: Forward, inputs: Inputs) -> Tensor:
+    def predict_row_by_row(self, forward: Forward, inputs: Inputs) -> Prediction:
         """Run the denoiser on one batch entry at a time, and join the predictions."""
-        return torch.cat([self.predict_rows(forward, inputs, range(row, row + 1)) for row in range(self.rows(inputs))])
+        return join_predictions(
+            [self.predict_rows(forward, inputs, range(row, row + 1)) for row in range(self.rows(inputs))]
+        )
 
     def wrap(self, denoiser: nn.Module, wrappers: Iterable[Wrapper]) -> None:
         """Install wrappers around a denoiser's `forward`, outermost first. `denoiser.forward.wrappers` lists them."""
@@ -111,11 +117,17 @@ class DenoiserInterface:
         else:
             with denoising(inputs[self.latents], stacks_branches=self.branches == "batch"):
                 prediction = forward(inputs)
-        result = list(prediction) if self.rows_are_lists else prediction
-        return self.output(result) if return_dict else (result,)
+        results = prediction if self.predictions > 1 else (list(prediction) if self.rows_are_lists else prediction,)
+        return self.output(*results) if return_dict else results
 
-    def _call_stock(self, forward: Callable[..., Any], inputs: Inputs) -> Tensor:
-        return self.as_batch(forward(**inputs, return_dict=False)[0])
+    def _call_stock(self, forward: Callable[..., Any], inputs: Inputs) -> Prediction:
+        results = forward(**inputs, return_dict=False)
+        return tuple(results[: self.predictions]) if self.predictions > 1 else self.as_batch(results[0])
+
+
+def join_predictions(parts: Sequence[Prediction]) -> Prediction:
+    """Concatenate the predictions for some batch entries into one for them all."""
+    return tree_map(lambda *leaves: torch.cat(leaves) if isinstance(leaves[0], Tensor) else leaves[0], *parts)
 
 
 def map_inputs(function: Callable[[Tensor], Tensor], inputs: Inputs, names: Iterable[str]) -> Inputs:

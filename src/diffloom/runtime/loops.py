@@ -25,6 +25,7 @@ from torch import Tensor
 
 from diffloom.errors import DiffloomError
 from diffloom.runtime import calls
+from diffloom.runtime.pipelines import is_modular
 from diffloom.runtime.stock import Pipeline, Scheduler
 from diffloom.runtime.wrapping import wrap
 
@@ -139,7 +140,7 @@ def _call_of_loop(variables: dict[str, Any]) -> calls.Call:
 
     A new state is stored there if the loop is just beginning.
     """
-    pipeline = variables["self"]
+    pipeline = _pipeline_in(variables)
     found = variables.get(_FOUND_LOOP)
     is_running = found is not None and found.call.loop is not None
     if found and is_running and _LATEST_CALLS.get(id(found.scheduler)) is not found.call:
@@ -166,12 +167,20 @@ def _callers() -> Iterator[FrameType]:
 
 
 def _is_denoising_loop(frame: FrameType) -> bool:
-    """Return whether a frame runs a method of a diffusers pipeline that steps the pipeline's scheduler."""
-    if "scheduler" not in frame.f_code.co_names or "step" not in frame.f_code.co_names:
+    """Return whether a frame steps a diffusers pipeline's scheduler, or is the loop of a modular pipeline's block."""
+    names = frame.f_code.co_names
+    if not ("loop_step" in names or ("scheduler" in names and "step" in names)):
         return False
-    owner = frame.f_locals.get("self")
-    timesteps = getattr(getattr(owner, "scheduler", None), "timesteps", None)
-    return hasattr(owner, "from_pipe") and isinstance(timesteps, Tensor)
+    pipeline = _pipeline_in(frame.f_locals)
+    timesteps = getattr(getattr(pipeline, "scheduler", None), "timesteps", None)
+    is_loop = is_modular(pipeline) if "loop_step" in names else hasattr(pipeline, "from_pipe")
+    return is_loop and isinstance(timesteps, Tensor)
+
+
+def _pipeline_in(variables: dict[str, Any]) -> Pipeline:
+    """Return the pipeline among a loop's local variables. A modular pipeline's blocks get it as `components`."""
+    components = variables.get("components")
+    return components if is_modular(components) else variables.get("self")
 
 
 def _has_two_branches_at_most(frame: FrameType) -> bool:
@@ -185,6 +194,8 @@ def _has_two_branches_at_most(frame: FrameType) -> bool:
 
 def _is_guided(variables: dict[str, Any]) -> bool | None:
     """Return whether a loop says that it runs both guidance branches, or None if it does not say."""
+    if guider := getattr(_pipeline_in(variables), "guider", None):
+        return True if guider.num_conditions == 2 else None
     name = "do_classifier_free_guidance"
     said = variables.get("do_true_cfg", variables.get(name, getattr(variables["self"], name, None)))
     return None if said is None else bool(said)

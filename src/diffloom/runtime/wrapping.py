@@ -1,6 +1,7 @@
 """Wrapping a method of one instance, which leaves its class and its library untouched."""
 
 import functools
+import inspect
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -21,13 +22,17 @@ class Wrapped:
         self._owner = owner
         self.__name__ = name
         self._replaced = vars(owner).get(name)
+        self._takes_owner = not isinstance(inspect.getattr_static(type(owner), name, None), staticmethod | classmethod)
         self.wrappers: list[Callable[..., Any]] = []
         """The wrappers, outermost first. Each is called with the next one, and then with the method's arguments."""
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
         """The original method, bound to its owner. `inspect.signature` reports its signature."""
-        return self._replaced or functools.partial(getattr(type(self._owner), self.__name__), self._owner)
+        if self._replaced:
+            return self._replaced
+        method = getattr(type(self._owner), self.__name__)
+        return functools.partial(method, self._owner) if self._takes_owner else method
 
     def __call__(self, *args: object, **kwargs: object) -> object:
         call = self.__wrapped__

@@ -5,7 +5,7 @@ that holds a function starts with that function's arguments. `index` is always t
 """
 
 import re
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import ClassVar, Protocol
 
@@ -13,6 +13,7 @@ from PIL.Image import Image
 from torch import Tensor, nn
 
 from diffloom.kernels.attention import Kernel
+from diffloom.optimize.offload import offloadable
 from diffloom.runtime.stock import Config, Network, Tokenizer
 from diffloom.split.group import Group
 from diffloom.split.stages import count_weights
@@ -69,6 +70,13 @@ class ComponentSpec:
     unread: Callable[[Network, Config], list[str]] | None = None
     """`(network, index)`: List the paths of the modules that no pipeline runs, whose weights can stay on disk."""
 
+    read_directly: Collection[str] = ()
+    """The paths of the layers whose weights other modules read. They are never offloaded or quantized."""
+
+    def offloadable(self, network: Network) -> dict[str, Network]:
+        """Return the layers whose weights may leave the device or be quantized, by path."""
+        return {path: layer for path, layer in offloadable(network).items() if path not in self.read_directly}
+
     def unread_prefixes(self, network: Network, index: Config) -> tuple[str, ...]:
         """Return the prefixes of the parameters that no pipeline uses."""
         return tuple(f"{path}." for path in self.unread(network, index)) if self.unread else ()
@@ -108,14 +116,16 @@ class TextEncoderSpec(AdaptedSpec):
     name: str = "text_encoder"
     tokenizer: str = "tokenizer"
     """The tokenizer's name in `model_index.json`."""
-    encode: Callable[[Network, Tokenizer, Sequence[str], Config], Condition]
+    encode: Callable[..., Condition]
     """`(network, tokenizer, captions, index)`: Encode captions for training, as the pipeline encodes prompts."""
     from_tokens: Callable[[Network, Tensor], Condition] | None = None
     """`(network, token_ids)`: Encode text that is already tokenized. Without this, prompts cannot have weights."""
     processor: str | None = None
     """The name in `model_index.json` of the processor that `encode_with_picture` is given."""
-    encode_with_picture: Callable[[Network, Tokenizer, str, Image, Config], Condition] | None = None
+    encode_with_picture: Callable[..., Condition] | None = None
     """`(network, processor, caption, image, index)`: Encode a caption together with the image that it edits."""
+    companions: tuple[str, ...] = ()
+    """The names of further components that `encode` and `encode_with_picture` need, and get as keyword arguments."""
     joins_chunks: bool = False
     """Whether a prompt over the token limit can be encoded in chunks, whose states are then concatenated."""
     skip_layers: Callable[[Network, int], None] | None = None
@@ -187,6 +197,8 @@ class AutoencoderSpec(ComponentSpec):
     """`(vae, pixels)`: Return the mean and the standard deviation of the latents, scaled as the denoiser takes them."""
     encode_first_frame: Callable[[Network, Tensor], Tensor] | None = None
     """`(vae, pixels)`: Return the condition that an image-to-video model gets from a training video's first frame."""
+    has_alpha: bool = False
+    """Whether its images are RGBA. `encode` then gets four channels, of which the last is the opacity from -1 to 1."""
     share_decoding: Callable[[Network, Group], None] | None = None
     """`(vae, group)`: Make the ranks of a sequence split decode together. Each of them then holds the autoencoder."""
     channels: Callable[[Config], int] = lambda config: config["latent_channels"]

@@ -131,11 +131,14 @@ class ModelSpec:
     Return None if the file is not of this family, or if diffusers recognises it correctly.
     """
     helpers: Mapping[str, Callable[[Source], object]] = field(default_factory=dict)
-    """Custom loaders, by component name, for tokenizers and processors that their own class cannot load."""
+    """Loaders, by component name, for further components without weights, or those that their class cannot load."""
     tuned_layers: Mapping[type, type] = field(default_factory=dict)
     """For each class of stock module, a faster subclass that replaces it on a CPU."""
     why_no_onnx: str | None = None
     """The reason, for the user, why the denoiser cannot be exported to ONNX. None means that it can be."""
+
+    licence: str | None = None
+    """How the licence of the published weights restricts their use, for the manual. None means that it does not."""
 
     def __post_init__(self) -> None:
         autoencoders = self.with_role(AutoencoderSpec)
@@ -212,7 +215,9 @@ class ModelSpec:
         prefixes = {spec.name: spec.checkpoint_prefixes for spec in self.components if spec.checkpoint_prefixes}
         denoisers = [spec.name for spec in self.denoisers]
         image_encoders = [name for spec in self.with_role(ImageEncoderSpec) for name in (spec.name, spec.processor)]
-        names = [*self.required, *denoisers[1:], *image_encoders, *self.helpers]
+        processors = [spec.processor for spec in self.text_encoders if spec.processor]
+        networks = [spec.name for spec in self.components if not isinstance(spec, CheckerSpec | ControlNetSpec)]
+        names = [*self.required, *networks, *image_encoders, *processors, *self.helpers]
         return SingleFileLayout(names, prefixes, self._reads_in_place, self.without_checkers, denoisers)
 
     def _reads_in_place(self, name: str, file: LooseFile) -> bool:

@@ -113,6 +113,9 @@ class PipelineSpec:
     The result has the layout that `AutoencoderSpec.encode` returns.
     """
 
+    sample_rate: Callable[[Pipeline, Any], int] | None = None
+    """`(pipeline, output)`: Return the samples per second of the output's `audio`. None means a silent model."""
+
     defaults: Callable[[Source], Mapping[str, float]] = lambda source: {}
     """`(source)`: Return one model's default settings, such as `steps`, where the pipeline's own do not suit it."""
     adjust: Callable[[Source, Sampling], Sampling] = lambda source, sampling: sampling

@@ -4,9 +4,10 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from diffloom.runtime import calls
-from diffloom.runtime.interface import DenoiserInterface, Forward, Inputs
+from diffloom.runtime.interface import DenoiserInterface, Forward, Inputs, Prediction
 from diffloom.split.group import Group
 
 
@@ -17,12 +18,13 @@ class SplitBatch:
     interface: DenoiserInterface
     group: Group
 
-    def __call__(self, forward: Forward, inputs: Inputs) -> Tensor:
+    def __call__(self, forward: Forward, inputs: Inputs) -> Prediction:
         count = self.interface.rows(inputs)
         entries = self.group.share(count)
         # A rank without a batch entry still needs the shape of the result.
-        prediction = self.interface.predict_rows(forward, inputs, entries or range(1))[: len(entries)]
-        return self.group.concatenate(prediction, 0, self.group.lengths(count))
+        prediction = self.interface.predict_rows(forward, inputs, entries or range(1))
+        lengths = self.group.lengths(count)
+        return tree_map_only(Tensor, lambda own: self.group.concatenate(own[: len(entries)], 0, lengths), prediction)
 
 
 @dataclass

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from diffloom.errors import InputError, nearest
-from diffloom.runtime.interface import DenoiserInterface, Forward, Inputs
+from diffloom.runtime.interface import DenoiserInterface, Forward, Inputs, Prediction
 from diffloom.runtime.wrapping import wrap
 from diffloom.split.group import Group
 
@@ -141,9 +141,9 @@ class Stages:
             Tensor, lambda like: torch.empty_like(like).copy_(self._group.receive(like, source)), output
         )
 
-    def __call__(self, forward: Forward, inputs: Inputs) -> Tensor:
+    def __call__(self, forward: Forward, inputs: Inputs) -> Prediction:
         # Sends do not block, so a stage starts on the next batch entry while later ones work on this one.
         prediction = self._interface.predict_row_by_row(forward, inputs)
         while self._in_flight:
             self._in_flight.pop().wait()
-        return self._group.broadcast(prediction, source=self._group.size - 1)
+        return tree_map_only(Tensor, functools.partial(self._group.broadcast, source=self._group.size - 1), prediction)

@@ -1,7 +1,6 @@
 """Generating sample images or videos during training, with the stock pipeline around the networks in training."""
 
 import functools
-import inspect
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -143,7 +142,7 @@ class Sampler:
         trained = trainable.encode([text for text, _ in texts], self.windows)
         embeds = self._model.family.pipelines.embeds(encodings.text(texts, self.windows) | trained)
         arguments: dict[str, Any] = {name: pair[:1] for name, pair in embeds.items()}
-        taken = inspect.signature(pipeline.__call__).parameters
+        taken = self._model.call_defaults(self._task)
         arguments |= {f"negative_{name}": pair[1:] for name, pair in embeds.items() if f"negative_{name}" in taken}
         sampling = prompt.sampling
         inputs = None

@@ -19,12 +19,22 @@ from diffloom.io.logs import log
 from diffloom.io.storage import cache_folder, copy_file, key_of, read_json, remembered_sha256, write_json
 from diffloom.layers.formats.fp8 import Fp8
 from diffloom.loras.experts import EXPERTS, expert_in, identifying_name, partner_of
+from diffloom.runtime.pipelines import is_component
 from diffloom.runtime.stock import Config
 from diffloom.weights.files import read_tensors, stored_variants, write_weights
+from diffloom.weights.index import (
+    components_in,
+    fetch_index,
+    index_file,
+    index_in,
+    names_modular_pipeline,
+    read_index,
+    subfolders_of,
+    write_index,
+)
 from diffloom.weights.loose import LooseFile
 from diffloom.weights.prediction import scheduler_changes
 
-INDEX_NAME = "model_index.json"
 _SCHEDULER_NAME = "scheduler_config.json"
 _CACHE = "converted-v2"
 
@@ -48,16 +58,31 @@ Recognise = Callable[[dict[str, Any]], SingleFileLayout]
 """Returns the family's layout for a `model_index.json`, or raises `InputError` if the model is not supported."""
 
 
-def is_component(entry: object) -> bool:
-    """Return whether a value in `model_index.json` is a component's [library, class], and not a setting."""
-    return isinstance(entry, list) and all(item is None or isinstance(item, str) for item in entry)
+def fetch_model(
+    repository: str,
+    revision: str | None,
+    variants: Sequence[str | None],
+    recognise: Recognise,
+    without: Collection[str],
+) -> tuple[Path, str | None]:
+    """Download a model without the components in `without`, and return its folder and the variant that was chosen.
+
+    `recognise` can refuse it before any weight is downloaded. A modular model takes the last of `variants`.
+    """
+    path = fetch_index(repository, revision)
+    index = read_index(path)
+    layout = recognise(index)
+    if not names_modular_pipeline(index):
+        return hub.fetch_pipeline(repository, revision, variants, without)
+    wanted = {*components_in(index)} & {*layout.components} - {*without}
+    return hub.fetch_subfolders(repository, revision, subfolders_of(path, wanted), variants[-1]), variants[-1]
 
 
 def original_layout_checkpoint(folder: Path) -> Path | None:
     """Return the denoiser's weight file or index in a folder of Wan's original layout, or None for other folders."""
     import diffusers
 
-    for place in () if (folder / INDEX_NAME).exists() else (folder, folder / "high_noise_model"):
+    for place in () if index_file(folder) else (folder, folder / "high_noise_model"):
         if (weights := stored_variants(place).get(None)) and (place / "config.json").is_file():
             class_name = read_json(place / "config.json").get("_class_name")
             return None if class_name is None or hasattr(diffusers, str(class_name)) else weights
@@ -80,7 +105,7 @@ def open_checkpoint(
             path=path,
             error=error,
         ) from None
-    index = read_json(configs / INDEX_NAME)
+    index = index_in(configs)
     layout = recognise(index)
     entries = [name for name, entry in index.items() if is_component(entry)]
     names = [name for name in entries if name in layout.components and all(index[name])]
@@ -94,7 +119,7 @@ def open_checkpoint(
     ]
 
     def copy_configs(folder: Path) -> None:
-        write_json(folder / INDEX_NAME, index)
+        write_index(folder, index)
         for config in copied:
             copy_file(config, folder / config.relative_to(configs))
         if changes:
@@ -109,7 +134,7 @@ def open_checkpoint(
     parts = {name: place for name, place in found.items() if place}
     if lacking := [name for name in found if name not in parts]:
         log.info("%s has no %s; using that of %s", path, ", ".join(lacking), base)
-        source = hub.local_path(base) or hub.fetch_pipeline(base, None, [None], set(entries) - set(lacking))[0]
+        source = hub.local_path(base) or fetch_model(base, None, [None], recognise, {*entries} - {*lacking})[0]
         for name in lacking:
             if not stored_variants(source / name):
                 raise InputError.about(

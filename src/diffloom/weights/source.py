@@ -13,15 +13,26 @@ from diffloom.io import hub
 from diffloom.io.storage import read_json, write_json
 from diffloom.options import VAE, ModelChoice
 from diffloom.weights.files import WeightFiles, stored_variants
+from diffloom.weights.index import (
+    components_elsewhere,
+    components_in,
+    fetch_index,
+    index_file,
+    index_in,
+    index_name,
+    names_modular_pipeline,
+    read_index,
+    without_unused,
+)
 from diffloom.weights.loose import LooseFile
+from diffloom.weights.processors import load_processor, processor_class_in
 from diffloom.weights.seeded import SEEDED_NAME, SeededWeights
 from diffloom.weights.shards import Shards
 from diffloom.weights.single_file import (
-    INDEX_NAME,
     Recognise,
     SingleFileLayout,
     adjusted_scheduler,
-    is_component,
+    fetch_model,
     open_checkpoint,
     original_layout_checkpoint,
     weights_of,
@@ -81,12 +92,12 @@ class Source:
         without = {*without, *choice.replaced}
         folder = hub.local_model(choice.name)
         if folder is None:
-            recognise(read_json(hub.fetch_file(choice.name, INDEX_NAME, choice.revision)))
             if without or not weights:
+                recognise(read_index(fetch_index(choice.name, choice.revision)))
                 folder = hub.fetch_configs(choice.name, choice.revision)
             if weights:
                 wanted = [choice.variant] if choice.variant else [*variants, None]
-                folder, variant = hub.fetch_pipeline(choice.name, choice.revision, wanted, without)
+                folder, variant = fetch_model(choice.name, choice.revision, wanted, recognise, without)
                 choice = replace(choice, variant=variant)
         elif choice.revision is not None:
             raise InputError.about(
@@ -101,10 +112,12 @@ class Source:
                 "{model} has its own configs; $base is only for a single-file checkpoint, so leave it out",
                 model=choice.name,
             )
-        if not (folder / INDEX_NAME).is_file():
-            raise InputError(f"{folder} is not a diffusers folder; give the folder that holds {INDEX_NAME}")
-        index = read_json(folder / INDEX_NAME)
+        index = index_in(folder)
         layout = recognise(index)
+        if names_modular_pipeline(index):
+            index = without_unused(index, layout.components)
+            wanted_parts = {*components_in(index)} - without - parts.keys()
+            parts |= components_elsewhere(folder, wanted_parts, choice.variant, weights=weights)
         source = cls(choice, folder, index, Shards.open(folder), parts)
         parts |= {name: source._find_part(name, place, layout) for name, place in choice.replaced.items()}
         for name, place in choice.replaced.items():
@@ -133,7 +146,7 @@ class Source:
                     f"{path} does not hold a {name} for {self.choice.name}; check which component the file holds"
                 )
             return found
-        path = path / name if (path / INDEX_NAME).is_file() else path
+        path = path / name if index_file(path) else path
         if not (path / "config.json").is_file():
             raise InputError(f"the {name} {place} has no config.json; give its file, diffusers folder or Hub id")
         return path
@@ -143,7 +156,7 @@ class Source:
         for name in self.components:
             if name not in without and not any(self.folder_of(name).glob("*")):
                 raise InputError(
-                    f"{self.folder_of(name)} is missing or empty, though {INDEX_NAME} lists it; "
+                    f"{self.folder_of(name)} is missing or empty, though {index_name(self.index)} lists it; "
                     "download the model again"
                 )
         variant = self.choice.variant
@@ -155,11 +168,7 @@ class Source:
     @property
     def components(self) -> list[str]:
         """The names of the components that the model has."""
-        return [
-            name
-            for name, entry in self.index.items()
-            if not name.startswith("_") and is_component(entry) and entry and all(entry)
-        ]
+        return components_in(self.index)
 
     @property
     def networks(self) -> list[str]:
@@ -185,6 +194,8 @@ class Source:
         if name not in self.components:
             raise InputError(f"{self.choice.name} has no {name}; give a complete text-to-image model")
         library, class_name = map(str, self.index[name][:2])
+        if class_name == "AutoProcessor":
+            class_name = processor_class_in(self.folder_of(name)) or "AutoTokenizer"
         class_name = _REPLACED_CLASSES.get(class_name, class_name)
         if library in ("diffusers", "transformers"):
             module: Any = importlib.import_module(library)
@@ -231,7 +242,10 @@ class Source:
         for path in self.folder_of(name).glob("*config.json"):
             read_json(path)  # For the clearer error.
         try:
-            helper = cls.from_pretrained(self.folder_of(name))
+            if hasattr(cls, "get_attributes"):
+                helper = load_processor(cls, self.folder_of(name))
+            else:
+                helper = cls.from_pretrained(self.folder_of(name), trust_remote_code=False)
         except Exception as error:  # The tokenizers library raises plain exceptions.
             raise InputError(f"{self.folder_of(name)} is damaged ({error}); download it again") from None
         # Without its files, a tokenizer loads all the same, and turns every prompt into the same tokens.

@@ -4,8 +4,10 @@ A name that ends in `-full`, or in a size, is the whole model. A family's plain 
 encoders have their published width but next to no weights, and a large denoiser has only a few of its blocks.
 """
 
+import importlib
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import diffusers
@@ -285,3 +287,8 @@ INDEX_CHANGES: dict[str, dict[str, Any]] = {
     "wan-i2v-a14b": _SECOND_EXPERT | {"boundary_ratio": 0.9, "_class_name": "WanImageToVideoPipeline"},
 }
 """The entries in which an architecture's `model_index.json` differs from that of its family's tiny pipeline."""
+for _module in ("qwen_image21", "flux3", "anima", "ltx2"):
+    if Path(__file__).parents[1].joinpath(_module, "published.py").exists():
+        _published = importlib.import_module(f"diffloom.families.{_module}.published")
+        ARCHITECTURES |= _published.ARCHITECTURES
+        INDEX_CHANGES |= getattr(_published, "INDEX_CHANGES", {})

@@ -11,11 +11,11 @@ from diffloom.families import FAMILIES
 from diffloom.families.published.architectures import ARCHITECTURES, INDEX_CHANGES, Networks
 from diffloom.families.sana.instruction import usual_instruction
 from diffloom.families.shared.seeded import save_tiny_pipeline
-from diffloom.io.storage import read_json, remove, write_json
+from diffloom.io.storage import remove
 from diffloom.spec import Network
+from diffloom.weights.index import index_in, write_index
 from diffloom.weights.networks import tied_keys
 from diffloom.weights.seeded import declare_seeded
-from diffloom.weights.single_file import INDEX_NAME
 
 
 def save_configs(name: str, folder: Path, networks: Networks | None = None) -> Networks:
@@ -26,9 +26,9 @@ def save_configs(name: str, folder: Path, networks: Networks | None = None) -> N
     """
     family = name.partition("-")[0]
     save_tiny_pipeline(FAMILIES[family], folder)
-    index = read_json(folder / INDEX_NAME) | INDEX_CHANGES.get(name, {})
+    index = index_in(folder) | INDEX_CHANGES.get(name, {})
     index.pop("text_encoder_select_layers", None)  # The pipeline's default is the published choice.
-    write_json(folder / INDEX_NAME, index)
+    write_index(folder, index)
     if family == "sana":
         _teach_instruction(folder / "tokenizer")
     with init_empty_weights():

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from diffloom.device.capabilities import has_complex_numbers
 from diffloom.errors import InputError
-from diffloom.families.qwen_image.text import ENCODER, FIRST_EDIT, LATER_EDITS, processor_of
+from diffloom.families.qwen_image.text import ENCODER, FIRST_EDIT, LATER_EDITS
 from diffloom.families.shared import seeded
 from diffloom.families.shared.files import config_like, count_blocks, has_key
 from diffloom.families.shared.fused_blocks import BlockHalf, double_block, split_modulations, within_fp16
@@ -60,7 +60,6 @@ from diffloom.spec import (
     Source,
     Tasks,
     TensorSharder,
-    Tokenizer,
     Tuning,
     divide_feed_forward,
     usual_tasks,
@@ -151,11 +150,6 @@ def _controlnet_config(denoiser: Config, file: LooseFile) -> Config | None:
     extra_channels = file.shapes["controlnet_x_embedder.weight"][1] - denoiser["in_channels"]
     layers = count_blocks(file.shapes, "controlnet_blocks")
     return config_like("QwenImageControlNetModel", denoiser, num_layers=layers, extra_condition_channels=extra_channels)
-
-
-def _load_processor(source: Source) -> Tokenizer:
-    load = functools.partial(source.load_helper, "processor")
-    return processor_of(load(transformers.Qwen2VLImageProcessor), load(transformers.Qwen2Tokenizer))
 
 
 def _base_of(shapes: Shapes, name: str) -> str | None:
@@ -327,7 +321,6 @@ SPEC = ModelSpec(
     latent_space=latent_space,
     flow=FLOW,
     base_of=_base_of,
-    helpers={"processor": _load_processor},
     why_no_onnx="its text varies in length, and its denoiser rotates with complex numbers",
     tiny_pipeline=_tiny_pipeline,
 )

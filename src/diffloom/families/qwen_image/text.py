@@ -1,12 +1,10 @@
 """Qwen-Image's text encoder, which for the Edit models also sees the image to edit."""
 
-import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import diffusers
 import torch
-import transformers
 from PIL.Image import Image
 
 from diffloom.families.shared.language_models import MAX_TOKENS, language_model
@@ -43,23 +41,3 @@ def _encode_edit(network: Network, processor: Tokenizer, caption: str, image: Im
 ENCODER = language_model(
     lambda index: [-1], encode=_encode, preamble_tokens=34, processor="processor", encode_with_picture=_encode_edit
 )
-
-
-@functools.cache
-def _without_video() -> Any:
-    """Return a subclass of Qwen's processor that needs no video processor. It is defined late to import faster."""
-
-    class ImageOnlyProcessor(transformers.Qwen2VLProcessor):
-        @classmethod
-        def get_attributes(cls) -> list[str]:
-            return ["image_processor", "tokenizer"]
-
-    return ImageOnlyProcessor
-
-
-def processor_of(image_processor: object, tokenizer: Tokenizer) -> Any:
-    """Build Qwen's processor without its video part, which needs torchvision. That seldom fits a vendor's torch."""
-    processor = _without_video()(image_processor, tokenizer)
-    processor.__class__ = transformers.Qwen2VLProcessor
-    processor.get_attributes = _without_video().get_attributes
-    return processor

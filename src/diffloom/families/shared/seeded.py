@@ -104,4 +104,4 @@ def save_tiny_pipeline(family: ModelSpec, folder: Path, seed: int = 0) -> None:
                 # Fresh biases are 0, fresh norms are 1, and fresh text encoders barely depend on the text.
                 if parameter.ndim == 1 or not parameter.any() or isinstance(component, transformers.PreTrainedModel):
                     parameter.add_(0.1 * torch.randn_like(parameter))
-    pipeline.save_pretrained(folder)
+    pipeline.save_pretrained(str(folder))

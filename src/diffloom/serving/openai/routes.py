@@ -2,7 +2,6 @@
 
 import asyncio
 import functools
-import inspect
 import io
 import json
 import time
@@ -156,7 +155,7 @@ def _optional_fields(validator: RequestValidator, task: str) -> list[str]:
     """Return the model-specific HTTP fields, such as `true_cfg_scale`, that this model accepts for a task."""
     model = validator.model
     pipelines = model.family.pipelines
-    parameters = inspect.signature(model.pipeline_class(task).__call__).parameters.keys()
+    parameters = model.call_defaults(task).keys()
     supported = pipelines.call_names.keys() - validator.unsupported_settings(task)
     is_guided = not pipelines.ignores_guidance(model.source)
     has_cfg = "true_cfg" in supported if "true_cfg" in pipelines.call_names else is_guided

@@ -1,7 +1,6 @@
 """Validating a client's request, before it is queued, and turning it into one job for each image."""
 
 import functools
-import inspect
 import itertools
 import math
 import secrets
@@ -138,7 +137,7 @@ class RequestValidator:
 
     def unsupported_settings(self, task: str) -> set[str]:
         """Return the model-specific settings, such as `true_cfg`, that the pipeline for `task` does not take."""
-        parameters = inspect.signature(self.model.pipeline_class(task).__call__).parameters
+        parameters = self.model.call_defaults(task)
         return {ours for ours, theirs in self.model.family.pipelines.call_names.items() if theirs not in parameters}
 
     def set_size(self, request: ClientRequest, size: Size, fit: Callable[[Image, Size], Image] = resized) -> None:

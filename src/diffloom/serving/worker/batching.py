@@ -4,6 +4,8 @@ Each pipeline runs in a greenlet, which stops when it calls the denoiser and res
 result. The greenlets run in a fixed order, so all ranks of a split make the same collectives.
 """
 
+import itertools
+import operator
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
@@ -18,7 +20,7 @@ from torch.utils._pytree import tree_flatten, tree_map
 from diffloom.device.streams import upload
 from diffloom.io.logs import log
 from diffloom.runtime import calls
-from diffloom.runtime.interface import DenoiserInterface, Forward, Inputs
+from diffloom.runtime.interface import DenoiserInterface, Forward, Inputs, Prediction, join_predictions
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,13 +91,14 @@ class _Batch:
         self._texts: list[tuple[list[Any], Inputs]] = []
         """The last two joined text inputs, with their source tensors. Branches that run separately have one each."""
 
-    def run(self, members: Sequence[DenoiserCall]) -> list[Tensor]:
+    def run(self, members: Sequence[DenoiserCall]) -> list[Prediction]:
         """Run the denoiser once, and return each member's part of the prediction."""
         with calls.continuing(self._call):
             prediction = members[0].forward(self._join([member.inputs for member in members]))
-        pieces = prediction.split([len(part) for _, part in self._slices])
+        stops = list(itertools.accumulate((len(part) for _, part in self._slices), initial=0))
+        pieces = [tree_map(operator.itemgetter(slice(*span)), prediction) for span in itertools.pairwise(stops)]
         # The slices go round the members in order, once or else once for each branch.
-        return [torch.cat(pieces[index :: len(members)]) for index in range(len(members))]
+        return [join_predictions(pieces[index :: len(members)]) for index in range(len(members))]
 
     def _join(self, all_inputs: Sequence[Inputs]) -> Inputs:
         """Concatenate the members' inputs. Those that stay the same from step to step are concatenated only once."""
