@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import peft
 import torch
@@ -31,18 +32,26 @@ def encode_example(
     model: Model, caption: str, size: tuple[int, int], dtype: torch.dtype, device: torch.device
 ) -> EncodedExample:
     """Encode a caption and an image of seeded noise, with one network in memory at a time."""
+
+    def load(name: str) -> Any:
+        if name not in model.source.networks:
+            return model.load_helper(name)
+        return load_network(model, name, model.dtype_of(name, dtype), device)
+
     family = model.family
     width, height = size
-    vae = load_network(model, family.autoencoder.name, model.dtype_of(family.autoencoder.name, dtype), device)
-    pixels = torch.rand(1, 3, height, width, generator=torch.Generator().manual_seed(0)) * 2 - 1
+    vae = load(family.autoencoder.name)
+    channels = 4 if family.autoencoder.has_alpha else 3
+    pixels = torch.rand(1, channels, height, width, generator=torch.Generator().manual_seed(0)) * 2 - 1
     latents, _ = family.autoencoder.encode(vae, pixels.to(device, vae.dtype))
     del vae
 
     condition = {"frame": torch.tensor([[height, width, 0, 0, height, width]], dtype=torch.float32, device=device)}
     for encoder in family.text_encoders:
-        network = load_network(model, encoder.name, model.dtype_of(encoder.name, dtype), device)
-        condition |= encoder.encode(network, model.load_helper(encoder.tokenizer), [caption], model.source.index)
-        del network
+        network = load(encoder.name)
+        companions = {name: load(name) for name in encoder.companions}
+        condition |= encoder.encode(network, load(encoder.tokenizer), [caption], model.source.index, **companions)
+        del network, companions
     return EncodedExample(latents.float(), condition)
 
 

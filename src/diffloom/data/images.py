@@ -139,6 +139,13 @@ def decode_image(content: bytes, *, draft: bool = False) -> Image.Image:
     return on_white(*decode_layers(content, draft=draft))
 
 
+def decode_rgba(content: bytes) -> Image.Image:
+    """Decode an image to upright RGBA. An image without transparency gets full opacity."""
+    colours, opacity = decode_layers(content)
+    colours.putalpha(opacity or 255)
+    return colours
+
+
 def on_white(colours: Image.Image, opacity: Image.Image | None) -> Image.Image:
     """Composite an image onto a white background, given its opacity."""
     canvas = Image.new("RGB", colours.size, "white")

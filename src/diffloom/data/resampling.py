@@ -18,6 +18,8 @@ def resized(image: Image.Image, size: tuple[int, int], name: str) -> Image.Image
         name = "lanczos"
     if name in _PILLOW_FILTERS or size == image.size:
         return image.resize(size, _PILLOW_FILTERS.get(name))
+    if image.mode == "RGBA":  # As in Pillow, the hidden colours of transparent pixels must not bleed into an edge.
+        return resized(image.convert("RGBa"), size, name).convert("RGBA")
     values = np.asarray(image)
     for length in reversed(size):  # The rows, and then the columns.
         indices, weights = _taps(len(values), length, name)
@@ -25,7 +27,7 @@ def resized(image: Image.Image, size: tuple[int, int], name: str) -> Image.Image
         for index, weight in zip(indices.T, weights.T.astype(np.float32), strict=True):
             total += values[index.clip(0, len(values) - 1)] * weight.reshape(-1, *[1] * (values.ndim - 1))
         values = total.swapaxes(0, 1)
-    return Image.fromarray(values.round().clip(0, 255).astype(np.uint8))
+    return Image.frombytes(image.mode, size, values.round().clip(0, 255).astype(np.uint8).tobytes())
 
 
 def _taps(before: int, after: int, name: str) -> tuple[np.ndarray, np.ndarray]:

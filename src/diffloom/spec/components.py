@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from diffloom.kernels.attention import Kernel
 from diffloom.optimize.offload import offloadable
-from diffloom.runtime.stock import Config, Network, Tokenizer
+from diffloom.runtime.stock import Config, Network, Pipeline, Tokenizer
 from diffloom.split.group import Group
 from diffloom.split.stages import count_weights
 from diffloom.split.tensor import TensorSharder
@@ -125,7 +125,16 @@ class TextEncoderSpec(AdaptedSpec):
     encode_with_picture: Callable[..., Condition] | None = None
     """`(network, processor, caption, image, index)`: Encode a caption together with the image that it edits."""
     companions: tuple[str, ...] = ()
-    """The names of further components that `encode` and `encode_with_picture` need, and get as keyword arguments."""
+    """The names of further components that `encode` and `encode_with_picture` need, and get as keyword arguments.
+
+    Training loads them only while it fills its cache, so an encoder with companions cannot be trained.
+    """
+    hand_over: Callable[[Pipeline, Condition, Condition], Mapping[str, object]] | None = None
+    """`(pipeline, condition, negative)`: Return the arguments for one training sample's encoded prompts.
+
+    Set it where `PipelineSpec.embeds` is not enough. It may change the pipeline, which is used for this one call and
+    has neither the text encoder nor its companions.
+    """
     joins_chunks: bool = False
     """Whether a prompt over the token limit can be encoded in chunks, whose states are then concatenated."""
     skip_layers: Callable[[Network, int], None] | None = None
@@ -142,6 +151,10 @@ class TextEncoderSpec(AdaptedSpec):
     """About how many tokens of instructions the pipeline puts before each prompt. The planner counts their memory."""
     keep_preamble: Callable[[Network, Tokenizer], None] | None = None
     """`(network, tokenizer)`: Make a frozen encoder compute the instructions before the prompts only once."""
+
+    @property
+    def is_trainable(self) -> bool:
+        return bool(self.lora_targets) and not self.companions
 
     def streamed_blocks(self, network: Network) -> list[str]:
         return _encoder_layers(network)
@@ -199,6 +212,8 @@ class AutoencoderSpec(ComponentSpec):
     """`(vae, pixels)`: Return the condition that an image-to-video model gets from a training video's first frame."""
     has_alpha: bool = False
     """Whether its images are RGBA. `encode` then gets four channels, of which the last is the opacity from -1 to 1."""
+    companions: tuple[str, ...] = ()
+    """The names of further networks that the pipeline runs on what this one decodes, such as a vocoder."""
     share_decoding: Callable[[Network, Group], None] | None = None
     """`(vae, group)`: Make the ranks of a sequence split decode together. Each of them then holds the autoencoder."""
     channels: Callable[[Config], int] = lambda config: config["latent_channels"]

@@ -30,7 +30,7 @@ from diffloom.training.listeners.tracking import Trackers
 from diffloom.training.objective import objective_class
 from diffloom.training.placement import choose_training_kernels
 from diffloom.training.prepared import PreparedRun
-from diffloom.training.resolution import fill_in_counts, fit_windows, memory_remedies, resolve
+from diffloom.training.resolution import fill_in_counts, fit_windows, memory_remedies, require_trainable, resolve
 from diffloom.training.resuming import begin_or_resume
 from diffloom.training.run.control import Action, take_requests
 from diffloom.training.run.folder import RunFolder, holding_messages
@@ -83,6 +83,7 @@ def _prepare(
     is_local = local_model(choice.name) is not None
     with world.ranks.sync_input_errors():  # A run that cannot fit is refused before its weights are downloaded.
         model = Model.open(choice, weights=is_local)
+        require_trainable(model)
         model.require_complete()
         settings = resolve(asked, model, dtype, world.ranks.size)
         examples = objective_class(settings)(model, settings).read_examples(data)

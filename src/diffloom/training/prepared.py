@@ -56,7 +56,9 @@ def _fingerprints(model: Model, settings: Settings) -> dict[str, str]:
 
     Checkpoints store the dictionary's keys, so those must not be renamed.
     """
-    keys = {name: model.fingerprint(name) for name in model.family.required if name not in model.denoisers}
+    companions = [name for encoder in model.family.text_encoders for name in encoder.companions]
+    frozen = (name for name in (*model.family.required, *companions) if name not in model.denoisers)
+    keys = {name: model.fingerprint(name) for name in frozen}
     if settings.lora.init:
         keys["starting adapter"] = remembered_sha256(adapter_file(AdapterChoice.parse(settings.lora.init).path))
     helpers = [AdapterChoice.parse(settings.helper_adapter)] if settings.helper_adapter else []

@@ -39,7 +39,7 @@ def resolve(asked: Settings, model: Model, dtype: str, ranks: int) -> Settings:
         settings.micro_batch_size = 1
     if "sample.steps" in settings.by_key() and not settings.was_given("sample.steps"):
         settings.sample.steps = model.preset.steps or settings.sample.steps
-    encodes_in_steps = settings.lora.text_encoder and all(encoder.lora_targets for encoder in family.text_encoders)
+    encodes_in_steps = settings.lora.text_encoder and all(encoder.is_trainable for encoder in family.text_encoders)
     if encodes_in_steps and settings.conventions != "diffloom" and not settings.was_given("data.tag_orders"):
         settings.data.tag_orders = None
     if settings.data.tag_orders is None and not encodes_in_steps:
@@ -59,6 +59,16 @@ def resolve(asked: Settings, model: Model, dtype: str, ranks: int) -> Settings:
     if settings.batch_size < ranks:
         log.warning("batch_size=%d leaves some of the %d devices idle; raise batch_size", settings.batch_size, ranks)
     return settings
+
+
+def require_trainable(model: Model) -> None:
+    """Refuse a model whose family does not say how to train it, such as one whose spec was derived."""
+    denoiser = model.family.denoiser
+    if not denoiser.lora_targets or denoiser.predict is None:
+        raise InputError(
+            f"diffloom can generate with {model.source.choice.name} ({model.family.title}), but cannot train or distil "
+            "it, since no family says how its denoiser learns; use a model that has a family, or add one as a plugin"
+        )
 
 
 def _as_kohya_for_two_encoders(settings: Settings) -> None:
@@ -138,7 +148,7 @@ def _refuse_unsuitable(settings: Settings, model: Model) -> None:
             f"data.references trains an edit, but {model.source.choice.name} ({family.title}) takes no reference; "
             "use a model that edits by instruction"
         )
-    if settings.lora.text_encoder and not any(encoder.lora_targets for encoder in family.text_encoders):
+    if settings.lora.text_encoder and not any(encoder.is_trainable for encoder in family.text_encoders):
         raise InputError(f"{family.title} has no text encoder that can be trained; set lora.text_encoder=false")
     if settings.data.token_limit and not joins_windows(model):
         raise InputError(

@@ -1,7 +1,7 @@
 """Generating sample images or videos during training, with the stock pipeline around the networks in training."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -23,10 +23,11 @@ from diffloom.optimize.precision import cast_at_autoencoder, sample_noise_in_fp3
 from diffloom.options import Prompt
 from diffloom.runtime.stock import Scheduler
 from diffloom.runtime.wrapping import wrap
-from diffloom.spec import Sampling
+from diffloom.spec import Condition, Sampling
 from diffloom.split.world import World
 from diffloom.training.adapters import RESULT
-from diffloom.training.inputs.encodings import Encodings, image_encoders
+from diffloom.training.encoded_prompts import prompt_arguments
+from diffloom.training.inputs.encodings import Encodings, image_encoders, image_of
 from diffloom.training.inputs.examples import Cropped, Text
 from diffloom.training.inputs.windows import Windows
 from diffloom.training.objective import objective_class
@@ -128,45 +129,50 @@ class Sampler:
         The ranks divide the prompts. Each generates equally many, since sharded weights need all ranks in every call.
         """
         ranks = self._world.ranks
-        pipeline = self._pipeline(trainable)
+        components = self._components(trainable)
         samples = []
         for start in range(0, len(self.prompts), ranks.size):
             index = min(start + ranks.index, len(self.prompts) - 1)
-            work = functools.partial(self._generate_one, pipeline, trainable, encodings, index)
+            work = functools.partial(self._generate_one, components, trainable, encodings, index)
             samples += ranks.all_gather_object(strategy.evaluate(work))
         return samples[: len(self.prompts)]
 
-    def _generate_one(self, pipeline: Any, trainable: TrainableModel, encodings: Encodings, index: int) -> Any:
+    def _generate_one(
+        self, components: Mapping[str, object], trainable: TrainableModel, encodings: Encodings, index: int
+    ) -> Any:
+        def encode(batch: Sequence[Text]) -> Condition:
+            trained = trainable.encode([text for text, _ in batch], self.windows)
+            return encodings.text(batch, self.windows) | trained
+
         prompt = self.prompts[index]
         texts = self._texts_of(index)
-        trained = trainable.encode([text for text, _ in texts], self.windows)
-        embeds = self._model.family.pipelines.embeds(encodings.text(texts, self.windows) | trained)
-        arguments: dict[str, Any] = {name: pair[:1] for name, pair in embeds.items()}
-        taken = self._model.call_defaults(self._task)
-        arguments |= {f"negative_{name}": pair[1:] for name, pair in embeds.items() if f"negative_{name}" in taken}
+        pipeline = self._model.pipeline_of(components, self._task)
+        arguments = prompt_arguments(self._model.family, pipeline, texts, encode)
+        sample_noise_in_fp32(pipeline)
         sampling = prompt.sampling
         inputs = None
         if reference := texts[0][1]:
             sample, crop = reference
-            source = crop.of(sample.image())
+            source = crop.of(image_of(self._model, sample))
             inputs = InputImages(source) if sampling.frames else InputImages(references=(source,))
             width, height = (sampling.width, sampling.height) if prompt.has_own_size else crop.size
             sampling = replace(sampling, task=self._task, width=width, height=height)
         with trainable.using(RESULT, with_helper=False):
             return call_pipeline(pipeline, self._model, sampling, [prompt.seed], inputs=inputs, **arguments)[0]
 
-    def _pipeline(self, trainable: TrainableModel) -> Any:
-        """Load the autoencoders and any image encoder, and build a stock pipeline around the trained denoisers."""
-        components = {**trainable.denoisers, "scheduler": self.scheduler()}
-        for name in self._model.family.autoencoders:
+    def _components(self, trainable: TrainableModel) -> dict[str, object]:
+        """Load what a stock pipeline needs around the trained denoisers, which is all but the text encoders."""
+        family = self._model.family
+        components: dict[str, object] = {**trainable.denoisers, "scheduler": self.scheduler()}
+        components |= {spec.tokenizer: self._model.load_helper(spec.tokenizer) for spec in family.text_encoders}
+        for name, autoencoder in family.autoencoders.items():
+            components |= {companion: self._load(companion) for companion in autoencoder.companions}
             components[name] = vae = self._load(name)
             cast_at_autoencoder(vae)
             wrap(vae, "decode", functools.partial(as_own_phase, self._world.device))
         for spec in image_encoders(self._model):
             components |= {spec.name: self._load(spec.name), spec.processor: self._model.load_helper(spec.processor)}
-        pipeline = self._model.pipeline_of(components | self._model.family.without_checkers, self._task)
-        sample_noise_in_fp32(pipeline)
-        return pipeline
+        return components | family.without_checkers
 
     def _load(self, name: str) -> Any:
         return load_alone(self._model, name, self._plan.components[name], self._world.device)

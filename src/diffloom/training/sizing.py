@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 import torch
@@ -213,8 +213,12 @@ class Sizer:
         )
         step = self._profile.denoising(*size, references, settings.sample.frames or self._frames)
         denoising = self._slack.step * 2 * step.peak * self._dtype.itemsize
-        autoencoders = sum(self._footprint(name, plan).total for name in self._model.family.autoencoders)
-        return autoencoders + max(decoding, denoising)
+        decoders = [name for spec in self._model.family.autoencoders.values() for name in (spec.name, *spec.companions)]
+        return self._bytes_of(decoders, plan) + max(decoding, denoising)
+
+    def _bytes_of(self, components: Iterable[str], plan: Plan) -> int:
+        """Return the bytes of all the weights of those of these components that have any."""
+        return sum(self._footprint(name, plan).total for name in components if name in self._model.source.networks)
 
     def _itemsize(self, name: str) -> int:
         return self._model.dtype_of(name, self._dtype).itemsize
@@ -224,7 +228,8 @@ class Sizer:
         """The traces of the autoencoder's encoder and of the frozen text encoders."""
         vae = self._profile.share(self._profile.vae, 1).network
         time = [min(self._frames or 1, TRACED_FRAMES)] if self._model.latent_space.temporal_factor else []
-        pixels = torch.empty(1, 3, *time, self._side, self._side, device="meta")
+        channels = 4 if self._model.family.autoencoder.has_alpha else 3
+        pixels = torch.empty(1, channels, *time, self._side, self._side, device="meta")
         frozen = [spec.name for spec in self._model.family.text_encoders if spec.name not in self._trained]
         return {self._profile.vae: trace(vae, lambda: vae.encode(pixels))} | {
             name: self._profile.encoding(name) for name in frozen
@@ -233,12 +238,14 @@ class Sizer:
     def _encoding(self, plan: Plan) -> tuple[dict[str, set[str]], float]:
         """Return the layers of each encoder to offload, and the peak bytes of encoding. One is loaded at a time."""
         hardware = self._hardware
+        companions = {spec.name: spec.companions for spec in self._model.family.text_encoders}
         offloaded = {}
         peak = 0.0
         for name, traced in self._encoders.items():
             own = self._footprint(name, plan)
             slack = self._slack.decoding if name == self._profile.vae else self._slack.encoding
             need = hardware.idle_bytes + own.fixed + own.unpacking + slack * traced.peak * self._itemsize(name)
+            need += self._bytes_of(companions.get(name, ()), plan)
             streamed = set() if name == self._profile.vae else own.to_stream(hardware.memory - need, hardware)
             offloaded[name] = layers_in(streamed)
             peak = max(peak, need + own.size_of(own.parts.keys() - streamed) + own.window(streamed, hardware))

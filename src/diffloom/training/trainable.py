@@ -35,7 +35,7 @@ from diffloom.weights.networks import NetworkReader, empty_network
 
 def trained_encoders(model: Model, settings: Settings) -> list[TextEncoderSpec]:
     """Return the text encoders that the run trains."""
-    return [spec for spec in model.family.text_encoders if spec.lora_targets and settings.lora.text_encoder]
+    return [spec for spec in model.family.text_encoders if spec.is_trainable and settings.lora.text_encoder]
 
 
 def trained_networks(model: Model, settings: Settings) -> dict[str, Network]:

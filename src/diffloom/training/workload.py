@@ -17,7 +17,7 @@ from diffloom.planning.planner import Estimate, choose, require_fitting
 from diffloom.split.stages import count_weights
 from diffloom.split.world import World
 from diffloom.training.placement import resident_training_plan
-from diffloom.training.resolution import resolve
+from diffloom.training.resolution import require_trainable, resolve
 from diffloom.training.settings import Settings, as_typed
 from diffloom.training.sizing import Sizer
 from diffloom.training.video import longest_video
@@ -145,6 +145,7 @@ def plan(choice: ModelChoice, asked: Settings, devices: int | None, **figures: A
     """Estimate a run from configs alone, and return what `plan --train --json` prints."""
     quiet_libraries()
     model = Model.open(choice, weights=False)
+    require_trainable(model)
     ranks = devices or 1
     model.require_complete()
     hardware = Hardware.describe(asked.device, asked.dtype, ranks, _budget(asked), **figures)

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from PIL.Image import Image
 from safetensors.torch import load_file, save
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
@@ -20,6 +21,7 @@ from diffloom.assembly.model import Model, Updates
 from diffloom.assembly.plan import Plan
 from diffloom.data.buckets import Crop
 from diffloom.data.dataset import Sample
+from diffloom.data.images import decode_image, decode_rgba
 from diffloom.data.masks import loss_weights
 from diffloom.device.capabilities import TORCH_DTYPES
 from diffloom.device.memory import release_memory
@@ -46,6 +48,11 @@ Encode = Callable[[Any], Condition]
 def image_encoders(model: Model) -> list[ImageEncoderSpec]:
     """Return the image encoders that a model has, such as the CLIP that reads a video's first frame."""
     return [spec for spec in model.family.with_role(ImageEncoderSpec) if spec.name in model.source.components]
+
+
+def image_of(model: Model, sample: Sample) -> Image:
+    """Decode an image, or a video's first frame, as a model takes it: with its transparency, or else on white."""
+    return sample.image(decode_rgba if model.family.autoencoder.has_alpha else decode_image)
 
 
 class Encodings:
@@ -81,7 +88,7 @@ class Encodings:
         options = {key: value for key, value in model.source.index.items() if isinstance(value, bool)}
         parts = {
             self._vae.name: [self._vae.name],
-            **{encoder.name: [encoder.name, encoder.tokenizer] for encoder in encoders},
+            **{encoder.name: [encoder.name, encoder.tokenizer, *encoder.companions] for encoder in encoders},
             **{encoder.name: [encoder.name, encoder.processor] for encoder in self._image_encoders},
         }
         self._keys = {
@@ -91,7 +98,7 @@ class Encodings:
             for name, used in parts.items()
         }
         self._keys |= {encoder.name: key_of(self._keys[encoder.name], clip_skip) for encoder in encoders if clip_skip}
-        for name in self._keys.keys() & merged.keys():
+        for name in (name for name, used in parts.items() if merged.keys() & used):
             is_unbiased = any(adapter.version != 1 for adapter in settings.merged_adapters)
             self._keys[name] = key_of(self._keys[name], model.adapters_identity(settings.merged_adapters), is_unbiased)
 
@@ -211,9 +218,12 @@ class Encodings:
     def _load(self, name: str) -> Network:
         return load_alone(self._model, name, self._plan.components[name], self._world.device, self._merged.get(name))
 
+    def _load_companion(self, name: str) -> object:
+        return self._load(name) if name in self._model.source.networks else self._model.load_helper(name)
+
     def _load_autoencoder(self) -> Encode:
         vae = self._load(self._vae.name)
-        decode = functools.lru_cache(1)(Sample.image)
+        decode = functools.lru_cache(1)(functools.partial(image_of, self._model))
 
         def encode(item: Cropped) -> Condition:
             sample, crop = item
@@ -240,7 +250,8 @@ class Encodings:
         network = self._load(encoder.name)
         if self._clip_skip and encoder.skip_layers:
             encoder.skip_layers(network, self._clip_skip)
-        tokenizer = self._model.source.load_helper(encoder.tokenizer)
+        tokenizer = self._model.load_helper(encoder.tokenizer)
+        companions = {name: self._load_companion(name) for name in encoder.companions}
         if encoder.keep_preamble:
             encoder.keep_preamble(network, tokenizer)
         processor = functools.cache(functools.partial(self._model.load_helper, encoder.processor or ""))
@@ -248,10 +259,10 @@ class Encodings:
         def encode(item: tuple[Text, Windows]) -> Condition:
             (caption, image), windows = item
             if image and encoder.encode_with_picture:
-                return encoder.encode_with_picture(
-                    network, processor(), caption, image[1].of(image[0].image()), self._model.source.index
-                )
-            return windows.encode(self._model, encoder, network, tokenizer, [caption])
+                picture = image[1].of(image_of(self._model, image[0]))
+                index = self._model.source.index
+                return encoder.encode_with_picture(network, processor(), caption, picture, index, **companions)
+            return windows.encode(self._model, encoder, network, tokenizer, [caption], **companions)
 
         return encode
 

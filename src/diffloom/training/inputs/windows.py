@@ -47,11 +47,17 @@ class Windows:
         return cls(most)
 
     def encode(
-        self, model: Model, encoder: TextEncoderSpec, network: Network, tokenizer: Tokenizer, texts: Sequence[str]
+        self,
+        model: Model,
+        encoder: TextEncoderSpec,
+        network: Network,
+        tokenizer: Tokenizer,
+        texts: Sequence[str],
+        **companions: object,
     ) -> Condition:
         """Encode a batch of texts with one text encoder, and join each text's windows."""
         if not self.max_tokens:
-            return encoder.encode(network, tokenizer, texts, model.source.index)
+            return encoder.encode(network, tokenizer, texts, model.source.index, **companions)
         assert encoder.from_tokens
         room = tokenizer.model_max_length - 2
         most = math.ceil(self.max_tokens / room)
