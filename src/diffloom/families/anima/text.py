@@ -1,0 +1,84 @@
+"""Anima's text networks: Qwen3, and the conditioner in which the prompt's T5 tokens attend to Qwen3's states."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from types import SimpleNamespace
+from typing import Any
+
+from diffloom.families.anima.names import CONDITIONER_PREFIXES
+from diffloom.families.shared.language_models import MAX_TOKENS, language_model
+from diffloom.spec import AdaptedSpec, Condition, Config, Network, Place, Tokenizer
+
+T5_TOKENIZER = "t5_tokenizer"
+_QWEN_IN_COMFYUI = "text_encoders.qwen3_06b.transformer."
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class _ConditionerSpec(AdaptedSpec):
+    """The description of the text conditioner, which runs once for each prompt, as a text encoder does."""
+
+    on_lead = ("forward",)
+
+    def streamed_blocks(self, network: Network) -> list[str]:
+        return [f"blocks.{number}" for number in range(len(network.blocks))]
+
+
+def _conditioner_places(network: Network, keys: Collection[str]) -> dict[str, Place]:
+    return {
+        key.removeprefix(prefix): (key, None)
+        for key in keys
+        for prefix in CONDITIONER_PREFIXES
+        if key.startswith(prefix)
+    }
+
+
+CONDITIONER = _ConditionerSpec(
+    name="text_conditioner",
+    checkpoint_prefixes=CONDITIONER_PREFIXES,
+    file_keys=r"(\w+\.)*llm_adapter\.embed\.",
+    places=_conditioner_places,
+    adapter_prefixes=("lora_unet_llm_adapter_", "llm_adapter.", "llm_adapter_", "transformer.llm_adapter."),
+    spellings=lambda layer: [layer],
+)
+
+
+def _encode(
+    network: Network,
+    tokenizer: Tokenizer,
+    captions: Sequence[str],
+    index: Config,
+    *,
+    text_conditioner: Network,
+    t5_tokenizer: Tokenizer,
+) -> Condition:
+    """Encode captions with the pipeline's own block, and then the conditioner, which pads them with zeros."""
+    from diffusers.modular_pipelines.anima.encoders import AnimaTextEncoderStep
+
+    components: Any = SimpleNamespace(text_encoder=network, tokenizer=tokenizer, t5_tokenizer=t5_tokenizer)
+    encoded = AnimaTextEncoderStep.encode_prompt(
+        components,
+        list(captions),
+        prepare_unconditional_embeds=False,
+        max_sequence_length=MAX_TOKENS,
+        device=network.device,
+    )
+    states = text_conditioner(
+        source_hidden_states=encoded["qwen_prompt_embeds"].to(text_conditioner.dtype),
+        source_attention_mask=encoded["qwen_attention_mask"],
+        target_input_ids=encoded["t5_input_ids"],
+        target_attention_mask=encoded["t5_attention_mask"],
+    )
+    return {"states": states}
+
+
+_QWEN = language_model(lambda index: (-1,), encode=_encode, companions=(CONDITIONER.name, T5_TOKENIZER))
+
+
+def _qwen_places(network: Network, keys: Collection[str]) -> dict[str, Place]:
+    """Map each of Qwen3's parameters to its key, in a file of its own or in a checkpoint that ComfyUI has saved."""
+    stored = {key.removeprefix(_QWEN_IN_COMFYUI): key for key in keys if key.startswith(_QWEN_IN_COMFYUI)}
+    stored = stored or {key: key for key in keys}
+    return {name: (stored[key], part) for name, (key, part) in _QWEN.places(network, stored).items()}
+
+
+TEXT_ENCODER = replace(_QWEN, places=_qwen_places)
