@@ -25,13 +25,15 @@ class EncodedExample:
 
     latents: Tensor
     condition: Condition
+    sound: Tensor | None = None
+    """The latents of a video's sound, if the model generates any."""
 
 
 @torch.no_grad()
 def encode_example(
-    model: Model, caption: str, size: tuple[int, int], dtype: torch.dtype, device: torch.device
+    model: Model, caption: str, size: tuple[int, int], dtype: torch.dtype, device: torch.device, frames: int = 1
 ) -> EncodedExample:
-    """Encode a caption and an image of seeded noise, with one network in memory at a time."""
+    """Encode a caption and an image or video of seeded noise, with one network in memory at a time."""
 
     def load(name: str) -> Any:
         if name not in model.source.networks:
@@ -42,17 +44,26 @@ def encode_example(
     width, height = size
     vae = load(family.autoencoder.name)
     channels = 4 if family.autoencoder.has_alpha else 3
-    pixels = torch.rand(1, channels, height, width, generator=torch.Generator().manual_seed(0)) * 2 - 1
+    generator = torch.Generator().manual_seed(0)
+    time = [frames] if frames > 1 else []
+    pixels = torch.rand(1, channels, *time, height, width, generator=generator) * 2 - 1
     latents, _ = family.autoencoder.encode(vae, pixels.to(device, vae.dtype))
     del vae
 
     condition = {"frame": torch.tensor([[height, width, 0, 0, height, width]], dtype=torch.float32, device=device)}
+    sound = None
+    if fps := model.latent_space.fps:
+        condition["fps"] = torch.tensor(fps)
+        for spec in family.autoencoders.values():
+            if spec.sample_rate:
+                samples = round(frames / fps * spec.sample_rate(model.source.config_of(spec.name)))
+                sound, _ = spec.encode(load(spec.name), torch.rand(1, 2, samples, generator=generator) - 0.5)
     for encoder in family.text_encoders:
         network = load(encoder.name)
         companions = {name: load(name) for name in encoder.companions}
         condition |= encoder.encode(network, load(encoder.tokenizer), [caption], model.source.index, **companions)
         del network, companions
-    return EncodedExample(latents.float(), condition)
+    return EncodedExample(latents.float(), condition, sound)
 
 
 def add_lora(denoiser: Network, spec: DenoiserSpec) -> list[nn.Parameter]:
@@ -72,9 +83,14 @@ def denoising_loss(model: Model, denoiser: Network, example: EncodedExample, noi
     clean = example.latents
     noisy = ((1 - level) * clean + level * noise).to(denoiser.dtype)
     time = torch.full((1,), level if model.family.flow else round(level * _TIMESTEPS), device=clean.device)
+    predict: Any = model.family.denoiser.predict
     with torch.autocast(clean.device.type, noisy.dtype, enabled=noisy.dtype != torch.float32):
-        prediction = model.family.denoiser.predict(denoiser, noisy, time.float(), example.condition)
-    return F.mse_loss(prediction.float(), noise - clean)
+        if example.sound is None:
+            return F.mse_loss(predict(denoiser, noisy, time.float(), example.condition).float(), noise - clean)
+        sound_noise = torch.randn(example.sound.shape, generator=torch.Generator().manual_seed(0)).to(example.sound)
+        noisy_sound = example.sound.lerp(sound_noise, level).to(denoiser.dtype)
+        video, sound = predict(denoiser, (noisy, noisy_sound), time.float(), example.condition)
+    return F.mse_loss(video.float(), noise - clean) + F.mse_loss(sound.float(), sound_noise - example.sound)
 
 
 def training_steps(weights: Sequence[nn.Parameter], compute_loss: Callable[[], Tensor]) -> Iterator[float]:

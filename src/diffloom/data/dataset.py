@@ -8,9 +8,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Protocol
 
+import numpy as np
 from PIL import Image
 
-from diffloom.data import layouts, videos
+from diffloom.data import layouts, sounds, videos
 from diffloom.data.buckets import BucketGrid, BucketRule, Crop, bucket_of
 from diffloom.data.files import File, find_dataset, list_files
 from diffloom.data.images import checked_size, decode_image, have_one_shape, naming_image
@@ -96,6 +97,13 @@ class Sample:
             return iter([self.image()])
         self._require_unchanged(remembered_sha256(Path(self.stored.path)))
         return videos.read_window(self.stored, self.playback, self.starts[0], self.frames)
+
+    def sound(self, rate: int) -> np.ndarray | None:
+        """Read the sound of a video's first window at `rate` samples a second, or return None if it is silent."""
+        if not (self.playback and isinstance(self.stored, File)):
+            return None
+        self._require_unchanged(remembered_sha256(Path(self.stored.path)))
+        return sounds.read_sound(self.stored, self.playback, self.starts[0], self.frames, rate)
 
     def _require_unchanged(self, digest: str) -> None:
         if digest != self.digest:

@@ -80,6 +80,35 @@ def stored_frames_of(file: File) -> Iterator[Frame]:
             yield Frame(start - origin, end - origin, size, functools.partial(_upright, frame))
 
 
+def sound_frames_of(file: File, first: float, last: float) -> Iterator[tuple[float | None, Any]]:
+    """Yield the frames of a video's sound around the times from `first` to `last`, each with its start if it has one.
+
+    Times are in seconds from the video's first frame. A video without sound yields nothing.
+    """
+    import av
+
+    origin = _index(file, Path(file.path).stat().st_mtime_ns).origin
+    with av.open(f"file:{file.path}", options=_CONTAINERS, metadata_errors="ignore") as container:
+        stream: Any = container.streams.best("audio")
+        if stream is None:
+            return
+        if stream.codec_context is None:
+            raise ValueError("FFmpeg does not have its codec")
+
+        def seconds(stamp: int | None) -> float | None:
+            return None if stamp is None else float(stamp * stream.time_base) - origin
+
+        is_near = False
+        for packet in _packets(stream):
+            start = seconds(packet.pts)
+            if start is not None:
+                if start > last + _LEAD_IN_SECONDS:
+                    return
+                is_near = is_near or start + float((packet.duration or 0) * stream.time_base) > first - _LEAD_IN_SECONDS
+            if is_near:
+                yield from ((seconds(frame.pts), frame) for frame in packet.decode())
+
+
 def _upright(frame: Any) -> Image.Image:
     return frame.to_image().rotate(frame.rotation, expand=True)
 

@@ -212,6 +212,12 @@ class AutoencoderSpec(ComponentSpec):
     """`(vae, pixels)`: Return the condition that an image-to-video model gets from a training video's first frame."""
     has_alpha: bool = False
     """Whether its images are RGBA. `encode` then gets four channels, of which the last is the opacity from -1 to 1."""
+    sample_rate: Callable[[Config], int] | None = None
+    """`(config)`: Return the samples per second of the sound that it encodes. Training then gives it a video's sound.
+
+    `encode` gets a waveform of [1, 2, samples] in fp32 on the CPU. The denoiser's `predict` takes and returns a pair of
+    the video's and the sound's latents, and its condition has the frame rate as `fps`, on the CPU.
+    """
     companions: tuple[str, ...] = ()
     """The names of further networks that the pipeline runs on what this one decodes, such as a vocoder."""
     share_decoding: Callable[[Network, Group], None] | None = None

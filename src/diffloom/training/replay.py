@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from diffloom.device.streams import Graph
 from diffloom.layers.adapters.base import Switch
@@ -21,7 +21,7 @@ from diffloom.layers.adapters.dropout import Dropout
 from diffloom.optimize.graph_cache import Form, GraphCache, can_record, signature_of, tensors_in
 from diffloom.optimize.offload import Streamer
 from diffloom.runtime import calls
-from diffloom.runtime.interface import Forward, Inputs
+from diffloom.runtime.interface import Forward, Inputs, Prediction
 
 _MAX_SHAPES = 64
 _SEEDS = "dropout_seeds"
@@ -32,9 +32,9 @@ class _Recording:
     """The two graphs for one shape of batch, and the tensors that they read and write."""
 
     forward: Graph
-    prediction: Tensor
+    prediction: Prediction
     backward: Graph
-    prediction_gradient: Tensor
+    prediction_gradients: list[Tensor]
     input_gradients: list[Tensor | None]
     """The gradient of each input. Only the outputs of a trained text encoder have one."""
 
@@ -43,19 +43,20 @@ class _Replayed(torch.autograd.Function):
     """A recorded denoiser, as one node of autograd's graph."""
 
     @staticmethod
-    def forward(ctx: Any, form: Form[_Recording], anchor: Tensor, *tensors: Tensor) -> Tensor:
+    def forward(ctx: Any, form: Form[_Recording], anchor: Tensor, *tensors: Tensor) -> Prediction:
         """Replay the forward graph. `anchor` requires a gradient so that autograd calls `backward`."""
         assert form.recording
         ctx.recording = form.recording
         ctx.form = form  # It owns the inputs, which the backward graph reads too.
         form.load(list(tensors))
         form.recording.forward.replay()
-        return form.recording.prediction.clone()
+        return tree_map(Tensor.clone, form.recording.prediction)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         recording: _Recording = ctx.recording
-        recording.prediction_gradient.copy_(gradient)
+        for recorded, gradient in zip(recording.prediction_gradients, gradients, strict=True):
+            recorded.copy_(gradient)
         recording.backward.replay()
         return None, None, *(None if grad is None else grad.clone() for grad in recording.input_gradients)
 
@@ -85,7 +86,7 @@ class TrainingReplay:
         """Give the graphs' memory back before other work, such as generating samples."""
         self._graphs.make_room()
 
-    def run(self, denoiser: nn.Module, forward: Forward, inputs: Inputs) -> Tensor:
+    def run(self, denoiser: nn.Module, forward: Forward, inputs: Inputs) -> Prediction:
         """Call a denoiser, or replay it. This wraps it outside autocast, since a graph must cast the weights anew."""
         if not (self._may_replay and torch.is_grad_enabled()):
             self.make_room()
@@ -100,8 +101,10 @@ class TrainingReplay:
                 return _Replayed.apply(form, torch.empty(0, requires_grad=True), *tensors_in(given))
             prediction = _run_eagerly(forward, inputs)
         if not form.has_run:
-            form.is_recordable = prediction.requires_grad and can_record(denoiser, streamer, given, self._device)
-            form.measure(prediction.numel())
+            parts = tree_leaves(prediction)
+            has_gradients = all(part.requires_grad for part in parts)
+            form.is_recordable = has_gradients and can_record(denoiser, streamer, given, self._device)
+            form.measure(sum(part.numel() for part in parts))
             form.has_run = True
         return prediction
 
@@ -111,10 +114,13 @@ class TrainingReplay:
         inputs = dict(form.inputs)
         with self._seeded_by(inputs.pop(_SEEDS)):
             forward_graph, prediction = self._graphs.capture(functools.partial(forward, inputs), streamer)
-            gradient = torch.empty_like(prediction, memory_format=torch.contiguous_format)
-            backward = functools.partial(_backward, prediction, gradient, tensors_in(form.inputs))
+            parts = tree_leaves(prediction)
+            gradients = [torch.empty_like(part, memory_format=torch.contiguous_format) for part in parts]
+            backward = functools.partial(_backward, parts, gradients, tensors_in(form.inputs))
             backward_graph, input_gradients = self._graphs.capture(backward, streamer)
-        return _Recording(forward_graph, prediction.detach(), backward_graph, gradient, input_gradients)
+        return _Recording(
+            forward_graph, tree_map(Tensor.detach, prediction), backward_graph, gradients, input_gradients
+        )
 
     @contextmanager
     def _seeded_by(self, seeds: Tensor | None) -> Iterator[None]:
@@ -130,21 +136,22 @@ class TrainingReplay:
             self._dropout.seeds = own
 
 
-def _run_eagerly(forward: Forward, inputs: Inputs) -> Tensor:
+def _run_eagerly(forward: Forward, inputs: Inputs) -> Prediction:
     """Call a denoiser eagerly, with the memory layouts and so the kernels of a replay.
 
     A resumed run makes other steps eagerly than an unbroken one, and must get the same results.
     """
     prediction = forward(tree_map_only(Tensor, Tensor.clone, inputs))
-    if prediction.requires_grad:
-        prediction.register_hook(Tensor.contiguous)
-    return prediction.clone()
+    for part in tree_leaves(prediction):
+        if part.requires_grad:
+            part.register_hook(Tensor.contiguous)
+    return tree_map(Tensor.clone, prediction)
 
 
-def _backward(prediction: Tensor, gradient: Tensor, inputs: list[Tensor]) -> list[Tensor | None]:
+def _backward(predictions: list[Tensor], gradients: list[Tensor], inputs: list[Tensor]) -> list[Tensor | None]:
     """Add to the weights' gradients, and return those of the inputs."""
     try:
-        prediction.backward(gradient)
+        torch.autograd.backward(predictions, gradients)
         return [tensor.grad for tensor in inputs]
     finally:
         for tensor in inputs:

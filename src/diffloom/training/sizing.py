@@ -245,7 +245,8 @@ class Sizer:
             own = self._footprint(name, plan)
             slack = self._slack.decoding if name == self._profile.vae else self._slack.encoding
             need = hardware.idle_bytes + own.fixed + own.unpacking + slack * traced.peak * self._itemsize(name)
-            need += self._bytes_of(companions.get(name, ()), plan)
+            # Companions are not traced. Their weights' size again covers their activations.
+            need += 2 * self._bytes_of(companions.get(name, ()), plan)
             streamed = set() if name == self._profile.vae else own.to_stream(hardware.memory - need, hardware)
             offloaded[name] = layers_in(streamed)
             peak = max(peak, need + own.size_of(own.parts.keys() - streamed) + own.window(streamed, hardware))

@@ -1,11 +1,11 @@
-"""The parts of a run that only video models have: the videos' lengths, first frames, and two experts."""
+"""The parts of a run that only video models have: the videos' lengths, first frames, sound, and two experts."""
 
 from diffloom.assembly.arguments import with_defaults
 from diffloom.assembly.model import Model
 from diffloom.data.videos import usual_frames
 from diffloom.errors import InputError
 from diffloom.loras.experts import EXPERTS
-from diffloom.spec import Sampling
+from diffloom.spec import AutoencoderSpec, Sampling
 from diffloom.training.settings import Settings
 
 
@@ -54,6 +54,11 @@ def _takes_first_frame_alone(model: Model) -> bool:
 def needs_first_frames(model: Model) -> bool:
     """Return whether a model is image-to-video only, so that each example needs its first frame."""
     return model.tasks.keys() == {"animate"}
+
+
+def sound_autoencoder(model: Model) -> AutoencoderSpec | None:
+    """Return the spec of the autoencoder for a video's sound, or None for a silent model."""
+    return next((spec for spec in model.family.autoencoders.values() if spec.sample_rate), None)
 
 
 def longest_video(settings: Settings) -> int | None:

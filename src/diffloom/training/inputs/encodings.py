@@ -5,7 +5,7 @@ import gc
 import hashlib
 import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import astuple
+from dataclasses import astuple, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +23,7 @@ from diffloom.data.buckets import Crop
 from diffloom.data.dataset import Sample
 from diffloom.data.images import decode_image, decode_rgba
 from diffloom.data.masks import loss_weights
+from diffloom.data.sounds import silence
 from diffloom.device.capabilities import TORCH_DTYPES
 from diffloom.device.memory import release_memory
 from diffloom.device.streams import upload
@@ -36,13 +37,22 @@ from diffloom.split.world import World
 from diffloom.training.inputs.examples import Cropped, Text, reference_of
 from diffloom.training.inputs.windows import Windows, stacked
 from diffloom.training.settings import Settings
-from diffloom.training.video import needs_first_frames
+from diffloom.training.video import needs_first_frames, sound_autoencoder
 from diffloom.weights.files import read_header, save_tensors
 
 # Raise this when decoding, cropping or a family's encoding changes its result.
 _FOLDER = "encodings-v1"
 
 Encode = Callable[[Any], Condition]
+
+
+@dataclass(frozen=True)
+class EncodedSound:
+    """The mean and the standard deviation of the latents of an example's sound."""
+
+    mean: Tensor
+    std: Tensor
+    is_audible: bool
 
 
 def image_encoders(model: Model) -> list[ImageEncoderSpec]:
@@ -74,6 +84,8 @@ class Encodings:
         self._model = model
         self._encoders = encoders
         self._vae = model.family.autoencoder
+        self._sound_vae = sound_autoencoder(model)
+        self._data = settings.data
         self._image_encoders = image_encoders(model)
         self._world = world
         self._plan = plan
@@ -87,7 +99,7 @@ class Encodings:
         dtype = TORCH_DTYPES[settings.dtype]
         options = {key: value for key, value in model.source.index.items() if isinstance(value, bool)}
         parts = {
-            self._vae.name: [self._vae.name],
+            **{spec.name: [spec.name] for spec in (self._vae, self._sound_vae) if spec},
             **{encoder.name: [encoder.name, encoder.tokenizer, *encoder.companions] for encoder in encoders},
             **{encoder.name: [encoder.name, encoder.processor] for encoder in self._image_encoders},
         }
@@ -128,6 +140,19 @@ class Encodings:
         """Return the mean and the standard deviation of a crop's latents."""
         stored = load_file(self._latent_path((sample, crop)))
         return stored["mean"], stored["std"]
+
+    def _sound_path(self, item: Cropped) -> Path:
+        sample, _ = item
+        assert self._sound_vae
+        window = (sample.digest, *_window_key(sample)) if sample.playback and self._data.audio else ()
+        return self._path(self._sound_vae.name, sample.frames, self._data.fps, *window)
+
+    def sound(self, sample: Sample, crop: Crop) -> EncodedSound | None:
+        """Return the latents of an example's sound, which is silence if it has none, or None for a silent model."""
+        if not self._sound_vae:
+            return None
+        stored = load_file(self._sound_path((sample, crop)))
+        return EncodedSound(stored["mean"], stored["std"], bool(stored["is_audible"]))
 
     def _mask_path(self, item: Cropped) -> Path:
         mask, crop = item
@@ -170,6 +195,8 @@ class Encodings:
         references = filter(None, itertools.starmap(reference_of, crops))
         if crops:
             self._fill("images", [*crops, *references], self._latent_path, self._load_autoencoder)
+        if crops and self._sound_vae:
+            self._fill("sounds", crops, self._sound_path, self._load_sound_autoencoder)
         for spec in self._image_encoders:
             load = functools.partial(self._load_image_encoder, spec)
             self._fill("first frames", crops, functools.partial(self._first_frame_path, spec), load)
@@ -232,6 +259,22 @@ class Encodings:
             mean, std = self._vae.encode(vae, pixels)
             first = self._animates and self._vae.encode_first_frame
             return {"mean": mean, "std": std} | ({"first_frame": first(vae, pixels)} if first else {})
+
+        return encode
+
+    def _load_sound_autoencoder(self) -> Encode:
+        spec = self._sound_vae
+        fps = self._data.fps
+        assert spec and spec.sample_rate and fps
+        vae = self._load(spec.name)
+        rate = spec.sample_rate(vae.config)
+
+        def encode(item: Cropped) -> Condition:
+            sample, _ = item
+            sound = sample.sound(rate) if self._data.audio else None
+            waveform = silence(sample.frames, fps, rate) if sound is None else sound
+            mean, std = spec.encode(vae, torch.from_numpy(waveform)[None])
+            return {"mean": mean, "std": std, "is_audible": torch.tensor([sound is not None])}
 
         return encode
 

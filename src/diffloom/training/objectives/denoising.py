@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -13,11 +13,12 @@ from diffloom.device.streams import upload
 from diffloom.errors import InputError
 from diffloom.spec import Condition, DenoiserSpec
 from diffloom.training.diffusion import Diffusion, as_tensor
-from diffloom.training.inputs.encodings import Encodings
+from diffloom.training.inputs.encodings import EncodedSound, Encodings
 from diffloom.training.inputs.examples import Example
 from diffloom.training.objective import Objective
 from diffloom.training.objectives.denoising_noise import sample_level, sample_noise, shift_by_size
 from diffloom.training.objectives.denoising_settings import DenoisingSettings
+from diffloom.training.streams import predict_streams
 from diffloom.training.trainable import TrainableModel
 
 # fmt: off
@@ -38,6 +39,8 @@ class NoisedSample:
     time: float
     target: Tensor
     weight: float
+    sound: "NoisedSample | None" = None
+    """The same for a video's sound, whose weight is 0 if the example is silent."""
 
 
 class Denoising(Objective[DenoisingSettings]):
@@ -83,15 +86,30 @@ class Denoising(Objective[DenoisingSettings]):
         spec = self.model.family.with_role(DenoiserSpec)[examples[0].expert]
         levels = spec.noise_levels(self.model.source.index)
         samples = [
-            self.add_noise(*encodings.posterior(example.sample, example.crop), example.seed, levels)
+            self.add_noise(
+                *encodings.posterior(example.sample, example.crop),
+                example.seed,
+                levels,
+                encodings.sound(example.sample, example.crop),
+            )
             for example in examples
         ]
-        noisy = upload(torch.stack([sample.noisy for sample in samples]), device)
-        target = upload(torch.stack([sample.target for sample in samples]), device)
+        sounds = [sample.sound for sample in samples if sample.sound]
+        streams = [samples, sounds] if sounds else [samples]
+        noisy = [upload(torch.stack([sample.noisy for sample in stream]), device) for stream in streams]
         condition = self._condition(examples, trainable, encodings)
         offset = self.settings.timesteps.offset if self._flow else 0
         time = as_tensor([sample.time + offset for sample in samples], device)
-        prediction = spec.predict(trainable.network(spec.name), noisy, time, condition)
+        predictions = predict_streams(spec, trainable.network(spec.name), noisy, time, condition)
+        losses = self._losses_of(predictions[0], samples, examples, encodings)
+        return losses + self._losses_of(predictions[1], sounds, examples, encodings) if sounds else losses
+
+    def _losses_of(
+        self, prediction: Tensor, samples: Sequence[NoisedSample], examples: Sequence[Example], encodings: Encodings
+    ) -> Tensor:
+        """Return each example's weighted loss in one stream."""
+        device = prediction.device
+        target = upload(torch.stack([sample.target for sample in samples]), device)
         weights = as_tensor(
             [example.weight * sample.weight for example, sample in zip(examples, samples, strict=True)], device
         )
@@ -116,6 +134,8 @@ class Denoising(Objective[DenoisingSettings]):
         condition |= encodings.first_frames([(example.sample, example.crop) for example in examples])
         sizes = [example.crop.size_condition(self.settings.follows.size_condition) for example in examples]
         condition["frame"] = as_tensor(sizes, trainable.device)
+        if fps := self.settings.data.fps:
+            condition["fps"] = torch.tensor(fps)
         if self.settings.embedded_guidance != 1:
             condition["guidance"] = as_tensor([self.settings.embedded_guidance] * len(examples), trainable.device)
         return condition
@@ -141,8 +161,18 @@ class Denoising(Objective[DenoisingSettings]):
         level = time if self._flow else time / len(self._diffusion.signal_powers)
         return loss.huber_c**level if loss.huber_schedule == "exponential" else loss.huber_c
 
-    def add_noise(self, mean: Tensor, std: Tensor, seed: int, levels: tuple[float, float] = (0, 1)) -> NoisedSample:
-        """Sample a latent from its posterior, and add noise. An expert gets only the noise levels within `levels`."""
+    def add_noise(
+        self,
+        mean: Tensor,
+        std: Tensor,
+        seed: int,
+        levels: tuple[float, float] = (0, 1),
+        sound: EncodedSound | None = None,
+    ) -> NoisedSample:
+        """Sample a latent from its posterior, and add noise. An expert gets only the noise levels within `levels`.
+
+        A video's sound gets the same level of noise, without the `noise.*` options, which are made for pictures.
+        """
         generator = torch.Generator().manual_seed(seed)
         level = self._sample_level(self._shift(mean.shape), *levels, generator)
         clean = mean + std * torch.randn(mean.shape, generator=generator)
@@ -151,7 +181,14 @@ class Denoising(Objective[DenoisingSettings]):
         time = level if self._flow else min(int(level * count), count - 1)
         weight = self._flow_weight(level) if self._flow else self._snr_weight(self._weighting_powers[int(time)])
         at = self._diffusion.level(time)
-        return NoisedSample(at.mix(clean, added), time, self._diffusion.target_at(at, clean, noise), weight)
+        sample = NoisedSample(at.mix(clean, added), time, self._diffusion.target_at(at, clean, noise), weight)
+        if sound is None:
+            return sample
+        clean = sound.mean + sound.std * torch.randn(sound.mean.shape, generator=generator)
+        noise = torch.randn(clean.shape, generator=generator)
+        weight *= self.settings.loss.audio_weight if sound.is_audible else 0
+        noised = NoisedSample(at.mix(clean, noise), time, self._diffusion.target_at(at, clean, noise), weight)
+        return replace(sample, sound=noised)
 
     def _sample_level(self, shift: float, lowest: float, highest: float, generator: torch.Generator) -> float:
         for _ in range(_MAX_ATTEMPTS):

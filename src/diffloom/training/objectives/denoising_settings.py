@@ -63,6 +63,7 @@ class Loss(Section):
             choices=("debiased", "sigma_sqrt", "cosmap", "weighted"),
         ),
     ] = None
+    audio_weight: Annotated[float, Setting("The weight of the sound's loss beside the video's", ge=0)] = 1.0
     prediction: Annotated[
         str | None,
         Setting(

@@ -34,6 +34,7 @@ from diffloom.training.inputs.prompts import read_prompt_examples
 from diffloom.training.objective import Objective, Updates
 from diffloom.training.objectives.distillation_defaults import fill_in_defaults
 from diffloom.training.objectives.distillation_settings import DistillationSettings
+from diffloom.training.streams import ONE_STREAM, Streams, predict_streams
 from diffloom.training.trainable import TrainableModel
 from diffloom.training.video import needs_first_frames
 from diffloom.weights.adapter_target import Adapter
@@ -67,18 +68,22 @@ class Anchor:
     is_alone: bool = False
     """Whether the first step learns from the anchor only, as it does at the start of a run."""
 
-    def losses(self, predict: Predict, diffusion: Diffusion, noise: Tensor, result: Tensor, end: Level) -> Tensor:
+    def losses(
+        self, predict: Predict, diffusion: Diffusion, noise: Tensor, result: Tensor, end: Level, streams: Streams
+    ) -> Tensor:
         """Return each example's distance between the student's result and the teacher's from the same noise."""
         latents = noise
         with torch.no_grad():
             for level, following in itertools.pairwise([*self.levels, end]):
                 latents = following.mix(*diffusion.parts_of(latents, predict(UNGUIDED, latents, level), level))
-        difference = (result - latents).flatten(1, -3) / end.signal
-        coarse = F.avg_pool2d(
-            difference, [math.ceil(side / _ANCHOR_SIDE) for side in difference.shape[-2:]], ceil_mode=True
-        )
-        # A squared distance would ask for the mean of the likely results, which is a blend of their colours.
-        return self.weight * (_mean_by_example(coarse.square()) + 1e-3).sqrt().flatten()
+        return self.weight * _summed(_coarse_distance, streams, (result - latents) / end.signal)
+
+
+def _coarse_distance(difference: Tensor) -> Tensor:
+    sides = [math.ceil(side / _ANCHOR_SIDE) for side in difference.shape[-2:]]
+    coarse = F.avg_pool2d(difference.flatten(1, -3), sides, ceil_mode=True)
+    # A squared distance would ask for the mean of the likely results, which is a blend of their colours.
+    return (_mean_by_example(coarse.square()) + 1e-3).sqrt()
 
 
 def matching_losses(
@@ -89,6 +94,7 @@ def matching_losses(
     noises: Sequence[Tensor],
     at: Level,
     anchor: Anchor | None = None,
+    streams: Streams = ONE_STREAM,
 ) -> Tensor:
     """Return each example's distribution-matching loss for the student, or its denoising loss for the critic.
 
@@ -108,17 +114,26 @@ def matching_losses(
     if learner == CRITIC:
         estimate, _ = diffusion.parts_of(noisy, predict(CRITIC, noisy, at), at)
         weight = torch.as_tensor(at.noise**-2).clamp(max=_MAX_WEIGHT)
-        return _mean_by_example((estimate - clean).square() * weight).flatten()
+        return _summed(_mean_by_example, streams, (estimate - clean).square() * weight)
     anchoring = clean.new_zeros(len(clean))
     if anchor and len(steps) == 2:
-        anchoring = anchor.losses(predict, diffusion, latents, end.mix(clean, noise), end)
+        anchoring = anchor.losses(predict, diffusion, latents, end.mix(clean, noise), end, streams)
         if anchor.is_alone:
             return anchoring
     with torch.no_grad():
         real, fake = (diffusion.parts_of(noisy, predict(judge, noisy, at), at)[0] for judge in (None, CRITIC))
         goal = clean + real - fake
-        distance = _mean_by_example((clean - real).abs())
-    return (_mean_by_example((clean - goal).square()) / distance.clamp(min=1e-5)).flatten() + anchoring
+        distance = (clean - real).abs()
+    return _summed(_relative_error, streams, clean - goal, distance) + anchoring
+
+
+def _relative_error(error: Tensor, distance: Tensor) -> Tensor:
+    return _mean_by_example(error.square()) / _mean_by_example(distance).clamp(min=1e-5)
+
+
+def _summed(loss: Callable[..., Tensor], streams: Streams, *joined: Tensor) -> Tensor:
+    """Return the sum of each example's loss in every stream, so that a sound counts as much as its far larger video."""
+    return functools.reduce(torch.add, (part.flatten() for part in map(loss, *map(streams.split, joined))))
 
 
 def _mean_by_example(values: Tensor) -> Tensor:
@@ -240,8 +255,8 @@ class Distillation(Objective[DistillationSettings]):
         on_device = functools.partial(as_tensor, device=trainable.device)
         steps = self.steps[: examples[0].seed % self.settings.student.steps + 2]
         width, height = examples[0].crop.size
-        space = self.model.latent_space
-        shape = space.channels, *space.sides(width, height, examples[0].sample.frames)
+        streams = Streams.of(self.model, (width, height), examples[0].sample.frames, self.settings.data.fps)
+        shape = streams.shape
         generators = [torch.Generator().manual_seed(example.seed) for example in examples]
         first = torch.stack([torch.randn(shape, generator=generator) for generator in generators])
         fresh = torch.stack([torch.randn(shape, generator=generator) for generator in generators])
@@ -253,17 +268,19 @@ class Distillation(Objective[DistillationSettings]):
             noise=on_device([level.noise for level in judged]).view(by_example),
         )
         shared = {"frame": on_device([(height, width, 0, 0, height, width)] * len(examples))}
+        if fps := self.settings.data.fps:
+            shared["fps"] = torch.tensor(fps)
         if (embedded := self._guidance.get("distilled_cfg_scale")) is not None:
             shared["guidance"] = on_device([embedded] * len(examples))
         texts = encodings.text([(example.caption, None) for example in examples]) | shared
         predict = functools.partial(
-            self._predict, trainable, texts, lambda: self._negative(encodings, len(examples)) | shared
+            self._predict, trainable, streams, texts, lambda: self._negative(encodings, len(examples)) | shared
         )
         noises = on_device(first if self.model.family.flow else first * steps[0].noise), on_device(fresh)
         is_warming_up = examples[0].step <= (self.settings.student.warmup or 0)
         weight = self.settings.teacher.anchor
         anchor = Anchor(weight, self._anchor_levels, is_alone=is_warming_up) if weight else None
-        losses = matching_losses(learner, predict, self._diffusion, steps, noises, at, anchor)
+        losses = matching_losses(learner, predict, self._diffusion, steps, noises, at, anchor, streams)
         return losses * on_device([example.weight for example in examples])
 
     def exported_adapter(self, trainable: TrainableModel, weights: WeightFiles) -> Adapter:
@@ -300,6 +317,7 @@ class Distillation(Objective[DistillationSettings]):
     def _predict(
         self,
         trainable: TrainableModel,
+        streams: Streams,
         texts: Condition,
         negative: Callable[[], Condition],
         learner: str | None,
@@ -307,11 +325,17 @@ class Distillation(Objective[DistillationSettings]):
         level: Level,
     ) -> Tensor:
         time = level.time if isinstance(level.time, Tensor) else noisy.new_full((len(noisy),), level.time)
+
+        def predict(condition: Condition) -> Tensor:
+            spec = self.model.family.denoiser
+            return streams.join(
+                predict_streams(spec, trainable.denoiser, streams.split(noisy), time, condition)
+            ).float()
+
         with trainable.using(None if learner == UNGUIDED else learner):
-            predict = functools.partial(self.model.family.denoiser.predict, trainable.denoiser, noisy, time)
-            prediction = predict(texts).float()
+            prediction = predict(texts)
             scale = self._guidance["cfg_scale"]
-            return predict(negative()).float().lerp(prediction, scale) if learner is None and scale > 1 else prediction
+            return predict(negative()).lerp(prediction, scale) if learner is None and scale > 1 else prediction
 
 
 OBJECTIVE = Distillation
