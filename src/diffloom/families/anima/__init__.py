@@ -11,7 +11,7 @@ from torch import Tensor
 
 from diffloom.families.anima import names, transformer
 from diffloom.families.anima.padding_mask import resize_mask_with_torch
-from diffloom.families.anima.text import CONDITIONER, T5_TOKENIZER, TEXT_ENCODER
+from diffloom.families.anima.text import CONDITIONER, TEXT_ENCODER, TOKENIZERS
 from diffloom.families.shared import qwen_autoencoder, seeded
 from diffloom.families.shared.joint import token_parallelism, transformer_blocks, transformer_interface
 from diffloom.families.shared.language_models import MAX_TOKENS
@@ -155,7 +155,7 @@ SPEC = ModelSpec(
         ),
     ),
     base_of=names.base_of,
-    helpers={T5_TOKENIZER: lambda source: source.load_helper(T5_TOKENIZER)},
+    helpers=TOKENIZERS,
     licence="CircleStone Labs Non-Commercial License",
     tiny_pipeline=_tiny_pipeline,
 )

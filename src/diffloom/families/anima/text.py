@@ -7,9 +7,9 @@ from typing import Any
 
 from diffloom.families.anima.names import CONDITIONER_PREFIXES
 from diffloom.families.shared.language_models import MAX_TOKENS, language_model
-from diffloom.spec import AdaptedSpec, Condition, Config, Network, Place, Tokenizer
+from diffloom.spec import AdaptedSpec, Condition, Config, Network, Place, Source, Tokenizer
 
-T5_TOKENIZER = "t5_tokenizer"
+_T5_TOKENIZER = "t5_tokenizer"
 _QWEN_IN_COMFYUI = "text_encoders.qwen3_06b.transformer."
 
 
@@ -71,7 +71,24 @@ def _encode(
     return {"states": states}
 
 
-_QWEN = language_model(lambda index: (-1,), encode=_encode, companions=(CONDITIONER.name, T5_TOKENIZER))
+def _load_tokenizer(source: Source) -> Tokenizer:
+    """Load Qwen3's tokenizer, with T5's as an attribute for `_count_tokens`."""
+    tokenizer = source.load_helper("tokenizer")
+    setattr(tokenizer, _T5_TOKENIZER, source.load_helper(_T5_TOKENIZER))
+    return tokenizer
+
+
+def _count_tokens(tokenizer: Tokenizer, text: str) -> int:
+    """Count a prompt's tokens by the tokenizer that needs more, since the pipeline truncates both at one limit."""
+    tokenizers = tokenizer, vars(tokenizer).get(_T5_TOKENIZER, tokenizer)
+    return max(len(each.encode(text, verbose=False)) for each in tokenizers)
+
+
+TOKENIZERS = {"tokenizer": _load_tokenizer, _T5_TOKENIZER: lambda source: source.load_helper(_T5_TOKENIZER)}
+"""The loader of each tokenizer, for `ModelSpec.helpers`."""
+_QWEN = language_model(
+    lambda index: (-1,), encode=_encode, companions=(CONDITIONER.name, _T5_TOKENIZER), count_tokens=_count_tokens
+)
 
 
 def _qwen_places(network: Network, keys: Collection[str]) -> dict[str, Place]:
