@@ -69,27 +69,6 @@ def hunyuan_image():
     )
 
 
-def omnigen():
-    tokenizer = seeded.gemma_tokenizer()
-    return diffusers.OmniGenPipeline(
-        transformer=diffusers.OmniGenTransformer2DModel(
-            hidden_size=WIDTH,
-            num_attention_heads=3,
-            num_key_value_heads=3,
-            intermediate_size=37,
-            num_layers=3,
-            pad_token_id=tokenizer.pad_token_id,
-            vocab_size=len(tokenizer),
-            rope_scaling={"short_factor": [1.0] * 4, "long_factor": [2.0] * 4},
-            pos_embed_max_size=16,
-            time_step_dim=8,
-        ),
-        vae=parts.vae_by_8(),
-        tokenizer=tokenizer,
-        scheduler=parts.flow(invert_sigmas=True, num_train_timesteps=1),
-    )
-
-
 def sana_sprint():
     base = parts.family("sana")()
     changes = {"guidance_embeds": True, "qk_norm": "rms_norm_across_heads"}

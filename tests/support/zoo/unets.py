@@ -176,10 +176,14 @@ def kolors():
         use_cache=False,
         original_rope=True,
     )
+    encoder = ChatGLMModel(config, empty_init=False)
+    for name, parameter in encoder.named_parameters():
+        if "layernorm" in name:  # Its norms start uninitialised.
+            torch.nn.init.ones_(parameter)
     return diffusers.KolorsPipeline(
         unet=parts.shaped_like(base.unet, diffusers.UNet2DConditionModel, encoder_hid_dim=TEXT_WIDTH),
         vae=base.vae,
-        text_encoder=ChatGLMModel(config, empty_init=False),
+        text_encoder=encoder,
         tokenizer=tokenizer,
         scheduler=base.scheduler,
     )

@@ -117,7 +117,7 @@ def cogvideox():
 
 def hunyuan_video():
     tokenizer = seeded.gemma_tokenizer()
-    # The pipeline assumes that its long template leaves room for the prompt.
+    # The pipeline drops a fixed number of tokens from the start, so the padding must come last.
     tokenizer.padding_side = tokenizer.init_kwargs["padding_side"] = "right"
     return diffusers.HunyuanVideoPipeline(
         transformer=diffusers.HunyuanVideoTransformer3DModel(
