@@ -47,7 +47,8 @@ def flux():
 
 def qwen_image():
     cls = diffusers.QwenImageControlNetPipeline
-    return _with_controlnet(parts.family("qwen")(), cls, diffusers.QwenImageControlNetModel, num_layers=2)
+    base = parts.recast(parts.family("qwen")(), diffusers.QwenImagePipeline, vae=parts.qwen_image_vae())
+    return _with_controlnet(base, cls, diffusers.QwenImageControlNetModel, num_layers=2)
 
 
 def z_image(cls=diffusers.ZImageControlNetPipeline, channels=4):

@@ -81,6 +81,13 @@ def flux2_vae():
     return vae
 
 
+def qwen_image_vae():
+    """Build Qwen-Image's tiny autoencoder with more contrast, so that small changes show in the image."""
+    vae = family("qwen")().vae
+    vae.decoder.conv_out.weight.data *= 3
+    return vae
+
+
 def picture(width=48, height=32):
     """Return a seeded image, to serve as a control image."""
     return Image.fromarray(np.random.default_rng(0).integers(0, 256, (height, width, 3), dtype=np.uint8))

@@ -3,6 +3,7 @@
 import string
 
 import diffusers
+import torch
 import transformers
 from diffusers.pipelines.ideogram4.pipeline_ideogram4 import QWEN3_VL_ACTIVATION_LAYERS
 from transformers.models.t5gemma.modeling_t5gemma import T5GemmaEncoder
@@ -132,7 +133,7 @@ def hunyuan_dit():
 
 
 def lumina():
-    return diffusers.LuminaPipeline(
+    pipeline = diffusers.LuminaPipeline(
         transformer=diffusers.LuminaNextDiT2DModel(
             sample_size=8,
             hidden_size=WIDTH,
@@ -146,6 +147,8 @@ def lumina():
         scheduler=parts.flow(),
         **parts.gemma_parts(transformers.GemmaModel),
     )
+    torch.nn.init.normal_(pipeline.transformer.pad_token)  # It starts uninitialised.
+    return pipeline
 
 
 def cogview3():
@@ -262,7 +265,7 @@ def ernie_image():
 
 
 def nucleus():
-    return diffusers.NucleusMoEImagePipeline(
+    pipeline = diffusers.NucleusMoEImagePipeline(
         transformer=diffusers.NucleusMoEImageTransformer2DModel(
             in_channels=16,
             out_channels=4,
@@ -274,11 +277,15 @@ def nucleus():
             capacity_factors=2.0,
             **HEADS,
         ),
-        vae=parts.family("qwen")().vae,
+        vae=parts.qwen_image_vae(),
         text_encoder=parts.qwen3_vl(transformers.Qwen3VLForConditionalGeneration, 9),
         processor=parts.qwen3_vl_processor(),
         scheduler=parts.flow(),
     )
+    for name, parameter in pipeline.transformer.named_parameters():
+        if ".experts." in name:  # They start uninitialised.
+            torch.nn.init.normal_(parameter, std=0.1)
+    return pipeline
 
 
 def ovis():
