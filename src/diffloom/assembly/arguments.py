@@ -23,6 +23,8 @@ def with_defaults(model: "Model", sampling: "Sampling") -> "Sampling":
     defaults = {
         ours: parameters[theirs] for ours, theirs in names.items() if theirs in parameters and hasattr(sampling, ours)
     }
+    if sampling.task == "text" and is_modular(cls):  # It has the inputs of all its tasks.
+        defaults.pop("strength", None)
     if sampling.true_cfg is not None and "true_cfg" not in spec.call_names:
         raise InputError.about(
             "{title} always runs both guidance branches; leave out $true_cfg, and use $guidance",
@@ -56,6 +58,7 @@ def preset_arguments(preset: "FewStepSettings", scheduler: "Scheduler") -> dict[
 def call_arguments(family: "ModelSpec", pipeline: "Pipeline", sampling: "Sampling", count: int) -> dict[str, object]:
     """Return the pipeline's arguments for a batch of `count` images, apart from the prompts and any input images."""
     spec = family.pipelines
+    more = spec.more_arguments(pipeline, sampling, count)
     arguments = {
         **{theirs: getattr(sampling, ours) for ours, theirs in spec.call_names.items() if hasattr(sampling, ours)},
         "width": sampling.width,
@@ -63,14 +66,14 @@ def call_arguments(family: "ModelSpec", pipeline: "Pipeline", sampling: "Samplin
         "strength": sampling.strength,
         "negative_prompt": None if sampling.negative is None else [sampling.negative] * count,
         **spec.fixed_arguments,
-        **spec.more_arguments(pipeline, sampling, count),
+        **more,
         **(preset_arguments(sampling.preset, pipeline.scheduler) if sampling.preset else {}),
         **{spec.call_names[name]: value for name, value in sampling.extra},
     }
     parameters = call_defaults(pipeline)
-    if is_modular(pipeline):  # It takes None as a value, and some take only one negative prompt.
+    if is_modular(pipeline) or family.is_derived:  # It may take None as a value, or only one negative prompt.
         arguments |= {"negative_prompt": sampling.negative}
-        arguments = {name: value for name, value in arguments.items() if value is not None}
+        arguments = {name: value for name, value in arguments.items() if value is not None or name in more}
     return {name: value for name, value in arguments.items() if name in parameters}
 
 
@@ -79,7 +82,8 @@ def runs_both_branches(model: "Model", sampling: "Sampling") -> bool:
     spec = model.family.pipelines
     if "true_cfg" in spec.call_names:
         return (sampling.true_cfg or 1) > 1
-    return sampling.guidance > spec.guidance_is_off_at and not spec.ignores_guidance(model.source)
+    is_on = sampling.guidance is None or sampling.guidance > spec.guidance_is_off_at
+    return is_on and not spec.ignores_guidance(model.source)
 
 
 def a1111_guidance(model: "Model", sampling: "Sampling") -> dict[str, float]:
@@ -87,5 +91,7 @@ def a1111_guidance(model: "Model", sampling: "Sampling") -> dict[str, float]:
     spec = model.family.pipelines
     if "true_cfg" in spec.call_names:
         return {"cfg_scale": max(1.0, sampling.true_cfg or 1), "distilled_cfg_scale": sampling.guidance}
+    if sampling.guidance is None:  # The pipeline takes none, or has a schedule.
+        return {}
     is_guided = runs_both_branches(model, sampling)
     return {"cfg_scale": round(sampling.guidance + 1 - spec.guidance_is_off_at, 6) if is_guided else 1.0}

@@ -24,11 +24,19 @@ from diffloom.layers.layer import as_layer
 from diffloom.optimize.fusing import fuse_blocks
 from diffloom.optimize.offload import Slot, Streamer, aligned
 from diffloom.optimize.projections import lay_together
-from diffloom.optimize.tuning import tune_layers
+from diffloom.optimize.tuning import tune_layers, tune_linear_layers
 from diffloom.runtime.stock import Network, Shapes
-from diffloom.spec import AdaptedSpec, DenoiserSpec
+from diffloom.spec import AdaptedSpec, DenoiserSpec, TextEncoderSpec
 from diffloom.weights.files import WeightFiles
-from diffloom.weights.networks import NetworkReader, assign, dtype_of_weight, empty_network, load_by_library, shapes_of
+from diffloom.weights.networks import (
+    NetworkReader,
+    assign,
+    dtype_of_weight,
+    empty_network,
+    load_by_library,
+    shapes_of,
+    stored_keys,
+)
 
 Initializer = Callable[[str, torch.Size], Tensor]
 """A function that returns the initial value of a trainable parameter, given its name and its shape."""
@@ -53,6 +61,11 @@ def open_weights(
     if not (isinstance(spec, AdaptedSpec) or model.is_loose(name) or shapes.keys() <= files.shapes.keys()):
         files.require_shapes(shapes)
         return files
+    if model.family.is_derived and isinstance(spec, TextEncoderSpec) and not (updates or model.is_loose(name)):
+        readable = stored_keys(network, shapes, files.shapes, files.folder, optional=("",))
+        unread = spec.unread_prefixes(network, model.source.index)
+        if any(key not in readable and not key.startswith(unread) for key in shapes):
+            return files  # transformers renames or joins some models' weights as it loads them.
     reader = NetworkReader(
         network,
         files,
@@ -120,6 +133,7 @@ class NetworkBuilder:
         """The streamer of the offloaded weights, which `finish` makes. The caller installs it, after compiling."""
         self._model = model
         self._spec = model.family.component(name)
+        self._is_tuned = name not in model.family.untuned
         self._reader = source
         self._plan = plan
         self._device = device
@@ -192,7 +206,8 @@ class NetworkBuilder:
         elif path in self._storage.packed and name in reader.packable:
             self._keep_packed(path, reader, is_offloaded=is_offloaded)
         elif is_offloaded:
-            read = functools.partial(_read_contiguous, reader, name, dtype, prefers_channels_last(self._device))
+            channels_last = self._is_tuned and prefers_channels_last(self._device)
+            read = functools.partial(_read_contiguous, reader, name, dtype, channels_last)
             self._slots[path] = Slot(self.network.get_submodule(path), "weight", read)
         else:
             return self._read(reader, name, dtype)
@@ -253,7 +268,10 @@ class NetworkBuilder:
         if self._slots:
             blocks = self._spec.streamed_blocks(network) if self._plan.by_block else ()
             self.streamer = Streamer(network, self._slots, blocks, self._plan.kept_between_steps, self._device)
-        tune_layers(network, self._device, self._model.family.tuned_layers, channels_last=channels_last)
+        if self._is_tuned:
+            tune_layers(network, self._device, self._model.family.tuned_layers, channels_last=channels_last)
+        else:
+            tune_linear_layers(network)
         self._spec.tune(network, self._model.source.index)
         if fuses and isinstance(self._spec, DenoiserSpec):
             fuse_blocks(network, self._spec.tuning.fused_blocks, self._device, self._plan.dtype)

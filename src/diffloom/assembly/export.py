@@ -21,7 +21,7 @@ from diffloom.layers.adapters.rounding import Dither
 from diffloom.loras.choice import AdapterChoice
 from diffloom.options import LoadOptions, Split
 from diffloom.split.mesh import Mesh
-from diffloom.weights.files import WeightFiles, write_weights
+from diffloom.weights.files import WeightFiles, files_without_weights, write_weights
 from diffloom.weights.index import index_name, write_index
 from diffloom.weights.networks import NetworkReader, dtype_of_weight, empty_network, shapes_of, stored_keys
 from diffloom.weights.shards import Shards, position_name, recorded_slices, shard_metadata
@@ -182,7 +182,7 @@ def _copy_all_but_weights(model: Model, folder: Path, loras: Sequence[AdapterCho
         if name in source.networks:
             source.copy_config(name, folder / name)
         else:
-            for path in filter(Path.is_file, source.folder_of(name).glob("[!.]*")):
+            for path in files_without_weights(source.folder_of(name)):
                 shutil.copyfile(path, folder / name / path.name)
 
 

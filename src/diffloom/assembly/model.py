@@ -17,7 +17,10 @@ from diffloom.assembly.presets import checkpoint_preset, named_preset, preset_of
 from diffloom.data.dataset import Sample
 from diffloom.errors import InputError, Message, require_choice
 from diffloom.families import family_of
+from diffloom.families.derived.opening import stock_layout
+from diffloom.families.derived.spec import derived_spec
 from diffloom.families.file_kinds import base_of, describe_file
+from diffloom.io.hub import local_model
 from diffloom.io.storage import key_of, read_json, remembered_sha256
 from diffloom.layers.adapters.base import Update
 from diffloom.loras.choice import AdapterChoice
@@ -25,16 +28,17 @@ from diffloom.options import NO_PRESET, TASKS, ModelChoice
 from diffloom.runtime.interface import LatentSpace
 from diffloom.runtime.pipelines import build_pipeline, call_defaults, is_modular
 from diffloom.runtime.stock import Network, Pipeline, Tokenizer
-from diffloom.spec import AdaptedSpec, DenoiserSpec, FewStepSettings, LatentSpec, ModelSpec
+from diffloom.spec import AdaptedSpec, Config, DenoiserSpec, FewStepSettings, LatentSpec, ModelSpec
 from diffloom.spec.pipelines import READS_CONTROL, Tasks
 from diffloom.weights.adapter_keys import WHOLE_NORM
 from diffloom.weights.adapter_target import AdaptedNetwork, AdapterTarget, parameter_shapes
 from diffloom.weights.adapters import adapter_file, read_adapter
-from diffloom.weights.files import WeightFiles, read_header
+from diffloom.weights.files import WeightFiles, files_without_weights, read_header
 from diffloom.weights.loose import LooseFile, LooseWeights
 from diffloom.weights.networks import empty_network
 from diffloom.weights.processors import tokenizer_in
 from diffloom.weights.shards import position_name
+from diffloom.weights.single_file import SingleFileLayout
 from diffloom.weights.source import CONTROLNET, Source
 
 _FEWEST_KEPT_HALF = 10**9
@@ -80,15 +84,18 @@ class Model:
             preset: The name of a few-step preset, in place of the one that would be detected.
         """
         without = without or {}
-        source = Source.open(
-            choice,
-            lambda index: family_of(choice.name, index).single_file,
-            base_of,
-            without,
-            weights=weights,
-            variants=variants,
-        )
-        family = family_of(choice.name, source.index)
+
+        def recognise(index: Config) -> SingleFileLayout:
+            family = family_of(index)
+            if family:
+                return family.single_file
+            layout = stock_layout(choice.name, index)
+            if weights and local_model(choice.name) is None:  # The trial call may refuse it before the download.
+                cls.open(choice, without, weights=False)
+            return layout
+
+        source = Source.open(choice, recognise, base_of, without, weights=weights, variants=variants)
+        family = family_of(source.index) or derived_spec(source)
         source = with_controlnets(source, family, without, weights=weights)
         model = cls(source, family, merged=tuple(adapters), chosen_preset=preset)
         if family.denoiser.name in without:
@@ -208,6 +215,12 @@ class Model:
         for name in self.family.required:
             self.source.class_of(name)
 
+    def require_tiling(self) -> None:
+        """Raise unless the model has an autoencoder that can decode in tiles."""
+        name = self.family.autoencoder.name
+        if name not in self.source.components or not hasattr(self.source.class_of(name), "enable_tiling"):
+            raise InputError.about("{title} cannot decode in tiles; leave out $vae_tiling", title=self.family.title)
+
     def image_size(self, asked: tuple[int, int] | None) -> tuple[int, int]:
         """Return the width and height that were asked for, or the model's native size. Raise if they do not suit it."""
         space = self.latent_space
@@ -314,7 +327,7 @@ class Model:
         }
         return AdapterTarget(
             self.family.title,
-            self.denoisers,
+            self.denoisers[:1] if self.family.is_derived else self.denoisers,  # Only a family knows of experts.
             adapted,
             self.family.adapters.kohya_uses_original_names,
             self.family.adapters.extra_layers,
@@ -357,6 +370,6 @@ class Model:
         if name in self.source.networks:
             paths = [folder / "config.json", *(self.files_of(name).paths if weights else ())]
         else:
-            paths = sorted(path for path in folder.glob("[!.]*") if path.is_file())
+            paths = files_without_weights(folder)
         with ThreadPoolExecutor(4) as pool:  # Hashing takes a core for each file.
             return key_of(list(pool.map(remembered_sha256, paths)))

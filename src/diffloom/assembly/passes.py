@@ -87,6 +87,7 @@ class DenoiserPasses:
             self.spec.tuning.dynamic_dims,
             read_together=self.spec.tuning.read_together,
             is_required=self.must_compile,
+            is_whole=not self.plan.is_derived,
         )
 
     def offload(self) -> None:
@@ -123,7 +124,7 @@ class DenoiserPasses:
         """
         interface = self.spec.interface
         group = self.mesh.data if interface.branches == "calls" else self.mesh.batch
-        if group.size > 1:
+        if group.size > 1 and interface.is_divisible:
             self._wrappers.append(SplitBatch(interface, group))
         if self.mesh.replica.size > 1:
             self._wrappers.append(FollowLead(interface, self.mesh.replica))

@@ -212,7 +212,8 @@ class Assembly:
             raise DiffloomError(_CLOSED)
         self.model.pipeline_class(task)  # An unknown task must raise before any weight is loaded.
         pipeline = self.model.pipeline_of(self._components, task)
-        sample_noise_in_fp32(pipeline)
+        if not self.model.family.is_derived:
+            sample_noise_in_fp32(pipeline)
         self.model.family.pipelines.tune(pipeline)
         reads_weights = (prompt_syntax or self.options.prompt_syntax) == "a1111"
         PromptReader(
@@ -306,8 +307,8 @@ class Assembly:
             if spec.name in self._networks:
                 self._apply_passes(spec)
             elif (given := components.get(spec.name)) is not None and not is_wrapped(given, "forward"):
-                spec.interface.wrap(given, [Cast(spec.interface, given)])
-        for name in self.model.source.controlnets:
+                spec.interface.wrap(given, [] if self.plan.is_derived else [Cast(spec.interface, given)])
+        for name in () if self.plan.is_derived else self.model.source.controlnets:
             if name in self._networks:
                 self.model.family.controlnet.set_attention(components[name], self._attend)
             cast_at_controlnet(components[name], self.model.family.denoiser.interface)

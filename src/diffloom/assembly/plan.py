@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from diffloom.assembly.model import Model
+from diffloom.assembly.validation import check_derived
 from diffloom.errors import InputError
 from diffloom.io.logs import log
 from diffloom.layers.formats.base import Quantization
@@ -58,6 +59,8 @@ class Plan:
     engine: str = "auto"
     step_cache: float | None = None
     """The step cache's threshold, or None for no step cache."""
+    is_derived: bool = False
+    """Whether the model has no family, so that its denoiser must get exactly what the pipeline gives it."""
     is_server: bool = False
     """Whether the pipeline calls of several requests share the denoiser's runs."""
     has_room_for_graphs: bool = False
@@ -88,8 +91,8 @@ class Plan:
             "per_prompt_loras": True,
             "split_stages": self.split.stages > 1 and not is_onnx,
             "split_batch": self.split.ranks > 1,
-            "cast": True,
-            "text_cache": not (is_onnx or self.engine == "compile" or self.uses_graphs),
+            "cast": not self.is_derived,
+            "text_cache": not (is_onnx or self.engine == "compile" or self.uses_graphs or self.is_derived),
             "family": True,
             "batch_requests": self.is_server,
             "step_cache": bool(self.step_cache),
@@ -124,14 +127,15 @@ class Plan:
         """
         wants_graphs = self.engine == "compile" or (self.engine == "auto" and is_single_job)
         uses_graphs = self.has_room_for_graphs if is_server else wants_graphs and can_record
-        return replace(self, is_server=is_server, uses_graphs=uses_graphs)
+        return replace(self, is_server=is_server, uses_graphs=uses_graphs and not self.is_derived)
 
 
-def for_device(options: LoadOptions, kind: str, matmul_formats: Collection[str]) -> LoadOptions:
+def for_device(options: LoadOptions, model: Model, kind: str, matmul_formats: Collection[str]) -> LoadOptions:
     """Return the options adjusted for a device, with `fast` expanded into quantization and step caching.
 
     Warn or raise if the device has no matmuls in the format that `quantize` names.
     """
+    check_derived(model, options)
     if options.quantize and options.quantize not in matmul_formats:
         if reason := Quantization(options.quantize).format.error_without_matmuls:
             raise InputError.about(
@@ -149,7 +153,7 @@ def for_device(options: LoadOptions, kind: str, matmul_formats: Collection[str])
         return options
     # On an accelerator, the planner decides whether quantizing pays.
     fast_format = "int8" if kind == "cpu" and matmul_formats and not options.offload else None
-    step_cache = FAST_STEP_CACHE if options.step_cache is None else options.step_cache
+    step_cache = FAST_STEP_CACHE if options.step_cache is None and not model.family.is_derived else options.step_cache
     return replace(options, quantize=options.quantize or fast_format, step_cache=step_cache)
 
 
@@ -176,7 +180,7 @@ def resident_plan(
             by_block=kind != "cpu" or is_compiled,
             native=frozenset(matmul_formats if options.fast and kind != "cpu" and name in model.denoisers else ()),
         )
-    return Plan(components, options.split or Split(), options.engine, options.step_cache)
+    return Plan(components, options.split or Split(), options.engine, options.step_cache, model.family.is_derived)
 
 
 @dataclass(frozen=True)

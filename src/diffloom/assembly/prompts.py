@@ -52,14 +52,14 @@ class PromptReader:
 
     def install(self) -> None:
         """Make the pipeline encode its prompts through this reader, and reset tagged LoRAs as each call starts."""
-        if is_modular(self.pipeline):
+        if is_modular(self.pipeline) or self.model.family.is_derived:
             wrap_call(self.pipeline, self._read_call)
         else:
             wrap_present(self.pipeline, ["check_inputs"], self._start_call)
             wrap(self.pipeline, "encode_prompt", self)
 
     def _read_call(self, call: Callable[..., object], /, *args: object, **kwargs: object) -> object:
-        """Read the prompts as a call starts, in a pipeline that has no `encode_prompt` to wrap."""
+        """Read the prompts as a call starts, in a pipeline whose `encode_prompt` is unknown or missing."""
         given = named_arguments(self.pipeline, args, kwargs)
         if not calls.in_declared_call():
             self.tags.switch_to(self.pipeline, [])

@@ -71,6 +71,13 @@ def make_scheduler(
     The `preset` fills in whichever of the name, the spacing and the shift are not given. `stored_changes` override
     the model's scheduler config, as when training has changed the prediction type.
     """
+    if model.family.is_derived:
+        if name or spacing or shift:
+            raise InputError.about(
+                "{title} has no family in diffloom, so it runs only its own scheduler; leave out $scheduler and $shift",
+                title=model.family.title,
+            )
+        return model.load_helper("scheduler")
     preset = preset or FewStepSettings()
     name, spacing, shift = scheduler_choice(preset, name, spacing, shift)
     changes = {"prediction_type": preset.prediction_type} if preset.prediction_type else {}
@@ -260,7 +267,7 @@ def check_steps(model: Model, scheduler: Scheduler, steps: int) -> None:
             "use $steps 2 or more, or set $shift",
             title=model.family.title,
         )
-    if model.family.flow:
+    if model.family.flow or model.family.is_derived:
         return
     trial = copy.deepcopy(scheduler)
     sample = torch.ones(1, 1, 1, 1)

@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from diffloom.assembly.arguments import runs_both_branches
-from diffloom.errors import InputError, nearest
+from diffloom.errors import InputError, field_named, nearest
+from diffloom.io.logs import log
 from diffloom.options import OPTION_NAMES, LoadOptions, Split
 from diffloom.runtime.pipelines import constructor_names
 from diffloom.split.stages import balanced_cuts, check_cuts
@@ -47,6 +48,23 @@ def check_clip_skip(model: "Model", number: int | None) -> None:
         )
 
 
+def check_derived(model: "Model", options: LoadOptions) -> None:
+    """Refuse the options that need a family, for a model that has none, and say what else it lacks."""
+    family: Any = model.family
+    if not family.is_derived:
+        return
+    for name in ("scheduler", "spacing", "shift", "step_cache", "attention_slice", "attention_backend"):
+        if getattr(options, name):
+            raise InputError.about(
+                "{title} has no family in diffloom, so it cannot take {field}; leave it out",
+                title=family.title,
+                field=field_named(name),
+            )
+    if options.vae_tiling:
+        model.require_tiling()
+    log.info("%s", family.lacks)
+
+
 def check_components(model: "Model", options: LoadOptions, given: Mapping[str, object]) -> None:
     """Raise if a keyword of `load` is unknown, or if a loaded component conflicts with an option."""
     classes = map(model.pipeline_class, model.tasks)
@@ -84,7 +102,7 @@ def split_error(split: Split, reason: str, **changes: int) -> InputError:
 
 def check_sampling(model: "Model", split: Split, sampling: "Sampling") -> None:
     """Raise if the sampling settings do not allow the requested CFG parallelism or sequence parallelism."""
-    if split.cfg == 2 and not runs_both_branches(model, sampling):
+    if split.cfg == 2 and not model.family.is_derived and not runs_both_branches(model, sampling):
         raise split_error(
             split, "without guidance there is one branch, so cfg has nothing to divide", cfg=1, data=split.data * 2
         )

@@ -3,7 +3,6 @@
 import importlib.util
 from dataclasses import replace
 
-from diffloom.errors import InputError
 from diffloom.families import chroma, flux, flux2, klein, krea, qwen_image, sana, sd, sdxl, wan, z_image
 from diffloom.families.plugins import add_plugins
 from diffloom.families.presets import PRESETS
@@ -32,10 +31,7 @@ BROKEN_PLUGINS = add_plugins(FAMILIES)
 """The reason why each plug-in that could not be loaded was left out, by its name."""
 
 
-def family_of(model: str, index: Config) -> ModelSpec:
-    """Return the family whose pipelines include the class in a model's `model_index.json`, or refuse the model."""
-    for family in FAMILIES.values():
-        if str(index.get("_class_name")) in family.pipelines.names:
-            return family
-    supported = ", ".join(family.pipelines.main_class for family in FAMILIES.values())
-    raise InputError(f"{model} is a {index.get('_class_name')}, which is not supported; use one of {supported}")
+def family_of(index: Config) -> ModelSpec | None:
+    """Return the family whose pipelines include the class in a model's index, or None if the model has no family."""
+    class_name = str(index.get("_class_name"))
+    return next((family for family in FAMILIES.values() if class_name in family.pipelines.names), None)

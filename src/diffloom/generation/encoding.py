@@ -40,7 +40,8 @@ class EncodedAhead:
         self._samplings = samplings
         self._batches = batches
         # With A1111's syntax, the length of a prompt's embeddings depends on the other prompts of the call.
-        self._max_prompts = assembly.prompts_together if assembly.options.prompt_syntax == "plain" else 0
+        is_plain = assembly.options.prompt_syntax == "plain"
+        self._max_prompts = assembly.prompts_together if is_plain and not assembly.model.family.is_derived else 0
         self._device = assembly.world.device
         self._texts: list[str] = []
         self._results: list[Any] = []

@@ -128,7 +128,7 @@ class _BatchGenerator:
             is_unbatched = self._model.task_for(key.inputs.task) in self._model.family.pipelines.unbatched_tasks
             size = 1 if is_unbatched else usual
             if size < min(asked or 1, len(alike)) and not batches:
-                log.info("this model's stock pipeline takes one input image at a time")
+                log.info("this model's stock pipeline is called for one image at a time")
             batches += [alike[start : start + size] for start in range(0, len(alike), size)]
         return batches
 

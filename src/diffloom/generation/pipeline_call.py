@@ -21,7 +21,7 @@ from diffloom.io.logs import log
 from diffloom.media.videos import Sound, Video
 from diffloom.runtime import calls
 from diffloom.runtime.loops import declared
-from diffloom.runtime.pipelines import hide_progress, parts_with, pixels_of
+from diffloom.runtime.pipelines import NOT_FINITE, hide_progress, noise_methods, pixels_of
 from diffloom.runtime.stock import Pipeline
 from diffloom.runtime.wrapping import wrap, wrapped
 from diffloom.spec import CheckerSpec, ModelSpec, Sampling
@@ -66,23 +66,42 @@ def call_pipeline(
     call = calls.Call(generators, adapters, on_step, is_guided=runs_both_branches(model, sampling))
     variation: Any = sampling.variation and Variation(generators, *sampling.variation)
     with declared(pipeline, call), torch.no_grad(), ExitStack() as stack:
-        for part in parts_with(pipeline, "prepare_latents") if variation else ():
-            stack.enter_context(wrapped(part, "prepare_latents", variation))
+        for owner, method in noise_methods(pipeline) if variation else ():
+            stack.enter_context(wrapped(owner, method, variation))
         arguments = call_arguments(family, pipeline, sampling, len(seeds)) | images | text
-        output = pipeline(generator=generators, output_type="np", **arguments)
-    pixels = np.asarray(pixels_of(output))
+        if family.is_derived:
+            output = _call_as_documented(pipeline, generators, arguments)
+        else:
+            output = pipeline(generator=generators, output_type="np", **arguments)
+    results = pixels_of(output) if family.is_derived else _as_images(np.asarray(pixels_of(output)))
     sounds: Sequence[Sound | None] = _sounds_of(family, pipeline, output) or [None] * len(seeds)
-    if not (np.isfinite(pixels).all() and all(np.isfinite(sound.samples).all() for sound in sounds if sound)):
-        raise DiffloomError.about(
-            "the model produced values that are not finite; try $dtype fp32, or a lower guidance or LoRA scale"
-        )
+    if not all(np.isfinite(sound.samples).all() for sound in sounds if sound):
+        raise DiffloomError.about(NOT_FINITE)
     for checker in family.with_role(CheckerSpec):
         for seed in itertools.compress(seeds, getattr(output, checker.verdicts, None) or ()):
             log.warning("the model's safety checker blacked out the image with seed %d", seed)
     if sampling.fps:
-        videos = zip(pixels, sounds, strict=True)
-        return [Video(numpy_to_pil(frames), sampling.fps, sound) for frames, sound in videos]
-    return numpy_to_pil(pixels)
+        return [Video(frames, sampling.fps, sound) for frames, sound in zip(results, sounds, strict=True)]
+    return [result[0] if isinstance(result, list) else result for result in results]
+
+
+def _call_as_documented(pipeline: Pipeline, generators: Sequence[torch.Generator], arguments: dict[str, Any]) -> Any:
+    """Call a pipeline that has no family in the way that all of them support: with one prompt and one generator.
+
+    torch's global generators get the image's seed too, since some pipelines sample from them.
+    """
+    (generator,) = generators
+    (prompt,) = arguments["prompt"]
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(generator.initial_seed())
+        return pipeline(**arguments | {"prompt": prompt}, generator=generator, output_type="pil")
+
+
+def _as_images(pixels: np.ndarray) -> list[Any]:
+    """Convert a pipeline's array to an image, or a list of frames, for each batch entry."""
+    if not np.isfinite(pixels).all():
+        raise DiffloomError.about(NOT_FINITE)
+    return list(map(numpy_to_pil, pixels)) if pixels.ndim == 5 else numpy_to_pil(pixels)
 
 
 def _sounds_of(family: ModelSpec, pipeline: Pipeline, output: Any) -> list[Sound]:
@@ -90,7 +109,7 @@ def _sounds_of(family: ModelSpec, pipeline: Pipeline, output: Any) -> list[Sound
     if family.pipelines.sample_rate is None:
         return []
     rate = family.pipelines.sample_rate(pipeline, output)
-    return [Sound(torch.as_tensor(samples).float().cpu().numpy(), rate) for samples in output.audio]
+    return [Sound(torch.atleast_2d(torch.as_tensor(samples)).float().cpu().numpy(), rate) for samples in output.audio]
 
 
 def generate_images(

@@ -19,6 +19,7 @@ from diffloom.io.amounts import format_amount
 from diffloom.io.logs import log, quiet_libraries
 from diffloom.options import InputFiles, LoadOptions, ModelChoice, Split, parse_size
 from diffloom.planning.capacity import Capacity
+from diffloom.planning.derived_profile import profile_of
 from diffloom.planning.generation import GenerationWorkload
 from diffloom.planning.generation_costs import GenerationSize
 from diffloom.planning.hardware import Hardware, whole_mib
@@ -100,8 +101,8 @@ def plan(
     hardware = Hardware.describe(options.device, options.dtype, ranks, options.max_memory, **figures)
     samplings = samplings_of(model, request).values() if request.hires or request.inputs != InputFiles() else ()
     passes = [call for sampling in samplings for call in sampling.passes]
-    options = for_device(options, hardware.kind, hardware.products + hardware.slower_products)
-    workload = _workload(ModelProfile(model), options, hardware, passes, request)
+    options = for_device(options, model, hardware.kind, hardware.products + hardware.slower_products)
+    workload = _workload(profile_of(model), options, hardware, passes, request)
     estimates = require_fitting(workload)
     plans = [_as_data(workload, estimate) for estimate in estimates]
     return {
@@ -157,7 +158,7 @@ class Plans:
 
     @functools.cached_property
     def _profile(self) -> ModelProfile:
-        return ModelProfile(self._model, self._components)
+        return profile_of(self._model, self._components)
 
     def _workload(self, split: Split | None) -> GenerationWorkload:
         options = replace(self._options, split=split)
@@ -170,8 +171,8 @@ class Plans:
         if self._options.engine == "onnx" or self._components.keys() & self._model.denoisers:
             return False
         autoencoder_folder = self._model.source.folder_of(self._model.family.autoencoder.name)
-        if not (autoencoder_folder / "config.json").is_file():  # The program brings its own, or needs none.
-            return False
+        if self._model.family.autoencoders and not (autoencoder_folder / "config.json").is_file():
+            return False  # The program brings its own, or needs none.
         is_large = any(self._world.ranks.all_gather_object(assembly.weight_bytes > self.hardware.memory / 2))
         return self.hardware.kind != "cpu" or is_large
 

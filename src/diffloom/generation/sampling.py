@@ -216,7 +216,9 @@ def size_note(model: Model, sampling: Sampling) -> Message | None:
     side = min(model.latent_space.native_side, model.preset.side or MAX_SIDE)
     is_composed = sampling.task == "text" or (sampling.strength or 1) > 0.6
     area = sampling.width * sampling.height / side**2
-    least = 1 / 5 if model.family.flow else 1 / 3  # Flow models are trained on small sizes too.
+    least = (
+        1 / 5 if model.family.flow or model.family.is_derived else 1 / 3
+    )  # Flow models are trained on small sizes too.
     if not is_composed or least <= area <= 2.3:
         return None
     can_enlarge = area > 1 and "redraw" in model.tasks
@@ -235,7 +237,7 @@ def _reference_sizes(model: Model, images: InputImages) -> tuple[Size, ...]:
     sizes = [image.size for image in images.references]
     if pipelines.most_references and len(sizes) > pipelines.most_references:
         raise InputError(
-            f"{model.family.title} takes {pipelines.most_references} reference, not {len(sizes)}; "
+            f"{model.family.title} takes at most {pipelines.most_references} reference(s), not {len(sizes)}; "
             "join them into one image"
         )
     for size in sizes:
@@ -244,7 +246,8 @@ def _reference_sizes(model: Model, images: InputImages) -> tuple[Size, ...]:
                 f"a reference is {size[0]}x{size[1]}; give one with sides of {_MIN_REFERENCE_SIDE} or more, "
                 f"and at most {_MAX_REFERENCE_RATIO} times as long as wide"
             )
-    return tuple(pipelines.reference_size(model.source, size) for size in sizes)
+    size_of = (len(sizes) > 1 and pipelines.shared_reference_size) or pipelines.reference_size
+    return tuple(size_of(model.source, size) for size in sizes)
 
 
 def _size_of(model: Model, prompt: Prompt, images: InputImages, references: tuple[Size, ...]) -> Size:

@@ -4,9 +4,10 @@ import logging
 import os
 import re
 import sys
+import threading
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from tqdm import tqdm
@@ -78,6 +79,22 @@ def silenced() -> Iterator[None]:
         yield
     finally:
         console.setLevel(level)
+
+
+@contextmanager
+def libraries_silenced() -> Iterator[None]:
+    """Hide what diffusers and transformers log in this thread, within this context."""
+    thread = threading.get_ident()
+
+    def is_from_other_thread(record: logging.LogRecord) -> bool:
+        return record.thread != thread
+
+    with ExitStack() as afterwards:
+        for name in ("diffusers", "transformers"):
+            for handler in logging.getLogger(name).handlers:
+                handler.addFilter(is_from_other_thread)
+                afterwards.callback(handler.removeFilter, is_from_other_thread)
+        yield
 
 
 def progress_bar(description: str, total: int, *, shown: bool = True, **options: Any) -> tqdm:

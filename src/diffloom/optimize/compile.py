@@ -43,13 +43,13 @@ def _forward(forward: Callable[..., Any], block: nn.Module, args: Any, kwargs: d
 
 
 @functools.cache
-def _compiled(kind: str, dynamic: bool | None, backend: Any) -> Callable[..., Any]:
+def _compiled(kind: str, dynamic: bool | None, backend: Any, is_whole: bool) -> Callable[..., Any]:
     """Return the `torch.compile`d function that runs one kind of block.
 
     Each kind gets its own copy of the function, since torch tracks dynamic sizes by function.
     """
     function = types.FunctionType(_forward.__code__.replace(co_name=f"{kind}_{dynamic}"), globals())
-    return torch.compile(function, fullgraph=True, dynamic=dynamic, backend=backend)
+    return torch.compile(function, fullgraph=is_whole, dynamic=dynamic, backend=backend)
 
 
 class _Twin:
@@ -165,6 +165,7 @@ class CompiledBlocks:
             out, and its blocks are compiled as they are.
         is_required: Whether the user asked for it. If not, a failure to compile is only a warning.
         dynamic: As `torch.compile` takes it.
+        is_whole: Whether a block must become one graph. Otherwise the code that cannot be compiled runs as it is.
     """
 
     def __init__(
@@ -175,9 +176,11 @@ class CompiledBlocks:
         read_together: ReadTogether | None = None,
         is_required: bool,
         dynamic: bool | None = None,
+        is_whole: bool = True,
     ) -> None:
         self._is_required = is_required
         self._dynamic = dynamic
+        self._is_whole = is_whole
         self._lock = Lock()
         self._has_failed = False
         self._said: set[str] = set()
@@ -213,7 +216,7 @@ class CompiledBlocks:
 
     def _call(self, block: _Block, module: nn.Module, args: object, kwargs: object, eager: Callable[[], Any]) -> Any:
         self._say_once(log.info, f"compiling the {type(module).__name__}s; torch caches the result for later runs")
-        graph = _compiled(block.kind, self._dynamic, BACKEND)
+        graph = _compiled(block.kind, self._dynamic, BACKEND, self._is_whole)
         args, kwargs = tree_map_only(Tensor, _with_plain_strides, (args, kwargs))
         block.allow_any_text_length(args, kwargs)
         # With `dynamic=True`, torch takes even constant floats as inputs, and then fails inside autograd functions.

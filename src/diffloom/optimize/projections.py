@@ -73,6 +73,11 @@ class Projection(nn.Module):
         self.stack: Stack | None = None
         self.joined: Layer | None = None
 
+    @property
+    def weight(self) -> Tensor:
+        """The first layer's weight. Some blocks read its dtype."""
+        return self.layers[0].weight
+
     def forward(self, states: Tensor) -> Tensor:
         layer = self.layers[0] if self.joined is None else self.joined
         return layer(states, switched=() if self.stack is None else (self._add_stack,))

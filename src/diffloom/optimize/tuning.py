@@ -49,3 +49,10 @@ def tune_layers(model: Network, device: torch.device, own: Mapping[type, type], 
             activation.__class__ = activations.InPlaceSiLU
     if device.type == "cpu":
         use_plain_layers(model)
+
+
+def tune_linear_layers(model: Network) -> None:
+    """Give a network diffloom's linear layers and nothing else. That is safe whatever the code around them does."""
+    for module in model.modules():
+        if type(module) is nn.Linear:
+            as_layer(module)

@@ -17,7 +17,7 @@ from diffloom.options import LoadOptions, Split
 from diffloom.planning.allowances import allowances_of
 from diffloom.planning.hardware import Hardware
 from diffloom.planning.planner import Estimate
-from diffloom.planning.profile import TRACED_FRAMES, ModelProfile
+from diffloom.planning.profile import ModelProfile
 from diffloom.planning.residency import Footprint, Part, layers_in
 from diffloom.planning.speeds import COMPILING_SECONDS, Fusion, Speeds
 from diffloom.planning.tracing import Trace
@@ -149,7 +149,7 @@ class Estimator:
         """Return the seconds that all networks but the denoiser compute for one batch."""
         job = self._job
         profile = self._profile
-        work: float = self._decoding().total_work * max(1, (job.frames or 1) / TRACED_FRAMES)
+        work = profile.decoding_work(job.width, job.height, job.frames)
         work /= self._split.sequence if profile.family.autoencoder.share_decoding else 1
         work += sum(decoding.total_work for decoding in self._other_decodings.values())
         work += job.encodings * sum(profile.encoding(name).total_work for name in self._encoders)
@@ -161,7 +161,9 @@ class Estimator:
 
     def working_bytes(self) -> tuple[float, float]:
         """Return the bytes of activations that decoding needs, and those that a step needs."""
-        return max(map(self._activations, self._profile.family.autoencoders)), self._activations(self._spec.name)
+        return max(map(self._activations, self._profile.family.autoencoders), default=0), self._activations(
+            self._spec.name
+        )
 
     def _decoding(self) -> Trace:
         return self._profile.decoding(self._job.width, self._job.height, False, self._job.frames)
@@ -171,7 +173,7 @@ class Estimator:
         """How many prompts an offloaded text encoder can encode at once without raising the job's peak memory."""
         if self._options.prompt_syntax != "plain":
             return 1
-        for_one = max((self._activations(name) / self._batch for name in self._encoders), default=1)
+        for_one = max([1, *(self._activations(name) / self._batch for name in self._encoders)])
         return max(1, min(PROMPTS_TOGETHER, int(max(self.working_bytes()) / for_one)))
 
     @property
@@ -265,7 +267,7 @@ class Estimator:
             overhead += self._allowances.adapters * held[self._spec.name].total
         is_mapped = self._hardware.kind == "cpu" and job.is_single_job and vae in held and not offloaded.get(vae)
         if is_mapped and not job.encodes_images:
-            resident -= self._profile.never_paged_in(self._dtype, job.width, job.height)
+            resident -= self._profile.never_paged_in(self._dtype, job.width, job.height, job.frames)
         return self._hardware.idle_bytes + self._profile.given_bytes[self._hardware.kind] + resident + overhead
 
     def _needs(self, held: Mapping[str, Footprint], streamed: Parts) -> dict[str, float]:
@@ -289,7 +291,7 @@ class Estimator:
     @property
     def _can_record(self) -> bool:
         """Whether CUDA graphs are possible, for which each replica must be a single GPU."""
-        return self._hardware.has_graphs and self._split.ranks == self._split.data
+        return self._hardware.has_graphs and self._split.ranks == self._split.data and not self._plan.is_derived
 
     def _keeps_graphs(self, streamed: Parts) -> bool:
         """Return whether a server would keep CUDA graphs from one request to the next."""

@@ -28,6 +28,8 @@ from diffloom.weights.networks import dtype_of_weight, empty_network, tied_keys
 
 TRACED_FRAMES = 9
 """The number of frames at which a video's decoding is traced. A causal autoencoder needs no more memory for more."""
+_MOST_TRACED_TOKENS = 1024
+"""Some encoders take far longer prompts, but do not pad to that length."""
 _CACHED = "share", "storage", "footprint", "encoding", "denoising", "decoding", "other_decodings"
 
 
@@ -143,14 +145,14 @@ class ModelProfile:
         for pair in tied_keys(network).items():
             yield tuple(key.removesuffix(".weight") for key in pair)
 
-    def never_paged_in(self, dtype: torch.dtype, width: int, height: int) -> int:
+    def never_paged_in(self, dtype: torch.dtype, width: int, height: int, frames: int | None) -> int:
         """Return the bytes of the autoencoder that decoding never reads, which a single CPU job leaves on disk."""
         try:
             stored = self.model.files_of(self.vae).dtypes
         except InputError:  # The planner may have only the configs.
             return 0
         dtype = self.model.dtype_of(self.vae, dtype)
-        used = self.decoding(width, height, False).outputs
+        used = self.decoding(width, height, False, frames).outputs
         return sum(
             layer.weight.numel() * dtype.itemsize
             for path, layer in offloadable(self.share(self.vae, 1).network).items()
@@ -162,7 +164,7 @@ class ModelProfile:
         network = self.share(name, 1).network
         encoder = self.family.component(name)
         assert isinstance(encoder, TextEncoderSpec)
-        length = encoder.most_tokens or network.config.max_position_embeddings
+        length = min(encoder.most_tokens or network.config.max_position_embeddings, _MOST_TRACED_TOKENS)
         tokens = torch.zeros(1, length + encoder.preamble_tokens, dtype=torch.int64, device="meta")
         if encoder.unread:  # Once tuned, it computes only the layers that are read.
             encoder.tune(network, self.model.source.index)
@@ -187,6 +189,10 @@ class ModelProfile:
         frames = min(frames or self.model.latent_space.native_frames, TRACED_FRAMES)
         most = self.family.autoencoder.tile_side(self.share(self.vae, 1).network) if in_tiles else MAX_SIDE
         return self._decode(self.vae, self.model.latent_space.shape(min(width, most), min(height, most), frames))
+
+    def decoding_work(self, width: int, height: int, frames: int | None) -> float:
+        """Return the floating-point operations of decoding a whole image or video."""
+        return self.decoding(width, height, False, frames).total_work * max(1, (frames or 1) / TRACED_FRAMES)
 
     def other_decodings(self, width: int, height: int, frames: int | None) -> dict[str, Trace]:
         """Count the operations and activations of decoding further outputs, such as audio, by autoencoder name."""

@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from diffloom.optimize.portable import use_plain_layers
+from diffloom.runtime.hollow import storage_of
 from diffloom.runtime.stock import Network
 
 
@@ -46,7 +47,11 @@ class _Attention(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        output = torch.empty_like(query)
+        output = (
+            torch.empty_like(query)
+            if query.shape[-1] == value.shape[-1]
+            else query.new_empty(*query.shape[:-1], value.shape[-1])
+        )
         ctx.save_for_backward(query, key, value, output)
         return output
 
@@ -63,15 +68,15 @@ class _Counting(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if function is F.scaled_dot_product_attention:
-            query, key, value = args[:3] or (kwargs["query"], kwargs["key"], kwargs["value"])
+            query, key, value = *args[:3], *(kwargs[name] for name in ("query", "key", "value")[len(args) :])
             self._found.attention_work += 4 * query.numel() * key.shape[-2]
             return self.count(_Attention.apply(query, key, value))
         return self.count(function(*args, **kwargs))
 
     def count(self, result: object) -> Any:
         """Count a new tensor for as long as its storage lives, and return it."""
-        if isinstance(result, Tensor) and id(result.untyped_storage()) not in self._known:
-            storage = result.untyped_storage()
+        if isinstance(result, Tensor) and id(storage_of(result)) not in self._known:
+            storage = storage_of(result)
             size = self.size_of(result)
             self._known.add(id(storage))
             self.alive += size
@@ -80,7 +85,7 @@ class _Counting(TorchFunctionMode):
         return result
 
     def size_of(self, tensor: Tensor) -> int:
-        return tensor.untyped_storage().nbytes() // tensor.element_size()
+        return storage_of(tensor).nbytes() // tensor.element_size()
 
     def _forget(self, storage: int, size: int) -> None:
         self._known.remove(storage)
@@ -121,10 +126,17 @@ def trace(
     `run` makes the call. The network is moved to the meta device for good. With autocast, the network and its inputs
     must be in bf16.
     """
+    use_plain_layers(nn.Module.to(network, "meta"))
+    return count(network, run, with_gradients=with_gradients, in_autocast=in_autocast)[0]
+
+
+def count(
+    network: nn.Module, run: Callable[[], object], *, with_gradients: bool = False, in_autocast: bool = False
+) -> tuple[Trace, Any]:
+    """Run a network whose weights are hollow or on the meta device, and return what was counted and its result."""
     found = Trace()
     names = {module: name for name, module in network.named_modules()}
-    use_plain_layers(nn.Module.to(network, "meta"))
-    weights = {id(parameter.untyped_storage()) for parameter in network.parameters()}
+    weights = {id(storage_of(parameter)) for parameter in network.parameters()}
     counting = _CountingInAutocast(found, weights) if in_autocast else _Counting(found, weights)
 
     def enter(module: Network, args: object) -> None:
@@ -154,5 +166,4 @@ def trace(
         with counting:
             result = run()
         found.kept = counting.alive
-        del result
-    return found
+    return found, result

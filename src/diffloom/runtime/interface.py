@@ -61,6 +61,11 @@ class DenoiserInterface:
     """The number of tensors that the denoiser predicts, such as 2 for a video and its sound."""
 
     @property
+    def is_divisible(self) -> bool:
+        """Whether the denoiser can run on some of a batch's entries."""
+        return True
+
+    @property
     def activations(self) -> tuple[str, ...]:
         """The names of the denoiser's arguments that are cast to its dtype."""
         return self.latents, self.text, *self.embeddings, *self.control
@@ -77,6 +82,10 @@ class DenoiserInterface:
     def as_batch(self, latents: Any) -> Tensor:
         """Return latents or a prediction as one tensor, even if the denoiser uses lists."""
         return torch.stack(latents) if self.rows_are_lists else latents
+
+    def map_noisy(self, function: Callable[[Tensor], Tensor], inputs: Inputs) -> Inputs:
+        """Return a denoiser's arguments with a function applied to the tensors that depend on the noise."""
+        return map_inputs(function, inputs, (self.latents, *self.control))
 
     def predict_rows(self, forward: Forward, inputs: Inputs, rows: range) -> Prediction:
         """Run the denoiser on only this range of the batch's entries."""
@@ -112,13 +121,16 @@ class DenoiserInterface:
         """Run the wrapped denoiser on a dict of named arguments, and return its prediction as diffusers does."""
         inputs = dict(zip(names, args, strict=False)) | kwargs
         return_dict = inputs.pop("return_dict", True)
-        if torch.compiler.is_compiling():
-            prediction = forward(inputs)
-        else:
-            with denoising(inputs[self.latents], stacks_branches=self.branches == "batch"):
-                prediction = forward(inputs)
+        prediction = self._predict(forward, inputs)
         results = prediction if self.predictions > 1 else (list(prediction) if self.rows_are_lists else prediction,)
         return self.output(*results) if return_dict else results
+
+    def _predict(self, forward: Forward, inputs: Inputs) -> Prediction:
+        """Run the wrappers and the denoiser, as a part of the pipeline call that is running."""
+        if torch.compiler.is_compiling():
+            return forward(inputs)
+        with denoising(inputs[self.latents], stacks_branches=self.branches == "batch"):
+            return forward(inputs)
 
     def _call_stock(self, forward: Callable[..., Any], inputs: Inputs) -> Prediction:
         results = forward(**inputs, return_dict=False)

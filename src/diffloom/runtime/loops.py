@@ -73,8 +73,11 @@ def denoising(latents: Tensor | list[Tensor], *, stacks_branches: bool, takes_a_
 def _begin_loop(call: calls.Call, pipeline: Pipeline) -> None:
     """Start to count the steps of the pipeline's scheduler, which may be one that the user has swapped in."""
     scheduler = pipeline.scheduler
-    # img2img runs only part of the scheduler's timesteps, and the pipeline says how many.
-    call.loop = calls.Loop(getattr(pipeline, "num_timesteps", None) or len(scheduler.timesteps))
+    # img2img runs only part of the scheduler's timesteps. A classic pipeline says how many, and a modular one's
+    # scheduler where they begin.
+    skipped = (getattr(scheduler, "begin_index", None) or 0) if is_modular(pipeline) else 0
+    timesteps = getattr(scheduler, "timesteps", [0])  # A pipeline that is made of others may never use its own.
+    call.loop = calls.Loop(getattr(pipeline, "num_timesteps", None) or len(timesteps) - skipped)
     _LATEST_CALLS[id(scheduler)] = call
     wrappers = getattr(scheduler.step, "wrappers", ())
     if not any(getattr(wrapper, "func", None) is _step_scheduler for wrapper in wrappers):

@@ -5,6 +5,7 @@ import inspect
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+from diffloom.io.logs import libraries_silenced
 from diffloom.runtime.stock import Config, Pipeline
 from diffloom.runtime.wrapping import wrap
 
@@ -14,6 +15,7 @@ BLOCKS_KEY = "_blocks_class_name"
 """The key of a modular pipeline's index that names its blocks."""
 ON_FROM_PIPE = "_diffloom_on_from_pipe"
 """The attribute for a function that gets each pipeline that `from_pipe` makes of one whose call is wrapped."""
+NOT_FINITE = "the model produced values that are not finite; try $dtype fp32, or a lower guidance or LoRA scale"
 _CALL = "_diffloom_call"
 
 
@@ -31,10 +33,12 @@ def build_pipeline(cls: Any, index: Config, components: Mapping[str, object]) ->
     """Build a stock pipeline from loaded components and the settings in a model's index. Other components are None."""
     settings = {name: value for name, value in index.items() if not is_component(value)}
     if is_modular(cls):
-        pipeline = cls(modular_config_dict={BLOCKS_KEY: cls.default_blocks_name} | settings)
-        pipeline.update_components(
-            **{name: components[name] for name in pipeline.component_names if name in components}
-        )
+        with libraries_silenced():  # diffusers would warn of each guider, every time.
+            pipeline = cls(modular_config_dict={BLOCKS_KEY: cls.default_blocks_name} | settings)
+            pipeline._blocks = pipeline.blocks  # That is a copy. Some blocks are shared by all pipelines of a class.
+            pipeline.update_components(
+                **{name: components[name] for name in pipeline.component_names if name in components}
+            )
         if _has_guider(pipeline):
             wrap_call(pipeline, functools.partial(_with_guidance, pipeline))
         return pipeline
@@ -93,7 +97,8 @@ def _with_guidance(pipeline: Pipeline, call: Callable[..., object], /, *args: ob
     guider = pipeline.guider
     if scale in (None, _guidance_of(guider)):
         return call(*args, **kwargs)
-    pipeline.guider = guider.new(guidance_scale=max(scale, guidance_is_off_at(guider)), enabled=True)
+    with libraries_silenced():
+        pipeline.guider = guider.new(guidance_scale=max(scale, guidance_is_off_at(guider)), enabled=True)
     try:
         return call(*args, **kwargs)
     finally:
@@ -111,6 +116,20 @@ def parts_with(pipeline: Pipeline, method: str) -> list[Any]:
     """List the objects that have a method such as `prepare_latents`: a classic pipeline, or a modular one's blocks."""
     parts = blocks_in(pipeline._blocks) if is_modular(pipeline) else [pipeline]
     return [part for part in parts if hasattr(part, method)]
+
+
+def noise_methods(pipeline: Pipeline) -> list[tuple[Any, str]]:
+    """List the methods that sample a pipeline's initial noise, each as its owner and its name, ready to be wrapped.
+
+    In a modular pipeline they are the calls of the blocks that prepare latents, not all of which have that method.
+    """
+    if not is_modular(pipeline):
+        return [(part, "prepare_latents") for part in parts_with(pipeline, "prepare_latents")]
+    steps = [block for block in blocks_in(pipeline._blocks) if not block.sub_blocks]
+    makers = [block for block in steps if "PrepareLatents" in type(block).__name__ or hasattr(block, "prepare_latents")]
+    for block in makers:
+        wrap_call(block)
+    return [(block, _CALL) for block in makers]
 
 
 def hide_progress(pipeline: Pipeline) -> None:
@@ -135,12 +154,12 @@ def pixels_of(output: Any) -> Any:
     return output_named(output, "videos", "frames", "images", "video", "image")
 
 
-def wrap_call(pipeline: Pipeline, wrapper: Callable[..., object]) -> None:
-    """Put a wrapper around one pipeline's calls. That needs a subclass, as Python finds `__call__` on the class."""
+def wrap_call(pipeline: Pipeline, *wrappers: Callable[..., object]) -> None:
+    """Put wrappers around one pipeline's calls. That needs a subclass, as Python finds `__call__` on the class."""
     if not hasattr(type(pipeline), _CALL):
         stock: Any = type(pipeline)
         pipeline.__class__ = _wrappable(stock)
-    wrap(pipeline, _CALL, wrapper)
+    wrap(pipeline, _CALL, *wrappers)
 
 
 @functools.cache

@@ -3,9 +3,9 @@
 import functools
 import pkgutil
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
-from typing import Literal, TypeVar
+from typing import ClassVar, Literal, TypeVar
 
 import torch
 
@@ -21,6 +21,7 @@ from diffloom.spec.components import (
     TextEncoderSpec,
 )
 from diffloom.spec.denoiser import DenoiserSpec
+from diffloom.spec.parts.autoencoders import SHIFTED_VAE
 from diffloom.spec.pipelines import PipelineSpec
 from diffloom.weights.few_step_settings import FewStepSettings
 from diffloom.weights.loose import LooseFile
@@ -106,6 +107,9 @@ class LatentSpec:
 class ModelSpec:
     """The description of a family of models, with all that diffloom needs to generate, train and serve with them."""
 
+    is_derived: ClassVar[bool] = False
+    """Whether the spec was derived for one model that has no family."""
+
     title: str
     """The family's name in messages, such as "FLUX.1". No other family may have the same."""
     components: tuple[ComponentSpec, ...]
@@ -134,6 +138,8 @@ class ModelSpec:
     """Loaders, by component name, for further components without weights, or those that their class cannot load."""
     tuned_layers: Mapping[type, type] = field(default_factory=dict)
     """For each class of stock module, a faster subclass that replaces it on a CPU."""
+    untuned: Collection[str] = ()
+    """The networks in which only linear layers are made faster, since their code may rely on stock memory layouts."""
     why_no_onnx: str | None = None
     """The reason, for the user, why the denoiser cannot be exported to ONNX. None means that it can be."""
 
@@ -181,8 +187,11 @@ class ModelSpec:
 
     @functools.cached_property
     def autoencoder(self) -> AutoencoderSpec:
-        """The spec of the main stream's autoencoder, which decodes the image or video."""
-        return self.with_role(AutoencoderSpec)[0]
+        """The spec of the main stream's autoencoder, which decodes the image or video.
+
+        For a model that works on pixels, it describes a component that the model does not have.
+        """
+        return next(iter(self.with_role(AutoencoderSpec)), SHIFTED_VAE)
 
     @functools.cached_property
     def autoencoders(self) -> dict[str, AutoencoderSpec]:

@@ -131,6 +131,8 @@ class PipelineSpec:
     """The largest number of reference images that an edit takes. None means any number."""
     reference_size: Callable[[Source, tuple[int, int]], tuple[int, int]] = lambda source, size: size
     """`(source, size)`: Return the width and height to which the pipeline resizes a reference image of this size."""
+    shared_reference_size: Callable[[Source, tuple[int, int]], tuple[int, int]] | None = None
+    """`(source, size)`: Replaces `reference_size` when an edit has several references, if that changes their size."""
     largest_areas: Mapping[str, int] = field(default_factory=dict)
     """For each task that has a limit, the number of pixels above which the pipeline would shrink an image."""
     unbatched_tasks: tuple[str, ...] = ()

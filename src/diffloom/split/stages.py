@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from diffloom.errors import InputError, nearest
+from diffloom.errors import DiffloomError, InputError, nearest
 from diffloom.runtime.interface import DenoiserInterface, Forward, Inputs, Prediction
 from diffloom.runtime.wrapping import wrap
 from diffloom.split.group import Group
@@ -33,8 +33,8 @@ class Block:
     """The block's number of multiplications for one image of the model's native size."""
     stand_in: Callable[..., Any]
     """Returns a placeholder shaped like the module's output, given the module and its arguments."""
-    skips_to: str | None = None
-    """The name of a later block that also reads the output, through a skip connection."""
+    skips_to: str | tuple[str, ...] | None = None
+    """The later block or blocks that also read the output, through skip connections."""
     may_start_stage: bool = True
     may_be_skipped: bool = True
     """Whether the step cache may skip this block. The blocks that it may skip must be consecutive."""
@@ -97,7 +97,8 @@ def reading_stages(layers: Sequence[Block], cuts: Collection[str]) -> dict[str, 
     stage_of = stage_of_layers(layers, cuts)
     readers = {}
     for layer, following in itertools.zip_longest(layers, layers[1:]):
-        stages = {stage_of[name] for name in (following and following.name, layer.skips_to) if name}
+        later = [layer.skips_to] if isinstance(layer.skips_to, str) else layer.skips_to or ()
+        stages = {stage_of[name] for name in (following and following.name, *later) if name}
         readers[layer.name] = sorted(stages - {stage_of[layer.name]})
     return readers
 
@@ -121,14 +122,32 @@ class Stages:
         for layer in layers:
             module = denoiser.get_submodule(layer.name)
             if stage_of[layer.name] == group.index:
-                wrap(module, "forward", functools.partial(self._send, readers[layer.name]))
+                wrap(module, "forward", functools.partial(self._send, layer, module, readers[layer.name]))
             else:
                 source = stage_of[layer.name] if group.index in readers[layer.name] else None
                 wrap(module, "forward", functools.partial(self._stand_in, layer, module, source))
 
-    def _send(self, to: list[int], forward: Callable[..., object], /, *args: object, **kwargs: object) -> object:
+    def _send(
+        self,
+        layer: Block,
+        module: nn.Module,
+        to: list[int],
+        forward: Callable[..., object],
+        /,
+        *args: object,
+        **kwargs: object,
+    ) -> object:
         output = forward(*args, **kwargs)
-        self._in_flight += [self._group.start_sending(tensor, stage) for stage in to for tensor in tree_leaves(output)]
+        if not to:
+            return output
+        # The receivers expect the shapes and the dtypes of the stand-in.
+        expected = filter(torch.is_tensor, tree_leaves(layer.stand_in(module, *args, **kwargs)))
+        for tensor, like in zip(filter(torch.is_tensor, tree_leaves(output)), expected, strict=True):
+            if tensor.shape != like.shape:
+                raise DiffloomError(
+                    f"the output of {layer.name} has an unforeseen shape; run this model without stages"
+                )
+            self._in_flight += [self._group.start_sending(tensor.to(like.dtype), stage) for stage in to]
         return output
 
     def _stand_in(

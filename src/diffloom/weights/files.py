@@ -174,6 +174,12 @@ class WeightFiles:
         return self._mappings[path].get_tensor(key)
 
 
+def files_without_weights(folder: Path) -> list[Path]:
+    """List the files of a tokenizer or a scheduler. A tokenizer may share its folder with a network's weights."""
+    files = (path for path in folder.glob("[!.]*") if path.is_file())
+    return sorted(path for path in files if ".safetensors" not in path.suffixes)
+
+
 def stored_variants(folder: Path) -> dict[str | None, Path]:
     """Return the weight file or index of each variant in a folder. An index is preferred, as it is by diffusers."""
     matches = ((path, _WEIGHT_FILE.fullmatch(path.name)) for path in sorted(folder.glob("*")))

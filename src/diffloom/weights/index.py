@@ -10,8 +10,9 @@ from typing import Any
 
 from diffloom.errors import InputError
 from diffloom.io import hub
-from diffloom.io.storage import read_json, write_json
-from diffloom.runtime.pipelines import BLOCKS_KEY, is_component
+from diffloom.io.cache import cached
+from diffloom.io.storage import cache_folder, key_of, read_json, write_json
+from diffloom.runtime.pipelines import BLOCKS_KEY, build_pipeline, is_component, is_modular
 from diffloom.runtime.stock import Config
 
 INDEX_NAME = "model_index.json"
@@ -102,6 +103,21 @@ def components_in(index: Config) -> list[str]:
 def without_unused(index: Config, used: Collection[str]) -> dict[str, Any]:
     """Return an index in which only the `used` components have a class."""
     return {**index, **{name: [None, None] for name in components_in(index) if name not in used}}
+
+
+def default_scheduler(index: Config) -> tuple[list[str], Path] | None:
+    """Return the [library, class] and a config folder for the scheduler that a modular pipeline's blocks create.
+
+    Return None if they create none, as the model must then have its own.
+    """
+    import diffusers
+
+    cls = getattr(diffusers, str(index.get("_class_name")), None)
+    scheduler = getattr(build_pipeline(cls, index, {}), "scheduler", None) if is_modular(cls) else None
+    if scheduler is None:
+        return None
+    folder = cached(cache_folder() / "schedulers" / key_of(scheduler.to_json_string()), scheduler.save_config)
+    return ["diffusers", type(scheduler).__name__], folder
 
 
 def write_index(folder: Path, index: Config) -> None:

@@ -26,7 +26,7 @@ from diffloom.layers.formats.half import Half
 from diffloom.runtime.stock import Network, Shapes
 from diffloom.weights.files import WeightFiles
 from diffloom.weights.shards import recorded_slices
-from diffloom.weights.source import Source, without_quantization
+from diffloom.weights.source import GENERATION_CONFIG, Source, without_quantization
 
 _DORA_ON_SHARDS = (
     "a DoRA, GLoRA or OFT needs whole weights, and this model is sharded; merge it in with `diffloom shard --lora FILE`"
@@ -71,6 +71,8 @@ def empty_network(source: Source, name: str) -> Network:
             network = cls.from_config(config) if is_diffusers else cls(cls.config_class.from_dict(config))
     except (TypeError, ValueError, KeyError, RuntimeError) as error:
         raise InputError(f"{path} is not a valid config for {cls.__name__} ({error}); restore it") from None
+    if (source.folder_of(name) / GENERATION_CONFIG).is_file() and hasattr(network, "generation_config"):
+        network.generation_config = type(network.generation_config).from_pretrained(source.folder_of(name))
     for key, parameter in network.named_parameters(remove_duplicate=False):
         if not parameter.is_meta:
             assign(network, key, parameter.to("meta"))

@@ -21,8 +21,9 @@ from diffloom.layers.formats.fp8 import Fp8
 from diffloom.loras.experts import EXPERTS, expert_in, identifying_name, partner_of
 from diffloom.runtime.pipelines import is_component
 from diffloom.runtime.stock import Config
-from diffloom.weights.files import read_tensors, stored_variants, write_weights
+from diffloom.weights.files import files_without_weights, read_tensors, stored_variants, write_weights
 from diffloom.weights.index import (
+    components_elsewhere,
     components_in,
     fetch_index,
     index_file,
@@ -109,19 +110,20 @@ def open_checkpoint(
     layout = recognise(index)
     entries = [name for name, entry in index.items() if is_component(entry)]
     names = [name for name in entries if name in layout.components and all(index[name])]
-    networks = [name for name in names if (configs / name / "config.json").exists()]
+    folders = {name: configs / name for name in names} | components_elsewhere(configs, names, None, weights=False)
+    networks = [name for name in names if (folders[name] / "config.json").exists() and not _reads_text(index[name])]
     index |= {name: [None, None] for name in entries if name not in names} | dict(layout.settings)
     changes = scheduler_changes(file, configs / "scheduler" / _SCHEDULER_NAME)
     copied = [
-        config
+        (name, config)
         for name in names
-        for config in sorted((configs / name).glob("config.json" if name in networks else "[!.]*"))
+        for config in ([folders[name] / "config.json"] if name in networks else files_without_weights(folders[name]))
     ]
 
     def copy_configs(folder: Path) -> None:
         write_index(folder, index)
-        for config in copied:
-            copy_file(config, folder / config.relative_to(configs))
+        for name, config in copied:
+            copy_file(config, folder / name / config.name)
         if changes:
             scheduler = folder / "scheduler" / _SCHEDULER_NAME
             write_json(scheduler, read_json(scheduler) | changes)
@@ -135,17 +137,23 @@ def open_checkpoint(
     if lacking := [name for name in found if name not in parts]:
         log.info("%s has no %s; using that of %s", path, ", ".join(lacking), base)
         source = hub.local_path(base) or fetch_model(base, None, [None], recognise, {*entries} - {*lacking})[0]
+        in_base = {name: source / name for name in lacking} | components_elsewhere(source, lacking, None, weights=True)
         for name in lacking:
-            if not stored_variants(source / name):
+            if not stored_variants(in_base[name]):
                 raise InputError.about(
                     "neither {path} nor {base} has a {name}; give one with $part {name}=FILE",
                     path=path,
                     base=base,
                     name=name,
                 )
-            parts[name] = source / name
-    key = key_of(index, changes, [(config.parent.name, config.name, remembered_sha256(config)) for config in copied])
+            parts[name] = in_base[name]
+    key = key_of(index, changes, [(name, config.name, remembered_sha256(config)) for name, config in copied])
     return cached(cache_folder() / _CACHE / key, copy_configs), parts
+
+
+def _reads_text(entry: Sequence[str]) -> bool:
+    """Return whether an index's entry is a tokenizer or a processor, which may share a text encoder's folder."""
+    return "Tokenizer" in entry[1] or "Processor" in entry[1]
 
 
 def _other_expert(path: Path, experts: Sequence[str], without: Collection[str]) -> dict[str, LooseFile]:

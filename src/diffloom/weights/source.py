@@ -16,6 +16,7 @@ from diffloom.weights.files import WeightFiles, stored_variants
 from diffloom.weights.index import (
     components_elsewhere,
     components_in,
+    default_scheduler,
     fetch_index,
     index_file,
     index_in,
@@ -48,6 +49,8 @@ _REPLACED_CLASSES = {
 CONTROLNET = "controlnet"
 """The component name of the first ControlNet. Further ones have a number after it."""
 SCHEDULER = "scheduler"
+GENERATION_CONFIG = "generation_config.json"
+"""The file with a language model's settings for generating tokens, which some pipelines do."""
 
 
 def without_quantization(config: dict[str, Any]) -> dict[str, Any]:
@@ -118,6 +121,8 @@ class Source:
             index = without_unused(index, layout.components)
             wanted_parts = {*components_in(index)} - without - parts.keys()
             parts |= components_elsewhere(folder, wanted_parts, choice.variant, weights=weights)
+            if SCHEDULER not in components_in(index) and (scheduler_of_blocks := default_scheduler(index)):
+                index[SCHEDULER], parts[SCHEDULER] = scheduler_of_blocks
         source = cls(choice, folder, index, Shards.open(folder), parts)
         parts |= {name: source._find_part(name, place, layout) for name, place in choice.replaced.items()}
         for name, place in choice.replaced.items():
@@ -187,7 +192,7 @@ class Source:
 
     def library_of(self, name: str) -> str:
         """Return the library, `diffusers` or `transformers`, whose file layout a component uses."""
-        return "diffusers" if self.index[name][0] == "diffusers" else "transformers"
+        return "diffusers" if hasattr(self.class_of(name), "config_name") else "transformers"
 
     def class_of(self, name: str) -> Any:
         """Return a component's class from diffusers or transformers. Code in a model's folder is refused."""
@@ -235,6 +240,8 @@ class Source:
             write_json(folder / path.name, without_quantization(read_json(path)))
         else:
             shutil.copyfile(path, folder / path.name)
+        if path.with_name(GENERATION_CONFIG).is_file():
+            shutil.copyfile(path.with_name(GENERATION_CONFIG), folder / GENERATION_CONFIG)
 
     def load_helper(self, name: str, cls: Any = None) -> Any:
         """Load a component that has no weights: a tokenizer, a scheduler or an image processor."""

@@ -35,7 +35,7 @@ def save_configs(name: str, folder: Path, networks: Networks | None = None) -> N
         networks = networks or ARCHITECTURES[name]()
     for component, network in networks.items():
         remove(folder / component)
-        if index[component][0] == "diffusers":
+        if hasattr(network, "save_config"):
             network.save_config(folder / component)
         else:
             network.config.save_pretrained(folder / component)

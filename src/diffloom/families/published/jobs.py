@@ -20,6 +20,8 @@ JOBS = {
     "zimage-full": PublishedJob("Z-Image Turbo", "1024", 9, 0),
     "qwen-full": PublishedJob("Qwen-Image", "1024"),
     "sdxl-full": PublishedJob("SDXL", "1024", 20),
+    "flux3-full": PublishedJob("FLUX.3 Klein base", "1024"),
+    "flux3-distilled-full": PublishedJob("FLUX.3 Klein", "1024"),
     "sana": PublishedJob("Sana 600M with one layer of its text encoder", "256", 4),
 }
 

@@ -220,7 +220,7 @@ class RequestValidator:
             prompt_syntax=syntax,
             max_batch=min(fitting, self.settings.max_batch) if is_batched else 1,
             may_pause=fitting > 1,
-            previews=request.previews,
+            previews=0 if self.model.family.is_derived else request.previews,
             reports_steps=request.reports_steps,
             at_own_size=at_own_size,
         )

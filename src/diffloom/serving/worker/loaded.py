@@ -58,12 +58,16 @@ class LoadedModel:
             self._idle_pipelines[task, options.prompt_syntax].append(pipeline)
         self._scheduler = functools.lru_cache(64)(assembly.scheduler)
         self._adapters = LoadedAdapters(assembly.adapter_loader(pipeline), replica, max_loras)
-        vae = getattr(pipeline, family.autoencoder.name)
-        with torch.no_grad():
-            self._previewer = Previewer(assembly.model, vae, assembly.world.device)
         by_branch = family.denoiser.interface.branches == "batch" and assembly.mesh.cfg.size > 1
         self.batcher = Batcher(family.denoiser.interface, by_branch=by_branch, after_failure=after_failure)
         self._parked: Parked | None = None
+        self._is_busy = False
+        """Whether a job is running on a model without a family, whose networks may keep state between steps."""
+        if family.is_derived:
+            return
+        vae = getattr(pipeline, family.autoencoder.name)
+        with torch.no_grad():
+            self._previewer = Previewer(assembly.model, vae, assembly.world.device)
         # If the networks do not fit on the device together, one cannot pause while another runs.
         if any(replica.all_gather_object(options.offload or assembly.plan.releases_cache)):
             return
@@ -91,6 +95,20 @@ class LoadedModel:
         report: Callable[[Progress], None],
     ) -> Finished:
         """Generate a job's image. This runs in the job's greenlet, which is suspended at every denoiser call."""
+        while self._is_busy:
+            pauses.pause()
+        self._is_busy = self.assembly.model.family.is_derived
+        try:
+            return self._generate(running, adapters_in_use, report)
+        finally:
+            self._is_busy = False
+
+    def _generate(
+        self,
+        running: RunningJob,
+        adapters_in_use: Callable[[], Collection[AdapterFile]],
+        report: Callable[[Progress], None],
+    ) -> Finished:
         job = running.job
         scales = {self._adapters.load(file, adapters_in_use): [scale] for file, scale in job.adapters}
         compiled_runs = self.assembly.compiled_runs
