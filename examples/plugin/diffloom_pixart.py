@@ -1,23 +1,17 @@
 """PixArt-Sigma as a diffloom family. Install this folder with pip, and run `diffloom doctor --family pixart`."""
 
-import math
 import string
 
 import diffusers
 import torch
 import transformers
-from diffusers.models.modeling_outputs import Transformer2DModelOutput
 
 from diffloom import spec
 
 TEXT_TOKENS = 300
-
-
-def encode(network, tokenizer, captions, index):
-    """Encode captions for training exactly as the pipeline does."""
-    pipeline = diffusers.PixArtSigmaPipeline(tokenizer, network, None, None, None)
-    states, mask, *_ = pipeline.encode_prompt(list(captions), False, device=network.device, clean_caption=True)
-    return {"states": states, "mask": mask}
+encode = spec.encoded_by_pipeline(
+    "PixArtSigmaPipeline", "states", "mask", do_classifier_free_guidance=False, clean_caption=True
+)
 
 
 def predict(denoiser, noisy, time, condition):
@@ -36,47 +30,6 @@ def blank_call(config, batch_size, height, width):
         "encoder_attention_mask": torch.zeros(batch_size, TEXT_TOKENS),
         "timestep": torch.zeros(batch_size),
     }
-
-
-def blocks(denoiser):
-    """List the transformer's blocks. All cost the same, and each one's output has the shape of its first argument."""
-    names = (f"transformer_blocks.{index}" for index in range(len(denoiser.transformer_blocks)))
-    return [spec.Block(name, 1, lambda block, states, *args, **kwargs: states) for name in names]
-
-
-def set_attention(denoiser, sequence, kernel):
-    """Install diffloom's attention. Under a sequence split, self-attention reaches across the devices' tokens."""
-    across = kernel
-    if sequence.size > 1:
-        across = spec.DividedTokens(sequence, kernel)
-        across.divide_at(denoiser.transformer_blocks, {"hidden_states": 1}, ["hidden_states"])
-        across.gather_after(denoiser.transformer_blocks[-1])
-    for block in denoiser.transformer_blocks:
-        block.attn1.set_processor(spec.SoftmaxAttention(across))
-        block.attn2.set_processor(spec.SoftmaxAttention(kernel))
-
-
-def sequence_traffic(denoiser, grid, ranks):
-    """Count the elements and the exchanges of a sequence split: each block sends Q, K and V, and gets the result."""
-    count = denoiser.config.num_layers
-    return 4 * count * math.prod(grid) * denoiser.inner_dim * (ranks - 1) / ranks, 2 * count
-
-
-def divide(denoiser, sharder):
-    """Apply tensor parallelism to each block's attentions and MLP."""
-    for block in denoiser.transformer_blocks:
-        spec.divide_attention(sharder, block.attn1)
-        spec.divide_attention(sharder, block.attn2)
-        spec.divide_feed_forward(sharder, [block.ff.net[0].proj], block.ff.net[2])
-
-
-def latent_space(source):
-    """Return the sizes of a model's latents, from its configs."""
-    config = source.config_of("transformer")
-    factor = 2 ** (len(source.config_of("vae")["block_out_channels"]) - 1)
-    stride = factor * config["patch_size"]
-    side = config["sample_size"] * factor
-    return spec.LatentSpace(config["in_channels"], factor, stride, multiple=math.lcm(8, stride), native_side=side)
 
 
 def tiny_pipeline():
@@ -108,26 +61,11 @@ def tiny_pipeline():
 SPEC = spec.ModelSpec(
     title="PixArt-Sigma",
     components=(
-        spec.DenoiserSpec(
-            name="transformer",
-            interface=spec.DenoiserInterface(
-                latents="hidden_states",
-                time="timestep",
-                text="encoder_hidden_states",
-                output=Transformer2DModelOutput,
-                exact=("encoder_attention_mask", "added_cond_kwargs"),
-            ),
+        spec.transformer_denoiser(
+            diffusers.PixArtTransformer2DModel,
             predict=predict,
             blank_call=blank_call,
-            blocks=blocks,
-            lora_targets=("to_q", "to_k", "to_v", "to_out.0"),
-            divide=divide,
-            parallelism=spec.Parallelism(
-                most_heads=lambda denoiser: denoiser.config.num_attention_heads,
-                sequence_by="tokens",
-                sequence_traffic=sequence_traffic,
-            ),
-            tuning=spec.cross_attention_tuning(set_attention=set_attention),
+            set_attention=spec.install_attention,
         ),
         spec.t5_encoder(("lora_te_",), encode=encode, most_tokens=TEXT_TOKENS),
         spec.SHIFTED_VAE,
@@ -135,9 +73,9 @@ SPEC = spec.ModelSpec(
     pipelines=spec.PipelineSpec(
         classes={"": {"text": "PixArtSigmaPipeline"}},
         fixed_arguments={"use_resolution_binning": False},
-        embeds=lambda condition: {"prompt_embeds": condition["states"], "prompt_attention_mask": condition["mask"]},
+        embeds=spec.embeds_named(prompt_embeds="states", prompt_attention_mask="mask"),
     ),
     adapters=spec.AdapterSpec(recognises=lambda shapes: False),
-    latent_space=latent_space,
+    latent_space=spec.transformer_latents,
     tiny_pipeline=tiny_pipeline,
 )

@@ -11,58 +11,25 @@ import torch.nn.functional as F
 from diffusers.models.transformers.transformer_chroma import ChromaSingleTransformerBlock, ChromaTransformerBlock
 from torch import Tensor
 
+from diffloom import spec
 from diffloom.families import flux
 from diffloom.families.flux.blocks import chroma_double, chroma_single
-from diffloom.families.flux.splitting import divide_blocks, divide_tokens, overflowing_layers
-from diffloom.families.shared import seeded
+from diffloom.families.flux.splitting import divide_tokens, overflowing_layers
+from diffloom.families.shared import joint, seeded
 from diffloom.families.shared.files import has_key
-from diffloom.families.shared.joint import (
-    ATTENTION_LAYERS,
-    FLOW,
-    blank_token_call,
-    pack_latents,
-    positions,
-    read_together,
-    token_parallelism,
-    transformer_blocks,
-    transformer_interface,
-    unpack_latents,
-    without_padding,
-)
 from diffloom.families.shared.joint_attention import JointAttention, additive_mask
 from diffloom.optimize.activations import InPlaceGELU
 from diffloom.runtime.wrapping import wrap
-from diffloom.spec import (
-    SHIFTED_VAE,
-    AdapterSpec,
-    Condition,
-    Config,
-    DenoiserSpec,
-    Forward,
-    Group,
-    Inputs,
-    Kernel,
-    ModelSpec,
-    Network,
-    Pipeline,
-    PipelineSpec,
-    Tokenizer,
-    Tuning,
-    t5_encoder,
-    usual_tasks,
-)
+from diffloom.spec import Condition, Config, Group, Kernel, Network, Pipeline, Tokenizer
 from diffloom.spec.parts.encoders import embeds_named, tokenize
 
 _MASK = "attention_mask"
 _MAX_TOKENS = 512
-_TEXT_TOKENS = 128
-"""The number of text tokens that the planner assumes, since the real number depends on the prompt."""
 _APPROXIMATOR = "distilled_guidance_layer.layers"
 _NAMES = replace(
     flux.NAMES,
     blocks={**flux.NAMES.blocks, _APPROXIMATOR: (_APPROXIMATOR, {"in_layer": "linear_1", "out_layer": "linear_2"})},
 )
-_BY_TOKEN = {"hidden_states": 1, "encoder_hidden_states": 1, "image_rotary_emb": 0, _MASK: -1}
 
 
 def _encode(network: Network, tokenizer: Tokenizer, captions: Sequence[str], index: Config) -> Condition:
@@ -72,12 +39,6 @@ def _encode(network: Network, tokenizer: Tokenizer, captions: Sequence[str], ind
     used = slice(int(is_seen.sum(1).max()))
     states = network(tokens.input_ids[:, used], attention_mask=tokens.attention_mask[:, used])[0]
     return {"states": states, "mask": is_seen[:, used]}
-
-
-def _skip_padding(forward: Forward, inputs: Inputs) -> Tensor:
-    """Drop the text's padding before the denoiser runs. That is exact, since all text tokens have position 0."""
-    inputs = without_padding(inputs, _MASK)
-    return forward(inputs | {"txt_ids": inputs["txt_ids"][: inputs["encoder_hidden_states"].shape[1]]})
 
 
 def _with_boolean_mask(forward: Callable[..., object], /, **inputs: Any) -> object:
@@ -104,29 +65,8 @@ def _embed_zeros_on_device(embedder: Network, project: Callable[[Tensor], Tensor
 def _set_attention(denoiser: Network, sequence: Group, kernel: Kernel) -> None:
     kernel = divide_tokens(denoiser, sequence, kernel, {_MASK: -1})
     denoiser.set_attn_processor(JointAttention(functools.partial(_attend_with_key_mask, kernel)))
-    wrap(
-        denoiser.time_text_embed.guidance_proj,
-        "forward",
-        functools.partial(_embed_zeros_on_device, denoiser.time_text_embed),
-    )
-
-
-def _predict(denoiser: Network, noisy: Tensor, time: Tensor, condition: Condition) -> Tensor:
-    prediction = denoiser(
-        hidden_states=pack_latents([noisy]),
-        timestep=time,
-        encoder_hidden_states=condition["states"],
-        attention_mask=condition["mask"] if len(noisy) > 1 else None,
-        txt_ids=time.new_zeros(condition["states"].shape[1], 3),
-        img_ids=positions(0, noisy),
-    ).sample
-    return unpack_latents(prediction, *noisy.shape[2:])
-
-
-def _blank_call(config: Any, batch_size: int, height: int, width: int) -> Inputs:
-    return blank_token_call(
-        config, batch_size, height, width, text_tokens=_TEXT_TOKENS, position_axes=3, timestep=torch.zeros(batch_size)
-    )
+    embedder = denoiser.time_text_embed
+    wrap(embedder.guidance_proj, "forward", functools.partial(_embed_zeros_on_device, embedder))
 
 
 def _tune_pipeline(pipeline: Pipeline) -> None:
@@ -135,19 +75,9 @@ def _tune_pipeline(pipeline: Pipeline) -> None:
 
 
 def _tiny_pipeline() -> Pipeline:
+    approximator = {"approximator_num_channels": 16, "approximator_hidden_dim": 24, "approximator_layers": 1}
     pipeline = diffusers.ChromaPipeline(
-        transformer=diffusers.ChromaTransformer2DModel(
-            in_channels=16,
-            num_layers=2,
-            num_single_layers=2,
-            num_attention_heads=5,
-            attention_head_dim=8,
-            axes_dims_rope=(2, 2, 4),
-            joint_attention_dim=16,
-            approximator_num_channels=16,
-            approximator_hidden_dim=24,
-            approximator_layers=1,
-        ),
+        transformer=seeded.transformer(diffusers.ChromaTransformer2DModel, **approximator),
         vae=seeded.flux_vae(),
         text_encoder=seeded.t5(),
         tokenizer=seeded.t5_tokenizer(),
@@ -157,45 +87,34 @@ def _tiny_pipeline() -> Pipeline:
     return pipeline
 
 
-SPEC = ModelSpec(
+SPEC = spec.ModelSpec(
     title="Chroma",
     components=(
-        DenoiserSpec(
-            name="transformer",
-            interface=transformer_interface(exact=(_MASK, "joint_attention_kwargs")),
-            predict=_predict,
-            blank_call=_blank_call,
-            blocks=transformer_blocks,
+        joint.packed_denoiser(
+            diffusers.ChromaTransformer2DModel,
+            names=_NAMES,
             text_in_blocks="before",
-            lora_targets=ATTENTION_LAYERS,
-            original_names=_NAMES.original_names,
-            places=_NAMES.places,
-            divide=divide_blocks,
-            parallelism=token_parallelism(_TEXT_TOKENS, overflowing_layers=overflowing_layers),
-            tuning=Tuning(
-                set_attention=_set_attention,
-                wrappers=(_skip_padding,),
-                read_together=read_together,
-                fused_blocks={ChromaTransformerBlock: chroma_double, ChromaSingleTransformerBlock: chroma_single},
-                dynamic_dims=_BY_TOKEN,
-            ),
+            overflowing_layers=overflowing_layers,
+            set_attention=_set_attention,
+            fused_blocks={ChromaTransformerBlock: chroma_double, ChromaSingleTransformerBlock: chroma_single},
+            dynamic_dims={"hidden_states": 1, "encoder_hidden_states": 1, "image_rotary_emb": 0, _MASK: -1},
         ),
-        t5_encoder(
+        spec.t5_encoder(
             ("lora_te3_", "lora_te_", "lora_te1_", "text_encoders.t5xxl.transformer."),
             encode=_encode,
             most_tokens=_MAX_TOKENS,
         ),
-        SHIFTED_VAE,
+        spec.SHIFTED_VAE,
     ),
-    pipelines=PipelineSpec(
-        classes={"": usual_tasks("Chroma")},
+    pipelines=spec.PipelineSpec(
+        classes={"": spec.usual_tasks("Chroma")},
         tune=_tune_pipeline,
         mend_stock=lambda pipeline: wrap(pipeline.transformer, "forward", _with_boolean_mask),
         fixed_arguments={"max_sequence_length": _MAX_TOKENS},  # Inpainting's default is 256.
         embeds=embeds_named(prompt_embeds="states", prompt_attention_mask="mask"),
-        as_latents=unpack_latents,
+        as_latents=joint.unpack_latents,
     ),
-    adapters=AdapterSpec(
+    adapters=spec.AdapterSpec(
         recognises=functools.partial(has_key, "distilled_guidance_layer"),
         # People use FLUX.1's LoRAs with Chroma, which lacks the modulation layers and the CLIP that those may change.
         extra_layers=r"_mod_lin$|modulation|norm(1|1_context|_out)?_linear$|(time|vector|guidance)_in_|time_text_embed_"
@@ -203,8 +122,8 @@ SPEC = ModelSpec(
         architecture=lambda source: "chroma",
         kohya_header=lambda source: {"ss_base_model_version": "chroma", "ss_network_module": "networks.lora_flux"},
     ),
-    latent_space=flux.SPEC.latent_space,
-    flow=FLOW,
+    latent_space=joint.packed_latents,
+    flow=joint.FLOW,
     why_no_onnx="its text is cut to the prompt's length, while a graph needs a fixed length",
     tuned_layers={torch.nn.GELU: InPlaceGELU},
     tiny_pipeline=_tiny_pipeline,

@@ -1,38 +1,21 @@
 """The FLUX.2 [dev] family: a larger version of klein's transformer, with distilled guidance and Mistral 3."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from dataclasses import replace
 
 import diffusers
 import transformers
 
+from diffloom import spec
 from diffloom.errors import InputError
 from diffloom.families import klein
 from diffloom.families.shared import seeded
 from diffloom.families.shared.files import has_key, last_dim
 from diffloom.families.shared.language_models import language_model
-from diffloom.spec import (
-    CALL_NAMES,
-    AdapterSpec,
-    Condition,
-    Config,
-    Network,
-    Pipeline,
-    PipelineSpec,
-    Place,
-    Sampling,
-    Shapes,
-    Source,
-    Tokenizer,
-)
+from diffloom.spec import Network, Pipeline, Sampling, Shapes, Source, Tokenizer
 
 _WIDTH = 6144
 _CHAT = "{% for each in messages %}[{{ each.role }}]{{ each.content[0].text }}{% endfor %}"
-
-
-def _encode(network: Network, tokenizer: Tokenizer, captions: Sequence[str], index: Config) -> Condition:
-    pipeline = diffusers.Flux2Pipeline(None, None, network, tokenizer, None)
-    return {"states": pipeline.encode_prompt(list(captions), network.device)[0]}
 
 
 def _count_tokens(tokenizer: Tokenizer, caption: str) -> int:
@@ -44,11 +27,15 @@ def _count_tokens(tokenizer: Tokenizer, caption: str) -> int:
 
 
 _MISTRAL = language_model(
-    lambda index: (10, 20, 30), encode=_encode, reads_padding=True, preamble_tokens=34, count_tokens=_count_tokens
+    lambda index: (10, 20, 30),
+    encode=spec.encoded_by_pipeline("Flux2Pipeline", "states"),
+    reads_padding=True,
+    preamble_tokens=34,
+    count_tokens=_count_tokens,
 )
 
 
-def _text_places(network: Network, keys: Collection[str]) -> dict[str, Place]:
+def _text_places(network: Network, keys: Collection[str]) -> dict[str, spec.Place]:
     if "token_embd.weight" in keys:
         raise InputError(
             "diffloom cannot read Mistral from a GGUF file, which stores its queries and keys in another order; "
@@ -93,10 +80,10 @@ SPEC = replace(
     klein.SPEC,
     title="FLUX.2 [dev]",
     components=(klein.SPEC.denoiser, replace(_MISTRAL, places=_text_places), klein.SPEC.autoencoder),
-    pipelines=PipelineSpec(
+    pipelines=spec.PipelineSpec(
         classes={"": {"text": "Flux2Pipeline", "edit": "Flux2Pipeline"}},
         tune=klein.SPEC.pipelines.tune,
-        call_names=CALL_NAMES | {"true_cfg": "true_cfg_scale"},  # As in FLUX.1, the guidance is the embedded one.
+        call_names=spec.CALL_NAMES | {"true_cfg": "true_cfg_scale"},  # As in FLUX.1, the guidance is the embedded one.
         embeds=klein.SPEC.pipelines.embeds,
         as_latents=klein.SPEC.pipelines.as_latents,
         adjust=_adjust,
@@ -104,7 +91,7 @@ SPEC = replace(
         most_references=None,
         reference_size=klein.SPEC.pipelines.reference_size,
     ),
-    adapters=AdapterSpec(
+    adapters=spec.AdapterSpec(
         recognises=_recognises_lora,
         architecture=lambda source: "Flux.2-dev",
         kohya_header=klein.SPEC.adapters.kohya_header,

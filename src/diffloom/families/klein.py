@@ -13,27 +13,13 @@ import transformers
 from diffusers.models.transformers.transformer_flux2 import Flux2SingleTransformerBlock, Flux2TransformerBlock
 from torch import Tensor
 
+from diffloom import spec
 from diffloom.families.flux import names
 from diffloom.families.flux.splitting import divide_tokens
-from diffloom.families.shared import seeded
+from diffloom.families.shared import joint, seeded
 from diffloom.families.shared.files import NameTable, has_key, last_dim
 from diffloom.families.shared.fused_blocks import BlockHalf, double_block, modulate, split_modulations, within_fp16
-from diffloom.families.shared.joint import (
-    ATTENTION_LAYERS,
-    PATCH,
-    blank_token_call,
-    divide_joint_attention,
-    layers_named,
-    pack_latents,
-    patched_latents,
-    positions,
-    read_together,
-    token_parallelism,
-    transformer_blocks,
-    transformer_interface,
-    unpack_latents,
-    with_reference,
-)
+from diffloom.families.shared.joint import PATCH
 from diffloom.families.shared.joint_attention import Heads, JointAttention, attention_inputs, rope_of_tables
 from diffloom.families.shared.language_models import (
     MAX_TOKENS,
@@ -46,32 +32,20 @@ from diffloom.kernels import choices
 from diffloom.kernels.dispatch import run_fused
 from diffloom.runtime.wrapping import wrap
 from diffloom.spec import (
-    AdapterSpec,
-    AutoencoderSpec,
     Condition,
     Config,
-    DenoiserSpec,
-    Flow,
     Group,
     Inputs,
     Kernel,
-    LatentSpace,
-    ModelSpec,
     Network,
     Pipeline,
-    PipelineSpec,
     Sampling,
     Shapes,
     Source,
-    TensorSharder,
     Tokenizer,
-    Tuning,
-    divide_feed_forward,
 )
 from diffloom.spec.parts.attention import KernelProcessor
-from diffloom.spec.parts.autoencoders import DECODER_KEYS, pixels_per_latent, vae_places
-from diffloom.spec.parts.encoders import embeds_named
-from diffloom.split.tensor import scaled, shifted
+from diffloom.spec.parts.autoencoders import DECODER_KEYS, vae_places
 
 _STATES = 9, 18, 27
 """The indices of the text encoder's hidden states that the denoiser gets, side by side."""
@@ -156,6 +130,11 @@ def _fused_mlp(feed_forward: Network, states: Tensor) -> Tensor:
     return feed_forward.linear_out(_gated(feed_forward.linear_in(states)))
 
 
+def _half(states: Tensor, embedding: Tensor, first_norm: Network, second_norm: Network, mlp: Network) -> BlockHalf:
+    modulations = split_modulations(embedding, 6)
+    return BlockHalf(states, modulations, first_norm, second_norm, functools.partial(_fused_mlp, mlp))
+
+
 def _fused_double_block(
     block: Network,
     hidden_states: Tensor,
@@ -164,20 +143,8 @@ def _fused_double_block(
     temb_mod_txt: Tensor,
     image_rotary_emb: Sequence[Tensor] | None = None,
 ) -> tuple[Tensor, Tensor]:
-    text = BlockHalf(
-        encoder_hidden_states,
-        split_modulations(temb_mod_txt, 6),
-        block.norm1_context,
-        block.norm2_context,
-        functools.partial(_fused_mlp, block.ff_context),
-    )
-    image = BlockHalf(
-        hidden_states,
-        split_modulations(temb_mod_img, 6),
-        block.norm1,
-        block.norm2,
-        functools.partial(_fused_mlp, block.ff),
-    )
+    text = _half(encoder_hidden_states, temb_mod_txt, block.norm1_context, block.norm2_context, block.ff_context)
+    image = _half(hidden_states, temb_mod_img, block.norm1, block.norm2, block.ff)
     return double_block(block.attn, text, image, image_rotary_emb=image_rotary_emb)
 
 
@@ -212,10 +179,6 @@ def _recognises_lora(shapes: Shapes) -> bool:
     return has_gated_mlp or has_key("stream_modulation|to_qkv_mlp_proj|ff_linear_in", shapes)
 
 
-def _latent_space(source: Source) -> LatentSpace:
-    return patched_latents(source.config_of("transformer")["in_channels"] // PATCH**2, pixels_per_latent(source))
-
-
 def _more_arguments(pipeline: Pipeline, sampling: Sampling, batch_size: int) -> dict[str, Any]:
     """Encode the negative prompt, since the pipeline takes it only as embeddings."""
     if sampling.negative and sampling.guidance > 1 and not pipeline.config.is_distilled:
@@ -226,7 +189,7 @@ def _more_arguments(pipeline: Pipeline, sampling: Sampling, batch_size: int) -> 
 def _reference_size(source: Source, size: tuple[int, int]) -> tuple[int, int]:
     """Return a reference image's size as the pipeline makes it: at most a megapixel, rounded down."""
     scale = min(1, math.sqrt(_MEGAPIXEL / math.prod(size)))
-    multiple = _latent_space(source).multiple
+    multiple = joint.packed_latents(source).multiple
     return int(size[0] * scale) // multiple * multiple, int(size[1] * scale) // multiple * multiple
 
 
@@ -239,19 +202,11 @@ def _encode_image(vae: Network, pixels: Tensor) -> tuple[Tensor, Tensor]:
     return F.pixel_shuffle((mean - shift) * scale, PATCH), F.pixel_shuffle(std * scale, PATCH)
 
 
-def _predict(denoiser: Network, noisy: Tensor, time: Tensor, condition: Condition) -> Tensor:
-    """Call the transformer for training. A position is (frame, row, column, word), and a reference is at frame 10."""
-    images = with_reference(noisy, condition)
-    words = torch.arange(MAX_TOKENS, device=time.device).to(time)
-    prediction = denoiser(
-        hidden_states=pack_latents(images),
-        timestep=time,
-        guidance=condition.get("guidance", torch.ones_like(time)) if denoiser.config.guidance_embeds else None,
-        encoder_hidden_states=condition["states"],
-        txt_ids=F.pad(words[:, None], (3, 0)),
-        img_ids=F.pad(torch.cat([positions(10 * frame, latents) for frame, latents in enumerate(images)]), (0, 1)),
-    ).sample
-    return unpack_latents(prediction, *noisy.shape[2:])
+def _position_ids(images: Sequence[Tensor], text_tokens: int) -> Inputs:
+    """Return the position ids, each of which is (frame, row, column, word). A reference image is at frame 10."""
+    image_ids = torch.cat([joint.positions(10 * frame, latents) for frame, latents in enumerate(images)])
+    words = torch.arange(text_tokens, device=image_ids.device).float()
+    return {"img_ids": F.pad(image_ids, (0, 1)), "txt_ids": F.pad(words[:, None], (3, 0))}
 
 
 def _shift(scheduler_config: Config, latent_shape: torch.Size) -> float:
@@ -266,48 +221,11 @@ def _shift(scheduler_config: Config, latent_shape: torch.Size) -> float:
 
 def _set_attention(denoiser: Network, sequence: Group, kernel: Kernel) -> None:
     kernel = divide_tokens(denoiser, sequence, kernel)
-    for block in denoiser.transformer_blocks:
-        block.attn.set_processor(JointAttention(kernel))
-    for block in denoiser.single_transformer_blocks:
-        block.attn.set_processor(_SingleAttention(kernel))
+    spec.set_processors(denoiser.transformer_blocks, kernel, JointAttention)
+    spec.set_processors(denoiser.single_transformer_blocks, kernel, _SingleAttention)
 
 
-def _blank_call(config: Any, batch_size: int, height: int, width: int) -> Inputs:
-    return blank_token_call(
-        config,
-        batch_size,
-        height,
-        width,
-        text_tokens=MAX_TOKENS,
-        position_axes=4,
-        timestep=torch.zeros(batch_size),
-        guidance=torch.zeros(batch_size) if config.guidance_embeds else None,
-    )
-
-
-def _divide(denoiser: Network, sharder: TensorSharder) -> None:
-    for block in denoiser.transformer_blocks:
-        divide_joint_attention(sharder, block.attn)
-        for feed_forward in (block.ff, block.ff_context):
-            divide_feed_forward(sharder, [feed_forward.linear_in], feed_forward.linear_out)
-    for attention in (block.attn for block in denoiser.single_transformer_blocks):
-        width = attention.inner_dim
-        heads = sharder.group.share(attention.heads)
-        hidden = sharder.channel_share(attention.mlp_hidden_dim)
-        assert hidden is not None
-        channels = scaled(heads, attention.head_dim)
-        sharder.column_parallel(
-            attention.to_qkv_mlp_proj,
-            *(shifted(channels, part * width) for part in range(3)),
-            *(shifted(hidden, 3 * width + half * attention.mlp_hidden_dim) for half in range(2)),
-        )
-        sharder.row_parallel(attention.to_out, channels, shifted(hidden, width))
-        attention.heads = len(heads)
-    for name in (*_MODULATIONS, "norm_out"):
-        sharder.gathered(getattr(denoiser, name).linear)
-
-
-_overflowing_layers = layers_named(
+_overflowing_layers = joint.layers_named(
     "transformer_blocks.*.attn.to_add_out",
     "transformer_blocks.*.ff_context.linear_out",
     "single_transformer_blocks.*.attn.to_out",
@@ -319,73 +237,56 @@ def _tiny_pipeline() -> Pipeline:
     vae.bn.running_mean.normal_(0, 0.3)
     vae.bn.running_var.uniform_(0.5, 2)
     qwen = transformers.Qwen3Config(**seeded.qwen_sizes(29, head_dim=4, tie_word_embeddings=True))
-    pipeline = diffusers.Flux2KleinPipeline(
-        transformer=diffusers.Flux2Transformer2DModel(
-            in_channels=16,
-            num_layers=2,
-            num_single_layers=2,
-            num_attention_heads=5,
-            attention_head_dim=8,
-            axes_dims_rope=(2, 2, 2, 2),
-            joint_attention_dim=len(_STATES) * qwen.hidden_size,
-            guidance_embeds=False,
-        ),
+    sizes = {"axes_dims_rope": (2, 2, 2, 2), "joint_attention_dim": len(_STATES) * qwen.hidden_size}
+    transformer = seeded.transformer(diffusers.Flux2Transformer2DModel, guidance_embeds=False, **sizes)
+    for name in _MODULATIONS:  # Without biases, the gates would start nearly shut.
+        getattr(transformer, name).linear.weight.data *= 2.5
+    return diffusers.Flux2KleinPipeline(
+        transformer=transformer,
         vae=vae,
         text_encoder=transformers.Qwen3ForCausalLM(qwen),
         tokenizer=seeded.qwen_tokenizer(),
         scheduler=diffusers.FlowMatchEulerDiscreteScheduler(shift=3.0, use_dynamic_shifting=True),
     )
-    for name in _MODULATIONS:  # Without biases, the gates would start nearly shut.
-        getattr(pipeline.transformer, name).linear.weight.data *= 2.5
-    return pipeline
 
 
-SPEC = ModelSpec(
+SPEC = spec.ModelSpec(
     title="FLUX.2 klein",
     components=(
-        DenoiserSpec(
-            name="transformer",
-            interface=transformer_interface(exact=("guidance", "joint_attention_kwargs")),
-            predict=_predict,
-            blank_call=_blank_call,
-            blocks=transformer_blocks,
-            lora_targets=(*ATTENTION_LAYERS, "to_qkv_mlp_proj", "to_out"),
-            original_names=_NAMES.original_names,
-            places=_NAMES.places,
-            divide=_divide,
-            parallelism=token_parallelism(MAX_TOKENS, overflowing_layers=_overflowing_layers),
-            tuning=Tuning(
-                set_attention=_set_attention,
-                read_together=read_together,
-                fused_blocks={
-                    Flux2TransformerBlock: _fused_double_block,
-                    Flux2SingleTransformerBlock: _fused_single_block,
-                },
-            ),
+        joint.packed_denoiser(
+            diffusers.Flux2Transformer2DModel,
+            text_tokens=MAX_TOKENS,
+            positions_of=_position_ids,
+            names=_NAMES,
+            lora_targets=(*joint.ATTENTION_LAYERS, "to_qkv_mlp_proj", "to_out"),
+            gathered=[f"{name}.linear" for name in (*_MODULATIONS, "norm_out")],
+            overflowing_layers=_overflowing_layers,
+            set_attention=_set_attention,
+            fused_blocks={Flux2TransformerBlock: _fused_double_block, Flux2SingleTransformerBlock: _fused_single_block},
         ),
         language_model(lambda index: _STATES, encode=_encode, reads_padding=True, count_tokens=count_in_chat),
-        AutoencoderSpec(encode=_encode_image, file_keys=DECODER_KEYS, places=vae_places),
+        spec.AutoencoderSpec(encode=_encode_image, file_keys=DECODER_KEYS, places=vae_places),
     ),
-    pipelines=PipelineSpec(
+    pipelines=spec.PipelineSpec(
         classes={
             "": {"text": "Flux2KleinPipeline", "inpaint": "Flux2KleinInpaintPipeline", "edit": "Flux2KleinPipeline"}
         },
         tune=lambda pipeline: wrap(pipeline, "encode_prompt", _with_asked_states),
         more_arguments=_more_arguments,
-        embeds=embeds_named(prompt_embeds="states"),
-        as_latents=unpack_latents,
+        embeds=spec.embeds_named(prompt_embeds="states"),
+        as_latents=joint.unpack_latents,
         ignores_guidance=lambda source: bool(source.index.get("is_distilled")),
         most_references=None,
         reference_size=_reference_size,
         largest_areas={"inpaint": _MEGAPIXEL},
     ),
-    adapters=AdapterSpec(
+    adapters=spec.AdapterSpec(
         recognises=_recognises_lora,
         architecture=_architecture,
         kohya_header=lambda source: {"ss_network_module": "networks.lora_flux_2"},
     ),
-    latent_space=_latent_space,
-    flow=Flow(shift=_shift, shifts_by_size=True, training_shift="flux"),
+    latent_space=joint.packed_latents,
+    flow=spec.Flow(shift=_shift, shifts_by_size=True, training_shift="flux"),
     base_of=_base_of,
     tiny_pipeline=_tiny_pipeline,
 )

@@ -2,62 +2,26 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import diffusers
 import torch
 import torch.nn.functional as F
 import transformers
-from diffusers.models.transformers.transformer_krea2 import Krea2Attention, Krea2RMSNorm, Krea2TransformerBlock
+from diffusers.models.transformers.transformer_krea2 import Krea2RMSNorm, Krea2TransformerBlock
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from diffloom.families.shared import seeded
+from diffloom import spec
+from diffloom.families.shared import joint, seeded
 from diffloom.families.shared.files import NameTable, has_key
 from diffloom.families.shared.fused_blocks import rms_modulate, swiglu
-from diffloom.families.shared.joint import (
-    FLOW,
-    PATCH,
-    pack_latents,
-    positions,
-    replace_class,
-    token_parallelism,
-    transformer_blocks,
-    transformer_interface,
-    unpack_latents,
-    without_padding,
-)
 from diffloom.families.shared.joint_attention import Heads, additive_mask, attention_inputs, rope_of_tables
 from diffloom.families.shared.language_models import language_model
 from diffloom.families.shared.qwen_autoencoder import QWEN_VAE, latent_space, tiny_autoencoder
 from diffloom.optimize.projections import project_together
-from diffloom.spec import (
-    AdapterSpec,
-    Condition,
-    Config,
-    DenoiserSpec,
-    DividedTokens,
-    Forward,
-    Group,
-    Inputs,
-    Kernel,
-    ModelSpec,
-    Network,
-    Pipeline,
-    PipelineSpec,
-    Shapes,
-    TensorSharder,
-    Tokenizer,
-    Tuning,
-    divide_feed_forward,
-)
+from diffloom.spec import Condition, Config, Group, Inputs, Kernel, Network, Pipeline, Shapes, Tokenizer
 from diffloom.spec.parts.attention import QKV, KernelProcessor, project_out
-from diffloom.spec.parts.encoders import embeds_named
-from diffloom.split.tensor import divide_grouped_heads
 
-_MASK = "encoder_attention_mask"
-_TEXT_TOKENS = 128
-"""The number of text tokens that the planner assumes, since the real number depends on the prompt."""
 _PROJECTIONS = *QKV, "to_gate"
 _BY_TOKEN = {"hidden_states": 1, "image_rotary_emb": 0, "attention_mask": -1}
 _OUTSIDE_BLOCKS = {
@@ -95,13 +59,6 @@ def _encode(network: Network, tokenizer: Tokenizer, captions: Sequence[str], ind
     texts = [text[is_token] for text, is_token in zip(states, mask, strict=True)]
     masks = [mask.new_ones(len(text)) for text in texts]
     return {"states": pad_sequence(texts, batch_first=True), "mask": pad_sequence(masks, batch_first=True)}
-
-
-def _skip_padding(forward: Forward, inputs: Inputs) -> Tensor:
-    """Drop the text's padding before the denoiser runs. That is exact, since all text tokens have position 0."""
-    inputs = without_padding(inputs, _MASK)
-    tokens = inputs["encoder_hidden_states"].shape[1] + inputs["hidden_states"].shape[1]
-    return forward(inputs | {"position_ids": inputs["position_ids"][-tokens:]})
 
 
 class ZeroCentredRMSNorm(Krea2RMSNorm):
@@ -175,47 +132,13 @@ def _base_of(shapes: Shapes, name: str) -> str | None:
     return "krea/Krea-2-" + ("Turbo" if "turbo" in name.lower() else "Raw")
 
 
-def _predict(denoiser: Network, noisy: Tensor, time: Tensor, condition: Condition) -> Tensor:
-    prediction = denoiser(
-        hidden_states=pack_latents([noisy]),
-        timestep=time,
-        encoder_hidden_states=condition["states"],
-        encoder_attention_mask=condition["mask"] if len(noisy) > 1 else None,
-        position_ids=F.pad(positions(0, noisy), (0, 0, condition["states"].shape[1], 0)),
-    ).sample
-    return unpack_latents(prediction, *noisy.shape[2:])
+def _position_ids(images: Sequence[Tensor], text_tokens: int) -> Inputs:
+    return {"position_ids": F.pad(joint.positions(0, images[0]), (0, 0, text_tokens, 0))}
 
 
 def _set_attention(denoiser: Network, sequence: Group, kernel: Kernel) -> None:
-    replace_class(denoiser, Krea2RMSNorm, ZeroCentredRMSNorm)
-    denoiser.set_attn_processor(_GatedAttention(kernel))
-    if sequence.size > 1:
-        divided = DividedTokens(sequence, kernel)
-        divided.divide_at(denoiser.transformer_blocks, _BY_TOKEN, ["hidden_states"])
-        divided.gather_after(denoiser.transformer_blocks[-1])
-        for block in denoiser.transformer_blocks:
-            block.attn.set_processor(_GatedAttention(divided))
-
-
-def _blank_call(config: Any, batch_size: int, height: int, width: int) -> Inputs:
-    tokens = height * width // PATCH**2
-    return {
-        "hidden_states": torch.zeros(batch_size, tokens, config.in_channels),
-        "encoder_hidden_states": torch.zeros(batch_size, _TEXT_TOKENS, config.num_text_layers, config.text_hidden_dim),
-        "timestep": torch.zeros(batch_size),
-        "position_ids": torch.zeros(_TEXT_TOKENS + tokens, 3),
-    }
-
-
-def _divide(denoiser: Network, sharder: TensorSharder) -> None:
-    fusion = denoiser.text_fusion
-    for block in (*fusion.layerwise_blocks, *fusion.refiner_blocks, *denoiser.transformer_blocks):
-        attn = block.attn
-        queries = [attn.to_q, attn.to_gate]
-        if counts := divide_grouped_heads(sharder, queries, [attn.to_k, attn.to_v], attn.to_out[0], attn.head_dim):
-            attn.num_heads, attn.num_kv_heads = counts
-        divide_feed_forward(sharder, [block.ff.gate, block.ff.up], block.ff.down)
-    sharder.gathered(denoiser.time_mod_proj)
+    joint.replace_class(denoiser, Krea2RMSNorm, ZeroCentredRMSNorm)
+    spec.install_attention(denoiser, sequence, kernel, _GatedAttention, _BY_TOKEN)
 
 
 def _tiny_pipeline() -> Pipeline:
@@ -226,14 +149,12 @@ def _tiny_pipeline() -> Pipeline:
         vision_config=vision | {"deepstack_visual_indexes": [], "num_position_embeddings": 4, "patch_size": 2},
     )
     return diffusers.Krea2Pipeline(
-        transformer=diffusers.Krea2Transformer2DModel(
-            in_channels=16,
+        transformer=seeded.transformer(
+            diffusers.Krea2Transformer2DModel,
             num_layers=4,
-            attention_head_dim=8,
             num_attention_heads=6,
             num_key_value_heads=3,
             intermediate_size=53,
-            axes_dims_rope=(2, 2, 4),
             text_hidden_dim=24,
             num_text_layers=2,
             text_num_attention_heads=3,
@@ -250,46 +171,38 @@ def _tiny_pipeline() -> Pipeline:
     )
 
 
-SPEC = ModelSpec(
+SPEC = spec.ModelSpec(
     title="Krea 2",
     components=(
-        DenoiserSpec(
-            name="transformer",
-            interface=transformer_interface(exact=(_MASK,)),
-            predict=_predict,
-            blank_call=_blank_call,
-            blocks=transformer_blocks,
+        joint.packed_denoiser(
+            diffusers.Krea2Transformer2DModel,
+            text_shape=lambda config: (config.num_text_layers, config.text_hidden_dim),
+            positions_of=_position_ids,
+            names=_NAMES,
             text_in_blocks="before",
             modules_without_rows=lambda denoiser: [denoiser.text_fusion.layerwise_blocks],
             zero_centred_norms=(Krea2RMSNorm,),
             lora_targets=(*_PROJECTIONS, "to_out.0"),
-            original_names=_NAMES.original_names,
-            places=_NAMES.places,
-            divide=_divide,
-            parallelism=token_parallelism(_TEXT_TOKENS, prediction_width=lambda denoiser: denoiser.out_channels),
-            tuning=Tuning(
-                set_attention=_set_attention,
-                wrappers=(_skip_padding,),
-                read_together=lambda module: [_PROJECTIONS] if isinstance(module, Krea2Attention) else [],
-                fused_blocks={Krea2TransformerBlock: _fused_block},
-                dynamic_dims=_BY_TOKEN,
-            ),
+            gathered=["time_mod_proj"],
+            set_attention=_set_attention,
+            fused_blocks={Krea2TransformerBlock: _fused_block},
+            dynamic_dims=_BY_TOKEN,
         ),
         language_model(_states_of, encode=_encode, preamble_tokens=34),
         QWEN_VAE,
     ),
-    pipelines=PipelineSpec(
+    pipelines=spec.PipelineSpec(
         classes={"": {"text": "Krea2Pipeline"}},
-        embeds=embeds_named(prompt_embeds="states", prompt_embeds_mask="mask"),
-        as_latents=unpack_latents,
+        embeds=spec.embeds_named(prompt_embeds="states", prompt_embeds_mask="mask"),
+        as_latents=joint.unpack_latents,
         guidance_is_off_at=0,
     ),
-    adapters=AdapterSpec(
+    adapters=spec.AdapterSpec(
         recognises=functools.partial(has_key, r"blocks_\d+_attn_(w[qkvo]|to_gate)|txtfusion|text_fusion"),
         kohya_header=lambda source: {"ss_network_module": "networks.lora_krea2"},
     ),
     latent_space=latent_space,
-    flow=FLOW,
+    flow=joint.FLOW,
     base_of=_base_of,
     why_no_onnx="its text is cut to the prompt's length, while a graph needs a fixed length",
     tiny_pipeline=_tiny_pipeline,

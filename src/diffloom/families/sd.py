@@ -7,30 +7,9 @@ import diffusers
 import transformers
 from torch import Tensor
 
-from diffloom.families.shared import seeded
-from diffloom.families.shared.unet import (
-    SCHEDULE,
-    UNET_CONTROLNET,
-    is_unet_lora,
-    latent_space,
-    lora_text_width,
-    pipelines_named,
-    tiny_unet,
-    unet_denoiser,
-    unet_pipelines,
-)
-from diffloom.spec import (
-    AdapterSpec,
-    AutoencoderSpec,
-    CheckerSpec,
-    Condition,
-    Config,
-    ModelSpec,
-    Network,
-    Pipeline,
-    Source,
-    Tokenizer,
-)
+from diffloom import spec
+from diffloom.families.shared import seeded, unet
+from diffloom.spec import Condition, Config, Network, Pipeline, Source, Tokenizer
 from diffloom.spec.parts.autoencoders import posterior
 from diffloom.spec.parts.encoders import FIRST_PREFIXES, clip_encoder, embeds_named, skip_clip_layers, tokenize
 
@@ -69,7 +48,7 @@ def _predict(denoiser: Network, noisy: Tensor, time: Tensor, condition: Conditio
 
 def _tiny_pipeline() -> Pipeline:
     return diffusers.StableDiffusionPipeline(
-        unet=tiny_unet(
+        unet=unet.tiny_unet(
             down_block_types=("CrossAttnDownBlock2D", "DownBlock2D"),
             up_block_types=("UpBlock2D", "CrossAttnUpBlock2D"),
             cross_attention_dim=16,
@@ -77,17 +56,17 @@ def _tiny_pipeline() -> Pipeline:
         vae=seeded.vae(),
         text_encoder=seeded.clip(transformers.CLIPTextModel, 16),
         tokenizer=seeded.clip_tokenizer(),
-        scheduler=diffusers.DDIMScheduler(**SCHEDULE, clip_sample=False, set_alpha_to_one=False),
+        scheduler=diffusers.DDIMScheduler(**unet.SCHEDULE, clip_sample=False, set_alpha_to_one=False),
         safety_checker=None,
         feature_extractor=None,
         requires_safety_checker=False,
     )
 
 
-SPEC = ModelSpec(
+SPEC = spec.ModelSpec(
     title="Stable Diffusion",
     components=(
-        unet_denoiser(predict=_predict),
+        unet.unet_denoiser(predict=_predict),
         clip_encoder(
             ("lora_te_", *FIRST_PREFIXES),
             encode=_encode,
@@ -96,21 +75,23 @@ SPEC = ModelSpec(
             skip_layers=functools.partial(skip_clip_layers, is_normalised=True),
             embedding_keys=("emb_params", "string_to_param.*"),
         ),
-        AutoencoderSpec(encode=lambda vae, pixels: posterior(vae, pixels, 0.0, vae.config.scaling_factor)),
-        CheckerSpec(
+        spec.AutoencoderSpec(encode=lambda vae, pixels: posterior(vae, pixels, 0.0, vae.config.scaling_factor)),
+        spec.CheckerSpec(
             name="safety_checker", verdicts="nsfw_content_detected", settings_without={"requires_safety_checker": False}
         ),
-        UNET_CONTROLNET,
+        unet.UNET_CONTROLNET,
     ),
-    pipelines=unet_pipelines(classes=pipelines_named("StableDiffusion"), embeds=embeds_named(prompt_embeds="states")),
-    adapters=AdapterSpec(
-        recognises=lambda shapes: is_unet_lora(shapes) and lora_text_width(shapes) in (768, 1024),
+    pipelines=unet.unet_pipelines(
+        classes=unet.pipelines_named("StableDiffusion"), embeds=embeds_named(prompt_embeds="states")
+    ),
+    adapters=spec.AdapterSpec(
+        recognises=lambda shapes: unet.is_unet_lora(shapes) and unet.lora_text_width(shapes) in (768, 1024),
         # diffusers' copy of SD 2's text encoder lacks the last layer, which that model never reads.
-        extra_layers=rf"{AdapterSpec.extra_layers}|encoder_layers_23_",
+        extra_layers=rf"{spec.AdapterSpec.extra_layers}|encoder_layers_23_",
         kohya_uses_original_names=False,
         architecture=_architecture,
         kohya_header=_kohya_header,
     ),
-    latent_space=latent_space,
+    latent_space=unet.latent_space,
     tiny_pipeline=_tiny_pipeline,
 )

@@ -10,32 +10,11 @@ import torch
 import transformers
 from torch import Tensor
 
-from diffloom.families.shared import seeded
+from diffloom import spec
+from diffloom.families.shared import seeded, unet
 from diffloom.families.shared.files import has_key
-from diffloom.families.shared.unet import (
-    SCHEDULE,
-    UNET_CONTROLNET,
-    is_unet_lora,
-    latent_space,
-    lora_text_width,
-    pipelines_named,
-    tiny_unet,
-    unet_denoiser,
-    unet_pipelines,
-)
-from diffloom.runtime.wrapping import wrap
-from diffloom.spec import (
-    AdapterSpec,
-    AutoencoderSpec,
-    Condition,
-    Config,
-    ModelSpec,
-    Network,
-    Pipeline,
-    Shapes,
-    TextEncoderSpec,
-    Tokenizer,
-)
+from diffloom.runtime.wrapping import wrap_present
+from diffloom.spec import Condition, Config, Network, Pipeline, Shapes, Tokenizer
 from diffloom.spec.parts.autoencoders import posterior
 from diffloom.spec.parts.encoders import FIRST_PREFIXES, SECOND_PREFIXES, clip_encoder, skip_clip_layers, tokenize
 
@@ -61,7 +40,7 @@ def _encode(
     return {name: value * has_text.to(value).view(-1, *[1] * (value.ndim - 1)) for name, value in condition.items()}
 
 
-def _encoder(suffix: str, from_tokens: object, prefixes: tuple[str, ...], embedding_key: str) -> TextEncoderSpec:
+def _encoder(suffix: str, from_tokens: object, prefixes: tuple[str, ...], embedding_key: str) -> spec.TextEncoderSpec:
     return clip_encoder(
         prefixes,
         name=f"text_encoder{suffix}",
@@ -96,14 +75,14 @@ def _negative_text(index: Config, negative: str | None) -> str | None:
 
 def _tune_pipeline(pipeline: Pipeline) -> None:
     if "strength" in inspect.signature(pipeline.__call__).parameters:
-        for method in filter(functools.partial(hasattr, pipeline), ("prepare_latents", "prepare_mask_latents")):
-            wrap(pipeline, method, functools.partial(_without_upcasting, pipeline))
+        methods = "prepare_latents", "prepare_mask_latents"
+        wrap_present(pipeline, methods, functools.partial(_without_upcasting, pipeline))
 
 
 def _recognises_lora(shapes: Shapes) -> bool:
     """Tell SDXL's LoRAs from SD's by a second transformer block in an attention, or by the text's width."""
     is_deep = has_key("transformer_blocks_1_", shapes)
-    return is_unet_lora(shapes) and (is_deep or lora_text_width(shapes) == 2048)
+    return unet.is_unet_lora(shapes) and (is_deep or unet.lora_text_width(shapes) == 2048)
 
 
 def _encode_image(vae: Network, pixels: Tensor) -> tuple[Tensor, Tensor]:
@@ -127,7 +106,7 @@ def _predict(denoiser: Network, noisy: Tensor, time: Tensor, condition: Conditio
 
 def _tiny_pipeline() -> Pipeline:
     return diffusers.StableDiffusionXLPipeline(
-        unet=tiny_unet(
+        unet=unet.tiny_unet(
             down_block_types=("DownBlock2D", "CrossAttnDownBlock2D"),
             up_block_types=("CrossAttnUpBlock2D", "UpBlock2D"),
             cross_attention_dim=16 + 24,
@@ -142,30 +121,30 @@ def _tiny_pipeline() -> Pipeline:
         text_encoder_2=seeded.clip(transformers.CLIPTextModelWithProjection, 24),
         tokenizer=seeded.clip_tokenizer(),
         tokenizer_2=seeded.clip_tokenizer(),
-        scheduler=diffusers.EulerDiscreteScheduler(**SCHEDULE, timestep_spacing="leading"),
+        scheduler=diffusers.EulerDiscreteScheduler(**unet.SCHEDULE, timestep_spacing="leading"),
     )
 
 
-SPEC = ModelSpec(
+SPEC = spec.ModelSpec(
     title="SDXL",
     components=(
-        unet_denoiser(predict=_predict),
+        unet.unet_denoiser(predict=_predict),
         _encoder("", _run_first_clip, FIRST_PREFIXES, "clip_l"),
         _encoder("_2", _run_second_clip, SECOND_PREFIXES, "clip_g"),
-        AutoencoderSpec(encode=_encode_image),
-        UNET_CONTROLNET,
+        spec.AutoencoderSpec(encode=_encode_image),
+        unet.UNET_CONTROLNET,
     ),
-    pipelines=unet_pipelines(
-        classes=pipelines_named("StableDiffusionXL", "ControlNetUnion"),
+    pipelines=unet.unet_pipelines(
+        classes=unet.pipelines_named("StableDiffusionXL", "ControlNetUnion"),
         embeds=_embeds,
         negative_text=_negative_text,
         tune=_tune_pipeline,
     ),
-    adapters=AdapterSpec(
+    adapters=spec.AdapterSpec(
         recognises=_recognises_lora,
         architecture=lambda source: "stable-diffusion-xl-v1-base",
         kohya_header=lambda source: {"ss_base_model_version": "sdxl_base_v1-0", "ss_v2": "False"},
     ),
-    latent_space=latent_space,
+    latent_space=unet.latent_space,
     tiny_pipeline=_tiny_pipeline,
 )

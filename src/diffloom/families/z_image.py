@@ -9,56 +9,23 @@ from typing import Any
 import diffusers
 import torch
 import transformers
-from diffusers.models.modeling_outputs import Transformer2DModelOutput
 from diffusers.models.transformers.transformer_z_image import RopeEmbedder, ZImageTransformerBlock
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from diffloom import spec
 from diffloom.device.capabilities import has_complex_numbers
 from diffloom.families.shared import seeded
 from diffloom.families.shared.files import NameTable, config_like, count_blocks, has_key
 from diffloom.families.shared.fused_blocks import rms_modulate, split_modulations, swiglu
-from diffloom.families.shared.joint import (
-    FLOW,
-    PATCH,
-    divide_joint_attention,
-    input_tokens,
-    patched_latents,
-    read_together,
-    token_parallelism,
-)
+from diffloom.families.shared.joint import FLOW, PATCH, patched_latents
 from diffloom.families.shared.joint_attention import additive_mask, as_real, attend_jointly, rope_of_complex
 from diffloom.families.shared.language_models import count_in_chat, encode_chats, language_model
 from diffloom.runtime.wrapping import wrap
-from diffloom.spec import (
-    SHIFTED_VAE,
-    AdapterSpec,
-    Block,
-    Condition,
-    Config,
-    ControlNetSpec,
-    DenoiserInterface,
-    DenoiserSpec,
-    DividedTokens,
-    Group,
-    Inputs,
-    Kernel,
-    LatentSpace,
-    LooseFile,
-    ModelSpec,
-    Network,
-    Pipeline,
-    PipelineSpec,
-    Shapes,
-    Source,
-    TensorSharder,
-    Tokenizer,
-    Tuning,
-    divide_feed_forward,
-    usual_tasks,
-)
+from diffloom.spec import Condition, Config, Group, Inputs, Kernel, Network, Pipeline, Shapes, Source, Tokenizer
 from diffloom.spec.parts.attention import QKV, KernelProcessor, project_out
 from diffloom.spec.parts.autoencoders import DECODER_KEYS, pixels_per_latent
+from diffloom.spec.structure import input_tokens
 from diffloom.weights.original_layout import original_places
 
 _TOKEN_MULTIPLE = 32
@@ -150,7 +117,7 @@ def _fused_block(
     return rms_modulate(block.ffn_norm2, hidden, gate=mlp_gate, residual=x)
 
 
-def _controlnet_config(denoiser: Config, file: LooseFile) -> Config | None:
+def _controlnet_config(denoiser: Config, file: spec.LooseFile) -> Config | None:
     """Return the config of a single-file Z-Image ControlNet, from its shapes, or None for any other file.
 
     Its blocks are spread evenly over the transformer's. From version 2.1, further blocks control the refiner.
@@ -182,7 +149,7 @@ def _base_of(shapes: Shapes, name: str) -> str | None:
     return "Tongyi-MAI/Z-Image" if is_base else "Tongyi-MAI/Z-Image-Turbo"
 
 
-def _latent_space(source: Source) -> LatentSpace:
+def _latent_space(source: Source) -> spec.LatentSpace:
     return patched_latents(source.config_of("transformer")["in_channels"], pixels_per_latent(source))
 
 
@@ -192,24 +159,19 @@ def _predict(denoiser: Network, noisy: Tensor, time: Tensor, condition: Conditio
 
 
 def _set_attention(denoiser: Network, sequence: Group, kernel: Kernel) -> None:
-    _set_processors(denoiser, kernel)
+    spec.set_processors(denoiser, kernel, _Attention)
     denoiser.rope_embedder.__class__ = _Rope
     if sequence.size > 1:
-        divided = DividedTokens(sequence, kernel)
+        divided = spec.DividedTokens(sequence, kernel)
         divided.divide_inputs(denoiser, {_CONTROL: 1})
         divided.divide_at(denoiser.layers, _BY_TOKEN, ["x"])
         divided.gather_after(next(iter(denoiser.all_final_layer.values())))
         for block in denoiser.noise_refiner:  # A ControlNet adds to all tokens between these blocks.
             divided.divide_at([block], _BY_TOKEN, ["x"])
             divided.gather_after(block)
-        for block in (*denoiser.noise_refiner, *denoiser.layers):
-            block.attention.set_processor(_Attention(divided))
+        for blocks in (denoiser.noise_refiner, denoiser.layers):
+            spec.set_processors(blocks, divided, _Attention)
     wrap(denoiser, "forward", _trim_control_padding)
-
-
-def _set_processors(network: Network, kernel: Kernel) -> None:
-    for attention in (module for module in network.modules() if hasattr(module, "processor")):
-        attention.set_processor(_Attention(kernel))
 
 
 def _blank_call(config: Any, batch_size: int, height: int, width: int) -> Inputs:
@@ -220,15 +182,7 @@ def _blank_call(config: Any, batch_size: int, height: int, width: int) -> Inputs
     }
 
 
-def _divide(denoiser: Network, sharder: TensorSharder) -> None:
-    for block in (block for name in _BLOCK_COSTS for block in getattr(denoiser, name)):
-        divide_joint_attention(sharder, block.attention)
-        divide_feed_forward(sharder, [block.feed_forward.w1, block.feed_forward.w3], block.feed_forward.w2)
-        if block.modulation:
-            sharder.gathered(block.adaLN_modulation[0])
-
-
-def _blocks(denoiser: Network) -> list[Block]:
+def _blocks(denoiser: Network) -> list[spec.Block]:
     """List the transformer's blocks, for pipeline parallelism and the step cache.
 
     The refiner blocks stay on the first stage, with the block that joins their tokens.
@@ -236,7 +190,7 @@ def _blocks(denoiser: Network) -> list[Block]:
     # The step cache adds to the refined image tokens, so the last stage needs them too.
     skips = {f"noise_refiner.{len(denoiser.noise_refiner) - 1}": f"layers.{len(denoiser.layers) - 1}"}
     return [
-        Block(
+        spec.Block(
             f"{name}.{index}",
             cost,
             input_tokens,
@@ -268,19 +222,15 @@ def _tiny_pipeline() -> Pipeline:
     )
 
 
-SPEC = ModelSpec(
+SPEC = spec.ModelSpec(
     title="Z-Image",
     components=(
-        DenoiserSpec(
-            name="transformer",
-            interface=DenoiserInterface(
-                latents="x",
-                time="t",
-                text="cap_feats",
-                output=Transformer2DModelOutput,
-                control=(_CONTROL,),
-                rows_are_lists=True,
-            ),
+        spec.transformer_denoiser(
+            diffusers.ZImageTransformer2DModel,
+            time="t",
+            text="cap_feats",
+            rows_are_lists=True,
+            text_tokens=_TEXT_TOKENS,
             predict=_predict,
             conditions_on_host=("mask",),
             blank_call=_blank_call,
@@ -290,32 +240,27 @@ SPEC = ModelSpec(
             lora_targets=(*QKV, "to_out.0", "w1", "w2", "w3"),
             original_names=_NAMES.original_names,
             places=functools.partial(original_places, names_of=_NAMES.original_names, renamed=_RESHAPED),
-            divide=_divide,
-            parallelism=token_parallelism(_TEXT_TOKENS, _blocks, most_heads=lambda denoiser: denoiser.config.n_heads),
-            tuning=Tuning(
-                set_attention=_set_attention,
-                read_together=read_together,
-                fused_blocks={ZImageTransformerBlock: _fused_block},
-                dynamic_dims=_BY_TOKEN,
-            ),
+            set_attention=_set_attention,
+            fused_blocks={ZImageTransformerBlock: _fused_block},
+            dynamic_dims=_BY_TOKEN,
         ),
         language_model(lambda index: [-2], encode=_encode, count_tokens=count_in_chat),
-        replace(SHIFTED_VAE, file_keys=DECODER_KEYS),
-        ControlNetSpec(
+        replace(spec.SHIFTED_VAE, file_keys=DECODER_KEYS),
+        spec.ControlNetSpec(
             config_of_file=_controlnet_config,
             places=_NAMES.places,
-            set_attention=_set_processors,
+            set_attention=functools.partial(spec.set_processors, processor=_Attention),
         ),
     ),
-    pipelines=PipelineSpec(
+    pipelines=spec.PipelineSpec(
         classes={
-            "": usual_tasks("ZImage"),
+            "": spec.usual_tasks("ZImage"),
             "ZImageControlNetModel": {"text": "ZImageControlNetPipeline", "inpaint": "ZImageControlNetInpaintPipeline"},
         },
         embeds=lambda condition: {"prompt_embeds": _unpadded_texts(condition)},
         guidance_is_off_at=0,
     ),
-    adapters=AdapterSpec(
+    adapters=spec.AdapterSpec(
         recognises=functools.partial(
             has_key, r"layers_\d+_(attention_(to_|qkv)|adaLN_modulation|feed_forward_w)|noise_refiner"
         ),

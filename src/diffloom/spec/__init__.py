@@ -19,9 +19,11 @@ from diffloom.spec.components import (
 )
 from diffloom.spec.denoiser import DenoiserSpec, Parallelism, Tuning
 from diffloom.spec.model import AdapterSpec, Flow, LatentSpec, ModelSpec, Preset
-from diffloom.spec.parts.attention import SoftmaxAttention, cross_attention_tuning, divide_attention
-from diffloom.spec.parts.autoencoders import SHIFTED_VAE
-from diffloom.spec.parts.encoders import t5_encoder
+from diffloom.spec.parts.attention import SoftmaxAttention, cross_attention_tuning, install_attention, set_processors
+from diffloom.spec.parts.autoencoders import SHIFTED_VAE, transformer_latents
+from diffloom.spec.parts.denoisers import transformer_denoiser
+from diffloom.spec.parts.encoders import embeds_named, encoded_by_pipeline, t5_encoder
+from diffloom.spec.parts.sharding import divide_attention
 from diffloom.spec.pipelines import CALL_NAMES, PipelineSpec, Sampling, Tasks, usual_tasks
 from diffloom.split.group import Group
 from diffloom.split.sequence import DividedTokens
@@ -79,6 +81,12 @@ __all__ = [
     "cross_attention_tuning",
     "divide_attention",
     "divide_feed_forward",
+    "embeds_named",
+    "encoded_by_pipeline",
+    "install_attention",
+    "set_processors",
     "t5_encoder",
+    "transformer_denoiser",
+    "transformer_latents",
     "usual_tasks",
 ]

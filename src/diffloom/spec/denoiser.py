@@ -12,6 +12,7 @@ from diffloom.optimize.fusing import FusedBlock
 from diffloom.runtime.interface import DenoiserInterface, Inputs, Wrapper
 from diffloom.runtime.stock import Config, Network
 from diffloom.spec.components import AdaptedSpec, Condition, paths_of
+from diffloom.spec.structure import most_heads, transformer_blocks
 from diffloom.split.group import Group
 from diffloom.split.stages import Block
 
@@ -20,7 +21,7 @@ from diffloom.split.stages import Block
 class Parallelism:
     """The facts about a denoiser that are needed to split it over several devices."""
 
-    most_heads: Callable[[Network], int]
+    most_heads: Callable[[Network], int] = most_heads
     """`(denoiser)`: Return the largest number of heads in any attention layer, which limits a split by heads."""
     overflowing_layers: Callable[[Network], list[Network]] = lambda denoiser: []
     """`(denoiser)`: List the row-parallel layers whose outputs may overflow fp16, and which the model then clamps."""
@@ -105,11 +106,11 @@ class DenoiserSpec(AdaptedSpec):
     The planner traces the denoiser with them. The sizes are those of the latents. A video model also gets the number
     of latent frames, before the height.
     """
-    blocks: Callable[[Network], list[Block]]
+    blocks: Callable[[Network], list[Block]] = transformer_blocks
     """`(denoiser)`: List the blocks between the embeddings and the output layer, in the order in which they run."""
     smallest_blocks: Callable[[Network], list[Network]] | None = None
     """`(denoiser)`: List the modules to offload, checkpoint and compile one by one. The default is `blocks`."""
-    parallelism: Parallelism
+    parallelism: Parallelism = Parallelism()
     """How the denoiser is split over devices."""
     tuning: Tuning
     """How the denoiser is made faster."""

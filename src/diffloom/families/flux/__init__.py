@@ -2,7 +2,6 @@
 
 import functools
 import re
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,85 +11,37 @@ import transformers
 from diffusers.models.transformers.transformer_flux import FluxSingleTransformerBlock, FluxTransformerBlock
 from torch import Tensor
 
+from diffloom import spec
 from diffloom.errors import InputError
 from diffloom.families.flux import blocks
 from diffloom.families.flux.names import NAMES
-from diffloom.families.flux.splitting import divide_tokens, divide_with_modulation, overflowing_layers
-from diffloom.families.shared import seeded
+from diffloom.families.flux.splitting import divide_tokens, overflowing_layers
+from diffloom.families.shared import joint, seeded
 from diffloom.families.shared.files import config_like, count_blocks, has_key, last_dim
-from diffloom.families.shared.joint import (
-    ATTENTION_LAYERS,
-    FLOW,
-    PATCH,
-    blank_token_call,
-    pack_latents,
-    patched_latents,
-    positions,
-    read_together,
-    token_parallelism,
-    transformer_blocks,
-    transformer_interface,
-    unpack_latents,
-    with_reference,
-)
 from diffloom.families.shared.joint_attention import JointAttention
 from diffloom.io.logs import log
 from diffloom.optimize.activations import InPlaceGELU
 from diffloom.runtime.wrapping import wrap
-from diffloom.spec import (
-    CALL_NAMES,
-    SHIFTED_VAE,
-    AdapterSpec,
-    Condition,
-    Config,
-    ControlNetSpec,
-    DenoiserSpec,
-    Group,
-    Inputs,
-    Kernel,
-    LatentSpace,
-    LooseFile,
-    ModelSpec,
-    Network,
-    Pipeline,
-    PipelineSpec,
-    Sampling,
-    Shapes,
-    Source,
-    Tasks,
-    Tokenizer,
-    Tuning,
-    t5_encoder,
-    usual_tasks,
-)
-from diffloom.spec.parts.autoencoders import pixels_per_latent
-from diffloom.spec.parts.encoders import FIRST_PREFIXES, SECOND_PREFIXES, clip_encoder, embeds_named, tokenize
+from diffloom.spec import Condition, Config, Group, Kernel, Network, Pipeline, Sampling, Shapes, Source, Tasks
+from diffloom.spec.parts.encoders import FIRST_PREFIXES, SECOND_PREFIXES, clip_encoder, encoded_from_tokens
 from diffloom.spec.pipelines import READS_CONTROL
 
 _T5_TOKENS = 512
 _CONTROL = "controlnet_block_samples", "controlnet_single_block_samples"
 _PIPELINES = {
-    "": usual_tasks("Flux") | {"edit": "FluxKontextPipeline"},
-    "FluxControlNetModel": usual_tasks("FluxControlNet"),
-    READS_CONTROL: usual_tasks("FluxControl"),
+    "": spec.usual_tasks("Flux") | {"edit": "FluxKontextPipeline"},
+    "FluxControlNetModel": spec.usual_tasks("FluxControlNet"),
+    READS_CONTROL: spec.usual_tasks("FluxControl"),
     "fill": {"inpaint": "FluxFillPipeline"},
 }
 
 
-def _encode_clip(network: Network, tokenizer: Tokenizer, captions: Sequence[str], index: Config) -> Condition:
-    return _clip_pooled(network, tokenize(tokenizer, captions, tokenizer.model_max_length, network.device).input_ids)
-
-
-def _encode_t5(network: Network, tokenizer: Tokenizer, captions: Sequence[str], index: Config) -> Condition:
-    # FLUX was trained without a mask, so its padding carries meaning and must stay.
-    return _t5_states(network, tokenize(tokenizer, captions, _T5_TOKENS, network.device).input_ids)
-
-
 def _t5_states(network: Network, tokens: Tensor) -> Condition:
+    # FLUX was trained without a mask, so its padding carries meaning and must stay.
     return {"states": network(tokens)[0]}
 
 
-def _clip_pooled(network: Network, tokens: Tensor) -> Condition:
+def _pooled(network: Network, tokens: Tensor) -> Condition:
     return {"pooled": network(tokens).pooler_output}
 
 
@@ -112,11 +63,6 @@ def _with_mode_per_image(forward: Any, /, *args: Any, **inputs: Any) -> Any:
     return forward(*args, **inputs)
 
 
-def _latent_space(source: Source) -> LatentSpace:
-    config = source.config_of("transformer")
-    return patched_latents((config["out_channels"] or config["in_channels"]) // PATCH**2, pixels_per_latent(source))
-
-
 def _narrow_tasks(source: Source, tasks: Tasks) -> Tasks:
     if (variant := _variant(source)) and source.controlnets:
         raise InputError(
@@ -125,7 +71,7 @@ def _narrow_tasks(source: Source, tasks: Tasks) -> Tasks:
     return _PIPELINES[variant] if variant else tasks
 
 
-def _controlnet_config(denoiser: Config, file: LooseFile) -> Config | None:
+def _controlnet_config(denoiser: Config, file: spec.LooseFile) -> Config | None:
     """Return the config of a single-file FLUX.1 ControlNet, from its shapes, or None for any other file."""
     shapes = file.shapes
     if "controlnet_blocks.0.weight" not in shapes or not has_key("vector_in|text_embedder", shapes):
@@ -187,21 +133,6 @@ def _reference_size(source: Source, size: tuple[int, int]) -> tuple[int, int]:
     return min(PREFERRED_KONTEXT_RESOLUTIONS, key=lambda sides: abs(sides[0] / sides[1] - size[0] / size[1]))
 
 
-def _predict(denoiser: Network, noisy: Tensor, time: Tensor, condition: Condition) -> Tensor:
-    images = with_reference(noisy, condition)
-    prediction = denoiser(
-        hidden_states=pack_latents(images),
-        timestep=time,
-        # At a guidance of 1, the distilled model predicts the unguided flow, which the loss expects.
-        guidance=condition.get("guidance", torch.ones_like(time)) if denoiser.config.guidance_embeds else None,
-        pooled_projections=condition["pooled"],
-        encoder_hidden_states=condition["states"],
-        txt_ids=time.new_zeros(condition["states"].shape[1], 3),
-        img_ids=torch.cat([positions(frame, latents) for frame, latents in enumerate(images)]),
-    ).sample
-    return unpack_latents(prediction, *noisy.shape[2:])
-
-
 def _set_attention(denoiser: Network, sequence: Group, kernel: Kernel) -> None:
     denoiser.set_attn_processor(JointAttention(divide_tokens(denoiser, sequence, kernel, dict.fromkeys(_CONTROL, -2))))
 
@@ -211,32 +142,10 @@ def _set_control_attention(controlnet: Network, kernel: Kernel) -> None:
     wrap(controlnet, "forward", _with_mode_per_image)
 
 
-def _blank_call(config: Any, batch_size: int, height: int, width: int) -> Inputs:
-    return blank_token_call(
-        config,
-        batch_size,
-        height,
-        width,
-        text_tokens=_T5_TOKENS,
-        position_axes=3,
-        pooled_projections=torch.zeros(batch_size, config.pooled_projection_dim),
-        timestep=torch.zeros(batch_size),
-        guidance=torch.zeros(batch_size) if config.guidance_embeds else None,
-    )
-
-
 def _tiny_pipeline() -> Pipeline:
     return diffusers.FluxPipeline(
-        transformer=diffusers.FluxTransformer2DModel(
-            in_channels=16,
-            num_layers=2,
-            num_single_layers=2,
-            num_attention_heads=5,
-            attention_head_dim=8,
-            axes_dims_rope=(2, 2, 4),
-            joint_attention_dim=16,
-            pooled_projection_dim=16,
-            guidance_embeds=True,
+        transformer=seeded.transformer(
+            diffusers.FluxTransformer2DModel, pooled_projection_dim=16, guidance_embeds=True
         ),
         vae=seeded.flux_vae(),
         text_encoder=seeded.clip(transformers.CLIPTextModel, 16),
@@ -247,70 +156,62 @@ def _tiny_pipeline() -> Pipeline:
     )
 
 
-SPEC = ModelSpec(
+SPEC = spec.ModelSpec(
     title="FLUX.1",
     components=(
-        DenoiserSpec(
-            name="transformer",
-            interface=transformer_interface(
-                embeddings=("pooled_projections",), exact=("guidance", "joint_attention_kwargs"), control=_CONTROL
-            ),
-            predict=_predict,
-            blank_call=_blank_call,
-            blocks=transformer_blocks,
-            lora_targets=ATTENTION_LAYERS,
-            original_names=NAMES.original_names,
-            places=NAMES.places,
+        joint.packed_denoiser(
+            diffusers.FluxTransformer2DModel,
+            text_tokens=_T5_TOKENS,
+            names=NAMES,
             needs_conversion=True,
-            divide=divide_with_modulation,
-            parallelism=token_parallelism(_T5_TOKENS, overflowing_layers=overflowing_layers),
-            tuning=Tuning(
-                set_attention=_set_attention,
-                read_together=read_together,
-                fused_blocks={FluxTransformerBlock: blocks.double, FluxSingleTransformerBlock: blocks.single},
-            ),
+            gathered=["norm_out.linear"],
+            overflowing_layers=overflowing_layers,
+            set_attention=_set_attention,
+            fused_blocks={FluxTransformerBlock: blocks.double, FluxSingleTransformerBlock: blocks.single},
         ),
-        clip_encoder(FIRST_PREFIXES, encode=_encode_clip, from_tokens=_clip_pooled, embedding_keys=("clip_l",)),
-        t5_encoder(
+        clip_encoder(
+            FIRST_PREFIXES, encode=encoded_from_tokens(_pooled), from_tokens=_pooled, embedding_keys=("clip_l",)
+        ),
+        spec.t5_encoder(
             ("lora_te3_", *SECOND_PREFIXES),
             name="text_encoder_2",
             tokenizer="tokenizer_2",
-            encode=_encode_t5,
+            encode=encoded_from_tokens(_t5_states, _T5_TOKENS),
             from_tokens=_t5_states,
             embedding_keys=("t5",),
             most_tokens=_T5_TOKENS,
         ),
-        SHIFTED_VAE,
-        ControlNetSpec(
+        spec.SHIFTED_VAE,
+        spec.ControlNetSpec(
             stackable=("FluxControlNetModel",),
             config_of_file=_controlnet_config,
             places=NAMES.places,
             set_attention=_set_control_attention,
         ),
     ),
-    pipelines=PipelineSpec(
+    pipelines=spec.PipelineSpec(
         classes=_PIPELINES,
         narrow_tasks=_narrow_tasks,
-        call_names=CALL_NAMES | {"true_cfg": "true_cfg_scale"},
+        call_names=spec.CALL_NAMES | {"true_cfg": "true_cfg_scale"},
         more_arguments=_more_arguments,
-        embeds=embeds_named(prompt_embeds="states", pooled_prompt_embeds="pooled"),
-        as_latents=unpack_latents,
+        embeds=spec.embeds_named(prompt_embeds="states", pooled_prompt_embeds="pooled"),
+        as_latents=joint.unpack_latents,
         adjust=_adjust,
         negative_text=lambda index, negative: None,  # The pipeline encodes the negative in a separate call.
         reference_size=_reference_size,
     ),
-    adapters=AdapterSpec(
+    adapters=spec.AdapterSpec(
         recognises=functools.partial(
             has_key, "single_transformer_blocks|(double|single)_blocks|transformer_blocks_0_attn_"
         ),
-        extra_layers=rf"{AdapterSpec.extra_layers}|guidance_(in|embedder)_",  # schnell has no guidance.
+        extra_layers=rf"{spec.AdapterSpec.extra_layers}|guidance_(in|embedder)_",  # schnell has no guidance.
         architecture=_architecture,
         kohya_header=lambda source: {"ss_base_model_version": "flux1", "ss_network_module": "networks.lora_flux"},
         input_layer="x_embedder",
         widened_by=_widened_by,
     ),
-    latent_space=_latent_space,
-    flow=FLOW,
+    latent_space=joint.packed_latents,
+    flow=joint.FLOW,
     base_of=_base_of,
     tuned_layers={torch.nn.GELU: InPlaceGELU},
     tiny_pipeline=_tiny_pipeline,

@@ -12,65 +12,23 @@ import transformers
 from diffusers.models.transformers.transformer_qwenimage import QwenImageTransformerBlock
 from torch import Tensor
 
+from diffloom import spec
 from diffloom.device.capabilities import has_complex_numbers
 from diffloom.errors import InputError
 from diffloom.families.qwen_image.text import ENCODER, FIRST_EDIT, LATER_EDITS
-from diffloom.families.shared import seeded
+from diffloom.families.shared import joint, seeded
 from diffloom.families.shared.files import config_like, count_blocks, has_key
 from diffloom.families.shared.fused_blocks import BlockHalf, double_block, split_modulations, within_fp16
-from diffloom.families.shared.joint import (
-    ATTENTION_LAYERS,
-    FLOW,
-    PATCH,
-    divide_joint_attention,
-    layers_named,
-    pack_latents,
-    read_together,
-    token_parallelism,
-    transformer_blocks,
-    transformer_interface,
-    unpack_latents,
-    with_reference,
-    without_padding,
-)
+from diffloom.families.shared.joint import PATCH
 from diffloom.families.shared.joint_attention import additive_mask, as_real, attend_jointly, rope_of_complex
 from diffloom.families.shared.qwen_autoencoder import QWEN_VAE, latent_space, tiny_autoencoder
 from diffloom.optimize.constants import keep_constants
 from diffloom.runtime import calls
 from diffloom.runtime.wrapping import wrap
-from diffloom.spec import (
-    CALL_NAMES,
-    AdapterSpec,
-    Condition,
-    Config,
-    ControlNetSpec,
-    DenoiserSpec,
-    DividedTokens,
-    Forward,
-    Group,
-    Inputs,
-    Kernel,
-    LooseFile,
-    ModelSpec,
-    Network,
-    Pipeline,
-    PipelineSpec,
-    Sampling,
-    Shapes,
-    Source,
-    Tasks,
-    TensorSharder,
-    Tuning,
-    divide_feed_forward,
-    usual_tasks,
-)
+from diffloom.spec import Config, Group, Inputs, Kernel, Network, Pipeline, Sampling, Shapes, Source, Tasks
 from diffloom.spec.parts.attention import KernelProcessor
-from diffloom.spec.parts.encoders import embeds_named
 
 _MASK = "encoder_hidden_states_mask"
-_CONTROL = "controlnet_block_samples"
-_TEXT_TOKENS = 128
-"""The number of text tokens that the planner assumes, since the real number depends on the prompt."""
 _BY_TEXT = {"encoder_hidden_states": 1, _MASK: 1, "image_rotary_emb": 0}
 
 
@@ -129,10 +87,6 @@ def _rope_of_call(forward: Callable[..., Any], /, shapes: Any, *, device: torch.
     return kept[key]
 
 
-def _skip_padding(forward: Forward, inputs: Inputs) -> Tensor:
-    return forward(without_padding(inputs, _MASK))
-
-
 def _narrow_tasks(source: Source, tasks: Tasks) -> Tasks:
     """Offer editing only for the Edit models, since only they have the processor that passes images to the encoder."""
     if any((source.known_config_of(name) or {}).get("extra_condition_channels") for name in source.controlnets):
@@ -143,7 +97,7 @@ def _narrow_tasks(source: Source, tasks: Tasks) -> Tasks:
     return tasks
 
 
-def _controlnet_config(denoiser: Config, file: LooseFile) -> Config | None:
+def _controlnet_config(denoiser: Config, file: spec.LooseFile) -> Config | None:
     """Return the config of a single-file Qwen-Image ControlNet, from its shapes, or None for any other file."""
     if not {"controlnet_x_embedder.weight", "txt_norm.weight"} <= file.shapes.keys():
         return None
@@ -176,33 +130,21 @@ def _reference_size(source: Source, size: tuple[int, int]) -> tuple[int, int]:
     return stock.calculate_dimensions(stock.VAE_IMAGE_SIZE, size[0] / size[1])
 
 
-def _predict(denoiser: Network, noisy: Tensor, time: Tensor, condition: Condition) -> Tensor:
-    images = with_reference(noisy, condition)
-    prediction = denoiser(
-        hidden_states=pack_latents(images),
-        timestep=time,
-        encoder_hidden_states=condition["states"],
-        encoder_hidden_states_mask=condition["mask"] if len(noisy) > 1 else None,
-        img_shapes=[[(1, image.shape[2] // PATCH, image.shape[3] // PATCH) for image in images]] * len(noisy),
-    ).sample
-    return unpack_latents(prediction, *noisy.shape[2:])
+def _image_shapes(images: Sequence[Tensor], text_tokens: int) -> Inputs:
+    return {
+        "img_shapes": [[(1, image.shape[2] // PATCH, image.shape[3] // PATCH) for image in images]] * len(images[0])
+    }
 
 
 def _set_attention(denoiser: Network, sequence: Group, kernel: Kernel) -> None:
-    if sequence.size > 1:
-        kernel = divided = DividedTokens(sequence, kernel)
-        divided.divide_inputs(denoiser, {_CONTROL: 1})
-        dims = {"hidden_states": 1, "modulate_index": 1, **_BY_TEXT}
-        divided.divide_at(denoiser.transformer_blocks, dims, ("encoder_hidden_states", "hidden_states"))
-        divided.gather_after(denoiser.proj_out)
-    _set_processors(denoiser, kernel)
+    spec.install_attention(denoiser, sequence, kernel, _Attention, {"modulate_index": 1, **_BY_TEXT})
+    wrap(denoiser.pos_embed, "forward", _rope_of_call)
     keep_constants(denoiser, until=denoiser.pos_embed)
 
 
-def _set_processors(network: Network, kernel: Kernel) -> None:
-    wrap(network.pos_embed, "forward", _rope_of_call)
-    for block in network.transformer_blocks:
-        block.attn.set_processor(_Attention(kernel))
+def _set_control_attention(controlnet: Network, kernel: Kernel) -> None:
+    spec.set_processors(controlnet, kernel, _Attention)
+    wrap(controlnet.pos_embed, "forward", _rope_of_call)
 
 
 def _timestep_modules(denoiser: Network) -> list[Network]:
@@ -214,24 +156,7 @@ def _timestep_modules(denoiser: Network) -> list[Network]:
     return timed if denoiser.zero_cond_t else []
 
 
-def _blank_call(config: Any, batch_size: int, height: int, width: int) -> Inputs:
-    return {
-        "hidden_states": torch.zeros(batch_size, height * width // PATCH**2, config.in_channels),
-        "encoder_hidden_states": torch.zeros(batch_size, _TEXT_TOKENS, config.joint_attention_dim),
-        "timestep": torch.zeros(batch_size),
-        "img_shapes": [[(1, height // PATCH, width // PATCH)]] * batch_size,
-    }
-
-
-def _divide(denoiser: Network, sharder: TensorSharder) -> None:
-    for block in denoiser.transformer_blocks:
-        divide_joint_attention(sharder, block.attn)
-        for feed_forward, modulation in ((block.img_mlp, block.img_mod), (block.txt_mlp, block.txt_mod)):
-            divide_feed_forward(sharder, [feed_forward.net[0].proj], feed_forward.net[2])
-            sharder.gathered(modulation[1])
-
-
-_overflowing_layers = layers_named(
+_overflowing_layers = joint.layers_named(
     "transformer_blocks.*.attn.to_out.0",
     "transformer_blocks.*.attn.to_add_out",
     "transformer_blocks.*.img_mlp.net.2",
@@ -250,14 +175,8 @@ def _tiny_pipeline() -> Pipeline:
         **{f"{name}_token_id": tokenizer.convert_tokens_to_ids(f"<|{token}|>") for name, token in special.items()},
     )
     return diffusers.QwenImagePipeline(
-        transformer=diffusers.QwenImageTransformer2DModel(
-            in_channels=16,
-            out_channels=4,
-            num_layers=4,
-            num_attention_heads=5,
-            attention_head_dim=8,
-            axes_dims_rope=(2, 2, 4),
-            joint_attention_dim=24,
+        transformer=seeded.transformer(
+            diffusers.QwenImageTransformer2DModel, out_channels=4, num_layers=4, joint_attention_dim=24
         ),
         vae=tiny_autoencoder(),
         text_encoder=transformers.Qwen2_5_VLForConditionalGeneration(qwen),
@@ -268,58 +187,45 @@ def _tiny_pipeline() -> Pipeline:
     )
 
 
-SPEC = ModelSpec(
+SPEC = spec.ModelSpec(
     title="Qwen-Image",
     components=(
-        DenoiserSpec(
-            name="transformer",
-            interface=transformer_interface(
-                exact=(_MASK, "guidance", "additional_t_cond"),
-                control=(_CONTROL,),
-                listed=("img_shapes",),
-                text_mask=_MASK,
-            ),
-            predict=_predict,
-            blank_call=_blank_call,
-            blocks=transformer_blocks,
+        joint.packed_denoiser(
+            diffusers.QwenImageTransformer2DModel,
+            positions_of=_image_shapes,
+            text_mask=_MASK,
             modules_without_rows=_timestep_modules,
-            lora_targets=ATTENTION_LAYERS,
-            divide=_divide,
-            parallelism=token_parallelism(_TEXT_TOKENS, overflowing_layers=_overflowing_layers),
-            tuning=Tuning(
-                set_attention=_set_attention,
-                wrappers=(_skip_padding,),
-                read_together=read_together,
-                fused_blocks={QwenImageTransformerBlock: _fused_block},
-                dynamic_dims=_BY_TEXT,
-            ),
+            overflowing_layers=_overflowing_layers,
+            set_attention=_set_attention,
+            fused_blocks={QwenImageTransformerBlock: _fused_block},
+            dynamic_dims=_BY_TEXT,
         ),
         ENCODER,
         QWEN_VAE,
-        ControlNetSpec(config_of_file=_controlnet_config, set_attention=_set_processors),
+        spec.ControlNetSpec(config_of_file=_controlnet_config, set_attention=_set_control_attention),
     ),
-    pipelines=PipelineSpec(
+    pipelines=spec.PipelineSpec(
         classes={
-            "": usual_tasks("QwenImage") | {"edit": LATER_EDITS},
+            "": spec.usual_tasks("QwenImage") | {"edit": LATER_EDITS},
             "QwenImageControlNetModel": {"text": "QwenImageControlNetPipeline"},
             "first edit": {"edit": FIRST_EDIT},
         },
         narrow_tasks=_narrow_tasks,
-        call_names=CALL_NAMES | {"guidance": "true_cfg_scale"},
-        embeds=embeds_named(prompt_embeds="states", prompt_embeds_mask="mask"),
-        as_latents=unpack_latents,
+        call_names=spec.CALL_NAMES | {"guidance": "true_cfg_scale"},
+        embeds=spec.embeds_named(prompt_embeds="states", prompt_embeds_mask="mask"),
+        as_latents=joint.unpack_latents,
         adjust=_adjust,
         most_references=None,
         reference_size=_reference_size,
         unbatched_tasks=("edit",),
     ),
-    adapters=AdapterSpec(
+    adapters=spec.AdapterSpec(
         # Qwen-Image's attention layers have FLUX.1's names, but it has more blocks.
         recognises=functools.partial(has_key, r"transformer_blocks_(\d+_(img|txt)_(mlp|mod)|[3-5]\d_attn_add)"),
         kohya_header=lambda source: {"ss_network_module": "networks.lora_qwen_image"},
     ),
     latent_space=latent_space,
-    flow=FLOW,
+    flow=joint.FLOW,
     base_of=_base_of,
     why_no_onnx="its text varies in length, and its denoiser rotates with complex numbers",
     tiny_pipeline=_tiny_pipeline,

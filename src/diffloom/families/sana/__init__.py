@@ -1,7 +1,6 @@
 """The Sana family: Sana (Xie et al. 2024) and Sana 1.5."""
 
 import functools
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,44 +9,15 @@ import torch
 import transformers
 from torch import Tensor
 
-from diffloom.families.sana.instruction import (
-    TEXT_TOKENS,
-    encode,
-    keep_instruction,
-    skip_padding_in_denoiser,
-    skip_padding_in_encoder,
-)
+from diffloom import spec
+from diffloom.families.sana import instruction
+from diffloom.families.sana.instruction import TEXT_TOKENS
 from diffloom.families.sana.layers import TUNED, LinearAttention, RowSplit
 from diffloom.families.shared import seeded
-from diffloom.families.shared.joint import layers_named, transformer_blocks, transformer_interface
+from diffloom.families.shared.joint import layers_named
 from diffloom.families.shared.language_models import divide_language_model
 from diffloom.runtime.wrapping import wrap
-from diffloom.spec import (
-    AdapterSpec,
-    AutoencoderSpec,
-    Condition,
-    ControlNetSpec,
-    DenoiserSpec,
-    Flow,
-    Group,
-    Inputs,
-    Kernel,
-    LatentSpace,
-    ModelSpec,
-    Network,
-    Parallelism,
-    Pipeline,
-    PipelineSpec,
-    Shapes,
-    SoftmaxAttention,
-    Source,
-    TensorSharder,
-    TextEncoderSpec,
-    cross_attention_tuning,
-    divide_attention,
-    divide_feed_forward,
-    usual_tasks,
-)
+from diffloom.spec import Condition, Group, Inputs, Kernel, Network, Pipeline, Shapes
 from diffloom.spec.parts.encoders import FIRST_PREFIXES, embeds_named
 from diffloom.weights.original_layout import prefixed_places
 
@@ -67,15 +37,6 @@ def _find_class(name: str) -> Any:
     from diffloom.families.sana import img2img
 
     return getattr(img2img, name, None) or getattr(diffusers, name)
-
-
-def _latent_space(source: Source) -> LatentSpace:
-    config = source.config_of("transformer")
-    factor = 2 ** (len(source.config_of("vae")["encoder_block_out_channels"]) - 1)
-    stride = factor * config["patch_size"]
-    return LatentSpace(
-        config["in_channels"], factor, stride, multiple=math.lcm(32, stride), native_side=config["sample_size"] * factor
-    )
 
 
 def _recognises_lora(shapes: Shapes) -> bool:
@@ -102,7 +63,7 @@ def _set_attention(denoiser: Network, sequence: Group, kernel: Kernel) -> None:
     always_clamps = denoiser.config.qk_norm is None and denoiser.config.sample_size < 64
     for block in denoiser.transformer_blocks:
         block.attn1.set_processor(LinearAttention(sequence.sum, always_clamps=always_clamps))
-        block.attn2.set_processor(SoftmaxAttention(kernel))
+        block.attn2.set_processor(spec.SoftmaxAttention(kernel))
     if sequence.size > 1:
         RowSplit(denoiser, sequence)
 
@@ -126,17 +87,6 @@ def _sequence_traffic(denoiser: Network, grid: Sequence[int], ranks: int) -> tup
     state = width * (config.attention_head_dim + 1)
     borders = 2 * grid[-1] * 2 * int(config.mlp_ratio * width)
     return config.num_layers * (ranks - 1) * (2 * state + ranks * borders), 2 * config.num_layers
-
-
-def _divide(denoiser: Network, sharder: TensorSharder) -> None:
-    for block in denoiser.transformer_blocks:
-        divide_attention(sharder, block.attn1)
-        divide_attention(sharder, block.attn2)
-        divide_feed_forward(sharder, [block.ff.conv_inverted, block.ff.conv_depth], block.ff.conv_point)
-
-
-def _most_heads(denoiser: Network) -> int:
-    return max(denoiser.config.num_attention_heads, denoiser.config.num_cross_attention_heads)
 
 
 def _tiny_pipeline() -> Pipeline:
@@ -184,64 +134,52 @@ def _tiny_pipeline() -> Pipeline:
     )
 
 
-SPEC = ModelSpec(
+SPEC = spec.ModelSpec(
     title="Sana",
     components=(
-        DenoiserSpec(
-            name="transformer",
-            interface=transformer_interface(
-                branches="batch",
-                exact=("encoder_attention_mask", "attention_mask", "guidance"),
-                control=("controlnet_block_samples",),
-            ),
+        spec.transformer_denoiser(
+            diffusers.SanaTransformer2DModel,
             predict=_predict,
             blank_call=_blank_call,
-            blocks=transformer_blocks,
-            lora_targets=("to_q", "to_k", "to_v", "to_out.0"),
-            adapter_prefixes=("lora_transformer_", *DenoiserSpec.adapter_prefixes),
+            adapter_prefixes=("lora_transformer_", *spec.DenoiserSpec.adapter_prefixes),
             needs_conversion=True,
-            divide=_divide,
-            parallelism=Parallelism(
-                most_heads=_most_heads,
-                overflowing_layers=layers_named("transformer_blocks.*.attn1.to_out.0"),
-                sequence_by="rows",
-                sequence_traffic=_sequence_traffic,
-            ),
-            tuning=cross_attention_tuning(
-                set_attention=_set_attention, skip_on_cpu=lambda denoiser: [skip_padding_in_denoiser]
-            ),
+            overflowing_layers=layers_named("transformer_blocks.*.attn1.to_out.0"),
+            sequence_by="rows",
+            sequence_traffic=_sequence_traffic,
+            set_attention=_set_attention,
+            skip_on_cpu=lambda denoiser: [instruction.skip_padding_in_denoiser],
         ),
-        TextEncoderSpec(
-            encode=encode,
+        spec.TextEncoderSpec(
+            encode=instruction.encode,
             adapter_prefixes=_TEXT_PREFIXES,
             file_keys=r"(model\.)?embed_tokens\.",
             places=functools.partial(prefixed_places, _TEXT_PREFIXES, {}),
             most_tokens=TEXT_TOKENS,
             preamble_tokens=210,
-            keep_preamble=keep_instruction,
+            keep_preamble=instruction.keep_instruction,
             overflows_fp16=lambda config: True,
             divide=divide_language_model,
-            tune=lambda encoder, index: wrap(encoder, "forward", skip_padding_in_encoder),
+            tune=lambda encoder, index: wrap(encoder, "forward", instruction.skip_padding_in_encoder),
         ),
-        AutoencoderSpec(
+        spec.AutoencoderSpec(
             encode=_encode_image,
             tile_side=lambda vae: vae.tile_sample_min_height,
             tune=lambda vae, index: wrap(vae, "decode", _fail_when_out_of_memory),
         ),
-        ControlNetSpec(),
+        spec.ControlNetSpec(),
     ),
-    pipelines=PipelineSpec(
+    pipelines=spec.PipelineSpec(
         classes={
-            "": usual_tasks("Sana"),
+            "": spec.usual_tasks("Sana"),
             "SanaControlNetModel": {"text": "SanaControlNetPipeline"},
         },
         find_class=_find_class,
         fixed_arguments={"use_resolution_binning": False},
         embeds=embeds_named(prompt_embeds="states", prompt_attention_mask="mask"),
     ),
-    adapters=AdapterSpec(recognises=_recognises_lora),
-    latent_space=_latent_space,
-    flow=Flow(),
+    adapters=spec.AdapterSpec(recognises=_recognises_lora),
+    latent_space=functools.partial(spec.transformer_latents, multiple=32),
+    flow=spec.Flow(),
     tuned_layers=TUNED,
     tiny_pipeline=_tiny_pipeline,
 )

@@ -1,8 +1,9 @@
-"""What the flow transformers since FLUX.1 share: packing latents into tokens, their blocks, and splitting them."""
+"""What the flow transformers since FLUX.1 share: packing latents into tokens, and calling them with those."""
 
 import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -10,27 +11,23 @@ import torch.nn.functional as F
 from diffusers.models.modeling_outputs import Transformer2DModelOutput
 from torch import Tensor
 
+from diffloom import spec
 from diffloom.device.streams import upload
-from diffloom.families.shared.joint_attention import TEXT_QKV
+from diffloom.families.shared.files import NameTable
 from diffloom.runtime import calls
-from diffloom.spec import (
-    Block,
-    Condition,
-    Config,
-    DenoiserInterface,
-    Flow,
-    Inputs,
-    LatentSpace,
-    Network,
-    Parallelism,
-    TensorSharder,
-)
+from diffloom.spec import Condition, Config, DenoiserInterface, Forward, Inputs, LatentSpace, Network, Source, structure
 from diffloom.spec.model import fixed_shift
-from diffloom.spec.parts.attention import QKV
+from diffloom.spec.parts.autoencoders import pixels_per_latent
+from diffloom.spec.structure import QKV, TEXT_QKV
+from diffloom.spec.structure import input_tokens as input_tokens
 from diffloom.split.tensor import scaled
 
 PATCH = 2
 """The side of the square of latents that one token holds."""
+_TEXT_TOKENS = 128
+"""The number of text tokens that the planner assumes if the real number depends on the prompt."""
+Positions = Callable[[Sequence[Tensor], int], Inputs]
+"""`(images_latents, text_tokens)`: Return the arguments from which a transformer builds its rotary embedding."""
 ATTENTION_LAYERS = *QKV, "to_out.0", *TEXT_QKV, "to_add_out"
 transformer_interface = functools.partial(
     DenoiserInterface, "hidden_states", "timestep", "encoder_hidden_states", Transformer2DModelOutput, branches="calls"
@@ -49,7 +46,7 @@ def _shift_by_size(scheduler: Config, latents: torch.Size) -> float:
     return math.exp(calculate_shift(latents[-2:].numel() // PATCH**2, *settings))
 
 
-FLOW = Flow(shift=_shift_by_size, shifts_by_size=True)
+FLOW = spec.Flow(shift=_shift_by_size, shifts_by_size=True)
 
 
 def patched_latents(channels: int, factor: int, temporal_factor: int | None = None) -> LatentSpace:
@@ -58,6 +55,12 @@ def patched_latents(channels: int, factor: int, temporal_factor: int | None = No
     return LatentSpace(
         channels, factor, stride=stride, multiple=stride, native_side=128 * factor, temporal_factor=temporal_factor
     )
+
+
+def packed_latents(source: Source) -> LatentSpace:
+    """Return the latent space of a model with an `AutoencoderKL`, whose transformer takes packed latents."""
+    config = source.config_of("transformer")
+    return patched_latents((config["out_channels"] or config["in_channels"]) // PATCH**2, pixels_per_latent(source))
 
 
 def with_reference(noisy: Tensor, condition: Condition) -> list[Tensor]:
@@ -84,6 +87,81 @@ def positions(frame: int, latents: Tensor) -> Tensor:
     return upload(torch.cartesian_prod(torch.tensor([frame]), *grid).float(), latents.device)
 
 
+def position_ids(images: Sequence[Tensor], text_tokens: int) -> Inputs:
+    """Return FLUX.1's position ids, in which each image is a frame of its own, and all of the text is at 0."""
+    image_ids = torch.cat([positions(frame, latents) for frame, latents in enumerate(images)])
+    return {"img_ids": image_ids, "txt_ids": image_ids.new_zeros(text_tokens, 3)}
+
+
+@dataclass(frozen=True)
+class _PackedCall:
+    """The call of a transformer that takes packed latents, for training and for the planner."""
+
+    interface: DenoiserInterface
+    positions_of: Positions
+    text_tokens: int | None
+    text_shape: Callable[[Any], Sequence[int]]
+
+    def predict(self, denoiser: Network, noisy: Tensor, time: Tensor, condition: Condition) -> Tensor:
+        prediction = denoiser(**self._arguments(denoiser.config, noisy, time, condition)).sample
+        return unpack_latents(prediction, *noisy.shape[2:])
+
+    def blank(self, config: Any, batch_size: int, height: int, width: int) -> Inputs:
+        condition = {"states": torch.zeros(batch_size, self.text_tokens or _TEXT_TOKENS, *self.text_shape(config))}
+        if "pooled_projections" in self.interface.embeddings:
+            condition["pooled"] = torch.zeros(batch_size, config.pooled_projection_dim)
+        latents = torch.zeros(batch_size, config.in_channels // PATCH**2, height, width)
+        return self._arguments(config, latents, torch.zeros(batch_size), condition)
+
+    def _arguments(self, config: Config, noisy: Tensor, time: Tensor, condition: Condition) -> Inputs:
+        images = with_reference(noisy, condition)
+        inputs = {"hidden_states": pack_latents(images), "encoder_hidden_states": condition["states"]}
+        if "pooled" in condition:
+            inputs["pooled_projections"] = condition["pooled"]
+        inputs["timestep"] = time
+        if "guidance" in self.interface.exact and config.get("guidance_embeds"):
+            # At a guidance of 1, the distilled model predicts the unguided flow, which the loss expects.
+            inputs["guidance"] = condition.get("guidance", torch.ones_like(time))
+        if "mask" in condition and len(noisy) > 1:  # A single caption has no padding.
+            inputs[_mask_of(self.interface)] = condition["mask"]
+        return inputs | self.positions_of(images, condition["states"].shape[1])
+
+
+def _mask_of(interface: DenoiserInterface) -> str:
+    """Return the name of the denoiser's argument that masks the text's padding."""
+    return next(name for name in interface.exact if name.endswith("_mask"))
+
+
+def packed_denoiser(
+    cls: type,
+    *,
+    text_tokens: int | None = None,
+    text_shape: Callable[[Any], Sequence[int]] = lambda config: [config.joint_attention_dim],
+    positions_of: Positions = position_ids,
+    names: NameTable | None = None,
+    **fields: Any,
+) -> spec.DenoiserSpec:
+    """Return the spec of a transformer that attends over text and packed latents, and is called once for each branch.
+
+    Without `text_tokens`, the text has a mask, and its padding is dropped. `text_shape` gives the shape of one text
+    token from the config. `names` are those of the original code. `fields` go to `transformer_denoiser`.
+    """
+    interface = structure.interface_of(cls)
+    call = _PackedCall(interface, positions_of, text_tokens, text_shape)
+    derived: dict[str, Any] = {
+        "branches": "calls",
+        "predict": call.predict,
+        "blank_call": call.blank,
+        "lora_targets": ATTENTION_LAYERS,
+        "prediction_width": lambda denoiser: denoiser.out_channels * denoiser.config.get("patch_size", 1) ** 2,
+    }
+    if names:
+        derived |= {"original_names": names.original_names, "places": names.places}
+    if text_tokens is None:
+        derived["wrappers"] = (functools.partial(skip_padding, _mask_of(interface)),)
+    return spec.transformer_denoiser(cls, text_tokens=text_tokens or _TEXT_TOKENS, **derived | fields)
+
+
 def blank_token_call(
     config: Any, batch_size: int, height: int, width: int, text_tokens: int, position_axes: int, **conditions: Any
 ) -> Inputs:
@@ -103,47 +181,32 @@ def read_together(module: Network) -> list[tuple[str, ...]]:
     return [names for names in (QKV, TEXT_QKV) if getattr(module, names[0], None) is not None]
 
 
-def transformer_blocks(denoiser: Network) -> list[Block]:
+def transformer_blocks(denoiser: Network) -> list[spec.Block]:
     """List the blocks of a transformer that keeps them under diffusers' usual names."""
     # All cost the same: a double block has twice the weights of a single one, but each token meets only half of them.
     return [
-        Block(f"{name}.{index}", 1, input_tokens)
+        spec.Block(f"{name}.{index}", 1, input_tokens)
         for name in ("blocks", "transformer_blocks", "single_transformer_blocks")
         for index in range(len(getattr(denoiser, name, ())))
     ]
 
 
-def input_tokens(block: Network, *args: object, **kwargs: object) -> Any:
-    """Return a block's input hidden states, arranged like its output: one tensor, or a (text, image) pair."""
-    if args:
-        return args[0]
-    if kwargs.get("encoder_hidden_states") is None:
-        return kwargs["hidden_states"]
-    return kwargs["encoder_hidden_states"], kwargs["hidden_states"]
-
-
 def token_parallelism(
-    text_tokens: int, blocks: Callable[[Network], list[Block]] = transformer_blocks, **fields: Any
-) -> Parallelism:
+    text_tokens: int, blocks: Callable[[Network], list[spec.Block]] = transformer_blocks, **fields: Any
+) -> spec.Parallelism:
     """Describe how to run a transformer on several devices, with its tokens divided for sequence parallelism.
 
     `text_tokens` is the number of text tokens in its self-attention. If that varies, give it for a long prompt.
     """
-
-    def traffic(denoiser: Network, grid: Sequence[int], ranks: int) -> tuple[float, int]:
-        # In each block, the queries, keys and values go out in one exchange, and the result comes back in another.
-        count = len(blocks(denoiser))
-        width = denoiser.config.get("dim") or denoiser.config.num_attention_heads * denoiser.config.attention_head_dim
-        return 4 * count * (math.prod(grid) + text_tokens) * width * (ranks - 1) / ranks, 2 * count
-
+    traffic = functools.partial(structure.token_traffic, text_tokens, blocks)
     defaults: dict[str, Any] = {
         "most_heads": lambda denoiser: denoiser.config.num_attention_heads,
         "prediction_width": lambda denoiser: denoiser.proj_out.out_features,
     }
-    return Parallelism(sequence_by="tokens", sequence_traffic=traffic, **defaults | fields)
+    return spec.Parallelism(sequence_by="tokens", sequence_traffic=traffic, **defaults | fields)
 
 
-def divide_joint_attention(sharder: TensorSharder, attention: Network) -> None:
+def divide_joint_attention(sharder: spec.TensorSharder, attention: Network) -> None:
     """Apply tensor parallelism to a joint attention, by heads. A single block's may lack the text and output layers."""
     heads = sharder.group.share(attention.heads)
     channels = scaled(heads, attention.to_q.out_features // attention.heads)
@@ -165,6 +228,17 @@ def replace_class(network: Network, stock: type, subclass: type) -> None:
     for module in network.modules():
         if type(module) is stock:
             module.__class__ = subclass
+
+
+def skip_padding(mask_name: str, forward: Forward, inputs: Inputs) -> Tensor:
+    """Run the denoiser without the text's padding, and without the position ids for that, all of which are 0."""
+    inputs = without_padding(inputs, mask_name)
+    length = inputs["encoder_hidden_states"].shape[1]
+    if "txt_ids" in inputs:
+        inputs = inputs | {"txt_ids": inputs["txt_ids"][:length]}
+    if "position_ids" in inputs:
+        inputs = inputs | {"position_ids": inputs["position_ids"][-length - inputs["hidden_states"].shape[1] :]}
+    return forward(inputs)
 
 
 def without_padding(inputs: Inputs, mask_name: str) -> Inputs:

@@ -14,10 +14,10 @@ from diffloom.layers.layer import may_bypass
 from diffloom.optimize.projections import project_together
 from diffloom.spec import Kernel, Network
 from diffloom.spec.parts.attention import QKV, KernelProcessor, project_out
+from diffloom.spec.structure import TEXT_QKV
 
 Rope = tuple[Tensor, Tensor]
 """The cosines and sines of a rotary embedding, each [tokens, width / 2] or [batch, tokens, width / 2]."""
-TEXT_QKV = "add_q_proj", "add_k_proj", "add_v_proj"
 
 
 def rope_of_tables(tables: Sequence[Tensor] | None) -> Rope | None:

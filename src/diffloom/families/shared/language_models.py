@@ -28,9 +28,10 @@ _IN_GGUF = {
     **{f"ffn_{name}": f"mlp.{name}_proj" for name in ("gate", "up", "down")},
 }
 """The name in transformers for each word of a language model's keys in a GGUF file."""
-_NAMES_IN_COMFYUI = "qwen3_4b", "qwen3_8b", "qwen25_7b", "qwen3vl_4b", "mistral3_24b"
+_NAMES_IN_COMFYUI = "qwen3_4b", "qwen3_8b", "qwen25_7b", "qwen3vl_4b", "qwen3vl_8b", "mistral3_24b"
 _PREFIXES = "lora_te_", "lora_te1_", *(f"text_encoders.{name}.transformer." for name in _NAMES_IN_COMFYUI)
-_PIPELINE_ARGUMENTS = {"input_ids", "attention_mask", "position_ids", "use_cache", "pixel_values", "image_grid_thw"}
+_BY_TOKEN = {"input_ids", "attention_mask", "position_ids", "mm_token_type_ids"}
+_PIPELINE_ARGUMENTS = _BY_TOKEN | {"use_cache", "pixel_values", "image_grid_thw"}
 
 asked_states: contextvars.ContextVar[Sequence[int] | None] = contextvars.ContextVar("asked_states", default=None)
 """The indices of the hidden states that the current call reads, if its caller has overridden the pipeline's own."""
@@ -143,8 +144,7 @@ def _read_states(
         if "position_ids" not in kwargs:  # Dropping padding from the middle would then move the tokens after it.
             is_used = is_used.flip(0).cumsum(0).flip(0) > 0
         used = is_used.nonzero()[:, 0].to(mask.device)
-        by_token = kwargs.keys() & {"input_ids", "attention_mask", "position_ids"}
-        kwargs |= {name: kwargs[name].index_select(-1, used) for name in by_token}
+        kwargs |= {name: kwargs[name].index_select(-1, used) for name in kwargs.keys() & _BY_TOKEN}
     backbone = network.model if hasattr(network, "lm_head") else forward
     reset = _depth.set(_layers_needed(network, wanted))
     try:  # With neither a mask nor a cache, transformers reads values, which the planner's meta tensors do not have.

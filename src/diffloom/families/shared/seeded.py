@@ -4,6 +4,7 @@ A tiny pipeline generates only noise, but runs the same code as the real one. He
 zero, so that a wrong split or a bias that is added twice changes the result.
 """
 
+import inspect
 import string
 from pathlib import Path
 from typing import Any
@@ -75,6 +76,21 @@ def t5(cls: Any = transformers.T5EncoderModel) -> Any:
     """Build a tiny T5 text encoder of this class."""
     sizes = {"d_model": 16, "d_kv": 4, "d_ff": 37, "num_layers": 2, "num_heads": 5}
     return cls(cls.config_class(vocab_size=len(t5_tokenizer()), feed_forward_proj="gated-gelu", **sizes))
+
+
+def transformer(cls: Any, **changes: object) -> Any:
+    """Build a tiny transformer of this class, with those of the usual sizes that it takes, and these changes."""
+    sizes = {
+        "in_channels": 16,
+        "num_layers": 2,
+        "num_single_layers": 2,
+        "num_attention_heads": 5,
+        "attention_head_dim": 8,
+        "axes_dims_rope": (2, 2, 4),
+        "joint_attention_dim": 16,
+    }
+    accepted = inspect.signature(cls.__init__).parameters
+    return cls(**{name: size for name, size in sizes.items() if name in accepted} | changes)
 
 
 def vae(cls: Any = diffusers.AutoencoderKL, **config: object) -> Any:

@@ -13,38 +13,14 @@ from diffusers.models.resnet import ResnetBlock2D
 from diffusers.models.unets.unet_2d_condition import UNet2DConditionOutput
 from torch import Tensor, nn
 
+from diffloom import spec
 from diffloom.errors import InputError
 from diffloom.families.shared.files import config_like, has_key, last_dim
 from diffloom.families.shared.unet_names import of_unet
 from diffloom.kernels.attention import once_for_both_branches
-from diffloom.spec import (
-    CALL_NAMES,
-    Block,
-    Config,
-    ControlNetSpec,
-    DenoiserInterface,
-    DenoiserSpec,
-    Group,
-    Inputs,
-    Kernel,
-    LatentSpace,
-    LooseFile,
-    Network,
-    Parallelism,
-    PipelineSpec,
-    Place,
-    Shapes,
-    SoftmaxAttention,
-    Source,
-    Tasks,
-    TensorSharder,
-    Wrapper,
-    cross_attention_tuning,
-    divide_attention,
-    divide_feed_forward,
-    usual_tasks,
-)
+from diffloom.spec import Config, Group, Inputs, Kernel, Network, Shapes, Source, Tasks
 from diffloom.spec.parts.autoencoders import pixels_per_latent
+from diffloom.spec.structure import interface_of
 from diffloom.split.stages import count_weights
 from diffloom.split.tensor import scaled
 from diffloom.weights.original_layout import original_places
@@ -56,16 +32,16 @@ _PLAIN_BLOCKS = {"DownBlock2D", "CrossAttnDownBlock2D", "UpBlock2D", "CrossAttnU
 
 def pipelines_named(prefix: str, *further_controls: str) -> dict[str, dict[str, str]]:
     """Return a UNet family's `PipelineSpec.classes`: the plain pipelines, and those for each kind of ControlNet."""
-    with_control = {f"{kind}Model": usual_tasks(prefix + kind) for kind in ("ControlNet", *further_controls)}
-    return {"": usual_tasks(prefix), **with_control}
+    with_control = {f"{kind}Model": spec.usual_tasks(prefix + kind) for kind in ("ControlNet", *further_controls)}
+    return {"": spec.usual_tasks(prefix), **with_control}
 
 
-def latent_space(source: Source) -> LatentSpace:
+def latent_space(source: Source) -> spec.LatentSpace:
     """Return the latent space of a model with a UNet, from its configs."""
     unet = source.config_of("unet")
     factor = pixels_per_latent(source)
     stride = factor * 2 ** (len(unet["block_out_channels"]) - 1)
-    return LatentSpace(
+    return spec.LatentSpace(
         unet["out_channels"], factor, stride, multiple=max(8, factor), native_side=_side(unet["sample_size"]) * factor
     )
 
@@ -82,7 +58,7 @@ def _narrow_tasks(source: Source, tasks: Tasks) -> Tasks:
     return tasks
 
 
-def _controlnet_config(denoiser: Config, file: LooseFile) -> Config | None:
+def _controlnet_config(denoiser: Config, file: spec.LooseFile) -> Config | None:
     """Return the config of a single-file ControlNet for a UNet, from its shapes, or None for any other file."""
     if not has_key("zero_convs|controlnet_down_blocks", file.shapes):
         return None
@@ -105,10 +81,10 @@ def _controlnet_config(denoiser: Config, file: LooseFile) -> Config | None:
 
 def _set_attention(denoiser: Network, sequence: Group, kernel: Kernel) -> None:
     for attention in _attentions(denoiser):
-        attention.set_processor(SoftmaxAttention(kernel))
+        attention.set_processor(spec.SoftmaxAttention(kernel))
 
 
-def _skip_on_cpu(denoiser: Network) -> list[Wrapper]:
+def _skip_on_cpu(denoiser: Network) -> list[spec.Wrapper]:
     """Compute the first self-attention once for both guidance branches, which differ only after it."""
     if first := next(_attentions(denoiser), None):
         first.processor.kernel = functools.partial(once_for_both_branches, first.processor.kernel)
@@ -140,17 +116,17 @@ def _smallest_blocks(denoiser: Network) -> list[Network]:
     return found
 
 
-def _divide(denoiser: Network, sharder: TensorSharder) -> None:
+def _divide(denoiser: Network, sharder: spec.TensorSharder) -> None:
     for attention in _attentions(denoiser):
-        divide_attention(sharder, attention)
+        spec.divide_attention(sharder, attention)
     for module in denoiser.modules():
         if isinstance(module, BasicTransformerBlock):
-            divide_feed_forward(sharder, [module.ff.net[0].proj], module.ff.net[2])
+            spec.divide_feed_forward(sharder, [module.ff.net[0].proj], module.ff.net[2])
         elif isinstance(module, ResnetBlock2D):
             _divide_residual_block(module, sharder)
 
 
-def _blocks(denoiser: Network) -> list[Block]:
+def _blocks(denoiser: Network) -> list[spec.Block]:
     """List the UNet's ResNets, attentions and samplers in running order, with their costs and skip connections."""
     levels = [*denoiser.down_blocks, denoiser.mid_block, *denoiser.up_blocks]
     if unknown := {type(level).__name__ for level in levels if level is not None} - _PLAIN_BLOCKS:
@@ -183,11 +159,12 @@ def _blocks(denoiser: Network) -> list[Block]:
         scores = sum(2 * positions**2 * block.attn1.inner_dim for block in _transformer_blocks(module))
         cost = count_weights(module) * positions + scores
         stand_in = functools.partial(_stand_in, kind)
-        blocks.append(Block(names[module], cost, stand_in, readers.get(module), may_be_skipped=module not in last_step))
+        may_be_skipped = module not in last_step
+        blocks.append(spec.Block(names[module], cost, stand_in, readers.get(module), may_be_skipped=may_be_skipped))
     return blocks
 
 
-def _controlnet_places(controlnet: Network, keys: Collection[str]) -> dict[str, Place]:
+def _controlnet_places(controlnet: Network, keys: Collection[str]) -> dict[str, spec.Place]:
     from diffusers.loaders.single_file_utils import convert_controlnet_checkpoint
 
     return convert_controlnet_checkpoint({key: (key, None) for key in keys}, controlnet.config)
@@ -235,7 +212,7 @@ def _steps(block: Network) -> list[list[Network]]:
     return [[resnet, *attentions[index : index + 1]] for index, resnet in enumerate(block.resnets)]
 
 
-def _divide_residual_block(block: Network, sharder: TensorSharder) -> None:
+def _divide_residual_block(block: Network, sharder: spec.TensorSharder) -> None:
     """Apply tensor parallelism to a ResNet block, by whole norm groups, so that its GroupNorm needs no exchange."""
     groups = sharder.share(block.norm2.num_groups)
     if groups is None or block.time_embedding_norm != "default":
@@ -259,33 +236,16 @@ def _stand_in(kind: str, block: Network, states: Tensor, *args: Any, **kwargs: A
 
 
 unet_pipelines = functools.partial(
-    PipelineSpec,
+    spec.PipelineSpec,
     narrow_tasks=_narrow_tasks,
-    call_names=CALL_NAMES | {"guidance_rescale": "guidance_rescale"},
+    call_names=spec.CALL_NAMES | {"guidance_rescale": "guidance_rescale"},
     ignores_guidance=lambda source: source.config_of("unet")["time_cond_proj_dim"] is not None,
 )
 unet_denoiser = functools.partial(
-    DenoiserSpec,
+    spec.DenoiserSpec,
     name="unet",
-    interface=DenoiserInterface(
-        latents="sample",
-        time="timestep",
-        text="encoder_hidden_states",
-        output=UNet2DConditionOutput,
-        embeddings=("timestep_cond",),
-        text_mask="encoder_attention_mask",
-        exact=(
-            "added_cond_kwargs",
-            "class_labels",
-            "attention_mask",
-            "encoder_attention_mask",
-            "cross_attention_kwargs",
-        ),
-        control=(
-            "down_block_additional_residuals",
-            "mid_block_additional_residual",
-            "down_intrablock_additional_residuals",
-        ),
+    interface=interface_of(
+        diffusers.UNet2DConditionModel, output=UNet2DConditionOutput, text_mask="encoder_attention_mask"
     ),
     blank_call=_blank_call,
     blocks=_blocks,
@@ -296,12 +256,12 @@ unet_denoiser = functools.partial(
     places=functools.partial(original_places, names_of=of_unet),
     needs_conversion=True,
     divide=_divide,
-    parallelism=Parallelism(most_heads=lambda unet: max((attn.heads for attn in _attentions(unet)), default=1)),
-    tuning=cross_attention_tuning(
+    parallelism=spec.Parallelism(most_heads=lambda unet: max((attn.heads for attn in _attentions(unet)), default=1)),
+    tuning=spec.cross_attention_tuning(
         set_attention=_set_attention, skip_on_cpu=_skip_on_cpu, uncompiled_blocks=(ResnetBlock2D,)
     ),
 )
-UNET_CONTROLNET = ControlNetSpec(
+UNET_CONTROLNET = spec.ControlNetSpec(
     stackable=("ControlNetModel", "ControlNetUnionModel"),
     encodes_picture=False,
     config_of_file=_controlnet_config,

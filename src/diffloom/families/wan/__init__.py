@@ -14,35 +14,16 @@ from diffusers.models.transformers.transformer_wan import WanTransformerBlock
 from PIL.Image import Image
 from torch import Tensor
 
+from diffloom import spec
 from diffloom.errors import InputError
 from diffloom.families.shared import seeded
 from diffloom.families.shared.files import has_key
-from diffloom.families.shared.joint import replace_class, token_parallelism, transformer_blocks, transformer_interface
+from diffloom.families.shared.joint import replace_class
 from diffloom.families.shared.qwen_autoencoder import TINY_STATISTICS
 from diffloom.families.wan import autoencoder, names, transformer
 from diffloom.families.wan.transformer import TEXT_TOKENS
 from diffloom.optimize.activations import InPlaceGELU
-from diffloom.spec import (
-    CALL_NAMES,
-    AdapterSpec,
-    Condition,
-    Config,
-    DenoiserSpec,
-    Flow,
-    ImageEncoderSpec,
-    Inputs,
-    LatentSpace,
-    ModelSpec,
-    Network,
-    Pipeline,
-    PipelineSpec,
-    Sampling,
-    Source,
-    Tasks,
-    Tokenizer,
-    cross_attention_tuning,
-    t5_encoder,
-)
+from diffloom.spec import Condition, Config, Inputs, Network, Pipeline, Sampling, Source, Tasks, Tokenizer
 from diffloom.spec.parts.encoders import tokenize
 from diffloom.weights.original_layout import prefixed_places
 
@@ -106,11 +87,11 @@ def _native_video(index: Config) -> dict[str, Any]:
     return {"native_side": 640, "native_size": (832, 480), "native_frames": 81, "fps": 16}
 
 
-def _latent_space(source: Source) -> LatentSpace:
+def _latent_space(source: Source) -> spec.LatentSpace:
     vae = source.config_of("vae")
     config = source.config_of("transformer")
     stride = vae["scale_factor_spatial"] * config["patch_size"][-1]
-    return LatentSpace(
+    return spec.LatentSpace(
         channels=config["out_channels"] or config["in_channels"],
         factor=vae["scale_factor_spatial"],
         stride=stride,
@@ -190,17 +171,9 @@ def _amplified(network: Any, pattern: str, factor: float) -> Any:
 
 def tiny_transformer(**changes: object) -> Any:
     """Build a tiny Wan transformer with random weights, with these changes to its config."""
-    sizes = {
-        "num_attention_heads": 5,
-        "attention_head_dim": 12,
-        "text_dim": 16,
-        "freq_dim": 16,
-        "ffn_dim": 37,
-        "in_channels": 4,
-        "out_channels": 4,
-        "num_layers": 3,
-    }
-    network = diffusers.WanTransformer3DModel(**sizes | changes)
+    channels = {"in_channels": 4, "out_channels": 4, "text_dim": 16, "freq_dim": 16}
+    sizes = {"attention_head_dim": 12, "ffn_dim": 37, "num_layers": 3}
+    network = seeded.transformer(diffusers.WanTransformer3DModel, **channels | sizes | changes)
     return _amplified(network, r".*text_embedder.*|.*attn1\.to_(v|out\.0)", 3)
 
 
@@ -225,38 +198,31 @@ def _tiny_pipeline() -> Pipeline:
 
 
 _expert = functools.partial(
-    DenoiserSpec,
-    interface=transformer_interface(embeddings=("encoder_hidden_states_image",)),
+    spec.transformer_denoiser,
+    diffusers.WanTransformer3DModel,
+    branches="calls",
     predict=_predict,
     blank_call=_blank_call,
-    blocks=transformer_blocks,
     lora_targets=("to_q", "to_k", "to_v", "to_out.0", "blocks.*.ffn.net.0.proj", "blocks.*.ffn.net.2"),
     original_names=names.TRANSFORMER.original_names,
     places=names.TRANSFORMER.places,
     tune=lambda denoiser, index: replace_class(denoiser, WanTransformerBlock, transformer.LeanBlock),
-    divide=transformer.divide,
-    parallelism=token_parallelism(
-        text_tokens=0, prediction_width=lambda denoiser: denoiser.config.out_channels or denoiser.config.in_channels
-    ),
-    tuning=cross_attention_tuning(
-        set_attention=transformer.set_attention,
-        fused_blocks={transformer.LeanBlock: transformer.fused_block},
-        dynamic_dims={},
-    ),
+    set_attention=transformer.set_attention,
+    fused_blocks={transformer.LeanBlock: transformer.fused_block},
 )
-SPEC = ModelSpec(
+SPEC = spec.ModelSpec(
     title="Wan",
     components=(
         _expert(name="transformer", noise_levels=lambda index: (index.get("boundary_ratio") or 0, 1)),
         _expert(name="transformer_2", noise_levels=lambda index: (0, index["boundary_ratio"])),
-        t5_encoder(
+        spec.t5_encoder(
             names.TEXT_PREFIXES,
             encode=_encode,
             file_keys=names.TEXT_KEYS,
             places=names.text_places,
             most_tokens=TEXT_TOKENS,
         ),
-        ImageEncoderSpec(
+        spec.ImageEncoderSpec(
             name="image_encoder",
             processor="image_processor",
             encode=_encode_image,
@@ -266,16 +232,16 @@ SPEC = ModelSpec(
         ),
         autoencoder.SPEC,
     ),
-    pipelines=PipelineSpec(
+    pipelines=spec.PipelineSpec(
         classes={"": {"text": "WanPipeline", "animate": "WanImageToVideoPipeline"}},
         narrow_tasks=_narrow_tasks,
-        call_names=CALL_NAMES | {"frames": "num_frames", "guidance_2": "guidance_scale_2"},
+        call_names=spec.CALL_NAMES | {"frames": "num_frames", "guidance_2": "guidance_scale_2"},
         embeds=lambda condition: {"prompt_embeds": _padded(condition["states"])},
         defaults=_defaults,
         adjust=_adjust,
         unbatched_tasks=("animate",),
     ),
-    adapters=AdapterSpec(
+    adapters=spec.AdapterSpec(
         recognises=functools.partial(has_key, r"(?<!transformer_)blocks_\d+_((self|cross)_attn_[qkvo]_|ffn_(0|net))"),
         # The image-to-video models have these layers, and more channels in their patch embedding.
         extra_layers=r"_[kv]_img$|img_emb_|add_[kv]_proj|norm_added_k|image_embedder|patch_embedding$",
@@ -285,7 +251,7 @@ SPEC = ModelSpec(
         ),
     ),
     latent_space=_latent_space,
-    flow=Flow(authors_shift=_authors_shift),
+    flow=spec.Flow(authors_shift=_authors_shift),
     base_of=names.base_of,
     why_no_onnx="it generates video",
     tuned_layers={torch.nn.GELU: InPlaceGELU, **autoencoder.TUNED_ON_A_CPU},

@@ -1,4 +1,4 @@
-"""Wan's transformer: its attention, a block that needs less memory, and its tensor and sequence parallelism."""
+"""Wan's transformer: its attention, a block that needs less memory, and its sequence parallelism."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -10,9 +10,8 @@ from torch import Tensor
 
 from diffloom.families.shared import fused_blocks
 from diffloom.families.shared.joint_attention import rotate
-from diffloom.spec import DividedTokens, Group, Kernel, Network, TensorSharder, divide_attention, divide_feed_forward
+from diffloom.spec import Group, Kernel, Network, install_attention
 from diffloom.spec.parts.attention import KernelProcessor, project, project_out
-from diffloom.split.tensor import scaled
 
 TEXT_TOKENS = 512
 
@@ -77,32 +76,13 @@ def _run_block(
 
 def set_attention(denoiser: Network, sequence: Group, kernel: Kernel) -> None:
     """Install Wan's attention processors, and divide the tokens among the ranks of a sequence split."""
-    across = kernel
+    install_attention(denoiser, sequence, kernel, Attention, {"rotary_emb": 1})
     if sequence.size > 1:
-        across = divided = DividedTokens(sequence, kernel)
-        divided.divide_at(denoiser.blocks, {"hidden_states": 1, "rotary_emb": 1}, ["hidden_states"])
-        divided.gather_after(denoiser.blocks[-1])
         for block in denoiser.blocks:
             block.register_forward_pre_hook(functools.partial(_with_own_timesteps, sequence))
-    for block in denoiser.blocks:
-        block.attn1.set_processor(Attention(across))
-        block.attn2.set_processor(Attention(kernel))
 
 
 def _with_own_timesteps(group: Group, block: Network, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
     """Cut a block's time embedding to this rank's tokens, if it has one for each token."""
     states, text, times, rope = arguments
     return states, text, group.own_part(times, dim=1) if times.ndim == 4 else times, rope
-
-
-def divide(denoiser: Network, sharder: TensorSharder) -> None:
-    """Apply tensor parallelism to every block's attentions and MLP."""
-    channels = scaled(sharder.group.share(denoiser.config.num_attention_heads), denoiser.config.attention_head_dim)
-    for block in denoiser.blocks:
-        if block.attn2.add_k_proj is not None:
-            sharder.column_parallel(block.attn2.add_k_proj, channels)
-            sharder.column_parallel(block.attn2.add_v_proj, channels)
-            sharder.rms_norm(block.attn2.norm_added_k, channels)
-        divide_attention(sharder, block.attn1)
-        divide_attention(sharder, block.attn2)
-        divide_feed_forward(sharder, [block.ffn.net[0].proj], block.ffn.net[2])

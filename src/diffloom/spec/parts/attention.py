@@ -1,6 +1,7 @@
-"""An attention processor for diffusers' `Attention` that uses diffloom's kernels, and its tensor parallelism."""
+"""An attention processor for diffusers' `Attention` that uses diffloom's kernels, and installing processors."""
 
 import functools
+from collections.abc import Callable, Mapping
 
 from torch import Tensor
 
@@ -8,10 +9,21 @@ from diffloom.kernels.attention import Kernel
 from diffloom.optimize.projections import project_together
 from diffloom.runtime.stock import Network
 from diffloom.spec.denoiser import Tuning
-from diffloom.split.tensor import TensorSharder, scaled
+from diffloom.spec.structure import (
+    KV,
+    QKV,
+    attentions,
+    interface_of,
+    is_cross_attention,
+    read_together,
+    text_projections,
+    transformer_blocks,
+)
+from diffloom.split.group import Group
+from diffloom.split.sequence import DividedTokens
 
-QKV = "to_q", "to_k", "to_v"
-_KV = "to_k", "to_v"
+BY_TEXT_TOKEN = {"encoder_hidden_states": 1, "encoder_attention_mask": -1}
+"""The dimension that counts the text's tokens, in each argument of a block with cross-attention."""
 
 
 def project(attn: Network, states: Tensor, context: Tensor | None) -> list[Tensor]:
@@ -23,7 +35,7 @@ def project(attn: Network, states: Tensor, context: Tensor | None) -> list[Tenso
         query, key, value = project_together(attn, QKV, states)
     else:
         query = attn.to_q(states)
-        key, value = project_together(attn, _KV, context)
+        key, value = project_together(attn, KV, context)
     if attn.norm_q is not None:
         query = attn.norm_q(query)
         key = attn.norm_k(key)
@@ -57,36 +69,42 @@ class SoftmaxAttention(KernelProcessor):
         return project_out(attn, self.kernel(query, key, value, mask))
 
 
-def _text_projections(denoiser: Network) -> list[Network]:
-    attentions = (module for module in denoiser.modules() if getattr(module, "is_cross_attention", False))
-    return [layer for attention in attentions for layer in (attention.to_k, attention.to_v)]
+def set_processors(network: Network, kernel: Kernel, processor: Callable[[Kernel], object] = SoftmaxAttention) -> None:
+    """Give every attention within a network a processor of this class, which computes with this kernel."""
+    for attention in attentions(network):
+        attention.set_processor(processor(kernel))
 
 
-def _read_together(module: Network) -> list[tuple[str, ...]]:
-    if not hasattr(module, "is_cross_attention"):
-        return []
-    return [_KV if module.is_cross_attention else QKV]
+def install_attention(
+    denoiser: Network,
+    sequence: Group,
+    kernel: Kernel,
+    processor: Callable[[Kernel], object] = SoftmaxAttention,
+    by_token: Mapping[str, int] | None = None,
+) -> None:
+    """Install a transformer's processors, and divide the tokens in its blocks among the ranks of a sequence split.
+
+    This implements `Tuning.set_attention`. `by_token` maps the arguments of a block that have an entry for each
+    divided token to the dimension that counts the tokens. Dimension 1 of `hidden_states` is always divided. A block
+    whose `encoder_hidden_states` are divided too must return the text's tokens and the image's.
+    """
+    set_processors(denoiser, kernel, processor)
+    if sequence.size == 1:
+        return
+    dims = {"hidden_states": 1, **(by_token or {})}
+    streams = [name for name in ("encoder_hidden_states", "hidden_states") if name in dims]
+    blocks = [denoiser.get_submodule(block.name) for block in transformer_blocks(denoiser)]
+    divided = DividedTokens(sequence, kernel)
+    if control := interface_of(type(denoiser)).control:
+        divided.divide_inputs(denoiser, dict.fromkeys(control, 1))
+    divided.divide_at(blocks, dims, streams)
+    divided.gather_after(blocks[-1] if len(streams) == 1 else denoiser.proj_out)
+    for attention in (attention for block in blocks for attention in attentions(block)):
+        if not is_cross_attention(attention):
+            attention.set_processor(processor(divided))
 
 
 cross_attention_tuning = functools.partial(
-    Tuning,
-    text_projections=_text_projections,
-    read_together=_read_together,
-    dynamic_dims={"encoder_hidden_states": 1, "encoder_attention_mask": -1},
+    Tuning, text_projections=text_projections, read_together=read_together, dynamic_dims=BY_TEXT_TOKEN
 )
 """Build the `Tuning` of a denoiser that reads the text by cross-attention. It still needs `set_attention`."""
-
-
-def divide_attention(sharder: TensorSharder, attention: Network) -> None:
-    """Apply tensor parallelism to diffusers' `Attention`, by heads. With fewer heads than ranks, it stays whole."""
-    heads = sharder.share(attention.heads)
-    if heads is None:
-        return
-    channels = scaled(heads, attention.to_q.out_features // attention.heads)
-    for projection in (attention.to_q, attention.to_k, attention.to_v):
-        sharder.column_parallel(projection, channels)
-    for norm in (attention.norm_q, attention.norm_k):
-        if norm is not None and norm.weight is not None and len(norm.weight) == attention.inner_dim:
-            sharder.rms_norm(norm, channels)
-    sharder.row_parallel(attention.to_out[0], channels)
-    attention.heads = attention.sliceable_head_dim = len(heads)

@@ -2,13 +2,15 @@
 
 import functools
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import diffusers
 import torch
+from torch import Tensor
 
 from diffloom.errors import InputError
-from diffloom.runtime.stock import Network, Tokenizer
+from diffloom.runtime.stock import Config, Network, Tokenizer
 from diffloom.runtime.wrapping import wrap
 from diffloom.spec.components import Condition, TextEncoderSpec
 from diffloom.split.tensor import TensorSharder, divide_feed_forward, scaled
@@ -66,6 +68,38 @@ def tokenize(tokenizer: Tokenizer, captions: Sequence[str], length: int, device:
     """Tokenize captions, each padded or truncated to exactly this length."""
     tokens = tokenizer(list(captions), padding="max_length", max_length=length, truncation=True, return_tensors="pt")
     return tokens.to(device)
+
+
+def encoded_from_tokens(
+    from_tokens: Callable[[Network, Tensor], Condition], length: int | None = None
+) -> Callable[..., Condition]:
+    """Return a `TextEncoderSpec.encode` that pads captions to this length, or the tokenizer's, and uses no mask."""
+
+    def encode(network: Network, tokenizer: Tokenizer, captions: Sequence[str], index: Config) -> Condition:
+        tokens = tokenize(tokenizer, captions, length or tokenizer.model_max_length, network.device)
+        return from_tokens(network, tokens.input_ids)
+
+    return encode
+
+
+def encoded_by_pipeline(class_name: str, *outputs: str, **arguments: object) -> Callable[..., Condition]:
+    """Return a `TextEncoderSpec.encode` that calls a stock pipeline's `encode_prompt` with these further arguments.
+
+    `outputs` are the names for its first results, such as "states" and "mask".
+    """
+
+    def encode(network: Network, tokenizer: Tokenizer, captions: Sequence[str], index: Config) -> Condition:
+        results = encode_prompt(class_name, {"text_encoder": network, "tokenizer": tokenizer}, captions, **arguments)
+        return dict(zip(outputs, results, strict=False))
+
+    return encode
+
+
+def encode_prompt(class_name: str, components: Mapping[str, Any], prompts: Sequence[str], **arguments: object) -> Any:
+    """Return the results of `encode_prompt`, from a stock pipeline that is built with only these components."""
+    cls = getattr(diffusers, class_name)
+    pipeline = cls(**dict.fromkeys(cls._get_signature_keys(cls)[0]) | dict(components))
+    return pipeline.encode_prompt(list(prompts), device=components["text_encoder"].device, **arguments)
 
 
 def embeds_named(**keys: str) -> Callable[[Condition], Condition]:
