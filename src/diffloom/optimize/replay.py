@@ -21,6 +21,13 @@ _Recording = tuple[Graph, Tensor]
 """A CUDA graph, and the tensor into which it writes the prediction."""
 
 
+class HeldByCall:
+    """The base of a denoiser's argument that holds tensors of one pipeline call, which a graph reads where they are.
+
+    Its `repr` must change whenever the denoiser would do other work with it.
+    """
+
+
 class Replay:
     """A wrapper that records the denoiser as CUDA graphs, and replays them within one pipeline call.
 
@@ -95,6 +102,8 @@ class ServerReplay(Replay):
     def __call__(self, forward: Forward, inputs: Inputs) -> Tensor:
         call = calls.current()
         assert call is not None
+        if any(isinstance(value, HeldByCall) for value in inputs.values()):  # Its graph could serve no other request.
+            return forward(inputs)
         latents = inputs[self._interface.latents]
         device = latents[0].device
         scales = row_scales_of(call, len(latents))
