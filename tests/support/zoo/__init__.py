@@ -81,6 +81,8 @@ AUTO = {
     "kolors-pag": Case(as_class(unets.kolors, diffusers.KolorsPAGPipeline)),
 }
 """The pipelines of `AutoPipelineForText2Image` that are not deprecated, by their keys in its mapping."""
+if hasattr(diffusers, "Ideogram46Pipeline"):  # It is new in diffusers 0.44.
+    AUTO["ideogram4_6"] = Case(transformers_2d.ideogram46, gain=2)
 
 OTHERS = {
     "minimax-h3": Case(videos.minimax_h3, _WIDE, 124, gain=2.5),

@@ -84,7 +84,7 @@ def flux2_vae():
 def qwen_image_vae():
     """Build Qwen-Image's tiny autoencoder with more contrast, so that small changes show in the image."""
     vae = family("qwen")().vae
-    vae.decoder.conv_out.weight.data *= 3
+    vae.decoder.conv_out.weight.data *= 1.8
     return vae
 
 

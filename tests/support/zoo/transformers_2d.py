@@ -240,6 +240,12 @@ def ideogram4():
     )
 
 
+def ideogram46():
+    base = ideogram4()
+    transformer = parts.shaped_like(base.transformer, diffusers.Ideogram46Transformer2DModel, ref_in_channels=64)
+    return parts.recast(base, diffusers.Ideogram46Pipeline, transformer=transformer, min_image_side=16)
+
+
 def ernie_image():
     vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
     config = transformers.Mistral3Config(
