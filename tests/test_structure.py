@@ -37,6 +37,13 @@ def test_a_module_of_an_unknown_kind_is_refused_by_name():
         divide_transformer(network, spec.TensorSharder(network, SECOND_OF_TWO))
 
 
+def test_an_attention_with_a_layer_norm_across_its_heads_is_refused():
+    with torch.device("meta"):
+        network = seeded.transformer(diffusers.SanaTransformer2DModel, qk_norm="layer_norm_across_heads")
+    with pytest.raises(InputError, match="divide Attention"):
+        divide_transformer(network, spec.TensorSharder(network, SECOND_OF_TWO))
+
+
 @pytest.mark.parametrize(
     "build",
     [

@@ -21,29 +21,11 @@ from diffloom.families.shared.files import NameTable, has_key, last_dim
 from diffloom.families.shared.fused_blocks import BlockHalf, double_block, modulate, split_modulations, within_fp16
 from diffloom.families.shared.joint import PATCH
 from diffloom.families.shared.joint_attention import Heads, JointAttention, attention_inputs, rope_of_tables
-from diffloom.families.shared.language_models import (
-    MAX_TOKENS,
-    asked_states,
-    count_in_chat,
-    encode_chats,
-    language_model,
-)
+from diffloom.families.shared.language_models import MAX_TOKENS, asked_states, count_in_chat, language_model
 from diffloom.kernels import choices
 from diffloom.kernels.dispatch import run_fused
 from diffloom.runtime.wrapping import wrap
-from diffloom.spec import (
-    Condition,
-    Config,
-    Group,
-    Inputs,
-    Kernel,
-    Network,
-    Pipeline,
-    Sampling,
-    Shapes,
-    Source,
-    Tokenizer,
-)
+from diffloom.spec import Config, Group, Inputs, Kernel, Network, Pipeline, Sampling, Shapes, Source
 from diffloom.spec.parts.attention import KernelProcessor
 from diffloom.spec.parts.autoencoders import DECODER_KEYS, vae_places
 
@@ -68,13 +50,7 @@ _SINGLE_BLOCK = {
 }
 _NAMES = NameTable(
     layers={
-        "img_in": "x_embedder",
-        "txt_in": "context_embedder",
-        "time_in.in_layer": "time_guidance_embed.timestep_embedder.linear_1",
-        "time_in.out_layer": "time_guidance_embed.timestep_embedder.linear_2",
-        "guidance_in.in_layer": "time_guidance_embed.guidance_embedder.linear_1",
-        "guidance_in.out_layer": "time_guidance_embed.guidance_embedder.linear_2",
-        "final_layer.linear": "proj_out",
+        **{name: own.replace("time_text_embed", "time_guidance_embed") for name, own in names.NAMES.layers.items()},
         **{f"{name}.lin": f"{name}.linear" for name in _MODULATIONS},
     },
     blocks={
@@ -83,12 +59,6 @@ _NAMES = NameTable(
     },
     swapped=names.NAMES.swapped,
 )
-
-
-def _encode(network: Network, tokenizer: Tokenizer, captions: Sequence[str], index: Config) -> Condition:
-    # The denoiser has no mask, so the padding's states carry meaning and must stay.
-    states, _ = encode_chats(network, tokenizer, captions, thinks=False, padding="max_length")
-    return {"states": torch.cat([states[number] for number in _STATES], -1)}
 
 
 def _with_asked_states(encode: Callable[..., object], /, *args: object, **kwargs: object) -> object:
@@ -264,7 +234,12 @@ SPEC = spec.ModelSpec(
             set_attention=_set_attention,
             fused_blocks={Flux2TransformerBlock: _fused_double_block, Flux2SingleTransformerBlock: _fused_single_block},
         ),
-        language_model(lambda index: _STATES, encode=_encode, reads_padding=True, count_tokens=count_in_chat),
+        language_model(
+            lambda index: _STATES,
+            encode=spec.encoded_by_pipeline("Flux2KleinPipeline", "states"),
+            reads_padding=True,  # The denoiser has no mask, so the padding's states carry meaning.
+            count_tokens=count_in_chat,
+        ),
         spec.AutoencoderSpec(encode=_encode_image, file_keys=DECODER_KEYS, places=vae_places),
     ),
     pipelines=spec.PipelineSpec(

@@ -28,7 +28,7 @@ _IN_GGUF = {
     **{f"ffn_{name}": f"mlp.{name}_proj" for name in ("gate", "up", "down")},
 }
 """The name in transformers for each word of a language model's keys in a GGUF file."""
-_NAMES_IN_COMFYUI = "qwen3_4b", "qwen3_8b", "qwen25_7b", "qwen3vl_4b", "qwen3vl_8b", "mistral3_24b"
+_NAMES_IN_COMFYUI = "qwen3_06b", "qwen3_4b", "qwen3_8b", "qwen25_7b", "qwen3vl_4b", "qwen3vl_8b", "mistral3_24b"
 _PREFIXES = "lora_te_", "lora_te1_", *(f"text_encoders.{name}.transformer." for name in _NAMES_IN_COMFYUI)
 _BY_TOKEN = {"input_ids", "attention_mask", "position_ids", "mm_token_type_ids"}
 _PIPELINE_ARGUMENTS = _BY_TOKEN | {"use_cache", "pixel_values", "image_grid_thw"}

@@ -64,9 +64,9 @@ def divide_attention(sharder: TensorSharder, attention: Network) -> None:
 
 
 def _divide_part(sharder: TensorSharder, part: Network) -> None:
-    """Divide one child of a block, according to the layers that it has. One without layers, as a norm, stays whole."""
+    """Divide one child of a block, according to the layers that it has. A norm with several layers stays whole."""
     layers = {name: layer for name, layer in part.named_modules() if isinstance(layer, nn.Linear | nn.Conv2d)}
-    names = set(layers)
+    names = {key.rpartition(".")[0] for key, _ in part.named_parameters()} - set(_NORMS)
     if feed_forward := next((kind for kind in _FEED_FORWARDS if set(kind) == names), None):
         *expanding, contracting = (layers[name] for name in feed_forward)
         divide_feed_forward(sharder, expanding, contracting)
@@ -74,20 +74,23 @@ def _divide_part(sharder: TensorSharder, part: Network) -> None:
         _divide_parallel_attention(sharder, part)
     elif names - {"to_gate"} == {*structure.QKV, "to_out.0"} and hasattr(part, "num_kv_heads"):
         _divide_grouped_attention(sharder, part)
-    elif "to_out.0" in names and names <= {*_INPUT_LAYERS, *_OUTPUT_LAYERS} and _has_equal_heads(part):
+    elif "to_out.0" in names and names <= {*_INPUT_LAYERS, *_OUTPUT_LAYERS} and _has_plain_heads(part):
         divide_attention(sharder, part)
-    elif len(layers) == 1 and isinstance(modulation := layers[min(names)], nn.Linear):
+    elif len(layers) == 1 and isinstance(modulation := next(iter(layers.values())), nn.Linear):
         sharder.gathered(modulation)  # Every rank gets its whole output, so what it is used for does not matter.
-    elif layers:
+    elif layers and "Norm" not in type(part).__name__:
         raise InputError(
             f"tensor parallelism does not know how to divide {type(part).__name__}, with its layers "
             f"{', '.join(layers)}; split the model by stages instead"
         )
 
 
-def _has_equal_heads(attention: Network) -> bool:
-    """Return whether an attention has a key head for each query head."""
-    return hasattr(attention, "heads") and attention.to_q.out_features == attention.to_k.out_features
+def _has_plain_heads(attention: Network) -> bool:
+    """Return whether an attention has a key head for each query head, and no layer norm that spans all heads."""
+    width = attention.to_q.out_features
+    layer_norms = [module for module in attention.children() if isinstance(module, nn.LayerNorm)]
+    spans_heads = any(norm.normalized_shape == (width,) for norm in layer_norms)
+    return hasattr(attention, "heads") and attention.to_k.out_features == width and not spans_heads
 
 
 def _divide_grouped_attention(sharder: TensorSharder, attention: Network) -> None:
