@@ -69,7 +69,7 @@ AUTO = {
     "cogview4-control": Case(controls.cogview4_control, arguments=_CONTROL),
     "nucleusmoe-image": Case(transformers_2d.nucleus, gain=2),
     "qwenimage": Case(family("qwen"), gain=3),
-    "qwenimage21": Case(family("qwen21"), _WIDE),
+    "qwenimage21": Case(family("qwen21"), _WIDE, gain=3),
     "qwenimage-controlnet": Case(controls.qwen_image, arguments=_CONTROL, gain=3),
     "z-image": Case(family("zimage")),
     "z-image-controlnet": Case(controls.z_image, arguments=_CONTROL),

@@ -74,7 +74,7 @@ def stock_output(case, pipeline, prompt, seed, steps=2, **more):
 
 
 def generate_stock(case, pipeline, prompt, seed, steps=2, **more):
-    """Return a stock pipeline's image as uint8 [H, W, 3], or its frames as [F, H, W, 3]."""
+    """Return a stock pipeline's image as uint8 [H, W, 3], or its frames as [F, H, W, 3]. Alpha is kept."""
     output = stock_output(case, pipeline, prompt, seed, steps, **{"output_type": "pil"} | more)
     found = (getattr(output, name, None) for name in ("videos", "frames", "images"))
     return np.array(next(pixels for pixels in found if pixels is not None)[0])
