@@ -9,32 +9,14 @@ import transformers
 from diffusers.models.transformers.transformer_cosmos import CosmosTransformerBlock
 from torch import Tensor
 
+from diffloom import spec
 from diffloom.families.anima import names, transformer
 from diffloom.families.anima.padding_mask import resize_mask_with_torch
 from diffloom.families.anima.text import CONDITIONER, TEXT_ENCODER, TOKENIZERS
 from diffloom.families.shared import qwen_autoencoder, seeded
-from diffloom.families.shared.joint import token_parallelism, transformer_blocks, transformer_interface
 from diffloom.families.shared.language_models import MAX_TOKENS
 from diffloom.options import MAX_SIDE
-from diffloom.spec import (
-    AdapterSpec,
-    Condition,
-    Config,
-    DenoiserSpec,
-    FewStepSettings,
-    Flow,
-    Inputs,
-    LatentSpace,
-    ModelSpec,
-    Network,
-    Pipeline,
-    PipelineSpec,
-    Preset,
-    Source,
-    cross_attention_tuning,
-)
-from diffloom.spec.parts.attention import QKV
-from diffloom.spec.parts.encoders import embeds_named
+from diffloom.spec import Condition, Config, Inputs, LatentSpace, Network, Pipeline, Source
 
 _PIPELINE = "AnimaModularPipeline"
 
@@ -108,48 +90,43 @@ def _tiny_pipeline() -> Pipeline:
     return pipeline
 
 
-SPEC = ModelSpec(
+SPEC = spec.ModelSpec(
     title="Anima",
     components=(
-        DenoiserSpec(
-            name="transformer",
-            interface=transformer_interface(),
+        spec.transformer_denoiser(
+            diffusers.CosmosTransformer3DModel,
+            branches="calls",
             predict=_predict,
             blank_call=_blank_call,
-            blocks=transformer_blocks,
             tune=_tune,
             overflows_fp16=lambda config: True,
-            lora_targets=(*QKV, "to_out.0"),
             original_names=names.NAMES.original_names,
             places=names.transformer_places,
             divide=transformer.divide,
-            parallelism=token_parallelism(0, prediction_width=lambda denoiser: denoiser.config.out_channels),
-            tuning=cross_attention_tuning(
-                set_attention=transformer.set_attention,
-                fused_blocks={CosmosTransformerBlock: transformer.fused_block},
-                dynamic_dims={"encoder_hidden_states": 1, "attention_mask": -1},
-            ),
+            set_attention=transformer.set_attention,
+            fused_blocks={CosmosTransformerBlock: transformer.fused_block},
+            dynamic_dims={"encoder_hidden_states": 1, "attention_mask": -1},
         ),
         TEXT_ENCODER,
         CONDITIONER,
         qwen_autoencoder.QWEN_VAE,
     ),
-    pipelines=PipelineSpec(
+    pipelines=spec.PipelineSpec(
         classes={"": {"text": _PIPELINE, "redraw": _PIPELINE}},
         tune=_mend,
         mend_stock=_mend,
-        embeds=embeds_named(prompt_embeds="states"),
+        embeds=spec.embeds_named(prompt_embeds="states"),
         as_latents=lambda sample, height, width: sample.squeeze(2),
     ),
-    adapters=AdapterSpec(
+    adapters=spec.AdapterSpec(
         recognises=names.recognises, kohya_header=lambda source: {"ss_network_module": "networks.lora_anima"}
     ),
     latent_space=_latent_space,
-    flow=Flow(training_shift=1.0),
+    flow=spec.Flow(training_shift=1.0),
     presets=(
-        Preset(
+        spec.Preset(
             name="turbo",
-            settings=FewStepSettings(steps=8, guidance=1),
+            settings=spec.FewStepSettings(steps=8, guidance=1),
             checkpoints=("turbo",),
             loras=("anima ... turbo", "turbo + Nstep"),
         ),

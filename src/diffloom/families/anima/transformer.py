@@ -15,8 +15,17 @@ from diffloom.kernels.dispatch import run_fused
 from diffloom.layers.layer import may_bypass
 from diffloom.optimize.projections import project_together
 from diffloom.runtime.wrapping import wrap
-from diffloom.spec import DividedTokens, Group, Kernel, Network, TensorSharder, divide_attention, divide_feed_forward
-from diffloom.spec.parts.attention import QKV, KernelProcessor, project_out
+from diffloom.spec import (
+    Group,
+    Kernel,
+    Network,
+    TensorSharder,
+    divide_attention,
+    divide_feed_forward,
+    install_attention,
+)
+from diffloom.spec.parts.attention import KernelProcessor, project_out
+from diffloom.spec.structure import KV, QKV
 
 
 def _rotate_halves(states: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -65,7 +74,7 @@ class _Attention(KernelProcessor):
         if encoder_hidden_states is None:
             projected = project_together(attn, QKV, hidden_states)
         else:
-            projected = attn.to_q(hidden_states), *project_together(attn, QKV[1:], encoder_hidden_states)
+            projected = attn.to_q(hidden_states), *project_together(attn, KV, encoder_hidden_states)
         query, key, value = (states.unflatten(-1, (attn.heads, -1)) for states in projected)
         if image_rotary_emb is None:
             query = _normalize(attn.norm_q, query)
@@ -95,15 +104,7 @@ def _merge_padding(forward: Callable[..., Any], /, *args: object, **kwargs: Any)
 
 def set_attention(denoiser: Network, sequence: Group, kernel: Kernel) -> None:
     """Install the attention processors, and divide the tokens among the ranks of a sequence split."""
-    blocks = denoiser.transformer_blocks
-    across = kernel
-    if sequence.size > 1:
-        across = divided = DividedTokens(sequence, kernel)
-        divided.divide_at(blocks, {"hidden_states": 1, "image_rotary_emb": 0, "extra_pos_emb": 1}, ["hidden_states"])
-        divided.gather_after(blocks[-1])
-    for block in blocks:
-        block.attn1.set_processor(_Attention(across))
-        block.attn2.set_processor(_Attention(kernel))
+    install_attention(denoiser, sequence, kernel, _Attention, {"image_rotary_emb": 0, "extra_pos_emb": 1})
     resize_mask_with_torch(denoiser)
     wrap(denoiser, "forward", _merge_padding)
 
