@@ -2,11 +2,10 @@
 
 from dataclasses import replace
 
+from diffloom.families.flux3.transformer import MODULATIONS
 from diffloom.families.shared.files import NameTable, has_key
 from diffloom.spec import Shapes
 
-_STREAMS = "image", "image_cond", "txt"
-_MODULATIONS = [f"{kind}_stream_modulations.{stream}" for kind in ("early", "single") for stream in _STREAMS]
 _BLOCK = {
     **{f"{name}_proj": f"attn.to_{name}" for name in "qkv"},
     "attn_out": "attn.to_out.0",
@@ -31,7 +30,7 @@ NAMES = NameTable(
         "ref_time_in.in_layer": "target_timestep_embedder.linear_1",
         "ref_time_in.out_layer": "target_timestep_embedder.linear_2",
         "final_layer.image.linear": "proj_out",
-        **{f"{name}.lin": f"{name}.linear" for name in _MODULATIONS},
+        **{f"{name}.lin": f"{name}.linear" for name in MODULATIONS},
     },
     blocks={original: (own, _BLOCK) for original, own in _LISTS.items()},
     swapped={"final_layer.image.adaLN_modulation.1": "norm_out.linear"},

@@ -5,8 +5,6 @@ from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any
 
-import torch
-from diffusers.modular_pipelines.flux3.before_denoise import Flux3PrepareLatentsStep
 from diffusers.modular_pipelines.flux3.encoders import Flux3TextEncoderStep
 from diffusers.modular_pipelines.flux3.image_processor import Flux3ImageProcessor
 from PIL import Image
@@ -23,7 +21,6 @@ _UPSAMPLER = "prompt_upsampler"
 
 def make_upsampler_optional(pipeline: Pipeline) -> None:
     """Make a pipeline that has no prompt upsampler use the prompt as it is, where the stock one would fail."""
-    pipeline._blocks = pipeline.blocks  # A copy, since all stock pipelines share the instances of their blocks.
     if _UPSAMPLER in pipeline._blocks.sub_blocks:
         wrap_call(pipeline._blocks.sub_blocks[_UPSAMPLER], _if_loaded)
 
@@ -33,14 +30,12 @@ def _if_loaded(upsample: Callable[..., object], pipeline: Pipeline, state: objec
 
 
 def tune(pipeline: Pipeline) -> None:
-    """Let a pipeline take a list of prompts and run without its prompt upsampler, and keep its noise in fp32."""
+    """Let a pipeline take a list of prompts and run without its prompt upsampler."""
     make_upsampler_optional(pipeline)
     for block in blocks_in(pipeline._blocks):
         if isinstance(block, Flux3TextEncoderStep):
             wrap(block, "check_inputs", _check_each_prompt)
             wrap(block, "_get_qwen3_vl_prompt_embeds", _encode_each_prompt)
-        elif type(block) is Flux3PrepareLatentsStep:
-            block.__class__ = _PrepareLatents
 
 
 def _listed(prompts: Any) -> list[Any]:
@@ -76,17 +71,6 @@ def hand_over(pipeline: Pipeline, condition: Condition, negative: Condition) -> 
     make_upsampler_optional(pipeline)
     negatives = {"negative_prompt_embeds": negative["states"]} if pipeline.requires_unconditional_embeds else {}
     return {"prompt_embeds": condition["states"], **negatives}
-
-
-class _PrepareLatents(Flux3PrepareLatentsStep):
-    """The block that samples the noise, with the method that variation seeds wrap in other pipelines."""
-
-    def __call__(self, components: Pipeline, state: Any) -> Any:
-        return self.prepare_latents(components, state)
-
-    def prepare_latents(self, components: Pipeline, state: Any, dtype: torch.dtype = torch.float32) -> Any:
-        state.set("dtype", dtype)
-        return super().__call__(components, state)
 
 
 @functools.cache

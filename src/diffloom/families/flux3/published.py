@@ -11,8 +11,8 @@ from diffloom.spec import Network
 
 
 def _flux3(*, is_whole: bool = False, is_distilled: bool = False) -> dict[str, Network]:
-    # The transformer's sizes are diffusers' defaults, which equal those in ComfyUI's comfy/ldm/flux3/model.py and make
-    # the 5.6B weights that Black Forest Labs state. The text encoder is Qwen3-VL-4B, as in Krea 2.
+    # The transformer's sizes are diffusers' defaults, which equal those in ComfyUI's comfy/ldm/flux3/model.py. They
+    # make 5.54B weights, and Black Forest Labs state 5.6B. The text encoder is Qwen3-VL-4B, as in Krea 2.
     text: dict[str, Any] = {
         "hidden_size": 2560,
         "num_hidden_layers": 36,

@@ -14,26 +14,15 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from diffloom.families.shared.fused_blocks import modulate
-from diffloom.families.shared.joint import divide_joint_attention, input_tokens, replace_class
+from diffloom.families.shared.joint import replace_class
 from diffloom.families.shared.joint_attention import Heads, additive_mask, attention_inputs, rope_of_tables
 from diffloom.kernels.dispatch import run_fused
 from diffloom.optimize.projections import project_together
 from diffloom.runtime import calls
 from diffloom.runtime.wrapping import wrap
-from diffloom.spec import (
-    Block,
-    Config,
-    DividedTokens,
-    Forward,
-    Group,
-    Inputs,
-    Kernel,
-    Network,
-    TensorSharder,
-    Tuning,
-    divide_feed_forward,
-)
+from diffloom.spec import Block, Config, DividedTokens, Forward, Group, Inputs, Kernel, Network
 from diffloom.spec.parts.attention import QKV, KernelProcessor, project_out
+from diffloom.spec.structure import input_tokens
 
 TEXT = "encoder_hidden_states"
 REFERENCES = "image_cond_hidden_states"
@@ -41,6 +30,8 @@ OPTIONS = "attention_kwargs"
 TEXT_MASK = "text_mask"
 """The entry of `attention_kwargs` that says which of a batch's text tokens exist, if its texts differ in length."""
 POSITION_AXES = 4
+_STREAMS = "image", "image_cond", "txt"
+MODULATIONS = [f"{kind}_stream_modulations.{stream}" for kind in ("early", "single") for stream in _STREAMS]
 _OWN_BLOCKS = {TEXT: "txt_mode_blocks", "hidden_states": "mode_blocks.image", REFERENCES: "mode_blocks.image_cond"}
 """The list of blocks through which each argument's tokens pass alone, in the order in which the lists run."""
 _SINGLE_BLOCKS = "single_transformer_blocks"
@@ -71,14 +62,10 @@ def _block_modules(denoiser: Network) -> list[Network]:
     return [denoiser.get_submodule(block.name) for block in blocks(denoiser)]
 
 
-def _modulations(denoiser: Network) -> list[Network]:
-    return [*denoiser.early_stream_modulations.values(), *denoiser.single_stream_modulations.values()]
-
-
 def tune(denoiser: Network, index: Config) -> None:
     """Compute each modulation once and not for every token, and let texts of different lengths share a batch."""
-    for modulation in _modulations(denoiser):
-        wrap(modulation, "forward", _for_first_token)
+    for name in MODULATIONS:
+        wrap(denoiser.get_submodule(name), "forward", _for_first_token)
     for module in (*_block_modules(denoiser), denoiser.norm_out):
         module.register_forward_pre_hook(_without_repeats, with_kwargs=True)
     for attention in (block.attn for block in _block_modules(denoiser)):
@@ -118,13 +105,13 @@ def _with_mask_in_sines(forward: Callable[[Tensor], tuple[Tensor, Tensor]], ids:
     return cos, torch.cat([sin, ids[:, POSITION_AXES:]], 1) if ids.shape[1] > POSITION_AXES else sin
 
 
-def _mask_shorter_texts(forward: Forward, inputs: Inputs) -> Tensor:
+def mask_shorter_texts(forward: Forward, inputs: Inputs) -> Tensor:
     """Mask the zeros that fill up the shorter texts of a batch. The GPU is waited for once in each pipeline call."""
     text = inputs[TEXT]
     if len(text) == 1 or torch.compiler.is_compiling():
         return forward(inputs)
     call = calls.current() or calls.Call()
-    mask = call.get_or_compute(_mask_shorter_texts, text, functools.partial(_mask_of, text))
+    mask = call.get_or_compute(mask_shorter_texts, text, functools.partial(_mask_of, text))
     return forward(inputs if mask is None else inputs | {OPTIONS: (inputs.get(OPTIONS) or {}) | {TEXT_MASK: mask}})
 
 
@@ -176,7 +163,7 @@ class _DividedTogether(DividedTokens):
         return forward(**inputs)
 
 
-def _set_attention(denoiser: Network, sequence: Group, kernel: Kernel) -> None:
+def set_attention(denoiser: Network, sequence: Group, kernel: Kernel) -> None:
     replace_class(denoiser, nn.RMSNorm, _WideRMSNorm)
     denoiser.set_attn_processor(_Attention(kernel))
     if sequence.size == 1:
@@ -225,21 +212,4 @@ def _fused_single_block(
     return text_states, torch.addcmul(hidden_states, image_output, gate)
 
 
-def divide(denoiser: Network, sharder: TensorSharder) -> None:
-    """Apply tensor parallelism to every block, and divide the weights of the large layers outside them too."""
-    for block in _block_modules(denoiser):
-        divide_joint_attention(sharder, block.attn)
-        divide_feed_forward(sharder, [block.ff.linear_in], block.ff.linear_out)
-    for module in (*_modulations(denoiser), denoiser.norm_out):
-        sharder.gathered(module.linear)
-    sharder.gathered(denoiser.context_embedder)
-
-
-TUNING = Tuning(
-    set_attention=_set_attention,
-    wrappers=(_mask_shorter_texts,),
-    text_projections=lambda denoiser: [denoiser.context_embedder],
-    read_together=lambda module: [QKV] if hasattr(module, "to_q") else [],
-    fused_blocks={Flux3ModeTransformerBlock: _fused_own_block, Flux3SingleTransformerBlock: _fused_single_block},
-    dynamic_dims={TEXT: 1, "image_rotary_emb": 0},
-)
+FUSED_BLOCKS = {Flux3ModeTransformerBlock: _fused_own_block, Flux3SingleTransformerBlock: _fused_single_block}
