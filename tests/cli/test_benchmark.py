@@ -57,16 +57,21 @@ def tiny_architecture(monkeypatch):
     return "flux-tiny"
 
 
+def small(model):
+    is_video = Model.open(ModelChoice(str(model))).latent_space.is_video
+    return (*SMALL, "--frames=9") if is_video else SMALL
+
+
 def sides_of(report, part):
     (case,) = [each for each in report["cases"] if each["part"] == part]
     assert case["reference_problem"] is None
     return {each["side"]: each for each in case["sides"]}
 
 
-@sampled("sdxl")
+@sampled("sdxl", among=FAMILIES)
 def test_all_sides_do_the_same_work_and_agree_with_the_wider_type(family, tiny, in_this_process):
     sides = "--side=stock", "--side=peft", "--side=diffloom"
-    report = succeed("benchmark", tiny(family), "--part=generate", "--part=train", *sides, *SMALL)
+    report = succeed("benchmark", tiny(family), "--part=generate", "--part=train", *sides, *small(tiny(family)))
     for part, baseline in (("generate", "stock"), ("train", "peft")):
         theirs, ours = sides_of(report, part)[baseline], sides_of(report, part)["diffloom"]
         assert 0 < theirs["error"] < 1e-3
@@ -74,6 +79,23 @@ def test_all_sides_do_the_same_work_and_agree_with_the_wider_type(family, tiny, 
         assert ours["flops"] == theirs["flops"]
         assert ours["speedup"] == pytest.approx(theirs["seconds"] / ours["seconds"])
         assert ours["share_of_peak"] == pytest.approx(ours["flops"] / ours["seconds"] / 1e11)
+
+
+def test_training_is_skipped_for_a_model_that_cannot_be_trained(tiny, in_this_process, monkeypatch):
+    monkeypatch.setitem(vars(FAMILIES["sd"].denoiser), "lora_targets", ())
+    sides = sides_of(succeed("benchmark", tiny("sd"), "--part=train", *SMALL), "train").values()
+    assert {(side["status"], "cannot train" in side["reason"]) for side in sides} == {("skipped", True)}
+
+
+@pytest.mark.slow
+@pytest.mark.matrix
+@pytest.mark.parametrize("name", ["flux3", "ltx2"])
+def test_a_server_of_a_modular_or_a_video_model_does_the_work_of_stock(name, tiny):
+    words = "--part=serve", "--side=stock", "--side=diffloom", "--clients=2", *small(tiny(name)), "--json"
+    stock, ours = sides_of(json.loads(finish(spawn("benchmark", tiny(name), *words))[0]), "serve").values()
+    assert (stock["reason"], ours["reason"]) == (None, None)
+    assert ours["flops"] == stock["flops"]
+    assert ours["error"] < 1e-3
 
 
 def test_the_work_is_what_torch_counts(tiny, in_this_process):
@@ -161,7 +183,8 @@ def test_seeded_weights_give_the_image_of_the_same_weights_in_files(tiny_archite
         (["starter", "--size=32x64"], "square image"),
         (["starter", "--steps=0"], "from 1 to"),
         (["starter", "--device=tpu"], "is not available"),
-        (["starter-video"], "does not generate images"),
+        (["starter", "--frames=5"], "is for video"),
+        (["starter-video", "--frames=4"], "one frame more than a multiple"),
     ],
 )
 def test_bad_input_is_refused(words, message, in_this_process):

@@ -8,7 +8,7 @@ from diffloom.kernels import dispatch
 from diffloom.optimize.precision import Cast
 from support import jobs
 from support.commands import invoke, refusal
-from support.marks import exhaustive
+from support.marks import WITH_OWN_TESTS, exhaustive, matrix
 from support.ranks import on_ranks
 
 
@@ -32,7 +32,7 @@ def trials_in_bf16(family):
     return {trial["work"]: trial["ok"] for trial in report["trials"]}
 
 
-@pytest.mark.parametrize("family", ["klein", *exhaustive(("chroma",), ("flux2",))])
+@pytest.mark.parametrize("family", ["klein", *exhaustive(("chroma",), ("flux2",)), *matrix(*zip(WITH_OWN_TESTS))])
 def test_a_half_type_may_round_as_much_as_stock_diffusers(family):
     """In bf16, stock diffusers strays several times as far from fp32 with these models as with the others."""
     assert list(trials_in_bf16(family).values()) == [True] * 4

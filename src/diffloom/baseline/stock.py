@@ -3,16 +3,19 @@
 Only the weights are read by diffloom, so that any model that it opens has a baseline.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from diffloom.assembly.arguments import call_arguments
 from diffloom.assembly.builder import open_weights
 from diffloom.assembly.model import Model
 from diffloom.device.memory import HOST
 from diffloom.runtime.pipelines import hide_progress
 from diffloom.runtime.stock import Network, Pipeline
+from diffloom.spec import Sampling
 from diffloom.weights.files import WeightFiles
 from diffloom.weights.networks import assign, dtype_of_weight, empty_network, load_by_library, shapes_of
 
@@ -70,3 +73,14 @@ def load_pipeline(model: Model, dtype: torch.dtype, device: torch.device = HOST)
     model.family.pipelines.mend_stock(pipeline)
     hide_progress(pipeline)
     return pipeline
+
+
+def call_with_seeds(
+    pipeline: Pipeline, model: Model, sampling: Sampling, prompts: Sequence[str], first_seed: int, **more: object
+) -> Any:
+    """Call a pipeline with a seed for each prompt, counting up from `first_seed`, and return its output."""
+    arguments = call_arguments(model.family, pipeline, sampling, len(prompts))
+    generators = [torch.Generator().manual_seed(first_seed + index) for index in range(len(prompts))]
+    # Some pipelines refuse a list, even of one prompt. Others want the prompt and the negative one to be of one type.
+    takes_list = len(prompts) > 1 or isinstance(arguments.get("negative_prompt"), list)
+    return pipeline(prompt=list(prompts) if takes_list else prompts[0], generator=generators, **arguments, **more)

@@ -9,19 +9,22 @@ from typing import Any
 import diffusers
 import torch
 
-from diffloom.assembly.arguments import with_defaults
 from diffloom.assembly.model import Model
 from diffloom.benchmarking.options import SIDES, BenchmarkOptions, Case
 from diffloom.benchmarking.peak import matmul_peak
+from diffloom.data.videos import usual_frames
 from diffloom.device.capabilities import choose_device, choose_dtype, device_name, dtype_name
 from diffloom.device.memory import total_memory
-from diffloom.errors import InputError, require_choice
+from diffloom.errors import InputError, as_flag, describe, require_choice
 from diffloom.families import FAMILIES
 from diffloom.families.published.architectures import ARCHITECTURES
 from diffloom.families.published.folders import save_seeded
 from diffloom.families.published.jobs import JOBS, PublishedJob, usual_architectures
+from diffloom.generation.request import GenerationRequest
+from diffloom.generation.sampling import completed
 from diffloom.options import ModelChoice, parse_size
 from diffloom.spec import Sampling
+from diffloom.training.resolution import require_trainable
 
 _ROUNDS = 2
 _TRAINING_ROUNDS_ON_ACCELERATOR = 10  # A step is short there, and so its time is noisier.
@@ -67,20 +70,15 @@ def _case(part: str, choice: ModelChoice, architecture: str | None, options: Ben
         name = architecture
         job = JOBS.get(architecture, PublishedJob(architecture))
     else:
-        name = next(key for key, family in FAMILIES.items() if family is model.family)
-        job = PublishedJob(f"{choice.name} ({model.family.title})")
-    if model.latent_space.is_video or "text" not in model.tasks:
-        raise InputError(f"{job.title} does not generate images from a prompt alone; benchmark a model that does")
-
-    size = options.size or job.size
-    width, height = model.image_size(parse_size(size) if size else None)
-    guidance = job.guidance if options.guidance is None else options.guidance
-    sampling = with_defaults(model, Sampling(width, height, options.steps or job.steps, guidance))
-    rounds = _TRAINING_ROUNDS_ON_ACCELERATOR if part == "train" and options.device != "cpu" else _ROUNDS
-    if part == "train" and width != height:
-        raise InputError.about(
-            "a LoRA step is timed on a square image, but $size is {value}; give one side, as in 512", value=size
+        name = next(
+            (key for key, family in FAMILIES.items() if family is model.family), model.family.pipelines.main_class
         )
+        job = PublishedJob(f"{choice.name} ({model.family.title})")
+    if "text" not in model.tasks:
+        raise InputError(f"{job.title} does not generate from a prompt alone; benchmark a model that does")
+
+    sampling = _sampling(part, model, job, options)
+    rounds = _TRAINING_ROUNDS_ON_ACCELERATOR if part == "train" and options.device != "cpu" else _ROUNDS
     return Case(
         part=part,
         name=name,
@@ -89,10 +87,40 @@ def _case(part: str, choice: ModelChoice, architecture: str | None, options: Ben
         device=options.device,
         dtype=options.dtype,
         engine=options.engine,
-        width=width,
-        height=height,
+        width=sampling.width,
+        height=sampling.height,
+        frames=sampling.frames,
+        fps=sampling.fps,
         steps=sampling.steps,
         guidance=sampling.guidance,
         batch=options.clients if part == "serve" else 1,
         rounds=options.rounds or rounds,
+        why_skipped=_why_untrainable(model) if part == "train" else None,
     )
+
+
+def _why_untrainable(model: Model) -> str | None:
+    try:
+        require_trainable(model)
+    except InputError as refusal:
+        return describe(refusal, as_flag)
+    return None
+
+
+def _sampling(part: str, model: Model, job: PublishedJob, options: BenchmarkOptions) -> Sampling:
+    """Return a workload's size, length, steps and guidance. Training takes a square, by default of the shorter side."""
+    size = options.size or job.size
+    width, height = model.image_size(parse_size(size) if size else None)
+    space = model.latent_space
+    usual_length = space.native_frames
+    if part == "train":
+        if options.size and width != height:
+            raise InputError.about(
+                "a LoRA step is timed on a square image, but $size is {value}; give one side, as in 512", value=size
+            )
+        width = height = min(width, height)
+        usual_length = space.nearest_frames(max(usual_frames(space.native_frames)))
+    request = GenerationRequest(frames=options.frames or (usual_length if space.is_video else None))
+    guidance = job.guidance if options.guidance is None else options.guidance
+    sampling = Sampling(width, height, options.steps or job.steps, guidance)
+    return completed(model, request, sampling, has_last_frame=False)

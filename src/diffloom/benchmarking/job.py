@@ -57,6 +57,8 @@ def _run_case(case: Case, options: BenchmarkOptions, workers: Workers, peak_flop
 
 
 def _run_side(case: Case, side: str, options: BenchmarkOptions, workers: Workers, scratch: Path) -> SideResult:
+    if case.why_skipped:
+        return SideResult(side, "skipped", case.why_skipped)
     profile = options.profile / f"{case.part}-{case.name}-{side}.txt" if options.profile else None
     try:
         return workers.run("diffloom.benchmarking.sides:measure", case, side, scratch / side, profile)

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from diffloom.errors import InputError
 from diffloom.io.hub import local_model
 from diffloom.io.storage import require_writable_folder
-from diffloom.options import DTYPES, MAX_STEPS, ModelChoice, parse_size
+from diffloom.options import DTYPES, MAX_FRAMES, MAX_STEPS, ModelChoice, parse_size
 from diffloom.schema import Option, Repeatable, keywords_of
 
 SIDES = {
@@ -40,6 +40,9 @@ class BenchmarkOptions(_ModelOptions):
         str, Option("What runs the denoiser on diffloom's sides.", choices=("auto", "eager", "compile"))
     ] = "auto"
     size: Annotated[str | None, Option("The width and height.", metavar="WxH", unset="the model's")] = None
+    frames: Annotated[
+        int | None, Option("The length of a video.", ge=1, le=MAX_FRAMES, unset="the model's, or 33 in training")
+    ] = None
     steps: Annotated[
         int | None, Option("The denoising steps of an image.", ge=1, le=MAX_STEPS, unset="the model's")
     ] = None
@@ -98,12 +101,17 @@ class Case:
     engine: str
     width: int
     height: int
+    frames: int | None
+    """The length of a video, or None for a model that generates images."""
+    fps: int | None
     steps: int
-    guidance: float
+    guidance: float | None
     batch: int
     """The number of images in a round."""
     rounds: int
     """How many rounds are timed."""
+    why_skipped: str | None = None
+    """The reason why no side can do this work."""
 
     @property
     def size(self) -> str:

@@ -9,6 +9,7 @@ import json
 import secrets
 import socket
 import threading
+import time
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import closing, suppress
 from pathlib import Path
@@ -29,6 +30,7 @@ from diffloom.training.config import read_settings
 
 _PLANNED_IMAGES = 100
 _PLANNED_STEPS = 1000
+_POLLING_SECONDS = 0.05
 _UNTIMED_ROUNDS = 10
 """An upper bound on the rounds that a side spends on warming up and profiling."""
 
@@ -41,10 +43,16 @@ def _load_options(case: Case, fast: bool) -> LoadOptions:
     return LoadOptions(device=case.device, dtype=case.dtype, engine=case.engine, fast=fast, step_cache=0)
 
 
+def _request(case: Case, prompts: list[Prompt], seed: int | None = None) -> GenerationRequest:
+    return GenerationRequest(
+        prompts, size=case.size, frames=case.frames, steps=case.steps, guidance=case.guidance, seed=seed
+    )
+
+
 def generate(case: Case, watch: Stopwatch, scratch: Path, *, fast: bool) -> None:
     count = max(_PLANNED_IMAGES, case.rounds + _UNTIMED_ROUNDS)
     prompts = [Prompt(prompt_number(number)) for number in range(count)]
-    request = GenerationRequest(prompts, size=case.size, steps=case.steps, guidance=case.guidance, seed=0)
+    request = _request(case, prompts, seed=0)
     generation.generate(case.model, _load_options(case, fast), request, str(scratch), around_batch=watch.round)
 
 
@@ -62,12 +70,14 @@ def train(case: Case, watch: Stopwatch, scratch: Path, *, fast: bool) -> None:
     }
     if fast:
         settings["fast"] = True
+    if case.frames:
+        settings["data.frames"] = [case.frames]
 
     def on_step(metrics: dict[str, Any]) -> None:
         watch.end_round()
         watch.start_round()
 
-    write_dataset(scratch / "data", [prompt_number(0)], case.width)
+    write_dataset(scratch / "data", [prompt_number(0)], case.width, case.frames or 1, case.fps or 1)
     training.train(case.model, str(scratch / "data"), str(scratch / "run"), read_settings(None, settings), on_step)
 
 
@@ -75,10 +85,11 @@ def serve(case: Case, watch: Stopwatch, scratch: Path, *, fast: bool) -> None:
     """Start a server in this process, and send it each round's requests at once. It stops when the process does."""
     server = _Server(case, _load_options(case, fast))
     server.wait_until_ready()
+    request = server.request_video if case.frames else server.request_image
     with ThreadPoolExecutor(case.batch) as clients:
         for first in itertools.count(0, case.batch):
             with watch.round():
-                list(clients.map(server.request_image, range(first, first + case.batch)))
+                list(clients.map(request, range(first, first + case.batch)))
 
 
 class _Server:
@@ -90,8 +101,7 @@ class _Server:
         self._settings = ServerSettings(
             port=port, api_key=secrets.token_hex(), max_pixels=case.width * case.height, max_steps=MAX_STEPS
         )
-        defaults = GenerationRequest([Prompt("")], size=case.size, steps=case.steps, guidance=case.guidance)
-        self._model = ServedModel(case.name, case.model, options, defaults, None)
+        self._model = ServedModel(case.name, case.model, options, _request(case, [Prompt("")]), None)
         self._ended: Future[None] = Future()
         threading.Thread(target=self._run, daemon=True).start()
 
@@ -112,15 +122,33 @@ class _Server:
         self._ended.result()
 
     def request_image(self, number: int) -> None:
-        self._ask("POST", "/v1/images/generations", json.dumps({"prompt": prompt_number(number), "seed": number}))
+        self._post("/v1/images/generations", number)
 
-    def _ask(self, method: str, route: str, body: str | None = None) -> None:
+    def request_video(self, number: int) -> None:
+        """Start a video's job, and poll it until it ends."""
+        video = json.loads(self._post("/v1/videos", number))
+        while not video["completed_at"]:
+            time.sleep(_POLLING_SECONDS)
+            video = json.loads(self._ask("GET", f"/v1/videos/{video['id']}"))
+        if error := video["error"]:
+            raise _failure(int(error["code"]), error["message"])
+
+    def _post(self, route: str, number: int) -> bytes:
+        return self._ask("POST", route, json.dumps({"prompt": prompt_number(number), "seed": number}))
+
+    def _ask(self, method: str, route: str, body: str | None = None) -> bytes:
         headers = {"Authorization": f"Bearer {self._settings.api_key}", "Content-Type": "application/json"}
         with closing(http.client.HTTPConnection(self._settings.host, self._settings.port)) as connection:
             connection.request(method, route, body, headers)
             response = connection.getresponse()
             content = response.read()
-        if response.status == http.HTTPStatus.INSUFFICIENT_STORAGE:
-            raise MemoryError("the server had too little memory for a request")
         if response.status != http.HTTPStatus.OK:
-            raise DiffloomError(f"the server answered {response.status}: {content.decode()[:300]}")
+            raise _failure(response.status, content.decode())
+        return content
+
+
+def _failure(status: int, message: str) -> Exception:
+    """Return the error for a request that the server could not carry out."""
+    if status == http.HTTPStatus.INSUFFICIENT_STORAGE:
+        return MemoryError("the server had too little memory for a request")
+    return DiffloomError(f"the server answered {status}: {message[:300]}")

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from diffloom.assembly.model import Model
 from diffloom.baseline.stock import StockWeights
@@ -22,8 +22,8 @@ _RECORDED_CALL = "denoiser_call.pt"
 
 
 def _prediction_of(output: Any) -> Tensor:
-    """Return a denoiser's prediction as one tensor. Some return a list with a tensor for each batch entry."""
-    return torch.stack(list(output[0]))
+    """Return all values that a denoiser predicts, which may be a tensor for each batch entry or for each stream."""
+    return torch.cat([leaf.flatten() for leaf in tree_leaves(output[:]) if isinstance(leaf, Tensor)])
 
 
 class Recorder:
@@ -121,7 +121,7 @@ class _FlopCounter(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         result = function(*args, **kwargs)
-        if function in (F.linear, F.conv2d):
+        if function in (F.linear, F.conv2d, F.conv3d):
             weight = args[1]
             self.layers += 2 * result.numel() * weight.shape[1:].numel()
         elif function is F.scaled_dot_product_attention:

@@ -23,10 +23,12 @@ def machine_line(machine: dict[str, Any]) -> str:
 
 def case_heading(case: dict[str, Any]) -> str:
     subject = f"{case['part']}: {case['title']}, {case['width']}x{case['height']}"
+    if case["frames"]:
+        subject += f", {case['frames']} frame(s)"
     if case["part"] == "train":
         return f"{subject}; the time of a LoRA step"
     clients = f", {case['batch']} at once" if case["part"] == "serve" else ""
-    return f"{subject}, {case['steps']} steps{clients}; the time of an image"
+    return f"{subject}, {case['steps']} steps{clients}; the time of {'a video' if case['frames'] else 'an image'}"
 
 
 def progress_line(side: dict[str, Any]) -> str:

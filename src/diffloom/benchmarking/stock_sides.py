@@ -5,11 +5,11 @@ import itertools
 
 import torch
 
-from diffloom.assembly.arguments import call_arguments, with_defaults
+from diffloom.assembly.arguments import with_defaults
 from diffloom.assembly.model import Model
 from diffloom.baseline.inputs import NOISE_LEVEL, prompt_number
 from diffloom.baseline.lora import add_lora, denoising_loss, encode_example, training_steps
-from diffloom.baseline.stock import load_network, load_pipeline
+from diffloom.baseline.stock import call_with_seeds, load_network, load_pipeline
 from diffloom.benchmarking.options import Case
 from diffloom.benchmarking.stopwatch import Stopwatch
 from diffloom.device.capabilities import TORCH_DTYPES
@@ -24,18 +24,27 @@ from diffloom.weights.networks import empty_network
 
 
 def generate(case: Case, model: Model, watch: Stopwatch, *, compiled: bool) -> None:
-    """Call the stock pipeline, with a round's images as one batch."""
+    """Call the stock pipeline, with a round's images as one batch if it can take several prompts."""
     _require_room(case, model, model.source.networks)
     pipeline = load_pipeline(model, TORCH_DTYPES[case.dtype], torch.device(case.device))
     if compiled:
         _compile(getattr(pipeline, model.family.denoiser.name))
-    sampling = with_defaults(model, Sampling(case.width, case.height, case.steps, case.guidance))
-    for first in itertools.count(0, case.batch):
-        numbers = range(first, first + case.batch)
-        arguments = call_arguments(model.family, pipeline, sampling, case.batch)
-        generators = [torch.Generator().manual_seed(number) for number in numbers]
-        with watch.round():
-            pipeline(prompt=[prompt_number(number) for number in numbers], generator=generators, **arguments)
+    sampling = Sampling(case.width, case.height, case.steps, case.guidance, frames=case.frames, fps=case.fps)
+    sampling = with_defaults(model, sampling)
+
+    def run(batch_size: int) -> None:
+        for first in itertools.count(0, case.batch):
+            with watch.round():
+                for start in range(first, first + case.batch, batch_size):
+                    prompts = [prompt_number(number) for number in range(start, start + batch_size)]
+                    call_with_seeds(pipeline, model, sampling, prompts, start)
+
+    if case.batch > 1 and "text" not in model.family.pipelines.unbatched_tasks:
+        try:
+            run(case.batch)
+        except ValueError as error:
+            log.warning("the stock pipeline refused a batch, so it gets one prompt at a time (%s)", error)
+    run(1)
 
 
 def _compile(denoiser: Network) -> None:
@@ -52,7 +61,7 @@ def train(case: Case, model: Model, watch: Stopwatch) -> None:
     device = torch.device(case.device)
     spec = model.family.denoiser
     _require_room(case, model, [spec.name])
-    example = encode_example(model, prompt_number(0), (case.width, case.height), dtype, device)
+    example = encode_example(model, prompt_number(0), (case.width, case.height), dtype, device, case.frames or 1)
     _release(device)
     denoiser = load_network(model, spec.name, dtype, device)
     weights = add_lora(denoiser, spec)

@@ -3,38 +3,31 @@
 No fixed bound suits all models, since that error differs many times over: some even round their timestep.
 """
 
-import functools
 import warnings
-from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
+from torch.overrides import TorchFunctionMode
 
 from diffloom.assembly.model import Model
 from diffloom.baseline.lora import add_lora, denoising_loss, encode_example
 from diffloom.baseline.stock import load_network
 from diffloom.device.memory import HOST
 from diffloom.optimize.portable import use_plain_layers
-from diffloom.optimize.precision import sample_noise_in_fp32
-from diffloom.runtime.stock import Pipeline
-from diffloom.runtime.wrapping import wrap
 
 _NOISE_LEVELS = 0.23, 0.47, 0.71, 0.93
 _LOSS_SCALE = 1024  # Small gradients would underflow in fp16.
 
 
-def round_fp32_noise(pipeline: Pipeline, dtype: torch.dtype) -> None:
-    """Make a stock pipeline sample its noise in fp32 and round it, since in `dtype` a seed may give other noise."""
-    sample_noise_in_fp32(pipeline)
-    wrap(pipeline, "prepare_latents", functools.partial(_rounded, dtype))
+class RoundedNoise(TorchFunctionMode):
+    """A context in which noise is sampled in fp32 and then rounded, as a half type may give a seed other noise."""
 
-
-def _rounded(dtype: torch.dtype, prepare: Callable[..., object], /, *args: object, **kwargs: object) -> object:
-    def cast(tensor: Tensor) -> Tensor:
-        return tensor.to(dtype) if tensor.is_floating_point() else tensor
-
-    return tree_map_only(Tensor, cast, prepare(*args, **kwargs))
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if function is torch.randn and kwargs.get("dtype"):
+            return function(*args, **kwargs | {"dtype": torch.float32}).to(kwargs["dtype"])
+        return function(*args, **kwargs)
 
 
 def gradient_error(model: Model, caption: str, size: tuple[int, int], dtype: torch.dtype) -> float:

@@ -4,29 +4,31 @@ The reference images are stock diffusers'. In fp16 or bf16, the error may be a m
 """
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import diffusers
 import numpy as np
 import torch
 
-from diffloom.assembly.arguments import call_arguments, with_defaults
+from diffloom.assembly.arguments import with_defaults
 from diffloom.assembly.kernel_choice import choose_kernels_for
 from diffloom.assembly.model import Model
 from diffloom.assembly.pipeline import Assembly
 from diffloom.assembly.validation import check_sampling
 from diffloom.baseline.inputs import write_dataset
+from diffloom.baseline.stock import call_with_seeds, load_pipeline
 from diffloom.device.capabilities import TORCH_DTYPES, choose_dtype, dtype_name
-from diffloom.doctor.rounding import gradient_error, round_fp32_noise
+from diffloom.doctor.rounding import RoundedNoise, gradient_error
 from diffloom.errors import InputError, as_flag, describe
 from diffloom.families import FAMILIES
 from diffloom.families.shared.seeded import save_tiny_pipeline
 from diffloom.io.logs import silenced
 from diffloom.optimize.portable import use_plain_layers
 from diffloom.options import LoadOptions, ModelChoice, Split
+from diffloom.runtime.pipelines import hide_progress, pixels_of
 from diffloom.runtime.stock import Pipeline
 from diffloom.spec import Sampling
 from diffloom.split.group import Group
@@ -94,8 +96,10 @@ class Trials:
             except Exception as error:  # Only an InputError reaches the other ranks.
                 raise InputError(describe(error, as_flag)) from error
         self._model = Model.open(ModelChoice(str(self.folder / "model")))
-        frames = 5 if self._model.latent_space.is_video else None
-        self._sampling = with_defaults(self._model, Sampling(*_SIZE, steps=2, frames=frames))
+        space = self._model.latent_space
+        frames = (space.temporal_factor or 1) + 1 if space.is_video else None
+        sampling = Sampling(*space.nearest(_SIZE), steps=2, frames=frames, fps=space.fps)
+        self._sampling = with_defaults(self._model, sampling)
 
     def _trials(self) -> Iterator[tuple[str, Callable[[], Verdict]]]:
         """Yield the name of each trial, and the function that runs it."""
@@ -112,11 +116,14 @@ class Trials:
     def _alone_on(self, device: torch.device) -> World:
         return World(Group(), device, self.world.timeout)
 
-    def _generate(self, pipeline: Pipeline) -> np.ndarray:
-        pipeline.set_progress_bar_config(disable=True)
-        arguments = call_arguments(self._model.family, pipeline, self._sampling, len(_PROMPTS))
-        generator = torch.Generator().manual_seed(0)
-        return pipeline(prompt=list(_PROMPTS), generator=generator, output_type="np", **arguments)[0]
+    def _generate(self, pipeline: Pipeline, prompts: Sequence[str] = _PROMPTS, first_seed: int = 0) -> np.ndarray:
+        """Return a row for each prompt with its pixels and then its sound's samples, all from 0 to 1."""
+        hide_progress(pipeline)
+        output = call_with_seeds(pipeline, self._model, self._sampling, prompts, first_seed, output_type="np")
+        values = [np.asarray(pixels_of(output))]
+        if self._model.family.pipelines.sample_rate:
+            values.append((torch.as_tensor(output.audio).float().cpu().numpy() + 1) / 2)
+        return np.hstack([part.reshape(len(prompts), -1) for part in values])
 
     @functools.cached_property
     def _reference_images(self) -> np.ndarray:
@@ -126,15 +133,14 @@ class Trials:
         return 255 * float(np.abs(images - self._reference_images).max())
 
     def _stock_images(self, dtype: torch.dtype) -> np.ndarray:
-        pipeline = diffusers.DiffusionPipeline.from_pretrained(self._model.source.folder, dtype=dtype)
-        if dtype != torch.float32:
-            round_fp32_noise(pipeline, dtype)
-        self._model.family.pipelines.mend_stock(pipeline)
+        """Generate each prompt's image in a call of its own, as it must not depend on the batch."""
+        pipeline = load_pipeline(self._model, dtype)
         # With an accelerator's plug-in installed, some stock layers fail on the CPU.
         if self.world.device.type != "cpu":
             for name in (self._model.family.autoencoder.name, *self._model.denoisers):
                 use_plain_layers(getattr(pipeline, name))
-        return self._generate(pipeline)
+        with nullcontext() if dtype == torch.float32 else RoundedNoise():
+            return np.vstack([self._generate(pipeline, [prompt], seed) for seed, prompt in enumerate(_PROMPTS)])
 
     def _try_generating(self, dtype: str, split: Split) -> Verdict:
         world = self.world if split.ranks > 1 else self._alone_on(self.world.device)
@@ -168,6 +174,8 @@ class Trials:
         return self._train(self._alone_on(torch.device("cpu")), "reference", dtype="fp32")
 
     def _try_training(self, dtype: str, strategy: str) -> Verdict:
+        if not self._model.family.denoiser.lora_targets:
+            return None, "this family cannot be trained"
         metrics = self._train(self.world, f"{dtype}-{strategy}", dtype=dtype, parallel=strategy, micro_batch_size=1)
         if not self.world.is_main:
             return True, ""
