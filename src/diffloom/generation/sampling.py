@@ -219,7 +219,8 @@ def size_note(model: Model, sampling: Sampling) -> Message | None:
     least = (
         1 / 5 if model.family.flow or model.family.is_derived else 1 / 3
     )  # Flow models are trained on small sizes too.
-    if not is_composed or least <= area <= 2.3:
+    most = 2.3 * ((model.latent_space.largest_side or side) / side) ** 2
+    if not is_composed or least <= area <= most:
         return None
     can_enlarge = area > 1 and "redraw" in model.tasks
     return Message(

@@ -224,7 +224,16 @@ class Estimator:
         share = self._entries / self._passes * (0.5 + 0.5 / self._split.tensor) / self._split.sequence
         paths = {module: path for path, module in denoiser.named_modules()}
         cached_text = sum(self._step.outputs[paths[layer]] for layer in self._spec.tuning.text_projections(denoiser))
-        return self._allowances.step * peak * share + cached_text * self._entries / self._split.tensor * width
+        cached = cached_text / self._split.tensor + self._cached_for_references()
+        return self._allowances.step * peak * share + cached * self._entries * width
+
+    def _cached_for_references(self) -> float:
+        """Return the values that one rank keeps between steps in a key-value cache of one batch entry's references."""
+        profile = self._profile
+        split = self._split
+        tokens = sum(map(math.prod, self._job.references)) / profile.model.latent_space.stride**2
+        values = tokens * profile.family.pipelines.kept_per_reference_token(profile.denoiser)
+        return values * self._calls / (split.tensor * split.sequence * split.stages)
 
     def _place(self, mesh: Mesh) -> Placement:
         """Choose the weights that one rank offloads so that the job fits in memory.

@@ -169,6 +169,8 @@ class LatentSpace:
     """The frames per second at which a video model was trained."""
     native_size: tuple[int, int] | None = None
     """The default width and height, if the default is not a square."""
+    largest_side: int | None = None
+    """The side of the largest squares at which the model was trained, if that is not `native_side`."""
 
     @property
     def is_video(self) -> bool:

@@ -115,7 +115,7 @@ def _http_fields(model: str, request: GenerationRequest, options: LoadOptions, p
         fields["variation_seed"], fields["variation_strength"] = request.variation
     if not prompt.inputs.mask:
         fields |= {"only_masked": None, "padding": None}
-        if request.opaque and prompt.inputs.image:
+        if request.opaque:
             fields["background"] = "opaque"
     return {name: value for name, value in fields.items() if value is not None}
 

@@ -8,7 +8,7 @@ from typing import Any
 import diffusers
 from torch import Tensor
 
-from diffloom.runtime.stock import Config, Pipeline
+from diffloom.runtime.stock import Config, Network, Pipeline
 from diffloom.spec.components import Condition
 from diffloom.weights.few_step_settings import FewStepSettings
 from diffloom.weights.source import Source
@@ -127,6 +127,10 @@ class PipelineSpec:
     negative_text: Callable[[Config, str | None], str | None] = lambda index, negative: negative or ""
     """`(index, negative_prompt)`: Return the text that `encode_prompt` encodes as the negative, or None if none."""
 
+    transparent_prompt: str = "{}"
+    """The template that makes a model with an RGBA autoencoder generate a transparent background."""
+    kept_per_reference_token: Callable[[Network], int] = lambda denoiser: 0
+    """`(denoiser)`: Return how many values a key-value cache keeps between steps for each token of a reference."""
     most_references: int | None = 1
     """The largest number of reference images that an edit takes. None means any number."""
     reference_size: Callable[[Source, tuple[int, int]], tuple[int, int]] = lambda source, size: size

@@ -68,7 +68,7 @@ def empty_network(source: Source, name: str) -> Network:
     config = without_quantization(config)
     try:
         with LOADING, _WithoutWeights():
-            network = cls.from_config(config) if is_diffusers else cls(cls.config_class.from_dict(config))
+            network = cls.from_config(config) if is_diffusers else _from_transformers_config(cls, config)
     except (TypeError, ValueError, KeyError, RuntimeError) as error:
         raise InputError(f"{path} is not a valid config for {cls.__name__} ({error}); restore it") from None
     if (source.folder_of(name) / GENERATION_CONFIG).is_file() and hasattr(network, "generation_config"):
@@ -77,6 +77,12 @@ def empty_network(source: Source, name: str) -> Network:
         if not parameter.is_meta:
             assign(network, key, parameter.to("meta"))
     return network.eval().requires_grad_(False)
+
+
+def _from_transformers_config(cls: Any, values: dict[str, Any]) -> Network:
+    """Build a transformers model. The encoder of an encoder-decoder model takes its own part of the config."""
+    config = cls.config_class.from_dict(values)
+    return cls(getattr(config, "encoder", config) if cls.__name__.endswith("Encoder") else config)
 
 
 def shapes_of(network: nn.Module) -> dict[str, tuple[int, ...]]:

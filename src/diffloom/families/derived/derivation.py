@@ -24,6 +24,7 @@ from diffloom.weights.processors import tokenizer_in
 
 _USUAL_DENOISERS = "transformer", "unet"
 _SETTINGS = (
+    "num_inference_steps",
     "guidance_scale",
     "true_cfg_scale",
     "guidance_scale_2",
@@ -43,10 +44,11 @@ def derive(model: HollowModel) -> Facts:
     decoding = decoding_of(trial)
     return Facts(
         conventions=trial.conventions,
-        defaults=numbers | {"num_inference_steps": steps},
+        defaults=numbers,
+        steps=steps,
         per_step_arguments=tuple(model.per_step_arguments),
         networks={name: _network_facts(trial.recording, name, network) for name, network in model.networks.items()},
-        text_encoders=_text_facts(model, trial),
+        text_encoders=_text_facts(model, trial, denoiser),
         autoencoder=decoding.name if decoding else None,
         denoiser=_denoiser_facts(model, trial, denoiser),
         output=output,
@@ -88,28 +90,33 @@ def _network_facts(recording: Recording, name: str, network: Network) -> Network
     )
 
 
-def _text_facts(model: HollowModel, trial: Trial) -> dict[str, TextFacts]:
+def _text_facts(model: HollowModel, trial: Trial, denoiser: str) -> dict[str, TextFacts]:
     """Find each text encoder's tokenizer, as the one that last read the prompt before the encoder ran."""
-    latest: list[TextFacts] = []
+    encoders = [
+        name
+        for name, network in model.networks.items()
+        if trial.recording.used[name] and getattr(network, "main_input_name", None) == "input_ids"
+    ]
+    readings: list[TextFacts] = []
     found: dict[str, TextFacts] = {}
 
+    def latest() -> TextFacts:
+        # A pipeline may tokenize the prompt again without a limit, to warn of what it has cut off.
+        limited = [facts for facts in readings if facts.room and facts.tokenizer == readings[-1].tokenizer]
+        return (limited or readings)[-1]
+
     def watch(name: str, method: str, run: Callable[[], Any], *_: object) -> Any:
-        if (
-            latest
-            and _is_from_transformers(model.networks[name])
-            and model.networks[name].main_input_name == "input_ids"
-        ):
-            limited = [facts for facts in latest if facts.room and facts.tokenizer == latest[-1].tokenizer]
-            found.setdefault(name, (limited or latest)[-1])
-        if method == "decode":
+        if readings and name in encoders:
+            found.setdefault(name, latest())
+        if name == denoiser:
             raise StopTrial
         return run()
 
-    with _reading_prompts(model, latest.append), suppress(StopTrial):
+    with _reading_prompts(model, readings.append), suppress(StopTrial):
         model.call(model.arguments(trial.conventions, trial.size, trial.asked_frames, STEPS), watch)
-    if not found:
+    if not (encoders and readings):
         raise InputError("none of its networks encodes the prompt")
-    return found
+    return {name: found.get(name) or latest() for name in encoders}  # A pipeline may run an encoder layer by layer.
 
 
 @contextmanager

@@ -47,6 +47,8 @@ class OutputFacts:
     size: tuple[int, int]
     """The default width and height."""
     multiple: int
+    is_size_free: bool
+    """Whether the pipeline has been seen to follow sizes far from its default. Some scale every size to one area."""
     factor: int
     frames: int | None
     """The default number of frames, or None for an image."""
@@ -63,6 +65,8 @@ class Facts:
     conventions: Conventions
     defaults: dict[str, float | None]
     """The pipeline's default for each of the arguments that a request can set."""
+    steps: int
+    """The default number of steps."""
     per_step_arguments: tuple[str, ...]
     networks: dict[str, NetworkFacts]
     text_encoders: dict[str, TextFacts]

@@ -16,13 +16,15 @@ from torch.utils._pytree import tree_leaves
 from diffloom.errors import InputError
 from diffloom.families.derived.facts import OutputFacts
 from diffloom.families.derived.recording import NetworkRun, Recording
-from diffloom.families.derived.trial import Conventions, HollowModel
+from diffloom.families.derived.trial import RESOLVED, Conventions, HollowModel
 from diffloom.runtime.pipelines import output_named, pixels_of
 
 STEPS = 2
 FPS_ARGUMENTS = "frame_rate", "fps"
 _SIZES = (128, 256), None, (32, 64)
 """The sizes to try, in order. None is the pipeline's default, and the last suits very small models."""
+_USUAL_SIDE = 1024
+"""The default width and height for a pipeline that has none."""
 _FEW_FRAMES = 17
 _RATE_KEYS = "output_sampling_rate", "sampling_rate", "sample_rate"
 
@@ -95,15 +97,13 @@ def _pixels_in(run: NetworkRun) -> Any:
 
 def output_facts(model: HollowModel, trial: Trial, denoiser: str) -> tuple[OutputFacts, int]:
     """Return the facts about a pipeline's results, and its default number of steps."""
-    resolved = model.resolve(model.arguments(trial.conventions, None, None, None), denoiser)
-    defaults = resolved | {name: model.defaults[name] for name in resolved if model.defaults.get(name)}
-    if lacking := [name for name in ("width", "height", "num_inference_steps") if name not in defaults]:
-        raise InputError(f"it does not show its default {lacking[0]}")
+    defaults = _defaults(model, trial, denoiser)
     frames = defaults.get("num_frames", trial.frames) if (trial.frames or 1) > 1 else None
     factor, temporal_factor = _factors(trial)
     facts = OutputFacts(
         size=(defaults["width"], defaults["height"]),
         multiple=_multiple(model, trial, factor),
+        is_size_free=trial.size in _SIZES,
         factor=factor,
         frames=frames,
         temporal_factor=temporal_factor,
@@ -111,6 +111,20 @@ def output_facts(model: HollowModel, trial: Trial, denoiser: str) -> tuple[Outpu
         sample_rate=_sample_rate(model, trial),
     )
     return facts, defaults["num_inference_steps"]
+
+
+def _defaults(model: HollowModel, trial: Trial, denoiser: str) -> dict[str, int]:
+    """Return the pipeline's default size, frames and steps, which some pipelines work out only during a call."""
+    try:
+        resolved = model.resolve(model.arguments(trial.conventions, None, None, None), denoiser)
+    except Exception:  # It has no default size.
+        resolved = model.resolve(model.arguments(trial.conventions, trial.size, None, None), denoiser)
+        resolved |= {"width": _USUAL_SIDE, "height": _USUAL_SIDE}
+    declared = {name: value for name in RESOLVED if (value := model.defaults.get(name))}
+    defaults = {"width": _USUAL_SIDE, "height": _USUAL_SIDE} | resolved | declared
+    if "num_inference_steps" not in defaults:
+        raise InputError("it has no default number of steps")
+    return defaults
 
 
 def _factors(trial: Trial) -> tuple[int, int | None]:

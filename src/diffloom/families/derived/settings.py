@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from diffloom.errors import InputError
+from diffloom.errors import InputError, Message
 from diffloom.families.derived.facts import Facts
 from diffloom.families.derived.outputs import FPS_ARGUMENTS
 from diffloom.families.derived.trial import HollowModel
@@ -46,33 +46,48 @@ class StockSettings:
 
     @property
     def takes_guidance(self) -> bool:
-        return self.call_names["guidance"] in self._facts.defaults
+        return self.call_names["guidance"] in self._facts.defaults or bool(self._facts.per_step_arguments)
 
     def defaults(self, source: Source) -> dict[str, Any]:
         """Return the defaults that the pipeline works out only during a call."""
         frames = {"frames": self._facts.output.frames} if self._facts.output.frames else {}
-        return {"steps": int(self._facts.defaults["num_inference_steps"] or 0), **frames}
+        return {"steps": self._facts.steps, **frames}
 
-    def more_arguments(self, pipeline: object, sampling: Sampling, count: int) -> dict[str, None]:
-        """Switch off a guidance schedule if the request has a guidance of its own."""
-        return {} if sampling.guidance is None else dict.fromkeys(self._facts.per_step_arguments)
+    def more_arguments(self, pipeline: object, sampling: Sampling, count: int) -> dict[str, list[float] | None]:
+        """Replace a default guidance schedule if the request has a guidance of its own."""
+        if sampling.guidance is None:
+            return {}
+        takes_scale = self.call_names["guidance"] in self._facts.defaults
+        return dict.fromkeys(
+            self._facts.per_step_arguments, None if takes_scale else [sampling.guidance] * sampling.steps
+        )
 
     def adjust(self, source: Source, sampling: Sampling) -> Sampling:
         """Refuse the settings that the pipeline would ignore or reject, and take over its rounding of the frames."""
         self._refuse_unsupported(sampling)
         if (sampling.true_cfg or 1) > 1 and sampling.true_cfg != self._facts.defaults.get("true_cfg_scale"):
             sampling = replace(sampling, negative=sampling.negative or "")  # Without one, guidance would stay off.
-        if sampling.has_last_frame is None and sampling.frames:  # The request is not complete yet.
+        if self._facts.output.is_size_free and not sampling.frames:
             return sampling
-        frames = self._resolve((sampling.width, sampling.height), sampling.frames)
-        return replace(sampling, frames=frames) if sampling.frames else sampling
+        size = sampling.width, sampling.height
+        resolved = self._resolve(size, sampling.frames)
+        nearest = resolved.get("width", size[0]), resolved.get("height", size[1])
+        if nearest != size and not self._facts.output.is_size_free:
+            raise InputError.about(
+                "{title} generates only some sizes; for this shape, use $size {size[0]}x{size[1]}",
+                title=self._title,
+                size=nearest,
+            )
+        return replace(sampling, frames=sampling.frames and resolved.get("num_frames", sampling.frames))
 
     def _refuse_unsupported(self, sampling: Sampling) -> None:
         facts = self._facts
         fps = facts.output.fps
         has_fixed_fps = facts.output.sample_rate and "fps" not in self.call_names
-        has_other_steps = sampling.steps != facts.defaults["num_inference_steps"]
+        has_other_steps = sampling.steps != facts.steps
         refusals = {
+            "takes no number of steps; leave out $steps": has_other_steps
+            and "num_inference_steps" not in facts.defaults,
             "takes no guidance; leave out $guidance": sampling.guidance is not None and not self.takes_guidance,
             "takes no negative prompt; leave out $negative": sampling.negative
             and "negative_prompt" not in facts.defaults,
@@ -88,15 +103,17 @@ class StockSettings:
         if reason := next(filter(refusals.get, refusals), None):
             raise InputError.about("{title} " + reason, title=self._title, fps=fps)
 
-    def _resolve_by_trial(self, size: tuple[int, int], frames: int | None) -> int | None:
-        """Return the number of frames that the pipeline would make, or pass on its reason for refusing the call."""
-        if not frames:  # Any size that is a multiple has been seen to work.
-            return None
+    def _resolve_by_trial(self, size: tuple[int, int], frames: int | None) -> dict[str, int]:
+        """Return the size and frames that the pipeline settles on, or pass on its reason for refusing them."""
         model = self._hollow()
         try:
-            arguments = model.arguments(self._facts.conventions, size, frames, None)
-            return model.resolve(arguments, self._facts.denoiser.names[0]).get("num_frames", frames)
+            return model.resolve(
+                model.arguments(self._facts.conventions, size, frames, None), self._facts.denoiser.names[0]
+            )
         except ValueError as error:
             raise InputError.about(
-                "{title} refuses this video ({error}); change $frames or $size", title=self._title, error=str(error)
+                "{title} refuses these settings ({error}); change {remedy}",
+                title=self._title,
+                error=str(error),
+                remedy=Message("$frames or $size" if frames else "$size"),
             ) from None

@@ -23,7 +23,7 @@ from diffloom.weights.networks import empty_network
 PROMPT = "a red fox in deep snow"
 ENTRIES = "forward", "encode", "decode"
 """The methods through which a pipeline usually runs a network."""
-_RESOLVED = "width", "height", "num_frames", "num_inference_steps"
+RESOLVED = "width", "height", "num_frames", "num_inference_steps"
 
 Watcher = Callable[[str, str, Callable[[], Any], tuple[Any, ...], dict[str, Any]], Any]
 """`(network_name, method, run, args, kwargs)`: Call `run`, which runs a network's method, and return its result."""
@@ -113,7 +113,7 @@ class HollowModel:
         except StopTrial as stop:
             for frame, _ in traceback.walk_tb(stop.__traceback__):
                 variables = _variables_of_call(frame.f_code.co_name, frame.f_locals)
-                resolved |= {name: variables[name] for name in _RESOLVED if type(variables.get(name)) is int}
+                resolved |= {name: variables[name] for name in RESOLVED if type(variables.get(name)) is int}
         return resolved
 
 

@@ -53,7 +53,7 @@ def parameters_of(record: Mapping[str, Any]) -> str:
         "Steps": record["steps"],
         "Sampler": SAMPLERS.get(sampler) or re.sub("(Discrete|Multistep)?Scheduler$", "", scheduler),
         "Schedule type": SCHEDULES[schedule] if schedule else default_schedule,
-        "CFG scale": guidance["cfg_scale"],
+        "CFG scale": guidance.get("cfg_scale"),
         "Distilled CFG Scale": guidance.get("distilled_cfg_scale"),
         "Shift": record.get("shift"),
         "Seed": record["seed"],
