@@ -102,7 +102,6 @@ SPEC = spec.ModelSpec(
             overflows_fp16=lambda config: True,
             original_names=names.NAMES.original_names,
             places=names.transformer_places,
-            divide=transformer.divide,
             set_attention=transformer.set_attention,
             fused_blocks={CosmosTransformerBlock: transformer.fused_block},
             dynamic_dims={"encoder_hidden_states": 1, "attention_mask": -1},
@@ -119,7 +118,9 @@ SPEC = spec.ModelSpec(
         as_latents=lambda sample, height, width: sample.squeeze(2),
     ),
     adapters=spec.AdapterSpec(
-        recognises=names.recognises, kohya_header=lambda source: {"ss_network_module": "networks.lora_anima"}
+        recognises=names.recognises,
+        architecture=lambda source: "anima-preview",
+        kohya_header=lambda source: {"ss_network_module": "networks.lora_anima", "ss_base_model_version": "anima"},
     ),
     latent_space=_latent_space,
     flow=spec.Flow(training_shift=1.0),

@@ -1,16 +1,17 @@
 """Anima's text networks: Qwen3, and the conditioner in which the prompt's T5 tokens attend to Qwen3's states."""
 
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
 from diffloom.families.anima.names import CONDITIONER_PREFIXES
 from diffloom.families.shared.language_models import MAX_TOKENS, language_model
-from diffloom.spec import AdaptedSpec, Condition, Config, Network, Place, Source, Tokenizer
+from diffloom.spec import AdaptedSpec, Condition, Config, Network, Source, Tokenizer
+from diffloom.weights.original_layout import prefixed_places
 
 _T5_TOKENIZER = "t5_tokenizer"
-_QWEN_IN_COMFYUI = "text_encoders.qwen3_06b.transformer."
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -23,20 +24,11 @@ class _ConditionerSpec(AdaptedSpec):
         return [f"blocks.{number}" for number in range(len(network.blocks))]
 
 
-def _conditioner_places(network: Network, keys: Collection[str]) -> dict[str, Place]:
-    return {
-        key.removeprefix(prefix): (key, None)
-        for key in keys
-        for prefix in CONDITIONER_PREFIXES
-        if key.startswith(prefix)
-    }
-
-
 CONDITIONER = _ConditionerSpec(
     name="text_conditioner",
     checkpoint_prefixes=CONDITIONER_PREFIXES,
     file_keys=r"(\w+\.)*llm_adapter\.embed\.",
-    places=_conditioner_places,
+    places=functools.partial(prefixed_places, CONDITIONER_PREFIXES, {}),
     adapter_prefixes=("lora_unet_llm_adapter_", "llm_adapter.", "llm_adapter_", "transformer.llm_adapter."),
     spellings=lambda layer: [layer],
 )
@@ -86,16 +78,6 @@ def _count_tokens(tokenizer: Tokenizer, text: str) -> int:
 
 TOKENIZERS = {"tokenizer": _load_tokenizer, _T5_TOKENIZER: lambda source: source.load_helper(_T5_TOKENIZER)}
 """The loader of each tokenizer, for `ModelSpec.helpers`."""
-_QWEN = language_model(
+TEXT_ENCODER = language_model(
     lambda index: (-1,), encode=_encode, companions=(CONDITIONER.name, _T5_TOKENIZER), count_tokens=_count_tokens
 )
-
-
-def _qwen_places(network: Network, keys: Collection[str]) -> dict[str, Place]:
-    """Map each of Qwen3's parameters to its key, in a file of its own or in a checkpoint that ComfyUI has saved."""
-    stored = {key.removeprefix(_QWEN_IN_COMFYUI): key for key in keys if key.startswith(_QWEN_IN_COMFYUI)}
-    stored = stored or {key: key for key in keys}
-    return {name: (stored[key], part) for name, (key, part) in _QWEN.places(network, stored).items()}
-
-
-TEXT_ENCODER = replace(_QWEN, places=_qwen_places)

@@ -1,4 +1,4 @@
-"""Cosmos' transformer as Anima uses it: its attention, its fused block, and its tensor and sequence parallelism."""
+"""Cosmos' transformer as Anima uses it: its attention, its fused block, and its sequence parallelism."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -19,9 +19,6 @@ from diffloom.spec import (
     Group,
     Kernel,
     Network,
-    TensorSharder,
-    divide_attention,
-    divide_feed_forward,
     install_attention,
 )
 from diffloom.spec.parts.attention import KernelProcessor, project_out
@@ -127,11 +124,3 @@ def fused_block(
     states = add(hidden_states, block.norm1, block.attn1, image_rotary_emb=image_rotary_emb)
     states = add(states, block.norm2, block.attn2, encoder_hidden_states=encoder_hidden_states)
     return add(states, block.norm3, block.ff)
-
-
-def divide(denoiser: Network, sharder: TensorSharder) -> None:
-    """Apply tensor parallelism to every block's attentions and MLP."""
-    for block in denoiser.transformer_blocks:
-        divide_attention(sharder, block.attn1)
-        divide_attention(sharder, block.attn2)
-        divide_feed_forward(sharder, [block.ff.net[0].proj], block.ff.net[2])
