@@ -109,9 +109,10 @@ class Sampler:
                 "give every sample prompt the same steps and guidance"
             )
 
-    def scheduler(self) -> Scheduler:
-        """Return a new scheduler for the samples."""
-        return make_scheduler(self._model, preset=self.preset, stored_changes=self._settings.scheduler_changes)
+    def scheduler(self, sampling: Sampling | None = None) -> Scheduler:
+        """Return a new scheduler for the samples, or for one of them, whose family may have given it a schedule."""
+        preset = sampling.preset if sampling and not self.needed.given else self.preset
+        return make_scheduler(self._model, preset=preset, stored_changes=self._settings.scheduler_changes)
 
     def _texts_of(self, index: int) -> list[Text]:
         """Return the sample prompt at `index` and its negative prompt, each paired with its input image, if any."""
@@ -146,7 +147,7 @@ class Sampler:
 
         prompt = self.prompts[index]
         texts = self._texts_of(index)
-        pipeline = self._model.pipeline_of(components, self._task)
+        pipeline = self._model.pipeline_of({**components, "scheduler": self.scheduler(prompt.sampling)}, self._task)
         arguments = prompt_arguments(self._model.family, pipeline, texts, encode)
         sample_noise_in_fp32(pipeline)
         sampling = prompt.sampling
@@ -163,7 +164,7 @@ class Sampler:
     def _components(self, trainable: TrainableModel) -> dict[str, object]:
         """Load what a stock pipeline needs around the trained denoisers, which is all but the text encoders."""
         family = self._model.family
-        components: dict[str, object] = {**trainable.denoisers, "scheduler": self.scheduler()}
+        components: dict[str, object] = {**trainable.denoisers}
         components |= {spec.tokenizer: self._model.load_helper(spec.tokenizer) for spec in family.text_encoders}
         for name, autoencoder in family.autoencoders.items():
             components |= {companion: self._load(companion) for companion in autoencoder.companions}

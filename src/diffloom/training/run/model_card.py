@@ -12,13 +12,14 @@ import yaml
 from diffloom.io.logs import printable
 from diffloom.io.storage import write_text
 from diffloom.loras.saved import ADAPTER_NAME, COMFYUI_NAME, validation_losses
+from diffloom.runtime.pipelines import is_modular
 from diffloom.training.events import best_step_in
 from diffloom.training.run.folder import RunFolder
 from diffloom.training.run.publishing import Publication, shared_settings
 from diffloom.training.samples import SamplePrompt, Sampler
 from diffloom.training.settings import as_typed
 from diffloom.training.stored_runs import RunRecord
-from diffloom.training.video import needs_first_frames
+from diffloom.training.video import needs_first_frames, sound_autoencoder
 
 _KINDS = {
     "lora": "LoRA",
@@ -108,7 +109,8 @@ def _usage(about: Publication, example: SamplePrompt, sampler: Sampler) -> list[
     return [
         f"In the folder that holds these files{base}:",
         _block("sh", _command(about, example, model)),
-        _block("python", _program(about, example, sampler, model)),
+        # Only the command writes a video together with its sound.
+        "" if sound_autoencoder(about.model) else _block("python", _program(about, example, sampler, model)),
         f"It was trained with other weights for the base model's {replaced}." if replaced and is_adapter else "",
     ]
 
@@ -149,6 +151,7 @@ def _program(about: Publication, example: SamplePrompt, sampler: Sampler, model:
         or settings.lora.expert
         or sampler.windows.max_tokens
         or takes_image
+        or is_modular(about.model.pipeline_class())
     )
     if needs_diffloom:
         options = {
