@@ -125,6 +125,10 @@ def test_transparency_goes_from_an_edits_dataset_to_its_sample(tiny, tmp_path, m
     assert sample.mode == "RGBA"
     assert sample.getchannel("A").getextrema()[0] < 255
 
+    transparent = dict(means)
+    train(tiny("qwen21"), data, tmp_path / "opaque", steps=1, resolution=64, data=options["data"] | {"alpha": False})
+    assert [means[str(path)].equal(transparent[str(path)]) for path in images] == [False, False, True, True]
+
 
 @pytest.mark.parametrize("name", FILTERS)
 def test_hidden_colours_do_not_bleed_into_a_resized_cutout(name):

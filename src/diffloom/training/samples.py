@@ -154,7 +154,7 @@ class Sampler:
         inputs = None
         if reference := texts[0][1]:
             sample, crop = reference
-            source = crop.of(image_of(self._model, sample))
+            source = crop.of(image_of(self._model, self._settings.data, sample))
             inputs = InputImages(source) if sampling.frames else InputImages(references=(source,))
             width, height = (sampling.width, sampling.height) if prompt.has_own_size else crop.size
             sampling = replace(sampling, task=self._task, width=width, height=height)

@@ -173,6 +173,7 @@ class Data(Section):
         int | None, Setting("The most examples cut from one video", unset="up to 64", ge=1, le=10**4, fixed=True)
     ] = None
     display: Annotated[bool, Setting("Read videos as a player shows them, and not as stored", fixed=True)] = True
+    alpha: Annotated[bool, Setting("Learn the images' transparency, if the model generates it", fixed=True)] = True
     audio: Annotated[bool, Setting("Learn the videos' sound, if the model generates sound", fixed=True)] = True
     follow_trainer: Annotated[bool, Setting("Use another trainer's buckets for its dataset file", fixed=True)] = True
     ignore: Annotated[list[str], Setting("Options to ignore in another trainer's files")] = []

@@ -21,7 +21,7 @@ from diffloom.assembly.model import Model, Updates
 from diffloom.assembly.plan import Plan
 from diffloom.data.buckets import Crop
 from diffloom.data.dataset import Sample
-from diffloom.data.images import decode_image, decode_rgba
+from diffloom.data.images import decode_rgba
 from diffloom.data.masks import loss_weights
 from diffloom.data.sounds import silence
 from diffloom.device.capabilities import TORCH_DTYPES
@@ -36,6 +36,7 @@ from diffloom.spec import Condition, ImageEncoderSpec, TextEncoderSpec
 from diffloom.split.world import World
 from diffloom.training.inputs.examples import Cropped, Text, reference_of
 from diffloom.training.inputs.windows import Windows, stacked
+from diffloom.training.sections import Data
 from diffloom.training.settings import Settings
 from diffloom.training.video import needs_first_frames, sound_autoencoder
 from diffloom.weights.files import read_header, save_tensors
@@ -60,9 +61,11 @@ def image_encoders(model: Model) -> list[ImageEncoderSpec]:
     return [spec for spec in model.family.with_role(ImageEncoderSpec) if spec.name in model.source.components]
 
 
-def image_of(model: Model, sample: Sample) -> Image:
-    """Decode an image, or a video's first frame, as a model takes it: with its transparency, or else on white."""
-    return sample.image(decode_rgba if model.family.autoencoder.has_alpha else decode_image)
+def image_of(model: Model, data: Data, sample: Sample) -> Image:
+    """Decode an image, or a video's first frame, as a run learns it: with its transparency, or else on white."""
+    if not model.family.autoencoder.has_alpha:
+        return sample.image()
+    return sample.image(decode_rgba) if data.alpha else sample.image().convert("RGBA")
 
 
 class Encodings:
@@ -98,6 +101,8 @@ class Encodings:
         self._lease = Lease(self._folder)
         dtype = TORCH_DTYPES[settings.dtype]
         options = {key: value for key, value in model.source.index.items() if isinstance(value, bool)}
+        if self._vae.has_alpha:
+            options["data.alpha"] = settings.data.alpha
         parts = {
             **{spec.name: [spec.name] for spec in (self._vae, self._sound_vae) if spec},
             **{encoder.name: [encoder.name, encoder.tokenizer, *encoder.companions] for encoder in encoders},
@@ -250,7 +255,7 @@ class Encodings:
 
     def _load_autoencoder(self) -> Encode:
         vae = self._load(self._vae.name)
-        decode = functools.lru_cache(1)(functools.partial(image_of, self._model))
+        decode = functools.lru_cache(1)(functools.partial(image_of, self._model, self._data))
 
         def encode(item: Cropped) -> Condition:
             sample, crop = item
@@ -302,7 +307,7 @@ class Encodings:
         def encode(item: tuple[Text, Windows]) -> Condition:
             (caption, image), windows = item
             if image and encoder.encode_with_picture:
-                picture = image[1].of(image_of(self._model, image[0]))
+                picture = image[1].of(image_of(self._model, self._data, image[0]))
                 index = self._model.source.index
                 return encoder.encode_with_picture(network, processor(), caption, picture, index, **companions)
             return windows.encode(self._model, encoder, network, tokenizer, [caption], **companions)
