@@ -53,6 +53,7 @@ def test_a_sample_is_what_generate_makes_with_the_result(family, tiny, photos, t
     assert difference(after, before) > 2
     program = re.search(r"```python\n(.*?)```", (run / "README.md").read_text(), re.DOTALL)[1]
     monkeypatch.setenv("BASE_MODEL", str(tiny(family)))
+    monkeypatch.setattr("diffloom.device.capabilities.has_fast_matmul", lambda dtype, device: False)  # Auto is fp32.
     monkeypatch.chdir(run)
     exec(program, {})
     assert difference(run / "image.png", after) <= 1
