@@ -325,6 +325,9 @@ class Distillation(Objective[DistillationSettings]):
         level: Level,
     ) -> Tensor:
         time = level.time if isinstance(level.time, Tensor) else noisy.new_full((len(noisy),), level.time)
+        if learner == RESULT:
+            following = self.steps[self.steps.index(level) + 1]
+            texts = texts | {"next_time": torch.full_like(time, float(following.time))}
 
         def predict(condition: Condition) -> Tensor:
             spec = self.model.family.denoiser
