@@ -134,6 +134,32 @@ class GenerationRequest:
             "The guidance of the second of two experts.", ge=0, is_video=True, metavar="G", http_name="guidance_scale_2"
         ),
     ] = None
+    audio_guidance: Annotated[
+        float | None,
+        PipelineOption(
+            "The guidance of a video's sound.", ge=1, is_video=True, metavar="G", http_name="audio_guidance_scale"
+        ),
+    ] = None
+    modality_guidance: Annotated[
+        float | None,
+        PipelineOption(
+            "How strongly a video and its sound are guided to match. 1 is off, and faster.",
+            ge=1,
+            is_video=True,
+            metavar="G",
+            http_name="modality_scale",
+        ),
+    ] = None
+    stg: Annotated[
+        float | None,
+        PipelineOption(
+            "Spatio-temporal guidance, for more coherent motion. 0 is off, and faster.",
+            ge=0,
+            is_video=True,
+            metavar="G",
+            http_name="stg_scale",
+        ),
+    ] = None
     frames: Annotated[
         int | None,
         Recorded(

@@ -55,4 +55,7 @@ class FollowLead:
     replica: Group
 
     def __call__(self, forward: Forward, inputs: Inputs) -> Tensor:
-        return forward(map_inputs(self.replica.broadcast, inputs, (self.interface.latents, *self.interface.control)))
+        interface = self.interface
+        further_streams = interface.embeddings if interface.predictions > 1 else ()  # Their latents are among these.
+        sampled = interface.latents, *interface.control, *further_streams
+        return forward(map_inputs(self.replica.broadcast, inputs, sampled))

@@ -78,6 +78,10 @@ class DividedTokens:
         }
 
     def _gather(self, module: nn.Module, args: object, part: Tensor) -> Tensor:
+        return self.gathered(part)
+
+    def gathered(self, part: Tensor) -> Tensor:
+        """Return all ranks' image tokens, given this rank's along dimension 1."""
         return self._group.concatenate(part, 1, self._image_counts)
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:

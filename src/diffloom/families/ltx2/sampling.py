@@ -1,0 +1,107 @@
+"""How LTX-2 is sampled: its four kinds of guidance, its schedules, and its second stage."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import diffusers
+import numpy as np
+import torch
+
+from diffloom.errors import InputError, field_named
+from diffloom.runtime import calls
+from diffloom.runtime.wrapping import wrap
+from diffloom.spec import Config, FewStepSettings, Pipeline, Preset, Sampling, Source
+
+WITHOUT_GUIDANCE = {"audio_guidance_scale": 1.0, "stg_scale": 0.0, "modality_scale": 1.0}
+"""The arguments that turn off the guidance which `guidance_scale` does not."""
+_FOLLOWING_THE_VIDEO = {"audio_stg_scale": 0.0, "audio_modality_scale": 0.0}
+"""The pipeline takes the video's value for the sound's if that is 0. By default the two are equal."""
+_STG_BLOCK = 28
+_BASE_SHIFT = 0.95
+_LAST_SIGMA = 0.1
+_DISTILLED_SIGMAS = 1.0, 0.99375, 0.9875, 0.98125, 0.975, 0.909375, 0.725, 0.421875
+"""From `constants.py` in Lightricks' pipelines. The second stage takes the last three."""
+
+
+def _has_distilled_schedule(source: Source) -> bool:
+    """Return whether the scheduler is LTX-2's with its shift turned off, as in the folder of a distilled model."""
+    config = source.config_of("scheduler")
+    return config.get("base_shift") == _BASE_SHIFT and not config["use_dynamic_shifting"] and config["shift"] == 1
+
+
+DISTILLED = Preset(
+    name="distilled",
+    settings=FewStepSettings(steps=8, guidance=1.0, scheduler="euler", shift=1.0, sigmas=_DISTILLED_SIGMAS),
+    checkpoints=("distilled",),
+    loras=("distilled ... lora",),
+    shows_in_configs=lambda source: "transformer" not in source.parts and _has_distilled_schedule(source),
+)
+
+
+def _log_shift(scheduler: Config, tokens: int) -> float:
+    from diffusers.pipelines.ltx2.pipeline_ltx2 import calculate_shift
+
+    names = "base_image_seq_len", "max_image_seq_len", "base_shift", "max_shift"
+    return calculate_shift(tokens, *(scheduler[name] for name in names))
+
+
+def shift_by_size(scheduler: Config, latents: torch.Size) -> float:
+    """Return the shift that the pipeline computes from the number of video tokens."""
+    return math.exp(_log_shift(scheduler, latents[-3:].numel()))
+
+
+def with_own_schedule(source: Source, sampling: Sampling, tokens: int) -> Sampling:
+    """Give an undistilled transformer its usual schedule, if it runs with the configs of a distilled model.
+
+    LTX-2.5's folder has only those configs.
+    """
+    if (sampling.preset and sampling.preset.given) or sampling.steps < 2 or not _has_distilled_schedule(source):
+        return sampling
+    scheduler: Any = diffusers.FlowMatchEulerDiscreteScheduler(use_dynamic_shifting=True, shift_terminal=_LAST_SIGMA)
+    even = np.linspace(1, 1 / sampling.steps, sampling.steps)
+    scheduler.set_timesteps(sigmas=even, mu=_log_shift(source.config_of("scheduler"), tokens))
+    sigmas = tuple(scheduler.sigmas[:-1].clamp(max=1).tolist())
+    return replace(sampling, preset=FewStepSettings(scheduler="euler", shift=1.0, sigmas=sigmas))
+
+
+def _has_stg(config: Config) -> bool:
+    """Return whether spatio-temporal guidance has an effect. For LTX-2.0, its extra call repeats the ordinary one."""
+    return config["perturbed_attn"] and config["num_layers"] > _STG_BLOCK
+
+
+def check(source: Source, sampling: Sampling) -> None:
+    """Refuse the settings that this model would ignore or misread."""
+    extra = dict(sampling.extra)
+    if sampling.has_last_frame:
+        raise InputError.about(
+            "{model} cannot end a video on a given frame; leave out $last_image", model=source.choice.name
+        )
+    if extra.get("stg") and not _has_stg(source.config_of("transformer")):
+        raise InputError.about(
+            "diffusers has spatio-temporal guidance only for LTX-2.3 and later; leave out $stg",
+        )
+    if extra.get("audio_guidance", 1) > 1 and sampling.guidance <= 1:
+        raise InputError.about(
+            "{field} has an effect only if $guidance is above 1; raise $guidance, or leave out {field}",
+            field=field_named("audio_guidance"),
+        )
+
+
+def guidance_arguments(pipeline: Pipeline, sampling: Sampling, batch_size: int) -> Mapping[str, object]:
+    """Return the arguments for the further kinds of guidance. A `guidance` of 1 turns them all off."""
+    if sampling.guidance <= 1:
+        return _FOLLOWING_THE_VIDEO | WITHOUT_GUIDANCE
+    return _FOLLOWING_THE_VIDEO | ({} if _has_stg(pipeline.transformer.config) else {"stg_scale": 0.0})
+
+
+def tune_pipeline(pipeline: Pipeline) -> None:
+    """Keep image-to-video's mask of the first frame beside the timesteps, by which the pipeline multiplies it."""
+    if isinstance(pipeline, diffusers.LTX2ImageToVideoPipeline):
+        wrap(pipeline, "prepare_latents", _with_mask_on_cpu)
+
+
+def _with_mask_on_cpu(prepare: Callable[..., Any], /, *args: object, **kwargs: object) -> object:
+    latents, mask = prepare(*args, **kwargs)
+    return latents, mask.cpu() if mask.is_cuda and calls.in_declared_call() else mask
