@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from diffloom.runtime import calls
-from diffloom.runtime.interface import DenoiserInterface, Forward, Inputs
+from diffloom.runtime.interface import DenoiserInterface, Forward, Inputs, Prediction
 from diffloom.runtime.wrapping import wrap
 
 _MOST_REUSES_IN_A_ROW = 2
@@ -36,9 +36,9 @@ def _lengths(tensor: Tensor) -> Tensor:
 class _Drift:
     """An estimate, for each batch entry, of how far the prediction has moved since it was last computed."""
 
-    def __init__(self, latents: Tensor, prediction: Tensor) -> None:
+    def __init__(self, latents: Tensor, prediction: Prediction) -> None:
         self._latents = latents
-        self._prediction = prediction
+        self._streams = [stream.to(torch.float32, copy=True) for stream in tree_leaves(prediction)]
         self._gain = torch.full((len(latents),), torch.inf)
         self._reuses = torch.zeros(len(latents))
 
@@ -47,12 +47,14 @@ class _Drift:
         drift = (self._gain * _lengths(latents - self._latents)).view(branches, -1).amax(0).repeat(branches)
         return (drift < threshold) & (self._reuses < _MOST_REUSES_IN_A_ROW)
 
-    def note(self, reused: Tensor, latents: Tensor, prediction: Tensor) -> None:
-        change = _lengths(prediction - self._prediction) / _lengths(prediction)
+    def note(self, reused: Tensor, latents: Tensor, prediction: Prediction) -> None:
+        """Learn from a step's prediction. Of several streams, such as video and sound, the fastest moving counts."""
+        pairs = [(new.float(), old) for new, old in zip(tree_leaves(prediction), self._streams, strict=True)]
+        change = torch.stack([_lengths(new - old) / _lengths(new) for new, old in pairs]).amax(0)
         self._gain = torch.where(reused, self._gain, change / _lengths(latents - self._latents))
         self._reuses = (self._reuses + 1) * reused
         self._latents = torch.where(_by_row(reused, latents), self._latents, latents)
-        self._prediction = torch.where(_by_row(reused, prediction), self._prediction, prediction)
+        self._streams = [torch.where(_by_row(reused, new), old, new) for new, old in pairs]
 
 
 class _State:
@@ -63,8 +65,8 @@ class _State:
         self.branch = 0
         self.reused = torch.zeros(shape[0], dtype=torch.bool)
         self.drift: _Drift | None = None
-        self.features: dict[int, dict[int, Tensor]] = {}
-        """The cached features, by guidance branch and batch entry."""
+        self.features: dict[int, dict[tuple[int, int], Tensor]] = {}
+        """The cached features, by the denoiser's call within a step, and then by stream and batch entry."""
 
 
 class StepCache:
@@ -97,27 +99,28 @@ class StepCache:
         for index, (module, _) in enumerate(layers):
             wrap(module, "forward", functools.partial(self._run_layer, index))
 
-    def __call__(self, forward: Forward, inputs: Inputs) -> Tensor:
+    def __call__(self, forward: Forward, inputs: Inputs) -> Prediction:
         if (call := calls.current()) is None or call.loop is None:
             warnings.warn("the step cache works only in a stock pipeline's loop, without torch.compile", stacklevel=1)
             return forward(inputs)
         latents = self._interface.as_batch(inputs[self._interface.latents]).to(torch.float32, copy=True)
-        if self not in call.caches or call.caches[self].shape != latents.shape:
+        sides = slice(1 if call.turn else 0, None)  # A further kind of guidance may run only one of the branches.
+        if self not in call.caches or call.caches[self].shape[sides] != latents.shape[sides]:
             call.caches[self] = _State(latents.shape)
         state = call.caches[self]
         # A branch that comes as a call of its own follows the verdict on the first.
-        state.branch = call.turn if self._interface.branches == "calls" else 0
+        state.branch = call.turn
         if state.branch not in state.features:
             state.features[state.branch] = {}
             state.reused = torch.zeros_like(state.reused)
         elif state.branch == 0:
             state.reused = self._agree(state.drift.is_below(self._threshold, latents, call.count_branches() or 1))
-        call.reused = tuple(state.reused.tolist())
+        call.reused = tuple(state.reused[: len(latents)].tolist())
         prediction = forward(inputs)
         if state.branch == 0 and state.drift is None:
-            state.drift = _Drift(latents, prediction.to(torch.float32, copy=True))
+            state.drift = _Drift(latents, prediction)
         elif state.branch == 0:
-            state.drift.note(state.reused, latents, prediction.float())
+            state.drift.note(state.reused, latents, prediction)
         return prediction
 
     def _run_layer(self, index: int, forward: Callable[..., object], /, *args: object, **kwargs: object) -> object:
@@ -127,30 +130,39 @@ class StepCache:
         rows = [(owner.caches[self], row) for owner, row in owners]
         module, stand_in = self._layers[index]
         if index == 0:
-            call.caches[self, "input"] = tree_leaves(stand_in(module, *args, **kwargs))[-1]
+            call.caches[self, "input"] = tree_leaves(stand_in(module, *args, **kwargs))[-self._interface.predictions :]
         reused = [bool(state.reused[row]) for state, row in rows]
         output = stand_in(module, *args, **kwargs) if all(reused) else forward(*args, **kwargs)
         if index < len(self._layers) - 1:
             return output
-        (*others, computed), packaging = tree_flatten(output)
-        deep_input = call.caches.pop((self, "input"))
+        leaves, packaging = tree_flatten(output)
+        for stream, deep_input in enumerate(reversed(call.caches.pop((self, "input"))), 1):
+            leaves[-stream] = self._keep_or_restore(call, rows, stream, deep_input, leaves[-stream])
+        return tree_unflatten(leaves, packaging)
+
+    def _keep_or_restore(
+        self, call: calls.Call, rows: Sequence[tuple[_State, int]], stream: int, deep_input: Tensor, computed: Tensor
+    ) -> Tensor:
+        """Keep one stream's features for the batch entries that were computed, and restore those of the others."""
+        reused = [bool(state.reused[row]) for state, row in rows]
         base = self._as_long_as(computed, deep_input.float()) if self._is_residual else 0
         features = computed.float() - base
         for place, (state, row) in enumerate(rows):
             kept = state.features[state.branch]
+            key = stream, row
             if reused[place]:
-                features[place] = self._as_long_as(features, kept[row][None])[0]
-            elif call.is_replayed and row in kept:  # A graph reads and writes them where they were when recorded.
-                kept[row].copy_(features[place])
+                features[place] = self._as_long_as(features, kept[key][None])[0]
+            elif call.is_replayed and key in kept:  # A graph reads and writes them where they were when recorded.
+                kept[key].copy_(features[place])
             else:
-                kept[row] = features[place]
-        if any(reused):
-            restored = (base + features).to(computed.dtype)
-            for place, is_reused in enumerate(reused):
-                if not is_reused:
-                    restored[place] = computed[place]
-            computed = restored
-        return tree_unflatten([*others, computed], packaging)
+                kept[key] = features[place]
+        if not any(reused):
+            return computed
+        restored = (base + features).to(computed.dtype)
+        for place, is_reused in enumerate(reused):
+            if not is_reused:
+                restored[place] = computed[place]
+        return restored
 
     def _as_long_as(self, like: Tensor, tokens: Tensor) -> Tensor:
         """Pad or cut the text tokens to the length of `like`. Nothing reads their values afterwards."""

@@ -86,19 +86,32 @@ class DividedTokens:
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
         group = self._group
-        batch, tokens, heads, width = value.shape
+        batch, tokens = value.shape[:2]
         if mask is not None:
             if mask.shape != (batch, 1, 1, tokens):
                 raise DiffloomError(
                     "a custom attention mask cannot be used with a sequence split; leave out one of them"
                 )
             mask = group.concatenate(mask, 3, self._token_counts)
-        head_counts = group.lengths(heads)
-        together = torch.cat([query.to(value.dtype), key.to(value.dtype), value])
-        shapes = [(3 * batch, count, head_counts[group.index], width) for count in self._token_counts]
-        mixed = self._attend(*torch.cat(group.exchange(together.split(head_counts, 2), shapes), 1).chunk(3), mask)
-        shapes = [(batch, tokens, count, width) for count in head_counts]
-        return torch.cat(group.exchange(mixed.split(self._token_counts, 1), shapes), 2)
+        return attend_across(group, self._token_counts, lambda *heads: self._attend(*heads, mask), query, key, value)
+
+
+def attend_across(
+    group: Group,
+    token_counts: Sequence[int],
+    attend: Callable[[Tensor, Tensor, Tensor], Tensor],
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+) -> Tensor:
+    """Run attention over all ranks' tokens, which `attend` gets in the order of the ranks, for this rank's heads."""
+    batch, tokens, heads, width = value.shape
+    head_counts = group.lengths(heads)
+    together = torch.cat([query.to(value.dtype), key.to(value.dtype), value])
+    shapes = [(3 * batch, count, head_counts[group.index], width) for count in token_counts]
+    mixed = attend(*torch.cat(group.exchange(together.split(head_counts, 2), shapes), 1).chunk(3))
+    shapes = [(batch, tokens, count, width) for count in head_counts]
+    return torch.cat(group.exchange(mixed.split(list(token_counts), 1), shapes), 2)
 
 
 def add_border_rows(group: Group, convolution: Network, args: tuple[Tensor]) -> Tensor:
