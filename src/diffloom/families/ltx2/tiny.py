@@ -56,7 +56,7 @@ def connectors(**changes: object) -> Any:
             f"{stream}_connector_num_layers": 1,
             f"{stream}_connector_num_learnable_registers": 4,
         }
-    network = ltx2.LTX2TextConnectors(**config | changes)
+    network = diffusers.LTX2TextConnectors(**config | changes)
     for half in (network.video_connector, network.audio_connector):
         half.learnable_registers.data /= 100  # A thousand of them would drown out a short prompt.
     return network
