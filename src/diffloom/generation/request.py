@@ -12,6 +12,7 @@ from typing import Annotated, Any
 from pydantic import AfterValidator
 
 from diffloom.errors import InputError
+from diffloom.loras.choice import AdapterChoice
 from diffloom.media.encoding import FORMATS_BY_SUFFIX
 from diffloom.options import (
     MAX_FPS,
@@ -66,6 +67,8 @@ class Hires:
     strength: float = 0.5
     steps: int | None = None
     """The steps of the second pass, before the strength shortens it. By default they are the first pass's."""
+    has_own_strength: bool = field(default=True, compare=False)
+    """Whether the user gave the strength. If not, a model with a second stage of its own may set another."""
 
     def __post_init__(self) -> None:
         if not (1 <= self.scale <= MAX_HIRES_SCALE and 0 < self.strength <= 1):
@@ -83,7 +86,7 @@ class Hires:
         if not match:
             raise InputError.about("$hires is {text!r}; write SCALE or SCALE:STRENGTH, such as 2:0.5", text=text[:60])
         scale, strength, steps = match.groups()
-        return cls(float(scale), float(strength or cls.strength), int(steps) if steps else None)
+        return cls(float(scale), float(strength or cls.strength), int(steps) if steps else None, bool(strength))
 
 
 def _parse_variation(text: str) -> tuple[int, float]:
@@ -184,6 +187,7 @@ class GenerationRequest:
             http_name="hires_scale",
         ),
     ] = None
+    hires_loras: tuple[AdapterChoice, ...] = ()
     variation: Annotated[
         tuple[int, float] | None,
         Option(
