@@ -211,9 +211,9 @@ class GenerationRequest:
     )
     inputs: InputFiles = InputFiles()
     strength: Strength = None
-    opaque: Annotated[bool, Recorded("Put a transparent $image on white, in place of keeping its transparency.")] = (
-        False
-    )
+    opaque: Annotated[
+        bool, Recorded("Put the result on white, in place of keeping the model's or $image's transparency.")
+    ] = False
     only_masked: Annotated[bool, Option("Inpaint a crop around $mask, at the model's own size or $size.")] = False
     padding: Annotated[
         int | None,

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from diffloom.runtime.interface import DenoiserInterface, Forward, Inputs, map_inputs
+from diffloom.runtime.interface import DenoiserInterface, Forward, Inputs
 from diffloom.split.group import Group
 
 
@@ -55,7 +55,4 @@ class FollowLead:
     replica: Group
 
     def __call__(self, forward: Forward, inputs: Inputs) -> Tensor:
-        interface = self.interface
-        further_streams = interface.embeddings if interface.predictions > 1 else ()  # Their latents are among these.
-        sampled = interface.latents, *interface.control, *further_streams
-        return forward(map_inputs(self.replica.broadcast, inputs, sampled))
+        return forward(self.interface.map_noisy(self.replica.broadcast, inputs))

@@ -5,13 +5,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from diffusers import LTX2VideoTransformer3DModel
 from diffusers.models.transformers.transformer_ltx2 import AudioVisualModelOutput, LTX2VideoTransformerBlock
 from torch import Tensor, nn
 
 from diffloom.families.ltx2 import decoding, names, sampling, text, tiny, transformer
 from diffloom.families.ltx2.audio_encoding import encode_audio
-from diffloom.families.ltx2.training import encode_video, predict
-from diffloom.families.shared.joint import replace_class, token_parallelism
+from diffloom.families.ltx2.training import TOKENS, encode_video, predict
+from diffloom.families.shared.joint import replace_class
 from diffloom.optimize.portable import rms_norm
 from diffloom.spec import (
     CALL_NAMES,
@@ -19,8 +20,6 @@ from diffloom.spec import (
     AdapterSpec,
     AutoencoderSpec,
     ComponentSpec,
-    DenoiserInterface,
-    DenoiserSpec,
     Flow,
     Inputs,
     LatentSpace,
@@ -29,7 +28,7 @@ from diffloom.spec import (
     PipelineSpec,
     Sampling,
     Source,
-    Tuning,
+    transformer_denoiser,
 )
 
 _FRAMES = 121
@@ -105,8 +104,8 @@ def _blank_call(config: Any, batch_size: int, frames: int, height: int, width: i
     return {
         "hidden_states": torch.zeros(batch_size, tokens, config.in_channels),
         "audio_hidden_states": torch.zeros(batch_size, sounds, config.audio_in_channels),
-        "encoder_hidden_states": torch.zeros(batch_size, text.TEXT_TOKENS, video_width),
-        "audio_encoder_hidden_states": torch.zeros(batch_size, text.TEXT_TOKENS, audio_width),
+        "encoder_hidden_states": torch.zeros(batch_size, TOKENS, video_width),
+        "audio_encoder_hidden_states": torch.zeros(batch_size, TOKENS, audio_width),
         "timestep": torch.zeros(batch_size, tokens),
         "audio_timestep": torch.zeros(batch_size),
         "sigma": torch.zeros(batch_size),
@@ -131,41 +130,33 @@ def _first_frame(sample: Tensor, height: int, width: int) -> Tensor:
     return sample[:, :, 0] if sample.ndim == 5 else sample[:, : height * width].mT.unflatten(2, (height, width))
 
 
-_TRANSFORMER = DenoiserSpec(
-    name="transformer",
-    interface=DenoiserInterface(
-        "hidden_states",
-        "timestep",
-        "encoder_hidden_states",
-        AudioVisualModelOutput,
-        embeddings=("audio_hidden_states", "audio_encoder_hidden_states"),
-        exact=(
-            *transformer.TIMES,
-            *transformer.TEXT_MASKS,
-            "video_coords",
-            "audio_coords",
-            "perturbation_mask",
-            "video_self_attention_mask",
-            "video_keyframes_mask",
-        ),
-        predictions=2,
+_TRANSFORMER = transformer_denoiser(
+    LTX2VideoTransformer3DModel,
+    output=AudioVisualModelOutput,
+    predictions=2,
+    embeddings=("audio_hidden_states", "audio_encoder_hidden_states"),
+    exact=(
+        *transformer.TIMES,
+        *transformer.TEXT_MASKS,
+        "video_coords",
+        "audio_coords",
+        "perturbation_mask",
+        "video_self_attention_mask",
+        "video_keyframes_mask",
     ),
     predict=predict,
     blank_call=_blank_call,
     blocks=transformer.blocks,
-    lora_targets=("to_q", "to_k", "to_v", "to_out.0"),
     original_names=names.TRANSFORMER.original_names,
     places=names.TRANSFORMER.places,
     tune=lambda denoiser, index: replace_class(denoiser, LTX2VideoTransformerBlock, transformer.LeanBlock),
     divide=transformer.divide,
     modules_without_rows=_time_embeddings,
-    parallelism=token_parallelism(text_tokens=0, blocks=transformer.blocks),
-    tuning=Tuning(
-        set_attention=transformer.set_attention,
-        wrappers=(transformer.prepare_inputs,),
-        text_projections=transformer.text_projections,
-        read_together=transformer.read_together,
-    ),
+    set_attention=transformer.set_attention,
+    wrappers=(transformer.prepare_inputs,),
+    text_projections=transformer.text_projections,
+    read_together=transformer.read_together,
+    dynamic_dims={},
 )
 SPEC = ModelSpec(
     title="LTX-2",

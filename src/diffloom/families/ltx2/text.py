@@ -10,13 +10,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from diffloom.families.ltx2.training import encode_text, hand_over
+from diffloom.families.ltx2.training import TOKENS, encode_text, hand_over
 from diffloom.families.shared.language_models import asked_states, divide_language_model, language_model
 from diffloom.runtime.wrapping import wrap
 from diffloom.spec import Config, Network, TensorSharder
 from diffloom.weights.original_layout import prefixed_places
 
-TEXT_TOKENS = 1024
 _IN_COMFYUI = "text_encoders.gemma3_12b.transformer."
 _LANGUAGE_MODEL = language_model(lambda index: [-1], encode=encode_text)
 _skipped: contextvars.ContextVar[int] = contextvars.ContextVar("skipped", default=0)
@@ -61,7 +60,7 @@ GEMMA = replace(
     tune=_tune_gemma,
     unread=_unread,
     divide=_divide_gemma,
-    most_tokens=TEXT_TOKENS,
+    most_tokens=TOKENS,
     companions=("connectors",),
     hand_over=hand_over,
 )
