@@ -1,12 +1,13 @@
 """Downloading from the Hugging Face Hub, with a fallback to its cache, and a clear error for each kind of failure."""
 
 import functools
+import glob
 import os
 import re
 import sys
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any, TypeVar
 
 import huggingface_hub as hub
@@ -18,7 +19,7 @@ from diffloom.io.logs import log
 T = TypeVar("T")
 _BUSY = 429, *range(500, 600)
 _CONFIG_PATTERNS = "*.json", "*.txt", "*.model", "*.jinja"
-_VARIANTS = "fp16", "bf16", "fp32", "non_ema"
+_WEIGHTS = re.compile(r"\w*model(-\d+-of-\d+)?(\.(?P<variant>[^.-]+))?(-\d+-of-\d+)?\.safetensors")
 STARTER = Path(__file__).parents[1] / "starter"
 BUNDLED = {"starter": STARTER / "model", "starter-video": STARTER / "video"}
 
@@ -184,13 +185,35 @@ def fetch_configs(repository: str, revision: str | None = None) -> Path:
 def fetch_subfolders(
     repository: str, revision: str | None, subfolders: Collection[str], variant: str | None, *, weights: bool = True
 ) -> Path:
-    """Download the configs, tokenizers and safetensors weights in some of a repository's folders, and its indexes."""
-    kinds = [*_CONFIG_PATTERNS, *([f"*.{variant}*.safetensors" if variant else "*.safetensors"] if weights else [])]
-    patterns = [f"{subfolder}/{kind}".lstrip("/") for subfolder in subfolders for kind in kinds]
-    others = [f"*.{name}[.-]*safetensors" for name in _VARIANTS if name != variant]
-    return _fetch_snapshot(
-        repository, revision=revision, allow_patterns=["*model_index.json", *patterns], ignore_patterns=others
-    )
+    """Download the configs, tokenizers and safetensors weights in some of a repository's folders, and its indexes.
+
+    A folder that lacks the `variant` gives its plain weights.
+    """
+
+    def download(*, local_files_only: bool) -> Path:
+        fetch = functools.partial(
+            hub.snapshot_download, repository, revision=revision, local_files_only=local_files_only
+        )
+        if local_files_only:
+            return Path(fetch(allow_patterns=[]))
+        names = [PurePosixPath(name) for name in _list_files(repository, revision)]
+        wanted = []
+        for subfolder in subfolders:
+            files = [name for name in names if name.parent == PurePosixPath(subfolder)]
+            wanted += [file for file in files if any(map(file.match, _CONFIG_PATTERNS))]
+            wanted += _weights_among(files, variant) if weights else []
+        return Path(fetch(allow_patterns=["*model_index.json", *(glob.escape(str(file)) for file in wanted)]))
+
+    return _fetch(repository, download)
+
+
+def _weights_among(files: Sequence[PurePosixPath], variant: str | None) -> list[PurePosixPath]:
+    """Return the weight files of one folder in the `variant`, or else the plain ones, or else those that it has."""
+    by_variant: dict[str | None, list[PurePosixPath]] = {}
+    for file in files:
+        if match := _WEIGHTS.fullmatch(file.name):
+            by_variant.setdefault(match["variant"], []).append(file)
+    return by_variant.get(variant) or by_variant.get(None) or [file for each in by_variant.values() for file in each]
 
 
 def fetch_adapter(

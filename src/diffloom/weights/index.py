@@ -67,6 +67,16 @@ def _is_modular_entry(entry: object) -> bool:
     return isinstance(entry, list) and len(entry) == 3 and isinstance(entry[2], dict)
 
 
+def _is_damaged(entry: Any) -> bool:
+    """Return whether a modular component's entry has a value of the wrong type."""
+    if not _is_modular_entry(entry):
+        return False
+    *names, loading = entry
+    hint = loading.get("type_hint") or [None, None]
+    places = [loading.get(key) for key in (_REPOSITORY, "repo", "subfolder", "revision")]
+    return not (is_component([*names, *places]) and is_component(hint) and len(hint) == 2)
+
+
 def _as_classic_entry(entry: Any) -> Any:
     """Return a modular component's [library, class]. One that was never loaded has only a type hint and a place."""
     if not _is_modular_entry(entry):
@@ -80,7 +90,11 @@ def _as_classic_entry(entry: Any) -> Any:
 
 def read_index(path: Path) -> dict[str, Any]:
     """Read an index file of either kind."""
-    return {name: _as_classic_entry(entry) for name, entry in read_json(path).items()}
+    entries = read_json(path)
+    for name, entry in entries.items():
+        if _is_damaged(entry):
+            raise InputError(f"the entry for {name} in {path} is damaged; restore the file or download it again")
+    return {name: _as_classic_entry(entry) for name, entry in entries.items()}
 
 
 def index_in(folder: Path) -> dict[str, Any]:
@@ -96,7 +110,7 @@ def components_in(index: Config) -> list[str]:
     return [
         name
         for name, entry in index.items()
-        if not name.startswith("_") and is_component(entry) and entry and all(entry)
+        if not name.startswith("_") and is_component(entry) and len(entry) > 1 and all(entry)
     ]
 
 
