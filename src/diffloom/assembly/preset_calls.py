@@ -15,7 +15,7 @@ from diffloom.assembly.switching import adapter_names, lora_layers
 from diffloom.assembly.tags import TaggedLoras
 from diffloom.errors import InputError
 from diffloom.options import LoadOptions
-from diffloom.runtime.pipelines import ON_FROM_PIPE, call_defaults, named_arguments, wrap_call
+from diffloom.runtime.pipelines import GUIDANCE, ON_FROM_PIPE, call_defaults, named_arguments, wrap_call
 from diffloom.runtime.stock import Pipeline
 from diffloom.runtime.wrapping import wrap_present
 from diffloom.spec import FewStepSettings, Preset
@@ -153,6 +153,9 @@ class PresetCalls:
         added = preset_arguments(preset, pipeline.scheduler)
         if "guidance" in names and getattr(pipeline, "guider", None) is self._guider:
             added[names["guidance"]] = preset.guidance
+        spec = self.model.family.pipelines
+        if preset.guidance is not None and given.get(GUIDANCE, preset.guidance) <= spec.guidance_is_off_at:
+            added |= spec.without_guidance
         if given.keys().isdisjoint({"timesteps", "sigmas"}):
             added[names["steps"]] = preset_steps(preset, strength)
         if preset.side and given.keys().isdisjoint({"image", "width", "height", "latents"}):

@@ -73,7 +73,8 @@ def assemble(
     if request:
         with world.ranks.sync_input_errors():
             check_prompts(model, options, request, assembly.ready)
-            assembly.check_switchable(dict.fromkeys(lora for prompt in request.prompts for lora in prompt.adapters))
+            switched = [lora for prompt in request.prompts for lora in prompt.adapters]
+            assembly.check_switchable(dict.fromkeys([*switched, *request.hires_loras]))
     schedules = ((key.scheduler, key.shift, key.preset, sampling.steps) for key, sampling in samplings.items())
     for name, shift, preset, steps in dict.fromkeys(schedules):
         check_steps(model, assembly.scheduler(name, shift, preset), steps)

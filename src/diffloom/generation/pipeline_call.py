@@ -14,6 +14,7 @@ from PIL import Image
 
 from diffloom.assembly.arguments import call_arguments, runs_both_branches
 from diffloom.assembly.model import Model
+from diffloom.assembly.switching import load_by_prompt
 from diffloom.errors import DiffloomError
 from diffloom.generation.inputs import InputImages, resized
 from diffloom.generation.variation import Variation
@@ -51,6 +52,25 @@ def call_pipeline(
     `text` is the pipeline's `prompt`, or its embeddings. `on_step` is told each step's share of the call. `adapters`
     has each unmerged LoRA's scale for each image.
     """
+    output = _call(pipeline, model, sampling, _generators(seeds), on_step, adapters, inputs, text)
+    return _results_of(model.family, pipeline, sampling, seeds, output)
+
+
+def _generators(seeds: Sequence[int]) -> list[torch.Generator]:
+    return [torch.Generator("cpu").manual_seed(seed) for seed in seeds]
+
+
+def _call(
+    pipeline: Pipeline,
+    model: Model,
+    sampling: Sampling,
+    generators: list[torch.Generator],
+    on_step: Callable[[float], object] | None,
+    adapters: Mapping[str, Sequence[float]] | None,
+    inputs: InputImages | None,
+    text: Mapping[str, object],
+) -> Any:
+    """Call a stock pipeline with a generator for each batch entry, and return its output."""
     family = model.family
     hide_progress(pipeline)
     step = pipeline.scheduler.step
@@ -59,8 +79,7 @@ def call_pipeline(
         and "generator" in inspect.signature(step).parameters
     ):
         wrap(pipeline.scheduler, "step", _step_with_calls_noise)
-    generators = [torch.Generator("cpu").manual_seed(seed) for seed in seeds]
-    images = inputs.arguments(pipeline, family, sampling, len(seeds)) if inputs else {}
+    images = inputs.arguments(pipeline, family, sampling, len(generators)) if inputs else {}
     # Some pipelines change a list of prompts in place.
     text = {name: list(value) if isinstance(value, list) else value for name, value in text.items()}
     call = calls.Call(generators, adapters, on_step, is_guided=runs_both_branches(model, sampling))
@@ -68,11 +87,16 @@ def call_pipeline(
     with declared(pipeline, call), torch.no_grad(), ExitStack() as stack:
         for owner, method in noise_methods(pipeline) if variation else ():
             stack.enter_context(wrapped(owner, method, variation))
-        arguments = call_arguments(family, pipeline, sampling, len(seeds)) | images | text
+        arguments = call_arguments(family, pipeline, sampling, len(generators)) | images | text
         if family.is_derived:
-            output = _call_as_documented(pipeline, generators, arguments)
-        else:
-            output = pipeline(generator=generators, output_type="np", **arguments)
+            return _call_as_documented(pipeline, generators, arguments)
+        return pipeline(generator=generators, **{"output_type": "np"} | arguments)
+
+
+def _results_of(
+    family: ModelSpec, pipeline: Pipeline, sampling: Sampling, seeds: Sequence[int], output: Any
+) -> list[Any]:
+    """Return the image or the `Video` for each seed in a pipeline's output."""
     results = pixels_of(output) if family.is_derived else _as_images(np.asarray(pixels_of(output)))
     sounds: Sequence[Sound | None] = _sounds_of(family, pipeline, output) or [None] * len(seeds)
     if not all(np.isfinite(sound.samples).all() for sound in sounds if sound):
@@ -122,14 +146,32 @@ def generate_images(
     adapters: Mapping[str, Sequence[float]] | None = None,
     inputs: InputImages | None = None,
 ) -> list[Any]:
-    """Generate an image for each seed, and for the high-resolution fix, enlarge it and run img2img with that seed."""
+    """Generate an image for each seed, and for the high-resolution fix, enlarge it and run img2img with that seed.
+
+    A model with its own second stage passes on latents instead, and its noise continues from that of the first.
+    """
+    stage = model.family.pipelines.second_stage
+    generators = _generators(seeds)
     images: list[Image.Image] = []
+    output = None
     for call in sampling.passes:
         share = call.work / sum(other.work for other in sampling.passes)
         advance = on_step and functools.partial(_advance, on_step, share)
-        enlarged = {"image": [resized(image, (call.width, call.height)) for image in images]} if images else {}
+        arguments: dict[str, object] = {"prompt": prompts}
+        if images:
+            arguments["image"] = [resized(image, (call.width, call.height)) for image in images]
+            generators = _generators(seeds)
         with pipeline_for(call) as pipeline:
-            images = call_pipeline(pipeline, model, call, seeds, advance, adapters, inputs, prompt=prompts, **enlarged)
+            scales = adapters
+            if call.loras:
+                scales = {**(adapters or {}), **load_by_prompt(pipeline, [call.loras] * len(seeds))}
+            if stage and call.hires:
+                arguments["output_type"] = "latent"
+            elif stage and output is not None:
+                arguments |= stage.arguments(pipeline, call, output)
+            output = _call(pipeline, model, call, generators, advance, scales, inputs, arguments)
+            if "output_type" not in arguments:
+                images = _results_of(model.family, pipeline, call, seeds, output)
     return images
 
 

@@ -27,6 +27,7 @@ from diffloom.planning.planner import Estimate, advice, choose, fitting, require
 from diffloom.planning.profile import ModelProfile
 from diffloom.spec import FewStepSettings, Sampling
 from diffloom.split.world import World
+from diffloom.weights.adapters import adapter_file
 
 _JSON_KEYS = {"images": "pictures", "encodes_images": "encodes_pictures"}
 """The keys in `plan --json` that differ from the fields of `GenerationSize`."""
@@ -80,6 +81,7 @@ def _workload(
         is_single_job=has_request and not is_server,
         switches_adapters=is_server or any(prompt.adapters for prompt in request.prompts),
         frames=largest.frames,
+        lora_bytes=sum(adapter_file(lora.path).stat().st_size for lora in largest.loras),
     )
     return GenerationWorkload(profile, options, job, hardware, samplings, may_compile=has_request)
 

@@ -12,6 +12,7 @@ from diffloom.errors import InputError, Message, as_flag, field_named
 from diffloom.generation.inputs import InputImages
 from diffloom.generation.request import DEFAULT_PADDING, PIPELINE_OPTIONS, GenerationRequest, Hires
 from diffloom.io.logs import log
+from diffloom.loras.choice import AdapterChoice
 from diffloom.options import MAX_SIDE, InputFiles, Prompt, parse_size
 from diffloom.spec import FewStepSettings, Sampling
 
@@ -129,6 +130,14 @@ def sampling_of(model: Model, request: GenerationRequest, prompt: Prompt, images
             call=sampling,
         )
     hires = request.hires
+    if hires and model.family.pipelines.second_stage:
+        return _with_second_stage(model, sampling, hires, request.hires_loras)
+    if hires and images.image:
+        raise InputError.about("$hires starts from a prompt alone; to enlarge an image, give a larger $size")
+    if request.hires_loras:
+        raise InputError.about(
+            "{title} has no second stage of its own; give $hires_lora as $lora", title=model.family.title
+        )
     if hires and sampling.preset and not (hires.steps or prompt.steps):
         hires = replace(hires, steps=preset_steps(sampling.preset, hires.strength))
     return _with_hires(model, sampling, hires) if hires else sampling
@@ -186,6 +195,23 @@ def _with_video(model: Model, request: GenerationRequest, sampling: Sampling, ha
     return replace(sampling, frames=frames, fps=request.fps or space.fps, has_last_frame=has_last_frame)
 
 
+def _with_second_stage(model: Model, first: Sampling, hires: Hires, loras: tuple[AdapterChoice, ...]) -> Sampling:
+    """Add the second pass of a model that has its own way to enlarge latents and refine them."""
+    stage = model.family.pipelines.second_stage
+    assert stage
+    second = replace(
+        first,
+        width=round(first.width * hires.scale),
+        height=round(first.height * hires.scale),
+        steps=hires.steps,
+        strength=hires.strength if hires.has_own_strength else None,
+        variation=None,
+        preset=model.preset_with(loras, first.preset),
+        loras=loras,
+    )
+    return replace(first, hires=stage.adjust(model.source, second, hires.scale), hires_scale=hires.scale)
+
+
 def _with_hires(model: Model, first: Sampling, hires: Hires) -> Sampling:
     """Add the second pass of the high-resolution fix, which is img2img on the enlarged image."""
     steps = hires.steps or first.steps
@@ -222,7 +248,7 @@ def size_note(model: Model, sampling: Sampling) -> Message | None:
     most = 2.3 * ((model.latent_space.largest_side or side) / side) ** 2
     if not is_composed or least <= area <= most:
         return None
-    can_enlarge = area > 1 and "redraw" in model.tasks
+    can_enlarge = area > 1 and ("redraw" in model.tasks or model.family.pipelines.second_stage)
     return Message(
         "this model was trained at about {native[0]}x{native[1]}, "
         "and may give poor results at {call.width}x{call.height}{remedy}",

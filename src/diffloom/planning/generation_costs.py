@@ -52,6 +52,8 @@ class GenerationSize:
     switches_adapters: bool = False
     """Whether LoRAs are loaded beside the weights, for single prompts."""
     frames: int | None = None
+    lora_bytes: int = 0
+    """The size of the LoRAs that only one pass uses, which are loaded beside the weights."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -271,7 +273,7 @@ class Estimator:
         job = self._job
         vae = self._profile.vae
         resident = sum(footprint.total - footprint.size_of(offloaded.get(name, ())) for name, footprint in held.items())
-        overhead = self._allowances.beside(resident)
+        overhead = self._allowances.beside(resident) + job.lora_bytes
         if job.switches_adapters:
             overhead += self._allowances.adapters * held[self._spec.name].total
         is_mapped = self._hardware.kind == "cpu" and job.is_single_job and vae in held and not offloaded.get(vae)

@@ -85,7 +85,8 @@ class DenoiserInterface:
 
     def map_noisy(self, function: Callable[[Tensor], Tensor], inputs: Inputs) -> Inputs:
         """Return a denoiser's arguments with a function applied to the tensors that depend on the noise."""
-        return map_inputs(function, inputs, (self.latents, *self.control))
+        further_streams = self.embeddings if self.predictions > 1 else ()  # Their latents are among these.
+        return map_inputs(function, inputs, (self.latents, *self.control, *further_streams))
 
     def predict_rows(self, forward: Forward, inputs: Inputs, rows: range) -> Prediction:
         """Run the denoiser on only this range of the batch's entries."""

@@ -3,7 +3,7 @@
 import functools
 import pkgutil
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar, Literal, TypeVar
 
@@ -136,6 +136,13 @@ class ModelSpec:
     """
     helpers: Mapping[str, Callable[[Source], object]] = field(default_factory=dict)
     """Loaders, by component name, for further components without weights, or those that their class cannot load."""
+    unlisted: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    """The [library, class] of each optional network that has a subfolder, but that the model's index does not list.
+
+    The pipeline gets it as an attribute.
+    """
+    left_out: Collection[str] = ()
+    """The optional components that diffloom never uses, and so neither downloads nor loads."""
     tuned_layers: Mapping[type, type] = field(default_factory=dict)
     """For each class of stock module, a faster subclass that replaces it on a CPU."""
     untuned: Collection[str] = ()
@@ -227,7 +234,9 @@ class ModelSpec:
         processors = [spec.processor for spec in self.text_encoders if spec.processor]
         networks = [spec.name for spec in self.components if not isinstance(spec, CheckerSpec | ControlNetSpec)]
         names = [*self.required, *networks, *image_encoders, *processors, *self.helpers]
-        return SingleFileLayout(names, prefixes, self._reads_in_place, self.without_checkers, denoisers)
+        return SingleFileLayout(
+            names, prefixes, self._reads_in_place, self.without_checkers, denoisers, self.unlisted, self.left_out
+        )
 
     def _reads_in_place(self, name: str, file: LooseFile) -> bool:
         """Return whether a component can be read directly from this file, without diffusers converting it first."""

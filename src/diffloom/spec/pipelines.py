@@ -8,6 +8,7 @@ from typing import Any
 import diffusers
 from torch import Tensor
 
+from diffloom.loras.choice import AdapterChoice
 from diffloom.runtime.stock import Config, Network, Pipeline
 from diffloom.spec.components import Condition
 from diffloom.weights.few_step_settings import FewStepSettings
@@ -48,6 +49,8 @@ class Sampling:
     hires: "Sampling | None" = None
     """The settings of the hires fix's second pass, which runs img2img on the enlarged image."""
     hires_scale: float | None = None
+    loras: tuple[AdapterChoice, ...] = ()
+    """The LoRAs that only this pass uses."""
     padding: int | None = None
     """The margin around the mask in the input image's pixels, if only that crop of the image is inpainted."""
     variation: tuple[int, float] | None = None
@@ -76,6 +79,16 @@ class Sampling:
     def passes(self) -> tuple["Sampling", ...]:
         """The settings of each denoising pass: this one, and then the hires fix's if there is one."""
         return (self, self.hires) if self.hires else (self,)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SecondStage:
+    """A model's own hires fix, which enlarges the first pass's latents and refines them with the same pipeline."""
+
+    adjust: Callable[[Source, Sampling, float], Sampling]
+    """`(source, sampling, scale)`: Check the second pass's settings, and fill in its steps and its strength."""
+    arguments: Callable[[Pipeline, Sampling, Any], Mapping[str, object]]
+    """`(pipeline, sampling, output)`: Return the arguments that continue from the first pass's output of latents."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -122,6 +135,8 @@ class PipelineSpec:
     """`(source, sampling)`: Check the settings once their defaults are filled in, and return them with any changes."""
     guidance_is_off_at: float = 1
     """The guidance scale at or below which the pipeline skips the unconditional branch."""
+    without_guidance: Mapping[str, object] = field(default_factory=dict)
+    """The arguments that turn off the pipeline's further kinds of guidance, for a call without guidance."""
     ignores_guidance: Callable[[Source], bool] = lambda source: False
     """`(source)`: Return whether the pipeline skips the unconditional branch for this model, at any guidance scale."""
     negative_text: Callable[[Config, str | None], str | None] = lambda index, negative: negative or ""
@@ -131,6 +146,9 @@ class PipelineSpec:
     """The template that makes a model with an RGBA autoencoder generate a transparent background."""
     kept_per_reference_token: Callable[[Network], int] = lambda denoiser: 0
     """`(denoiser)`: Return how many values a key-value cache keeps between steps for each token of a reference."""
+    second_stage: SecondStage | None = None
+    """How the hires fix works for a model that was made to run in two stages. None means img2img."""
+
     most_references: int | None = 1
     """The largest number of reference images that an edit takes. None means any number."""
     reference_size: Callable[[Source, tuple[int, int]], tuple[int, int]] = lambda source, size: size

@@ -6,7 +6,7 @@ A component that its family can read directly is read in place. Any other is con
 import functools
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +31,7 @@ from diffloom.weights.index import (
     names_modular_pipeline,
     read_index,
     subfolders_of,
+    without_unused,
     write_index,
 )
 from diffloom.weights.loose import LooseFile
@@ -53,6 +54,14 @@ class SingleFileLayout:
     settings: Mapping[str, Any]
     """The entries of `model_index.json` that a pipeline needs when the other components are left out."""
     denoisers: Sequence[str]
+    unlisted: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    left_out: Collection[str] = ()
+
+    def completed(self, index: Config, folder: Path, given: Collection[str]) -> dict[str, Any]:
+        """Return an index without the components that are left out, and with the unlisted ones that are there."""
+        found = (name for name in self.unlisted if name in given or (folder / name / "config.json").is_file())
+        used = without_unused(index, index.keys() - {*self.left_out})
+        return used | {name: list(self.unlisted[name]) for name in found}
 
 
 Recognise = Callable[[dict[str, Any]], SingleFileLayout]
@@ -73,8 +82,11 @@ def fetch_model(
     path = fetch_index(repository, revision)
     index = read_index(path)
     layout = recognise(index)
+    if unlisted := layout.unlisted.keys() - {*without}:
+        hub.fetch_subfolders(repository, revision, unlisted, None)
     if not names_modular_pipeline(index):
-        return hub.fetch_pipeline(repository, revision, variants, without)
+        left_out = index.keys() & {*layout.left_out}
+        return hub.fetch_pipeline(repository, revision, variants, {*without, *left_out} - layout.unlisted.keys())
     wanted = {*components_in(index)} & {*layout.components} - {*without}
     return hub.fetch_subfolders(repository, revision, subfolders_of(path, wanted), variants[-1]), variants[-1]
 
@@ -108,6 +120,7 @@ def open_checkpoint(
         ) from None
     index = index_in(configs)
     layout = recognise(index)
+    index = layout.completed(index, configs, ())
     entries = [name for name, entry in index.items() if is_component(entry)]
     names = [name for name in entries if name in layout.components and all(index[name])]
     folders = {name: configs / name for name in names} | components_elsewhere(configs, names, None, weights=False)

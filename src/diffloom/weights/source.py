@@ -117,6 +117,7 @@ class Source:
             )
         index = index_in(folder)
         layout = recognise(index)
+        index = layout.completed(index, folder, choice.replaced)
         if names_modular_pipeline(index):
             index = without_unused(index, layout.components)
             wanted_parts = {*components_in(index)} - without - parts.keys()

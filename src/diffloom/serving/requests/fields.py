@@ -9,7 +9,7 @@ from diffloom.schema import options_of
 
 PER_REQUEST_OPTIONS = "scheduler", "shift", "prompt_syntax"
 """The `LoadOptions` that a request may override."""
-_ONLY_FOR_THE_COMMAND = {"batch_size", "format", "no_metadata", "opaque"}
+_ONLY_FOR_THE_COMMAND = {"batch_size", "format", "hires_loras", "no_metadata", "opaque"}
 _DECLARED_BY_THE_API = {"size", "hires", "variation"}
 """The fields that have another form in HTTP, such as `hires_scale` and `hires_strength` for `hires`."""
 
