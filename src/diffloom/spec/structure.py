@@ -81,10 +81,20 @@ def attending_blocks(network: Network) -> list[str]:
 
 def _declared_blocks(network: Network, attribute: str) -> list[str]:
     """Return the paths of the blocks whose classes a network, or any model inside it, lists under this attribute."""
-    classes = {type(module) for module in network.modules()}
+    classes = {type(module) for module in _without_repeats(network)}
     names = {name for cls in classes for name in getattr(cls, attribute, None) or ()}
     declared = {cls for cls in classes if any(base.__name__ in names for base in cls.__mro__)}
     return list(_listed(network, lambda module: type(module) in declared))
+
+
+def _without_repeats(module: Network) -> Iterator[Network]:
+    """Yield a module and those within it, but only one child of each class in a list. That is far faster than all."""
+    yield module
+    children = list(module.children())
+    if isinstance(module, nn.ModuleList):
+        children = list({type(child): child for child in children}.values())
+    for child in children:
+        yield from _without_repeats(child)
 
 
 def _has_attention(block: nn.Module) -> bool:
@@ -135,8 +145,9 @@ def attentions(network: Network) -> list[Network]:
 
 
 def most_heads(denoiser: Network) -> int:
-    """Return the largest number of heads in any of a denoiser's attentions."""
-    return max((getattr(each, "heads", None) or each.num_heads for each in attentions(denoiser)), default=1)
+    """Return the largest number of heads in a denoiser's attentions. One block of a class stands for its whole list."""
+    found = filter(is_attention, _without_repeats(denoiser))
+    return max((getattr(attention, "heads", None) or attention.num_heads for attention in found), default=1)
 
 
 def read_together(module: Network) -> list[tuple[str, ...]]:

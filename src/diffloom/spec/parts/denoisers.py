@@ -24,17 +24,18 @@ def transformer_denoiser(
     """
     interface = structure.interface_of(cls, **_take_fields(DenoiserInterface, fields))
     blocks = fields.get("blocks", structure.transformer_blocks)
-    derived = {
+    derived: dict[str, Any] = {
         "name": "transformer",
         "lora_targets": (*structure.QKV, "to_out.0"),
         "divide": functools.partial(divide_transformer, gathered=gathered),
         "prediction_width": lambda denoiser: denoiser.config.out_channels or denoiser.config.in_channels,
         "sequence_by": "tokens",
         "sequence_traffic": functools.partial(structure.token_traffic, text_tokens, blocks),
-        "text_projections": structure.text_projections,
         "read_together": structure.read_together,
         "dynamic_dims": BY_TEXT_TOKEN if "encoder_attention_mask" in interface.exact else {},
     }
+    if not text_tokens:  # The text then enters by cross-attention.
+        derived["text_projections"] = structure.text_projections
     fields = derived | fields
     parallelism = Parallelism(**_take_fields(Parallelism, fields))
     tuning = Tuning(**_take_fields(Tuning, fields))

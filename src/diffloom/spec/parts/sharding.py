@@ -1,6 +1,7 @@
 """Tensor parallelism for diffusers' attentions, feed-forward modules and blocks, each known by its layers' names."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from torch import nn
 
@@ -9,6 +10,7 @@ from diffloom.runtime.stock import Network
 from diffloom.spec import structure
 from diffloom.split.tensor import TensorSharder, divide_feed_forward, divide_grouped_heads, scaled, shifted
 
+_LAYERS = nn.Linear, nn.Conv2d
 _INPUT_LAYERS = *structure.QKV, *structure.TEXT_QKV
 _OUTPUT_LAYERS = "to_out.0", "to_add_out"
 _NORMS = "norm_q", "norm_k", "norm_added_q", "norm_added_k"
@@ -65,7 +67,7 @@ def divide_attention(sharder: TensorSharder, attention: Network) -> None:
 
 def _divide_part(sharder: TensorSharder, part: Network) -> None:
     """Divide one child of a block, according to the layers that it has. A norm with several layers stays whole."""
-    layers = {name: layer for name, layer in part.named_modules() if isinstance(layer, nn.Linear | nn.Conv2d)}
+    layers: dict[str, Any] = {name: each for name, each in part.named_modules() if isinstance(each, _LAYERS)}
     names = {key.rpartition(".")[0] for key, _ in part.named_parameters()} - set(_NORMS)
     if feed_forward := next((kind for kind in _FEED_FORWARDS if set(kind) == names), None):
         *expanding, contracting = (layers[name] for name in feed_forward)
@@ -76,8 +78,8 @@ def _divide_part(sharder: TensorSharder, part: Network) -> None:
         _divide_grouped_attention(sharder, part)
     elif "to_out.0" in names and names <= {*_INPUT_LAYERS, *_OUTPUT_LAYERS} and _has_plain_heads(part):
         divide_attention(sharder, part)
-    elif len(layers) == 1 and isinstance(modulation := next(iter(layers.values())), nn.Linear):
-        sharder.gathered(modulation)  # Every rank gets its whole output, so what it is used for does not matter.
+    elif len(layers) == 1 and all(isinstance(layer, nn.Linear) for layer in layers.values()):
+        sharder.gathered(*layers.values())  # A modulation. Every rank gets its whole output, so any use of it is safe.
     elif layers and "Norm" not in type(part).__name__:
         raise InputError(
             f"tensor parallelism does not know how to divide {type(part).__name__}, with its layers "
@@ -95,7 +97,7 @@ def _has_plain_heads(attention: Network) -> bool:
 
 def _divide_grouped_attention(sharder: TensorSharder, attention: Network) -> None:
     """Divide an attention whose query heads share key heads, and which may have a gate for each query channel."""
-    queries = [layer for name, layer in attention.named_children() if name in ("to_q", "to_gate")]
+    queries = [getattr(attention, name) for name in ("to_q", "to_gate") if getattr(attention, name, None) is not None]
     keys = [attention.to_k, attention.to_v]
     if counts := divide_grouped_heads(sharder, queries, keys, attention.to_out[0], attention.head_dim):
         attention.num_heads, attention.num_kv_heads = counts
