@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from torch import Tensor
 
@@ -90,7 +90,7 @@ class DenoiserSpec(AdaptedSpec):
     adapter_prefixes: tuple[str, ...] = ("lora_unet_", "lora_transformer_", "unet.", "transformer.")
     interface: DenoiserInterface
     """Which arguments of the denoiser's `forward` are the latents, the time and the text."""
-    predict: Callable[[Network, Tensor, Tensor, Condition], Tensor]
+    predict: Callable[[Network, Any, Tensor, Condition], Any]
     """`(denoiser, noisy_latents, time, condition)`: Call the denoiser for training, exactly as the pipeline does.
 
     `time` is σ for a flow model, and otherwise the timestep. `condition` has the text encoders' outputs, and also:
@@ -99,6 +99,10 @@ class DenoiserSpec(AdaptedSpec):
     - `reference`: the latents of the image to edit, when an edit is trained.
     - `guidance`: the value for a model's guidance embedding, if that is not 1.
     - `first_frame`, and the image encoder's outputs: for an image-to-video model.
+    - `fps`: a video's frame rate, on the CPU.
+    - `next_time`: the time at which the step ends, when a student is distilled.
+
+    A model with sound takes and returns a pair of latents: the video's and the sound's.
     """
     blank_call: Callable[..., Inputs]
     """`(config, batch_size, height, width)`: Return arguments for `forward` that are zeros of the pipeline's shapes.
