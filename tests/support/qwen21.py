@@ -1,11 +1,14 @@
 """Qwen-Image 2.1 as stock diffusers runs it, and inputs for it."""
 
+from unittest import mock
+
 import numpy as np
 import peft
 import torch
 import transformers
 from PIL import Image
 
+from diffloom.families import qwen_image21
 from diffloom.weights.processors import load_processor
 from support.stock import load_stock
 
@@ -32,13 +35,22 @@ def cutout(seed=0, size=(128, 64)):
     return Image.fromarray(coarse).resize(size, Image.Resampling.NEAREST)
 
 
-def write_lora(model, folder, targets="all-linear"):
-    """A LoRA that peft and diffusers wrote."""
+def write_lora(model, folder, seed=0):
+    """A LoRA on every linear layer, which peft and diffusers wrote."""
     pipeline = load_qwen21(model)
-    torch.manual_seed(0)
-    if targets == "all-linear":
-        targets = [name for name, each in pipeline.transformer.named_modules() if isinstance(each, torch.nn.Linear)]
+    torch.manual_seed(seed)
+    targets = [name for name, each in pipeline.transformer.named_modules() if isinstance(each, torch.nn.Linear)]
     config = peft.LoraConfig(r=4, lora_alpha=4, target_modules=targets, init_lora_weights=False)
     peft.inject_adapter_in_model(config, pipeline.transformer)
     type(pipeline).save_lora_weights(folder, peft.get_peft_model_state_dict(pipeline.transformer))
     return folder / "pytorch_lora_weights.safetensors"
+
+
+def with_small_references(work, *args, **kwargs):
+    """For another process, which a test's patches do not reach."""
+    with mock.patch.object(qwen_image21, "REFERENCE_SIDE", REFERENCE_SIDE):
+        return work(*args, **kwargs)
+
+
+def on_white(image):
+    return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")

@@ -1,10 +1,23 @@
-"""Restoring the transparency of an input image (a cut-out) in the result. The model itself sees it on white."""
+"""The transparency of an input image (a cut-out). Most models see it on white, and the result gets it back."""
 
 import numpy as np
 from PIL import Image
 
+from diffloom.data.images import decode_layers, on_white
+
 _WHITE = 235
 """The least value in each channel at which a generated pixel still counts as the white background."""
+
+
+def decode_cutout(content: bytes) -> Image.Image:
+    """Decode an image to RGBA if it has transparency, and else to RGB."""
+    colours, opacity = decode_layers(content)
+    return Image.merge("RGBA", (*colours.split(), opacity)) if opacity else colours
+
+
+def flattened(image: Image.Image) -> Image.Image:
+    """Put an RGBA image on white, and return any other as it is."""
+    return on_white(image.convert("RGB"), image.getchannel("A")) if image.mode == "RGBA" else image
 
 
 def with_opacity(generated: Image.Image, opacity: Image.Image) -> Image.Image:

@@ -8,10 +8,10 @@ from typing import Any, TypeVar
 
 from PIL import Image, ImageOps
 
-from diffloom.data.images import BadImageError, decode_image, decode_layers, have_one_shape, on_white
+from diffloom.data.images import BadImageError, decode_image, have_one_shape
 from diffloom.data.masks import Mask, seen_mask
 from diffloom.errors import InputError
-from diffloom.generation.cutouts import inpainted_opacity, with_opacity
+from diffloom.generation.cutouts import decode_cutout, flattened, inpainted_opacity, with_opacity
 from diffloom.options import InputFiles, task_of
 from diffloom.runtime.pipelines import call_defaults
 from diffloom.runtime.stock import Pipeline
@@ -30,6 +30,7 @@ class InputImages:
     image: Image.Image | None = None
     mask: Image.Image | None = None
     references: tuple[Image.Image, ...] = ()
+    """The reference images, with their transparency if they have any."""
     controls: tuple[Image.Image, ...] = ()
     records: tuple[dict[str, str], ...] = field(default=(), compare=False)
     """Each file's role, path and hash."""
@@ -59,9 +60,9 @@ class InputImages:
 
         found: dict[str, Any] = {}
         if files.image:
-            colours, opacity = read("image", files.image, decode_layers)
-            found["image"] = on_white(colours, opacity) if opacity else colours
-            found["cutout"] = opacity and Image.merge("RGBA", (*colours.split(), opacity))
+            image = read("image", files.image, decode_cutout)
+            found["image"] = flattened(image)
+            found["cutout"] = image if image.mode == "RGBA" else None
         if files.image and files.mask:
             mask = read("mask", files.mask, lambda content: read_mask(content, found["image"]))
             check_mask(mask.image, found["image"], files.mask)
@@ -69,7 +70,7 @@ class InputImages:
             found["mask_reading"] = mask.reading and f"{_subject('mask', files.mask, uploads)} {mask.reading}"
         return cls(
             **found,
-            references=tuple(read("reference", path, decode_image) for path in files.references),
+            references=tuple(read("reference", path, decode_cutout) for path in files.references),
             controls=tuple(read("control", path, decode_image) for path in files.controls),
             last_image=read("last_image", files.last_image, decode_image) if files.last_image else None,
             records=tuple(records),
@@ -94,7 +95,8 @@ class InputImages:
         if self.mask:
             found["mask_image"] = [resized(self.mask, size)] * batch_size
         if self.references:
-            found["image"] = list(self.references) * (batch_size if family.pipelines.most_references == 1 else 1)
+            references = self.references if family.autoencoder.has_alpha else map(flattened, self.references)
+            found["image"] = list(references) * (batch_size if family.pipelines.most_references == 1 else 1)
         control_name = "control_image" if "control_image" in call_defaults(pipeline) else "image"
         by_controlnet: dict[str, Any] = {
             control_name: [resized(image, size) for image in self.controls],
@@ -127,7 +129,12 @@ class InputImages:
         return replace(self, image=self.image.crop(box), mask=mask, controls=controls)
 
     def restore(self, result: Any, *, at_own_size: bool, padding: int | None = None, is_opaque: bool = False) -> Any:
-        """Put back into a result what the model must not change: the transparency, and the pixels outside the mask."""
+        """Put back into a result what the model must not change: the transparency, and the pixels outside the mask.
+
+        With `is_opaque`, the result is on white, even if the model has generated transparency.
+        """
+        if is_opaque and isinstance(result, Image.Image):
+            result = flattened(result)
         if not (self.image and isinstance(result, Image.Image)):
             return result
         opacity = self.cutout.getchannel("A") if self.cutout and not is_opaque else None

@@ -4,44 +4,23 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
+import diffusers
 import torch
-from diffusers.models.transformers.transformer_qwenimage21 import QwenImage21Attention, QwenImage21ZeroCenterRMSNorm
+from diffusers.models.transformers.transformer_qwenimage21 import QwenImage21ZeroCenterRMSNorm
 from torch import Tensor
 
+from diffloom import spec
 from diffloom.families.qwen_image21 import autoencoder, schedules, transformer
 from diffloom.families.qwen_image21.layout import Layout
 from diffloom.families.qwen_image21.prefix_cache import MASK, keep_prefix
 from diffloom.families.qwen_image21.text import ENCODER
 from diffloom.families.qwen_image21.tiny import tiny_pipeline
 from diffloom.families.shared.files import NameTable, has_key
-from diffloom.families.shared.joint import (
-    divide_joint_attention,
-    layers_named,
-    token_parallelism,
-    transformer_blocks,
-    transformer_interface,
-)
+from diffloom.families.shared.joint import layers_named
 from diffloom.runtime import calls
 from diffloom.runtime.wrapping import wrap
-from diffloom.spec import (
-    CALL_NAMES,
-    AdapterSpec,
-    Condition,
-    DenoiserSpec,
-    Inputs,
-    ModelSpec,
-    Network,
-    Pipeline,
-    PipelineSpec,
-    Sampling,
-    Shapes,
-    Source,
-    TensorSharder,
-    Tuning,
-    divide_feed_forward,
-)
-from diffloom.spec.parts.attention import QKV
-from diffloom.spec.parts.encoders import embeds_named
+from diffloom.spec import Condition, Inputs, Network, Pipeline, Sampling, Shapes, Source, TensorSharder
+from diffloom.spec.parts.sharding import divide_attention
 
 REFERENCE_SIDE = 1024
 """The side of the square to whose area the pipeline scales each reference image."""
@@ -89,8 +68,8 @@ def _blank_call(config: Any, batch_size: int, height: int, width: int) -> Inputs
 
 def _divide(denoiser: Network, sharder: TensorSharder) -> None:
     for block in denoiser.transformer_blocks:
-        divide_joint_attention(sharder, block.attn)
-        divide_feed_forward(sharder, [block.img_mlp.gate_layer, block.img_mlp.proj], block.img_mlp.out)
+        divide_attention(sharder, block.attn)
+        spec.divide_feed_forward(sharder, [block.img_mlp.gate_layer, block.img_mlp.proj], block.img_mlp.out)
     sharder.gathered(denoiser.modulation[1])
 
 
@@ -152,47 +131,40 @@ def _prompt_by_prompt(forward: Callable[..., Any], /, **inputs: Any) -> Any:
     return (torch.cat(predictions),)
 
 
-SPEC = ModelSpec(
+SPEC = spec.ModelSpec(
     title="Qwen-Image 2.1",
     components=(
-        DenoiserSpec(
-            name="transformer",
-            interface=transformer_interface(exact=(MASK,), listed=("img_shapes", "img_mask"), text_mask=MASK),
+        spec.transformer_denoiser(
+            diffusers.QwenImage21Transformer2DModel,
+            branches="calls",
+            listed=("img_shapes", "img_mask"),
+            text_mask=MASK,
+            text_tokens=_TEXT_TOKENS,
+            text_in_blocks="before",
             predict=_predict,
             blank_call=_blank_call,
-            blocks=transformer_blocks,
             tune=transformer.tune,
-            text_in_blocks="before",
+            set_attention=transformer.set_attention,
+            wrappers=(keep_prefix,),
+            fused_blocks={transformer.Block: transformer.fused_block},
+            divide=_divide,
+            overflowing_layers=layers_named("transformer_blocks.*.attn.to_out.0", "transformer_blocks.*.img_mlp.out"),
             zero_centred_norms=(QwenImage21ZeroCenterRMSNorm,),
-            lora_targets=(*QKV, "to_out.0"),
             original_names=_NAMES.original_names,
             places=_NAMES.places,
-            divide=_divide,
-            parallelism=token_parallelism(
-                _TEXT_TOKENS,
-                overflowing_layers=layers_named(
-                    "transformer_blocks.*.attn.to_out.0", "transformer_blocks.*.img_mlp.out"
-                ),
-            ),
-            tuning=Tuning(
-                set_attention=transformer.set_attention,
-                wrappers=(keep_prefix,),
-                read_together=lambda module: [QKV] if isinstance(module, QwenImage21Attention) else [],
-                fused_blocks={transformer.Block: transformer.fused_block},
-            ),
         ),
         ENCODER,
         autoencoder.SPEC,
     ),
-    pipelines=PipelineSpec(
+    pipelines=spec.PipelineSpec(
         classes={
             "": {"text": _PIPELINE, "edit": _PIPELINE},
             "modular": {"text": "QwenImage21ModularPipeline"},
             "modular Turbo": {"text": "QwenImage21TurboModularPipeline"},
         },
-        call_names=CALL_NAMES | {"guidance": "true_cfg_scale"},
+        call_names=spec.CALL_NAMES | {"guidance": "true_cfg_scale"},
         more_arguments=_more_arguments,
-        embeds=embeds_named(prompt_embeds="states", prompt_embeds_mask="mask"),
+        embeds=spec.embeds_named(prompt_embeds="states", prompt_embeds_mask="mask"),
         as_latents=_as_latents,
         defaults=schedules.defaults,
         adjust=_adjust,
@@ -200,7 +172,7 @@ SPEC = ModelSpec(
         most_references=10,
         reference_size=_reference_size,
     ),
-    adapters=AdapterSpec(
+    adapters=spec.AdapterSpec(
         recognises=_recognises,
         kohya_uses_original_names=False,
         kohya_header=lambda source: {"ss_network_module": "networks.lora_qwen_image_21"},

@@ -64,14 +64,28 @@ def _with_slots(lead: Tensor, factor: int, encode: Callable[..., object], /, **a
     return encode(**arguments | {"prompt_embeds": states, "image_pad_mask": is_slot})
 
 
-ENCODER = replace(
-    language_model(
-        lambda index: [-1],
-        tokenizer="processor",
-        processor="processor",
-        encode=_encode,
-        encode_with_picture=_encode_edit,
-        hand_over=_hand_over,
-    ),
-    most_tokens=_MOST_TOKENS,
+_QWEN = language_model(
+    lambda index: [-1],
+    tokenizer="processor",
+    processor="processor",
+    encode=_encode,
+    encode_with_picture=_encode_edit,
+    hand_over=_hand_over,
 )
+
+
+def _tune(network: Network, index: Config) -> None:
+    _QWEN.tune(network, index)
+    wrap(network.model, "forward", _last_state_only)
+
+
+def _last_state_only(forward: Callable[..., Any], /, *args: object, **kwargs: object) -> Any:
+    """Run the encoder without keeping every layer's output, which takes 300 MB for each reference."""
+    if not kwargs.get("output_hidden_states"):
+        return forward(*args, **kwargs)
+    output = forward(*args, **kwargs | {"output_hidden_states": False})
+    output.hidden_states = (output.last_hidden_state,)
+    return output
+
+
+ENCODER = replace(_QWEN, most_tokens=_MOST_TOKENS, tune=_tune)

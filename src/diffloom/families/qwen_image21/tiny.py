@@ -31,7 +31,7 @@ def tiny_pipeline() -> Pipeline:
         **special_token_ids(),
     )
     images = transformers.Qwen2VLImageProcessor(patch_size=16, size={"shortest_edge": 32**2, "longest_edge": 4096**2})
-    return diffusers.QwenImage21Pipeline(
+    pipeline = diffusers.QwenImage21Pipeline(
         transformer=diffusers.QwenImage21Transformer2DModel(
             in_channels=4,
             out_channels=4,
@@ -50,3 +50,9 @@ def tiny_pipeline() -> Pipeline:
             use_dynamic_shifting=True, max_image_seq_len=8192, max_shift=0.9, shift_terminal=0.02
         ),
     )
+    # As they are initialized, the blocks and the encoder are so faint that a reference would not show in the image.
+    pipeline.transformer.modulation[1].weight.data *= 10
+    pipeline.vae.quant_conv.weight.data *= 4
+    for block in pipeline.transformer.transformer_blocks:
+        block.attn.norm_q.weight.data *= 2
+    return pipeline

@@ -139,7 +139,7 @@ class Generation(_GenerationFields):
     stream: bool = False
     partial_images: int = Field(0, ge=0, le=32, description="How many previews to stream for each image.")
     background: Literal["opaque", "transparent", "auto"] | None = Field(
-        None, description="Only an edit of a transparent image can be transparent."
+        None, description="Transparent needs a model that generates RGBA, or an edit of a transparent image."
     )
     quality: Ignored = None
     style: Ignored = None

@@ -48,6 +48,8 @@ def translate_image_request(body: Generation, service: Service) -> ClientRequest
     request.output_format = body.output_format
     request.reports_steps = body.stream
     request.previews = body.partial_images if body.stream else 0
+    if body.background == "opaque" or body.output_format == "jpeg":
+        request.uploads.keeps_alpha = "nowhere"
     if isinstance(body, Edit):
         _add_images(request, body, validator)
     if size := _size_of(body):
@@ -55,10 +57,19 @@ def translate_image_request(body: Generation, service: Service) -> ClientRequest
             request.settings["size"] = body.size
         else:
             validator.set_size(request, size)
-    if body.background == "transparent" and not _keeps_transparency(request.uploads):
+    if body.background == "transparent":
+        _ask_for_transparency(request, validator)
+    return request
+
+
+def _ask_for_transparency(request: ClientRequest, validator: RequestValidator) -> None:
+    """Ask the model for a transparent background, or refuse the request if its result could not have one."""
+    family = validator.model.family
+    if not family.autoencoder.has_alpha and not _keeps_transparency(request.uploads):
         message = "the model cannot generate transparency; it can only keep that of an uploaded image, as png or webp"
         raise ApiError(400, message, "background")
-    return request
+    if request.output_format == "jpeg":
+        raise ApiError(400, "a JPEG cannot be transparent; set output_format to png or webp", "background")
 
 
 def translate_video_request(body: VideoRequest, service: Service) -> ClientRequest:
@@ -131,15 +142,14 @@ def _add_images(request: ClientRequest, body: Edit, validator: RequestValidator)
     # The first images count: Open WebUI sends a chat's latest image first, and OpenAI's mask is for the first.
     limit = (model.family.pipelines.most_references or MAX_INPUTS) if is_edit else 1
     if len(body.image) > limit:
-        request.notes.append(f"this task takes one image, so only the first of the {len(body.image)} was used")
+        taken = "one image, so only the first" if limit == 1 else f"{limit} images, so only the first {limit}"
+        request.notes.append(f"this task takes {taken} of the {len(body.image)} {'was' if limit == 1 else 'were'} used")
     if is_edit:
         uploads.references = body.image[:limit]
         return
     image = uploads.image = body.image[0]
     uploads.mask = body.mask
     uploads.read_mask = openai_mask
-    if body.background == "opaque" or body.output_format == "jpeg":
-        uploads.keeps_alpha = "nowhere"
     with suppress(BadImageError):  # The validator reports a bad image when it decodes it.
         # Without a mask, the image's own transparency is the mask.
         if body.mask is None and body.task is None and count_pixels(image) <= MAX_INPUT_PIXELS:

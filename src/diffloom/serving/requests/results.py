@@ -6,6 +6,7 @@ from typing import Any
 
 from PIL import Image
 
+from diffloom.generation.cutouts import flattened
 from diffloom.generation.inputs import cropped
 from diffloom.generation.records import record_of
 from diffloom.loras.choice import AdapterChoice
@@ -30,7 +31,7 @@ class Encoding:
             return encode_video(image, record, self.format)
         if self.format == "png":
             return encode_png(image, record, compress_level=1)  # Several times faster, and only a tenth larger.
-        return encode_image(image, record, self.format, self.quality)
+        return encode_image(flattened(image) if self.format == "jpeg" else image, record, self.format, self.quality)
 
     def encode_preview(self, preview: Image.Image, job: ImageJob) -> bytes:
         """Enlarge a preview to the job's size, and encode it."""
@@ -55,6 +56,9 @@ def postprocess(
 ) -> tuple[Any, dict[str, Any]]:
     """Return the final image or video, and its metadata record with names in place of the server's paths."""
     image = request.uploads.restore(result.image, at_own_size=job.at_own_size, padding=job.sampling.padding)
+    is_flattened = request.uploads.keeps_alpha == "nowhere" and validator.model.family.autoencoder.has_alpha
+    if is_flattened:
+        image = flattened(image)
     if request.crop:
         image = _centre_crop(image, request.crop)
     adapters = tuple(AdapterChoice(file.name, scale, file.portion, file.in_prompt) for file, scale in job.adapters)
@@ -68,6 +72,8 @@ def postprocess(
         "served_as": job.model,
         "identities": identities | {"adapters": [*identities["adapters"], *result.adapter_digests]},
     }
+    if is_flattened:
+        record["opaque"] = True
     if image.size != result.image.size and "hires" in record:
         record["hires"]["cropped"] = True
     elif request.crop:

@@ -10,9 +10,10 @@ from typing import Any, Literal
 import numpy as np
 from PIL import Image
 
-from diffloom.data.images import BadImageError, count_pixels, decode_image
+from diffloom.data.images import BadImageError, count_pixels
 from diffloom.data.masks import seen_mask
 from diffloom.errors import InputError
+from diffloom.generation.cutouts import decode_cutout
 from diffloom.generation.inputs import InputImages, MaskReader, cropped, resized
 from diffloom.options import InputFiles
 from diffloom.serving.http.errors import ApiError
@@ -59,7 +60,7 @@ class Uploads:
     resize: Callable[[Image.Image], Image.Image] | None = None
     """A function that is applied to each decoded image, except the references."""
     keeps_alpha: Literal["outside mask", "everywhere", "nowhere"] = "outside mask"
-    """Where the result keeps the input image's transparency."""
+    """Where the result keeps the input image's transparency. With "nowhere", it keeps none of the model's either."""
     fill: Callable[[Image.Image, Image.Image], Image.Image] | None = None
     """A function of the image and its mask that returns what inpainting starts from, in place of the image."""
 
@@ -160,6 +161,6 @@ class PackedInputs:
             image=from_png(self.image) if self.image else None,
             mask=from_png(self.mask) if self.mask else None,
             last_image=from_png(self.last_image) if self.last_image else None,
-            references=tuple(map(decode_image, self.references)),
+            references=tuple(map(decode_cutout, self.references)),
             controls=tuple(map(from_png, self.controls)),
         )

@@ -17,17 +17,18 @@ _UPSCALE = 2
 
 
 class Previewer:
-    """A linear map from latents to RGB, fitted by ridge regression to the model's VAE on random colour patches."""
+    """A linear map from latents to pixels, fitted by ridge regression to the model's VAE on random colour patches."""
 
     def __init__(self, model: Model, vae: Network, device: torch.device) -> None:
         self._family = model.family
         self._factor = model.latent_space.factor
         side = min(_FIT_LATENT_SIDE * self._factor, _MAX_FIT_SIDE)
         generator = torch.Generator().manual_seed(0)
+        channels = 4 if self._family.autoencoder.has_alpha else 3
         latents = []
         colours = []
         for index in range(_FIT_IMAGES):
-            coarse = torch.rand(1, 3, 2 + index, 2 + index, generator=generator) * 2 - 1
+            coarse = torch.rand(1, channels, 2 + index, 2 + index, generator=generator) * 2 - 1
             pixels = F.interpolate(coarse, side, mode="nearest" if index % 2 else "bilinear")
             latents.append(_features(self._family.autoencoder.encode(vae, pixels.to(device))[0]))
             patches = F.pixel_unshuffle(F.adaptive_avg_pool2d(pixels, side // self._factor * _UPSCALE), _UPSCALE)
