@@ -28,6 +28,7 @@ from diffloom.schema import options_of
 
 # The device, split and engine are not among these. They belong to a machine, and change an image by rounding only.
 _REPEATED = "model", *recorded_fields(ModelChoice), *recorded_fields(LoadOptions), *recorded_fields(GenerationRequest)
+_VIDEO_GUIDANCE = {name for name, option in PIPELINE_OPTIONS.items() if option.is_video}
 _INPUTS = [str(option.keyword) for option in options_of(InputFiles).values()]
 _OPTION_BY_FILE_ROLE = {"LoRA": "lora", "embedding": "embedding"} | {role: role for role in _INPUTS}
 
@@ -116,6 +117,7 @@ class ImageMetadata:
         if hires := record.get("hires"):
             steps = f":{hires['steps']}" if hires["steps"] != record["steps"] else ""
             found["hires"] = "{scale}:{strength}".format(**hires) + steps
+            found["hires_lora"] = ["{path}:{scale}".format(**lora) for lora in hires.get("adapters", ())]
         if variation := record.get("variation"):
             found["variation"] = "{seed}:{strength:f}".format(**variation)
         found["only_masked"] = "padding" in record
@@ -143,8 +145,8 @@ class ImageMetadata:
     def _overruled(self, recorded: Mapping[str, Any]) -> set[str]:
         """Return the names of the recorded settings that the user's options replace, or that no longer suit them."""
         names = set(self.given)
-        if self._gives_or_varies("guidance"):  # The second expert's guidance then follows it.
-            names.add("guidance_2")
+        if self._gives_or_varies("guidance"):  # A video's further kinds of guidance then follow it.
+            names |= _VIDEO_GUIDANCE
         if parse_scheduler(self.given.get("scheduler", ""))[0] in OWN_STEPS:
             names.add("spacing")
         if self._gives("prompts", "prompt_file"):
@@ -152,7 +154,7 @@ class ImageMetadata:
         if self.given.get("model", recorded["model"]) != recorded["model"]:
             names |= {"revision", "variant", "base"}
         if self._gives(*_INPUTS):  # Another task's pipeline may not take the settings that were off.
-            names |= {"hires", "opaque"}
+            names |= {"hires", "hires_lora", "opaque"}
             names |= {name for name, option in PIPELINE_OPTIONS.items() if not option.is_on(recorded[name])}
         return names
 
@@ -256,7 +258,7 @@ class ImageMetadata:
         if (is_sample and not self._gives("lora")) or options.preset or is_same:
             return options, request
         of_options: Any = dict.fromkeys({"scheduler", "spacing", "shift"} - self.given.keys())
-        of_request: Any = dict.fromkeys({"steps", "guidance", "guidance_2"} - self.given.keys())
+        of_request: Any = dict.fromkeys({"steps", "guidance", *_VIDEO_GUIDANCE} - self.given.keys())
         return replace(options, **of_options), replace(request, **of_request)
 
     def require_same_files(self, record: Mapping[str, object]) -> None:

@@ -9,6 +9,7 @@ from diffloom.data.images import on_white
 from diffloom.errors import InputError
 from diffloom.generation.request import GenerationRequest
 from diffloom.io.libraries import require_library
+from diffloom.io.logs import log
 from diffloom.media.encoding import (
     FORMATS_BY_SUFFIX,
     IMAGE_SUFFIXES,
@@ -56,6 +57,7 @@ class Output:
         self._folder = OutputFolder(Path(folder))
         self._request = request
         self._is_video = is_video
+        self._has_warned_of_sound = False
         self._suffixes = _VIDEO_SUFFIXES if is_video else IMAGE_SUFFIXES
         formats = set(map(self._format_of, request.prompts))
         self.is_limited = not is_video and formats != {"png"}
@@ -93,6 +95,9 @@ class Output:
         record = None if self._request.no_metadata else record
         file_format = self._format_of(prompt)
         if isinstance(result, Video):
+            if result.sound and file_format != "mp4" and not self._has_warned_of_sound:
+                self._has_warned_of_sound = True
+                log.warning("%s cannot hold the video's sound, which is left out; mp4 keeps it", file_format)
             if file_format == "png":
                 return [encode_png(frame, record) for frame in result.frames]
             return encode_video(result, record, file_format)

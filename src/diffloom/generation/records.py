@@ -49,6 +49,7 @@ def record_of(
         record |= {"inputs": inputs, "asked_size": prompt.size}
     if second := sampling.hires:
         record["hires"] = {"scale": sampling.hires_scale, "strength": second.strength, "steps": second.steps}
+        record["hires"] |= {"adapters": [lora.recorded for lora in second.loras]} if second.loras else {}
         record["asked_size"] = f"{sampling.width}x{sampling.height}"
     if sampling.padding is not None:
         record |= {"padding": sampling.padding, "asked_size": f"{sampling.width}x{sampling.height}"}

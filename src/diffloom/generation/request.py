@@ -9,7 +9,7 @@ import re
 from dataclasses import dataclass, field, replace
 from typing import Annotated, Any
 
-from pydantic import AfterValidator
+from pydantic import AfterValidator, BeforeValidator
 
 from diffloom.errors import InputError
 from diffloom.loras.choice import AdapterChoice
@@ -29,6 +29,7 @@ from diffloom.options import (
     Size,
     Steps,
     Strength,
+    listed_adapters,
 )
 from diffloom.schema import Option, Repeatable, check_values, options_of
 
@@ -180,14 +181,23 @@ class GenerationRequest:
     hires: Annotated[
         Hires | None,
         Option(
-            "Enlarge each image, and refine it by img2img at that strength, or 0.5.",
+            "Enlarge each image, and refine it by img2img at that strength, or 0.5. Some video models take only 2.",
             given_as=AsText,
             parse=Hires.parse,
             metavar="SCALE[:STRENGTH]",
             http_name="hires_scale",
         ),
     ] = None
-    hires_loras: tuple[AdapterChoice, ...] = ()
+    hires_loras: Annotated[
+        tuple[AdapterChoice, ...],
+        Option(
+            "A LoRA for only the second stage of a video's $hires, such as the model's distilled one.",
+            keyword="hires_lora",
+            given_as=Annotated[list[str | tuple[str, float]], BeforeValidator(listed_adapters)],
+            parse=lambda values: tuple(map(AdapterChoice.parse, values)),
+            metavar="FILE[:SCALE]",
+        ),
+    ] = ()
     variation: Annotated[
         tuple[int, float] | None,
         Option(
@@ -262,7 +272,9 @@ class GenerationRequest:
         check_values(self)
         Prompt("", self.negative, size=self.size)  # A prompt checks the text and the size that it inherits.
         inputs = {self._checked_inputs(prompt) for prompt in self.prompts}
-        if self.hires and inputs != {InputFiles()}:
+        if self.hires_loras and not self.hires:
+            raise InputError.about("$hires_lora is for the second stage of $hires; add $hires 2")
+        if self.hires and any(files != InputFiles(files.image) for files in inputs):
             raise InputError.about("$hires starts from a prompt alone; to enlarge an image, give a larger $size")
         if self.only_masked and not any(files.mask for files in inputs):
             raise InputError.about("$only_masked inpaints a crop around the mask; add $image and $mask")

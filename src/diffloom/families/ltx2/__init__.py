@@ -199,7 +199,15 @@ SPEC = ModelSpec(
             places=names.VOCODER.places,
             overflows_fp16=lambda config: True,
         ),
+        _OncePerCall(
+            name=sampling.UPSAMPLER,
+            checkpoint_prefixes=(f"{sampling.UPSAMPLER}.",),
+            file_keys=r"initial_conv\.",
+            places=names.UPSAMPLER.places,
+        ),
     ),
+    unlisted={sampling.UPSAMPLER: ("diffusers", "LTX2LatentUpsamplerModel")},
+    left_out=("prompt_enhancer", "processor"),
     pipelines=PipelineSpec(
         classes={"": _TASKS, "modular": {"2": "LTX2ModularPipeline", "2.5": "LTX25ModularPipeline"}},
         call_names=CALL_NAMES
@@ -212,6 +220,8 @@ SPEC = ModelSpec(
             "modality_guidance": "modality_scale",
         },
         more_arguments=sampling.guidance_arguments,
+        without_guidance=sampling.WITHOUT_GUIDANCE,
+        second_stage=sampling.SECOND_STAGE,
         tune=sampling.tune_pipeline,
         embeds=lambda condition: {},
         as_latents=_first_frame,

@@ -1,5 +1,6 @@
 """How LTX-2 is sampled: its four kinds of guidance, its schedules, and its second stage."""
 
+import copy
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -9,11 +10,13 @@ import diffusers
 import numpy as np
 import torch
 
-from diffloom.errors import InputError, field_named
+from diffloom.errors import InputError
 from diffloom.runtime import calls
 from diffloom.runtime.wrapping import wrap
 from diffloom.spec import Config, FewStepSettings, Pipeline, Preset, Sampling, Source
+from diffloom.spec.pipelines import SecondStage
 
+UPSAMPLER = "latent_upsampler"
 WITHOUT_GUIDANCE = {"audio_guidance_scale": 1.0, "stg_scale": 0.0, "modality_scale": 1.0}
 """The arguments that turn off the guidance which `guidance_scale` does not."""
 _FOLLOWING_THE_VIDEO = {"audio_stg_scale": 0.0, "audio_modality_scale": 0.0}
@@ -22,7 +25,9 @@ _STG_BLOCK = 28
 _BASE_SHIFT = 0.95
 _LAST_SIGMA = 0.1
 _DISTILLED_SIGMAS = 1.0, 0.99375, 0.9875, 0.98125, 0.975, 0.909375, 0.725, 0.421875
-"""From `constants.py` in Lightricks' pipelines. The second stage takes the last three."""
+"""From `constants.py` in Lightricks' pipelines."""
+_REFINING_STEPS = 3
+_MULTIPLE = 32
 
 
 def _has_distilled_schedule(source: Source) -> bool:
@@ -84,8 +89,7 @@ def check(source: Source, sampling: Sampling) -> None:
         )
     if extra.get("audio_guidance", 1) > 1 and sampling.guidance <= 1:
         raise InputError.about(
-            "{field} has an effect only if $guidance is above 1; raise $guidance, or leave out {field}",
-            field=field_named("audio_guidance"),
+            "$audio_guidance has an effect only if $guidance is above 1; raise $guidance, or leave out $audio_guidance"
         )
 
 
@@ -94,6 +98,57 @@ def guidance_arguments(pipeline: Pipeline, sampling: Sampling, batch_size: int) 
     if sampling.guidance <= 1:
         return _FOLLOWING_THE_VIDEO | WITHOUT_GUIDANCE
     return _FOLLOWING_THE_VIDEO | ({} if _has_stg(pipeline.transformer.config) else {"stg_scale": 0.0})
+
+
+def _adjust_second_stage(source: Source, sampling: Sampling, scale: float) -> Sampling:
+    """Check the second stage, which takes the last steps of the distilled schedule, and runs without guidance."""
+    if UPSAMPLER not in source.components:
+        raise InputError.about(
+            "$hires needs a latent upsampler, which {model} lacks; give its folder with $part {name}=FOLDER",
+            model=source.choice.name,
+            name=UPSAMPLER,
+        )
+    config = source.config_of(UPSAMPLER)
+    if config["temporal_upsample"]:
+        raise InputError(f"this {UPSAMPLER} adds frames, and not pixels; give a spatial one")
+    own_scale = config["rational_spatial_scale"] if config["use_rational_resampler"] else 2
+    if scale != own_scale:
+        raise InputError.about("this model's upsampler has one scale; use $hires {scale:g}", scale=own_scale)
+    if sampling.width % _MULTIPLE or sampling.height % _MULTIPLE:
+        raise InputError.about("$hires needs a $size whose sides are multiples of {number}", number=2 * _MULTIPLE)
+    if not (sampling.preset and sampling.preset.sigmas == _DISTILLED_SIGMAS):
+        raise InputError.about(
+            "the second stage of $hires needs distilled weights; use a distilled model, or give the LoRA that "
+            "Lightricks publishes for yours, such as ltx-2-19b-distilled-lora-384.safetensors, as $hires_lora"
+        )
+    steps = len(_DISTILLED_SIGMAS)
+    strength = sampling.strength or _REFINING_STEPS / steps
+    if sampling.steps not in (None, steps) or steps * strength < 1:
+        raise InputError.about(
+            "the second stage runs a share of {steps} fixed steps; give $hires no steps, and a strength of at least "
+            "{least:g}",
+            steps=steps,
+            least=1 / steps,
+        )
+    return replace(sampling, steps=steps, strength=strength, guidance=1.0, extra=(), preset=DISTILLED.settings)
+
+
+@torch.no_grad()
+def _second_stage_arguments(pipeline: Pipeline, sampling: Sampling, output: Any) -> Mapping[str, object]:
+    """Enlarge the first stage's video, and have it and its sound noised to the level at which the second begins."""
+    upsampler = getattr(pipeline, UPSAMPLER)
+    sigmas = list(_DISTILLED_SIGMAS[-int(sampling.steps * (sampling.strength or 1)) :])
+    trial = copy.deepcopy(pipeline.scheduler)  # A user's shift moves the first level too.
+    trial.set_timesteps(sigmas=sigmas)
+    return {
+        "latents": upsampler(output.frames.to(upsampler.dtype)).float(),
+        "audio_latents": output.audio,
+        "sigmas": sigmas,
+        "noise_scale": float(trial.sigmas[0]),
+    }
+
+
+SECOND_STAGE = SecondStage(adjust=_adjust_second_stage, arguments=_second_stage_arguments)
 
 
 def tune_pipeline(pipeline: Pipeline) -> None:

@@ -113,7 +113,7 @@ def routes(service: Service) -> APIRouter:
         body = await read_body(http, VideoRequest, max_files=2)
         request = await asyncio.to_thread(translate_video_request, body, service)
         (image_job,) = await service.make_jobs(request, http)
-        sampling = image_job.sampling
+        sampling = image_job.sampling.passes[-1]
         video = VideoStatus(
             id=f"video_{secrets.token_hex(16)}",
             model=image_job.model,
