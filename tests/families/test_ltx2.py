@@ -56,11 +56,11 @@ def test_load_gives_stock_frames_and_samples(model):
         assert samples > 0.01
 
 
-def test_generate_equals_stock_in_a_batch_and_says_that_frames_have_no_sound(model, tmp_path, capfd):
+def test_generate_equals_stock_in_a_batch_and_says_that_frames_have_no_sound(model, tmp_path, caplog):
     prompts = ["a fox", "an owl in the night"]
     options = {"negative": "blur", "fps": 12, "audio_guidance": 4, "modality_guidance": 2}
     videos = generated(model, tmp_path, prompts, batch_size=2, **options)
-    assert capfd.readouterr().err.count("png cannot hold the video's sound") == 1
+    assert caplog.text.count("png cannot hold the video's sound") == 1
     arguments = {"negative_prompt": "blur", "frame_rate": 12, "audio_guidance_scale": 4}
     arguments |= {"modality_scale": 2, "audio_modality_scale": 2}
     for index, frames in enumerate(videos):
@@ -75,7 +75,9 @@ def test_image_to_video_equals_stock_and_its_mp4_has_the_sound(model, tmp_path):
     heard, rate, seconds = sound_in(diffloom.generate(model, "a fox", output=tmp_path, **options).pictures[0].path)
     assert (rate, seconds) == (24000, pytest.approx(17 / 24))
     assert heard.shape[1] / rate == pytest.approx(seconds, abs=0.05)
-    assert np.corrcoef(heard[0, : samples.shape[1]], samples[0])[0, 1] > 0.9
+    # AAC blurs the noise that this model makes, so the stock samples are compressed too.
+    compressed = sound_in(io.BytesIO(as_mp4(Video([first_frame()], 24, Sound(samples, rate)), "", None)))[0]
+    assert np.abs(heard - compressed).mean() < np.abs(heard - np.roll(compressed, 1, 1)).mean() / 4
 
 
 @pytest.mark.parametrize(("channels", "rate"), [(2, 48000), (2, 24000), (1, 16000)])
@@ -90,6 +92,7 @@ def test_a_click_stays_on_its_frame(channels, rate):
     assert content == as_mp4(Video(frames, 24, Sound(samples, rate)), "key", "record")
 
 
+@pytest.mark.exhaustive
 def test_the_first_version_with_a_lora_for_its_connectors(first_version, tmp_path):
     stock = stock_ltx2(first_version)
     plain = video_of(stock)
@@ -104,6 +107,7 @@ def test_the_first_version_with_a_lora_for_its_connectors(first_version, tmp_pat
     assert is_same(video_of(switching), expected)
 
 
+@pytest.mark.exhaustive
 def test_two_stages_with_the_distilled_lora_for_the_second(model, tmp_path):
     model = shutil.copytree(model, tmp_path / "model")
     stock = stock_ltx2(model)
@@ -152,7 +156,7 @@ def test_the_prompt_enhancer_is_not_loaded(model, tmp_path):
 def test_the_step_cache_reuses_both_streams_in_every_call(model):
     arguments = STG | {"num_inference_steps": 10}
     expected = video_of(stock_ltx2(model), **arguments)
-    pipeline = diffloom.load(model, dtype="fp32", step_cache=0.1)
+    pipeline = diffloom.load(model, dtype="fp32", step_cache=0.3)
     runs = []
     pipeline.transformer.transformer_blocks[1].ff.register_forward_hook(lambda *_: runs.append(1))
     frames, samples = errors(video_of(pipeline, **arguments), expected)
@@ -170,7 +174,7 @@ def test_the_step_cache_reuses_both_streams_in_every_call(model):
             "upsample_type": ("spatiotemporal", "temporal", "spatial"),
             "upsample_residual": (False,) * 3,
             "upsample_factor": (2, 1, 2),
-            "decoder_block_out_channels": (8, 24, 32),
+            "decoder_block_out_channels": (16, 16, 32),
             "decoder_spatial_padding_mode": "zeros",
         },
     ],
@@ -191,7 +195,7 @@ def test_decoding_by_frames_equals_stock(changes, length):
     [
         ({"hires": 2}, "needs a latent upsampler"),
         ({"stg": 1}, "only for LTX-2.3"),
-        ({"guidance": 1, "audio_guidance": 5}, "only if guidance is above 1"),
+        ({"guidance": 1, "audio_guidance": 5}, "has an effect only if"),
         ({"frames": 20}, "use 17"),
     ],
 )

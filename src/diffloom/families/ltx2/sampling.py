@@ -17,10 +17,10 @@ from diffloom.spec import Config, FewStepSettings, Pipeline, Preset, Sampling, S
 from diffloom.spec.pipelines import SecondStage
 
 UPSAMPLER = "latent_upsampler"
-WITHOUT_GUIDANCE = {"audio_guidance_scale": 1.0, "stg_scale": 0.0, "modality_scale": 1.0}
-"""The arguments that turn off the guidance which `guidance_scale` does not."""
 _FOLLOWING_THE_VIDEO = {"audio_stg_scale": 0.0, "audio_modality_scale": 0.0}
 """The pipeline takes the video's value for the sound's if that is 0. By default the two are equal."""
+WITHOUT_GUIDANCE = _FOLLOWING_THE_VIDEO | {"audio_guidance_scale": 1.0, "stg_scale": 0.0, "modality_scale": 1.0}
+"""The arguments that turn off the guidance which `guidance_scale` does not."""
 _STG_BLOCK = 28
 _BASE_SHIFT = 0.95
 _LAST_SIGMA = 0.1
@@ -96,7 +96,7 @@ def check(source: Source, sampling: Sampling) -> None:
 def guidance_arguments(pipeline: Pipeline, sampling: Sampling, batch_size: int) -> Mapping[str, object]:
     """Return the arguments for the further kinds of guidance. A `guidance` of 1 turns them all off."""
     if sampling.guidance <= 1:
-        return _FOLLOWING_THE_VIDEO | WITHOUT_GUIDANCE
+        return WITHOUT_GUIDANCE
     return _FOLLOWING_THE_VIDEO | ({} if _has_stg(pipeline.transformer.config) else {"stg_scale": 0.0})
 
 
