@@ -189,7 +189,8 @@ def generate_on_ranks(model, output, options, request):
 @pytest.mark.parametrize(
     "split",
     [
-        *exhaustive(("sequence=3",), ("tensor=2,stages=2",), ("data=2,cfg=2",)),
+        *exhaustive(("sequence=3",), ("tensor=2,stages=2",)),
+        *matrix(("data=2,cfg=2",)),
         *matrix(
             ("tensor=3",), ("stages=3",), ("sequence=2,tensor=2",), ("sequence=2,stages=2",), ("sequence=2,cfg=2",)
         ),

@@ -72,7 +72,9 @@ def test_the_background_and_the_format_decide_the_transparency(tiny):
         jpeg = server.image(**fields, output_format="jpeg")
         assert np.abs(np.asarray(jpeg, int) - np.asarray(opaque)).mean() < 3
         transparent = server.image(**fields, background="transparent")
-        assert difference(transparent, draw21(stock, record_of(transparent)["prompt"])) <= 2
+        asked = record_of(transparent)["prompt"]
+        assert asked.startswith("This is an RGBA image with transparency. a fox. The image has alpha")
+        assert difference(transparent, draw21(stock, asked)) <= 2
         assert server.post(**fields, background="transparent", output_format="jpeg").status_code == 400
         for file_format, mode in (("png", "RGBA"), ("jpeg", "RGB")):
             with server.drawing(**fields, partial_images=1, output_format=file_format) as lines:

@@ -1,6 +1,6 @@
 """The Qwen-Image 2.1 family, with Turbo. One model generates and edits, and its images have transparency."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -18,7 +18,6 @@ from diffloom.families.qwen_image21.tiny import tiny_pipeline
 from diffloom.families.shared.files import NameTable, has_key
 from diffloom.families.shared.joint import layers_named
 from diffloom.runtime import calls
-from diffloom.runtime.wrapping import wrap
 from diffloom.spec import Condition, Inputs, Network, Pipeline, Sampling, Shapes, Source, TensorSharder
 from diffloom.spec.parts.sharding import divide_attention
 
@@ -110,25 +109,9 @@ def _reference_size(source: Source, size: tuple[int, int]) -> tuple[int, int]:
     return calculate_dimensions(REFERENCE_SIDE**2, size[0] / size[1])[:2]
 
 
-def _mend_stock(pipeline: Pipeline) -> None:
-    wrap(pipeline.transformer, "forward", _prompt_by_prompt)
-
-
-def _prompt_by_prompt(forward: Callable[..., Any], /, **inputs: Any) -> Any:
-    """Run the stock transformer on each prompt of a padded batch alone, since it counts padding as positions."""
-    if (mask := inputs.get(MASK)) is None:
-        return forward(**inputs)
-    predictions = []
-    for row, length in enumerate(mask.sum(1).tolist()):
-        is_slot = inputs["img_mask"][row, None]
-        alone = {
-            **{name: inputs[name][row, None] for name in ("hidden_states", "timestep")},
-            "encoder_hidden_states": inputs["encoder_hidden_states"][row, None, :length],
-            "img_mask": torch.cat([is_slot[:, :length], is_slot[:, mask.shape[1] :]], 1),
-        }
-        prediction = forward(**alone, img_shapes=inputs["img_shapes"]).sample
-        predictions.append(prediction[:, -inputs["hidden_states"].shape[1] :])
-    return (torch.cat(predictions),)
+def _kept_per_token(denoiser: Network) -> int:
+    """Return the number of values in a token's keys and values, over all blocks."""
+    return 2 * denoiser.config.num_layers * denoiser.inner_dim if denoiser.config.causal_condition else 0
 
 
 SPEC = spec.ModelSpec(
@@ -168,9 +151,13 @@ SPEC = spec.ModelSpec(
         as_latents=_as_latents,
         defaults=schedules.defaults,
         adjust=_adjust,
-        mend_stock=_mend_stock,
+        transparent_prompt=(
+            "This is an RGBA image with transparency. {}. "
+            "The image has alpha channel and the background is transparent."
+        ),
         most_references=10,
         reference_size=_reference_size,
+        kept_per_reference_token=_kept_per_token,
     ),
     adapters=spec.AdapterSpec(
         recognises=_recognises,

@@ -11,6 +11,7 @@ from diffloom.kernels.attention import attend_fused
 from diffloom.optimize.projections import project_together
 from diffloom.spec import Group, Kernel, Network
 from diffloom.spec.parts.attention import QKV, KernelProcessor, project_out
+from diffloom.split.sequence import attend_across
 
 
 class Tokens(NamedTuple):
@@ -79,13 +80,3 @@ def _attend_causally(query: Tensor, key: Tensor, value: Tensor, mask: None) -> T
     """Attend from the last tokens of a sequence, each of which sees only itself and those before it."""
     is_seen = query.new_ones(query.shape[1], key.shape[1], dtype=torch.bool)
     return attend_fused(query, key, value, is_seen.tril(key.shape[1] - query.shape[1]))
-
-
-def attend_across(group: Group, counts: list[int], attend: Any, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-    batch, tokens, heads, width = value.shape
-    head_counts = group.lengths(heads)
-    together = torch.cat([query.to(value.dtype), key, value])
-    shapes = [(3 * batch, count, head_counts[group.index], width) for count in counts]
-    mixed = attend(*torch.cat(group.exchange(together.split(head_counts, 2), shapes), 1).chunk(3))
-    shapes = [(batch, tokens, count, width) for count in head_counts]
-    return torch.cat(group.exchange(mixed.split(counts, 1), shapes), 2)

@@ -54,7 +54,9 @@ def _places(vae: Network, keys: Collection[str]) -> dict[str, Place]:
 def latent_space(source: Source) -> LatentSpace:
     """Return the latent space. A token is one position, but the text encoder's slots make sides multiples of two."""
     channels = source.config_of("transformer")["in_channels"]
-    return LatentSpace(channels, _FACTOR, stride=_FACTOR, multiple=2 * _FACTOR, native_side=1024, temporal_factor=1)
+    return LatentSpace(
+        channels, _FACTOR, stride=_FACTOR, multiple=2 * _FACTOR, native_side=1024, largest_side=2048, temporal_factor=1
+    )
 
 
 SPEC = replace(QWEN_VAE, has_alpha=True, places=_places, tune=_tune)

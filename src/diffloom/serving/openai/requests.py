@@ -70,6 +70,9 @@ def _ask_for_transparency(request: ClientRequest, validator: RequestValidator) -
         raise ApiError(400, message, "background")
     if request.output_format == "jpeg":
         raise ApiError(400, "a JPEG cannot be transparent; set output_format to png or webp", "background")
+    before, _, after = family.pipelines.transparent_prompt.partition("{}")
+    if not request.prompt.startswith(before):
+        request.prompt = before + request.prompt.rstrip(". ") + after
 
 
 def translate_video_request(body: VideoRequest, service: Service) -> ClientRequest:
