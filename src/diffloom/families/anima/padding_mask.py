@@ -44,6 +44,6 @@ def _with_mask_as_channel(
 def resize_mask_with_torch(denoiser: Network) -> None:
     """Make the transformer resize its padding mask with torch. Calling this again changes nothing."""
     wrap(denoiser, "forward")
-    wrappers = denoiser.forward.wrappers
+    wrappers = vars(denoiser)["forward"].wrappers
     if not any(getattr(wrapper, "func", None) is _with_mask_as_channel for wrapper in wrappers):
         wrappers.append(functools.partial(_with_mask_as_channel, denoiser))  # It must be the innermost.
