@@ -47,7 +47,7 @@ _MAX_LENGTHS = {
 _ONLY_FOR_EDITS = {"only_masked", "padding"}
 _ONLY_FOR_IMAGES = {
     *_ONLY_FOR_EDITS,
-    *("count", "true_cfg", "guidance_rescale", "strength", "control_scales", "control_modes", "prompt_syntax"),
+    *("count", "true_cfg", "strength", "control_scales", "control_modes", "prompt_syntax"),
 }
 _LIST_FIELDS = {
     "image",
@@ -184,6 +184,9 @@ class VideoRequest(_VideoFields):
     )
     input_reference: Upload | None = Field(None, description="The first frame.")
     last_image: Upload | None = Field(None, description="The last frame.")
+    hires_scale: float | None = Field(
+        None, ge=1, le=MAX_HIRES_SCALE, description="Enlarge the video by this factor, in the model's second stage."
+    )
 
 
 async def read_body(http: Request, body_type: type[BodyType], *, max_files: int) -> BodyType:

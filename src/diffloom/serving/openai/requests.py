@@ -94,10 +94,14 @@ def translate_video_request(body: VideoRequest, service: Service) -> ClientReque
     request.field_names = {"image": "input_reference"}
     request.is_video = True
     request.reports_steps = True
+    if body.hires_scale:
+        request.settings["hires"] = Hires(body.hires_scale, has_own_strength=False)
     if size := _size_of(body):
         if size[0] % 2 or size[1] % 2:
             raise ApiError(400, "an MP4's width and height must be even; give another size", "size")
         validator.set_size(request, size, cropped)
+        if request.crop and body.hires_scale:
+            request.crop = round(size[0] * body.hires_scale), round(size[1] * body.hires_scale)
     return request
 
 
