@@ -32,7 +32,7 @@ from support.qwen21 import (
     write_lora,
 )
 from support.ranks import on_ranks
-from support.runs import train
+from support.runs import losses, train
 from support.stock import PROMPTS, difference
 
 SPEC = FAMILIES["qwen21"]
@@ -245,6 +245,12 @@ def test_compiled_blocks_serve_prompts_of_any_length(tiny, stock):
 def test_lossy_and_offloaded_weights_stay_near_stock(options, tiny, stock):
     image = draw21(diffloom.load(tiny("qwen21"), **{"dtype": "fp32"} | options), image=cutout())
     assert np.abs(np.asarray(image, int) - np.asarray(draw21(stock, image=cutout()))).mean() < 2
+
+
+def test_training_in_bf16_has_the_loss_of_fp32(tiny, photos, tmp_path):
+    for dtype in ("fp32", "bf16"):
+        train(tiny("qwen21"), photos, tmp_path / dtype, steps=1, resolution=64, dtype=dtype)
+    assert losses(tmp_path / "bf16") == pytest.approx(losses(tmp_path / "fp32"), rel=0.05)
 
 
 @pytest.mark.exhaustive

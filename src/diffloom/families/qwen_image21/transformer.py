@@ -24,7 +24,7 @@ from diffloom.families.shared.joint import replace_class
 from diffloom.families.shared.joint_attention import additive_mask
 from diffloom.kernels.attention import attend_fused
 from diffloom.kernels.dispatch import run_fused
-from diffloom.runtime.wrapping import forbid, is_wrapped, wrap
+from diffloom.runtime.wrapping import forbid, wrap
 from diffloom.spec import Config, Group, Kernel, Network
 from diffloom.split.sequence import require_enough
 
@@ -92,17 +92,23 @@ def _joined(parts: Sequence[Tensor]) -> Tensor:
 
 
 def tune(denoiser: Network, index: Config) -> None:
-    """Make a stock transformer run from a `Layout`."""
-    if not is_wrapped(denoiser, "forward"):
-        replace_class(denoiser, QwenImage21TransformerBlock, Block)
+    """Make a stock transformer run from a `Layout`, unless `set_attention` has done so already, as in training."""
+    if _is_stock(denoiser):
         set_attention(denoiser, Group(), attend_fused)
-        wrap(denoiser, "forward", functools.partial(_instead_of_stock, denoiser))
-        forbid(denoiser, ["set_attn_processor"], "this model needs its own attention; give attention_backend= instead")
 
 
 def set_attention(denoiser: Network, sequence: Group, kernel: Kernel) -> None:
+    """Install the attention processors, and the `forward` that calls them."""
+    if _is_stock(denoiser):
+        replace_class(denoiser, QwenImage21TransformerBlock, Block)
+        wrap(denoiser, "forward", functools.partial(_instead_of_stock, denoiser))
+        forbid(denoiser, ["set_attn_processor"], "this model needs its own attention; give attention_backend= instead")
     for block in denoiser.transformer_blocks:
         block.attn.set_processor(BlockCausalAttention(kernel, sequence))
+
+
+def _is_stock(denoiser: Network) -> bool:
+    return not isinstance(denoiser.transformer_blocks[0], Block)
 
 
 def _instead_of_stock(denoiser: Network, stock: object, /, *, return_dict: bool = True, **inputs: Any) -> Any:
