@@ -16,7 +16,11 @@ LAYER = torch.nn.Conv2d(1, 1, 1)
 OWNERS = {
     **dict.fromkeys(("_conv_forward", "_forward_hooks", "_forward_pre_hooks", "_modules", "_parameters"), LAYER),
     **dict.fromkeys(("_C", "_dynamo", "_foreach_lerp_", "_foreach_mul_", "_int_mm", "_scaled_mm"), "torch"),
-    "_current_graph_task_id": "torch._C",
+    **dict.fromkeys(("_current_graph_task_id", "_disabled_torch_function_impl", "_DisableTorchDispatch"), "torch._C"),
+    "_buffers": LAYER,
+    "_make_wrapper_subclass": torch.Tensor,
+    "_schema": torch.ops.aten.add.Tensor,
+    "TorchDispatchMode": "torch.utils._python_dispatch",
     "_sleep": "torch.cuda",
     "_cuda_clearCublasWorkspaces": "torch._inductor.cudagraph_trees",  # Only CUDA builds have it in `torch._C`.
     **dict.fromkeys(
@@ -29,6 +33,17 @@ OWNERS = {
     "_compatibles": "diffusers.schedulers.scheduling_utils",
     "_diffusers_hook": "diffusers.hooks.hooks",
     "_is_group_offload_enabled": "diffusers.hooks.group_offloading",
+    "_enabled": "diffusers.guiders.guider_utils",
+    "_padding": "diffusers.models.autoencoders.autoencoder_kl_qwenimage21",
+    "_get_qwen3_vl_prompt_embeds": "diffusers.modular_pipelines.flux3.encoders",
+    **dict.fromkeys(
+        ("_get_canvas_height_width", "_resize_if_canvas_exceeds_area", "_resize_if_exceeds_area"),
+        "diffusers.modular_pipelines.flux3.image_processor",
+    ),
+    **dict.fromkeys(
+        ("_normalize_latents", "_pack_audio_latents", "_pack_latents", "_unpack_audio_latents", "_unpack_latents"),
+        "diffusers.pipelines.ltx2.pipeline_ltx2",
+    ),
     "_keep_in_fp32_modules_strict": "transformers.modeling_utils",
     "_encode_plus": "transformers.tokenization_utils_base",
     "_tied_weights_keys": "transformers.modeling_utils",

@@ -50,9 +50,10 @@ class Cast:
 def _with_time_beside(weight: Tensor, interface: DenoiserInterface, inputs: Inputs) -> Inputs:
     """Return the denoiser's inputs with the timesteps copied asynchronously to the GPU that holds `weight`.
 
-    A diffusers network would wait for the GPU as it moved them itself.
+    A diffusers network would wait for the GPU as it moved them itself. A pipeline may pass them under two names.
     """
-    return map_inputs(lambda time: upload(time, weight.device), inputs, [interface.time] if weight.is_cuda else [])
+    names = [name for name, value in inputs.items() if weight.is_cuda and value is inputs.get(interface.time)]
+    return map_inputs(lambda time: upload(time, weight.device), inputs, names)
 
 
 def cast_at_autoencoder(vae: Network) -> None:
