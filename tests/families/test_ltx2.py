@@ -153,17 +153,29 @@ def test_the_prompt_enhancer_is_not_loaded(model, tmp_path):
     assert diffloom.load(model).prompt_enhancer is None
 
 
-def test_the_step_cache_reuses_both_streams_in_every_call(model):
-    arguments = STG | {"num_inference_steps": 10}
-    expected = video_of(stock_ltx2(model), **arguments)
-    pipeline = diffloom.load(model, dtype="fp32", step_cache=0.3)
-    runs = []
-    pipeline.transformer.transformer_blocks[1].ff.register_forward_hook(lambda *_: runs.append(1))
-    frames, samples = errors(video_of(pipeline, **arguments), expected)
-    print(len(runs), frames, samples)
-    assert len(runs) in range(9, 30, 3)
-    assert 0 < frames < 20
-    assert samples < 0.05
+def test_the_step_cache_reuses_both_streams_in_each_of_a_steps_three_calls(model):
+    arguments = STG | {"num_inference_steps": 6}
+    pipeline = diffloom.load(model, dtype="fp32", step_cache=1)
+    computed = []
+    pipeline.transformer.proj_in.register_forward_hook(lambda *_: computed.append(False))
+    pipeline.transformer.transformer_blocks[1].ff.register_forward_hook(lambda *_: computed.__setitem__(-1, True))
+    video = video_of(pipeline, **arguments)
+    assert (len(computed), all(computed)) == (18, False)
+
+    stock, inputs, added = stock_ltx2(model), [], {}
+
+    def note(block, args, kwargs):
+        inputs.append((kwargs["hidden_states"], kwargs["audio_hidden_states"]))
+
+    def reuse(block, args, output):
+        number = len(inputs) - 1
+        if computed[number]:
+            added[number % 3] = [after - before for after, before in zip(output, inputs[-1], strict=True)]
+        return tuple(before + change for before, change in zip(inputs[-1], added[number % 3], strict=True))
+
+    stock.transformer.transformer_blocks[0].register_forward_pre_hook(note, with_kwargs=True)
+    stock.transformer.transformer_blocks[-1].register_forward_hook(reuse)
+    assert is_same(video, video_of(stock, **arguments))
 
 
 @pytest.mark.parametrize(

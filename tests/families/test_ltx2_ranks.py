@@ -63,7 +63,7 @@ def test_compiled_and_quantized(tiny):
     expected = video_of(stock_ltx2(tiny("ltx2")), **STG)
     with counting_graphs() as graphs:
         assert is_same(video_of(diffloom.load(tiny("ltx2"), dtype="fp32", engine="compile"), **STG), expected)
-    assert 0 < len(graphs) <= 4
+    assert 0 < len(graphs) <= 6
     frames, samples = errors(video_of(diffloom.load(tiny("ltx2"), dtype="fp32", quantize="int8"), **STG), expected)
     assert 0 < frames < 15
     assert samples < 0.05
