@@ -103,6 +103,9 @@ def test_training_predicts_as_the_pipeline_does(loaded, stock, edits):
     SPEC.denoiser.tune(denoiser, {})
     expected = torch.cat([as_latents(output[0]) for _, output in seen])
     torch.testing.assert_close(SPEC.denoiser.predict(denoiser, noisy, time, condition), expected, atol=1e-4, rtol=0)
+    # The baselines give it a stock transformer, which is right only for the prompt that has no padding.
+    by_stock = SPEC.denoiser.predict(stock.transformer, noisy, time, condition)
+    torch.testing.assert_close(by_stock[1], expected[1], atol=1e-4, rtol=0)
 
 
 @pytest.fixture(scope="module")

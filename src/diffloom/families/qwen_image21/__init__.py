@@ -6,14 +6,15 @@ from typing import Any
 
 import diffusers
 import torch
+import torch.nn.functional as F
 from diffusers.models.transformers.transformer_qwenimage21 import QwenImage21ZeroCenterRMSNorm
 from torch import Tensor
 
 from diffloom import spec
 from diffloom.families.qwen_image21 import autoencoder, schedules, transformer
-from diffloom.families.qwen_image21.layout import Layout
+from diffloom.families.qwen_image21.layout import TOKENS_PER_SLOT, Layout
 from diffloom.families.qwen_image21.prefix_cache import MASK, keep_prefix
-from diffloom.families.qwen_image21.text import ENCODER
+from diffloom.families.qwen_image21.text import ENCODER, with_slots
 from diffloom.families.qwen_image21.tiny import tiny_pipeline
 from diffloom.families.shared.files import NameTable, has_key
 from diffloom.families.shared.joint import layers_named
@@ -40,28 +41,37 @@ def _as_latents(tokens: Tensor, height: int, width: int) -> Tensor:
 def _predict(denoiser: Network, noisy: Tensor, time: Tensor, condition: Condition) -> Tensor:
     images = [noisy]
     text = condition["states"]
+    is_slot = torch.zeros_like(text[..., 0], dtype=torch.bool)
     slots = []
     if "reference" in condition:
         images.insert(0, condition["reference"])
-        text = torch.cat([condition["lead"], text], 1)
-        slots.append(range(condition["lead"].shape[1], condition["lead"].shape[1]))
+        start = condition["lead"].shape[1]
+        slots.append(range(start, start + images[0].shape[2:].numel() // TOKENS_PER_SLOT))
+        text, is_slot = with_slots(condition["lead"], len(slots[0]), text)
+    shapes = [(1, *image.shape[2:]) for image in images]
+    mask = F.pad(condition["mask"], (text.shape[1] - condition["mask"].shape[1], 0), value=1)
+    # Given the layout, diffloom's transformer need not wait for the GPU to read the mask. A baseline's is stock.
+    known = {} if transformer.is_stock(denoiser) else {"layout": Layout.of(text.shape[1], shapes, slots)}
     prediction = denoiser(
         hidden_states=torch.cat([image.flatten(2).mT for image in images], 1),
         timestep=time,
         encoder_hidden_states=text,
-        encoder_hidden_states_mask=condition["mask"] if len(noisy) > 1 else None,
-        layout=Layout.of(text.shape[1], [(1, *image.shape[2:]) for image in images], slots),
+        encoder_hidden_states_mask=mask if len(noisy) > 1 else None,
+        img_shapes=[shapes] * len(noisy),
+        img_mask=F.pad(is_slot, (0, noisy.shape[2:].numel() // TOKENS_PER_SLOT), value=True),
+        **known,
     ).sample
     return _as_latents(prediction, *noisy.shape[2:])
 
 
 def _blank_call(config: Any, batch_size: int, height: int, width: int) -> Inputs:
+    is_slot = torch.arange(_TEXT_TOKENS + height * width // TOKENS_PER_SLOT) >= _TEXT_TOKENS
     return {
         "hidden_states": torch.zeros(batch_size, height * width, config.in_channels),
         "encoder_hidden_states": torch.zeros(batch_size, _TEXT_TOKENS, config.context_in_dim),
         "timestep": torch.zeros(batch_size),
         "img_shapes": [[(1, height, width)]] * batch_size,
-        "img_mask": (torch.arange(_TEXT_TOKENS + height * width // 4) >= _TEXT_TOKENS).expand(batch_size, -1),
+        "img_mask": is_slot.expand(batch_size, -1),
     }
 
 

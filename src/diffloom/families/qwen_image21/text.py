@@ -47,20 +47,26 @@ def _encode_edit(network: Network, processor: Tokenizer, caption: str, image: Im
 def _hand_over(pipeline: Pipeline, condition: Condition, negative: Condition) -> Mapping[str, object]:
     """Return a sample's prompts as the pipeline's arguments. For an edit, it gets them with room for the reference."""
     if "lead" in condition:
-        wrap(pipeline, "encode_prompt", functools.partial(_with_slots, condition["lead"], pipeline.vae_scale_factor))
+        wrap(pipeline, "encode_prompt", functools.partial(_add_slots, condition["lead"], pipeline.vae_scale_factor))
     return {"prompt_embeds": condition["states"], "negative_prompt_embeds": negative["states"]}
 
 
-def _with_slots(lead: Tensor, factor: int, encode: Callable[..., object], /, **arguments: Any) -> object:
+def with_slots(lead: Tensor, count: int, states: Tensor) -> tuple[Tensor, Tensor]:
+    """Join the states before and after a reference around `count` empty slots. Return them, and a mask of the slots."""
+    joined = torch.cat([F.pad(lead, (0, 0, 0, count)), states], 1)
+    is_slot = torch.zeros_like(joined[..., 0], dtype=torch.bool)
+    is_slot.narrow(1, lead.shape[1], count).fill_(True)
+    return joined, is_slot
+
+
+def _add_slots(lead: Tensor, factor: int, encode: Callable[..., object], /, **arguments: Any) -> object:
     """Put the states before the reference, and empty slots for it, in front of the embeddings in `encode_prompt`.
 
     Both prompts have the same `lead`, since it comes before their words and the encoder is causal.
     """
     (image,) = arguments["image"]
     slots = image.width * image.height // factor**2 // TOKENS_PER_SLOT
-    states = torch.cat([F.pad(lead, (0, 0, 0, slots)), arguments["prompt_embeds"]], 1)
-    is_slot = torch.zeros_like(states[..., 0], dtype=torch.bool)
-    is_slot.narrow(1, lead.shape[1], slots).fill_(True)
+    states, is_slot = with_slots(lead, slots, arguments["prompt_embeds"])
     return encode(**arguments | {"prompt_embeds": states, "image_pad_mask": is_slot})
 
 

@@ -93,13 +93,13 @@ def _joined(parts: Sequence[Tensor]) -> Tensor:
 
 def tune(denoiser: Network, index: Config) -> None:
     """Make a stock transformer run from a `Layout`, unless `set_attention` has done so already, as in training."""
-    if _is_stock(denoiser):
+    if is_stock(denoiser):
         set_attention(denoiser, Group(), attend_fused)
 
 
 def set_attention(denoiser: Network, sequence: Group, kernel: Kernel) -> None:
     """Install the attention processors, and the `forward` that calls them."""
-    if _is_stock(denoiser):
+    if is_stock(denoiser):
         replace_class(denoiser, QwenImage21TransformerBlock, Block)
         wrap(denoiser, "forward", functools.partial(_instead_of_stock, denoiser))
         forbid(denoiser, ["set_attn_processor"], "this model needs its own attention; give attention_backend= instead")
@@ -107,7 +107,8 @@ def set_attention(denoiser: Network, sequence: Group, kernel: Kernel) -> None:
         block.attn.set_processor(BlockCausalAttention(kernel, sequence))
 
 
-def _is_stock(denoiser: Network) -> bool:
+def is_stock(denoiser: Network) -> bool:
+    """Return whether a transformer still has diffusers' own `forward`."""
     return not isinstance(denoiser.transformer_blocks[0], Block)
 
 
