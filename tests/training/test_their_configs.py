@@ -259,7 +259,7 @@ def test_what_changes_the_result_stops_the_run(tiny, photos, tmp_path):
         ("a.yaml", "config: {process: [&a {train: *a}]}", "levels"),
         ("a.yaml", "config: {process: []}", "one training job"),
         ("a.json", '{"LoRA_type": "Standard",}', "JSON"),
-        ("a.json", '{"LoRA_type": "Standard", "anima_checkbox": true}', "anima_checkbox"),
+        ("a.json", '{"LoRA_type": "Standard", "lumina_checkbox": true}', "lumina_checkbox"),
     ],
 )
 def test_bad_configs_are_explained(name, content, cause, tmp_path):

@@ -16,6 +16,7 @@ MAX_CONFIG_BYTES = 1 << 20
 _SCRIPT_KEYS = {
     "pretrained_model_name_or_path",
     "dit",
+    "ltx2_checkpoint",
     "dataset_config",
     "train_data_dir",
     "output_dir",

@@ -6,34 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from diffloom.errors import InputError
+from diffloom.interop.trainers import ai_toolkit_sound
+from diffloom.interop.trainers.ai_toolkit_architectures import ARCHITECTURES, IN_DIFFUSERS_FORMAT, UNET, Architecture
 from diffloom.interop.trainers.kohya_data import prompt_line
-from diffloom.interop.trainers.kohya_networks import AROUND_ATTENTION, BLOCKS, CLIP_LAYERS, LARGE_KERNELS, MAX_RANK
+from diffloom.interop.trainers.kohya_networks import AROUND_ATTENTION, CLIP_LAYERS, LARGE_KERNELS, MAX_RANK
+from diffloom.interop.trainers.layer_names import by_pattern
 from diffloom.interop.trainers.options import same_names
 from diffloom.interop.trainers.translation import Translation
 
-_UNET = ["*"]
-_TARGETS = {
-    **dict.fromkeys(("sd1", "sd15", "sd2", "sdxl", "ssd", "vega"), _UNET),
-    **dict.fromkeys(("flux", "flux_kontext", "chroma", "flux2", "flux2_klein_4b", "flux2_klein_9b"), BLOCKS),
-    **dict.fromkeys(("qwen_image", "qwen_image_edit", "qwen_image_edit_plus"), BLOCKS[:1]),
-    "zimage": ["layers.*"],
-    "krea2": ["*blocks.*"],
-}
-"""The layers that ai-toolkit adapts in each architecture that diffloom supports."""
-_BUCKET_STEPS = dict.fromkeys(("flux", "chroma", "qwen_image", "qwen_image_edit", "qwen_image_edit_plus"), 32)
-"""The step between bucket sizes, for the architectures where it is not 16."""
-_FUSED = ("chroma", "flux2", "flux2_klein_4b", "flux2_klein_9b")
-"""The architectures that ai-toolkit trains in their original form, with one layer for the query, key and value."""
-_SHIFTS: dict[str, dict[str, Any]] = {
-    # ai-toolkit finds no patch size in the configs of the first three, and so counts four times their tokens.
-    "flux_kontext": {"timesteps.shift": "flux", "timesteps.patch": 1},
-    "chroma": {"timesteps.shift": "flux", "timesteps.patch": 1},
-    "krea2": {"timesteps.shift": "krea", "timesteps.patch": 1},
-    "flux": {"timesteps.shift": "flux"},
-    "qwen_image": {"timesteps.shift": "qwen", "timesteps.min": 0.02},
-    "zimage": {"timesteps.shift": 3.0},
-}
-"""The settings for `timestep_type: shift`. The first key with which an architecture's name starts applies."""
 _DEPENDENT_OPTIONS = {
     "train.ema_config.use_ema": "train.ema_config.use_feedback train.ema_config.param_multiplier",
     "train.do_paramiter_swapping": "train.paramiter_swapping_factor",
@@ -72,6 +52,7 @@ _HARMLESS = {
     **dict.fromkeys(("save.push_to_hub", "save.hf_repo_id"), "upload the run with `hf upload`"),
     **dict.fromkeys(("sample.guidance_rescale", "sample.do_cfg_norm"), "samples are generated without it"),
     "model.inference_lora_path": "samples are generated without it",
+    "model.model_kwargs.turbo": "samples use the model's own schedule",
 }
 _NEUTRAL = {
     "train.content_or_style": "balanced",
@@ -81,6 +62,7 @@ _NEUTRAL = {
     "network.transformer_only": True,
     "train.loss_target": "noise",
 }
+_SHIFTED = ("shift", "flux_shift")
 _NOT_FLATTENED = ("train.optimizer_params", "datasets")
 _SAMPLE_LETTERS = {"width": "w", "height": "h", "seed": "d", "sample_steps": "s", "guidance_scale": "l", "neg": "n"}
 
@@ -109,14 +91,16 @@ def translate(translation: Translation, content: Mapping[str, Any], dataset: str
     _translate_training(translation)
     _translate_noise(translation, architecture)
     _translate_datasets(translation, dataset, architecture)
-    _translate_samples(translation)
+    _translate_samples(translation, architecture)
     translation.copy("save.dtype", "save.save_every", "save.max_step_saves_to_keep")
     for key in ours.keys() & {"checkpoint.every", "sample.every"}:
         ours[key] = -(-ours[key] // _their_steps_per_step(translation))
     if translation.get("logging.use_wandb", bool):
         ours["tracking.to"] = ["wandb"]
         translation.copy("logging.run_name", "logging.project_name")
-    translation.finish([*SPEED_AND_MEMORY.split(), *_NO_EFFECT.split()], _HARMLESS, _NEUTRAL)
+    translation.finish(
+        [*SPEED_AND_MEMORY.split(), *_NO_EFFECT.split()], _HARMLESS, {**_NEUTRAL, **architecture.neutral}
+    )
     translation.ours["data.max_tokens"] = None  # ai-toolkit cuts a caption off at the text encoder's limit.
     return translation
 
@@ -132,20 +116,19 @@ def _flatten(values: Mapping[str, Any], prefix: str, path: Path) -> Iterator[tup
             yield f"{prefix}{name}", value
 
 
-def _translate_model(translation: Translation) -> str:
-    """Translate the `model` section, and return ai-toolkit's name for the architecture."""
+def _translate_model(translation: Translation) -> Architecture:
+    """Translate the `model` section, and return the model's architecture."""
     ours = translation.ours
     older_flags = {"is_flux": "flux", "is_xl": "sdxl", "is_ssd": "ssd", "is_vega": "vega"}
-    flagged = [architecture for key, architecture in older_flags.items() if translation.get(f"model.{key}", bool)]
-    architecture = translation.get("model.arch", str, flagged[0] if flagged else "sd1").partition(":")[0]
-    if architecture not in _TARGETS:
-        translation.refuse("model.arch", f"it is {architecture[:40]!r}, and diffloom has {', '.join(_TARGETS)}")
-    translation.copy("model.name_or_path", "model.vae_path")
-    extras = translation.get("model.extras_name_or_path", Path)
-    if extras and str(ours["model"]).endswith((".safetensors", ".gguf")):
-        ours["base"] = extras
-    elif extras not in (None, ours["model"]):
-        translation.refuse("model.extras_name_or_path", "give that model as MODEL, and the denoiser's file as a `part`")
+    flagged = [name for key, name in older_flags.items() if translation.get(f"model.{key}", bool)]
+    name = translation.get("model.arch", str, flagged[0] if flagged else "sd1").partition(":")[0]
+    if name not in ARCHITECTURES:
+        translation.refuse("model.arch", f"it is {name[:40]!r}, and diffloom has {', '.join(ARCHITECTURES)}")
+    architecture = ARCHITECTURES.get(name, Architecture([]))
+    translation.discard(*architecture.unread)
+    _translate_files(translation, architecture)
+    if architecture.has_alpha:
+        translation.copy("model.model_kwargs.rgba")
     translation.copy("model.assistant_lora_path")
     ours["loss.prediction"] = "v_prediction" if translation.get("model.is_v_pred", bool) else None
     if not any(map(translation.peek, ("network.type", "network.linear", "network.rank"))):
@@ -158,14 +141,36 @@ def _translate_model(translation: Translation) -> str:
     return architecture
 
 
-def _translate_network(translation: Translation, architecture: str) -> None:
+def _translate_files(translation: Translation, architecture: Architecture) -> None:
+    """Translate where the model is, and the files that replace its components."""
+    ours = translation.ours
+    given = translation.read("model.name_or_path")
+    ours["model"] = IN_DIFFUSERS_FORMAT.get(given, given)
+    parts = {name: translation.get(key, Path) for key, name in architecture.files.items() if translation.peek(key)}
+    ours |= {"vae": parts.pop("vae", None), "part": parts or None}
+    if given == "Lightricks/LTX-2.5" and "transformer" not in parts:
+        translation.refuse(
+            "model.name_or_path",
+            f"it stands for the dev transformer, and that of {ours['model']} is distilled; name the dev file, or that "
+            "repository's folder transformer_full, in model_kwargs.dit_path",
+        )
+    elif ours["model"] != given:
+        translation.notes.append(f"{given} is loaded from {ours['model']}, which has it in diffusers' format.")
+    extras = translation.get("model.extras_name_or_path", Path)
+    if extras and str(ours["model"]).endswith((".safetensors", ".gguf")):
+        ours["base"] = extras
+    elif extras not in (None, given, ours["model"]):
+        translation.refuse("model.extras_name_or_path", "give that model as MODEL, and the denoiser's file as a `part`")
+
+
+def _translate_network(translation: Translation, architecture: Architecture) -> None:
     """Translate the `network` section. A job without one is a full fine-tune."""
     ours = translation.ours
     if not any(key.startswith("network.") for key in translation.theirs):
         ours["method"] = "full"
         return
     translation.copy("network.type")
-    targets = _TARGETS.get(architecture)
+    targets = architecture.targets or None
     rank = translation.get("network.rank", int) or translation.read("network.linear")
     ranks: dict[str, int] = {}
     if ours["method"] == "lokr":
@@ -174,7 +179,7 @@ def _translate_network(translation: Translation, architecture: str) -> None:
             translation.copy("network.lokr_factor")
     if ours["method"] == "dora":
         ours["quantize"] = None
-    if targets is _UNET:  # For a transformer, ai-toolkit sets alpha to the rank whatever the file says.
+    if architecture is UNET:  # For a transformer, ai-toolkit sets alpha to the rank whatever the file says.
         ours["lora.alpha"] = translation.read("network.linear_alpha") or translation.get("network.alpha", float, 1.0)
         conv_rank = MAX_RANK if rank == MAX_RANK else translation.get("network.conv", int)
         is_locon = translation.peek("network.type") == "locon"
@@ -183,14 +188,11 @@ def _translate_network(translation: Translation, architecture: str) -> None:
         ranks = dict.fromkeys([*LARGE_KERNELS, "conv_in", "conv_out"] if is_locon else LARGE_KERNELS, conv_rank or 0)
         if conv_rank:
             ours["lora.alphas"] = dict.fromkeys(ranks, translation.get("network.conv_alpha", float, conv_rank))
-    if not architecture.startswith(("flux2", "krea")):  # ai-toolkit has other names for the layers of those.
-        if wanted := translation.read("network.network_kwargs.only_if_contains"):
-            ranks = {"*": 0} | {f"*{word}*": rank for word in wanted}
-        unwanted = translation.get("network.network_kwargs.ignore_if_contains", list[str], [])
-        ranks |= {f"*{word}*": 0 for word in unwanted}
+    if architecture.layer_names is not None:
+        ranks = _with_chosen_layers(translation, architecture, ranks, rank)
     ours |= {"lora.rank": rank, "lora.targets": targets, "lora.ranks": ranks or None}
     if ours["method"] == "lora":
-        ours["lora.fused"] = architecture in _FUSED
+        ours["lora.fused"] = architecture.is_fused
         translation.copy_if_on(
             "network.dropout", "network.network_kwargs.rank_dropout", "network.network_kwargs.module_dropout"
         )
@@ -198,6 +200,24 @@ def _translate_network(translation: Translation, architecture: str) -> None:
         ours |= {"lora.text_encoder": True, "lora.text_encoder_targets": CLIP_LAYERS}
     if initial := translation.read("network.pretrained_lora_path"):
         ours |= {"lora.init": initial, "lora.init_takes": "matrices"}
+
+
+def _with_chosen_layers(
+    translation: Translation, architecture: Architecture, ranks: dict[str, int], rank: int
+) -> dict[str, int]:
+    """Return `ranks` with 0 for the layers that `only_if_contains` and `ignore_if_contains` leave out."""
+    wanted = translation.read("network.network_kwargs.only_if_contains")
+    unwanted = translation.get("network.network_kwargs.ignore_if_contains", list[str], [])
+
+    def rank_of(name: str) -> int:
+        is_wanted = not wanted or any(word in name for word in wanted)
+        return rank if is_wanted and not any(word in name for word in unwanted) else 0
+
+    if architecture.layer_names:
+        return by_pattern(architecture.layer_names, rank_of, rank)
+    if wanted:
+        ranks = {"*": 0} | {f"*{word}*": rank for word in wanted}
+    return ranks | {f"*{word}*": 0 for word in unwanted}
 
 
 def _their_steps_per_step(translation: Translation) -> int:
@@ -263,27 +283,28 @@ def _translate_optimizer(translation: Translation) -> None:
     }
 
 
-def _translate_noise(translation: Translation, architecture: str) -> None:
+def _translate_noise(translation: Translation, architecture: Architecture) -> None:
     """Translate the loss, noise, guidance and timesteps in the `train` section, and the seed."""
     ours = translation.ours
     translation.copy("train.loss_type")
     translation.copy_if_on("train.noise_offset", "train.cfg_scale", "training_seed")
-    if not architecture.startswith(("flux", "chroma")):
+    if not architecture.embeds_guidance:
         translation.discard("train.bypass_guidance_embedding")
-    if _TARGETS.get(architecture) is _UNET:
+    if architecture is UNET:
         translation.copy_if_on("train.min_snr_gamma")
         ours |= {"timesteps.min": 0.002, "timesteps.max": 0.999}  # ai-toolkit never samples the outermost timesteps.
         return
     translation.copy("train.timestep_type")
     timestep_type = translation.get("train.timestep_type", str, "")
     ours["timesteps.shift"] = 1.0
-    if timestep_type.lower() in ("shift", "flux_shift"):
-        shifts = (settings for start, settings in _SHIFTS.items() if architecture.startswith(start))
-        ours |= next(shifts, {"timesteps.shift": "drawing"})
+    if str(translation.theirs.get("train.timestep_type")).lower() in _SHIFTED and not architecture.shift:
+        translation.refuse("train.timestep_type", "for this model diffloom has sigmoid, linear and weighted")
+    elif timestep_type.lower() in _SHIFTED:
+        ours |= architecture.shift or {}
     ours["loss.weighting"] = "weighted" if timestep_type == "weighted" else None
 
 
-def _translate_datasets(translation: Translation, dataset: str | None, architecture: str) -> None:
+def _translate_datasets(translation: Translation, dataset: str | None, architecture: Architecture) -> None:
     """Translate ai-toolkit's `datasets` list into `data.folders`.
 
     `dataset`, if given, replaces the list, and takes the options of its first training dataset.
@@ -302,8 +323,13 @@ def _translate_datasets(translation: Translation, dataset: str | None, architect
         if given.get("shuffle_tokens") and not given.get("token_dropout_rate"):
             unread.append("keep_tokens")  # ai-toolkit protects those tags from dropout, but not from shuffling.
         translation.without_effect |= {key: bool(given.pop(key)) for key in unread if key in given}
-        internal = {"include_subdirectories": True, "bucket_divisibility": _BUCKET_STEPS.get(architecture)}
+        internal = {"include_subdirectories": True, "bucket_divisibility": architecture.bucket_step}
+        internal["only_listed_media"] = architecture.has_sound
         translation.add_folder("ai-toolkit", defaults | given | internal, translation.path)
+    if architecture.has_sound:
+        ai_toolkit_sound.translate(translation, records)
+    if not any(record.get("control_path") or record.get("control_path_1") for record in records):
+        translation.record_no_effect("model.model_kwargs.match_target_res")
     caches_any = caches_captions or any(record.get("cache_text_embeddings") for record in records)
     if not caches_any and translation.get("train.unload_text_encoder", bool):
         ours["data.prompt"] = trigger or ""  # ai-toolkit then trains on the trigger word alone.
@@ -313,7 +339,7 @@ def _translate_datasets(translation: Translation, dataset: str | None, architect
         translation.copy("train.reg_weight")
 
 
-def _translate_samples(translation: Translation) -> None:
+def _translate_samples(translation: Translation, architecture: Architecture) -> None:
     """Translate the `sample` section. Each sample's own settings become options at the end of its prompt."""
     ours = translation.ours
     samples = translation.get("sample.samples", list[dict[str, Any]]) or [
@@ -326,9 +352,12 @@ def _translate_samples(translation: Translation) -> None:
     translation.copy("sample.seed")
     fixed_seed = {} if translation.get("sample.walk_seed", bool) else {"seed": ours["sample.seed"]}
     lines = [prompt_line(fixed_seed | sample, _SAMPLE_LETTERS) for sample in samples]
+    if architecture.has_sound:
+        ours["sample.frames"] = (translation.read("sample.num_frames") - 1) // 8 * 8 + 1
     has_control_key = any(key.startswith("ctrl_img") for sample in samples for key in sample)
     if has_control_key or any("--ctrl_img" in line for line in lines):
-        translation.record_unsupported("ctrl_img", "samples edit the dataset's own source images")
+        reason = "start from no image" if architecture.has_sound else "edit the dataset's own source images"
+        translation.record_unsupported("ctrl_img", f"samples {reason}")
     ours |= {
         "sample.prompts": [re.sub(r"\s+--(ctrl_\w+|m)\s.*?(?=\s--|$)", "", line) for line in lines],
         "sample.options": True,

@@ -17,6 +17,9 @@ _UNET_SCRIPTS = ("train_network.py", "sdxl_train_network.py", "sdxl_train.py", "
 # The options that a script's name implies.
 _IMPLIED_OPTIONS: dict[str, dict[str, Any]] = {
     "flux_train.py": {"model_type": "flux"},
+    **{f"anima_train{kind}.py": {"model_type": "anima"} for kind in ("", "_network")},
+    "qwen_image_21_train_network.py": {"network_module": "networks.lora_qwen_image_21"},
+    "ltx2_train_network.py": {"network_module": "networks.lora_ltx2"},
     "train_db.py": {"train_text_encoder": True},
 }
 

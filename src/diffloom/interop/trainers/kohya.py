@@ -1,14 +1,15 @@
 """Translating the options of kohya's sd-scripts, and of musubi-tuner, which shares most of them.
 
-`kind` says throughout which scripts a config is for: `unet` (SD and SDXL), `flux` or `musubi`.
+`kind` says throughout which scripts a config is for: `unet` (SD and SDXL), `flux`, `anima` or `musubi`.
 """
 
 import ast
 from collections.abc import Mapping
-from pathlib import Path
+from contextlib import suppress
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
-from diffloom.interop.trainers import kohya_data, kohya_networks, kohya_noise
+from diffloom.interop.trainers import kohya_data, kohya_networks, kohya_noise, musubi_ltx2
 from diffloom.interop.trainers.options import OPTIONS
 from diffloom.interop.trainers.translation import Translation, is_off
 
@@ -26,7 +27,7 @@ SPEED_AND_MEMORY = """
     dynamo_backend dynamo_mode dynamo_fullgraph dynamo_dynamic cuda_allow_tf32 cuda_cudnn_benchmark
     ddp_timeout ddp_gradient_as_bucket_view ddp_static_graph deepspeed zero_stage offload_optimizer_device
     offload_param_device zero3_init_flag zero3_save_16bit_model fp16_master_weights_and_gradients
-    save_state save_state_on_train_end
+    save_state save_state_on_train_end attn_mode vae_disable_cache qwen_image_vae_2d unsloth_offload_checkpointing
 """
 """The options for speed, memory and caches, which diffloom decides by itself."""
 # These concern logs and file formats, or are read only together with another option.
@@ -38,7 +39,7 @@ _NO_EFFECT = """
     huggingface_path_in_repo sigmoid_scale logit_mean logit_std mode_scale discrete_flow_shift weighting_scheme
     huber_c huber_schedule huber_scale multires_noise_discount lr_scheduler_num_cycles lr_scheduler_power
     lr_scheduler_timescale lr_decay_steps base_weights_multiplier prior_loss_weight lr_scheduler_min_lr_ratio
-    skip_until_initial_step vae_spatial_tile_sample_min_size
+    skip_until_initial_step vae_spatial_tile_sample_min_size show_timesteps show_timesteps_resolution
 """
 _ONLY_FOR_FLOWS = """
     ae clip_l t5xxl model_type t5xxl_max_token_length apply_t5_attn_mask guidance_scale timestep_sampling
@@ -50,8 +51,9 @@ _ONLY_FOR_NETWORKS = """
 """
 _ONLY_FOR_FINE_TUNES = """
     learning_rate_te learning_rate_te1 learning_rate_te2 train_text_encoder stop_text_encoder_training block_lr
-    no_token_padding
+    no_token_padding llm_adapter_lr self_attn_lr cross_attn_lr mlp_lr mod_lr
 """
+_NOT_FOR_ANIMA = "ae clip_l t5xxl guidance_scale model_prediction_type apply_t5_attn_mask fp8_base fp8_base_unet"
 _NOT_IN_MUSUBI = """
     network_train_unet_only text_encoder_lr unet_lr train_batch_size model_prediction_type apply_t5_attn_mask
     noise_offset min_snr_gamma multires_noise_iterations ip_noise_gamma loss_type
@@ -80,7 +82,13 @@ HARMLESS = {
     "save_n_epoch_ratio": "set checkpoint.every",
 }
 """The unsupported options that do not change what is learnt, each with advice for the user."""
-_NEUTRAL = {"model_type": "flux", "t5xxl_max_token_length": 512, "max_timestep": 1000}
+_NEUTRAL = {
+    "model_type": "flux",
+    "max_timestep": 1000,
+    "video_loss_weight": 1,
+    **{f"{encoder}_max_token_length": 512 for encoder in ("t5xxl", "qwen3", "t5")},
+}
+_BASES_OF_NETWORKS = {"networks.lora_qwen_image_21": "Qwen/Qwen-Image-2.1"}
 _BASE_MODELS = {
     **{f"edit{date}": f"Qwen/Qwen-Image-Edit{date}" for date in ("", "-2509", "-2511")},
     "original": "Qwen/Qwen-Image",
@@ -95,6 +103,7 @@ _TEXT_ENCODER_FILES = {
     "flux": {"clip_l": "text_encoder", "t5xxl": "text_encoder_2"},
     "chroma": {"t5xxl": "text_encoder"},
     "musubi": {"text_encoder": "text_encoder", "text_encoder1": "text_encoder_2", "text_encoder2": "text_encoder"},
+    "anima": {"qwen3": "text_encoder"},
     "unet": {},
 }
 """The options that name a text encoder's file, each with that component's name in diffusers."""
@@ -136,6 +145,8 @@ def translate(translation: Translation, dataset: str | None) -> Translation:
     kind = _detect_kind(translation)
     trainer = "musubi" if kind == "musubi" else "kohya"
     translation.trainer = translation.trainer or ("musubi-tuner" if kind == "musubi" else "kohya's sd-scripts")
+    if is_ltx2 := musubi_ltx2.is_used(translation):
+        musubi_ltx2.rename_options(translation)
     _discard_unread_options(translation, kind)
     ours |= {"conventions": trainer, "processes": translation.processes}
     _translate_model(translation, kind)
@@ -145,7 +156,9 @@ def translate(translation: Translation, dataset: str | None) -> Translation:
     if translation.peek("model_type") == "chroma":  # Those settings are for FLUX.1's CLIP, which Chroma lacks.
         ours |= {key: None for key in ours if key.startswith("lora.text_encoder")}
     kohya_noise.translate(translation, kind)
-    kohya_data.translate(translation, trainer, dataset)
+    if is_ltx2:
+        musubi_ltx2.translate_sound(translation)
+    kohya_data.translate(translation, trainer, dataset, musubi_ltx2.DATASET_DEFAULTS if is_ltx2 else {})
     _translate_intervals(translation)
     _translate_schedule(translation, shared_lr)
     _translate_outputs(translation)
@@ -156,13 +169,14 @@ def translate(translation: Translation, dataset: str | None) -> Translation:
         translation.notes.append("The frozen weights are stored as int8, which is as small as fp8.")
     if not is_off(translation.peek("resume")):
         translation.refuse("resume", "diffloom cannot read that state, but lora.init=FILE goes on from its LoRA")
-    translation.finish([*SPEED_AND_MEMORY.split(), *_NO_EFFECT.split()], HARMLESS, _NEUTRAL)
+    no_effect = [*SPEED_AND_MEMORY.split(), *_NO_EFFECT.split(), *musubi_ltx2.NO_EFFECT.split()]
+    translation.finish(no_effect, HARMLESS | musubi_ltx2.HARMLESS, _NEUTRAL)
     translation.ours.setdefault("data.max_tokens", None)  # The scripts cut a caption off at the text encoder's limit.
     return translation
 
 
 def _detect_kind(translation: Translation) -> str:
-    """Return which scripts the options are for: `unet`, `flux` or `musubi`."""
+    """Return which scripts the options are for: `unet`, `flux`, `anima` or `musubi`."""
     theirs = translation.theirs
     if module := str(theirs.get("network_module") or "").removeprefix("musubi_tuner."):
         theirs["network_module"] = module
@@ -170,7 +184,14 @@ def _detect_kind(translation: Translation) -> str:
     if theirs.get("model_type") == "unet":  # `command_lines` has seen that in the script's name.
         del theirs["model_type"]
         has_flux_options = False
-    if "dit" in theirs or module.endswith(("flux_2", "qwen_image", "zimage", "krea2")):
+    if theirs.get("model_type") == "anima":
+        del theirs["model_type"]
+        return "anima"
+    if module == "networks.lora_anima" or theirs.get("qwen3"):
+        return "anima"
+    if "dit" in theirs or musubi_ltx2.is_used(translation):
+        return "musubi"
+    if module.endswith(("flux_2", "qwen_image", "qwen_image_21", "zimage", "krea2")):
         return "musubi"
     return "flux" if "flux" in module or (has_flux_options and not module.startswith("networks.")) else "unet"
 
@@ -178,7 +199,7 @@ def _detect_kind(translation: Translation) -> str:
 def _discard_unread_options(translation: Translation, kind: str) -> None:
     """Discard the options that kohya's script would ignore, since it lacks them or an option that they need is off."""
     other_method = _ONLY_FOR_FINE_TUNES if translation.theirs.get("network_module") else _ONLY_FOR_NETWORKS
-    other_models = {"unet": _ONLY_FOR_FLOWS, "musubi": _NOT_IN_MUSUBI, "flux": ""}[kind]
+    other_models = {"unet": _ONLY_FOR_FLOWS, "musubi": _NOT_IN_MUSUBI, "anima": _NOT_FOR_ANIMA, "flux": ""}[kind]
     translation.discard(*other_method.split(), *other_models.split())
     translation.discard(*(key for key, needed in _DEPENDS_ON.items() if is_off(translation.peek(needed))))
 
@@ -194,6 +215,11 @@ def _translate_model(translation: Translation, kind: str) -> None:
     ours["part"] = {name: translation.get(key, Path) for key, name in encoders.items() if translation.peek(key)} or None
     base = _base_model(translation, kind)
     ours["base"] = base if str(ours["model"]).endswith((".safetensors", ".sft", ".gguf")) else None
+    if base and _is_one_network(ours["model"]):
+        ours["part"] = (ours["part"] or {}) | {"transformer": ours["model"]}
+        ours["model"] = base
+    if PureWindowsPath(str(translation.peek("t5_tokenizer_path"))).name == "t5_old":  # That is the script's own copy.
+        translation.record_no_effect("t5_tokenizer_path")
     translation.copy("mixed_precision")
     if kind == "unet":
         for key in ("clip_skip", "max_token_length"):
@@ -204,6 +230,14 @@ def _translate_model(translation: Translation, kind: str) -> None:
     translation.copy_if_on("seed")
 
 
+def _is_one_network(model: str | None) -> bool:
+    """Return whether a model's path is the folder of its denoiser alone."""
+    with suppress(OSError):  # The path may be too long for this system.
+        folder = Path(model or "")
+        return bool(model) and (folder / "config.json").is_file() and not any(folder.glob("*model_index.json"))
+    return False
+
+
 def _base_model(translation: Translation, kind: str) -> str | None:
     """Return the Hub id of the model whose configs a single-file checkpoint needs, if the options tell."""
     flags = [version for key, version in (("edit_plus", "edit-2509"), ("edit", "edit")) if translation.get(key, bool)]
@@ -212,7 +246,8 @@ def _base_model(translation: Translation, kind: str) -> str | None:
         base = translation.get("model_version", _BASE_MODELS, flags[0] if flags else "")
     if kind == "musubi" and translation.peek("text_encoder1"):
         return "black-forest-labs/FLUX.1-Kontext-dev"
-    return base or (_BASE_MODELS["dev"] if "flux_2" in str(translation.peek("network_module")) else None)
+    module = str(translation.peek("network_module"))
+    return base or (_BASE_MODELS["dev"] if "flux_2" in module else _BASES_OF_NETWORKS.get(module))
 
 
 def _keyword_arguments(translation: Translation, key: str) -> dict[str, Any]:

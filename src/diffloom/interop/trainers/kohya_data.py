@@ -37,10 +37,13 @@ _SAMPLE_LETTERS = {
 _MAX_PROMPT_BYTES = 1 << 20
 
 
-def translate(translation: Translation, trainer: str, dataset: str | None) -> None:
-    """Translate the datasets into `data.folders`, and also the batch size and the sample prompts."""
+def translate(translation: Translation, trainer: str, dataset: str | None, defaults: Record) -> None:
+    """Translate the datasets into `data.folders`, and also the batch size and the sample prompts.
+
+    `defaults` are dataset options for which the config's script has values of its own.
+    """
     ours = translation.ours
-    shared = {
+    shared = defaults | {
         key: translation.get(key, kind)
         for kind, keys in _DATASET_OPTIONS.items()
         for key in keys.split()

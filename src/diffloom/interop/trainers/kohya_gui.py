@@ -2,6 +2,7 @@
 
 import math
 from pathlib import Path
+from typing import Any
 
 from diffloom.data.images import SUFFIXES
 from diffloom.interop.trainers import kohya
@@ -37,6 +38,7 @@ _LORA_TYPES = {
     "Kohya LoHa": ("networks.loha", None, f"conv_dim conv_alpha use_tucker {_DROPOUTS}"),
     "Kohya LoKr": ("networks.lokr", None, f"conv_dim conv_alpha use_tucker factor {_DROPOUTS}"),
     "Flux1": ("networks.lora_flux", None, _FLUX),
+    "Anima": ("networks.lora_anima", None, _DROPOUTS),
     "LoCon": ("lycoris.kohya", "locon", _LYCORIS),
     "LyCORIS/LoCon": ("lycoris.kohya", "locon", _LYCORIS),
     "LyCORIS/LoHa": ("lycoris.kohya", "loha", _LYCORIS),
@@ -60,8 +62,13 @@ _ONLY_FOR_SD3 = """
     weighting_scheme logit_mean logit_std mode_scale sigmoid_scale pos_emb_random_crop_rate save_clip save_t5xxl
     enable_scaled_pos_embed
 """
-# The GUI saves the fields of these model families whichever one it trains. Ticking one's checkbox stops the run.
+# The GUI saves the fields of these model families whichever one it trains. Any checkbox but Anima's stops the run.
 _OTHER_FAMILIES = "anima_", "lumina_", "hunyuan_", "sd3_", "clip_g"
+_ANIMA_FIELDS = """
+    qwen3 vae llm_adapter_path t5_tokenizer_path discrete_flow_shift timestep_sampling sigmoid_scale
+    qwen3_max_token_length t5_max_token_length
+"""
+"""The options that the GUI takes from its fields with `anima_` in front, when it trains Anima."""
 _DEFAULT_AT_ZERO = """
     max_grad_norm prior_loss_weight network_alpha lr_scheduler_power discrete_flow_shift multires_noise_discount
     huber_c huber_scale
@@ -79,9 +86,11 @@ def translate(translation: Translation, dataset: str | None) -> Translation:
     is_xl = bool(translation.peek("sdxl") or translation.peek("sdxl_checkbox"))
     for name, key in _RENAMED.items():
         if not is_off(theirs.get(name)):
-            theirs[key] = theirs.pop(name)
-            translation.spellings[key] = name
+            translation.rename(name, key)
+    anima_fields = _take_anima_fields(translation)
     _discard_unused_fields(translation, is_flux=is_flux, is_xl=is_xl)
+    theirs |= anima_fields
+    translation.spellings |= {key: f"anima_{key}" for key in anima_fields}
     for key in ("optimizer_args", "lr_scheduler_args"):
         theirs[key] = translation.get(key, str, "").replace('"', "").split() or ""
     theirs["sample_prompts"] = translation.get("sample_prompts", str, "").splitlines() or ""
@@ -98,6 +107,16 @@ def translate(translation: Translation, dataset: str | None) -> Translation:
     if counts_steps:
         _count_steps(translation, epochs)
     return translation
+
+
+def _take_anima_fields(translation: Translation) -> dict[str, Any]:
+    """Remove Anima's fields from the config, and return them as the script's options, if the run is for Anima."""
+    theirs = translation.theirs
+    if not translation.get("anima_checkbox", bool):
+        return {}
+    translation.discard(*_ANIMA_FIELDS.split())
+    fields = {key: theirs.pop(f"anima_{key}") for key in _ANIMA_FIELDS.split() if f"anima_{key}" in theirs}
+    return fields | {"model_type": "anima"}
 
 
 def _discard_unused_fields(translation: Translation, *, is_flux: bool, is_xl: bool) -> None:

@@ -2,6 +2,7 @@
 
 import re
 
+from diffloom.interop.trainers import kohya_anima, musubi_ltx2
 from diffloom.interop.trainers.options import same_names
 from diffloom.interop.trainers.translation import Translation, is_off
 
@@ -18,6 +19,7 @@ _MUSUBI_TARGETS = {
     "networks.lora_flux": ["attn.*", "ff.*", "ff_context.*", "single_transformer_blocks.*.proj_*"],
     "networks.lora_flux_2": BLOCKS,
     "networks.lora_qwen_image": ["transformer_blocks.*"],  # Its pattern to exclude modulations matches none.
+    "networks.lora_qwen_image_21": ["transformer_blocks.*"],
     "networks.lora_zimage": ["layers.*.attention.*", "layers.*.feed_forward.*"],
     "networks.lora_krea2": ["*"],
 }
@@ -72,7 +74,11 @@ def translate(translation: Translation, kind: str) -> None:
         "lora.alphas": {},
         "lora.lrs": {},
     }
-    if kind == "musubi":
+    if kind == "anima":
+        kohya_anima.translate_layers(translation)
+    elif musubi_ltx2.is_used(translation):
+        ours["lora.targets"] = musubi_ltx2.targets(translation)
+    elif kind == "musubi":
         fallback = module if str(module) in _MUSUBI_TARGETS else ""
         ours["lora.targets"] = translation.get("network_module", _MUSUBI_TARGETS, fallback)
     elif kind == "flux":
@@ -112,6 +118,8 @@ def _discard_unread_arguments(translation: Translation, kind: str, *, has_ranks_
             unread.add("conv_block_alphas")
     elif kind != "unet":  # These models have no convolutions in their blocks, and their networks are not LyCORIS.
         unread = given & {*for_unets, *_LYCORIS_ARGUMENTS}
+        if kind == "anima" and module == "networks.lokr":
+            unread.discard("factor")
     if module != "lycoris.kohya" and not given & {"conv_dim", "conv_block_dims"}:
         unread.add("conv_alpha")
     if not {"ggpo_beta", "ggpo_sigma"} <= given:
@@ -123,6 +131,8 @@ def _translate_fine_tune(translation: Translation, kind: str) -> None:
     """Translate a full fine-tune, with whether it trains the text encoders and at what learning rates."""
     ours = translation.ours
     ours["method"] = "full"
+    if kind == "anima":
+        kohya_anima.translate_fine_tune(translation)
     # The DreamBooth script trains the text encoder unless this is -1.
     stop_step = translation.get("stop_text_encoder_training", int)
     if stop_step and stop_step > 0:
@@ -260,9 +270,14 @@ def _translate_learning_rates(translation: Translation, kind: str) -> None:
     text_lrs = text_lrs or [translation.get(f"text_encoder_lr{number}", float, shared_lr) for number in (1, 2)]
     if kind == "unet":
         _translate_block_learning_rates(translation)
+    elif kind == "anima":
+        kohya_anima.translate_layer_rates(translation)
     if translation.get("network_train_text_encoder_only", bool) or not ours["lr"]:
         ours["lora.ranks"]["unet.*" if kind == "unet" else "transformer.*"] = 0
-    if translation.read("network_train_unet_only") or not text_lrs[0]:
+    trains_text_encoder = not translation.read("network_train_unet_only") and bool(text_lrs[0])
+    if kind == "anima" and trains_text_encoder:
+        kohya_anima.refuse_text_encoder(translation)
+    if kind == "anima" or not trains_text_encoder:
         translation.copy_if_on("network_args.loraplus_unet_lr_ratio")
         return
     ours |= {"lora.text_encoder": True, "lora.text_encoder_targets": CLIP_LAYERS}

@@ -11,7 +11,13 @@ from diffloom.errors import InputError, some_of
 from diffloom.interop.trainers.datasets.options import PATH_OPTIONS, Record, parse_subset
 from diffloom.interop.trainers.options import OPTIONS, validated
 
-_INTERNAL_OPTIONS = ("dataset_number", "bucket_divisibility", "include_subdirectories")
+_INTERNAL_OPTIONS = (
+    "dataset_number",
+    "bucket_divisibility",
+    "include_subdirectories",
+    "frame_multiple",
+    "only_listed_media",
+)
 """The dataset options that diffloom adds itself, and so does not report as translated."""
 _ON_BY_DEFAULT = ("buckets", "shrink_video_to_frames")
 
@@ -61,12 +67,18 @@ class Translation:
     def _name(self, key: str) -> str:
         return self.spellings.get(key, key)
 
-    def _is_ignored(self, key: str) -> bool:
+    def is_ignored(self, key: str) -> bool:
+        """Return whether the user has named an option in `data.ignore`."""
         return self._name(key) in self.ignored or key.rpartition(".")[2] in self.ignored
+
+    def rename(self, name: str, key: str) -> None:
+        """Move the config's option `name` to the key by which it is translated. Reports keep the config's name."""
+        self.theirs[key] = self.theirs.pop(name)
+        self.spellings[key] = name
 
     def peek(self, key: str) -> Any:
         """Return an option's raw value, or None if it is empty or ignored, without recording it as translated."""
-        return None if self._is_ignored(key) or self.theirs.get(key) == "" else self.theirs.get(key)
+        return None if self.is_ignored(key) or self.theirs.get(key) == "" else self.theirs.get(key)
 
     def get(self, key: str, kind: Any, default: Any = None) -> Any:
         """Return a config option's value, converted to the type `kind`, and record the option as translated.
@@ -124,8 +136,8 @@ class Translation:
 
     def refuse(self, key: str, reason: str = "diffloom has no equivalent") -> None:
         """Record an unsupported option that would change what is learnt. It stops the run unless it is ignored."""
-        self.record_unsupported(key, "ignored as asked" if self._is_ignored(key) else reason)
-        if not self._is_ignored(key) and self._name(key) not in self.blocking:
+        self.record_unsupported(key, "ignored as asked" if self.is_ignored(key) else reason)
+        if not self.is_ignored(key) and self._name(key) not in self.blocking:
             self.blocking.append(self._name(key))
 
     def set_output(self, folder: str | None, name: str) -> None:
@@ -139,7 +151,7 @@ class Translation:
 
     def add_folder(self, trainer: str, record: Record, origin: Path) -> None:
         """Add a dataset folder to `data.folders`, with absolute paths and only the options that have an effect."""
-        kept = {key: value for key, value in record.items() if not self._is_ignored(key)}
+        kept = {key: value for key, value in record.items() if not self.is_ignored(key)}
         subset = parse_subset(trainer, kept, origin, has_all_options=True)
         for key in (*subset.unsupported, *(record.keys() - kept.keys())):
             self.refuse(key)

@@ -82,7 +82,8 @@ def _folder_entries(subset: Subset, path: Path, reading: Reading, findings: Find
         raise InputError(f"{listing} should map each image to its caption or tags, as kohya's meta_cap.json does")
     is_recursive = listed or subset.has_subfolders
     files = [file for file in list_files(folder, findings.problems) if is_recursive or "/" not in file.name]
-    images = find_images(files, findings, with_videos=bool(reading.frames))
+    with_videos = bool(reading.frames) and (subset.has_videos or not subset.has_only_listed_media)
+    images = find_images(files, findings, with_videos=with_videos)
     if subset.has_videos and subset.trainer == "musubi":
         images = [image for image in images if is_video_file(image)]
     sidecars = Sidecars(files, images)

@@ -24,6 +24,7 @@ _RUN_SETTINGS: dict[str, tuple[Any, str]] = {
     "resolution": (None, "resolution"),
     "batch_size": (None, "batch_size"),
     "data.frames": (None, "target_frames num_frames"),
+    "data.fps": (None, "target_fps"),
     "data.trigger": (None, "trigger_word"),
     "data.buckets": (True, "enable_bucket buckets"),
     "data.enlarge": (True, "bucket_no_upscale"),
@@ -115,6 +116,10 @@ class Subset:
     frame_stride: int = _option(Count, 1, "frame_stride")
     frame_sample: int = _option(Count, 1, "frame_sample")
     max_frames: int = _option(Count, 129, "max_frames")
+    frame_multiple: int = _option(Count, 4, "frame_multiple")
+    """The number of frames that the model encodes together, after the first."""
+    has_only_listed_media: bool = _option(StrictBool, False, "only_listed_media")
+    """Whether videos are left out of a folder of images, also for a video model."""
     source_fps: float | None = _option(Rate, None, "source_fps")
     fps: float = _option(Rate, 24, "fps")
     shrinks_video: bool = _option(StrictBool, True, "shrink_video_to_frames")
@@ -159,7 +164,14 @@ class Subset:
         lengths = tuple(self.values_of("data.frames"))
         if self.trainer == "ai-toolkit":
             return FrameExtraction("shrink" if self.shrinks_video else "anywhere", lengths, fps=self.fps)
-        return FrameExtraction(self.extraction, lengths, self.frame_stride, self.frame_sample, self.source_fps)
+        return FrameExtraction(
+            self.extraction,
+            lengths,
+            self.frame_stride,
+            self.frame_sample,
+            self.source_fps,
+            detects_fps="data.fps" in self.settings,
+        )
 
 
 _FIELD_OF = {name: declared for declared in fields(Subset) for name in declared.metadata.get("names", ())}
@@ -232,7 +244,7 @@ def _resolve_video_options(subset: Subset, record: Mapping[str, object], path: P
         subset.has_videos = True
         require_choice(f"frame_extraction in {path}", subset.extraction, EXTRACTIONS)
         wanted = range(1, subset.max_frames + 1) if subset.extraction == "full" else lengths
-        lengths = sorted({(length - 1) // 4 * 4 + 1 for length in wanted})
+        lengths = sorted({(length - 1) // subset.frame_multiple * subset.frame_multiple + 1 for length in wanted})
         # musubi-tuner always puts videos into buckets, so their folder has no say in what the images get.
         del subset.settings["data.buckets"], subset.settings["data.enlarge"]
     if subset.has_videos:
