@@ -43,7 +43,8 @@ def _encode(network: Network, tokenizer: Tokenizer, captions: Sequence[str], ind
 
 def _with_boolean_mask(forward: Callable[..., object], /, **inputs: Any) -> object:
     """Pass the denoiser a boolean mask. The stock pipelines pass numbers, which attention adds and so hides nothing."""
-    return forward(**inputs | {_MASK: inputs[_MASK].bool()})
+    mask = inputs.get(_MASK)
+    return forward(**inputs | {_MASK: None if mask is None else mask.bool()})
 
 
 def _attend_with_key_mask(kernel: Kernel, query: Tensor, key: Tensor, value: Tensor, pairs: Tensor | None) -> Tensor:
