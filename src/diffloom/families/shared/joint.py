@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from diffusers.models.modeling_outputs import Transformer2DModelOutput
 from torch import Tensor
 
 from diffloom import spec
@@ -19,8 +18,6 @@ from diffloom.spec import Condition, Config, DenoiserInterface, Forward, Inputs,
 from diffloom.spec.model import fixed_shift
 from diffloom.spec.parts.autoencoders import pixels_per_latent
 from diffloom.spec.structure import QKV, TEXT_QKV
-from diffloom.spec.structure import input_tokens as input_tokens
-from diffloom.split.tensor import scaled
 
 PATCH = 2
 """The side of the square of latents that one token holds."""
@@ -29,10 +26,6 @@ _TEXT_TOKENS = 128
 Positions = Callable[[Sequence[Tensor], int], Inputs]
 """`(images_latents, text_tokens)`: Return the arguments from which a transformer builds its rotary embedding."""
 ATTENTION_LAYERS = *QKV, "to_out.0", *TEXT_QKV, "to_add_out"
-transformer_interface = functools.partial(
-    DenoiserInterface, "hidden_states", "timestep", "encoder_hidden_states", Transformer2DModelOutput, branches="calls"
-)
-"""Build the `DenoiserInterface` of a transformer whose arguments have diffusers' usual names."""
 
 
 def _shift_by_size(scheduler: Config, latents: torch.Size) -> float:
@@ -160,61 +153,6 @@ def packed_denoiser(
     if text_tokens is None:
         derived["wrappers"] = (functools.partial(skip_padding, _mask_of(interface)),)
     return spec.transformer_denoiser(cls, text_tokens=text_tokens or _TEXT_TOKENS, **derived | fields)
-
-
-def blank_token_call(
-    config: Any, batch_size: int, height: int, width: int, text_tokens: int, position_axes: int, **conditions: Any
-) -> Inputs:
-    """Return dummy all-zero arguments for a transformer that takes tokens and position ids as FLUX.1 does."""
-    image_tokens = height * width // PATCH**2
-    return {
-        "hidden_states": torch.zeros(batch_size, image_tokens, config.in_channels),
-        "encoder_hidden_states": torch.zeros(batch_size, text_tokens, config.joint_attention_dim),
-        **conditions,
-        "img_ids": torch.zeros(image_tokens, position_axes),
-        "txt_ids": torch.zeros(text_tokens, position_axes),
-    }
-
-
-def read_together(module: Network) -> list[tuple[str, ...]]:
-    """List a joint attention's Q, K and V layers for the image, and those for the text if it has them."""
-    return [names for names in (QKV, TEXT_QKV) if getattr(module, names[0], None) is not None]
-
-
-def transformer_blocks(denoiser: Network) -> list[spec.Block]:
-    """List the blocks of a transformer that keeps them under diffusers' usual names."""
-    # All cost the same: a double block has twice the weights of a single one, but each token meets only half of them.
-    return [
-        spec.Block(f"{name}.{index}", 1, input_tokens)
-        for name in ("blocks", "transformer_blocks", "single_transformer_blocks")
-        for index in range(len(getattr(denoiser, name, ())))
-    ]
-
-
-def token_parallelism(
-    text_tokens: int, blocks: Callable[[Network], list[spec.Block]] = transformer_blocks, **fields: Any
-) -> spec.Parallelism:
-    """Describe how to run a transformer on several devices, with its tokens divided for sequence parallelism.
-
-    `text_tokens` is the number of text tokens in its self-attention. If that varies, give it for a long prompt.
-    """
-    traffic = functools.partial(structure.token_traffic, text_tokens, blocks)
-    defaults: dict[str, Any] = {
-        "most_heads": lambda denoiser: denoiser.config.num_attention_heads,
-        "prediction_width": lambda denoiser: denoiser.proj_out.out_features,
-    }
-    return spec.Parallelism(sequence_by="tokens", sequence_traffic=traffic, **defaults | fields)
-
-
-def divide_joint_attention(sharder: spec.TensorSharder, attention: Network) -> None:
-    """Apply tensor parallelism to a joint attention, by heads. A single block's may lack the text and output layers."""
-    heads = sharder.group.share(attention.heads)
-    channels = scaled(heads, attention.to_q.out_features // attention.heads)
-    for layer in filter(None, (getattr(attention, name, None) for name in (*QKV, *TEXT_QKV))):
-        sharder.column_parallel(layer, channels)
-    for layer in filter(None, (*getattr(attention, "to_out", [])[:1], getattr(attention, "to_add_out", None))):
-        sharder.row_parallel(layer, channels)
-    attention.heads = len(heads)
 
 
 def layers_named(*patterns: str) -> Callable[[Network], list[Network]]:
