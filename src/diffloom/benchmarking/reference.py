@@ -1,5 +1,6 @@
 """Measuring each benchmarked implementation's error and FLOPs, by repeating one denoiser call in higher precision."""
 
+import inspect
 import math
 from collections.abc import Mapping
 from pathlib import Path
@@ -16,6 +17,7 @@ from diffloom.assembly.model import Model
 from diffloom.baseline.stock import StockWeights
 from diffloom.benchmarking.options import Case
 from diffloom.device.capabilities import choose_device
+from diffloom.device.memory import HOST
 from diffloom.runtime.stock import Network
 
 _RECORDED_CALL = "denoiser_call.pt"
@@ -26,16 +28,22 @@ def _prediction_of(output: Any) -> Tensor:
     return torch.cat([leaf.flatten() for leaf in tree_leaves(output[:]) if isinstance(leaf, Tensor)])
 
 
+def _is_plain(arguments: object) -> bool:
+    """Return whether a call's arguments are only tensors and simple values, and no objects such as a cache."""
+    return all(isinstance(leaf, Tensor | int | float | str | None) for leaf in tree_leaves(arguments))
+
+
 class Recorder:
     """A forward hook that counts a denoiser's calls, and records the inputs and output of the last one before `stop`.
 
-    It follows the first instance of `denoiser_class` that runs.
+    It follows the first instance of `denoiser_class` that runs. If the calls share an object such as a cache, the first
+    one is kept, since the later ones depend on it.
 
     The commands hand out no networks, so a hook on all modules finds the denoiser. That hook is gone before any of the
     denoiser's blocks runs, and so is never compiled.
     """
 
-    def __init__(self, denoiser_class: type, *, only_first_call: bool) -> None:
+    def __init__(self, denoiser_class: Any, *, only_first_call: bool) -> None:
         self.calls = 0
         self._class = denoiser_class
         self._only_first_call = only_first_call
@@ -48,12 +56,19 @@ class Recorder:
             self._hook.remove()
             self._hook = module.register_forward_hook(self._keep, with_kwargs=True)
 
-    def _keep(self, module: nn.Module, args: object, kwargs: object, output: object) -> None:
-        call = {"args": args, "kwargs": kwargs, "prediction": _prediction_of(output)}
-        self._call = tree_map_only(Tensor, lambda tensor: tensor.detach().clone(), call)
+    def _keep(self, module: nn.Module, args: object, kwargs: dict[str, object], output: object) -> None:
+        if self._call is None or _is_plain((args, kwargs)):
+            call = {"args": args, "kwargs": self._stock_keywords(kwargs), "prediction": _prediction_of(output)}
+            self._call = tree_map_only(Tensor, lambda tensor: tensor.detach().clone(), call)
         self.calls += 1
         if self._only_first_call:
             self.stop()
+
+    def _stock_keywords(self, kwargs: dict[str, object]) -> dict[str, object]:
+        """Leave out the keywords that only a family's own version of `forward` takes."""
+        taken = inspect.signature(self._class.forward).parameters
+        takes_any = any(parameter.kind == parameter.VAR_KEYWORD for parameter in taken.values())
+        return {name: value for name, value in kwargs.items() if takes_any or name in taken}
 
     def stop(self) -> None:
         self._hook.remove()
@@ -73,15 +88,16 @@ def check_calls(case: Case, folders: Mapping[str, Path]) -> dict[str, tuple[floa
     wide = torch.float64 if case.dtype == "fp32" else torch.float32
     model = Model.open(case.model)
     denoiser = _streamed_denoiser(model, wide, device)
-    if case.part != "train":  # Those calls come from a stock pipeline.
-        model.family.pipelines.mend_stock(model.pipeline_of({model.family.denoiser.name: denoiser}))
+    helpers = {name: model.load_helper(name) for name in model.source.components if name not in model.source.networks}
+    model.family.pipelines.mend_stock(model.pipeline_of(helpers | {model.family.denoiser.name: denoiser}))
 
     def widened(tensor: Tensor) -> Tensor:
         return tensor.to(device, wide if tensor.is_floating_point() else tensor.dtype)
 
     checked = {}
     for side, folder in folders.items():
-        call = tree_map_only(Tensor, widened, torch.load(folder / _RECORDED_CALL, weights_only=True))
+        recorded = torch.load(folder / _RECORDED_CALL, HOST, weights_only=False)  # Only this user can write there.
+        call = tree_map_only(Tensor, widened, recorded)
         with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False), _FlopCounter() as counter:
             expected = _prediction_of(denoiser(*call["args"], **call["kwargs"]))
         flops = counter.layers + counter.attention
