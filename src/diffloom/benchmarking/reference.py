@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,9 +23,9 @@ from diffloom.runtime.stock import Network
 _RECORDED_CALL = "denoiser_call.pt"
 
 
-def _prediction_of(output: Any) -> Tensor:
-    """Return all values that a denoiser predicts, which may be a tensor for each batch entry or for each stream."""
-    return torch.cat([leaf.flatten() for leaf in tree_leaves(output[:]) if isinstance(leaf, Tensor)])
+def _prediction_of(output: Any) -> list[Tensor]:
+    """Return the tensors that a denoiser predicts. Some have one for each batch entry, or for each stream."""
+    return [leaf for leaf in tree_leaves(output[:]) if isinstance(leaf, Tensor)]
 
 
 def _is_plain(arguments: object) -> bool:
@@ -107,9 +107,11 @@ def check_calls(case: Case, folders: Mapping[str, Path]) -> dict[str, tuple[floa
     return checked
 
 
-def _relative_error(found: Tensor, expected: Tensor) -> float | None:
-    distance = float((found - expected).norm())
-    size = float(expected.norm())
+def _relative_error(found: Sequence[Tensor], expected: Sequence[Tensor]) -> float | None:
+    """Return a prediction's relative error. It may lack the leading tokens, such as the text's, that no one reads."""
+    pairs = [(part, whole[:, -part.shape[1] :]) for part, whole in zip(found, expected, strict=True)]
+    distance = math.hypot(*((part - exact).norm() for part, exact in pairs))
+    size = math.hypot(*(exact.norm() for _, exact in pairs))
     return distance / size if math.isfinite(distance) and 0 < size < math.inf else None
 
 

@@ -5,13 +5,13 @@ The text, the image and any references each pass through blocks of their own, an
 
 import functools
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from diffusers.models.transformers.transformer_flux3 import Flux3ModeTransformerBlock, Flux3SingleTransformerBlock
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
 from diffloom.families.shared.fused_blocks import modulate
 from diffloom.families.shared.joint import replace_class
@@ -22,7 +22,7 @@ from diffloom.runtime import calls
 from diffloom.runtime.wrapping import wrap
 from diffloom.spec import Block, Config, DividedTokens, Forward, Group, Inputs, Kernel, Network
 from diffloom.spec.parts.attention import QKV, KernelProcessor, project_out
-from diffloom.spec.structure import input_tokens
+from diffloom.spec.structure import attentions, input_tokens
 
 TEXT = "encoder_hidden_states"
 REFERENCES = "image_cond_hidden_states"
@@ -36,6 +36,7 @@ _OWN_BLOCKS = {TEXT: "txt_mode_blocks", "hidden_states": "mode_blocks.image", RE
 """The list of blocks through which each argument's tokens pass alone, in the order in which the lists run."""
 _SINGLE_BLOCKS = "single_transformer_blocks"
 _POSITIONS = {TEXT: "txt_ids", "hidden_states": "img_ids", REFERENCES: "image_cond_ids"}
+_may_have_references = ContextVar("may_have_references", default=True)
 
 
 def blocks(denoiser: Network) -> list[Block]:
@@ -58,34 +59,39 @@ def blocks(denoiser: Network) -> list[Block]:
     return listed + [Block(f"{_SINGLE_BLOCKS}.{index}", 1, input_tokens) for index in numbers]
 
 
-def _block_modules(denoiser: Network) -> list[Network]:
-    return [denoiser.get_submodule(block.name) for block in blocks(denoiser)]
-
-
 def tune(denoiser: Network, index: Config) -> None:
     """Compute each modulation once and not for every token, and let texts of different lengths share a batch."""
     for name in MODULATIONS:
         wrap(denoiser.get_submodule(name), "forward", _for_first_token)
-    for module in (*_block_modules(denoiser), denoiser.norm_out):
-        module.register_forward_pre_hook(_without_repeats, with_kwargs=True)
-    for attention in (block.attn for block in _block_modules(denoiser)):
+    wrap(denoiser.norm_out, "forward", _with_one_time)
+    for attention in attentions(denoiser):
         attention.norm_q.input_dtype = attention.norm_k.input_dtype = denoiser.proj_out.weight.dtype
-    wrap(denoiser, "forward", _with_mask_in_positions)
+    wrap(denoiser, "forward", _with_mask_in_positions, _noting_references)
     wrap(denoiser.pos_embed, "forward", _with_mask_in_sines)
 
 
+def _noting_references(forward: Callable[..., object], /, *args: object, **inputs: object) -> object:
+    if torch.compiler.is_compiling():
+        return forward(*args, **inputs)
+    reset = _may_have_references.set(bool(args) or inputs.get(REFERENCES) is not None)
+    try:
+        return forward(*args, **inputs)
+    finally:
+        _may_have_references.reset(reset)
+
+
 def _for_first_token(forward: Callable[[Tensor], Tensor], time: Tensor) -> Tensor:
-    """Run a modulation layer for one token, since all tokens of an image or a text have the same time."""
-    return forward(time[:, :1].contiguous()).expand(-1, time.shape[1], -1)
+    """Run a modulation layer for one token, since all tokens of an image or a text have the same time.
+
+    The result broadcasts. An edit needs it repeated, since the image's and the references' are concatenated.
+    """
+    modulation = forward(time[:, :1].contiguous())
+    is_repeated = torch.compiler.is_compiling() or _may_have_references.get()
+    return modulation.expand(-1, time.shape[1], -1) if is_repeated else modulation
 
 
-def _without_repeats(module: Network, args: object, kwargs: object) -> Any:
-    """Shrink each argument that repeats one token's values to that token, which broadcasts. This is a pre-hook."""
-
-    def shrunk(tensor: Tensor) -> Tensor:
-        return tensor[:, :1] if tensor.ndim == 3 and tensor.stride(1) == 0 else tensor
-
-    return tree_map_only(Tensor, shrunk, (args, kwargs))
+def _with_one_time(forward: Callable[[Tensor, Tensor], Tensor], states: Tensor, time: Tensor) -> Tensor:
+    return forward(states, time[:, :1])
 
 
 def _with_mask_in_positions(forward: Callable[..., object], /, *args: object, **inputs: Any) -> object:
