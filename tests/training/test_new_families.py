@@ -88,6 +88,20 @@ def test_it_is_the_same_run_after_resuming_and_on_two_ranks(family, tiny, photos
     assert losses(tmp_path / "split") == pytest.approx(losses(tmp_path / "whole"), rel=1e-4)
 
 
+@pytest.mark.matrix
+@pytest.mark.parametrize("family", [*NEW, "ltx2"])
+def test_a_sharded_fine_tune_gives_a_model_that_generates_its_sample(family, tiny, photos, tmp_path):
+    options = {"method": "full", "steps": 2, "lr": 1e-3, "resolution": 64, "sample": SAMPLE}
+    video = {"frames": 1, "format": "png"} if family == "ltx2" else {}
+    options |= {"data": {"frames": [1]}} if video else {}
+    train(tiny(family), photos, tmp_path / "whole", **options)
+    train_on(2, tiny(family), photos, run := tmp_path / "sharded", **options, parallel="fsdp")
+    assert losses(run) == pytest.approx(losses(tmp_path / "whole"), rel=1e-3)
+    image = generated(run / "model", None, tmp_path, steps=2, **video)
+    sample = Image.open(max(run.glob("samples/*.png"))).crop((0, 0, 64, 64))
+    assert difference(sample, image / "0000.png" if video else image) <= 2
+
+
 def test_a_changed_companion_encodes_the_captions_anew(tiny, photos, tmp_path):
     model = shutil.copytree(tiny("anima"), tmp_path / "model")
     train(model, photos, tmp_path / "first", steps=1)

@@ -5,10 +5,11 @@ import torch
 from safetensors.torch import load_file
 
 from support import replaying
-from support.datasets import write_photos
+from support.datasets import blotches, write_photos
 from support.marks import exhaustive, matrix, sampled
 from support.npu import on_npus
 from support.runs import SMALL, assert_identical, losses, metrics, weights
+from support.sounds import beeps, write_sounding_clip
 from support.video import write_clips
 
 pytestmark = pytest.mark.slow
@@ -55,6 +56,17 @@ def test_a_family_trains_as_it_does_eagerly(family, tiny, two_shapes, tmp_path):
 def test_wan_trains_as_it_does_eagerly(kind, wan, tmp_path):
     clips = write_clips(tmp_path / "clips", with_still=False)
     replayed, _ = compare_with_eager(wan(kind), clips, tmp_path, {"data": {"frames": [5]}, "steps": 4})
+    assert replayed["replays"] >= 2 * 3 + 3
+
+
+@pytest.mark.matrix
+def test_a_video_and_its_sound_train_as_they_do_eagerly(tiny, tmp_path):
+    (clips := tmp_path / "clips").mkdir()
+    frames = [blotches((32, 32), index) for index in range(9)]
+    write_sounding_clip(clips / "a.mp4", frames, 24, beeps({0: 440}, 0.5, 16_000))
+    write_sounding_clip(clips / "b.mp4", frames, 24)
+    settings = {"data": {"frames": [9], "prompt": "a fox"}, "steps": 4}
+    replayed, _ = compare_with_eager(tiny("ltx2"), clips, tmp_path, settings)
     assert replayed["replays"] >= 2 * 3 + 3
 
 
