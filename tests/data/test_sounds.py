@@ -1,5 +1,6 @@
 """A window's sound, against tones whose times and pitches are known."""
 
+import av
 import numpy as np
 import pytest
 
@@ -7,6 +8,7 @@ from diffloom.data.dataset import read_dataset
 from diffloom.data.layouts import Reading
 from diffloom.data.sounds import read_sound
 from diffloom.data.videos import Playback
+from diffloom.errors import InputError
 from support.datasets import blotches
 from support.sounds import beeps, write_sounding_clip
 
@@ -63,3 +65,15 @@ def test_frames_that_play_faster_get_faster_sound_at_its_own_pitch(tmp_path):
 def test_a_video_without_a_track_is_silent(tmp_path):
     write_sounding_clip(tmp_path / "a.mp4", [blotches((32, 32), index) for index in range(9)], FPS)
     assert windows_of(tmp_path)[0].sound(RATE) is None
+
+
+def test_damaged_sound_is_refused_with_a_remedy(tmp_path):
+    frames = [blotches((32, 32), index) for index in range(9)]
+    path = write_sounding_clip(tmp_path / "a.mp4", frames, FPS, beeps({0: 440}, 2, RATE))
+    content = bytearray(path.read_bytes())
+    with av.open(str(path)) as container:
+        for packet in (each for each in container.demux(audio=0) if each.size):
+            content[packet.pos : packet.pos + packet.size] = b"\x55" * packet.size
+    path.write_bytes(content)
+    with pytest.raises(InputError, match=r"sound of a\.mp4 .*data\.audio=false"):
+        windows_of(tmp_path)[0].sound(RATE)

@@ -1,5 +1,8 @@
 """Training with replayed graphs on the simulated accelerator, against eager training and an unbroken run."""
 
+import json
+import shutil
+
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -66,7 +69,10 @@ def test_a_video_and_its_sound_train_as_they_do_eagerly(tiny, tmp_path):
     write_sounding_clip(clips / "a.mp4", frames, 24, beeps({0: 440}, 0.5, 16_000))
     write_sounding_clip(clips / "b.mp4", frames, 24)
     settings = {"data": {"frames": [9], "prompt": "a fox"}, "steps": 4}
-    replayed, _ = compare_with_eager(tiny("ltx2"), clips, tmp_path, settings)
+    model = shutil.copytree(tiny("ltx2"), tmp_path / "model")
+    for config in (model / name / "config.json" for name in ("connectors", "transformer")):
+        config.write_text(json.dumps(json.loads(config.read_text()) | {"rope_double_precision": False}))
+    replayed, _ = compare_with_eager(model, clips, tmp_path, settings)
     assert replayed["replays"] >= 2 * 3 + 3
 
 

@@ -98,22 +98,18 @@ class TrainableModel(nn.Module):
         self.shapes = {name: parameter.shape for name, parameter in self.trainable().items()}
         replays = has_graphs(device) and replayable and may_replay(settings)
         self.replay = TrainingReplay(device, self.adapters.switches, self.adapters.dropout) if replays else None
-        self.eval()
-        self._prepare_encoders()
+        self._prepare_networks()
 
-    def _prepare_encoders(self) -> None:
+    def _prepare_networks(self) -> None:
+        self.eval()
+        attend = choose_attention(None, self.device, self._dtype, trains=True)
+        for denoiser in self.denoisers.values():  # Before FSDP gives the blocks other classes.
+            self.model.family.denoiser.tuning.set_attention(denoiser, Group(), attend)
         for encoder in self.encoders:
             if self._settings.clip_skip and encoder.skip_layers:
                 encoder.skip_layers(self.network(encoder.name), self._settings.clip_skip)
             if self._dtype != torch.float32:
                 wrap(self.network(encoder.name), "forward", self._in_autocast)
-
-    def _prepare_denoiser(self, denoiser: Network) -> None:
-        """Install a denoiser's attention and wrappers. As in generation, that comes after its family has tuned it."""
-        spec = self.model.family.denoiser
-        spec.tuning.set_attention(denoiser, Group(), choose_attention(None, self.device, self._dtype, trains=True))
-        if wrappers := self._wrappers_of(denoiser):
-            spec.interface.wrap(denoiser, wrappers)
 
     def _wrappers_of(self, denoiser: Network) -> list[Wrapper]:
         """List a denoiser's wrappers, the outermost first."""
@@ -204,8 +200,9 @@ class TrainableModel(nn.Module):
         for builder in builders.values():
             # Sharded strategies flatten their tensors, which channels-last ones do not allow.
             builder.finish(channels_last=self._settings.parallel == "ddp")
-        for name in self.denoisers:
-            self._prepare_denoiser(builders[name].network)
+        for name, denoiser in self.denoisers.items():
+            if wrappers := self._wrappers_of(denoiser):  # As in generation, they are outside the family's own.
+                self.model.family.denoiser.interface.wrap(denoiser, wrappers)
             self._wrap_blocks(builders[name])
 
     def _wrap_blocks(self, builder: NetworkBuilder) -> None:

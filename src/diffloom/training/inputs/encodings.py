@@ -202,6 +202,7 @@ class Encodings:
             self._fill("images", [*crops, *references], self._latent_path, self._load_autoencoder)
         if crops and self._sound_vae:
             self._fill("sounds", crops, self._sound_path, self._load_sound_autoencoder)
+            self._report_sounds(crops)
         for spec in self._image_encoders:
             load = functools.partial(self._load_image_encoder, spec)
             self._fill("first frames", crops, functools.partial(self._first_frame_path, spec), load)
@@ -212,6 +213,12 @@ class Encodings:
             self._fill(f"captions for {encoder.name}", items, functools.partial(self._text_path, encoder), load)
         if self._world.local_rank == 0:
             self._lease.tidy(self._limit, "*/*")
+
+    def _report_sounds(self, crops: Sequence[Cropped]) -> None:
+        paths = {self._sound_path(item) for item in crops if item[0].playback}
+        if paths and self._data.audio and self._world.is_main:
+            audible = sum(bool(load_file(path)["is_audible"]) for path in paths)
+            log.info("%d of the videos' %d window(s) have sound to learn from", audible, len(paths))
 
     def _fill(
         self, what: str, items: Sequence[object], path_of: Callable[[Any], Path], load: Callable[[], Encode]
