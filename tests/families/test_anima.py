@@ -31,6 +31,7 @@ from support.datasets import blotches, encoded
 from support.fusing import fusing
 from support.marks import exhaustive, matrix
 from support.ranks import on_ranks
+from support.runs import losses, train
 from support.servers import decoded, draw_together, serving
 from support.stock import PROMPTS, difference
 
@@ -280,6 +281,22 @@ def test_training_calls_the_transformer_as_the_pipeline_does(model):
         for denoiser in (pipeline.transformer, load(model).transformer):
             predicted = SPEC.denoiser.predict(denoiser, noisy, time, condition)
             torch.testing.assert_close(predicted, expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.matrix
+def test_fp16_training_survives_tokens_that_overflow_fp16(model, photos, tmp_path):
+    pipeline = load_stock(model)
+    block = pipeline.transformer.transformer_blocks[0]
+    block.norm3.linear_2.weight.data[120:] *= 3000  # The gate's rows.
+    block.ff.net[2].weight.data *= 3000
+    sizes = []
+    block.register_forward_hook(lambda module, args, output: sizes.append(output.abs().max()))
+    stock_image(pipeline, steps=1)
+    assert max(sizes) > torch.finfo(torch.float16).max
+    pipeline.save_pretrained(str(tmp_path / "large"))
+    for dtype in ("fp32", "fp16"):
+        train(tmp_path / "large", photos, tmp_path / dtype, steps=1, dtype=dtype)
+    assert losses(tmp_path / "fp16") == pytest.approx(losses(tmp_path / "fp32"), rel=0.02)
 
 
 def test_merging_the_padding_keeps_the_gradients(model):

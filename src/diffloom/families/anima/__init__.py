@@ -47,6 +47,7 @@ def _blank_call(config: Any, batch_size: int, height: int, width: int) -> Inputs
 
 def _tune(denoiser: Network, index: Config) -> None:
     resize_mask_with_torch(denoiser)
+    transformer.keep_residual_in_fp32(denoiser)
     # The stock rotary embedding runs out of positions above 2048 pixels, which a hires fix soon reaches.
     denoiser.rope.max_size = [*denoiser.rope.max_size, MAX_SIDE]
 

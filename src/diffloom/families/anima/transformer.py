@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from diffloom.families.anima.padding_mask import resize_mask_with_torch
 from diffloom.families.shared.fused_blocks import modulate, rms_modulate, split_modulations
@@ -97,6 +98,20 @@ def _merge_padding(forward: Callable[..., Any], /, *args: object, **kwargs: Any)
     bias = F.pad(torch.zeros(len(text), length), (0, 1), value=math.log(text.shape[1] - length))
     merged = {"encoder_hidden_states": text[:, : length + 1].contiguous(), "attention_mask": bias}
     return forward(*args, **kwargs | merged)
+
+
+def keep_residual_in_fp32(denoiser: Network) -> None:
+    """Keep the tokens and the gates in fp32 under fp16 autocast, since what the blocks add up overflows fp16."""
+    for embedding in (denoiser.patch_embed, denoiser.time_embed):
+        wrap(embedding, "forward", _widen_fp16)
+
+
+def _widen_fp16(forward: Callable[..., Any], /, states: Tensor, *args: object) -> Any:
+    output = forward(states, *args)
+    kind = states.device.type
+    is_mixed = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+    is_fp16 = is_mixed and torch.get_autocast_dtype(kind) == torch.float16
+    return tree_map_only(Tensor, Tensor.float, output) if is_fp16 else output
 
 
 def set_attention(denoiser: Network, sequence: Group, kernel: Kernel) -> None:
