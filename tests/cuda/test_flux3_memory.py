@@ -8,11 +8,19 @@ import pytest
 from null_card import CONTEXT_BYTES, GPUS
 
 from support.datasets import blotches
+from support.flux3 import save_distilled
 from support.ranks import on_ranks
 
-pytestmark = pytest.mark.matrix
+
+@pytest.mark.matrix
+def test_the_distilled_models_edit_is_replayed_without_waiting(on_card, tmp_path):
+    blotches((64, 64), 0).save(reference := tmp_path / "reference.png")
+    job = on_card("rtx3060", "generate", save_distilled(tmp_path / "model"), f"--reference={reference}")
+    assert job.usual("launches") <= 100
+    assert job.usual("waits") == 0
 
 
+@pytest.mark.matrix
 @pytest.mark.parametrize(
     ("work", "name", "card"),
     [

@@ -66,7 +66,7 @@ def _arguments(config: Any, noisy: Tensor, time: Tensor, condition: Condition) -
     if (reference := condition.get("reference")) is not None:
         inputs |= {REFERENCES: joint.pack_latents([reference]), "image_cond_ids": _image_positions(reference, -1)}
     if config.flow_map:
-        inputs["target_timestep"] = condition.get("next_time", time)
+        inputs[transformer.TARGET_TIME] = condition.get("next_time", time)
     if "mask" in condition and len(noisy) > 1:
         inputs[OPTIONS] = {TEXT_MASK: condition["mask"]}
     return inputs
@@ -124,7 +124,7 @@ SPEC = spec.ModelSpec(
         spec.transformer_denoiser(
             diffusers.Flux3Transformer2DModel,
             branches="calls",
-            embeddings=(REFERENCES, "target_timestep"),
+            embeddings=(REFERENCES, transformer.TARGET_TIME),
             exact=(OPTIONS,),
             predict=_predict,
             blank_call=_blank_call,
@@ -137,7 +137,7 @@ SPEC = spec.ModelSpec(
             prediction_width=lambda denoiser: denoiser.config.in_channels,
             tune=transformer.tune,
             set_attention=transformer.set_attention,
-            wrappers=(transformer.mask_shorter_texts,),
+            wrappers=(transformer.upload_target_time, transformer.mask_shorter_texts),
             text_projections=lambda denoiser: [denoiser.context_embedder],
             fused_blocks=transformer.FUSED_BLOCKS,
             dynamic_dims={TEXT: 1, "image_rotary_emb": 0},

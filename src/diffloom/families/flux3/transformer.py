@@ -13,12 +13,14 @@ import torch.nn.functional as F
 from diffusers.models.transformers.transformer_flux3 import Flux3ModeTransformerBlock, Flux3SingleTransformerBlock
 from torch import Tensor, nn
 
+from diffloom.device.streams import upload
 from diffloom.families.shared.fused_blocks import modulate
 from diffloom.families.shared.joint import replace_class
 from diffloom.families.shared.joint_attention import Heads, additive_mask, attention_inputs, rope_of_tables
 from diffloom.kernels.dispatch import run_fused
 from diffloom.optimize.projections import project_together
 from diffloom.runtime import calls
+from diffloom.runtime.interface import map_inputs
 from diffloom.runtime.wrapping import wrap
 from diffloom.spec import Block, Config, DividedTokens, Forward, Group, Inputs, Kernel, Network
 from diffloom.spec.parts.attention import QKV, KernelProcessor, project_out
@@ -26,6 +28,7 @@ from diffloom.spec.structure import attentions, input_tokens
 
 TEXT = "encoder_hidden_states"
 REFERENCES = "image_cond_hidden_states"
+TARGET_TIME = "target_timestep"
 OPTIONS = "attention_kwargs"
 TEXT_MASK = "text_mask"
 """The entry of `attention_kwargs` that says which of a batch's text tokens exist, if its texts differ in length."""
@@ -109,6 +112,12 @@ def _with_mask_in_positions(forward: Callable[..., object], /, *args: object, **
 def _with_mask_in_sines(forward: Callable[[Tensor], tuple[Tensor, Tensor]], ids: Tensor) -> tuple[Tensor, Tensor]:
     cos, sin = forward(ids)
     return cos, torch.cat([sin, ids[:, POSITION_AXES:]], 1) if ids.shape[1] > POSITION_AXES else sin
+
+
+def upload_target_time(forward: Forward, inputs: Inputs) -> Tensor:
+    """Copy the time at which a step ends to the latents' device, since the scheduler keeps its times on the CPU."""
+    device = inputs["hidden_states"].device
+    return forward(map_inputs(functools.partial(upload, device=device), inputs, [TARGET_TIME]))
 
 
 def mask_shorter_texts(forward: Forward, inputs: Inputs) -> Tensor:
