@@ -1,6 +1,7 @@
 """LTX-2 at a tiny size, and the videos that stock diffusers generates with it."""
 
 from dataclasses import replace
+from unittest import mock
 
 import av
 import diffusers
@@ -134,3 +135,9 @@ def sound_in(file):
         assert frames[0].time == video.start_time == 0
         samples = np.concatenate([frame.to_ndarray() for frame in frames], 1)
         return samples, stream.rate, float(video.duration * video.time_base)
+
+
+def from_the_first_step(work, *words):
+    """Image-to-video looks up its first timestep by value, which the null card does not compute."""
+    with mock.patch.object(diffusers.FlowMatchEulerDiscreteScheduler, "index_for_timestep", return_value=0):
+        return work(*words)
