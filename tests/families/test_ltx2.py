@@ -4,9 +4,12 @@ import io
 import json
 import shutil
 
+import diffusers
 import numpy as np
 import pytest
 import torch
+import transformers
+from diffusers.pipelines.ltx2 import LTX2VocoderWithBWE
 from diffusers.pipelines.ltx2.utils import DISTILLED_SIGMA_VALUES
 from PIL import Image
 
@@ -153,6 +156,15 @@ def test_the_prompt_enhancer_is_not_loaded(model, tmp_path):
     assert diffloom.load(model).prompt_enhancer is None
 
 
+@pytest.mark.matrix
+def test_a_folder_of_the_modular_pipeline_opens(model, tmp_path):
+    stock = stock_ltx2(model)
+    modular = diffusers.LTX2ModularPipeline()
+    modular.update_components(**{name: part for name, part in stock.components.items() if part is not None})
+    modular.save_pretrained(str(tmp_path / "modular"), overwrite_modular_index=True)
+    assert distance(generated(tmp_path / "modular", tmp_path / "out")[0], video_of(stock)[0]) <= 1
+
+
 def test_the_step_cache_reuses_both_streams_in_each_of_a_steps_three_calls(model):
     arguments = STG | {"num_inference_steps": 6}
     pipeline = diffloom.load(model, dtype="fp32", step_cache=1)
@@ -226,15 +238,22 @@ def test_a_wrong_second_stage_is_refused(model, tmp_path):
 
 @pytest.mark.matrix
 def test_version_25_with_gemma_4(tmp_path):
-    import transformers
-
     def gemma():
         sizes = {"hidden_size": 12, "intermediate_size": 37, "num_attention_heads": 4, "num_key_value_heads": 2}
         text = sizes | {"head_dim": 4, "global_head_dim": 8, "num_hidden_layers": 2, "vocab_size": 4096}
         return transformers.AutoModelForImageTextToText.from_config(transformers.Gemma4UnifiedConfig(text_config=text))
 
+    def vocoder():
+        sizes = {"in_channels": 32, "hidden_channels": 8, "resnet_kernel_sizes": [3], "resnet_dilations": [[1]]}
+        factors = {"upsample_kernel_sizes": [160], "upsample_factors": [160]}
+        factors |= {f"bwe_{name}": [240] for name in factors}
+        return LTX2VocoderWithBWE(
+            **sizes, **{f"bwe_{name}": size for name, size in sizes.items()}, **factors, num_mel_channels=16
+        )
+
     model = save_variant(
         tmp_path / "model",
+        vocoder=vocoder,
         text_encoder=gemma,
         transformer=lambda: networks.transformer(ff_bias=False, use_keyframes_abs_pos_embedding=True),
     )

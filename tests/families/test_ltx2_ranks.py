@@ -22,6 +22,7 @@ from support.ltx2 import (
     videos_on_splits,
 )
 from support.marks import exhaustive, matrix
+from support.npu import on_npus
 from support.ranks import on_ranks
 from support.servers import serving
 from support.video import first_frame
@@ -56,6 +57,13 @@ def test_the_step_cache_does_not_depend_on_the_split(tiny):
     jobs = [(tiny("ltx2"), {"split": split, "step_cache": 0.3}, call) for split in ("cfg=2", "sequence=2", "stages=2")]
     for video in on_ranks(2, functools.partial(videos_on_splits, jobs))[1]:
         assert is_same(video, expected)
+
+
+@pytest.mark.matrix
+def test_a_device_without_float64(tiny):
+    jobs = [(tiny("ltx2"), {"device": "npu", "offload": True}, STG)]
+    ((video,),) = on_npus(1, videos_on_splits, jobs)
+    assert is_same(video, video_of(stock_ltx2(tiny("ltx2")), **STG))
 
 
 @pytest.mark.matrix

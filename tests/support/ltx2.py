@@ -32,7 +32,7 @@ def video_of(pipeline, prompt="a fox", seed=1, **more):
     pipeline.set_progress_bar_config(disable=True)
     arguments = CALL | {"generator": torch.Generator().manual_seed(seed), "output_type": "np"} | more
     output = pipeline(prompt=prompt, **arguments)
-    return 255 * output.frames[0], output.audio[0].numpy()
+    return 255 * output.frames[0], output.audio[0].cpu().numpy()
 
 
 def generated(model, output, prompt="a fox", **options):

@@ -6,13 +6,12 @@ from typing import Any
 
 import torch
 from diffusers import LTX2VideoTransformer3DModel
-from diffusers.models.transformers.transformer_ltx2 import AudioVisualModelOutput, LTX2VideoTransformerBlock
+from diffusers.models.transformers.transformer_ltx2 import AudioVisualModelOutput
 from torch import Tensor, nn
 
 from diffloom.families.ltx2 import decoding, names, sampling, text, tiny, transformer
 from diffloom.families.ltx2.audio_encoding import encode_audio
 from diffloom.families.ltx2.training import TOKENS, encode_video, predict
-from diffloom.families.shared.joint import replace_class
 from diffloom.optimize.portable import rms_norm
 from diffloom.spec import (
     CALL_NAMES,
@@ -149,7 +148,7 @@ _TRANSFORMER = transformer_denoiser(
     blocks=transformer.blocks,
     original_names=names.TRANSFORMER.original_names,
     places=names.TRANSFORMER.places,
-    tune=lambda denoiser, index: replace_class(denoiser, LTX2VideoTransformerBlock, transformer.LeanBlock),
+    tune=transformer.tune,
     divide=transformer.divide,
     modules_without_rows=_time_embeddings,
     set_attention=transformer.set_attention,

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from diffloom.families.ltx2.training import TOKENS, encode_text, hand_over
+from diffloom.families.ltx2.transformer import compute_ropes_portably
 from diffloom.families.shared.language_models import asked_states, divide_language_model, language_model
 from diffloom.runtime.wrapping import wrap
 from diffloom.spec import Config, Network, TensorSharder
@@ -71,6 +72,7 @@ def tune_connectors(connectors: Network, index: Config) -> None:
 
     Gemma's states for the padding would take gigabytes there.
     """
+    compute_ropes_portably(connectors)
     halves = connectors.video_connector, connectors.audio_connector
     if all(half.learnable_registers is not None for half in halves):
         wrap(connectors, "forward", _without_padding)

@@ -7,14 +7,19 @@ from typing import Any
 import torch
 from diffusers.models.transformers.transformer_ltx2 import LTX2Attention, LTX2VideoTransformerBlock
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
+from diffloom.device.memory import HOST
 from diffloom.device.streams import upload
 from diffloom.families.shared.fused_blocks import rms_modulate
+from diffloom.families.shared.joint import replace_class
 from diffloom.kernels import choices
 from diffloom.runtime import calls
 from diffloom.runtime.interface import Forward, Prediction, map_inputs
+from diffloom.runtime.wrapping import wrap
 from diffloom.spec import (
     Block,
+    Config,
     DividedTokens,
     Group,
     Inputs,
@@ -204,6 +209,25 @@ class LeanBlock(LTX2VideoTransformerBlock):
         video.feed_forward()
         audio.feed_forward()
         return video.states, audio.states
+
+
+def compute_ropes_portably(network: Network) -> None:
+    """Make a network compute its rotary embeddings, which need float64, on the CPU if its device is not a GPU."""
+    for module in network.modules():
+        if getattr(module, "double_precision", False):
+            wrap(module, "forward", _on_cpu_unless_gpu)
+
+
+def _on_cpu_unless_gpu(forward: Callable[..., Rope], /, *args: object, device: torch.device) -> Rope:
+    if device.type in ("cpu", "cuda", "meta"):
+        return forward(*args, device=device)
+    tables = forward(*tree_map_only(Tensor, Tensor.cpu, args), device=HOST)
+    return tuple(table.to(device) for table in tables)
+
+
+def tune(denoiser: Network, index: Config) -> None:
+    replace_class(denoiser, LTX2VideoTransformerBlock, LeanBlock)
+    compute_ropes_portably(denoiser)
 
 
 def blocks(denoiser: Network) -> list[Block]:
