@@ -273,3 +273,12 @@ def test_transparency_goes_from_the_dataset_to_the_png(tiny, tmp_path):
     first, second = (draw21(load_qwen21(tiny("qwen21"), [(lora, 1)]), seed=5) for lora in loras)
     (image,) = generated(tiny("qwen21"), tmp_path / "images", "--steps", 3, "--lora", loras[0], prompts=PROMPTS[:1])
     assert difference(image, first) <= 2 < difference(image, second)
+
+
+@pytest.mark.matrix
+def test_a_guided_sample_is_stocks_image(tiny, photos, tmp_path):
+    sample = {"prompts": ["a red fox"], "steps": 3, "seed": 1, "guidance": 3, "negative": "a blurry and grey photo"}
+    train(tiny("qwen21"), photos, tmp_path / "run", steps=1, resolution=64, lr=0.05, sample=sample)
+    stock = load_qwen21(tiny("qwen21"), [(tmp_path / "run" / "pytorch_lora_weights.safetensors", 1)])
+    expected = draw21(stock, size=(64, 64), true_cfg_scale=3, negative_prompt=sample["negative"])
+    assert difference(max(tmp_path.glob("run/samples/*.png")), expected) <= 2

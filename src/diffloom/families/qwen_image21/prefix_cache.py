@@ -46,7 +46,7 @@ def keep_prefix(forward: Forward, inputs: Inputs) -> Tensor:
     text = inputs["encoder_hidden_states"]
     call = calls.current() or calls.Call()
     may_cache = call.is_declared or bool(call.owners) or inputs.get("kv_cache") is not None
-    own = without_padding(inputs, MASK) | dict.fromkeys(("img_mask", "kv_cache", "kv_cache_mode"))
+    own: Inputs = without_padding(inputs, MASK) | dict.fromkeys(("img_mask", "kv_cache", "kv_cache_mode"))
 
     def layout() -> Layout:
         return Layout.of_mask(own["encoder_hidden_states"].shape[1], inputs["img_shapes"][0], inputs["img_mask"][0])

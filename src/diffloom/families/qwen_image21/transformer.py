@@ -44,7 +44,7 @@ Modulations = tuple[Sequence[Modulation], Sequence[Modulation]]
 class Block(QwenImage21TransformerBlock):
     """A block that modulates the prefix and the image apart, without a scale and a gate for every token."""
 
-    def forward(self, hidden_states: Tensor, modulations: Modulations, tokens: Tokens, cache: Any) -> Tensor:  # type: ignore[override]
+    def forward(self, hidden_states: Tensor, modulations: Modulations, tokens: Tokens, cache: Any) -> Tensor:
         return _run_block(self, _scaled, self.img_mlp, hidden_states, modulations, tokens, cache)
 
 
