@@ -76,7 +76,7 @@ AUTO = {
     "z-image-controlnet-inpaint": Case(controls.z_image_inpaint, arguments=_CONTROL | _IMAGE | _MASK),
     "z-image-omni": Case(transformers_2d.z_image_omni),
     "ovis": Case(transformers_2d.ovis, gain=2),
-    "prx": Case(transformers_2d.prx, arguments=_UNBINNED),
+    "prx": Case(transformers_2d.prx),
     "kolors": Case(unets.kolors),
     "kolors-pag": Case(as_class(unets.kolors, diffusers.KolorsPAGPipeline)),
 }
