@@ -179,7 +179,7 @@ def test_compiled_blocks_give_the_stock_result(name, saved, tmp_path):
 def test_minimax_h3_generates_a_video_with_its_sound(saved, tmp_path):
     case = CASES["minimax-h3"]
     folder = saved("minimax-h3")
-    words = "generate", folder, "-p", PROMPT, "--size", "64x32", "--steps", 2, "--seed", SEED, "--dtype", "fp32"
+    words = "generate", folder, PROMPT, "--size", "64x32", "--steps", 2, "--seed", SEED, "--dtype", "fp32"
     (video,) = succeed(*words, "--frames", 120, "-o", tmp_path / "out")["images"]
     state = zoo.stock_output(case, zoo.load_stock(case, folder), PROMPT, SEED)
     with av.open(video["path"]) as container:
@@ -205,10 +205,8 @@ def test_the_server_gives_the_stock_images(saved):
 
 
 def test_it_is_planned_from_its_configs_alone(saved, tmp_path):
-    folder = shutil.copytree(
-        saved("stable-diffusion-3"), tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors")
-    )
-    small, large = (diffloom.plan(folder, size=size, dtype="fp32", tflops=1, devices=2) for size in ("32", "128"))
+    folder = shutil.copytree(saved("pixart-sigma"), tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors"))
+    small, large = (diffloom.plan(folder, size=size, dtype="fp32", tflops=1, devices=2) for size in ("32", "1024"))
     assert max(large.peak_bytes) > max(small.peak_bytes)
     splits = [plan["split"] for plan in large.details["plans"]]
     assert {axis for split in splits for axis, degree in split.items() if degree > 1} == {"data", "stages"}
@@ -231,11 +229,11 @@ def test_one_line_says_what_it_lacks_and_the_rest_is_refused_by_name(saved, phot
     (line,) = (message for message in caplog.messages if "no family" in message)
     assert "training" in line
     assert "tensor" in line
-    words = "generate", folder, "-p", PROMPT, "-o", tmp_path / "refused"
+    words = "generate", folder, PROMPT, "-o", tmp_path / "refused"
     for option, value in [("--scheduler", "euler"), ("--step-cache", 0.1), ("--variation", "1:0.5"), ("--hires", 2)]:
         assert option in refusal(*words, option, value)
     assert "use 32x32" in refusal(*words, "--size", 30)
-    assert "longer than" in refusal("generate", folder, "-p", "fox " * 300, "-o", tmp_path / "refused")
+    assert "longer than" in refusal("generate", folder, "fox " * 300, "-o", tmp_path / "refused")
     assert "tensor axis" in refusal("plan", folder, "--split", "tensor=2")
     assert "PixArtSigmaPipeline" in refusal("train", folder, photos, "-o", tmp_path / "run")
     assert not (tmp_path / "refused").exists()
@@ -260,5 +258,5 @@ def test_code_in_a_models_folder_never_runs(name, file, changes, saved, tmp_path
         (place / "custom.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
     write_json(folder / "config.json", {"auto_map": {"ModularPipelineBlocks": "custom.Custom"}})
     write_json(folder / file, read_json(folder / file) | changes)
-    assert "never run" in refusal("generate", folder, "-p", PROMPT, "-o", tmp_path / "out")
+    assert "never run" in refusal("generate", folder, PROMPT, "-o", tmp_path / "out")
     assert not (tmp_path / "ran").exists()

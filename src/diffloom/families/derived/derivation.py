@@ -19,7 +19,7 @@ from diffloom.families.derived.recording import NetworkRun, Recording
 from diffloom.families.derived.trial import PROMPT, HollowModel, StopTrial
 from diffloom.runtime.wrapping import wrapped
 from diffloom.spec import Inputs, Network
-from diffloom.weights.networks import shapes_of
+from diffloom.weights.networks import shapes_of, tied_keys
 from diffloom.weights.processors import tokenizer_in
 
 _USUAL_DENOISERS = "transformer", "unet"
@@ -72,7 +72,9 @@ def _denoiser_name(model: HollowModel, recording: Recording) -> str:
 
 
 def _network_facts(recording: Recording, name: str, network: Network) -> NetworkFacts:
-    used = recording.used[name]
+    used = set(recording.used[name])
+    tied = {key.removesuffix(".weight"): shared.removesuffix(".weight") for key, shared in tied_keys(network).items()}
+    used |= {tied[path] for path in used & tied.keys()}
 
     def unread(module: nn.Module, prefix: str) -> Iterator[str]:
         """Yield the unused parts of a network, such as a vision tower. Lists hold experts, of which any may run."""

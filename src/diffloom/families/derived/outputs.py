@@ -65,8 +65,8 @@ def _conventions(model: HollowModel) -> Iterator[Conventions]:
 
 
 def first_trial(model: HollowModel) -> Trial:
-    """Record a small call that works. If none does, raise the error of the first."""
-    errors = []
+    """Record a small call that works. If none does, raise the error of the one that came furthest."""
+    errors: dict[int, Exception] = {}
     frame_counts = [_FEW_FRAMES, None] if "num_frames" in model.defaults else [None]
     for size in _SIZES:
         for conventions in _conventions(model):
@@ -77,11 +77,11 @@ def first_trial(model: HollowModel) -> Trial:
                         output = model.call(model.arguments(conventions, size, frames, STEPS), recording.watch)
                     result_size, result_frames = size_and_frames(output)
                 except Exception as error:
-                    errors.append(error)
+                    errors.setdefault(len(recording.operations), error)
                     continue
                 if size in (None, result_size):
                     return Trial(conventions, result_size, frames, result_frames, recording, output)
-    raise errors[0]
+    raise errors[max(errors)]
 
 
 def decoding_of(trial: Trial) -> NetworkRun | None:
