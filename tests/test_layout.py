@@ -125,7 +125,7 @@ def declared_by_families():
         declared |= {*interface.activations, *interface.exact, interface.time}
         declared |= {component.name for component in family.components}
         declared |= {encoder.tokenizer for encoder in family.text_encoders}
-    return declared - {"controlnet", "sample", "guidance", "x", "t"}  # Our own settings and sizes have these names too.
+    return declared - {"controlnet", "sample", "guidance", "processor", "x", "t"}  # We use these words too.
 
 
 def model_words_in(source, declared):

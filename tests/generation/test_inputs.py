@@ -194,7 +194,7 @@ def test_a_table_mixes_tasks(tiny, photo, tmp_path):
         ("krea", "--image photo.png --mask mask.png", "(Krea 2); this model is for generating from a prompt alone"),
         ("sd", "--reference large.png", "no pipeline for editing by instruction"),
         ("qwen", "--reference large.png", "no pipeline for editing by instruction"),
-        ("flux", "--reference large.png --reference large.png", "takes 1 reference, not 2"),
+        ("flux", "--reference large.png --reference large.png", "takes at most 1 reference"),
         ("klein", "--reference photo.png", "sides of 64 or more"),
         ("sd", "--mask mask.png", "add --image"),
         ("sd", "--strength 0.5", "add --image"),

@@ -298,7 +298,8 @@ class Model:
         if len(self.source.controlnets) > 1:
             components = {**components, CONTROLNET: [components[name] for name in self.source.controlnets]}
         pipeline = build_pipeline(self.pipeline_class(task), self.source.index, components)
-        vars(pipeline).update({name: components[name] for name in self.family.unlisted if name in components})
+        for name in components.keys() & self.family.unlisted.keys():
+            setattr(pipeline, name, components[name])
         pipeline.register_to_config(_name_or_path=str(self.source.folder))
         return pipeline
 

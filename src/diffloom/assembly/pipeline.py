@@ -391,10 +391,22 @@ class Assembly:
             once_per_call = self.model.family.component(name).on_lead
             for method in once_per_call if self.plan.releases_cache else ():
                 wrap(network, method, functools.partial(as_own_phase, self.world.device))
-            for method in ("forward",) if name in self.model.denoisers else once_per_call:
-                for other in evictable:
-                    if other != name:
-                        wrap(network, method, self._streamers[other].evict_before)
+            for other in evictable:
+                for module, method in self._entries_of(name, network) if other != name else ():
+                    wrap(module, method, self._streamers[other].evict_before)
+
+    def _entries_of(self, name: str, network: Network) -> list[tuple[Network, str]]:
+        """List the methods by which a network starts to run. A ControlNet has none, as it runs beside the denoiser."""
+        spec = self.model.family.component(name)
+        if name in self.model.denoisers:
+            return [(network, "forward")]
+        if spec.on_lead or name in self.model.source.controlnets:
+            return [(network, method) for method in spec.on_lead]
+        # The pipeline may skip the network's own methods, and run its blocks itself.
+        first_block = [(network.get_submodule(path), "forward") for path in spec.streamed_blocks(network)[:1]]
+        return [
+            (network, method) for method in ("forward", "encode", "decode") if hasattr(network, method)
+        ] + first_block
 
     def _run_on_lead(self) -> None:
         """Make networks such as text encoders and autoencoders run on the first rank only, and broadcast their results.

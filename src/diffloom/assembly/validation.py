@@ -1,6 +1,7 @@
 """Checking which options, components and splits can be combined, for every command and for the Python API."""
 
 import dataclasses
+import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -73,6 +74,15 @@ def check_components(model: "Model", options: LoadOptions, given: Mapping[str, o
     if unknown := min(given.keys() - known, default=None):
         guess = nearest(unknown, [*known, *OPTION_NAMES, "revision", "variant", "base", "task", "controlnet"])
         raise InputError(f"{unknown} is neither an option nor a component of {model.family.title}; try {guess}")
+    if name := next(
+        (
+            name
+            for name, value in given.items()
+            if isinstance(value, str | os.PathLike) and name in model.source.networks
+        ),
+        None,
+    ):
+        raise InputError(f"{name} must be a loaded network; give a file or a folder as part=['{name}=PATH']")
     check_clip_skip(model, options.clip_skip)
     if "scheduler" in given and options.spacing:
         raise InputError(

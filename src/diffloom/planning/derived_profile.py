@@ -3,9 +3,13 @@
 import functools
 from collections import Counter
 from collections.abc import Callable, Mapping
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from diffloom.assembly.arguments import runs_both_branches, with_defaults
 from diffloom.assembly.model import Model
@@ -15,7 +19,8 @@ from diffloom.families.derived.spec import DerivedSpec
 from diffloom.families.derived.trial import HollowModel, StopTrial
 from diffloom.planning.profile import ModelProfile
 from diffloom.planning.tracing import Trace, count
-from diffloom.spec import Sampling
+from diffloom.runtime.wrapping import wrapped
+from diffloom.spec import Network, Sampling
 
 
 def profile_of(model: Model, given: Mapping[str, object] | None = None) -> ModelProfile:
@@ -45,9 +50,10 @@ class DerivedProfile(ModelProfile):
         def watch(name: str, method: str, run: Callable[[], Any], *_: object) -> Any:
             if name in traces or method == "encode":
                 return run()
-            traces[name], result = count(hollow.networks[name], run)
             if name == self.vae:
+                traces[name] = _count_decoding(hollow.networks[name], run)
                 raise StopTrial
+            traces[name], result = count(hollow.networks[name], run)
             return result
 
         try:
@@ -83,6 +89,29 @@ class DerivedProfile(ModelProfile):
 
     def decoding_work(self, width: int, height: int, frames: int | None) -> float:
         return self.decoding(width, height, False, frames).total_work
+
+
+def _count_decoding(vae: Network, run: Callable[[], Any]) -> Trace:
+    """Trace a decoding. A decoder that runs on hundreds of tiles is traced only once for each shape of tile."""
+    tiles: dict[torch.Size, tuple[Trace, Any]] = {}
+    repeats: list[Trace] = []
+
+    def decode_tile(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if kwargs or len(args) != 1:  # It may keep state between its calls.
+            return forward(*args, **kwargs)
+        if args[0].shape not in tiles:
+            tile, result = count(vae.decoder, functools.partial(forward, *args))
+            tiles[args[0].shape] = tile, result
+            return result
+        tile, result = tiles[args[0].shape]
+        repeats.append(tile)
+        return tree_map_only(Tensor, torch.empty_like, result)
+
+    with wrapped(vae.decoder, "forward", decode_tile) if hasattr(vae, "decoder") else nullcontext():
+        whole, _ = count(vae, run)
+    whole.attention_work += sum(tile.total_work for tile in repeats)
+    whole.peak += max((tile.peak for tile in repeats), default=0)
+    return whole
 
 
 def _halved(value: int | Counter[str]) -> int | Counter[str]:

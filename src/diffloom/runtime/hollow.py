@@ -24,7 +24,7 @@ class Hollow(Tensor):
 
     meta: Tensor
     """The tensor on the meta device that has the same layout."""
-    __torch_function__ = torch._C._disabled_torch_function_impl
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @staticmethod
     def __new__(cls: Any, meta: Tensor) -> "Hollow":

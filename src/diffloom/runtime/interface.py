@@ -189,7 +189,8 @@ class LatentSpace:
 
     def shape(self, width: int, height: int, frames: int | None = None) -> tuple[int, ...]:
         """Return the shape of the latents that the autoencoder decodes for one image or video of this size."""
-        time = [((frames or self.native_frames) - 1) // self.temporal_factor + 1] if self.temporal_factor else []
+        has_time = self.temporal_factor or self.is_video
+        time = [((frames or self.native_frames) - 1) // (self.temporal_factor or 1) + 1] if has_time else []
         return 1, self.channels, *time, height // self.factor, width // self.factor
 
     def sides(self, width: int, height: int, frames: int | None = None) -> tuple[int, ...]:

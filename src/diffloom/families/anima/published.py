@@ -1,7 +1,7 @@
 """Builders for Anima's networks at their published sizes.
 
 The sizes are those of diffusers' scripts/convert_anima_to_diffusers.py, which takes the transformer's from
-Cosmos-Predict2 2B in convert_cosmos_to_diffusers.py. The text encoder's are Qwen3-0.6B's.
+Cosmos-Predict2 2B in convert_cosmos_to_diffusers.py. The text encoder's are those of ComfyUI's Qwen3_06BConfig.
 """
 
 from collections.abc import Callable

@@ -89,14 +89,14 @@ class _TextEncoder(spec.TextEncoderSpec):
 class _ReplicatedTextEncoder(_TextEncoder):
     """A text encoder whose parts the pipeline calls directly, so that every rank must hold it."""
 
-    on_lead = ()
+    on_lead = ()  # type: ignore[assignment]
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class _ReplicatedAutoencoder(spec.AutoencoderSpec):
     """An autoencoder whose parts the pipeline calls directly, so that every rank must hold it."""
 
-    on_lead = ()
+    on_lead = ()  # type: ignore[assignment]
 
 
 def derived_spec(source: spec.Source) -> DerivedSpec:

@@ -107,7 +107,7 @@ class HollowModel:
                 raise StopTrial
             return run()
 
-        resolved = {}
+        resolved: dict[str, int] = {}
         try:
             self.call(arguments, stop_at_denoiser)
         except StopTrial as stop:

@@ -13,6 +13,7 @@ class PublishedJob:
     size: str | None = None
     steps: int | None = None
     guidance: float | None = None
+    frames: int | None = None
 
 
 JOBS = {
@@ -22,6 +23,13 @@ JOBS = {
     "sdxl-full": PublishedJob("SDXL", "1024", 20),
     "flux3-full": PublishedJob("FLUX.3 Klein base", "1024"),
     "flux3-distilled-full": PublishedJob("FLUX.3 Klein", "1024"),
+    "qwen21-full": PublishedJob("Qwen-Image 2.1", "1024"),
+    "anima-full": PublishedJob("Anima", "1024"),
+    "ltx2-full": PublishedJob("LTX-2.3"),
+    "qwen21": PublishedJob("Qwen-Image 2.1 with two blocks", "256", 4),
+    "flux3": PublishedJob("FLUX.3 Klein with two blocks", "256", 4),
+    "anima": PublishedJob("Anima with two blocks", "256", 4),
+    "ltx2": PublishedJob("LTX-2.3 with two blocks", "256", 4, frames=9),
     "sana": PublishedJob("Sana 600M with one layer of its text encoder", "256", 4),
 }
 
