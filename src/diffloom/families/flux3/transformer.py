@@ -88,13 +88,13 @@ def _for_first_token(forward: Callable[[Tensor], Tensor], time: Tensor) -> Tenso
 
     The result broadcasts. An edit needs it repeated, since the image's and the references' are concatenated.
     """
-    modulation = forward(time[:, :1].contiguous())
+    modulation = forward(time[:, 0].contiguous())[:, None]  # Given a 3-D slice, torch would copy the weight.
     is_repeated = torch.compiler.is_compiling() or _may_have_references.get()
     return modulation.expand(-1, time.shape[1], -1) if is_repeated else modulation
 
 
 def _with_one_time(forward: Callable[[Tensor, Tensor], Tensor], states: Tensor, time: Tensor) -> Tensor:
-    return forward(states, time[:, :1])
+    return forward(states, time[:, 0][:, None])
 
 
 def _with_mask_in_positions(forward: Callable[..., object], /, *args: object, **inputs: Any) -> object:
