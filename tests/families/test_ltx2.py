@@ -140,6 +140,7 @@ def test_a_distilled_model_gets_its_schedule_in_both_stages(model, tmp_path):
     assert distance(generated(model, tmp_path, hires=2, steps=None, image=tmp_path / "photo.png")[0], expected) <= 1
 
 
+@pytest.mark.matrix
 def test_an_undistilled_transformer_gets_its_shift_back(model, tmp_path):
     stock = stock_ltx2(model)
     distilled = shutil.copytree(model, tmp_path / "model")

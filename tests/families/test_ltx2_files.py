@@ -97,6 +97,7 @@ def test_the_distilled_loras_are_recognised(name, steps):
     assert (preset and preset.settings.steps) == steps
 
 
+@pytest.mark.matrix
 def test_musubis_lora_in_and_out(tiny, tmp_path):
     stock = stock_ltx2(model := tiny("ltx2"))
     plain = video_of(stock)

@@ -10,6 +10,7 @@ import pytest
 
 import diffloom
 from diffloom.media.videos import Sound, Video, as_mp4
+from diffloom.serving.requests.validation import ClientRequest
 from support.compiling import counting_graphs
 from support.ltx2 import (
     add_upsampler,
@@ -24,7 +25,7 @@ from support.ltx2 import (
 from support.marks import exhaustive, matrix
 from support.npu import on_npus
 from support.ranks import on_ranks
-from support.servers import serving
+from support.servers import draw_together, serving
 from support.video import first_frame
 
 pytestmark = pytest.mark.slow
@@ -57,6 +58,22 @@ def test_the_step_cache_does_not_depend_on_the_split(tiny):
     jobs = [(tiny("ltx2"), {"split": split, "step_cache": 0.3}, call) for split in ("cfg=2", "sequence=2", "stages=2")]
     for video in on_ranks(2, functools.partial(videos_on_splits, jobs))[1]:
         assert is_same(video, expected)
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize(("ranks", "options"), [(1, {}), (2, {"split": "cfg=2"})])
+def test_the_server_batches_videos_at_different_steps(ranks, options, tiny):
+    settings = {"size": "32x32", "frames": 17, "steps": 3}
+    prompts = "a fox", "an owl in the night", "snow"
+    wishes = [ClientRequest(prompt=prompt, settings=settings | {"seed": 1}, is_video=True) for prompt in prompts]
+    videos, batch_sizes = on_ranks(ranks, functools.partial(draw_together, tiny("ltx2"), options, wishes))[0]
+    assert max(batch_sizes) >= 2
+    for prompt, video in zip(prompts, videos, strict=True):
+        frames, samples = errors(
+            (np.stack(video.frames), video.sound.samples), video_of(stock_ltx2(tiny("ltx2")), prompt)
+        )
+        assert frames <= 1
+        assert samples < 1e-3
 
 
 @pytest.mark.matrix

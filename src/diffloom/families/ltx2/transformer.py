@@ -264,7 +264,7 @@ def text_projections(denoiser: Network) -> list[Network]:
     if denoiser.prompt_modulation:
         return []
     attentions = (attention for block in denoiser.transformer_blocks for attention in (block.attn2, block.audio_attn2))
-    captions = [child for name, child in denoiser.named_children() if name.endswith("caption_projection")]
+    captions: list[Any] = [child for name, child in denoiser.named_children() if name.endswith("caption_projection")]
     layers = [layer for caption in captions for layer in (caption.linear_1, caption.linear_2)]
     return layers + [layer for attention in attentions for layer in (attention.to_k, attention.to_v)]
 
