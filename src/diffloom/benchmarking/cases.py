@@ -120,7 +120,7 @@ def _sampling(part: str, model: Model, job: PublishedJob, options: BenchmarkOpti
             )
         width = height = min(width, height)
         usual_length = space.nearest_frames(max(usual_frames(space.native_frames)))
-    request = GenerationRequest(frames=options.frames or (usual_length if space.is_video else None))
+    request = GenerationRequest(frames=options.frames or job.frames or (usual_length if space.is_video else None))
     guidance = job.guidance if options.guidance is None else options.guidance
     sampling = Sampling(width, height, options.steps or job.steps, guidance)
     return completed(model, request, sampling, has_last_frame=False)
