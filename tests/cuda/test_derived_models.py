@@ -1,9 +1,11 @@
 """Models without a family on the null card, where a tensor on the wrong device is an error."""
 
 import shutil
+from unittest import mock
 
 import diffusers
 import null_jobs
+import null_values
 import published
 import pytest
 import torch
@@ -15,10 +17,16 @@ from support.marks import matrix
 CASES = zoo.AUTO | zoo.OTHERS
 
 
+def with_values(*args, **settings):
+    """A command in which masks and indices keep their values during the steps, since stock denoisers read them."""
+    with mock.patch.object(null_values, "suspend"), mock.patch.object(null_values, "resume"):
+        return null_jobs.command(*args, **settings)
+
+
 @pytest.mark.parametrize(
     ("name", "words"),
     [
-        ("stable-diffusion-3", ["--offload", "--quantize=int8"]),
+        ("pixart-sigma", ["--offload", "--quantize=int8"]),
         *matrix(
             ("kandinsky22", ["--offload"]),
             ("modular-ernie-image", []),
@@ -29,7 +37,7 @@ CASES = zoo.AUTO | zoo.OTHERS
 )
 def test_it_generates(name, words, on_card, tmp_path):
     zoo.save(CASES[name], tmp_path / "model")
-    job = on_card("rtx4090", "generate", tmp_path / "model", *words)
+    job = on_card("rtx4090", "generate", tmp_path / "model", *words, work=with_values)
     assert job.counts.refused == 0
     assert job.counts.launches > 0
 

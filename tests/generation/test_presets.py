@@ -2,7 +2,7 @@
 
 import json
 import pickle
-import re
+import runpy
 import shutil
 from pathlib import Path
 
@@ -304,28 +304,7 @@ def test_both_apis_follow_a_request_s_lora(lightning, tiny):
         assert record_of(server.image()).items() >= {"steps": 3, "spacing": None}.items()
 
 
-def test_the_manual_shows_the_table():
-    def spelt(value):
-        if isinstance(value, tuple):
-            return " ".join(map(spelt, value))
-        return value if isinstance(value, str) else f"{value:g}"
-
-    def row(title, preset):
-        checkpoints = [f"`{each}`" for each in preset.checkpoints] + (["configs"] if preset.shows_in_configs else [])
-        settings = preset.settings.given | ({"LoRA scale": preset.lora_scale} if preset.lora_scale else {})
-        listed = (f"{name} {spelt(each)}" for name, each in settings.items())
-        cells = (
-            title,
-            f"`{preset.name}`",
-            ", ".join(checkpoints),
-            ", ".join(f"`{each}`" for each in preset.loras),
-            ", ".join(listed),
-        )
-        return f"| {' | '.join(cells)} |"
-
-    titles = {}
-    for family in FAMILIES.values():
-        titles.setdefault(family.presets, []).append(family.title)
-    rows = [row(", ".join(names), preset) for presets, names in titles.items() for preset in presets]
-    page = (Path(__file__).parents[2] / "docs/models.md").read_text()
-    assert re.search(r"\| Family \| `--preset`.*\n.*\n((?:\|.*\n)*)", page)[1].splitlines() == rows, "\n".join(rows)
+def test_the_manual_shows_the_current_families_and_presets():
+    root = Path(__file__).parents[2]
+    page = (root / "docs/models.md").read_text()
+    assert page == runpy.run_path(root / "tools/models_page.py")["with_tables"](page), "run tools/models_page.py"

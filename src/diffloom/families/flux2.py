@@ -79,6 +79,7 @@ def _tiny_pipeline() -> Pipeline:
 SPEC = replace(
     klein.SPEC,
     title="FLUX.2 [dev]",
+    licence="Non-commercial",
     components=(klein.SPEC.denoiser, replace(_MISTRAL, places=_text_places), klein.SPEC.autoencoder),
     pipelines=spec.PipelineSpec(
         classes={"": {"text": "Flux2Pipeline", "edit": "Flux2Pipeline"}},

@@ -222,6 +222,7 @@ def _tiny_pipeline() -> Pipeline:
 
 SPEC = spec.ModelSpec(
     title="FLUX.2 klein",
+    licence="9B is non-commercial",
     components=(
         joint.packed_denoiser(
             diffusers.Flux2Transformer2DModel,

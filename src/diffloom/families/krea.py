@@ -173,6 +173,7 @@ def _tiny_pipeline() -> Pipeline:
 
 SPEC = spec.ModelSpec(
     title="Krea 2",
+    licence="Krea 2 Community License: a revenue limit, and content filters are required",
     components=(
         joint.packed_denoiser(
             diffusers.Krea2Transformer2DModel,

@@ -65,6 +65,7 @@ def _tiny_pipeline() -> Pipeline:
 
 SPEC = spec.ModelSpec(
     title="Stable Diffusion",
+    licence="CreativeML OpenRAIL: some uses are forbidden",
     components=(
         unet.unet_denoiser(predict=_predict),
         clip_encoder(

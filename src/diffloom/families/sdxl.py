@@ -127,6 +127,7 @@ def _tiny_pipeline() -> Pipeline:
 
 SPEC = spec.ModelSpec(
     title="SDXL",
+    licence="CreativeML OpenRAIL++: some uses are forbidden",
     components=(
         unet.unet_denoiser(predict=_predict),
         _encoder("", _run_first_clip, FIRST_PREFIXES, "clip_l"),

@@ -158,6 +158,7 @@ def _tiny_pipeline() -> Pipeline:
 
 SPEC = spec.ModelSpec(
     title="FLUX.1",
+    licence="Non-commercial, except schnell",
     components=(
         joint.packed_denoiser(
             diffusers.FluxTransformer2DModel,

@@ -136,6 +136,7 @@ def _tiny_pipeline() -> Pipeline:
 
 SPEC = spec.ModelSpec(
     title="Sana",
+    licence="Gemma's terms apply to the text encoder",
     components=(
         spec.transformer_denoiser(
             diffusers.SanaTransformer2DModel,
