@@ -77,6 +77,7 @@ def test_loras_fit(name, memory, settings, offloads, plan):
     [
         "sd",
         *matrix(("sdxl",), *((f"{name}-full",) for name in ("sana", "flux", "zimage", "klein", "qwen", "krea"))),
+        *matrix(*((f"{name}-full",) for name in ("qwen21", "flux3", "anima", "ltx2"))),
     ],
 )
 def test_the_examples_fit_as_they_say(name, plan):

@@ -79,8 +79,6 @@ def test_training_calls_the_denoiser_as_the_pipeline_does(frames, fps, tiny):
         stock,
         " a red fox",
         guidance_scale=1,
-        audio_stg_scale=0,
-        audio_modality_scale=0,
         output_type="latent",
         **options | WITHOUT_GUIDANCE,
     )
