@@ -26,6 +26,7 @@ from diffloom.families.published import architectures
 from diffloom.families.published.folders import save_seeded
 from diffloom.optimize.precision import Cast
 from diffloom.options import ModelChoice
+from support import zoo
 from support.commands import finish, invoke, refusal, spawn, succeed, wait_until
 from support.marks import sampled
 from support.stock import difference, draw, load_stock
@@ -81,10 +82,15 @@ def test_all_sides_do_the_same_work_and_agree_with_the_wider_type(family, tiny, 
         assert ours["share_of_peak"] == pytest.approx(ours["flops"] / ours["seconds"] / 1e11)
 
 
-def test_training_is_skipped_for_a_model_that_cannot_be_trained(tiny, in_this_process, monkeypatch):
-    monkeypatch.setitem(vars(FAMILIES["sd"].denoiser), "lora_targets", ())
-    sides = sides_of(succeed("benchmark", tiny("sd"), "--part=train", *SMALL), "train").values()
-    assert {(side["status"], "cannot train" in side["reason"]) for side in sides} == {("skipped", True)}
+def test_a_model_without_a_family_generates_and_skips_training(in_this_process, tmp_path):
+    zoo.save(zoo.AUTO["pixart-sigma"], model := tmp_path / "model")
+    words = "--part=generate", "--part=train", "--side=stock", "--side=peft", "--side=diffloom", *SMALL
+    report = succeed("benchmark", model, *words)
+    stock, ours = sides_of(report, "generate").values()
+    assert ours["flops"] == stock["flops"] > 0
+    assert ours["error"] < 1e-3
+    skipped = sides_of(report, "train").values()
+    assert {(side["status"], "cannot train" in side["reason"]) for side in skipped} == {("skipped", True)}
 
 
 @pytest.mark.slow

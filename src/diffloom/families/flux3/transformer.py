@@ -191,8 +191,8 @@ def set_attention(denoiser: Network, sequence: Group, kernel: Kernel) -> None:
     for name, arguments in streams.items():
         together = _DividedTogether(sequence, kernel, arguments)
         wrap(denoiser, "forward", together.count)
-        for block in denoiser.get_submodule(name):
-            block.attn.set_processor(_Attention(together))
+        for attention in attentions(denoiser.get_submodule(name)):
+            attention.set_processor(_Attention(together))
 
 
 def _attention_and_mlp(block: Network, normalized: Tensor, image_rotary_emb: Sequence[Tensor]) -> Tensor:
