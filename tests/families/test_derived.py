@@ -32,10 +32,11 @@ OPTIONS = {
     "modular-ideogram4": {"guidance": 7.0},
     "helios-pyramid": {"steps": None},
     "mochi": {"fps": 30},
+    "animatediff": {"fps": 8},
     "stable-diffusion-xl-controlnet-union": {"control_mode": [0]},
 }
 """What a user must give, or leave out, for some pipelines."""
-REFUSED = {"z-image-controlnet-inpaint": "a trial call failed"}
+REFUSED = {"z-image-controlnet-inpaint": "a trial call failed", "latte": "a trial call failed"}
 """The pipelines that diffloom cannot run, with words from its message."""
 FIXED_BY_FAMILY = {"chroma", "qwenimage", "qwenimage-controlnet", "flux-kontext"}
 """Their families call stock diffusers otherwise than its defaults do, and are compared with it in their own tests."""

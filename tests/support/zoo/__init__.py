@@ -106,7 +106,7 @@ OTHERS = {
 
 HELD_OUT = {
     # A random language model rewrites every prompt into the same text.
-    "longcat-image": Case(held_out.longcat_image, arguments={"enable_prompt_rewrite": False}, gain=2),
+    "longcat-image": Case(held_out.longcat_image),
     "bria": Case(held_out.bria, _WIDE),
     "hunyuan-image": Case(held_out.hunyuan_image, gain=2),
     "sana-sprint": Case(held_out.sana_sprint, _WIDE, arguments=_UNBINNED),

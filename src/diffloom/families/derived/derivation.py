@@ -25,6 +25,7 @@ from diffloom.weights.processors import tokenizer_in
 _USUAL_DENOISERS = "transformer", "unet"
 _SETTINGS = (
     "num_inference_steps",
+    "num_frames",
     "guidance_scale",
     "true_cfg_scale",
     "guidance_scale_2",

@@ -88,6 +88,9 @@ class StockSettings:
         refusals = {
             "takes no number of steps; leave out $steps": has_other_steps
             and "num_inference_steps" not in facts.defaults,
+            "takes no number of frames; leave out $frames": (
+                sampling.frames != facts.output.frames and "num_frames" not in facts.defaults
+            ),
             "takes no guidance; leave out $guidance": sampling.guidance is not None and not self.takes_guidance,
             "takes no negative prompt; leave out $negative": sampling.negative
             and "negative_prompt" not in facts.defaults,

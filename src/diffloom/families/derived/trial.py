@@ -11,12 +11,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from PIL import Image
 
 from diffloom.io.logs import libraries_silenced
 from diffloom.runtime.hollow import make_hollow
 from diffloom.runtime.pipelines import build_pipeline, call_defaults, hide_progress, is_modular
-from diffloom.runtime.wrapping import wrapped
+from diffloom.runtime.wrapping import wrap_present, wrapped
 from diffloom.spec import Network, Pipeline, Source
 from diffloom.weights.networks import empty_network
 
@@ -49,6 +50,7 @@ class HollowModel:
         self.networks: dict[str, Network] = {name: empty_network(source, name) for name in source.networks}
         for network in self.networks.values():
             make_hollow(network)
+            wrap_present(network, ["generate"], _generate_briefly)
         self.helpers = {name: source.load_helper(name) for name in source.components if name not in self.networks}
         self.schedulers = [name for name, helper in self.helpers.items() if hasattr(helper, "set_timesteps")]
         self._source = source
@@ -117,6 +119,14 @@ class HollowModel:
         return resolved
 
 
+def _generate_briefly(generate: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Let a hollow language model generate two tokens, and pad the rest. All of its tokens would be 0 anyway."""
+    skipped = (kwargs.get("max_new_tokens") or 0) - 2
+    if skipped <= 0 or kwargs.get("return_dict_in_generate"):
+        return generate(*args, **kwargs)
+    return F.pad(generate(*args, **kwargs | {"max_new_tokens": 2}), (0, skipped))
+
+
 def _entries(network: Network) -> Iterator[tuple[str, Network, str]]:
     """Yield each method through which a pipeline may run a network: its label, its owner and its name.
 
@@ -125,6 +135,8 @@ def _entries(network: Network) -> Iterator[tuple[str, Network, str]]:
     for method in ENTRIES:
         if hasattr(network, method):
             yield method, network, method
+    if hasattr(network, "generate"):
+        yield "generate", network, "generate"
     for path, module in network.named_modules():
         if path and hasattr(module, "config_class"):
             yield f"{path}.forward", module, "forward"
