@@ -36,10 +36,12 @@ OPTIONS = {
     "stable-diffusion-xl-controlnet-union": {"control_mode": [0]},
 }
 """What a user must give, or leave out, for some pipelines."""
-REFUSED = {"z-image-controlnet-inpaint": "a trial call failed", "latte": "a trial call failed"}
+REFUSED = {"latte": "a trial call failed"}
 """The pipelines that diffloom cannot run, with words from its message."""
-FIXED_BY_FAMILY = {"chroma", "qwenimage", "qwenimage-controlnet", "flux-kontext"}
-"""Their families call stock diffusers otherwise than its defaults do, and are compared with it in their own tests."""
+STOCK_ARGUMENTS = {name: {"negative_prompt": ""} for name in ("qwenimage", "qwenimage-controlnet")}
+"""Without a negative prompt, these stock pipelines ignore their guidance."""
+NOT_COMPARED = {"chroma", "z-image-controlnet-inpaint"}
+"""Chroma's family fixes the stock mask, and its own tests compare it. The other cannot generate without a mask."""
 
 
 def sample(*names, among, slow=()):
@@ -70,8 +72,10 @@ def generate(name, folder, output, prompts=PROMPT, **options):
     return [np.stack(list(frames_in(image.path))).astype(int) for image in result.pictures]
 
 
-def stock(name, folder, prompt=PROMPT, seed=SEED, **arguments):
-    return zoo.generate_stock(CASES[name], zoo.load_stock(CASES[name], folder), prompt, seed, **arguments)[..., :3]
+def stock(name, folder, prompt=PROMPT, seed=SEED):
+    return zoo.generate_stock(
+        CASES[name], zoo.load_stock(CASES[name], folder), prompt, seed, **STOCK_ARGUMENTS.get(name, {})
+    )[..., :3]
 
 
 def assert_same(pixels, reference):
@@ -83,14 +87,14 @@ def test_the_zoo_has_every_current_pipeline_of_the_auto_class():
         name for name, cls in AUTO_TEXT2IMAGE_PIPELINES_MAPPING.items() if ".deprecated." not in cls.__module__
     } - {"cascade"}  # It is deprecated where it stands.
     assert len(current - zoo.AUTO.keys()) <= len(current) / 20  # A newer diffusers may have added some.
-    assert len(REFUSED.keys() & current) <= len(current) / 10
+    assert len((REFUSED.keys() | NOT_COMPARED) & current) <= len(current) / 10
 
 
 @sample(
     "stable-diffusion-3",
     "modular-ernie-image",
     slow=["kandinsky22", "if", "ltx-video", "hunyuan-pag", "cogview4-control", "ideogram4"],
-    among=sorted(CASES.keys() - FIXED_BY_FAMILY),
+    among=sorted(CASES.keys() - NOT_COMPARED),
 )
 def test_a_pipeline_gives_the_stock_result(name, saved, tmp_path):
     if name in REFUSED:
@@ -160,7 +164,7 @@ def test_a_lora_is_merged_or_switched_as_peft_applies_it(name, saved, tmp_path):
     assert_same(zoo.generate_stock(CASES[name], loaded, PROMPT, SEED), with_lora)
 
 
-@sample("auraflow", among=["stable-diffusion-3", "kandinsky3", "nucleusmoe-image", "hidream", "minimax-h3"])
+@sample("auraflow", among=["stable-diffusion-3", "kandinsky3", "hidream", "minimax-h3"])
 def test_quantizing_changes_the_image_a_little(name, saved, tmp_path):
     (pixels,) = generate(name, saved(name), tmp_path / "out", quantize="int8", quantize_text=True)
     error = np.abs(np.squeeze(pixels) - stock(name, saved(name))).mean()

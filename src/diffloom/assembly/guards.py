@@ -31,6 +31,8 @@ class Guards:
     is_split: bool
     is_packed: bool
     """Whether some weights stay in their file's smaller format."""
+    has_own_attention: bool
+    """Whether diffloom has installed its attention processors."""
 
     @property
     def has_plain_layers(self) -> bool:
@@ -71,6 +73,7 @@ class Guards:
             forbid(
                 owner, _NEED_WHOLE_WEIGHTS, "this process holds only part of the model; load the model without a split"
             )
+        if self.is_split and self.has_own_attention:
             forbid(
                 owner,
                 ("set_attn_processor", "set_attention_slice"),

@@ -59,7 +59,7 @@ class _Twin:
     """
 
     def __init__(self, block: Network, read_together: ReadTogether) -> None:
-        self._read_together = read_together
+        self.read_together = read_together
         self._modules = list(block.modules())
         self._attachments = _attachments(self._modules[1:])
         self._sources: dict[Projection, list[tuple[Network, str]]] = {}
@@ -72,7 +72,7 @@ class _Twin:
         twin = copy.copy(module)
         twin._modules = dict(module._modules)
         fused = {}
-        for names in self._read_together(module):
+        for names in self.read_together(module):
             if may_join([getattr(module, name) for name in names]):
                 fused[names[0]] = self._project(module, names)
                 twin._modules |= dict.fromkeys(names)
@@ -142,7 +142,7 @@ def _with_plain_strides(tensor: Tensor) -> Tensor:
 class _Block:
     """A block to compile. Blocks of the same `kind` share a graph."""
 
-    def __init__(self, module: nn.Module, varying: Mapping[str, int], twin: _Twin | None) -> None:
+    def __init__(self, module: Network, varying: Mapping[str, int], twin: _Twin | None) -> None:
         self.module = module
         self.twin = twin
         self._signature = inspect.signature(module.forward)
@@ -196,6 +196,8 @@ class CompiledBlocks:
             return eager()
         if (twin := block.twin) is None:  # Samples and validation are too rare to repay graphs of their own.
             return self._call(block, block.module, args, kwargs, eager) if torch.is_grad_enabled() else eager()
+        if twin.is_altered and not self._is_whole:  # Some pipelines swap attention processors for each call.
+            twin = block.twin = _Twin(block.module, twin.read_together)
         if twin.is_altered or torch.is_grad_enabled():
             if self._is_required:
                 raise DiffloomError(

@@ -53,6 +53,13 @@ def find_blocks(recording: Recording, name: str, network: Network) -> list[Block
     ]
 
 
+def has_like_outputs(recording: Recording, name: str) -> bool:
+    """Return whether any of a network's modules has returned two tensors of one shape, which cannot be told apart."""
+    runs = (run for run in recording.module_runs if run.network == name)
+    shapes = ([output.shape for output in _outputs_of(run) if output] for run in runs)
+    return any(len(set(of_run)) < len(of_run) for of_run in shapes)
+
+
 def _outermost(module: nn.Module, prefix: str, is_block: Callable[[str], bool]) -> Iterator[str]:
     """Yield the paths of the outermost members of module lists that are blocks. A single layer is no block."""
     for name, child in module.named_children():

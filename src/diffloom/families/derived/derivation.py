@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from diffloom.errors import InputError
-from diffloom.families.derived.dataflow import find_blocks
+from diffloom.families.derived.dataflow import find_blocks, has_like_outputs
 from diffloom.families.derived.facts import DenoiserFacts, Facts, NetworkFacts, TextFacts
 from diffloom.families.derived.interface import named_inputs, stock_interface
 from diffloom.families.derived.outputs import FPS_ARGUMENTS, STEPS, Trial, decoding_of, first_trial, output_facts
@@ -147,13 +147,14 @@ def _denoiser_facts(model: HollowModel, trial: Trial, name: str) -> DenoiserFact
     runs = [run for run in trial.recording.network_runs if run.name == name]
     inputs = named_inputs(network, runs[0].args, runs[0].kwargs)
     latents = next(key for key, value in inputs.items() if any(map(torch.is_tensor, tree_leaves(value))))
-    blocks = find_blocks(trial.recording, name, network)
+    recording = _with_second_size(model, trial) if has_like_outputs(trial.recording, name) else trial.recording
+    blocks = find_blocks(recording, name, network)
     # A network that is built alike, such as a second expert, is a denoiser too, unless it is seen to be used otherwise.
     twins = [
         other
         for other, twin in model.networks.items()
         if other != name and type(twin) is type(network) and shapes_of(twin) == shapes_of(network)
-        if not trial.recording.used[other] or find_blocks(trial.recording, other, twin) == blocks
+        if not trial.recording.used[other] or find_blocks(recording, other, twin) == blocks
     ]
     calls = sum(run.name in (name, *twins) for run in trial.recording.network_runs)
     return DenoiserFacts(
@@ -163,6 +164,19 @@ def _denoiser_facts(model: HollowModel, trial: Trial, name: str) -> DenoiserFact
         by_entry=_arguments_by_entry(model, trial, runs[0], latents),
         blocks=tuple(blocks),
     )
+
+
+def _with_second_size(model: HollowModel, trial: Trial) -> Recording:
+    """Record the trial call and a wider one, since the text may happen to have as many tokens as the image in one."""
+    recording = Recording(model.networks)
+    width, height = trial.size
+    try:
+        with recording.watching():
+            for size in ((width, height), (2 * width, height)):
+                model.call(model.arguments(trial.conventions, size, trial.asked_frames, STEPS), recording.watch)
+    except Exception:
+        return trial.recording
+    return recording
 
 
 def _arguments_by_entry(
