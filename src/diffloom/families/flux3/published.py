@@ -31,7 +31,7 @@ def _flux3(*, is_whole: bool = False, is_distilled: bool = False) -> dict[str, N
         "deepstack_visual_indexes": [5, 11, 17] if is_whole else [],
     }
     qwen = transformers.Qwen3VLConfig(text_config=text, vision_config=vision, tie_word_embeddings=True)
-    depth = {} if is_whole else {"num_layers": 1, "num_single_layers": 1}
+    depth = {} if is_whole else {"num_layers": 1, "num_single_layers": 7}
     return {
         "transformer": diffusers.Flux3Transformer2DModel(flow_map=is_distilled, **depth),
         "vae": diffusers.AutoencoderKLFlux2(),

@@ -179,6 +179,7 @@ SPEC = spec.ModelSpec(
     presets=schedules.PRESETS,
     base_of=_base_of,
     why_no_onnx="its text varies in length, and its denoiser keeps the text's keys and values between steps",
+    tuned_layers=autoencoder.TUNED_ON_A_CPU,
     licence="Qwen Research License: no commercial use",
     tiny_pipeline=tiny_pipeline,
 )

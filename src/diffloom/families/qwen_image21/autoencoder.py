@@ -5,12 +5,18 @@ from collections.abc import Callable, Collection
 from dataclasses import replace
 
 import torch
-from diffusers.models.autoencoders.autoencoder_kl_qwenimage21 import QwenImage21CausalConv3d
+from diffusers.models.autoencoders.autoencoder_kl_qwenimage21 import (
+    QwenImage21CausalConv3d,
+    QwenImage21DupUp3D,
+    QwenImage21RMS_norm,
+    QwenImage21Upsample,
+)
 from torch import Tensor
 
 from diffloom.device.capabilities import prefers_channels_last
 from diffloom.families.shared.qwen_autoencoder import QWEN_VAE
 from diffloom.families.wan.autoencoder import SPEC as WAN_VAE
+from diffloom.families.wan.autoencoder import NormByKernel, UpsampleWithoutCast
 from diffloom.kernels import dispatch
 from diffloom.runtime.wrapping import wrap
 from diffloom.spec import Config, LatentSpace, Network, Place, Source
@@ -27,6 +33,34 @@ class _FrameConv(QwenImage21CausalConv3d):
         if frame.is_cpu and not torch.is_grad_enabled():
             return dispatch.apply(self, frame, self.weight, self.bias).unsqueeze(2)
         return self._conv_forward(frame, self.weight, self.bias).unsqueeze(2)
+
+
+class _ChannelNorm(NormByKernel, QwenImage21RMS_norm):
+    """The RMS norm with the C++ kernel."""
+
+
+class _Upsample(UpsampleWithoutCast, QwenImage21Upsample):
+    """The upsampling without a cast."""
+
+
+class _Shortcut(QwenImage21DupUp3D):
+    """An up block's shortcut for one frame, which picks each output pixel's channels and keeps them last in memory."""
+
+    def forward(self, x: Tensor, first_chunk: bool = False) -> Tensor:
+        if x.shape[2] != 1 or not (first_chunk or self.factor_t == 1):
+            return super().forward(x, first_chunk)
+        side = self.factor_s
+        sources = torch.arange(self.out_channels * self.factor).view(-1, self.factor_t, side, side) // self.repeats
+        picked = x[:, :, 0].movedim(1, -1).index_select(-1, sources[:, -1].permute(1, 2, 0).flatten())
+        enlarged = picked.unflatten(-1, (side, side, -1)).transpose(2, 3).flatten(3, 4).flatten(1, 2)
+        return enlarged.movedim(-1, 1).unsqueeze(2)
+
+
+TUNED_ON_A_CPU: dict[type, type] = {
+    QwenImage21RMS_norm: _ChannelNorm,
+    QwenImage21Upsample: _Upsample,
+    QwenImage21DupUp3D: _Shortcut,
+}
 
 
 def _without_cache(flags: dict[str, bool], forward: Callable[..., Tensor], /, frame: Tensor, **cache: object) -> Tensor:

@@ -61,8 +61,8 @@ class FrameConv3d(WanCausalConv3d):
         return result.unflatten(0, (batch_size, count)).transpose(1, 2)
 
 
-class ChannelNorm(WanRMS_norm):
-    """Wan's RMS norm over the channels, computed with diffloom's C++ kernel where that can run."""
+class NormByKernel(Network):
+    """A mixin for Wan's RMS norm over the channels, which uses diffloom's C++ kernel where that can run."""
 
     def forward(self, x: Tensor) -> Tensor:
         gain = self.gamma.flatten()
@@ -72,11 +72,19 @@ class ChannelNorm(WanRMS_norm):
         return norms.rms_norm(x.movedim(1, -1), gain, None, 1e-24 / width, None).movedim(-1, 1)
 
 
-class Upsample(WanUpsample):
-    """Wan's nearest-neighbour upsampling, without the stock layer's needless cast to fp32."""
+class UpsampleWithoutCast(Network):
+    """A mixin for Wan's nearest-neighbour upsampling, without the stock layer's needless cast to fp32."""
 
     def forward(self, x: Tensor) -> Tensor:
         return F.interpolate(x.contiguous(memory_format=torch.channels_last) if x.is_cpu else x, scale_factor=2)
+
+
+class ChannelNorm(NormByKernel, WanRMS_norm):
+    """Wan's RMS norm with the C++ kernel."""
+
+
+class Upsample(UpsampleWithoutCast, WanUpsample):
+    """Wan's upsampling without the cast."""
 
 
 class ResidualBlock(WanResidualBlock):
