@@ -384,6 +384,9 @@ class LoadOptions:
     ] = None
     prompt_syntax: Annotated[str, Recorded("a1111 reads (word:1.3) and BREAK.", choices=PROMPT_SYNTAXES)] = "plain"
     truncate: Annotated[bool, Recorded("Cut a prompt off at the text encoder's limit, as diffusers does.")] = False
+    raw_prompts: Annotated[
+        bool, Recorded("Use prompts as they are written, without downloading or running a model's prompt upsampler.")
+    ] = False
     loras: Annotated[
         str | None,
         Option(

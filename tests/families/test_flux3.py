@@ -21,7 +21,17 @@ from diffloom.serving.requests.validation import ClientRequest
 from support import jobs, replaying
 from support.compiling import counting_graphs
 from support.datasets import blotches, encoded
-from support.flux3 import PROMPTS, SIZE, draw, draw_batch, draw_each, load_stock, save_distilled, write_lora
+from support.flux3 import (
+    PROMPTS,
+    SIZE,
+    draw,
+    draw_batch,
+    draw_each,
+    load_stock,
+    save_distilled,
+    save_with_upsampler,
+    write_lora,
+)
 from support.fusing import FUSED, fusing
 from support.marks import exhaustive, matrix
 from support.npu import on_npus
@@ -102,12 +112,12 @@ def test_a_variation_seed_at_full_strength_gives_that_seeds_image(models, expect
     assert_same(images, expected()[:1])
 
 
-def test_a_prompt_upsampler_that_is_given_rewrites_the_prompt(models, expected):
-    pipeline = diffloom.load(models["base"], dtype="fp32", prompt_upsampler=torch.nn.Identity())
-    pipeline.prompt_upsampler.device = torch.device("cpu")
-    upsample = "diffusers.modular_pipelines.flux3.prompt_upsampler.upsample_prompt"
-    with mock.patch(upsample, return_value=PROMPTS[0]):
-        assert_same([draw(pipeline, "fox")], expected()[:1])
+def test_the_prompt_upsampler_rewrites_each_prompt_as_in_stock(models, expected, tmp_path):
+    stock = save_with_upsampler(models["base"], folder := tmp_path / "model")
+    rewritten = [draw(stock, prompt, seed) for seed, prompt in enumerate(PROMPTS[:2])]
+    assert difference(rewritten[0], expected()[0]) > 2
+    assert_same(generate(folder, tmp_path / "out", PROMPTS[:2], batch_size=2, offload=True), rewritten)
+    assert_same(generate(folder, tmp_path / "raw", PROMPTS[0], raw_prompts=True), expected()[:1])
 
 
 def test_the_blocks_that_stock_pipelines_share_stay_as_they_are(models):

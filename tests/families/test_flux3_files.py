@@ -84,8 +84,11 @@ def repository(distilled, tmp_path):
     return folder
 
 
-def test_the_published_repository_opens_without_its_upsampler(repository, expected):
-    assert difference(draw(diffloom.load(repository, dtype="fp32"), image=REFERENCE), expected) <= 1
+def test_the_published_repository_needs_its_upsampler_unless_prompts_are_raw(repository, expected):
+    with pytest.raises(diffloom.InputError, match="prompt_upsampler"):
+        diffloom.load(repository)  # It is not in the Hub's cache.
+    pipeline = diffloom.load(repository, dtype="fp32", raw_prompts=True)
+    assert difference(draw(pipeline, image=REFERENCE), expected) <= 1
 
 
 @pytest.mark.parametrize("fuses", [False, True])
@@ -100,7 +103,7 @@ def test_a_single_file_runs_with_comfyuis_text_encoder_and_vae(fuses, distilled,
     for path in repository.glob("*/*.safetensors"):
         path.unlink()
     parts = {"part": [f"text_encoder={tmp_path / 'qwen.safetensors'}"], "vae": tmp_path / "vae.safetensors"}
-    pipeline = diffloom.load(tmp_path / "model.safetensors", base=repository, dtype="fp32", **parts)
+    pipeline = diffloom.load(tmp_path / "model.safetensors", base=repository, dtype="fp32", raw_prompts=True, **parts)
     assert difference(draw(pipeline, image=REFERENCE), expected) <= 1
 
 

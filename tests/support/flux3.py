@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+import json
+import shutil
 
 import diffusers
 import peft
@@ -32,6 +34,7 @@ class TextProcessor:
     def __init__(self, folder):
         self.tokenizer = transformers.Qwen2Tokenizer.from_pretrained(folder)
         self.apply_chat_template = self.tokenizer.apply_chat_template
+        self.decode = self.tokenizer.decode
 
 
 def load_stock(folder, loras=(), guidance=None):
@@ -77,3 +80,43 @@ def write_lora(model, folder):
     peft.inject_adapter_in_model(config, transformer)
     diffusers.Flux3ModularPipeline.save_lora_weights(folder, peft.get_peft_model_state_dict(transformer))
     return folder / "pytorch_lora_weights.safetensors"
+
+
+def upsampler_config(vocabulary, width=24, layers=2, **text):
+    """A Qwen3.5, tiny by default."""
+    text = {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 16, "intermediate_size": 32} | text
+    text |= {"vocab_size": vocabulary, "hidden_size": width, "num_hidden_layers": layers}
+    vision = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1, "out_hidden_size": width}
+    return transformers.Qwen3_5Config(text_config=text, vision_config=vision)
+
+
+def save_with_upsampler(model, folder):
+    """Save a copy of a model with a tiny prompt upsampler, and return it as the stock pipeline with all its steps."""
+    parts = load_stock(model)
+    processor = parts.tokenizer
+    sizes = {
+        "linear_num_key_heads": 1,
+        "linear_num_value_heads": 1,
+        "linear_key_head_dim": 8,
+        "linear_value_head_dim": 8,
+    }
+    config = upsampler_config(len(processor.tokenizer), layer_types=["linear_attention", "full_attention"], **sizes)
+    config.text_config.initializer_range = 0.5
+    torch.manual_seed(0)
+    upsampler = transformers.Qwen3_5ForConditionalGeneration(config).eval()
+    upsampler.generation_config.eos_token_id = list(range(0, len(processor.tokenizer), 16))  # It stops soon.
+    upsampler.generation_config.min_new_tokens = 8
+    upsampler.generation_config._from_model_config = False
+    pipeline = diffusers.Flux3ModularPipeline()
+    networks = {name: getattr(parts, name) for name in ("transformer", "vae", "text_encoder", "tokenizer")}
+    pipeline.update_components(**networks, prompt_upsampler=upsampler, prompt_upsampler_processor=processor)
+    shutil.copytree(model, folder)
+    upsampler.save_pretrained(folder / "prompt_upsampler")
+    shutil.copytree(model / "tokenizer", folder / "prompt_upsampler_processor")
+    index = json.loads((folder / "modular_model_index.json").read_text())
+    classes = {"prompt_upsampler": type(upsampler).__name__, "prompt_upsampler_processor": "Qwen3VLProcessor"}
+    for name, class_name in classes.items():
+        hint = ["transformers", class_name]
+        index[name] = [*hint, index["tokenizer"][2] | {"subfolder": name, "type_hint": hint}]
+    (folder / "modular_model_index.json").write_text(json.dumps(index))
+    return pipeline

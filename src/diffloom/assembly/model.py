@@ -28,7 +28,7 @@ from diffloom.options import NO_PRESET, TASKS, ModelChoice
 from diffloom.runtime.interface import LatentSpace
 from diffloom.runtime.pipelines import build_pipeline, call_defaults, is_modular
 from diffloom.runtime.stock import Network, Pipeline, Tokenizer
-from diffloom.spec import AdaptedSpec, Config, DenoiserSpec, FewStepSettings, LatentSpec, ModelSpec
+from diffloom.spec import AdaptedSpec, Config, DenoiserSpec, FewStepSettings, LatentSpec, ModelSpec, PromptUpsamplerSpec
 from diffloom.spec.pipelines import READS_CONTROL, Tasks
 from diffloom.weights.adapter_keys import WHOLE_NORM
 from diffloom.weights.adapter_target import AdaptedNetwork, AdapterTarget, parameter_shapes
@@ -73,6 +73,7 @@ class Model:
         variants: Sequence[str] = (),
         adapters: Sequence[AdapterChoice] = (),
         preset: str | None = None,
+        raw_prompts: bool = False,
     ) -> "Model":
         """Find or download a model, detect its family, and check that its parts fit together.
 
@@ -82,13 +83,15 @@ class Model:
             variants: The weight variants to prefer, such as `fp16`.
             adapters: The LoRAs to merge. One may be a control LoRA, which changes the denoiser's inputs.
             preset: The name of a few-step preset, in place of the one that would be detected.
+            raw_prompts: Whether to leave out the model's prompt upsampler, if it has one.
         """
         without = without or {}
 
         def recognise(index: Config) -> SingleFileLayout:
             family = family_of(index)
             if family:
-                return family.single_file
+                unused = family.upsampling_components if raw_prompts else []
+                return replace(family.single_file, left_out=[*family.left_out, *unused])
             layout = stock_layout(choice.name, index)
             if weights and local_model(choice.name) is None:  # The trial call may refuse it before the download.
                 cls.open(choice, without, weights=False)
@@ -244,6 +247,11 @@ class Model:
         """The names of this model's denoisers, in the order in which they run."""
         first, *others = (spec.name for spec in self.family.with_role(DenoiserSpec))
         return first, *(name for name in others if name in self.source.components)
+
+    @property
+    def upsamplers(self) -> list[str]:
+        """The names of this model's prompt upsamplers."""
+        return [spec.name for spec in self.family.with_role(PromptUpsamplerSpec) if spec.name in self.source.components]
 
     @property
     def adaptable(self) -> list[str]:

@@ -435,6 +435,7 @@ class Assembly:
             self._streamers,
             option=next(filter(changes.get, changes), None),
             is_split=self.mesh.replica.size > 1,
+            has_own_attention=not self.plan.is_derived,
             is_packed=any(
                 self.plan.components[name].keeps_halves or self.model.is_packed(name) for name in self._sources
             ),

@@ -49,7 +49,7 @@ def export_lora(file: str, layout: str, output: str, keywords: LoraExportKeyword
     from diffloom.weights.few_step_settings import FewStepSettings
     from diffloom.weights.files import read_header
 
-    model = Model.open(model_files, weights=False)
+    model = Model.open(model_files, weights=False, raw_prompts=True)
     dtype = TORCH_DTYPES[keywords.dtype or "fp32"]
     target = model.adapter_target()
     adapter = read_adapter(choice, target)

@@ -1,9 +1,24 @@
 """The registry of model families, built in and from plug-ins. No code outside this package names a model."""
 
-import importlib.util
 from dataclasses import replace
 
-from diffloom.families import chroma, flux, flux2, klein, krea, qwen_image, sana, sd, sdxl, wan, z_image
+from diffloom.families import (
+    anima,
+    chroma,
+    flux,
+    flux2,
+    flux3,
+    klein,
+    krea,
+    ltx2,
+    qwen_image,
+    qwen_image21,
+    sana,
+    sd,
+    sdxl,
+    wan,
+    z_image,
+)
 from diffloom.families.plugins import add_plugins
 from diffloom.families.presets import PRESETS
 from diffloom.spec import Config, ModelSpec
@@ -20,10 +35,11 @@ _BUILT_IN = {
     "chroma": chroma.SPEC,
     "flux2": flux2.SPEC,
     "wan": wan.SPEC,
+    "qwen21": qwen_image21.SPEC,
+    "flux3": flux3.SPEC,
+    "anima": anima.SPEC,
+    "ltx2": ltx2.SPEC,
 }
-for _name, _module in {"qwen21": "qwen_image21", "flux3": "flux3", "anima": "anima", "ltx2": "ltx2"}.items():
-    if importlib.util.find_spec(f"diffloom.families.{_module}"):
-        _BUILT_IN[_name] = importlib.import_module(f"diffloom.families.{_module}").SPEC
 FAMILIES: dict[str, ModelSpec] = {
     name: replace(spec, presets=PRESETS.get(name, spec.presets)) for name, spec in _BUILT_IN.items()
 }

@@ -56,7 +56,9 @@ def generate(
             require_writable_folder(Path(output))
     if like and like.given.keys() & {"model", "lora"}:
         with world.ranks.sync_input_errors():
-            model = Model.open(choice, weights=False, adapters=options.adapters, preset=options.preset)
+            model = Model.open(
+                choice, weights=False, adapters=options.adapters, preset=options.preset, raw_prompts=True
+            )
             options, request = like.under_preset(model.preset_with(request.prompts[0].adapters).given, options, request)
 
     assembly, samplings, plans = assemble(choice, options, world, {}, request)

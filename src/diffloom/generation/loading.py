@@ -46,7 +46,14 @@ def assemble(
     with world.ranks.sync_input_errors():
         # Half-precision files are half the download. ONNX stages are tied to the weights that they were exported from.
         variants = () if dtype == "fp32" or options.engine == "onnx" else tuple(dict.fromkeys((dtype, "fp16", "bf16")))
-        model = Model.open(choice, components, variants=variants, adapters=options.adapters, preset=options.preset)
+        model = Model.open(
+            choice,
+            components,
+            variants=variants,
+            adapters=options.adapters,
+            preset=options.preset,
+            raw_prompts=options.raw_prompts,
+        )
         options = for_device(options, model, world.device.type, quantized_matmuls(world.device))
         options = replace(options, adapters=model.with_preset_scales(options.adapters))
         if request:

@@ -81,6 +81,7 @@ def _workload(
         is_single_job=has_request and not is_server,
         switches_adapters=is_server or any(prompt.adapters for prompt in request.prompts),
         frames=largest.frames,
+        further_passes=family.pipelines.further_passes(model.source, largest),
         lora_bytes=sum(adapter_file(lora.path).stat().st_size for lora in largest.loras),
     )
     return GenerationWorkload(profile, options, job, hardware, samplings, may_compile=has_request)
@@ -95,7 +96,9 @@ def plan(
     """
     quiet_libraries()
     options = settle_split(choice, options)
-    model = Model.open(choice, weights=False, adapters=options.adapters, preset=options.preset)
+    model = Model.open(
+        choice, weights=False, adapters=options.adapters, preset=options.preset, raw_prompts=options.raw_prompts
+    )
     model.require_complete()
     if split := options.split:
         split.require_ranks(devices)
@@ -201,6 +204,13 @@ class Plans:
                 "the text encoders leave the device after encoding, and %s of the denoiser is fetched at each step",
                 step,
             )
+        for name in self._model.upsamplers:
+            plan = best.plans[0].components[name]
+            if plan.offloaded - plan.kept_between_steps:
+                log.warning(
+                    "the prompt upsampler does not fit on the device, and may take minutes for each prompt; "
+                    "to do without it, write detailed prompts and add --raw-prompts"
+                )
         if gain := workload.lossy_gain(best):
             log.info("%s", gain)
         return best

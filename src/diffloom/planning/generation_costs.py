@@ -24,6 +24,8 @@ from diffloom.planning.tracing import Trace
 from diffloom.split.mesh import Mesh
 from diffloom.split.stages import reading_stages, stage_of_layers
 
+_UPSAMPLING_SHARE = 0.05
+"""An allowance for a prompt upsampler's activations and key-value cache, as a share of its weights."""
 Parts = Mapping[str, set[Part]]
 """A selection of the offloadable parts of each network, by the network's name."""
 
@@ -52,6 +54,8 @@ class GenerationSize:
     switches_adapters: bool = False
     """Whether LoRAs are loaded beside the weights, for single prompts."""
     frames: int | None = None
+    further_passes: int = 0
+    """The denoiser's runs in each step beyond the guidance branches, which no split divides."""
     lora_bytes: int = 0
     """The size of the LoRAs that only one pass uses, which are loaded beside the weights."""
 
@@ -131,10 +135,13 @@ class Estimator:
         for_prompts = lead.fetched_for_prompts * job.encodings * math.ceil(self._batches / self._batches_together)
         fetched_outside_steps = for_prompts + self._batches * lead.fetched_each_batch
         seconds = self._batches * (first + (calls - 1) * later + calls * waiting + self._other_seconds())
+        one_branch = later * self._batch / self._entries
+        fetching = lead.fetched_each_pass / self._hardware.offload_rate
+        seconds += self._batches * job.steps * job.further_passes * (max(one_branch, fetching) + waiting)
         seconds += fetched_outside_steps / self._hardware.offload_rate
         if self._options.engine == "compile" and not job.is_server:
             seconds += COMPILING_SECONDS
-        streamed = lead.fetched_each_pass * self._passes * self._calls
+        streamed = lead.fetched_each_pass * self._passes * (self._calls + job.further_passes)
         return Estimate(
             choice=self._options,
             plans=[placement.plan for placement in placements] * split.data,
@@ -208,6 +215,8 @@ class Estimator:
             return self._allowances.decoding * decoding.peak * width * self._batch
         if name in self._other_decodings:
             return self._allowances.decoding * self._other_decodings[name].peak * width * self._batch
+        if name in self._profile.model.upsamplers:
+            return _UPSAMPLING_SHARE * sum(self._profile.share(name, 1).sizes.values()) * width
         if name in self._controlnets:
             return self._allowances.step * self._step.peak * self._control_entries * width
         if name in self._encoders:
@@ -248,22 +257,24 @@ class Estimator:
         if self._options.offload and not self._options.max_memory:
             return self._placement(mesh, held, everything, {})
         encoders = {name: parts for name, parts in everything.items() if name in self._encoders}
-        others = {name: parts for name, parts in everything.items() if name not in self._denoisers}
+        # These run many times in a row, so they should stay on the device meanwhile.
+        repeated = [*self._denoisers, *(name for name in self._profile.model.upsamplers if name in held)]
+        others = {name: parts for name, parts in everything.items() if name not in repeated}
         for streamed in (encoders, others) if self._options.offload else ({}, encoders, others):
             placement = self._placement(mesh, held, streamed, {})
             if placement.peak <= self._hardware.memory:
                 return placement
         each_step = {}
-        kept: dict[str, set[Part]] = {name: set() for name in self._denoisers}
-        for name in self._denoisers:
+        kept: dict[str, set[Part]] = {name: set() for name in repeated}
+        for name in repeated:
             own = held[name]
-            needs = self._needs(held, others | {denoiser: set() for denoiser in self._denoisers})
+            needs = self._needs(held, others | {other: set() for other in repeated})
             room = self._hardware.memory - self._baseline(held, everything | {name: set()}) + own.size_of(own.parts)
             each_step[name] = own.to_stream(room - needs.pop(name), self._hardware)
             # What is not streamed stays between steps, but as much as another network needs must leave for it.
             excess = own.size_of(own.parts.keys() - each_step[name]) + max(needs.values(), default=0) - room
-            for part, size in own.parts.items():  # Of several denoisers, only the running one is on the device.
-                if (excess > 0 or len(self._denoisers) > 1) and part not in each_step[name]:
+            for part, size in own.parts.items():  # Of several such networks, only the running one is on the device.
+                if (excess > 0 or len(repeated) > 1) and part not in each_step[name]:
                     kept[name].add(part)
                     excess -= size
         return self._placement(mesh, held, others | each_step, kept)

@@ -68,7 +68,8 @@ class _Counting(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if function is F.scaled_dot_product_attention:
-            query, key, value = [*args[:3], *map(kwargs.get, ("query", "key", "value")[len(args) :])]
+            given = dict(zip(("query", "key", "value"), args, strict=False)) | kwargs
+            query, key, value = given["query"], given["key"], given["value"]
             self._found.attention_work += 4 * query.numel() * key.shape[-2]
             return self.count(_Attention.apply(query, key, value))
         return self.count(function(*args, **kwargs))

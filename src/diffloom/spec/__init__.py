@@ -14,6 +14,7 @@ from diffloom.spec.components import (
     Condition,
     ControlNetSpec,
     ImageEncoderSpec,
+    PromptUpsamplerSpec,
     StreamSpace,
     TextEncoderSpec,
 )
@@ -67,6 +68,7 @@ __all__ = [
     "PipelineSpec",
     "Place",
     "Preset",
+    "PromptUpsamplerSpec",
     "Sampling",
     "Shapes",
     "SoftmaxAttention",

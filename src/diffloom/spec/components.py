@@ -175,6 +175,19 @@ class ImageEncoderSpec(ComponentSpec):
         return _encoder_layers(network)
 
 
+@dataclass(frozen=True, kw_only=True, eq=False)
+class PromptUpsamplerSpec(ComponentSpec):
+    """The description of a language model that rewrites each prompt, token by token, before it is encoded."""
+
+    on_lead = ("generate",)
+
+    processor: str
+    """The name in the model's index of its processor."""
+
+    def streamed_blocks(self, network: Network) -> list[str]:
+        return _encoder_layers(network)
+
+
 class StreamSpace(Protocol):
     """The sizes of the latents of one kind of output, such as video or audio.
 

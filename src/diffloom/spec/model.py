@@ -17,6 +17,7 @@ from diffloom.spec.components import (
     ComponentSpec,
     ControlNetSpec,
     ImageEncoderSpec,
+    PromptUpsamplerSpec,
     StreamSpace,
     TextEncoderSpec,
 )
@@ -221,6 +222,11 @@ class ModelSpec:
         return [self.denoiser.name, *self.autoencoders, SCHEDULER, *text]
 
     @property
+    def upsampling_components(self) -> list[str]:
+        """The names of the components that only rewrite prompts."""
+        return [name for spec in self.with_role(PromptUpsamplerSpec) for name in (spec.name, spec.processor)]
+
+    @property
     def without_checkers(self) -> dict[str, object]:
         """The arguments that the pipeline's constructor needs when its safety checkers are left out."""
         return {key: value for spec in self.with_role(CheckerSpec) for key, value in spec.settings_without.items()}
@@ -233,7 +239,7 @@ class ModelSpec:
         image_encoders = [name for spec in self.with_role(ImageEncoderSpec) for name in (spec.name, spec.processor)]
         processors = [spec.processor for spec in self.text_encoders if spec.processor]
         networks = [spec.name for spec in self.components if not isinstance(spec, CheckerSpec | ControlNetSpec)]
-        names = [*self.required, *networks, *image_encoders, *processors, *self.helpers]
+        names = [*self.required, *networks, *image_encoders, *processors, *self.upsampling_components, *self.helpers]
         return SingleFileLayout(
             names, prefixes, self._reads_in_place, self.without_checkers, denoisers, self.unlisted, self.left_out
         )

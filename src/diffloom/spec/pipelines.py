@@ -146,6 +146,8 @@ class PipelineSpec:
     """The template that makes a model with an RGBA autoencoder generate a transparent background."""
     kept_per_reference_token: Callable[[Network], int] = lambda denoiser: 0
     """`(denoiser)`: Return how many values a key-value cache keeps between steps for each token of a reference."""
+    further_passes: Callable[[Source, Sampling], int] = lambda source, sampling: 0
+    """`(source, sampling)`: Return how many more times a step runs the denoiser, for further kinds of guidance."""
     second_stage: SecondStage | None = None
     """How the hires fix works for a model that was made to run in two stages. None means img2img."""
 

@@ -82,7 +82,7 @@ def _prepare(
     dtype = common_dtype(world, asked.dtype)
     is_local = local_model(choice.name) is not None
     with world.ranks.sync_input_errors():  # A run that cannot fit is refused before its weights are downloaded.
-        model = Model.open(choice, weights=is_local)
+        model = Model.open(choice, weights=is_local, raw_prompts=True)
         require_trainable(model)
         model.require_complete()
         settings = resolve(asked, model, dtype, world.ranks.size)
@@ -100,7 +100,15 @@ def _prepare(
     if settings.fast and not plan.components[model.family.denoiser.name].native:
         log.info("fast=true changes nothing here, since this device is no faster in 8 bits")
     with world.ranks.sync_input_errors():
-        run = PreparedRun(model if is_local else Model.open(choice), examples, folder, settings, planned, plan, world)
+        run = PreparedRun(
+            model if is_local else Model.open(choice, raw_prompts=True),
+            examples,
+            folder,
+            settings,
+            planned,
+            plan,
+            world,
+        )
     if merged := [adapter.path for adapter in settings.merged_adapters]:
         log.info("the result will include %s, so generate with the result alone", ", ".join(merged))
     return run, planned

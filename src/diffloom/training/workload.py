@@ -144,7 +144,7 @@ def _budget(settings: Settings) -> int | None:
 def plan(choice: ModelChoice, asked: Settings, devices: int | None, **figures: Any) -> dict[str, Any]:
     """Estimate a run from configs alone, and return what `plan --train --json` prints."""
     quiet_libraries()
-    model = Model.open(choice, weights=False)
+    model = Model.open(choice, weights=False, raw_prompts=True)
     require_trainable(model)
     ranks = devices or 1
     model.require_complete()

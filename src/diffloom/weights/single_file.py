@@ -87,7 +87,7 @@ def fetch_model(
     if not names_modular_pipeline(index):
         left_out = index.keys() & {*layout.left_out}
         return hub.fetch_pipeline(repository, revision, variants, {*without, *left_out} - layout.unlisted.keys())
-    wanted = {*components_in(index)} & {*layout.components} - {*without}
+    wanted = {*components_in(index)} & {*layout.components} - {*without, *layout.left_out}
     return hub.fetch_subfolders(repository, revision, subfolders_of(path, wanted), variants[-1]), variants[-1]
 
 

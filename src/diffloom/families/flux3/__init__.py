@@ -144,6 +144,9 @@ SPEC = spec.ModelSpec(
         ),
         replace(_TEXT_ENCODER, most_tokens=_MOST_TOKENS, hand_over=pipeline.hand_over),
         klein.SPEC.autoencoder,
+        spec.PromptUpsamplerSpec(
+            name=pipeline.UPSAMPLER, processor="prompt_upsampler_processor", checkpoint_prefixes=("prompt_upsampler.",)
+        ),
     ),
     pipelines=spec.PipelineSpec(
         classes={"": _BASE, "distilled": _DISTILLED},

@@ -16,17 +16,29 @@ from diffloom.runtime.pipelines import blocks_in, wrap_call
 from diffloom.runtime.wrapping import wrap
 from diffloom.spec import Condition, Config, Network, Pipeline, Source, Tokenizer
 
-_UPSAMPLER = "prompt_upsampler"
+UPSAMPLER = "prompt_upsampler"
 
 
 def make_upsampler_optional(pipeline: Pipeline) -> None:
     """Make a pipeline that has no prompt upsampler use the prompt as it is, where the stock one would fail."""
-    if _UPSAMPLER in pipeline._blocks.sub_blocks:
-        wrap_call(pipeline._blocks.sub_blocks[_UPSAMPLER], _if_loaded)
+    if UPSAMPLER in pipeline._blocks.sub_blocks:
+        wrap_call(pipeline._blocks.sub_blocks[UPSAMPLER], _if_loaded)
 
 
-def _if_loaded(upsample: Callable[..., object], pipeline: Pipeline, state: object) -> object:
-    return (pipeline, state) if getattr(pipeline, _UPSAMPLER) is None else upsample(pipeline, state)
+def _if_loaded(upsample: Callable[..., object], pipeline: Pipeline, state: Any) -> object:
+    """Rewrite the prompt if there is an upsampler. The stock step takes only one, so a list is done one by one."""
+    prompts = state.get("prompt")
+    if getattr(pipeline, UPSAMPLER) is None:
+        return pipeline, state
+    if not isinstance(prompts, list | tuple):
+        return upsample(pipeline, state)
+    rewritten = {}
+    for prompt in dict.fromkeys(prompts):
+        state.set("prompt", prompt)
+        upsample(pipeline, state)
+        rewritten[prompt] = state.get("prompt")
+    state.set("prompt", [rewritten[prompt] for prompt in prompts])
+    return pipeline, state
 
 
 def tune(pipeline: Pipeline) -> None:

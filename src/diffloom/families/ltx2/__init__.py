@@ -220,6 +220,7 @@ SPEC = ModelSpec(
         },
         more_arguments=sampling.guidance_arguments,
         without_guidance=sampling.WITHOUT_GUIDANCE,
+        further_passes=sampling.further_passes,
         second_stage=sampling.SECOND_STAGE,
         tune=sampling.tune_pipeline,
         embeds=lambda condition: {},

@@ -4,6 +4,7 @@ The numbers are those in diffusers' `scripts/convert_ltx2_to_diffusers.py`, whos
 has the sizes of 2.3. Gemma 3 12B's are those in `encoders/config.py` of Lightricks' `ltx-core`.
 """
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -66,5 +67,9 @@ def _ltx2(is_whole: bool = True, is_23: bool = True) -> dict[str, Network]:
     }
 
 
-ARCHITECTURES = {"ltx2": partial(_ltx2, is_whole=False), "ltx2-full": _ltx2, "ltx2-19b": partial(_ltx2, is_23=False)}
+ARCHITECTURES: dict[str, Callable[[], dict[str, Network]]] = {
+    "ltx2": partial(_ltx2, is_whole=False),
+    "ltx2-full": _ltx2,
+    "ltx2-19b": partial(_ltx2, is_23=False),
+}
 INDEX_CHANGES = {name: {"vocoder": ["ltx2", "LTX2VocoderWithBWE"]} for name in ("ltx2", "ltx2-full")}

@@ -100,6 +100,15 @@ def guidance_arguments(pipeline: Pipeline, sampling: Sampling, batch_size: int) 
     return _FOLLOWING_THE_VIDEO | ({} if _has_stg(pipeline.transformer.config) else {"stg_scale": 0.0})
 
 
+def further_passes(source: Source, sampling: Sampling) -> int:
+    """Count the denoiser's runs in a step for spatio-temporal guidance and for modality guidance."""
+    if sampling.guidance <= 1:
+        return 0
+    extra = dict(sampling.extra)
+    has_stg = _has_stg(source.config_of("transformer")) and extra.get("stg") != 0
+    return int(has_stg) + int(extra.get("modality_guidance", math.inf) > 1)
+
+
 def _adjust_second_stage(source: Source, sampling: Sampling, scale: float) -> Sampling:
     """Check the second stage, which takes the last steps of the distilled schedule, and runs without guidance."""
     if UPSAMPLER not in source.components:

@@ -4,15 +4,17 @@ A name that ends in `-full`, or in a size, is the whole model. A family's plain 
 encoders have their published width but next to no weights, and a large denoiser has only a few of its blocks.
 """
 
-import importlib
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import diffusers
 import transformers
 
+from diffloom.families.anima import published as anima
+from diffloom.families.flux3 import published as flux3
+from diffloom.families.ltx2 import published as ltx2
+from diffloom.families.qwen_image21 import published as qwen_image21
 from diffloom.spec import Config, Network
 
 Networks = dict[str, Network]
@@ -277,6 +279,10 @@ ARCHITECTURES: dict[str, Callable[[], Networks]] = {
     "wan-5b": partial(_wan, heads=24, width=14336, in_channels=48, out_channels=48, vae=_WAN_22_VAE),
     "wan-a14b": partial(_wan, heads=40, width=13824, blocks=40, experts=2),
     "wan-i2v-a14b": partial(_wan, heads=40, width=13824, blocks=40, in_channels=36, experts=2),
+    **qwen_image21.ARCHITECTURES,
+    **flux3.ARCHITECTURES,
+    **anima.ARCHITECTURES,
+    **ltx2.ARCHITECTURES,
 }
 """The function that builds each architecture's networks. Each name starts with that of its family."""
 
@@ -285,10 +291,7 @@ INDEX_CHANGES: dict[str, dict[str, Any]] = {
     "wan-5b": {"expand_timesteps": True},
     "wan-a14b": _SECOND_EXPERT | {"boundary_ratio": 0.875},
     "wan-i2v-a14b": _SECOND_EXPERT | {"boundary_ratio": 0.9, "_class_name": "WanImageToVideoPipeline"},
+    **flux3.INDEX_CHANGES,
+    **ltx2.INDEX_CHANGES,
 }
 """The entries in which an architecture's `model_index.json` differs from that of its family's tiny pipeline."""
-for _module in ("qwen_image21", "flux3", "anima", "ltx2"):
-    if Path(__file__).parents[1].joinpath(_module, "published.py").exists():
-        _published = importlib.import_module(f"diffloom.families.{_module}.published")
-        ARCHITECTURES |= _published.ARCHITECTURES
-        INDEX_CHANGES |= getattr(_published, "INDEX_CHANGES", {})

@@ -27,7 +27,7 @@ JOBS = {
     "anima-full": PublishedJob("Anima", "1024"),
     "ltx2-full": PublishedJob("LTX-2.3"),
     "qwen21": PublishedJob("Qwen-Image 2.1 with two blocks", "256", 4),
-    "flux3": PublishedJob("FLUX.3 Klein with two blocks", "256", 4),
+    "flux3": PublishedJob("FLUX.3 Klein with eight blocks", "256", 4),
     "anima": PublishedJob("Anima with two blocks", "256", 4),
     "ltx2": PublishedJob("LTX-2.3 with two blocks", "256", 4, frames=9),
     "sana": PublishedJob("Sana 600M with one layer of its text encoder", "256", 4),
