@@ -69,7 +69,8 @@ def main(names, size, frames, rounds):
         folder = folder_of(name)
         model = Model.open(ModelChoice(str(folder)))
         space = model.latent_space
-        sampling = with_defaults(model, Sampling(size, size, 8, frames=frames if space.is_video else None, fps=space.fps))
+        asked = Sampling(size, size, 8, frames=frames if space.is_video else None, fps=space.fps)
+        sampling = with_defaults(model, asked)
         sides = load_pipeline(model, dtype, device), diffloom.load(folder)
         hide_progress(sides[1])
         times = [[time_second_step(side, model, sampling, device) for side in sides] for _ in range(rounds)]
