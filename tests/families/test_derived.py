@@ -2,6 +2,7 @@
 
 import functools
 import shutil
+from unittest import mock
 
 import av
 import diffusers
@@ -14,6 +15,7 @@ from safetensors.torch import save_file
 
 import diffloom
 from diffloom.families import family_of
+from diffloom.families.derived.trial import HollowModel
 from diffloom.io.storage import read_json, write_json
 from diffloom.media.videos import frames_in
 from diffloom.weights.index import index_in
@@ -200,10 +202,16 @@ def test_minimax_h3_generates_a_video_with_its_sound(saved, tmp_path):
 @pytest.mark.exhaustive
 def test_the_server_gives_the_stock_images(saved):
     folder = saved("kandinsky22")  # Its inner pipelines share their schedulers between calls.
+    a1111 = {"prompt": PROMPT, "seed": SEED, "steps": 2, "width": 128, "height": 64}
     with serving(folder, "--dtype", "fp32", "--size", "128x64", "--steps", 2) as server:
         answer = server.http.post("/v1/images/generations", json={"prompt": PROMPT, "seed": SEED, "n": 3})
         assert server.http.get("/v1/models").status_code == 200
         refused = server.http.post("/v1/images/generations", json={"prompt": PROMPT, "scheduler": "euler"})
+        with_sampler = server.http.post("/sdapi/v1/txt2img", json=a1111 | {"sampler_name": "Euler"})
+        with mock.patch.object(HollowModel, "call", side_effect=AssertionError("a trial call came first")):
+            too_large = server.http.post("/v1/images/generations", json={"prompt": PROMPT, "size": "8192x8192"})
+    assert_same(np.asarray(decoded(with_sampler.json()["images"][0])), stock("kandinsky22", folder))
+    assert "pixels" in too_large.json()["error"]["message"]
     for index, image in enumerate(answer.json()["data"]):
         assert_same(np.asarray(decoded(image["b64_json"])), stock("kandinsky22", folder, seed=SEED + index))
     assert refused.status_code == 400
@@ -242,6 +250,40 @@ def test_one_line_says_what_it_lacks_and_the_rest_is_refused_by_name(saved, phot
     assert "tensor axis" in refusal("plan", folder, "--split", "tensor=2")
     assert "PixArtSigmaPipeline" in refusal("train", folder, photos, "-o", tmp_path / "run")
     assert not (tmp_path / "refused").exists()
+
+
+def test_an_image_is_repeated_from_its_record(saved, tmp_path):
+    (pixels,) = generate("stable-diffusion-3", saved("stable-diffusion-3"), tmp_path / "out")
+    succeed("generate", "--like", tmp_path / "out" / "00000.png", "-o", tmp_path / "again.png")
+    assert_same(next(iter(frames_in(tmp_path / "again.png"))), pixels)
+
+
+@pytest.mark.parametrize(
+    ("name", "words", "message"),
+    [
+        ("lcm", ["--steps", 60, "--size", 64], "--steps"),
+        ("stable-diffusion-3", ["--size", "4096x64"], "--size"),
+        ("stable-diffusion-3", ["--clip-skip", 2], "no family"),
+        ("stable-diffusion-3", ["--raw-prompts"], "no family"),
+    ],
+)
+def test_what_the_pipeline_cannot_take_is_refused_before_it_runs(name, words, message, saved, tmp_path):
+    assert message in refusal("generate", saved(name), PROMPT, "-o", tmp_path / "out", *words)
+
+
+def test_a_default_that_fits_only_two_steps_is_left_out(saved, tmp_path):
+    case, folder = CASES["sana-sprint"], saved("sana-sprint")
+    (pixels,) = generate("sana-sprint", folder, tmp_path / "out", steps=4)
+    arguments = {"num_inference_steps": 4, "intermediate_timesteps": None}
+    assert_same(pixels, zoo.generate_stock(case, zoo.load_stock(case, folder), PROMPT, SEED, **arguments))
+
+
+def test_a_class_that_would_read_a_pickle_is_refused(saved, tmp_path):
+    folder = shutil.copytree(saved("stable-diffusion-3"), tmp_path / "model")
+    shutil.copytree(folder / "text_encoder", folder / "image_encoder")
+    index = read_json(folder / "model_index.json")
+    write_json(folder / "model_index.json", index | {"image_encoder": ["transformers", "AutoModel"]})
+    assert "own class" in refusal("generate", folder, PROMPT, "-o", tmp_path / "out")
 
 
 def test_values_that_are_not_finite_are_an_error_and_not_a_black_image(saved, tmp_path):

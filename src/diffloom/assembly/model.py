@@ -92,7 +92,7 @@ class Model:
             if family:
                 unused = family.upsampling_components if raw_prompts else []
                 return replace(family.single_file, left_out=[*family.left_out, *unused])
-            layout = stock_layout(choice.name, index)
+            layout = stock_layout(choice, index)
             if weights and local_model(choice.name) is None:  # The trial call may refuse it before the download.
                 cls.open(choice, without, weights=False)
             return layout
@@ -186,6 +186,12 @@ class Model:
         """Return the diffusers pipeline class for a task, or for the model's default task. Raise if there is none."""
         task = task or self.own_task
         require_choice("task", task, TASKS)
+        if task not in self.tasks and self.family.is_derived:
+            raise InputError.about(
+                "{title} has no family in diffloom, so it lacks {task}; give no input image",
+                title=self.family.title,
+                task=TASKS[task],
+            )
         if task not in self.tasks:
             raise InputError.about(
                 "diffusers has no pipeline for {task} with {name} ({title}){controlnet}; this model is for {tasks}",

@@ -12,7 +12,7 @@ import torch
 
 from diffloom.assembly.model import Model
 from diffloom.assembly.noise_levels import borrow_noise_levels, complete_flow_scheduler, fix_noise_levels
-from diffloom.errors import InputError
+from diffloom.errors import InputError, Message
 from diffloom.interop.a1111.samplers import OWN_STEPS, SCHEDULES, parse_scheduler
 from diffloom.io.logs import log
 from diffloom.optimize.scheduler_waits import avoid_waits
@@ -264,8 +264,9 @@ def check_steps(model: Model, scheduler: Scheduler, steps: int) -> None:
     if steps == 1 and scheduler.config.get("shift_terminal"):
         raise InputError.about(
             "{title} cannot run a single step, since its schedule fixes both its first and its last step; "
-            "use $steps 2 or more, or set $shift",
+            "use $steps 2 or more{remedy}",
             title=model.family.title,
+            remedy="" if model.family.is_derived else Message(", or set $shift"),
         )
     if model.family.flow or model.family.is_derived:
         return

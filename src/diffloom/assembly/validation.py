@@ -41,8 +41,19 @@ def check_options(options: LoadOptions) -> None:
         raise split_error(options.split, reason, tensor=1, sequence=1, stages=options.split.stages * within_graph)
 
 
+def needs_a_family(title: str, option: str) -> InputError:
+    """Build the error for an option that a model without a family cannot take."""
+    return InputError.about(
+        "{title} has no family in diffloom, so it cannot take {field}; leave it out",
+        title=title,
+        field=field_named(option),
+    )
+
+
 def check_clip_skip(model: "Model", number: int | None) -> None:
     """Raise if `clip_skip` is given for a model that has no text encoder whose last layers can be skipped."""
+    if number and model.family.is_derived:
+        raise needs_a_family(model.family.title, "clip_skip")
     if number and not any(encoder.skip_layers for encoder in model.family.text_encoders):
         raise InputError.about(
             "$clip_skip has no effect on {title}'s text encoders; leave out $clip_skip", title=model.family.title
@@ -54,13 +65,9 @@ def check_derived(model: "Model", options: LoadOptions) -> None:
     family: Any = model.family
     if not family.is_derived:
         return
-    for name in ("scheduler", "spacing", "shift", "step_cache", "attention_slice", "attention_backend"):
+    for name in ("scheduler", "spacing", "shift", "step_cache", "attention_slice", "attention_backend", "raw_prompts"):
         if getattr(options, name):
-            raise InputError.about(
-                "{title} has no family in diffloom, so it cannot take {field}; leave it out",
-                title=family.title,
-                field=field_named(name),
-            )
+            raise needs_a_family(family.title, name)
     if options.vae_tiling:
         model.require_tiling()
     log.info("%s", family.lacks)

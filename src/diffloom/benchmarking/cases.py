@@ -120,7 +120,9 @@ def _sampling(part: str, model: Model, job: PublishedJob, options: BenchmarkOpti
             )
         width = height = min(width, height)
         usual_length = space.nearest_frames(max(usual_frames(space.native_frames)))
-    request = GenerationRequest(frames=options.frames or job.frames or (usual_length if space.is_video else None))
+    frames = options.frames or job.frames or (usual_length if space.is_video else None)
+    has_no_fps = space.is_video and not space.fps  # Any rate takes the same time.
+    request = GenerationRequest(frames=frames, fps=24 if has_no_fps else None)
     guidance = job.guidance if options.guidance is None else options.guidance
     sampling = Sampling(width, height, options.steps or job.steps, guidance)
     return completed(model, request, sampling, has_last_frame=False)

@@ -71,7 +71,7 @@ def data(
     if space and space.is_video:
         options |= {
             "frames": sorted(frames) or asked.get("data.frames") or usual_frames(space.native_frames),
-            "fps": asked.get("data.fps") or space.fps,
+            "fps": asked.get("data.fps") or space.fps or _FPS,
             "windows": asked.get("data.windows"),
         }
     elif not model and "data.frames" in asked:

@@ -75,7 +75,7 @@ def _scheduler_of(assembly: Assembly, sampling: Sampling, name: str | None, shif
     options = assembly.options
     preset = sampling.preset or assembly.model.preset
     name, spacing, shift = scheduler_choice(preset, name or options.scheduler, options.spacing, shift or options.shift)
-    if name is None:
+    if name is None and not assembly.model.family.is_derived:
         is_usual = preset == assembly.model.preset
         name = type(assembly.ready["scheduler"] if is_usual else assembly.scheduler(None, shift, preset)).__name__
     return {"scheduler": name, "spacing": spacing, "shift": shift}

@@ -69,18 +69,18 @@ def _check_negatives(model: Model, samplings: dict[BatchKey, Sampling]) -> None:
     unused = [
         key for key, sampling in samplings.items() if sampling.negative and not runs_both_branches(model, sampling)
     ]
-    off = pipelines.guidance_is_off_at
+    option = "true_cfg" if "true_cfg" in pipelines.call_names else "guidance"
+    off = 1 if option == "true_cfg" else pipelines.guidance_is_off_at
     if len(unused) == len(samplings) and all(key.guidance is None for key in unused):
         raise InputError.about(
             "this model runs without guidance, so a negative prompt has no effect; leave it out{remedy}",
             remedy=""
             if pipelines.ignores_guidance(model.source)
-            else Message(", or give $guidance above {off:g}", off=off),
+            else Message(", or give {field} above {off:g}", field=field_named(option), off=off),
         )
     if unused:
-        log.warning(
-            "the negative prompt has no effect without guidance; use --guidance above %g, on an undistilled model", off
-        )
+        remedy = f"use {as_flag(option)} above {off:g}, on an undistilled model"
+        log.warning("the negative prompt has no effect without guidance; %s", remedy)
 
 
 def sampling_of(model: Model, request: GenerationRequest, prompt: Prompt, images: InputImages) -> Sampling:

@@ -53,16 +53,15 @@ class Layer(Network):
     headroom: int
     """The factor by which the input and the bias are scaled down during the matmul, so that fp16 cannot overflow."""
 
-    def forward(self, states: Tensor, switched: Sequence[Adapter] = ()) -> Tensor:
+    def forward(self, input: Tensor, switched: Sequence[Adapter] = ()) -> Tensor:
         """Fetch the weight, multiply, apply the adapters, and combine the ranks' outputs.
 
-        `switched` holds extra adapters that apply to this call only.
+        `input` has torch's name, which some models give. `switched` holds extra adapters for this call only.
         """
         trained = () if self.adapters is None else [lora for lora in self.adapters.values() if lora.switch.is_on]
         with nullcontext() if self.fetch is None else self.fetch():
-            output = self._with_adapters(
-                (*trained, *switched), states if self.headroom == 1 else states / self.headroom
-            )
+            states = input if self.headroom == 1 else input / self.headroom
+            output = self._with_adapters((*trained, *switched), states)
         output = output if self.reduce is None else self.reduce(output)
         return output if self.headroom == 1 else output * self.headroom
 

@@ -2,6 +2,7 @@
 
 import importlib
 import inspect
+import re
 import shutil
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
@@ -211,6 +212,10 @@ class Source:
             raise InputError(
                 f"the {name} of {self.choice.name} is {library}.{class_name}, which diffusers and transformers "
                 "do not have; code from a model's folder is never run, so use a stock model"
+            )
+        if re.search("^Auto(Model|Backbone|Pipeline)|Pipeline$", class_name):  # These would read pickles themselves.
+            raise InputError(
+                f"the {name} of {self.choice.name} is listed as {class_name}; name the network's own class in its index"
             )
         return getattr(module, class_name)
 

@@ -16,7 +16,7 @@ from diffloom.families.derived.facts import DenoiserFacts, Facts, NetworkFacts, 
 from diffloom.families.derived.interface import named_inputs, stock_interface
 from diffloom.families.derived.outputs import FPS_ARGUMENTS, STEPS, Trial, decoding_of, first_trial, output_facts
 from diffloom.families.derived.recording import NetworkRun, Recording
-from diffloom.families.derived.trial import PROMPT, HollowModel, StopTrial
+from diffloom.families.derived.trial import FOR_TWO_STEPS, PROMPT, HollowModel, StopTrial
 from diffloom.runtime.wrapping import wrapped
 from diffloom.spec import Inputs, Network
 from diffloom.weights.networks import shapes_of, tied_keys
@@ -31,6 +31,7 @@ _SETTINGS = (
     "guidance_scale_2",
     "guidance_rescale",
     "negative_prompt",
+    FOR_TWO_STEPS,
     *FPS_ARGUMENTS,
 )
 

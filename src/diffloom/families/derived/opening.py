@@ -16,6 +16,7 @@ from diffloom.families.derived.facts import Facts
 from diffloom.families.derived.trial import HollowModel
 from diffloom.io.cache import cached
 from diffloom.io.storage import cache_folder, key_of, remembered_sha256
+from diffloom.options import ModelChoice
 from diffloom.runtime.pipelines import BLOCKS_KEY, build_pipeline, call_defaults, is_modular, text_to_image_blocks
 from diffloom.spec import Config, Source
 from diffloom.weights.files import files_without_weights
@@ -39,24 +40,21 @@ def stock_class(model: str, index: Config) -> Any:
     cls = getattr(diffusers, name, None) if isinstance(name, str) else None
     is_pipeline = isinstance(cls, type) and (is_modular(cls) or issubclass(cls, diffusers.DiffusionPipeline))
     blocks = index.get(BLOCKS_KEY) or getattr(cls, "default_blocks_name", None)
-    if is_pipeline and is_modular(cls) and not hasattr(diffusers, str(blocks)):
-        raise _refusal(
-            model,
-            index,
-            f"whose blocks ({blocks}) diffusers does not have; {_NO_CUSTOM_CODE}",
-        )
+    if is_pipeline and is_modular(cls) and not hasattr(getattr(diffusers, str(blocks), None), "init_pipeline"):
+        raise _refusal(model, index, f"whose blocks ({blocks}) diffusers does not have; {_NO_CUSTOM_CODE}")
     if not is_pipeline:
-        raise _refusal(
-            model,
-            index,
-            f"which diffusers {diffusers.__version__} does not have; {_NO_CUSTOM_CODE}",
-        )
+        raise _refusal(model, index, f"which diffusers {diffusers.__version__} does not have; {_NO_CUSTOM_CODE}")
     return cls
 
 
-def stock_layout(model: str, index: Config) -> SingleFileLayout:
+def stock_layout(choice: ModelChoice, index: Config) -> SingleFileLayout:
     """Return the components that a pipeline needs to generate from a prompt, or refuse one that cannot do that."""
+    model = choice.name
     cls = stock_class(model, index)
+    if Path(model).is_file():
+        raise _refusal(model, index, "which has no family in diffloom to read single files; give a diffusers folder")
+    if choice.controlnets:
+        raise _refusal(model, index, "which has no family in diffloom to add a ControlNet; leave the ControlNet out")
     names = components_in(index)
     pipeline = build_pipeline(cls, index, {}) if is_modular(cls) else cls
     if lacking := [name for name in _NEEDED_ARGUMENTS if name not in call_defaults(pipeline)]:

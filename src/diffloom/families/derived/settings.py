@@ -8,7 +8,7 @@ from typing import Any
 from diffloom.errors import InputError, Message
 from diffloom.families.derived.facts import Facts
 from diffloom.families.derived.outputs import FPS_ARGUMENTS
-from diffloom.families.derived.trial import HollowModel
+from diffloom.families.derived.trial import FOR_TWO_STEPS, HollowModel
 from diffloom.spec import Sampling, Source
 
 _MOST_REMEMBERED = 256
@@ -54,23 +54,26 @@ class StockSettings:
         return {"steps": self._facts.steps, **frames}
 
     def more_arguments(self, pipeline: object, sampling: Sampling, count: int) -> dict[str, list[float] | None]:
-        """Replace a default guidance schedule if the request has a guidance of its own."""
-        if sampling.guidance is None:
-            return {}
-        takes_scale = self.call_names["guidance"] in self._facts.defaults
-        return dict.fromkeys(
-            self._facts.per_step_arguments, None if takes_scale else [sampling.guidance] * sampling.steps
-        )
+        """Replace the pipeline's default schedules where they do not fit the request's steps or guidance."""
+        arguments: dict[str, list[float] | None] = {}
+        if sampling.steps != 2 and FOR_TWO_STEPS in self._facts.defaults:
+            arguments[FOR_TWO_STEPS] = None
+        if sampling.guidance is not None:
+            takes_scale = self.call_names["guidance"] in self._facts.defaults
+            schedule = None if takes_scale else [sampling.guidance] * sampling.steps
+            arguments |= dict.fromkeys(self._facts.per_step_arguments, schedule)
+        return arguments
 
     def adjust(self, source: Source, sampling: Sampling) -> Sampling:
         """Refuse the settings that the pipeline would ignore or reject, and take over its rounding of the frames."""
         self._refuse_unsupported(sampling)
         if (sampling.true_cfg or 1) > 1 and sampling.true_cfg != self._facts.defaults.get("true_cfg_scale"):
             sampling = replace(sampling, negative=sampling.negative or "")  # Without one, guidance would stay off.
-        if self._facts.output.is_size_free and not sampling.frames:
-            return sampling
         size = sampling.width, sampling.height
-        resolved = self._resolve(size, sampling.frames)
+        steps = None if sampling.steps == self._facts.steps else sampling.steps
+        if size == self._facts.output.size and self._facts.output.is_size_free and not (steps or sampling.frames):
+            return sampling
+        resolved = self._resolve(size, sampling.frames, steps)
         nearest = resolved.get("width", size[0]), resolved.get("height", size[1])
         if nearest != size and not self._facts.output.is_size_free:
             raise InputError.about(
@@ -106,17 +109,16 @@ class StockSettings:
         if reason := next(filter(refusals.get, refusals), None):
             raise InputError.about("{title} " + reason, title=self._title, fps=fps)
 
-    def _resolve_by_trial(self, size: tuple[int, int], frames: int | None) -> dict[str, int]:
+    def _resolve_by_trial(self, size: tuple[int, int], frames: int | None, steps: int | None) -> dict[str, int]:
         """Return the size and frames that the pipeline settles on, or pass on its reason for refusing them."""
         model = self._hollow()
+        arguments = model.arguments(self._facts.conventions, size, frames, steps)
         try:
-            return model.resolve(
-                model.arguments(self._facts.conventions, size, frames, None), self._facts.denoiser.names[0]
-            )
-        except ValueError as error:
+            return model.resolve(arguments, self._facts.denoiser.names[0], runs_it=size != self._facts.output.size)
+        except (ValueError, RuntimeError) as error:
             raise InputError.about(
                 "{title} refuses these settings ({error}); change {remedy}",
                 title=self._title,
                 error=str(error),
-                remedy=Message("$frames or $size" if frames else "$size"),
+                remedy=Message("$frames, $size or $steps" if frames else "$size or $steps"),
             ) from None

@@ -57,7 +57,7 @@ class DerivedSpec(spec.ModelSpec):
         ]
         return (
             f"{self.title} has no family in diffloom, so it lacks training, input images, batching, other schedulers, "
-            f"the step cache, and the {', '.join(splits[:-1])} and {splits[-1]} splits"
+            f"previews, the step cache, and the {', '.join(splits[:-1])} and {splits[-1]} splits"
         )
 
 
@@ -122,7 +122,7 @@ def derived_spec(source: spec.Source) -> DerivedSpec:
             sample_rate=(lambda pipeline, output: sample_rate or 0) if sample_rate else None,
             defaults=settings.defaults,
             adjust=settings.adjust,
-            ignores_guidance=lambda source: not settings.takes_guidance,
+            ignores_guidance=lambda source: not settings.takes_guidance and "guider" not in source.components,
             unbatched_tasks=("text",),
         ),
         adapters=spec.AdapterSpec(recognises=lambda shapes: False, kohya_uses_original_names=False),

@@ -25,6 +25,8 @@ PROMPT = "a red fox in deep snow"
 ENTRIES = "forward", "encode", "decode"
 """The methods through which a pipeline usually runs a network."""
 RESOLVED = "width", "height", "num_frames", "num_inference_steps"
+FOR_TWO_STEPS = "intermediate_timesteps"
+"""An argument whose default fits only two steps, and which must be None for any other number."""
 
 Watcher = Callable[[str, str, Callable[[], Any], tuple[Any, ...], dict[str, Any]], Any]
 """`(network_name, method, run, args, kwargs)`: Call `run`, which runs a network's method, and return its result."""
@@ -86,6 +88,8 @@ class HollowModel:
         if steps:
             arguments |= {name: steps for name in self.defaults if name.endswith("num_inference_steps")}
             arguments |= {name: [self.defaults[name][0]] * steps for name in self.per_step_arguments}
+        if steps not in (None, 2) and FOR_TWO_STEPS in self.defaults:
+            arguments[FOR_TWO_STEPS] = None
         if conventions.control_argument:
             arguments[conventions.control_argument] = Image.new("RGB", size or (1024, 1024))
         return arguments
@@ -101,13 +105,18 @@ class HollowModel:
             generator = torch.Generator("cpu").manual_seed(0)
             return pipeline(**{"prompt": PROMPT, "generator": generator, "output_type": "pil", **arguments})
 
-    def resolve(self, arguments: Mapping[str, object], denoiser: str) -> dict[str, int]:
-        """Return the size, frames and steps that the pipeline has settled on by the time it first runs the denoiser."""
+    def resolve(self, arguments: Mapping[str, object], denoiser: str, *, runs_it: bool = False) -> dict[str, int]:
+        """Return the size, frames and steps that the pipeline has settled on by the time it first runs the denoiser.
+
+        With `runs_it`, the denoiser then runs once, so that it can refuse them too.
+        """
 
         def stop_at_denoiser(name: str, method: str, run: Callable[[], Any], *_: object) -> Any:
-            if name == denoiser:
-                raise StopTrial
-            return run()
+            if name != denoiser:
+                return run()
+            if runs_it:
+                run()
+            raise StopTrial
 
         resolved: dict[str, int] = {}
         try:

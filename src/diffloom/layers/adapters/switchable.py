@@ -147,7 +147,8 @@ class Switchable(ChosenByThread, lora.LoraLayer):
             return (change.weight * self.scaling[adapter]).to(self.base_layer.weight)
         return super().get_delta_weight(adapter)
 
-    def forward(self, states: Tensor, *args: object, **kwargs: object) -> Tensor:
+    def forward(self, input: Tensor, *args: object, **kwargs: object) -> Tensor:
+        states = input
         if self.disable_adapters or self.merged or args or kwargs:
             return super().forward(states, *args, **kwargs)
         base: Layer = self.base_layer

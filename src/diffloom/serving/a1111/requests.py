@@ -57,11 +57,14 @@ _IGNORED_FIELDS: dict[str, tuple[Any, ...]] = {
 _OFF = None, False, "", "None"
 _RESIZE_MODES = resized, cropped, padded, resized
 _PREVIEWS = 8
+_OWN_SAMPLER = "Default"
+"""The one sampler of a model that can only use its own scheduler."""
 
 
 def samplers_of(validator: RequestValidator) -> dict[str, str]:
     """Return A1111's name for each sampler that the model can use, by diffloom's name."""
-    return {name: title for name, title in SAMPLERS.items() if name in validator.schedulers}
+    usable = {name: title for name, title in SAMPLERS.items() if name in validator.schedulers}
+    return usable or {"default": _OWN_SAMPLER}
 
 
 def schedules_of(validator: RequestValidator) -> dict[str, str]:
@@ -226,6 +229,9 @@ def _set_guidance(request: ClientRequest, body: Txt2Img, validator: RequestValid
     pipelines = validator.model.family.pipelines
     scale = None if body.cfg_scale is None else max(1, body.cfg_scale)
     defaults = validator.defaults_for(request)
+    if scale and validator.model.family.is_derived and "guidance" in validator.unsupported_settings("text"):
+        request.notes.append("this model takes no guidance, so cfg_scale is ignored")
+        scale = None
     if "true_cfg" in pipelines.call_names:
         # Some of FLUX.1's pipelines have no true CFG, and reject even a scale of 1.
         has_true_cfg = "true_cfg" not in validator.unsupported_settings(request.uploads.files.task)
@@ -250,6 +256,10 @@ def _set_scheduler(request: ClientRequest, body: Txt2Img, validator: RequestVali
     schedules = schedules_of(validator)
     asked_sampler = body.sampler_name or body.sampler_index
     asked_schedule = (body.scheduler or "automatic").lower().replace(" ", "_").replace("sgmuniform", "sgm_uniform")
+    if not validator.schedulers:
+        if asked_sampler not in (None, "", _OWN_SAMPLER) or asked_schedule != "automatic":
+            request.notes.append("this model can only use its own scheduler, so the sampler and schedule are ignored")
+        return
     if asked_schedule not in schedules:
         message = f"this model has no schedule {body.scheduler!r}; choose from {', '.join(schedules.values())}"
         raise ApiError(400, message, "scheduler")

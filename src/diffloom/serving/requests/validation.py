@@ -32,7 +32,7 @@ from diffloom.io.storage import cache_folder
 from diffloom.loras.choice import AdapterChoice
 from diffloom.media.encoding import LONGEST_SIDES
 from diffloom.media.records import expanded, public_name
-from diffloom.options import Prompt
+from diffloom.options import Prompt, parse_size
 from diffloom.planning.capacity import Capacity
 from diffloom.serving.adapters import AdapterCatalogue
 from diffloom.serving.http.errors import ApiError
@@ -192,6 +192,8 @@ class RequestValidator:
         images = generation.images(secrets.randbelow(2**32) if generation.seed is None else generation.seed)
         self._check_prompts(prompt.text, generation.negative or "", syntax)
 
+        if self.model.family.is_derived:
+            self._check_limits_before_trial(generation)
         inputs = request.uploads.decode()
         sampling = sampling_of(self.model, generation, images[0], inputs)
         if request.uploads and generation.size is None and sampling.width * sampling.height > self.settings.max_pixels:
@@ -229,6 +231,14 @@ class RequestValidator:
             varied = [replace(sampling, variation=(seed + index, strength)) for index in range(len(images))]
             return [replace(job, number=next(_JOB_NUMBERS), sampling=variation) for variation in varied]
         return [replace(job, number=next(_JOB_NUMBERS), seed=image.seed or 0) for image in images]
+
+    def _check_limits_before_trial(self, asked: GenerationRequest) -> None:
+        """Reject settings that are over the server's limits, for which even a trial call would take much memory."""
+        usual = self.defaults
+        width, height = parse_size(asked.size) if asked.size else (usual.width, usual.height)
+        steps = asked.steps or usual.steps
+        frames = asked.frames or usual.frames
+        self._images_per_batch(replace(usual, width=width, height=height, steps=steps, frames=frames))
 
     def _default_request_with(self, preset: FewStepSettings) -> GenerationRequest:
         """Return the server's defaults, without the steps and the guidance if a request's few-step LoRA sets them."""
