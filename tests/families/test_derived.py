@@ -2,7 +2,6 @@
 
 import functools
 import shutil
-from unittest import mock
 
 import av
 import diffusers
@@ -199,17 +198,26 @@ def test_minimax_h3_generates_a_video_with_its_sound(saved, tmp_path):
     assert "--fps" in refusal(*words, "--fps", 12, "-o", tmp_path / "slow")
 
 
+def _forbid_large_trials():
+    call = HollowModel.call
+
+    def checked(self, arguments, watch):
+        assert arguments.get("width", 0) < 8192
+        return call(self, arguments, watch)
+
+    HollowModel.call = checked
+
+
 @pytest.mark.exhaustive
 def test_the_server_gives_the_stock_images(saved):
     folder = saved("kandinsky22")  # Its inner pipelines share their schedulers between calls.
     a1111 = {"prompt": PROMPT, "seed": SEED, "steps": 2, "width": 128, "height": 64}
-    with serving(folder, "--dtype", "fp32", "--size", "128x64", "--steps", 2) as server:
+    with serving(folder, "--dtype", "fp32", "--size", "128x64", "--steps", 2, prepare=_forbid_large_trials) as server:
         answer = server.http.post("/v1/images/generations", json={"prompt": PROMPT, "seed": SEED, "n": 3})
         assert server.http.get("/v1/models").status_code == 200
         refused = server.http.post("/v1/images/generations", json={"prompt": PROMPT, "scheduler": "euler"})
         with_sampler = server.http.post("/sdapi/v1/txt2img", json=a1111 | {"sampler_name": "Euler"})
-        with mock.patch.object(HollowModel, "call", side_effect=AssertionError("a trial call came first")):
-            too_large = server.http.post("/v1/images/generations", json={"prompt": PROMPT, "size": "8192x8192"})
+        too_large = server.http.post("/v1/images/generations", json={"prompt": PROMPT, "size": "8192x8192"})
     assert_same(np.asarray(decoded(with_sampler.json()["images"][0])), stock("kandinsky22", folder))
     assert "pixels" in too_large.json()["error"]["message"]
     for index, image in enumerate(answer.json()["data"]):
