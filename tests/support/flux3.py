@@ -82,8 +82,7 @@ def write_lora(model, folder):
     return folder / "pytorch_lora_weights.safetensors"
 
 
-def upsampler_config(vocabulary, width=24, layers=2, **text):
-    """A Qwen3.5, tiny by default."""
+def _upsampler_config(vocabulary, width=24, layers=2, **text):
     text = {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 16, "intermediate_size": 32} | text
     text |= {"vocab_size": vocabulary, "hidden_size": width, "num_hidden_layers": layers}
     vision = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1, "out_hidden_size": width}
@@ -100,7 +99,7 @@ def save_with_upsampler(model, folder):
         "linear_key_head_dim": 8,
         "linear_value_head_dim": 8,
     }
-    config = upsampler_config(len(processor.tokenizer), layer_types=["linear_attention", "full_attention"], **sizes)
+    config = _upsampler_config(len(processor.tokenizer), layer_types=["linear_attention", "full_attention"], **sizes)
     config.text_config.initializer_range = 0.5
     torch.manual_seed(0)
     upsampler = transformers.Qwen3_5ForConditionalGeneration(config).eval()
@@ -112,11 +111,16 @@ def save_with_upsampler(model, folder):
     pipeline.update_components(**networks, prompt_upsampler=upsampler, prompt_upsampler_processor=processor)
     shutil.copytree(model, folder)
     upsampler.save_pretrained(folder / "prompt_upsampler")
-    shutil.copytree(model / "tokenizer", folder / "prompt_upsampler_processor")
+    list_upsampler(folder)
+    return pipeline
+
+
+def list_upsampler(folder):
+    """Add the upsampler in a model's folder to its index, with a copy of the text encoder's processor."""
+    shutil.copytree(folder / "tokenizer", folder / "prompt_upsampler_processor")
     index = json.loads((folder / "modular_model_index.json").read_text())
-    classes = {"prompt_upsampler": type(upsampler).__name__, "prompt_upsampler_processor": "Qwen3VLProcessor"}
+    classes = {"prompt_upsampler": "Qwen3_5ForConditionalGeneration", "prompt_upsampler_processor": "Qwen3VLProcessor"}
     for name, class_name in classes.items():
         hint = ["transformers", class_name]
         index[name] = [*hint, index["tokenizer"][2] | {"subfolder": name, "type_hint": hint}]
     (folder / "modular_model_index.json").write_text(json.dumps(index))
-    return pipeline
