@@ -1,6 +1,6 @@
 # A LoRA for LTX-2, from stills and from videos with or without sound. To leave the sound alone, add data.audio=false.
 #   diffloom train Lightricks/LTX-2 videos -o runs/ltx2 --config examples/ltx2.yaml
-# On a 24 GB card some blocks are offloaded.
+# On a 24 GB GPU some blocks are offloaded.
 steps: 2000
 lr: 1e-4
 quantize: int8

@@ -83,7 +83,7 @@ def test_loras_fit(name, memory, settings, offloads, plan):
 def test_the_examples_fit_as_they_say(name, plan):
     config = EXAMPLES / f"{name.removesuffix('-full')}.yaml"
     result = plan(name, "rtx4090", "--train", "--config", config)
-    assert result["offload"] == bool(re.search(r"On a 24 GB card .* offloaded", config.read_text()))
+    assert result["offload"] == bool(re.search(r"On a 24 GB GPU .* offloaded", config.read_text()))
     assert plan(name, "rtx4090", "--train", *shlex.split(result["options"])) == result
 
 
