@@ -17,7 +17,7 @@ EDITS = {
         "    guidance: Guidance = None\n",
         '    eta: Annotated[float | None, PipelineOption("The noise that DDIM adds.", ge=0, le=1)] = None\n',
     ),
-    "families/shared/unet.py": ("call_names=CALL_NAMES | {", '"eta": "eta", '),
+    "families/shared/unet.py": ("call_names=spec.CALL_NAMES | {", '"eta": "eta", '),
 }
 
 

@@ -91,9 +91,7 @@ def edit(path, **changes):
 
 WEIGHTS = "unet/diffusion_pytorch_model.safetensors"
 DAMAGE = {
-    "KandinskyPipeline, which is not supported": lambda m: edit(
-        m / "model_index.json", _class_name="KandinskyPipeline"
-    ),
+    "KandinskyPipeline, which has no family": lambda m: edit(m / "model_index.json", _class_name="KandinskyPipeline"),
     "never run": lambda m: edit(m / "model_index.json", unet=["my_unet", "MyUNet"]),
     f"{WEIGHTS} is cut off": lambda m: (m / WEIGHTS).write_bytes((m / WEIGHTS).read_bytes()[:-9]),
     "model.safetensors is cut off": lambda m: (m / "text_encoder/model.safetensors").write_bytes(b""),

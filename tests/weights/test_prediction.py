@@ -36,6 +36,7 @@ def sd2(tiny, tmp_path, monkeypatch):
         stock.save_pretrained(folder := tmp_path / name)
         folders[f"sd2-community/stable-diffusion-{name}"] = folder
     monkeypatch.setattr(hub, "fetch_configs", folders.__getitem__)
+    monkeypatch.setattr(hub, "fetch_file", lambda name, file, revision: folders[name] / file)
     monkeypatch.setattr(hub, "fetch_pipeline", lambda name, *rest: (folders[name], None))
     return stock.unet
 
