@@ -18,6 +18,7 @@ from diffloom.baseline.stock import StockWeights
 from diffloom.benchmarking.options import Case
 from diffloom.device.capabilities import choose_device
 from diffloom.device.memory import HOST
+from diffloom.runtime.hollow import Hollow
 from diffloom.runtime.stock import Network
 
 _RECORDED_CALL = "denoiser_call.pt"
@@ -51,8 +52,10 @@ class Recorder:
         self._hook = register_module_forward_pre_hook(self._find)
 
     def _find(self, module: nn.Module, args: object) -> None:
-        # The planner also runs a denoiser, on the meta device.
-        if isinstance(module, self._class) and not next(module.parameters()).is_meta:
+        if not isinstance(module, self._class):
+            return
+        weight = next(module.parameters())
+        if not (weight.is_meta or isinstance(weight, Hollow)):  # The planner and trial calls run one without weights.
             self._hook.remove()
             self._hook = module.register_forward_hook(self._keep, with_kwargs=True)
 
