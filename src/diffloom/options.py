@@ -323,6 +323,17 @@ def listed_adapters(lora: Any) -> list[Any]:
     return [] if lora is None else [lora]
 
 
+def lora_option(description: str, *, keyword: str) -> Option:
+    """Return an option that takes LoRAs, each with an optional scale."""
+    return Option(
+        description,
+        keyword=keyword,
+        given_as=Annotated[list[str | tuple[str, float]], BeforeValidator(listed_adapters)],
+        parse=lambda values: tuple(map(AdapterChoice.parse, values)),
+        metavar="FILE[:SCALE]",
+    )
+
+
 def _parse_embeddings(values: list[Any]) -> tuple[tuple[str, str], ...]:
     """Return each textual inversion's file and trigger word. An empty word means the file's own, or else its name."""
     embeddings = []
@@ -357,12 +368,9 @@ class LoadOptions:
     ] = None
     adapters: Annotated[
         tuple[AdapterChoice, ...],
-        Option(
+        lora_option(
             "A LoRA's file, its Hub id, or a training run (also RUN@200 or RUN@best).",
             keyword="lora",
-            given_as=Annotated[list[str | tuple[str, float]], BeforeValidator(listed_adapters)],
-            parse=lambda values: tuple(map(AdapterChoice.parse, values)),
-            metavar="FILE[:SCALE]",
         ),
     ] = ()
     preset: Annotated[

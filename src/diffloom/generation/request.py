@@ -9,7 +9,7 @@ import re
 from dataclasses import dataclass, field, replace
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BeforeValidator
+from pydantic import AfterValidator
 
 from diffloom.errors import InputError
 from diffloom.loras.choice import AdapterChoice
@@ -29,7 +29,7 @@ from diffloom.options import (
     Size,
     Steps,
     Strength,
-    listed_adapters,
+    lora_option,
 )
 from diffloom.schema import Option, Repeatable, check_values, options_of
 
@@ -190,12 +190,9 @@ class GenerationRequest:
     ] = None
     hires_loras: Annotated[
         tuple[AdapterChoice, ...],
-        Option(
+        lora_option(
             "A LoRA for only the second stage of a video's $hires, such as the model's distilled one.",
             keyword="hires_lora",
-            given_as=Annotated[list[str | tuple[str, float]], BeforeValidator(listed_adapters)],
-            parse=lambda values: tuple(map(AdapterChoice.parse, values)),
-            metavar="FILE[:SCALE]",
         ),
     ] = ()
     variation: Annotated[

@@ -1,4 +1,4 @@
-"""Sequence parallelism for FLUX.1's transformer, which Chroma and FLUX.2 reuse, and its layers that overflow."""
+"""Sequence parallelism for FLUX.1's transformer, and the list of its layers that overflow fp16."""
 
 from collections.abc import Mapping
 

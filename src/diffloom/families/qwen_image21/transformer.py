@@ -38,7 +38,10 @@ class Modulation(NamedTuple):
 
 
 Modulations = tuple[Sequence[Modulation], Sequence[Modulation]]
-"""The modulations of the attention, and of the MLP. Each has one for the prefix, unless cached, and the image."""
+"""A block's modulations for its attention and for its MLP.
+
+Each lists one for the text and reference tokens, unless those are cached, and then one for the image's tokens.
+"""
 
 
 class Block(QwenImage21TransformerBlock):

@@ -29,7 +29,7 @@ class Architecture:
     files: Mapping[str, str] = field(default_factory=lambda: {"model.vae_path": "vae"})
     """The options that name a component's file, each with that component. Of two for one component, the last counts."""
     unread: tuple[str, ...] = ()
-    """The options that ai-toolkit does not read for it, or that concern only speed."""
+    """The options that can be ignored: ai-toolkit does not read them for this model, or they concern only speed."""
     neutral: Mapping[str, object] = field(default_factory=dict)
     """The values at which its unsupported options change nothing."""
 

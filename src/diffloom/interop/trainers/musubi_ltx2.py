@@ -42,7 +42,7 @@ _PRESETS = {
     "audio_v2a": [*_AUDIO, *_within("video_to_audio_attn")],
     "full": ["transformer_blocks.*"],
 }
-"""The layers of each `lora_target_preset`. Those that are missing here train with reference videos or sounds."""
+"""The layers that each `lora_target_preset` trains. Presets that need reference videos or sounds are left out."""
 _ALIASES = {"ltx2_checkpoint": "dit", "ltx2_mode": "ltx_mode", "gemma_root": "text_encoder"}
 
 
